@@ -66,6 +66,9 @@ class TiktokenModel:
     def decode(self, ids: Sequence[int]) -> str:
         return self._encoding.decode([id for id in ids if id < self._size and id not in self._silent])
 
+    def token_bytes(self, id: int) -> bytes:
+        return self._encoding.decode_single_token_bytes(id) if 0 <= id < self._size else b""
+
 
 def _cut(text: str) -> Iterator[str]:
     start = 0

@@ -30,10 +30,14 @@ class Vocabulary(Protocol):
     def decode(self, ids: Sequence[int]) -> str:
         """Leaves out control tokens, but for those that divide an answer."""
 
+    def token_bytes(self, id: int) -> bytes:
+        """What a token stands for inside a text, be it part of a character. Empty for an id that it lacks."""
+
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
         self._vocabulary, self._controls, self.decode = vocabulary, vocabulary.controls, vocabulary.decode
+        self.token_bytes = vocabulary.token_bytes
         self.own_bytes, self.parsing_bytes = vocabulary.own_bytes, vocabulary.parsing_bytes
         self.config = checkpoint.optional_config("tokenizer_config.json")
         settings = {**checkpoint.optional_config("special_tokens_map.json").values, **self.config.values}

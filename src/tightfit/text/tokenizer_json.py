@@ -41,3 +41,6 @@ class TokenizerJson:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode([id for id in ids if id not in self._silent], skip_special_tokens=False))
+
+    def token_bytes(self, id: int) -> bytes:
+        return str(self._backend.decode([id], skip_special_tokens=False)).encode()
