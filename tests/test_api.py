@@ -62,9 +62,9 @@ def test_stop_ids_come_from_every_file_and_may_be_lists(llama, where):
 def test_a_later_turn_reuses_the_earlier_prompt_and_changes_nothing(model):
     first = [{"role": "user", "content": "x" * 70}]
     second = [*first, {"role": "assistant", "content": "yes"}, {"role": "user", "content": "and?"}]
-    model.generate("forget", max_tokens=1)
+    model.logits(tiny.ids(model.context))  # which leaves no room for earlier prompts
     cold = model.chat(second, **LONG)
-    model.generate("forget", max_tokens=1)
+    model.logits(tiny.ids(model.context))
     earlier = model.chat(first, **LONG)
     warm = model.chat(second, **LONG)
     assert (cold.stats.cached_tokens, warm.stats.cached_tokens) == (0, earlier.stats.prompt_tokens)

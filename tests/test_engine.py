@@ -100,6 +100,13 @@ def test_samples_follow_the_softmax(vary):
     assert chi_squared < 18.5  # passed by chance 999 times in 1,000
 
 
+def test_openais_penalties_count_the_answer_alone_and_a_bias_is_added():
+    logits = np.zeros(5, np.float32)
+    sampler = Sampler(temperature=0, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={2: 2.0, 4: -1.0})
+    assert sampler(logits, [0, 0, 1, 2, 2, 2], 2) == 2
+    assert logits.tolist() == [0, -0.75, 2 - 1.25, 0, -1]
+
+
 def test_logits_that_are_not_finite_are_an_error():
     with pytest.raises(TightfitError, match="not finite"):
         Sampler(temperature=0)(np.array([1, np.nan, 2], np.float32), [0])

@@ -145,7 +145,9 @@ def test_a_conversation_goes_on_from_its_last_prompt(family, options, checkpoint
     second = [*first, {"role": "assistant", "content": "No."}, {"role": "user", "content": "Why not?"}]
     with tightfit.load(checkpoints(family), context=640, **options) as model:
         before = model.chat(first, max_tokens=140, ignore_eos=True)
-        reused, fresh = (model.chat(second, max_tokens=8, seed=0, ignore_eos=True) for _ in range(2))
+        reused = model.chat(second, max_tokens=8, seed=0, ignore_eos=True)
+    with tightfit.load(checkpoints(family), context=640, **options) as model:
+        fresh = model.chat(second, max_tokens=8, seed=0, ignore_eos=True)
     assert (reused.stats.cached_tokens, fresh.stats.cached_tokens) == (before.stats.prompt_tokens, 0)
     assert reused.token_ids == fresh.token_ids
 

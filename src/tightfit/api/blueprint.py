@@ -16,7 +16,7 @@ from tightfit.formats import Formats
 from tightfit.kv.options import PLAIN, KvOptions
 from tightfit.memory.budget import Budget
 from tightfit.memory.catalog import Catalog
-from tightfit.memory.plan import ENDLESS_CONTEXT, Plan, Planner
+from tightfit.memory.plan import ALONE, ENDLESS_CONTEXT, Demand, Plan, Planner
 from tightfit.memory.store import Store
 from tightfit.models import build_network, other_task
 
@@ -76,14 +76,21 @@ class Blueprint:
         self._use(kv)
 
     def with_kv(self, kv: KvOptions) -> "Blueprint":
-        """The same model with another cache."""
+        """The same model with another cache, for one user."""
         other = copy(self)
         other._use(kv)
         return other
 
-    def _use(self, kv: KvOptions) -> None:
-        self.kv = self._chosen(kv) if kv.auto else kv
-        self._planner = Planner(self.catalog, self.kv, self.overhead, self.network.vocabulary, self.checkpoint.remote)
+    def with_demand(self, demand: Demand, reserved: int) -> "Blueprint":
+        """The same model for more requests, with bytes `reserved` for whatever brings them."""
+        other = copy(self)
+        other.overhead += reserved
+        other._use(self.kv, demand)
+        return other
+
+    def _use(self, kv: KvOptions, demand: Demand = ALONE) -> None:
+        self.kv, vocabulary = self._chosen(kv) if kv.auto else kv, self.network.vocabulary
+        self._planner = Planner(self.catalog, self.kv, self.overhead, vocabulary, self.checkpoint.remote, demand=demand)
 
     def _chosen(self, kv: KvOptions) -> KvOptions:
         from tightfit.evaluate.tuning import WIDEST, Tuning

@@ -12,8 +12,9 @@ from tightfit.api.blueprint import Blueprint
 from tightfit.api.prompts import Prompt
 from tightfit.api.stream import Completion, Stream, Work
 from tightfit.base.errors import TightfitError, whole_number
+from tightfit.engine.request import Request
 from tightfit.engine.sampling import Sampler
-from tightfit.engine.scheduler import Request, Scheduler
+from tightfit.engine.scheduler import Scheduler
 from tightfit.memory.plan import Plan
 from tightfit.text.chat import Message
 from tightfit.text.transcript import Transcript
@@ -128,7 +129,8 @@ class Model:
                 min(settings.max_tokens or room, room),
                 settings.sampler,
                 stop_ids,
-                conversation=chat,
+                shares=chat,
+                marks={len(ids)} if chat else set(),
                 system=system,
             )
             stream = Stream(request, transcript, self._advance)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tightfit.base import process
 from tightfit.base.errors import TightfitError
-from tightfit.engine.scheduler import Request
+from tightfit.engine.request import Request
 from tightfit.text.transcript import Transcript
 
 

@@ -45,6 +45,10 @@ class Arena:
         self._taken = region.end
         return region
 
+    def touch(self, region: Region) -> None:
+        """Makes an unused region resident."""
+        self.bytes[region.start : region.end : mmap.PAGESIZE] = 0
+
     def release(self) -> None:
         """Gives the pages back at once, whoever still holds a view of them."""
         self._mapping.madvise(mmap.MADV_DONTNEED)

@@ -14,6 +14,7 @@ from tightfit.cli.evaluate import evaluate
 from tightfit.cli.plan import plan
 from tightfit.cli.quantize import quantize
 from tightfit.cli.run import run
+from tightfit.cli.serve import serve
 
 app = typer.Typer(
     add_completion=False,
@@ -22,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run, plan, quantize, bench):
+for command in (run, serve, plan, quantize, bench):
     app.command()(command)
 app.command("eval")(evaluate)
 app.add_typer(cache, name="cache")

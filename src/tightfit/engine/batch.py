@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.kv.pages import Usage
+from tightfit.kv.pages import Capacity, Usage
 
 
 class Segment(NamedTuple):
@@ -51,14 +51,9 @@ class Result(NamedTuple):
 class Runner(Protocol):
     """Runs batches through some layers, and keeps their sequences' state."""
 
-    context: int
-    """Tokens of state that it can keep, over all sequences."""
+    capacity: Capacity
     chunk_tokens: int
     """The most tokens in a batch."""
-    sequences: int
-    """The most whose state it can keep."""
-    rewinds: bool
-    """Whether `truncate` can go back to any length. Recurrent, encoded or bounded state can only start over."""
 
     def submit(self, batch: Batch) -> Future[Result]: ...
 

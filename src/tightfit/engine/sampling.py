@@ -6,9 +6,10 @@ answer depends on nothing else: not on batching, and not on what was drawn befor
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,7 @@ _MASK = (1 << 64) - 1
 
 @dataclass(frozen=True)
 class Sampler:
-    """The filters apply in the order of these fields, as they do in transformers."""
+    """The filters apply in the order of these fields, as they do in transformers, after the biases and penalties."""
 
     repetition_penalty: float = 1.0
     temperature: float = 0.7
@@ -29,6 +30,10 @@ class Sampler:
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = field(default_factory=lambda: int.from_bytes(os.urandom(8)))
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    """As OpenAI defines them: taken off a logit if its token is in the answer, and for each time that it is."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         whole_number("top_k", self.top_k, 0)
@@ -38,13 +43,20 @@ class Sampler:
             ("temperature", 0, 100),
             ("top_p", 0, 1),
             ("min_p", 0, 1),
+            ("presence_penalty", -2, 2),
+            ("frequency_penalty", -2, 2),
         ):
             value = getattr(self, name)
             if not isinstance(value, Real) or not least <= float(value) <= most:
                 raise TightfitError(f"{name} must be a number from {least} to {most}, not {value!r}.")
 
-    def __call__(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
+    def __call__(self, logits: NDArray[np.float32], history: Sequence[int], prompt_tokens: int = 0) -> int:
         """The token to follow `history`. It may overwrite `logits` [vocabulary]."""
+        if self.logit_bias:
+            logits[list(self.logit_bias)] += list(self.logit_bias.values())
+        if (self.presence_penalty or self.frequency_penalty) and len(history) > prompt_tokens:
+            used, counts = np.unique(history[prompt_tokens:], return_counts=True)
+            logits[used] -= self.presence_penalty + self.frequency_penalty * counts
         if self.repetition_penalty != 1:
             seen = logits[history]
             logits[history] = np.where(seen > 0, seen / self.repetition_penalty, seen * self.repetition_penalty)
@@ -70,6 +82,21 @@ class Sampler:
             floor = max(floor, math.log(self.min_p))
         ids = np.flatnonzero(scores >= floor)
         return ids, scores[ids]
+
+
+class Odds(NamedTuple):
+    """The model's own log-probabilities, before any penalty, temperature or grammar."""
+
+    ids: NDArray[np.intp]
+    """The token that was chosen, then the likeliest ones in order."""
+    logprobs: NDArray[np.float32]
+
+
+def odds(logits: NDArray[np.float32], chosen: int, alternatives: int) -> Odds:
+    count = min(alternatives, len(logits))
+    best = np.sort(np.argpartition(logits, -count)[-count:]) if count else np.zeros(0, np.intp)
+    ids, shifted = np.append(chosen, best[np.argsort(-logits[best], kind="stable")]), logits - logits.max()
+    return Odds(ids, shifted[ids] - np.log(np.exp(shifted).sum()))
 
 
 def _mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:

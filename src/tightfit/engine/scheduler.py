@@ -1,183 +1,177 @@
-"""Turns requests into batches. One request is `generate`; several share each pass over the weights."""
+"""Turns requests into batches. One request is `generate`; several share each pass over the weights.
 
-import itertools
-import operator
+A request starts once its prompt and a page more fit. If the answers then outgrow the cache, the youngest gives its
+pages back, waits, and is computed again. Each token keeps its phase, so no answer can tell.
+"""
+
 from collections import deque
-from collections.abc import Set
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from tightfit.engine.batch import Batch, Runner, Segment
-from tightfit.engine.sampling import Sampler
-from tightfit.kv.limit import pages_for
-from tightfit.kv.pages import Usage
+from tightfit.engine.request import Request
+from tightfit.engine.sequences import Prefix, Sequences
+from tightfit.ops import PAGE_TOKENS
 
+_WORTH_WAITING = 64  # tokens of a prompt that another request is about to compute
 
-@dataclass(eq=False)
-class Request:
-    tokens: list[int]
-    """The prompt, which grows by each token that is sampled."""
-    max_tokens: int = 0
-    sampler: Sampler = field(default_factory=Sampler)
-    stop_ids: Set[int] = frozenset()
-    into: NDArray[np.float32] | None = None
-    """If given, it is filled with the prompt's logits [tokens, vocabulary], and nothing is sampled."""
-    headless: bool = False
-    """Whether to fill it with the final hidden states [tokens, width] instead."""
-    conversation: bool = False
-    """Whether to start from the last conversation's state, as far as it matches, and to keep this one's."""
-    system: int = 0
-    """The tokens of the system prompt."""
-
-    finish_reason: str | None = None
-    """`stop`, `length` or `cancelled`. Setting it from outside ends the request."""
-    cached: int = 0
-    computed: int = 0
-    sequence: int = -1
-    usage: Usage = field(default_factory=Usage)
-
-    def __post_init__(self) -> None:
-        self.prompt_tokens = len(self.tokens)
-
-    @property
-    def pages(self) -> int:
-        return pages_for(self.prompt_tokens + self.max_tokens)
-
-
-class _Kept(NamedTuple):
-    """The state of a conversation's prompt, which its next turn may go on from."""
-
-    sequence: int
-    tokens: list[int]
+Shares = list[tuple[Request, int]]
+"""The tokens that each request has in a batch."""
 
 
 class Scheduler:
-    """For one caller at a time. A request starts once there is room for all that it may generate."""
+    """For one caller at a time."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []
-        self._kept: _Kept | None = None
-        self._sequences = itertools.count()
-        self._live: set[int] = set()
+    def __init__(self, runner: Runner, step_tokens: int | None = None) -> None:
+        """`step_tokens` bounds a batch, and so how long the answers wait for someone's prompt."""
+        self._runner, self._capacity = runner, runner.capacity
+        self._step_tokens = min(runner.chunk_tokens, step_tokens or runner.chunk_tokens)
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        """The oldest first."""
+        self.sequences = Sequences(runner)
+        self.preemptions = 0
         self._interrupted = False
 
     def add(self, request: Request) -> None:
-        self._waiting.append(request)
+        self.waiting.append(request)
 
-    def step(self) -> None:
-        """Runs one batch: a token for each request that is answering, then as much of the prompts as fits."""
+    def step(self) -> bool:
+        """Runs one batch, if there is anything to run: a token for each answer, and as much of the prompts as fits."""
         if self._interrupted:
             self._recover()
         self._interrupted = True
         self._retire()
+        self._make_room()
         self._admit()
-        shares: list[tuple[Request, int]] = []
-        room = self._runner.chunk_tokens
-        for request in sorted(self._running, key=lambda request: request.computed < request.prompt_tokens):
-            if room and (request.into is None or not shares):
-                shares.append((request, min(room, len(request.tokens) - request.computed)))
-                room = room - shares[-1][1] if request.into is None else 0
-        if shares:
+        if shares := self._share_out():
             self._run(shares)
+            self._retire()
         self._interrupted = False
+        return bool(shares)
 
     def _recover(self) -> None:
         """A step that raised, wherever it did, leaves no sequence that can be trusted."""
-        for request in self._running:
+        for request in self.running:
             request.finish_reason = request.finish_reason or "cancelled"
-        self._running, self._kept = [], None
-        for sequence in list(self._live):
-            self._free(sequence)
+        self.running = []
+        self.sequences.clear()
 
-    def _free(self, sequence: int) -> None:
-        self._runner.free(sequence)
-        self._live.discard(sequence)
+    def _retire(self) -> None:
+        for request in [request for request in self.running if request.finish_reason]:
+            self._stop(request)
 
-    def _run(self, shares: list[tuple[Request, int]]) -> None:
-        ids: list[int] = []
-        decode: list[bool] = []
-        wanted: list[int] = []
-        into = final = None
-        for request, count in shares:
-            start, end = request.computed, request.computed + count
-            ids += request.tokens[start:end]
-            decode += [start >= request.prompt_tokens] * count
-            if request.into is not None and request.headless:  # such requests have the batch to themselves
-                final = request.into[start:end]
-            elif request.into is not None:
-                wanted, into = list(range(count)), request.into[start:end]
-            elif end == len(request.tokens):
-                wanted.append(len(ids) - 1)
-        segments = [Segment(request.sequence, request.computed, count, request.system) for request, count in shares]
-        batch = Batch(segments, decode, ids, logits_for=wanted, logits_into=into, final_into=final)
-        logits = self._runner.submit(batch).result().logits
+    def _stop(self, request: Request) -> None:
+        self.running.remove(request)
+        if request.shares and request.computed and self._capacity.rewinds:
+            self.sequences.keep(_computed(request))
+        else:
+            self.sequences.free(request.sequence)
 
-        rows = iter(() if logits is None else logits)
+    def _make_room(self) -> None:
+        for request in list(self.running):
+            while request in self.running and not self.sequences.grow(request.sequence, len(request.tokens)):
+                youngest = max(reversed(self.running), key=lambda each: each.paused)
+                self.waiting.appendleft(youngest)
+                self._stop(youngest)
+                self.preemptions += 1
+
+    def _admit(self) -> None:
+        """In order of arrival, but for those that wait for something other than room."""
+        self.waiting = deque(request for request in self.waiting if not request.finish_reason)
+        for request in [request for request in self.waiting if not request.paused]:
+            if len(self.running) == self._capacity.running:
+                return
+            parent, length = self._longest_prefix(request)
+            if self._follows_another(request, length):
+                continue
+            room = min(len(request.tokens) + PAGE_TOKENS, request.prompt_tokens + request.max_tokens)
+            if (sequence := self.sequences.open(room, parent, length)) is None:
+                return
+            request.cached = length if request.sequence < 0 else request.cached
+            request.sequence, request.computed = sequence, length
+            self.running.append(request)
+            self.waiting.remove(request)
+
+    def _longest_prefix(self, request: Request) -> tuple[int | None, int]:
+        """The sequence to start from, and its tokens that are of use. The last token is needed for its logits."""
+        if not request.shares:
+            return None, 0
+        prompt, parent, length, longest = request.tokens[: request.prompt_tokens - 1], None, 0, 0
+        running = [_computed(each) for each in self.running if each.shares]
+        for prefix in (*self.sequences.kept.values(), *running):
+            longest = max(longest, common := prefix.common(prompt, request.system))
+            usable = self._capacity.rewinds or (common == len(prefix.tokens) and prefix.sequence in self.sequences.kept)
+            if usable and common > length:
+                parent, length = prefix.sequence, common
+        if longest >= length + _WORTH_WAITING:
+            request.marks.add(longest)  # where two have parted, a third may
+        return parent, length
+
+    def _follows_another(self, request: Request, length: int) -> bool:
+        """Whether a running request is about to compute much more of this one's prompt."""
+        for other in self.running:
+            if request.shares and other.shares and other.computed < other.prompt_tokens:
+                whole = Prefix(other.sequence, other.tokens[: other.prompt_tokens], other.system)
+                common = whole.common(request.tokens[: request.prompt_tokens - 1], request.system)
+                if common > other.computed and common >= length + _WORTH_WAITING:
+                    other.marks.add(common)
+                    return True
+        return False
+
+    def _share_out(self) -> Shares:
+        """Answers and short prompts come first, and long prompts in their order."""
+        shares: Shares = []
+        room = self._step_tokens
+        for request in sorted(self.running, key=lambda each: min(each.left, self._step_tokens // 2)):
+            if room and not request.paused and (request.into is None or not shares):
+                to_marks = (mark - request.computed for mark in self._marks(request) if mark > request.computed)
+                shares.append((request, min(room, request.left, *to_marks)))
+                room = room - shares[-1][1] if request.into is None else 0
+        return shares
+
+    def _marks(self, request: Request) -> set[int]:
+        return set() if self._capacity.rewinds or self._capacity.sequences == 1 else request.marks
+
+    def _run(self, shares: Shares) -> None:
+        rows = self._runner.submit(_batch(shares)).result().logits
+        logits = iter(() if rows is None else rows)
         for request, count in shares:
             request.computed += count
-            request.usage = self._runner.usage(request.sequence)
-            if request.conversation and request.computed == request.prompt_tokens and not self._runner.rewinds:
-                self._keep_a_copy(request)
-            if request.computed < len(request.tokens):
+            if count > 1 or request.computed % PAGE_TOKENS == 1 or not request.usage.bytes:  # a page may have begun
+                request.usage = self._runner.usage(request.sequence)
+            if request.computed in self._marks(request):
+                copy = self.sequences.open(request.computed, request.sequence, request.computed)
+                if copy is not None:
+                    self.sequences.keep(_computed(request)._replace(sequence=copy))
+            if request.left:
                 continue
-            if request.into is None:
-                token = request.sampler(next(rows), request.tokens)
-                if token in request.stop_ids:
-                    request.finish_reason = "stop"
+            if request.choose:
+                token = request.choose(next(logits), request.tokens, request.prompt_tokens)
+                if token in request.stop_ids or request.finish_reason:
+                    request.finish_reason = request.finish_reason or "stop"
                     continue
                 request.tokens.append(token)
             if len(request.tokens) == request.prompt_tokens + request.max_tokens:
                 request.finish_reason = "length"
 
-    def _keep_a_copy(self, request: Request) -> None:
-        """State that cannot be rewound is copied where the prompt ends, if there is room."""
-        self._forget_kept()
-        if len(self._running) < self._runner.sequences:
-            self._kept = _Kept(self._new_sequence(), list(request.tokens))
-            self._runner.fork(request.sequence, self._kept.sequence)
 
-    def _retire(self) -> None:
-        for request in [request for request in self._running if request.finish_reason]:
-            self._running.remove(request)
-            if request.conversation and request.computed and self._runner.rewinds and not self._running:
-                self._forget_kept()
-                # What was sampled will be prompt. Its phase differs, so it is computed again.
-                self._kept = _Kept(request.sequence, request.tokens[: min(request.computed, request.prompt_tokens)])
-            else:
-                self._free(request.sequence)
+def _computed(request: Request) -> Prefix:
+    return Prefix(request.sequence, request.tokens[: min(request.computed, request.prompt_tokens)], request.system)
 
-    def _admit(self) -> None:
-        while self._waiting and len(self._running) < self._runner.sequences:
-            request = self._waiting[0]
-            if not request.finish_reason:
-                if sum(other.pages for other in self._running) + request.pages > pages_for(self._runner.context):
-                    return
-                self._start(request)
-            self._waiting.popleft()
 
-    def _start(self, request: Request) -> None:
-        kept, same = self._kept, 0
-        if kept and request.conversation:
-            same = sum(itertools.takewhile(bool, map(operator.eq, kept.tokens, request.tokens[:-1])))
-        if kept and same and (self._runner.rewinds or same == len(kept.tokens) >= request.system):
-            request.sequence, self._kept = kept.sequence, None
-            self._runner.truncate(request.sequence, same)
-        else:
-            self._forget_kept()
-            request.sequence, same = self._new_sequence(), 0
-        request.cached = request.computed = same
-        self._running.append(request)
-
-    def _new_sequence(self) -> int:
-        self._live.add(sequence := next(self._sequences))
-        return sequence
-
-    def _forget_kept(self) -> None:
-        kept, self._kept = self._kept, None
-        if kept:
-            self._free(kept.sequence)
+def _batch(shares: Shares) -> Batch:
+    ids: list[int] = []
+    decode: list[bool] = []
+    wanted: list[int] = []
+    into = final = None
+    for request, count in shares:
+        start, end = request.computed, request.computed + count
+        ids += request.tokens[start:end]
+        decode += (position >= request.prompt_tokens for position in range(start, end))
+        if request.into is not None and request.headless:  # such requests have the batch to themselves
+            final = request.into[start:end]
+        elif request.into is not None:
+            wanted, into = list(range(count)), request.into[start:end]
+        elif count == request.left:
+            wanted.append(len(ids) - 1)
+    segments = [Segment(request.sequence, request.computed, count, request.system) for request, count in shares]
+    return Batch(segments, decode, ids, logits_for=wanted, logits_into=into, final_into=final)

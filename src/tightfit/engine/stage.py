@@ -19,8 +19,7 @@ class Stage:
 
     def __init__(self, network: Network, layers: range, store: Store) -> None:
         self.network, self.layers, self.store = network, layers, store
-        self.context, self.chunk_tokens = store.plan.context, store.plan.chunk_tokens
-        self.sequences, self.rewinds = store.plan.sequences, store.plan.rewinds
+        self.capacity, self.chunk_tokens = store.plan.capacity, store.plan.chunk_tokens
 
     def submit(self, batch: Batch) -> Future[Result]:
         future: Future[Result] = Future()
@@ -71,7 +70,7 @@ class Stage:
         self.store.kv.fork(parent, child)
 
     def truncate(self, sequence: int, length: int) -> None:
-        if not self.rewinds and 0 < length < self.store.kv.length(sequence):
+        if not self.capacity.rewinds and 0 < length < self.store.kv.length(sequence):
             raise ValueError("this state cannot be rewound")
         self.store.kv.truncate(sequence, length)
 

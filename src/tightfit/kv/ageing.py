@@ -37,12 +37,20 @@ def _encode(pool: Pool, track: Track, index: int, attention: ops.Attention) -> N
         for half, layout in kind.halves.items()
     ]
     bad = any(error * track.fitted > _BAD_FIT * total for error, total in zip(errors, track.errors, strict=False))
-    if bad and sum(each.escaped for each in track.pages) <= len(track.pages) // PAGES_PER_ESCAPE:
+    if bad and _may_escape(track, index):
         track.pages[index] = page._replace(escaped=True)
         return
     track.fitted, track.errors = track.fitted + 1, tuple(map(sum, zip(errors, track.errors, strict=False)))
     track.pages[index] = page._replace(encoded=True, slot=pool.take(encoded=True)[0])
     pool.records(track.pages[index]).view(np.uint8)[:] = records.view(np.uint8)
+
+
+def _may_escape(track: Track, index: int) -> bool:
+    """They are few in the whole track, and in every stretch, so that a fork's own pages pay for its escapes."""
+    escaped = [at for at, page in enumerate(track.pages) if page.escaped]
+    return not escaped or (
+        len(escaped) <= len(track.pages) // PAGES_PER_ESCAPE and index - escaped[-1] >= PAGES_PER_ESCAPE
+    )
 
 
 def _fit(pool: Pool, track: Track, half: str, floats: Floats, into: Records) -> float:

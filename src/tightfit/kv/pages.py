@@ -20,20 +20,34 @@ from tightfit.kv.track import Entry, Track
 from tightfit.ops import PAGE_TOKENS
 
 
+class Capacity(NamedTuple):
+    """What a runner can keep of its sequences."""
+
+    pages: int
+    """Over all of them. One that forks share counts once."""
+    private: int
+    """The full pages at a sequence's end that its forks do not go on sharing, since each encodes them for itself."""
+    sequences: int
+    running: int
+    """The most of those that a batch may want logits for."""
+    rewinds: bool
+    """Whether `truncate` can go back to any length. Recurrent, encoded or bounded state can only start over."""
+
+
 class Room(NamedTuple):
     """What a cache is given room for."""
 
     shape: CacheShape
-    context: int
+    pages: int
+    """In each layer, over all sequences."""
     sequences: int
-    forks: bool
     resident: int
     """The layers that have room of their own. The others take turns in one room, and wait on disk."""
     passing: bool = False
     """Whether no batch is continued, so that nothing has to wait."""
 
     def split(self) -> tuple[list[int], list[int]]:
-        sizes = self.shape.sizes(self.context, self.sequences, self.forks)
+        sizes = self.shape.sizes(self.pages, self.sequences)
         return sizes[: self.resident], sizes[self.resident :]
 
     @property
@@ -66,7 +80,7 @@ class PagedCache:
         self._limit, own = room.shape.limit, room.split()[0]
         starts, self._pools = [0, *accumulate(own)], []
         for number, layer in enumerate(room.shape.layers):
-            slots = layer.slots(room.context, room.sequences, room.forks)
+            slots = layer.slots(room.pages, room.sequences)
             self._pools.append(Pool(layer, memory[starts[min(number, len(own))] :], slots))
         self._spill = Spill(room.spilled_bytes) if room.spilled_bytes else None
         self._offsets = dict(enumerate(accumulate(room.split()[1], initial=0), len(own)))
@@ -77,7 +91,7 @@ class PagedCache:
         kept, passing, first = list[_Run](), list[_Run](), 0
         added = sum(pages_for(at + tokens) - pages_for(at) for number, at, tokens, _ in segments if number is not None)
         if added and self._pools and self._pools[0].shape.plain:
-            self._pools[0].take(False, added)  # so that a batch with no room is refused before it changes anything
+            self._pools[0].vacant(False, added)  # so that a batch with no room is refused before it changes anything
         for sequence, position, tokens, system in segments:
             pinned = self._limit.pinned(system) if self._limit else 1
             if sequence is None:

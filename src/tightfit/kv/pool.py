@@ -33,11 +33,15 @@ class Pool:
         used = {page.slot for track in self.tracks.values() for page in track.pages if page.encoded == encoded}
         return filterfalse(used.__contains__, range(len(self._shelves[encoded])))
 
-    def take(self, encoded: bool, count: int = 1) -> list[int]:
+    def vacant(self, encoded: bool, count: int) -> list[int]:
         """The lowest free slots, so that a large pool stays mostly untouched."""
         slots = list(islice(self.free(encoded), count))
         if len(slots) < count:
             raise TightfitError("The KV cache is full. Load the model with a larger context.")
+        return slots
+
+    def take(self, encoded: bool, count: int = 1) -> list[int]:
+        slots = self.vacant(encoded, count)
         self.written.update(Entry(encoded, slot) for slot in slots)
         return slots
 

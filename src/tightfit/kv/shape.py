@@ -17,6 +17,7 @@ from tightfit.kv.options import KvOptions
 from tightfit.ops import PAGE_TOKENS
 
 PAGES_PER_ESCAPE = 32
+_PER_PAGE, _PER_TRACK = 256, 1536
 _ENCODING_COPIES = 8  # of a page's keys, as floats
 _LINEAR_ALGEBRA = 8 * MB  # the code and buffers of BLAS, LAPACK and the FFT
 
@@ -56,20 +57,15 @@ class LayerShape:
         self.plain = not self.encodes and not self.limit
         """Whether every page stays as it was written."""
 
-    def slots(self, context: int, sequences: int, forks: bool) -> tuple[int, int]:
-        """Of exact pages and of encoded ones. Sequences share the context but, with a limit, each has its own."""
-        pages = pages_for(context) + forks
-        if self.limit:
-            if forks and self.limit.policy == "spectral":  # the fork keeps the pages that a merge replaces
-                pages += self.limit.bands(1)
-            pages = min(pages, sequences * self.limit.pages)
+    def slots(self, pages: int, sequences: int) -> tuple[int, int]:
+        """Of exact pages and of encoded ones, for sequences that have so many pages together."""
         if not self.encodes:
             return pages, 0
         exact = sequences * (self.exact_first + self.recent + 1) + pages // PAGES_PER_ESCAPE
-        return min(exact, pages + forks * self.recent), max(0, pages - 1 - self.recent)
+        return min(exact, pages), max(0, pages - 1 - self.recent)
 
-    def bytes(self, context: int, sequences: int, forks: bool) -> int:
-        exact, encoded = self.slots(context, sequences, forks)
+    def bytes(self, pages: int, sequences: int) -> int:
+        exact, encoded = self.slots(pages, sequences)
         return round_up(exact * self.exact.bytes + encoded * self.encoded.bytes, ALIGNMENT)
 
 
@@ -84,17 +80,25 @@ class CacheShape:
         self.layers = [LayerShape(each, pair, options) for each, pair in zip(heads, codecs, strict=True)]
         self.limit = options.limit
         self.plain = all(layer.plain for layer in self.layers)
+        self.private = 0 if self.plain else RECENT_PAGES
+        """See `Capacity`."""
 
-    def sizes(self, context: int, sequences: int, forks: bool) -> list[int]:
-        """`forks` leaves room for a copy of one sequence to stay behind."""
-        return [layer.bytes(context, sequences, forks) for layer in self.layers]
+    def pages(self, context: int, sequences: int) -> int:
+        """The fewest: sequences share one context and a fork's end but, with a limit, each has room of its own."""
+        if self.limit:
+            return sequences * min(pages_for(context), self.limit.pages)
+        return pages_for(context) + (sequences > 1) * (1 + self.private)
 
-    def overhead(self, sequences: int) -> int:
-        """What encoding and the policies take outside the arena."""
+    def sizes(self, pages: int, sequences: int) -> list[int]:
+        return [layer.bytes(pages, sequences) for layer in self.layers]
+
+    def overhead(self, pages: int, sequences: int) -> int:
+        """What the tracks, encoding and the policies take outside the arena."""
+        size = len(self.layers) * (pages * _PER_PAGE + sequences * _PER_TRACK)
         if self.plain:
-            return 0
+            return size
         floats, dim = max(4 * each.exact.values for each in self.layers), max(each.heads.dim for each in self.layers)
-        size = _LINEAR_ALGEBRA + _ENCODING_COPIES * floats + 32 * dim * dim
+        size += _LINEAR_ALGEBRA + _ENCODING_COPIES * floats + 32 * dim * dim
         if self.limit and self.limit.policy == "spectral":
             size += self.limit.pages * (floats // 2 + 32 * PAGE_TOKENS * (dim + 32))
         for layer in self.layers:

@@ -16,7 +16,7 @@ _THREAD = 384 * KIB
 _GROWTH = 8 * MB  # code that is paged in, and the heap's churn, after the plan is made
 
 
-def _declared_or_measured(declared: int, measured: int) -> int:
+def declared_or_measured(declared: int, measured: int) -> int:
     """Declared sizes are the same in every run, so the minimum that `plan` prints is the one that `run` needs.
 
     Where the process measures larger than they say, the measurement counts.
@@ -37,12 +37,12 @@ class Budget:
         process.return_freed_memory()
         declared = _INTERPRETER + on_hub * _HUB_CLIENT + tables
         measured = process.resident_bytes() - self._baseline
-        return _declared_or_measured(declared, measured) + threads * _THREAD + remote * _FETCHING + _GROWTH
+        return declared_or_measured(declared, measured) + threads * _THREAD + remote * _FETCHING + _GROWTH
 
     def already_reached(self, *, on_hub: bool, tables: int, index_bytes: int, tokenizer: int = 0) -> int:
         """The peak while the index and then the tokenizer were parsed. No smaller budget is kept."""
         declared = _INTERPRETER + on_hub * _HUB_CLIENT + tables + max(index_bytes * _PER_INDEX_BYTE, tokenizer)
-        return _declared_or_measured(declared, process.peak_resident_bytes() if self._whole_process else 0)
+        return declared_or_measured(declared, process.peak_resident_bytes() if self._whole_process else 0)
 
     def refusal(self, minimum: int, remedy: str = "") -> BudgetError:
         budget = format_size(self.bytes)

@@ -11,19 +11,19 @@ budget allows, and decoding does not pay for that.
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from tightfit import ops
 from tightfit.base.arena import ALIGNMENT
 from tightfit.base.sizes import KIB, MIB, round_up
+from tightfit.kv.limit import pages_for
 from tightfit.kv.options import KvOptions
-from tightfit.kv.pages import Room
+from tightfit.kv.pages import Capacity, Room
 from tightfit.kv.shape import CacheShape
 from tightfit.memory.catalog import Catalog
 from tightfit.memory.pieces import cut, room_anywhere, room_of
 from tightfit.text.corpus import ENCODING_BYTES
 
-MOST_SEQUENCES = 4
-"""Sequences whose logits can be in hand at once."""
 TEXT_BYTES_PER_TOKEN = 12
 """The most text, for each token of the context, that there is room to encode. Prose has about 4."""
 
@@ -37,13 +37,30 @@ _MOST_PIECES = 4096
 _STAGED_ROWS = 16
 _STATE_SHARE = 1 / 16  # of the room above the minimum, for the state of further sequences
 _SECOND_SHARE = 1 / 4  # for the second alone, which lets a conversation go on from its last prompt
+_KV_SHARE, _SERVED_KV_SHARE = 1 / 4, 1 / 2  # of the room, while the weights do not fit in the rest
+_SERVED_TOKENS = 1024  # for each running request, at most, at the weights' expense
 _UNSPILLED_SHARE = 1 / 2  # for layers of a KV cache that does not fit
 
 # Python objects and temporaries, which are outside the arena.
 _PER_PIECE = _PER_SLOT = KIB
 _PER_CONTEXT_TOKEN = 3 * KIB  # encoding TEXT_BYTES_PER_TOKEN of the prompt; then its ids, phases and routes
 _PER_LIMITED_TOKEN = 400  # a prompt is then encoded in pieces, which leaves its text and ids, or the answer's
-_PER_VOCABULARY_ENTRY = 4 * MOST_SEQUENCES + 48  # logits, and the sampler's sorting
+_PER_VOCABULARY_ENTRY = 48  # the sampler's sorting
+
+
+class Demand(NamedTuple):
+    """How many requests a plan is for, and what they and their server take outside the arena."""
+
+    running: int = 4
+    sequences: int = 4
+    """With the prefixes that are kept."""
+    serving: bool = False
+    """Whether the KV cache is worth more than one context. Without room there, requests cannot share their reads."""
+    token_bytes: int = 0
+    """For each token of the context."""
+
+
+ALONE = Demand()
 
 
 @dataclass(frozen=True)
@@ -74,15 +91,19 @@ class Plan:
     embedding_resident: bool = False
     remote: bool = False
     """Whether a read may have to cross the network, so that nothing is read which might not be used."""
+    running: int = 1
 
     @property
     def sequences(self) -> int:
-        """The most that can be under way at once."""
+        """The most whose state can be kept."""
         return self.kv.sequences
 
     @property
-    def rewinds(self) -> bool:
-        return self.kv.shape.plain and not self.state
+    def capacity(self) -> Capacity:
+        cache = self.kv.shape
+        pages = self.sequences * pages_for(self.context) if cache.limit else self.kv.pages
+        rewinds = cache.plain and not self.state
+        return Capacity(pages, cache.private, self.sequences, min(self.running, self.sequences), rewinds)
 
     @property
     def slots(self) -> int:
@@ -115,18 +136,21 @@ class Planner:
         vocabulary: int,
         remote: bool = False,
         passing: bool = False,
+        demand: Demand = ALONE,
     ) -> None:
         """If `passing`, no batch is continued: each fills the context at once, and all layers use the same KV pages."""
-        self._catalog, self._remote, self._passing = catalog, remote, passing
+        self._catalog, self._remote, self._passing, self._demand = catalog, remote, passing, demand
         self._cache = CacheShape(catalog.needs.heads, kv)
         matrices = sum(1 for _ in catalog.dense())
         self._least_piece = max(
             min(_LEAST_PIECE, catalog.largest_matrix // 4), catalog.dense_bytes // _MOST_PIECES, catalog.largest_row
         )
         pieces = matrices + 2 * catalog.dense_bytes // self._least_piece
-        self._overhead = overhead + vocabulary * _PER_VOCABULARY_ENTRY + pieces * _PER_PIECE
+        self._overhead = overhead + vocabulary * (4 * demand.running + _PER_VOCABULARY_ENTRY) + pieces * _PER_PIECE
         self._all_dense = sum(room_of([weight]) for weight in catalog.dense())
         self._slot_cost = catalog.slot_bytes + _PER_SLOT
+        self._all_weights = self._all_dense + catalog.expert_count * self._slot_cost
+        self._kv_share = _SERVED_KV_SHARE if demand.serving else _KV_SHARE
         least = _RING_PIECES * (round_up(self._least_piece, ALIGNMENT) + catalog.slack)
         self._least_ring = max(least, 2 * catalog.largest_whole)
 
@@ -134,14 +158,14 @@ class Planner:
         return self._least(self._fixed(context, resident=0 if spilling else None))
 
     def default_context(self, budget: int, limit: int, at_least: int = 0) -> int:
-        """What is left over once the weights fit, or else a quarter of the budget's room, within set bounds."""
+        """What is left over once the weights fit, or else a share of the budget's room, within set bounds."""
         least = min(limit, max(_LEAST_CONTEXT, at_least))
         if self._cache.limit:
             least = max(least, min(limit, _LIMITED_CHUNK), self._cache.limit.tokens)
-            more = max(0, budget - self.minimum(least, spilling=False)) // 4 // _PER_LIMITED_TOKEN
-            return min(limit, least + more)
+            more = max(0, budget - self.minimum(least, spilling=False)) // 4
+            return min(limit, least + more // (_PER_LIMITED_TOKEN + self._demand.token_bytes))
         room = budget - self._fixed(least).peak
-        spare = room - self._all_dense - self._catalog.expert_count * self._slot_cost
+        spare = room - self._all_weights
 
         def longest(most: int, extra: float) -> int:
             sizes = range(round_up(least, ops.PAGE_TOKENS), most + 1, ops.PAGE_TOKENS)
@@ -150,7 +174,7 @@ class Planner:
             return sizes[fitting - 1] if fitting else least
 
         kv = self._fixed(least).kv.bytes
-        share = min((room + kv) / 4 - kv, budget - self.minimum(least, spilling=False))
+        share = min((room + kv) * self._kv_share - kv, budget - self.minimum(least, spilling=False))
         return min(limit, max(longest(_USUAL_CONTEXT, share), longest(_AMPLE_CONTEXT, spare / 2)))
 
     def plan(self, budget: int, context: int) -> Plan:
@@ -207,32 +231,60 @@ class Planner:
             share = least + _UNSPILLED_SHARE * (budget - least)
             resident = bisect_right(layers, share, key=lambda count: self._least(self._fixed(context, resident=count)))
             return self._fixed(context, resident=resident - 1)
-        for sequences in range(MOST_SEQUENCES, fixed.sequences, -1) if not self._passing else ():
+        if self._demand.serving:
+            return self._for_many(fixed, budget, room)
+        for sequences in range(self._demand.sequences, fixed.sequences, -1) if not self._passing else ():
             larger = self._fixed(context, sequences)
             if larger.peak - fixed.peak <= room * (_SECOND_SHARE if sequences == 2 else _STATE_SHARE):
                 return larger
         return fixed
 
-    def _fixed(self, context: int, sequences: int = 1, resident: int | None = None) -> Plan:
+    def _for_many(self, fixed: Plan, budget: int, room: int) -> Plan:
+        """A server's cache takes what the weights leave or, if they do not fit anyway, a share."""
+        context, demand, cache = fixed.context, self._demand, self._cache
+        extra: float = budget - fixed.peak - self._all_weights
+        most = demand.running * pages_for(context)
+        if extra < 0:
+            extra = max(room * _SECOND_SHARE, (room + fixed.kept) * _SERVED_KV_SHARE - fixed.kept)
+            most = min(most, demand.running * pages_for(_SERVED_TOKENS))
+        else:
+            extra -= min(extra / 2, self._scratch(min(context, _RESIDENT_CHUNK)))
+
+        def cost(sequences: int, pages: int = 0) -> int:
+            return self._fixed(context, sequences, pages=pages).peak - fixed.peak
+
+        # State and pages go halves. A limit has no pages but its sequences' own.
+        counts = range(fixed.sequences + 1, demand.sequences + 1)
+        sequences = fixed.sequences + bisect_right(counts, extra if cache.limit else extra / 2, key=cost)
+        if sequences == 1 and cost(2) <= room * _SECOND_SHARE:
+            sequences = 2
+        pages = 0 if cache.limit else bisect_right(range(1, most + 1), extra, key=lambda n: cost(sequences, n))
+        return self._fixed(context, sequences, pages=pages)
+
+    def _fixed(self, context: int, sequences: int = 1, resident: int | None = None, pages: int = 0) -> Plan:
         """A plan with all that no budget can do without, but for room to read matrices into."""
         chunk, states = context if self._passing else min(context, _LEAST_CHUNK), self._catalog.needs.states
         cache, rewinds = self._cache, self._cache.plain and not states.layers
         resident = 0 if self._passing else len(cache.layers) if resident is None else resident
         tokens = self._longest_chunk(context) * _PER_CONTEXT_TOKEN
         tokens += context * _PER_LIMITED_TOKEN + ENCODING_BYTES if cache.limit else 0
+        tokens += context * self._demand.token_bytes
+        pages = max(pages, cache.pages(context, 1 if rewinds else sequences))
+        sequences = self._demand.sequences if rewinds else sequences
         return Plan(
             context=context,
             chunk_tokens=chunk,
-            overhead=self._overhead + tokens + cache.overhead(sequences),
+            overhead=self._overhead + tokens + cache.overhead(pages, sequences),
             scratch=self._scratch(chunk),
             staging=self._staging,
             vectors=self._vectors,
             workshop=round_up(self._catalog.workshop_bytes, ALIGNMENT),
-            kv=Room(cache, context, MOST_SEQUENCES if rewinds else sequences, sequences > 1, resident, self._passing),
+            kv=Room(cache, pages, sequences, resident, self._passing),
             state=round_up(states.layers * states.bytes, ALIGNMENT),
             pinned=0,
             slot_bytes=self._catalog.slot_bytes,
             remote=self._remote,
+            running=self._demand.running,
         )
 
     def _with_chunk(self, plan: Plan, lendable: int) -> Plan:

@@ -57,6 +57,11 @@ class Store:
         yield
         self._interrupted = False
 
+    def claim(self) -> None:
+        """Takes from the system now what would otherwise be taken bit by bit: the scratch, and the sequences' state."""
+        for region in (self._scratch, self._kept):
+            self._arena.touch(region)
+
     def close(self) -> None:
         self._closing.close()
         self.reader.close()
@@ -84,9 +89,11 @@ class Store:
 
         staging = take(plan.staging)
         vectors = _read_vectors(catalog, loader, staging, take(plan.vectors))
-        self.kv = PagedCache(self._arena.bytes[slice(*take(plan.kv.bytes))], plan.kv)
+        pages, states = take(plan.kv.bytes), take(plan.sequences * plan.state)
+        self._kept = Region(pages.start, states.end)
+        self.kv = PagedCache(self._arena.bytes[slice(*pages)], plan.kv)
         self._closing.callback(self.kv.close)
-        self.states = RecurrentStates(self._arena, take(plan.sequences * plan.state), *needs.states, plan.sequences)
+        self.states = RecurrentStates(self._arena, states, *needs.states, plan.sequences)
         self.blocks = [
             StoredWeights(catalog, index, linears[index], vectors[index], self._dense, self.experts)
             for index in range(len(needs.blocks))

@@ -1,0 +1,49 @@
+"""One text to compute and continue, as the scheduler sees it."""
+
+from array import array
+from collections.abc import Callable, Sequence, Set
+from dataclasses import InitVar, dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tightfit.kv.pages import Usage
+
+Choose = Callable[[NDArray[np.float32], Sequence[int], int], int]
+"""From the logits, the tokens so far and the prompt's length to the next token. It is called once for each token."""
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: InitVar[Sequence[int]]
+    max_tokens: int = 0
+    choose: Choose | None = None
+    stop_ids: Set[int] = frozenset()
+    into: NDArray[np.float32] | None = None
+    """If given, it is filled with the prompt's logits [tokens, vocabulary], and nothing is sampled."""
+    headless: bool = False
+    """Whether to fill it with the final hidden states [tokens, width] instead."""
+    shares: bool = False
+    """Whether to start from what other such requests have computed, and to leave the prompt's state for later ones."""
+    marks: set[int] = field(default_factory=set)
+    """Where in the prompt later requests may part from it. State that cannot be rewound is copied there."""
+    system: int = 0
+    """The tokens of the system prompt."""
+
+    finish_reason: str | None = None
+    """`stop`, `length` or `cancelled`. Setting it from outside ends the request."""
+    paused: bool = False
+    """Set from outside, while nobody takes its tokens."""
+    cached: int = 0
+    computed: int = 0
+    sequence: int = -1
+    usage: Usage = field(default_factory=Usage)
+
+    def __post_init__(self, prompt: Sequence[int]) -> None:
+        self.prompt_tokens, self.tokens = len(prompt), array("i", prompt)
+        """The prompt, which grows by each token that is chosen."""
+
+    @property
+    def left(self) -> int:
+        """The tokens to compute before the next can be chosen."""
+        return len(self.tokens) - self.computed

@@ -1,0 +1,98 @@
+"""A runner's sequences: the pages that each counts for, and the prefixes that are kept for later requests.
+
+Pages are only counted here, by numbers that forks share, so that nothing has to be asked of a runner far away.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tightfit.engine.batch import Runner
+from tightfit.kv.limit import pages_for
+from tightfit.ops import PAGE_TOKENS
+
+
+class Prefix(NamedTuple):
+    """Tokens of a prompt that a sequence has computed. Sampled ones have another phase, and are never reused."""
+
+    sequence: int
+    tokens: Sequence[int]
+    system: int
+
+    def common(self, tokens: Sequence[int], system: int) -> int:
+        count = min(len(self.tokens), len(tokens)) if system == self.system else 0
+        differing = np.flatnonzero(np.not_equal(self.tokens[:count], tokens[:count]))
+        return int(differing[0]) if len(differing) else count
+
+
+class Sequences:
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._capacity = runner, runner.capacity
+        self._pages: dict[int, list[int]] = {}
+        self._numbers = itertools.count()
+        self.kept: dict[int, Prefix] = {}
+        """By sequence, the least recently used first. They give way to any request."""
+
+    def pages(self, kept: bool) -> int:
+        """In use, with or without those that only kept prefixes hold."""
+        return len(self._held(self._pages if kept else self._busy()))
+
+    def open(self, tokens: int, parent: int | None = None, length: int = 0) -> int | None:
+        """A sequence with room for `tokens`, that begins as `parent`'s first `length`. None if there is no room."""
+        shared = [] if parent is None else self._pages[parent][: max(0, length // PAGE_TOKENS - self._capacity.private)]
+        own, busy = pages_for(tokens) - len(shared), self._busy()
+        if len(busy) >= self._capacity.sequences or len(self._held(busy).union(shared)) + own > self._capacity.pages:
+            return None
+        if parent in self.kept and not self._capacity.rewinds:
+            self.kept[parent] = self.kept.pop(parent)
+        while len(self._pages) >= self._capacity.sequences and self.kept.keys() - {parent}:
+            self.free(next(each for each in self.kept if each != parent))
+        if parent is not None and len(self._pages) >= self._capacity.sequences:
+            sequence = self.kept.pop(parent).sequence  # there is room for no copy of it
+        else:
+            sequence = next(self._numbers)
+        self._pages[sequence] = shared
+        if parent is not None:
+            if sequence != parent:
+                self._runner.fork(parent, sequence)
+            self._runner.truncate(sequence, length)
+        self.grow(sequence, tokens)
+        return sequence
+
+    def grow(self, sequence: int, tokens: int) -> bool:
+        """Says whether there is room for so many tokens."""
+        pages = self._pages[sequence]
+        if (missing := pages_for(tokens) - len(pages)) > 0:
+            if self.pages(kept=False) + missing > self._capacity.pages:
+                return False
+            pages += itertools.islice(self._numbers, missing)
+            while self.pages(kept=True) > self._capacity.pages:
+                self.free(next(iter(self.kept)))
+        return True
+
+    def keep(self, prefix: Prefix) -> None:
+        """Takes over a sequence, cut back to the prefix, in place of those that it makes needless."""
+        self._runner.truncate(prefix.sequence, len(prefix.tokens))
+        del self._pages[prefix.sequence][pages_for(len(prefix.tokens)) :]
+        for other in list(self.kept.values()):
+            whole = self._capacity.rewinds or len(other.tokens) == len(prefix.tokens)
+            if whole and other.common(prefix.tokens, prefix.system) == len(other.tokens):
+                self.free(other.sequence)
+        self.kept[prefix.sequence] = prefix
+
+    def free(self, sequence: int) -> None:
+        self._runner.free(sequence)
+        self.kept.pop(sequence, None)
+        self._pages.pop(sequence, None)
+
+    def clear(self) -> None:
+        for sequence in list(self._pages):
+            self.free(sequence)
+
+    def _busy(self) -> set[int]:
+        return self._pages.keys() - self.kept.keys()
+
+    def _held(self, sequences: Iterable[int]) -> set[int]:
+        return set[int]().union(*(self._pages[sequence] for sequence in sequences))

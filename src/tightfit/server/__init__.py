@@ -1,0 +1,37 @@
+"""The OpenAI API over HTTP. Its libraries are imported only once the budget is known to hold them."""
+
+from collections.abc import Callable
+from contextlib import closing
+from importlib import import_module
+from importlib.util import find_spec
+
+from tightfit.api.blueprint import Blueprint
+from tightfit.api.service import Service
+from tightfit.base import process
+from tightfit.base.errors import TightfitError
+from tightfit.server.access import Access
+from tightfit.server.limits import Limits
+
+__all__ = ["Access", "Limits", "serve"]
+
+
+def serve(
+    name: str, model: Blueprint, access: Access, limits: Limits, on_ready: Callable[[Service, str], None]
+) -> None:
+    """Until SIGTERM or Ctrl-C. `on_ready` is given the address."""
+    model.require_head()
+    model.prompts.require_tokenizer()
+    if limits.ui and not find_spec("gradio"):
+        raise TightfitError("--ui needs gradio: pip install 'tightfit[ui]'")
+    blueprint = limits.applied_to(model)
+    blueprint.plan(blueprint.context())
+    with access.bind() as socket:
+        before = process.resident_bytes()
+        for module in ("server.app", "server.running", *["ui"] * limits.ui):
+            import_module(f"tightfit.{module}")
+        from tightfit.server import app, running
+
+        blueprint = limits.applied_to(model, imported=process.resident_bytes() - before)
+        with closing(Service(name, blueprint, blueprint.plan(blueprint.context()), limits.places)) as service:
+            url = access.url(socket)
+            running.run(app.build(service, access, limits), socket, service, lambda: on_ready(service, url))

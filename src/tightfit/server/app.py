@@ -1,0 +1,109 @@
+"""The routes."""
+
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from tightfit.api.job import Job
+from tightfit.api.service import Service
+from tightfit.base.errors import TightfitError
+from tightfit.server import openapi
+from tightfit.server.access import Access
+from tightfit.server.answers import Answer, ChatAnswer, TextAnswer
+from tightfit.server.bodies import ChatRequest, CompletionRequest
+from tightfit.server.delivery import Delivery
+from tightfit.server.errors import Refusal
+from tightfit.server.guard import guarded
+from tightfit.server.intake import Intake
+from tightfit.server.limits import Limits, body_limit
+from tightfit.server.metrics import Metrics
+
+
+def build(service: Service, access: Access, limits: Limits) -> ASGIApp:
+    app: ASGIApp = _api(service, keyed=bool(access.key))
+    if limits.ui:
+        from tightfit.ui import with_console
+
+        app = with_console(app, service, keyed=bool(access.key))
+    return guarded(app, access, body_limit(service.plan.context))
+
+
+def _api(service: Service, keyed: bool) -> FastAPI:
+    app = FastAPI(title="tightfit", version=version("tightfit"), docs_url=None, redoc_url=None, redirect_slashes=False)
+    intake, metrics, tokenizer = Intake(service), Metrics(service), service.blueprint.prompts.require_tokenizer()
+    card = {
+        "id": service.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "tightfit",
+        "max_model_len": service.plan.context,
+    }
+
+    async def generate(body: ChatRequest | CompletionRequest, shape: Callable[..., Answer]) -> Response:
+        job: Job = await service.start(
+            body.asks(),
+            body.sampler(),
+            body.longest,
+            n=body.n or 1,
+            alternatives=body.alternatives,
+            ignore_eos=bool(body.ignore_eos),
+        )
+        answer = shape(job, service.name, tokenizer.token_bytes, body.alternatives is not None)
+        usage = bool(body.stream_options and body.stream_options.include_usage)
+        return Delivery(answer, bool(body.stream), usage, metrics.ended)
+
+    @app.post("/v1/chat/completions", openapi_extra=openapi.takes(ChatRequest))
+    async def chat_completions(request: Request) -> Response:
+        async with intake.body(request, ChatRequest) as body:
+            return await generate(body, ChatAnswer)
+
+    @app.post("/v1/completions", openapi_extra=openapi.takes(CompletionRequest))
+    async def completions(request: Request) -> Response:
+        def shape(job: Job, model: str, token_bytes: Callable[[int], bytes], logprobs: bool) -> Answer:
+            texts = [ask.prompt if body.echo and ask.prompt else "" for ask in body.asks()]
+            echoes = [text if isinstance(text, str) else tokenizer.decode(text) for text in texts]
+            return TextAnswer(job, model, token_bytes, logprobs, [echo for echo in echoes for _ in range(body.n or 1)])
+
+        async with intake.body(request, CompletionRequest) as body:
+            return await generate(body, shape)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{model:path}")
+    async def model(model: str) -> dict[str, Any]:
+        intake.check_model(model)
+        return card
+
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health", openapi_extra={"security": []})
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus() -> Response:
+        return Response(metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, ClientDisconnect):
+            error = Refusal(400, "The request's body was cut off.")
+        elif type(error) is HTTPException:
+            message = f"{error.detail}: {request.method} {request.scope['path']:.80}. The API is under /v1."
+            error = Refusal(error.status_code, message, headers=error.headers)
+        refusal = Refusal.of(error)
+        metrics.refused(refusal.status_code)
+        return refusal.response()
+
+    for kind in (HTTPException, ClientDisconnect, TightfitError, Exception):
+        app.add_exception_handler(kind, refuse)
+    openapi.complete(app, [ChatRequest, CompletionRequest], keyed)
+    return app

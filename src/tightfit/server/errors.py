@@ -1,0 +1,65 @@
+"""Errors in OpenAI's shape, and with its status codes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from tightfit.api.service import Busy, Closing
+from tightfit.base.errors import TightfitError
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_RETRY = {"Retry-After": "1"}
+
+
+class Error(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorResponse(BaseModel):
+    error: Error
+
+
+class Refusal(HTTPException):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(status, message, headers)
+        self.code, self.param = code, param
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        """For what went wrong before an answer began."""
+        match error:
+            case Refusal():
+                return error
+            case Busy():
+                return cls(429, str(error), code="rate_limit_exceeded", headers=_RETRY)
+            case Closing():
+                return cls(503, str(error), headers=_RETRY)
+            case TightfitError():
+                return cls(400, str(error))
+        return cls.failure(error)
+
+    @classmethod
+    def failure(cls, error: Exception) -> "Refusal":
+        return cls(500, str(error) if isinstance(error, TightfitError) else "The server failed. Its log says why.")
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status_code >= 500 else _TYPES.get(self.status_code, "invalid_request_error")
+        message = self.detail.encode(errors="replace").decode()
+        return ErrorResponse(error=Error(message=message, type=kind, param=self.param, code=self.code)).model_dump()
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status_code, self.headers)

@@ -1,0 +1,69 @@
+"""From a request's bytes to a checked body. Parsed JSON is many times its size, so bodies are parsed one at a time."""
+
+import asyncio
+import codecs
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from pydantic import ValidationError
+from starlette.requests import Request
+
+from tightfit.api.service import Busy, Service
+from tightfit.server.bodies import Body
+from tightfit.server.errors import Refusal
+from tightfit.server.limits import BODIES, body_limit
+
+B = TypeVar("B", bound=Body)
+
+_READING_SECONDS = 60
+_ALTERNATIVES = {"str", "int", "constrained-str", "ChosenTool"}  # what pydantic calls the members of a union
+
+
+class Intake:
+    def __init__(self, service: Service) -> None:
+        self._service, self._room = service, BODIES * body_limit(service.plan.context)
+        self._turn = asyncio.Lock()
+
+    @asynccontextmanager
+    async def body(self, request: Request, kind: type[B]) -> AsyncIterator[B]:
+        """Do not keep it past the block."""
+        self._service.check_room()
+        data = bytearray()
+        try:
+            await self._read(request, data)
+            async with self._turn:
+                self._service.check_room()
+                body = _parsed(data.removeprefix(codecs.BOM_UTF8), kind)
+                self.check_model(body.model)
+                yield body
+        finally:
+            self._room += len(data)
+
+    def check_model(self, name: str | None) -> None:
+        served = self._service.name
+        if name is not None and name not in (served, served.rstrip("/").rpartition("/")[2]):
+            message = f"There is no model {name!r:.80} here. This server has {served!r}."
+            raise Refusal(404, message, code="model_not_found", param="model")
+
+    async def _read(self, request: Request, into: bytearray) -> None:
+        try:
+            async with asyncio.timeout(_READING_SECONDS):
+                async for chunk in request.stream():
+                    if len(chunk) > self._room:
+                        raise Busy("Too many large requests are arriving at once. Try again shortly.")
+                    self._room -= len(chunk)
+                    into += chunk
+        except TimeoutError:
+            raise Refusal(408, f"The request's body did not arrive within {_READING_SECONDS} seconds.") from None
+
+
+def _parsed(data: bytearray, kind: type[B]) -> B:
+    try:
+        return kind.model_validate_json(data)
+    except ValidationError as error:
+        # Of a union's members, the one that got furthest is probably the one that was meant.
+        problem = max(error.errors(include_input=False, include_url=False), key=lambda each: len(each["loc"]))
+    path = (str(part)[:40] for part in problem["loc"] if part not in _ALTERNATIVES and "[" not in str(part))
+    param = ".".join(path) or None
+    raise Refusal(400, f"{param or 'The body'}: {problem['msg']}.", param=param)

@@ -1,0 +1,51 @@
+"""What a server takes on at once, and the memory that this needs beside the model's."""
+
+from dataclasses import dataclass
+
+from tightfit.api.blueprint import Blueprint
+from tightfit.base.errors import whole_number
+from tightfit.base.sizes import KIB, MB
+from tightfit.memory.budget import declared_or_measured
+from tightfit.memory.plan import Demand
+from tightfit.text.grammar import grammar_bytes
+
+BODIES = 16
+"""All the bodies that are on their way in may add up to so many of the largest."""
+
+_MOST_PARALLEL, _MOST_QUEUED, _KEPT_PROMPTS = 64, 4096, 64
+_BODY, _BODY_PER_TOKEN = 256 * KIB, 24  # escaped in JSON, a letter of most alphabets takes 6 bytes
+
+# Resident bytes, each a little above what was measured.
+_LIBRARIES, _CONSOLE_LIBRARIES = 28 * MB, 130 * MB
+_CONNECTIONS, _CONSOLE_USE = 16 * MB, 40 * MB
+_PER_PLACE = 96 * KIB  # its events, and the log-probabilities that have not yet gone to a file
+_PER_PARSED_BYTE = 48
+_PER_ID, _PER_ANSWER_TOKEN = 4, 32
+
+
+@dataclass(frozen=True)
+class Limits:
+    parallel: int
+    queue: int
+    ui: bool
+
+    def __post_init__(self) -> None:
+        whole_number("--parallel", self.parallel, 1, _MOST_PARALLEL)
+        whole_number("--queue", self.queue, 0, _MOST_QUEUED)
+
+    @property
+    def places(self) -> int:
+        return self.parallel + self.queue
+
+    def applied_to(self, model: Blueprint, imported: int = 0) -> Blueprint:
+        """`imported` is what the server's libraries took, once that is known."""
+        bodies, sequences = BODIES + _PER_PARSED_BYTE, self.parallel + _KEPT_PROMPTS
+        reserved = declared_or_measured(_LIBRARIES + self.ui * _CONSOLE_LIBRARIES, imported)
+        reserved += _CONNECTIONS + self.ui * _CONSOLE_USE + self.places * _PER_PLACE + bodies * _BODY
+        reserved += grammar_bytes(model.network.vocabulary, self.parallel)
+        per_token = bodies * _BODY_PER_TOKEN + (self.places + sequences) * _PER_ID + self.parallel * _PER_ANSWER_TOKEN
+        return model.with_demand(Demand(self.parallel, sequences, serving=True, token_bytes=per_token), reserved)
+
+
+def body_limit(context: int) -> int:
+    return _BODY + context * _BODY_PER_TOKEN

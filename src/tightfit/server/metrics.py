@@ -1,0 +1,71 @@
+"""What `/metrics` tells Prometheus, and the line that the log has for each answer."""
+
+import logging
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tightfit.api.job import Job
+from tightfit.api.service import Service
+from tightfit.base import process
+
+_SECONDS = [0.025 * 2**power for power in range(16)]
+_TOTALS = {
+    "prompt_tokens": "Tokens in the prompts of requests that have ended.",
+    "cached_tokens": "Those of them that an earlier request had computed.",
+    "generated_tokens": "Tokens in their answers.",
+    "preemptions": "Times that an answer gave its KV pages back and was computed again.",
+    "read_bytes": "Weights read from disk.",
+}
+
+_log = logging.getLogger("tightfit")
+
+
+class Metrics(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service, self._registry = service, CollectorRegistry()
+        self._registry.register(self)
+        ours = {"namespace": "tightfit", "registry": self._registry}
+        self._requests = Counter("requests", "Requests by how they ended.", ["outcome"], **ours)  # type: ignore[arg-type]
+        self._first, self._whole = (
+            Histogram(name, f"From joining the queue to {until}.", buckets=_SECONDS, **ours)  # type: ignore[arg-type]
+            for name, until in (("first_token_seconds", "the first token"), ("request_seconds", "the end"))
+        )
+
+    def refused(self, status: int) -> None:
+        self._requests.labels("busy" if status in (429, 503) else "refused").inc()
+
+    def ended(self, job: Job) -> None:
+        seconds, first = time.monotonic() - job.began, job.first_token_seconds
+        outcome = "failed" if job.error else "answered" if job.finished else "cancelled"
+        self._requests.labels(outcome).inc()
+        self._whole.observe(seconds)
+        if first is not None:
+            self._first.observe(first)
+        figures = (
+            f"prompt {job.prompt_tokens:,} tokens ({job.cached_tokens:,} cached) | answer {job.generated_tokens:,}"
+        )
+        _log.info("%s: %s | %.1f s", outcome, figures, seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        service, load = self._service, self._service.load
+        for name, meaning in _TOTALS.items():
+            yield CounterMetricFamily(f"tightfit_{name}", meaning, service.totals[name])
+        for name, meaning, value in (
+            ("requests_running", "Answers in the batch.", load.running),
+            ("requests_waiting", "Answers in the queue.", max(0, service.taken - load.running)),
+            ("places", "The most that may be running or waiting.", service.places),
+            ("kv_used_bytes", "The KV cache that running answers hold.", load.kv_bytes),
+            ("kv_kept_bytes", "The KV cache that holds earlier prompts.", load.kept_bytes),
+            ("kv_capacity_bytes", "The whole KV cache.", service.plan.kept),
+            ("memory_bytes", "The process's resident size.", process.resident_bytes()),
+            ("memory_peak_bytes", "The most that it has been.", process.peak_resident_bytes()),
+            ("memory_budget_bytes", "The most that it may be.", service.blueprint.budget.bytes),
+        ):
+            yield GaugeMetricFamily(f"tightfit_{name}", meaning, value)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
