@@ -167,6 +167,12 @@ class TextAnswer(Answer):
             self._offsets[index] += sum(byte >> 6 != 0b10 for byte in self._token_bytes(id))  # the characters it begins
             return before
 
+        def likeliest(each: Ranked) -> dict[str, float]:
+            by_text: dict[str, float] = {}
+            for id, logprob in (*each[1:], each[0]):
+                by_text.setdefault(self._text(id), logprob)
+            return by_text
+
         def column(cell: Callable[[Ranked], object]) -> Iterator[object]:
             yield from map(cell, ranked())
 
@@ -175,7 +181,7 @@ class TextAnswer(Answer):
         return {
             "tokens": column(lambda each: self._text(each[0][0])),
             "token_logprobs": column(lambda each: each[0][1]),
-            "top_logprobs": column(lambda each: {self._text(id): p for id, p in (*each[1:], each[0])}),
+            "top_logprobs": column(likeliest),
             "text_offset": column(lambda each: offset(each[0][0])),
         }
 
