@@ -1,8 +1,10 @@
 """From what a user passes to checked token ids."""
 
 import os
-from collections.abc import Collection, Sequence
-from itertools import takewhile
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
 
 from tightfit.base.errors import TightfitError, whole_number
 from tightfit.checkpoint import Checkpoint
@@ -10,10 +12,15 @@ from tightfit.kv.limit import Limit
 from tightfit.memory.plan import TEXT_BYTES_PER_TOKEN
 from tightfit.text import corpus
 from tightfit.text.chat import ChatTemplate, Message, as_text
+from tightfit.text.grammar import Grammars
+from tightfit.text.history import History, opening, parsed
 from tightfit.text.tokenizer import Tokenizer
+from tightfit.text.tools import Tool
 
 Prompt = str | Sequence[int]
+Variables = Mapping[str, Any]
 
+_NONE: Variables = MappingProxyType({})
 _FREE_TEXT_BYTES = 8192  # so little can be encoded at any budget
 
 
@@ -23,6 +30,7 @@ class Prompts:
         self._name, self._vocabulary, self._in_pieces = checkpoint.source.name, vocabulary, in_pieces
         self.tokenizer = Tokenizer.find(checkpoint)
         self.template = ChatTemplate.find(checkpoint, self.tokenizer) if self.tokenizer else None
+        self._histories: dict[ChatTemplate, History] = {}
         self.stop_ids = self.tokenizer.stop_ids if self.tokenizer else set()
         generation = checkpoint.optional_config("generation_config.json")
         for config in (checkpoint.config, checkpoint.config.text_model(), generation):
@@ -35,21 +43,44 @@ class Prompts:
             )
         return self.tokenizer
 
-    def render(self, messages: Sequence[Message], context: int) -> str:
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.require_tokenizer(), self._vocabulary)
+
+    def history(self, tools: Sequence[Tool] = ()) -> History:
+        """The template for a conversation with these tools."""
         self.require_tokenizer()
         if self.template is None:
             raise TightfitError(f"{self._name} has no chat template. Give it plain text: generate(), or --raw.")
-        messages = as_text(messages)
-        _check_size(sum(len(message["content"]) for message in messages), context)
-        return self.template.render(messages)
+        template = self.template.for_tools if tools else self.template
+        return self._histories.setdefault(template, History(template))
 
-    def pinned(self, messages: Sequence[Message], context: int, limit: Limit | None) -> int:
-        """The tokens that a limit must keep: all before the first user's words. Refuses more than it can."""
+    def render(
+        self, messages: Sequence[Message], context: int, tools: Sequence[Tool] = (), variables: Variables = _NONE
+    ) -> str:
+        history, messages = self.history(tools), as_text(messages)
+        _check_size(_size([messages, [tool.declaration for tool in tools], variables], context), context)
+        return history.render(parsed(messages), tools, variables)
+
+    def preamble(
+        self, messages: Sequence[Message], context: int, tools: Sequence[Tool] = (), variables: Variables = _NONE
+    ) -> str:
+        """All that the template writes before the first user's words."""
+        starts = ([*opening(as_text(messages)), {"role": "user", "content": word}] for word in "AB")
+        return os.path.commonprefix([self.render(start, context, tools, variables) for start in starts])
+
+    def pinned(
+        self,
+        messages: Sequence[Message],
+        context: int,
+        limit: Limit | None,
+        tools: Sequence[Tool] = (),
+        variables: Variables = _NONE,
+    ) -> int:
+        """The tokens that a limit must keep: those of the preamble. Refuses more than it can."""
         if limit is None:
             return 0
-        opening = list(takewhile(lambda message: message["role"] in ("system", "developer"), as_text(messages)))
-        one, other = (self.render([*opening, {"role": "user", "content": word}], context) for word in "AB")
-        limit.pinned(tokens := len(self._encode(os.path.commonprefix([one, other]), rendered=True)))
+        limit.pinned(tokens := len(self._encode(self.preamble(messages, context, tools, variables), rendered=True)))
         return tokens
 
     def estimate(self, text: str, context: int) -> int:
@@ -87,9 +118,25 @@ class Prompts:
         return ids
 
 
+def _most_bytes(context: int) -> int:
+    return _FREE_TEXT_BYTES + context * TEXT_BYTES_PER_TOKEN
+
+
+def _size(value: object, context: int) -> int:
+    """The characters of all texts in it, and one for each other value. Counting stops once that is too many."""
+    size, pending = 0, [value]
+    while pending and size <= _most_bytes(context):
+        value = pending.pop()
+        size += max(1, len(value)) if isinstance(value, str) else 1
+        if isinstance(value, Mapping):
+            pending += [*value.values(), *value.keys() - {"role", "content"}]
+        elif isinstance(value, list | tuple):
+            pending += value
+    return size
+
+
 def _check_size(size: int, context: int) -> None:
-    limit = _FREE_TEXT_BYTES + context * TEXT_BYTES_PER_TOKEN
-    if size > limit:
+    if size > (limit := _most_bytes(context)):
         raise TightfitError(
             f"The prompt has at least {size:,} bytes, and a context of {context:,} tokens takes {limit:,}. "
             "Shorten the prompt, or use a larger --context."

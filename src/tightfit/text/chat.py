@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tightfit.base.errors import CheckpointError, TightfitError
 from tightfit.checkpoint import Checkpoint
 from tightfit.checkpoint.config import read_text
+from tightfit.text.dialects import HERMES, THINK, find_dialect, find_thinking
 from tightfit.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -32,6 +33,8 @@ def as_text(messages: object) -> list[Message]:
 def _content(message: object) -> str:
     if isinstance(message, Mapping) and isinstance(message.get("role"), str):
         content = message.get("content")
+        if content is None and message["role"] == "assistant":  # it only called tools, or only reasoned
+            content = ""
         parts = content if isinstance(content, list | tuple) else [content]
         mappings = [part for part in parts if isinstance(part, Mapping)]
         kinds = [key for holder in (message, *mappings) for key in _MEDIA if _holds(holder, key)]
@@ -50,43 +53,63 @@ def _holds(mapping: Mapping[str, Any], key: str) -> bool:
     return bool(value) if isinstance(value, list | tuple) else value is not None
 
 
-def _map_texts(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
+def map_texts(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
     """Templates also write a message's name, reasoning and tool calls, so every text in it counts."""
     if depth > _DEEPEST:
-        raise TightfitError(f"A message is nested deeper than the limit of {_DEEPEST} levels.")
+        raise TightfitError(f"A message or a tool is nested deeper than the limit of {_DEEPEST} levels.")
     if isinstance(value, Mapping):
-        return dict(_map_texts(list(item), change, depth) for item in value.items())
+        return dict(map_texts(list(item), change, depth) for item in value.items())
     if isinstance(value, list | tuple):
-        return [_map_texts(item, change, depth + 1) for item in value]
+        return [map_texts(item, change, depth + 1) for item in value]
     return change(value) if isinstance(value, str) else value
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        self._source = source
-        self._tokenizer = tokenizer
+    def __init__(self, source: str, tokenizer: Tokenizer, for_tools: "ChatTemplate | None" = None) -> None:
+        self.source, self.tokenizer, self.for_tools = source, tokenizer, for_tools or self
+        self.dialect, self.thinking = find_dialect(source), find_thinking(source)
         self._compiled: jinja2.Template | None = None
+        tokenizer.reserve(" ".join([source, (self.dialect or HERMES).wording, *(self.thinking or THINK).marks]))
 
     @classmethod
     def find(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> "ChatTemplate | None":
         path = checkpoint.file("chat_template.jinja")
-        source = read_text(path) if path else tokenizer.config.values.get("chat_template")
+        source, for_tools = read_text(path) if path else tokenizer.config.values.get("chat_template"), None
         if isinstance(source, list):
             named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
-            source = named.get("default")
-        return cls(source, tokenizer) if source and isinstance(source, str) else None
+            source, for_tools = named.get("default"), named.get("tool_use")
+        if not source or not isinstance(source, str):
+            return None
+        return cls(source, tokenizer, cls(for_tools, tokenizer) if for_tools and isinstance(for_tools, str) else None)
 
     def render(self, messages: Sequence[Message], finished: bool = False) -> str:
         """For `Tokenizer.encode_rendered`. Unless the conversation is `finished`, the assistant's next turn begins."""
-        shielded = _map_texts(messages, self._tokenizer.shield)
+        return self.run(self.shield(messages), finished=finished)
+
+    def shield(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        """An earlier answer keeps the marks around its reasoning, which templates look for in order to drop it."""
+        shielded: list[dict[str, Any]] = map_texts(messages, self.tokenizer.shield)
+        for message in shielded:
+            if message["role"] == "assistant":
+                message["content"] = self.tokenizer.unshield(message["content"], (self.thinking or THINK).marks)
+        return shielded
+
+    def run(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+        finished: bool = False,
+    ) -> str:
+        """`render`, of what has been shielded already."""
+        fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": not finished}
+        taken = {*fixed, *self.tokenizer.named_tokens, *_ENVIRONMENT.globals}
+        for name in taken.intersection(variables or ()):
+            raise TightfitError(f"The template variable {name} cannot be set.")
         try:
-            self._compiled = self._compiled or _environment().from_string(self._source)
+            self._compiled = self._compiled or _ENVIRONMENT.from_string(self.source)
             return self._compiled.render(
-                messages=shielded,
-                tools=None,
-                documents=None,
-                add_generation_prompt=not finished,
-                **self._tokenizer.named_tokens,
+                {"documents": None, **(variables or {}), **fixed, **self.tokenizer.named_tokens}
             )
         except TightfitError:
             raise
@@ -116,3 +139,6 @@ def _environment() -> jinja2.Environment:
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
     return environment
+
+
+_ENVIRONMENT = _environment()

@@ -1,16 +1,70 @@
-"""Holds an answer to a grammar."""
+"""Holds an answer to a grammar, by forbidding the tokens that would leave it."""
+
+from collections.abc import Callable, Set
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tightfit.base.errors import TightfitError
 from tightfit.base.sizes import MB
+from tightfit.text.matcher import SPECIAL, Matcher, Trie
+from tightfit.text.tokenizer import Tokenizer
+
+# Resident bytes, a little above what llguidance 1.9 takes at the limits in `allowance` and `matcher`.
+_LIBRARY, _PER_VOCABULARY_ENTRY, _COMPILING = 7 * MB, 240, 12 * MB
+_PER_GUIDE, _PER_GUIDED_TOKEN = 4 * MB, 250
+
+
+def grammar_bytes(vocabulary: int, at_once: int, tokens: int = 4096) -> int:
+    """The most that grammars take, with so many guided answers under way, of so many `tokens` on average."""
+    guide = _PER_GUIDE + _PER_GUIDED_TOKEN * tokens
+    return _LIBRARY + _PER_VOCABULARY_ENTRY * vocabulary + _COMPILING + at_once * guide
 
 
 class Guide:
-    def mask(self, logits: NDArray[np.float32]) -> None: ...
+    def __init__(self, matcher: Matcher, stop_ids: Set[int]) -> None:
+        self._matcher, self._stop_ids = matcher, sorted(stop_ids)
 
-    def take(self, id: int) -> None: ...
+    def mask(self, logits: NDArray[np.float32]) -> None:
+        """Sets forbidden tokens to -inf in `logits`, [vocabulary]. A stop is allowed where the answer is complete."""
+        allowed = self._matcher.allowed()
+        allowed, complete = allowed[:-1], allowed[-1]
+        allowed[self._stop_ids] = complete
+        if not allowed.any():
+            raise TightfitError("The schema cannot be enforced: no token of this model can continue the answer.")
+        np.putmask(logits[: len(allowed)], ~allowed[: len(logits)], -np.inf)
+        logits[len(allowed) :] = -np.inf
+
+    def take(self, id: int) -> None:
+        if id not in self._stop_ids:
+            self._matcher.consume(id)
 
 
-def grammar_bytes(vocabulary: int, at_once: int) -> int:
-    return 20 * MB + 400 * vocabulary + at_once * MB
+class Grammars:
+    """Compiles grammars for one model. Its tokens are indexed when the first is needed."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+
+    def compile(self, lark: str, stop_ids: Set[int]) -> Callable[[], Guide]:
+        """Refuses a bad grammar now. Each guide compiles it again, so that a request that waits holds only text."""
+        if not (stop_ids := {id for id in stop_ids if 0 <= id < self._vocabulary}):
+            raise TightfitError("A schema cannot be enforced on a model that has no token to end an answer.")
+        try:
+            lark.encode()
+        except UnicodeEncodeError as error:
+            raise TightfitError("The schema is not valid UTF-8 text.") from error
+        trie = self._trie
+        Matcher(trie, lark).allowed()
+        return lambda: Guide(Matcher(trie, lark), stop_ids)
+
+    @cached_property
+    def _trie(self) -> Trie:
+        controls = set(self._tokenizer.controls.values())
+
+        def spell(id: int) -> bytes:
+            data = self._tokenizer.token_bytes(id)
+            return SPECIAL + data if id in controls else b"" if SPECIAL in data else data
+
+        return Trie(map(spell, range(self._vocabulary)))

@@ -1,7 +1,20 @@
-"""A model's answer, read as it comes."""
+"""A model's answer, divided as it comes into reasoning, content and tool calls."""
 
-from typing import NamedTuple
+import codecs
+import re
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Protocol
 
+from tightfit.text import calls
+from tightfit.text.cursor import Cursor, Mismatch, Unfinished
+from tightfit.text.dialects import HARMONY, HARMONY_MARKS, Dialect, Thinking
+from tightfit.text.stops import Stops, partition
+from tightfit.text.tokenizer import Tokenizer
+from tightfit.text.tools import NAME, Offer
 from tightfit.text.transcript import Transcript
 
 
@@ -9,6 +22,7 @@ class Call(NamedTuple):
     id: str
     name: str
     arguments: str
+    """A JSON object."""
 
 
 class Delta(NamedTuple):
@@ -17,11 +31,28 @@ class Delta(NamedTuple):
     calls: tuple[Call, ...] = ()
 
 
-class Reader:
+class Reader(Protocol):
+    called: bool
+    reasoning_tokens: int
+
+    @property
+    def stopped(self) -> bool:
+        """A stop string was met, or the one allowed call is done."""
+
+    def add(self, id: int) -> Delta:
+        """What is now certain. A call comes whole."""
+
+    def finish(self) -> Delta:
+        """What was held back, now that no token will follow."""
+
+
+class PlainReader:
+    """For a completion, which is all content."""
+
+    called, reasoning_tokens = False, 0
+
     def __init__(self, transcript: Transcript) -> None:
         self._transcript = transcript
-        self.called = False
-        self.reasoning_tokens = 0
 
     @property
     def stopped(self) -> bool:
@@ -32,3 +63,217 @@ class Reader:
 
     def finish(self) -> Delta:
         return Delta(self._transcript.finish())
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What is known of an answer before it begins."""
+
+    offer: Offer
+    dialect: Dialect
+    thinking: Thinking
+    may_think: bool = False
+    thinks: bool = False
+    """The prompt has opened the reasoning."""
+    earlier_calls: int = 0
+
+    @property
+    def wording(self) -> str:
+        calling = self.offer.tools or self.dialect is HARMONY
+        return " ".join([*self.thinking.marks, self.dialect.wording if calling else ""])
+
+
+class _Spacing:
+    """Holds white space back until it is known not to border on a mark."""
+
+    def __init__(self, trims: bool) -> None:
+        self.trims = trims
+        """Whether space at the very start goes."""
+        self._begun = False
+        self._held = ""
+
+    def add(self, text: str, hold: bool = True) -> str:
+        text = self._held + text
+        if self.trims and not self._begun:
+            text = text.lstrip()
+        shown = text.rstrip() if hold else text
+        self._held, self._begun = text[len(shown) :], self._begun or bool(shown)
+        return shown
+
+
+class ChatReader:
+    """A machine whose states are methods. Each uses up some text and names the next, or raises `Unfinished`.
+
+    It sees text, with the marks' tokens spelled out, so it does not matter how the model cut that into tokens.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, expected: Expected, stops: Sequence[str]) -> None:
+        self.called, self.reasoning_tokens = False, 0
+        self._tokenizer, self._expected, self._wording = tokenizer, expected, expected.wording
+        self._offer, self._dialect, self._thinking = expected.offer, expected.dialect, expected.thinking
+        self._utf8, self._first = codecs.getincrementaldecoder("utf-8")("replace"), True
+        self._text, self._final, self._done = "", False, False
+        self._state: Callable[[], None] = self._reason if expected.thinks else self._begin
+        self._stops, self._number = Stops(stops), expected.earlier_calls
+        self._thought, self._said = _Spacing(trims=True), _Spacing(trims=self._offer.schema is not None)
+        self._wrappers: tuple[str, ...] = ()
+        self._delta = Delta()
+
+    @property
+    def stopped(self) -> bool:
+        return self._done or self._stops.met
+
+    def add(self, id: int) -> Delta:
+        reasoned = self._state == self._reason
+        self._advance(self._utf8.decode(self._spell(id)))
+        self.reasoning_tokens += reasoned or self._state == self._reason
+        delta, self._delta = self._delta, Delta()
+        return delta
+
+    def finish(self) -> Delta:
+        self._final = True
+        self._advance(self._utf8.decode(b"", final=True))
+        rest = self._stops.add("" if self.called else self._said.add("", hold=False), final=True)
+        delta, self._delta = self._delta, Delta()
+        return delta._replace(content=delta.content + rest)
+
+    def _spell(self, id: int) -> bytes:
+        data = self._tokenizer.token_bytes(id)
+        if id in self._tokenizer.silent and data.decode(errors="replace") not in self._wording:
+            return b""
+        if self._first and data.startswith(b" ") and not self._tokenizer.decode([id]).startswith(" "):
+            data = data[1:]  # SentencePiece begins a text with a space that is no part of it
+        self._first = False
+        return data
+
+    def _advance(self, text: str) -> None:
+        self._text += text
+        with suppress(Unfinished):
+            while self._text and not self.stopped:
+                self._state()
+
+    def _begin(self) -> None:
+        self._state = self._reason if self._accept(self._thinking.opening) else self._answer
+
+    def _reason(self) -> None:
+        self._pass_until([self._thinking.closing], self._think)
+        self._said.trims, self._wrappers, self._state = True, self._thinking.wrappers, self._answer
+
+    def _answer(self) -> None:
+        """Under a schema, a call can come only here: further on, a mark is text in a string."""
+        marks = self._dialect.marks if self._offer.tools else ()
+        if not any(self._read_calls(mark + self._dialect.opening) for mark in marks):
+            self._state = self._content if self._offer.schema is None else self._verbatim
+
+    def _content(self) -> None:
+        marks = filter(None, self._dialect.marks if self._offer.tools else ())
+        mark = self._pass_until([*marks, *self._wrappers], self._say)
+        if mark not in self._wrappers:
+            self._text, self._state = mark + self._text, partial(self._first_call, mark)
+
+    def _verbatim(self) -> None:
+        self._pass_until((), self._say)
+
+    def _first_call(self, mark: str) -> None:
+        if not self._read_calls(mark + self._dialect.opening):
+            self._say(mark)
+            self._text, self._state = self._text[len(mark) :], self._content
+
+    def _next_call(self) -> None:
+        if not self._read_calls(self._dialect.between):
+            for mark in self._dialect.closing.replace("]", "] ").split():  # Phi often leaves out the last
+                self._accept(mark)
+            self._state = self._content
+
+    def _accept(self, literal: str) -> bool:
+        cursor = Cursor(self._text, self._final)
+        accepted = cursor.accept(literal)
+        self._text = self._text[cursor.at :]
+        return accepted
+
+    def _pass_until(self, marks: Sequence[str], sink: Callable[[str], None]) -> str:
+        text, mark, self._text = partition(self._text, marks, self._final)
+        sink(text)
+        if mark is None:
+            raise Unfinished
+        return mark
+
+    def _read_calls(self, lead: str) -> bool:
+        cursor = Cursor(self._text, self._final)
+        try:
+            cursor.expect(lead)
+            found = calls.read(cursor, self._dialect, self._offer.tools)
+        except Mismatch:
+            return False
+        self._text, self._state = self._text[cursor.at :], self._next_call
+        for call in found if self._offer.parallel else found[:1]:
+            self._call(call)
+        return True
+
+    def _think(self, text: str) -> None:
+        self._delta = self._delta._replace(reasoning=self._delta.reasoning + self._thought.add(text))
+
+    def _say(self, text: str) -> None:
+        text = self._stops.add(self._said.add(text, hold=bool(self._offer.tools)))
+        self._delta = self._delta._replace(content=self._delta.content + text)
+
+    def _call(self, call: calls.Invocation) -> None:
+        id = self._dialect.id.format(name=call.name, number=self._number, noise=secrets.token_hex(12))
+        self._delta = self._delta._replace(calls=(*self._delta.calls, Call(id, call.name, call.json)))
+        self._number += 1
+        self.called, self._said.trims, self._done = True, True, not self._offer.parallel
+
+
+class HarmonyReader(ChatReader):
+    """gpt-oss answers in several messages, each with a header that names its channel and perhaps a tool."""
+
+    _HEADER_MARKS = re.compile("|".join(map(re.escape, ("<|start|>assistant", *HARMONY_MARKS))))
+    _ADDRESSEE = re.compile(rf"to=(?:functions\.)?({NAME.pattern})")
+    _LONGEST_HEADER = 400
+
+    def _begin(self) -> None:
+        header, mark, _ = self._text[: self._LONGEST_HEADER].partition("<|message|>")
+        if not mark:
+            if not self._final and len(self._text) < self._LONGEST_HEADER:
+                raise Unfinished
+            self._state = self._headless
+            return
+        self._text = self._text[len(header + mark) :]
+        words = self._HEADER_MARKS.sub(" ", header).split()
+        if addressee := self._ADDRESSEE.search(" ".join(words)):
+            self._state = partial(self._arguments, addressee)
+        elif "analysis" in words:
+            self._state = self._reason
+        else:
+            self._state = self._content if self._offer.schema is None else self._verbatim
+
+    def _headless(self) -> None:
+        """A header that was cut off says nothing. Other text is content, from a model that forgot its header."""
+        if len(self._text) < self._LONGEST_HEADER and self._text.startswith(HARMONY_MARKS) and "to=" not in self._text:
+            self._text = ""
+        self._state = self._unmarked
+
+    def _unmarked(self) -> None:
+        self._pass_until(HARMONY_MARKS, self._say)
+
+    def _reason(self) -> None:
+        self._end_message(self._pass_until(HARMONY_MARKS, self._think))
+
+    def _content(self) -> None:
+        self._end_message(self._pass_until(HARMONY_MARKS, self._say))
+
+    def _arguments(self, addressee: re.Match[str]) -> None:
+        cursor = Cursor(self._text, self._final)
+        try:
+            self._call(calls.checked(addressee[1], cursor.json(), self._offer.tools))
+            self._text = self._text[cursor.at :]
+        except Mismatch:
+            self._say(f"{addressee[0]} ")
+        self._state = self._content
+
+    def _end_message(self, mark: str) -> None:
+        self._text, self._state = mark + self._text, self._begin
+
+
+def chat_reader(tokenizer: Tokenizer, expected: Expected, stops: Sequence[str]) -> Reader:
+    return (HarmonyReader if expected.dialect is HARMONY else ChatReader)(tokenizer, expected, stops)

@@ -6,7 +6,7 @@ The checkpoint defines its tokenizer in Python. That file is parsed for the patt
 import ast
 import base64
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 
 import tiktoken
@@ -37,34 +37,41 @@ class TiktokenModel:
         ranks = _read_ranks(path)
         named = checkpoint.optional_config("tokenizer_config.json").section("added_tokens_decoder")
         entries = {id: named.section(str(id)) for id in range(len(ranks), len(ranks) + _SPECIAL_IDS)}
-        self._added = {entry.text("content", f"<|reserved_token_{id}|>"): id for id, entry in entries.items()}
-        if len(self._added) < _SPECIAL_IDS or "" in self._added:
+        added = {entry.text("content", f"<|reserved_token_{id}|>"): id for id, entry in entries.items()}
+        self.added: Mapping[str, int] = added
+        if len(self.added) < _SPECIAL_IDS or "" in self.added:
             raise CheckpointError(f"{named.name} names a token twice, or has one without text.")
         self.controls: Mapping[str, int] = {
-            text: id for text, id in self._added.items() if entries[id].flag("special", True)
+            text: id for text, id in self.added.items() if entries[id].flag("special", True)
         }
-        self._visible = self._added.keys() - self.controls.keys()
-        self._silent, self._size = set(self.controls.values()), len(ranks) + _SPECIAL_IDS
+        self.silent: Set[int] = set(self.controls.values())
+        self._size = len(ranks) + _SPECIAL_IDS
         self.own_bytes = self.parsing_bytes = _LIBRARY + _PER_ENTRY * len(ranks)
         try:
             self._encoding = tiktoken.Encoding(
-                path.name, pat_str=_read_pattern(checkpoint), mergeable_ranks=ranks, special_tokens=self._added
+                path.name, pat_str=_read_pattern(checkpoint), mergeable_ranks=ranks, special_tokens=added
             )
         except ValueError as error:
             raise CheckpointError(f"{checkpoint.source.name}'s tokenizer has a bad pattern: {error}.") from error
 
     def id_of(self, token: str) -> int | None:
-        return self._added.get(token)
+        return self.added.get(token)
+
+    def reserve(self, tokens: Collection[str]) -> None:
+        self.controls = {**self.controls, **{text: self.added[text] for text in tokens}}
+
+    def yield_to_threads(self) -> None:
+        """tiktoken always does."""
 
     def encode(self, text: str, *, start: bool, controls: bool) -> list[int]:
-        allowed = self._added.keys() if controls else self._visible
+        allowed = self.added.keys() if controls else self.added.keys() - self.controls.keys()
         parts = (
             self._encoding.encode(part, allowed_special=set(allowed), disallowed_special=()) for part in _cut(text)
         )
         return [id for part in parts for id in part]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._encoding.decode([id for id in ids if id < self._size and id not in self._silent])
+        return self._encoding.decode([id for id in ids if id < self._size and id not in self.silent])
 
     def token_bytes(self, id: int) -> bytes:
         return self._encoding.decode_single_token_bytes(id) if 0 <= id < self._size else b""

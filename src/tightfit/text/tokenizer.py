@@ -1,7 +1,11 @@
 """Text to token ids and back, with users' text kept apart from control tokens."""
 
+import os
 import re
-from collections.abc import Mapping, Sequence
+from array import array
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from itertools import accumulate, groupby
 from typing import Protocol
 
 from tightfit.base.errors import TightfitError
@@ -11,6 +15,8 @@ _WINDOW = 4096
 # Noncharacters, which Unicode keeps for a program's own use. The second says that a shield was in the text itself.
 _SHIELD, _LITERAL = "\ufdd0", "\ufdd1"
 _SHIELDS = re.compile(f"{_SHIELD}(?!{_LITERAL})|(?<={_SHIELD}){_LITERAL}")
+_MARK, _BARRED = re.compile(r"<\S+>|\[\S+]"), re.compile(r"<[|\uff5c]\S+[|\uff5c]>")
+_MOST_FORKS = 32
 
 
 class Vocabulary(Protocol):
@@ -18,11 +24,21 @@ class Vocabulary(Protocol):
 
     controls: Mapping[str, int]
     """The tokens that only a chat template may write."""
+    added: Mapping[str, int]
+    """Those, and the tokens that were added to the vocabulary without being called special."""
+    silent: Set[int]
+    """What `decode` leaves out."""
     own_bytes: int
     parsing_bytes: int
     """The memory that it holds, and that reading it took at most."""
 
     def id_of(self, token: str) -> int | None: ...
+
+    def reserve(self, tokens: Collection[str]) -> None:
+        """Makes controls of some added tokens. They are decoded as before."""
+
+    def yield_to_threads(self) -> None:
+        """From now on, other threads run while a long text is encoded."""
 
     def encode(self, text: str, *, start: bool, controls: bool) -> list[int]:
         """`start` adds what the model expects around a text. Without `controls`, those are encoded as text."""
@@ -36,8 +52,9 @@ class Vocabulary(Protocol):
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
-        self._vocabulary, self._controls, self.decode = vocabulary, vocabulary.controls, vocabulary.decode
-        self.token_bytes = vocabulary.token_bytes
+        self._vocabulary, self.controls, self.added = vocabulary, vocabulary.controls, vocabulary.added
+        self.decode, self.token_bytes, self.silent = vocabulary.decode, vocabulary.token_bytes, vocabulary.silent
+        self.yield_to_threads = vocabulary.yield_to_threads
         self.own_bytes, self.parsing_bytes = vocabulary.own_bytes, vocabulary.parsing_bytes
         self.config = checkpoint.optional_config("tokenizer_config.json")
         settings = {**checkpoint.optional_config("special_tokens_map.json").values, **self.config.values}
@@ -47,8 +64,7 @@ class Tokenizer:
             text = value.get("content") if isinstance(value, dict) else value
             if key.endswith("_token") and isinstance(text, str):
                 self.named_tokens[key] = text
-        longest_first = sorted(self._controls, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._control = any_of(self.controls)
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
@@ -67,6 +83,17 @@ class Tokenizer:
     def stop_ids(self) -> set[int]:
         id = self._vocabulary.id_of(self.named_tokens.get("eos_token", ""))
         return set() if id is None else {id}
+
+    def reserve(self, wording: str) -> None:
+        """Tokenizers do not call every mark special: DeepSeek's roles are not, nor is Qwen's `<tool_call>`.
+
+        Added tokens that look like marks, and that `wording` uses, become controls too.
+        """
+        plain = self.added.keys() - self.controls.keys()
+        if marks := [text for text in plain if _BARRED.fullmatch(text) or (_MARK.fullmatch(text) and text in wording)]:
+            self._vocabulary.reserve(marks)
+            self.controls = self._vocabulary.controls
+            self._control = any_of(self.controls)
 
     def estimate(self, text: str, limit: int) -> int:
         """Tokens in `text`, give or take a few for each window; counting stops once it is past `limit`.
@@ -90,7 +117,7 @@ class Tokenizer:
 
     def boundary(self, text: str, place: int) -> int:
         """`place`, or else the start of the control token or the shielded character that it would cut."""
-        reach = max(map(len, self._controls), default=0)
+        reach = max(map(len, self.controls), default=0)
         spans = (match.span() for match in self._control.finditer(text, max(0, place - reach), place + reach))
         return next((start for start, end in spans if start < place < end), place - (text[place - 1] == _SHIELD))
 
@@ -98,13 +125,33 @@ class Tokenizer:
         """Marks the control tokens in a user's text, so that `encode_rendered` keeps them as text."""
         return self._control.sub(lambda match: _SHIELD.join(match[0]), text.replace(_SHIELD, _SHIELD + _LITERAL))
 
+    def unshield(self, text: str, marks: Iterable[str]) -> str:
+        """Lets some marks be tokens after all, if they are of the kind that `decode` shows."""
+        for mark in marks:
+            if mark in self.controls and self.controls[mark] not in self.silent:
+                text = text.replace(_SHIELD.join(mark), mark)
+        return text
+
+    def position(self, ids: Sequence[int], text: str, place: int) -> int:
+        """How many of a rendered text's `ids` would be the same whatever followed `place`. It errs low.
+
+        Bytes are counted, and not white space, which tokenizers add and drop. One that normalizes can make the text
+        longer or shorter, so the count is made from both ends.
+        """
+        sizes = {id: _solid(self.token_bytes(id)) for id in set(ids)}
+        ends = array("q", accumulate(map(sizes.__getitem__, ids)))
+        before, after = (_solid(_SHIELDS.sub("", part).encode()) for part in (text[:place], text[place:]))
+        shared = min(before, ends[-1] - after)
+        last = bisect_left(ends, shared)
+        return last + (ends[last] == shared > 0 and ids[last] in self.controls.values())
+
     def encode_rendered(self, text: str) -> list[int]:
         """A chat template's output, which holds its own control tokens."""
         if _SHIELD not in text:
             return self._encode(text)
         ids: list[int] = []
         for index, part in enumerate(self._control.split(text)):
-            ids += [self._controls[part]] if index % 2 else self._encode(_SHIELDS.sub("", part), controls=False)
+            ids += [self.controls[part]] if index % 2 else self._encode(_SHIELDS.sub("", part), controls=False)
         return ids
 
     def _encode(self, text: str, start: bool = False, controls: bool = True) -> list[int]:
@@ -113,3 +160,22 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise TightfitError("The prompt is not valid UTF-8 text.") from error
         return self._vocabulary.encode(text, start=start, controls=controls)
+
+
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest, as a group. It is a trie: a flat list of thousands would be tried whole at every `<`."""
+
+    def branches(tails: list[str], forks: int) -> str:
+        stem = os.path.commonprefix(tails)
+        rests = [tail[len(stem) :] for tail in tails]
+        if len(rests) == 1 or forks == _MOST_FORKS:
+            return f"{re.escape(stem)}(?:{'|'.join(map(re.escape, rests))})"
+        groups = (list(group) for _, group in groupby(rests, key=lambda rest: rest[:1]))
+        return f"{re.escape(stem)}(?:{'|'.join(branches(group, forks + 1) for group in groups)})"
+
+    ordered = sorted(set(words), reverse=True)  # which puts a word after those that it begins
+    return re.compile(f"({branches(ordered, 0) if ordered else '(?!)'})")
+
+
+def _solid(data: bytes) -> int:
+    return len(data.translate(None, b" \t\r\n"))

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from tightfit.text.stops import Stops
+
 _INCOMPLETE = "\ufffd"
 _MOST_PENDING = 8  # a character has at most four bytes; past this, the bytes are simply invalid
 
@@ -11,16 +13,18 @@ class Transcript:
         self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], before: Sequence[int] = ()
     ) -> None:
         """`before` is the end of the prompt, since a token's leading space can depend on what it follows."""
-        self.stopped = False
         self._decode = decode
-        self._stops = stops
+        self._stops = Stops(stops)
         self._settled = list(before)
         self._pending: list[int] = []
-        self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops.met
 
     @property
     def holding(self) -> bool:
-        return bool(self._pending or self._held)
+        return bool(self._pending or self._stops.held)
 
     def add(self, id: int) -> str:
         """The text that is now certain."""
@@ -29,23 +33,12 @@ class Transcript:
         if text.endswith(_INCOMPLETE) and len(self._pending) < _MOST_PENDING:
             return ""
         self._settled, self._pending = self._pending if text else self._settled, []
-        text = self._cut_at_stop(self._held + text)
-        longest = max(map(len, self._stops), default=0)
-        doubtful = range(max(0, len(text) - longest + 1), 0 if self.stopped else len(text))
-        split = next((at for at in doubtful if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
-        self._held = text[split:]
-        return text[:split]
+        return self._stops.add(text)
 
     def finish(self) -> str:
         """What was held back, now that no token will follow."""
-        text = self._cut_at_stop(self._held + self._pending_text())
-        self._held, self._pending = "", []
-        return text
+        text, self._pending = self._pending_text(), []
+        return self._stops.add(text, final=True)
 
     def _pending_text(self) -> str:
         return self._decode(self._settled + self._pending)[len(self._decode(self._settled)) :]
-
-    def _cut_at_stop(self, text: str) -> str:
-        found = [text.index(stop) for stop in self._stops if stop in text]
-        self.stopped |= bool(found)
-        return text[: min(found, default=len(text))]

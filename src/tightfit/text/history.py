@@ -1,0 +1,210 @@
+"""A conversation in OpenAI's shape, put as one chat template takes it. What that would drop is written as text."""
+
+import hashlib
+import json
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import groupby, takewhile
+from typing import Any
+
+from tightfit.base.errors import TightfitError
+from tightfit.text import calls
+from tightfit.text.calls import Invocation
+from tightfit.text.chat import ChatTemplate, Message, map_texts
+from tightfit.text.dialects import HARMONY, HERMES
+from tightfit.text.tools import Tool, function_of
+
+Draft = dict[str, Any]
+
+_INSTRUCTIONS = """\
+You can call these tools:
+
+{tools}
+
+To call one, answer in this form:
+{example}
+Its result will be sent to you. If no tool helps, answer in plain words."""
+
+_PROBE = "xylophone"
+_USER = {"role": "user", "content": "Hello"}
+
+
+def parsed(messages: Sequence[Message]) -> list[Draft]:
+    """Without empty fields, and with each call's arguments as an object: an escape in them could hide a control."""
+    drafts = [{key: value for key, value in message.items() if value is not None} for message in messages]
+    for draft in drafts:
+        if not isinstance(listed := draft.pop("tool_calls", []), list | tuple):
+            raise TightfitError(f"tool_calls must be a list, not {listed!r:.80}.")
+        if listed:
+            draft["tool_calls"] = [_parsed_call(call) for call in listed]
+    return drafts
+
+
+def _parsed_call(call: Any) -> Draft:
+    function = function_of(call)
+    name, arguments = function["name"], function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        json.dumps(arguments, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise TightfitError(f"The arguments of an earlier call to {name} are not a JSON object.")
+    return {"id": str(call.get("id", "")), "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def opening(messages: Sequence[Message]) -> list[Message]:
+    """The instructions before the first user's words."""
+    return list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+
+
+class History:
+    """What a template can write is found by trying it, since its source may mention what it then ignores."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template, self.dialect = template, template.dialect or HERMES
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
+        """`messages` come from `parsed`. Shields go on first: the marks that are added after that are ours."""
+        shield = self.template.tokenizer.shield
+        drafts = self._with_known_roles(self.template.shield(messages))
+        if any("tool_calls" in draft or draft["role"] == "tool" for draft in drafts):
+            self._rename_calls(drafts)
+            drafts = list(_in_order(drafts, self.dialect.parallel))
+            drafts = self._with_own_calls(drafts) if self._arguments_as else self._with_calls_as_text(drafts)
+        declared = map_texts([tool.declaration for tool in tools], shield)
+        if declared and not self._takes_tools:
+            drafts, declared = self._with_tools([each["function"] for each in declared], drafts), []
+        return self.template.run(drafts, declared, map_texts(variables, shield))
+
+    def _with_known_roles(self, drafts: list[Draft]) -> list[Draft]:
+        """Many templates take one system message and no more, so a developer's joins it."""
+        first = opening(drafts)
+        if len({draft["role"] for draft in first}) > 1:
+            drafts = [{"role": "system", "content": _joined(first)}, *drafts[len(first) :]]
+        if "'developer'" in self.template.source.replace('"', "'"):
+            return drafts
+        return [{**draft, "role": "system"} if draft["role"] == "developer" else draft for draft in drafts]
+
+    def _rename_calls(self, drafts: list[Draft]) -> None:
+        """A client may bring ids from another model, and Mistral's templates refuse those."""
+        if self.dialect.id == HERMES.id:
+            return
+        renamed: dict[str, str] = {}
+        number = 0
+        for draft in drafts:
+            for call in draft.get("tool_calls", ()):
+                noise = hashlib.sha256(str(number).encode()).hexdigest()
+                id = self.dialect.id.format(name=call["function"]["name"], number=number, noise=noise)
+                renamed[call["id"]], call["id"], number = id, id, number + 1
+            if "tool_call_id" in draft:
+                draft["tool_call_id"] = renamed.get(str(draft["tool_call_id"]), draft["tool_call_id"])
+
+    def _with_own_calls(self, drafts: list[Draft]) -> list[Draft]:
+        for draft in drafts:
+            for call in draft.get("tool_calls", ()) if self._arguments_as is str else ():
+                call["function"]["arguments"] = Invocation(**call["function"]).json
+            if self.dialect is HARMONY and "reasoning_content" in draft and not draft["content"]:
+                draft["thinking"] = draft["reasoning_content"]
+        return drafts
+
+    def _with_calls_as_text(self, drafts: list[Draft]) -> list[Draft]:
+        for draft in drafts:
+            if listed := draft.pop("tool_calls", None):
+                text = calls.write(self.dialect, [Invocation(**call["function"]) for call in listed])
+                draft["content"] = f"{draft['content']}\n{text}" if draft["content"] else text
+        if self._result_role:
+            return [{**draft, "role": self._result_role} if draft["role"] == "tool" else draft for draft in drafts]
+        return list(_results_as_users(drafts))
+
+    def _with_tools(self, functions: list[Draft], drafts: list[Draft]) -> list[Draft]:
+        system, rest = (drafts[0], drafts[1:]) if opening(drafts) else ({"role": "system", "content": ""}, drafts)
+        if self._system_holds_tools:
+            content = system["content"] or "You are an assistant that has tools."
+            return [{**system, "content": content, "tools": json.dumps(functions, ensure_ascii=False)}, *rest]
+        text = _INSTRUCTIONS.format(
+            tools="\n".join(json.dumps(function, ensure_ascii=False) for function in functions),
+            example=calls.write(self.dialect, [Invocation("tool_name", {"parameter": "value"})]),
+        )
+        system = {**system, "content": _joined([system, {"content": text}])}
+        if self._takes_system or not rest:
+            return [system, *rest]
+        return [{**rest[0], "content": _joined([system, rest[0]])}, *rest[1:]]
+
+    def _try(self, *messages: Message, tools: Sequence[Draft] = ()) -> str:
+        try:
+            return self.template.run(messages, tools)
+        except TightfitError:
+            return ""
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        """A template that would ask for calls in a format that we cannot read is not given them."""
+        return self.template.dialect is not None and _PROBE in self._try(_USER, tools=[_tool(_PROBE)])
+
+    @cached_property
+    def _system_holds_tools(self) -> bool:
+        return _PROBE in self._try({"role": "system", "content": "", "tools": _PROBE}, _USER)
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return _PROBE in self._try({"role": "system", "content": _PROBE}, _USER)
+
+    @cached_property
+    def _arguments_as(self) -> type | None:
+        """The type of arguments that the template writes properly, if it writes calls at all."""
+        for arguments in ({"key": _PROBE}, json.dumps({"key": _PROBE})) if self.template.dialect else ():
+            call = {"id": "a" * 9, "type": "function", "function": {"name": "tool", "arguments": arguments}}
+            text = self._try(
+                _USER,
+                {"role": "assistant", "content": "", "tool_calls": [call]},
+                {"role": "tool", "content": "", "tool_call_id": call["id"]},
+                tools=[_tool("tool")],
+            )
+            if (_PROBE if self.dialect.parameter else f'"{_PROBE}"') in text:
+                return type(arguments)
+        return None
+
+    @cached_property
+    def _result_role(self) -> str | None:
+        role, answer = self.dialect.result_role, {"role": "assistant", "content": "Wait"}
+        return role if role and _PROBE in self._try(_USER, answer, {"role": role, "content": _PROBE}) else None
+
+
+def _tool(name: str) -> Draft:
+    return Tool.parse({"function": {"name": name}}).declaration
+
+
+def _joined(messages: Sequence[Message]) -> str:
+    return "\n\n".join(message["content"] for message in messages if message["content"])
+
+
+def _in_order(drafts: list[Draft], parallel: bool) -> Iterator[Draft]:
+    """Most templates write no ids, so results must keep their calls' order, or each follow its own call."""
+    waiting = deque(drafts)
+    while waiting:
+        draft, results = waiting.popleft(), []
+        listed = draft.get("tool_calls", ())
+        while listed and waiting and waiting[0]["role"] == "tool":
+            results.append(waiting.popleft())
+        places = {call["id"]: place for place, call in enumerate(listed)}
+        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+        if parallel or not listed:
+            yield from (draft, *results)
+            continue
+        for place, call in enumerate(listed):
+            yield {**({"role": "assistant", "content": ""} if place else draft), "tool_calls": [call]}
+            yield from results[place : place + 1]
+        yield from results[len(listed) :]
+
+
+def _results_as_users(drafts: list[Draft]) -> Iterator[Draft]:
+    """Results join each other and a user's words beside them, since some templates want the roles to alternate."""
+    for _, run in groupby(drafts, key=lambda draft: draft["role"] in ("tool", "user")):
+        group = list(run)
+        if results := [draft for draft in group if draft["role"] == "tool"]:
+            for result in results:
+                result["content"] = f"<tool_response>\n{result['content']}\n</tool_response>"
+            group = [{"role": "user", "content": _joined(group)}]
+        yield from group

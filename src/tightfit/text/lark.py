@@ -1,0 +1,182 @@
+"""The grammar of an answer, in llguidance's dialect of Lark. It allows only what the reader will take as meant."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tightfit.base.errors import TightfitError
+from tightfit.text import schemas
+from tightfit.text.allowance import CHARACTERS, Allowance
+from tightfit.text.calls import fill, pieces
+from tightfit.text.dialects import HARMONY, HARMONY_MARKS
+from tightfit.text.reply import Expected
+from tightfit.text.schemas import Schema
+from tightfit.text.tokenizer import any_of
+from tightfit.text.tools import Tool
+
+# White space is fixed, or a small model would write it without end.
+_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SPACE, _ANY = r"/[ \n]{1,2}/?", "/(?s:.*)/"
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *schemas.DEFINITIONS}
+_JSON_WORD = re.compile(r'"[^"]*"|[:,] |.')
+
+
+def of_schema(schema: Schema) -> str:
+    rules = _Rules({})
+    return rules.finish(f"{_SPACE} {rules.json(rules.allowance.admit(schema))}")
+
+
+def of_answer(expected: Expected, controls: Mapping[str, int]) -> str:
+    answer = _Answer(expected, {text: id for text, id in controls.items() if text in expected.wording})
+    return answer.finish(answer.harmony() if expected.dialect is HARMONY else answer.ordinary())
+
+
+class _Rules:
+    """A mark that is one of `tokens` must be written as that token. Any other is text, cut as the model likes."""
+
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        self._tokens, self._token = tokens, any_of(tokens)
+        self._names: dict[tuple[str, str], str] = {}
+        self.allowance = Allowance()
+
+    def finish(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(f"{name}{kind}: {body}" for (body, kind), name in self._names.items())])
+
+    def rule(self, body: str, kind: str = "", prefix: str = "rule") -> str:
+        if (body, kind) not in self._names:
+            self._names[body, kind] = f"{prefix}_{len(self._names)}"
+            self.allowance.spend(CHARACTERS, len(body))
+        return self._names[body, kind]
+
+    def json(self, schema: Any, lenient: bool = False) -> str:
+        whole = {**(schema if isinstance(schema, dict) else {"allOf": [schema]})}
+        whole["x-guidance"] = {**_STYLE, "lenient": True} if lenient else _STYLE
+        try:
+            return self.rule(f"%json {json.dumps(whole, ensure_ascii=False, allow_nan=False, separators=(',', ':'))}")
+        except (TypeError, ValueError) as error:
+            raise TightfitError(f"The schema is not JSON: {error}.") from error
+
+    def literal(self, text: str) -> str:
+        parts = enumerate(self._token.split(text))
+        return " ".join(f"<[{self._tokens[part]}]>" if index % 2 else _quoted([part]) for index, part in parts if part)
+
+    def text(self, without: Sequence[str], not_first: str = "") -> str:
+        """The reader would take a mark that is spelled out for the token, so that is ruled out."""
+        spelled = [mark for mark in without if mark in self._tokens]
+        banned = [f"{_ANY} {_quoted(spelled)} {_ANY}"] if spelled else []
+        banned += [rf"/\s*/ {_quoted([not_first])} {_ANY}"] if not_first else []
+        return self.rule(" & ".join([_ANY, *(f"~({each})" for each in banned)]), prefix="TEXT")
+
+    def until(self, mark: str, text: str = "") -> str:
+        """Any text, and then the mark."""
+        text = text or self.text([mark])
+        if mark in self._tokens:
+            return f"{text} {self.literal(mark)}"
+        return self.rule(f"{text} {_quoted([mark])}", "[lazy]")
+
+
+class _Answer(_Rules):
+    def __init__(self, expected: Expected, tokens: Mapping[str, int]) -> None:
+        super().__init__(tokens)
+        self._expected, self._offer, self._dialect = expected, expected.offer, expected.dialect
+
+    def ordinary(self) -> str:
+        opening, closing, _ = self._expected.thinking
+        thought = f"{self.until(closing)} {_SPACE}"
+        if self._expected.thinks:
+            return f"{thought} ({self._body()})"
+        if self._expected.may_think:
+            start = self.literal(opening) if opening in self._tokens else self.rule(_quoted([opening]), "[lazy]")
+            return f"{_SPACE} ({start} {thought})? ({self._body()})"
+        return f"{_SPACE} ({self._body()})"
+
+    def harmony(self) -> str:
+        text, schema = self.text(HARMONY_MARKS), self._offer.schema
+        analysis = f"{self.literal('analysis<|message|>')} {self.until('<|end|>', text)}"
+        choices = [self._calls()] if self._offer.tools else []
+        if not self._offer.required:
+            content = text if schema is None else self.json(self.allowance.admit(schema))
+            choices.append(f"{self.literal('final<|message|>')} {content}")
+        again = self.literal("<|start|>assistant<|channel|>")
+        return f"{self.literal('<|channel|>')} ({analysis} {again})? ({' | '.join(choices)})"
+
+    def _body(self) -> str:
+        marks, schema = self._dialect.marks, self._offer.schema
+        choices = [f"{self.literal(marks[0])} {self._calls()}"] if self._offer.tools else []
+        if schema is not None:
+            return " | ".join([*choices, self.json(self.allowance.admit(schema))])
+        if self._offer.required:
+            return choices[0]
+        bare = (self._dialect.opening + self._dialect.calls[0])[0] if "" in marks else ""
+        text = self.text(marks, not_first=bare)
+        return " | ".join([text, *(f"{self.until(mark, text) if mark else ''} {self._calls()}" for mark in marks)])
+
+    def _calls(self) -> str:
+        """All that follows the mark."""
+        dialect = self._dialect
+        call = self.rule(" | ".join(map(self._call, self._offer.tools.values())))
+        more = f"({self.literal(dialect.between)} {call})*" if dialect.parallel and self._offer.parallel else ""
+        return self.rule(f"{self.literal(dialect.opening)} {call} {more} {self.literal(dialect.closing)}")
+
+    def _call(self, tool: Tool) -> str:
+        before, after = self._dialect.calls[0].split("ARGUMENTS")
+        head = fill(before, NAME=tool.name, ID="\0")
+        if head.startswith("{"):  # cut as JSON is, or the lexer would commit to a call where content begins alike
+            start = " ".join(map(self.literal, _JSON_WORD.findall(head)))
+        else:
+            start = f" /{self._dialect.id_pattern}/ ".join(map(self.literal, head.split("\0")))
+        return f"{start} {self._arguments(tool)} {self.literal(after)}"
+
+    def _arguments(self, tool: Tool) -> str:
+        """A tool that is enforced only for another's sake may use keywords that llguidance lacks."""
+        schema, lenient = self.allowance.admit(tool.parameters), not (tool.strict or self._offer.required)
+        if self._dialect.parameter:
+            return self._parameters(tool, schema, lenient)
+        if (
+            "properties" in schema
+            and schema.keys() <= _PLAIN_OBJECT
+            and _required(schema) <= schema["properties"].keys()
+        ):
+            schema = {"additionalProperties": False, **schema}  # or a small model makes up more, without end
+        return self.json({"type": "object", **schema}, lenient)
+
+    def _parameters(self, tool: Tool, root: Schema, lenient: bool) -> str:
+        schema = schemas.resolved(root, root)
+        if (others := schema.keys() - _PLAIN_OBJECT) and not lenient:
+            raise TightfitError(
+                f"In this model's format, {min(others)} cannot be enforced on {tool.name}'s parameters."
+            )
+        properties, required = schema.get("properties", {}), _required(schema)
+        if not isinstance(properties, dict):
+            raise TightfitError(f"The properties of {tool.name}'s parameters must be an object.")
+        unlisted = dict.fromkeys(sorted(required - properties.keys()), schema.get("additionalProperties", True))
+        before, _, between, _, after = pieces(self._dialect.parameter)
+        rules = []
+        for key, each in {**properties, **unlisted}.items():
+            if key != key.strip() or between.split()[0] in key:
+                raise TightfitError(f"This model's format cannot write the parameter {key!r:.80}.")
+            start = f"{self.literal(before)} {_quoted([key])} {self.literal(between)}"
+            rules.append(self.rule(f"{start} {self._value(each, root, after, lenient)}") + "?" * (key not in required))
+        return " ".join(rules)
+
+    def _value(self, schema: Any, root: Schema, after: str, lenient: bool) -> str:
+        """Bare text cannot be held to a pattern or a length, so such a string is written in quotes."""
+        argument, end = schemas.Argument(schema, root), after.strip()
+        if argument.text:
+            return f"{self.until(end)} {self.literal(after.partition(end)[2])}"
+        if argument.only_words and not any(end in word for word in argument.words):
+            return f"{_quoted([*argument.words, *['null'] * argument.nullable])} {self.literal(after)}"
+        return f"{self.json(schemas.detached(schema, root), lenient)} {self.literal(after)}"
+
+
+def _required(schema: Schema) -> set[str]:
+    required = schema.get("required", [])
+    if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
+        raise TightfitError("A schema's required must be a list of names.")
+    return set(required)
+
+
+def _quoted(choices: Iterable[str]) -> str:
+    quoted = [json.dumps(choice, ensure_ascii=False) for choice in choices]
+    return quoted[0] if len(quoted) == 1 else f"({' | '.join(quoted)})"
