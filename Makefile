@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/tightfit run ibm-granite/granite-3.1-1b-a400m-instruct "Why is the sky blue?" --memory 300MB --max-tokens 100
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

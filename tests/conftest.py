@@ -1,11 +1,14 @@
+"""torch is imported only inside functions here, since xdist starts no worker until it has read this file."""
+
+import compileall
+import gc
+import os
 import shutil
 
 import hypothesis
-import packers
 import pytest
-import tiny
-import transformers
 
+import tightfit
 from tightfit.checkpoint import Checkpoint
 from tightfit.memory.budget import Budget
 from tightfit.ops import _native
@@ -14,7 +17,39 @@ from tightfit.quantize.recipe import Recipe
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
-transformers.logging.disable_progress_bar()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "threads: is about threads or races, and so is exempt from `own_cores`")
+    if hasattr(config, "workerinput"):
+        return
+    # Or else, under PYTHONDONTWRITEBYTECODE, each of some hundreds of commands compiles the package again.
+    compileall.compile_dir(tightfit.__path__[0], quiet=2)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's large tensors, in huge pages
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # or torch and numpy spin on the other worker's core
+
+
+def pytest_collection_modifyitems(items):
+    """The longest first. One worker takes them in turn, and the other steals short tests from the end of its queue."""
+    items.sort(key=lambda item: item.path.stem not in ("test_kimi", "test_native_check", "test_real_models"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks through torch and transformers
+
+
+@pytest.fixture
+def own_cores(request):
+    """Keeps a test and its commands to this worker's share of the cores, which also sets their default threads."""
+    worker = getattr(request.config, "workerinput", None)
+    if not worker or request.node.get_closest_marker("threads"):
+        yield
+        return
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[int(worker["workerid"].removeprefix("gw")) % len(cores) :: worker["workercount"]])
+    yield
+    os.sched_setaffinity(0, cores)
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +64,9 @@ def quantize():
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory, quantize):
     """A family's tiny checkpoint, in bf16, int4 or one of `packers.FORMATS`. They are shared: do not change them."""
+    import packers
+    import tiny
+
     root = tmp_path_factory.mktemp("tiny")
 
     def get(family, precision="bf16"):

@@ -44,13 +44,14 @@ class Budgets:
         return self.blueprint.stage(self.plan(share))
 
 
-def replay(stage):
+def replay(stage, prompt=190, sampled=10):
     """Logits of a prompt, in the stage's own chunks, and then of some tokens one at a time."""
-    starts = [*range(0, 190, stage.chunk_tokens), *range(190, 200)]
+    starts = [*range(0, prompt, stage.chunk_tokens), *range(prompt, prompt + sampled)]
     logits = []
-    for start, stop in zip(starts, [*starts[1:], 200], strict=True):
+    for start, stop in zip(starts, [*starts[1:], prompt + sampled], strict=True):
         count = stop - start
-        batch = Batch([Segment(0, start, count)], [start >= 190] * count, PROMPT[start:stop], logits_for=range(count))
+        phases = [start >= prompt] * count
+        batch = Batch([Segment(0, start, count)], phases, PROMPT[start:stop], logits_for=range(count))
         logits.append(stage.submit(batch).result().logits)
     stage.free(0)
     return np.concatenate(logits).tobytes()
@@ -74,10 +75,11 @@ def test_the_ceiling_holds_and_logits_are_identical_at_every_budget(family, form
     answers, reads = set(), []
     for share, threads in ((0, 1), (0.1, 2), (0.3, 3), (0.6, 1), (0.9, 2), (1.2, 1), (100, 2)):
         stage = budgets.stage(share, threads)
-        answers |= {replay(stage), replay(stage)}
+        answers.add((replay(stage), replay(stage, 20, 2)))  # the second meets what the first has left behind
         reads.append(stage.store.reader.bytes_read)
         stage.store.close()
-    assert len(answers) == 1
+    [(first, second)] = answers
+    assert first.startswith(second[: 20 * 4 * tiny.VOCABULARY])
     assert reads[0] > 10 * reads[-1]  # so the small budgets did stream
 
 
@@ -92,14 +94,17 @@ def test_the_budgets_above_cover_every_way_of_holding_experts(checkpoints):
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen3_moe"])
 def test_any_plan_keeps_its_budget_and_can_be_built(family, checkpoints):
     budgets = Budgets(checkpoints(family))
-    expected = replay(budgets.stage(100))
+    expected, built = replay(budgets.stage(100)), []
 
     @given(st.floats(0, 2))
     def check(share):
-        assert budgets.plan(share).peak <= budgets.least + share * budgets.weights
-        stage = budgets.stage(share)
-        assert replay(stage) == expected
-        stage.store.close()
+        plan = budgets.plan(share)
+        assert plan.peak <= budgets.least + share * budgets.weights
+        if plan not in built:  # many of the shares are all but 0
+            stage = budgets.stage(share)
+            assert replay(stage) == expected
+            stage.store.close()
+            built.append(plan)
 
     check()
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 import tiny
-from commands import TIGHTFIT, tightfit
+from commands import TIGHTFIT, forked, tightfit
 
 SHORT = ("--max-tokens", 8, "--ignore-eos", "--seed", 3)
 
@@ -21,7 +21,7 @@ def test_results_go_to_standard_output_and_statistics_to_standard_error(llama):
 
 
 def test_standard_input_is_the_prompt_however_it_was_saved(llama):
-    expected = tightfit("run", llama, "a\nb", *SHORT, "--raw", "--json").json
+    expected = forked("run", llama, "a\nb", *SHORT, "--raw", "--json").json
     piped = tightfit("run", llama, *SHORT, "--raw", "--json", stdin=b"\xef\xbb\xbfa\r\nb\r\n\r\n").json
     assert (piped["token_ids"], piped["stats"]["prompt_tokens"]) == (expected["token_ids"], 3)
 
@@ -77,7 +77,7 @@ def test_quantize_keeps_its_minimum(options, tmp_path):
     minimum = tightfit(*arguments, "1MB").refusal.split()[-1].rstrip(".")
     ran = tightfit(*arguments, minimum)
     assert ran.status == 0 and ran.peak <= int(minimum.removesuffix("MB")) * 10**6
-    assert len(tightfit("run", tmp_path / "out", "Hi", *SHORT, "--json").json["token_ids"]) == 8
+    assert len(forked("run", tmp_path / "out", "Hi", *SHORT, "--json").json["token_ids"]) == 8
 
 
 def test_help_imports_no_engine_and_running_imports_no_torch(llama):

@@ -28,7 +28,7 @@ class Link:
     def fetch(self, file, offset, buffers, cancelled):
         self.blocks += len(buffers)
         for number, buffer in enumerate(buffers):
-            part = DATA[offset + number * BLOCK :][:BLOCK]
+            part = DATA[offset + number * BLOCK : offset + (number + 1) * BLOCK]
             buffer[: len(part)] = part
 
 

@@ -11,6 +11,8 @@ import tightfit
 from tightfit.engine.batch import Batch, Segment
 from tightfit.models import FAMILIES
 
+pytestmark = pytest.mark.usefixtures("own_cores")
+
 TOKENS = tiny.ids(150)  # past two pages, and past every sliding window
 
 

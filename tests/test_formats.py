@@ -26,6 +26,8 @@ from tightfit.memory import pieces
 from tightfit.memory.loader import Loader
 from tightfit.ops import _native
 
+pytestmark = pytest.mark.usefixtures("own_cores")
+
 TOKENS = tiny.ids(100)
 by_method, by_scheme = packers.by_method, packers.by_scheme
 

@@ -15,11 +15,13 @@ import pytest
 import tiny
 import torch
 from commands import TIGHTFIT
-from commands import tightfit as command
+from commands import forked as command
 from safetensors.torch import load_file, save_file
 from tiny import CALIBRATED, contents
 
 from tightfit import BudgetError, CheckpointError, TightfitError
+
+pytestmark = pytest.mark.usefixtures("own_cores")
 
 IDS, WEIGHTS = tiny.unseen_ids(), "model.safetensors"
 FLAGS = [part for name, value in CALIBRATED.items() for part in (f"--{name.replace('_', '-')}", str(value))]
@@ -143,6 +145,7 @@ def test_size_finds_the_matrix_that_matters(llama, quantize, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+@pytest.mark.threads
 def test_the_budget_and_the_threads_change_no_byte(family, checkpoints, quantize, tmp_path):
     recipe = CALIBRATED | {"rank": 4, "size": 10**6}
     with pytest.raises(BudgetError) as refusal:
@@ -152,6 +155,7 @@ def test_the_budget_and_the_threads_change_no_byte(family, checkpoints, quantize
     assert contents(tmp_path / "least") == contents(tmp_path / "most")
 
 
+@pytest.mark.threads
 def test_experts_whose_hessians_do_not_all_fit(checkpoints, quantize, tmp_path, monkeypatch):
     quantize(checkpoints("qwen3_moe"), tmp_path / "together", **CALIBRATED)
     monkeypatch.setattr("tightfit.quantize.layers._HESSIANS_SHARE", 0)
@@ -159,6 +163,7 @@ def test_experts_whose_hessians_do_not_all_fit(checkpoints, quantize, tmp_path, 
     assert contents(tmp_path / "together") == contents(tmp_path / "apart")
 
 
+@pytest.mark.threads
 def test_a_job_stopped_again_and_again(checkpoints, quantize, tmp_path):
     source, recipe = checkpoints("mixtral"), CALIBRATED | {"rank": 2, "size": 750_000}
     whole = quantize(source, tmp_path / "whole", **recipe)
@@ -172,6 +177,7 @@ def test_a_job_stopped_again_and_again(checkpoints, quantize, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["out", "whole"]
 
 
+@pytest.mark.threads
 def test_a_killed_job_resumes(quantize, tmp_path):
     source = tiny.save(tmp_path / "source", "granitemoe", num_hidden_layers=12)
     arguments = ["quantize", str(source), str(tmp_path / "out"), *FLAGS]

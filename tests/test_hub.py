@@ -3,8 +3,10 @@
 import shutil
 
 import pytest
-from commands import tightfit
+from commands import forked as tightfit
 from hub_server import TOKEN, Hub
+
+pytestmark = pytest.mark.usefixtures("own_cores")
 
 RUN = ("Hi", "--max-tokens", 4, "--ignore-eos", "--seed", 0, "--json")
 

@@ -14,6 +14,8 @@ from tiny import contents
 import tightfit
 from tightfit import CheckpointError, TightfitError
 
+pytestmark = pytest.mark.usefixtures("own_cores")
+
 IDS, WEIGHTS = tiny.ids(100), "model.safetensors"
 
 

@@ -1,5 +1,6 @@
 """The promises, on published checkpoints. The first run downloads 6.4 GB."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from hub_server import watching
 import tightfit
 from tightfit.checkpoint import Checkpoint
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.usefixtures("own_cores")]
 
 SMALL, DENSE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -31,9 +32,10 @@ The port declined when ships grew too large for the lock, although a ferry still
 summer. Today the warehouses hold a market, a library and several workshops, and the model of the estuary stands in
 the museum, where a volunteer fills it on Saturday mornings for anyone who asks to see the tide come in.
 """
-QUESTION = ("Why is the sky blue?", "--max-tokens", 12, "--temperature", 0, "--json")
+QUESTION = ("Why is the sky blue?", "--temperature", 0, "--json")
 
 
+@functools.cache
 def folder(repo):
     checkpoint = Checkpoint(repo)
     checkpoint.source.paths([file for file in checkpoint.source.files() if file.endswith(".json") and "/" not in file])
@@ -44,11 +46,19 @@ def text_ids(repo, count, text=TEXT):
     return tiny.blueprint(folder(repo)).prompts.tokenizer.encode(" ".join(text.split()))[:count]
 
 
+def test_the_layered_oracle_is_the_oracle(checkpoints, tmp_path):
+    for family in ("llama", "granitemoe"):
+        plain, int4 = checkpoints(family), checkpoints(family, "int4")
+        for source, whole in ((plain, plain), (int4, tiny.save_decoded(int4, tmp_path / family))):
+            models = tiny.layered_oracle(source), tiny.oracle(whole)
+            assert np.allclose(*(tiny.oracle_logits(model, tiny.ids(50)) for model in models), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("repo", [SMALL, DENSE, GRANITE])
 def test_logits_match_transformers_in_float32(repo):
     """A near tie in a router can cost one token a KL of 0.3, even in transformers once its cache has 16 bits. So the
     mean needs some hundreds of tokens, and the median is what shows a small fault."""
-    texts, oracle = [text_ids(repo, 128), text_ids(repo, 256, PROSE)], tiny.oracle(folder(repo))
+    texts, oracle = [text_ids(repo, 128), text_ids(repo, 256, PROSE)], tiny.layered_oracle(folder(repo))
     with tightfit.load(repo, memory="600MB") as model:
         divergences = [tiny.kl(tiny.oracle_logits(oracle, ids), model.logits(ids)) for ids in texts]
     assert np.concatenate(divergences).mean() <= 0.002
@@ -59,8 +69,7 @@ def test_logits_match_transformers_in_float32(repo):
 def test_int4_matches_its_decoded_weights(repo, quantize, tmp_path):
     quantize(folder(repo), tmp_path / "int4")
     ids = text_ids(repo, 256, PROSE)
-    reference = tiny.oracle_logits(tiny.oracle(tiny.save_decoded(tmp_path / "int4", tmp_path / "decoded")), ids)
-    (tmp_path / "decoded/model.safetensors").unlink()
+    reference = tiny.oracle_logits(tiny.layered_oracle(tmp_path / "int4"), ids)
     assert tiny.kl(reference, tiny.logits(tmp_path / "int4", ids)).mean() <= 0.005
 
 
@@ -73,12 +82,16 @@ def test_chat_prompts_are_transformers(repo):
     assert prompts.ids(prompts.render(messages, 999), 999, rendered=True) == expected
 
 
-@pytest.mark.parametrize(("repo", "budget"), [(GRANITE, 300 * 10**6), (DENSE, 400 * 10**6)])
-def test_the_ceiling_holds_down_to_the_minimum(repo, budget):
+@pytest.mark.parametrize(
+    ("repo", "budget", "tokens"),
+    [pytest.param(GRANITE, 300 * 10**6, 12, marks=pytest.mark.threads), (DENSE, 400 * 10**6, 5)],
+)
+def test_the_ceiling_holds_down_to_the_minimum(repo, budget, tokens):
+    """Every token of a dense model makes the same 3 GB of reads, so a few are enough."""
     minimum = command("plan", repo, "--context", 512, "--json").json["minimum_bytes"]
     texts = set()
     for memory in (budget, minimum):
-        ran = command("run", repo, *QUESTION, "--context", 512, "--memory", memory)
+        ran = command("run", repo, *QUESTION, "--max-tokens", tokens, "--context", 512, "--memory", memory)
         assert ran.peak <= memory
         texts.add(ran.json["text"])
     assert len(texts) == 1 and "blue" in texts.pop()
@@ -88,7 +101,7 @@ def test_granite_from_the_hub_by_the_range(tmp_path):
     caps, env = ("--disk", "1GB", "--memory", "600MB"), os.environ | {"HF_HOME": str(tmp_path)}
     env = {name: value for name, value in env.items() if name not in ("HF_HUB_CACHE", "HF_ASSETS_CACHE")}
     options = ("The", "--raw", "--temperature", 0, "--json", "--max-tokens")
-    with watching(tmp_path, 0.02) as sizes:
+    with watching(tmp_path, 0.1) as sizes:
         first, longer = (command("run", GRANITE, *options, count, *caps, env=env) for count in (1, 3))
     assert first.json["stats"]["bytes_fetched"] < 0.4 * 2.67e9
     assert longer.json["token_ids"] == command("run", folder(GRANITE), *options, 3).json["token_ids"]
@@ -112,6 +125,7 @@ def test_a_prompt_of_very_long_tokens_keeps_the_ceiling():
     assert ran.json["stats"]["prompt_tokens"] < 512 and ran.peak <= minimum
 
 
+@pytest.mark.threads
 def test_granite_gives_the_same_bits_at_every_budget():
     ids, minimum = text_ids(GRANITE, 100), tiny.blueprint(folder(GRANITE)).minimum(128)
     results = []

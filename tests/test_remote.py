@@ -17,10 +17,13 @@ from itertools import pairwise
 import pytest
 import tiny
 from commands import TIGHTFIT
-from commands import tightfit as command
+from commands import forked as command
+from commands import tightfit as measured
 from hub_server import FAULTS, TOKEN, Hub, disk_usage, watching
 
 import tightfit
+
+pytestmark = pytest.mark.usefixtures("own_cores")
 
 PROMPT, TOKENS, MB = "Hello", 6, 10**6
 OPTIONS = {"max_tokens": TOKENS, "ignore_eos": True, "seed": 0}
@@ -63,12 +66,13 @@ def entries(hub):
 
 
 @pytest.mark.parametrize("redirects", [True, False])
+@pytest.mark.threads
 def test_both_caps_hold_at_their_smallest_and_the_tokens_are_the_folders(hub, expected, redirects):
     hub.redirects = redirects
     assert "smallest that works is --disk 6MB" in run(hub, disk="5MB").refusal
-    memory = command("plan", "org/tiny", "--disk", "6MB", "--context", 64, "--json", env=hub.env).json["minimum_bytes"]
+    memory = measured("plan", "org/tiny", "--disk", "6MB", "--context", 64, "--json", env=hub.env).json["minimum_bytes"]
     with watching(hub.home) as sizes:
-        ran = run(hub, "--memory", memory, disk="6MB")
+        ran = measured("run", "org/tiny", *RUN, "--disk", "6MB", "--memory", memory, env=hub.env)
     assert ran.json["token_ids"] == expected and ran.peak <= memory and 4 * MB < max(sizes) <= 6 * MB
 
 
@@ -112,6 +116,7 @@ def test_one_resolve_a_shard_and_the_token_stays_with_the_hub(hub, expected):
     assert {(call.at_hub, call.authorization) for call in hub.calls} == {(True, f"Bearer {TOKEN}"), (False, None)}
 
 
+@pytest.mark.threads
 def test_links_that_expire_are_resolved_again_once(hub, expected):
     hub.link_seconds, hub.delay = 0.4, 0.05
     assert run(hub).json["token_ids"] == expected
@@ -122,6 +127,7 @@ def test_links_that_expire_are_resolved_again_once(hub, expected):
     assert len(calls) > 5
 
 
+@pytest.mark.threads
 def test_a_rate_limit_is_obeyed(hub, expected):
     hub.redirects, hub.limit = False, 40
     assert run(hub).json["token_ids"] == expected
@@ -156,6 +162,7 @@ def test_what_is_not_the_hub(hub):
         assert "HF_ENDPOINT" in run(hub, **env).refusal
 
 
+@pytest.mark.threads
 def test_a_branch_that_moves_changes_nothing_until_the_next_run(hub, expected, tmp_path):
     other = tiny.save(tmp_path / "other", "mixtral", shard_size="10MB", **SHAPE | {"num_hidden_layers": 2})
     old, hub.delay = hub.branches["main"], 0.02
@@ -207,11 +214,11 @@ def test_damaged_entries_are_fetched_again(hub, expected):
 
 KILL_AND_RUN = """
 import os, random, signal, sys, time
-import tightfit.api, tightfit.checkpoint.hub
+import huggingface_hub._snapshot_download, tokenizers, tightfit.api, tightfit.checkpoint.hub  # once, for all children
 
 def answer():
-    with tightfit.load("org/tiny", disk="12MB", context=64) as model:
-        return model.generate(PROMPT, **OPTIONS).token_ids
+    with tightfit.load("org/tiny", disk="10MB", context=64) as model:
+        return model.generate("H", **OPTIONS | {"max_tokens": 3}).token_ids
 
 def in_child(work):
     if not (child := os.fork()):
@@ -231,12 +238,15 @@ for _ in range(50):
 """
 
 
-def test_the_run_after_a_kill_at_any_moment_is_right(hub, expected):
+def test_the_run_after_a_kill_at_any_moment_is_right(hub, folder):
+    with tightfit.load(folder, context=64) as model:
+        expected = model.generate("H", **OPTIONS | {"max_tokens": 3}).token_ids
     with watching(hub.home, 0.02) as sizes:
         assert script(hub, KILL_AND_RUN) == [expected] * 50
-    assert max(sizes) <= 12 * MB
+    assert max(sizes) <= 10 * MB < hub.sent / 25  # so the runs did go on fetching and evicting
 
 
+@pytest.mark.threads
 def test_processes_share_a_cache_even_while_it_is_cleared(hub, expected):
     code = "for _ in range(4):\n print(tightfit.load('org/tiny', disk='12MB').generate(PROMPT, **OPTIONS).token_ids)"
     with watching(hub.home) as sizes, ThreadPoolExecutor() as pool:

@@ -11,6 +11,8 @@ from tiny import CALIBRATED
 
 from tightfit import TightfitError
 
+pytestmark = pytest.mark.usefixtures("own_cores")
+
 IDS = tiny.unseen_ids(100)
 
 

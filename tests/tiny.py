@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import tightfit
 from tightfit.api.blueprint import Blueprint
 from tightfit.memory.budget import Budget
+
+transformers.logging.disable_progress_bar()
 
 VOCABULARY = 301
 BASE = {
@@ -188,6 +191,33 @@ def oracle(folder):
     return model.eval()
 
 
+def layered_oracle(folder):
+    """`oracle` for a large model, plain or int4, whose layers are all alike. They take turns in one layer's memory,
+    since filling gigabytes with float32 takes longer than running them."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    read = decoded_tensors if vars(config).pop("quantization_config", None) else stored_tensors
+
+    def layer(number):
+        return {name.split(".", 3)[3]: value for name, value in read(folder, rf"model\.layers\.{number}\.").items()}
+
+    def fill(number):
+        stored = layer(number)
+        for name, value in shared.items():
+            value.copy_(stored[name])
+
+    numbers = range(config.num_hidden_layers)
+    shared = {name: torch.empty(value.shape) for name, value in layer(0).items()}
+    tensors = {f"model.layers.{number}.{name}": value for number in numbers for name, value in shared.items()}
+    tensors |= read(folder, r"(?!model\.layers\.)")
+    model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    for number in numbers:
+        model.model.layers[number].register_forward_pre_hook(lambda *_, number=number: fill(number))
+    return model.eval()
+
+
 def oracle_logits(model, token_ids):
     with torch.no_grad():
         return model(torch.tensor([token_ids])).logits[0].numpy()
@@ -225,13 +255,19 @@ def edit_header(path, change):
     path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
 
 
-def decoded_tensors(folder):
+def stored_tensors(folder, pattern=""):
+    from safetensors.torch import load_file
+
+    files = map(load_file, folder.glob("model*.safetensors"))
+    return {name: value for file in files for name, value in file.items() if re.match(pattern, name)}
+
+
+def decoded_tensors(folder, pattern=""):
     """A compressed-tensors checkpoint's tensors in float32, unpacked by that format's own library, and compensated."""
     from compressed_tensors.compressors import unpack_from_int32
     from safetensors.torch import load_file
 
-    stored = {name: value for path in folder.glob("model*.safetensors") for name, value in load_file(path).items()}
-    tensors = {}
+    stored, tensors = stored_tensors(folder, pattern), {}
     for name, value in stored.items():
         module, kind = name.rsplit(".", 1)
         if kind == "weight_packed":
