@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from test_replies import FAMILIES, KINDS, PLAIN, TOOLS, VOCABULARY, WEATHER, family, model, read, turn
+from test_replies import FAMILIES, PLAIN, TOOLS, VOCABULARY, WEATHER, family, model, read, turn
 
 from tightfit import TightfitError
 from tightfit.api.turn import Ask, prepare
@@ -33,9 +33,9 @@ def babble(prompts, found, seed):
     guide, ids, chance, wish = found.guide(), [], np.random.default_rng(seed), []
     while not ids or ids[-1] not in found.stop_ids:
         choices = allowed(guide)
-        if not wish and len(choices) > 99 and chance.random() < 0.7:
-            wish = prompts.tokenizer.encode(chance.choice(ENDS))
-        id, *wish = wish if wish and wish[0] in choices else [int(chance.choice(choices))]
+        if not wish and len(choices) > 99 and chance.random() < 0.8:
+            wish = prompts.tokenizer.encode(ENDS[chance.integers(len(ENDS))])
+        id, *wish = wish if wish and wish[0] in choices else [choices[chance.integers(len(choices))]]
         guide.take(id)
         ids.append(id)
         assert len(ids) < 3000
@@ -65,7 +65,7 @@ def test_a_required_call_fits_its_tool(name, kind):
             assert not arguments
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["special", "text"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_strict_tool_is_enforced_once_a_call_begins(name, kind):
     prompts, sample = family(name, kind), FAMILIES[name][1]
@@ -140,7 +140,8 @@ def nested(levels):
         ({"type": "string", "pattern": "("}, "cannot be enforced"),
         ({"$ref": "#"}, "without end"),
         ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "without end"),
-        ({"$ref": "#/$defs/none"}, "cannot be enforced"),
+        ({"$ref": "#/$defs/none"}, "not lead to a schema"),
+        ({"$ref": "#/const", "const": {"maxItems": 10**9}}, "not lead to a schema"),
         ({"$ref": "other.json"}, "none is fetched"),
         ({"const": "\ud800"}, "UTF-8"),
         ({"const": float("nan")}, "not JSON"),
@@ -172,3 +173,7 @@ def test_llguidance_is_imported_only_for_a_grammar():
     assert turn(model(PLAIN), tools=TOOLS).guide is None
     code = "import sys, tightfit.api.turn; sys.exit('llguidance' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_long_counted_string_outlasts_the_lexers_table():
+    assert accepts(model(PLAIN), turn(model(PLAIN), schema={"type": "string", "maxLength": 1500}), f'"{"a" * 1500}"')

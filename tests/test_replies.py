@@ -83,7 +83,7 @@ FAMILIES = {
     ),
 }
 MARK = re.compile(r"<(?!/?function|/?parameter)[^<>\s]+>|\[[A-Z_]+]")
-MARKS = sorted({*MARK.findall(str(FAMILIES)), "<think>", "</think>", "<|call|>", "<tool_response>"})
+MARKS = sorted({*MARK.findall(str(FAMILIES)), "<think>", "</think>", "<|call|>"})
 KINDS = ("special", "added", "text")
 MERGED = [">\n", "\n<", '"}', "}}", "}]", "call", "><", ": ", ', "', "think", "é"]
 VOCABULARY = 340
@@ -123,9 +123,14 @@ def prompt(prompts, messages=USER, **ask):
     return spelled(prompts, turn(prompts, messages, **ask).ids)
 
 
+@cache
+def ids_by_bytes(prompts):
+    return {prompts.tokenizer.token_bytes(id): id for id in range(2, VOCABULARY)}
+
+
 def cut(prompts, text, seed):
     """One of the ways in which a model could write the text."""
-    tokens = {prompts.tokenizer.token_bytes(id): id for id in range(2, VOCABULARY)}
+    tokens = ids_by_bytes(prompts)
     data, ids, chance = text.encode(), [], random.Random(seed)
     while data:
         token = chance.choice([data[:size] for size in range(1, min(len(data), 40) + 1) if data[:size] in tokens])
@@ -280,7 +285,7 @@ HISTORY = [
 def test_a_template_that_ignores_tools_is_told_of_them_in_text():
     text = prompt(model(PLAIN), HISTORY, tools=TOOLS)
     assert text.startswith("<s>system\nObey.\n\n") and json.dumps(WEATHER["parameters"]) in text
-    results = "<tool_response>\nrain\n</tool_response>\n\n<tool_response>\nnoon\n</tool_response>"
+    results = "The tool returned: rain\n\nThe tool returned: noon"
     assert text.endswith(f"<s>assistant\n{FAMILIES['hermes'][1]}</s><s>user\n{results}</s><s>assistant\n")
 
 

@@ -20,6 +20,12 @@ from tightfit.text.tools import Offer, Tool
 from tightfit.text.transcript import Transcript
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+# How a conversation goes on. Some templates keep earlier reasoning after a tool's result, and drop it after a user.
+_NEXT_TURN: list[Message] = [{"role": "assistant", "content": "A"}, {"role": "user", "content": "B"}]
+_NEXT_CALL: list[Message] = [
+    {"role": "assistant", "tool_calls": [{"id": "C", "function": {"name": "D"}}]},
+    {"role": "tool", "tool_call_id": "C", "content": "E"},
+]
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,9 @@ def _chat(prompts: Prompts, messages: list[Message], ask: Ask, context: int, lim
     others = []
     with suppress(TightfitError):  # a mark is only a hope, and a template may refuse these conversations
         others.append(prompts.preamble(messages, context, tools, ask.template))
-        others.append(render([*messages, {"role": "assistant", "content": "A"}, {"role": "user", "content": "B"}]))
+        others.append(render([*messages, *_NEXT_TURN]))
+        if messages[-1]["role"] == "tool":
+            others.append(render([*messages, *_NEXT_CALL]))
     shared = (tokenizer.position(ids, text, len(os.path.commonprefix([text, other]))) for other in others)
     marks = tuple(sorted({min(count, len(ids) - 1) for count in shared} - {0}))
 

@@ -37,6 +37,7 @@ class _Weight(NamedTuple):
 class Allowance:
     def __init__(self) -> None:
         self._spent: Counter[str] = Counter()
+        self._counted: list[Schema] = []
 
     def spend(self, what: str, amount: float) -> None:
         if self._spent[what] + amount > _LIMITS[what]:
@@ -45,7 +46,12 @@ class Allowance:
 
     def admit(self, schema: Schema) -> Schema:
         """Without its notes."""
+        self._counted = []
         essence: Schema = self._essence(schema, 0)
+        counted = {*map(id, [*self._counted, True, False])}
+        for reference in (each["$ref"] for each in self._counted if "$ref" in each):
+            if id(target(reference, essence)) not in counted:
+                raise TightfitError(f"The $ref {reference!r:.80} does not lead to a schema.")
         try:
             self._weigh(essence, essence, {})
         except RecursionError as error:
@@ -66,11 +72,13 @@ class Allowance:
         if names or data:
             return {key: self._essence(each, depth + 1, data=data) for key, each in value.items()}
         self._count(value)
-        return {
+        essence = {
             key: self._essence(each, depth + 1, names=key in _NAMED_SCHEMAS, data=key in ("const", "enum"))
             for key, each in value.items()
             if key not in NOTES
         }
+        self._counted.append(essence)
+        return essence
 
     def _count(self, schema: Schema) -> None:
         if not re.match("#(/|$)", str(reference := schema.get("$ref", "#"))):
@@ -99,7 +107,8 @@ class Allowance:
             parts.append(known[reference])
         if own := {key: schema[key] for key in schema.keys() - _APPLIED - DEFINITIONS}:
             nested = [*_named(own, "properties").values(), *_named(own, "patternProperties").values()]
-            nested += [own.get("items"), own.get("additionalProperties"), *_listed(own.get("prefixItems"))]
+            nested += [own.get(key) for key in ("items", "additionalItems", "additionalProperties")]
+            nested += [*_listed(own.get("items")), *_listed(own.get("prefixItems"))]
             inner = [self._weigh(each, root, known) for each in nested]
             ways = max(len(_listed(own.get("enum"))), len(_listed(own.get("type"))), *(ways for _, ways in inner))
             parts.append(_Weight(len(str(own)) + sum(size for size, _ in inner), ways))

@@ -24,7 +24,7 @@ You can call these tools:
 
 To call one, answer in this form:
 {example}
-Its result will be sent to you. If no tool helps, answer in plain words."""
+Once you have its result, or if no tool helps, answer in plain words."""
 
 _PROBE = "xylophone"
 _USER = {"role": "user", "content": "Hello"}
@@ -205,6 +205,6 @@ def _results_as_users(drafts: list[Draft]) -> Iterator[Draft]:
         group = list(run)
         if results := [draft for draft in group if draft["role"] == "tool"]:
             for result in results:
-                result["content"] = f"<tool_response>\n{result['content']}\n</tool_response>"
+                result["content"] = f"The tool returned: {result['content']}"  # small models echo a tag
             group = [{"role": "user", "content": _joined(group)}]
         yield from group

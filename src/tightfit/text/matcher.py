@@ -8,7 +8,7 @@ import ctypes
 import re
 import weakref
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from ctypes import Structure, byref, c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
 from itertools import chain
@@ -100,23 +100,39 @@ class Matcher:
     """A place in a grammar. It is for one thread at a time."""
 
     def __init__(self, trie: Trie, lark: str) -> None:
-        self._library, self._trie, init = _library(), trie, _MatcherInit()
-        self._library.llg_constraint_init_set_defaults(byref(init), trie.handle)
-        init.log_buffer_level = init.log_stderr_level = 0
-        for name, value in {**_LIMITS, "precompute_large_lexemes": False, "verbose_errors": False}.items():
-            setattr(init.limits, name, value)
-        self._handle = self._library.llg_new_matcher(byref(init), b"lark", lark.encode())
-        weakref.finalize(self, self._library.llg_free_matcher, self._handle).atexit = False
-        self._check()
+        self._library, self._trie, self._lark = _library(), trie, lark
+        self._ids = array("I")
+        self._start()
 
     def allowed(self) -> NDArray[np.bool_]:
         """[trie.size]"""
         words = np.zeros(-(-self._trie.size // 32), "<u4")
-        self._check(self._library.llg_matcher_compute_mask_into(self._handle, words.ctypes.data, words.nbytes))
+        self._step(self._library.llg_matcher_compute_mask_into, words.ctypes.data, words.nbytes)
         return np.unpackbits(words.view(np.uint8), count=self._trie.size, bitorder="little").view(np.bool_)
 
     def consume(self, id: int) -> None:
-        self._check(self._library.llg_matcher_consume_token(self._handle, id))
+        self._step(self._library.llg_matcher_consume_token, id)
+        self._ids.append(id)
+
+    def _start(self) -> None:
+        init = _MatcherInit()
+        self._library.llg_constraint_init_set_defaults(byref(init), self._trie.handle)
+        init.log_buffer_level = init.log_stderr_level = 0
+        for name, value in {**_LIMITS, "precompute_large_lexemes": False, "verbose_errors": False}.items():
+            setattr(init.limits, name, value)
+        self._handle = self._library.llg_new_matcher(byref(init), b"lark", self._lark.encode())
+        self._free = weakref.finalize(self, self._library.llg_free_matcher, self._handle)
+        self._free.atexit = False
+        self._check()
+
+    def _step(self, function: Callable[..., int], *arguments: int) -> None:
+        """Masks fill the lexer's table with states that the answer never entered. Starting over forgets those."""
+        if function(self._handle, *arguments):
+            self._free()
+            self._start()
+            for id in self._ids:
+                self._check(self._library.llg_matcher_consume_token(self._handle, id))
+            self._check(function(self._handle, *arguments))
 
     def _check(self, status: int = 0) -> None:
         if (error := self._library.llg_matcher_get_error(self._handle)) or status:

@@ -181,13 +181,12 @@ class ChatReader:
 
     def _next_call(self) -> None:
         if not self._read_calls(self._dialect.between):
-            for mark in self._dialect.closing.replace("]", "] ").split():  # Phi often leaves out the last
-                self._accept(mark)
+            self._accept(*self._dialect.closing.replace("]", "] ").split())  # Phi often leaves out the last
             self._state = self._content
 
-    def _accept(self, literal: str) -> bool:
+    def _accept(self, *literals: str) -> bool:
         cursor = Cursor(self._text, self._final)
-        accepted = cursor.accept(literal)
+        accepted = all(map(cursor.accept, literals))
         self._text = self._text[cursor.at :]
         return accepted
 
