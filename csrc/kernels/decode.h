@@ -8,7 +8,7 @@
 namespace tightfit {
 namespace {
 
-constexpr int kDecodeTokens = 4;
+constexpr int kDecodeTokens = 4, kNibbleTokens = 8;  // in a tile
 constexpr Size kPrefetchBytes = 4096;
 
 template <Size Bytes>
@@ -67,91 +67,129 @@ void decode_floats(const Matrix& w, Size begin, Size end, const Row* rows) {
   }
 }
 
+// Adds one block of 4-bit codes. Each group's dot product comes out in a lane of its own.
+template <Type T, int Tokens>
+TF_INLINE void add_nibbles(I (&words)[4], F scales, const Row* rows, Size k, Quantized at,
+                           F (&sums)[Tokens]) {
+  constexpr int kRound = T == Type::e2m1 && kNarrowSums ? 4 : 8;  // steps before a sum may overflow
+  by_group(words);
+  I steps[8];
+  TF_UNROLL
+  for (int v = 0; v < 4; ++v)
+    steps[2 * v] = low_nibbles<T>(words[v]), steps[2 * v + 1] = high_nibbles<T>(words[v]);
+  TF_UNROLL
+  for (int t = 0; t < Tokens; ++t) {
+    const Byte *x = rows[t].input + k, *numbers = rows[t].input + k / kGroup * 4;
+    I dots = load<I>(numbers + at.offsets);
+    TF_UNROLL
+    for (int first = 0; first < 8; first += kRound) {
+      I open = open_nibbles(dots);
+      TF_UNROLL
+      for (int step = first; step < first + kRound; ++step)
+        open = dot_nibbles(open, steps[step], load<I>(x + step * kVectorBytes));
+      dots = close_nibbles(open, dots);
+    }
+    sums[t] = fma(to_float(dots), scales * load<F>(numbers + at.scales), sums[t]);
+  }
+}
+
+// Adds one block of 8-bit codes. A group is spread over eight lanes.
+template <int Tokens>
+TF_INLINE void add_bytes(I (&words)[8], F scales, const Row* rows, Size k, Quantized at,
+                         F (&sums)[Tokens]) {
+  TF_UNROLL
+  for (int t = 0; t < Tokens; ++t) {
+    const Byte *x = rows[t].input + k, *numbers = rows[t].input + k / kGroup * 4;
+    const F both = scales * load<F>(numbers + at.scales);
+    F block = kByteZero ? both * to_float(load<I>(numbers + at.offsets)) : F{};
+    TF_UNROLL
+    for (int v = 0; v < 8; ++v) {
+      const I dots = dot_bytes(I{}, words[v], load<I>(x + v * kVectorBytes));
+      block = fma(to_float(dots), permute(both, (lane_numbers() + v * kLanes) / 8), block);
+    }
+    sums[t] += block;
+  }
+}
+
 // i8 stands for u8 too.
 template <Type T, Type ScaleType, int Tokens>
 void decode_integers(const Matrix& w, Size begin, Size end, const Row* rows) {
   constexpr bool Nibbles = bits_of(T) == 4;
-  constexpr int kLanesPerGroup = Nibbles ? 4 : 8;  // also the vectors of codes in a block
-  constexpr Size kVectorColumns = kBlock / kLanesPerGroup;
+  constexpr int kVectors = Nibbles ? 4 : 8;  // of codes in a block
   const Stored stored(w);
   const Scales<ScaleType> scales(w, w.scales), offsets(w, w.offsets);
   const Quantized at(w.columns);
   const Size columns = w.columns;
-  const I flip = byte_flip(w.type);
+  const I flip = Nibbles ? I{} : byte_flip(w.type);
+  const auto in_order = [](F numbers) {
+    return Nibbles ? permute(numbers, group_of_lane()) : numbers;
+  };
 
   for (Size n = begin; n < end; ++n) {
     const Byte *codes = stored.row(n), *row_scales = scales.row(n);
     const Byte* row_offsets = T != Type::e2m1 && w.offsets ? offsets.row(n) : nullptr;
     __builtin_prefetch(row_scales + kPrefetchBytes / 4);
     if (row_offsets) __builtin_prefetch(row_offsets + kPrefetchBytes / 4);
-    F sums[Tokens][2] = {};
+    F sums[Tokens] = {};
 
     const auto add_block = [&](Size k, auto whole) __attribute__((always_inline)) {
       const Size group = k / kGroup;
       const F weight_scales = scales.load(row_scales, group);
-      F both[Tokens];
-      TF_UNROLL
-      for (int t = 0; t < Tokens; ++t) {
-        both[t] = weight_scales * load<F>(rows[t].input + at.scales + 4 * group);
-        if (Nibbles || kByteZero)
-          sums[t][1] =
-              fma(both[t], to_float(load<I>(rows[t].input + at.offsets + 4 * group)), sums[t][1]);
-      }
       if (row_offsets) {
-        const F shifts = shift_of(w, weight_scales, offsets.load(row_offsets, group));
+        const F shifts = in_order(shift_of(w, weight_scales, offsets.load(row_offsets, group)));
         TF_UNROLL
         for (int t = 0; t < Tokens; ++t)
-          sums[t][0] = fma(shifts, load<F>(rows[t].input + at.sums + 4 * group), sums[t][0]);
+          sums[t] = fma(shifts, load<F>(rows[t].input + at.sums + 4 * group), sums[t]);
       }
-      prefetch_ahead<kLanesPerGroup * kVectorBytes>(codes);
+      prefetch_ahead<kVectors * kVectorBytes>(codes);
+      I words[kVectors];
       TF_UNROLL
-      for (int v = 0; v < kLanesPerGroup; ++v, k += kVectorColumns, codes += kVectorBytes) {
-        if (!whole && k >= columns) break;
-        const I words = whole ? load<I>(codes) : load_words(codes, stored.end);
-        const I owners = (lane_numbers() + v * kLanes) / kLanesPerGroup;
-        TF_UNROLL
-        for (int t = 0; t < Tokens; ++t) {
-          const Byte* x = rows[t].input + k;
-          I dots;
-          if constexpr (Nibbles) {
-            dots = dot_nibbles(open_nibbles(I{}), low_nibbles<T>(words), load<I>(x));
-            dots = dot_nibbles(dots, high_nibbles<T>(words), load<I>(x + kVectorBytes));
-            dots = close_nibbles(dots, I{});
-          } else {
-            dots = dot_bytes(I{}, words ^ flip, load<I>(x));
-          }
-          sums[t][v % 2] = fma(to_float(dots), permute(both[t], owners), sums[t][v % 2]);
-        }
+      for (int v = 0; v < kVectors; ++v, codes += kVectorBytes)
+        words[v] = (whole ? load<I>(codes) : load_words(codes, stored.end)) ^ flip;
+      if constexpr (Nibbles) {
+        add_nibbles<T>(words, in_order(weight_scales), rows, k, at, sums);
+      } else {
+        add_bytes(words, weight_scales, rows, k, at, sums);
       }
     };
     Size k = 0;
     for (; k + kBlock <= columns; k += kBlock) add_block(k, std::true_type{});
     if (k < columns) add_block(k, std::false_type{});
     TF_UNROLL
-    for (int t = 0; t < Tokens; ++t) rows[t].output[n] = sum_lanes(sums[t][0] + sums[t][1]);
+    for (int t = 0; t < Tokens; ++t) rows[t].output[n] = sum_lanes(sums[t]);
   }
 }
 
-template <int Tokens>
-auto decode_kernel(const Matrix& w) {
-  if (w.type == Type::e4m3) return &decode_floats<Type::e4m3, Tokens>;
-  if (w.type == Type::e2m1) return &decode_integers<Type::e2m1, Type::e8m0, Tokens>;
-  return with_float_type(is_float(w.type) ? w.type : w.scale_type, [&](auto type) {
-    constexpr Type T = decltype(type)::value;
-    return w.type == Type::u4   ? &decode_integers<Type::u4, T, Tokens>
-           : is_integer(w.type) ? &decode_integers<Type::i8, T, Tokens>
-                                : &decode_floats<T, Tokens>;
-  });
+// `kernel` gives the function for a number of tokens.
+template <int Most, class Kernel>
+void decode_tiles(const Matrix& w, Size begin, Size end, const Row* rows, Size count,
+                  Kernel kernel) {
+  // Tokens past the first tile find their weights in the cache.
+  const Size step = count <= Most ? end - begin : 16;
+  for (Size n = begin; n < end; n += step) {
+    in_tiles<Most>(count, [&](Size first, auto tokens) {
+      kernel(tokens)(w, n, lesser(n + step, end), rows + first);
+    });
+  }
 }
 
 void decode(const Matrix& w, Size begin, Size end, const Row* rows, Size count) {
-  // Tokens past the first tile find their weights in the cache.
-  const Size step = count <= kDecodeTokens ? end - begin : 16;
-  for (Size n = begin; n < end; n += step) {
-    in_tiles<kDecodeTokens>(count, [&](Size first, auto tokens) {
-      decode_kernel<tokens()>(w)(w, n, lesser(n + step, end), rows + first);
+  if (bits_of(w.type) == 4) {
+    return decode_tiles<kNibbleTokens>(w, begin, end, rows, count, [&](auto tokens) {
+      constexpr int Tokens = tokens();
+      if (w.type == Type::e2m1) return &decode_integers<Type::e2m1, Type::e8m0, Tokens>;
+      return with_float_type(w.scale_type,
+                             [](auto type) { return &decode_integers<Type::u4, type(), Tokens>; });
     });
   }
+  decode_tiles<kDecodeTokens>(w, begin, end, rows, count, [&](auto tokens) {
+    constexpr int Tokens = tokens();
+    if (w.type == Type::e4m3) return &decode_floats<Type::e4m3, Tokens>;
+    return with_float_type(is_float(w.type) ? w.type : w.scale_type, [&](auto type) {
+      return is_integer(w.type) ? &decode_integers<Type::i8, type(), Tokens>
+                                : &decode_floats<type(), Tokens>;
+    });
+  });
 }
 
 }  // namespace

@@ -13,7 +13,8 @@ constexpr Size kBlock = kGroup * kLanes;
 // which is what the weights' zero point adds to the group's dot product, negated; and a float sum.
 //
 // For 4-bit weights each 2 * kVectorBytes codes are stored as the even columns, then the odd ones,
-// to meet the low and the high nibbles of one vector of weights.
+// to meet the low and the high nibbles of one vector of weights. For decode, a block's codes are
+// then put `by_group`, and its numbers in the order of `group_of_lane`.
 struct Quantized {
   Size scales, offsets, sums;
 
@@ -23,8 +24,18 @@ struct Quantized {
         sums(offsets + scales / kGroup * 4) {}
 };
 
+// A group of 4-bit codes is four words. This moves each group of a block into one lane of the four
+// vectors, so that its dot product is summed there, and is scaled once.
+TF_INLINE void by_group(I (&m)[4]) {
+  const I a = zip_low(m[0], m[2]), b = zip_high(m[0], m[2]);
+  const I c = zip_low(m[1], m[3]), d = zip_high(m[1], m[3]);
+  m[0] = zip_low(a, c), m[1] = zip_high(a, c), m[2] = zip_low(b, d), m[3] = zip_high(b, d);
+}
+
+TF_INLINE I group_of_lane() { return (lane_numbers() & 3) * (kLanes / 4) + (lane_numbers() >> 2); }
+
 // Columns [first, first + kBlock) of a row, whose values are at `x`.
-void quantize_block(const Matrix& w, const float* x, Size first, Byte* out) {
+void quantize_block(const Matrix& w, Phase phase, const float* x, Size first, Byte* out) {
   const Size groups = lesser(kBlock, w.columns - first) / kGroup;
   constexpr int kVectors = kGroup / kLanes;
   // Reducing kLanes vectors by a transpose is far cheaper than one at a time.
@@ -52,17 +63,19 @@ void quantize_block(const Matrix& w, const float* x, Size first, Byte* out) {
   const Quantized at(w.columns);
   const unsigned zero = w.type == Type::u4 ? 8 : w.type == Type::e2m1 ? kE2m1Zero : kByteZero;
   const F scale = peak / 127.0f;
-  store(out + at.scales + first / kGroup * 4, scale);
-  store(out + at.offsets + first / kGroup * 4, -total * zero);
-  store(out + at.sums + first / kGroup * 4, to_float((I)total) * scale);
+  const bool grouped = bits_of(w.type) == 4 && phase == Phase::decode;
+  const I order = grouped ? group_of_lane() : lane_numbers();
+  store(out + at.scales + first / kGroup * 4, permute(scale, order));
+  store(out + at.offsets + first / kGroup * 4, permute((F)(-total * zero), order));
+  store(out + at.sums + first / kGroup * 4, permute(to_float((I)total) * scale, order));
 
-  Byte* codes = out + first;
-  if (bits_of(w.type) == 8) return void(std::memcpy(codes, plain, kBlock));
-  for (Size k = 0; k < kBlock; k += 2 * kVectorBytes) {
-    for (int i = 0; i < kVectorBytes; ++i) {
-      codes[k + i] = plain[k + 2 * i];
-      codes[k + kVectorBytes + i] = plain[k + 2 * i + 1];
-    }
+  if (bits_of(w.type) == 8) return void(std::memcpy(out + first, plain, kBlock));
+  for (int odd = 0; odd < 2; ++odd) {
+    I words[4];
+    Byte* codes = reinterpret_cast<Byte*>(words);
+    for (Size i = 0; i < kBlock / 2; ++i) codes[i] = plain[2 * i + odd];
+    if (grouped) by_group(words);
+    for (int v = 0; v < 4; ++v) store(out + first + (2 * v + odd) * kVectorBytes, words[v]);
   }
 }
 
@@ -75,14 +88,14 @@ TF_INLINE bool in_pairs([[maybe_unused]] Type type, [[maybe_unused]] Size column
 #endif
 }
 
-void prepare(const Matrix& w, [[maybe_unused]] Phase phase, const float* x, Byte* out) {
+void prepare(const Matrix& w, Phase phase, const float* x, Byte* out) {
   const Size columns = w.columns;
   if (is_integer(w.type)) {
     for (Size first = 0; first < columns; first += kBlock) {
       float ordered[kBlock];
       for (Size k = first; w.order && k < lesser(first + kBlock, columns); ++k)
         ordered[k - first] = x[w.order[k]];
-      quantize_block(w, w.order ? ordered : x + first, first, out);
+      quantize_block(w, phase, w.order ? ordered : x + first, first, out);
     }
     return;
   }

@@ -20,6 +20,8 @@ TF_INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
 TF_INLINE F min(F a, F b) { return _mm256_min_ps(a, b); }
 TF_INLINE I nearest(F v) { return (I)_mm256_cvtps_epi32(v); }
 TF_INLINE F permute(F v, I index) { return _mm256_permutevar8x32_ps(v, (__m256i)index); }
+TF_INLINE I zip_low(I a, I b) { return (I)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b); }
+TF_INLINE I zip_high(I a, I b) { return (I)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b); }
 
 template <class Combine>
 TF_INLINE float reduce(F v, Combine combine) {

@@ -20,6 +20,8 @@ TF_INLINE float sum_lanes(F v) { return _mm512_reduce_add_ps(v); }
 TF_INLINE float max_lanes(F v) { return _mm512_reduce_max_ps(v); }
 TF_INLINE I nearest(F v) { return (I)_mm512_cvtps_epi32(v); }
 TF_INLINE F permute(F v, I index) { return _mm512_permutexvar_ps((__m512i)index, v); }
+TF_INLINE I zip_low(I a, I b) { return (I)_mm512_unpacklo_epi32((__m512i)a, (__m512i)b); }
+TF_INLINE I zip_high(I a, I b) { return (I)_mm512_unpackhi_epi32((__m512i)a, (__m512i)b); }
 
 // Four perfect shuffles of the rows make a transpose.
 TF_INLINE void transpose(I (&m)[kLanes]) {

@@ -26,6 +26,9 @@ TF_INLINE F permute(F v, I index) {
   return (F)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)((index & 3) * 0x04040404 + 0x03020100));
 }
 
+TF_INLINE I zip_low(I a, I b) { return (I)vzip1q_s32((int32x4_t)a, (int32x4_t)b); }
+TF_INLINE I zip_high(I a, I b) { return (I)vzip2q_s32((int32x4_t)a, (int32x4_t)b); }
+
 TF_INLINE void transpose(I (&m)[kLanes]) {
   const I a = vzip1q_s32(m[0], m[2]), b = vzip2q_s32(m[0], m[2]);
   const I c = vzip1q_s32(m[1], m[3]), d = vzip2q_s32(m[1], m[3]);

@@ -37,6 +37,10 @@ TF_INLINE F permute(F v, I index) {
   return each_lane<F>([&](int lane) { return v[index[lane] & 3]; });
 }
 
+// The first two, or the last two, of every four lanes of `a` and `b`, in turns.
+TF_INLINE I zip_low(I a, I b) { return I{a[0], b[0], a[1], b[1]}; }
+TF_INLINE I zip_high(I a, I b) { return I{a[2], b[2], a[3], b[3]}; }
+
 TF_INLINE void transpose(I (&m)[kLanes]) {
   const I old[kLanes] = {m[0], m[1], m[2], m[3]};
   for (int i = 0; i < kLanes; ++i) m[i] = each_lane<I>([&](int lane) { return old[lane][i]; });
