@@ -38,10 +38,10 @@ class Row:
     """By depth, in percent."""
 
 
-def parse_contexts(text: str) -> list[int]:
+def parse_contexts(text: str, name: str = "--contexts") -> list[int]:
     words = text.replace(",", " ").replace(";", " ").split()
     if not 0 < len(words) <= _MOST_CONTEXTS or not all(word.isdecimal() and len(word) < 9 for word in words):
-        raise TightfitError(f"--contexts takes up to {_MOST_CONTEXTS} lengths, such as 128,512,2048, not {text!r:.60}.")
+        raise TightfitError(f"{name} takes up to {_MOST_CONTEXTS} lengths, such as 128,512,2048, not {text!r:.60}.")
     return sorted({whole_number("A context", int(word), LEAST_CONTEXT, MOST_CONTEXT) for word in words})
 
 

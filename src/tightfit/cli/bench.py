@@ -43,7 +43,7 @@ def bench(
     from json import dumps
 
     from tightfit.api.blueprint import Blueprint
-    from tightfit.bench import Bench, caches, parse_contexts
+    from tightfit.bench import Bench, caches, layouts, parse_contexts
     from tightfit.bench.phase import profile_phase
     from tightfit.cli import bench_report, plots
     from tightfit.memory.budget import Budget
@@ -53,7 +53,7 @@ def bench(
     if plot:
         plots.check(plot)
     if phase:
-        rows, layout = profile_phase(lengths, budget, threads, afterwards), bench_report.PHASE
+        rows, layout = profile_phase(lengths, budget, threads, afterwards), layouts.PHASE
     elif model is None:
         raise TightfitError("Name a MODEL to measure, or use --phase.")
     else:
@@ -62,7 +62,7 @@ def bench(
         job = Bench(blueprint, lengths, asked, text, repeats, afterwards)
         blueprint.checkpoint.download()
         with progress_bar("Measuring", job.steps) as advance:
-            rows, layout = list(map(asdict, job.run(advance))), bench_report.CACHES
+            rows, layout = list(map(asdict, job.run(advance))), layouts.CACHES
     print(dumps({"results": rows}) if json else bench_report.table(rows, layout))
     if plot:
         bench_report.plot(rows, layout, plot)
