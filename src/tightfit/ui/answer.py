@@ -1,0 +1,39 @@
+"""One answer from the service, as it stands."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+
+from tightfit.api.job import Job
+from tightfit.api.service import Service
+from tightfit.api.turn import Ask
+from tightfit.base.errors import whole_number
+from tightfit.engine.sampling import Sampler
+
+
+class Answer:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.job: Job | None = None
+        """Once the service has taken the request."""
+        self.content = self.reasoning = ""
+        self.finish_reason: str | None = None
+        self.tokens_per_second: float | None = None
+        self.seconds = 0.0
+
+    async def run(self, turns: Sequence[tuple[str, str]], max_tokens: int, temperature: float) -> None:
+        """`turns` are roles with their words. A model without a chat template continues the words."""
+        if self._service.blueprint.prompts.template:
+            ask = Ask(messages=[{"role": role, "content": words} for role, words in turns])
+        else:
+            ask = Ask(prompt="".join(words for _, words in turns))
+        sampler, longest = Sampler(temperature=temperature), whole_number("max_tokens", max_tokens, 1)
+        began, first = time.monotonic(), None
+        with closing(await self._service.start([ask], sampler, longest)) as self.job:
+            async for events in self.job:
+                self.content += "".join(event.delta.content for event in events)
+                self.reasoning += "".join(event.delta.reasoning for event in events)
+                self.finish_reason, self.seconds = events[-1].finish_reason, time.monotonic() - began
+                seconds, tokens = first = first or (self.seconds, self.job.generated_tokens)
+                if self.job.generated_tokens > tokens:
+                    self.tokens_per_second = (self.job.generated_tokens - tokens) / (self.seconds - seconds)

@@ -1,0 +1,66 @@
+"""Where the budget goes. The page polls this by itself, which costs far less than a Gradio event."""
+
+from typing import NamedTuple
+
+from fastapi import FastAPI
+from starlette.responses import HTMLResponse
+from starlette.routing import Route
+
+from tightfit.api.service import Service
+from tightfit.base import process
+from tightfit.ui import markup
+
+_POLL = """
+const refresh = async () => {
+  if (element.offsetParent && !document.hidden) {
+    const response = await fetch(`${location.origin}${location.pathname}gauges`).catch(() => null);
+    element.classList.toggle("stale", !response?.ok);
+    if (response?.ok) props.value = await response.text();
+  }
+  setTimeout(refresh, 1000);
+};
+setTimeout(refresh);
+"""
+
+
+class Share(NamedTuple):
+    kind: str
+    label: str
+    bytes: int
+    used: int | None = None
+
+
+def shares(service: Service) -> list[Share]:
+    """They add up to the budget."""
+    plan, load = service.plan, service.load
+    every = [
+        Share("weights", "Resident weights", plan.pinned + plan.vectors),
+        Share("experts", "Expert cache", plan.slots * plan.slot_bytes),
+        Share("kv", "KV cache", plan.kept, load.kv_bytes + load.kept_bytes),
+        Share("buffers", "Buffers", plan.buffers),
+        Share("python", "Python and libraries", plan.peak - plan.arena),
+        Share("unused", "Unused", service.blueprint.budget.bytes - plan.peak),
+    ]
+    return [share for share in every if share.bytes]
+
+
+def panel(service: Service) -> None:
+    markup.panel(_picture(service), js_on_load=_POLL)
+
+
+def serve(app: FastAPI, service: Service) -> None:
+    async def picture(request: object) -> HTMLResponse:
+        return HTMLResponse(_picture(service), headers={"cache-control": "no-store"})
+
+    app.routes.insert(0, Route("/gauges", picture))  # before Gradio, which takes every path
+
+
+def _picture(service: Service) -> str:
+    return markup.render(
+        "budget.html",
+        shares=shares(service),
+        load=service.load,
+        budget=service.blueprint.budget.bytes,
+        resident=process.resident_bytes(),
+        peak=process.peak_resident_bytes(),
+    )
