@@ -57,7 +57,7 @@ def prefix(server: Server, tokens: int) -> None:
         return timed[1][0], "".join(chunk.choices[0].delta.content or "" for _, chunk in timed[:-1]), timed[-1][1].usage
 
     server.chat(max_tokens=2)
-    messages, waits = [{"role": "user", "content": f"Summarize this.\n{prose(8800)}"}], []
+    messages, waits = [{"role": "user", "content": f"Summarize this.\n{prose(9300)}"}], []
     with ThreadPoolExecutor(1) as pool:
         opening = pool.submit(first_token, messages)
         while not opening.done():

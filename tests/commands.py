@@ -59,9 +59,9 @@ class Ran(NamedTuple):
         return self.err
 
 
-def tightfit(*arguments, stdin=b"", env=None):
+def tightfit(*arguments, stdin=b"", env=None, timeout=300):
     command = [sys.executable, "-S", "-c", _MEASURE, *TIGHTFIT, *map(str, arguments)]
-    done = subprocess.run(command, input=stdin, capture_output=True, env=env, timeout=300)
+    done = subprocess.run(command, input=stdin, capture_output=True, env=env, timeout=timeout)
     err, _, peak = done.stderr.decode().rpartition(" ")
     return Ran(done.returncode, done.stdout.decode(), err, int(peak))
 

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tightfit import TightfitError
-from tightfit.api.prompts import Prompts
 from tightfit.api.turn import Ask, prepare
 from tightfit.checkpoint import Checkpoint
+from tightfit.engine.prompts import Prompts
 from tightfit.kv.options import KvOptions
 
 PLAIN = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<s>assistant\n{##}"
@@ -355,10 +355,11 @@ def test_marks_are_where_later_requests_part_from_this_one(ending):
         [system, {"role": "user", "content": "Bye"}],
         [system, *USER, {"role": "assistant", "content": "z"}, *USER],
     ]
-    for mark, messages in zip(first.marks, later, strict=True):
+    for mark, messages in zip(first.marks[:2], later, strict=True):
         ids = turn(prompts, messages, tools=TOOLS).ids
         shared = next((at for at, id in enumerate(first.ids) if id != ids[at]), len(first.ids))
         assert shared - 2 <= mark <= shared
+    assert first.marks[2:] == (() if ending else (len(first.ids),))
 
 
 def test_a_limit_keeps_the_tools():

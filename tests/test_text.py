@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from tightfit import TightfitError
-from tightfit.api.prompts import Prompts
 from tightfit.checkpoint import Checkpoint
+from tightfit.engine.prompts import Prompts
 from tightfit.text.transcript import Transcript
 
 BYTES = tiny.byte_tokenizer()

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import tightfit
 from tightfit import CheckpointError
-from tightfit.api.prompts import Prompts
 from tightfit.checkpoint import Checkpoint
+from tightfit.engine.prompts import Prompts
 
 MERGES = ["ab", "abc", " a", "aB", "12", "123", "1234", "  ", "\n\n", "'s", "a's", "中", "文", "中文", "a中"]
 TOKENS = [bytes([byte]) for byte in range(256)] + [merge.encode() for merge in MERGES]

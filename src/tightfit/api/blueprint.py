@@ -2,15 +2,20 @@
 
 import os
 from copy import copy
+from functools import cached_property
 
 from tightfit import ops
-from tightfit.api.prompts import Prompts
 from tightfit.base import process
 from tightfit.base.errors import CheckpointError, TightfitError, whole_number
 from tightfit.base.progress import Progress
 from tightfit.base.sizes import MB, round_up
 from tightfit.checkpoint import Checkpoint
 from tightfit.checkpoint.index import INDEX_FILE
+from tightfit.decide.bulk import Bulk
+from tightfit.decide.case import JOINT_HEAD_CONFIG, JOINT_HEAD_WEIGHTS, Decider
+from tightfit.decide.choice import choose_decider
+from tightfit.engine.part import Part
+from tightfit.engine.prompts import Prompts
 from tightfit.engine.stage import Stage
 from tightfit.formats import Formats
 from tightfit.kv.options import PLAIN, KvOptions
@@ -21,7 +26,7 @@ from tightfit.memory.store import Store
 from tightfit.models import build_network, other_task
 
 _SHORT_CONTEXT, _SHORT_ANSWER = 128, 32
-_LEAST_ANSWER = 256
+_LEAST_ANSWER, _LEAST_RECORD = 256, 512
 _ADDED_TOKENS = 8  # such as the one that starts a text
 
 
@@ -38,8 +43,12 @@ class Blueprint:
         adapter: str | os.PathLike[str] | None = None,
         kv: KvOptions = PLAIN,
         progress: Progress | None = None,
+        logits: bool = True,
     ) -> None:
-        """Only `--kv auto` reads weights, once for a model, and only if it is given `progress` to report to."""
+        """Only `--kv auto` reads weights, once for a model, and only if it is given `progress` to report to.
+
+        Without `logits`, or with a decision head, the language-model head is only ever read by the row.
+        """
         self.budget = budget
         self.asked_context = None if context is None else whole_number("context", context, 1)
         checkpoint = Checkpoint(model, revision, subfolder, disk, adapter)
@@ -54,7 +63,10 @@ class Blueprint:
             )
         self.cpu = ops.Cpu(ops.instruction_set(network.routed), process.thread_count(threads))
         self.layers = range(len(network.layers))
-        self.catalog = Catalog(network.needs(self.layers), Formats(checkpoint))
+        self.joint = checkpoint.source.size(JOINT_HEAD_CONFIG) is not None
+        if self.joint:  # so that its head is downloaded when the other weights are
+            checkpoint = checkpoint.overlaid((), checkpoint.source, [JOINT_HEAD_WEIGHTS])
+        self.catalog = Catalog(network.needs(self.layers, logits and not self.joint), Formats(checkpoint))
         self.catalog.check_adapters()
         self.checkpoint = checkpoint = self.catalog.formats.checkpoint
         self.prompts = Prompts(checkpoint, network.vocabulary, in_pieces=bool(held))
@@ -66,6 +78,7 @@ class Blueprint:
             tables=checkpoint.tensors.own_bytes + (tokenizer.own_bytes if tokenizer else 0),
         )
         overhead += self.cpu.threads * self.catalog.thread_bytes
+        overhead += self.decider.own_bytes if self.joint else 0
         self._already_reached = budget.already_reached(
             on_hub=checkpoint.on_hub,
             tokenizer=tokenizer.parsing_bytes if tokenizer else 0,
@@ -90,6 +103,9 @@ class Blueprint:
 
     def _use(self, kv: KvOptions, demand: Demand = ALONE) -> None:
         self.kv, vocabulary = self._chosen(kv) if kv.auto else kv, self.network.vocabulary
+        if self.joint:
+            per_token = demand.token_bytes + self.decider.token_bytes
+            demand = demand._replace(token_bytes=per_token, held_token_bytes=4 * self.network.width)
         self._planner = Planner(self.catalog, self.kv, self.overhead, vocabulary, self.checkpoint.remote, demand=demand)
 
     def _chosen(self, kv: KvOptions) -> KvOptions:
@@ -114,10 +130,26 @@ class Blueprint:
     def require_head(self) -> None:
         """Refuses a checkpoint that cannot give logits."""
         name, only = self.checkpoint.source.name, "It gives only hidden states: model.hidden_states(token_ids)."
+        if self.joint:
+            raise CheckpointError(f"{name} has a decision head, and does not generate text. Ask it with `decide`.")
         if architecture := other_task(self.checkpoint.config):
             raise CheckpointError(f"{name} is a {architecture:.80}, which does not generate text. {only}")
         if not self.catalog.has_head:
             raise CheckpointError(f"{name} has no language-model head (no tensor lm_head.weight). {only}")
+
+    @cached_property
+    def decider(self) -> Decider:
+        return choose_decider(self.network, self.catalog, self.prompts)
+
+    def bulk(self, reserved: int = 0) -> Bulk:
+        """For deciding on many records, with bytes `reserved` for reading and writing them."""
+        decider, longest = self.decider, self.longest_context
+        outside = self.network.width + -(-decider.token_bytes // 4)
+        part, overhead = Part(self.network, self.layers, self.catalog, self.cpu, outside), self.overhead + reserved
+        least = self.asked_context or min(longest, _LEAST_RECORD)
+        if self.budget.bytes < (minimum := round_up(max(overhead + part.minimum(least), self._already_reached), MB)):
+            raise self.budget.refusal(minimum, f"That is for records of up to {least:,} tokens, which --context sets.")
+        return Bulk.fitting(decider, part, self.budget.bytes - overhead, least, self.asked_context or longest)
 
     def context(self, at_least: int = 0) -> int:
         """The context that was asked for, or else one that suits the budget and, if it can, holds `at_least`."""

@@ -1,23 +1,25 @@
-"""A request to the service: its answers are made on the engine's thread, and taken on the event loop's."""
+"""The task of answering: tokens are chosen on the engine's thread, and taken as events on the event loop's."""
 
-import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from threading import Semaphore
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tightfit.api.task import Task
 from tightfit.api.turn import Turn
 from tightfit.base.errors import TightfitError
+from tightfit.decide.case import HeadRows
 from tightfit.engine.request import Request
 from tightfit.engine.sampling import Odds, Sampler, odds
+from tightfit.engine.scheduler import Scheduler
 from tightfit.text.grammar import Guide
 from tightfit.text.reply import Delta
 
-BACKLOG = 64
-"""Events that may wait to be taken. A job with more is paused."""
+_BACKLOG = 64  # events that may wait to be taken, before their job is paused
 
 
 class Event(NamedTuple):
@@ -45,6 +47,13 @@ class Choice:
         self._index, self._sampler, self._alternatives, self._events = index, sampler, alternatives, events
         self._new_guide = turn.guide
         self._guide: Guide | None = None
+        self._permits: Semaphore | None = None
+
+    def may_run(self, guides: Semaphore) -> bool:
+        """A grammar takes megabytes, so an answer that follows one first needs one of the `guides`."""
+        if self._new_guide and not self._permits and guides.acquire(blocking=False):
+            self._permits = guides
+        return bool(self._permits or not self._new_guide)
 
     def _choose(self, logits: NDArray[np.float32], history: Sequence[int], prompt_tokens: int) -> int:
         """A failure here is this answer's alone, so it must not reach the batch."""
@@ -76,50 +85,29 @@ class Choice:
 
     def release(self) -> None:
         """Lets go of the grammar's memory, and breaks the cycle through the request."""
-        self._guide = self._new_guide = self.request.choose = None
+        if self._permits:
+            self._permits.release()
+        self._guide = self._new_guide = self._permits = self.request.choose = None
 
 
-class Job:
-    """An asynchronous iterator of lists of events. It holds its places in the service until it is closed."""
+class Job(Task):
+    """An asynchronous iterator of lists of events."""
 
-    def __init__(self, wake_engine: Callable[[], None], on_close: Callable[["Job"], None]) -> None:
+    def __init__(self, guides: Semaphore) -> None:
+        super().__init__()
+        self._guides = guides
         self.choices: list[Choice] = []
-        self.prompts: list[Request] = []
-        """The first request for each prompt."""
-        self.began = time.monotonic()
-        self.first_token_seconds: float | None = None
-        self.error: Exception | None = None
-        self.changed = asyncio.Event()
+        self._prompts: list[Request] = []  # the first request for each
         self._events: deque[Event] = deque()
-        self._wake_engine, self._on_close = wake_engine, on_close
+        self._under_way: list[Choice] | None = None
         self._ended = 0
 
     def add(self, turn: Turn, samplers: Sequence[Sampler], max_tokens: int, alternatives: int | None) -> None:
         """An answer to `turn` from each sampler."""
         for sampler in samplers:
             self.choices.append(Choice(len(self.choices), turn, sampler, max_tokens, alternatives, self._events))
-        self.prompts.append(self.choices[-len(samplers)].request)
-
-    @property
-    def finished(self) -> bool:
-        """Whether the end of every answer has been taken."""
-        return self._ended == len(self.choices)
-
-    @property
-    def backlog(self) -> int:
-        return len(self._events)
-
-    @property
-    def prompt_tokens(self) -> int:
-        return sum(request.prompt_tokens for request in self.prompts)
-
-    @property
-    def cached_tokens(self) -> int:
-        return sum(request.cached for request in self.prompts)
-
-    @property
-    def generated_tokens(self) -> int:
-        return sum(choice.tokens for choice in self.choices)
+        self._prompts.append(self.choices[-len(samplers)].request)
+        self.places, self.prompt_tokens = len(self.choices), self.prompt_tokens + len(turn.ids)
 
     @property
     def reasoning_tokens(self) -> int:
@@ -143,13 +131,42 @@ class Job:
             await self.changed.wait()
         events = [self._events.popleft() for _ in range(len(self._events))]
         self._ended += sum(event.finish_reason is not None for event in events)
+        self.finished = self._ended == len(self.choices)
+        self.cached_tokens = sum(request.cached for request in self._prompts)
+        self.generated_tokens = sum(choice.tokens for choice in self.choices)
         if self.first_token_seconds is None:
             self.first_token_seconds = time.monotonic() - self.began
-        self._wake_engine()
+        self.wake_engine()
         return events
 
-    def close(self) -> None:
+    @property
+    def requests(self) -> Iterable[Request]:
+        return (choice.request for choice in self._under_way or ())
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._events)
+
+    def feed(self, scheduler: Scheduler) -> None:
+        if self._under_way is None:
+            self._under_way = list(self.choices)
+            for request in self.requests:
+                scheduler.add(request)
+        for choice in self._under_way:
+            choice.request.paused = len(self._events) > _BACKLOG or not choice.may_run(self._guides)
+
+    def collect(self, head: HeadRows) -> bool:
+        if self._under_way is None:
+            return False
+        for choice in [choice for choice in self._under_way if choice.request.finish_reason]:
+            if choice.error:
+                raise choice.error
+            choice.finish()
+            choice.release()
+            self._under_way.remove(choice)
+        return not self._under_way
+
+    def cancel(self) -> None:
+        super().cancel()
         for choice in self.choices:
-            choice.request.finish_reason = choice.request.finish_reason or "cancelled"
-        self._on_close(self)
-        self._wake_engine()
+            choice.release()

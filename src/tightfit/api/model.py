@@ -2,16 +2,18 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.api.blueprint import Blueprint
-from tightfit.api.prompts import Prompt
 from tightfit.api.stream import Completion, Stream, Work
 from tightfit.base.errors import TightfitError, whole_number
+from tightfit.decide.questions import Record
+from tightfit.decide.scheduled import Deciding
+from tightfit.engine.prompts import Prompt
 from tightfit.engine.request import Request
 from tightfit.engine.sampling import Sampler
 from tightfit.engine.scheduler import Scheduler
@@ -57,7 +59,7 @@ class Model:
         self.context = plan.context
         """The most tokens in a prompt and its answer together."""
         self._prompts, self._network, self._require_head = blueprint.prompts, blueprint.network, blueprint.require_head
-        stage = blueprint.stage(plan)
+        self._blueprint, stage = blueprint, blueprint.stage(plan)
         self._store, self._scheduler = stage.store, Scheduler(stage)
         self._source, self._limit = blueprint.checkpoint.source, blueprint.kv.limit
         self._lock = threading.RLock()
@@ -75,13 +77,12 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """`generate`, a token at a time."""
-        return self._stream(prompt, Settings(options), chat=False)
+        return self._stream(prompt, Settings(options))
 
     def stream_chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Stream:
         """`chat`, a token at a time."""
         self._require_head()
-        system = self._prompts.pinned(messages, self.context, self._limit)
-        return self._stream(self._prompts.render(messages, self.context), Settings(options), chat=True, system=system)
+        return self._stream(self._prompts.render(messages, self.context), Settings(options), messages)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, vocabulary]. The array is the caller's, and does not count against the budget."""
@@ -91,6 +92,23 @@ class Model:
     def hidden_states(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, width], after the last norm. It needs no language-model head. The array is the caller's too."""
         return self._fill(token_ids, self._network.width, headless=True)
+
+    def decide(self, state: Any, questions: Mapping[str, Any]) -> dict[str, Any]:
+        """A probability for each option of each question, as SystemOne's response: `model`, `answers` and `usage`."""
+        with self._lock:
+            self._check_open()
+            case = self._blueprint.decider.case(Record.of(state, questions), self.context)
+        deciding = Deciding(case, self._network.width)
+        try:
+            while not deciding.done:
+                with self._lock:
+                    self._check_open()
+                    deciding.feed(self._scheduler)
+                    self._scheduler.step()
+                    deciding.collect(self._store.head_rows)
+        finally:
+            deciding.cancel()
+        return case.decision().response(self._source.name)
 
     def close(self) -> None:
         """Gives the memory back."""
@@ -107,13 +125,15 @@ class Model:
         with self._lock:
             ids = self._prompts.ids(token_ids, self.context)
             result = np.empty((len(ids), width), np.float32)
-            request = Request(ids, into=result, headless=headless)
+            request = Request(ids, states=result) if headless else Request(ids, into=result)
             self._scheduler.add(request)
             self._advance(request, len(ids))
-            request.into = None
+            request.into = request.states = None
         return result
 
-    def _stream(self, prompt: Prompt, settings: Settings, chat: bool, system: int = 0) -> Stream:
+    def _stream(self, prompt: Prompt, settings: Settings, messages: Sequence[Message] = ()) -> Stream:
+        """`messages` are those that the prompt was rendered from."""
+        chat = bool(messages)
         self._require_head()
         with self._lock:
             self._check_open()
@@ -124,15 +144,11 @@ class Model:
                 tokenizer.decode if tokenizer else lambda _: "", settings.stops, [] if chat else ids[-4:]
             )
             stop_ids = set() if settings.ignore_eos else self._prompts.stop_ids
-            request = Request(
-                ids,
-                min(settings.max_tokens or room, room),
-                settings.sampler,
-                stop_ids,
-                shares=chat,
-                marks={len(ids)} if chat else set(),
-                system=system,
-            )
+            request = Request(ids, min(settings.max_tokens or room, room), settings.sampler, stop_ids, shares=chat)
+            if chat:
+                request.system = self._prompts.pinned(messages, self.context, self._limit)
+            if chat and not self._store.plan.capacity.rewinds:
+                request.marks.update(self._prompts.marks(messages, str(prompt), ids, self.context))
             stream = Stream(request, transcript, self._advance)
             self._scheduler.add(request)
         return stream

@@ -57,8 +57,7 @@ def report(blueprint: Blueprint) -> Report:
     catalog = blueprint.catalog
     table = catalog.embedding.size if catalog.embedding and not catalog.tied else 0
     vectors = sum(vector.size for vector in catalog.all_vectors())
-    streamed = max(0, catalog.dense_bytes - plan.pinned) if plan.ring else 0
-    missed = catalog.experts_per_token * (catalog.expert_count - plan.slots)
+    streamed = _streamed(catalog, plan)
     weight_bytes, absent = catalog.dense_bytes + catalog.expert_bytes + table + vectors, blueprint.checkpoint.absent
     cold, warm = _fetches(catalog, plan, streamed, absent, min(1, absent.bytes / weight_bytes))
     return Report(
@@ -81,13 +80,22 @@ def report(blueprint: Blueprint) -> Report:
         kv_spilled_bytes=plan.kv.spilled_bytes,
         buffer_bytes=plan.buffers,
         overhead_bytes=plan.peak - plan.arena,
-        read_bytes_per_token=streamed + catalog.expert_bytes * missed // max(1, catalog.expert_count**2),
+        read_bytes_per_token=read_bytes_per_token(catalog, plan),
         remote_bytes=absent.bytes,
         disk_bytes=absent.cap,
         fits_disk=min(absent.bytes, absent.cap or absent.bytes) <= absent.free,
         cold_fetch_bytes_per_token=cold,
         warm_fetch_bytes_per_token=warm,
     )
+
+
+def read_bytes_per_token(catalog: Catalog, plan: Plan) -> int:
+    missed = catalog.experts_per_token * (catalog.expert_count - plan.slots)
+    return _streamed(catalog, plan) + catalog.expert_bytes * missed // max(1, catalog.expert_count**2)
+
+
+def _streamed(catalog: Catalog, plan: Plan) -> int:
+    return max(0, catalog.dense_bytes - plan.pinned) if plan.ring else 0
 
 
 def _fetches(catalog: Catalog, plan: Plan, streamed: int, absent: Absent, share: float) -> tuple[int, int]:

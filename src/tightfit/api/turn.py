@@ -1,14 +1,12 @@
 """From a client's request to all that its answer needs: token ids, a reader, and perhaps a grammar."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence, Set
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from tightfit.api.prompts import Prompts
 from tightfit.base.errors import TightfitError
+from tightfit.engine.prompts import Prompts
 from tightfit.kv.limit import Limit
 from tightfit.text import lark
 from tightfit.text.chat import Message, as_text
@@ -20,12 +18,6 @@ from tightfit.text.tools import Offer, Tool
 from tightfit.text.transcript import Transcript
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-# How a conversation goes on. Some templates keep earlier reasoning after a tool's result, and drop it after a user.
-_NEXT_TURN: list[Message] = [{"role": "assistant", "content": "A"}, {"role": "user", "content": "B"}]
-_NEXT_CALL: list[Message] = [
-    {"role": "assistant", "tool_calls": [{"id": "C", "function": {"name": "D"}}]},
-    {"role": "tool", "tool_call_id": "C", "content": "E"},
-]
 
 
 @dataclass(frozen=True)
@@ -85,20 +77,10 @@ def _chat(prompts: Prompts, messages: list[Message], ask: Ask, context: int, lim
     offer = Offer.parse(tools, ask.tool_choice, ask.parallel_tool_calls, ask.schema)
     tools = tools if offer.tools else []  # a model that is shown tools calls them, whatever it is allowed
     tokenizer, history = prompts.require_tokenizer(), prompts.history(tools)
-    render = partial(prompts.render, context=context, tools=tools, variables=ask.template)
-
-    text = render(messages)
+    text = prompts.render(messages, context, tools, ask.template)
     ids = prompts.ids(text, context, rendered=True, answer=True)
     system = prompts.pinned(messages, context, limit, tools, ask.template)
-
-    others = []
-    with suppress(TightfitError):  # a mark is only a hope, and a template may refuse these conversations
-        others.append(prompts.preamble(messages, context, tools, ask.template))
-        others.append(render([*messages, *_NEXT_TURN]))
-        if messages[-1]["role"] == "tool":
-            others.append(render([*messages, *_NEXT_CALL]))
-    shared = (tokenizer.position(ids, text, len(os.path.commonprefix([text, other]))) for other in others)
-    marks = tuple(sorted({min(count, len(ids) - 1) for count in shared} - {0}))
+    marks = prompts.marks(messages, text, ids, context, tools, ask.template)
 
     expected = _expect(history, offer, messages, text)
     endings = {tokenizer.added[token] for token in expected.dialect.stop_tokens if token in tokenizer.added}

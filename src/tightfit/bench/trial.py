@@ -54,7 +54,7 @@ class Trials:
     def _step(self, id: int, decode: bool = True) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The logits, and the last hidden state."""
         state = np.empty((1, self._stage.network.width), np.float32)
-        logits = self._stage.run(Batch([self._next(1)], [decode], [id], logits_for=[0], final_into=state)).logits
+        logits = self._stage.run(Batch([self._next(1)], [decode], [id], logits_for=[0], finals=[(0, state)])).logits
         assert logits is not None
         return logits[0], state[0]
 

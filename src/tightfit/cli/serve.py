@@ -59,6 +59,7 @@ def serve(
 
     from tightfit import server
     from tightfit.api.blueprint import Blueprint
+    from tightfit.api.report import read_bytes_per_token
     from tightfit.kv.options import KvOptions
     from tightfit.memory.budget import Budget
     from tightfit.ops import PAGE_TOKENS
@@ -76,6 +77,8 @@ def serve(
         shared = "" if blueprint.kv.limit else f", which share {plan.capacity.pages * PAGE_TOKENS:,} tokens of KV cache"
         log.info("%s in %s, with a context of %s tokens.", service.name, format_size(budget.bytes), f"{plan.context:,}")
         log.info("Answers at once: up to %d%s.", plan.capacity.running, shared)
+        if read := read_bytes_per_token(blueprint.catalog, plan):
+            log.info("The weights do not all fit: a step reads about %s from disk.", format_size(read))
         if ui:
             log.info("The console is at %s%s", url, " (any user name, with the key as its password)" * bool(access.key))
         log.info("The OpenAI API is at %s/v1", url)

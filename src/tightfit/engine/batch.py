@@ -15,8 +15,9 @@ class Segment(NamedTuple):
     """Consecutive tokens of one sequence."""
 
     sequence: int | None
-    """The caller's number for it. None for a whole text that will not be continued, and so keeps no state."""
+    """The caller's number for it. None for a passing text, which no later batch continues, and so keeps no state."""
     position: int
+    """Past 0, a passing segment branches off from the last one before it that ends there."""
     tokens: int
     system: int = 0
     """The tokens of the sequence's system prompt, which a cache with a limit keeps."""
@@ -37,8 +38,8 @@ class Batch:
     logits_into: NDArray[np.float32] | None = None
     """Where to put them, if the caller has a place."""
     want_hidden: bool = False
-    final_into: NDArray[np.float32] | None = None
-    """[tokens, width], to be filled with what the model's last norm gives."""
+    finals: Sequence[tuple[int, NDArray[np.float32]]] = ()
+    """Arrays [tokens, width] to fill with what the model's last norm gives, each from a place in the batch on."""
 
 
 class Result(NamedTuple):

@@ -21,8 +21,8 @@ class Request:
     stop_ids: Set[int] = frozenset()
     into: NDArray[np.float32] | None = None
     """If given, it is filled with the prompt's logits [tokens, vocabulary], and nothing is sampled."""
-    headless: bool = False
-    """Whether to fill it with the final hidden states [tokens, width] instead."""
+    states: NDArray[np.float32] | None = None
+    """Likewise, with the final hidden states [tokens, width] of as many of its last tokens."""
     shares: bool = False
     """Whether to start from what other such requests have computed, and to leave the prompt's state for later ones."""
     marks: set[int] = field(default_factory=set)
@@ -42,6 +42,11 @@ class Request:
     def __post_init__(self, prompt: Sequence[int]) -> None:
         self.prompt_tokens, self.tokens = len(prompt), array("i", prompt)
         """The prompt, which grows by each token that is chosen."""
+
+    @property
+    def reusable(self) -> Sequence[int]:
+        """The prompt, but for the tokens at its end whose outputs are needed."""
+        return self.tokens[: self.prompt_tokens - (1 if self.states is None else len(self.states))]
 
     @property
     def left(self) -> int:

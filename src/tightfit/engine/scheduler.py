@@ -92,10 +92,10 @@ class Scheduler:
             self.waiting.remove(request)
 
     def _longest_prefix(self, request: Request) -> tuple[int | None, int]:
-        """The sequence to start from, and its tokens that are of use. The last token is needed for its logits."""
+        """The sequence to start from, and its tokens that are of use."""
         if not request.shares:
             return None, 0
-        prompt, parent, length, longest = request.tokens[: request.prompt_tokens - 1], None, 0, 0
+        prompt, parent, length, longest = request.reusable, None, 0, 0
         running = [_computed(each) for each in self.running if each.shares]
         for prefix in (*self.sequences.kept.values(), *running):
             longest = max(longest, common := prefix.common(prompt, request.system))
@@ -111,7 +111,7 @@ class Scheduler:
         for other in self.running:
             if request.shares and other.shares and other.computed < other.prompt_tokens:
                 whole = Prefix(other.sequence, other.tokens[: other.prompt_tokens], other.system)
-                common = whole.common(request.tokens[: request.prompt_tokens - 1], request.system)
+                common = whole.common(request.reusable, request.system)
                 if common > other.computed and common >= length + _WORTH_WAITING:
                     other.marks.add(common)
                     return True
@@ -162,16 +162,16 @@ def _batch(shares: Shares) -> Batch:
     ids: list[int] = []
     decode: list[bool] = []
     wanted: list[int] = []
-    into = final = None
+    into, finals = None, []
     for request, count in shares:
         start, end = request.computed, request.computed + count
+        if request.states is not None and end > (first := request.prompt_tokens - len(request.states)):
+            finals.append((len(ids) + max(0, first - start), request.states[max(0, start - first) : end - first]))
         ids += request.tokens[start:end]
         decode += (position >= request.prompt_tokens for position in range(start, end))
-        if request.into is not None and request.headless:  # such requests have the batch to themselves
-            final = request.into[start:end]
-        elif request.into is not None:
+        if request.into is not None:  # such a request has the batch to itself
             wanted, into = list(range(count)), request.into[start:end]
-        elif count == request.left:
+        elif request.choose and count == request.left:
             wanted.append(len(ids) - 1)
     segments = [Segment(request.sequence, request.computed, count, request.system) for request, count in shares]
-    return Batch(segments, decode, ids, logits_for=wanted, logits_into=into, final_into=final)
+    return Batch(segments, decode, ids, logits_for=wanted, logits_into=into, finals=finals)

@@ -22,9 +22,13 @@ class Prefix(NamedTuple):
     system: int
 
     def common(self, tokens: Sequence[int], system: int) -> int:
-        count = min(len(self.tokens), len(tokens)) if system == self.system else 0
-        differing = np.flatnonzero(np.not_equal(self.tokens[:count], tokens[:count]))
-        return int(differing[0]) if len(differing) else count
+        return common_length(self.tokens, tokens) if system == self.system else 0
+
+
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    count = min(len(one), len(other))
+    differing = np.flatnonzero(np.not_equal(one[:count], other[:count]))
+    return int(differing[0]) if len(differing) else count
 
 
 class Sequences:

@@ -56,8 +56,8 @@ class Stage:
 
     def finish(self, batch: Batch, flow: Flow) -> Result:
         logits, last = None, self.layers.stop == len(self.network.layers)
-        if last and batch.final_into is not None:
-            self.network.final_norm(flow.hidden, self.store.blocks[-1], batch.final_into)
+        for first, into in batch.finals if last else ():
+            self.network.final_norm(ops.rows(flow.hidden, slice(first, first + len(into))), self.store.blocks[-1], into)
         if last and batch.logits_for:
             logits = batch.logits_into
             if logits is None:

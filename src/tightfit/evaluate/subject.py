@@ -51,7 +51,9 @@ def write_states(
     count, length = chunks.shape
     final = np.empty((chunks.size, stage.network.width), np.float32) if normed else None
     segments, ids = [Segment(None, 0, length)] * count, chunks.ravel().tolist()
-    batch = Batch(segments, [False] * chunks.size, ids, want_hidden=not normed, final_into=final)
+    batch = Batch(
+        segments, [False] * chunks.size, ids, want_hidden=not normed, finals=[] if final is None else [(0, final)]
+    )
     hidden = stage.run(batch, lambda: advance(chunks.size)).hidden
     states = hidden if final is None else final
     assert states is not None

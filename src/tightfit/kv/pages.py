@@ -73,6 +73,7 @@ class _Run(NamedTuple):
     pinned: int
     first: int
     end: int
+    position: int
 
 
 class PagedCache:
@@ -95,9 +96,9 @@ class PagedCache:
         for sequence, position, tokens, system in segments:
             pinned = self._limit.pinned(system) if self._limit else 1
             if sequence is None:
-                passing.append(_Run((None, first), pinned, first, first + tokens))
+                passing.append(_Run((None, first), pinned, first, first + tokens, position))
             elif position == self._lengths.get(sequence, 0):
-                kept.append(_Run(sequence, pinned, first, first + tokens))
+                kept.append(_Run(sequence, pinned, first, first + tokens, position))
                 self._lengths[sequence] = position + tokens
             else:
                 raise ValueError(f"sequence {sequence} does not end at position {position}")
@@ -114,12 +115,12 @@ class PagedCache:
         _attend(pool, paging.kept, attention)
         if spill:
             spill.write(self._offsets[layer], pool.room, pool.extents(pool.written))
-        for runs in _together(pool, paging.passing):
-            try:
-                _attend(pool, runs, attention)
-            finally:
-                for run in runs:
-                    pool.tracks.pop(run.key, None)
+        branching = any(run.position for run in paging.passing)
+        try:
+            (_attend_branches if branching else _attend_passing)(pool, paging.passing, attention)
+        finally:
+            for run in paging.passing:
+                pool.tracks.pop(run.key, None)
         return attention.out
 
     def fork(self, parent: int, child: int) -> None:
@@ -138,9 +139,7 @@ class PagedCache:
         elif length < self._lengths[sequence]:
             self._lengths[sequence] = length
             for pool in self._pools:
-                track = pool.tracks[sequence]
-                del track.pages[pages_for(length) :]
-                track.length, track.borrowed, track.native = length, True, None
+                pool.tracks[sequence].cut(length)
 
     def free(self, sequence: int) -> None:
         self._lengths.pop(sequence, None)
@@ -174,7 +173,7 @@ class Paging(NamedTuple):
         return self.cache.attend(self, layer, qkv, sinks)
 
 
-def _together(pool: Pool, passing: Sequence[_Run]) -> list[list[_Run]]:
+def _attend_passing(pool: Pool, passing: Sequence[_Run], attention: ops.Attention) -> None:
     """Texts that are forgotten at once use the free pages in turns. Only a plain cache has room for several."""
     groups: list[list[_Run]] = []
     free, left = sum(1 for _ in pool.free(False)) if passing and pool.shape.plain else 0, 0
@@ -184,7 +183,21 @@ def _together(pool: Pool, passing: Sequence[_Run]) -> list[list[_Run]]:
             left = free
         groups[-1].append(run)
         left -= pages
-    return groups
+    for runs in groups:
+        _attend(pool, runs, attention)
+        for run in runs:
+            del pool.tracks[run.key]
+
+
+def _attend_branches(pool: Pool, passing: Sequence[_Run], attention: ops.Attention) -> None:
+    """They come depth first, so one track serves them all: each cuts it back to where it branches off."""
+    if not pool.shape.plain:
+        raise ValueError("only in a plain cache may passing texts branch")
+    key = passing[0].key
+    track = pool.tracks[key] = Track()
+    for run in passing:
+        track.cut(run.position)
+        _attend(pool, [run._replace(key=key)], attention)
 
 
 def _attend(pool: Pool, runs: Sequence[_Run], attention: ops.Attention) -> None:

@@ -1,12 +1,19 @@
 """Recurrent state: for each sequence and layer, one block whose size does not depend on the length."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tightfit import ops
 from tightfit.base.arena import Arena, Region
 from tightfit.base.errors import TightfitError
-from tightfit.ops import States
+
+BRANCH_DEPTH = 4
+"""The most passing segments that may continue one another. Each keeps its state of the current layer."""
+
+Spans = Sequence[tuple[int | None, int, int, int]]
 
 
 class RecurrentStates:
@@ -14,11 +21,16 @@ class RecurrentStates:
         self._pool = np.ndarray((sequences, layers, state_bytes // 4), np.float32, arena.bytes.data, region.start)
         self._slots: dict[int, int] = {}
 
-    def places(self, spans: Sequence[tuple[int | None, int, int, int]]) -> States:
+    def places(self, spans: Spans) -> "Places | Branches":
         """Finds the state of each of a batch's segments. Position 0 starts it afresh."""
         kept = self._pool.size > 0
+        if any(sequence is None and at for sequence, at, *_ in spans):
+            if self._slots or any(sequence is not None for sequence, *_ in spans):
+                raise ValueError("passing texts may branch only where no sequence is kept")
+            return Branches(self._pool, spans)
         slots = [self._slot(sequence) if kept and sequence is not None else None for sequence, *_ in spans]
-        return States(self._pool, [(tokens, at, slot) for (_, at, tokens, _), slot in zip(spans, slots, strict=True)])
+        stretches = [(tokens, at, slot) for (_, at, tokens, _), slot in zip(spans, slots, strict=True)]
+        return Places(ops.States(self._pool, stretches))
 
     def fork(self, parent: int, child: int) -> None:
         if parent in self._slots:
@@ -34,3 +46,31 @@ class RecurrentStates:
                 raise TightfitError(f"This budget holds the state of {len(self._pool)} sequences, and all are in use.")
             self._slots[sequence] = min(free)
         return self._slots[sequence]
+
+
+class Places(NamedTuple):
+    """A batch's view of the states."""
+
+    states: ops.States
+
+    def mix(self, layer: int, recurrence: ops.Recurrence) -> ops.Activation:
+        recurrence.add(slice(None), self.states, layer)
+        return recurrence.out
+
+
+class Branches(NamedTuple):
+    """The same for passing texts that branch. The pool has a block for each depth, where it would for each layer."""
+
+    pool: NDArray[np.float32]
+    spans: Spans
+
+    def mix(self, layer: int, recurrence: ops.Recurrence) -> ops.Activation:
+        first, ends = 0, [0]
+        for _, position, tokens, _ in self.spans:
+            depth = ends.index(position)
+            ends[depth + 1 :] = [position + tokens]
+            if depth:
+                self.pool[0, depth] = self.pool[0, depth - 1]
+            recurrence.add(slice(first, first + tokens), ops.States(self.pool, [(tokens, position, 0)]), depth)
+            first += tokens
+        return recurrence.out

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tightfit import ops
 from tightfit.kv.grids import Floats
+from tightfit.kv.limit import pages_for
 
 
 class Entry(NamedTuple):
@@ -34,6 +35,11 @@ class Track:
     """Made again whenever the pages change, like the counts that follow."""
     encoded: int = 0
     escaped: int = 0
+
+    def cut(self, length: int) -> None:
+        """For a plain cache."""
+        del self.pages[pages_for(length) :]
+        self.length, self.borrowed, self.native = length, True, None
 
     def fork(self) -> "Track":
         self.borrowed = True

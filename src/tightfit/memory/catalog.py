@@ -35,6 +35,7 @@ class Catalog:
             }
             for block in needs.blocks
         ]
+        self.head = next(iter(self._linear((needs.head_rows,))), None) if needs.head and needs.head_rows else None
         self.has_head = bool(needs.head and self.linears[-1])
         last = (weight.tables["data"] for weights in self.linears[-1].values() for weight in weights)
         self.tied = self.embedding is not None and self.embedding.tables["data"] in last
@@ -43,6 +44,7 @@ class Catalog:
         }
         self.expert_count = sum(experts.count for experts in self.experts.values())
         self.experts_per_token = sum(experts.needs.top for experts in self.experts.values())
+        self.sparsity = max(1, self.expert_count // max(1, self.experts_per_token))
 
         kinds = [kind for experts in self.experts.values() for kind in experts.kinds()]
         self.expert_bytes = sum(weight.size * count for weights, count in kinds for weight in weights)
@@ -54,7 +56,7 @@ class Catalog:
         self.largest_row = max(map(pieces.row_bytes, every))
         self.largest_whole = max((pieces.room_anywhere([weight]) for weight in every if weight.whole), default=0)
         self.slack = max(map(pieces.slack, every))
-        every += [self.embedding] if self.embedding else []
+        every += [weight for weight in (self.embedding, self.head) if weight]
         self.workshop_bytes = max(map(pieces.workshop_bytes, every))
         self.types = {weight.type for weight in every}
         adapting = max((ops.adapter_bytes(weight.columns) for weight in every if weight.adapters), default=0)
@@ -66,6 +68,7 @@ class Catalog:
         for adapter in self.formats.checkpoint.adapters:
             linears = [parts for block in self.needs.blocks for parts in block.linears.values()]
             linears += (each.matrices(expert) for each in self.experts.values() for expert in range(each.count))
+            linears += [(self.needs.head_rows,)] if self.needs.head_rows else []
             if unused := adapter.pairs.keys() - {matrix.module for parts in linears for matrix in parts}:
                 raise lora.stranger(adapter, min(unused))
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tightfit.kv.states import BRANCH_DEPTH
 from tightfit.ops import Heads
 
 
@@ -85,6 +86,10 @@ class Kept(NamedTuple):
     layers: int
     bytes: int
 
+    def blocks(self, passing: bool) -> int:
+        """For a sequence. Passing texts need those of one layer only, but one for each depth that they branch to."""
+        return BRANCH_DEPTH if passing and self.layers else self.layers
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -94,6 +99,8 @@ class Needs:
     embedding: Matrix | None
     layers: tuple[BlockNeeds, ...]
     head: BlockNeeds | None
+    head_rows: Matrix | None = None
+    """The head's matrix, if single rows of it may be asked for. It need not be among `head`'s linears."""
 
     @property
     def blocks(self) -> tuple[BlockNeeds, ...]:

@@ -20,6 +20,7 @@ from tightfit.kv.limit import pages_for
 from tightfit.kv.options import KvOptions
 from tightfit.kv.pages import Capacity, Room
 from tightfit.kv.shape import CacheShape
+from tightfit.memory import head
 from tightfit.memory.catalog import Catalog
 from tightfit.memory.pieces import cut, room_anywhere, room_of
 from tightfit.text.corpus import ENCODING_BYTES
@@ -37,7 +38,6 @@ _MOST_PIECES = 4096
 _STAGED_ROWS = 16
 _STATE_SHARE = 1 / 16  # of the room above the minimum, for the state of further sequences
 _SECOND_SHARE = 1 / 4  # for the second alone, which lets a conversation go on from its last prompt
-_KV_SHARE, _SERVED_KV_SHARE = 1 / 4, 1 / 2  # of the room, while the weights do not fit in the rest
 _SERVED_TOKENS = 1024  # for each running request, at most, at the weights' expense
 _UNSPILLED_SHARE = 1 / 2  # for layers of a KV cache that does not fit
 
@@ -58,6 +58,8 @@ class Demand(NamedTuple):
     """Whether the KV cache is worth more than one context. Without room there, requests cannot share their reads."""
     token_bytes: int = 0
     """For each token of the context."""
+    held_token_bytes: int = 0
+    """For each token that the cache can hold."""
 
 
 ALONE = Demand()
@@ -150,7 +152,6 @@ class Planner:
         self._all_dense = sum(room_of([weight]) for weight in catalog.dense())
         self._slot_cost = catalog.slot_bytes + _PER_SLOT
         self._all_weights = self._all_dense + catalog.expert_count * self._slot_cost
-        self._kv_share = _SERVED_KV_SHARE if demand.serving else _KV_SHARE
         least = _RING_PIECES * (round_up(self._least_piece, ALIGNMENT) + catalog.slack)
         self._least_ring = max(least, 2 * catalog.largest_whole)
 
@@ -174,7 +175,7 @@ class Planner:
             return sizes[fitting - 1] if fitting else least
 
         kv = self._fixed(least).kv.bytes
-        share = min((room + kv) * self._kv_share - kv, budget - self.minimum(least, spilling=False))
+        share = min(self._kv_share(room + kv, least) - kv, budget - self.minimum(least, spilling=False))
         return min(limit, max(longest(_USUAL_CONTEXT, share), longest(_AMPLE_CONTEXT, spare / 2)))
 
     def plan(self, budget: int, context: int) -> Plan:
@@ -193,7 +194,7 @@ class Planner:
                 plan = replace(fixed, pinned=self._all_dense, spare_slots=slots - working, working_slots=working)
                 return self._with_chunk(plan, lendable=plan.spare_slots * catalog.slot_bytes)
             table = room_of([catalog.embedding]) if catalog.embedding and not catalog.tied else 0
-            table = table if table <= free and not self._remote else 0
+            table = table if table <= free and not (self._remote or self._passing) else 0
             ample = max(fixed.scratch, self._scratch(min(context, _RESIDENT_CHUNK)))
             scratch = min(fixed.scratch + _whole_blocks(free - table), ample)
             plan = replace(
@@ -239,23 +240,28 @@ class Planner:
                 return larger
         return fixed
 
+    def _kv_share(self, room: int, context: int) -> float:
+        """Of the room for the KV cache and the weights, what the cache may take unasked."""
+        if not self._demand.serving:
+            return room / 4
+        # What the weights leave or else, so that their reads at most double, as much as they lack.
+        spare = room - self._all_weights - self._scratch(min(context, _RESIDENT_CHUNK))
+        return max(room / 8, spare if spare > 0 else min(-spare, room / 2))
+
     def _for_many(self, fixed: Plan, budget: int, room: int) -> Plan:
-        """A server's cache takes what the weights leave or, if they do not fit anyway, a share."""
+        """A server's cache, beyond one context."""
         context, demand, cache = fixed.context, self._demand, self._cache
-        extra: float = budget - fixed.peak - self._all_weights
-        most = demand.running * pages_for(context)
-        if extra < 0:
-            extra = max(room * _SECOND_SHARE, (room + fixed.kept) * _SERVED_KV_SHARE - fixed.kept)
-            most = min(most, demand.running * pages_for(_SERVED_TOKENS))
-        else:
-            extra -= min(extra / 2, self._scratch(min(context, _RESIDENT_CHUNK)))
+        extra = min(room, self._kv_share(budget - fixed.peak + fixed.kept, context) - fixed.kept)
+        resident = budget - fixed.peak >= self._all_weights
+        most = demand.running * pages_for(context if resident else min(context, _SERVED_TOKENS))
 
         def cost(sequences: int, pages: int = 0) -> int:
             return self._fixed(context, sequences, pages=pages).peak - fixed.peak
 
         # State and pages go halves. A limit has no pages but its sequences' own.
         counts = range(fixed.sequences + 1, demand.sequences + 1)
-        sequences = fixed.sequences + bisect_right(counts, extra if cache.limit else extra / 2, key=cost)
+        states = max(extra if cache.limit else extra / 2, room * _STATE_SHARE)
+        sequences = fixed.sequences + bisect_right(counts, states, key=cost)
         if sequences == 1 and cost(2) <= room * _SECOND_SHARE:
             sequences = 2
         pages = 0 if cache.limit else bisect_right(range(1, most + 1), extra, key=lambda n: cost(sequences, n))
@@ -271,6 +277,7 @@ class Planner:
         tokens += context * self._demand.token_bytes
         pages = max(pages, cache.pages(context, 1 if rewinds else sequences))
         sequences = self._demand.sequences if rewinds else sequences
+        tokens += (sequences * context if cache.limit else pages * ops.PAGE_TOKENS) * self._demand.held_token_bytes
         return Plan(
             context=context,
             chunk_tokens=chunk,
@@ -280,7 +287,7 @@ class Planner:
             vectors=self._vectors,
             workshop=round_up(self._catalog.workshop_bytes, ALIGNMENT),
             kv=Room(cache, pages, sequences, resident, self._passing),
-            state=round_up(states.layers * states.bytes, ALIGNMENT),
+            state=round_up(states.blocks(self._passing) * states.bytes, ALIGNMENT),
             pinned=0,
             slot_bytes=self._catalog.slot_bytes,
             remote=self._remote,
@@ -299,9 +306,10 @@ class Planner:
 
     @cached_property
     def _staging(self) -> int:
-        """Room to read vectors and embedding rows into, on their way to being widened."""
-        table = self._catalog.embedding
-        rows = self._catalog.all_vectors() + ([table.cut(0, 1)] if table else [])
+        """Room to read vectors and single rows into, on their way to being widened."""
+        catalog = self._catalog
+        tables = [catalog.embedding, *(head.parts(catalog.head) if catalog.head and not catalog.head.whole else ())]
+        rows = catalog.all_vectors() + [table.cut(0, 1) for table in tables if table]
         return _STAGED_ROWS * max(room_anywhere([row]) for row in rows)
 
     @cached_property

@@ -1,8 +1,11 @@
 """Carries out a plan: divides the arena, and hands each block its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tightfit import ops
 from tightfit.base.arena import Arena, Region
@@ -14,6 +17,7 @@ from tightfit.memory.catalog import Catalog
 from tightfit.memory.dense import DenseStream
 from tightfit.memory.embedding import EmbeddingTable
 from tightfit.memory.experts import ExpertCache, ExpertStream
+from tightfit.memory.head import read_rows
 from tightfit.memory.loader import Loader
 from tightfit.memory.pieces import cut
 from tightfit.memory.plan import Plan
@@ -57,6 +61,11 @@ class Store:
         yield
         self._interrupted = False
 
+    def head_rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
+        """[ids, width], between batches."""
+        assert self._head
+        return read_rows(self._head, ids, self._loader, self._staging)
+
     def claim(self) -> None:
         """Takes from the system now what would otherwise be taken bit by bit: the scratch, and the sequences' state."""
         for region in (self._scratch, self._kept):
@@ -88,12 +97,14 @@ class Store:
         self._dense = DenseStream(loader, cycle, pinned, take(plan.ring))
 
         staging = take(plan.staging)
+        self._head, self._loader, self._staging = catalog.head, loader, staging
         vectors = _read_vectors(catalog, loader, staging, take(plan.vectors))
         pages, states = take(plan.kv.bytes), take(plan.sequences * plan.state)
         self._kept = Region(pages.start, states.end)
         self.kv = PagedCache(self._arena.bytes[slice(*pages)], plan.kv)
         self._closing.callback(self.kv.close)
-        self.states = RecurrentStates(self._arena, states, *needs.states, plan.sequences)
+        blocks = needs.states.blocks(plan.kv.passing)
+        self.states = RecurrentStates(self._arena, states, blocks, needs.states.bytes, plan.sequences)
         self.blocks = [
             StoredWeights(catalog, index, linears[index], vectors[index], self._dense, self.experts)
             for index in range(len(needs.blocks))

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from tightfit import ops
 from tightfit.checkpoint.config import Config
 from tightfit.kv.pages import Paging
+from tightfit.kv.states import Branches, Places
 from tightfit.memory.needs import BlockNeeds, Vector
 from tightfit.memory.weights import LayerWeights
 
@@ -17,7 +18,7 @@ class Flow:
 
     hidden: ops.Activation
     paging: Paging
-    states: ops.States
+    states: Places | Branches
 
 
 class Mixer(Protocol):

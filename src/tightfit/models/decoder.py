@@ -73,7 +73,7 @@ class Network:
         self.layers = [layer(index) for index in range(config.count("num_hidden_layers", most=_MOST_LAYERS))]
         self.routed = any(layer.needs.experts for layer in self.layers)
         self.final_norm = hidden_norm(config, "norm", plus_one)
-        self._embedding_scale, self._logit_scale = embedding_scale, logit_scale
+        self._embedding_scale, self.logit_scale = embedding_scale, logit_scale
         self._tied = config.flag("tie_word_embeddings")
 
     def embed(self, ids: Sequence[int], hidden: ops.Activation, table: EmbeddingTable) -> None:
@@ -82,9 +82,11 @@ class Network:
 
     def head(self, hidden: ops.Activation, weights: LayerWeights, logits: Any) -> None:
         """Fills `logits` [tokens, vocabulary], which is the caller's."""
-        ops.scale(weights.linear("head", self.final_norm(hidden, weights), logits), self._logit_scale)
+        ops.scale(weights.linear("head", self.final_norm(hidden, weights), logits), self.logit_scale)
 
-    def needs(self, layers: range) -> Needs:
+    def needs(self, layers: range, logits: bool = True) -> Needs:
+        """Without `logits`, the head is read only by the row."""
+
         def scratch(tokens: int) -> int:  # the tokens whose logits are wanted, and their norm
             return ops.activation_bytes(tokens, self.width) + ops.product_bytes(tokens, self.width, self.width)
 
@@ -92,10 +94,10 @@ class Network:
         embedding, head = Matrix(_EMBEDDING, *shape), Matrix(_HEAD, *shape, optional=True)
         if self._tied:  # either may be the one that is stored
             embedding, head = embedding._replace(otherwise=(head,)), head._replace(otherwise=(embedding,))
-        head_needs = self.final_norm.needs | BlockNeeds(linears={"head": (head,)}, scratch=(scratch,))
+        head_needs = self.final_norm.needs | BlockNeeds(linears={"head": (head,)} if logits else {}, scratch=(scratch,))
         return Needs(
             self.width,
             embedding if layers.start == 0 else None,
             tuple(self.layers[index].needs for index in layers),
-            head_needs if layers.stop == len(self.layers) else None,
+            *((head_needs, head) if layers.stop == len(self.layers) else (None, None)),
         )

@@ -42,5 +42,5 @@ class GatedDeltaNet:
 
     def __call__(self, x: ops.Activation, flow: Flow, weights: LayerWeights) -> ops.Activation:
         vectors = [weights.vector(name) for name in self.vectors]
-        mixed = ops.delta_net(weights.linear("in", x), self.heads, vectors, flow.states, weights.place_of_state)
-        return weights.linear("out", mixed)
+        recurrence = ops.Recurrence(weights.linear("in", x), self.heads, vectors)
+        return weights.linear("out", flow.states.mix(weights.place_of_state, recurrence))

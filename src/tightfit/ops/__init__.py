@@ -22,7 +22,7 @@ from tightfit.ops._native import (
 )
 from tightfit.ops.cpu import Activation, Backend, Cpu, activation_bytes, instruction_set
 from tightfit.ops.experts import Mixture, Routing
-from tightfit.ops.mixers import Attention, Latent, delta_net
+from tightfit.ops.mixers import Attention, Latent, Recurrence
 from tightfit.ops.products import Parts, linear, product_bytes
 from tightfit.ops.rowwise import (
     add,
@@ -34,6 +34,7 @@ from tightfit.ops.rowwise import (
     gate,
     norm_in_place,
     rms_norm,
+    rows,
     scale,
     select,
     shift,
@@ -42,8 +43,8 @@ from tightfit.ops.rowwise import (
 
 __all__ = [
     "MAX_HEAD_DIM", "MAX_TAPS", "PAGE_TOKENS", "Activation", "Attention", "Backend", "Coding", "Cpu", "DeltaHeads",
-    "Gate", "GateKind", "Heads", "Latent", "Mixture", "Pages", "Parts", "Router", "Routing", "Slice", "States",
-    "activation_bytes", "adapter_bytes", "add", "add_gated", "attention_bytes", "clip", "columns", "delta_net",
-    "expand", "export", "gate", "instruction_set", "linear", "norm_in_place", "product_bytes", "rms_norm", "scale",
+    "Gate", "GateKind", "Heads", "Latent", "Mixture", "Pages", "Parts", "Recurrence", "Router", "Routing", "Slice",
+    "States", "activation_bytes", "adapter_bytes", "add", "add_gated", "attention_bytes", "clip", "columns", "expand",
+    "export", "gate", "instruction_set", "linear", "norm_in_place", "product_bytes", "rms_norm", "rows", "scale",
     "select", "shift", "start",
 ]  # fmt: skip

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tightfit.ops import _native
 from tightfit.ops.cpu import Activation
 from tightfit.ops.products import multiply_by_head
-from tightfit.ops.rowwise import columns
+from tightfit.ops.rowwise import columns, rows
 
 
 class Attention:
@@ -26,17 +26,21 @@ class Attention:
         return self._qkv.backend.machine.encode_evenly(pages, page, keys, records.view(np.uint8))
 
 
-def delta_net(
-    x: Activation, heads: _native.DeltaHeads, vectors: Sequence[Activation], states: _native.States, layer: int
-) -> Activation:
-    """From the projections [q | k | v | z | b | a], which it overwrites, to the gated and normed heads.
+class Recurrence:
+    """Gated DeltaNet: fills `out` with the gated and normed heads, some rows at a time."""
 
-    `vectors` are the convolution, the log of the decay, the bias of the step, and the norm.
-    """
-    out = x.backend.new(x.tokens, heads.outputs, x.phases)
-    convolution, log_decay, step_bias, norm = (vector.rows for vector in vectors)
-    x.backend.machine.delta_net(heads, x.rows, convolution, log_decay, step_bias, norm, states, layer, out.rows)
-    return out
+    def __init__(self, x: Activation, heads: _native.DeltaHeads, vectors: Sequence[Activation]) -> None:
+        """`x` has the projections [q | k | v | z | b | a], and is overwritten.
+
+        `vectors` are the convolution, the log of the decay, the bias of the step, and the norm.
+        """
+        self._x, self._heads, self._vectors = x, heads, vectors
+        self.out = x.backend.new(x.tokens, heads.outputs, x.phases)
+
+    def add(self, tokens: slice, states: _native.States, layer: int) -> None:
+        x, out = rows(self._x, tokens).rows, rows(self.out, tokens).rows
+        convolution, log_decay, step_bias, norm = (vector.rows for vector in self._vectors)
+        self.out.backend.machine.delta_net(self._heads, x, convolution, log_decay, step_bias, norm, states, layer, out)
 
 
 class Latent:

@@ -35,6 +35,11 @@ def columns(x: Activation, first: int, count: int) -> Activation:
     return view
 
 
+def rows(x: Activation, tokens: slice) -> Activation:
+    """A view of consecutive tokens, for operations that need no phases."""
+    return x if tokens == slice(None) else Activation(x.backend, x.array[tokens], x.end)
+
+
 def export(x: Activation) -> NDArray[np.float32]:
     return x.array.copy()
 

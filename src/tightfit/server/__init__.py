@@ -19,11 +19,12 @@ def serve(
     name: str, model: Blueprint, access: Access, limits: Limits, on_ready: Callable[[Service, str], None]
 ) -> None:
     """Until SIGTERM or Ctrl-C. `on_ready` is given the address."""
-    model.require_head()
+    if not model.joint:
+        model.require_head()
     model.prompts.require_tokenizer()
     if limits.ui and not find_spec("gradio"):
         raise TightfitError("--ui needs gradio: pip install 'tightfit[ui]'")
-    blueprint = limits.applied_to(model)
+    blueprint, _ = limits.applied_to(model)
     blueprint.plan(blueprint.context())
     with access.bind() as socket:
         before = process.resident_bytes()
@@ -31,7 +32,7 @@ def serve(
             import_module(f"tightfit.{module}")
         from tightfit.server import app, running
 
-        blueprint = limits.applied_to(model, imported=process.resident_bytes() - before)
-        with closing(Service(name, blueprint, blueprint.plan(blueprint.context()), limits.places)) as service:
+        blueprint, guides = limits.applied_to(model, imported=process.resident_bytes() - before)
+        with closing(Service(name, blueprint, blueprint.plan(blueprint.context()), limits.places, guides)) as service:
             url = access.url(socket)
             running.run(app.build(service, access, limits), socket, service, lambda: on_ready(service, url))

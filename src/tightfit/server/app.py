@@ -18,8 +18,8 @@ from tightfit.base.errors import TightfitError
 from tightfit.server import openapi
 from tightfit.server.access import Access
 from tightfit.server.answers import Answer, ChatAnswer, TextAnswer
-from tightfit.server.bodies import ChatRequest, CompletionRequest
-from tightfit.server.delivery import Delivery
+from tightfit.server.bodies import ChatRequest, CompletionRequest, DecisionRequest
+from tightfit.server.delivery import Decided, Streamed, Whole
 from tightfit.server.errors import Refusal
 from tightfit.server.guard import guarded
 from tightfit.server.intake import Intake
@@ -39,6 +39,7 @@ def build(service: Service, access: Access, limits: Limits) -> ASGIApp:
 def _api(service: Service, keyed: bool) -> FastAPI:
     app = FastAPI(title="tightfit", version=version("tightfit"), docs_url=None, redoc_url=None, redirect_slashes=False)
     intake, metrics, tokenizer = Intake(service), Metrics(service), service.blueprint.prompts.require_tokenizer()
+    started = time.strftime("%Y-%m-%d")
     card = {
         "id": service.name,
         "object": "model",
@@ -48,7 +49,7 @@ def _api(service: Service, keyed: bool) -> FastAPI:
     }
 
     async def generate(body: ChatRequest | CompletionRequest, shape: Callable[..., Answer]) -> Response:
-        job: Job = await service.start(
+        job = await service.start(
             body.asks(),
             body.sampler(),
             body.longest,
@@ -58,7 +59,7 @@ def _api(service: Service, keyed: bool) -> FastAPI:
         )
         answer = shape(job, service.name, tokenizer.token_bytes, body.alternatives is not None)
         usage = bool(body.stream_options and body.stream_options.include_usage)
-        return Delivery(answer, bool(body.stream), usage, metrics.ended)
+        return Streamed(answer, usage, metrics.ended) if body.stream else Whole(answer, metrics.ended)
 
     @app.post("/v1/chat/completions", openapi_extra=openapi.takes(ChatRequest))
     async def chat_completions(request: Request) -> Response:
@@ -75,9 +76,16 @@ def _api(service: Service, keyed: bool) -> FastAPI:
         async with intake.body(request, CompletionRequest) as body:
             return await generate(body, shape)
 
+    @app.post("/v1/systemone", openapi_extra=openapi.takes(DecisionRequest))
+    async def system_one(request: Request) -> Response:
+        async with intake.body(request, DecisionRequest) as body:
+            return Decided(await service.decide(body.state, body.asked()), service.name, metrics.ended)
+
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+        """OpenAI's clients read `data`, and SystemOne's `models`."""
+        listed = {"name": service.name, "description": "Served by tightfit.", "release_date": started}
+        return {"object": "list", "data": [card], "models": [listed]}
 
     @app.get("/v1/models/{model:path}")
     async def model(model: str) -> dict[str, Any]:
@@ -105,5 +113,5 @@ def _api(service: Service, keyed: bool) -> FastAPI:
 
     for kind in (HTTPException, ClientDisconnect, TightfitError, Exception):
         app.add_exception_handler(kind, refuse)
-    openapi.complete(app, [ChatRequest, CompletionRequest], keyed)
+    openapi.complete(app, [ChatRequest, CompletionRequest, DecisionRequest], keyed)
     return app

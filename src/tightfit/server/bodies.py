@@ -1,6 +1,6 @@
-"""The requests of OpenAI's API. A field that is not known is ignored, unless it would change the answer."""
+"""The requests of OpenAI's API, and SystemOne's. An unknown field is ignored, unless it would change the answer."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -34,7 +34,15 @@ class Strict(BaseModel):
 
 
 class Body(Strict):
+    ANY_MODEL: ClassVar[str | None] = None
+    """The name that a client sends when its user has given none."""
+
     model: str | None = None
+
+    def _refuse(self, remedy: str, **asked: object) -> None:
+        for name, value in asked.items():
+            if value:
+                raise Refusal(400, f"{name} is not supported{remedy}.", param=name, code="unsupported_parameter")
 
 
 class StreamOptions(Strict):
@@ -69,11 +77,6 @@ class Generation(Body):
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         schema = self.response_format.enforced() if self.response_format else None
         return Ask(stops=[stop for stop in stops if stop], schema=schema, **fields)
-
-    def _refuse(self, remedy: str, **asked: object) -> None:
-        for name, value in asked.items():
-            if value:
-                raise Refusal(400, f"{name} is not supported{remedy}.", param=name, code="unsupported_parameter")
 
 
 class JsonSchema(Strict):
@@ -192,3 +195,18 @@ class CompletionRequest(Generation):
         self._refuse(" together with logprobs", echo=self.echo and self.logprobs is not None)
         many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return [self._ask(prompt=prompt) for prompt in (self.prompt if many else [self.prompt])]
+
+
+class DecisionRequest(Body):
+    ANY_MODEL = "jev-latest"
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"state": "Help!", "questions": {"urgent": {"type": "noul"}}}]}
+    )
+
+    state: Any
+    questions: dict[str, Any]
+    assets: Any = None
+
+    def asked(self) -> dict[str, Any]:
+        self._refuse(": tightfit reads only text", assets=self.assets)
+        return self.questions

@@ -1,16 +1,18 @@
-"""Sends an answer, whole or as server-sent events, and ends its job the moment that the client leaves."""
+"""Sends an answer, whole or as server-sent events, and ends its task the moment that the client leaves."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, aclosing, closing, suppress
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tightfit.api.job import Job
-from tightfit.server.answers import Answer, Gathered
+from tightfit.api.task import DecisionTask, Task
+from tightfit.server.answers import Answer, Gathered, Json
 from tightfit.server.errors import Refusal
 
 _STALLED_SECONDS = 60  # that a client may leave its answer unread
@@ -20,15 +22,13 @@ _WRITE_CHARACTERS = 1 << 15
 _dumps = partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
 
 
-class Delivery(Response):
-    def __init__(self, answer: Answer, stream: bool, usage: bool, on_end: Callable[[Job], None]) -> None:
-        """With `usage`, a stream's last chunk holds the counts."""
+class Delivery(Response, ABC):
+    def __init__(self, task: Task, on_end: Callable[[Task], None]) -> None:
         super().__init__()
-        self._answer, self._job, self._streamed, self._usage, self._on_end = answer, answer.job, stream, usage, on_end
+        self._task, self._on_end = task, on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending = asyncio.create_task(self._stream(send) if self._streamed else self._whole(send))
-        leaving = asyncio.create_task(_disconnection(receive))
+        sending, leaving = asyncio.create_task(self._send(send)), asyncio.create_task(_disconnection(receive))
         try:
             await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
             if sending.done():
@@ -37,51 +37,77 @@ class Delivery(Response):
         finally:
             sending.cancel()
             leaving.cancel()
-            self._job.close()
-            self._on_end(self._job)
+            self._task.close()
+            self._on_end(self._task)
 
-    async def _whole(self, send: Send) -> None:
+    @abstractmethod
+    async def _send(self, send: Send) -> None: ...
+
+
+class Decided(Delivery):
+    def __init__(self, task: DecisionTask, model: str, on_end: Callable[[Task], None]) -> None:
+        super().__init__(task, on_end)
+        self._result, self._model = task.result, model
+
+    async def _send(self, send: Send) -> None:
+        async def body() -> Json:
+            return (await self._result()).response(self._model)
+
+        await _send_json(send, body(), (b"x-typesafe-request-id", secrets.token_hex(12).encode()))
+
+
+class Whole(Delivery):
+    def __init__(self, answer: Answer, on_end: Callable[[Task], None]) -> None:
+        super().__init__(answer.job, on_end)
+        self._answer = answer
+
+    async def _send(self, send: Send) -> None:
+        async def body() -> Json:
+            async for events in self._answer.job:
+                for event in events:
+                    answers[event.choice].add(event)
+            return self._answer.whole(answers)
+
         with ExitStack() as files:
-            answers = [files.enter_context(closing(Gathered())) for _ in self._job.choices]
-            try:
-                async for events in self._job:
-                    for event in events:
-                        answers[event.choice].add(event)
-                status, body = 200, self._answer.whole(answers)
-            except Exception as error:
-                status, body = 500, Refusal.failure(error).body()
-            await _start(send, status, b"application/json")
-            text = ""
-            for piece in _pieces(body):
-                if len(text := text + piece) > _WRITE_CHARACTERS:
-                    await _write(send, text)
-                    await asyncio.sleep(0)
-                    text = ""
-            await _write(send, text, more=False)
+            answers = [files.enter_context(closing(Gathered())) for _ in self._answer.job.choices]
+            await _send_json(send, body())
 
-    async def _stream(self, send: Send) -> None:
+
+class Streamed(Delivery):
+    def __init__(self, answer: Answer, usage: bool, on_end: Callable[[Task], None]) -> None:
+        """With `usage`, the last chunk holds the counts."""
+        super().__init__(answer.job, on_end)
+        self._answer, self._usage = answer, usage
+
+    async def _send(self, send: Send) -> None:
+        answer = self._answer
         await _start(send, 200, b"text/event-stream; charset=utf-8")
-        async with aclosing(self._events()) as events:  # type: ignore[type-var]
-            async for text in events:
-                await _write(send, text)
-        await _write(send, "data: [DONE]\n\n", more=False)
-
-    async def _events(self) -> AsyncIterator[str]:
-        yield "".join(map(_event, self._answer.opening()))
-        while True:
+        await _write(send, "".join(map(_event, answer.opening())))
+        while not answer.job.finished:
             try:
                 async with asyncio.timeout(_QUIET_SECONDS):
-                    events = await anext(self._job)
-            except StopAsyncIteration:
-                yield _event(self._answer.closing()) if self._usage else ""
-                return
+                    text = "".join(map(_event, answer.chunks(await anext(answer.job))))
             except Exception as error:
-                if not self._job.error:
-                    yield ":\n\n"
-                    continue
-                yield _event(Refusal.failure(error).body())
-                return
-            yield "".join(map(_event, self._answer.chunks(events)))
+                if error is answer.job.error or not isinstance(error, TimeoutError):
+                    return await _write(send, _event(Refusal.failure(error).body()), more=False)
+                text = ":\n\n"
+            await _write(send, text)
+        await _write(send, _event(answer.closing()) * self._usage + "data: [DONE]\n\n", more=False)
+
+
+async def _send_json(send: Send, making: Awaitable[Json], *headers: tuple[bytes, bytes]) -> None:
+    try:
+        status, body = 200, await making
+    except Exception as error:
+        status, body = 500, Refusal.failure(error).body()
+    await _start(send, status, b"application/json", *headers)
+    text = ""
+    for piece in _pieces(body):
+        if len(text := text + piece) > _WRITE_CHARACTERS:
+            await _write(send, text)
+            await asyncio.sleep(0)
+            text = ""
+    await _write(send, text, more=False)
 
 
 def _event(chunk: object) -> str:
@@ -107,8 +133,8 @@ def _pieces(value: object) -> Iterator[str]:
         yield brackets[1]
 
 
-async def _start(send: Send, status: int, kind: bytes) -> None:
-    headers = [(b"content-type", kind), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
+async def _start(send: Send, status: int, kind: bytes, *more: tuple[bytes, bytes]) -> None:
+    headers = [(b"content-type", kind), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no"), *more]
     await send({"type": "http.response.start", "status": status, "headers": headers})
 
 

@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse
 
 from tightfit.api.service import Busy, Closing
 from tightfit.base.errors import TightfitError
+from tightfit.engine.prompts import TooLong
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _RETRY = {"Retry-After": "1"}
@@ -48,6 +49,8 @@ class Refusal(HTTPException):
                 return cls(429, str(error), code="rate_limit_exceeded", headers=_RETRY)
             case Closing():
                 return cls(503, str(error), headers=_RETRY)
+            case TooLong():
+                return cls(400, str(error), code="context_length_exceeded")
             case TightfitError():
                 return cls(400, str(error))
         return cls.failure(error)

@@ -33,7 +33,7 @@ class _Guard:
             nonlocal received
             message = await receive()
             received += len(message.get("body", b""))
-            self._check_size(received)
+            check_size(received, self._limit)
             return message
 
         if scope["type"] != "lifespan" and scope["path"] != "/health":
@@ -41,7 +41,7 @@ class _Guard:
                 headers = Headers(scope=scope)
                 self._check_site(headers)
                 self._check_key(headers, in_browser=not scope["path"].startswith("/v1/"))
-                self._check_size(int(headers.get("content-length", "0").partition(",")[0]))
+                check_size(int(headers.get("content-length", "0").partition(",")[0]), self._limit)
             except Refusal as refusal:
                 return await refusal.response()(scope, receive, send)
         await self._app(scope, counted, send)
@@ -71,10 +71,8 @@ class _Guard:
                 headers={"WWW-Authenticate": 'Basic realm="tightfit"' if in_browser else "Bearer"},
             )
 
-    def _check_size(self, size: int) -> None:
-        if size > self._limit:
-            raise Refusal(
-                413,
-                f"The request's body is larger than the limit of {self._limit:,} bytes, which grows with --context.",
-                code="request_too_large",
-            )
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        message = f"The request's body is larger than the limit of {limit:,} bytes, which grows with --context."
+        raise Refusal(413, message, code="request_too_large")

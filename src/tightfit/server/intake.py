@@ -2,28 +2,36 @@
 
 import asyncio
 import codecs
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from pydantic import ValidationError
+from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from tightfit.api.service import Busy, Service
 from tightfit.server.bodies import Body
 from tightfit.server.errors import Refusal
+from tightfit.server.guard import check_size
 from tightfit.server.limits import BODIES, body_limit
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 B = TypeVar("B", bound=Body)
 
-_READING_SECONDS = 60
+_READING_SECONDS, _WINDOW_BITS = 60, 23
 _ALTERNATIVES = {"str", "int", "constrained-str", "ChosenTool"}  # what pydantic calls the members of a union
 
 
 class Intake:
     def __init__(self, service: Service) -> None:
-        self._service, self._room = service, BODIES * body_limit(service.plan.context)
-        self._turn = asyncio.Lock()
+        self._service, self._limit = service, body_limit(service.plan.context)
+        self._room, self._turn = BODIES * self._limit, asyncio.Lock()
 
     @asynccontextmanager
     async def body(self, request: Request, kind: type[B]) -> AsyncIterator[B]:
@@ -34,17 +42,34 @@ class Intake:
             await self._read(request, data)
             async with self._turn:
                 self._service.check_room()
-                body = _parsed(data.removeprefix(codecs.BOM_UTF8), kind)
-                self.check_model(body.model)
+                body = _parsed(self._decoded(data, request.headers).removeprefix(codecs.BOM_UTF8), kind)
+                if body.model not in (None, kind.ANY_MODEL):
+                    self.check_model(body.model)
                 yield body
         finally:
             self._room += len(data)
 
     def check_model(self, name: str | None) -> None:
         served = self._service.name
-        if name is not None and name not in (served, served.rstrip("/").rpartition("/")[2]):
+        if name not in (served, served.rstrip("/").rpartition("/")[2]):
             message = f"There is no model {name!r:.80} here. This server has {served!r}."
             raise Refusal(404, message, code="model_not_found", param="model")
+
+    def _decoded(self, data: bytearray, headers: Headers) -> bytes | bytearray:
+        """SystemOne's client compresses what it sends, where Python has zstd."""
+        if headers.get("content-type", "").startswith("multipart/"):
+            raise Refusal(415, "The body must be JSON. tightfit reads only text, and takes no attachments.")
+        if (encoding := headers.get("content-encoding", "identity").strip().lower()) == "identity":
+            return data
+        if encoding != "zstd":
+            raise Refusal(415, f"The body's Content-Encoding may be zstd, but not {encoding!r:.40}.")
+        try:
+            decoder = zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: _WINDOW_BITS})
+            decoded: bytes = decoder.decompress(data, self._limit + 1)
+        except zstd.ZstdError as error:
+            raise Refusal(400, f"The body is not valid zstd: {error}.") from None
+        check_size(len(decoded), self._limit)
+        return decoded
 
     async def _read(self, request: Request, into: bytearray) -> None:
         try:
@@ -58,7 +83,7 @@ class Intake:
             raise Refusal(408, f"The request's body did not arrive within {_READING_SECONDS} seconds.") from None
 
 
-def _parsed(data: bytearray, kind: type[B]) -> B:
+def _parsed(data: bytes | bytearray, kind: type[B]) -> B:
     try:
         return kind.model_validate_json(data)
     except ValidationError as error:

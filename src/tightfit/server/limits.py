@@ -5,19 +5,21 @@ from dataclasses import dataclass
 from tightfit.api.blueprint import Blueprint
 from tightfit.base.errors import whole_number
 from tightfit.base.sizes import KIB, MB
+from tightfit.decide.labels import CONTEXTS
 from tightfit.memory.budget import declared_or_measured
 from tightfit.memory.plan import Demand
-from tightfit.text.grammar import grammar_bytes
+from tightfit.text.grammar import GUIDE_BYTES, GUIDED_TOKEN_BYTES, grammar_bytes
 
 BODIES = 16
 """All the bodies that are on their way in may add up to so many of the largest."""
 
 _MOST_PARALLEL, _MOST_QUEUED, _KEPT_PROMPTS = 64, 4096, 64
+_LEAST_GUIDES, _GUIDES_SHARE = 2, 1 / 50  # of the room above the minimum
 _BODY, _BODY_PER_TOKEN = 256 * KIB, 24  # escaped in JSON, a letter of most alphabets takes 6 bytes
 
 # Resident bytes, each a little above what was measured.
-_LIBRARIES, _CONSOLE_LIBRARIES = 28 * MB, 130 * MB
-_CONNECTIONS, _CONSOLE_USE = 16 * MB, 40 * MB
+_LIBRARIES, _CONSOLE_LIBRARIES = 28 * MB, 82 * MB
+_CONNECTIONS, _CONSOLE_USE = 16 * MB, 32 * MB
 _PER_PLACE = 96 * KIB  # its events, and the log-probabilities that have not yet gone to a file
 _PER_PARSED_BYTE = 48
 _PER_ID, _PER_ANSWER_TOKEN = 4, 32
@@ -37,13 +39,21 @@ class Limits:
     def places(self) -> int:
         return self.parallel + self.queue
 
-    def applied_to(self, model: Blueprint, imported: int = 0) -> Blueprint:
-        """`imported` is what the server's libraries took, once that is known."""
+    def applied_to(self, model: Blueprint, imported: int = 0) -> tuple[Blueprint, int]:
+        """With the number of answers that may follow a grammar at once. `imported` is what the libraries took."""
+        least = self._applied(model, imported, _LEAST_GUIDES)
+        room, context = max(0, model.budget.bytes - least.minimum(least.context())), least.context()
+        more = int(_GUIDES_SHARE * room / (GUIDE_BYTES + context * GUIDED_TOKEN_BYTES))
+        guides = min(self.parallel, _LEAST_GUIDES + more)
+        return self._applied(model, imported, guides), guides
+
+    def _applied(self, model: Blueprint, imported: int, guides: int) -> Blueprint:
         bodies, sequences = BODIES + _PER_PARSED_BYTE, self.parallel + _KEPT_PROMPTS
         reserved = declared_or_measured(_LIBRARIES + self.ui * _CONSOLE_LIBRARIES, imported)
         reserved += _CONNECTIONS + self.ui * _CONSOLE_USE + self.places * _PER_PLACE + bodies * _BODY
-        reserved += grammar_bytes(model.network.vocabulary, self.parallel)
-        per_token = bodies * _BODY_PER_TOKEN + (self.places + sequences) * _PER_ID + self.parallel * _PER_ANSWER_TOKEN
+        reserved += grammar_bytes(model.network.vocabulary) + guides * GUIDE_BYTES
+        per_token = bodies * _BODY_PER_TOKEN + (self.places * CONTEXTS + sequences) * _PER_ID
+        per_token += self.parallel * _PER_ANSWER_TOKEN + guides * GUIDED_TOKEN_BYTES
         return model.with_demand(Demand(self.parallel, sequences, serving=True, token_bytes=per_token), reserved)
 
 

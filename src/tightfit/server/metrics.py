@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tightfit.api.job import Job
 from tightfit.api.service import Service
+from tightfit.api.task import Task
 from tightfit.base import process
 
 _SECONDS = [0.025 * 2**power for power in range(16)]
@@ -38,15 +38,15 @@ class Metrics(Collector):
     def refused(self, status: int) -> None:
         self._requests.labels("busy" if status in (429, 503) else "refused").inc()
 
-    def ended(self, job: Job) -> None:
-        seconds, first = time.monotonic() - job.began, job.first_token_seconds
-        outcome = "failed" if job.error else "answered" if job.finished else "cancelled"
+    def ended(self, task: Task) -> None:
+        seconds, first = time.monotonic() - task.began, task.first_token_seconds
+        outcome = "failed" if task.error else "answered" if task.finished else "cancelled"
         self._requests.labels(outcome).inc()
         self._whole.observe(seconds)
         if first is not None:
             self._first.observe(first)
         figures = (
-            f"prompt {job.prompt_tokens:,} tokens ({job.cached_tokens:,} cached) | answer {job.generated_tokens:,}"
+            f"prompt {task.prompt_tokens:,} tokens ({task.cached_tokens:,} cached) | answer {task.generated_tokens:,}"
         )
         _log.info("%s: %s | %.1f s", outcome, figures, seconds)
 

@@ -51,7 +51,7 @@ class _Server(uvicorn.Server):
             listener.close()
         if taken := self._service.taken:
             _log.info("Finishing %d answers. A second signal cuts them off.", taken)
-        while self._service.jobs and not self._impatient:
+        while self._service.tasks and not self._impatient:
             await asyncio.sleep(0.05)
         for connection in list(self.server_state.connections) if self._impatient else ():
             connection.transport.abort()

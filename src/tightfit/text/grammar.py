@@ -13,13 +13,13 @@ from tightfit.text.tokenizer import Tokenizer
 
 # Resident bytes, a little above what llguidance 1.9 takes at the limits in `allowance` and `matcher`.
 _LIBRARY, _PER_VOCABULARY_ENTRY, _COMPILING = 7 * MB, 240, 12 * MB
-_PER_GUIDE, _PER_GUIDED_TOKEN = 4 * MB, 250
+GUIDE_BYTES, GUIDED_TOKEN_BYTES = 4 * MB, 250
+"""For each guided answer that is under way, and for each of its tokens."""
 
 
-def grammar_bytes(vocabulary: int, at_once: int, tokens: int = 4096) -> int:
-    """The most that grammars take, with so many guided answers under way, of so many `tokens` on average."""
-    guide = _PER_GUIDE + _PER_GUIDED_TOKEN * tokens
-    return _LIBRARY + _PER_VOCABULARY_ENTRY * vocabulary + _COMPILING + at_once * guide
+def grammar_bytes(vocabulary: int) -> int:
+    """The most that grammars take, but for their guides."""
+    return _LIBRARY + _PER_VOCABULARY_ENTRY * vocabulary + _COMPILING
 
 
 class Guide:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -21,7 +22,18 @@ Prompt = str | Sequence[int]
 Variables = Mapping[str, Any]
 
 _NONE: Variables = MappingProxyType({})
+# How a conversation goes on. Some templates keep earlier reasoning after a tool's result, and drop it after a user.
+_NEXT_TURN: list[Message] = [{"role": "assistant", "content": "A"}, {"role": "user", "content": "B"}]
+_NEXT_CALL: list[Message] = [
+    {"role": "assistant", "tool_calls": [{"id": "C", "function": {"name": "D"}}]},
+    {"role": "tool", "tool_call_id": "C", "content": "E"},
+]
+_WORTH_KEEPING = 16  # tokens
 _FREE_TEXT_BYTES = 8192  # so little can be encoded at any budget
+
+
+class TooLong(TightfitError):
+    """A prompt does not fit the context."""
 
 
 class Prompts:
@@ -83,6 +95,27 @@ class Prompts:
         limit.pinned(tokens := len(self._encode(self.preamble(messages, context, tools, variables), rendered=True)))
         return tokens
 
+    def marks(
+        self,
+        messages: Sequence[Message],
+        text: str,
+        ids: Sequence[int],
+        context: int,
+        tools: Sequence[Tool] = (),
+        variables: Variables = _NONE,
+    ) -> tuple[int, ...]:
+        """Lengths of the prompt that later ones will probably share: its preamble, and what a next turn repeats."""
+        others, tokenizer = [], self.require_tokenizer()
+        with suppress(TightfitError):  # a mark is only a hope, and a template may refuse these conversations
+            others.append(self.preamble(messages, context, tools, variables))
+            for sequel in (_NEXT_TURN, _NEXT_CALL) if messages[-1]["role"] == "tool" else (_NEXT_TURN,):
+                others.append(self.render([*messages, *sequel], context, tools, variables))
+        shared = (tokenizer.position(ids, text, len(os.path.commonprefix([text, other]))) for other in others)
+        marks = {min(count, len(ids) - 1) for count in shared if count >= _WORTH_KEEPING}
+        if any(other.startswith(text) for other in others):  # its last tokens too, unless they merge with the answer
+            marks.add(len(ids))
+        return tuple(sorted(marks))
+
     def estimate(self, text: str, context: int) -> int:
         """About the context that a text needs. One that is far too long is refused before it is encoded whole."""
         limit = context + context // 100 + 100
@@ -137,14 +170,14 @@ def _size(value: object, context: int) -> int:
 
 def _check_size(size: int, context: int) -> None:
     if size > (limit := _most_bytes(context)):
-        raise TightfitError(
+        raise TooLong(
             f"The prompt has at least {size:,} bytes, and a context of {context:,} tokens takes {limit:,}. "
             "Shorten the prompt, or use a larger --context."
         )
 
 
 def _too_long(tokens: str, context: int) -> TightfitError:
-    return TightfitError(
+    return TooLong(
         f"The prompt has {tokens} tokens, and the context holds {context:,} with the answer. "
         "Shorten the prompt, or use a larger --context."
     )
