@@ -49,7 +49,7 @@ def test_probabilities_are_transformers_label_logits(checkpoints, family):
     def expected(id, labels, lead="Answer: "):
         return last_logits(folder, (requests[id], lead))(labels).softmax(-1)
 
-    assert answers["urgent"] == {"type": "noul", "noul": pytest.approx(expected("urgent", "YN")[0].item(), abs=5e-3)}
+    assert answers["urgent"] == {"type": "noul", "noul": pytest.approx(expected("urgent", "TF")[0].item(), abs=5e-3)}
     for id in ("team", "mood"):
         np.testing.assert_allclose(list(answers[id]["probabilities"].values()), expected(id, "ABC"), atol=5e-3)
     tens = zip("ABCD", expected("many", "ABCD"), ["0123456789"] * 3 + ["012"], strict=True)

@@ -1,6 +1,6 @@
 """Decisions by any chat model: each option gets a label, and the labels' logits are compared.
 
-The labels are Yes and No, or letters. Past 26 options they are a letter and a digit, and an option's logit is the
+The labels are True and False, or letters. Past 26 options they are a letter and a digit, and an option's logit is the
 log-probability of its letter plus that of its digit after the letter.
 """
 
@@ -23,7 +23,7 @@ CONTEXTS = 4
 _LONGEST_OPENING = 4096
 _LEAD = "Answer:"
 _NO_THINKING = {"enable_thinking": False, "thinking": False}
-_YES_NO = (" Yes", " No")
+_TRUTH = (" True", " False")  # small models lean to Yes, and less to True
 _LETTERS = tuple(f" {letter}" for letter in ascii_uppercase)
 
 
@@ -42,7 +42,7 @@ class Labels:
 
     def __init__(self, prompts: Prompts, logit_scale: float) -> None:
         self._prompts, self._template, self._scale = prompts, prompts.history().template, np.float32(logit_scale)
-        self._yes_no, self._letters = self._fork("", _YES_NO), self._fork("", _LETTERS)
+        self._truth, self._letters = self._fork("", _TRUTH), self._fork("", _LETTERS)
         self._digits = [self._fork(letter, digits) for letter in _LETTERS]
         one, other = (self._ids(word, _LONGEST_OPENING) for word in "AB")
         self._opening = one[: common_length(one, other)]
@@ -52,7 +52,7 @@ class Labels:
         state, first = text_of(record.state), array("i")
         tails: list[tuple[int, Sequence[int]]] = []  # each prompt, from where it leaves the first one
         for question in record.questions:
-            fork = self._yes_no if question.type == "noul" else self._letters
+            fork = self._truth if question.type == "noul" else self._letters
             extra = len(fork.before) + (len(question.options) > len(_LETTERS)) * (1 + len(self._digits[0].before))
             ids = array("i", self._ids(f"{state}\n\n{wording(question)}", context, extra) + fork.before)
             first = first or ids
@@ -65,7 +65,7 @@ class Labels:
         case = _Case(self, record.questions, shared)
         for question, (same, tail) in zip(record.questions, tails, strict=True):
             branch, count = first[shared:same] + array("i", tail), len(question.options)
-            fork = self._yes_no if question.type == "noul" else self._letters
+            fork = self._truth if question.type == "noul" else self._letters
             if count <= len(_LETTERS):
                 case.add((*trunk, branch), fork.ids[:count])
                 continue
@@ -127,8 +127,8 @@ def wording(question: Question) -> str:
     asked = text_of(question.id if question.instructions is None else question.instructions)
     described = {name: None if each is None else text_of(each) for name, each in question.options.items()}
     if question.type == "noul":
-        lines = [f"{word.strip()}: {text}" for word, text in zip(_YES_NO, described.values(), strict=True) if text]
-        return "\n".join([f"Question: {asked}", *lines, "Answer Yes or No."])
+        lines = [f"{word.strip()}: {text}" for word, text in zip(_TRUTH, described.values(), strict=True) if text]
+        return "\n".join([f"Question: {asked} True or False?", *lines])
     many = (letter + digit for letter in ascii_uppercase for digit in digits)
     labels = ascii_uppercase if len(described) <= len(_LETTERS) else many
     options = (
