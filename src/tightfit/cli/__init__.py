@@ -10,6 +10,7 @@ import typer
 from tightfit.base.errors import TightfitError
 from tightfit.cli.bench import bench
 from tightfit.cli.cache import cache
+from tightfit.cli.decide import decide
 from tightfit.cli.evaluate import evaluate
 from tightfit.cli.plan import plan
 from tightfit.cli.quantize import quantize
@@ -23,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run, serve, plan, quantize, bench):
+for command in (run, serve, plan, quantize, decide, bench):
     app.command()(command)
 app.command("eval")(evaluate)
 app.add_typer(cache, name="cache")

@@ -2,7 +2,7 @@
 
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import Generic, NamedTuple, TypeVar
 
@@ -43,8 +43,13 @@ class Bulk(NamedTuple):
         largest = part.largest(room, sizes)
         return cls(decider, part, room, min(largest, longest), min(largest, wanted))
 
-    def run(self, records: Iterable[tuple[K, Record | TightfitError]]) -> Iterator[list[tuple[K, Outcome]]]:
-        """Gives the records that each chunk has completed, in order, with their keys. Errors pass through."""
+    def run(
+        self, records: Iterable[tuple[K, Record | TightfitError]], weight: Callable[[K], int] = lambda _: 1
+    ) -> Iterator[list[tuple[K, Outcome]]]:
+        """Gives the records that each chunk has completed, in order, with their keys. Errors pass through.
+
+        A record that takes the memory of several while it waits should have the `weight` of as many.
+        """
         with self.part.running(self.room, max(self.context, self.chunk_tokens)) as stage:
             chunk, waiting = _Chunk(stage), _Waiting[K]()
             for key, record in records:
@@ -55,7 +60,7 @@ class Bulk(NamedTuple):
                         yield waiting.decided()
                     chunk.add(case, number)  # type: ignore[arg-type]
                 waiting.append((key, case))
-                if len(waiting) >= _MOST_WAITING:
+                if sum(weight(key) for key, _ in waiting) >= _MOST_WAITING:
                     chunk = chunk.run()
                     yield waiting.decided()
             chunk.run()

@@ -1,0 +1,108 @@
+"""`tightfit decide`."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from tightfit.base.errors import BudgetError, TightfitError
+from tightfit.base.sizes import MB
+from tightfit.cli.options import Adapter, Disk, Json, Memory, ModelName, Revision, Subfolder, Threads
+from tightfit.cli.progress import progress_bar
+
+if TYPE_CHECKING:
+    from tightfit.api.blueprint import Blueprint
+    from tightfit.decide.job import Subject
+    from tightfit.decide.summary import Summary
+
+_LEFT_BEHIND = 16 * MB  # by the model that has run, such as its threads' buffers and its connections
+_LABELLED = {"labelled": "{:,}", "accuracy": "{:.1%}", "brier": "{:.3f}", "calibration_error": "{:.3f}"}
+_COMPARED = {"compared": "{:,}", "agreement": "{:.1%}", "distance": "{:.4f}"}
+
+
+def decide(
+    model: ModelName,
+    records: Annotated[Path, Argument(metavar="RECORDS", help="JSONL, a record on each line, or CSV or TSV.")],
+    out: Annotated[Path, Option(metavar="FILE", help="For a row of answers to each record: JSONL, or else .csv.")],
+    questions: Annotated[
+        Path | None, Option(metavar="FILE", help="JSON: the questions for records that have none of their own.")
+    ] = None,
+    logits: Annotated[bool, Option("--logits", help="Also write each option's logit.")] = False,
+    against: Annotated[
+        str | None, Option(metavar="REFERENCE", help="A model to compare with, or an earlier output file.")
+    ] = None,
+    memory: Memory = None,
+    disk: Disk = None,
+    context: Annotated[
+        int | None,
+        Option(metavar="TOKENS", help="The most tokens in a state with a question.  [default: chosen from the budget]"),
+    ] = None,
+    adapter: Adapter = None,
+    json: Json = False,
+    threads: Threads = None,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+) -> None:
+    """Answer typed questions about many records. A stopped job resumes when it is run again."""
+    from dataclasses import asdict
+    from json import dumps
+
+    from tightfit.api.blueprint import Blueprint
+    from tightfit.decide.job import Job
+    from tightfit.memory.budget import Budget
+
+    budget = Budget(memory, whole_process=True)
+    earlier = Path(against) if against and (os.path.isfile(against) or against.endswith((".jsonl", ".csv"))) else None
+    job = Job(records, questions, out, logits, earlier)
+    blueprints = [Blueprint(model, budget, threads, revision, subfolder, context, disk, adapter, logits=False)]
+    if against is not None and not earlier:
+        blueprints.append(Blueprint(against, budget, threads, context=context, disk=disk, logits=False))
+    try:
+        summary = job.run(_subjects(blueprints, job.reserved), context, progress_bar, _tell)
+    except (KeyboardInterrupt, SystemExit):
+        _tell("Stopped. Run the same command to go on.")
+        raise
+
+    print(dumps(asdict(summary)) if json else _report(summary, out), flush=True)
+    if errors := summary.errors:
+        raise TightfitError(f"{errors.count:,} of {summary.records:,} records have error rows. {errors.first[0]}")
+
+
+def _subjects(blueprints: Sequence["Blueprint"], reserved: int) -> list["Subject"]:
+    """The models run in turn, each with the other's tokenizer and tables still in memory."""
+    from tightfit.decide.job import Subject
+
+    overhead = reserved + max(each.overhead for each in blueprints)  # the later one measured both
+    overhead += sum(_LEFT_BEHIND + each.decider.own_bytes for each in blueprints[:-1])
+    subjects, refusals = [], []
+    for each in blueprints:
+        try:
+            subjects.append(Subject(each.checkpoint, each.bulk(overhead - each.overhead)))
+        except BudgetError as refusal:
+            refusals.append(refusal)
+    if refusals:
+        raise max(refusals, key=lambda refusal: refusal.minimum_bytes)
+    return subjects
+
+
+def _tell(note: str) -> None:
+    print(note, file=sys.stderr)
+
+
+def _report(summary: "Summary", out: Path) -> str:
+    lines = [f"Answered {summary.records - summary.errors.count:,} of {summary.records:,} records in {out}."]
+    columns = (_LABELLED if summary.overall["labelled"] else {}) | (_COMPARED if summary.overall["compared"] else {})
+    if columns:
+        table = [["Question", *(key.replace("_", " ").capitalize() for key in columns)]]
+        for name, scores in [*summary.questions.items(), ("Overall", summary.overall)]:
+            shown = ("-" if scores[key] is None else form.format(scores[key]) for key, form in columns.items())
+            table.append([name if name.isprintable() else repr(name), *shown])
+        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+        lines += ["", *("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table)]
+    left_out = {"Labels left out": summary.bad_labels, "Records that the reference failed": summary.reference_errors}
+    for what, faults in left_out.items():
+        lines += ["", f"{what}: {faults.count:,}", *faults.first] if faults else []
+    return "\n".join(lines)

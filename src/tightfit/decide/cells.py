@@ -1,0 +1,61 @@
+"""The rows of a CSV file. One that is bad or too long costs no other."""
+
+import csv
+from collections import deque
+from collections.abc import Iterator
+from itertools import dropwhile
+from pathlib import Path
+from typing import NamedTuple
+
+from tightfit.base.errors import TightfitError
+from tightfit.decide.lines import BLANK, LONGEST, TOO_LONG, Line, read_lines
+
+_MOST_LINES = 10_000
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+    """Without the empty ones at its end."""
+    width: int = 0
+    """With them."""
+    error: str = ""
+
+    def cell(self, at: int) -> str:
+        return self.cells[at] if at < len(self.cells) else ""
+
+
+def read_rows(path: Path, separator: str, after: int = 0) -> Iterator[Row]:
+    """Those that are not blank, `after` a line."""
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
+    lines, again = dropwhile(lambda line: line.number <= after, read_lines(path)), deque[Line]()
+    taken: list[Line] = []
+
+    def feed() -> Iterator[str]:
+        size = 0
+        while line := again.popleft() if again else next(lines, None):
+            if not line.decoded:
+                raise TightfitError(f'Line {line.number:,} of {path} is not UTF-8. Save the file as "CSV UTF-8".')
+            taken.append(line)
+            if (size := size + len(line.text)) > LONGEST or len(taken) > _MOST_LINES:
+                raise OverflowError(TOO_LONG if size > LONGEST else f"It has more than {_MOST_LINES:,} lines.")
+            yield line.text
+
+    while True:
+        taken.clear()
+        try:
+            cells = next(csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True), None)
+        except csv.Error:
+            again.extendleft(reversed(taken[1:]))  # the records that a stray quote swallowed
+            yield Row(taken[0].number, [], error='It has a stray quote. Inside a quoted cell, write " as "".')
+        except OverflowError as error:
+            last, quotes = taken[-1], sum(line.quotes for line in taken)
+            while quotes % 2 and (line := again.popleft() if again else next(lines, None)):
+                last, quotes = line, quotes + line.quotes
+            reach = f" Its quotes run on to line {last.number:,}." * (last is not taken[0])
+            yield Row(taken[0].number, [], error=f"{error}{reach}")
+        else:
+            if cells is None:
+                return
+            if filled := [*dropwhile("".__eq__, (cell.strip(BLANK) for cell in reversed(cells)))]:
+                yield Row(taken[0].number, filled[::-1], len(cells))
