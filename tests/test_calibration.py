@@ -1,15 +1,14 @@
 """Calibration files, as users save them."""
 
 import json
+from itertools import chain
 
 import pytest
 import tiny
 
 from tightfit import TightfitError
-from tightfit.checkpoint import Checkpoint
+from tightfit.decide.questions import Record
 from tightfit.quantize.calibration import Calibration
-from tightfit.text.chat import ChatTemplate
-from tightfit.text.tokenizer import Tokenizer
 
 CHAT = [{"role": "user", "content": "Hi </s>"}, {"role": "assistant", "content": "Héllo"}]
 RECORDS = [json.dumps(record, ensure_ascii=False) for record in ({"text": "One\ntwo"}, "three", {"messages": CHAT})]
@@ -17,12 +16,11 @@ RECORDS = [json.dumps(record, ensure_ascii=False) for record in ({"text": "One\n
 
 @pytest.fixture
 def read(checkpoints, tmp_path):
-    checkpoint = Checkpoint(checkpoints("llama"))
-    tokenizer = Tokenizer.find(checkpoint)
+    model = tiny.blueprint(checkpoints("llama"))
 
     def chunks(name, data, length=100, most=1000):
         (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        calibration = Calibration(tokenizer, ChatTemplate.find(checkpoint, tokenizer))
+        calibration = Calibration(model.prompts, lambda: model.decider, model.longest_context)
         return [chunk.tolist() for chunk in calibration.read(tmp_path / name, length, most)]
 
     return chunks
@@ -51,6 +49,15 @@ def test_each_record_is_a_context_of_its_own(name, saved, read):
     assert chunks[2].count(1) == 2  # the user's "</s>" stayed text
 
 
+def test_a_decision_record_gives_the_prompts_that_decide_runs(checkpoints, read):
+    questions = {"many": {"type": "choice", "criteria": list(map(str, range(33)))}, "fine": {"type": "noul"}}
+    state, model = {"said": "Hi </s>"}, tiny.blueprint(checkpoints("llama"))
+    many, *digits, fine = model.decider.case(Record.of(state, questions), 1024).paths
+    chunks = read("a.jsonl", json.dumps({"id": 1, "State": state, "questions": questions}) + '\n"next"', length=20)
+    assert digits and chunks[:2] == [list(chain(*path.pieces)) for path in (many, fine)]
+    assert texts(chunks[2:]) == ["next"]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -60,8 +67,11 @@ def test_each_record_is_a_context_of_its_own(name, saved, read):
         ('{"messages": [{"content": "a"}]}', "role"),
         (json.dumps({"messages": json.dumps(CHAT)}), "is not a list"),
         ('"' + "a" * 10**6 + '"', "longer than the limit"),
+        ('{"state": "a"}', "Each line must be"),
+        ('{"state": "a", "questions": {"q": {"type": "box"}}}', "Question 'q'"),
+        (json.dumps({"state": "a" * 2000, "questions": {"q": {"type": "noul"}}}), "tokens.*--chunk-tokens"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_bad_record_is_named(line, message, read):
     with pytest.raises(TightfitError, match=f"line 2: .*{message}"):

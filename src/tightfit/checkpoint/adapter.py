@@ -5,9 +5,8 @@ import re
 from functools import cached_property
 
 from tightfit.base.errors import CheckpointError
-from tightfit.base.files import Extent
 from tightfit.checkpoint.config import Config
-from tightfit.checkpoint.safetensors import Kind, Tensor, parse_header, read_header
+from tightfit.checkpoint.safetensors import Tensor, read_tensors
 from tightfit.checkpoint.source import Source
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -49,20 +48,11 @@ class Adapter:
         self.scales: dict[str, float] = {}
         self.replaced: list[Tensor] = []
         """Whole tensors, such as those of `modules_to_save`."""
-        for tensor in sorted(self._tensors()):
+        for tensor in sorted(read_tensors(source, self.file)):
             self._add(tensor)
         for module, pair in self.pairs.items():
             if len(pair) != 2:
                 raise CheckpointError(f"{self.name} does not have one lora_A and one lora_B for {module}.")
-
-    def _tensors(self) -> list[Tensor]:
-        kinds: dict[Kind, int] = {}
-        names, records = parse_header(self.source, self.file, read_header(self.source, self.file), kinds)
-        by_number = list(kinds)
-        return [
-            Tensor(name, by_number[kind][0], by_number[kind][1], Extent(0, offset, size))
-            for name, (kind, offset, size) in zip(names, records.tolist(), strict=True)
-        ]
 
     def _add(self, tensor: Tensor) -> None:
         match = _TEXT_MODEL.fullmatch(tensor.name)

@@ -78,6 +78,17 @@ def parse_header(source: Source, file: str, text: bytes, kinds: dict[Kind, int])
     return Header(names, records)
 
 
+def read_tensors(source: Source, file: str) -> list[Tensor]:
+    """Those of a file that stands alone, and so is file 0 of their extents."""
+    kinds: dict[Kind, int] = {}
+    names, records = parse_header(source, file, read_header(source, file), kinds)
+    by_number = list(kinds)
+    return [
+        Tensor(name, by_number[kind][0], by_number[kind][1], Extent(0, offset, size))
+        for name, (kind, offset, size) in zip(names, records.tolist(), strict=True)
+    ]
+
+
 def _records(header: dict[str, Any], kinds: dict[Kind, int], where: str) -> NDArray[np.int64]:
     """A header has thousands of tensors of a few kinds, so each kind is checked once."""
     known: dict[Kind, tuple[int, int]] = {}

@@ -1,4 +1,4 @@
-"""The arithmetic of quantizing, on plain float32 matrices. No result depends on threads or on batching."""
+"""Arithmetic on plain float32 matrices, mostly for quantizing. No result depends on threads or on batching."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tightfit.ops import _native
 from tightfit.ops._native import ROW_PANEL, Rows, rounding_bytes
-from tightfit.ops.cpu import Activation
+from tightfit.ops.cpu import Activation, Cpu
 
 __all__ = ["ROW_PANEL", "Algebra", "Codes", "Floats", "Grid", "add_squares", "blocks", "rounding_bytes"]
 
@@ -54,6 +54,11 @@ def add_squares(
 class Algebra:
     def __init__(self, machine: _native.Machine) -> None:
         self._machine = machine
+
+    @classmethod
+    def on(cls, cpu: Cpu) -> "Algebra":
+        """For a caller that has no back end."""
+        return cls(_native.Machine(*cpu))
 
     def expand(self, slice: _native.Slice, first: int, out: Floats) -> None:
         """Decodes rows of a weight."""

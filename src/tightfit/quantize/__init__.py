@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -13,6 +14,8 @@ from tightfit.base.progress import Progress, silent
 from tightfit.base.sizes import KIB, MB, round_up
 from tightfit.checkpoint import Checkpoint
 from tightfit.checkpoint.index import INDEX_FILE
+from tightfit.decide.choice import choose_decider
+from tightfit.engine.prompts import Prompts
 from tightfit.formats import Formats
 from tightfit.formats.weight import FLOATS
 from tightfit.memory.budget import Budget
@@ -26,9 +29,7 @@ from tightfit.quantize.shards import write_json
 from tightfit.quantize.sizing import Sizing
 from tightfit.quantize.workspace import Workspace
 from tightfit.quantize.writing import Writing
-from tightfit.text.chat import ChatTemplate
 from tightfit.text.corpus import ENCODING_BYTES
-from tightfit.text.tokenizer import Tokenizer
 
 _PER_TENSOR = 4 * KIB  # its targets and entries, in Python objects and in a header's JSON
 _PER_CHUNK = 256
@@ -103,14 +104,13 @@ class Quantization:
 
     def _calibration(self, path: Path) -> list[Chunk]:
         checkpoint, recipe, name = self._checkpoint, self._recipe, self._checkpoint.source.name
-        tokenizer = Tokenizer.find(checkpoint)
-        if tokenizer is None:
+        prompts = Prompts(checkpoint, self._network.vocabulary)
+        if (tokenizer := prompts.tokenizer) is None:
             raise TightfitError(f"{name} has no tokenizer.json or tiktoken.model, so it cannot read a text.")
         self._tokenizer_bytes, self._parsing_bytes = tokenizer.own_bytes, max(tokenizer.parsing_bytes, ENCODING_BYTES)
-        length = min(recipe.chunk_tokens, self._network.longest_context)
-        chunks = Calibration(tokenizer, ChatTemplate.find(checkpoint, tokenizer)).read(
-            path, length, recipe.calibration_tokens
-        )
+        decider = partial(choose_decider, self._network, self._contents.catalog, prompts)
+        calibration = Calibration(prompts, decider, self._network.longest_context)
+        chunks = calibration.read(path, recipe.chunk_tokens, recipe.calibration_tokens)
         if (tokens := sum(map(len, chunks))) < LEAST_TOKENS:
             raise TightfitError(
                 f"{path} has {tokens} tokens. Calibration needs at least {LEAST_TOKENS}, and does best with "

@@ -3,7 +3,9 @@
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -11,33 +13,42 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.base.errors import TightfitError
+from tightfit.decide.case import Decider
+from tightfit.decide.questions import Record
+from tightfit.engine.prompts import Prompts
 from tightfit.text import corpus
-from tightfit.text.chat import ChatTemplate, as_text
-from tightfit.text.tokenizer import Tokenizer
+from tightfit.text.chat import as_text
 
 Chunk = NDArray[np.int32]
 
 _LONGEST_LINE = 1_000_000  # characters
+_LONGEST_DECISION = 4096  # tokens, unless chunks are longer. So many are encoded whole in corpus.ENCODING_BYTES
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"')
-_RECORD = 'Each line must be a text, {"text": ...}, or {"messages": [{"role": ..., "content": ...}, ...]}.'
+_RECORD = (
+    'Each line must be a text, {"text": ...}, {"messages": [{"role": ..., "content": ...}, ...]}, '
+    'or {"state": ..., "questions": ...}.'
+)
 _ARRAY = " If the file is one JSON array, give each item a line of its own: jq -c '.[]' FILE"
 
 
 class Calibration:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
-        self._tokenizer, self._template = tokenizer, template
+    def __init__(self, prompts: Prompts, decider: Callable[[], Decider], context: int) -> None:
+        """`decider` is called only for a decision record, since not every model has one. `context` is the model's."""
+        self._tokenizer = tokenizer = prompts.require_tokenizer()
+        self._template, self._decider, self._context = prompts.template, cache(decider), context
         self._opening = [token] if (token := corpus.opening_token(tokenizer)) is not None else []
 
     def read(self, path: Path, length: int, most: int) -> list[Chunk]:
-        """Up to `most` tokens from the file's start. No chunk is longer than `length`, or spans two records."""
+        """Up to `most` tokens from the file's start. Texts are cut every `length`, and no chunk spans two records."""
         chunks: list[Chunk] = []
+        length = min(length, self._context)
         with corpus.opened(path) as file:
             start = file.buffer.peek()  # type: ignore[attr-defined]
             if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _JSON_START.match(start):
-                texts = self._records(file, path)
+                contexts = self._records(file, path, length)
             else:
-                texts = iter([map(self._tokenizer.encode_plain, corpus.pieces(file))])
-            for ids in (ids for text in texts for ids in self._divide(text, length)):
+                contexts = self._divide(map(self._tokenizer.encode_plain, corpus.pieces(file)), length)
+            for ids in contexts:
                 chunks.append(np.array(ids[:most], np.int32))
                 if not (most := most - len(chunks[-1])):
                     break
@@ -55,18 +66,36 @@ class Calibration:
         if chunk != self._opening:
             yield chunk
 
-    def _records(self, file: TextIO, path: Path) -> Iterator[Iterator[list[int]]]:
+    def _records(self, file: TextIO, path: Path, length: int) -> Iterator[list[int]]:
         for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), 1):
             hint = _ARRAY * (number == 1 and line.lstrip().startswith("["))
             try:
                 if len(line) > _LONGEST_LINE:
                     raise TightfitError(f"It is longer than the limit of {_LONGEST_LINE:,} characters.")
-                if line.strip():
-                    yield self._encode(json.loads(line))
+                if not line.strip():
+                    continue
+                record = json.loads(line)
+                if isinstance(record, dict) and (fields := _lowered(record)).keys() >= {"state", "questions"}:
+                    yield from self._prompts(Record.of(fields["state"], fields["questions"]), length)
+                else:
+                    yield from self._divide(self._encode(record), length)
             except (ValueError, RecursionError) as error:
                 raise TightfitError(f"{path}, line {number}: It is not JSON by itself. {_RECORD}{hint}") from error
             except TightfitError as error:
                 raise TightfitError(f"{path}, line {number}: {error}{hint}") from error
+
+    def _prompts(self, record: Record, length: int) -> Iterator[list[int]]:
+        """Those that `decide` would run, whole. One that only adds a label to the last would repeat it, and is left."""
+        decider, context = self._decider(), min(self._context, max(length, _LONGEST_DECISION))
+        try:
+            first, *others = decider.case(record, context).paths
+        except TightfitError as error:
+            raise TightfitError(str(error).replace("--context", "--chunk-tokens")) from error
+        kept = [first.pieces]
+        for path in others:
+            if path.pieces[:-1] != kept[-1]:
+                kept.append(path.pieces)
+        return (list(chain(*pieces)) for pieces in kept)
 
     def _encode(self, record: Any) -> Iterator[list[int]]:
         if isinstance(record, dict):

@@ -1,0 +1,28 @@
+"""Which way a checkpoint decides, if it can."""
+
+from tightfit.base.errors import CheckpointError
+from tightfit.decide.case import JOINT_HEAD_CONFIG, Decider
+from tightfit.decide.labels import Labels
+from tightfit.engine.prompts import Prompts
+from tightfit.memory.catalog import Catalog
+from tightfit.models import other_task
+from tightfit.models.decoder import Network
+
+
+def choose_decider(network: Network, catalog: Catalog, prompts: Prompts) -> Decider:
+    """By its joint-schema head if it has one, and else by labels."""
+    checkpoint, head = catalog.formats.checkpoint, catalog.head
+    name, joint = checkpoint.source.name, checkpoint.source.size(JOINT_HEAD_CONFIG) is not None
+    if head is None and checkpoint.config.text("model_type") == "sarvam_mla":
+        raise CheckpointError(f"{name} is Sarvam Prism. Its decision head is not supported, so it cannot decide.")
+    if head is None or (other_task(checkpoint.config) and not joint):
+        raise CheckpointError(f"{name} has no language-model head, and a decision needs some of its rows.")
+    if head.whole:
+        raise CheckpointError(f"{name}'s head is stored by input, and a decision needs single rows of it.")
+    if joint:
+        from tightfit.decide.joint import Joint
+
+        return Joint(checkpoint, prompts, network.width)
+    if prompts.template is None:
+        raise CheckpointError(f"{name} has neither a chat template nor a decision head, so it cannot decide.")
+    return Labels(prompts, network.logit_scale)
