@@ -135,15 +135,18 @@ def encode(folder, state, questions):
     return ids, fields, names
 
 
-def oracle(folder, backbone=None):
-    """A function from a record to its logits, by question and option."""
+def oracle(folder, backbone=None, final_states=None):
+    """A function from a record to its logits, by question and option. `final_states` stands in for the backbone's."""
     model, head = tiny.oracle(backbone or folder), head_of(folder)
     assert isinstance(model, transformers.Qwen3_5ForConditionalGeneration)
 
     @torch.no_grad()
     def logits(state, questions):
         ids, fields, names = encode(folder, state, questions)
-        states = model.model.language_model(torch.tensor([ids])).last_hidden_state[0]
+        if final_states:
+            states = torch.tensor(final_states(ids))
+        else:
+            states = model.model.language_model(torch.tensor([ids])).last_hidden_state[0]
         found = {id: {} for id in questions}
         for (id, name), logit in zip(names, head(states, model.lm_head.weight[ids], fields).tolist(), strict=True):
             found[id][name] = logit

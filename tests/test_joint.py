@@ -99,10 +99,31 @@ def test_four_bit_weights_with_their_adapter_match_their_decoded_values(folder, 
     report = quantize(folder, out := tmp_path / "out", calibration=records, rank=32, head_bits=4)
     assert report.calibration_tokens == sum(len(clef.encode(folder, state, QUESTIONS)[0]) for state in STATES)
     assert report.output_bytes == sum(path.stat().st_size for path in out.rglob("*.safetensors"))
-    oracle = clef.oracle(out, tiny.save_decoded(out, tmp_path / "decoded"))
-    assert largest_error(in_bulk(out, STATES), oracle) < 0.08  # integer weights round the activations too
+    (adapter,) = out.glob("compensation/*.safetensors")
+    torch.manual_seed(2)
+    for_head = {"lora_A": 0.05 * torch.randn(32, 96), "lora_B": 0.05 * torch.randn(301, 32)}
+    with_tensors(adapter, **{f"base_model.model.lm_head.{half}.weight": x for half, x in for_head.items()})(out)
+    decoded, decisions = tiny.save_decoded(out, tmp_path / "decoded"), in_bulk(out, STATES)
+
+    # Integer weights round the backbone's activations too. From its final states on, nothing is rounded.
+    assert largest_error(decisions, clef.oracle(out, decoded)) < 0.08
+    with tightfit.load(out) as model:
+        assert largest_error(decisions, clef.oracle(out, decoded, model.hidden_states)) < 2e-5
     shutil.rmtree(out / "compensation")
-    assert largest_error(in_bulk(out, STATES), oracle) > 0.08
+    assert largest_error(in_bulk(out, STATES), clef.oracle(out, decoded)) > 0.08
+
+
+def test_the_command_gives_the_same_logits(folder, records, tmp_path):
+    assert forked("decide", folder, records, "--out", out := tmp_path / "out.jsonl", "--logits", "--json").json
+    expected = [decision.answers(with_logits=True) for decision in in_bulk(folder, STATES)]
+    assert [json.loads(line)["answers"] for line in out.read_text().splitlines()] == expected
+
+
+def test_the_language_model_head_is_in_no_plan(folder, checkpoints):
+    def pinned(folder):
+        return tiny.blueprint(folder).plan(128).pinned
+
+    assert pinned(checkpoints("qwen3_5")) - pinned(folder) >= tiny.stored_tensors(folder)["lm_head.weight"].nbytes
 
 
 @pytest.mark.parametrize("format", ["mlx", "stacked-int4"])
@@ -196,10 +217,10 @@ def test_a_long_record_is_refused_before_it_is_encoded_whole(folder, monkeypatch
     assert sum(map(len, encoded)) < 20_000
 
 
-def with_tensors(**changes):
+def with_tensors(file=WEIGHTS, **changes):
     def change(folder):
-        tensors = load_file(folder / WEIGHTS) | changes
-        save_file({name: value.clone() for name, value in tensors.items() if value is not None}, folder / WEIGHTS)
+        tensors = load_file(folder / file) | changes
+        save_file({name: value.clone() for name, value in tensors.items() if value is not None}, folder / file)
 
     return change
 
