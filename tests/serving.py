@@ -1,6 +1,8 @@
 """Runs `tightfit serve` on loopback, as a user does."""
 
+import json
 import re
+import socket
 import subprocess
 import tempfile
 import time
@@ -9,8 +11,11 @@ from pathlib import Path
 
 import httpx2
 import openai
-from commands import TIGHTFIT
+import pytest
+from commands import TIGHTFIT, tightfit
 from prometheus_client.parser import text_string_to_metric_families
+
+PLAIN_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for them
 
 
 class Server:
@@ -40,6 +45,14 @@ class Server:
         """Waits until every place and page is free."""
         until(lambda: not any(map(self.metrics().get, ("requests_running", "requests_waiting", "kv_used_bytes"))))
 
+    def send(self, path, body):
+        """A connection with a request on it, whose answer is not read."""
+        url, data = httpx2.URL(self.url), json.dumps(body, separators=(",", ":"))
+        link, key = socket.create_connection((url.host, url.port), 30), self.client.api_key
+        head = f"Host: localhost\r\nAuthorization: Bearer {key}\r\nContent-Length: {len(data)}"
+        link.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n\r\n{data}".encode())
+        return link
+
     def chat(self, content="Hi", **options):
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         return self.client.chat.completions.create(model=self.name, messages=messages, **options)
@@ -53,6 +66,10 @@ def until(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def smallest_budget(model, *flags):
+    return int(re.search(r"--memory (\d+)MB", tightfit("serve", model, "--memory", 1, *flags).refusal)[1]) * 10**6
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """Schemas and forced calls: whatever a model would like to write, the guide leaves it only valid answers."""
 
+import gc
 import json
 import re
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -167,6 +169,19 @@ def test_names_are_not_taken_for_keywords():
     found = turn(model(PLAIN), schema={**schema, "description": "long" * 99_999})
     assert accepts(model(PLAIN), found, '{"title": {"$ref": "a", "title": 1}}')
     assert not accepts(model(PLAIN), found, '{"title": 1}')
+
+
+def test_a_waiting_answer_holds_no_parsed_schema():
+    prompts, bulky = model(PLAIN), json.dumps({"type": "object", "examples": [{}] * 300})
+    turn(prompts, tools=TOOLS, schema={})
+    tracemalloc.start()
+    tools = [{"function": {"name": "f", "parameters": json.loads(bulky)}}]
+    found = turn(prompts, tools=tools, schema=json.loads(bulky))._replace(ids=[])
+    del tools
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert found.guide and held < 15_000
 
 
 def test_llguidance_is_imported_only_for_a_grammar():

@@ -13,15 +13,16 @@ import pytest
 import schemathesis
 import tiny
 import torch
-from commands import tightfit as command
+from commands import forked
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from serving import serving
+from serving import PLAIN_COMPLETIONS, serving
 
 import tightfit
+from tightfit.server.intake import zstd
 from tightfit.server.limits import body_limit
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for plain completions
+pytestmark = [pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
 
 KEY, SITE = "sesame", "https://app.example"
 LONG = {"max_tokens": 40, "seed": 1, "extra_body": {"ignore_eos": True}}
@@ -35,13 +36,14 @@ TOOLS = [
 
 @pytest.fixture(scope="module")
 def server(checkpoints):
-    with serving(checkpoints("llama"), "--api-key", KEY, "--allow-origin", f"{SITE.upper()}:443/") as server:
+    flags = "--api-key", KEY, "--allow-origin", f"{SITE.upper()}:443/", "--threads", 1
+    with serving(checkpoints("llama"), *flags) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def model(checkpoints):
-    with tightfit.load(checkpoints("llama")) as model:
+    with tightfit.load(checkpoints("llama"), threads=1) as model:
         yield model
 
 
@@ -171,6 +173,8 @@ def schema(definition):
         ({"logit_bias": {"301": 1}}, 400, "logit_bias"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),
         ({"functions": [{"name": "f"}]}, 400, "use tools"),
+        ({"guided_json": {"type": "null"}}, 400, "guided_json is not supported: use response_format"),
+        ({"stop": ["a"] * 17}, 400, "at most 16 items"),
         ({"tool_choice": "required"}, 400, "tool"),
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), 400, "schema"),
         (schema(nested(150)), 400, "nested"),
@@ -183,6 +187,18 @@ def test_bad_input_gets_a_4xx_that_names_the_cause(server, body, status, cause):
     error = response.json()["error"]
     assert (response.status_code, error.keys()) == (status, {"message", "type", "param", "code"})
     assert cause in error["message"]
+
+
+def test_an_error_points_at_what_was_wrong(server):
+    def message(path="/v1/completions", **request):
+        return server.http.post(path, **request).json()["error"]["message"]
+
+    assert message(json={"prompt": [1, 2, 2.5]}) == "prompt.2: Input should be a valid integer."
+    assert "at most 128 items" in message(json={"prompt": ["a"] * 129})
+    assert "POST /v1/embeddings. The API has POST /v1/chat/completions" in message("/v1/embeddings")
+    frame = zstd.compress(b'{"prompt": "Hi"}')
+    for content in (frame[:-2], frame * 2):
+        assert "one whole zstd frame" in message(content=content, headers={"Content-Encoding": "zstd"})
 
 
 def test_the_client_raises_its_own_kinds_of_error(server):
@@ -246,7 +262,7 @@ def test_only_allowed_origins_may_call_from_a_browser(server):
 )
 def test_a_server_that_cannot_start_says_why(server, checkpoints, flags, cause):
     flags = [flag.format(port=httpx2.URL(server.url).port) for flag in flags]
-    assert cause in command("serve", checkpoints("llama"), *flags).refusal
+    assert cause in forked("serve", checkpoints("llama"), *flags).refusal
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions", "/v1/models/{model}"])

@@ -1,7 +1,5 @@
 """A server under load: its places, its memory, and its end."""
 
-import json
-import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,22 +8,26 @@ import httpx2
 import openai
 import pytest
 import tiny
-from commands import tightfit as command
-from serving import serving, until
+from serving import PLAIN_COMPLETIONS, serving, smallest_budget, until
 
+from tightfit.server.limits import body_limit
+
+pytestmark = [pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
+
+CHAT = "/v1/chat/completions"
 ENDLESS = {"max_tokens": 100_000, "extra_body": {"ignore_eos": True}}
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_5_text"])
 def test_conversations_with_a_third_cut_off_keep_the_budget_and_leak_nothing(checkpoints, family):
-    refusal = command("serve", checkpoints(family), "--memory", "1MB", "--context", 512).refusal
-    budget = (int(re.search(r"--memory (\d+)MB", refusal)[1]) + 8) * 10**6
+    budget = smallest_budget(checkpoints(family), "--context", 512) + 8 * 10**6
 
     def converse(n):
         messages = [{"role": "user", "content": f"{n} " * 20}]
         for _ in range(2):
-            with server.chat(messages, stream=True, max_tokens=10, extra_body={"ignore_eos": True}) as stream:
-                for count, _ in enumerate(stream):
+            body = {"messages": messages, "stream": True, "max_tokens": 10, "ignore_eos": True}
+            with server.http.stream("POST", CHAT, json=body) as stream:
+                for count, _ in enumerate(filter(None, stream.raise_for_status().iter_lines())):
                     if n % 3 == 0 and count == 2:
                         return
             messages += [{"role": "assistant", "content": "So."}, {"role": "user", "content": "And?"}]
@@ -46,22 +48,22 @@ def test_conversations_with_a_third_cut_off_keep_the_budget_and_leak_nothing(che
         assert after.prompt_tokens_details.cached_tokens == before.prompt_tokens
 
 
-def test_the_worst_requests_keep_the_smallest_budget(checkpoints):
-    budget = (
-        int(re.search(r"--memory (\d+)MB", command("serve", checkpoints("llama"), "--memory", 1).refusal)[1]) * 10**6
-    )
-    many = json.dumps([{}] * 85_000, separators=(",", ":"))
-    bodies = [
-        f'{{"messages": {many}}}',
-        f'{{"messages": [{{"role": "user", "content": {many}}}]}}',
-        f'{{"messages": [{{"role": "user", "content": "a"}}], "chat_template_kwargs": {{"a": {many}}}, "max_tokens": 1}}',
-    ] * 16 + ['{"messages": [{"role": "user", "content": "a"}], "logprobs": true, "top_logprobs": 20, "n": 2}']
-    with serving(checkpoints("llama"), "--memory", budget) as server, ThreadPoolExecutor(len(bodies)) as pool:
-        statuses = list(
-            pool.map(lambda body: server.http.post("/v1/chat/completions", content=body).status_code, bodies)
-        )
-        server.chat(response_format={"type": "json_object"}, max_tokens=5, n=16)
-        assert set(statuses) <= {200, 400, 429}
+@pytest.mark.parametrize("ui", [[], ["--ui"]], ids=["api", "ui"])
+def test_the_worst_requests_keep_the_smallest_budget(checkpoints, ui):
+    flags = "--kv-limit", 256, "--context", 4096, "--threads", 1, *ui
+    budget, many = smallest_budget(checkpoints("llama"), *flags), [{}] * (body_limit(4096) // 3 - 200)
+    ask = {"messages": [{"role": "user", "content": "a"}], "stream": True, "ignore_eos": True}
+    schema = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "minLength": 999, "examples": many}}}
+    at_once = [(CHAT, {"messages": many}), (CHAT, {"messages": [{"role": "user", "content": many}]})]
+    at_once += [(CHAT, {**ask, "chat_template_kwargs": {"a": many}})]
+    for route in ("queue/join", "cancel") if ui else ():
+        at_once += [(f"/gradio_api/{route}", {"fn_index": 0, "session_hash": "a", "event_id": "a", "data": [many]})]
+    with serving(checkpoints("llama"), "--memory", budget, *flags) as server, ExitStack() as clients:
+        server.http.post(CHAT, json={**ask, "stream": False, "max_tokens": 128, "logprobs": True, "top_logprobs": 20})
+        staying = [(CHAT, {**ask, "response_format": schema})] * 14 + [(CHAT, {**ask, "n": 60})]
+        for requests, statuses in ((staying, {200}), (at_once * 6, {200, 400, 422, 429})):
+            links = [clients.enter_context(server.send(*request)) for request in requests]
+            assert {int(link.recv(12)[9:]) for link in links} <= statuses
         assert server.peak() <= budget
 
 
@@ -107,7 +109,7 @@ def test_sigterm_finishes_what_is_running_and_waiting_and_a_second_does_not(endl
 
 def test_a_failed_read_fails_its_requests_and_the_server_goes_on(tmp_path):
     folder = tiny.save(tmp_path, "llama", intermediate_size=4096)
-    budget = re.search(r"--memory (\d+MB)", command("serve", folder, "--memory", 1).refusal)[1]
+    budget = smallest_budget(folder)
     weights = (folder / "model.safetensors").read_bytes()
     with serving(folder, "--memory", budget) as server:
         expected = server.complete(seed=0).choices[0].text

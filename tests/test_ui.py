@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import time
 from types import SimpleNamespace
 
 import httpx2
@@ -11,12 +12,14 @@ import pytest
 from gradio_client import Client
 from gradio_client.exceptions import AppError, ValidationError
 from playwright.sync_api import expect, sync_playwright
-from serving import serving, until
+from serving import PLAIN_COMPLETIONS, serving, until
 
 from tightfit.base.errors import BudgetError
 from tightfit.bench.layouts import CACHES
 from tightfit.memory.budget import Budget
 from tightfit.ui import charts, conversation, examples, trials
+
+pytestmark = [pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
 
 KEY, BUDGET = "open-sesame", 900 * 10**6
 NAME = """it's <b>"$HOME" `id` \\ \u00e9"""
@@ -43,6 +46,16 @@ def server(checkpoints, tmp_path_factory):
 def client(server, tmp_path_factory):
     headers, folder = {"Authorization": f"Bearer {KEY}"}, tmp_path_factory.mktemp("downloads")
     return Client(server.url, headers=headers, verbose=False, analytics_enabled=False, download_files=folder)
+
+
+def test_an_idle_console_does_not_poll(server):
+    def wakings():
+        before = process.num_ctx_switches().voluntary
+        time.sleep(0.5)
+        return process.num_ctx_switches().voluntary - before
+
+    process = psutil.Process(server.pid)
+    until(lambda: wakings() < 10)  # uvicorn looks for a signal ten times a second
 
 
 def test_the_listing(client):
@@ -112,6 +125,7 @@ def test_only_the_routes_that_are_needed_and_only_with_the_key(server):
         assert stranger.post("/gradio_api/queue/join", json={}).status_code == 401
     for path in ("/login", "/monitoring", "/gradio_api/upload", "/gradio_api/file=a", "/gradio_api/proxy=a"):
         assert server.http.get(path).status_code == server.http.post(path).status_code == 404
+    assert server.http.get(f"/assets/{'a' * 300}").status_code == 404
     for body in ({}, {"fn_index": 99, "session_hash": "a"}, {"fn_index": 0, "session_hash": "a", "data": [1]}):
         assert server.http.post("/gradio_api/queue/join", json=body).status_code == 400
     assert "expired" in server.http.get("/gradio_api/queue/data?session_hash=a").text

@@ -1,7 +1,7 @@
 """From a client's request to all that its answer needs: token ids, a reader, and perhaps a grammar."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -86,6 +86,8 @@ def _chat(prompts: Prompts, messages: list[Message], ask: Ask, context: int, lim
     endings = {tokenizer.added[token] for token in expected.dialect.stop_tokens if token in tokenizer.added}
     stop_ids = prompts.stop_ids | endings
     guide = prompts.grammars.compile(lark.of_answer(expected, tokenizer.controls), stop_ids) if offer.enforced else None
+    if offer.schema:  # a reader asks only whether there is one, and a queue of them would outgrow the budget
+        expected = replace(expected, offer=offer._replace(schema={}))
     return Turn(ids, system, marks, stop_ids, partial(chat_reader, tokenizer, expected, ask.stops), guide)
 
 

@@ -26,6 +26,8 @@ from tightfit.server.intake import Intake
 from tightfit.server.limits import Limits, body_limit
 from tightfit.server.metrics import Metrics
 
+_ROUTES = "The API has POST /v1/chat/completions, /v1/completions and /v1/systemone, and GET /v1/models."
+
 
 def build(service: Service, access: Access, limits: Limits) -> ASGIApp:
     app: ASGIApp = _api(service, keyed=bool(access.key))
@@ -79,7 +81,7 @@ def _api(service: Service, keyed: bool) -> FastAPI:
     @app.post("/v1/systemone", openapi_extra=openapi.takes(DecisionRequest))
     async def system_one(request: Request) -> Response:
         async with intake.body(request, DecisionRequest) as body:
-            return Decided(await service.decide(body.state, body.asked()), service.name, metrics.ended)
+            return Decided(await service.decide(body.state, body.questions), service.name, metrics.ended)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -105,7 +107,7 @@ def _api(service: Service, keyed: bool) -> FastAPI:
         if isinstance(error, ClientDisconnect):
             error = Refusal(400, "The request's body was cut off.")
         elif type(error) is HTTPException:
-            message = f"{error.detail}: {request.method} {request.scope['path']:.80}. The API is under /v1."
+            message = f"{error.detail}: {request.method} {request.scope['path']:.80}. {_ROUTES}"
             error = Refusal(error.status_code, message, headers=error.headers)
         refusal = Refusal.of(error)
         metrics.refused(refusal.status_code)

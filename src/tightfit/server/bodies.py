@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from tightfit.api.turn import Ask
 from tightfit.engine.sampling import Sampler
@@ -20,6 +20,22 @@ def _few(biases: Any) -> Any:
     return biases
 
 
+def _unsupported(name: str | None, remedy: str) -> Refusal:
+    return Refusal(400, f"{name} is not supported{remedy}.", param=name, code="unsupported_parameter")
+
+
+def _refused(remedy: str = "") -> AfterValidator:
+    """For a field that other servers take, and that it would be wrong to ignore."""
+
+    def check(value: object, about: ValidationInfo) -> None:
+        if value:
+            raise _unsupported(about.field_name, remedy)
+
+    return AfterValidator(check)
+
+
+Media = Annotated[Any, _refused(": tightfit reads and writes only text")]
+Guidance = Annotated[Any, _refused(": use response_format")]
 Several = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
@@ -38,11 +54,6 @@ class Body(Strict):
     """The name that a client sends when its user has given none."""
 
     model: str | None = None
-
-    def _refuse(self, remedy: str, **asked: object) -> None:
-        for name, value in asked.items():
-            if value:
-                raise Refusal(400, f"{name} is not supported{remedy}.", param=name, code="unsupported_parameter")
 
 
 class StreamOptions(Strict):
@@ -66,6 +77,13 @@ class Generation(Body):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     logit_bias: Annotated[Biases, BeforeValidator(_few)] | None = None
     response_format: "ResponseFormat | None" = None
+    structured_outputs: Guidance = None
+    guided_json: Guidance = None
+    guided_choice: Guidance = None
+    guided_regex: Guidance = None
+    grammar: Guidance = None
+    stop_token_ids: Annotated[Any, _refused(": use stop")] = None
+    min_tokens: Annotated[Any, _refused(": use ignore_eos")] = None
 
     def sampler(self) -> Sampler:
         given = self.model_dump(include=set(Sampler.__dataclass_fields__), exclude_none=True)
@@ -150,8 +168,9 @@ class ChatRequest(Generation):
     parallel_tool_calls: bool | None = None
     reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    functions: Any = None
-    audio: Any = None
+    functions: Annotated[Any, _refused(": use tools")] = None
+    continue_final_message: Annotated[Any, _refused(": use /v1/completions")] = None
+    audio: Media = None
 
     @property
     def longest(self) -> int | None:
@@ -164,8 +183,6 @@ class ChatRequest(Generation):
         return self.top_logprobs or 0 if self.logprobs else None
 
     def asks(self) -> list[Ask]:
-        self._refuse(": use tools", functions=self.functions)
-        self._refuse(": tightfit writes only text", audio=self.audio)
         given = self.model_dump(include={"messages", "tools", "tool_choice", "parallel_tool_calls"}, exclude_none=True)
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         effort_off = {"enable_thinking": False, "thinking": False} if self.reasoning_effort == "none" else effort
@@ -179,7 +196,7 @@ class CompletionRequest(Generation):
     logprobs: Alternatives | None = None
     echo: bool | None = None
     best_of: int | None = None
-    suffix: str | None = None
+    suffix: Annotated[Any, _refused()] = None
 
     @property
     def longest(self) -> int | None:
@@ -191,8 +208,10 @@ class CompletionRequest(Generation):
         return self.logprobs
 
     def asks(self) -> list[Ask]:
-        self._refuse("", suffix=self.suffix, best_of=(self.best_of or 1) > (self.n or 1))
-        self._refuse(" together with logprobs", echo=self.echo and self.logprobs is not None)
+        if (self.best_of or 1) > (self.n or 1):
+            raise _unsupported("best_of", " above n")
+        if self.echo and self.logprobs is not None:
+            raise _unsupported("echo", " together with logprobs")
         many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return [self._ask(prompt=prompt) for prompt in (self.prompt if many else [self.prompt])]
 
@@ -205,8 +224,6 @@ class DecisionRequest(Body):
 
     state: Any
     questions: dict[str, Any]
-    assets: Any = None
-
-    def asked(self) -> dict[str, Any]:
-        self._refuse(": tightfit reads only text", assets=self.assets)
-        return self.questions
+    assets: Media = None
+    images: Media = None
+    videos: Media = None

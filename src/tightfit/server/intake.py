@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
@@ -69,6 +70,8 @@ class Intake:
         except zstd.ZstdError as error:
             raise Refusal(400, f"The body is not valid zstd: {error}.") from None
         check_size(len(decoded), self._limit)
+        if not decoder.eof or decoder.unused_data:
+            raise Refusal(400, "The body must be one whole zstd frame.")
         return decoded
 
     async def _read(self, request: Request, into: bytearray) -> None:
@@ -87,8 +90,12 @@ def _parsed(data: bytes | bytearray, kind: type[B]) -> B:
     try:
         return kind.model_validate_json(data)
     except ValidationError as error:
-        # Of a union's members, the one that got furthest is probably the one that was meant.
-        problem = max(error.errors(include_input=False, include_url=False), key=lambda each: len(each["loc"]))
+        problem = max(error.errors(include_input=False, include_url=False), key=_progress)
     path = (str(part)[:40] for part in problem["loc"] if part not in _ALTERNATIVES and "[" not in str(part))
     param = ".".join(path) or None
     raise Refusal(400, f"{param or 'The body'}: {problem['msg']}.", param=param)
+
+
+def _progress(problem: ErrorDetails) -> tuple[bool, list[int], int]:
+    """Of a union's members, the one that got furthest is probably the one that was meant."""
+    return problem["type"] == "too_long", [at for at in problem["loc"] if isinstance(at, int)], len(problem["loc"])

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from itertools import takewhile
 from typing import Any, NoReturn
 
 import jinja2
@@ -35,17 +36,24 @@ def _content(message: object) -> str:
         content = message.get("content")
         if content is None and message["role"] == "assistant":  # it only called tools, or only reasoned
             content = ""
+        _refuse_media(message)
         parts = content if isinstance(content, list | tuple) else [content]
-        mappings = [part for part in parts if isinstance(part, Mapping)]
-        kinds = [key for holder in (message, *mappings) for key in _MEDIA if _holds(holder, key)]
-        for kind in (*kinds, *(part["type"] for part in mappings if part.get("type", "text") != "text")):
-            raise TightfitError(
-                f"A message holds {kind!r:.40}, and tightfit reads only text: no image, audio or video."
-            )
-        texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-        if all(isinstance(text, str) for text in texts):
-            return "".join(map(str, texts))
+        texts = list(takewhile(lambda text: isinstance(text, str), map(_text, parts)))
+        if len(texts) == len(parts):
+            return "".join(texts)
     raise TightfitError(f"Each message needs a role and a content, both text, unlike {message!r:.80}.")
+
+
+def _text(part: Any) -> Any:
+    if not isinstance(part, Mapping):
+        return part
+    _refuse_media(part, part.get("type", "text"))
+    return part.get("text")
+
+
+def _refuse_media(holder: Mapping[str, Any], kind: object = "text") -> None:
+    if (kind := next((key for key in _MEDIA if _holds(holder, key)), kind)) != "text":
+        raise TightfitError(f"A message holds {kind!r:.40}, and tightfit reads only text: no image, audio or video.")
 
 
 def _holds(mapping: Mapping[str, Any], key: str) -> bool:

@@ -1,5 +1,6 @@
 """The tools that a request offers, checked."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 class Tool(NamedTuple):
     name: str
     description: str
-    parameters: Schema
+    parameters_json: str
+    """A waiting answer holds its tools, and as objects they can take thirty times as much."""
     strict: bool
 
     @classmethod
@@ -24,8 +26,16 @@ class Tool(NamedTuple):
             raise TightfitError(f"The tool {function['name']} needs text as its description, and a JSON schema.")
         if parameters.get("type", "object") != "object" or not isinstance(parameters.get("properties", {}), Mapping):
             raise TightfitError(f"The parameters of the tool {function['name']} must describe an object.")
-        parameters = parameters or {"type": "object", "properties": {}}
-        return cls(function["name"], description, parameters, bool(function.get("strict")))
+        try:
+            text = json.dumps(parameters or {"type": "object", "properties": {}}, separators=(",", ":"))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise TightfitError(f"The parameters of the tool {function['name']} are not JSON: {error}.") from error
+        return cls(function["name"], description, text, bool(function.get("strict")))
+
+    @property
+    def parameters(self) -> Schema:
+        schema: Schema = json.loads(self.parameters_json)
+        return schema
 
     @property
     def declaration(self) -> dict[str, Any]:
@@ -34,8 +44,9 @@ class Tool(NamedTuple):
         return {"type": "function", "function": function}
 
     def argument(self, key: str) -> Argument:
-        properties = resolved(self.parameters, self.parameters).get("properties")
-        return Argument(properties.get(key, True) if isinstance(properties, Mapping) else True, self.parameters)
+        root = self.parameters
+        properties = resolved(root, root).get("properties")
+        return Argument(properties.get(key, True) if isinstance(properties, Mapping) else True, root)
 
 
 def function_of(entry: object) -> Mapping[str, Any]:

@@ -17,7 +17,7 @@ from tightfit.ui.hosting import Host
 
 _JOIN, _LISTEN = "/gradio_api/queue/join", "/gradio_api/queue/data"
 _ROUTES = re.compile(
-    r"GET /(|config|gauges|theme\.css|manifest\.json|favicon\.ico|gradio_api/info|(assets|static)/[\w./-]+)"
+    r"GET /(|config|gauges|theme\.css|manifest\.json|favicon\.ico|gradio_api/info|(assets|static)/[\w./-]{1,200})"
     rf"|GET {_LISTEN}|POST {_JOIN}|POST /gradio_api/cancel",
     re.ASCII,
 )
@@ -82,6 +82,8 @@ class Door:
             call = await self._read(request)
             if request.scope["path"] == _JOIN:
                 self._check(call)
+            else:
+                call.data = []
         except HTTPException as error:
             return await JSONResponse({"detail": error.detail}, error.status_code)(request.scope, request.receive, send)
         unread = [call.model_dump_json(exclude_none=True).encode()]

@@ -8,6 +8,7 @@ from starlette.routing import Route
 
 from tightfit.api.service import Service
 from tightfit.base import process
+from tightfit.base.sizes import MB
 from tightfit.ui import markup
 
 _POLL = """
@@ -31,17 +32,17 @@ class Share(NamedTuple):
 
 
 def shares(service: Service) -> list[Share]:
-    """They add up to the budget."""
+    """They add up to the budget, but for crumbs."""
     plan, load = service.plan, service.load
     every = [
         Share("weights", "Resident weights", plan.pinned + plan.vectors),
         Share("experts", "Expert cache", plan.slots * plan.slot_bytes),
         Share("kv", "KV cache", plan.kept, load.kv_bytes + load.kept_bytes),
         Share("buffers", "Buffers", plan.buffers),
-        Share("python", "Python and libraries", plan.peak - plan.arena),
+        Share("python", "Python and reserves", plan.peak - plan.arena),
         Share("unused", "Unused", service.blueprint.budget.bytes - plan.peak),
     ]
-    return [share for share in every if share.bytes]
+    return [share for share in every if share.bytes >= (MB if share.kind == "unused" else 1)]
 
 
 def panel(service: Service) -> None:

@@ -32,10 +32,11 @@ class Host:
     def __init__(self, page: gr.Blocks, theme: gr.themes.Base, css: str) -> None:
         self.page = page.queue(max_size=_QUEUED, default_concurrency_limit=None)
         self.app = FastAPI(openapi_url=None, lifespan=self._lifespan)
-        self._listeners, self._seen = Counter[str](), dict[str, float]()
+        self._listeners, self._seen, self._called = Counter[str](), dict[str, float](), asyncio.Event()
         self._queue = queue = page._queue
         queue.max_thread_count, queue.sleep_when_free = _RUNNING, _POLL_SECONDS
-        queue.progress_update_sleep_when_free = 1
+        # Its start would set three loops polling for good. `_attend` runs the one that is needed, while it is.
+        queue.active_jobs, vars(queue)["start"] = [None] * _RUNNING, lambda: None
         # For its monitoring page, it would keep 10,000 calls and summarize them after each.
         queue.ANALYTICS_MAX_EVENTS, queue.ANAYLTICS_CACHE_FREQUENCY = 1, sys.maxsize
         # Around each call it would import matplotlib, where that is installed.
@@ -59,6 +60,7 @@ class Host:
     def expect(self, session: str) -> None:
         """It is about to call a function, and should then listen for the results."""
         self._seen[session] = time.monotonic()
+        self._called.set()
 
     def knows(self, session: str) -> bool:
         return session in self._queue.pending_messages_per_session
@@ -75,13 +77,28 @@ class Host:
     @asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
         anyio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
-        sweeping = asyncio.create_task(self._sweep())
+        attending = asyncio.create_task(self._attend())
         yield
-        sweeping.cancel()
+        attending.cancel()
+
+    async def _attend(self) -> None:
+        while await self._called.wait():
+            processing = asyncio.create_task(self._process())
+            try:
+                await self._sweep()
+            finally:
+                self._called.clear()
+                processing.cancel()
+
+    async def _process(self) -> None:
+        try:
+            await self._queue.start_processing()
+        finally:
+            self._queue.stopped = False  # or it would refuse the next call
 
     async def _sweep(self) -> None:
-        """Gradio keeps the mailboxes of 2,000 sessions, and goes on working for one that never reads its own."""
-        while True:
+        """Until no session is left. Gradio would keep 2,000, and go on working for one that never reads its results."""
+        while self._seen:
             await asyncio.sleep(1)
             for session in list(self._seen):
                 if session not in self._listeners and time.monotonic() - self._seen[session] > _ABSENT_SECONDS:
