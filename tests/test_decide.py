@@ -117,6 +117,12 @@ def answer(kind, probabilities, **options):
     return Decision(questions, [np.log(np.float32(probabilities))], 0, **options).answers()["q"]
 
 
+def test_a_question_without_instructions_is_asked_by_its_name():
+    for instructions in (None, ""):
+        (question,) = parse_questions({"urgent": {"type": "noul", "instructions": instructions}})
+        assert wording(question) == "Question: urgent True or False?"
+
+
 def test_confidence_and_score():
     assert answer("choice", [0.2, 0.6, 0.2])["confidence"] == pytest.approx(0.4)
     assert answer("choice", [0.2, 0.6, 0.2], top_is_confidence=True)["confidence"] == pytest.approx(0.6)
@@ -183,6 +189,10 @@ def test_systemones_client_works_beside_other_requests(checkpoints):
         assert responses[2].raw_http_response.request.headers["content-encoding"] == "zstd"
         assert (responses[0].scores["mood"].legend[2], client.models.list().models[0].name) == ("glad", server.name)
         assert responses[0].request_id
+        stars = client.system_one(state="Hi", questions={"stars": {"type": "score", "criteria": [1, 2.5]}})
+        assert stars.scores["stars"].legend == {0: "1", 1: "2.5"}
+        with pytest.raises(sdk.TypeSafeAPIError, match="images is not supported"):
+            client.system_one(state="Hi", questions=questions, extra_body={"images": ["a.png"]})
         with pytest.raises(sdk.TypeSafeAPIError, match=r"400.*tokens"):
             client.system_one(state="x" * 1100, questions=questions)
         with pytest.raises(sdk.TypeSafeAPIError, match="413"):

@@ -26,7 +26,7 @@ _COMPARED = {"compared": "{:,}", "agreement": "{:.1%}", "distance": "{:.4f}"}
 def decide(
     model: ModelName,
     records: Annotated[Path, Argument(metavar="RECORDS", help="JSONL, a record on each line, or CSV or TSV.")],
-    out: Annotated[Path, Option(metavar="FILE", help="For a row of answers to each record: JSONL, or else .csv.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A row for each record: JSONL, or CSV if it is a .csv.")],
     questions: Annotated[
         Path | None, Option(metavar="FILE", help="JSON: the questions for records that have none of their own.")
     ] = None,

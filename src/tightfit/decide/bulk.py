@@ -43,6 +43,10 @@ class Bulk(NamedTuple):
         largest = part.largest(room, sizes)
         return cls(decider, part, room, min(largest, longest), min(largest, wanted))
 
+    def with_context(self, tokens: int) -> "Bulk":
+        """Unchanged if so many do not fit."""
+        return self._replace(context=tokens) if self.part.minimum(tokens) <= self.room else self
+
     def run(
         self, records: Iterable[tuple[K, Record | TightfitError]], weight: Callable[[K], int] = lambda _: 1
     ) -> Iterator[list[tuple[K, Outcome]]]:

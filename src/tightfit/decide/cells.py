@@ -1,9 +1,10 @@
 """The rows of a CSV file. One that is bad or too long costs no other."""
 
 import csv
+import sys
 from collections import deque
 from collections.abc import Iterator
-from itertools import dropwhile
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ from tightfit.base.errors import TightfitError
 from tightfit.decide.lines import BLANK, LONGEST, TOO_LONG, Line, read_lines
 
 _MOST_LINES = 10_000
+_STRAY_QUOTE = 'It has a stray quote. Inside a quoted cell, write " as "".'
+
+csv.field_size_limit(sys.maxsize)  # the limit is on whole rows
 
 
 class Row(NamedTuple):
@@ -27,13 +31,15 @@ class Row(NamedTuple):
 
 def read_rows(path: Path, separator: str, after: int = 0) -> Iterator[Row]:
     """Those that are not blank, `after` a line."""
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
-    lines, again = dropwhile(lambda line: line.number <= after, read_lines(path)), deque[Line]()
-    taken: list[Line] = []
+    lines, again = _lines_after(path, after), deque[Line]()
+    taken: list[Line] = []  # by the row that is being read
+
+    def next_line() -> Line | None:
+        return again.popleft() if again else next(lines, None)
 
     def feed() -> Iterator[str]:
         size = 0
-        while line := again.popleft() if again else next(lines, None):
+        while line := next_line():
             if not line.decoded:
                 raise TightfitError(f'Line {line.number:,} of {path} is not UTF-8. Save the file as "CSV UTF-8".')
             taken.append(line)
@@ -47,15 +53,26 @@ def read_rows(path: Path, separator: str, after: int = 0) -> Iterator[Row]:
             cells = next(csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True), None)
         except csv.Error:
             again.extendleft(reversed(taken[1:]))  # the records that a stray quote swallowed
-            yield Row(taken[0].number, [], error='It has a stray quote. Inside a quoted cell, write " as "".')
+            yield Row(taken[0].number, [], error=_STRAY_QUOTE)
         except OverflowError as error:
             last, quotes = taken[-1], sum(line.quotes for line in taken)
-            while quotes % 2 and (line := again.popleft() if again else next(lines, None)):
+            while quotes % 2 and (line := next_line()):
                 last, quotes = line, quotes + line.quotes
-            reach = f" Its quotes run on to line {last.number:,}." * (last is not taken[0])
-            yield Row(taken[0].number, [], error=f"{error}{reach}")
+            if quotes % 2 and last is not taken[0]:  # it is never closed, so what follows it are records
+                lines = _lines_after(path, taken[0].number)
+                yield Row(taken[0].number, [], error=_STRAY_QUOTE)
+            else:
+                reach = f" Its quotes run on to line {last.number:,}." * (last is not taken[0])
+                yield Row(taken[0].number, [], error=f"{error}{reach}")
         else:
             if cells is None:
                 return
-            if filled := [*dropwhile("".__eq__, (cell.strip(BLANK) for cell in reversed(cells)))]:
-                yield Row(taken[0].number, filled[::-1], len(cells))
+            filled = [cell.strip(BLANK) for cell in cells]
+            while filled and not filled[-1]:
+                filled.pop()
+            if filled:
+                yield Row(taken[0].number, filled, len(cells))
+
+
+def _lines_after(path: Path, number: int) -> Iterator[Line]:
+    return islice(read_lines(path), number, None)

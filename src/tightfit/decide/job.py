@@ -16,7 +16,7 @@ from tightfit.base.sizes import KIB, MB
 from tightfit.checkpoint import Checkpoint
 from tightfit.checkpoint.adapter import CONFIG_FILE, WEIGHTS_FILE
 from tightfit.decide.bulk import Bulk, Outcome
-from tightfit.decide.case import JOINT_HEAD_CONFIG
+from tightfit.decide.case import JOINT_HEAD_CONFIG, JOINT_HEAD_WEIGHTS
 from tightfit.decide.journal import Identity, Journal, journalled, version_of
 from tightfit.decide.output import Csv, Jsonl, Written, form_of
 from tightfit.decide.questions import Record
@@ -27,7 +27,7 @@ _WAITING_BYTES = 8 * MB  # records that wait for their chunk, and then their row
 _PER_CHARACTER = 160  # nested empty lists take 44 once parsed: the record, its checked copy, and the one before
 _MODEL_FILES = (
     *("config.json", "tokenizer.json", "tiktoken.model", "tokenizer_config.json", "special_tokens_map.json"),
-    *("chat_template.jinja", JOINT_HEAD_CONFIG, "joint_head.safetensors", "joint_schema_model.py"),
+    *("chat_template.jinja", JOINT_HEAD_CONFIG, JOINT_HEAD_WEIGHTS, "joint_schema_model.py"),
 )
 
 
@@ -139,12 +139,12 @@ class Job:
         }
 
     def _decide(self, work: _Pass, progress: Progress, tell: Callable[[str], None]) -> None:
-        journal, bulk = work.journal, work.subject.bulk
+        journal = work.journal
+        bulk = work.subject.bulk.with_context(journal.context)  # so that the same records are too long
         if journal.rows:
             tell(f"Resuming {journal.path} after {journal.rows:,} of {self._count:,} records.")
         if bulk.context < journal.context:
             tell(f"This budget takes records of {bulk.context:,} tokens. The job began with {journal.context:,}.")
-        bulk = bulk._replace(context=min(bulk.context, journal.context))  # so that the same records are too long
         with progress(work.label, self._count - journal.rows) as advance:
             for done in filter(None, bulk.run(self._keyed(journal.rows), lambda key: key.weight)):
                 if version_of(self._records.path) != self._version:

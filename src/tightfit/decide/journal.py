@@ -19,7 +19,7 @@ import xxhash
 from tightfit.base.errors import TightfitError
 from tightfit.base.sizes import MIB
 
-_VERSION = 1
+_VERSION = 1  # of the journal, and of the rows: it goes up if a record would be asked or written differently
 
 Identity = Mapping[str, str | int | None]
 """All that decides the rows, under the names that a refusal gives."""

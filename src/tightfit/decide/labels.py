@@ -124,7 +124,7 @@ class _Case:
 
 
 def wording(question: Question) -> str:
-    asked = text_of(question.id if question.instructions is None else question.instructions)
+    asked = text_of(question.id if question.instructions in (None, "") else question.instructions)
     described = {name: None if each is None else text_of(each) for name, each in question.options.items()}
     if question.type == "noul":
         lines = [f"{word.strip()}: {text}" for word, text in zip(_TRUTH, described.values(), strict=True) if text]

@@ -8,9 +8,10 @@ from tightfit.base.errors import TightfitError
 from tightfit.decide.cells import Row
 from tightfit.decide.lines import BLANK, LONGEST, Line, parse_json, plain, read_lines
 from tightfit.decide.questions import Question, Record, parse_questions, text_of
-from tightfit.decide.table import Table
+from tightfit.decide.table import LABEL, Table
 
 _FIELDS = ("id", "state", "questions", "labels")
+_MEDIA = ("assets", "images", "videos")
 
 
 class Entry(NamedTuple):
@@ -27,7 +28,7 @@ def read_questions(path: Path) -> list[Question]:
     """The object that a request has under `questions`, or a whole request."""
     text = ""
     for line in read_lines(path):
-        if len(text := text + line.text) > LONGEST:
+        if len(text := text + line.text) > LONGEST + 1:  # too long, even without its line's end
             break
     try:
         found = parse_json(Line(1, text, 0))
@@ -84,10 +85,11 @@ class Records:
         named = {key: name for key in value if (name := plain(key)) in _FIELDS}
         if len(fields := {name: value[key] for key, name in named.items()}) < len(named):
             raise TightfitError(f"It has a key twice, among {', '.join(named):.80}.")
-        if "state" in fields or not self.questions:
+        if "state" in fields or "questions" in fields or not self.questions:
+            for media in (key for key, each in value.items() if each and plain(key) in _MEDIA):
+                raise TightfitError(f"It has {media}, and tightfit reads only text.")
             return fields
-        rest = {key: each for key, each in value.items() if named.get(key) not in ("id", "labels")}
-        return fields | {"state": rest or None, "questions": None}
+        return _as_row({key: each for key, each in value.items() if key not in named}, self.questions) | fields
 
     def _record(self, fields: dict[str, Any]) -> Record:
         if (state := fields.get("state")) is None:
@@ -98,3 +100,14 @@ class Records:
             raise TightfitError('It has no "questions", and there is no --questions FILE.')
         text_of(state, "The state")
         return Record(state, self.questions)
+
+
+def _as_row(value: dict[str, Any], questions: Sequence[Question]) -> dict[str, Any]:
+    """Keys have the parts that a table's columns would, so that no label is shown to the model."""
+    asked, state, labels = {plain(question.id) for question in questions}, {}, {}
+    for key, each in value.items():
+        if (name := plain(key).removeprefix(LABEL)) in asked:
+            labels[name] = each
+        elif not plain(key).startswith(LABEL):
+            state[key] = each
+    return {"state": state if len(state) > 1 else next(iter(state.values()), None), "labels": labels}

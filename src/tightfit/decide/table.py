@@ -13,7 +13,7 @@ from tightfit.decide.lines import Line, plain, read_lines
 
 _SEPARATORS, _NO_SEPARATOR = ",;\t|", "\x1f"
 _SAMPLE_ROWS, _MOST_COLUMNS = 20, 16384
-_LABEL = "label_"
+LABEL = "label_"
 
 
 class Table:
@@ -28,7 +28,7 @@ class Table:
         self._id = columns.pop("id", None)
         self._labels = {id: at for id in questions if (at := self._label_column(id, header.cells)) is not None}
         rest = {name: at for name, at in columns.items() if at not in self._labels.values()}
-        rest = {name: at for name, at in rest.items() if not name.startswith(_LABEL)}
+        rest = {name: at for name, at in rest.items() if not name.startswith(LABEL)}
         self._state = {"state": rest["state"]} if "state" in rest else rest
         if not self._state:
             raise self._refusal("has only ids and labels, and no column for the state")
@@ -40,7 +40,7 @@ class Table:
     def rows(self) -> Iterator[Row]:
         """Without the header, which comes again where files were joined."""
         for row in read_rows(self._path, self._separator, self._line - 1):
-            if len(row.cells) != len(self._names) or any(map(str.__ne__, map(plain, row.cells), self._names)):
+            if len(row.cells) != len(self._names) or [*map(plain, row.cells)] != self._names:
                 yield row
 
     def id(self, row: Row) -> str:
@@ -59,12 +59,12 @@ class Table:
             )
         state = {name: row.cell(at) for name, at in self._state.items()}
         if not any(state.values()):
-            raise TightfitError("There is no state.")
+            raise TightfitError(f"There is no state: it has nothing under {', '.join(state):.80}.")
         return state if len(state) > 1 else next(iter(state.values()))
 
     def _label_column(self, question: str, header: list[str]) -> int | None:
         name = plain(question)
-        spellings = {_LABEL + name, name} - {"id", "state"}
+        spellings = {LABEL + name, name} - {"id", "state"}
         found = [at for at, each in enumerate(self._names) if each in spellings]
         if len(found) > 1:
             raise self._refusal(f"has two columns of labels for {question!r:.60}")
@@ -89,7 +89,7 @@ class _Outline(NamedTuple):
 
 def _find_header(path: Path, questions: Sequence[str]) -> tuple[str, Row]:
     """The first row that has a familiar name, or is as full as most rows are. Those above it are titles."""
-    familiar = {"id", "state", "text", *(lead + plain(id) for id in questions for lead in ("", _LABEL))}
+    familiar = {"id", "state", "text", *(lead + plain(id) for id in questions for lead in ("", LABEL))}
     first = next(read_lines(path), Line(1, "", 0)).text.strip('"\n')
     declared = first[4:5] if first.lower().startswith("sep=") else ""
     samples = {each: _sample(path, each, bool(declared), familiar) for each in declared or _SEPARATORS}
@@ -98,7 +98,8 @@ def _find_header(path: Path, questions: Sequence[str]) -> tuple[str, Row]:
         raise TightfitError(f"{path} has no header that can be read, and no records.")
     usual = max(multimode(row.filled for row in sample)) if any(_evidence(sample)) else 1
     if usual == 1:  # a title is as full as any row
-        header = next((row for row in sample[:4] if row.familiar or row.filled > 1 < sample[0].width), sample[0])
+        padded = sample[0].width > 1
+        header = next((row for row in sample[:4] if row.familiar or (padded and row.filled > 1)), sample[0])
     else:
         header = next(row for row in sample if row.familiar or row.filled >= usual)
     above = sample[: sample.index(header)]
