@@ -129,7 +129,9 @@ def speed(model: str, count: int, flags: list[str]) -> None:
         for question in parse_questions(record["questions"]):
             messages = [{"role": "user", "content": f"{record['state']}\n\n{wording(question)}"}]
             text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + "Answer:"
-            labels = [" True", " False"] if question.type == "noul" else [" A", " B", " C", " D"][: len(question.options)]
+            labels = (
+                [" True", " False"] if question.type == "noul" else [" A", " B", " C", " D"][: len(question.options)]
+            )
             own = answer[question.id]
             first = own["noul"] if question.type == "noul" else next(iter(own["probabilities"].values()))
             prompts.append((text, [tokenizer.encode(label, add_special_tokens=False)[0] for label in labels], first))

@@ -1,11 +1,13 @@
 """The Python interface."""
 
 import os
+from contextlib import ExitStack
 
 from tightfit.api.blueprint import Blueprint
 from tightfit.api.model import Model
 from tightfit.api.stream import Completion, Stats, Stream, Token
 from tightfit.base.progress import silent
+from tightfit.cluster import connect
 from tightfit.kv.options import KvOptions
 from tightfit.memory.budget import Budget
 
@@ -27,6 +29,7 @@ def load(
     kv_policy: str | None = None,
     kv_window: int | None = None,
     kv_bands: int | None = None,
+    cluster: str | None = None,
 ) -> Model:
     """Opens a checkpoint, from a folder or the Hub.
 
@@ -34,9 +37,13 @@ def load(
     what is available. `context` is the most tokens in a prompt and its answer; by default the budget decides.
     With `disk`, a Hub model is not downloaded: what is used of it is fetched, into a cache of at most that size.
     `adapter` is the folder or Hub id of a LoRA in PEFT's format. `kv` names a codec for the KV cache, such as
-    "affine4", and `kv_limit` holds the cache to so many tokens, however long the text.
+    "affine4", and `kv_limit` holds the cache to so many tokens, however long the text. `cluster` runs the layers
+    elsewhere: it is a head's address, the URL of a relay's first node, or "local:3".
     """
     budget = Budget(memory, whole_process=False)
     cache = KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
-    blueprint = Blueprint(path_or_repo, budget, threads, revision, subfolder, context, disk, adapter, cache, silent)
-    return Model(blueprint, blueprint.plan(blueprint.context()))
+    with ExitStack() as owned:
+        peers = owned.enter_context(connect(cluster, memory, disk, threads))
+        naming = path_or_repo, budget, threads, revision, subfolder
+        blueprint = Blueprint(*naming, context, disk, adapter, cache, silent, peers=peers)
+        return Model(blueprint, blueprint.plan(blueprint.context()), owned)

@@ -3,6 +3,7 @@
 import os
 from copy import copy
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tightfit import ops
 from tightfit.base import process
@@ -11,10 +12,12 @@ from tightfit.base.progress import Progress
 from tightfit.base.sizes import MB, round_up
 from tightfit.checkpoint import Checkpoint
 from tightfit.checkpoint.index import INDEX_FILE
+from tightfit.checkpoint.source import FREE_DISK
 from tightfit.decide.bulk import Bulk
-from tightfit.decide.case import JOINT_HEAD_CONFIG, JOINT_HEAD_WEIGHTS, Decider
+from tightfit.decide.case import JOINT_HEAD_WEIGHTS, Decider, has_joint_head
 from tightfit.decide.choice import choose_decider
-from tightfit.engine.part import Part
+from tightfit.engine.batch import Runner
+from tightfit.engine.part import Layers, Part
 from tightfit.engine.prompts import Prompts
 from tightfit.engine.stage import Stage
 from tightfit.formats import Formats
@@ -24,6 +27,10 @@ from tightfit.memory.catalog import Catalog
 from tightfit.memory.plan import ALONE, ENDLESS_CONTEXT, Demand, Plan, Planner
 from tightfit.memory.store import Store
 from tightfit.models import build_network, other_task
+
+if TYPE_CHECKING:
+    from tightfit.cluster.peers import Peers
+    from tightfit.cluster.split import Split, SplitPlanner
 
 _SHORT_CONTEXT, _SHORT_ANSWER = 128, 32
 _LEAST_ANSWER, _LEAST_RECORD = 256, 512
@@ -44,14 +51,16 @@ class Blueprint:
         kv: KvOptions = PLAIN,
         progress: Progress | None = None,
         logits: bool = True,
+        peers: "Peers | None" = None,
     ) -> None:
         """Only `--kv auto` reads weights, once for a model, and only if it is given `progress` to report to.
 
-        Without `logits`, or with a decision head, the language-model head is only ever read by the row.
+        Without `logits`, or with a decision head, the language-model head is only ever read by the row. With `peers`,
+        the layers run on a cluster, and the budget is for this process alone.
         """
         self.budget = budget
         self.asked_context = None if context is None else whole_number("context", context, 1)
-        checkpoint = Checkpoint(model, revision, subfolder, disk, adapter)
+        checkpoint = Checkpoint(model, revision, subfolder, FREE_DISK if peers and disk is None else disk, adapter)
         held = kv.limit and kv.limit.tokens
         positions = min(held, self.asked_context or held) if held else self.asked_context
         self.network = network = build_network(checkpoint.config, positions)
@@ -61,9 +70,13 @@ class Blueprint:
                 f"A {'--kv-limit' if held else 'context'} of {positions:,} tokens is more than this model's limit of "
                 f"{network.longest_context:,}." + " With --kv-limit, a text may be longer." * (not held)
             )
-        self.cpu = ops.Cpu(ops.instruction_set(network.routed), process.thread_count(threads))
-        self.layers = range(len(network.layers))
-        self.joint = checkpoint.source.size(JOINT_HEAD_CONFIG) is not None
+        self.layers, self.joint, self._positions = range(len(network.layers)), has_joint_head(checkpoint), positions
+        self.cpu = ops.Cpu(ops.instruction_set(network.routed or self.joint), process.thread_count(threads))
+        self.crew = None
+        if peers:
+            from tightfit.cluster.crew import Crew
+
+            self.crew = Crew(peers, checkpoint)
         if self.joint:  # so that its head is downloaded when the other weights are
             checkpoint = checkpoint.overlaid((), checkpoint.source, [JOINT_HEAD_WEIGHTS])
         self.catalog = Catalog(network.needs(self.layers, logits and not self.joint), Formats(checkpoint))
@@ -71,21 +84,22 @@ class Blueprint:
         self.checkpoint = checkpoint = self.catalog.formats.checkpoint
         self.prompts = Prompts(checkpoint, network.vocabulary, in_pieces=bool(held))
         tokenizer = self.prompts.tokenizer
+        tables = checkpoint.tensors.own_bytes + (peers.library_bytes if peers else 0)
         overhead = budget.overhead(
             threads=self.cpu.threads,
             on_hub=checkpoint.on_hub,
             remote=checkpoint.remote,
-            tables=checkpoint.tensors.own_bytes + (tokenizer.own_bytes if tokenizer else 0),
+            tables=tables + (tokenizer.own_bytes if tokenizer else 0),
         )
         overhead += self.cpu.threads * self.catalog.thread_bytes
         overhead += self.decider.own_bytes if self.joint else 0
         self._already_reached = budget.already_reached(
             on_hub=checkpoint.on_hub,
             tokenizer=tokenizer.parsing_bytes if tokenizer else 0,
-            tables=checkpoint.tensors.own_bytes,
+            tables=tables,
             index_bytes=checkpoint.source.size(INDEX_FILE) or 0,
         )
-        self.overhead, self._progress = overhead, progress
+        self.overhead, self._progress = overhead, None if peers else progress
         self._use(kv)
 
     def with_kv(self, kv: KvOptions) -> "Blueprint":
@@ -106,7 +120,19 @@ class Blueprint:
         if self.joint:
             per_token = demand.token_bytes + self.decider.token_bytes
             demand = demand._replace(token_bytes=per_token, held_token_bytes=4 * self.network.width)
-        self._planner = Planner(self.catalog, self.kv, self.overhead, vocabulary, self.checkpoint.remote, demand=demand)
+        self.planner: Planner | SplitPlanner
+        if self.crew:
+            self.planner = self._split().planner(self.overhead, demand)
+        else:
+            self.planner = Planner(
+                self.catalog, self.kv, self.overhead, vocabulary, self.checkpoint.remote, demand=demand
+            )
+
+    def _split(self) -> "Split":
+        from tightfit.cluster.split import Split
+
+        assert self.crew
+        return Split(self.crew, self.catalog, self.network.vocabulary, self._positions, self.kv)
 
     def _chosen(self, kv: KvOptions) -> KvOptions:
         from tightfit.evaluate.tuning import WIDEST, Tuning
@@ -117,7 +143,8 @@ class Blueprint:
             return chosen
         if self._progress is None:
             raise TightfitError(
-                "--kv auto has not measured this model yet, and that reads weights. Use it in `run` once."
+                "--kv auto has not measured this model yet, and that reads weights. Use it in `run` once"
+                + (", without --cluster." if self.crew else ".")
             )
         ids = tuning.sample(self.prompts.require_tokenizer())
         widest = self.with_kv(KvOptions((WIDEST,), kv.limit))
@@ -145,23 +172,28 @@ class Blueprint:
         """For deciding on many records, with bytes `reserved` for reading and writing them."""
         decider, longest = self.decider, self.longest_context
         outside = self.network.width + -(-decider.token_bytes // 4)
-        part, overhead = Part(self.network, self.layers, self.catalog, self.cpu, outside), self.overhead + reserved
+        part: Layers = (
+            self._split().part(outside)
+            if self.crew
+            else Part(self.network, self.layers, self.catalog, self.cpu, outside)
+        )
+        overhead = self.overhead + reserved
         least = self.asked_context or min(longest, _LEAST_RECORD)
         if self.budget.bytes < (minimum := round_up(max(overhead + part.minimum(least), self._already_reached), MB)):
             raise self.budget.refusal(minimum, f"That is for records of up to {least:,} tokens, which --context sets.")
-        return Bulk.fitting(decider, part, self.budget.bytes - overhead, least, self.asked_context or longest)
+        return Bulk.fitting(decider, part, self.network.width, self.budget.bytes - overhead, least, longest)
 
     def context(self, at_least: int = 0) -> int:
         """The context that was asked for, or else one that suits the budget and, if it can, holds `at_least`."""
         budget = self.budget.bytes // MB * MB
-        return self.asked_context or self._planner.default_context(budget, self.longest_context, at_least)
+        return self.asked_context or self.planner.default_context(budget, self.longest_context, at_least)
 
     def least_context(self) -> int:
         """The context that was asked for, or else the shortest that is chosen by default."""
-        return self.asked_context or self._planner.default_context(0, self.longest_context)
+        return self.asked_context or self.planner.default_context(0, self.longest_context)
 
     def minimum(self, context: int, spilling: bool = True) -> int:
-        return round_up(max(self._planner.minimum(context, spilling), self._already_reached), MB)
+        return round_up(max(self.planner.minimum(context, spilling), self._already_reached), MB)
 
     def plan(self, context: int, prompt_tokens: int = 0) -> Plan:
         minimum = self.minimum(context)
@@ -170,13 +202,15 @@ class Blueprint:
             less = self.minimum(shorter)
             remedy = f"That is for a context of {context:,} tokens; --context {shorter} needs {less // MB}MB."
             raise self.budget.refusal(minimum, remedy if less < minimum else "")
-        return self._planner.plan(self.budget.bytes, context)
+        return self.planner.plan(self.budget.bytes, context)
 
     def plan_for(self, text: str, rendered: bool, max_tokens: int | None) -> Plan:
         """A plan for one known prompt, which is refused now if it is too long. Unless given, the context suits it."""
         context, longest = self.asked_context, self.longest_context
         length = self.prompts.estimate(text, longest) + _ADDED_TOKENS
-        if context is None:
+        if context is None and self.crew:  # whose nodes keep their weights for as long as the context is the same
+            context = self.context(length + (max_tokens or _LEAST_ANSWER))
+        elif context is None:
             # With a limit on the answer, all that is not needed for it goes to the weights.
             exact = min(longest, length + (max_tokens or longest))
             roomy = self.context(length + min(max_tokens or longest, _LEAST_ANSWER))
@@ -188,7 +222,10 @@ class Blueprint:
         return plan
 
     def smallest_plan(self, context: int) -> Plan:
-        return self._planner.plan(self.minimum(context), context)
+        return self.planner.plan(self.minimum(context), context)
+
+    def runner(self, plan: Plan) -> Runner:
+        return self.stage(plan) if isinstance(self.planner, Planner) else self.planner.chain(plan)
 
     def stage(self, plan: Plan) -> Stage:
         """Downloads the weights unless they are here or stay remote, and reads those that stay resident."""

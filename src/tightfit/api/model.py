@@ -3,16 +3,18 @@
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.api.blueprint import Blueprint
-from tightfit.api.stream import Completion, Stream, Work
+from tightfit.api.stream import Completion, Stream
 from tightfit.base.errors import TightfitError, whole_number
 from tightfit.decide.questions import Record
 from tightfit.decide.scheduled import Deciding
+from tightfit.engine.batch import Work
 from tightfit.engine.prompts import Prompt
 from tightfit.engine.request import Request
 from tightfit.engine.sampling import Sampler
@@ -55,16 +57,19 @@ class Settings:
 class Model:
     """Made by `tightfit.load`. Threads may share one, and their answers then share each pass over the weights."""
 
-    def __init__(self, blueprint: Blueprint, plan: Plan) -> None:
+    def __init__(self, blueprint: Blueprint, plan: Plan, owned: ExitStack | None = None) -> None:
+        """What is `owned` is closed with it."""
         self.context = plan.context
         """The most tokens in a prompt and its answer together."""
         self._prompts, self._network, self._require_head = blueprint.prompts, blueprint.network, blueprint.require_head
-        self._blueprint, stage = blueprint, blueprint.stage(plan)
-        self._store, self._scheduler = stage.store, Scheduler(stage)
+        self._blueprint, self._runner = blueprint, blueprint.runner(plan)
+        self._scheduler = Scheduler(self._runner)
         self._source, self._limit = blueprint.checkpoint.source, blueprint.kv.limit
         self._lock = threading.RLock()
         self._counted = Work()
-        self._close = weakref.finalize(self, stage.store.close)
+        closing = owned.pop_all() if owned else ExitStack()
+        closing.callback(self._runner.close)
+        self._close = weakref.finalize(self, closing.close)
         self._close.atexit = False
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -105,7 +110,7 @@ class Model:
                     self._check_open()
                     deciding.feed(self._scheduler)
                     self._scheduler.step()
-                    deciding.collect(self._store.head_rows)
+                    deciding.collect(self._runner.head_rows)
         finally:
             deciding.cancel()
         return case.decision().response(self._source.name)
@@ -147,7 +152,7 @@ class Model:
             request = Request(ids, min(settings.max_tokens or room, room), settings.sampler, stop_ids, shares=chat)
             if chat:
                 request.system = self._prompts.pinned(messages, self.context, self._limit)
-            if chat and not self._store.plan.capacity.rewinds:
+            if chat and not self._runner.capacity.rewinds:
                 request.marks.update(self._prompts.marks(messages, str(prompt), ids, self.context))
             stream = Stream(request, transcript, self._advance)
             self._scheduler.add(request)
@@ -162,11 +167,8 @@ class Model:
             except BaseException:
                 request.finish_reason = "cancelled"
                 raise
-            store, before = self._store, self._counted
-            self._counted = Work(
-                store.reader.bytes_read, self._source.bytes_fetched, store.experts.hits, store.experts.misses
-            )
-            return Work(*(now - then for now, then in zip(self._counted, before, strict=True)))
+            before, self._counted = self._counted, self._runner.work()
+            return self._counted.plus(before, -1)
 
     def _check_open(self) -> None:
         if not self._close.alive:

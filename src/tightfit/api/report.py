@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tightfit.api.blueprint import Blueprint
 from tightfit.checkpoint.source import Absent
 from tightfit.memory.catalog import Catalog
+from tightfit.memory.pace import read_bytes_per_token, streamed_bytes
 from tightfit.memory.plan import Plan
 
 
@@ -57,7 +58,7 @@ def report(blueprint: Blueprint) -> Report:
     catalog = blueprint.catalog
     table = catalog.embedding.size if catalog.embedding and not catalog.tied else 0
     vectors = sum(vector.size for vector in catalog.all_vectors())
-    streamed = _streamed(catalog, plan)
+    streamed = streamed_bytes(catalog, plan)
     weight_bytes, absent = catalog.dense_bytes + catalog.expert_bytes + table + vectors, blueprint.checkpoint.absent
     cold, warm = _fetches(catalog, plan, streamed, absent, min(1, absent.bytes / weight_bytes))
     return Report(
@@ -87,15 +88,6 @@ def report(blueprint: Blueprint) -> Report:
         cold_fetch_bytes_per_token=cold,
         warm_fetch_bytes_per_token=warm,
     )
-
-
-def read_bytes_per_token(catalog: Catalog, plan: Plan) -> int:
-    missed = catalog.experts_per_token * (catalog.expert_count - plan.slots)
-    return _streamed(catalog, plan) + catalog.expert_bytes * missed // max(1, catalog.expert_count**2)
-
-
-def _streamed(catalog: Catalog, plan: Plan) -> int:
-    return max(0, catalog.dense_bytes - plan.pinned) if plan.ring else 0
 
 
 def _fetches(catalog: Catalog, plan: Plan, streamed: int, absent: Absent, share: float) -> tuple[int, int]:

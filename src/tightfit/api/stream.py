@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tightfit.base import process
 from tightfit.base.errors import TightfitError
+from tightfit.engine.batch import Work
 from tightfit.engine.request import Request
 from tightfit.text.transcript import Transcript
 
@@ -48,15 +48,6 @@ class Completion:
     finish_reason: str
     """`stop` at an end token or a stop string, `length` at `max_tokens` or a full context."""
     stats: Stats
-
-
-class Work(NamedTuple):
-    """What a step cost."""
-
-    bytes_read: int = 0
-    bytes_fetched: int = 0
-    expert_hits: int = 0
-    expert_misses: int = 0
 
 
 class Stream(Iterator[Token]):
@@ -128,7 +119,7 @@ class Stream(Iterator[Token]):
             start = time.perf_counter()
             work = self._advance(request, position)
             self._seconds.append(time.perf_counter() - start)
-            self._work = Work(*map(sum, zip(self._work, work, strict=True)))
+            self._work = self._work.plus(work)
         if position < len(request.tokens):
             return request.tokens[position]
         if request.finish_reason == "cancelled":

@@ -13,6 +13,7 @@ from tightfit.api.task import Task
 from tightfit.base import process
 from tightfit.base.errors import TightfitError
 from tightfit.engine.scheduler import Scheduler
+from tightfit.engine.stage import Stage
 from tightfit.memory.plan import Plan
 
 _STEP_TOKENS = 256  # enough arithmetic to hide the reading of a dense model's weights
@@ -58,18 +59,18 @@ class Worker:
 
     def _open(self) -> None:
         catalog, plan = self._blueprint.catalog, self._plan
-        stage = self._blueprint.stage(plan)
-        if self._blueprint.budget.given:
-            stage.store.claim()
+        self._runner = runner = self._blueprint.runner(plan)
+        if self._blueprint.budget.given and isinstance(runner, Stage):
+            runner.store.claim()
         sparsity = catalog.sparsity if plan.slots < catalog.expert_count else 1
-        self._store, self._scheduler = stage.store, Scheduler(stage, _STEP_TOKENS * max(1, sparsity // 4))
+        self._scheduler = Scheduler(runner, _STEP_TOKENS * max(1, sparsity // 4))
         self._ready, self._counted = True, Counter[str]()
 
     def _close(self) -> None:
         if self._ready:
             self._ready = False
             self._scheduler.sequences.clear()
-            self._store.close()
+            self._runner.close()
 
     def _work(self) -> None:
         while not self._stopped:
@@ -121,7 +122,7 @@ class Worker:
 
     def _count(self) -> None:
         scheduler, capacity = self._scheduler, self._plan.capacity
-        counted = Counter(preemptions=scheduler.preemptions, read_bytes=self._store.reader.bytes_read)
+        counted = Counter(preemptions=scheduler.preemptions, read_bytes=self._runner.work().bytes_read)
         self._totals.update(counted - self._counted)
         self._counted = counted
         held, every = (self._plan.kept * scheduler.sequences.pages(kept) // capacity.pages for kept in (False, True))
@@ -132,7 +133,7 @@ class Worker:
         before, self._active = self._active, []
         for task in before:
             try:
-                if task.closed or task.error or task.collect(self._store.head_rows):
+                if task.closed or task.error or task.collect(self._runner.head_rows):
                     task.cancel()
                 else:
                     self._active.append(task)

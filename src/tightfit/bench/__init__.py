@@ -104,9 +104,8 @@ class Bench:
             with TemporaryFile() as reference:
                 for number, (name, blueprint) in enumerate(self._blueprints.items()):
                     reference.seek(0)
-                    stage = blueprint.stage(blueprint.plan(max(text.tokens for text in texts)))
-                    with closing(stage.store):
-                        trials = Trials(stage, reference, not number, advance)
+                    with closing(blueprint.runner(blueprint.plan(max(text.tokens for text in texts)))) as runner:
+                        trials = Trials(runner, blueprint.network.width, reference, not number, advance)
                         for text in texts:
                             trials.run(text)
                     yield _row(context, name, trials)

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from tightfit.base import process
 from tightfit.bench.haystack import Haystack
-from tightfit.engine.batch import Batch, Segment
-from tightfit.engine.stage import Stage
+from tightfit.engine.batch import Batch, Runner, Segment
 from tightfit.evaluate.scores import Tally
 from tightfit.kv.pages import Usage
 
@@ -19,8 +18,11 @@ from tightfit.kv.pages import Usage
 class Trials:
     """The first cache, which is exact, writes its outputs to `reference`, and the others are compared with those."""
 
-    def __init__(self, stage: Stage, reference: BinaryIO, first: bool, advance: Callable[[int], None]) -> None:
-        self._stage, self._reference, self._first, self._advance, self._position = stage, reference, first, advance, 0
+    def __init__(
+        self, runner: Runner, width: int, reference: BinaryIO, first: bool, advance: Callable[[int], None]
+    ) -> None:
+        self._runner, self._width, self._reference, self._first = runner, width, reference, first
+        self._advance, self._position = advance, 0
         self.logits, self.states = Tally(), Tally()
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.recalled: dict[int, list[bool]] = defaultdict(list)
@@ -32,7 +34,7 @@ class Trials:
         self.seconds["prefill"].append(time.perf_counter() - began)
         self._step(text.prompt[-1], decode=False)
         self.seconds["first"].append(time.perf_counter() - began)
-        self.usage = self._stage.usage(0)
+        self.usage = self._runner.usage(0)
         for id in text.sequel:
             began = time.perf_counter()
             outputs = self._step(id)
@@ -43,18 +45,19 @@ class Trials:
             favourites = [self._step(id)[0].argmax() for id in [question[-1], *answer]]
             self.recalled[depth].append(favourites[:-2] == answer[:-1])  # the number, without its full stop
         self.peak = max(self.peak, process.resident_bytes())  # since the arena's pages are never given back
-        self._stage.free(0)
+        self._runner.free(0)
         self._position = 0
 
     def _feed(self, ids: Sequence[int]) -> None:
-        for first in range(0, len(ids), self._stage.chunk_tokens):
-            chunk = list(ids[first : first + self._stage.chunk_tokens])
-            self._stage.run(Batch([self._next(len(chunk))], [False] * len(chunk), chunk))
+        for first in range(0, len(ids), self._runner.chunk_tokens):
+            chunk = list(ids[first : first + self._runner.chunk_tokens])
+            self._runner.submit(Batch([self._next(len(chunk))], [False] * len(chunk), chunk)).result()
 
     def _step(self, id: int, decode: bool = True) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The logits, and the last hidden state."""
-        state = np.empty((1, self._stage.network.width), np.float32)
-        logits = self._stage.run(Batch([self._next(1)], [decode], [id], logits_for=[0], finals=[(0, state)])).logits
+        state = np.empty((1, self._width), np.float32)
+        batch = Batch([self._next(1)], [decode], [id], logits_for=[0], finals=[(0, state)])
+        logits = self._runner.submit(batch).result().logits
         assert logits is not None
         return logits[0], state[0]
 

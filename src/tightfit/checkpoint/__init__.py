@@ -34,7 +34,8 @@ class Checkpoint:
         """
         self.source = _find(model, revision, (subfolder or "").strip("/"), None if disk is None else parse_size(disk))
         self.config = config or self._read_config()
-        self.adapters = _adapters(self.source, None if adapter is None else _find(adapter, None, "", None))
+        self.asked_adapter = None if adapter is None else _find(adapter, None, "", None)
+        self.adapters = _adapters(self.source, self.asked_adapter)
         """Its own, and the one that was asked for."""
         self._laid_over: list[tuple[Source, str]] = []
 

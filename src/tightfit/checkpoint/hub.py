@@ -29,7 +29,7 @@ from tightfit.checkpoint.remote.files import CachedRanges, RemoteFiles
 from tightfit.checkpoint.remote.ledger import default_folder
 from tightfit.checkpoint.remote.patience import Patience
 from tightfit.checkpoint.remote.ranges import Ranges
-from tightfit.checkpoint.source import Absent, Folder
+from tightfit.checkpoint.source import FREE_DISK, Absent, Folder
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ _SMALL_FILES = (
     *("config.json", "generation_config.json", "quantize_config.json", INDEX_FILE, "chat_template.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tiktoken.model", "tokenization_kimi.py"),
 )
-_HEADERS_AT_ONCE = 8
+_HEADERS_AT_ONCE, _FREE_SHARE = 8, 0.8
 
 
 class _Silent(tqdm):
@@ -49,7 +49,7 @@ class _Silent(tqdm):
 
 class HubRepo:
     def __init__(self, repo: str, revision: str | None, subfolder: str, disk: int | None = None) -> None:
-        self.name, self._disk = repo, disk
+        self.name, self.subfolder, self._disk = repo, subfolder or None, disk
         self._prefix = f"{subfolder}/" if subfolder else ""
         self._patience = Patience(repo)
         # This resolves the revision and lists its files, or finds both in the cache when offline. It is given no file
@@ -57,7 +57,7 @@ class HubRepo:
         find = partial(hub.snapshot_download, repo, revision=revision, allow_patterns=[], tqdm_class=_Silent)
         with _within_bounds():
             snapshot = Path(str(self._patience(find)))
-        self._commit = snapshot.name
+        self.commit = commit = snapshot.name
         self._local = Folder(snapshot / subfolder)
         tree = _tree(repo, snapshot)
         sizes = {path: file.size for path, file in tree.items()}
@@ -74,12 +74,14 @@ class HubRepo:
         }
         if subfolder and not self._sizes:
             raise CheckpointError(f"{repo} has no subfolder {subfolder}.")
-        self._ranges = Ranges(repo, self._commit, sizes, self._patience)
+        self._ranges = Ranges(repo, self.commit, sizes, self._patience)
         self._cached: CachedRanges | None = None
         self._headers_left_out: dict[str, int] = {}
+        if disk == FREE_DISK:
+            disk = self._disk = int(_FREE_SHARE * DiskCache(default_folder(), repo, commit, FREE_DISK).available())
         if disk is not None:
             small = sum(self._sizes.get(file, 0) for file in _SMALL_FILES)
-            self._cached = CachedRanges(self._ranges, DiskCache(default_folder(), repo, self._commit, disk, small))
+            self._cached = CachedRanges(self._ranges, DiskCache(default_folder(), repo, self.commit, disk, small))
 
     @property
     def bytes_fetched(self) -> int:
@@ -93,7 +95,7 @@ class HubRepo:
         return sorted(self._sizes)
 
     def stamp(self, files: Sequence[str]) -> str:
-        return f"{self._commit}/{self._prefix}"
+        return f"{self.commit}/{self._prefix}"
 
     def size(self, file: str) -> int | None:
         local = self._local.size(file)
@@ -145,7 +147,7 @@ class HubRepo:
             )
         for file in missing:
             bar = None if self._sizes[file] > _WORTH_A_BAR else _Silent
-            download = partial(hub.hf_hub_download, self.name, self._prefix + file, revision=self._commit)
+            download = partial(hub.hf_hub_download, self.name, self._prefix + file, revision=self.commit)
             with _within_bounds():
                 self._patience(partial(download, tqdm_class=bar), file)
         return [self._here(file) or self._local.path / file for file in files]

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import PurePosixPath
 
 import numpy as np
+import xxhash
 
 from tightfit.base.errors import CheckpointError
 from tightfit.base.files import Extent
@@ -52,6 +53,13 @@ class TensorIndex:
     @property
     def own_bytes(self) -> int:
         return self._names.nbytes + self._records.nbytes
+
+    def digest(self) -> bytes:
+        """Of the names, the kinds and the places."""
+        hashed = xxhash.xxh3_128(repr(self._kinds).encode())
+        for each in (self._names, self._records):
+            hashed.update(each.view(np.uint8).data)
+        return hashed.digest()
 
     def __len__(self) -> int:
         return len(self._names)

@@ -10,6 +10,9 @@ from tightfit.base.files import Files, LocalFiles
 
 T = TypeVar("T")
 
+FREE_DISK = 1 << 62
+"""As the cap of a disk cache: most of what the disk has room for."""
+
 
 class Absent(NamedTuple):
     """Of some files, those that are not on this machine, and the disk that there is for them."""
@@ -27,6 +30,11 @@ class Source(Protocol):
     """Files by their names inside the checkpoint."""
 
     name: str
+    subfolder: str | None
+
+    @property
+    def commit(self) -> str | None:
+        """On the Hub, like the `subfolder`."""
 
     @property
     def bytes_fetched(self) -> int:
@@ -61,6 +69,8 @@ class Source(Protocol):
 
 class Folder:
     bytes_fetched = paused_seconds = 0
+    commit: str | None = None
+    subfolder: str | None = None
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)

@@ -10,12 +10,14 @@ import typer
 from tightfit.base.errors import TightfitError
 from tightfit.cli.bench import bench
 from tightfit.cli.cache import cache
+from tightfit.cli.cluster import cluster
 from tightfit.cli.decide import decide
 from tightfit.cli.evaluate import evaluate
 from tightfit.cli.plan import plan
 from tightfit.cli.quantize import quantize
 from tightfit.cli.run import run
 from tightfit.cli.serve import serve
+from tightfit.cli.stage import stage
 
 app = typer.Typer(
     add_completion=False,
@@ -24,10 +26,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run, serve, plan, quantize, decide, bench):
+for command in (run, serve, plan, quantize, decide, bench, stage):
     app.command()(command)
 app.command("eval")(evaluate)
 app.add_typer(cache, name="cache")
+app.add_typer(cluster, name="cluster")
 
 
 def _print_version(asked: bool) -> None:

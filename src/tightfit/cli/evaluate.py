@@ -7,6 +7,7 @@ from typer import Option
 
 from tightfit.cli.options import (
     Adapter,
+    Cluster,
     Disk,
     Json,
     Kv,
@@ -49,6 +50,7 @@ def evaluate(
     kv_window: KvWindow = None,
     kv_bands: KvBands = None,
     adapter: Adapter = None,
+    cluster: Cluster = None,
     json: Json = False,
     threads: Threads = None,
     revision: Revision = None,
@@ -60,19 +62,24 @@ def evaluate(
 
     from tightfit.api.blueprint import Blueprint
     from tightfit.checkpoint import Checkpoint
+    from tightfit.checkpoint.source import FREE_DISK
+    from tightfit.cluster import connect
     from tightfit.evaluate import Evaluation
     from tightfit.kv.options import KvOptions
     from tightfit.memory.budget import Budget
 
-    budget, checkpoints = Budget(memory, whole_process=True), [Checkpoint(model, revision, subfolder, disk, adapter)]
-    checkpoints += [] if against is None else [Checkpoint(against, disk=disk)]
-    cache = KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
-    if cache.auto:
-        cache = Blueprint(model, budget, threads, revision, subfolder, None, disk, adapter, cache, progress_bar).kv
-    job = Evaluation(checkpoints, text, chunks, chunk_tokens, budget, threads, cache)
-    job.download()
-    with progress_bar("Evaluating", job.steps) as advance:
-        scores = asdict(job.run(advance))
+    budget, cache = Budget(memory, whole_process=True), KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
+    cap = FREE_DISK if cluster and disk is None else disk
+    checkpoints = [Checkpoint(model, revision, subfolder, cap, adapter)]
+    checkpoints += [] if against is None else [Checkpoint(against, disk=cap)]
+    with connect(cluster, memory, disk, threads) as peers:
+        if cache.auto:
+            naming = model, budget, threads, revision, subfolder
+            cache = Blueprint(*naming, None, disk, adapter, cache, progress_bar, peers=peers).kv
+        job = Evaluation(checkpoints, text, chunks, chunk_tokens, budget, threads, cache, peers)
+        job.download()
+        with progress_bar("Evaluating", job.steps) as advance:
+            scores = asdict(job.run(advance))
     if json:
         print(dumps(scores))
         return

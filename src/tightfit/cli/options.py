@@ -17,7 +17,19 @@ Disk = Annotated[
     str | None,
     Option(metavar="SIZE", help="Fetch only what is used of a Hub model, into a disk cache of at most this size."),
 ]
+NodeDisk = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="The most to keep of what is fetched from the Hub.  [default: 80% of the free disk]"),
+]
+Host = Annotated[str, Option(metavar="ADDRESS", help="Where to listen. Beyond loopback, with a key.")]
+Port = Annotated[int, Option(metavar="N", help="0 takes any that is free.")]
+ApiKey = Annotated[str | None, Option(metavar="KEY", envvar="TIGHTFIT_API_KEY", help="What clients must send.")]
+NoApiKey = Annotated[bool, Option("--no-api-key", help="Answer anyone who can reach --host.")]
 Adapter = Annotated[str | None, Option(metavar="LORA", help="A LoRA in PEFT's format: its folder, or its Hub id.")]
+Cluster = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Run the layers elsewhere: a head's address, a relay's URL, or local:3."),
+]
 Threads = Annotated[int | None, Option(metavar="N", help="Threads for arithmetic.  [default: one for each core]")]
 Revision = Annotated[str | None, Option(metavar="NAME", help="A branch, tag or commit on the Hub.")]
 Subfolder = Annotated[str | None, Option(metavar="PATH", help="Where the checkpoint is inside MODEL.")]

@@ -1,10 +1,13 @@
 """`tightfit plan`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
 
 from tightfit.base.sizes import MB, format_size
 from tightfit.cli.options import (
     Adapter,
+    Cluster,
     Context,
     Disk,
     Json,
@@ -35,6 +38,11 @@ def plan(
     kv_window: KvWindow = None,
     kv_bands: KvBands = None,
     adapter: Adapter = None,
+    workers: Annotated[
+        str | None,
+        Option(metavar="16x48GB", help="Place the layers on such workers, on paper. Or list them: 8GB,16GB."),
+    ] = None,
+    cluster: Cluster = None,
     json: Json = False,
     threads: Threads = None,
     revision: Revision = None,
@@ -50,9 +58,13 @@ def plan(
     from tightfit.memory.budget import DEFAULT_SHARE, Budget
 
     cache = KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
-    blueprint = Blueprint(
-        model, Budget(memory, whole_process=True), threads, revision, subfolder, context, disk, adapter, cache
-    )
+    naming = model, Budget(memory, whole_process=True), threads, revision, subfolder
+    if workers is not None or cluster is not None:
+        from tightfit.cli.placement import peers_for, show
+
+        with peers_for(workers, cluster, memory, disk, threads) as peers:
+            return show(model, Blueprint(*naming, context, disk, adapter, cache, peers=peers), json)
+    blueprint = Blueprint(*naming, context, disk, adapter, cache)
     found = report(blueprint)
     if json:
         print(dumps(asdict(found)))

@@ -1,5 +1,6 @@
 """Progress with the time left: a bar at a terminal, and elsewhere a line now and then."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -35,3 +36,11 @@ def _logger(label: str, total: int) -> Callable[[int], None]:
             print(f"{label}: {done / total:.0%}, {left} left", file=sys.stderr)
 
     return advance
+
+
+def logger() -> logging.Logger:
+    """For commands that keep running."""
+    logging.basicConfig(format="%(message)s")
+    log = logging.getLogger("tightfit")
+    log.setLevel(logging.INFO)
+    return log

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from tightfit.cli.options import (
     Adapter,
+    Cluster,
     Context,
     Disk,
     Json,
@@ -56,6 +57,7 @@ def run(
     kv_window: KvWindow = None,
     kv_bands: KvBands = None,
     adapter: Adapter = None,
+    cluster: Cluster = None,
     json: Json = False,
     threads: Threads = None,
     revision: Revision = None,
@@ -65,6 +67,7 @@ def run(
     from tightfit.api.blueprint import Blueprint
     from tightfit.api.model import Options
     from tightfit.cli.talk import Talk, read_prompt
+    from tightfit.cluster import connect
     from tightfit.kv.options import KvOptions
     from tightfit.memory.budget import Budget
 
@@ -83,9 +86,11 @@ def run(
     talk = Talk(options, system=system, raw=raw, as_json=json, plain_cache=cache == KvOptions())
     budget = Budget(memory, whole_process=True)
     prompt = read_prompt(prompt)
-    blueprint = Blueprint(model, budget, threads, revision, subfolder, context, disk, adapter, cache, progress_bar)
-    blueprint.require_head()
-    if prompt is None:
-        talk.converse(blueprint)
-    else:
-        talk.answer(blueprint, prompt)
+    with connect(cluster, memory, disk, threads) as peers:
+        naming = model, budget, threads, revision, subfolder
+        blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers)
+        blueprint.require_head()
+        if prompt is None:
+            talk.converse(blueprint)
+        else:
+            talk.answer(blueprint, prompt)

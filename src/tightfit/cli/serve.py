@@ -7,8 +7,11 @@ from typer import Option
 from tightfit.base.sizes import format_size
 from tightfit.cli.options import (
     Adapter,
+    ApiKey,
+    Cluster,
     Context,
     Disk,
+    Host,
     Kv,
     KvBands,
     KvLimit,
@@ -16,11 +19,13 @@ from tightfit.cli.options import (
     KvWindow,
     Memory,
     ModelName,
+    NoApiKey,
+    Port,
     Revision,
     Subfolder,
     Threads,
 )
-from tightfit.cli.progress import progress_bar
+from tightfit.cli.progress import logger, progress_bar
 
 if TYPE_CHECKING:
     from tightfit.api.service import Service
@@ -31,12 +36,10 @@ def serve(
     memory: Memory = None,
     disk: Disk = None,
     context: Context = None,
-    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen. Beyond loopback, with a key.")] = "127.0.0.1",
-    port: Annotated[int, Option(metavar="N", help="0 takes any that is free.")] = 8000,
-    api_key: Annotated[
-        str | None, Option(metavar="KEY", envvar="TIGHTFIT_API_KEY", help="What clients must send.")
-    ] = None,
-    no_api_key: Annotated[bool, Option("--no-api-key", help="Answer anyone who can reach --host.")] = False,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    api_key: ApiKey = None,
+    no_api_key: NoApiKey = False,
     allow_origin: Annotated[
         list[str] | None, Option(metavar="URL", help="Let pages from this origin call the API. May be repeated.")
     ] = None,
@@ -50,37 +53,37 @@ def serve(
     kv_window: KvWindow = None,
     kv_bands: KvBands = None,
     adapter: Adapter = None,
+    cluster: Cluster = None,
     threads: Threads = None,
     revision: Revision = None,
     subfolder: Subfolder = None,
 ) -> None:
     """Serve the OpenAI API, to many clients at once."""
-    import logging
-
     from tightfit import server
     from tightfit.api.blueprint import Blueprint
-    from tightfit.api.report import read_bytes_per_token
+    from tightfit.cluster import connect
     from tightfit.kv.options import KvOptions
     from tightfit.memory.budget import Budget
+    from tightfit.memory.pace import read_bytes_per_token
     from tightfit.ops import PAGE_TOKENS
 
     access = server.Access(host, port, api_key, no_api_key, allow_origin or [])
     limits, cache = server.Limits(parallel, queue, ui), KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
     budget = Budget(memory, whole_process=True)
-    blueprint = Blueprint(model, budget, threads, revision, subfolder, context, disk, adapter, cache, progress_bar)
-    logging.basicConfig(format="%(message)s")
-    log = logging.getLogger("tightfit")
-    log.setLevel(logging.INFO)
+    log = logger()
 
     def announce(service: "Service", url: str) -> None:
         plan = service.plan
         shared = "" if blueprint.kv.limit else f", which share {plan.capacity.pages * PAGE_TOKENS:,} tokens of KV cache"
         log.info("%s in %s, with a context of %s tokens.", service.name, format_size(budget.bytes), f"{plan.context:,}")
         log.info("Answers at once: up to %d%s.", plan.capacity.running, shared)
-        if read := read_bytes_per_token(blueprint.catalog, plan):
+        if not cluster and (read := read_bytes_per_token(blueprint.catalog, plan)):
             log.info("The weights do not all fit: a step reads about %s from disk.", format_size(read))
         if ui:
             log.info("The console is at %s%s", url, " (any user name, with the key as its password)" * bool(access.key))
         log.info("The OpenAI API is at %s/v1", url)
 
-    server.serve(name or model, blueprint, access, limits, announce)
+    with connect(cluster, memory, disk, threads) as peers:
+        naming = model, budget, threads, revision, subfolder
+        blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers)
+        server.serve(name or model, blueprint, access, limits, announce)

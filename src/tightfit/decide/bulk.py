@@ -1,7 +1,6 @@
 """Many records at once. Their paths are packed into chunks without padding, and a chunk reads each layer once."""
 
 import operator
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import Generic, NamedTuple, TypeVar
@@ -9,11 +8,10 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from tightfit.base.errors import TightfitError
-from tightfit.decide.case import Case, Decider, Path
+from tightfit.decide.case import Case, Decider, Floats, HeadRows, Path
 from tightfit.decide.questions import Decision, Record
-from tightfit.engine.batch import Batch, Segment
-from tightfit.engine.part import Part
-from tightfit.engine.stage import Stage
+from tightfit.engine.batch import Batch, Segment, in_turn
+from tightfit.engine.part import Layers
 from tightfit.ops import PAGE_TOKENS
 
 K = TypeVar("K")
@@ -28,7 +26,8 @@ class Bulk(NamedTuple):
     """A model that is ready to `run`. None of its weights has been read."""
 
     decider: Decider
-    part: Part
+    part: Layers
+    width: int
     room: int
     context: int
     """The most tokens in a path."""
@@ -36,12 +35,12 @@ class Bulk(NamedTuple):
     """What a chunk is filled to, unless one path is longer."""
 
     @classmethod
-    def fitting(cls, decider: Decider, part: Part, room: int, least: int, longest: int) -> "Bulk":
+    def fitting(cls, decider: Decider, part: Layers, width: int, room: int, least: int, longest: int) -> "Bulk":
         """The context is from `least` to `longest`. Chunks are no larger than it takes to hide the reading."""
         wanted = _CHUNK_TOKENS * (1 if part.resident(room, least) else 2 * max(1, part.sparsity // 4))
         sizes = range(least, max(least, wanted, min(longest, _AMPLE_CONTEXT)) + 1, PAGE_TOKENS)
         largest = part.largest(room, sizes)
-        return cls(decider, part, room, min(largest, longest), min(largest, wanted))
+        return cls(decider, part, width, room, min(largest, longest), min(largest, wanted))
 
     def with_context(self, tokens: int) -> "Bulk":
         """Unchanged if so many do not fit."""
@@ -54,21 +53,26 @@ class Bulk(NamedTuple):
 
         A record that takes the memory of several while it waits should have the `weight` of as many.
         """
-        with self.part.running(self.room, max(self.context, self.chunk_tokens)) as stage:
-            chunk, waiting = _Chunk(stage), _Waiting[K]()
-            for key, record in records:
-                case = self._case(record)
-                for number, path in enumerate(() if isinstance(case, TightfitError) else case.paths):
-                    if chunk.ids and len(chunk.ids) + chunk.cost(path) > self.chunk_tokens:
-                        chunk = chunk.run()
-                        yield waiting.decided()
-                    chunk.add(case, number)  # type: ignore[arg-type]
-                waiting.append((key, case))
-                if sum(weight(key) for key, _ in waiting) >= _MOST_WAITING:
-                    chunk = chunk.run()
-                    yield waiting.decided()
-            chunk.run()
-            yield waiting.decided()
+        with self.part.running(self.room, max(self.context, self.chunk_tokens)) as runner:
+            for chunk, _ in in_turn(runner, ((chunk, chunk.batch()) for chunk in self._chunks(records, weight))):
+                yield chunk.decided(runner.head_rows)
+
+    def _chunks(
+        self, records: Iterable[tuple[K, Record | TightfitError]], weight: Callable[[K], int]
+    ) -> Iterator["_Chunk[K]"]:
+        chunk = _Chunk[K](self.width)
+        for key, record in records:
+            case = self._case(record)
+            for number, path in enumerate(() if isinstance(case, TightfitError) else case.paths):
+                if chunk.ids and len(chunk.ids) + chunk.cost(path) > self.chunk_tokens:
+                    yield chunk
+                    chunk = _Chunk(self.width)
+                chunk.add(case, number)  # type: ignore[arg-type]
+            chunk.completed.append((key, case))
+            if sum(weight(key) for key, _ in chunk.completed) >= _MOST_WAITING:
+                yield chunk
+                chunk = _Chunk(self.width)
+        yield chunk
 
     def _case(self, record: Record | TightfitError) -> Case | TightfitError:
         try:
@@ -77,21 +81,15 @@ class Bulk(NamedTuple):
             return error.with_traceback(None)
 
 
-class _Waiting(deque[tuple[K, Case | TightfitError]], Generic[K]):
-    """Records whose paths have all been put in chunks."""
-
-    def decided(self) -> list[tuple[K, Outcome]]:
-        done = [(key, case if isinstance(case, TightfitError) else case.decision()) for key, case in self]
-        self.clear()
-        return done
-
-
-class _Chunk:
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+class _Chunk(Generic[K]):
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self.completed: list[tuple[K, Case | TightfitError]] = []
+        """Records that have no path in a later chunk."""
         self.ids: list[int] = []
         self._segments: list[Segment] = []
-        self._leaves: list[tuple[Case, int, int]] = []  # with the path's number, and the row after its last
+        self._leaves: list[tuple[Case, int]] = []  # with the path's number
+        self._finals: list[tuple[int, Floats]] = []
         self._last: tuple[Sequence[int], ...] = ()
 
     def cost(self, path: Path) -> int:
@@ -104,20 +102,19 @@ class _Chunk:
             self._segments.append(Segment(None, position, len(piece)))
             self.ids += piece
             position += len(piece)
-        self._leaves.append((case, number, len(self.ids)))
+        self._leaves.append((case, number))
+        self._finals.append((len(self.ids) - path.wanted, np.empty((path.wanted, self._width), np.float32)))
         self._last = path.pieces
 
-    def run(self) -> "_Chunk":
-        """Gives the next, which is empty."""
-        stage, finals = self._stage, []
-        for case, number, end in self._leaves:
-            wanted = case.paths[number].wanted
-            finals.append((end - wanted, np.empty((wanted, stage.network.width), np.float32)))
-        if self.ids:
-            stage.run(Batch(self._segments, [False] * len(self.ids), self.ids, finals=finals))
-        for (case, number, _), (_, states) in zip(self._leaves, finals, strict=True):
-            case.take(number, states, stage.store.head_rows)
-        return _Chunk(stage)
+    def batch(self) -> Batch | None:
+        return Batch(self._segments, [False] * len(self.ids), self.ids, finals=self._finals) if self.ids else None
+
+    def decided(self, head: HeadRows) -> list[tuple[K, Outcome]]:
+        """Once its batch has run."""
+        for (case, number), (_, states) in zip(self._leaves, self._finals, strict=True):
+            case.take(number, states, head)
+        self._finals.clear()
+        return [(key, case if isinstance(case, TightfitError) else case.decision()) for key, case in self.completed]
 
     def _shared(self, path: Path) -> int:
         """The last piece is always computed, since its states are wanted."""

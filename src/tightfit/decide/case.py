@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tightfit.checkpoint import Checkpoint
 from tightfit.decide.questions import Decision, Record
 
 JOINT_HEAD_CONFIG = "joint_head_config.json"
@@ -15,6 +16,10 @@ JOINT_HEAD_WEIGHTS = "joint_head.safetensors"
 Floats = NDArray[np.float32]
 HeadRows = Callable[[Sequence[int]], Floats]
 """Reads the language-model head's rows [ids, width] for these tokens."""
+
+
+def has_joint_head(checkpoint: Checkpoint) -> bool:
+    return checkpoint.source.size(JOINT_HEAD_CONFIG) is not None
 
 
 class Path(NamedTuple):

@@ -1,14 +1,16 @@
 """What a runner is asked to do and what it answers, as plain data."""
 
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.kv.pages import Capacity, Usage
+
+T = TypeVar("T")
 
 
 class Segment(NamedTuple):
@@ -48,15 +50,39 @@ class Result(NamedTuple):
     hidden: NDArray[np.float32] | None
     """[tokens, width], after the stage's last layer."""
 
+    def result(self) -> "Result":
+        """One that is at hand need not be waited for."""
+        return self
+
+
+class Pending(Protocol):
+    def result(self) -> Result: ...
+
+
+class Work(NamedTuple):
+    """What running has cost."""
+
+    bytes_read: int = 0
+    bytes_fetched: int = 0
+    expert_hits: int = 0
+    expert_misses: int = 0
+
+    def plus(self, other: "Work", times: int = 1) -> "Work":
+        return Work(*(own + times * each for own, each in zip(self, other, strict=True)))
+
 
 class Runner(Protocol):
-    """Runs batches through some layers, and keeps their sequences' state."""
+    """Runs batches through some layers, and keeps their sequences' state. Calls take effect in their order."""
 
     capacity: Capacity
     chunk_tokens: int
     """The most tokens in a batch."""
+    most_logits: int
+    """The most of them whose logits may be wanted."""
+    depth: int
+    """The batches that it can work on at once."""
 
-    def submit(self, batch: Batch) -> Future[Result]: ...
+    def submit(self, batch: Batch) -> Pending: ...
 
     def fork(self, parent: int, child: int) -> None: ...
 
@@ -65,3 +91,23 @@ class Runner(Protocol):
     def free(self, sequence: int) -> None: ...
 
     def usage(self, sequence: int) -> Usage: ...
+
+    def head_rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
+        """[ids, width] of the language-model head."""
+
+    def work(self) -> Work:
+        """So far, with loading."""
+
+    def close(self) -> None: ...
+
+
+def in_turn(runner: Runner, jobs: Iterable[tuple[T, Batch | None]]) -> Iterator[tuple[T, Result]]:
+    """Keeps a runner busy with batches that do not depend on each other's results."""
+    flying: deque[tuple[T, Pending]] = deque()
+    for key, batch in jobs:
+        flying.append((key, runner.submit(batch) if batch else Result(None, None)))
+        del key, batch
+        while len(flying) >= runner.depth:
+            yield flying[0][0], flying.popleft()[1].result()
+    for key, pending in flying:
+        yield key, pending.result()

@@ -1,11 +1,13 @@
 """Some of a model, for jobs whose batches will not be continued."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from typing import Protocol
 
 from tightfit import ops
 from tightfit.base import process
+from tightfit.engine.batch import Runner
 from tightfit.engine.stage import Stage
 from tightfit.kv.options import PLAIN, KvOptions
 from tightfit.memory.catalog import Catalog
@@ -17,7 +19,27 @@ _BUSY_TOKENS = 512
 _BATCH_SHARE = 0.75  # of the room above the minimum, for more tokens to share each read
 
 
+class Layers(Protocol):
+    """Here or on a cluster. `room` is the memory that this process has for them, and `tokens` the size of a batch."""
+
+    sparsity: int
+
+    def minimum(self, tokens: int) -> int: ...
+
+    def resident(self, room: int, tokens: int) -> bool: ...
+
+    def batch_size(self, room: int, sizes: range) -> int: ...
+
+    def largest(self, room: int, sizes: range) -> int: ...
+
+    def running(
+        self, room: int, tokens: int, advance: Callable[[int], None] = ...
+    ) -> AbstractContextManager[Runner]: ...
+
+
 class Part:
+    """`Layers` in this process."""
+
     def __init__(
         self,
         network: Network,
@@ -42,8 +64,7 @@ class Part:
         return self._planner.plan(room - tokens * self._token_bytes, tokens)
 
     def resident(self, room: int, tokens: int) -> bool:
-        plan = self.plan(room, tokens)
-        return not plan.ring and plan.slots == self._catalog.expert_count
+        return self.plan(room, tokens).resident(self._catalog)
 
     def batch_size(self, room: int, sizes: range) -> int:
         """Just enough to keep the threads busy if the weights are then resident, and else nearly the largest."""
@@ -57,8 +78,8 @@ class Part:
         return sizes[bisect_right(sizes, least + _BATCH_SHARE * (room - least), key=self.minimum) - 1]
 
     @contextmanager
-    def running(self, room: int, tokens: int) -> Iterator[Stage]:
+    def running(self, room: int, tokens: int, advance: Callable[[int], None] = lambda tokens: None) -> Iterator[Stage]:
         plan, shards = self.plan(room, tokens), self._checkpoint.shards()
         process.return_freed_memory()
         with closing(Store(self._catalog, plan, shards, self._cpu)) as store:
-            yield Stage(self._network, self._layers, store)
+            yield Stage(self._network, self._layers, store, advance)

@@ -36,6 +36,8 @@ class Request:
     """Set from outside, while nobody takes its tokens."""
     cached: int = 0
     computed: int = 0
+    sent: int = 0
+    """The tokens that are computed, or in a batch that is under way."""
     sequence: int = -1
     usage: Usage = field(default_factory=Usage)
 

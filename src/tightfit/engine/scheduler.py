@@ -2,11 +2,14 @@
 
 A request starts once its prompt and a page more fit. If the answers then outgrow the cache, the youngest gives its
 pages back, waits, and is computed again. Each token keeps its phase, so no answer can tell.
+
+A runner that spans machines has several batches under way, so answers and prompts are then spread over as many.
 """
 
 from collections import deque
+from typing import NamedTuple
 
-from tightfit.engine.batch import Batch, Runner, Segment
+from tightfit.engine.batch import Batch, Pending, Runner, Segment
 from tightfit.engine.request import Request
 from tightfit.engine.sequences import Prefix, Sequences
 from tightfit.ops import PAGE_TOKENS
@@ -15,6 +18,14 @@ _WORTH_WAITING = 64  # tokens of a prompt that another request is about to compu
 
 Shares = list[tuple[Request, int]]
 """The tokens that each request has in a batch."""
+
+
+class _Flight(NamedTuple):
+    """A batch that is under way."""
+
+    pending: Pending
+    shares: dict[Request, tuple[int, int]]
+    """With the row of its logits, if it has one. A request that stops is taken out."""
 
 
 class Scheduler:
@@ -29,30 +40,34 @@ class Scheduler:
         """The oldest first."""
         self.sequences = Sequences(runner)
         self.preemptions = 0
+        self._flying: deque[_Flight] = deque()
         self._interrupted = False
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 
     def step(self) -> bool:
-        """Runs one batch, if there is anything to run: a token for each answer, and as much of the prompts as fits."""
+        """Finishes one batch, if there is anything to run: a token for each answer, and what fits of the prompts."""
         if self._interrupted:
             self._recover()
         self._interrupted = True
         self._retire()
         self._make_room()
         self._admit()
-        if shares := self._share_out():
-            self._run(shares)
+        while len(self._flying) < self._runner.depth and (shares := self._share_out()):
+            self._send(shares)
+        if worked := bool(self._flying):
+            self._land(self._flying.popleft())
             self._retire()
         self._interrupted = False
-        return bool(shares)
+        return worked
 
     def _recover(self) -> None:
         """A step that raised, wherever it did, leaves no sequence that can be trusted."""
         for request in self.running:
             request.finish_reason = request.finish_reason or "cancelled"
         self.running = []
+        self._flying.clear()
         self.sequences.clear()
 
     def _retire(self) -> None:
@@ -61,6 +76,8 @@ class Scheduler:
 
     def _stop(self, request: Request) -> None:
         self.running.remove(request)
+        for flight in self._flying:
+            flight.shares.pop(request, None)
         if request.shares and request.computed and self._capacity.rewinds:
             self.sequences.keep(_computed(request))
         else:
@@ -87,7 +104,7 @@ class Scheduler:
             if (sequence := self.sequences.open(room, parent, length)) is None:
                 return
             request.cached = length if request.sequence < 0 else request.cached
-            request.sequence, request.computed = sequence, length
+            request.sequence, request.computed, request.sent = sequence, length, length
             self.running.append(request)
             self.waiting.remove(request)
 
@@ -120,32 +137,49 @@ class Scheduler:
     def _share_out(self) -> Shares:
         """Answers and short prompts come first, and long prompts in their order."""
         shares: Shares = []
-        room = self._step_tokens
-        for request in sorted(self.running, key=lambda each: min(each.left, self._step_tokens // 2)):
-            if room and not request.paused and (request.into is None or not shares):
-                to_marks = (mark - request.computed for mark in self._marks(request) if mark > request.computed)
-                shares.append((request, min(room, request.left, *to_marks)))
+        room, depth = self._step_tokens, self._runner.depth
+        ready = sorted(filter(self._can_go_on, self.running), key=lambda each: min(each.left, self._step_tokens // 2))
+        for request in ready[: -(-len(self.running) // depth)]:
+            if room and (request.into is None or not shares):
+                ends = (
+                    end - request.sent for end in (*self._marks(request), len(request.tokens)) if end > request.sent
+                )
+                most = max(PAGE_TOKENS, -(-len(request.tokens) // depth))
+                most = most if request.into is None else min(most, self._runner.most_logits)
+                shares.append((request, min(room, most, *ends)))
                 room = room - shares[-1][1] if request.into is None else 0
         return shares
+
+    def _can_go_on(self, request: Request) -> bool:
+        """At a mark it waits for its state to be copied."""
+        at_mark = request.computed < request.sent and request.sent in self._marks(request)
+        return request.sent < len(request.tokens) and not request.paused and not at_mark
 
     def _marks(self, request: Request) -> set[int]:
         return set() if self._capacity.rewinds or self._capacity.sequences == 1 else request.marks
 
-    def _run(self, shares: Shares) -> None:
-        rows = self._runner.submit(_batch(shares)).result().logits
-        logits = iter(() if rows is None else rows)
-        for request, count in shares:
+    def _send(self, shares: Shares) -> None:
+        batch, rows = _batch(shares)
+        self._flying.append(flight := _Flight(self._runner.submit(batch), {}))
+        for (request, count), row in zip(shares, rows, strict=True):
+            request.sent += count
+            flight.shares[request] = count, row
+
+    def _land(self, flight: _Flight) -> None:
+        logits = flight.pending.result().logits
+        for request, (count, row) in flight.shares.items():
             request.computed += count
             if count > 1 or request.computed % PAGE_TOKENS == 1 or not request.usage.bytes:  # a page may have begun
                 request.usage = self._runner.usage(request.sequence)
-            if request.computed in self._marks(request):
+            if request.computed == request.sent and request.computed in self._marks(request):
                 copy = self.sequences.open(request.computed, request.sequence, request.computed)
                 if copy is not None:
                     self.sequences.keep(_computed(request)._replace(sequence=copy))
             if request.left:
                 continue
             if request.choose:
-                token = request.choose(next(logits), request.tokens, request.prompt_tokens)
+                assert logits is not None
+                token = request.choose(logits[row], request.tokens, request.prompt_tokens)
                 if token in request.stop_ids or request.finish_reason:
                     request.finish_reason = request.finish_reason or "stop"
                     continue
@@ -158,20 +192,22 @@ def _computed(request: Request) -> Prefix:
     return Prefix(request.sequence, request.tokens[: min(request.computed, request.prompt_tokens)], request.system)
 
 
-def _batch(shares: Shares) -> Batch:
+def _batch(shares: Shares) -> tuple[Batch, list[int]]:
+    """With where each request's logits will be."""
     ids: list[int] = []
     decode: list[bool] = []
     wanted: list[int] = []
-    into, finals = None, []
+    into, finals, rows = None, [], []
     for request, count in shares:
-        start, end = request.computed, request.computed + count
+        start, end = request.sent, request.sent + count
+        rows.append(len(wanted))
         if request.states is not None and end > (first := request.prompt_tokens - len(request.states)):
             finals.append((len(ids) + max(0, first - start), request.states[max(0, start - first) : end - first]))
         ids += request.tokens[start:end]
         decode += (position >= request.prompt_tokens for position in range(start, end))
         if request.into is not None:  # such a request has the batch to itself
             wanted, into = list(range(count)), request.into[start:end]
-        elif request.choose and count == request.left:
+        elif request.choose and end == len(request.tokens):
             wanted.append(len(ids) - 1)
-    segments = [Segment(request.sequence, request.computed, count, request.system) for request, count in shares]
-    return Batch(segments, decode, ids, logits_for=wanted, logits_into=into, finals=finals)
+    segments = [Segment(request.sequence, request.sent, count, request.system) for request, count in shares]
+    return Batch(segments, decode, ids, logits_for=wanted, logits_into=into, finals=finals), rows

@@ -1,13 +1,12 @@
 """A range of layers in this process. Every token of a batch passes a layer before any goes on to the next."""
 
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tightfit import ops
-from tightfit.engine.batch import Batch, Result, Segment
+from tightfit.engine.batch import Batch, Result, Segment, Work
 from tightfit.kv.pages import Usage
 from tightfit.memory.store import Store
 from tightfit.models.block import Flow
@@ -17,27 +16,29 @@ from tightfit.models.decoder import Network
 class Stage:
     """A `Runner`, for one caller at a time. `store` holds the weights of exactly these layers."""
 
-    def __init__(self, network: Network, layers: range, store: Store) -> None:
-        self.network, self.layers, self.store = network, layers, store
-        self.capacity, self.chunk_tokens = store.plan.capacity, store.plan.chunk_tokens
+    depth = 1
 
-    def submit(self, batch: Batch) -> Future[Result]:
-        future: Future[Result] = Future()
-        try:
-            future.set_result(self.run(batch))
-        except Exception as error:
-            future.set_exception(error)
-        return future
+    def __init__(
+        self, network: Network, layers: range, store: Store, advance: Callable[[int], None] = lambda tokens: None
+    ) -> None:
+        """`advance` is told of the tokens that have passed each layer."""
+        self.network, self.layers, self.store, self._advance = network, layers, store, advance
+        self.capacity = store.plan.capacity
+        self.chunk_tokens = self.most_logits = store.plan.chunk_tokens
 
-    def run(self, batch: Batch, after_layer: Callable[[], None] = lambda: None) -> Result:
+    def run(self, batch: Batch, layers: range | None = None) -> Result:
+        """Through all its layers, or some. A sequence must keep to the same ones."""
         if not 0 < len(batch.decode) <= self.chunk_tokens:
             raise ValueError(f"a batch must have from 1 to {self.chunk_tokens} tokens")
         with self.store.batch(len(batch.decode)):
             flow = self.begin(batch)
-            for layer in self.layers:
+            for layer in layers or self.layers:
                 self.run_layer(layer, flow)
-                after_layer()
+                self._advance(len(batch.decode))
             return self.finish(batch, flow)
+
+    def submit(self, batch: Batch) -> Result:
+        return self.run(batch)
 
     def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
         """For a stage that is the head alone: from the last layer's states [tokens, width]."""
@@ -81,3 +82,13 @@ class Stage:
     def usage(self, sequence: int) -> Usage:
         size, bits = self.store.kv.usage(sequence)
         return Usage(size + self.store.plan.state, bits)
+
+    def head_rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
+        return self.store.head_rows(ids)
+
+    def work(self) -> Work:
+        store = self.store
+        return Work(store.reader.bytes_read, store.source.bytes_fetched, store.experts.hits, store.experts.misses)
+
+    def close(self) -> None:
+        self.store.close()

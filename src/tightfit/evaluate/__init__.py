@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,9 @@ from tightfit.memory.budget import Budget
 from tightfit.ops import PAGE_TOKENS
 from tightfit.text.corpus import ENCODING_BYTES
 from tightfit.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tightfit.cluster.peers import Peers
 
 _MOST_TOKENS = 1 << 24
 _LEAST_BLOCK, _USUAL_BLOCK = 8, 128  # tokens whose logits are in hand at once
@@ -46,8 +49,12 @@ class Evaluation:
         budget: Budget,
         threads: int | None,
         kv: KvOptions = PLAIN,
+        peers: "Peers | None" = None,
     ) -> None:
-        """`checkpoints` are the model's and, if there is one, the reference's. Only the model has `kv`."""
+        """`checkpoints` are the model's and, if there is one, the reference's. Only the model has `kv`.
+
+        With `peers`, the layers run there and the heads here. A relay has only the model's.
+        """
         whole_number("--chunks", chunks, 1, _MOST_TOKENS // whole_number("--chunk-tokens", chunk_tokens, 3, 1 << 20))
         threads = process.thread_count(threads)
         self._subjects = subjects = [
@@ -59,12 +66,14 @@ class Evaluation:
         self._chunks = self._encode(text, chunk_tokens, chunks)
         self._scored = slice(chunk_tokens // 2, -1)
         self._paged = round_up(chunk_tokens, PAGE_TOKENS)  # since each chunk begins a KV page of its own
-        self._bodies = [subject.body(normed=self._by_states) for subject in subjects]
+        places = peers, None if peers and peers.chained else peers
+        self._bodies = [each.body(self._by_states, place) for each, place in zip(subjects, places, strict=False)]
         self._heads = [] if self._by_states else [subject.head() for subject in subjects]
         self.steps = self._chunks.size * sum(len(subject.network.layers) + 1 for subject in subjects)
         """What `run` advances by in all."""
 
         tables = sum(each.tensors.own_bytes for each in checkpoints) + 4 * self._chunks.nbytes
+        tables += peers.library_bytes if peers else 0
         on_hub, remote = any(each.on_hub for each in checkpoints), sum(each.remote for each in checkpoints)
         overhead = budget.overhead(
             threads=threads * len(subjects), on_hub=on_hub, remote=remote, tables=tables + self._tokenizer_bytes
@@ -89,12 +98,11 @@ class Evaluation:
         count, paged = len(self._chunks), self._paged
         with ExitStack() as stack:
             spills: list[BinaryIO] = [stack.enter_context(TemporaryFile()) for _ in self._bodies]
-            for body, spill in zip(self._bodies, spills, strict=True):
+            for subject, body, spill in zip(self._subjects, self._bodies, spills, strict=True):
                 step = body.batch_size(self._room, range(paged, count * paged + 1, paged)) // paged
-                with body.running(self._room, step * paged) as stage:
-                    for first in range(0, count, step):
-                        batch = self._chunks[first : first + step]
-                        write_states(stage, batch, self._scored, self._by_states, spill, advance)
+                groups = (self._chunks[first : first + step] for first in range(0, count, step))
+                with body.running(self._room, step * paged, advance) as runner:
+                    write_states(runner, subject.network.width, groups, self._scored, self._by_states, spill)
                 spill.seek(0)
             return self._compare(spills, stack, advance).scores(count)
 

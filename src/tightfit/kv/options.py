@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tightfit.base.errors import TightfitError
 from tightfit.kv.codecs import EXACT, Pair
 from tightfit.kv.limit import Limit
+from tightfit.ops import PAGE_TOKENS
 
 _USUAL_KL = 0.01
 
@@ -34,6 +35,14 @@ class KvOptions:
         if not match or not (most := float(match[1] or _USUAL_KL)):
             raise TightfitError(f"auto has no option {text[5:]!r:.40}. It takes kl=NATS, as in auto:kl=0.02.")
         return cls(limit=bounded, auto=most)
+
+    def arguments(self) -> tuple[str, int | None, str | None, int | None, int | None]:
+        """From which `parse` makes it again, once the codecs are chosen."""
+        codecs, limit = ",".join(map(str, self.codecs)), self.limit
+        if limit is None:
+            return codecs, None, None, None, None
+        window, bands = (pages and pages * PAGE_TOKENS for pages in (limit.asked_window, limit.asked_bands))
+        return codecs, limit.tokens, limit.policy, window, bands
 
 
 PLAIN = KvOptions()

@@ -24,6 +24,16 @@ def declared_or_measured(declared: int, measured: int) -> int:
     return declared if measured <= declared else round_up(measured, 8 * MB)
 
 
+def declared_overhead(*, threads: int, on_hub: bool, remote: int, tables: int, measured: int = 0) -> int:
+    declared = _INTERPRETER + on_hub * _HUB_CLIENT + tables
+    return declared_or_measured(declared, measured) + threads * _THREAD + remote * _FETCHING + _GROWTH
+
+
+def opening_bytes(*, on_hub: bool, tables: int, index_bytes: int, tokenizer: int = 0) -> int:
+    """The peak while the index and then the tokenizer are parsed."""
+    return _INTERPRETER + on_hub * _HUB_CLIENT + tables + max(index_bytes * _PER_INDEX_BYTE, tokenizer)
+
+
 class Budget:
     def __init__(self, memory: int | str | None, *, whole_process: bool) -> None:
         """A command's budget covers its `whole_process`; inside a user's program it covers the growth from now on."""
@@ -35,13 +45,12 @@ class Budget:
     def overhead(self, *, threads: int, on_hub: bool, remote: int, tables: int = 0) -> int:
         """What to set aside for everything but the arena. `remote` counts the models that are fetched by the range."""
         process.return_freed_memory()
-        declared = _INTERPRETER + on_hub * _HUB_CLIENT + tables
         measured = process.resident_bytes() - self._baseline
-        return declared_or_measured(declared, measured) + threads * _THREAD + remote * _FETCHING + _GROWTH
+        return declared_overhead(threads=threads, on_hub=on_hub, remote=remote, tables=tables, measured=measured)
 
     def already_reached(self, *, on_hub: bool, tables: int, index_bytes: int, tokenizer: int = 0) -> int:
-        """The peak while the index and then the tokenizer were parsed. No smaller budget is kept."""
-        declared = _INTERPRETER + on_hub * _HUB_CLIENT + tables + max(index_bytes * _PER_INDEX_BYTE, tokenizer)
+        """No budget is kept that is smaller than this."""
+        declared = opening_bytes(on_hub=on_hub, tables=tables, index_bytes=index_bytes, tokenizer=tokenizer)
         return declared_or_measured(declared, process.peak_resident_bytes() if self._whole_process else 0)
 
     def refusal(self, minimum: int, remedy: str = "") -> BudgetError:

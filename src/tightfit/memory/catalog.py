@@ -1,6 +1,7 @@
 """A model's needs, matched to a checkpoint's tensors and measured. Building one checks every tensor."""
 
 from collections.abc import Iterator
+from copy import copy
 from typing import NamedTuple
 
 from tightfit import ops
@@ -36,17 +37,34 @@ class Catalog:
             for block in needs.blocks
         ]
         self.head = next(iter(self._linear((needs.head_rows,))), None) if needs.head and needs.head_rows else None
-        self.has_head = bool(needs.head and self.linears[-1])
-        last = (weight.tables["data"] for weights in self.linears[-1].values() for weight in weights)
-        self.tied = self.embedding is not None and self.embedding.tables["data"] in last
         self.experts = {
             n: StoredExperts(block.experts, formats) for n, block in enumerate(needs.layers) if block.experts
         }
+        self._measure()
+
+    def part(self, layers: range) -> "Catalog":
+        """Of the whole model's catalog, that of some layers. It looks nothing up again."""
+        other, whole = copy(self), self.needs
+        first, last = layers.start == 0, layers.stop == len(whole.layers)
+        blocks = slice(layers.start, None if last else layers.stop)
+        ends = (whole.head, whole.head_rows) if last else (None, None)
+        other.needs = Needs(whole.width, whole.embedding if first else None, whole.layers[blocks], *ends)
+        other.embedding, other.head = self.embedding if first else None, self.head if last else None
+        other.linears, other.vectors = self.linears[blocks], self.vectors[blocks]
+        other.experts = {n - layers.start: each for n, each in self.experts.items() if n in layers}
+        other._measure()
+        return other
+
+    def _measure(self) -> None:
+        needs = self.needs
+        self.has_head = bool(needs.head and self.linears[-1])
+        last = (weight.tables["data"] for weights in self.linears[-1].values() for weight in weights)
+        self.tied = self.embedding is not None and self.embedding.tables["data"] in last
         self.expert_count = sum(experts.count for experts in self.experts.values())
         self.experts_per_token = sum(experts.needs.top for experts in self.experts.values())
         self.sparsity = max(1, self.expert_count // max(1, self.experts_per_token))
 
-        kinds = [kind for experts in self.experts.values() for kind in experts.kinds()]
+        kinds = [kind for experts in self.experts.values() for kind in experts.kinds]
         self.expert_bytes = sum(weight.size * count for weights, count in kinds for weight in weights)
         self.slot_bytes = max((pieces.room_anywhere(weights) for weights, _ in kinds), default=0)
         self.dense_bytes = sum(weight.size for weight in self.dense())

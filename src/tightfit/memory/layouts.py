@@ -1,7 +1,7 @@
 """The ways that checkpoints lay out a layer's experts. Any family may come in any of them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from functools import cached_property
 
 from tightfit.formats import Formats
 from tightfit.formats.weight import Weight
@@ -52,14 +52,13 @@ class StoredExperts:
         """Gate and up, then down."""
         return [first.in_stack(expert) for first in self._first_of_stacks] or self._look_up(expert)
 
-    def kinds(self) -> Iterator[tuple[list[Weight], int]]:
+    @cached_property
+    def kinds(self) -> list[tuple[list[Weight], int]]:
         """An expert of each kind, and how many are like it. Checking those checks all."""
         if self.stacked:
-            yield self._first_of_stacks, self.count
-            return
+            return [(self._first_of_stacks, self.count)]
         signatures = [self._formats.signature(f"{self.needs.module}.experts.{n}") for n in range(self.count)]
-        for signature, count in Counter(signatures).items():
-            yield self._look_up(signatures.index(signature)), count
+        return [(self._look_up(signatures.index(each)), count) for each, count in Counter(signatures).items()]
 
     def _look_up(self, expert: int) -> list[Weight]:
         return [find(self._formats, matrix) for matrix in self.matrices(expert)]

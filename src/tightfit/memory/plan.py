@@ -48,6 +48,14 @@ _PER_LIMITED_TOKEN = 400  # a prompt is then encoded in pieces, which leaves its
 _PER_VOCABULARY_ENTRY = 48  # the sampler's sorting
 
 
+class Allotment(NamedTuple):
+    """What every stage of a chain keeps room for, exactly, whatever its budget."""
+
+    pages: int
+    sequences: int
+    chunk_tokens: int
+
+
 class Demand(NamedTuple):
     """How many requests a plan is for, and what they and their server take outside the arena."""
 
@@ -60,6 +68,8 @@ class Demand(NamedTuple):
     """For each token of the context."""
     held_token_bytes: int = 0
     """For each token that the cache can hold."""
+    allotted: Allotment | None = None
+    """For a stage whose requests another process schedules."""
 
 
 ALONE = Demand()
@@ -123,6 +133,10 @@ class Plan:
     @property
     def arena(self) -> int:
         return self.buffers + self.pinned + self.slots * self.slot_bytes + self.vectors + self.kept
+
+    def resident(self, catalog: Catalog) -> bool:
+        """Whether a token reads nothing from disk."""
+        return not self.ring and self.slots == catalog.expert_count and not self.kv.spilled_bytes
 
     @property
     def peak(self) -> int:
@@ -232,6 +246,8 @@ class Planner:
             share = least + _UNSPILLED_SHARE * (budget - least)
             resident = bisect_right(layers, share, key=lambda count: self._least(self._fixed(context, resident=count)))
             return self._fixed(context, resident=resident - 1)
+        if self._demand.allotted:
+            return fixed
         if self._demand.serving:
             return self._for_many(fixed, budget, room)
         for sequences in range(self._demand.sequences, fixed.sequences, -1) if not self._passing else ():
@@ -278,6 +294,9 @@ class Planner:
         pages = max(pages, cache.pages(context, 1 if rewinds else sequences))
         sequences = self._demand.sequences if rewinds else sequences
         tokens += (sequences * context if cache.limit else pages * ops.PAGE_TOKENS) * self._demand.held_token_bytes
+        if self._demand.allotted:
+            pages, sequences, chunk = self._demand.allotted
+            tokens = chunk * _PER_CONTEXT_TOKEN
         return Plan(
             context=context,
             chunk_tokens=chunk,
@@ -302,6 +321,8 @@ class Planner:
         return round_up(self._catalog.scratch_bytes(tokens), ALIGNMENT)
 
     def _longest_chunk(self, context: int) -> int:
+        if self._demand.allotted:
+            return self._demand.allotted.chunk_tokens
         return min(context, _LIMITED_CHUNK) if self._cache.limit and not self._passing else context
 
     @cached_property

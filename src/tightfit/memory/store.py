@@ -31,7 +31,7 @@ class Store:
     """Where the scratch ends, with all that has been lent to it."""
 
     def __init__(self, catalog: Catalog, plan: Plan, shards: Files, cpu: ops.Cpu) -> None:
-        self.plan = plan
+        self.plan, self.source = plan, catalog.formats.checkpoint.source
         self._arena = Arena(plan.arena)
         self.backend = ops.Backend(self._arena, cpu)
         self.reader = Reader(shards, self._arena)

@@ -20,14 +20,14 @@ _ABSENT = Table("", "f32", Extent(0, 0, 0))
 _MOST_VIEWS = 256
 
 
-def instruction_set(routed: bool = False) -> str:
+def instruction_set(sensitive: bool = False) -> str:
     """The fastest that this CPU runs, or the one that TIGHTFIT_ISA names.
 
-    avx512bf16 rounds a prompt's activations to bfloat16. A router turns so small an error into another expert, so
-    `routed` models do not get it by default.
+    avx512bf16 rounds a prompt's activations to bfloat16. A router turns so small an error into another expert, and a
+    decision head into another probability, so such `sensitive` models do not get it by default.
     """
     supported = _native.instruction_sets()
-    fastest = next(name for name in supported if not (routed and name == "avx512bf16"))
+    fastest = next(name for name in supported if not (sensitive and name == "avx512bf16"))
     chosen = os.environ.get("TIGHTFIT_ISA", "").strip().lower() or fastest
     if chosen not in supported:
         raise TightfitError(f"TIGHTFIT_ISA is {chosen!r}, but this CPU runs only {', '.join(supported)}.")

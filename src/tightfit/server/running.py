@@ -17,7 +17,11 @@ _log = logging.getLogger("tightfit")
 
 
 def run(app: ASGIApp, bound: socket.socket, service: Service, on_ready: Callable[[], None]) -> None:
-    config = uvicorn.Config(
+    _Server(configuration(app), service, on_ready).run([bound])
+
+
+def configuration(app: ASGIApp) -> uvicorn.Config:
+    return uvicorn.Config(
         app,
         http="h11",
         ws="none",
@@ -29,7 +33,6 @@ def run(app: ASGIApp, bound: socket.socket, service: Service, on_ready: Callable
         timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so that none finds it closed
         timeout_graceful_shutdown=_LAST_SECONDS,
     )
-    _Server(config, service, on_ready).run([bound])
 
 
 class _Server(uvicorn.Server):

@@ -1,0 +1,73 @@
+"""`tightfit plan` for a cluster."""
+
+import json
+from contextlib import AbstractContextManager, closing
+
+from tightfit.api.blueprint import Blueprint
+from tightfit.base import process
+from tightfit.base.errors import BudgetError, TightfitError
+from tightfit.base.sizes import format_size
+from tightfit.cli.tables import table
+from tightfit.cluster import connect
+from tightfit.cluster.paper import PaperWorkers
+from tightfit.cluster.peers import Peers
+from tightfit.cluster.placement import spelled
+from tightfit.cluster.split import SplitPlanner
+from tightfit.memory.pace import ON_PAPER, read_bytes_per_token
+
+_HOP_SECONDS = 0.002
+
+
+def peers_for(
+    workers: str | None, cluster: str | None, memory: str | None, disk: str | None, threads: int | None
+) -> AbstractContextManager[Peers | None]:
+    if workers is None:
+        return connect(cluster, memory, disk, threads)
+    if cluster is not None:
+        raise TightfitError("--workers plans on paper, and --cluster for workers that exist. Use one of them.")
+    return closing(PaperWorkers(workers, process.thread_count(threads)))
+
+
+def show(model: str, blueprint: Blueprint, as_json: bool) -> None:
+    assert isinstance(planner := blueprint.planner, SplitPlanner)
+    plan = blueprint.smallest_plan(blueprint.context())
+    try:
+        shares = planner.shares(plan)
+    except BudgetError as error:
+        print(json.dumps({"fits": False, "minimum_bytes": error.minimum_bytes}) if as_json else error)
+        return
+    workers = [
+        {
+            "name": share.offer.name,
+            "layers": spelled(share.layers),
+            "budget_bytes": share.offer.budget_bytes,
+            "weight_bytes": share.catalog.dense_bytes + share.catalog.expert_bytes,
+            "peak_bytes": share.plan.peak,
+            "read_bytes_per_token": read_bytes_per_token(share.catalog, share.plan),
+            "seconds_per_token": share.seconds,
+        }
+        for share in shares
+    ]
+    machines = {share.offer.machine for share in shares}
+    busiest = max(sum(share.seconds for share in shares if share.offer.machine == each) for each in machines)
+    alone, together = 1 / sum(share.seconds + _HOP_SECONDS for share in shares), 1 / busiest
+    if as_json:
+        totals = {
+            "tokens_per_s": alone,
+            "pipelined_tokens_per_s": together,
+            "client_minimum_bytes": blueprint.minimum(plan.context),
+        }
+        print(json.dumps({"fits": True, "context": plan.context, **totals, "workers": workers}))
+        return
+    sizes = ("budget_bytes", "weight_bytes", "peak_bytes", "read_bytes_per_token")
+    rows = [
+        [each["name"], each["layers"], *(format_size(each[key]) for key in sizes), f"{1000 * share.seconds:,.0f}"]  # type: ignore[arg-type]
+        for each, share in zip(workers, shares, strict=True)
+    ]
+    print(f"{model}, with a context of {plan.context:,} tokens:\n")
+    print(table(["Worker", "Layers", "Budget", "Weights", "Peak, at most", "Read for a token", "ms a token"], rows))
+    print(f"\nExpect {alone:.3g} tokens a second for one answer, and {together:.3g} for enough to keep all at work.")
+    if all(share.offer.speeds == ON_PAPER for share in shares):
+        memory, disk = map(format_size, ON_PAPER)
+        print(f"That assumes {memory}/s from memory, {disk}/s from disk, and {1000 * _HOP_SECONDS:g} ms a hop.")
+    print(f"The client needs {format_size(blueprint.minimum(plan.context))}.")

@@ -1,0 +1,61 @@
+"""`tightfit stage`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from tightfit.base.sizes import parse_size
+from tightfit.cli.options import (
+    Adapter,
+    ApiKey,
+    Host,
+    Memory,
+    ModelName,
+    NoApiKey,
+    NodeDisk,
+    Port,
+    Revision,
+    Subfolder,
+    Threads,
+)
+from tightfit.cli.progress import logger
+
+
+def stage(
+    model: ModelName,
+    layers: Annotated[str, Option(metavar="FIRST-LAST", help="This node's, counted from 0, such as 31-45.")],
+    next_url: Annotated[str | None, Option("--next", metavar="URL", help="The node that has the next layer.")] = None,
+    memory: Memory = None,
+    disk: NodeDisk = None,
+    context: Annotated[
+        int | None,
+        Option(metavar="TOKENS", help="The most tokens in a JSON request.  [default: chosen from the budget]"),
+    ] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 7860,
+    id: Annotated[
+        str | None, Option("--id", metavar="TEXT", envvar="SPACE_ID", help="Its name.  [default: its layers]")
+    ] = None,
+    api_key: ApiKey = None,
+    no_api_key: NoApiKey = False,
+    adapter: Adapter = None,
+    threads: Threads = None,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+) -> None:
+    """Serve some of a model's layers over HTTP, as a node in a chain."""
+    from tightfit.cluster.identity import Naming
+    from tightfit.cluster.node import Node
+    from tightfit.cluster.placement import parse_layers, spelled
+    from tightfit.cluster.relays import HttpLink
+    from tightfit.memory.budget import Budget
+    from tightfit.server import Access, relay
+
+    access, own, log = Access(host, port, api_key, no_api_key, []), parse_layers(layers), logger()
+    following = None if next_url is None else HttpLink(next_url, access.key)
+    budget, cap = Budget(memory, whole_process=True), None if disk is None else parse_size(disk)
+    node = Node(id or f"layers-{spelled(own)}", budget, cap, threads, relay.LIBRARY_BYTES)
+    with access.bind() as socket:
+        served = relay.Relay(node, Naming(model, revision, subfolder, adapter), own, following, context)
+        log.info("A JSON request may have %s tokens.", f"{served.context:,}")
+        served.run(access, socket, lambda: log.info("%s is at %s", node.name, access.url(socket)))

@@ -1,0 +1,100 @@
+"""The head and the worker: Dask's own, with nothing switched on that tightfit does not use."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import dask
+from distributed import Scheduler, Worker
+
+from tightfit.base.errors import TightfitError
+from tightfit.cluster.link import Lost, patience
+from tightfit.cluster.node import Node
+from tightfit.cluster.workers import connection_pool, members
+
+_NO_DASHBOARD: dict[str, Any] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}  # Dask listens even so
+_SETTINGS = {
+    "scheduler.http.routes": [],
+    "worker.http.routes": [],
+    "scheduler.work-stealing": False,
+    "scheduler.active-memory-manager.start": False,
+    "worker.profile.enabled": False,
+    "admin.tick.interval": "2s",
+    "admin.system-monitor.interval": "2s",
+    "admin.system-monitor.log-length": 2,
+    "admin.system-monitor.disk": False,
+    "admin.system-monitor.gil.enabled": False,
+}
+_REJOINING = 6  # times the patience, for which a worker waits for its head to come back
+
+_log = logging.getLogger("tightfit")
+
+
+def _configure() -> None:
+    dask.config.set({f"distributed.{key}": value for key, value in _SETTINGS.items()})
+    for name in ("distributed", "tornado"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+@asynccontextmanager
+async def _running(server: Any, where: str) -> AsyncIterator[Any]:
+    try:
+        await server
+    except RuntimeError as error:
+        raise TightfitError(f"Cannot start on {where}: {error.__cause__ or error}.") from error
+    try:
+        yield server
+    finally:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(server.close(), 2)
+
+
+def head(host: str, port: int, security: Any) -> Any:
+    """An asynchronous context, which gives the scheduler."""
+    _configure()
+    ttl = max(30, 3 * patience())
+    scheduler = Scheduler(host=host, port=port, protocol="tls", security=security, worker_ttl=ttl, **_NO_DASHBOARD)
+    return _running(scheduler, f"{host}, port {port}")
+
+
+async def work(
+    node: Node, address: str, host: str | None, port: int, security: Any, on_ready: Callable[[str], None]
+) -> None:
+    """Joins a head, and joins it again whenever they have lost each other. The node keeps its weights meanwhile."""
+    _configure()
+    pool, deadline = await connection_pool(security), 0.0
+    while True:
+        try:
+            await members(pool, address)
+        except Lost:
+            if time.monotonic() > deadline:
+                raise
+            continue
+        with TemporaryDirectory() as folder:
+            worker = Worker(
+                address,
+                name=node.name,
+                host=host,
+                port=port,
+                protocol="tls",
+                security=security,
+                nthreads=1,
+                memory_limit=0,
+                death_timeout=patience(),
+                local_directory=folder,
+                **_NO_DASHBOARD,
+            )
+
+            async def tightfit(data: bytes) -> bytes:
+                return await node.answer(data)
+
+            worker.handlers["tightfit"] = tightfit
+            async with _running(worker, host or "this machine"):
+                on_ready(worker.address)
+                await worker.finished()
+        _log.warning("The head at %s is gone, or has dropped this worker. Joining again.", address)
+        deadline = time.monotonic() + _REJOINING * patience()

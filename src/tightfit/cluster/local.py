@@ -1,0 +1,79 @@
+"""`--cluster local:N`: a head in this process, and workers that end with it."""
+
+import asyncio
+import os
+import re
+import subprocess
+import sys
+from contextlib import AsyncExitStack, ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import IO
+
+from tightfit.base.errors import TightfitError, whole_number
+from tightfit.base.sizes import MB, parse_size
+from tightfit.cluster import daemons, secret
+from tightfit.cluster.paper import MOST_WORKERS, budgets
+from tightfit.cluster.workers import Workers
+from tightfit.memory.budget import Budget
+
+
+class LocalWorkers(Workers):
+    library_bytes = Workers.library_bytes + 16 * MB
+
+    def __init__(self, workers: str, memory: int | str | None, disk: int | str | None, threads: int | None) -> None:
+        if re.fullmatch(r"\s*\d{1,9}\s*", workers):
+            count = whole_number("The number of workers", int(workers), 1, MOST_WORKERS)
+            budget = Budget(memory, whole_process=True)
+            self._budgets = [budget.bytes // (1 if budget.given else count)] * count
+        else:
+            self._budgets = budgets(workers or "none")
+        self._flags = [] if disk is None else ["--disk", str(parse_size(disk))]
+        self._flags += [] if threads is None else ["--threads", str(threads)]
+        self._owned, self._head = ExitStack(), AsyncExitStack()
+        self._secret = Path(self._owned.enter_context(TemporaryDirectory()), "cluster.pem")
+        # In a process of its own, since the library would stay in this one's budget.
+        made = subprocess.run(self._command("init"), env=self._environment, capture_output=True, text=True)
+        if made.returncode:
+            raise TightfitError(made.stderr.strip().removeprefix("tightfit: "))
+        super().__init__("127.0.0.1", self._secret)
+
+    def close(self) -> None:
+        self._owned.close()
+        super().close()
+
+    @property
+    def _environment(self) -> dict[str, str]:
+        return os.environ | {secret.VARIABLE: str(self._secret)}
+
+    def _command(self, *arguments: str) -> list[str]:
+        return [sys.executable, "-P", "-m", "tightfit", "cluster", *arguments]
+
+    async def _start(self) -> None:
+        scheduler = await self._head.enter_async_context(daemons.head("127.0.0.1", 0, self._security))
+        self.head = scheduler.address
+        started = [self._spawn(number, budget) for number, budget in enumerate(self._budgets, 1)]
+        while len(scheduler.workers) < len(started):
+            for process, log in started:
+                if process.poll() is not None:
+                    log.seek(0)
+                    reason = log.read().strip().removeprefix("tightfit: ") or f"Its status was {process.returncode}."
+                    raise TightfitError(f"A local worker did not start. {reason}")
+            await asyncio.sleep(0.02)
+        await super()._start()
+
+    def _spawn(self, number: int, budget: int) -> tuple["subprocess.Popen[bytes]", IO[str]]:
+        flags = ["--name", f"worker-{number}", "--memory", str(budget), "--until-input-ends", *self._flags]
+        log = self._owned.enter_context(TemporaryFile("w+"))
+        command, pipes = self._command("join", self.head, *flags), {"stdout": log, "stderr": log}
+        # In a session of its own, so that Ctrl-C stops an answer and not the workers.
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, env=self._environment, start_new_session=True, **pipes
+        )  # type: ignore[call-overload]
+        self._owned.enter_context(process)
+        self._owned.callback(process.kill)
+        return process, log
+
+    async def _stop(self) -> None:
+        await super()._stop()
+        await self._head.aclose()

@@ -1,0 +1,148 @@
+"""Which node runs which layers: a pure function of the model, the setup, and the nodes' budgets and speeds."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from math import inf
+from typing import NamedTuple
+
+from tightfit.base.errors import BudgetError, TightfitError
+from tightfit.base.sizes import MB, format_size, round_up
+from tightfit.cluster.messages import Offer, Setup
+from tightfit.kv.options import KvOptions
+from tightfit.memory.catalog import Catalog
+from tightfit.memory.pace import Speeds, token_seconds
+from tightfit.memory.plan import Allotment, Demand, Plan, Planner
+
+_HALVINGS = 16
+
+
+def spelled(layers: range) -> str:
+    """As `--layers` takes them."""
+    return f"{layers.start}-{layers.stop - 1}"
+
+
+def parse_layers(text: str) -> range:
+    match = re.fullmatch(r"\s*([0-9]{1,6})\s*(?:[-\u2013]\s*([0-9]{1,6})\s*)?", text)
+    if not match or not (layers := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise TightfitError(f"--layers takes the first and the last, as in 31-45, and not {text!r:.40}.")
+    return layers
+
+
+class Share(NamedTuple):
+    offer: Offer
+    layers: range
+    catalog: Catalog
+    plan: Plan
+
+    @property
+    def seconds(self) -> float:
+        """For a token."""
+        return token_seconds(self.catalog, self.plan, Speeds(*self.offer.speeds))
+
+
+class Placement:
+    def __init__(self, catalog: Catalog, vocabulary: int, setup: Setup) -> None:
+        """`catalog` is the whole model's."""
+        self._whole, self._vocabulary, self.setup = catalog, vocabulary, setup
+        self.layers, self._kv, self._part = len(catalog.needs.layers), KvOptions.parse(*setup.kv), cache(catalog.part)
+        self.reply_bytes = setup.message_bytes(catalog.needs.width, vocabulary)
+
+    def of(self, offers: Sequence[Offer], fixed: bool) -> list[Share]:
+        return self._fixed(offers) if fixed else self._balanced(offers)
+
+    def share(self, offer: Offer, layers: range) -> Share:
+        planner = self._planner(offer, layers)
+        if offer.budget_bytes < (minimum := round_up(planner.minimum(self.setup.context), MB)):
+            raise BudgetError(
+                f"A budget of {format_size(offer.budget_bytes)} is too small for layers {spelled(layers)}, with a "
+                f"context of {self.setup.context:,} tokens. The smallest that works is --memory {minimum // MB}MB.",
+                minimum,
+            )
+        return Share(offer, layers, self._part(layers), planner.plan(offer.budget_bytes, self.setup.context))
+
+    def _fixed(self, offers: Sequence[Offer]) -> list[Share]:
+        """For nodes whose layers are their own."""
+        shares, reached, before = [], 0, None
+        for offer in offers:
+            layers = range(*offer.layers or (0, 0))
+            if layers.start != reached:
+                fault = "a gap" if layers.start > reached else "an overlap"
+                place = f"{before} ends with layer {reached - 1}" if before else "it is the first"
+                raise TightfitError(f"The chain has {fault}: {offer.name} has layers {spelled(layers)}, and {place}.")
+            try:
+                shares.append(self.share(offer, layers))
+            except BudgetError as error:
+                raise BudgetError(f"{offer.name}: {error}", error.minimum_bytes) from None
+            reached, before = layers.stop, offer.name
+        if reached < self.layers:
+            missing = spelled(range(reached, self.layers))
+            raise TightfitError(f"The chain has a gap: no node has layers {missing}, since {before} has no --next.")
+        return shares
+
+    def _balanced(self, offers: Sequence[Offer]) -> list[Share]:
+        """The slowest node is as quick as it can be, with nothing streamed if that is possible.
+
+        The largest budget comes last, since the last node has the head too.
+        """
+        offers = sorted(offers, key=lambda offer: (offer.budget_bytes, offer.name))[-self.layers :]
+
+        @cache
+        def cost(node: int, layers: range) -> tuple[float, bool]:
+            try:
+                share = self.share(offers[node], layers)
+            except BudgetError:
+                return inf, False
+            return share.seconds, share.plan.resident(share.catalog)
+
+        def within(most: float, resident: bool) -> list[range] | None:
+            return self._fill(len(offers), lambda *at: cost(*at)[0] < most and cost(*at)[1] >= resident)
+
+        resident = within(inf, True) is not None
+        if not (best := within(inf, resident)):
+            raise self._too_small(offers)
+        low, high = 0.0, max(cost(node, layers)[0] for node, layers in enumerate(best) if layers)
+        for _ in range(_HALVINGS):
+            middle = (low + high) / 2
+            best, low, high = (found, low, middle) if (found := within(middle, resident)) else (best, middle, high)
+        return [self.share(offer, layers) for offer, layers in zip(offers, best, strict=True) if layers]
+
+    def _fill(self, nodes: int, takes: Callable[[int, range], bool]) -> list[range] | None:
+        """From the last node back, each has as many layers as it `takes`, but leaves one for each node before it."""
+        for spared in (1, 0):
+            ranges, stop = [], self.layers
+            for node in reversed(range(nodes)):
+                starts = range(min(stop, spared * node), stop)
+                start = starts.start + bisect_left(starts, True, key=lambda start: takes(node, range(start, stop)))
+                ranges.append(range(start, stop))
+                stop = start
+            if not stop:
+                return ranges[::-1]
+        return None
+
+    def _too_small(self, offers: Sequence[Offer]) -> BudgetError:
+        def enough(megabytes: int) -> bool:
+            def takes(node: int, layers: range) -> bool:
+                return self._planner(offers[node], layers).minimum(self.setup.context) <= megabytes * MB
+
+            return self._fill(len(offers), takes) is not None
+
+        least, budgets = bisect_left(range(1 << 24), True, key=enough), [each.budget_bytes for each in offers]
+        return BudgetError(
+            f"The workers' budgets ({', '.join(map(format_size, budgets))}) are too small, with a context of "
+            f"{self.setup.context:,} tokens. The smallest that works for each is --memory {least}MB.",
+            least * MB,
+        )
+
+    def _planner(self, offer: Offer, layers: range) -> Planner:
+        setup, catalog, kv = self.setup, self._part(layers), self._kv
+        if len(kv.codecs) > 1:
+            first = sum(1 for layer in self._whole.needs.layers[: layers.start] if layer.heads)
+            kv = replace(kv, codecs=kv.codecs[first : first + len(catalog.needs.heads)] or kv.codecs[:1])
+        # In a relay, the last node's reply goes back through all the others.
+        overhead = offer.overhead_bytes + setup.transit_bytes(catalog.needs.width, self._vocabulary)
+        overhead += offer.threads * catalog.thread_bytes
+        demand = Demand(allotted=Allotment(setup.pages, setup.sequences, setup.chunk_tokens))
+        return Planner(catalog, kv, overhead, 0, offer.remote, setup.passing, demand)

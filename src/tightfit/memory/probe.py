@@ -1,0 +1,50 @@
+"""Measures a machine's `Speeds`, in a fraction of a second and in so much `room`."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from tightfit import ops
+from tightfit.base.arena import ALIGNMENT, Arena, Region
+from tightfit.base.files import Extent, LocalFiles, Priority
+from tightfit.base.reads import Reader, lay_out
+from tightfit.base.sizes import MIB
+from tightfit.formats.weight import Table, Weight
+
+_LARGEST = 256 * MIB  # well beyond the processor's caches
+_COLUMNS, _TURNS = 2048, 5
+
+
+def memory_speed(cpu: ops.Cpu, room: int) -> float:
+    rows = max(1, min(room, _LARGEST) // (2 * _COLUMNS + 4))
+    size, scratch = 2 * rows * _COLUMNS, 4 * rows + MIB
+    arena = Arena(size + scratch)
+    arena.touch(Region(0, size))
+    with closing(ops.Backend(arena, cpu)) as backend:
+        weight = Weight(rows, _COLUMNS, {"data": Table("", "bf16", Extent(0, 0, size))})
+        parts = [[[backend.slice(weight, iter([0]))]]]
+
+        def multiply() -> None:
+            backend.begin(Region(size, size + scratch))
+            ops.linear(ops.start(backend, _COLUMNS, [True]), rows, parts)
+
+        seconds = min(_timed(multiply) for _ in range(_TURNS))
+    arena.release()
+    return size / seconds
+
+
+def disk_speed(path: Path, room: int) -> float:
+    size = min(room, _LARGEST, path.stat().st_size)
+    arena = Arena(size + ALIGNMENT)
+    arena.touch(Region(0, size))
+    with closing(Reader(LocalFiles([path]), arena)) as reader:
+        seconds = _timed(lambda: reader.read(lay_out([Extent(0, 0, size)]), 0, Priority.NOW).wait())
+    arena.release()
+    return size / seconds
+
+
+def _timed(work: Callable[[], None]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began

@@ -1,0 +1,215 @@
+"""A node behind one HTTP port: JSON for whole sequences, as other chains speak it, and a binary route that keeps state."""
+
+import asyncio
+import json
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import uvicorn
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+from tightfit.base.errors import TightfitError, whole_number
+from tightfit.base.sizes import KIB, MB
+from tightfit.cluster.holding import finite
+from tightfit.cluster.identity import Naming
+from tightfit.cluster.messages import SMALL_MESSAGE, Setup, parse
+from tightfit.cluster.node import Node
+from tightfit.cluster.placement import spelled
+from tightfit.cluster.relays import BINARY_ROUTE, VIA_HEADER, HttpLink, via
+from tightfit.kv.limit import pages_for
+from tightfit.kv.options import PLAIN
+from tightfit.server.access import Access
+from tightfit.server.errors import Refusal
+from tightfit.server.guard import guarded
+from tightfit.server.running import configuration
+
+M = TypeVar("M", bound="_States")
+
+LIBRARY_BYTES = 36 * MB
+
+_TEXT_PER_NUMBER, _BYTES_PER_NUMBER = 32, 144  # as JSON, and at the peak of its parsing
+_JSON_SHARE, _LEAST_CONTEXT, _MOST_CONTEXT, _CHUNK_TOKENS = 1 / 10, 16, 2048, 256
+_OTHER_VALUES, _NUMBERS_AT_ONCE = 2048, 4096
+_WAITING_SECONDS, _MOST_WAITING = 600, 32
+_MODE = "tightfit"
+
+
+class _States(BaseModel):
+    model_config = ConfigDict(strict=True)
+    hidden_states: list[float]
+    batch_size: PositiveInt
+    seq_len: PositiveInt
+
+
+class _Asked(_States):
+    layer_start: NonNegativeInt
+    layer_end: NonNegativeInt
+
+
+class _Answered(_States):
+    layers_processed: list[int]
+
+
+class Relay:
+    def __init__(
+        self, node: Node, model: Naming, layers: range, following: HttpLink | None, context: int | None
+    ) -> None:
+        """Loads the layers."""
+        self._node, self._layers, self._next, self._mark = node, layers, following, secrets.token_hex(4)
+        self._holding = holding = node.keep_to(model, layers)
+        self._width, longest = holding.network.width, holding.network.longest_context
+        suited = int(_JSON_SHARE * holding.offer.budget_bytes) // (_BYTES_PER_NUMBER * self._width)
+        suited = min(longest, _MOST_CONTEXT, max(_LEAST_CONTEXT, suited))
+        self.context = tokens = suited if context is None else whole_number("--context", context, 1, longest)
+        holding.offer.overhead_bytes += tokens * self._width * _BYTES_PER_NUMBER
+        chunk = min(tokens, _CHUNK_TOKENS)
+        self._setup = Setup(tokens, context, pages_for(tokens), 1, chunk, 0, 1, False, PLAIN.arguments())
+        holding.open(layers, self._setup)
+        self._turn, self._waiting, self._arriving = asyncio.Lock(), 0, 0
+
+    def run(self, access: Access, bound: socket.socket, on_ready: Callable[[], None]) -> None:
+        routes = [Route("/", self._about), Route("/health", self._health)]
+        routes += [
+            Route(path, each, methods=["POST"])
+            for path, each in (("/process", self._process), (BINARY_ROUTE, self._call))
+        ]
+        app = Starlette(
+            routes=routes,
+            exception_handlers=dict.fromkeys((HTTPException, TightfitError, ClientDisconnect), self._refuse),
+        )
+        bound.listen()
+        on_ready()
+        uvicorn.Server(configuration(guarded(app, access, 1 << 62))).run([bound])
+
+    async def _about(self, request: Request) -> Response:
+        return JSONResponse(
+            {"space_id": self._node.name, "layers": spelled(self._layers), "mode": _MODE, "status": "ready"}
+        )
+
+    async def _health(self, request: Request) -> Response:
+        return JSONResponse({"status": "healthy", "space_id": self._node.name, "mode": _MODE})
+
+    async def _call(self, request: Request) -> Response:
+        self._check_loop(request)
+        setup = self._holding.setup or self._setup
+        if self._arriving >= setup.depth + _MOST_WAITING:
+            raise Refusal(429, "too many calls are under way.")
+        # As many as a session has under way may be large. Calls without hidden states are small.
+        limit = setup.message_bytes(self._width) if self._arriving <= 2 * setup.depth else SMALL_MESSAGE
+        if self._next:
+            self._next.most_bytes = setup.message_bytes(self._width, self._holding.network.vocabulary)
+        self._arriving += 1
+        try:
+            answer = await self._node.answer(await _body(request, limit), self._next)
+        finally:
+            self._arriving -= 1
+        return Response(answer, media_type="application/octet-stream")
+
+    async def _process(self, request: Request) -> Response:
+        """One at a time, since parsed JSON is many times its size."""
+        self._check_loop(request)
+        if self._waiting >= _MOST_WAITING:
+            raise Refusal(429, f"{_MOST_WAITING} requests are waiting already.")
+        self._waiting += 1
+        try:
+            async with asyncio.timeout(_WAITING_SECONDS) as waiting, self._turn:
+                began, body = time.monotonic(), await _body(request, self._text_limit, self._larger)
+                waiting.reschedule(None)
+                asked, states = self._parsed(body, _Asked)
+                del body
+                layers = await self._compute(asked, states)
+                if self._next and layers[-1] == self._layers[-1] < len(self._holding.network.layers) - 1:
+                    layers, states = await self._forward(self._next, layers, states)
+        except TimeoutError:
+            raise Refusal(503, f"the request did not get its turn, or arrive, in {_WAITING_SECONDS} seconds.") from None
+        finally:
+            self._waiting -= 1
+        text = _as_json(states, layers_processed=layers, time_sec=time.monotonic() - began)
+        return StreamingResponse(text, media_type="application/json")
+
+    async def _compute(self, asked: _Asked, states: NDArray[np.float32]) -> list[int]:
+        if asked.layer_start not in self._layers or asked.layer_end < asked.layer_start:
+            wanted = f"{asked.layer_start}-{asked.layer_end}"
+            raise TightfitError(f"it has the layers {spelled(self._layers)}, and so cannot begin {wanted}.")
+        layers = range(asked.layer_start, min(asked.layer_end + 1, self._layers.stop))
+        await self._node.alone(lambda: self._holding.process(states, layers, self._layers, self._setup))
+        return list(layers)
+
+    async def _forward(
+        self, link: HttpLink, layers: list[int], states: NDArray[np.float32]
+    ) -> tuple[list[int], NDArray[np.float32]]:
+        rest = range(self._layers.stop, len(self._holding.network.layers))
+        text = _as_json(states, layer_start=rest[0], layer_end=rest[-1])
+        try:
+            answered, later = self._parsed(
+                await link.watched(link.post("/process", text, "application/json", self._text_limit)), _Answered
+            )
+            if later.shape != states.shape or answered.layers_processed != list(rest):
+                raise TightfitError(f"it did not take these states through the layers {spelled(rest)}.")
+        except TightfitError as error:
+            raise Refusal(502, f"the next node, {link.address}, failed: {error}") from error
+        return layers + answered.layers_processed, later
+
+    def _parsed(self, text: bytes, kind: type[M]) -> tuple[M, NDArray[np.float32]]:
+        """The states are [batch_size, seq_len, width]."""
+        if text.count(b",") > self.context * self._width + _OTHER_VALUES:
+            raise Refusal(413, f"the hidden states are of more than {self.context:,} tokens. {self._larger}")
+        if sum(map(text.count, b'[{"')) > _OTHER_VALUES:
+            raise TightfitError("hidden_states must be one flat list of numbers.")
+        found = parse(text.removeprefix(b"\xef\xbb\xbf"), kind)
+        shape, numbers, found.hidden_states = (found.batch_size, found.seq_len, self._width), found.hidden_states, []
+        if len(numbers) != shape[0] * shape[1] * shape[2]:
+            raise TightfitError(f"hidden_states has {len(numbers):,} numbers, and not {' x '.join(map(str, shape))}.")
+        if shape[0] * shape[1] > self.context:
+            raise Refusal(413, f"the hidden states are of more than {self.context:,} tokens. {self._larger}")
+        with np.errstate(over="ignore"):
+            return found, finite(np.array(numbers, np.float32).reshape(shape), "it was sent")
+
+    _larger = "A larger --context takes more."
+
+    @property
+    def _text_limit(self) -> int:
+        return self.context * self._width * _TEXT_PER_NUMBER + 16 * KIB
+
+    def _check_loop(self, request: Request) -> None:
+        passed = request.headers.get(VIA_HEADER, "")
+        if self._mark in passed:
+            raise Refusal(508, "the chain has a loop: a --next leads back to it.")
+        via.set(f"{passed} {self._mark}".strip())
+
+    async def _refuse(self, request: Request, error: Exception) -> Response:
+        status, text = (error.status_code, error.detail) if isinstance(error, HTTPException) else (400, str(error))
+        return Refusal(status, f"{self._node.name}: {text or 'the body was cut off.'}").response()
+
+
+async def _body(request: Request, limit: int, remedy: str = "") -> bytes:
+    refusal, body = (
+        Refusal(413, f"the body is larger than the limit of {limit:,} bytes. {remedy}".rstrip()),
+        bytearray(),
+    )
+    if int(request.headers.get("content-length", "0").partition(",")[0]) > limit:
+        raise refusal
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            raise refusal
+    return bytes(body)
+
+
+async def _as_json(states: NDArray[np.float32], **others: Any) -> AsyncIterator[bytes]:
+    """In pieces. Every float32 reads back as the same bits."""
+    flat, opening = states.ravel(), json.dumps({"batch_size": len(states), "seq_len": states.shape[1], **others})
+    yield f'{opening[:-1]}, "hidden_states": ['.encode()
+    for first in range(0, len(flat), _NUMBERS_AT_ONCE):
+        yield ("," * bool(first) + ",".join(map(repr, flat[first : first + _NUMBERS_AT_ONCE].tolist()))).encode()
+    yield b"]}"
