@@ -115,11 +115,14 @@ def status(address: Address, json: Json = False) -> None:
     if json:
         print(dumps({"workers": workers, "errors": errors}))
         return
-    sizes = ("memory_bytes", "peak_memory_bytes", "budget_bytes")
     rows = [
-        [each["name"], each["layers"] or "-", *(format_size(each[key]) for key in sizes), f"{each['load']:.0%}"]
-        + [each["sequences"], each["instruction_set"] or "-", each["model"] or "-"]
-        for each in workers
+        [
+            each.name,
+            spelled(range(*each.layers)) if each.layers else "-",
+            *map(format_size, (each.memory_bytes, each.peak_memory_bytes, each.budget_bytes)),
+            *(f"{each.load:.0%}", each.sequences, each.instruction_set or "-", each.model or "-"),
+        ]
+        for each in offers
     ]
     heading = ["Worker", "Layers", "Memory", "Peak", "Budget", "Load", "Sequences", "Kernels", "Model"]
     print(table(heading, rows) if rows else "No worker has joined.", *errors, sep="\n")

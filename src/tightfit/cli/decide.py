@@ -4,14 +4,15 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from tightfit.base.errors import BudgetError, TightfitError
 from tightfit.base.sizes import MB
-from tightfit.cli.options import Adapter, Disk, Json, Memory, ModelName, Revision, Subfolder, Threads
+from tightfit.cli.options import Adapter, Cluster, Disk, Json, Memory, ModelName, Revision, Subfolder, Threads
 from tightfit.cli.progress import progress_bar
+from tightfit.cli.tables import table
 
 if TYPE_CHECKING:
     from tightfit.api.blueprint import Blueprint
@@ -41,6 +42,7 @@ def decide(
         Option(metavar="TOKENS", help="The most tokens in a state with a question.  [default: chosen from the budget]"),
     ] = None,
     adapter: Adapter = None,
+    cluster: Cluster = None,
     json: Json = False,
     threads: Threads = None,
     revision: Revision = None,
@@ -51,21 +53,23 @@ def decide(
     from json import dumps
 
     from tightfit.api.blueprint import Blueprint
+    from tightfit.cluster import connect
     from tightfit.decide.job import Job
     from tightfit.memory.budget import Budget
 
     budget = Budget(memory, whole_process=True)
     earlier = Path(against) if against and (os.path.isfile(against) or against.endswith((".jsonl", ".csv"))) else None
     job = Job(records, questions, out, logits, earlier)
-    blueprints = [Blueprint(model, budget, threads, revision, subfolder, context, disk, adapter, logits=False)]
-    if against is not None and not earlier:
-        blueprints.append(Blueprint(against, budget, threads, context=context, disk=disk, logits=False))
-    try:
-        summary = job.run(_subjects(blueprints, job.reserved), context, progress_bar, _tell)
-    except (KeyboardInterrupt, SystemExit):
-        _tell("Stopped. Run the same command to go on.")
-        raise
-
+    with connect(cluster, memory, disk, threads) as peers:
+        shared: dict[str, Any] = {"context": context, "disk": disk, "logits": False, "peers": peers}
+        blueprints = [Blueprint(model, budget, threads, revision, subfolder, adapter=adapter, **shared)]
+        if against is not None and not earlier:
+            blueprints.append(Blueprint(against, budget, threads, **shared))
+        try:
+            summary = job.run(_subjects(blueprints, job.reserved), context, progress_bar, _tell)
+        except (KeyboardInterrupt, SystemExit):
+            _tell("Stopped. Run the same command to go on.")
+            raise
     print(dumps(asdict(summary)) if json else _report(summary, out), flush=True)
     if errors := summary.errors:
         raise TightfitError(f"{errors.count:,} of {summary.records:,} records have error rows. {errors.first[0]}")
@@ -96,12 +100,11 @@ def _report(summary: "Summary", out: Path) -> str:
     lines = [f"Answered {summary.records - summary.errors.count:,} of {summary.records:,} records in {out}."]
     columns = (_LABELLED if summary.overall["labelled"] else {}) | (_COMPARED if summary.overall["compared"] else {})
     if columns:
-        table = [["Question", *(key.replace("_", " ").capitalize() for key in columns)]]
-        for name, scores in [*summary.questions.items(), ("Overall", summary.overall)]:
-            shown = ("-" if scores[key] is None else form.format(scores[key]) for key, form in columns.items())
-            table.append([name if name.isprintable() else repr(name), *shown])
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        lines += ["", *("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table)]
+        rows = [
+            [name, *("-" if scores[key] is None else form.format(scores[key]) for key, form in columns.items())]
+            for name, scores in [*summary.questions.items(), ("Overall", summary.overall)]
+        ]
+        lines += ["", table(["Question", *(key.replace("_", " ").capitalize() for key in columns)], rows)]
     left_out = {"Labels left out": summary.bad_labels, "Records that the reference failed": summary.reference_errors}
     for what, faults in left_out.items():
         lines += ["", f"{what}: {faults.count:,}", *faults.first] if faults else []

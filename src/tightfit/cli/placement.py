@@ -29,7 +29,8 @@ def peers_for(
 
 
 def show(model: str, blueprint: Blueprint, as_json: bool) -> None:
-    assert isinstance(planner := blueprint.planner, SplitPlanner)
+    planner = blueprint.planner
+    assert isinstance(planner, SplitPlanner)
     plan = blueprint.smallest_plan(blueprint.context())
     try:
         shares = planner.shares(plan)

@@ -10,6 +10,7 @@ from typing import Any
 
 import dask
 from distributed import Scheduler, Worker
+from distributed.comm import get_address_host, get_local_address_for
 
 from tightfit.base.errors import TightfitError
 from tightfit.cluster.link import Lost, patience
@@ -74,8 +75,9 @@ async def work(
             if time.monotonic() > deadline:
                 raise
             continue
+        host = host or get_address_host(get_local_address_for(address))  # or Dask would listen on every interface
         with TemporaryDirectory() as folder:
-            worker = Worker(
+            worker: Any = Worker(
                 address,
                 name=node.name,
                 host=host,
@@ -93,7 +95,7 @@ async def work(
                 return await node.answer(data)
 
             worker.handlers["tightfit"] = tightfit
-            async with _running(worker, host or "this machine"):
+            async with _running(worker, host):
                 on_ready(worker.address)
                 await worker.finished()
         _log.warning("The head at %s is gone, or has dropped this worker. Joining again.", address)

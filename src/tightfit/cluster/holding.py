@@ -206,7 +206,7 @@ def finite(states: NDArray[np.float32], whose: str) -> NDArray[np.float32]:
 
 def _array(arrays: Arrays, name: str, dtype: type, *shape: int) -> NDArray[Any]:
     found = arrays.get(name)
-    if found is None or (found.dtype, found.shape) != (dtype, shape):
+    if found is None or (found.dtype, found.shape) != (np.dtype(dtype), shape):
         given = "none" if found is None else f"{found.dtype} {list(found.shape)}"
         raise TightfitError(f"`{name}` must be {np.dtype(dtype)} {list(shape)}, and it was sent {given}.")
     return found

@@ -53,7 +53,7 @@ class Link(ABC):
         working, watching = asyncio.ensure_future(work), asyncio.ensure_future(self._watch())
         try:
             await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-            return await (working if working.done() else watching)  # type: ignore[no-any-return]
+            return await (working if working.done() else watching)
         except OSError as error:  # which a timeout is too
             silent = f"has not answered for {self._patience:g} seconds"
             lost = Lost(f"{self.name} {silent if isinstance(error, TimeoutError) else 'cannot be reached'}.")

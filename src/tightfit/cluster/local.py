@@ -64,7 +64,7 @@ class LocalWorkers(Workers):
 
     def _spawn(self, number: int, budget: int) -> tuple["subprocess.Popen[bytes]", IO[str]]:
         flags = ["--name", f"worker-{number}", "--memory", str(budget), "--until-input-ends", *self._flags]
-        log = self._owned.enter_context(TemporaryFile("w+"))
+        log = self._owned.enter_context(TemporaryFile("w+"))  # noqa: SIM115
         command, pipes = self._command("join", self.head, *flags), {"stdout": log, "stderr": log}
         # In a session of its own, so that Ctrl-C stops an answer and not the workers.
         process = subprocess.Popen(

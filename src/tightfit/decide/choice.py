@@ -9,12 +9,18 @@ from tightfit.models import other_task
 from tightfit.models.decoder import Network
 
 
+def refuse_prism(catalog: Catalog) -> None:
+    checkpoint = catalog.formats.checkpoint
+    if catalog.head is None and checkpoint.config.text("model_type") == "sarvam_mla":
+        name = checkpoint.source.name
+        raise CheckpointError(f"{name} is Sarvam Prism. Its decision head is not supported, so it cannot decide.")
+
+
 def choose_decider(network: Network, catalog: Catalog, prompts: Prompts) -> Decider:
     """By its joint-schema head if it has one, and else by labels."""
     checkpoint, head = catalog.formats.checkpoint, catalog.head
     name, joint = checkpoint.source.name, checkpoint.source.size(JOINT_HEAD_CONFIG) is not None
-    if head is None and checkpoint.config.text("model_type") == "sarvam_mla":
-        raise CheckpointError(f"{name} is Sarvam Prism. Its decision head is not supported, so it cannot decide.")
+    refuse_prism(catalog)
     if head is None or (other_task(checkpoint.config) and not joint):
         raise CheckpointError(f"{name} has no language-model head, and a decision needs some of its rows.")
     if head.whole:

@@ -62,7 +62,7 @@ class Job:
             if out.exists() and given.exists() and out.samefile(given):
                 raise TightfitError(f"--out is {given}, which this job reads. Choose another file.")
         self._version = version_of(records)
-        self._records = Records(records, questions and read_questions(questions))
+        self._records = Records(records, read_questions(questions) if questions else None)
         self._out, self._logits, self._earlier = out, logits, earlier
         self._form = form_of(out, self._records.questions, logits)
         self._count, self._longest, self._bad, self._bad_labels = 0, 0, Faults(), Faults()
@@ -128,7 +128,7 @@ class Job:
             each.source.stamp([each.file, each.file.replace(WEIGHTS_FILE, CONFIG_FILE)]) for each in checkpoint.adapters
         ]
         with self._records.path.open("rb") as file:
-            records = file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            records = file_digest(file, xxhash.xxh3_128).hexdigest()
         return {
             "the model": source.stamp(files),
             "the adapter": str(adapters),

@@ -150,5 +150,7 @@ def _answer(question: Question, p: NDArray[np.float64], top_is_confidence: bool)
     }
     if question.type == "choice":
         return {"type": "choice", "choice": list(question.options)[best], **rest}
-    legend = {level: _dumps(each) if isinstance(each, int | float) else each for level, each in question.options.items()}
+    legend = {
+        level: _dumps(each) if isinstance(each, int | float) else each for level, each in question.options.items()
+    }
     return {"type": "score", "score": float(p @ levels), "legend": legend, **rest}

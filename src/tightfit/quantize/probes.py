@@ -30,7 +30,7 @@ _SCORED_SHARE = 2  # one token in so many
 class Probes:
     def __init__(self, draft: Contents, network: Network, threads: int, chunks: Sequence[Chunk]) -> None:
         self._draft, self._network, self._chunks, self._formats = draft, network, chunks, draft.catalog.formats
-        self._cpu = ops.Cpu(ops.instruction_set(routed=True), threads)  # whose rounding would drown a probe's effect
+        self._cpu = ops.Cpu(ops.instruction_set(sensitive=True), threads)  # whose rounding would drown a probe's effect
         self._tokens = sum(map(len, chunks))
         self._branches = [branch for layer in network.layers for branch in layer.branches]
         self._units: list[dict[str, list[Target]]] = [defaultdict(list) for _ in self._branches]

@@ -9,6 +9,7 @@ from tightfit.api.blueprint import Blueprint
 from tightfit.api.service import Service
 from tightfit.base import process
 from tightfit.base.errors import TightfitError
+from tightfit.decide.choice import refuse_prism
 from tightfit.server.access import Access
 from tightfit.server.limits import Limits
 
@@ -20,6 +21,7 @@ def serve(
 ) -> None:
     """Until SIGTERM or Ctrl-C. `on_ready` is given the address."""
     if not model.joint:
+        refuse_prism(model.catalog)
         model.require_head()
     model.prompts.require_tokenizer()
     if limits.ui and not find_spec("gradio"):

@@ -1,4 +1,4 @@
-"""A node behind one HTTP port: JSON for whole sequences, as other chains speak it, and a binary route that keeps state."""
+"""A node behind one HTTP port: JSON for whole sequences, as other chains speak it, and bytes that keep state."""
 
 import asyncio
 import json

@@ -37,7 +37,7 @@ def shares(service: Service) -> list[Share]:
     every = [
         Share("weights", "Resident weights", plan.pinned + plan.vectors),
         Share("experts", "Expert cache", plan.slots * plan.slot_bytes),
-        Share("kv", "KV cache", plan.kept, load.kv_bytes + load.kept_bytes),
+        Share("kv", "KV cache", min(plan.kept, plan.arena), load.kv_bytes + load.kept_bytes),
         Share("buffers", "Buffers", plan.buffers),
         Share("python", "Python and reserves", plan.peak - plan.arena),
         Share("unused", "Unused", service.blueprint.budget.bytes - plan.peak),
