@@ -14,8 +14,9 @@ add_compile_options(-ffp-contract=off -fno-math-errno)
 
 # These come first in the link, so any inline function that they share with a kernel is baseline code.
 add_library(operations STATIC
-  csrc/adapter.cpp csrc/algebra.cpp csrc/attention.cpp csrc/dispatch.cpp csrc/encoding.cpp csrc/pool.cpp
-  csrc/product.cpp csrc/recurrence.cpp csrc/routing.cpp csrc/rowwise.cpp csrc/slice.cpp)
+  csrc/adapter.cpp csrc/algebra.cpp csrc/attention.cpp csrc/dispatch.cpp csrc/encoding.cpp csrc/mixture.cpp
+  csrc/pool.cpp csrc/product.cpp csrc/recurrence.cpp csrc/routing.cpp csrc/rowwise.cpp csrc/sampling.cpp
+  csrc/slice.cpp)
 target_include_directories(operations PUBLIC csrc)
 target_link_libraries(operations PUBLIC Threads::Threads)
 

@@ -5,6 +5,7 @@
 
 #include "kernels.h"
 #include "pool.h"
+#include "tape.h"
 
 namespace tightfit {
 
@@ -13,6 +14,14 @@ struct Machine {
 
   const Kernels& kernels;
   Pool pool;
+  Tape* recording = nullptr;
+
+  // Runs a step now, and adds it to the tape if there is one.
+  template <class Step>
+  void perform(Step step) {
+    step(Size{0});
+    if (recording) recording->steps.emplace_back(std::move(step));
+  }
 };
 
 // float32 [rows, columns], owned elsewhere.

@@ -10,10 +10,12 @@
 #include "algebra.h"
 #include "attention.h"
 #include "encoding.h"
+#include "mixture.h"
 #include "product.h"
 #include "recurrence.h"
 #include "routing.h"
 #include "rowwise.h"
+#include "sampling.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -101,17 +103,18 @@ void make_pages(Pages* self, const Heads& heads, const Array<Byte, 3>& exact,
 
 struct States {
   Array<float, 3> pool;  // [slots, layers, floats]
-  std::vector<std::tuple<Size, Size, std::optional<Size>>> sequences;
+  std::vector<std::tuple<Size, Size, std::optional<Size>, Size>> sequences;
 
   std::vector<Stretch> stretches(const DeltaHeads& heads, Size layer) const {
     const Size slots = pool.shape(0), layers = pool.shape(1), floats = pool.shape(2);
     std::vector<Stretch> found;
-    for (const auto& [rows, position, slot] : sequences) {
+    for (const auto& [rows, position, slot, tentative] : sequences) {
       require(!slot || (0 <= *slot && *slot < slots && 0 <= layer && layer < layers &&
                         floats >= heads.state_floats()),
               "no such state");
-      found.push_back(
-          {rows, position, slot ? pool.data() + (*slot * layers + layer) * floats : nullptr});
+      found.push_back({rows, position,
+                       slot ? pool.data() + (*slot * layers + layer) * floats : nullptr,
+                       tentative});
     }
     return found;
   }
@@ -136,7 +139,47 @@ void attend(Machine& machine, View qkv, const Phases& phases,
     }
   }
   require(!spans.empty(), "there are no rows");
-  attention(machine, qkv, one_row(sinks, spans[0].pages->heads.queries), spans, out);
+  const float* scores = one_row(sinks, spans[0].pages->heads.queries);
+  machine.perform([=, &machine](Size shift) {
+    std::vector<Span> moved = spans;
+    for (Span& span : moved) span.position += shift;
+    attention(machine, qkv, scores, moved, out);
+  });
+}
+
+// An operation that does the same at any position, as one that a tape records.
+template <class... Arguments>
+auto taped(void (*operation)(Machine&, Arguments...)) {
+  return [=](Machine& machine, Arguments... arguments) {
+    machine.perform([=, &machine](Size) { operation(machine, arguments...); });
+  };
+}
+
+struct TapedProduct {
+  Machine& machine;
+  const RowMap& map;
+  View input, output;
+  std::span<Byte> scratch;
+  Product product{machine, map, input, output, scratch};
+
+  void run(const std::vector<std::vector<const Slice*>>& slices) {
+    product.run(slices);
+    if (!machine.recording) return;
+    machine.recording->steps.push_back(
+        [&on = machine, rows = map, x = input, y = output, room = scratch, slices](Size) {
+          Product(on, rows, x, y, room).run(slices);
+        });
+  }
+};
+
+void route_and_mix(Machine& machine, const Bank& bank, const Router& router, View logits,
+                   const Rows* bias, const Phases& phases, View x, View both, View choices,
+                   const Memory& memory, Size scratch, Size size, View out) {
+  const MixtureBuffers buffers{both, choices, memory.at(scratch, size)};
+  const float* added = one_row(bias, logits.columns);
+  machine.perform([=, &machine, &bank, values = phases.values](Size) {
+    mixture(machine, bank, Routing(router, logits, added, values), x, buffers, out);
+  });
 }
 
 void make_machine(Machine* self, const std::string& isa, int threads) {
@@ -224,6 +267,10 @@ NB_MODULE(_native, m) {
   m.def("attention_bytes", attention_bytes);
   m.def("adapter_bytes", adapter_bytes);
   m.def("rounding_bytes", rounding_bytes);
+  m.def("draw", [](const Array<const float>& scores, float floor, std::uint64_t seed,
+                   std::uint64_t position) {
+    return draw({scores.data(), scores.size()}, floor, seed, position);
+  });
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
@@ -260,6 +307,10 @@ NB_MODULE(_native, m) {
   nb::class_<Rows, View>(m, "Rows").def(nb::init<Floats>(), "array"_a.noconvert());
   nb::class_<Memory>(m, "Memory").def(nb::init<Array<Byte>>(), "array"_a.noconvert());
   nb::class_<RowMap>(m, "RowMap");
+  nb::class_<Tape>(m, "Tape").def(nb::init<>()).def("play", &Tape::play, Unlocked());
+  nb::class_<Bank>(m, "Bank").def(
+      nb::init<decltype(Bank::gate_up), decltype(Bank::down), Gate, bool>(), nb::keep_alive<1, 2>(),
+      nb::keep_alive<1, 3>());
   nb::class_<Phases>(m, "Phases")
       .def(nb::init<const std::vector<bool>&>())
       .def_ro("identity", &Phases::identity);
@@ -307,10 +358,14 @@ NB_MODULE(_native, m) {
 
   nb::class_<Machine>(m, "Machine")
       .def("__init__", make_machine)
-      .def("rms_norm", rms_norm, Unlocked())
-      .def("add", add, Unlocked())
-      .def("add_gated", add_gated, Unlocked())
-      .def("gate", gate, Unlocked())
+      .def("rms_norm", taped(rms_norm), Unlocked())
+      .def("add", taped(add), Unlocked())
+      .def("add_gated", taped(add_gated), Unlocked())
+      .def("gate", taped(gate), Unlocked())
+      .def("mixture", route_and_mix, "bank"_a, "router"_a, "logits"_a, "bias"_a.none(), "phases"_a,
+           "x"_a, "both"_a, "choices"_a, "memory"_a, "scratch"_a, "size"_a, "out"_a, Unlocked())
+      .def(
+          "record", [](Machine& machine, Tape* tape) { machine.recording = tape; }, "tape"_a.none())
       .def("expand", expand)
       .def("expand_rows", expand_rows, Unlocked())
       .def("add_product", add_product, Unlocked())
@@ -351,20 +406,22 @@ NB_MODULE(_native, m) {
           "delta_net",
           [](Machine& machine, const DeltaHeads& heads, View x, View convolution, View log_decay,
              View step_bias, View norm, const States& states, Size layer, View out) {
-            delta_net(machine, heads, {convolution, log_decay, step_bias, norm}, x,
-                      states.stretches(heads, layer), out);
+            machine.perform([=, &machine, stretches = states.stretches(heads, layer)](Size) {
+              delta_net(machine, heads, {convolution, log_decay, step_bias, norm}, x, stretches,
+                        out);
+            });
           },
           Unlocked());
 
-  nb::class_<Product>(m, "Product")
+  nb::class_<TapedProduct>(m, "Product")
       .def(
           "__init__",
-          [](Product* self, Machine& machine, const RowMap& map, const Rows& input,
+          [](TapedProduct* self, Machine& machine, const RowMap& map, const Rows& input,
              const Rows& output, const Memory& memory, Size scratch, Size size) {
-            new (self) Product(machine, map, input, output, memory.at(scratch, size));
+            new (self) TapedProduct{machine, map, input, output, memory.at(scratch, size)};
           },
           nb::keep_alive<1, 3>())
-      .def("run", &Product::run, Unlocked());
+      .def("run", &TapedProduct::run, Unlocked());
 
   nb::class_<Routing>(m, "Routing")
       .def(

@@ -21,6 +21,7 @@ void check(const DeltaHeads& heads, const DeltaWeights& weights, View x,
   Size rows = 0;
   for (const Stretch& stretch : stretches) {
     require(stretch.rows > 0 && (stretch.state || stretch.position == 0), "a state is missing");
+    require(0 <= stretch.tentative && stretch.tentative < stretch.rows, "no row is certain");
     rows += stretch.rows;
   }
   require(rows == x.rows, "the stretches do not cover the rows");
@@ -39,7 +40,11 @@ void each_strip(Machine& machine, std::span<const Stretch> stretches, Size strip
       const Stretch& stretch = stretches[job / strips];
       float* state = stretch.state ? stretch.state + offset + job % strips * size : passing;
       if (stretch.position == 0) std::fill_n(state, size, 0.0f);
-      body(first_rows[job / strips], stretch.rows, job % strips, state);
+      const Size first = first_rows[job / strips], certain = stretch.rows - stretch.tentative;
+      body(first, certain, job % strips, state);
+      if (!stretch.tentative) continue;
+      if (state != passing) std::copy_n(state, size, passing);
+      body(first + certain, stretch.tentative, job % strips, passing);
     }
   });
 }

@@ -29,7 +29,8 @@ struct DeltaWeights {
 // Consecutive rows of the batch, which are consecutive tokens of one sequence.
 struct Stretch {
   Size rows, position;
-  float* state;  // null for a text that will not be continued
+  float* state;        // null for a text that will not be continued
+  Size tentative = 0;  // rows at the end that leave the state as it was
 };
 
 // `x` is [tokens, queries | keys | values | output gates | rates | steps], and is overwritten.

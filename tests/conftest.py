@@ -39,6 +39,13 @@ def pytest_collection_finish():
     gc.freeze()  # so that no collection walks through torch and transformers
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """So that no run leaves its experts' counts in the user's. The Hub's cache stays where it is."""
+    os.environ.setdefault("HF_HOME", os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def own_cores(request):
     """Keeps a test and its commands to this worker's share of the cores, which also sets their default threads."""

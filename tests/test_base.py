@@ -1,5 +1,6 @@
 """Sizes, read layouts, the decayed cache and container limits."""
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -76,7 +77,7 @@ def visit(cache, keys):
 
 
 def test_the_cache_keeps_favourites_through_a_cycle_and_then_follows_a_change():
-    cache = DecayedCache(100, 5, half_life=4)
+    cache = DecayedCache(np.zeros(100), 5, half_life=4)
     for favourites in ([0, 1, 2, 3], [4, 5, 6, 7]):
         for step in range(2000):  # long enough for the counts to be rescaled
             hits = visit(cache, [*favourites, *(10 + (3 * step + i) % 90 for i in range(3))])
@@ -84,7 +85,7 @@ def test_the_cache_keeps_favourites_through_a_cycle_and_then_follows_a_change():
 
 
 def test_held_slots_are_never_claimed():
-    cache = DecayedCache(9, 2, half_life=1)
+    cache = DecayedCache(np.zeros(9), 2, half_life=1)
     cache.empty(0, hold=True)
     assert [cache.claim(5), cache.claim(6)] == [1, None]
 

@@ -200,7 +200,7 @@ def delta_net(machine, heads, x, vectors, chunks):
     )
     vectors = [native.Rows(vector.reshape(1, -1)) for vector in vectors]
     for start, stop in zip([0, *chunks], [*chunks, len(x)], strict=True):
-        states = native.States(pool, [(stop - start, start, 1 if chunks else None)])
+        states = native.States(pool, [(stop - start, start, 1 if chunks else None, 0)])
         machine.delta_net(heads, native.Rows(x[start:stop].copy()), *vectors, states, 0, native.Rows(out[start:stop]))
     return out
 

@@ -30,6 +30,7 @@ def load(
     kv_window: int | None = None,
     kv_bands: int | None = None,
     cluster: str | None = None,
+    draft: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Opens a checkpoint, from a folder or the Hub.
 
@@ -38,12 +39,13 @@ def load(
     With `disk`, a Hub model is not downloaded: what is used of it is fetched, into a cache of at most that size.
     `adapter` is the folder or Hub id of a LoRA in PEFT's format. `kv` names a codec for the KV cache, such as
     "affine4", and `kv_limit` holds the cache to so many tokens, however long the text. `cluster` runs the layers
-    elsewhere: it is a head's address, the URL of a relay's first node, or "local:3".
+    elsewhere: it is a head's address, the URL of a relay's first node, or "local:3". `draft` is a small model with the
+    same vocabulary, or "lookup", whose guesses make decoding faster and change no token.
     """
     budget = Budget(memory, whole_process=False)
     cache = KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
     with ExitStack() as owned:
         peers = owned.enter_context(connect(cluster, memory, disk, threads))
         naming = path_or_repo, budget, threads, revision, subfolder
-        blueprint = Blueprint(*naming, context, disk, adapter, cache, silent, peers=peers)
+        blueprint = Blueprint(*naming, context, disk, adapter, cache, silent, peers=peers, draft=draft)
         return Model(blueprint, blueprint.plan(blueprint.context()), owned)

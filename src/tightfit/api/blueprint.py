@@ -1,15 +1,17 @@
 """All that can be known of a model before any weight is read."""
 
 import os
+from contextlib import ExitStack, closing
 from copy import copy
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tightfit import ops
+from tightfit.api.draft import choose_draft
 from tightfit.base import process
 from tightfit.base.errors import CheckpointError, TightfitError, whole_number
 from tightfit.base.progress import Progress
-from tightfit.base.sizes import MB, round_up
+from tightfit.base.sizes import MB, format_size, round_up
 from tightfit.checkpoint import Checkpoint
 from tightfit.checkpoint.index import INDEX_FILE
 from tightfit.checkpoint.source import FREE_DISK
@@ -19,6 +21,7 @@ from tightfit.decide.choice import choose_decider
 from tightfit.engine.batch import Runner
 from tightfit.engine.part import Layers, Part
 from tightfit.engine.prompts import Prompts
+from tightfit.engine.scheduler import Scheduler
 from tightfit.engine.stage import Stage
 from tightfit.formats import Formats
 from tightfit.kv.options import PLAIN, KvOptions
@@ -52,6 +55,7 @@ class Blueprint:
         progress: Progress | None = None,
         logits: bool = True,
         peers: "Peers | None" = None,
+        draft: str | os.PathLike[str] | None = None,
     ) -> None:
         """Only `--kv auto` reads weights, once for a model, and only if it is given `progress` to report to.
 
@@ -84,17 +88,19 @@ class Blueprint:
         self.checkpoint = checkpoint = self.catalog.formats.checkpoint
         self.prompts = Prompts(checkpoint, network.vocabulary, in_pieces=bool(held))
         tokenizer = self.prompts.tokenizer
+        self.draft = None if draft is None else choose_draft(draft, self.prompts, network.vocabulary, kv)
+        on_hub = checkpoint.on_hub or bool(self.draft and self.draft.on_hub)
         tables = checkpoint.tensors.own_bytes + (peers.library_bytes if peers else 0)
         overhead = budget.overhead(
             threads=self.cpu.threads,
-            on_hub=checkpoint.on_hub,
+            on_hub=on_hub,
             remote=checkpoint.remote,
             tables=tables + (tokenizer.own_bytes if tokenizer else 0),
         )
-        overhead += self.cpu.threads * self.catalog.thread_bytes
+        overhead += self.cpu.threads * (self.catalog.thread_bytes + (self.draft.thread_bytes if self.draft else 0))
         overhead += self.decider.own_bytes if self.joint else 0
         self._already_reached = budget.already_reached(
-            on_hub=checkpoint.on_hub,
+            on_hub=on_hub,
             tokenizer=tokenizer.parsing_bytes if tokenizer else 0,
             tables=tables,
             index_bytes=checkpoint.source.size(INDEX_FILE) or 0,
@@ -120,6 +126,7 @@ class Blueprint:
         if self.joint:
             per_token = demand.token_bytes + self.decider.token_bytes
             demand = demand._replace(token_bytes=per_token, held_token_bytes=4 * self.network.width)
+        demand = demand._replace(companion=self.draft.bytes if self.draft else None)
         self.planner: Planner | SplitPlanner
         if self.crew:
             self.planner = self._split().planner(self.overhead, demand)
@@ -201,7 +208,12 @@ class Blueprint:
             shorter = min(context, max(_SHORT_CONTEXT, prompt_tokens + _SHORT_ANSWER))
             less = self.minimum(shorter)
             remedy = f"That is for a context of {context:,} tokens; --context {shorter} needs {less // MB}MB."
-            raise self.budget.refusal(minimum, remedy if less < minimum else "")
+            remedy = remedy if less < minimum else ""
+            if self.draft and self.draft.weight_bytes:
+                remedy += (
+                    f" The draft's {format_size(self.draft.weight_bytes)} must be resident; --draft lookup has none."
+                )
+            raise self.budget.refusal(minimum, remedy.strip())
         return self.planner.plan(self.budget.bytes, context)
 
     def plan_for(self, text: str, rendered: bool, max_tokens: int | None) -> Plan:
@@ -223,6 +235,12 @@ class Blueprint:
 
     def smallest_plan(self, context: int) -> Plan:
         return self.planner.plan(self.minimum(context), context)
+
+    def engine(self, plan: Plan, owned: ExitStack, step_tokens: int | None = None) -> tuple[Runner, Scheduler]:
+        """Loads the model and any draft, which are closed with what is `owned`."""
+        runner = owned.enter_context(closing(self.runner(plan)))
+        speculation = owned.enter_context(self.draft.running(plan, self.cpu)) if self.draft else None
+        return runner, Scheduler(runner, step_tokens, speculation)
 
     def runner(self, plan: Plan) -> Runner:
         return self.stage(plan) if isinstance(self.planner, Planner) else self.planner.chain(plan)

@@ -42,6 +42,7 @@ class Choice:
         self.request = Request(
             turn.ids, max_tokens, self._choose, turn.stop_ids, shares=True, marks=set(turn.marks), system=turn.system
         )
+        self.request.sampler = sampler
         self.reader, self.tokens = turn.reader(), 0
         self.error: TightfitError | None = None
         self._index, self._sampler, self._alternatives, self._events = index, sampler, alternatives, events
@@ -116,6 +117,11 @@ class Job(Task):
     @property
     def kv_bytes(self) -> int:
         return sum(choice.request.usage.bytes for choice in self.choices)
+
+    def totals(self) -> dict[str, int]:
+        requests = [choice.request for choice in self.choices]
+        drafted, accepted = sum(each.drafted for each in requests), sum(each.accepted for each in requests)
+        return super().totals() | {"drafted_tokens": drafted, "accepted_tokens": accepted}
 
     def __aiter__(self) -> "Job":
         return self

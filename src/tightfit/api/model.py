@@ -18,7 +18,6 @@ from tightfit.engine.batch import Work
 from tightfit.engine.prompts import Prompt
 from tightfit.engine.request import Request
 from tightfit.engine.sampling import Sampler
-from tightfit.engine.scheduler import Scheduler
 from tightfit.memory.plan import Plan
 from tightfit.text.chat import Message
 from tightfit.text.transcript import Transcript
@@ -62,14 +61,12 @@ class Model:
         self.context = plan.context
         """The most tokens in a prompt and its answer together."""
         self._prompts, self._network, self._require_head = blueprint.prompts, blueprint.network, blueprint.require_head
-        self._blueprint, self._runner = blueprint, blueprint.runner(plan)
-        self._scheduler = Scheduler(self._runner)
+        with owned or ExitStack() as opened:
+            self._blueprint, (self._runner, self._scheduler) = blueprint, blueprint.engine(plan, opened)
+            self._close = weakref.finalize(self, opened.pop_all().close)
         self._source, self._limit = blueprint.checkpoint.source, blueprint.kv.limit
         self._lock = threading.RLock()
         self._counted = Work()
-        closing = owned.pop_all() if owned else ExitStack()
-        closing.callback(self._runner.close)
-        self._close = weakref.finalize(self, closing.close)
         self._close.atexit = False
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -150,6 +147,7 @@ class Model:
             )
             stop_ids = set() if settings.ignore_eos else self._prompts.stop_ids
             request = Request(ids, min(settings.max_tokens or room, room), settings.sampler, stop_ids, shares=chat)
+            request.sampler = settings.sampler
             if chat:
                 request.system = self._prompts.pinned(messages, self.context, self._limit)
             if chat and not self._runner.capacity.rewinds:

@@ -36,6 +36,7 @@ class Report:
     kv_spilled_bytes: int
     """On disk, once the context is full. Each token reads what is there."""
     buffer_bytes: int
+    draft_bytes: int
     overhead_bytes: int
     read_bytes_per_token: int
     """If all experts were equally likely. They are not, so a warm cache reads less."""
@@ -50,11 +51,17 @@ class Report:
     """What a token would fetch once the caches are full, if all experts were equally likely."""
 
 
+def shown_plan(blueprint: Blueprint) -> Plan:
+    """If the budget is too small, the one at the minimum."""
+    fits = blueprint.budget.bytes >= blueprint.minimum(blueprint.least_context())
+    return (blueprint.plan if fits else blueprint.smallest_plan)(blueprint.context())
+
+
 def report(blueprint: Blueprint) -> Report:
-    context, least = blueprint.context(), blueprint.least_context()
-    minimum = blueprint.minimum(least)
+    plan, least = shown_plan(blueprint), blueprint.least_context()
+    context, minimum = plan.context, blueprint.minimum(least)
     fits = blueprint.budget.bytes >= minimum
-    plan = blueprint.plan(context) if fits else blueprint.smallest_plan(context)
+    draft = blueprint.draft.bytes(plan.kv.pages, plan.sequences) if blueprint.draft else 0
     catalog = blueprint.catalog
     table = catalog.embedding.size if catalog.embedding and not catalog.tied else 0
     vectors = sum(vector.size for vector in catalog.all_vectors())
@@ -80,7 +87,8 @@ def report(blueprint: Blueprint) -> Report:
         kv_bytes=plan.kept,
         kv_spilled_bytes=plan.kv.spilled_bytes,
         buffer_bytes=plan.buffers,
-        overhead_bytes=plan.peak - plan.arena,
+        draft_bytes=draft,
+        overhead_bytes=plan.peak - plan.arena - draft,
         read_bytes_per_token=read_bytes_per_token(catalog, plan),
         remote_bytes=absent.bytes,
         disk_bytes=absent.cap,

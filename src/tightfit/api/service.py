@@ -39,7 +39,7 @@ class Service:
         self.closing, self._guides = False, Semaphore(guides)
         self.tasks: set[Task] = set()
         self.totals = Counter[str]()
-        """Of `prompt_tokens`, `cached_tokens`, `generated_tokens`, `preemptions` and `read_bytes`."""
+        """Of the tasks' totals, `preemptions` and `read_bytes`."""
         self._worker, self._encoder = Worker(blueprint, plan, self.totals), ThreadPoolExecutor(1, "encoder")
 
     @property
@@ -117,6 +117,4 @@ class Service:
     def _forget(self, task: Task) -> None:
         self.tasks.remove(task)
         task.on_close = lambda: None
-        self.totals.update(
-            prompt_tokens=task.prompt_tokens, cached_tokens=task.cached_tokens, generated_tokens=task.generated_tokens
-        )
+        self.totals.update(task.totals())

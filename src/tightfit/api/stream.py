@@ -38,6 +38,9 @@ class Stats:
     """What this sequence's cache held at the end, with any recurrent state."""
     kv_bits_per_value: float
     """Of the pages that have left the exact window, with their scales and means."""
+    drafted_tokens: int
+    accepted_tokens: int
+    """Guesses that were checked, and those of them that were right."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ class Stream(Iterator[Token]):
         """`advance` works until the request has more than a number of tokens, or has ended."""
         self._request, self._transcript, self._advance = request, transcript, advance
         self._made: list[Token] = []
-        self._seconds: list[float] = []  # of each step: the prompt's, then each sampled token's
+        self._seconds: list[float] = []  # of each step: the prompt's, then the sampled tokens'
+        self._decoded = 0  # in those later steps
         self._work = Work()
         self._ahead: int | None = None
         self._ended = False
@@ -96,13 +100,15 @@ class Stream(Iterator[Token]):
             cached_tokens=request.cached,
             generated_tokens=len(self._made),
             prefill_tokens_per_s=(request.prompt_tokens - request.cached) / first if first else 0.0,
-            decode_tokens_per_s=len(later) / sum(later) if later else 0.0,
+            decode_tokens_per_s=self._decoded / sum(later) if later else 0.0,
             peak_memory_bytes=process.peak_resident_bytes(),
             bytes_read=work.bytes_read,
             bytes_fetched=work.bytes_fetched,
             expert_hit_rate=work.expert_hits / asked if asked else None,
             kv_bytes=request.usage.bytes,
             kv_bits_per_value=request.usage.bits_per_value,
+            drafted_tokens=request.drafted,
+            accepted_tokens=request.accepted,
         )
         text = "".join(token.text for token in self._made)
         return Completion(text, [token.id for token in self._made], str(request.finish_reason), stats)
@@ -116,8 +122,9 @@ class Stream(Iterator[Token]):
         request = self._request
         position = request.prompt_tokens + index
         if position >= len(request.tokens) and not request.finish_reason:
-            start = time.perf_counter()
+            start, accepted = time.perf_counter(), request.accepted
             work = self._advance(request, position)
+            self._decoded += bool(self._seconds) + request.accepted - accepted
             self._seconds.append(time.perf_counter() - start)
             self._work = self._work.plus(work)
         if position < len(request.tokens):

@@ -25,6 +25,9 @@ class Task(ABC):
         self.on_close: Callable[[], None] = lambda: None
         self.wake_engine: Callable[[], None] = lambda: None
 
+    def totals(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("prompt_tokens", "cached_tokens", "generated_tokens")}
+
     def close(self) -> None:
         """Gives its places back, and ends whatever is still under way."""
         self.closed = True

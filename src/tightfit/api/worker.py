@@ -6,13 +6,13 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from tightfit.api.blueprint import Blueprint
 from tightfit.api.task import Task
 from tightfit.base import process
 from tightfit.base.errors import TightfitError
-from tightfit.engine.scheduler import Scheduler
 from tightfit.engine.stage import Stage
 from tightfit.memory.plan import Plan
 
@@ -59,18 +59,19 @@ class Worker:
 
     def _open(self) -> None:
         catalog, plan = self._blueprint.catalog, self._plan
-        self._runner = runner = self._blueprint.runner(plan)
-        if self._blueprint.budget.given and isinstance(runner, Stage):
-            runner.store.claim()
         sparsity = catalog.sparsity if plan.slots < catalog.expert_count else 1
-        self._scheduler = Scheduler(runner, _STEP_TOKENS * max(1, sparsity // 4))
+        with ExitStack() as opened:
+            self._runner, self._scheduler = self._blueprint.engine(plan, opened, _STEP_TOKENS * max(1, sparsity // 4))
+            self._owned = opened.pop_all()
+        if self._blueprint.budget.given and isinstance(self._runner, Stage):
+            self._runner.store.claim()
         self._ready, self._counted = True, Counter[str]()
 
     def _close(self) -> None:
         if self._ready:
             self._ready = False
             self._scheduler.sequences.clear()
-            self._runner.close()
+            self._owned.close()
 
     def _work(self) -> None:
         while not self._stopped:

@@ -4,6 +4,7 @@ A model visits its layers in a cycle, and under a cycle "least recently used" ev
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 _EMPTY, _HELD = -1.0, np.inf
 
@@ -11,10 +12,11 @@ _EMPTY, _HELD = -1.0, np.inf
 class DecayedCache:
     """Keys and slots are numbers from 0. A key's count outlives its slot, so a favourite returns as one."""
 
-    def __init__(self, keys: int, slots: int, half_life: float) -> None:
+    def __init__(self, counts: NDArray[np.float64], slots: int, half_life: float) -> None:
+        """`counts` are those that the keys begin with."""
         self.slot_of: dict[int, int] = {}
         self._half_life = half_life
-        self._counts = np.zeros(keys)
+        self._counts = counts
         self._gain = 1.0  # new uses weigh more and more, in place of every old count shrinking
         self._owners: list[int | None] = [None] * slots
         self._ranks = np.full(slots, _EMPTY)

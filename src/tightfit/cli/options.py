@@ -33,6 +33,10 @@ Cluster = Annotated[
 Threads = Annotated[int | None, Option(metavar="N", help="Threads for arithmetic.  [default: one for each core]")]
 Revision = Annotated[str | None, Option(metavar="NAME", help="A branch, tag or commit on the Hub.")]
 Subfolder = Annotated[str | None, Option(metavar="PATH", help="Where the checkpoint is inside MODEL.")]
+Draft = Annotated[
+    str | None,
+    Option(metavar="MODEL|lookup", help="Guess tokens with a small model, or from the context. It changes no token."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Kv = Annotated[
     str | None,

@@ -10,6 +10,7 @@ from tightfit.cli.options import (
     Cluster,
     Context,
     Disk,
+    Draft,
     Json,
     Kv,
     KvBands,
@@ -24,6 +25,7 @@ from tightfit.cli.options import (
 )
 
 if TYPE_CHECKING:
+    from tightfit.api.forecast import Forecast
     from tightfit.api.report import Report
 
 
@@ -38,6 +40,7 @@ def plan(
     kv_window: KvWindow = None,
     kv_bands: KvBands = None,
     adapter: Adapter = None,
+    draft: Draft = None,
     workers: Annotated[
         str | None,
         Option(metavar="16x48GB", help="Place the layers on such workers, on paper. Or list them: 8GB,16GB."),
@@ -48,12 +51,13 @@ def plan(
     revision: Revision = None,
     subfolder: Subfolder = None,
 ) -> None:
-    """Show how a budget would be spent. Reads no weights."""
+    """Show how a budget would be spent, and how fast that will be. Loads no weights."""
     from dataclasses import asdict
     from json import dumps
 
     from tightfit.api.blueprint import Blueprint
-    from tightfit.api.report import report
+    from tightfit.api.forecast import forecast
+    from tightfit.api.report import report, shown_plan
     from tightfit.kv.options import KvOptions
     from tightfit.memory.budget import DEFAULT_SHARE, Budget
 
@@ -63,11 +67,11 @@ def plan(
         from tightfit.cli.placement import peers_for, show
 
         with peers_for(workers, cluster, memory, disk, threads) as peers:
-            return show(model, Blueprint(*naming, context, disk, adapter, cache, peers=peers), json)
-    blueprint = Blueprint(*naming, context, disk, adapter, cache)
-    found = report(blueprint)
+            return show(model, Blueprint(*naming, context, disk, adapter, cache, peers=peers, draft=draft), json)
+    blueprint = Blueprint(*naming, context, disk, adapter, cache, draft=draft)
+    found, speed = report(blueprint), forecast(blueprint, shown_plan(blueprint))
     if json:
-        print(dumps(asdict(found)))
+        print(dumps(asdict(found) | speed._asdict()))
         return
 
     budget = format_size(found.budget_bytes)
@@ -79,12 +83,13 @@ def plan(
         ("Expert cache", found.expert_cache_bytes, f"{found.cached_experts:,} of {found.experts:,} experts"),
         ("KV cache", found.kv_bytes, f"a context of {found.context:,} tokens"),
         ("Buffers", found.buffer_bytes, f"prompts run {found.chunk_tokens:,} tokens at a time"),
+        ("Draft", found.draft_bytes, ""),
         ("Python, libraries", found.overhead_bytes, f"threads: {found.threads}, kernels: {found.instruction_set}"),
         ("Peak, at most", found.peak_bytes, ""),
     ]
     print()
     for name, size, remark in rows:
-        if name != "Expert cache" or found.experts:
+        if {"Expert cache": found.experts, "Draft": size}.get(name, True):
             print(f"  {name:<18}{format_size(size):>8}   {remark}".rstrip())
     print()
     streamed, missed = found.streamed_bytes, found.read_bytes_per_token - found.streamed_bytes
@@ -95,7 +100,21 @@ def plan(
         print(f"{format_size(found.kv_spilled_bytes)} of a full KV cache is on disk, and is read for each token too.")
     if found.remote_bytes:
         print(_fetching(found))
+    print(_expecting(found, speed))
     print(f"The smallest budget is --memory {found.minimum_bytes // MB}MB, with --context {found.minimum_context}.")
+
+
+def _expecting(found: "Report", speed: "Forecast") -> str:
+    from tightfit.memory.pace import ON_PAPER
+
+    rate = f"{speed.tokens_per_s:,.0f}" if speed.tokens_per_s >= 10 else f"{speed.tokens_per_s:.2g}"
+    lead = f"Expect about {rate} tokens a second{' without the draft' * bool(found.draft_bytes)}"
+    if speed.limited_by == "memory":
+        return f"{lead}. The limit is memory, which gives {format_size(speed.memory_bytes_per_s)}/s of weights."
+    disk = format_size(speed.disk_bytes_per_s or ON_PAPER.disk)
+    verb = "reads" if speed.disk_bytes_per_s else "is assumed to read"
+    helps = "More --memory or a quantized model" if found.experts else "More --memory, a quantized model or --draft"
+    return f"{lead}. The limit is the disk, which {verb} {disk}/s. {helps} would help."
 
 
 def _fetching(found: "Report") -> str:

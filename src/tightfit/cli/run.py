@@ -9,6 +9,7 @@ from tightfit.cli.options import (
     Cluster,
     Context,
     Disk,
+    Draft,
     Json,
     Kv,
     KvBands,
@@ -57,6 +58,7 @@ def run(
     kv_window: KvWindow = None,
     kv_bands: KvBands = None,
     adapter: Adapter = None,
+    draft: Draft = None,
     cluster: Cluster = None,
     json: Json = False,
     threads: Threads = None,
@@ -88,7 +90,7 @@ def run(
     prompt = read_prompt(prompt)
     with connect(cluster, memory, disk, threads) as peers:
         naming = model, budget, threads, revision, subfolder
-        blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers)
+        blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers, draft=draft)
         blueprint.require_head()
         if prompt is None:
             talk.converse(blueprint)

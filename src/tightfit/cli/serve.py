@@ -11,6 +11,7 @@ from tightfit.cli.options import (
     Cluster,
     Context,
     Disk,
+    Draft,
     Host,
     Kv,
     KvBands,
@@ -53,6 +54,7 @@ def serve(
     kv_window: KvWindow = None,
     kv_bands: KvBands = None,
     adapter: Adapter = None,
+    draft: Draft = None,
     cluster: Cluster = None,
     threads: Threads = None,
     revision: Revision = None,
@@ -85,5 +87,5 @@ def serve(
 
     with connect(cluster, memory, disk, threads) as peers:
         naming = model, budget, threads, revision, subfolder
-        blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers)
+        blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers, draft=draft)
         server.serve(name or model, blueprint, access, limits, announce)

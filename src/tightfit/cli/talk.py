@@ -121,6 +121,8 @@ class Talk:
             figures.append(f"KV cache {format_size(stats.kv_bytes)} at {stats.kv_bits_per_value:.2f} bits")
         if stats.bytes_fetched:
             figures.append(f"fetched {format_size(stats.bytes_fetched)}")
+        if stats.drafted_tokens:
+            figures.append(f"guesses right {stats.accepted_tokens:,} of {stats.drafted_tokens:,}")
         if stats.expert_hit_rate is not None:
             figures.append(f"expert hits {stats.expert_hit_rate:.0%}")
         _note(f"[{' | '.join(figures)}]")

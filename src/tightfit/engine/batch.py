@@ -42,6 +42,8 @@ class Batch:
     want_hidden: bool = False
     finals: Sequence[tuple[int, NDArray[np.float32]]] = ()
     """Arrays [tokens, width] to fill with what the model's last norm gives, each from a place in the batch on."""
+    tentative: Sequence[int] = ()
+    """For each segment, the tokens at its end that leave no state behind. They may not begin a page."""
 
 
 class Result(NamedTuple):

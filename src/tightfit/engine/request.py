@@ -30,6 +30,8 @@ class Request:
     system: int = 0
     """The tokens of the system prompt."""
 
+    sampler: Choose | None = None
+    """What `choose` does to logits, with no other effect. Only with it may tokens be guessed."""
     finish_reason: str | None = None
     """`stop`, `length` or `cancelled`. Setting it from outside ends the request."""
     paused: bool = False
@@ -38,12 +40,17 @@ class Request:
     computed: int = 0
     sent: int = 0
     """The tokens that are computed, or in a batch that is under way."""
+    drafted: int = 0
+    accepted: int = 0
+    """Tokens that were guessed and checked, and those of them that were right."""
     sequence: int = -1
     usage: Usage = field(default_factory=Usage)
 
     def __post_init__(self, prompt: Sequence[int]) -> None:
         self.prompt_tokens, self.tokens = len(prompt), array("i", prompt)
         """The prompt, which grows by each token that is chosen."""
+        self.sampled_from = len(prompt)
+        """Where the decode phase begins."""
 
     @property
     def reusable(self) -> Sequence[int]:

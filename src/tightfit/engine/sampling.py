@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tightfit import ops
 from tightfit.base.errors import TightfitError, whole_number
 
 _OUT_OF_REACH = 41.0  # the noise spans less than this, so a token so far below the best cannot win
@@ -65,11 +66,10 @@ class Sampler:
             raise TightfitError("The model's logits are not finite. Its weights are probably damaged.")
         if self.temperature < 1e-6:
             return best
-        ids, scores = self.candidates(logits, best)
-        return int(ids[(scores + _gumbel(self.seed, len(history), ids)).argmax()])
+        return ops.draw(*self.scores(logits, best), int(self.seed) & _MASK, len(history))
 
-    def candidates(self, logits: NDArray[np.float32], best: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-        """The tokens that pass the filters, and their log-probabilities less the best one's."""
+    def scores(self, logits: NDArray[np.float32], best: int) -> tuple[NDArray[np.float32], float]:
+        """Log-probabilities less the best one's, and the least that passes the filters."""
         scores = (logits - logits[best]) / np.float32(self.temperature)
         floor = -_OUT_OF_REACH
         if 0 < self.top_k < len(scores):
@@ -80,8 +80,7 @@ class Sampler:
             floor = float(falling[np.searchsorted(mass, self.top_p * mass[-1])])
         if self.min_p:
             floor = max(floor, math.log(self.min_p))
-        ids = np.flatnonzero(scores >= floor)
-        return ids, scores[ids]
+        return scores, floor
 
 
 class Odds(NamedTuple):
@@ -97,19 +96,3 @@ def odds(logits: NDArray[np.float32], chosen: int, alternatives: int) -> Odds:
     best = np.sort(np.argpartition(logits, -count)[-count:]) if count else np.zeros(0, np.intp)
     ids, shifted = np.append(chosen, best[np.argsort(-logits[best], kind="stable")]), logits - logits.max()
     return Odds(ids, shifted[ids] - np.log(np.exp(shifted).sum()))
-
-
-def _mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output for a counter, in place."""
-    state *= np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        state ^= state >> np.uint64(shift)
-        state *= np.uint64(factor)
-    state ^= state >> np.uint64(31)
-    return state
-
-
-def _gumbel(seed: int, position: int, ids: NDArray[np.intp]) -> NDArray[np.float64]:
-    key = _mix(_mix(np.array([int(seed) & _MASK], np.uint64)) + np.uint64(position + 1))
-    uniform = ((_mix(ids.astype(np.uint64) + key) >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
-    return -np.log(-np.log(uniform))

@@ -4,20 +4,30 @@ A request starts once its prompt and a page more fit. If the answers then outgro
 pages back, waits, and is computed again. Each token keeps its phase, so no answer can tell.
 
 A runner that spans machines has several batches under way, so answers and prompts are then spread over as many.
+
+With speculation, an answer's guessed tokens follow its last one in the batch. A guess stays only if it is the token
+that is chosen from the logits before it. State that cannot be rewound keeps none, and computes right ones again.
 """
 
+import time
 from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tightfit.engine.batch import Batch, Pending, Runner, Segment
 from tightfit.engine.request import Request
 from tightfit.engine.sequences import Prefix, Sequences
+from tightfit.engine.speculation import MOST_GUESSES, Guess, Speculation
 from tightfit.ops import PAGE_TOKENS
 
 _WORTH_WAITING = 64  # tokens of a prompt that another request is about to compute
 
 Shares = list[tuple[Request, int]]
 """The tokens that each request has in a batch."""
+Drafts = Mapping[Request, Sequence[Guess]]
 
 
 class _Flight(NamedTuple):
@@ -26,14 +36,17 @@ class _Flight(NamedTuple):
     pending: Pending
     shares: dict[Request, tuple[int, int]]
     """With the row of its logits, if it has one. A request that stops is taken out."""
+    drafts: Drafts
+    began: float | None
+    """When it was sent, if speculation is to learn from its time."""
 
 
 class Scheduler:
     """For one caller at a time."""
 
-    def __init__(self, runner: Runner, step_tokens: int | None = None) -> None:
+    def __init__(self, runner: Runner, step_tokens: int | None = None, speculation: Speculation | None = None) -> None:
         """`step_tokens` bounds a batch, and so how long the answers wait for someone's prompt."""
-        self._runner, self._capacity = runner, runner.capacity
+        self._runner, self._capacity, self._speculation = runner, runner.capacity, speculation
         self._step_tokens = min(runner.chunk_tokens, step_tokens or runner.chunk_tokens)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
@@ -159,55 +172,98 @@ class Scheduler:
         return set() if self._capacity.rewinds or self._capacity.sequences == 1 else request.marks
 
     def _send(self, shares: Shares) -> None:
-        batch, rows = _batch(shares)
-        self._flying.append(flight := _Flight(self._runner.submit(batch), {}))
+        answering = all(request.sent >= request.prompt_tokens and count == request.left for request, count in shares)
+        drafts = self._draft(shares) if answering else {}
+        batch, rows = _batch(shares, drafts)
+        if not self._capacity.rewinds and any(drafts.values()):
+            batch.tentative = [len(drafts.get(request, ())) for request, _ in shares]
+        began = time.perf_counter() if drafts else None
+        self._flying.append(flight := _Flight(self._runner.submit(batch), {}, drafts, began))
         for (request, count), row in zip(shares, rows, strict=True):
             request.sent += count
             flight.shares[request] = count, row
 
+    def _draft(self, shares: Shares) -> Drafts:
+        if not self._speculation:
+            return {}
+        tokens = sum(count for _, count in shares)
+        most = min(MOST_GUESSES, self._step_tokens - tokens, self._runner.most_logits - len(shares))
+        rooms = {request: self._room_to_guess(request, most) for request, _ in shares if request.sampler}
+        return self._speculation.draft(rooms, tokens, most)
+
+    def _room_to_guess(self, request: Request, most: int) -> int:
+        length = len(request.tokens)
+        room = min(most, request.prompt_tokens + request.max_tokens - length - 1)
+        beyond_page = self._capacity.rewinds and self.sequences.grow(request.sequence, length + room)
+        return room if beyond_page else min(room, -length % PAGE_TOKENS)
+
     def _land(self, flight: _Flight) -> None:
         logits = flight.pending.result().logits
+        if self._speculation and flight.began and flight.shares:
+            tokens = sum(count + len(flight.drafts.get(each, ())) for each, (count, _) in flight.shares.items())
+            self._speculation.times.add(tokens, time.perf_counter() - flight.began)
         for request, (count, row) in flight.shares.items():
             request.computed += count
-            if count > 1 or request.computed % PAGE_TOKENS == 1 or not request.usage.bytes:  # a page may have begun
+            draft = flight.drafts.get(request, ())
+            if count > 1 or draft or request.computed % PAGE_TOKENS == 1 or not request.usage.bytes:  # a new page?
                 request.usage = self._runner.usage(request.sequence)
             if request.computed == request.sent and request.computed in self._marks(request):
                 copy = self.sequences.open(request.computed, request.sequence, request.computed)
                 if copy is not None:
                     self.sequences.keep(_computed(request)._replace(sequence=copy))
-            if request.left:
-                continue
-            if request.choose:
-                assert logits is not None
-                token = request.choose(logits[row], request.tokens, request.prompt_tokens)
-                if token in request.stop_ids or request.finish_reason:
-                    request.finish_reason = request.finish_reason or "stop"
-                    continue
-                request.tokens.append(token)
-            if len(request.tokens) == request.prompt_tokens + request.max_tokens:
-                request.finish_reason = "length"
+            if not request.left:
+                _advance(request, None if logits is None else logits[row : row + 1])
+            if draft and logits is not None:
+                self._check(request, draft, logits[row + 1 :])
+
+    def _check(self, request: Request, draft: Sequence[Guess], logits: NDArray[np.float32]) -> None:
+        """The token in the first guess's place has been chosen. `logits` are those that follow each guess."""
+        accepted = 0
+        while accepted < len(draft) and not request.finish_reason and request.tokens[-1] == draft[accepted].token:
+            _advance(request, logits[accepted:])
+            accepted += 1
+        request.drafted, request.accepted = request.drafted + len(draft), request.accepted + accepted
+        if self._speculation and not request.finish_reason:
+            self._speculation.score(draft, accepted)
+        if self._capacity.rewinds:
+            request.computed = request.sent = request.computed + accepted
+            self._runner.truncate(request.sequence, request.computed)
+
+
+def _advance(request: Request, logits: NDArray[np.float32] | None) -> None:
+    """Chooses its next token from the first row, if it wants one, and sees whether it has ended."""
+    if request.choose:
+        assert logits is not None
+        token = request.choose(logits[0], request.tokens, request.prompt_tokens)
+        if token in request.stop_ids or request.finish_reason:
+            request.finish_reason = request.finish_reason or "stop"
+            return
+        request.tokens.append(token)
+    if len(request.tokens) == request.prompt_tokens + request.max_tokens:
+        request.finish_reason = "length"
 
 
 def _computed(request: Request) -> Prefix:
     return Prefix(request.sequence, request.tokens[: min(request.computed, request.prompt_tokens)], request.system)
 
 
-def _batch(shares: Shares) -> tuple[Batch, list[int]]:
+def _batch(shares: Shares, drafts: Drafts) -> tuple[Batch, list[int]]:
     """With where each request's logits will be."""
     ids: list[int] = []
     decode: list[bool] = []
     wanted: list[int] = []
-    into, finals, rows = None, [], []
+    into, finals, rows, segments = None, [], [], []
     for request, count in shares:
         start, end = request.sent, request.sent + count
         rows.append(len(wanted))
         if request.states is not None and end > (first := request.prompt_tokens - len(request.states)):
             finals.append((len(ids) + max(0, first - start), request.states[max(0, start - first) : end - first]))
-        ids += request.tokens[start:end]
-        decode += (position >= request.prompt_tokens for position in range(start, end))
+        guessed = [guess.token for guess in drafts.get(request, ())]
+        ids += (*request.tokens[start:end], *guessed)
+        decode += (position >= request.sampled_from for position in range(start, end + len(guessed)))
+        segments.append(Segment(request.sequence, start, count + len(guessed), request.system))
         if request.into is not None:  # such a request has the batch to itself
             wanted, into = list(range(count)), request.into[start:end]
         elif request.choose and end == len(request.tokens):
-            wanted.append(len(ids) - 1)
-    segments = [Segment(request.sequence, request.sent, count, request.system) for request, count in shares]
+            wanted += range(len(ids) - 1 - len(guessed), len(ids))
     return Batch(segments, decode, ids, logits_for=wanted, logits_into=into, finals=finals), rows

@@ -141,6 +141,14 @@ class PagedCache:
             for pool in self._pools:
                 pool.tracks[sequence].cut(length)
 
+    def move_end(self, sequence: int, tokens: int) -> None:
+        """Within its last page: on, over tokens that a tape has written, or back, over tentative ones."""
+        if pages_for(self._lengths[sequence] + tokens) != pages_for(self._lengths[sequence]):
+            raise ValueError(f"sequence {sequence} would end in another page")
+        self._lengths[sequence] += tokens
+        for pool in self._pools:
+            pool.tracks[sequence].length += tokens
+
     def free(self, sequence: int) -> None:
         self._lengths.pop(sequence, None)
         for pool in self._pools:

@@ -21,7 +21,7 @@ class RecurrentStates:
         self._pool = np.ndarray((sequences, layers, state_bytes // 4), np.float32, arena.bytes.data, region.start)
         self._slots: dict[int, int] = {}
 
-    def places(self, spans: Spans) -> "Places | Branches":
+    def places(self, spans: Spans, tentative: Sequence[int] = ()) -> "Places | Branches":
         """Finds the state of each of a batch's segments. Position 0 starts it afresh."""
         kept = self._pool.size > 0
         if any(sequence is None and at for sequence, at, *_ in spans):
@@ -29,7 +29,8 @@ class RecurrentStates:
                 raise ValueError("passing texts may branch only where no sequence is kept")
             return Branches(self._pool, spans)
         slots = [self._slot(sequence) if kept and sequence is not None else None for sequence, *_ in spans]
-        stretches = [(tokens, at, slot) for (_, at, tokens, _), slot in zip(spans, slots, strict=True)]
+        ends = tentative or [0] * len(spans)
+        stretches = [(tokens, at, slot, end) for (_, at, tokens, _), slot, end in zip(spans, slots, ends, strict=True)]
         return Places(ops.States(self._pool, stretches))
 
     def fork(self, parent: int, child: int) -> None:
@@ -71,6 +72,6 @@ class Branches(NamedTuple):
             ends[depth + 1 :] = [position + tokens]
             if depth:
                 self.pool[0, depth] = self.pool[0, depth - 1]
-            recurrence.add(slice(first, first + tokens), ops.States(self.pool, [(tokens, position, 0)]), depth)
+            recurrence.add(slice(first, first + tokens), ops.States(self.pool, [(tokens, position, 0, 0)]), depth)
             first += tokens
         return recurrence.out

@@ -1,21 +1,27 @@
 """Experts in memory: cached whole in slots or, where even two do not fit, streamed in pieces."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
+
+import numpy as np
 
 from tightfit import ops
 from tightfit.base.arena import Region
 from tightfit.base.decayed import DecayedCache
 from tightfit.base.files import Priority
 from tightfit.memory.catalog import Catalog
+from tightfit.memory.habits import Habits
 from tightfit.memory.loader import Loader, Loading, Ring
 from tightfit.memory.pieces import Piece, cut
 
 _HALF_LIFE_TOKENS = 16
 _READS_IN_FLIGHT = 8  # more would not speed the disk, and each one evicts an expert
+_READS_AHEAD = 2  # enough to span the arithmetic between two layers' reads
+_LEAST_RIGHT, _GUESSES_REMEMBERED = 0.6, 200  # a wrong guess takes the disk's time and another expert's slot
 
+Slices = list[list[ops.Slice]]
 Load = tuple[int, int]
 """An expert, and its number of tokens."""
 
@@ -35,6 +41,9 @@ class _Resident(NamedTuple):
     loading: Loading
 
 
+_Ready = tuple[Load, list[ops.Slice], list[ops.Slice]]
+
+
 class ExpertCache:
     def __init__(self, catalog: Catalog, loader: Loader, slots: Sequence[int]) -> None:
         """`slots` are places in the arena, in rising order."""
@@ -42,28 +51,46 @@ class ExpertCache:
         self._catalog, self._loader, self._places = catalog, loader, slots
         counts = (experts.count for experts in catalog.experts.values())
         self._first_key = dict(zip(catalog.experts, accumulate(counts, initial=0), strict=False))
-        self._cache = DecayedCache(catalog.expert_count, len(slots), _HALF_LIFE_TOKENS)
+        self._habits = Habits(catalog) if len(slots) < catalog.expert_count else None
         self._contents: dict[int, _Resident] = {}  # by slot
-        self._everything: dict[int, list[_Resident]] = {}  # by layer, if all experts fit
-        self._lent = 0
-        self._weight = 1.0
+        self._everything: dict[int, tuple[Slices, Slices]] = {}  # by layer, if all experts fit
+        self._expected: dict[int, list[int]] = {}  # by layer
+        self._ahead: dict[int, _Resident] = {}  # by key: read on a guess, and held
+        self._right, self._weight = 1.0, 1.0
+        self.restart()
 
     def fill(self) -> None:
         """Reads every expert. There must be a slot for each."""
         for layer, experts in self._catalog.experts.items():
             first = self._first_key[layer]
-            self._everything[layer] = [self._read(layer, expert, first + expert) for expert in range(experts.count)]
-            for resident in self._everything[layer]:
+            every = [self._read(layer, expert, first + expert) for expert in range(experts.count)]
+            for resident in every:
                 resident.loading.wait()
+            self._everything[layer] = [each.gate_up for each in every], [each.down for each in every]
+
+    def resident(self, layer: int) -> tuple[Slices, Slices] | None:
+        """Each expert's gate and up, and its down, if all have been read for good."""
+        return self._everything.get(layer)
+
+    def expect(self, layer: int, likely: Sequence[int]) -> None:
+        """The likeliest that are missing are read once the layer before has all that it needs."""
+        first = self._first_key[layer]
+        self._expected[layer] = [expert for expert in likely if first + expert not in self._cache.slot_of][
+            :_READS_AHEAD
+        ]
 
     def begin(self, tokens: int) -> None:
         """Starts a batch. A long prompt counts for no more than a half-life, or it would rule the cache for ages."""
         time = min(tokens, _HALF_LIFE_TOKENS)
         self._cache.advance(time)
         self._weight = time / tokens
+        self.hits += self._catalog.experts_per_token if self._everything else 0
+        if self._habits:
+            self._habits.tokens += time
 
     def lend(self, limit: int) -> None:
         """Keeps out of the arena below `limit`."""
+        self._let_go(self._ahead.keys())
         lent = sum(place < limit for place in self._places)
         for slot in range(min(lent, self._lent), max(lent, self._lent)):
             self._cache.empty(slot, hold=slot < lent)
@@ -71,31 +98,25 @@ class ExpertCache:
 
     def restart(self) -> None:
         """After a failure, when any slot may be half written."""
-        self._cache = DecayedCache(self._catalog.expert_count, len(self._places), _HALF_LIFE_TOKENS)
-        self._lent = 0
+        counts = self._habits.shares * _HALF_LIFE_TOKENS if self._habits else np.zeros(self._catalog.expert_count)
+        self._cache, self._lent = DecayedCache(counts, len(self._places), _HALF_LIFE_TOKENS), 0
+        self._ahead.clear()
+        self._expected.clear()
+
+    def close(self) -> None:
+        if self._habits and self.misses:
+            self._habits.save()
 
     def waves(self, layer: int, loads: Sequence[Load], most_rows: int) -> Iterator[Wave]:
         """Every expert in `loads`, once. Those in the cache run while the others are read."""
         if everything := self._everything.get(layer):
-            self.hits += len(loads)
-            ready = deque([(load, everything[load[0]]) for load in loads])
+            ready = deque([(load, everything[0][load[0]], everything[1][load[0]]) for load in loads])
             while ready:
                 yield _take_wave(ready, most_rows)
             return
-
         cache, first = self._cache, self._first_key[layer]
-        ready, missing = deque(), deque[Load]()
-        reading: deque[tuple[Load, _Resident]] = deque()
-        for load in loads:
-            cache.use(first + load[0], load[1] * self._weight)
-            slot = cache.slot_of.get(first + load[0])
-            if slot is None:
-                missing.append(load)
-            else:
-                ready.append((load, self._contents[slot]))
-        self.hits += len(ready)
-        self.misses += len(missing)
-
+        ready, reading, missing = self._sort_out(layer, loads)
+        guessed = False
         while ready or reading or missing:
             while (
                 missing and len(reading) < _READS_IN_FLIGHT and (slot := cache.claim(first + missing[0][0])) is not None
@@ -103,28 +124,68 @@ class ExpertCache:
                 load = missing.popleft()
                 reading.append((load, self._read(layer, load[0], slot)))
             while reading and (not ready or not reading[0][1].loading.ticket.remaining):
-                reading[0][1].loading.wait()
-                ready.append(reading.popleft())
+                load, (gate_up, down, loading) = reading.popleft()
+                loading.wait()
+                ready.append((load, gate_up, down))
+            if not guessed and not missing and len(reading) <= 1:  # the disk is about to fall idle
+                self._read_ahead(layer + 1)
+                guessed = True
             wave = _take_wave(ready, most_rows)
             yield wave
             for expert in wave.experts:
                 cache.release(first + expert)
 
-    def _read(self, layer: int, expert: int, slot: int) -> _Resident:
+    def _sort_out(
+        self, layer: int, loads: Sequence[Load]
+    ) -> tuple[deque[_Ready], deque[tuple[Load, _Resident]], deque[Load]]:
+        """Counts the uses. Gives the experts that are here, those that are on their way, and the others."""
+        cache, first = self._cache, self._first_key[layer]
+        ready, reading, missing = deque[_Ready](), deque[tuple[Load, _Resident]](), deque[Load]()
+        for load in loads:
+            cache.use(key := first + load[0], amount := load[1] * self._weight)
+            if self._habits:
+                self._habits.uses[key] += amount
+            if key in self._ahead:
+                reading.append((load, self._ahead.pop(key)))
+            elif (slot := cache.slot_of.get(key)) is None:
+                missing.append(load)
+            else:
+                ready.append((load, self._contents[slot].gate_up, self._contents[slot].down))
+        self.hits += len(ready)
+        self.misses += len(reading) + len(missing)
+        for expert in self._expected.pop(layer, ()):
+            self._right += (any(load[0] == expert for load in loads) - self._right) / _GUESSES_REMEMBERED
+        self._let_go([key for key, each in self._ahead.items() if not each.loading.ticket.remaining])
+        return ready, reading, missing
+
+    def _read_ahead(self, layer: int) -> None:
+        """Guesses are scored even while they are too poor to act on. They may hold no more than half the slots."""
+        for expert in self._expected.get(layer, ()) if self._right >= _LEAST_RIGHT else ():
+            key, room = self._first_key[layer] + expert, len(self._ahead) < (len(self._places) - self._lent) // 2
+            if room and key not in self._cache.slot_of and (slot := self._cache.claim(key)) is not None:
+                self._ahead[key] = self._read(layer, expert, slot, Priority.AHEAD)
+
+    def _let_go(self, keys: Collection[int]) -> None:
+        """Wrong guesses become ordinary entries."""
+        for key in list(keys):
+            self._ahead.pop(key).loading.wait()
+            self._cache.release(key)
+
+    def _read(self, layer: int, expert: int, slot: int, priority: Priority = Priority.NOW) -> _Resident:
         weights = self._catalog.experts[layer].weights(expert)
         columns = [*accumulate((weight.rows for weight in weights[:-2]), initial=0), 0]
-        loading = self._loader.load(weights, columns, self._places[slot], Priority.NOW)
+        loading = self._loader.load(weights, columns, self._places[slot], priority)
         self._contents[slot] = _Resident(loading.slices[:-1], loading.slices[-1:], loading)
         return self._contents[slot]
 
 
-def _take_wave(ready: deque[tuple[Load, _Resident]], most_rows: int) -> Wave:
+def _take_wave(ready: deque[_Ready], most_rows: int) -> Wave:
     experts, gate_up, down, rows = [], [], [], 0
     while ready and rows + ready[0][0][1] <= most_rows:
-        (expert, tokens), resident = ready.popleft()
+        (expert, tokens), first, second = ready.popleft()
         experts.append(expert)
-        gate_up.append(resident.gate_up)
-        down.append(resident.down)
+        gate_up.append(first)
+        down.append(second)
         rows += tokens
     return Wave(experts, rows, (gate_up,), (down,))
 
@@ -142,6 +203,15 @@ class ExpertStream:
 
     def lend(self, limit: int) -> None:
         """The ring is never lent."""
+
+    def resident(self, layer: int) -> None:
+        """None ever is."""
+
+    def expect(self, layer: int, likely: Sequence[int]) -> None:
+        """There is no room for a guess."""
+
+    def close(self) -> None:
+        """There are no counts to keep."""
 
     def restart(self) -> None:
         self._ring.clear()

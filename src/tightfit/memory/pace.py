@@ -32,7 +32,11 @@ def read_bytes_per_token(catalog: Catalog, plan: Plan) -> int:
 
 
 def token_seconds(catalog: Catalog, plan: Plan, speeds: Speeds) -> float:
-    """Always-used weights are read ahead, beside the arithmetic. Experts are read only once they are chosen."""
+    """Always-used weights are read ahead, beside the arithmetic. Experts are read only once they are chosen.
+
+    Routers have favourites: a cache of a quarter of granite's experts misses not 3/4 of the time, but about (3/4)^2.
+    """
     streamed, arithmetic = streamed_bytes(catalog, plan), (catalog.dense_bytes + routed_bytes(catalog)) / speeds.memory
-    waited_for = read_bytes_per_token(catalog, plan) - streamed + plan.kv.spilled_bytes // 2
+    missed = routed_bytes(catalog) * (1 - plan.slots / max(1, catalog.expert_count)) ** 2
+    waited_for = missed + plan.kv.spilled_bytes // 2
     return max(arithmetic, streamed / speeds.disk) + waited_for / speeds.disk

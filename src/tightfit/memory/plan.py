@@ -9,6 +9,7 @@ budget allows, and decoding does not pay for that.
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -70,6 +71,8 @@ class Demand(NamedTuple):
     """For each token that the cache can hold."""
     allotted: Allotment | None = None
     """For a stage whose requests another process schedules."""
+    companion: Callable[[int, int], int] | None = None
+    """What a draft takes, by the pages and the sequences of this model's cache."""
 
 
 ALONE = Demand()
@@ -294,6 +297,7 @@ class Planner:
         pages = max(pages, cache.pages(context, 1 if rewinds else sequences))
         sequences = self._demand.sequences if rewinds else sequences
         tokens += (sequences * context if cache.limit else pages * ops.PAGE_TOKENS) * self._demand.held_token_bytes
+        tokens += self._demand.companion(pages, sequences) if self._demand.companion else 0
         if self._demand.allotted:
             pages, sequences, chunk = self._demand.allotted
             tokens = chunk * _PER_CONTEXT_TOKEN

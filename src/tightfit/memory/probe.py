@@ -4,32 +4,37 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from statistics import median
 
 from tightfit import ops
 from tightfit.base.arena import ALIGNMENT, Arena, Region
 from tightfit.base.files import Extent, LocalFiles, Priority
 from tightfit.base.reads import Reader, lay_out
 from tightfit.base.sizes import MIB
-from tightfit.formats.weight import Table, Weight
+from tightfit.formats.weight import GROUP, Table, Weight
 
 _LARGEST = 256 * MIB  # well beyond the processor's caches
-_COLUMNS, _TURNS = 2048, 5
+_COLUMNS, _TURNS = 2048, 7
+_FLOAT_LINES = {"data": ("bf16", 2 * _COLUMNS)}
 
 
-def memory_speed(cpu: ops.Cpu, room: int) -> float:
-    rows = max(1, min(room, _LARGEST) // (2 * _COLUMNS + 4))
-    size, scratch = 2 * rows * _COLUMNS, 4 * rows + MIB
+def memory_speed(cpu: ops.Cpu, room: int, nibbles: bool = False) -> float:
+    """With bf16 weights, or with 4-bit ones."""
+    lines = {"data": ("u4", _COLUMNS // 2), "scales": ("bf16", _COLUMNS // 16)} if nibbles else _FLOAT_LINES
+    line = sum(size for _, size in lines.values())
+    rows = max(1, (min(room, _LARGEST) - MIB) // (line + 4))
+    size, scratch = rows * line, 4 * rows + MIB
     arena = Arena(size + scratch)
     arena.touch(Region(0, size))
     with closing(ops.Backend(arena, cpu)) as backend:
-        weight = Weight(rows, _COLUMNS, {"data": Table("", "bf16", Extent(0, 0, size))})
-        parts = [[[backend.slice(weight, iter([0]))]]]
+        tables = {role: Table("", type, Extent(0, 0, rows * each)) for role, (type, each) in lines.items()}
+        parts = [[[backend.slice(Weight(rows, _COLUMNS, tables, GROUP), iter([0, tables["data"].extent.size]))]]]
 
         def multiply() -> None:
             backend.begin(Region(size, size + scratch))
             ops.linear(ops.start(backend, _COLUMNS, [True]), rows, parts)
 
-        seconds = min(_timed(multiply) for _ in range(_TURNS))
+        seconds = median(_timed(multiply) for _ in range(_TURNS))
     arena.release()
     return size / seconds
 

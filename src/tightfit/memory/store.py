@@ -37,6 +37,10 @@ class Store:
         self.reader = Reader(shards, self._arena)
         self._scratch_bytes = lru_cache(64)(catalog.scratch_bytes)
         self._interrupted, self._closing = False, ExitStack()
+        self.settled = plan.resident(catalog) and not (plan.remote and catalog.experts)
+        """Whether every weight and page is in memory for good."""
+        self.guesses = plan.spare_slots > 0 and not plan.remote
+        """Whether it is of use to `expect` experts."""
         try:
             self._furnish(catalog)
         except BaseException:
@@ -91,6 +95,7 @@ class Store:
             else ExpertStream(catalog, loader, take(plan.expert_ring), plan.piece_bytes)
         )
 
+        self._closing.callback(self.experts.close)
         linears = [{name: cut(parts, plan.piece_bytes) for name, parts in block.items()} for block in catalog.linears]
         table = cut([catalog.embedding], None) if catalog.embedding and plan.embedding_resident else []
         cycle = table + [piece for block in linears for pieces in block.values() for piece in pieces]

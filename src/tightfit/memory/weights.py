@@ -55,6 +55,7 @@ class StoredWeights:
         self._widths = {name: sum(weight.rows for weight in parts) for name, parts in catalog.linears[index].items()}
         self._stored = catalog.experts.get(index)
         self._resident: dict[str, ops.Parts] = {}
+        self._bank: ops.Bank | None = None
 
     def keep(self) -> None:
         """Reads the linears now, for good. Each must have a home that is never lent."""
@@ -85,8 +86,13 @@ class StoredWeights:
     ) -> ops.Activation:
         """`watch` is shown each wave's experts, and what their `down` matrices take in."""
         assert self._stored
-        mixture = ops.Mixture(x, routing, self._stored.needs.width, gate, self._stored.interleaved)
-        for wave in self._experts.waves(self._index, routing.loads, mixture.wave_rows(x.tokens, routing.top)):
+        shape = self._stored.needs.width, gate, self._stored.interleaved
+        most_rows = ops.Mixture.wave_rows(x.tokens, routing.top)
+        if most_rows == x.tokens * routing.top and not watch and (every := self._experts.resident(self._index)):
+            self._bank = self._bank or ops.Bank(*every, *shape)
+            return self._bank(x, routing)
+        mixture = ops.Mixture(x, routing, *shape)
+        for wave in self._experts.waves(self._index, routing.loads, most_rows):
             inner = mixture.up(wave.experts, wave.rows, wave.gate_up)
             if watch:
                 watch(wave.experts, inner)

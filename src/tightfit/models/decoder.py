@@ -9,6 +9,7 @@ from tightfit.memory.embedding import EmbeddingTable
 from tightfit.memory.needs import BlockNeeds, Matrix, Needs
 from tightfit.memory.weights import LayerWeights
 from tightfit.models.block import FeedForward, Flow, Mixer, RmsNorm
+from tightfit.models.mlp import MixtureOfExperts
 from tightfit.models.rope import longest_context
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
@@ -47,15 +48,20 @@ class Layer:
         )
         self.needs = self.branches[0].needs | self.branches[1].needs
 
-    def __call__(self, flow: Flow, weights: LayerWeights) -> None:
-        self.mix(flow, weights)
-        self.feed(flow, weights)
-
     def mix(self, flow: Flow, weights: LayerWeights) -> None:
         ops.add(flow.hidden, self.mixer(self.mixer_norm(flow.hidden, weights), flow, weights), self.branch_scale)
 
     def feed(self, flow: Flow, weights: LayerWeights) -> None:
         ops.add(flow.hidden, self.mlp(self.mlp_norm(flow.hidden, weights), weights), self.branch_scale)
+
+    def route(self, flow: Flow, weights: LayerWeights) -> list[int]:
+        """The experts that the states would go to as they are now, the likeliest first."""
+        mlp = self.mlp
+        if not isinstance(mlp, MixtureOfExperts):
+            return []
+        likely = mlp.route(self.mlp_norm(flow.hidden, weights), weights).ranked()
+        ops.pop(flow.hidden)
+        return likely
 
 
 class Network:

@@ -85,9 +85,12 @@ class MixtureOfExperts:
             needs |= BlockNeeds({"shared_gate": (Matrix(f"{module}.shared_expert_gate", 1, hidden, sensitive=True),)})
         self.needs = replace(needs | shared.needs if shared else needs, scratch=(scratch,))
 
-    def __call__(self, x: ops.Activation, weights: LayerWeights) -> ops.Activation:
+    def route(self, x: ops.Activation, weights: LayerWeights) -> ops.Routing:
         bias = weights.vector("choice") if self.choice_bias else None
-        out = weights.experts(x, ops.Routing(self.router, weights.linear("router", x), bias), self.gate)
+        return ops.Routing(self.router, weights.linear("router", x), bias)
+
+    def __call__(self, x: ops.Activation, weights: LayerWeights) -> ops.Activation:
+        out = weights.experts(x, self.route(x, weights), self.gate)
         if self.shared and self.shared_gate:
             gate = weights.linear("shared_gate", x)
             ops.add_gated(out, self.shared(x, weights), gate)

@@ -19,9 +19,10 @@ from tightfit.ops._native import (
     States,
     adapter_bytes,
     attention_bytes,
+    draw,
 )
 from tightfit.ops.cpu import Activation, Backend, Cpu, activation_bytes, instruction_set
-from tightfit.ops.experts import Mixture, Routing
+from tightfit.ops.experts import Bank, Mixture, Routing
 from tightfit.ops.mixers import Attention, Latent, Recurrence
 from tightfit.ops.products import Parts, linear, product_bytes
 from tightfit.ops.rowwise import (
@@ -33,6 +34,7 @@ from tightfit.ops.rowwise import (
     export,
     gate,
     norm_in_place,
+    pop,
     rms_norm,
     rows,
     scale,
@@ -42,9 +44,9 @@ from tightfit.ops.rowwise import (
 )
 
 __all__ = [
-    "MAX_HEAD_DIM", "MAX_TAPS", "PAGE_TOKENS", "Activation", "Attention", "Backend", "Coding", "Cpu", "DeltaHeads",
-    "Gate", "GateKind", "Heads", "Latent", "Mixture", "Pages", "Parts", "Recurrence", "Router", "Routing", "Slice",
-    "States", "activation_bytes", "adapter_bytes", "add", "add_gated", "attention_bytes", "clip", "columns", "expand",
-    "export", "gate", "instruction_set", "linear", "norm_in_place", "product_bytes", "rms_norm", "rows", "scale",
-    "select", "shift", "start",
+    "MAX_HEAD_DIM", "MAX_TAPS", "PAGE_TOKENS", "Activation", "Attention", "Backend", "Bank", "Coding", "Cpu",
+    "DeltaHeads", "Gate", "GateKind", "Heads", "Latent", "Mixture", "Pages", "Parts", "Recurrence", "Router", "Routing",
+    "Slice", "States", "activation_bytes", "adapter_bytes", "add", "add_gated", "attention_bytes", "clip", "columns",
+    "draw", "expand", "export", "gate", "instruction_set", "linear", "norm_in_place", "pop", "product_bytes",
+    "rms_norm", "rows", "scale", "select", "shift", "start",
 ]  # fmt: skip

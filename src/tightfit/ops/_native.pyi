@@ -26,6 +26,9 @@ def adapter_bytes(columns: int, /) -> int:
 def rounding_bytes(columns: int, group: int, /) -> int:
     """What each thread allocates while it rounds."""
 
+def draw(scores: NDArray[np.float32], floor: float, seed: int, position: int, /) -> int:
+    """The index with the largest score + Gumbel noise, among scores of at least `floor`."""
+
 class BadGroups(ValueError):
     """A weight's `group_of` does not divide its columns into its groups."""
 
@@ -163,9 +166,9 @@ class Router:
     def top(self) -> int: ...
 
 class States:
-    """The pool [slots, layers, floats], and each sequence's (rows, first position, slot if it has one)."""
+    """The pool [slots, layers, floats], and each sequence's (rows, first position, slot or None, tentative rows)."""
 
-    def __init__(self, pool: NDArray[np.float32], sequences: Sequence[tuple[int, int, int | None]], /) -> None: ...
+    def __init__(self, pool: NDArray[np.float32], sequences: Sequence[tuple[int, int, int | None, int]], /) -> None: ...
 
 class Coding:
     """How a head's keys or values of a page are stored. See csrc/kernels.h."""
@@ -200,6 +203,19 @@ class Pages:
         table: NDArray[np.int32],
     ) -> None: ...
 
+class Tape:
+    """Operations as they were called. Everything that they were given must outlive it."""
+
+    def play(self, shift: int, /) -> None:
+        """Runs them again, on tokens that are so many positions further on in the same pages."""
+
+class Bank:
+    """Each expert's slices."""
+
+    def __init__(
+        self, gate_up: Sequence[Sequence[Slice]], down: Sequence[Sequence[Slice]], gate: Gate, interleaved: bool, /
+    ) -> None: ...
+
 class Machine:
     """An instruction set and a pool of threads, for one caller at a time."""
 
@@ -221,6 +237,26 @@ class Machine:
         sinks: Rows | None = None,
     ) -> None:
         """Each span has its pages, its first row, its rows, and the first one's place in the pages."""
+    def mixture(
+        self,
+        bank: Bank,
+        router: Router,
+        logits: Rows,
+        bias: Rows | None,
+        phases: Phases,
+        x: Rows,
+        both: Rows,
+        choices: Rows,
+        memory: Memory,
+        scratch: int,
+        size: int,
+        out: Rows,
+    ) -> None:
+        """Routes, runs the experts as one wave, and adds them up."""
+
+    def record(self, tape: Tape | None) -> None:
+        """From now on, a layer's operations are also added to the tape."""
+
     def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8], /) -> float:
         """Encodes an exact page's keys or values as `kv.layout` would, and gives about the squared error."""
     def delta_net(

@@ -1,7 +1,7 @@
 """The CPU back end: its threads, its view of the arena, and the stack that activations live on."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -63,6 +63,8 @@ class Backend:
         self.machine = _native.Machine(*cpu)
         self.memory = _native.Memory(arena.bytes)
         self.top = self.limit = 0
+        self.repeatable = True
+        """An operation that a tape cannot record clears this."""
         self._bytes = arena.bytes
         self._views: dict[tuple[int, int, int], Activation] = {}
 
@@ -73,6 +75,16 @@ class Backend:
     def begin(self, scratch: Region) -> None:
         """Starts a batch, with an empty stack in `scratch`."""
         self.top, self.limit = scratch
+
+    def record(self, work: Callable[[], None]) -> Callable[[int], None] | None:
+        """Does the work, and gives a way to do it again for tokens that are so many positions further on."""
+        tape, self.repeatable = _native.Tape(), True
+        try:
+            self.machine.record(tape)
+            work()
+        finally:
+            self.machine.record(None)
+        return tape.play if self.repeatable else None
 
     def new(self, tokens: int, width: int, phases: _native.Phases) -> Activation:
         """Pushes an uninitialised activation. Every layer asks for the same few, so their objects are kept."""

@@ -1,23 +1,57 @@
 """Choosing experts, and running them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from tightfit.ops import _native
 from tightfit.ops.cpu import Activation, activation_bytes
 from tightfit.ops.products import Parts, multiply, product_bytes
 from tightfit.ops.rowwise import gate
 
+Slices = Sequence[Sequence[_native.Slice]]
+"""For each expert."""
+
 
 class Routing:
     """The experts that each token goes to, by its `logits` [tokens, experts]. `bias` counts for the choice only."""
 
     def __init__(self, router: _native.Router, logits: Activation, bias: Activation | None = None) -> None:
-        self.native = _native.Routing(router, logits.rows, logits.phases, bias.rows if bias else None)
-        self.top = router.top
-        self.loads = self.native.loads()
+        self.router, self.logits, self.bias, self.top = router, logits, bias.rows if bias else None, router.top
+
+    @cached_property
+    def native(self) -> _native.Routing:
+        self.logits.backend.repeatable = False
+        return _native.Routing(self.router, self.logits.rows, self.logits.phases, self.bias)
+
+    @cached_property
+    def loads(self) -> list[tuple[int, int]]:
         """(expert, its number of tokens), for each expert that has any."""
-        self.choices = self.native.choices
+        return self.native.loads()
+
+    def choices(self, expert: int) -> tuple[list[int], list[float]]:
         """An expert's tokens, and the weight of each."""
+        return self.native.choices(expert)
+
+    def ranked(self) -> list[int]:
+        """The experts that have tokens, by their weights' sum."""
+        return sorted((expert for expert, _ in self.loads), key=lambda expert: -sum(self.choices(expert)[1]))
+
+
+class Bank:
+    """A layer's experts, all in memory. A batch of a single wave takes them in one call."""
+
+    def __init__(self, gate_up: Slices, down: Slices, width: int, how: _native.Gate, interleaved: bool) -> None:
+        self._native, self._width = _native.Bank(gate_up, down, how, interleaved), width
+
+    def __call__(self, x: Activation, routing: Routing) -> Activation:
+        backend, rows, phases = x.backend, x.tokens * routing.top, x.phases
+        choices, both = backend.new(rows, x.width, phases), backend.new(rows, 2 * self._width, phases)
+        scratch = backend.memory, backend.top, backend.limit - backend.top
+        backend.top = choices.end
+        out = backend.new(x.tokens, x.width, phases)  # over `both`, which is dead by the time that it is written
+        routed = routing.router, routing.logits.rows, routing.bias, phases
+        backend.machine.mixture(self._native, *routed, x.rows, both.rows, choices.rows, *scratch, out.rows)
+        return out
 
 
 class Mixture:

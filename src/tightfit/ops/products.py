@@ -35,6 +35,7 @@ def multiply(x: Activation, rows: _native.RowMap, parts: Parts, out: Activation)
 
 def multiply_by_head(x: Activation, shape: _native.HeadProduct, weight: _native.Slice, out: Activation) -> None:
     backend = x.backend
+    backend.repeatable = False
     backend.machine.multiply_by_head(
         shape, weight, x.phases.identity, x.rows, out.rows, backend.memory, backend.top, backend.limit - backend.top
     )

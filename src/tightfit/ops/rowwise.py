@@ -62,6 +62,11 @@ def add_gated(y: Activation, x: Activation, gate: Activation) -> None:
     y.backend.top = y.end
 
 
+def pop(until: Activation) -> None:
+    """Drops every newer activation."""
+    until.backend.top = until.end
+
+
 def scale(x: Activation, factor: float) -> None:
     if factor != 1:
         x.array *= np.float32(factor)
@@ -73,6 +78,7 @@ def shift(x: Activation, addend: float) -> None:
 
 
 def clip(x: Activation, limit: float) -> None:
+    x.backend.repeatable = False
     np.clip(x.array, -limit, limit, out=x.array)
 
 

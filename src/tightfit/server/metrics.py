@@ -17,6 +17,8 @@ _TOTALS = {
     "prompt_tokens": "Tokens in the prompts of requests that have ended.",
     "cached_tokens": "Those of them that an earlier request had computed.",
     "generated_tokens": "Tokens in their answers.",
+    "drafted_tokens": "Guesses of a draft that were checked for them.",
+    "accepted_tokens": "Those that were right.",
     "preemptions": "Times that an answer gave its KV pages back and was computed again.",
     "read_bytes": "Weights read from disk.",
 }

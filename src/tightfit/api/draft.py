@@ -1,0 +1,93 @@
+"""What `--draft` names, and the memory that it takes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cache
+
+from tightfit import ops
+from tightfit.base.errors import CheckpointError
+from tightfit.checkpoint import Checkpoint
+from tightfit.engine.drafts import Lookup, SmallModel
+from tightfit.engine.prompts import Prompts
+from tightfit.engine.speculation import MOST_GUESSES, Speculation
+from tightfit.engine.stage import Stage
+from tightfit.formats import Formats
+from tightfit.kv.options import KvOptions
+from tightfit.memory.catalog import Catalog
+from tightfit.memory.plan import ENDLESS_CONTEXT, Allotment, Demand, Plan, Planner
+from tightfit.memory.store import Store
+from tightfit.models import build_network
+from tightfit.text.tokenizer import Tokenizer
+
+_CHUNK_TOKENS, _COMPARED_TOKENS, _AMPLE = 128, 512, 1 << 50
+
+
+class Draft:
+    """Guesses from the context. It takes room only for the guesses' logits."""
+
+    on_hub, weight_bytes, thread_bytes = False, 0, 0
+
+    def __init__(self, vocabulary: int) -> None:
+        self._logits_bytes = 4 * MOST_GUESSES * vocabulary
+
+    def bytes(self, pages: int, sequences: int) -> int:
+        """Beside a model whose cache holds so much."""
+        return self._logits_bytes
+
+    @contextmanager
+    def running(self, beside: Plan, cpu: ops.Cpu) -> Iterator[Speculation]:
+        yield Speculation(Lookup())
+
+
+class DraftModel(Draft):
+    """It is always resident, since reading it for every guess would cost what guessing saves."""
+
+    def __init__(self, name: str | os.PathLike[str], prompts: Prompts, vocabulary: int, kv: KvOptions) -> None:
+        """`prompts`, `vocabulary` and `kv` are those of the model that it drafts for."""
+        super().__init__(vocabulary)
+        checkpoint, self._kv = Checkpoint(name), KvOptions(limit=kv.limit)
+        self._network = network = build_network(checkpoint.config)
+        self._vocabulary, self._layers = min(vocabulary, network.vocabulary), range(len(network.layers))
+        if not _alike(prompts.tokenizer, Tokenizer.find(checkpoint), vocabulary, network.vocabulary):
+            raise CheckpointError(
+                f"The draft {checkpoint.source.name} has another vocabulary than the model. "
+                "Use a small model of the same family, or --draft lookup."
+            )
+        self._catalog = catalog = Catalog(network.needs(self._layers), Formats(checkpoint))
+        if not catalog.has_head:
+            raise CheckpointError(f"The draft {checkpoint.source.name} has no language-model head.")
+        self.on_hub, self.weight_bytes = checkpoint.on_hub, catalog.dense_bytes + catalog.expert_bytes
+        self.thread_bytes = catalog.thread_bytes
+        self._plan = cache(self._make_plan)
+
+    def bytes(self, pages: int, sequences: int) -> int:
+        return self._logits_bytes + self._plan(pages, sequences).peak
+
+    @contextmanager
+    def running(self, beside: Plan, cpu: ops.Cpu) -> Iterator[Speculation]:
+        plan, shards = self._plan(beside.kv.pages, beside.sequences), self._catalog.formats.checkpoint.shards()
+        with closing(Stage(self._network, self._layers, Store(self._catalog, plan, shards, cpu))) as stage:
+            yield Speculation(SmallModel(stage, self._vocabulary))
+
+    def _make_plan(self, pages: int, sequences: int) -> Plan:
+        """Each text that it guesses for may need a copy to come back to."""
+        running, catalog = min(sequences, MOST_GUESSES // 2), self._catalog
+        pages = 2 * running * (pages // sequences) if self._kv.limit else pages + 2
+        demand = Demand(running, allotted=Allotment(pages, 2 * running, _CHUNK_TOKENS))
+        overhead = catalog.formats.checkpoint.tensors.own_bytes
+        planner = Planner(catalog, self._kv, overhead, self._network.vocabulary, demand=demand)
+        return planner.plan(_AMPLE, ENDLESS_CONTEXT if self._kv.limit else pages * ops.PAGE_TOKENS)
+
+
+def choose_draft(name: str | os.PathLike[str], prompts: Prompts, vocabulary: int, kv: KvOptions) -> Draft:
+    lookup = isinstance(name, str) and name.strip().lower() == "lookup"
+    return Draft(vocabulary) if lookup else DraftModel(name, prompts, vocabulary, kv)
+
+
+def _alike(ours: Tokenizer | None, theirs: Tokenizer | None, size: int, other_size: int) -> bool:
+    """Models of one family may differ in their padding and their last, special tokens."""
+    if ours is None or theirs is None or size > 1.05 * other_size or other_size > 1.05 * size:
+        return size == other_size
+    ids = range(0, min(size, other_size) * 9 // 10, max(1, size // _COMPARED_TOKENS))
+    return all(ours.token_bytes(id) == theirs.token_bytes(id) for id in ids)

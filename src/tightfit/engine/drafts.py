@@ -1,0 +1,83 @@
+"""Sources of guesses at the next tokens. A wrong guess costs time, and can change no answer."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tightfit.engine.batch import Runner
+from tightfit.engine.request import Request
+from tightfit.engine.scheduler import Scheduler
+from tightfit.engine.speculation import GRADES, Guess
+
+_LOOKED_BACK, _LONGEST_MATCH = 32768, 8
+_FEW_TOKENS = 16  # that the decode kernels take faster than the prefill ones
+
+
+class Lookup:
+    """Guesses that the text goes on as it did the last time that it ended like this."""
+
+    def __init__(self) -> None:
+        self._texts: dict[Request, NDArray[np.int32]] = {}
+
+    def guess(self, requests: Sequence[Request], most: int) -> list[Guess | None]:
+        return [self._guess(request) for request in requests]
+
+    def stop(self) -> None:
+        self._texts.clear()
+
+    def _guess(self, request: Request) -> Guess | None:
+        text = self._texts.setdefault(request, np.array(request.tokens[-_LOOKED_BACK:], np.int32))
+        after, length = np.arange(1, len(text)), 0  # the places that follow a match of that length
+        while length < _LONGEST_MATCH:
+            longer = after[after > length]
+            longer = longer[text[longer - length - 1] == text[len(text) - length - 1]]
+            if not len(longer):
+                break
+            after, length = longer, length + 1
+        if not length:
+            return None
+        self._texts[request] = np.append(text, token := text[after[-1]])
+        return Guess(int(token), length.bit_length() - 1)
+
+
+class SmallModel:
+    """Guesses by generating. Its scheduler finds what it has computed of a text before, as it does for any prompt."""
+
+    def __init__(self, runner: Runner, vocabulary: int) -> None:
+        """`vocabulary` counts the ids that both models have."""
+        self._scheduler, self._vocabulary = Scheduler(runner), vocabulary
+        self._own: dict[Request, Request] = {}
+        self._guesses: dict[Request, Guess] = {}
+
+    def guess(self, requests: Sequence[Request], most: int) -> list[Guess | None]:
+        for request in requests:
+            if request not in self._own:
+                self._start(request, most)
+        self._guesses.clear()
+        while True:
+            for request, own in self._own.items():
+                own.paused = request not in requests or request in self._guesses
+            if len(self._guesses) == len(requests) or not self._scheduler.step():
+                return [self._guesses.get(request) for request in requests]
+
+    def stop(self) -> None:
+        for own in self._own.values():
+            own.finish_reason = own.finish_reason or "cancelled"
+        self._own.clear()
+
+    def _start(self, request: Request, most: int) -> None:
+        ids = np.minimum(request.tokens, self._vocabulary - 1).tolist()
+        most = min(most, request.prompt_tokens + request.max_tokens - len(ids))
+        own = Request(ids, most, partial(self._choose, request), shares=True, marks={len(ids)}, system=request.system)
+        own.sampled_from = max(request.prompt_tokens, len(ids) - _FEW_TOKENS)
+        self._scheduler.add(self._own.setdefault(request, own))
+
+    def _choose(self, request: Request, logits: NDArray[np.float32], history: Sequence[int], _: int) -> int:
+        """With the request's own noise, so that a draft which is near the model samples the same token."""
+        assert request.sampler
+        token = request.sampler(logits[: self._vocabulary], history, request.prompt_tokens)
+        chance = 1 / np.exp(np.minimum(logits - logits[token], 30)).sum()
+        self._guesses[request] = Guess(token, min(GRADES - 1, int(GRADES * chance)))
+        return token
