@@ -17,6 +17,7 @@ import tightfit
 from tightfit import BudgetError, TightfitError
 from tightfit.decide.labels import wording
 from tightfit.decide.questions import Decision, Record, parse_questions
+from tightfit.engine.prompts import TooLong
 from tightfit.engine.stage import Stage
 
 QUESTIONS = {
@@ -102,7 +103,7 @@ def test_errors_keep_their_place_among_the_decisions(checkpoints):
     _, outcomes = in_bulk(
         checkpoints("llama"), [bad, fine, Record.of("x" * 600, QUESTIONS), *[bad] * 300, fine], context=512
     )
-    assert [type(each) for each in outcomes] == [TightfitError, Decision, *[TightfitError] * 301, Decision]
+    assert [type(each) for each in outcomes] == [TightfitError, Decision, TooLong, *[TightfitError] * 300, Decision]
     assert "tokens" in str(outcomes[2])
 
 

@@ -41,7 +41,7 @@ WEIGHTS, CONFIG, SOURCE = clef.FILES
 @pytest.fixture(autouse=True)
 def float32_activations(monkeypatch):
     """Or else, where the CPU can, the backbone rounds them to bfloat16."""
-    monkeypatch.setenv("TIGHTFIT_ISA", ops.instruction_set(routed=True))
+    monkeypatch.setenv("TIGHTFIT_ISA", ops.instruction_set(sensitive=True))
 
 
 @pytest.fixture(scope="module")
