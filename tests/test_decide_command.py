@@ -103,6 +103,13 @@ def test_rows_keep_order_and_ids_and_bad_records_cost_no_other(checkpoints, ques
             assert row["answers"] == model.decide(state, asked)["answers"]
 
 
+def test_the_summary_is_printed_where_the_output_is_not_unicode(checkpoints, tmp_path):
+    records = write(tmp_path / "r.jsonl", [{"state": "Hi", "questions": {"é": {"type": "noul"}}, "labels": {"é": 1}}])
+    plain = os.environ | {"PYTHONIOENCODING": "ascii"}
+    ran = tightfit("decide", checkpoints("llama"), records, "--out", tmp_path / "out.jsonl", env=plain)
+    assert ran.status == 0 and "\n?  " in ran.out, ran.err
+
+
 def test_the_example_is_scored_against_its_labels_and_another_model(checkpoints, job, tmp_path):
     records, asked, model = EXAMPLE / "tickets.csv", EXAMPLE / "questions.json", checkpoints("llama", "int4")
     command = "decide", model, records, "--questions", asked, "--out", tmp_path / "out.csv"
@@ -292,6 +299,8 @@ def test_a_file_that_cannot_be_read_is_refused_by_its_cause(questions, tmp_path,
         ("r.jsonl", '{"id": "\\ud800", "state": 1}', "surrogate"),
         ("r.jsonl", '{"state": 1, "Images": ["a.png"]}', "only text"),
         ("r.jsonl", '{"stat": 1, "questions": {}}', "no state"),
+        ("r.jsonl", '{"id": "b", "text": "", "urgent": true}', "no state"),
+        ("r.jsonl", '{"subject": " ", "body": null}', "no state"),
     ],
     ids=lambda value: value[:16],
 )

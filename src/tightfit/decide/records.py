@@ -110,4 +110,6 @@ def _as_row(value: dict[str, Any], questions: Sequence[Question]) -> dict[str, A
             labels[name] = each
         elif not plain(key).startswith(LABEL):
             state[key] = each
+    if not any(each.strip(BLANK) if isinstance(each, str) else each is not None for each in state.values()):
+        state.clear()
     return {"state": state if len(state) > 1 else next(iter(state.values()), None), "labels": labels}
