@@ -16,6 +16,10 @@ import tightfit
 PROMPT = tiny.ids(150)
 ANSWER = {"max_tokens": 24, "temperature": 1, "seed": 3, "ignore_eos": True}
 
+CORES = sorted(os.sched_getaffinity(0))
+MACHINES = [("taskset", "-c", str(CORES[0])), ("taskset", "-c", str(CORES[-1])), ()]
+"""Commands to run nodes under. On different cores they count as different machines, so batches are pipelined."""
+
 
 class Daemon:
     def __init__(self, arguments, log, ready, env, before):
@@ -31,7 +35,8 @@ class Daemon:
     def address(self):
         """Waits until it listens."""
         until(lambda: self.process.poll() is not None or re.search(self._ready, self.log), 120)
-        assert (found := re.search(self._ready, self.log)), self.log
+        found = re.search(self._ready, self.log)
+        assert found, self.log
         return found[1]
 
     def peak(self):
@@ -53,9 +58,9 @@ class Site:
         flags = "--name", name, "--memory", memory, "--threads", 1
         return self._start(["cluster", "join", head, *flags], r"from (\S+),", before)
 
-    def stage(self, model, layers, *flags, port=0):
+    def stage(self, model, layers, *flags, port=0, before=()):
         flags = "--layers", layers, "--port", port, "--memory", "300MB", "--threads", 1, *flags
-        return self._start(["stage", model, *flags], r"is at (\S+)", ())
+        return self._start(["stage", model, *flags], r"is at (\S+)", before)
 
     def _start(self, arguments, ready, before):
         self.daemons.append(Daemon(arguments, self.folder / f"{len(self.daemons)}.log", ready, self.env, before))

@@ -15,7 +15,7 @@ from contextlib import suppress
 import psutil
 import pytest
 import tiny
-from clustering import ANSWER, PROMPT, outputs, site
+from clustering import ANSWER, MACHINES, PROMPT, outputs, site
 from commands import forked
 from commands import tightfit as command
 from hub_server import Hub
@@ -53,8 +53,8 @@ def workers_of(head):
 @PLAIN_COMPLETIONS
 def test_one_two_and_three_workers_give_the_same_bits_and_keep_their_budgets(here, seven, checkpoints, tmp_path):
     head, expected, daemons = here.head().address, outputs(seven), {}
-    for name, budget in BUDGETS.items():
-        daemons[name] = here.join(head, name, budget)
+    for (name, budget), machine in zip(BUDGETS.items(), MACHINES, strict=True):
+        daemons[name] = here.join(head, name, budget, machine)
         assert daemons[name].address
         assert outputs(seven, cluster=head) == expected
         spans = sorted(tuple(map(int, each["layers"].split("-"))) for each in workers_of(head).values())
@@ -89,7 +89,7 @@ def test_one_two_and_three_workers_give_the_same_bits_and_keep_their_budgets(her
 def test_the_answer_goes_on_whoever_dies_freezes_or_joins(here, seven, monkeypatch):
     monkeypatch.setenv("TIGHTFIT_CLUSTER_TIMEOUT", "2")
     head, options = here.head().address, {**ANSWER, "max_tokens": 800}
-    daemons = {name: here.join(head, name) for name in "abc"}
+    daemons = {name: here.join(head, name, before=machine) for name, machine in zip("abc", MACHINES, strict=True)}
     assert all(daemon.address for daemon in daemons.values())
     with tightfit.load(seven) as model:
         expected = iter(model.generate(PROMPT, **options).token_ids)
@@ -112,7 +112,7 @@ def test_the_answer_goes_on_whoever_dies_freezes_or_joins(here, seven, monkeypat
         goes_on()
         daemons["d"].process.kill()
         began = time.monotonic()
-        with pytest.raises(TightfitError, match="Too few nodes are left"):
+        with pytest.raises(TightfitError, match=r"Too few nodes are left to go on\. d cannot be reached"):
             list(stream)
         assert time.monotonic() - began < 60  # it does not hang
 
@@ -133,14 +133,18 @@ def test_nothing_answers_without_the_secret(here, seven, tmp_path_factory):
         assert {each.ip for each in listening - {(host, int(port))}} <= {"127.0.0.1"}
     assert here.secret.stat().st_mode & 0o077 == 0
     assert "already" in forked("cluster", "init").refusal
+    joining = "cluster", "join", head.address, "--name", "a", "--memory"
+    assert "a worker called a already" in forked(*joining, "200MB").refusal
+    assert "for an idle worker" in forked(*joining, "20MB").refusal
 
 
 def test_a_worker_fetches_only_its_share_and_keeps_the_smallest_budget(tmp_path):
-    folder = tiny.save(tmp_path / "model", "llama", hidden_size=768, intermediate_size=2048, num_hidden_layers=5)
+    # Two pieces that are streamed at once may both fetch the block between them, so pieces need their usual size.
+    folder = tiny.save(tmp_path / "model", "llama", hidden_size=768, intermediate_size=3072, num_hidden_layers=5)
     hub = Hub(folder, tmp_path / "home")
     asked = "Hi", "--max-tokens", 4, "--temperature", 0, "--context", 512, "--json"
     try:
-        refusal = forked("run", "org/tiny", *asked, "--cluster", "local:2x145MB", env=hub.env).refusal
+        refusal = forked("run", "org/tiny", *asked, "--cluster", "local:2x20MB", env=hub.env).refusal
         budget = int(refusal.partition("--memory ")[2].partition("MB")[0]) * 10**6
         with site(tmp_path, hub.env) as there:
             head, daemons = there.head().address, []

@@ -1,6 +1,7 @@
 """A chain of `tightfit stage` nodes."""
 
 import pickle
+import re
 import shutil
 import signal
 import socket
@@ -11,11 +12,11 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from clustering import ANSWER, PROMPT, outputs, site
+from clustering import ANSWER, MACHINES, PROMPT, outputs, site
 from commands import forked
 
 import tightfit
-from tightfit import TightfitError
+from tightfit import BudgetError, TightfitError
 from tightfit.cluster.messages import Call, Describe, Reply, decode, encode
 
 
@@ -45,7 +46,8 @@ def chain(here, *nodes, last=()):
     for number, (model, layers) in enumerate(nodes):
         following = [*ports, *(ports[each] for each in last)][number + 1 : number + 2]
         flags = [flag for port in following for flag in ("--next", f"http://127.0.0.1:{port}")]
-        daemons.append(here.stage(model, layers, "--id", f"node-{number}", "--context", 64, *flags, port=ports[number]))
+        flags += "--id", f"node-{number}", "--context", 64
+        daemons.append(here.stage(model, layers, *flags, port=ports[number], before=MACHINES[number]))
     assert all(daemon.address for daemon in daemons)
     return daemons
 
@@ -117,6 +119,24 @@ def test_the_answer_goes_on_when_a_node_comes_back(here, model, monkeypatch):
         last.process.wait()
         here.stage(model, "3-4", port=last.address.rpartition(":")[2])
         assert stream.completion().token_ids == expected
+
+
+def test_the_stated_budgets_work_and_other_kernels_are_noted(here, model, caplog):
+    def remedies(refusal):
+        return [each.split() for each in re.findall(r"--memory \d+MB --context \d+", str(refusal))]
+
+    def started(first_flags, last_flags):
+        ports = free_ports(2)
+        first = here.stage(model, "0-3", *first_flags, "--next", f"http://127.0.0.1:{ports[1]}", port=ports[0])
+        last = here.stage(model, "4", *last_flags, port=ports[1], before=("env", "TIGHTFIT_ISA=portable"))
+        assert last.address
+        return first.address
+
+    (least,) = remedies(forked("stage", model, "--layers", "0-3", "--memory", "20MB", "--port", 0).refusal)
+    with pytest.raises(BudgetError) as refusal:
+        tightfit.load(model, cluster=started(least, least), context=256)
+    with tightfit.load(model, cluster=started(*remedies(refusal.value)), context=256):
+        assert "kernels differ" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,8 @@ def join(
     address, budget, log = head_address(address), Budget(memory, whole_process=True), logger()
     security, cap = secret.security(secret.default_path()), None if disk is None else parse_size(disk)
     node = Node(name or f"{os.uname().nodename}-{os.getpid()}", budget, cap, threads, DASK_BYTES)
+    if not until_input_ends:  # `local:N` knows the model, and so has a better figure to refuse with
+        node.check_budget()
     node.measure()
 
     def announce(own: str) -> None:

@@ -11,7 +11,7 @@ from tightfit.cli.tables import table
 from tightfit.cluster import connect
 from tightfit.cluster.paper import PaperWorkers
 from tightfit.cluster.peers import Peers
-from tightfit.cluster.placement import spelled
+from tightfit.cluster.placement import Share, spelled
 from tightfit.cluster.split import SplitPlanner
 from tightfit.memory.pace import ON_PAPER, read_bytes_per_token
 
@@ -37,38 +37,37 @@ def show(model: str, blueprint: Blueprint, as_json: bool) -> None:
     except BudgetError as error:
         print(json.dumps({"fits": False, "minimum_bytes": error.minimum_bytes}) if as_json else error)
         return
-    workers = [
-        {
-            "name": share.offer.name,
-            "layers": spelled(share.layers),
-            "budget_bytes": share.offer.budget_bytes,
-            "weight_bytes": share.catalog.dense_bytes + share.catalog.expert_bytes,
-            "peak_bytes": share.plan.peak,
-            "read_bytes_per_token": read_bytes_per_token(share.catalog, share.plan),
-            "seconds_per_token": share.seconds,
-        }
-        for share in shares
-    ]
     machines = {share.offer.machine for share in shares}
     busiest = max(sum(share.seconds for share in shares if share.offer.machine == each) for each in machines)
     alone, together = 1 / sum(share.seconds + _HOP_SECONDS for share in shares), 1 / busiest
+    client = blueprint.minimum(plan.context)
     if as_json:
-        totals = {
-            "tokens_per_s": alone,
-            "pipelined_tokens_per_s": together,
-            "client_minimum_bytes": blueprint.minimum(plan.context),
-        }
+        totals = {"tokens_per_s": alone, "pipelined_tokens_per_s": together, "client_minimum_bytes": client}
+        workers = [_named(share) | _sizes(share) | {"seconds_per_token": share.seconds} for share in shares]
         print(json.dumps({"fits": True, "context": plan.context, **totals, "workers": workers}))
         return
-    sizes = ("budget_bytes", "weight_bytes", "peak_bytes", "read_bytes_per_token")
     rows = [
-        [each["name"], each["layers"], *(format_size(each[key]) for key in sizes), f"{1000 * share.seconds:,.0f}"]  # type: ignore[arg-type]
-        for each, share in zip(workers, shares, strict=True)
+        [*_named(share).values(), *map(format_size, _sizes(share).values()), f"{1000 * share.seconds:,.0f}"]
+        for share in shares
     ]
     print(f"{model}, with a context of {plan.context:,} tokens:\n")
     print(table(["Worker", "Layers", "Budget", "Weights", "Peak, at most", "Read for a token", "ms a token"], rows))
-    print(f"\nExpect {alone:.3g} tokens a second for one answer, and {together:.3g} for enough to keep all at work.")
+    many = f", and {together:.3g} in all with {len(machines)} answers at once" * (len(machines) > 1)
+    print(f"\nExpect {alone:.3g} tokens a second for one answer{many}.")
     if all(share.offer.speeds == ON_PAPER for share in shares):
         memory, disk = map(format_size, ON_PAPER)
         print(f"That assumes {memory}/s from memory, {disk}/s from disk, and {1000 * _HOP_SECONDS:g} ms a hop.")
-    print(f"The client needs {format_size(blueprint.minimum(plan.context))}.")
+    print(f"The client needs {format_size(client)}.")
+
+
+def _named(share: Share) -> dict[str, str]:
+    return {"name": share.offer.name, "layers": spelled(share.layers)}
+
+
+def _sizes(share: Share) -> dict[str, int]:
+    return {
+        "budget_bytes": share.offer.budget_bytes,
+        "weight_bytes": share.catalog.dense_bytes + share.catalog.expert_bytes,
+        "peak_bytes": share.plan.peak,
+        "read_bytes_per_token": read_bytes_per_token(share.catalog, share.plan),
+    }

@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 _MOST_LOSSES = 8  # in one batch, in case it is the batch that kills them
 _MOST_EDITS, _WAITING_SECONDS = 2048, 0.25
+_MIXED_KERNELS = "The nodes' kernels differ (%s), so the bits depend on the placement. TIGHTFIT_ISA evens that out."
 
 _log = logging.getLogger("tightfit")
 
@@ -48,13 +49,7 @@ class _Flight:
 
 
 class Chain:
-    def __init__(
-        self,
-        crew: Crew,
-        placement: Placement,
-        capacity: Capacity,
-        advance: Callable[[int], None],
-    ) -> None:
+    def __init__(self, crew: Crew, placement: Placement, capacity: Capacity, advance: Callable[[int], None]) -> None:
         """`advance` is told of the tokens that have passed each layer."""
         self._crew, self._placement, self.capacity, self._advance = crew, placement, capacity, advance
         setup: Setup = placement.setup
@@ -63,6 +58,7 @@ class Chain:
         self._usage, self._work = dict[int, Usage](), Work()
         self._session: Session | None = None
         self._last: Session | None = None
+        self._loss: Lost | None = None
         try:
             self._persist(lambda session: None)
         except BaseException:
@@ -147,10 +143,10 @@ class Chain:
             try:
                 return work(self._session or self._renew())
             except Lost as error:
-                self._session, last = None, error
+                self._session, self._loss = None, error
                 self._crew.lose(error)
                 _log.warning("%s Recovering.", error)
-        raise TightfitError(f"The cluster has failed {_MOST_LOSSES} times in a row. {last}")
+        raise TightfitError(f"The cluster has failed {_MOST_LOSSES} times in a row. {self._loss}")
 
     def _renew(self) -> Session:
         for flight in self._flying:
@@ -166,6 +162,8 @@ class Chain:
         if before:
             shares = (f"{spelled(share.layers)} on {share.offer.name}" for share in session.shares)
             _log.warning("The layers are now %s.", ", ".join(shares))
+        if len(kernels := {share.offer.instruction_set for share in session.shares}) > 1:
+            _log.warning(_MIXED_KERNELS, ", ".join(sorted(kernels)))
         self._count(session.open().result())
         replaying = deque[Future[Answer]]()
         for edits, batch in self._history.replay(self.chunk_tokens):
@@ -176,7 +174,7 @@ class Chain:
             self._count(answer.result()[0])
         for flight in self._flying:
             flight.answer = session.step(flight.edits, flight.batch)
-        self._session = session
+        self._session, self._loss = session, None
         return session
 
     def _place(self) -> Session:
@@ -192,7 +190,8 @@ class Chain:
                 if not self._last:
                     raise
                 if time.monotonic() > deadline:
-                    raise TightfitError(f"Too few nodes are left to go on. {error}") from error
+                    causes = dict.fromkeys(str(each) for each in (self._loss, error) if each)
+                    raise TightfitError(f"Too few nodes are left to go on. {' '.join(causes)}") from error
             time.sleep(_WAITING_SECONDS)
             crew.has_grown()
 

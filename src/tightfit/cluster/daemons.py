@@ -7,10 +7,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import urlsplit
 
 import dask
 from distributed import Scheduler, Worker
-from distributed.comm import get_address_host, get_local_address_for
+from distributed.comm.addressing import get_local_address_for
 
 from tightfit.base.errors import TightfitError
 from tightfit.cluster.link import Lost, patience
@@ -30,6 +31,7 @@ _SETTINGS = {
     "admin.system-monitor.disk": False,
     "admin.system-monitor.gil.enabled": False,
 }
+_RETRYING_SECONDS = 1
 _REJOINING = 6  # times the patience, for which a worker waits for its head to come back
 
 _log = logging.getLogger("tightfit")
@@ -41,11 +43,17 @@ def _configure() -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
+class _NameTaken(TightfitError):
+    """By another worker, or by this one until the head has seen that it lost it."""
+
+
 @asynccontextmanager
 async def _running(server: Any, where: str) -> AsyncIterator[Any]:
     try:
         await server
     except RuntimeError as error:
+        if "name taken" in str(error.__cause__):
+            raise _NameTaken(f"The cluster has a worker called {server.name} already. Give another --name.") from error
         raise TightfitError(f"Cannot start on {where}: {error.__cause__ or error}.") from error
     try:
         yield server
@@ -71,32 +79,27 @@ async def work(
     while True:
         try:
             await members(pool, address)
-        except Lost:
-            if time.monotonic() > deadline:
-                raise
-            continue
-        host = host or get_address_host(get_local_address_for(address))  # or Dask would listen on every interface
-        with TemporaryDirectory() as folder:
-            worker: Any = Worker(
-                address,
-                name=node.name,
-                host=host,
-                port=port,
-                protocol="tls",
-                security=security,
-                nthreads=1,
-                memory_limit=0,
-                death_timeout=patience(),
-                local_directory=folder,
-                **_NO_DASHBOARD,
-            )
-
-            async def tightfit(data: bytes) -> bytes:
-                return await node.answer(data)
-
-            worker.handlers["tightfit"] = tightfit
-            async with _running(worker, host):
+            host = host or urlsplit(get_local_address_for(address)).hostname  # or Dask would listen on every interface
+            async with _worker(node, address, host=host, port=port, security=security) as worker:
                 on_ready(worker.address)
                 await worker.finished()
-        _log.warning("The head at %s is gone, or has dropped this worker. Joining again.", address)
-        deadline = time.monotonic() + _REJOINING * patience()
+        except (Lost, _NameTaken):
+            if time.monotonic() > deadline:
+                raise
+            await asyncio.sleep(_RETRYING_SECONDS)
+        else:
+            _log.warning("The head at %s is gone, or has dropped this worker. Joining again.", address)
+            deadline = time.monotonic() + _REJOINING * patience()
+
+
+@asynccontextmanager
+async def _worker(node: Node, head: str, **listening: Any) -> AsyncIterator[Any]:
+    async def tightfit(data: bytes) -> bytes:
+        return await node.answer(data)
+
+    with TemporaryDirectory() as folder:
+        own: dict[str, Any] = {"name": node.name, "local_directory": folder, "death_timeout": patience()}
+        worker: Any = Worker(head, protocol="tls", nthreads=1, memory_limit=0, **own, **listening, **_NO_DASHBOARD)
+        worker.handlers["tightfit"] = tightfit
+        async with _running(worker, f"{listening['host']}, port {listening['port']}"):
+            yield worker

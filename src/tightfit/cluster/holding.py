@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from tightfit import ops
 from tightfit.base import process
 from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import MB, round_up
 from tightfit.checkpoint import Checkpoint
 from tightfit.checkpoint.index import INDEX_FILE
 from tightfit.cluster.identity import Fingerprint
@@ -39,17 +38,15 @@ class Holding:
         tables, on_hub = self._checkpoint.tensors.own_bytes + libraries, checkpoint.on_hub
         overhead = budget.overhead(threads=node.threads, on_hub=on_hub, remote=checkpoint.remote, tables=tables)
         index_bytes = checkpoint.source.size(INDEX_FILE) or 0
-        if budget.bytes < (
-            least := max(overhead, opening_bytes(on_hub=on_hub, tables=tables, index_bytes=index_bytes))
-        ):
-            raise budget.refusal(round_up(least, MB), "That only opens the model. Its layers need more.")
         known = {
             "model": checkpoint.source.name,
             "fingerprint": Fingerprint.of(checkpoint),
             "remote": checkpoint.remote,
+            "instruction_set": self._cpu.instruction_set,
+            "overhead_bytes": overhead,
+            "opening_bytes": max(overhead, opening_bytes(on_hub=on_hub, tables=tables, index_bytes=index_bytes)),
         }
-        own = {"overhead_bytes": overhead, "instruction_set": self._cpu.instruction_set}
-        self.offer = node.model_copy(update=known | own)
+        self.offer = node.model_copy(update=known)
         self.stage: Stage | None = None
         self.setup: Setup | None = None
         self.sequences: set[int] = set()

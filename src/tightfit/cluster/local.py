@@ -3,10 +3,10 @@
 import asyncio
 import os
 import re
-import subprocess
 import sys
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
+from subprocess import PIPE, Popen, run
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO
 
@@ -33,7 +33,7 @@ class LocalWorkers(Workers):
         self._owned, self._head = ExitStack(), AsyncExitStack()
         self._secret = Path(self._owned.enter_context(TemporaryDirectory()), "cluster.pem")
         # In a process of its own, since the library would stay in this one's budget.
-        made = subprocess.run(self._command("init"), env=self._environment, capture_output=True, text=True)
+        made = run(self._command("init"), env=self._environment, capture_output=True, text=True)
         if made.returncode:
             raise TightfitError(made.stderr.strip().removeprefix("tightfit: "))
         super().__init__("127.0.0.1", self._secret)
@@ -62,14 +62,12 @@ class LocalWorkers(Workers):
             await asyncio.sleep(0.02)
         await super()._start()
 
-    def _spawn(self, number: int, budget: int) -> tuple["subprocess.Popen[bytes]", IO[str]]:
+    def _spawn(self, number: int, budget: int) -> tuple[Popen[bytes], IO[str]]:
         flags = ["--name", f"worker-{number}", "--memory", str(budget), "--until-input-ends", *self._flags]
         log = self._owned.enter_context(TemporaryFile("w+"))  # noqa: SIM115
-        command, pipes = self._command("join", self.head, *flags), {"stdout": log, "stderr": log}
+        command = self._command("join", self.head, *flags)
         # In a session of its own, so that Ctrl-C stops an answer and not the workers.
-        process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, env=self._environment, start_new_session=True, **pipes
-        )  # type: ignore[call-overload]
+        process = Popen(command, stdin=PIPE, stdout=log, stderr=log, env=self._environment, start_new_session=True)
         self._owned.enter_context(process)
         self._owned.callback(process.kill)
         return process, log

@@ -49,8 +49,9 @@ class Setup(NamedTuple):
         return SMALL_MESSAGE + self.chunk_tokens * (4 * width + 8) + 4 * self.most_logits * vocabulary
 
     def transit_bytes(self, width: int, vocabulary: int = 0) -> int:
-        """Messages wait for their turn, and each is copied on its way through TLS, the transport and this module."""
-        return 4 * MIB + (2 * self.depth + 6) * self.message_bytes(width, vocabulary)
+        """A message that is under way is held as arrays, as bytes and as the transport's frames. More copies come and
+        go, and leave holes in the heap: at a depth of 3, a client on a busy machine has grown by 17 messages."""
+        return 4 * MIB + (3 * self.depth + 8) * self.message_bytes(width, vocabulary)
 
 
 class Describe(BaseModel):
@@ -117,6 +118,10 @@ class Offer(BaseModel):
     machine: str
     budget_bytes: Number
     overhead_bytes: Number = 0
+    opening_bytes: Number = 0
+    """What it takes to open the model, with no layers."""
+    json_tokens: Number = 0
+    """A relay's `--context`, for which its overhead has room."""
     threads: Count
     instruction_set: str = ""
     speeds: tuple[PositiveFloat, PositiveFloat]

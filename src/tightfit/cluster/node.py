@@ -14,9 +14,9 @@ from typing import TypeVar
 from tightfit import ops
 from tightfit.base import process
 from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import format_size
+from tightfit.base.sizes import MB, format_size, round_up
 from tightfit.cluster.holding import Holding
-from tightfit.cluster.identity import Naming, machine
+from tightfit.cluster.identity import Naming, build, machine
 from tightfit.cluster.link import Lost, patience
 from tightfit.cluster.messages import (
     Arrays,
@@ -49,6 +49,7 @@ class Node:
     def __init__(self, name: str, budget: Budget, disk: int | str | None, threads: int | None, libraries: int) -> None:
         """`libraries` is the memory that the transport takes."""
         self._budget, self._disk, self._libraries, self._patience = budget, disk, libraries, patience()
+        build()  # now, before an upgrade can replace the files that it hashes
         threads = process.thread_count(threads)
         self._offer = Offer(name=name, machine=machine(), budget_bytes=budget.bytes, threads=threads, speeds=ON_PAPER)
         self.holding: Holding | None = None
@@ -62,6 +63,12 @@ class Node:
     @property
     def name(self) -> str:
         return self._offer.name
+
+    def check_budget(self) -> None:
+        """Refuses one that no model could run in."""
+        least = self._budget.overhead(threads=self._offer.threads, on_hub=False, remote=False, tables=self._libraries)
+        if self._budget.bytes < least:
+            raise self._budget.refusal(round_up(least, MB), "That is for an idle worker, and layers need more.")
 
     def measure(self) -> None:
         """Before it holds anything."""
@@ -130,14 +137,13 @@ class Node:
         holding = self.holding
         stage = holding and holding.stage
         layers = stage.layers if stage else self._own_layers
+        load = self._load * math.exp((self._last_work - time.monotonic()) / _LOAD_SECONDS)
         state = {
             "busy": busy,
             "layers": layers and (layers.start, layers.stop),
             "memory_bytes": process.resident_bytes(),
             "peak_memory_bytes": process.peak_resident_bytes(),
-            "load": 1.0
-            if self._working
-            else self._load * math.exp((self._last_work - time.monotonic()) / _LOAD_SECONDS),
+            "load": 1.0 if self._working else load,
             **({"sequences": len(holding.sequences) * bool(self._session), "work": holding.work} if holding else {}),
         }
         return (holding.offer if holding else self._offer).model_copy(update=state)
@@ -170,10 +176,8 @@ class Node:
             if self.holding:
                 self.holding.close()
             self.holding, self._naming = None, None
-            self.holding, self._naming = (
-                Holding(naming.open(self._disk), self._budget, self._offer, self._libraries),
-                naming,
-            )
+            self.holding = Holding(naming.open(self._disk), self._budget, self._offer, self._libraries)
+            self._naming = naming
         return self.holding
 
     def _renew(self, naming: Naming) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -55,17 +56,19 @@ class Placement:
 
     def share(self, offer: Offer, layers: range) -> Share:
         planner = self._planner(offer, layers)
-        if offer.budget_bytes < (minimum := round_up(planner.minimum(self.setup.context), MB)):
+        if offer.budget_bytes < (minimum := self._minimum(offer, planner)):
+            # A relay's default context grows with its budget, so the figure holds only for the one that it has.
+            flags = f"--memory {minimum // MB}MB" + f" --context {offer.json_tokens}" * bool(offer.json_tokens)
             raise BudgetError(
                 f"A budget of {format_size(offer.budget_bytes)} is too small for layers {spelled(layers)}, with a "
-                f"context of {self.setup.context:,} tokens. The smallest that works is --memory {minimum // MB}MB.",
+                f"context of {self.setup.context:,} tokens. The smallest that works is {flags}.",
                 minimum,
             )
         return Share(offer, layers, self._part(layers), planner.plan(offer.budget_bytes, self.setup.context))
 
     def _fixed(self, offers: Sequence[Offer]) -> list[Share]:
         """For nodes whose layers are their own."""
-        shares, reached, before = [], 0, None
+        shares, refusals, reached, before = [], [], 0, None
         for offer in offers:
             layers = range(*offer.layers or (0, 0))
             if layers.start != reached:
@@ -75,11 +78,13 @@ class Placement:
             try:
                 shares.append(self.share(offer, layers))
             except BudgetError as error:
-                raise BudgetError(f"{offer.name}: {error}", error.minimum_bytes) from None
+                refusals.append(BudgetError(f"{offer.name}: {error}", error.minimum_bytes))
             reached, before = layers.stop, offer.name
         if reached < self.layers:
             missing = spelled(range(reached, self.layers))
             raise TightfitError(f"The chain has a gap: no node has layers {missing}, since {before} has no --next.")
+        if refusals:
+            raise BudgetError(" ".join(map(str, refusals)), max(each.minimum_bytes for each in refusals))
         return shares
 
     def _balanced(self, offers: Sequence[Offer]) -> list[Share]:
@@ -125,24 +130,28 @@ class Placement:
     def _too_small(self, offers: Sequence[Offer]) -> BudgetError:
         def enough(megabytes: int) -> bool:
             def takes(node: int, layers: range) -> bool:
-                return self._planner(offers[node], layers).minimum(self.setup.context) <= megabytes * MB
+                return self._minimum(offers[node], self._planner(offers[node], layers)) <= megabytes * MB
 
             return self._fill(len(offers), takes) is not None
 
-        least, budgets = bisect_left(range(1 << 24), True, key=enough), [each.budget_bytes for each in offers]
+        least, counts = bisect_left(range(1 << 24), True, key=enough), Counter(each.budget_bytes for each in offers)
+        budgets = ", ".join(f"{count} x " * (count > 1) + format_size(size) for size, count in counts.items())
         return BudgetError(
-            f"The workers' budgets ({', '.join(map(format_size, budgets))}) are too small, with a context of "
-            f"{self.setup.context:,} tokens. The smallest that works for each is --memory {least}MB.",
+            f"The workers' budgets ({budgets}) are too small, with a context of {self.setup.context:,} tokens. "
+            f"The smallest that works for each is --memory {least}MB.",
             least * MB,
         )
+
+    def _minimum(self, offer: Offer, planner: Planner) -> int:
+        return round_up(max(offer.opening_bytes, planner.minimum(self.setup.context)), MB)
 
     def _planner(self, offer: Offer, layers: range) -> Planner:
         setup, catalog, kv = self.setup, self._part(layers), self._kv
         if len(kv.codecs) > 1:
             first = sum(1 for layer in self._whole.needs.layers[: layers.start] if layer.heads)
             kv = replace(kv, codecs=kv.codecs[first : first + len(catalog.needs.heads)] or kv.codecs[:1])
-        # In a relay, the last node's reply goes back through all the others.
-        overhead = offer.overhead_bytes + setup.transit_bytes(catalog.needs.width, self._vocabulary)
+        sees_logits = layers.stop == self.layers or offer.json_tokens > 0  # they go back through every relay
+        overhead = offer.overhead_bytes + setup.transit_bytes(catalog.needs.width, self._vocabulary * sees_logits)
         overhead += offer.threads * catalog.thread_bytes
         demand = Demand(allotted=Allotment(setup.pages, setup.sequences, setup.chunk_tokens))
         return Planner(catalog, kv, overhead, 0, offer.remote, setup.passing, demand)

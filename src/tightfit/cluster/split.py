@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tightfit.base.errors import BudgetError
-from tightfit.base.sizes import MIB
+from tightfit.base.sizes import MB, MIB, round_up
 from tightfit.cluster.chain import Chain
 from tightfit.cluster.crew import Crew
 from tightfit.cluster.messages import Setup
@@ -51,6 +51,10 @@ class Split:
 
     def chain(self, setup: Setup, capacity: Capacity, advance: Callable[[int], None] = lambda tokens: None) -> Chain:
         self.crew.gather()
+        for offer in self.crew.offers:
+            if offer.budget_bytes < (least := round_up(offer.opening_bytes, MB)):
+                self.shares(setup)  # if the others are too small as well, this says what would do for all
+                raise BudgetError(f"{offer.name} needs --memory {least // MB}MB even to open the model.", least)
         return Chain(self.crew, self.placement(setup), capacity, advance)
 
     def transit_bytes(self, setup: Setup) -> int:

@@ -41,7 +41,7 @@ _TEXT_PER_NUMBER, _BYTES_PER_NUMBER = 32, 144  # as JSON, and at the peak of its
 _JSON_SHARE, _LEAST_CONTEXT, _MOST_CONTEXT, _CHUNK_TOKENS = 1 / 10, 16, 2048, 256
 _OTHER_VALUES, _NUMBERS_AT_ONCE = 2048, 4096
 _WAITING_SECONDS, _MOST_WAITING = 600, 32
-_MODE = "tightfit"
+_MODE, _LARGER = "tightfit", "A larger --context takes more."
 
 
 class _States(BaseModel):
@@ -71,6 +71,7 @@ class Relay:
         suited = int(_JSON_SHARE * holding.offer.budget_bytes) // (_BYTES_PER_NUMBER * self._width)
         suited = min(longest, _MOST_CONTEXT, max(_LEAST_CONTEXT, suited))
         self.context = tokens = suited if context is None else whole_number("--context", context, 1, longest)
+        holding.offer.json_tokens = tokens
         holding.offer.overhead_bytes += tokens * self._width * _BYTES_PER_NUMBER
         chunk = min(tokens, _CHUNK_TOKENS)
         self._setup = Setup(tokens, context, pages_for(tokens), 1, chunk, 0, 1, False, PLAIN.arguments())
@@ -79,22 +80,17 @@ class Relay:
 
     def run(self, access: Access, bound: socket.socket, on_ready: Callable[[], None]) -> None:
         routes = [Route("/", self._about), Route("/health", self._health)]
-        routes += [
-            Route(path, each, methods=["POST"])
-            for path, each in (("/process", self._process), (BINARY_ROUTE, self._call))
-        ]
-        app = Starlette(
-            routes=routes,
-            exception_handlers=dict.fromkeys((HTTPException, TightfitError, ClientDisconnect), self._refuse),
-        )
+        routes += [Route("/process", self._process, methods=["POST"])]
+        routes += [Route(BINARY_ROUTE, self._call, methods=["POST"])]
+        refused = HTTPException, TightfitError, ClientDisconnect
+        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(refused, self._refuse))
         bound.listen()
         on_ready()
         uvicorn.Server(configuration(guarded(app, access, 1 << 62))).run([bound])
 
     async def _about(self, request: Request) -> Response:
-        return JSONResponse(
-            {"space_id": self._node.name, "layers": spelled(self._layers), "mode": _MODE, "status": "ready"}
-        )
+        layers = spelled(self._layers)
+        return JSONResponse({"space_id": self._node.name, "layers": layers, "mode": _MODE, "status": "ready"})
 
     async def _health(self, request: Request) -> Response:
         return JSONResponse({"status": "healthy", "space_id": self._node.name, "mode": _MODE})
@@ -123,7 +119,7 @@ class Relay:
         self._waiting += 1
         try:
             async with asyncio.timeout(_WAITING_SECONDS) as waiting, self._turn:
-                began, body = time.monotonic(), await _body(request, self._text_limit, self._larger)
+                began, body = time.monotonic(), await _body(request, self._text_limit, _LARGER)
                 waiting.reschedule(None)
                 asked, states = self._parsed(body, _Asked)
                 del body
@@ -151,9 +147,8 @@ class Relay:
         rest = range(self._layers.stop, len(self._holding.network.layers))
         text = _as_json(states, layer_start=rest[0], layer_end=rest[-1])
         try:
-            answered, later = self._parsed(
-                await link.watched(link.post("/process", text, "application/json", self._text_limit)), _Answered
-            )
+            asking = link.post("/process", text, "application/json", self._text_limit)
+            answered, later = self._parsed(await link.watched(asking), _Answered)
             if later.shape != states.shape or answered.layers_processed != list(rest):
                 raise TightfitError(f"it did not take these states through the layers {spelled(rest)}.")
         except TightfitError as error:
@@ -162,8 +157,9 @@ class Relay:
 
     def _parsed(self, text: bytes, kind: type[M]) -> tuple[M, NDArray[np.float32]]:
         """The states are [batch_size, seq_len, width]."""
+        too_many = f"the hidden states are of more than {self.context:,} tokens. {_LARGER}"
         if text.count(b",") > self.context * self._width + _OTHER_VALUES:
-            raise Refusal(413, f"the hidden states are of more than {self.context:,} tokens. {self._larger}")
+            raise Refusal(413, too_many)
         if sum(map(text.count, b'[{"')) > _OTHER_VALUES:
             raise TightfitError("hidden_states must be one flat list of numbers.")
         found = parse(text.removeprefix(b"\xef\xbb\xbf"), kind)
@@ -171,11 +167,9 @@ class Relay:
         if len(numbers) != shape[0] * shape[1] * shape[2]:
             raise TightfitError(f"hidden_states has {len(numbers):,} numbers, and not {' x '.join(map(str, shape))}.")
         if shape[0] * shape[1] > self.context:
-            raise Refusal(413, f"the hidden states are of more than {self.context:,} tokens. {self._larger}")
+            raise Refusal(413, too_many)
         with np.errstate(over="ignore"):
             return found, finite(np.array(numbers, np.float32).reshape(shape), "it was sent")
-
-    _larger = "A larger --context takes more."
 
     @property
     def _text_limit(self) -> int:
@@ -193,10 +187,8 @@ class Relay:
 
 
 async def _body(request: Request, limit: int, remedy: str = "") -> bytes:
-    refusal, body = (
-        Refusal(413, f"the body is larger than the limit of {limit:,} bytes. {remedy}".rstrip()),
-        bytearray(),
-    )
+    refusal = Refusal(413, f"the body is larger than the limit of {limit:,} bytes. {remedy}".rstrip())
+    body = bytearray()
     if int(request.headers.get("content-length", "0").partition(",")[0]) > limit:
         raise refusal
     async for chunk in request.stream():
