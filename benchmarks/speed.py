@@ -6,22 +6,39 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import psutil
 from ballast import leaving
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
+from tightfit.checkpoint import Checkpoint
+from tightfit.engine.prompts import Prompts
+
 HERE = Path(__file__).parent
 MODELS = {"granite": "ibm-granite/granite-3.1-1b-a400m-instruct", "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+FILES = ["*.json", "model.safetensors"]
 PROMPT_TOKENS, DECODE_TOKENS = 512, 64
-LEFT_BYTES, STREAMED_BUDGET = 1 << 30, "950MB"
-SETTINGS = {"int4": "int4, resident", "bf16": "bf16, resident", "streamed": "bf16, 1 GiB left"}
+LEFT_BYTES, OUTSIDE_BYTES = 1 << 30, 123_741_824  # what tightfit leaves to the interpreter and the benchmark
+SETTINGS = {
+    "int4": "int4, resident",
+    "bf16": "bf16, resident",
+    "streamed": "bf16, 1 GiB left",
+    "drafted": "bf16, 1 GiB left, chat with a draft",
+}
+DRAFTS = {"SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+CHATS = [
+    "Why is the sky blue?",
+    "Write a Python function that checks whether a number is prime.",
+    "Write a short email to my landlord about a broken heater.",
+]
+STEADY_TOKENS = 8  # for each prompt, where every token reads the same bytes and takes seconds
 
 
 def prepare(name: str, work: Path) -> dict[str, dict[str, Path]]:
     """Each engine's model, by precision. What is not in `work` yet is made."""
-    source = Path(snapshot_download(MODELS[name], allow_patterns=["*.json", "model.safetensors"]))
+    source = Path(snapshot_download(MODELS[name], allow_patterns=FILES))
     ours, bf16, q4 = (work / f"{name}-{kind}" for kind in ("int4", "BF16.gguf", "Q4_0.gguf"))
     if not ours.exists():
         subprocess.run([sys.executable, "-m", "tightfit", "quantize", source, ours], check=True, stdout=sys.stderr)
@@ -32,27 +49,43 @@ def prepare(name: str, work: Path) -> dict[str, dict[str, Path]]:
     return {"int4": {"tightfit": ours, "llama.cpp": q4}, "bf16": {"tightfit": source, "llama.cpp": bf16}}
 
 
-def trial(engine: str, model: Path, prompt: list[int], streamed: bool, args: argparse.Namespace) -> dict[str, float]:
-    job = {"engine": engine, "model": str(model), "prompt": prompt, "tokens": DECODE_TOKENS, "threads": args.threads}
-    job["memory"] = STREAMED_BUDGET if streamed else None
+def trial(engine: str, model: Path, prompts: list[list[int]], left: int | None, **job: Any) -> dict[str, float]:
+    """With so many bytes of the machine's memory `left`."""
+    job = {"engine": engine, "model": str(model), "prompts": prompts, "tokens": DECODE_TOKENS, **job}
+    job["memory"] = left and left - OUTSIDE_BYTES
     files = list(model.glob("*.safetensors")) if model.is_dir() else [model]
-    python = args.peer_python if engine == "llama.cpp" else sys.executable
-    with leaving(LEFT_BYTES, files) if streamed else contextlib.nullcontext():
-        output = subprocess.run([python, HERE / "trial.py", json.dumps(job)], check=True, stdout=subprocess.PIPE).stdout
-    return json.loads(output)
+    command = [job.pop("python", sys.executable), HERE / "trial.py", json.dumps(job)]
+    with leaving(left, files) if left else contextlib.nullcontext():
+        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def prose(model: Path, text: Path, tokens: int) -> list[int]:
+    ids = Tokenizer.from_file(str(model / "tokenizer.json")).encode(text.read_text("utf-8-sig")[: 20 * tokens]).ids
+    if len(ids) < tokens:
+        raise SystemExit(f"{text} has fewer than {tokens} tokens.")
+    return ids[:tokens]
+
+
+def chats(model: Path) -> list[list[int]]:
+    prompts = Prompts(Checkpoint(model), 1 << 30)
+    texts = (prompts.render([{"role": "user", "content": text}], 512) for text in CHATS)
+    return [prompts.ids(text, 512, rendered=True) for text in texts]
 
 
 def row(name: str, setting: str, args: argparse.Namespace) -> str:
     """The engines take turns, and each keeps its best."""
     models = prepare(name, args.work)["int4" if setting == "int4" else "bf16"]
-    text = args.text.read_text(encoding="utf-8-sig")[: 20 * PROMPT_TOKENS]
-    prompt = Tokenizer.from_file(str(models["tightfit"] / "tokenizer.json")).encode(text).ids[:PROMPT_TOKENS]
-    if len(prompt) < PROMPT_TOKENS:
-        raise SystemExit(f"{args.text} has fewer than {PROMPT_TOKENS} tokens.")
+    ours, left = models["tightfit"], LEFT_BYTES if setting in ("streamed", "drafted") else None
+    prompts = chats(ours) if setting == "drafted" else [prose(ours, args.text, PROMPT_TOKENS)]
+    jobs: dict[str, dict[str, Any]] = {"tightfit": {}, "llama.cpp": {"python": args.peer_python}}
+    for job in jobs.values() if left and name in DRAFTS else ():
+        job["tokens"] = STEADY_TOKENS
+    if setting == "drafted":
+        jobs["tightfit"] = {"draft": snapshot_download(DRAFTS[name], allow_patterns=FILES)}
     runs: dict[str, list[dict[str, float]]] = {engine: [] for engine in models}
     for _ in range(args.rounds):
         for engine, model in models.items():
-            runs[engine].append(trial(engine, model, prompt, setting == "streamed", args))
+            runs[engine].append(trial(engine, model, prompts, left, threads=args.threads, **jobs[engine]))
     cells = [name, SETTINGS[setting]]
     for phase in ("prefill", "decode"):
         ours, theirs = (max(run[phase] for run in runs[engine]) for engine in ("tightfit", "llama.cpp"))
@@ -76,7 +109,8 @@ def main() -> None:
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     for setting in args.only:
         for name in args.models:
-            print(row(name, setting, args), flush=True)
+            if setting != "drafted" or name in DRAFTS:
+                print(row(name, setting, args), flush=True)
 
 
 if __name__ == "__main__":

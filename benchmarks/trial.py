@@ -11,7 +11,7 @@ Greedy = Callable[[list[int], int], Iterator[int]]
 
 
 def open_engine(job: dict[str, Any]) -> Greedy:
-    context = len(job["prompt"]) + job["tokens"] + 1
+    context = max(map(len, job["prompts"])) + job["tokens"] + 1
     if job["engine"] == "llama.cpp":
         from peer import Peer
 
@@ -19,18 +19,20 @@ def open_engine(job: dict[str, Any]) -> Greedy:
 
     import tightfit
 
-    model = tightfit.load(job["model"], memory=job["memory"], context=context, threads=job["threads"])
+    options = {name: job.get(name) for name in ("memory", "threads", "draft")}
+    model = tightfit.load(job["model"], context=context, **options)
     return lambda ids, count: (t.id for t in model.stream(ids, max_tokens=count, temperature=0, ignore_eos=True))
 
 
 def main() -> None:
     job = json.loads(sys.argv[1])
-    greedy = open_engine(job)
-    list(greedy(job["prompt"][:16], 2))
-    start = time.perf_counter()
-    made, times = zip(*((id, time.perf_counter()) for id in greedy(job["prompt"], job["tokens"] + 1)), strict=True)
-    speeds = {"prefill": len(job["prompt"]) / (times[0] - start), "decode": job["tokens"] / (times[-1] - times[0])}
-    print(json.dumps({**speeds, "token_ids": made}))
+    greedy, prompts, prefill, decode = open_engine(job), job["prompts"], 0.0, 0.0
+    list(greedy(prompts[0][:16], 2))
+    for prompt in prompts:
+        start = time.perf_counter()
+        times = [time.perf_counter() for _ in greedy(prompt, job["tokens"] + 1)]
+        prefill, decode = prefill + times[0] - start, decode + times[-1] - times[0]
+    print(json.dumps({"prefill": sum(map(len, prompts)) / prefill, "decode": len(prompts) * job["tokens"] / decode}))
 
 
 if __name__ == "__main__":

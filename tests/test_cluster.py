@@ -67,6 +67,10 @@ def test_one_two_and_three_workers_give_the_same_bits_and_keep_their_budgets(her
     ):
         assert outputs(folder, cluster=head, **options) == outputs(folder, **options)
 
+    hybrid = checkpoints("qwen3_5_moe")
+    for folder, draft in ((seven, "lookup"), (hybrid, hybrid)):
+        assert outputs(folder, cluster=head, draft=draft) == outputs(folder)
+
     scoring = "eval", seven, "--text", tiny.LICENCE, "--chunks", 3, "--chunk-tokens", 96, "--json"
     assert forked(*scoring, "--cluster", head).json == forked(*scoring).json
     records = tmp_path / "records.jsonl"

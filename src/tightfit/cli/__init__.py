@@ -1,5 +1,6 @@
 """The command line. Each command imports the engine itself, so that `--help` does not wait for it."""
 
+import io
 import os
 import signal
 import sys
@@ -54,6 +55,8 @@ def main() -> None:
     try:
         if sys.stdout is None:
             raise TightfitError("Standard output is closed.")
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # for names that its encoding lacks
         app(prog_name="tightfit")
     except (TightfitError, OSError) as error:
         print(f"tightfit: {error}", file=sys.stderr)

@@ -70,8 +70,7 @@ def decide(
         except (KeyboardInterrupt, SystemExit):
             _tell("Stopped. Run the same command to go on.")
             raise
-    text, encoding = dumps(asdict(summary)) if json else _report(summary, out), sys.stdout.encoding
-    print(text.encode(encoding, "replace").decode(encoding), flush=True)
+    print(dumps(asdict(summary)) if json else _report(summary, out), flush=True)
     if errors := summary.errors:
         raise TightfitError(f"{errors.count:,} of {summary.records:,} records have error rows. {errors.first[0]}")
 

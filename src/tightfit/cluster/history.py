@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from tightfit.cluster.messages import Edit
@@ -31,8 +32,10 @@ class History:
 
     def add(self, batch: Batch) -> None:
         first = 0
-        for sequence, _, tokens, system in batch.segments:
-            rows, first = range(first, first + tokens), first + tokens
+        for (sequence, _, tokens, system), tentative in zip(
+            batch.segments, chain(batch.tentative, repeat(0)), strict=False
+        ):
+            rows, first = range(first, first + tokens - tentative), first + tokens
             if sequence is not None:
                 marks = self._texts.setdefault(sequence, _Text(system, array("i"))).marks
                 marks.extend(2 * batch.token_ids[row] + batch.decode[row] for row in rows)

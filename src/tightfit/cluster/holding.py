@@ -179,6 +179,7 @@ class Holding:
         if len(step.logits_for) > setup.most_logits or finals > tokens or max(rows, default=0) >= tokens:
             raise TightfitError("the step wants outputs that it has no tokens or no room for.")
         batch = Batch(segments, _array(arrays, "decode", np.bool_, tokens).tolist(), want_hidden=True)
+        batch.tentative = step.tentative
         if self.stage.layers.start:
             batch.hidden = finite(_array(arrays, "hidden", np.float32, tokens, width), "it was sent")
         else:

@@ -88,6 +88,7 @@ class Step(BaseModel):
     logits_for: list[Number]
     finals: list[Span]
     want_hidden: bool
+    tentative: list[Number]
 
 
 class Rows(BaseModel):

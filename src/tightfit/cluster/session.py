@@ -47,6 +47,7 @@ class Session:
             logits_for=list(batch.logits_for),
             finals=[(first, first + len(into)) for first, into in batch.finals],
             want_hidden=batch.want_hidden,
+            tentative=list(batch.tentative),
         )
         arrays = {"ids": np.array(batch.token_ids, np.uint32), "decode": np.array(batch.decode, np.bool_)}
         return self._run(_through(self._links, self._call(step), arrays))

@@ -18,7 +18,7 @@ from tightfit.memory.pieces import Piece, cut
 
 _HALF_LIFE_TOKENS = 16
 _READS_IN_FLIGHT = 8  # more would not speed the disk, and each one evicts an expert
-_READS_AHEAD = 2  # enough to span the arithmetic between two layers' reads
+_READS_AHEAD = 4  # enough to span the arithmetic between two layers' reads
 _LEAST_RIGHT, _GUESSES_REMEMBERED = 0.6, 200  # a wrong guess takes the disk's time and another expert's slot
 
 Slices = list[list[ops.Slice]]
@@ -123,13 +123,13 @@ class ExpertCache:
             ):
                 load = missing.popleft()
                 reading.append((load, self._read(layer, load[0], slot)))
+            if not guessed and not missing:  # they wait behind this layer's reads, for a disk that would be idle
+                self._read_ahead(layer + 1)
+                guessed = True
             while reading and (not ready or not reading[0][1].loading.ticket.remaining):
                 load, (gate_up, down, loading) = reading.popleft()
                 loading.wait()
                 ready.append((load, gate_up, down))
-            if not guessed and not missing and len(reading) <= 1:  # the disk is about to fall idle
-                self._read_ahead(layer + 1)
-                guessed = True
             wave = _take_wave(ready, most_rows)
             yield wave
             for expert in wave.experts:
