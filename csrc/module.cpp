@@ -318,21 +318,43 @@ NB_MODULE(_native, m) {
       .def("__init__", make_coding, "bits"_a, "width"_a, "group"_a, "segments"_a, "codes"_a,
            "mean"_a = -1, "own_basis"_a = -1, "own_levels"_a = -1, "scales"_a = -1, "zeros"_a = -1,
            "levels"_a.noconvert() = nb::none(), "basis"_a.noconvert() = nb::none(),
-           "back"_a.noconvert() = nb::none());
+           "back"_a.noconvert() = nb::none())
+      .def_ro("bits", &OwnedCoding::bits)
+      .def_ro("width", &OwnedCoding::width)
+      .def_ro("group", &OwnedCoding::group)
+      .def_ro("codes", &OwnedCoding::codes)
+      .def_ro("mean", &OwnedCoding::mean)
+      .def_ro("scales", &OwnedCoding::scales)
+      .def_ro("zeros", &OwnedCoding::zeros);
   nb::class_<Pages>(m, "Pages")
       .def("__init__", make_pages, "heads"_a, "exact"_a.noconvert(), "encoded"_a.noconvert(),
            "keys"_a, "values"_a, "table"_a, nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>(),
            nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>());
   nb::class_<States>(m, "States")
       .def(nb::init<decltype(States::pool), decltype(States::sequences)>());
-  nb::class_<Gate>(m, "Gate").def(nb::init<Gate::Kind, float, float>(), "kind"_a, "sharpness"_a = 1,
-                                  "limit"_a = 0);
+  nb::class_<Gate>(m, "Gate")
+      .def(nb::init<Gate::Kind, float, float>(), "kind"_a, "sharpness"_a = 1, "limit"_a = 0)
+      .def_ro("kind", &Gate::kind)
+      .def_ro("sharpness", &Gate::sharpness)
+      .def_ro("limit", &Gate::limit);
   nb::class_<Router>(m, "Router")
       .def(nb::init<Size, bool, bool, float, Size, Size>(), "top"_a, "renormalize"_a,
            "sigmoid"_a = false, "scale"_a = 1, "groups"_a = 1, "top_groups"_a = 1)
-      .def_ro("top", &Router::top);
+      .def_ro("top", &Router::top)
+      .def_ro("renormalize", &Router::renormalize)
+      .def_ro("sigmoid", &Router::sigmoid)
+      .def_ro("scale", &Router::scale)
+      .def_ro("groups", &Router::groups)
+      .def_ro("top_groups", &Router::top_groups);
   nb::class_<Grid>(m, "Grid").def(nb::init<int, Size, Offset, Type>());
-  nb::class_<HeadProduct>(m, "HeadProduct").def(nb::init<Size, Size, Size, Size, Size, bool>());
+  nb::class_<HeadProduct>(m, "HeadProduct")
+      .def(nb::init<Size, Size, Size, Size, Size, bool>())
+      .def_ro("heads", &HeadProduct::heads)
+      .def_ro("inputs", &HeadProduct::inputs)
+      .def_ro("outputs", &HeadProduct::outputs)
+      .def_ro("first_row", &HeadProduct::first_row)
+      .def_ro("row_stride", &HeadProduct::row_stride)
+      .def_ro("transposed", &HeadProduct::transposed);
   nb::class_<Heads>(m, "Heads")
       .def(nb::init<Size, Size, Size, float, Size, std::vector<float>, float, bool, bool, Size>(),
            "queries"_a, "kv"_a, "dim"_a, "scale"_a, "window"_a, "frequencies"_a, "amplitude"_a,
@@ -340,6 +362,11 @@ NB_MODULE(_native, m) {
       .def_prop_ro("inputs", &Heads::inputs)
       .def_prop_ro("outputs", &Heads::outputs)
       .def_ro("kv", &Heads::kv)
+      .def_ro("queries", &Heads::queries)
+      .def_ro("scale", &Heads::scale)
+      .def_ro("window", &Heads::window)
+      .def_ro("amplitude", &Heads::amplitude)
+      .def_ro("gated", &Heads::gated)
       .def_ro("dim", &Heads::dim)
       .def_ro("latent", &Heads::latent)
       .def_ro("adjacent", &Heads::adjacent)
@@ -347,6 +374,12 @@ NB_MODULE(_native, m) {
   nb::class_<DeltaHeads>(m, "DeltaHeads")
       .def(nb::init<Size, Size, Size, Size, Size, float>())
       .def_prop_ro("outputs", &DeltaHeads::values)
+      .def_ro("key_heads", &DeltaHeads::key_heads)
+      .def_ro("value_heads", &DeltaHeads::value_heads)
+      .def_ro("key_dim", &DeltaHeads::key_dim)
+      .def_ro("value_dim", &DeltaHeads::value_dim)
+      .def_ro("taps", &DeltaHeads::taps)
+      .def_ro("eps", &DeltaHeads::eps)
       .def_prop_ro("state_bytes", [](const DeltaHeads& heads) { return 4 * heads.state_floats(); });
   nb::class_<Slice>(m, "Slice")
       .def("__init__", make_slice, "memory"_a, "type"_a, "rows"_a, "columns"_a, "data"_a,
@@ -354,6 +387,7 @@ NB_MODULE(_native, m) {
            "span"_a = 1, "first_row"_a = 0, "biases"_a = nb::none(), "bias"_a = nb::none(),
            "bias_type"_a = Type::f32, "packing"_a = Packing::rows, "zero_points"_a = nb::none(),
            "group_of"_a = nb::none(), "spare"_a = 0, nb::keep_alive<1, 2>())
+      .def_prop_ro("reordered", [](const Slice& slice) { return slice.matrix.order != nullptr; })
       .def("add_adapter", add_adapter, nb::keep_alive<1, 2>());
 
   nb::class_<Machine>(m, "Machine")

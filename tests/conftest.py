@@ -4,6 +4,7 @@ import compileall
 import gc
 import os
 import shutil
+import signal
 
 import hypothesis
 import pytest
@@ -20,6 +21,9 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # which a shell's background job inherits as ignored
+    if not shutil.which("nvidia-smi"):
+        os.environ["TRITON_INTERPRET"] = "1"
     config.addinivalue_line("markers", "threads: is about threads or races, and so is exempt from `own_cores`")
     if hasattr(config, "workerinput"):
         return

@@ -40,7 +40,7 @@ class Budgets:
         return self.planner.plan(self.least + int(share * self.weights), CONTEXT)
 
     def stage(self, share, threads=2):
-        self.blueprint.cpu = self.blueprint.cpu._replace(threads=threads)
+        self.blueprint.device = self.blueprint.device._replace(threads=threads)
         return self.blueprint.stage(self.plan(share))
 
 
@@ -207,7 +207,7 @@ def test_two_stages_in_a_row_are_one(checkpoints):
     for layers in (range(1), range(1, 3)):
         catalog = Catalog(network.needs(layers), Formats(blueprint.checkpoint))
         planner = Planner(catalog, PLAIN, 0, 0)
-        store = Store(catalog, planner.plan(planner.minimum(64), 64), blueprint.checkpoint.shards(), blueprint.cpu)
+        store = Store(catalog, planner.plan(planner.minimum(64), 64), blueprint.checkpoint.shards(), blueprint.device)
         batch = Batch(
             [Segment(0, 0, 50)], [False] * 50, PROMPT[:50], result and result.hidden, range(50), want_hidden=True
         )

@@ -36,7 +36,7 @@ def expanded(folder, rows, columns, piece_rows, isa):
     """The module `m`, read in pieces: its rows as the kernels decode them, and its products with a unit matrix."""
     checkpoint, arena = Checkpoint(folder), Arena(1 << 25)
     weight = Formats(checkpoint).matrix("m", rows, columns)
-    backend, reader = ops.Backend(arena, ops.Cpu(isa, 2)), Reader(checkpoint.shards(), arena)
+    backend, reader = ops.CpuBackend(arena, ops.Device(isa, 2)), Reader(checkpoint.shards(), arena)
     loader = Loader(reader, backend, arena.take(pieces.workshop_bytes(weight.cut(0, rows if weight.whole else 3))))
     piece_bytes, slices = piece_rows * pieces.row_bytes(weight), []
     for piece in pieces.cut([weight], piece_bytes):
@@ -48,8 +48,7 @@ def expanded(folder, rows, columns, piece_rows, isa):
     backend.begin(arena.take(1 << 23))
     out = ops.start(backend, columns, [False] * rows)
     for piece, slice in slices:
-        for row in range(piece.weight.rows):
-            ops.expand(slice, row, out, piece.column + row)
+        ops.expand(slice, range(piece.weight.rows), out, range(piece.column, piece.column + piece.weight.rows))
     found = [ops.export(out)]
     for decode in (False, True):
         unit = ops.start(backend, columns, [decode] * columns, np.eye(columns, dtype=np.float32))

@@ -35,7 +35,7 @@ def test_memory_saves_as_much_reading(kimi):
 
 
 def test_a_token_at_the_smallest_budget_reads_what_it_touches_once(kimi):
-    planned = command("plan", kimi, "--context", 64, "--json")
+    planned = command("plan", kimi, "--context", 64, "--memory", "1MB", "--json")  # or its probe may take more
     minimum = planned.json["minimum_bytes"]
     ran = command("run", kimi, "Hi", "--raw", "--max-tokens", 1, "--context", 64, "--memory", minimum, "--json")
     assert max(planned.peak, ran.peak) <= minimum < 400e6

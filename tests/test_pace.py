@@ -43,12 +43,14 @@ def test_a_tape_gives_the_bits_that_python_does(family, checkpoints, monkeypatch
 
 def with_some_experts(blueprint):
     planner, catalog = Planner(blueprint.catalog, blueprint.kv, 0, 0), blueprint.catalog
-    return blueprint.stage(planner.plan(planner.plan(1 << 30, 64).peak - catalog.slot_bytes * 9, 256))
+    return blueprint.stage(
+        planner.plan(planner.minimum(512, False) + catalog.dense_bytes + 9 * catalog.slot_bytes, 512)
+    )
 
 
 def test_experts_that_are_read_ahead_change_nothing(checkpoints, monkeypatch):
     blueprint, reads = tiny.blueprint(checkpoints("granitemoe")), counting(monkeypatch, ExpertCache, "_read")
-    expected = decode(blueprint.stage(blueprint.plan(256)))
+    expected = decode(blueprint.stage(blueprint.plan(512)))
     reads.clear()
     assert decode(with_some_experts(blueprint)) == expected
     assert any(len(arguments) == 5 for arguments in reads)  # with a priority

@@ -10,6 +10,7 @@ from tightfit.base.progress import silent
 from tightfit.cluster import connect
 from tightfit.kv.options import KvOptions
 from tightfit.memory.budget import Budget
+from tightfit.ops import open_card
 
 __all__ = ["Completion", "Model", "Stats", "Stream", "Token", "load"]
 
@@ -31,6 +32,8 @@ def load(
     kv_bands: int | None = None,
     cluster: str | None = None,
     draft: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+    gpu_memory: int | str | None = None,
 ) -> Model:
     """Opens a checkpoint, from a folder or the Hub.
 
@@ -40,12 +43,14 @@ def load(
     `adapter` is the folder or Hub id of a LoRA in PEFT's format. `kv` names a codec for the KV cache, such as
     "affine4", and `kv_limit` holds the cache to so many tokens, however long the text. `cluster` runs the layers
     elsewhere: it is a head's address, the URL of a relay's first node, or "local:3". `draft` is a small model with the
-    same vocabulary, or "lookup", whose guesses make decoding faster and change no token.
+    same vocabulary, or "lookup", whose guesses make decoding faster and change no token. `device` is "cuda",
+    "cuda:N" or "mps" for a GPU, of whose memory at most `gpu_memory` is used.
     """
     budget = Budget(memory, whole_process=False)
     cache = KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
+    card = open_card(device, gpu_memory, cluster)
     with ExitStack() as owned:
         peers = owned.enter_context(connect(cluster, memory, disk, threads))
         naming = path_or_repo, budget, threads, revision, subfolder
-        blueprint = Blueprint(*naming, context, disk, adapter, cache, silent, peers=peers, draft=draft)
+        blueprint = Blueprint(*naming, context, disk, adapter, cache, silent, peers=peers, draft=draft, card=card)
         return Model(blueprint, blueprint.plan(blueprint.context()), owned)

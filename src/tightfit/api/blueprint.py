@@ -1,6 +1,7 @@
 """All that can be known of a model before any weight is read."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from copy import copy
 from functools import cached_property
@@ -26,6 +27,7 @@ from tightfit.engine.stage import Stage
 from tightfit.formats import Formats
 from tightfit.kv.options import PLAIN, KvOptions
 from tightfit.memory.budget import Budget
+from tightfit.memory.card_plan import CardPlanner, planner_for
 from tightfit.memory.catalog import Catalog
 from tightfit.memory.plan import ALONE, ENDLESS_CONTEXT, Demand, Plan, Planner
 from tightfit.memory.store import Store
@@ -56,12 +58,15 @@ class Blueprint:
         logits: bool = True,
         peers: "Peers | None" = None,
         draft: str | os.PathLike[str] | None = None,
+        card: ops.Card | None = None,
     ) -> None:
         """Only `--kv auto` reads weights, once for a model, and only if it is given `progress` to report to.
 
         Without `logits`, or with a decision head, the language-model head is only ever read by the row. With `peers`,
         the layers run on a cluster, and the budget is for this process alone.
         """
+        if card:
+            kv.require_on_card()
         self.budget = budget
         self.asked_context = None if context is None else whole_number("context", context, 1)
         checkpoint = Checkpoint(model, revision, subfolder, FREE_DISK if peers and disk is None else disk, adapter)
@@ -75,7 +80,7 @@ class Blueprint:
                 f"{network.longest_context:,}." + " With --kv-limit, a text may be longer." * (not held)
             )
         self.layers, self.joint, self._positions = range(len(network.layers)), has_joint_head(checkpoint), positions
-        self.cpu = ops.Cpu(ops.instruction_set(network.routed or self.joint), process.thread_count(threads))
+        self.device = ops.Device(ops.instruction_set(network.routed or self.joint), process.thread_count(threads), card)
         self.crew = None
         if peers:
             from tightfit.cluster.crew import Crew
@@ -88,16 +93,18 @@ class Blueprint:
         self.checkpoint = checkpoint = self.catalog.formats.checkpoint
         self.prompts = Prompts(checkpoint, network.vocabulary, in_pieces=bool(held))
         tokenizer = self.prompts.tokenizer
-        self.draft = None if draft is None else choose_draft(draft, self.prompts, network.vocabulary, kv)
+        self.draft = None if draft is None else choose_draft(draft, self.prompts, network.vocabulary, kv, self.device)
         on_hub = checkpoint.on_hub or bool(self.draft and self.draft.on_hub)
         tables = checkpoint.tensors.own_bytes + (peers.library_bytes if peers else 0)
         overhead = budget.overhead(
-            threads=self.cpu.threads,
+            threads=self.device.threads,
             on_hub=on_hub,
             remote=checkpoint.remote,
             tables=tables + (tokenizer.own_bytes if tokenizer else 0),
+            card=card,
         )
-        overhead += self.cpu.threads * (self.catalog.thread_bytes + (self.draft.thread_bytes if self.draft else 0))
+        overhead += self.device.threads * (self.catalog.thread_bytes + (self.draft.thread_bytes if self.draft else 0))
+        overhead += self.draft.host_bytes if self.draft else 0
         overhead += self.decider.own_bytes if self.joint else 0
         self._already_reached = budget.already_reached(
             on_hub=on_hub,
@@ -127,13 +134,12 @@ class Blueprint:
             per_token = demand.token_bytes + self.decider.token_bytes
             demand = demand._replace(token_bytes=per_token, held_token_bytes=4 * self.network.width)
         demand = demand._replace(companion=self.draft.bytes if self.draft else None)
-        self.planner: Planner | SplitPlanner
+        self.planner: Planner | CardPlanner | SplitPlanner
         if self.crew:
             self.planner = self._split().planner(self.overhead, demand)
         else:
-            self.planner = Planner(
-                self.catalog, self.kv, self.overhead, vocabulary, self.checkpoint.remote, demand=demand
-            )
+            shared = self.catalog, self.kv, self.overhead, vocabulary, self.checkpoint.remote
+            self.planner = planner_for(self.device, *shared, demand=demand)
 
     def _split(self) -> "Split":
         from tightfit.cluster.split import Split
@@ -145,7 +151,7 @@ class Blueprint:
         from tightfit.evaluate.tuning import WIDEST, Tuning
 
         self.require_head()
-        tuning = Tuning(self.network, self.catalog, self.cpu, kv)
+        tuning = Tuning(self.network, self.catalog, self.device, kv)
         if chosen := tuning.remembered():
             return chosen
         if self._progress is None:
@@ -182,7 +188,7 @@ class Blueprint:
         part: Layers = (
             self._split().part(outside)
             if self.crew
-            else Part(self.network, self.layers, self.catalog, self.cpu, outside)
+            else Part(self.network, self.layers, self.catalog, self.device, outside)
         )
         overhead = self.overhead + reserved
         least = self.asked_context or min(longest, _LEAST_RECORD)
@@ -202,18 +208,26 @@ class Blueprint:
     def minimum(self, context: int, spilling: bool = True) -> int:
         return round_up(max(self.planner.minimum(context, spilling), self._already_reached), MB)
 
+    def card_minimum(self, context: int) -> int:
+        return round_up(self.planner.card_minimum(context), MB) if isinstance(self.planner, CardPlanner) else 0
+
+    def fits(self, context: int, spilling: bool = True) -> bool:
+        on_card = not self.device.card or self.card_minimum(context) <= self.device.card.budget
+        return on_card and self.minimum(context, spilling) <= self.budget.bytes
+
     def plan(self, context: int, prompt_tokens: int = 0) -> Plan:
-        minimum = self.minimum(context)
-        if self.budget.bytes < minimum:
-            shorter = min(context, max(_SHORT_CONTEXT, prompt_tokens + _SHORT_ANSWER))
-            less = self.minimum(shorter)
-            remedy = f"That is for a context of {context:,} tokens; --context {shorter} needs {less // MB}MB."
-            remedy = remedy if less < minimum else ""
-            if self.draft and self.draft.weight_bytes:
-                remedy += (
-                    f" The draft's {format_size(self.draft.weight_bytes)} must be resident; --draft lookup has none."
-                )
-            raise self.budget.refusal(minimum, remedy.strip())
+        def remedy(minimum: Callable[[int], int], with_draft: bool) -> str:
+            shorter, advice = min(context, max(_SHORT_CONTEXT, prompt_tokens + _SHORT_ANSWER)), []
+            if (less := minimum(shorter)) < minimum(context):
+                advice.append(f"That is for a context of {context:,} tokens; --context {shorter} needs {less // MB}MB.")
+            if with_draft and self.draft and (size := self.draft.weight_bytes):
+                advice.append(f"The draft's {format_size(size)} must be resident; --draft lookup has none.")
+            return " ".join(advice)
+
+        if not self.fits(context):
+            if card := self.device.card:
+                card.require(self.card_minimum(context), remedy(self.card_minimum, True))
+            raise self.budget.refusal(self.minimum(context), remedy(self.minimum, not card))
         return self.planner.plan(self.budget.bytes, context)
 
     def plan_for(self, text: str, rendered: bool, max_tokens: int | None) -> Plan:
@@ -226,27 +240,25 @@ class Blueprint:
             # With a limit on the answer, all that is not needed for it goes to the weights.
             exact = min(longest, length + (max_tokens or longest))
             roomy = self.context(length + min(max_tokens or longest, _LEAST_ANSWER))
-            context = (
-                exact if max_tokens and self.minimum(exact, spilling=False) <= self.budget.bytes else min(exact, roomy)
-            )
+            context = exact if max_tokens and self.fits(exact, spilling=False) else min(exact, roomy)
         plan = self.plan(context, length)
         self.prompts.ids(text, context, rendered=rendered, answer=True)
         return plan
 
     def smallest_plan(self, context: int) -> Plan:
-        return self.planner.plan(self.minimum(context), context)
+        return self.planner.plan(max(self.budget.bytes * bool(self.device.card), self.minimum(context)), context)
 
     def engine(self, plan: Plan, owned: ExitStack, step_tokens: int | None = None) -> tuple[Runner, Scheduler]:
         """Loads the model and any draft, which are closed with what is `owned`."""
         runner = owned.enter_context(closing(self.runner(plan)))
-        speculation = owned.enter_context(self.draft.running(plan, self.cpu)) if self.draft else None
+        speculation = owned.enter_context(self.draft.running(plan)) if self.draft else None
         return runner, Scheduler(runner, step_tokens, speculation)
 
     def runner(self, plan: Plan) -> Runner:
-        return self.stage(plan) if isinstance(self.planner, Planner) else self.planner.chain(plan)
+        return self.stage(plan) if isinstance(self.planner, Planner | CardPlanner) else self.planner.chain(plan)
 
     def stage(self, plan: Plan) -> Stage:
         """Downloads the weights unless they are here or stay remote, and reads those that stay resident."""
         shards = self.checkpoint.shards()
         process.return_freed_memory()
-        return Stage(self.network, self.layers, Store(self.catalog, plan, shards, self.cpu))
+        return Stage(self.network, self.layers, Store(self.catalog, plan, shards, self.device))

@@ -14,8 +14,9 @@ from tightfit.engine.speculation import MOST_GUESSES, Speculation
 from tightfit.engine.stage import Stage
 from tightfit.formats import Formats
 from tightfit.kv.options import KvOptions
+from tightfit.memory.card_plan import planner_for
 from tightfit.memory.catalog import Catalog
-from tightfit.memory.plan import ENDLESS_CONTEXT, Allotment, Demand, Plan, Planner
+from tightfit.memory.plan import ENDLESS_CONTEXT, Allotment, Demand, Plan
 from tightfit.memory.store import Store
 from tightfit.models import build_network
 from tightfit.text.tokenizer import Tokenizer
@@ -28,24 +29,28 @@ class Draft:
 
     on_hub, weight_bytes, thread_bytes = False, 0, 0
 
-    def __init__(self, vocabulary: int) -> None:
-        self._logits_bytes = 4 * MOST_GUESSES * vocabulary
+    def __init__(self, vocabulary: int, device: ops.Device) -> None:
+        self._logits_bytes, self._device = 4 * MOST_GUESSES * vocabulary, device
+        self.host_bytes = self._logits_bytes if device.card else 0
+        """What it takes of the host's memory, if its `bytes` are on a card."""
 
     def bytes(self, pages: int, sequences: int) -> int:
         """Beside a model whose cache holds so much."""
         return self._logits_bytes
 
     @contextmanager
-    def running(self, beside: Plan, cpu: ops.Cpu) -> Iterator[Speculation]:
+    def running(self, beside: Plan) -> Iterator[Speculation]:
         yield Speculation(Lookup())
 
 
 class DraftModel(Draft):
     """It is always resident, since reading it for every guess would cost what guessing saves."""
 
-    def __init__(self, name: str | os.PathLike[str], prompts: Prompts, vocabulary: int, kv: KvOptions) -> None:
+    def __init__(
+        self, name: str | os.PathLike[str], prompts: Prompts, vocabulary: int, kv: KvOptions, device: ops.Device
+    ) -> None:
         """`prompts`, `vocabulary` and `kv` are those of the model that it drafts for."""
-        super().__init__(vocabulary)
+        super().__init__(vocabulary, device)
         checkpoint, self._kv = Checkpoint(name), KvOptions(limit=kv.limit)
         self._network = network = build_network(checkpoint.config)
         self._vocabulary, self._layers = min(vocabulary, network.vocabulary), range(len(network.layers))
@@ -60,14 +65,17 @@ class DraftModel(Draft):
         self.on_hub, self.weight_bytes = checkpoint.on_hub, catalog.dense_bytes + catalog.expert_bytes
         self.thread_bytes = catalog.thread_bytes
         self._plan = cache(self._make_plan)
+        if host := self._plan(1, MOST_GUESSES).host:
+            self.host_bytes += 2 * host.peak  # since it grows a little with the pages
 
     def bytes(self, pages: int, sequences: int) -> int:
-        return self._logits_bytes + self._plan(pages, sequences).peak
+        plan = self._plan(pages, sequences)
+        return self._logits_bytes + (plan.arena if plan.host else plan.peak)
 
     @contextmanager
-    def running(self, beside: Plan, cpu: ops.Cpu) -> Iterator[Speculation]:
+    def running(self, beside: Plan) -> Iterator[Speculation]:
         plan, shards = self._plan(beside.kv.pages, beside.sequences), self._catalog.formats.checkpoint.shards()
-        with closing(Stage(self._network, self._layers, Store(self._catalog, plan, shards, cpu))) as stage:
+        with closing(Stage(self._network, self._layers, Store(self._catalog, plan, shards, self._device))) as stage:
             yield Speculation(SmallModel(stage, self._vocabulary))
 
     def _make_plan(self, pages: int, sequences: int) -> Plan:
@@ -76,13 +84,19 @@ class DraftModel(Draft):
         pages = 2 * running * (pages // sequences) if self._kv.limit else pages + 2
         demand = Demand(running, allotted=Allotment(pages, 2 * running, _CHUNK_TOKENS))
         overhead = catalog.formats.checkpoint.tensors.own_bytes
-        planner = Planner(catalog, self._kv, overhead, self._network.vocabulary, demand=demand)
-        return planner.plan(_AMPLE, ENDLESS_CONTEXT if self._kv.limit else pages * ops.PAGE_TOKENS)
+        card = self._device.card and self._device.card._replace(asked=None, available=_AMPLE)
+        planner = planner_for(
+            self._device._replace(card=card), catalog, self._kv, overhead, self._network.vocabulary, demand=demand
+        )
+        context = ENDLESS_CONTEXT if self._kv.limit else pages * ops.PAGE_TOKENS
+        return planner.plan(planner.minimum(context) if card else _AMPLE, context)
 
 
-def choose_draft(name: str | os.PathLike[str], prompts: Prompts, vocabulary: int, kv: KvOptions) -> Draft:
+def choose_draft(
+    name: str | os.PathLike[str], prompts: Prompts, vocabulary: int, kv: KvOptions, device: ops.Device
+) -> Draft:
     lookup = isinstance(name, str) and name.strip().lower() == "lookup"
-    return Draft(vocabulary) if lookup else DraftModel(name, prompts, vocabulary, kv)
+    return Draft(vocabulary, device) if lookup else DraftModel(name, prompts, vocabulary, kv, device)
 
 
 def _alike(ours: Tokenizer | None, theirs: Tokenizer | None, size: int, other_size: int) -> bool:

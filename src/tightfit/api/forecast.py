@@ -12,19 +12,23 @@ _LEAST_ROOM = 16 * MB
 
 
 class Forecast(NamedTuple):
-    tokens_per_s: float
+    """Nothing is known of a GPU's."""
+
+    tokens_per_s: float | None = None
     """For one answer near the start of a text, without a draft."""
-    limited_by: str
+    limited_by: str | None = None
     """`memory` or `disk`."""
-    memory_bytes_per_s: float
-    disk_bytes_per_s: float | None
+    memory_bytes_per_s: float | None = None
+    disk_bytes_per_s: float | None = None
     """None if it was not measured: nothing streams, or the weights are not on this machine."""
 
 
 def forecast(blueprint: Blueprint, plan: Plan) -> Forecast:
+    if plan.host:
+        return Forecast()
     catalog, checkpoint = blueprint.catalog, blueprint.checkpoint
     room = max(_LEAST_ROOM, min(blueprint.budget.bytes - plan.overhead, plan.arena))
-    memory, disk = probe.memory_speed(blueprint.cpu, room, bool(catalog.types & {"u4", "e2m1"})), None
+    memory, disk = probe.memory_speed(blueprint.device, room, bool(catalog.types & {"u4", "e2m1"})), None
     if read_bytes_per_token(catalog, plan) and not checkpoint.absent.bytes:
         largest = max(checkpoint.tensors.files, key=lambda file: checkpoint.source.size(file) or 0)
         disk = probe.disk_speed(checkpoint.source.paths([largest])[0], room)

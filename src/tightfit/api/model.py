@@ -152,7 +152,7 @@ class Model:
                 request.system = self._prompts.pinned(messages, self.context, self._limit)
             if chat and not self._runner.capacity.rewinds:
                 request.marks.update(self._prompts.marks(messages, str(prompt), ids, self.context))
-            stream = Stream(request, transcript, self._advance)
+            stream = Stream(request, transcript, self._advance, self._blueprint.device.card)
             self._scheduler.add(request)
         return stream
 

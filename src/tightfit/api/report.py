@@ -5,13 +5,31 @@ from dataclasses import dataclass
 from tightfit.api.blueprint import Blueprint
 from tightfit.checkpoint.source import Absent
 from tightfit.memory.catalog import Catalog
-from tightfit.memory.pace import read_bytes_per_token, streamed_bytes
+from tightfit.memory.pace import missing_bytes_per_token, read_bytes_per_token, streamed_bytes
 from tightfit.memory.plan import Plan
 
 
 @dataclass(frozen=True)
+class GpuReport:
+    name: str
+    budget_bytes: int
+    minimum_bytes: int
+    peak_bytes: int
+    overhead_bytes: int
+    """The driver, and torch's temporaries."""
+    copy_bytes_per_token: int
+    """From the host to the card, if all experts were equally likely."""
+    host_weight_bytes: int
+    host_buffer_bytes: int
+
+
+@dataclass(frozen=True)
 class Report:
-    """If the budget is too small, the sizes are those at the minimum."""
+    """If the budget is too small, the sizes are those at the minimum.
+
+    With a `gpu`, the weights, the KV cache, the buffers and the draft are there. The budget, the minimum, the peak and
+    the overhead are always the host's.
+    """
 
     fits: bool
     budget_bytes: int
@@ -49,18 +67,20 @@ class Report:
     """What the first token would fetch into an empty disk cache."""
     warm_fetch_bytes_per_token: int
     """What a token would fetch once the caches are full, if all experts were equally likely."""
+    gpu: GpuReport | None
 
 
 def shown_plan(blueprint: Blueprint) -> Plan:
     """If the budget is too small, the one at the minimum."""
-    fits = blueprint.budget.bytes >= blueprint.minimum(blueprint.least_context())
-    return (blueprint.plan if fits else blueprint.smallest_plan)(blueprint.context())
+    return (blueprint.plan if blueprint.fits(blueprint.least_context()) else blueprint.smallest_plan)(
+        blueprint.context()
+    )
 
 
 def report(blueprint: Blueprint) -> Report:
     plan, least = shown_plan(blueprint), blueprint.least_context()
     context, minimum = plan.context, blueprint.minimum(least)
-    fits = blueprint.budget.bytes >= minimum
+    card, host, gpu = blueprint.device.card, plan.host, None
     draft = blueprint.draft.bytes(plan.kv.pages, plan.sequences) if blueprint.draft else 0
     catalog = blueprint.catalog
     table = catalog.embedding.size if catalog.embedding and not catalog.tied else 0
@@ -68,16 +88,20 @@ def report(blueprint: Blueprint) -> Report:
     streamed = streamed_bytes(catalog, plan)
     weight_bytes, absent = catalog.dense_bytes + catalog.expert_bytes + table + vectors, blueprint.checkpoint.absent
     cold, warm = _fetches(catalog, plan, streamed, absent, min(1, absent.bytes / weight_bytes))
+    if card and host:
+        sizes = card.budget, blueprint.card_minimum(least), plan.peak, plan.peak - plan.arena - draft
+        kept = host.dense + host.expert_bytes
+        gpu = GpuReport(card.label, *sizes, missing_bytes_per_token(catalog, plan), kept, host.arena - kept)
     return Report(
-        fits=fits,
+        fits=blueprint.fits(least),
         budget_bytes=blueprint.budget.bytes,
         minimum_bytes=minimum,
         minimum_context=least,
-        peak_bytes=plan.peak,
+        peak_bytes=(host or plan).peak,
         context=context,
         chunk_tokens=plan.chunk_tokens,
-        threads=blueprint.cpu.threads,
-        instruction_set=blueprint.cpu.instruction_set,
+        threads=blueprint.device.threads,
+        instruction_set=blueprint.device.instruction_set,
         weight_bytes=weight_bytes,
         resident_bytes=plan.pinned + plan.vectors,
         streamed_bytes=streamed,
@@ -88,13 +112,14 @@ def report(blueprint: Blueprint) -> Report:
         kv_spilled_bytes=plan.kv.spilled_bytes,
         buffer_bytes=plan.buffers,
         draft_bytes=draft,
-        overhead_bytes=plan.peak - plan.arena - draft,
+        overhead_bytes=host.overhead if host else plan.peak - plan.arena - draft,
         read_bytes_per_token=read_bytes_per_token(catalog, plan),
         remote_bytes=absent.bytes,
         disk_bytes=absent.cap,
         fits_disk=min(absent.bytes, absent.cap or absent.bytes) <= absent.free,
         cold_fetch_bytes_per_token=cold,
         warm_fetch_bytes_per_token=warm,
+        gpu=gpu,
     )
 
 

@@ -8,6 +8,7 @@ from tightfit.base import process
 from tightfit.base.errors import TightfitError
 from tightfit.engine.batch import Work
 from tightfit.engine.request import Request
+from tightfit.ops import Card
 from tightfit.text.transcript import Transcript
 
 
@@ -28,6 +29,8 @@ class Stats:
     decode_tokens_per_s: float
     peak_memory_bytes: int
     """Of the whole process, since it began."""
+    peak_gpu_memory_bytes: int | None
+    """Likewise: torch's peak, and what is set aside for the driver. None without an NVIDIA card."""
     bytes_read: int
     """Weights read for this answer. The model's first also counts what loading read."""
     bytes_fetched: int
@@ -56,9 +59,11 @@ class Completion:
 class Stream(Iterator[Token]):
     """An iterator of tokens. Dropping or closing it ends the answer."""
 
-    def __init__(self, request: Request, transcript: Transcript, advance: Callable[[Request, int], Work]) -> None:
+    def __init__(
+        self, request: Request, transcript: Transcript, advance: Callable[[Request, int], Work], card: Card | None
+    ) -> None:
         """`advance` works until the request has more than a number of tokens, or has ended."""
-        self._request, self._transcript, self._advance = request, transcript, advance
+        self._request, self._transcript, self._advance, self._card = request, transcript, advance, card
         self._made: list[Token] = []
         self._seconds: list[float] = []  # of each step: the prompt's, then the sampled tokens'
         self._decoded = 0  # in those later steps
@@ -102,6 +107,7 @@ class Stream(Iterator[Token]):
             prefill_tokens_per_s=(request.prompt_tokens - request.cached) / first if first else 0.0,
             decode_tokens_per_s=self._decoded / sum(later) if later else 0.0,
             peak_memory_bytes=process.peak_resident_bytes(),
+            peak_gpu_memory_bytes=self._card.peak_bytes() if self._card else None,
             bytes_read=work.bytes_read,
             bytes_fetched=work.bytes_fetched,
             expert_hit_rate=work.expert_hits / asked if asked else None,

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import sys
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -24,10 +25,44 @@ class Region(NamedTuple):
         return self.end - self.start
 
 
-class Arena:
-    """A mapping of fixed size, handed out front to back. Pages count as resident once they are touched."""
+class Space:
+    """So many bytes, wherever they are, handed out front to back."""
 
     def __init__(self, size: int) -> None:
+        self._size, self._taken = size, 0
+
+    def take(self, size: int) -> Region:
+        region = Region(self._taken, self._taken + round_up(size, ALIGNMENT))
+        if region.end > self._size:
+            raise MemoryError("the plan left too little room in the arena")
+        self._taken = region.end
+        return region
+
+
+class Circle:
+    """Room in a region for things that leave in the order that they came."""
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self.taken: deque[Region] = deque()
+
+    def take(self, size: int) -> int | None:
+        start, end = self._region
+        gaps = [(start, end)]
+        if self.taken:
+            oldest, newest = self.taken[0].start, self.taken[-1].end
+            gaps = [(newest, end), (start, oldest)] if oldest < newest else [(newest, oldest)]
+        place = next((low for low, high in gaps if high - low >= size), None)
+        if place is not None:
+            self.taken.append(Region(place, place + size))
+        return place
+
+
+class Arena(Space):
+    """A mapping. Its pages count as resident once they are touched."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
         try:
             self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except (OSError, OverflowError) as error:
@@ -36,14 +71,6 @@ class Arena:
             with contextlib.suppress(OSError):  # a kernel built without huge pages
                 self._mapping.madvise(mmap.MADV_HUGEPAGE)
         self.bytes: NDArray[np.uint8] = np.frombuffer(self._mapping, np.uint8)
-        self._taken = 0
-
-    def take(self, size: int) -> Region:
-        region = Region(self._taken, self._taken + round_up(size, ALIGNMENT))
-        if region.end > len(self.bytes):
-            raise MemoryError("the plan left too little room in the arena")
-        self._taken = region.end
-        return region
 
     def touch(self, region: Region) -> None:
         """Makes an unused region resident."""

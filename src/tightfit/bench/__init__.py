@@ -20,6 +20,7 @@ LEAST_CONTEXT, MOST_CONTEXT = 16, 1 << 20
 _MOST_CONTEXTS = 32
 _SEQUEL = 64
 _USUAL_CODECS, _USUAL_LIMIT = ("int8", "affine4", "rotated3"), 512
+_CARD_CODECS = "int8", "affine4", "affine3"
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,17 @@ def parse_contexts(text: str, name: str = "--contexts") -> list[int]:
 
 
 def caches(
-    codecs: Sequence[str], policies: Sequence[str], limit: int | None, window: int | None, bands: int | None
+    codecs: Sequence[str],
+    policies: Sequence[str],
+    limit: int | None,
+    window: int | None,
+    bands: int | None,
+    on_card: bool = False,
 ) -> dict[str, KvOptions]:
     """By their names, the exact one first. If none is asked for, there are some codecs and every policy."""
     limited = any(each is not None for each in (limit, window, bands))
     if not (codecs or policies or limited):
-        codecs, limited = _USUAL_CODECS, True
+        codecs, limited = _CARD_CODECS if on_card else _USUAL_CODECS, not on_card
     found = {"exact": PLAIN} | {codec.strip().lower(): KvOptions.parse(codec) for codec in codecs}
     limit = _USUAL_LIMIT if limit is None else limit
     policies = [each.strip().lower() for each in policies or POLICIES * limited]
@@ -95,6 +101,8 @@ class Bench:
         self._texts = {context: [fitting(context, seed) for seed in range(repeats)] for context in contexts}
         self.steps = len(caches) * sum(each.tokens for texts in self._texts.values() for each in texts)
         most = max(each.tokens for each in self._texts[max(contexts)])
+        if card := model.device.card:
+            card.require(max(each.card_minimum(most) for each in self._blueprints.values()))
         least = max(each.minimum(most) for each in self._blueprints.values())
         if model.budget.bytes < (least := round_up(max(least, model.overhead + max(afterwards, ENCODING_BYTES)), MB)):
             raise model.budget.refusal(least)

@@ -6,7 +6,19 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tightfit.base.errors import TightfitError
-from tightfit.cli.options import Adapter, Disk, Json, KvBands, KvWindow, Memory, Revision, Subfolder, Threads
+from tightfit.cli.options import (
+    Adapter,
+    Device,
+    Disk,
+    GpuMemory,
+    Json,
+    KvBands,
+    KvWindow,
+    Memory,
+    Revision,
+    Subfolder,
+    Threads,
+)
 from tightfit.cli.progress import progress_bar
 
 _CONTEXTS, _PHASE_CONTEXTS = "128,512,2048", "1000,4000,16000,64000,128000"
@@ -32,6 +44,8 @@ def bench(
     json: Json = False,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the results, as PNG, SVG or PDF.")] = None,
     memory: Memory = None,
+    device: Device = None,
+    gpu_memory: GpuMemory = None,
     disk: Disk = None,
     adapter: Adapter = None,
     threads: Threads = None,
@@ -47,18 +61,24 @@ def bench(
     from tightfit.bench.phase import profile_phase
     from tightfit.cli import bench_report, plots
     from tightfit.memory.budget import Budget
+    from tightfit.ops import open_card
 
     budget, afterwards = Budget(memory, whole_process=True), bool(plot) * plots.BYTES
     lengths = parse_contexts((_PHASE_CONTEXTS if phase else _CONTEXTS) if contexts is None else contexts)
     if plot:
         plots.check(plot)
+    card = open_card(device, gpu_memory)
+    if phase and card:
+        raise TightfitError("--phase profiles the CPU's memory. Leave out --device.")
     if phase:
         rows, layout = profile_phase(lengths, budget, threads, afterwards), layouts.PHASE
     elif model is None:
         raise TightfitError("Name a MODEL to measure, or use --phase.")
     else:
-        asked = caches(kv or [], kv_policy or [], kv_limit, kv_window, kv_bands)
-        blueprint = Blueprint(model, budget, threads, revision, subfolder, None, disk, adapter, progress=progress_bar)
+        asked = caches(kv or [], kv_policy or [], kv_limit, kv_window, kv_bands, bool(card))
+        blueprint = Blueprint(
+            model, budget, threads, revision, subfolder, None, disk, adapter, progress=progress_bar, card=card
+        )
         job = Bench(blueprint, lengths, asked, text, repeats, afterwards)
         blueprint.checkpoint.download()
         with progress_bar("Measuring", job.steps) as advance:

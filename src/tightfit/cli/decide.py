@@ -10,7 +10,19 @@ from typer import Argument, Option
 
 from tightfit.base.errors import BudgetError, TightfitError
 from tightfit.base.sizes import MB
-from tightfit.cli.options import Adapter, Cluster, Disk, Json, Memory, ModelName, Revision, Subfolder, Threads
+from tightfit.cli.options import (
+    Adapter,
+    Cluster,
+    Device,
+    Disk,
+    GpuMemory,
+    Json,
+    Memory,
+    ModelName,
+    Revision,
+    Subfolder,
+    Threads,
+)
 from tightfit.cli.progress import progress_bar
 from tightfit.cli.tables import table
 
@@ -36,6 +48,8 @@ def decide(
         str | None, Option(metavar="REFERENCE", help="A model to compare with, or an earlier output file.")
     ] = None,
     memory: Memory = None,
+    device: Device = None,
+    gpu_memory: GpuMemory = None,
     disk: Disk = None,
     context: Annotated[
         int | None,
@@ -56,12 +70,14 @@ def decide(
     from tightfit.cluster import connect
     from tightfit.decide.job import Job
     from tightfit.memory.budget import Budget
+    from tightfit.ops import open_card
 
     budget = Budget(memory, whole_process=True)
     earlier = Path(against) if against and (os.path.isfile(against) or against.endswith((".jsonl", ".csv"))) else None
     job = Job(records, questions, out, logits, earlier)
+    card = open_card(device, gpu_memory, cluster)
     with connect(cluster, memory, disk, threads) as peers:
-        shared: dict[str, Any] = {"context": context, "disk": disk, "logits": False, "peers": peers}
+        shared: dict[str, Any] = {"context": context, "disk": disk, "logits": False, "peers": peers, "card": card}
         blueprints = [Blueprint(model, budget, threads, revision, subfolder, adapter=adapter, **shared)]
         if against is not None and not earlier:
             blueprints.append(Blueprint(against, budget, threads, **shared))

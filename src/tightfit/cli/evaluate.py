@@ -8,7 +8,9 @@ from typer import Option
 from tightfit.cli.options import (
     Adapter,
     Cluster,
+    Device,
     Disk,
+    GpuMemory,
     Json,
     Kv,
     KvBands,
@@ -43,6 +45,8 @@ def evaluate(
     chunks: Annotated[int, Option(metavar="N", help="The most chunks to take from the text's start.")] = 16,
     chunk_tokens: Annotated[int, Option(metavar="N", help="Tokens in a chunk. Its second half is scored.")] = 512,
     memory: Memory = None,
+    device: Device = None,
+    gpu_memory: GpuMemory = None,
     disk: Disk = None,
     kv: Kv = None,
     kv_limit: KvLimit = None,
@@ -67,16 +71,18 @@ def evaluate(
     from tightfit.evaluate import Evaluation
     from tightfit.kv.options import KvOptions
     from tightfit.memory.budget import Budget
+    from tightfit.ops import open_card
 
     budget, cache = Budget(memory, whole_process=True), KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
     cap = FREE_DISK if cluster and disk is None else disk
     checkpoints = [Checkpoint(model, revision, subfolder, cap, adapter)]
     checkpoints += [] if against is None else [Checkpoint(against, disk=cap)]
+    card = open_card(device, gpu_memory, cluster)
     with connect(cluster, memory, disk, threads) as peers:
         if cache.auto:
             naming = model, budget, threads, revision, subfolder
-            cache = Blueprint(*naming, None, disk, adapter, cache, progress_bar, peers=peers).kv
-        job = Evaluation(checkpoints, text, chunks, chunk_tokens, budget, threads, cache, peers)
+            cache = Blueprint(*naming, None, disk, adapter, cache, progress_bar, peers=peers, card=card).kv
+        job = Evaluation(checkpoints, text, chunks, chunk_tokens, budget, threads, cache, peers, card)
         job.download()
         with progress_bar("Evaluating", job.steps) as advance:
             scores = asdict(job.run(advance))

@@ -30,6 +30,12 @@ Cluster = Annotated[
     str | None,
     Option(metavar="ADDRESS", help="Run the layers elsewhere: a head's address, a relay's URL, or local:3."),
 ]
+Device = Annotated[
+    str | None, Option(metavar="cpu|cuda|cuda:N|mps", help="Where to compute. mps has never been run.  [default: cpu]")
+]
+GpuMemory = Annotated[
+    str | None, Option(metavar="SIZE", help="The most of the GPU's memory to use.  [default: what is free]")
+]
 Threads = Annotated[int | None, Option(metavar="N", help="Threads for arithmetic.  [default: one for each core]")]
 Revision = Annotated[str | None, Option(metavar="NAME", help="A branch, tag or commit on the Hub.")]
 Subfolder = Annotated[str | None, Option(metavar="PATH", help="Where the checkpoint is inside MODEL.")]

@@ -9,8 +9,10 @@ from tightfit.cli.options import (
     Adapter,
     Cluster,
     Context,
+    Device,
     Disk,
     Draft,
+    GpuMemory,
     Json,
     Kv,
     KvBands,
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
 def plan(
     model: ModelName,
     memory: Memory = None,
+    device: Device = None,
+    gpu_memory: GpuMemory = None,
     disk: Disk = None,
     context: Context = None,
     kv: Kv = None,
@@ -60,15 +64,17 @@ def plan(
     from tightfit.api.report import report, shown_plan
     from tightfit.kv.options import KvOptions
     from tightfit.memory.budget import DEFAULT_SHARE, Budget
+    from tightfit.ops import open_card
 
     cache = KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
     naming = model, Budget(memory, whole_process=True), threads, revision, subfolder
+    card = open_card(device, gpu_memory, workers or cluster)
     if workers is not None or cluster is not None:
         from tightfit.cli.placement import peers_for, show
 
         with peers_for(workers, cluster, memory, disk, threads) as peers:
             return show(model, Blueprint(*naming, context, disk, adapter, cache, peers=peers, draft=draft), json)
-    blueprint = Blueprint(*naming, context, disk, adapter, cache, draft=draft)
+    blueprint = Blueprint(*naming, context, disk, adapter, cache, draft=draft, card=card)
     found, speed = report(blueprint), forecast(blueprint, shown_plan(blueprint))
     if json:
         print(dumps(asdict(found) | speed._asdict()))
@@ -77,36 +83,54 @@ def plan(
     budget = format_size(found.budget_bytes)
     budget += "" if blueprint.budget.given else f" ({DEFAULT_SHARE:.0%} of the available memory)"
     print(f"{model} has {format_size(found.weight_bytes)} of weights.")
+    budget = f"{format_size(gpu.budget_bytes)} of {gpu.name}, and {budget}" if (gpu := found.gpu) else budget
     print(f"It fits in {budget}:" if found.fits else f"It does not fit in {budget}. At the smallest budget:")
-    rows = [
+    print(f"\n{_table(found)}\n")
+    if gpu and gpu.copy_bytes_per_token:
+        print(f"Each token copies about {format_size(gpu.copy_bytes_per_token)} to the GPU.")
+    streamed = 0 if gpu else found.streamed_bytes
+    reads = [f"{format_size(streamed)} of streamed weights"] * bool(streamed)
+    if missed := found.read_bytes_per_token - streamed:
+        reads.append(f"about {format_size(missed)} of {'weights' if gpu else 'experts'}")
+    nothing = "Nothing is read from disk twice." if gpu and gpu.copy_bytes_per_token else "Nothing is streamed."
+    print(f"Each token reads {' and '.join(reads)} from disk." if reads else nothing)
+    if found.kv_spilled_bytes:
+        print(f"{format_size(found.kv_spilled_bytes)} of a full KV cache is on disk, and is read for each token too.")
+    if found.remote_bytes:
+        print(_fetching(found))
+    if not gpu:
+        print(_expecting(found, speed))
+    least = f"--memory {found.minimum_bytes // MB}MB" + (f" --gpu-memory {gpu.minimum_bytes // MB}MB" if gpu else "")
+    print(f"The smallest budget is {least}, with --context {found.minimum_context}.")
+
+
+def _table(found: "Report") -> str:
+    gpu = found.gpu
+    arena = [
         ("Resident weights", found.resident_bytes, ""),
         ("Expert cache", found.expert_cache_bytes, f"{found.cached_experts:,} of {found.experts:,} experts"),
         ("KV cache", found.kv_bytes, f"a context of {found.context:,} tokens"),
         ("Buffers", found.buffer_bytes, f"prompts run {found.chunk_tokens:,} tokens at a time"),
         ("Draft", found.draft_bytes, ""),
-        ("Python, libraries", found.overhead_bytes, f"threads: {found.threads}, kernels: {found.instruction_set}"),
-        ("Peak, at most", found.peak_bytes, ""),
     ]
-    print()
-    for name, size, remark in rows:
-        if {"Expert cache": found.experts, "Draft": size}.get(name, True):
-            print(f"  {name:<18}{format_size(size):>8}   {remark}".rstrip())
-    print()
-    streamed, missed = found.streamed_bytes, found.read_bytes_per_token - found.streamed_bytes
-    reads = [f"{format_size(streamed)} of streamed weights"] * bool(streamed)
-    reads += [f"about {format_size(missed)} of experts"] * bool(missed)
-    print(f"Each token reads {' and '.join(reads)} from disk." if reads else "Nothing is streamed.")
-    if found.kv_spilled_bytes:
-        print(f"{format_size(found.kv_spilled_bytes)} of a full KV cache is on disk, and is read for each token too.")
-    if found.remote_bytes:
-        print(_fetching(found))
-    print(_expecting(found, speed))
-    print(f"The smallest budget is --memory {found.minimum_bytes // MB}MB, with --context {found.minimum_context}.")
+    kernels = "with torch" if gpu else f"threads: {found.threads}, kernels: {found.instruction_set}"
+    process = [("Python, libraries", found.overhead_bytes, kernels), ("Peak, at most", found.peak_bytes, "")]
+
+    def lines(*rows: tuple[str, int, str]) -> str:
+        shown = (row for row in rows if {"Expert cache": found.experts, "Draft": row[1]}.get(row[0], True))
+        return "\n".join(f"  {name:<18}{format_size(size):>8}   {remark}".rstrip() for name, size, remark in shown)
+
+    if not gpu:
+        return lines(*arena, *process)
+    on_card = lines(*arena, ("Driver, torch", gpu.overhead_bytes, ""), ("Peak, at most", gpu.peak_bytes, ""))
+    kept = ("Weights", gpu.host_weight_bytes, "that the GPU has no room for"), ("Buffers", gpu.host_buffer_bytes, "")
+    return f"On the GPU:\n{on_card}\n\nIn memory:\n{lines(*kept, *process)}"
 
 
 def _expecting(found: "Report", speed: "Forecast") -> str:
     from tightfit.memory.pace import ON_PAPER
 
+    assert speed.tokens_per_s and speed.memory_bytes_per_s
     rate = f"{speed.tokens_per_s:,.0f}" if speed.tokens_per_s >= 10 else f"{speed.tokens_per_s:.2g}"
     lead = f"Expect about {rate} tokens a second{' without the draft' * bool(found.draft_bytes)}"
     if speed.limited_by == "memory":

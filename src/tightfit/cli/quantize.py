@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from tightfit.base.sizes import format_size, parse_size
-from tightfit.cli.options import Disk, Json, Memory, ModelName, Revision, Subfolder, Threads
+from tightfit.cli.options import Device, Disk, GpuMemory, Json, Memory, ModelName, Revision, Subfolder, Threads
 from tightfit.cli.progress import progress_bar
 
 
@@ -45,6 +45,8 @@ def quantize(
     damp: Annotated[float, Option(metavar="D", help="Added to each Hessian's diagonal, times its mean.")] = 0.01,
     min_expert_tokens: Annotated[int, Option(metavar="N", help="An expert with fewer tokens is rounded.")] = 512,
     memory: Memory = None,
+    device: Device = None,
+    gpu_memory: GpuMemory = None,
     disk: Disk = None,
     json: Json = False,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw each layer's error, as PNG, SVG or PDF.")] = None,
@@ -59,6 +61,7 @@ def quantize(
     from tightfit.checkpoint import Checkpoint
     from tightfit.cli import layer_report, plots
     from tightfit.memory.budget import Budget
+    from tightfit.ops import open_card
     from tightfit.quantize import Quantization
     from tightfit.quantize.recipe import Recipe
 
@@ -82,9 +85,8 @@ def quantize(
     budget = Budget(memory, whole_process=True)
     if plot:
         plots.check(plot, made_later=out)
-    job = Quantization(
-        Checkpoint(model, revision, subfolder, disk), out, recipe, budget, threads, bool(plot) * plots.BYTES
-    )
+    card, checkpoint = open_card(device, gpu_memory), Checkpoint(model, revision, subfolder, disk)
+    job = Quantization(checkpoint, out, recipe, budget, threads, bool(plot) * plots.BYTES, card)
     if job.workspace.saved:
         print("Resuming after the last finished layer.", file=sys.stderr)
     job.download()

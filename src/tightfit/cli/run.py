@@ -8,8 +8,10 @@ from tightfit.cli.options import (
     Adapter,
     Cluster,
     Context,
+    Device,
     Disk,
     Draft,
+    GpuMemory,
     Json,
     Kv,
     KvBands,
@@ -31,6 +33,8 @@ def run(
         str | None, Argument(metavar="PROMPT", help="Without it: chat at a terminal, or read standard input.")
     ] = None,
     memory: Memory = None,
+    device: Device = None,
+    gpu_memory: GpuMemory = None,
     disk: Disk = None,
     context: Context = None,
     max_tokens: Annotated[int | None, Option(metavar="N", help="End the answer after this many tokens.")] = None,
@@ -72,6 +76,7 @@ def run(
     from tightfit.cluster import connect
     from tightfit.kv.options import KvOptions
     from tightfit.memory.budget import Budget
+    from tightfit.ops import open_card
 
     options = Options(
         max_tokens=max_tokens,
@@ -88,9 +93,10 @@ def run(
     talk = Talk(options, system=system, raw=raw, as_json=json, plain_cache=cache == KvOptions())
     budget = Budget(memory, whole_process=True)
     prompt = read_prompt(prompt)
+    card = open_card(device, gpu_memory, cluster)
     with connect(cluster, memory, disk, threads) as peers:
         naming = model, budget, threads, revision, subfolder
-        blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers, draft=draft)
+        blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers, draft=draft, card=card)
         blueprint.require_head()
         if prompt is None:
             talk.converse(blueprint)

@@ -10,8 +10,10 @@ from tightfit.cli.options import (
     ApiKey,
     Cluster,
     Context,
+    Device,
     Disk,
     Draft,
+    GpuMemory,
     Host,
     Kv,
     KvBands,
@@ -35,6 +37,8 @@ if TYPE_CHECKING:
 def serve(
     model: ModelName,
     memory: Memory = None,
+    device: Device = None,
+    gpu_memory: GpuMemory = None,
     disk: Disk = None,
     context: Context = None,
     host: Host = "127.0.0.1",
@@ -67,7 +71,7 @@ def serve(
     from tightfit.kv.options import KvOptions
     from tightfit.memory.budget import Budget
     from tightfit.memory.pace import read_bytes_per_token
-    from tightfit.ops import PAGE_TOKENS
+    from tightfit.ops import PAGE_TOKENS, open_card
 
     access = server.Access(host, port, api_key, no_api_key, allow_origin or [])
     limits, cache = server.Limits(parallel, queue, ui), KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
@@ -85,7 +89,8 @@ def serve(
             log.info("The console is at %s%s", url, " (any user name, with the key as its password)" * bool(access.key))
         log.info("The OpenAI API is at %s/v1", url)
 
+    card = open_card(device, gpu_memory, cluster)
     with connect(cluster, memory, disk, threads) as peers:
         naming = model, budget, threads, revision, subfolder
-        blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers, draft=draft)
+        blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers, draft=draft, card=card)
         server.serve(name or model, blueprint, access, limits, announce)

@@ -115,6 +115,7 @@ class Talk:
             f"prompt {stats.prompt_tokens:,} tokens at {stats.prefill_tokens_per_s:,.1f}/s",
             f"answer {stats.generated_tokens:,} at {stats.decode_tokens_per_s:,.1f}/s",
             f"peak memory {format_size(stats.peak_memory_bytes)}",
+            *([f"on the GPU {format_size(size)}"] if (size := stats.peak_gpu_memory_bytes) else []),
             f"read {format_size(stats.bytes_read)}",
         ]
         if not self._plain_cache:

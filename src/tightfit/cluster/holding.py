@@ -34,7 +34,7 @@ class Holding:
         """`libraries` is the memory that the transport takes."""
         self._formats, self.network = Formats(checkpoint), build_network(checkpoint.config)
         self._checkpoint = self._formats.checkpoint
-        self._cpu = ops.Cpu(ops.instruction_set(self.network.routed or has_joint_head(checkpoint)), node.threads)
+        self._device = ops.Device(ops.instruction_set(self.network.routed or has_joint_head(checkpoint)), node.threads)
         tables, on_hub = self._checkpoint.tensors.own_bytes + libraries, checkpoint.on_hub
         overhead = budget.overhead(threads=node.threads, on_hub=on_hub, remote=checkpoint.remote, tables=tables)
         index_bytes = checkpoint.source.size(INDEX_FILE) or 0
@@ -42,7 +42,7 @@ class Holding:
             "model": checkpoint.source.name,
             "fingerprint": Fingerprint.of(checkpoint),
             "remote": checkpoint.remote,
-            "instruction_set": self._cpu.instruction_set,
+            "instruction_set": self._device.instruction_set,
             "overhead_bytes": overhead,
             "opening_bytes": max(overhead, opening_bytes(on_hub=on_hub, tables=tables, index_bytes=index_bytes)),
         }
@@ -76,7 +76,10 @@ class Holding:
         share = Placement(whole, self.network.vocabulary, setup).share(self.offer, layers)
         shards = self._checkpoint.shards()
         process.return_freed_memory()
-        self.stage, self.setup = Stage(self.network, layers, Store(share.catalog, share.plan, shards, self._cpu)), setup
+        self.stage, self.setup = (
+            Stage(self.network, layers, Store(share.catalog, share.plan, shards, self._device)),
+            setup,
+        )
         return self.stage
 
     def step(self, step: Step, arrays: Arrays) -> tuple[Tally, Arrays]:

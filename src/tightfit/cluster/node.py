@@ -74,7 +74,7 @@ class Node:
         """Before it holds anything."""
         threads = self._offer.threads
         room = self._budget.bytes - self._budget.overhead(threads=threads, on_hub=False, remote=False)
-        speed = probe.memory_speed(ops.Cpu(ops.instruction_set(), threads), room // 2)
+        speed = probe.memory_speed(ops.Device(ops.instruction_set(), threads), room // 2)
         self._offer.speeds = speed, ON_PAPER.disk
 
     def keep_to(self, naming: Naming, layers: range) -> Holding:

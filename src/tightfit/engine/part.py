@@ -10,12 +10,13 @@ from tightfit.base import process
 from tightfit.engine.batch import Runner
 from tightfit.engine.stage import Stage
 from tightfit.kv.options import PLAIN, KvOptions
+from tightfit.memory.card_plan import CardPlanner, planner_for
 from tightfit.memory.catalog import Catalog
-from tightfit.memory.plan import Plan, Planner
+from tightfit.memory.plan import Plan
 from tightfit.memory.store import Store
 from tightfit.models.decoder import Network
 
-_BUSY_TOKENS = 512
+_BUSY_TOKENS, _BUSY_CARD_TOKENS = 512, 4096
 _BATCH_SHARE = 0.75  # of the room above the minimum, for more tokens to share each read
 
 
@@ -45,19 +46,25 @@ class Part:
         network: Network,
         layers: range,
         catalog: Catalog,
-        cpu: ops.Cpu,
+        device: ops.Device,
         outside: int,
         lazy: bool = False,
         kv: KvOptions = PLAIN,
     ) -> None:
         """`outside` counts each token's floats that the caller holds. If `lazy`, only the experts in use are read."""
-        self._network, self._layers, self._catalog, self._cpu = network, layers, catalog, cpu
+        self._network, self._layers, self._catalog, self._device = network, layers, catalog, device
         self._checkpoint, self._token_bytes = catalog.formats.checkpoint, 4 * outside
         self.sparsity = catalog.sparsity
-        overhead = cpu.threads * catalog.thread_bytes
-        self._planner = Planner(catalog, kv, overhead, 0, lazy or self._checkpoint.remote, passing=True)
+        overhead, remote = device.threads * catalog.thread_bytes, lazy or self._checkpoint.remote
+        self._planner = planner_for(device, catalog, kv, overhead, 0, remote, passing=True)
+
+    def card_minimum(self, tokens: int) -> int:
+        return self._planner.card_minimum(tokens) if isinstance(self._planner, CardPlanner) else 0
 
     def minimum(self, tokens: int) -> int:
+        """Of the host's memory. A card that is too small is refused."""
+        if card := self._device.card:
+            card.require(self.card_minimum(tokens))
         return self._planner.minimum(tokens) + tokens * self._token_bytes
 
     def plan(self, room: int, tokens: int) -> Plan:
@@ -68,18 +75,21 @@ class Part:
 
     def batch_size(self, room: int, sizes: range) -> int:
         """Just enough to keep the threads busy if the weights are then resident, and else nearly the largest."""
-        largest = self.largest(room, sizes)
-        enough = min(largest, sizes[min(len(sizes) - 1, bisect_left(sizes, _BUSY_TOKENS))])
+        largest, busy = self.largest(room, sizes), _BUSY_CARD_TOKENS if self._device.card else _BUSY_TOKENS
+        enough = min(largest, sizes[min(len(sizes) - 1, bisect_left(sizes, busy))])
         return next((size for size in (enough, sizes[0]) if self.resident(room, size)), largest)
 
     def largest(self, room: int, sizes: range) -> int:
         """That still leaves the weights some room."""
         least = self.minimum(sizes[0])
+        if card := self._device.card:
+            fewest = self.card_minimum(sizes[0])
+            sizes = sizes[: bisect_right(sizes, fewest + _BATCH_SHARE * (card.budget - fewest), key=self.card_minimum)]
         return sizes[bisect_right(sizes, least + _BATCH_SHARE * (room - least), key=self.minimum) - 1]
 
     @contextmanager
     def running(self, room: int, tokens: int, advance: Callable[[int], None] = lambda tokens: None) -> Iterator[Stage]:
         plan, shards = self.plan(room, tokens), self._checkpoint.shards()
         process.return_freed_memory()
-        with closing(Store(self._catalog, plan, shards, self._cpu)) as store:
+        with closing(Store(self._catalog, plan, shards, self._device)) as store:
             yield Stage(self._network, self._layers, store, advance)

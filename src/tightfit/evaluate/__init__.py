@@ -17,12 +17,13 @@ from tightfit.base.errors import TightfitError, whole_number
 from tightfit.base.sizes import MB, round_up
 from tightfit.checkpoint import Checkpoint
 from tightfit.checkpoint.index import INDEX_FILE
+from tightfit.engine.part import Part
 from tightfit.evaluate.scores import Scores, Tally
 from tightfit.evaluate.subject import Subject, read_outputs, write_states
 from tightfit.evaluate.text import read_chunks
 from tightfit.kv.options import PLAIN, KvOptions
 from tightfit.memory.budget import Budget
-from tightfit.ops import PAGE_TOKENS
+from tightfit.ops import PAGE_TOKENS, Card
 from tightfit.text.corpus import ENCODING_BYTES
 from tightfit.text.tokenizer import Tokenizer
 
@@ -50,6 +51,7 @@ class Evaluation:
         threads: int | None,
         kv: KvOptions = PLAIN,
         peers: "Peers | None" = None,
+        card: Card | None = None,
     ) -> None:
         """`checkpoints` are the model's and, if there is one, the reference's. Only the model has `kv`.
 
@@ -58,7 +60,8 @@ class Evaluation:
         whole_number("--chunks", chunks, 1, _MOST_TOKENS // whole_number("--chunk-tokens", chunk_tokens, 3, 1 << 20))
         threads = process.thread_count(threads)
         self._subjects = subjects = [
-            Subject(each, chunk_tokens, threads, cache) for each, cache in zip(checkpoints, (kv, PLAIN), strict=False)
+            Subject(each, chunk_tokens, threads, cache, card)
+            for each, cache in zip(checkpoints, (kv, PLAIN), strict=False)
         ]
         self._by_states = not all(subject.has_head for subject in subjects)
         self._check_shapes(chunk_tokens)
@@ -69,6 +72,12 @@ class Evaluation:
         places = peers, None if peers and peers.chained else peers
         self._bodies = [each.body(self._by_states, place) for each, place in zip(subjects, places, strict=False)]
         self._heads = [] if self._by_states else [subject.head() for subject in subjects]
+        if card:
+            each = max((head.card_minimum(_USUAL_BLOCK) - card.overhead for head in self._heads), default=0)
+            bodies = (body.card_minimum(self._paged) for body in self._bodies if isinstance(body, Part))
+            card.require(max(card.overhead + len(self._heads) * each, *bodies))
+            share = (card.budget - card.overhead) // 2 * (len(self._heads) - 1)
+            self._heads = [subject.head(share) for subject in subjects[: len(self._heads)]]
         self.steps = self._chunks.size * sum(len(subject.network.layers) + 1 for subject in subjects)
         """What `run` advances by in all."""
 
@@ -76,7 +85,11 @@ class Evaluation:
         tables += peers.library_bytes if peers else 0
         on_hub, remote = any(each.on_hub for each in checkpoints), sum(each.remote for each in checkpoints)
         overhead = budget.overhead(
-            threads=threads * len(subjects), on_hub=on_hub, remote=remote, tables=tables + self._tokenizer_bytes
+            threads=threads * len(subjects),
+            on_hub=on_hub,
+            remote=remote,
+            tables=tables + self._tokenizer_bytes,
+            card=card,
         )
         overhead += _PER_VOCABULARY_ENTRY * subjects[0].network.vocabulary
         reached = budget.already_reached(

@@ -22,13 +22,15 @@ if TYPE_CHECKING:
 
 
 class Subject:
-    def __init__(self, checkpoint: Checkpoint, chunk_tokens: int, threads: int, kv: KvOptions) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, chunk_tokens: int, threads: int, kv: KvOptions, card: ops.Card | None
+    ) -> None:
         self.name, self._kv = checkpoint.source.name, kv
         self.positions = min(chunk_tokens, kv.limit.tokens) if kv.limit else chunk_tokens
         self.network = network = build_network(checkpoint.config, self.positions)
         self._formats = Formats(checkpoint)
         self.checkpoint, self._plain = self._formats.checkpoint, checkpoint
-        self._cpu = ops.Cpu(ops.instruction_set(network.routed), threads)
+        self._device = ops.Device(ops.instruction_set(network.routed), threads, card)
         self._layers = range(len(network.layers))
         whole = Catalog(network.needs(self._layers), self._formats)
         whole.check_adapters()
@@ -37,7 +39,7 @@ class Subject:
     def body(self, normed: bool, peers: "Peers | None") -> Layers:
         network = self.network
         if peers is None:
-            return self._part(self._layers, normed, network.width)
+            return self._part(self._layers, normed, network.width, 0)
         from tightfit.cluster.crew import Crew
         from tightfit.cluster.split import Split
 
@@ -46,14 +48,17 @@ class Subject:
             network.width
         )
 
-    def head(self) -> Part:
+    def head(self, beside: int = 0) -> Part:
+        """`beside` is what another takes of the card meanwhile."""
         end = len(self._layers)
-        return self._part(range(end, end), True, self.network.width + self.network.vocabulary)
+        return self._part(range(end, end), True, self.network.width + self.network.vocabulary, beside)
 
-    def _part(self, layers: range, with_head: bool, output_width: int) -> Part:
+    def _part(self, layers: range, with_head: bool, output_width: int, beside: int) -> Part:
         needs = self.network.needs(layers)
         catalog = Catalog(needs if with_head else replace(needs, head=None), self._formats)
-        return Part(self.network, layers, catalog, self._cpu, output_width, kv=self._kv if layers else PLAIN)
+        return Part(
+            self.network, layers, catalog, self._device.beside(beside), output_width, kv=self._kv if layers else PLAIN
+        )
 
 
 def write_states(

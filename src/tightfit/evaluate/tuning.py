@@ -44,8 +44,8 @@ WIDEST = Pair(_LADDER[-1][0], _LADDER[-1][0])
 
 
 class Tuning:
-    def __init__(self, network: Network, catalog: Catalog, cpu: ops.Cpu, asked: KvOptions) -> None:
-        self._network, self._formats, self._cpu, self._asked = network, catalog.formats, cpu, asked
+    def __init__(self, network: Network, catalog: Catalog, device: ops.Device, asked: KvOptions) -> None:
+        self._network, self._formats, self._device, self._asked = network, catalog.formats, device, asked
         self._heads, self._layers = catalog.needs.heads, range(len(network.layers))
         checkpoint = catalog.formats.checkpoint
         stamps = [checkpoint.source.stamp(["config.json", *checkpoint.tensors.files]), str(asked.auto)]
@@ -153,12 +153,12 @@ class Tuning:
 
     def _part(self, layers: range, codecs: Sequence[Pair]) -> Part:
         catalog = Catalog(replace(self._network.needs(layers), head=None), self._formats)
-        return Part(self._network, layers, catalog, self._cpu, 0, kv=KvOptions(tuple(codecs)))
+        return Part(self._network, layers, catalog, self._device, 0, kv=KvOptions(tuple(codecs)))
 
     def _head(self) -> Part:
         end = range(self._layers.stop, self._layers.stop)
         catalog = Catalog(self._network.needs(end), self._formats)
-        return Part(self._network, end, catalog, self._cpu, 2 * self._network.vocabulary)
+        return Part(self._network, end, catalog, self._device, 2 * self._network.vocabulary)
 
     def _outside(self, ids: Sequence[int]) -> int:
         return 5 * 4 * len(ids) * self._network.width + 48 * self._network.vocabulary

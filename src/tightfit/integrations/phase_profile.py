@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from tightfit.base.errors import whole_number
-from tightfit.integrations.extra import needs_extra
+from tightfit.base.extra import needs_extra
 
 with needs_extra("Profiling phase attention"):
     import torch

@@ -42,7 +42,7 @@ def _encode(pool: Pool, track: Track, index: int, attention: ops.Attention) -> N
         return
     track.fitted, track.errors = track.fitted + 1, tuple(map(sum, zip(errors, track.errors, strict=False)))
     track.pages[index] = page._replace(encoded=True, slot=pool.take(encoded=True)[0])
-    pool.records(track.pages[index]).view(np.uint8)[:] = records.view(np.uint8)
+    pool.store(track.pages[index], records)
 
 
 def _may_escape(track: Track, index: int) -> bool:
@@ -106,8 +106,10 @@ def _merge(pool: Pool, track: Track, middle: range, bands: int) -> None:
     for band, slot in enumerate(pool.take(pool.shape.encodes, bands)):
         tokens = slice(band * PAGE_TOKENS, (band + 1) * PAGE_TOKENS)
         track.pages.insert(middle.start + band, page := Entry(pool.shape.encodes, slot))
+        records = np.zeros(heads.kv, pool.shape.encoded.dtype)
         for half, result in results.items():
-            _fit(pool, track, half, result[..., tokens].astype(np.float32), pool.records(page))
+            _fit(pool, track, half, result[..., tokens].astype(np.float32), records)
+        pool.store(page, records)
 
 
 def _turns(frequencies: list[float], positions: np.ndarray) -> np.ndarray:

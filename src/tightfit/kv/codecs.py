@@ -64,6 +64,10 @@ class Codec:
     def keys_only(self) -> bool:
         return self.family in ("sketch", "projected")
 
+    @property
+    def on_card(self) -> bool:
+        return self.family in ("exact", "int", "affine", "symmetric")
+
     def for_values(self) -> "Codec":
         if self.keys_only:
             raise TightfitError(f"{self} is for keys only. Name a codec for the values too, as in {self}/affine4.")

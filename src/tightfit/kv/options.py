@@ -36,6 +36,17 @@ class KvOptions:
             raise TightfitError(f"auto has no option {text[5:]!r:.40}. It takes kl=NATS, as in auto:kl=0.02.")
         return cls(limit=bounded, auto=most)
 
+    def require_on_card(self) -> None:
+        """A card's kernels read exact pages and evenly spaced codes, which stay where they were written."""
+        if self.limit:
+            raise TightfitError("--kv-limit does not run on a GPU. Use --kv affine4 there, or --device cpu.")
+        others = ["auto"] if self.auto else [str(each) for pair in self.codecs for each in pair if not each.on_card]
+        if others:
+            raise TightfitError(
+                f"--kv {others[0]} does not run on a GPU. These do: exact, int8, affine2|3|4|8 and symmetric2|3|4|8. "
+                "Use one of them, or --device cpu."
+            )
+
     def arguments(self) -> tuple[str, int | None, str | None, int | None, int | None]:
         """From which `parse` makes it again, once the codecs are chosen."""
         codecs, limit = ",".join(map(str, self.codecs)), self.limit

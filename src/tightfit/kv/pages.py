@@ -7,10 +7,8 @@ from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tightfit import ops
+from tightfit.base.arena import Region
 from tightfit.kv.ageing import age
 from tightfit.kv.limit import pages_for
 from tightfit.kv.pool import Pool
@@ -77,12 +75,12 @@ class _Run(NamedTuple):
 
 
 class PagedCache:
-    def __init__(self, memory: NDArray[np.uint8], room: Room) -> None:
+    def __init__(self, backend: ops.Backend, memory: Region, room: Room) -> None:
         self._limit, own = room.shape.limit, room.split()[0]
-        starts, self._pools = [0, *accumulate(own)], []
+        starts, self._pools = list(accumulate(own, initial=memory.start)), []
         for number, layer in enumerate(room.shape.layers):
             slots = layer.slots(room.pages, room.sequences)
-            self._pools.append(Pool(layer, memory[starts[min(number, len(own))] :], slots))
+            self._pools.append(Pool(layer, backend, Region(starts[min(number, len(own))], memory.end), slots))
         self._spill = Spill(room.spilled_bytes) if room.spilled_bytes else None
         self._offsets = dict(enumerate(accumulate(room.split()[1], initial=0), len(own)))
         self._lengths: dict[int, int] = {}

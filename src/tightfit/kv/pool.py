@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import filterfalse, islice
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tightfit import ops
+from tightfit.base.arena import Region
 from tightfit.base.errors import TightfitError
 from tightfit.kv.grids import Floats
 from tightfit.kv.layout import Records
@@ -18,11 +18,12 @@ from tightfit.kv.track import Entry, Track
 class Pool:
     """A slot is in use while a track names it, so a batch that is cut off can lose none."""
 
-    def __init__(self, shape: LayerShape, room: NDArray[np.uint8], slots: tuple[int, int]) -> None:
-        self.shape, self.room, self._kinds = shape, room, (shape.exact, shape.encoded)
+    def __init__(self, shape: LayerShape, backend: ops.Backend, room: Region, slots: tuple[int, int]) -> None:
+        self.shape, self._backend, self._kinds = shape, backend, (shape.exact, shape.encoded)
+        self.room = backend.array(room.start, (room.size,), "uint8")
         self._starts = 0, slots[0] * shape.exact.bytes
         self._shelves = [
-            np.ndarray((count, shape.heads.kv, kind.dtype.itemsize), np.uint8, room.data, start)
+            backend.array(room.start + start, (count, shape.heads.kv, kind.dtype.itemsize), "uint8")
             for kind, count, start in zip(self._kinds, slots, self._starts, strict=True)
         ]
         self.tracks: dict[Hashable, Track] = {}
@@ -45,14 +46,18 @@ class Pool:
         self.written.update(Entry(encoded, slot) for slot in slots)
         return slots
 
-    def records(self, page: Entry) -> Records:
-        """[heads]"""
-        records: Records = self._shelves[page.encoded][page.slot].view(self._kinds[page.encoded].dtype)[:, 0]
+    def records(self, page: Entry, heads: slice = slice(None)) -> Records:
+        """[heads], as a copy."""
+        stored = self._backend.read(self._shelves[page.encoded][page.slot][heads])
+        records: Records = stored.view(self._kinds[page.encoded].dtype)[:, 0]
         return records
+
+    def store(self, page: Entry, records: Records) -> None:
+        self._backend.write(self._shelves[page.encoded][page.slot], records.view(np.uint8).reshape(len(records), -1))
 
     def floats(self, page: Entry, half: str, track: Track, heads: slice = slice(None)) -> Floats:
         """[heads, dim, tokens]"""
-        records = self.records(page)[half][heads]
+        records = self.records(page, heads)[half]
         if page.encoded:
             shared = track.shared[heads] if half == "keys" and track.shared is not None else None
             return self.shape.encoded.halves[half].decode(records, shared)
@@ -71,7 +76,7 @@ class Pool:
         if track.native is None:
             kind, table = self.shape.encoded, np.array([page[:3] for page in track.pages], np.int32)
             codings = kind.codings if track.shared is None else kind.codings_with(track.shared)
-            track.native = ops.Pages(self.shape.heads, self._shelves[False], self._shelves[True], *codings, table)
+            track.native = self._backend.pages(self.shape.heads, self._shelves[0], self._shelves[1], *codings, table)
             track.encoded, track.escaped = int(table[:, 0].sum()), sum(page.escaped for page in track.pages)
         return track.native
 

@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tightfit import ops
-from tightfit.base.arena import Arena, Region
+from tightfit.base.arena import Region
 from tightfit.base.errors import TightfitError
 
 BRANCH_DEPTH = 4
@@ -17,13 +14,14 @@ Spans = Sequence[tuple[int | None, int, int, int]]
 
 
 class RecurrentStates:
-    def __init__(self, arena: Arena, region: Region, layers: int, state_bytes: int, sequences: int) -> None:
-        self._pool = np.ndarray((sequences, layers, state_bytes // 4), np.float32, arena.bytes.data, region.start)
+    def __init__(self, backend: ops.Backend, region: Region, layers: int, state_bytes: int, sequences: int) -> None:
+        self._pool = backend.array(region.start, (sequences, layers, state_bytes // 4), "float32")
+        self._backend, self._kept = backend, layers > 0
         self._slots: dict[int, int] = {}
 
     def places(self, spans: Spans, tentative: Sequence[int] = ()) -> "Places | Branches":
         """Finds the state of each of a batch's segments. Position 0 starts it afresh."""
-        kept = self._pool.size > 0
+        kept = self._kept
         if any(sequence is None and at for sequence, at, *_ in spans):
             if self._slots or any(sequence is not None for sequence, *_ in spans):
                 raise ValueError("passing texts may branch only where no sequence is kept")
@@ -31,7 +29,7 @@ class RecurrentStates:
         slots = [self._slot(sequence) if kept and sequence is not None else None for sequence, *_ in spans]
         ends = tentative or [0] * len(spans)
         stretches = [(tokens, at, slot, end) for (_, at, tokens, _), slot, end in zip(spans, slots, ends, strict=True)]
-        return Places(ops.States(self._pool, stretches))
+        return Places(self._backend.states(self._pool, stretches))
 
     def fork(self, parent: int, child: int) -> None:
         if parent in self._slots:
@@ -62,7 +60,7 @@ class Places(NamedTuple):
 class Branches(NamedTuple):
     """The same for passing texts that branch. The pool has a block for each depth, where it would for each layer."""
 
-    pool: NDArray[np.float32]
+    pool: ops.Array
     spans: Spans
 
     def mix(self, layer: int, recurrence: ops.Recurrence) -> ops.Activation:
@@ -72,6 +70,7 @@ class Branches(NamedTuple):
             ends[depth + 1 :] = [position + tokens]
             if depth:
                 self.pool[0, depth] = self.pool[0, depth - 1]
-            recurrence.add(slice(first, first + tokens), ops.States(self.pool, [(tokens, position, 0, 0)]), depth)
+            states = recurrence.out.backend.states(self.pool, [(tokens, position, 0, 0)])
+            recurrence.add(slice(first, first + tokens), states, depth)
             first += tokens
         return recurrence.out

@@ -3,6 +3,7 @@
 from tightfit.base import process
 from tightfit.base.errors import BudgetError
 from tightfit.base.sizes import KIB, MB, format_size, parse_size, round_up
+from tightfit.ops import Card
 
 DEFAULT_SHARE = 0.8
 """Of the available memory, when no budget is given."""
@@ -42,11 +43,14 @@ class Budget:
         self.given = memory is not None
         self.bytes = int(DEFAULT_SHARE * process.available_bytes()) if memory is None else parse_size(memory)
 
-    def overhead(self, *, threads: int, on_hub: bool, remote: int, tables: int = 0) -> int:
+    def overhead(self, *, threads: int, on_hub: bool, remote: int, tables: int = 0, card: Card | None = None) -> int:
         """What to set aside for everything but the arena. `remote` counts the models that are fetched by the range."""
         process.return_freed_memory()
         measured = process.resident_bytes() - self._baseline
-        return declared_overhead(threads=threads, on_hub=on_hub, remote=remote, tables=tables, measured=measured)
+        tables, growth = (tables + card.libraries, card.growth) if card else (tables, 0)
+        return growth + declared_overhead(
+            threads=threads, on_hub=on_hub, remote=remote, tables=tables, measured=measured
+        )
 
     def already_reached(self, *, on_hub: bool, tables: int, index_bytes: int, tokenizer: int = 0) -> int:
         """No budget is kept that is smaller than this."""

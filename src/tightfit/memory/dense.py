@@ -7,7 +7,7 @@ from tightfit import ops
 from tightfit.base.arena import Region
 from tightfit.base.errors import TightfitError
 from tightfit.base.files import Priority
-from tightfit.memory.loader import Loader, Ring
+from tightfit.memory.loader import Ring, Supply
 from tightfit.memory.pieces import Piece
 
 
@@ -23,11 +23,11 @@ def pin(pieces: Sequence[Piece], region: Region) -> None:
 class DenseStream:
     """Pieces in the cycle of their use. A pinned piece is read like any other the first time, but to its home."""
 
-    def __init__(self, loader: Loader, pieces: Sequence[Piece], pinned: Region, ring: Region) -> None:
+    def __init__(self, supply: Supply, pieces: Sequence[Piece], pinned: Region, ring: Region) -> None:
         pin(pieces, pinned)
         self._pieces = pieces
         self._positions = {piece: position for position, piece in enumerate(pieces)}
-        self._ring = Ring(loader, ring, Priority.AHEAD)
+        self._ring = Ring(supply, ring, Priority.AHEAD)
         self._next = 0
         self._lent_below = 0
 
@@ -66,7 +66,7 @@ class DenseStream:
     @property
     def failed(self) -> bool:
         """Whether a read ahead has, perhaps long ago."""
-        return any(loading.ticket.error for _, loading in self._ring.queue)
+        return any(loading.failed for _, loading in self._ring.queue)
 
     def restart(self) -> None:
         """Forgets what was read ahead, but for what has safely reached its home."""
@@ -93,6 +93,6 @@ class DenseStream:
             piece = self._pieces[self._next]
             if queue and queue[0][0] is piece:
                 return
-            if piece.loaded is None and not self._ring.offer(piece, self._home(piece)):
+            if piece.loaded is None and not self._ring.offer(piece, self._home(piece), recurring=True):
                 return
             self._next = (self._next + 1) % len(self._pieces)

@@ -13,7 +13,7 @@ from tightfit.base.decayed import DecayedCache
 from tightfit.base.files import Priority
 from tightfit.memory.catalog import Catalog
 from tightfit.memory.habits import Habits
-from tightfit.memory.loader import Loader, Loading, Ring
+from tightfit.memory.loader import Arriving, Ring, Supply
 from tightfit.memory.pieces import Piece, cut
 
 _HALF_LIFE_TOKENS = 16
@@ -38,17 +38,17 @@ class Wave(NamedTuple):
 class _Resident(NamedTuple):
     gate_up: list[ops.Slice]
     down: list[ops.Slice]
-    loading: Loading
+    loading: Arriving
 
 
 _Ready = tuple[Load, list[ops.Slice], list[ops.Slice]]
 
 
 class ExpertCache:
-    def __init__(self, catalog: Catalog, loader: Loader, slots: Sequence[int]) -> None:
+    def __init__(self, catalog: Catalog, supply: Supply, slots: Sequence[int]) -> None:
         """`slots` are places in the arena, in rising order."""
         self.hits = self.misses = 0
-        self._catalog, self._loader, self._places = catalog, loader, slots
+        self._catalog, self._supply, self._places = catalog, supply, slots
         counts = (experts.count for experts in catalog.experts.values())
         self._first_key = dict(zip(catalog.experts, accumulate(counts, initial=0), strict=False))
         self._habits = Habits(catalog) if len(slots) < catalog.expert_count else None
@@ -56,7 +56,7 @@ class ExpertCache:
         self._everything: dict[int, tuple[Slices, Slices]] = {}  # by layer, if all experts fit
         self._expected: dict[int, list[int]] = {}  # by layer
         self._ahead: dict[int, _Resident] = {}  # by key: read on a guess, and held
-        self._right, self._weight = 1.0, 1.0
+        self._right, self._weight, self._lent = 1.0, 1.0, 0
         self.restart()
 
     def fill(self) -> None:
@@ -74,10 +74,8 @@ class ExpertCache:
 
     def expect(self, layer: int, likely: Sequence[int]) -> None:
         """The likeliest that are missing are read once the layer before has all that it needs."""
-        first = self._first_key[layer]
-        self._expected[layer] = [expert for expert in likely if first + expert not in self._cache.slot_of][
-            :_READS_AHEAD
-        ]
+        missing = [expert for expert in likely if self._first_key[layer] + expert not in self._cache.slot_of]
+        self._expected[layer] = missing[:_READS_AHEAD]
 
     def begin(self, tokens: int) -> None:
         """Starts a batch. A long prompt counts for no more than a half-life, or it would rule the cache for ages."""
@@ -126,7 +124,7 @@ class ExpertCache:
             if not guessed and not missing:  # they wait behind this layer's reads, for a disk that would be idle
                 self._read_ahead(layer + 1)
                 guessed = True
-            while reading and (not ready or not reading[0][1].loading.ticket.remaining):
+            while reading and (not ready or reading[0][1].loading.ready):
                 load, (gate_up, down, loading) = reading.popleft()
                 loading.wait()
                 ready.append((load, gate_up, down))
@@ -155,7 +153,7 @@ class ExpertCache:
         self.misses += len(reading) + len(missing)
         for expert in self._expected.pop(layer, ()):
             self._right += (any(load[0] == expert for load in loads) - self._right) / _GUESSES_REMEMBERED
-        self._let_go([key for key, each in self._ahead.items() if not each.loading.ticket.remaining])
+        self._let_go([key for key, each in self._ahead.items() if each.loading.ready])
         return ready, reading, missing
 
     def _read_ahead(self, layer: int) -> None:
@@ -172,9 +170,11 @@ class ExpertCache:
             self._cache.release(key)
 
     def _read(self, layer: int, expert: int, slot: int, priority: Priority = Priority.NOW) -> _Resident:
-        weights = self._catalog.experts[layer].weights(expert)
-        columns = [*accumulate((weight.rows for weight in weights[:-2]), initial=0), 0]
-        loading = self._loader.load(weights, columns, self._places[slot], priority)
+        key, place = self._first_key[layer] + expert, self._places[slot]
+        if not (loading := self._supply.recall(key, place)):
+            weights = self._catalog.experts[layer].weights(expert)
+            columns = [*accumulate((weight.rows for weight in weights[:-2]), initial=0), 0]
+            loading = self._supply.load(weights, columns, place, priority, key)
         self._contents[slot] = _Resident(loading.slices[:-1], loading.slices[-1:], loading)
         return self._contents[slot]
 
@@ -193,10 +193,10 @@ def _take_wave(ready: deque[_Ready], most_rows: int) -> Wave:
 class ExpertStream:
     """Caches nothing: each expert passes through a ring, piece by piece."""
 
-    def __init__(self, catalog: Catalog, loader: Loader, ring: Region, piece_bytes: int | None) -> None:
+    def __init__(self, catalog: Catalog, supply: Supply, ring: Region, piece_bytes: int | None) -> None:
         self.hits = self.misses = 0
         self._catalog, self._piece_bytes = catalog, piece_bytes
-        self._ring = Ring(loader, ring, Priority.NOW)
+        self._ring = Ring(supply, ring, Priority.NOW)
 
     def begin(self, tokens: int) -> None:
         """There are no counts to decay."""

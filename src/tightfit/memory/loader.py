@@ -3,25 +3,66 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tightfit import ops
-from tightfit.base.arena import Region
+from tightfit.base.arena import Circle, Region
 from tightfit.base.files import Priority
 from tightfit.base.reads import Reader, Ticket
 from tightfit.formats.weight import Weight
-from tightfit.memory.pieces import Piece, layout_of, room_anywhere
+from tightfit.memory.pieces import Piece, layout_of
+
+Key = Piece | int
+"""Of what will be wanted again: a piece that every token uses, or an expert's number among all."""
+
+
+class Arriving(Protocol):
+    """Weights on their way to where they will be used."""
+
+    @property
+    def slices(self) -> list[ops.Slice]: ...
+
+    @property
+    def ready(self) -> bool:
+        """Whether `wait` would not have to."""
+
+    @property
+    def failed(self) -> bool: ...
+
+    def wait(self) -> list[ops.Slice]:
+        """The slices, ready for use."""
+
+
+class Supply(Protocol):
+    """The tiers below the memory that a back end computes in."""
+
+    def load(
+        self, weights: Sequence[Weight], columns: Sequence[int], destination: int, priority: Priority, key: Key | None
+    ) -> Arriving: ...
+
+    def recall(self, key: Key, destination: int) -> Arriving | None:
+        """What was loaded under this key, if a tier has kept it."""
+
+    def settle(self) -> None:
+        """Returns once nothing is on its way."""
 
 
 class Loading(NamedTuple):
-    """Weights on their way into the arena."""
+    """`Arriving` from files."""
 
     ticket: Ticket
     slices: list[ops.Slice]
     unpack: list[Callable[[], None]]
 
+    @property
+    def ready(self) -> bool:
+        return not self.ticket.remaining
+
+    @property
+    def failed(self) -> bool:
+        return self.ticket.error is not None
+
     def wait(self) -> list[ops.Slice]:
-        """The slices, ready for use."""
         self.ticket.wait()
         for unpack in self.unpack:
             unpack()
@@ -29,11 +70,20 @@ class Loading(NamedTuple):
 
 
 class Loader:
-    def __init__(self, reader: Reader, backend: ops.Backend, workshop: Region) -> None:
+    """The `Supply` of the host's memory."""
+
+    def __init__(self, reader: Reader, backend: ops.CpuBackend, workshop: Region) -> None:
         """Packed weights pass through the `workshop` when they are waited for."""
         self.reader, self.backend, self._workshop = reader, backend, workshop
 
-    def load(self, weights: Sequence[Weight], columns: Sequence[int], destination: int, priority: Priority) -> Loading:
+    def load(
+        self,
+        weights: Sequence[Weight],
+        columns: Sequence[int],
+        destination: int,
+        priority: Priority,
+        key: Key | None = None,
+    ) -> Loading:
         layout = layout_of(weights)
         loading = Loading(self.reader.read(layout, destination, priority), [], [])
         places, spare = (destination + place for place in layout.places), destination + layout.size
@@ -44,38 +94,36 @@ class Loader:
                 spare += weight.spare_bytes
         return loading
 
-    def rows(self, rows: Sequence[Weight], staging: Region, priority: Priority) -> Iterator[ops.Slice]:
-        """Single rows, several in flight at once. Each is valid until the next is taken."""
-        room = max((room_anywhere([row]) for row in rows), default=1)
-        step = staging.size // room
-        for first in range(0, len(rows), step):
-            batch = enumerate(rows[first : first + step])
-            for loading in [self.load([row], [0], staging.start + at * room, priority) for at, row in batch]:
-                yield from loading.wait()
+    def recall(self, key: Key, destination: int) -> None:
+        """Only files are below."""
+
+    def settle(self) -> None:
+        self.reader.settle()
 
 
 class Ring:
     """A circular buffer of pieces in flight, which leave in the order that they came."""
 
-    def __init__(self, loader: Loader, region: Region, priority: Priority) -> None:
-        self._loader, self._region, self._priority = loader, region, priority
-        self.queue: deque[tuple[Piece, Loading]] = deque()
-        self._taken: deque[Region] = deque()
+    def __init__(self, supply: Supply, region: Region, priority: Priority) -> None:
+        self._supply, self._circle, self._priority = supply, Circle(region), priority
+        self.queue: deque[tuple[Piece, Arriving]] = deque()
 
-    def offer(self, piece: Piece, home: int | None = None) -> bool:
+    def offer(self, piece: Piece, home: int | None = None, recurring: bool = False) -> bool:
         """Starts reading a piece, to its `home` or else into the ring. False if there is no room yet."""
-        place = self._find_room(piece.size) if home is None else home
+        place, supply = self._circle.take(piece.size) if home is None else home, self._supply
         if place is None:
             return False
-        self.queue.append((piece, self._loader.load([piece.weight], [piece.column], place, self._priority)))
-        if home is None:
-            self._taken.append(Region(place, place + piece.size))
+        key = piece if recurring else None
+        arriving = supply.recall(piece, place) or supply.load(
+            [piece.weight], [piece.column], place, self._priority, key
+        )
+        self.queue.append((piece, arriving))
         return True
 
     def pop(self, *, at_home: bool = False) -> None:
         self.queue.popleft()
         if not at_home:
-            self._taken.popleft()
+            self._circle.taken.popleft()
 
     def stream(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, ops.Slice]]:
         """Passes pieces through the empty ring, reading ahead. Each is valid until the next is taken."""
@@ -89,15 +137,6 @@ class Ring:
             self.pop()
 
     def clear(self) -> None:
-        self._loader.reader.settle()
+        self._supply.settle()
         self.queue.clear()
-        self._taken.clear()
-
-    def _find_room(self, size: int) -> int | None:
-        start, end = self._region
-        if not self._taken:
-            gaps = [(start, end)]
-        else:
-            oldest, newest = self._taken[0].start, self._taken[-1].end
-            gaps = [(newest, end), (start, oldest)] if oldest < newest else [(newest, oldest)]
-        return next((low for low, high in gaps if high - low >= size), None)
+        self._circle.taken.clear()

@@ -26,9 +26,16 @@ def routed_bytes(catalog: Catalog) -> int:
     return catalog.expert_bytes * catalog.experts_per_token // max(1, catalog.expert_count)
 
 
+def missing_bytes_per_token(catalog: Catalog, plan: Plan, dense: int = 0, slots: int = 0) -> int:
+    """From the arena, and from a tier below that holds so many `dense` bytes and experts."""
+    absent = catalog.expert_count - max(plan.slots, slots)
+    return max(0, streamed_bytes(catalog, plan) - dense) + routed_bytes(catalog) * absent // max(
+        1, catalog.expert_count
+    )
+
+
 def read_bytes_per_token(catalog: Catalog, plan: Plan) -> int:
-    missed = routed_bytes(catalog) * (catalog.expert_count - plan.slots) // max(1, catalog.expert_count)
-    return streamed_bytes(catalog, plan) + missed
+    return missing_bytes_per_token(catalog, plan, *((plan.host.dense, plan.host.slots) if plan.host else ()))
 
 
 def token_seconds(catalog: Catalog, plan: Plan, speeds: Speeds) -> float:

@@ -17,24 +17,25 @@ from typing import NamedTuple
 from tightfit import ops
 from tightfit.base.arena import ALIGNMENT
 from tightfit.base.sizes import KIB, MIB, round_up
+from tightfit.formats.weight import Weight
 from tightfit.kv.limit import pages_for
 from tightfit.kv.options import KvOptions
 from tightfit.kv.pages import Capacity, Room
 from tightfit.kv.shape import CacheShape
-from tightfit.memory import head
 from tightfit.memory.catalog import Catalog
-from tightfit.memory.pieces import cut, room_anywhere, room_of
+from tightfit.memory.pieces import cut, room_anywhere
+from tightfit.memory.rows import without_adapters
 from tightfit.text.corpus import ENCODING_BYTES
 
 TEXT_BYTES_PER_TOKEN = 12
 """The most text, for each token of the context, that there is room to encode. Prose has about 4."""
 
-_LEAST_CHUNK, _RESIDENT_CHUNK = 64, 512
+_LEAST_CHUNK = 64
 _LEAST_CONTEXT, _USUAL_CONTEXT, _AMPLE_CONTEXT = 512, 4096, 32768
 ENDLESS_CONTEXT = 1 << 22
 """The most with a limit on the cache."""
 _LIMITED_CHUNK = 4096
-_RING_PIECES, _LEAST_PIECE, _USUAL_PIECE, _LARGEST_RING = 4, MIB, 4 * MIB, 64 * MIB
+_RING_PIECES, _LEAST_PIECE = 4, MIB
 _MOST_PIECES = 4096
 _STAGED_ROWS = 16
 _STATE_SHARE = 1 / 16  # of the room above the minimum, for the state of further sequences
@@ -78,9 +79,33 @@ class Demand(NamedTuple):
 ALONE = Demand()
 
 
+class Host(NamedTuple):
+    """What is in the host's memory when the arena is on a card."""
+
+    overhead: int
+    workshop: int
+    staging: int
+    transit: int
+    """Pinned, like the next two: for weights on their way from the files to the card."""
+    dense: int = 0
+    """For matrices that the card streams."""
+    expert_bytes: int = 0
+    slots: int = 0
+    keeps_all: bool = False
+    """Whether `dense` is for the card's pinned matrices too, whose room a long prompt borrows."""
+
+    @property
+    def arena(self) -> int:
+        return self.workshop + self.staging + self.transit + self.dense + self.expert_bytes
+
+    @property
+    def peak(self) -> int:
+        return self.overhead + self.arena
+
+
 @dataclass(frozen=True)
 class Plan:
-    """Sizes are in bytes."""
+    """Sizes are in bytes. With a `host`, they are those on the card."""
 
     context: int
     chunk_tokens: int
@@ -107,6 +132,7 @@ class Plan:
     remote: bool = False
     """Whether a read may have to cross the network, so that nothing is read which might not be used."""
     running: int = 1
+    host: Host | None = None
 
     @property
     def sequences(self) -> int:
@@ -147,6 +173,9 @@ class Plan:
 
 
 class Planner:
+    resident_chunk, usual_piece, largest_ring = 512, 4 * MIB, 64 * MIB
+    resident_piece: int | None = None
+
     def __init__(
         self,
         catalog: Catalog,
@@ -166,7 +195,7 @@ class Planner:
         )
         pieces = matrices + 2 * catalog.dense_bytes // self._least_piece
         self._overhead = overhead + vocabulary * (4 * demand.running + _PER_VOCABULARY_ENTRY) + pieces * _PER_PIECE
-        self._all_dense = sum(room_of([weight]) for weight in catalog.dense())
+        self._all_dense = sum(map(self._room_at_home, catalog.dense()))
         self._slot_cost = catalog.slot_bytes + _PER_SLOT
         self._all_weights = self._all_dense + catalog.expert_count * self._slot_cost
         least = _RING_PIECES * (round_up(self._least_piece, ALIGNMENT) + catalog.slack)
@@ -210,9 +239,9 @@ class Planner:
             if slots < catalog.expert_count:
                 plan = replace(fixed, pinned=self._all_dense, spare_slots=slots - working, working_slots=working)
                 return self._with_chunk(plan, lendable=plan.spare_slots * catalog.slot_bytes)
-            table = room_of([catalog.embedding]) if catalog.embedding and not catalog.tied else 0
+            table = self._room_at_home(catalog.embedding) if catalog.embedding and not catalog.tied else 0
             table = table if table <= free and not (self._remote or self._passing) else 0
-            ample = max(fixed.scratch, self._scratch(min(context, _RESIDENT_CHUNK)))
+            ample = max(fixed.scratch, self._scratch(min(context, self.resident_chunk)))
             scratch = min(fixed.scratch + _whole_blocks(free - table), ample)
             plan = replace(
                 fixed,
@@ -224,8 +253,8 @@ class Planner:
             return self._with_chunk(plan, lendable=0)
 
         share = 4 if self._remote else 16  # a network needs far more in flight than a disk
-        ring = max(self._least_ring, _whole_blocks(min(free // share, _LARGEST_RING)))
-        piece = max(self._least_piece, min(_USUAL_PIECE, _whole_blocks(ring // _RING_PIECES) - catalog.slack))
+        ring = max(self._least_ring, _whole_blocks(min(free // share, self.largest_ring)))
+        piece = max(self._least_piece, min(self.usual_piece, _whole_blocks(ring // _RING_PIECES) - catalog.slack))
         free -= ring
         working = min(working, free // 2 // self._slot_cost)
         working, expert_ring = (working, 0) if working >= 2 or not catalog.experts else (0, ring)
@@ -236,6 +265,9 @@ class Planner:
             fixed, pinned=pinned, ring=ring, piece_bytes=piece, working_slots=working, expert_ring=expert_ring
         )
         return self._with_chunk(plan, lendable=pinned)
+
+    def _room_at_home(self, weight: Weight) -> int:
+        return sum(piece.size for piece in cut([weight], self.resident_piece))
 
     def _least(self, fixed: Plan) -> int:
         return fixed.peak + self._least_ring * (2 if self._catalog.experts else 1)
@@ -264,7 +296,7 @@ class Planner:
         if not self._demand.serving:
             return room / 4
         # What the weights leave or else, so that their reads at most double, as much as they lack.
-        spare = room - self._all_weights - self._scratch(min(context, _RESIDENT_CHUNK))
+        spare = room - self._all_weights - self._scratch(min(context, self.resident_chunk))
         return max(room / 8, spare if spare > 0 else min(-spare, room / 2))
 
     def _for_many(self, fixed: Plan, budget: int, room: int) -> Plan:
@@ -312,6 +344,7 @@ class Planner:
             kv=Room(cache, pages, sequences, resident, self._passing),
             state=round_up(states.blocks(self._passing) * states.bytes, ALIGNMENT),
             pinned=0,
+            piece_bytes=self.resident_piece,
             slot_bytes=self._catalog.slot_bytes,
             remote=self._remote,
             running=self._demand.running,
@@ -333,7 +366,8 @@ class Planner:
     def _staging(self) -> int:
         """Room to read vectors and single rows into, on their way to being widened."""
         catalog = self._catalog
-        tables = [catalog.embedding, *(head.parts(catalog.head) if catalog.head and not catalog.head.whole else ())]
+        head = without_adapters(catalog.head) if catalog.head and not catalog.head.whole else []
+        tables = [catalog.embedding, *head]
         rows = catalog.all_vectors() + [table.cut(0, 1) for table in tables if table]
         return _STAGED_ROWS * max(room_anywhere([row]) for row in rows)
 

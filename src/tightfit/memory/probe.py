@@ -18,7 +18,7 @@ _COLUMNS, _TURNS = 2048, 7
 _FLOAT_LINES = {"data": ("bf16", 2 * _COLUMNS)}
 
 
-def memory_speed(cpu: ops.Cpu, room: int, nibbles: bool = False) -> float:
+def memory_speed(device: ops.Device, room: int, nibbles: bool = False) -> float:
     """With bf16 weights, or with 4-bit ones."""
     lines = {"data": ("u4", _COLUMNS // 2), "scales": ("bf16", _COLUMNS // 16)} if nibbles else _FLOAT_LINES
     line = sum(size for _, size in lines.values())
@@ -26,7 +26,7 @@ def memory_speed(cpu: ops.Cpu, room: int, nibbles: bool = False) -> float:
     size, scratch = rows * line, 4 * rows + MIB
     arena = Arena(size + scratch)
     arena.touch(Region(0, size))
-    with closing(ops.Backend(arena, cpu)) as backend:
+    with closing(ops.CpuBackend(arena, device)) as backend:
         tables = {role: Table("", type, Extent(0, 0, rows * each)) for role, (type, each) in lines.items()}
         parts = [[[backend.slice(Weight(rows, _COLUMNS, tables, GROUP), iter([0, tables["data"].extent.size]))]]]
 

@@ -89,8 +89,9 @@ class StoredWeights:
         shape = self._stored.needs.width, gate, self._stored.interleaved
         most_rows = ops.Mixture.wave_rows(x.tokens, routing.top)
         if most_rows == x.tokens * routing.top and not watch and (every := self._experts.resident(self._index)):
-            self._bank = self._bank or ops.Bank(*every, *shape)
-            return self._bank(x, routing)
+            self._bank = self._bank or ops.Bank(x.backend, every[0], every[1], *shape)
+            if out := self._bank(x, routing):
+                return out
         mixture = ops.Mixture(x, routing, *shape)
         for wave in self._experts.waves(self._index, routing.loads, most_rows):
             inner = mixture.up(wave.experts, wave.rows, wave.gate_up)

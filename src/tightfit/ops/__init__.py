@@ -13,18 +13,17 @@ from tightfit.ops._native import (
     Gate,
     GateKind,
     Heads,
-    Pages,
     Router,
-    Slice,
-    States,
     adapter_bytes,
     attention_bytes,
     draw,
 )
-from tightfit.ops.cpu import Activation, Backend, Cpu, activation_bytes, instruction_set
+from tightfit.ops.backend import Activation, Array, Backend, Pages, Parts, Slice, States, activation_bytes
+from tightfit.ops.cpu import CpuBackend
+from tightfit.ops.device import Card, Device, instruction_set, open_card
 from tightfit.ops.experts import Bank, Mixture, Routing
 from tightfit.ops.mixers import Attention, Latent, Recurrence
-from tightfit.ops.products import Parts, linear, product_bytes
+from tightfit.ops.products import linear, product_bytes
 from tightfit.ops.rowwise import (
     add,
     add_gated,
@@ -32,6 +31,7 @@ from tightfit.ops.rowwise import (
     columns,
     expand,
     export,
+    fill,
     gate,
     norm_in_place,
     pop,
@@ -39,14 +39,13 @@ from tightfit.ops.rowwise import (
     rows,
     scale,
     select,
-    shift,
     start,
 )
 
 __all__ = [
-    "MAX_HEAD_DIM", "MAX_TAPS", "PAGE_TOKENS", "Activation", "Attention", "Backend", "Bank", "Coding", "Cpu",
-    "DeltaHeads", "Gate", "GateKind", "Heads", "Latent", "Mixture", "Pages", "Parts", "Recurrence", "Router", "Routing",
-    "Slice", "States", "activation_bytes", "adapter_bytes", "add", "add_gated", "attention_bytes", "clip", "columns",
-    "draw", "expand", "export", "gate", "instruction_set", "linear", "norm_in_place", "pop", "product_bytes",
-    "rms_norm", "rows", "scale", "select", "shift", "start",
+    "MAX_HEAD_DIM", "MAX_TAPS", "PAGE_TOKENS", "Activation", "Array", "Attention", "Backend", "Bank", "Card", "Coding",
+    "CpuBackend", "DeltaHeads", "Device", "Gate", "GateKind", "Heads", "Latent", "Mixture", "Pages", "Parts",
+    "Recurrence", "Router", "Routing", "Slice", "States", "activation_bytes", "adapter_bytes", "add", "add_gated",
+    "attention_bytes", "clip", "columns", "draw", "expand", "export", "fill", "gate", "instruction_set", "linear",
+    "norm_in_place", "open_card", "pop", "product_bytes", "rms_norm", "rows", "scale", "select", "start",
 ]  # fmt: skip

@@ -67,6 +67,9 @@ class GateKind(Enum):
 class Gate:
     """f(gate) * up. `clamped` caps both at `limit`, and is (up + 1) * gate * sigmoid(sharpness * gate)."""
 
+    kind: GateKind
+    sharpness: float
+    limit: float
     def __init__(self, kind: GateKind, sharpness: float = 1, limit: float = 0) -> None: ...
 
 class Rows:
@@ -82,6 +85,8 @@ class Memory:
 class Slice:
     """Rows of a weight, and the first `column` of a product's output that they fill. See `Weight`."""
 
+    reordered: bool
+    """Whether unpacking has sorted the columns, and left their order at the start of the spare room."""
     def __init__(
         self,
         memory: Memory,
@@ -119,6 +124,11 @@ class Phases:
     def identity(self) -> RowMap: ...
 
 class Heads:
+    queries: int
+    scale: float
+    window: int
+    amplitude: float
+    gated: bool
     kv: int
     dim: int
     latent: int
@@ -143,6 +153,12 @@ class Heads:
     def outputs(self) -> int: ...
 
 class DeltaHeads:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    eps: float
     def __init__(
         self, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int, eps: float, /
     ) -> None: ...
@@ -154,11 +170,22 @@ class DeltaHeads:
 class HeadProduct:
     """Head h's weights begin at row first_row + h * row_stride."""
 
+    heads: int
+    inputs: int
+    outputs: int
+    first_row: int
+    row_stride: int
+    transposed: bool
     def __init__(
         self, heads: int, inputs: int, outputs: int, first_row: int, row_stride: int, transposed: bool, /
     ) -> None: ...
 
 class Router:
+    renormalize: bool
+    sigmoid: bool
+    scale: float
+    groups: int
+    top_groups: int
     def __init__(
         self, top: int, renormalize: bool, sigmoid: bool = False, scale: float = 1, groups: int = 1, top_groups: int = 1
     ) -> None: ...
@@ -173,6 +200,13 @@ class States:
 class Coding:
     """How a head's keys or values of a page are stored. See csrc/kernels.h."""
 
+    bits: int
+    width: int
+    group: int
+    codes: int
+    mean: int
+    scales: int
+    zeros: int
     def __init__(
         self,
         bits: int,

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from tightfit.ops import _native
 from tightfit.ops._native import ROW_PANEL, Rows, rounding_bytes
-from tightfit.ops.cpu import Activation, Cpu
+from tightfit.ops.backend import Activation
+from tightfit.ops.cpu import CpuBackend
+from tightfit.ops.device import Device
 
 __all__ = ["ROW_PANEL", "Algebra", "Codes", "Floats", "Grid", "add_squares", "blocks", "rounding_bytes"]
 
@@ -43,6 +45,7 @@ def add_squares(
     sums: Floats, x: Activation, rows: Sequence[int] | None = None, weights: Sequence[float] | None = None
 ) -> None:
     """Adds x' x to the upper triangle of `sums`: for all tokens, or for some `rows`, each times its weight."""
+    assert isinstance(x.backend, CpuBackend)
     values = x.array[:, : len(sums)]
     for block in blocks(len(rows)) if rows is not None else [slice(None)]:
         part = values if rows is None else values[rows[block]]
@@ -56,9 +59,9 @@ class Algebra:
         self._machine = machine
 
     @classmethod
-    def on(cls, cpu: Cpu) -> "Algebra":
+    def on(cls, device: Device) -> "Algebra":
         """For a caller that has no back end."""
-        return cls(_native.Machine(*cpu))
+        return cls(_native.Machine(device.instruction_set, device.threads))
 
     def expand(self, slice: _native.Slice, first: int, out: Floats) -> None:
         """Decodes rows of a weight."""

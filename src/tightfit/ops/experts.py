@@ -3,34 +3,31 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from tightfit.base.arena import Region
 from tightfit.ops import _native
-from tightfit.ops.cpu import Activation, activation_bytes
-from tightfit.ops.products import Parts, multiply, product_bytes
+from tightfit.ops.backend import Activation, Backend, Choices, Parts, Slices, activation_bytes
+from tightfit.ops.products import product_bytes
 from tightfit.ops.rowwise import gate
-
-Slices = Sequence[Sequence[_native.Slice]]
-"""For each expert."""
 
 
 class Routing:
     """The experts that each token goes to, by its `logits` [tokens, experts]. `bias` counts for the choice only."""
 
     def __init__(self, router: _native.Router, logits: Activation, bias: Activation | None = None) -> None:
-        self.router, self.logits, self.bias, self.top = router, logits, bias.rows if bias else None, router.top
+        self.routed, self.top, self._backend = (router, logits, bias), router.top, logits.backend
 
     @cached_property
-    def native(self) -> _native.Routing:
-        self.logits.backend.repeatable = False
-        return _native.Routing(self.router, self.logits.rows, self.logits.phases, self.bias)
+    def chosen(self) -> Choices:
+        return self._backend.route(*self.routed)
 
     @cached_property
     def loads(self) -> list[tuple[int, int]]:
         """(expert, its number of tokens), for each expert that has any."""
-        return self.native.loads()
+        return self.chosen.loads()
 
     def choices(self, expert: int) -> tuple[list[int], list[float]]:
         """An expert's tokens, and the weight of each."""
-        return self.native.choices(expert)
+        return self.chosen.choices(expert)
 
     def ranked(self) -> list[int]:
         """The experts that have tokens, by their weights' sum."""
@@ -40,17 +37,20 @@ class Routing:
 class Bank:
     """A layer's experts, all in memory. A batch of a single wave takes them in one call."""
 
-    def __init__(self, gate_up: Slices, down: Slices, width: int, how: _native.Gate, interleaved: bool) -> None:
-        self._native, self._width = _native.Bank(gate_up, down, how, interleaved), width
+    def __init__(
+        self, backend: Backend, gate_up: Slices, down: Slices, width: int, how: _native.Gate, interleaved: bool
+    ) -> None:
+        self._fused, self._width = backend.bank(gate_up, down, how, interleaved), width
 
-    def __call__(self, x: Activation, routing: Routing) -> Activation:
+    def __call__(self, x: Activation, routing: Routing) -> Activation | None:
+        """None if the back end has no such call for these tokens."""
         backend, rows, phases = x.backend, x.tokens * routing.top, x.phases
+        if not (self._fused and self._fused.suits(phases)):
+            return None
         choices, both = backend.new(rows, x.width, phases), backend.new(rows, 2 * self._width, phases)
-        scratch = backend.memory, backend.top, backend.limit - backend.top
-        backend.top = choices.end
+        scratch, backend.top = Region(backend.top, backend.limit), choices.end
         out = backend.new(x.tokens, x.width, phases)  # over `both`, which is dead by the time that it is written
-        routed = routing.router, routing.logits.rows, routing.bias, phases
-        backend.machine.mixture(self._native, *routed, x.rows, both.rows, choices.rows, *scratch, out.rows)
+        self._fused(routing.routed, x, both, choices, scratch, out)
         return out
 
 
@@ -58,7 +58,7 @@ class Mixture:
     """One layer's experts at work. They run in waves, in any order, and are added up in order of rank."""
 
     def __init__(self, x: Activation, routing: Routing, width: int, how: _native.Gate, interleaved: bool) -> None:
-        self._x, self._routing, self._width, self._how, self._interleaved = x, routing.native, width, how, interleaved
+        self._x, self._routing, self._width, self._how, self._interleaved = x, routing.chosen, width, how, interleaved
         self._choices = x.backend.new(x.tokens * routing.top, x.width, x.phases)
 
     @staticmethod
@@ -76,15 +76,15 @@ class Mixture:
         """A wave's first half. Returns the input of its `down` matrices: [rows, width], by expert and then token."""
         inward, self._outward = self._routing.wave(experts)
         both = self._x.backend.new(rows, 2 * self._width, self._x.phases)
-        multiply(self._x, inward, gate_up, both)
+        both.backend.multiply(self._x, inward, gate_up, both)
         return gate(both, self._how, self._interleaved)
 
     def down(self, inner: Activation, down: Parts) -> None:
-        multiply(inner, self._outward, down, self._choices)
+        inner.backend.multiply(inner, self._outward, down, self._choices)
         inner.backend.top = self._choices.end
 
     def total(self) -> Activation:
         x = self._x
         out = x.backend.new(x.tokens, x.width, x.phases)
-        self._routing.combine(x.backend.machine, self._choices.rows, out.rows)
+        x.backend.combine(self._routing, self._choices, out)
         return out

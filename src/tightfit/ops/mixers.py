@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.ops import _native
-from tightfit.ops.cpu import Activation
-from tightfit.ops.products import multiply_by_head
+from tightfit.ops.backend import Activation, Pages, Slice, Span, States
 from tightfit.ops.rowwise import columns, rows
 
 
@@ -15,15 +14,15 @@ class Attention:
     """Fills `out`, some rows at a time, so that the cache can change in between."""
 
     def __init__(self, qkv: Activation, heads: _native.Heads, sinks: Activation | None) -> None:
-        self._qkv, self._sinks = qkv, sinks.rows if sinks else None
+        self._qkv, self._sinks = qkv, sinks
         self.out = qkv.backend.new(qkv.tokens, heads.outputs, qkv.phases)
 
-    def add(self, spans: Sequence[tuple[_native.Pages, int, int, int]]) -> None:
-        """For each (pages, first row, rows, first position): turns queries and keys, stores them, and attends."""
-        self._qkv.backend.machine.attention(self._qkv.rows, self._qkv.phases, spans, self.out.rows, self._sinks)
+    def add(self, spans: Sequence[Span]) -> None:
+        """Turns queries and keys, stores them, and attends."""
+        self._qkv.backend.attend(self._qkv, spans, self._sinks, self.out)
 
-    def encode_evenly(self, pages: _native.Pages, page: int, keys: bool, records: NDArray[np.void]) -> float:
-        return self._qkv.backend.machine.encode_evenly(pages, page, keys, records.view(np.uint8))
+    def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.void]) -> float:
+        return self._qkv.backend.encode_evenly(pages, page, keys, records.view(np.uint8))
 
 
 class Recurrence:
@@ -37,10 +36,9 @@ class Recurrence:
         self._x, self._heads, self._vectors = x, heads, vectors
         self.out = x.backend.new(x.tokens, heads.outputs, x.phases)
 
-    def add(self, tokens: slice, states: _native.States, layer: int) -> None:
-        x, out = rows(self._x, tokens).rows, rows(self.out, tokens).rows
-        convolution, log_decay, step_bias, norm = (vector.rows for vector in self._vectors)
-        self.out.backend.machine.delta_net(self._heads, x, convolution, log_decay, step_bias, norm, states, layer, out)
+    def add(self, tokens: slice, states: States, layer: int) -> None:
+        x, out = rows(self._x, tokens), rows(self.out, tokens)
+        x.backend.delta_net(x, self._heads, self._vectors, states, layer, out)
 
 
 class Latent:
@@ -56,18 +54,20 @@ class Latent:
         self._keys = product(heads, plain, rank, 0, rank, False), product(heads, plain, rank, 0, both, True)
         self._values = product(heads, rank, value, 0, value, False), product(heads, rank, value, plain, both, False)
 
-    def fold(self, queries: Activation, latents: Activation, weight: _native.Slice, joined: bool) -> Activation:
+    def fold(self, queries: Activation, latents: Activation, weight: Slice, joined: bool) -> Activation:
         """From queries [tokens, heads, plain + rotary] to [tokens, heads + 1, rank + rotary], the latents last."""
         heads, tokens = self._heads, queries.tokens
         out = queries.backend.new(tokens, (heads + 1) * self._dim, queries.phases)
         by_head = out.array.reshape(tokens, heads + 1, -1)
-        by_head[:, :heads, self._rank :] = queries.array.reshape(tokens, heads, -1)[:, :, self._plain :]
-        by_head[:, heads] = latents.array
-        multiply_by_head(queries, self._keys[joined], weight, columns(out, 0, heads * self._dim))
+        out.backend.copy(
+            by_head[:, :heads, self._rank :], queries.array.reshape(tokens, heads, -1)[:, :, self._plain :]
+        )
+        out.backend.copy(by_head[:, heads], latents.array)
+        out.backend.multiply_by_head(queries, self._keys[joined], weight, columns(out, 0, heads * self._dim))
         return out
 
-    def unfold(self, mixed: Activation, weight: _native.Slice, joined: bool) -> Activation:
+    def unfold(self, mixed: Activation, weight: Slice, joined: bool) -> Activation:
         """From [tokens, heads, rank] to [tokens, heads, value]."""
         out = mixed.backend.new(mixed.tokens, self._heads * self._value, mixed.phases)
-        multiply_by_head(mixed, self._values[joined], weight, out)
+        out.backend.multiply_by_head(mixed, self._values[joined], weight, out)
         return out

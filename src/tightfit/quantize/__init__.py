@@ -48,11 +48,14 @@ class Quantization:
         budget: Budget,
         threads: int | None,
         afterwards: int = 0,
+        card: ops.Card | None = None,
     ) -> None:
         """`afterwards` is the room that the caller needs once the job has run."""
         self._checkpoint, self._recipe, self.workspace = checkpoint, recipe, Workspace(out, checkpoint)
         self._network = network = build_network(checkpoint.config, recipe.chunk_tokens)
-        self._cpu = cpu = ops.Cpu(ops.instruction_set(network.routed), process.thread_count(threads))
+        self._device = device = ops.Device(ops.instruction_set(network.routed), process.thread_count(threads), card)
+        if card and not recipe.calibration:
+            raise TightfitError("Plain rounding has no work for a GPU. Add --calibration FILE, or leave out --device.")
         name = checkpoint.source.name
         if checkpoint.adapters:
             raise TightfitError(f"{name} has an adapter beside its weights. Start from a model without one.")
@@ -64,8 +67,12 @@ class Quantization:
         self._tokenizer_bytes = self._parsing_bytes = 0
         self._chunks = self._calibration(recipe.calibration) if recipe.calibration else []
         self._tokens = sum(map(len, self._chunks))
-        self._sizing = None if recipe.size is None else Sizing(self._contents, recipe.size, network, cpu, self._chunks)
-        largest = Writing(self._sizing.widest if self._sizing else self._contents, network, cpu, self._chunks)
+        self._sizing = (
+            None if recipe.size is None else Sizing(self._contents, recipe.size, network, device, self._chunks)
+        )
+        largest = Writing(self._sizing.widest if self._sizing else self._contents, network, device, self._chunks)
+        if card:
+            card.require(max(largest.card_minimum(), self._sizing.card_minimum() if self._sizing else 0))
         least = max(largest.minimum(), self._sizing.minimum() if self._sizing else 0, afterwards)
         self._room = self._check_budget(budget, least)
 
@@ -87,7 +94,7 @@ class Quantization:
                 (workspace.model / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, workspace.model / file)
             contents = self._sizing.choose(workspace, self._room, progress) if self._sizing else self._contents
-            writing = Writing(contents, self._network, self._cpu, self._chunks)
+            writing = Writing(contents, self._network, self._device, self._chunks)
             layers = writing.run(workspace, workspace.model, self._room, progress, "Quantizing")
             write_json(workspace.model / "config.json", contents.config.values)  # last: only now is it a checkpoint
         asked = self._recipe.calibration_tokens
@@ -126,8 +133,10 @@ class Quantization:
             checkpoint.tensors.own_bytes + self._tokenizer_bytes + 16 * self._tokens + _PER_CHUNK * len(self._chunks)
         )
         objects = _PER_TENSOR * len(checkpoint.tensors) * (_SIZING_COPIES if self._sizing else 1)
-        threads = self._cpu.threads * (2 if self._chunks else 1)
-        overhead = budget.overhead(threads=threads, on_hub=on_hub, remote=checkpoint.remote, tables=tables + objects)
+        threads = self._device.threads * (2 if self._chunks else 1)
+        overhead = budget.overhead(
+            threads=threads, on_hub=on_hub, remote=checkpoint.remote, tables=tables + objects, card=self._device.card
+        )
         overhead += _LINEAR_ALGEBRA * bool(self._recipe.rank)
         index_bytes = checkpoint.source.size(INDEX_FILE) or 0
         reached = budget.already_reached(

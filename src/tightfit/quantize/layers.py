@@ -22,17 +22,14 @@ from tightfit.quantize.calibration import Chunk
 from tightfit.quantize.contents import Contents
 from tightfit.quantize.hessian import Hessian
 from tightfit.quantize.passes import Pass, Spill, branches
-from tightfit.quantize.report import LayerReport, LayerTally
-from tightfit.quantize.solver import Solver, solver_bytes
+from tightfit.quantize.report import LayerReport, LayerTally, Solved
+from tightfit.quantize.solver import Solver, bad_input, solver_bytes
 from tightfit.quantize.tap import Tap
-from tightfit.quantize.targets import DOWN, GATE_UP, Target
-from tightfit.quantize.workspace import NotFinite
+from tightfit.quantize.targets import DOWN, GATE_UP, ByExpert, Target
 
 _WORTH_OF_A_TOKEN_ID = 8  # in tokens, however often it recurs
 _HESSIANS_SHARE = 0.75  # of the spare room; the rest lets more tokens share each read
-
-ByExpert = dict[int | None, list[Target]]
-"""The matrices that take one input. Those of a plain linear are under None."""
+_CARD_HESSIANS_SHARE = 0.4  # where the rest also lets more matrices be solved together
 
 
 class Bench(NamedTuple):
@@ -46,9 +43,9 @@ class Bench(NamedTuple):
 
 
 class Layers:
-    def __init__(self, contents: Contents, network: Network, cpu: ops.Cpu, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, contents: Contents, network: Network, device: ops.Device, chunks: Sequence[Chunk]) -> None:
         self._contents, self._recipe = contents, contents.recipe
-        self._network, self._cpu, self._chunks = network, cpu, chunks
+        self._network, self._device, self._chunks = network, device, chunks
         self._sites: dict[tuple[int, str], ByExpert] = {}
         for target in contents.targets.all:
             if site := target.site:
@@ -62,15 +59,27 @@ class Layers:
             (self._minimum(block, branch) for block in range(self.count) for branch in self._of(block)), default=0
         )
 
+    def card_minimum(self) -> int:
+        card, least = self._device.card, 0
+        for block, branch in ((each, half) for each in range(self.count) for half in self._of(each)):
+            groups = (next(iter(by_expert.values())) for _, by_expert in self._steps(block, branch))
+            solving = [self._card_minimum(card, branch, targets) for targets in groups if card]
+            least = max(least, self._pass(branch, self._contents.catalog.formats).card_minimum, *solving)
+        return least
+
     def quantize(self, block: int, bench: Bench, before: Spill, after: Spill) -> LayerReport | None:
         """The layer takes the states `before`, which stay as they are, and leaves its own in `after`."""
         began, tally, halves = time.monotonic(), LayerTally(), self._of(block)
         for branch in halves:
-            running = Pass(self._network, branch, bench.written, self._cpu, self._chunks) if bench.written else None
+            running = self._pass(branch, bench.written) if bench.written else None
             for linear, by_expert in self._steps(block, branch):
-                gathered = self._gather(running, before, linear, by_expert, bench.room)
-                for expert, targets in by_expert.items():
-                    self._solve(targets, next(gathered), expert, bench, tally)
+                if (card := self._device.card) and bench.written:
+                    solved = self._solve_on(card, branch, linear, by_expert, bench, before)
+                else:
+                    solved = self._solve(self._gather(running, before, linear, by_expert, bench.room), by_expert, bench)
+                for each in solved:
+                    self._count(each, tally)
+                    bench.advance(each.target.source.size)
             if running and (block + 1 < self.count or branch is not halves[-1]):
                 running.run(bench.room, before, after)
                 before = after
@@ -100,34 +109,62 @@ class Layers:
             process.return_freed_memory()
             yield from map(hessians.pop, experts[batch])
 
-    def _solve(
-        self, targets: list[Target], hessian: Hessian | None, expert: int | None, bench: Bench, tally: LayerTally
-    ) -> None:
-        if hessian and not hessian.finish(self._recipe.damp, self._worth):
-            raise NotFinite(f"The input of {targets[0].source_module} is not finite. The model's weights are damaged.")
-        least = 1 if expert is None else max(1, self._recipe.min_expert_tokens)
-        trusted = hessian is not None and hessian.tokens >= least
-        for target, errors in bench.solver.solve(targets, hessian, trusted):
-            tally.add(target.unit, target.output.grid.bits, errors)
-            bench.advance(target.source.size)
-        if hessian and expert is not None:
-            tally.count(expert, hessian.tokens, fell_back=self._recipe.gptq and not trusted)
+    def _solve(self, gathered: Iterator[Hessian | None], by_expert: ByExpert, bench: Bench) -> Iterator[Solved]:
+        for expert, targets in by_expert.items():
+            if (hessian := next(gathered)) and not hessian.finish(self._recipe.damp, self._worth):
+                raise bad_input(targets[0])
+            tokens = hessian.tokens if hessian else None
+            for target, errors in bench.solver.solve(targets, hessian, self._recipe.trusts(expert, tokens or 0)):
+                yield Solved(target, errors, tokens)
+            del hessian  # before the next are gathered
+
+    def _solve_on(
+        self, card: ops.Card, branch: Branch, linear: str, by_expert: ByExpert, bench: Bench, states: Spill
+    ) -> Iterator[Solved]:
+        """One pass over the tokens makes as many Hessians as fit, and their matrices are solved together."""
+        from tightfit.quantize.stacks import Stack
+
+        assert bench.written
+        experts, targets = list(by_expert), next(iter(by_expert.values()))
+        each, least = Hessian.bytes_for(targets[0].source.columns), self._card_minimum(card, branch, targets)
+        for batch in blocks(len(experts), 1 + int(_CARD_HESSIANS_SHARE * (card.budget - least)) // each):
+            some, held = {expert: by_expert[expert] for expert in experts[batch]}, len(experts[batch]) * each
+            with Stack(card.beside(held), some, self._contents) as stack:
+                running = self._pass(branch, bench.written, held)
+                running.run(bench.room, states, None, partial(Tap, linear, stack.hessians))
+                yield from stack.solve(bench.solver, self._worth)
+
+    def _count(self, solved: Solved, tally: LayerTally) -> None:
+        target, errors, tokens = solved
+        tally.add(target.unit, target.output.grid.bits, errors)
+        if tokens is not None and target.site and (expert := target.site.expert) is not None:
+            tally.count(expert, tokens, fell_back=self._recipe.gptq and not self._recipe.trusts(expert, tokens))
+
+    def _pass(self, branch: Branch, formats: Formats, beside: int = 0) -> Pass:
+        return Pass(self._network, branch, formats, self._device.beside(beside), self._chunks)
+
+    def _card_minimum(self, card: ops.Card, branch: Branch, targets: list[Target]) -> int:
+        from tightfit.quantize.stacks import least_bytes
+
+        running = self._pass(branch, self._contents.catalog.formats).card_minimum
+        solving = card.overhead + max(least_bytes(target, self._contents) for target in targets)
+        return Hessian.bytes_for(targets[0].source.columns) + max(running + (running - card.overhead) // 8, solving)
 
     def _minimum(self, block: int, branch: Branch) -> int:
         """The output does not exist yet. The source stands in for it, with a margin for its further tables."""
         groups = [next(iter(by_expert.values())) for _, by_expert in self._steps(block, branch)]
         if not self._chunks:
             return max(map(self._solver_bytes, groups), default=0)
-        running = Pass(self._network, branch, self._contents.catalog.formats, self._cpu, self._chunks).minimum
+        running = self._pass(branch, self._contents.catalog.formats).minimum
         running += running // 8 + 4 * MIB
         widest = max((targets[0].source.columns for targets in groups), default=0)
         if rank := self._recipe.rank:
-            running += 32 * rank * widest + self._cpu.threads * ops.adapter_bytes(widest)
+            running += 32 * rank * widest + self._device.threads * ops.adapter_bytes(widest)
         solving = max(map(self._solver_bytes, groups), default=0)
         return Hessian.bytes_for(widest) + _gathering_bytes(widest) + max(running, solving)
 
     def _solver_bytes(self, targets: list[Target]) -> int:
-        return max(solver_bytes(target, self._recipe, self._cpu.threads) for target in targets)
+        return max(solver_bytes(target, self._recipe, self._device.threads) for target in targets)
 
 
 def _gathering_bytes(columns: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from tightfit import ops
 from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import round_up
+from tightfit.base.sizes import MIB, round_up
 from tightfit.engine.batch import Batch, Segment
 from tightfit.engine.part import Part
 from tightfit.formats import Formats
@@ -63,22 +64,30 @@ class Pass:
         network: Network,
         branch: Branch,
         formats: Formats,
-        cpu: ops.Cpu,
+        device: ops.Device,
         chunks: Sequence[Chunk],
         embeds: bool = False,
     ) -> None:
         """If it `embeds`, it can begin from token ids."""
         embedding = network.needs(range(0)).embedding if embeds else None
         catalog = Catalog(Needs(network.width, embedding, (branch.needs,), None), formats)
-        self._part = Part(network, range(0), catalog, cpu, 2 * network.width, lazy=not embeds)
+        self._part = Part(network, range(0), catalog, device, 2 * network.width, lazy=not embeds)
         self._branch, self._chunks = branch, chunks
         self._pages = [round_up(len(chunk), ops.PAGE_TOKENS) for chunk in chunks]  # each begins a page of its own
-        self.minimum = self._part.minimum(max(self._pages))
+
+    @cached_property
+    def minimum(self) -> int:
+        return self._part.minimum(max(self._pages))
+
+    @property
+    def card_minimum(self) -> int:
+        """With a margin, since the output has more tables than the source that stands in for it."""
+        return self._part.card_minimum(max(self._pages)) + 4 * MIB
 
     @classmethod
-    def embedding(cls, network: Network, formats: Formats, cpu: ops.Cpu, chunks: Sequence[Chunk]) -> "Pass":
+    def embedding(cls, network: Network, formats: Formats, device: ops.Device, chunks: Sequence[Chunk]) -> "Pass":
         idle = network.layers[0].branches[0]._replace(run=lambda flow, weights: None)
-        return cls(network, idle, formats, cpu, chunks, embeds=True)
+        return cls(network, idle, formats, device, chunks, embeds=True)
 
     def run(
         self,

@@ -28,9 +28,10 @@ _SCORED_SHARE = 2  # one token in so many
 
 
 class Probes:
-    def __init__(self, draft: Contents, network: Network, threads: int, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, draft: Contents, network: Network, device: ops.Device, chunks: Sequence[Chunk]) -> None:
         self._draft, self._network, self._chunks, self._formats = draft, network, chunks, draft.catalog.formats
-        self._cpu = ops.Cpu(ops.instruction_set(sensitive=True), threads)  # whose rounding would drown a probe's effect
+        # Rounding to bfloat16 would drown a probe's effect.
+        self._device = device._replace(instruction_set=ops.instruction_set(sensitive=True))
         self._tokens = sum(map(len, chunks))
         self._branches = [branch for layer in network.layers for branch in layer.branches]
         self._units: list[dict[str, list[Target]]] = [defaultdict(list) for _ in self._branches]
@@ -45,7 +46,11 @@ class Probes:
 
         end = range(len(network.layers), len(network.layers))
         catalog = Catalog(network.needs(end), self._formats) if draft.catalog.has_head else None
-        self._head = Part(network, end, catalog, self._cpu, 5 * network.vocabulary) if catalog else None
+        self._head = Part(network, end, catalog, self._device, 5 * network.vocabulary) if catalog else None
+
+    def card_minimum(self) -> int:
+        passes = (self._pass(branch, self._formats, 1).card_minimum for branch in self._branches)
+        return max(self._head.card_minimum(_SCORED_AT_ONCE) if self._head else 0, *passes)
 
     def minimum(self) -> int:
         """With a margin for the draft's tables, and for the index that holds both."""
@@ -72,10 +77,10 @@ class Probes:
         return dict(zip(self.units, costs, strict=True))
 
     def _pass(self, branch: Branch, formats: Formats, copies: int) -> Pass:
-        return Pass(self._network, branch, formats, self._cpu, [*self._chunks] * copies)
+        return Pass(self._network, branch, formats, self._device, [*self._chunks] * copies)
 
     def _embedding(self) -> Pass:
-        return Pass.embedding(self._network, self._formats, self._cpu, self._chunks)
+        return Pass.embedding(self._network, self._formats, self._device, self._chunks)
 
     def _with_drafted(self, draft: Checkpoint, targets: list[Target]) -> Formats:
         outputs, modules = {each.output for each in targets}, {each.source_module for each in targets}

@@ -54,6 +54,10 @@ class Recipe:
         if self.calibration is None and any(needing.values()):
             raise TightfitError(f"{next(filter(needing.get, needing))} {_HOW_TO_CALIBRATE}")
 
+    def trusts(self, expert: int | None, tokens: int) -> bool:
+        """Whether a Hessian of so many tokens may decide anything."""
+        return tokens >= (1 if expert is None else max(1, self.min_expert_tokens))
+
     @property
     def gptq(self) -> bool:
         return self.method == "gptq" if self.method else self.calibration is not None

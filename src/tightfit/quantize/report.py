@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from statistics import fmean, median_low
 from typing import NamedTuple
 
+from tightfit.quantize.targets import Target
+
 _ERRORS = ("error", "rounding_error", "compensated_error")
 
 
@@ -14,6 +16,15 @@ class Errors(NamedTuple):
     error: float
     rounding: float
     compensated: float
+
+
+class Solved(NamedTuple):
+    """A matrix that has been written."""
+
+    target: Target
+    errors: Errors
+    tokens: int | None
+    """Those of its Hessian, if it had one."""
 
 
 @dataclass(frozen=True)

@@ -24,18 +24,23 @@ _DRAFT_TOKENS, _PROBE_TOKENS, _PROBE_CHUNK = 4096, 512, 256
 class Sizing:
     """GPTQ removes far more of some matrices' error than of others', so each is judged by a quick draft of it."""
 
-    def __init__(self, narrow: Contents, size: int, network: Network, cpu: ops.Cpu, chunks: Sequence[Chunk]) -> None:
+    def __init__(
+        self, narrow: Contents, size: int, network: Network, device: ops.Device, chunks: Sequence[Chunk]
+    ) -> None:
         """`narrow` is the output with no matrix widened."""
         catalog, recipe, self._narrow, self._size = narrow.catalog, narrow.recipe, narrow, size
         if narrow.weight_bytes > size:
             raise _too_small(narrow, size)
         plain = replace(recipe, format=Recipe.format, group_size=narrow.writer.group, rank=0)
         draft = Contents(catalog, replace(plain, asymmetric=recipe.asymmetric or recipe.format == "mlx"))
-        self._draft = Writing(draft, network, cpu, _first(chunks, _DRAFT_TOKENS))
+        self._draft = Writing(draft, network, device, _first(chunks, _DRAFT_TOKENS))
         unseen = _first([chunk[:_PROBE_CHUNK] for chunk in reversed(chunks)], _PROBE_TOKENS)
-        self._probes = Probes(draft, network, cpu.threads, unseen)
+        self._probes = Probes(draft, network, device, unseen)
         self.widest = Contents(catalog, recipe, set(self._probes.units))
         self.disk_bytes = 0 if self.widest.weight_bytes <= size else self._draft.disk_bytes + self._probes.disk_bytes
+
+    def card_minimum(self) -> int:
+        return max(self._draft.card_minimum(), self._probes.card_minimum())
 
     def minimum(self) -> int:
         return max(self._draft.minimum(), self._probes.minimum())

@@ -37,9 +37,9 @@ def arena_sizes(weights: Iterable[Weight], threads: int) -> tuple[int, int]:
 
 
 class SourceReader:
-    def __init__(self, files: Files, sizes: tuple[int, int], cpu: ops.Cpu) -> None:
-        self._arena, self._threads = Arena(sum(sizes)), cpu.threads
-        self._backend, self._reader = ops.Backend(self._arena, cpu), Reader(files, self._arena)
+    def __init__(self, files: Files, sizes: tuple[int, int], device: ops.Device) -> None:
+        self._arena, self._threads = Arena(sum(sizes)), device.threads
+        self._backend, self._reader = ops.CpuBackend(self._arena, device), Reader(files, self._arena)
         workshop, self._room = map(self._arena.take, sizes)
         self._ring = Ring(Loader(self._reader, self._backend, workshop), self._room, Priority.NOW)
         self.algebra = Algebra(self._backend.machine)

@@ -1,19 +1,27 @@
 """Weights that show what one of them takes in."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from tightfit import ops
 from tightfit.memory.weights import Attend, StoredWeights
 from tightfit.ops.algebra import Floats
-from tightfit.quantize.hessian import Hessian
 from tightfit.quantize.passes import Seen
 from tightfit.quantize.targets import DOWN, GATE_UP
+
+
+class Sums(Protocol):
+    """A Hessian, on the host or on a card."""
+
+    def add(
+        self, x: ops.Activation, rows: Sequence[int] | None = None, weights: Sequence[float] | None = None
+    ) -> None: ...
 
 
 class Tap:
     """`LayerWeights` that add the input of `linear` to its Hessians, by expert, and then end the batch."""
 
-    def __init__(self, linear: str, hessians: Mapping[int | None, Hessian], weights: StoredWeights) -> None:
+    def __init__(self, linear: str, hessians: Mapping[int | None, Sums], weights: StoredWeights) -> None:
         self._linear, self._hessians, self._weights = linear, hessians, weights
         self.place_of_state = weights.place_of_state
 

@@ -41,6 +41,10 @@ class Target(NamedTuple):
     first_row: int = 0
 
 
+ByExpert = dict[int | None, list[Target]]
+"""The matrices that take one input. Those of a plain linear are under None."""
+
+
 class _Found(NamedTuple):
     matrix: Matrix
     weight: Weight

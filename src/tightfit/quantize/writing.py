@@ -23,20 +23,23 @@ from tightfit.quantize.workspace import Workspace
 
 
 class Writing:
-    def __init__(self, contents: Contents, network: Network, cpu: ops.Cpu, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, contents: Contents, network: Network, device: ops.Device, chunks: Sequence[Chunk]) -> None:
         """Without `chunks`, nothing is run, and every matrix is rounded."""
-        self.contents, self._network, self._cpu, self._chunks = contents, network, cpu, chunks
-        self._layers = Layers(contents, network, cpu, chunks)
+        self.contents, self._network, self._device, self._chunks = contents, network, device, chunks
+        self._layers = Layers(contents, network, device, chunks)
         self._tables = [target for target in contents.targets.all if not target.site]
         kinds = {(each.source.size, *each.source[:2]): each.source for each in contents.targets.all}
-        self._arena = arena_sizes(kinds.values(), cpu.threads)
+        self._arena = arena_sizes(kinds.values(), device.threads)
 
     @property
     def disk_bytes(self) -> int:
         return self.contents.weight_bytes + 2 * 4 * self._network.width * sum(map(len, self._chunks))
 
+    def card_minimum(self) -> int:
+        return max(self._layers.card_minimum(), self._embedding(self.contents.catalog.formats).card_minimum)
+
     def minimum(self) -> int:
-        tables = (solver_bytes(target, self.contents.recipe, self._cpu.threads) for target in self._tables)
+        tables = (solver_bytes(target, self.contents.recipe, self._device.threads) for target in self._tables)
         embedding = self._embedding(self.contents.catalog.formats).minimum + 4 * MIB if self._chunks else 0
         return sum(self._arena) + max(self._layers.minimum(), embedding, *tables)
 
@@ -46,7 +49,7 @@ class Writing:
         written = Formats(Checkpoint(folder, config=contents.config)) if self._chunks else None
         spills = [Spill(folder.with_suffix(f".states-{turn}"), self._network.width) for turn in range(2)]
         done, reports = saved["done"], [LayerReport(**layer) for layer in saved["layers"]]
-        with closing(SourceReader(contents.source.shards(), self._arena, self._cpu)) as source:
+        with closing(SourceReader(contents.source.shards(), self._arena, self._device)) as source:
             solver = Solver(contents, source, shards)
             if not done:
                 self._begin(source, solver, shards, progress)
@@ -76,4 +79,4 @@ class Writing:
                 advance(target.source.size)
 
     def _embedding(self, formats: Formats) -> Pass:
-        return Pass.embedding(self._network, formats, self._cpu, self._chunks)
+        return Pass.embedding(self._network, formats, self._device, self._chunks)

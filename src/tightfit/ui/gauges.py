@@ -32,15 +32,15 @@ class Share(NamedTuple):
 
 
 def shares(service: Service) -> list[Share]:
-    """They add up to the budget, but for crumbs."""
-    plan, load = service.plan, service.load
+    """They add up to the budget, but for crumbs. With a card, that is the card's."""
+    plan, load, card = service.plan, service.load, service.blueprint.device.card
     every = [
         Share("weights", "Resident weights", plan.pinned + plan.vectors),
         Share("experts", "Expert cache", plan.slots * plan.slot_bytes),
         Share("kv", "KV cache", min(plan.kept, plan.arena), load.kv_bytes + load.kept_bytes),
         Share("buffers", "Buffers", plan.buffers),
-        Share("python", "Python and reserves", plan.peak - plan.arena),
-        Share("unused", "Unused", service.blueprint.budget.bytes - plan.peak),
+        Share("python", "Driver and reserves" if card else "Python and reserves", plan.peak - plan.arena),
+        Share("unused", "Unused", (card.budget if card else service.blueprint.budget.bytes) - plan.peak),
     ]
     return [share for share in every if share.bytes >= (MB if share.kind == "unused" else 1)]
 
@@ -61,6 +61,7 @@ def _picture(service: Service) -> str:
         "budget.html",
         shares=shares(service),
         load=service.load,
+        card=service.blueprint.device.card,
         budget=service.blueprint.budget.bytes,
         resident=process.resident_bytes(),
         peak=process.peak_resident_bytes(),

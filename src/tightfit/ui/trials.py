@@ -64,7 +64,8 @@ class Laboratory:
             trial.abandoned.set()
 
     def caches(self, trial: Trial, contexts: list[int]) -> None:
-        bench, steps = Bench(self._service.blueprint, contexts, caches([], [], None, None, None)), 0
+        blueprint = self._service.blueprint
+        bench, steps = Bench(blueprint, contexts, caches([], [], None, None, None, bool(blueprint.device.card))), 0
 
         def advance(coming: int) -> None:
             nonlocal steps
@@ -77,11 +78,11 @@ class Laboratory:
     def phase(self, trial: Trial, contexts: list[int]) -> None:
         """In a child process, since torch's memory is never given back."""
         blueprint, plan = self._service.blueprint, self._service.plan
-        held = round_up(plan.peak - plan.arena, MB)
+        held = round_up(plan.host.overhead if plan.host else plan.peak - plan.arena, MB)
         options = {
             "contexts": ",".join(map(str, contexts)),
             "memory": max(MB, blueprint.budget.bytes - held),
-            "threads": blueprint.cpu.threads,
+            "threads": blueprint.device.threads,
         }
         flags = (f"--{name}={value}" for name, value in options.items())
         status, output, errors = self._command(trial, "bench", "--phase", "--json", *flags)

@@ -94,6 +94,8 @@ class HeadFile:
         (path,) = self._source.paths([JOINT_HEAD_WEIGHTS])
         try:
             with path.open("rb") as file:
-                yield Weights(file, self._tensors, self._shape, Algebra.on(ops.Cpu(ops.instruction_set(), threads=1)))
+                yield Weights(
+                    file, self._tensors, self._shape, Algebra.on(ops.Device(ops.instruction_set(), threads=1))
+                )
         except OSError as error:
             raise CheckpointError(f"Cannot read {self._where}: {error.strerror}.") from error

@@ -1,0 +1,80 @@
+"""The torch back end. Only this package and `integrations` import torch."""
+
+from typing import TYPE_CHECKING
+
+import psutil
+import torch
+
+from tightfit.base.errors import TightfitError
+from tightfit.base.sizes import KIB, MB
+from tightfit.ops.cpu import CpuBackend
+from tightfit.ops.device import STAND_IN, Card
+
+if TYPE_CHECKING:
+    from tightfit.ops.gpu.plain import TorchBackend
+
+_OLDEST = (8, 0)  # the first with bfloat16 products
+_DRIVER = 450 * MB  # and a stack for each thread that the card can hold
+_LEFT_FREE = 0.02  # of the card, for a desktop that grows
+_CUDA_LIBRARIES, _CUDA_GROWTH = 800 * MB, 1200 * MB
+_PLAIN_LIBRARIES, _PLAIN_GROWTH = 250 * MB, 100 * MB
+_OTHERWISE = "Or use --device cpu."
+
+
+def find_card(name: str, asked: int | None) -> Card:
+    if name.startswith("cuda"):
+        return _nvidia(int(name.partition(":")[2] or 0), asked)
+    if name == STAND_IN:
+        memory = psutil.virtual_memory()
+        return Card("cpu", "The stand-in", memory.total, memory.available, asked, 0, _PLAIN_LIBRARIES, _PLAIN_GROWTH)
+    if not torch.backends.mps.is_available():
+        raise TightfitError(f"--device mps needs a Mac with Apple silicon, and torch finds none. {_OTHERWISE}")
+    total = torch.mps.recommended_max_memory()
+    free = total - torch.mps.driver_allocated_memory()
+    return Card("mps", "The Apple GPU", total, free, asked, 0, _PLAIN_LIBRARIES, _CUDA_GROWTH)
+
+
+def open_backend(card: Card, size: int, host: CpuBackend) -> "TorchBackend":
+    """With an arena of so many bytes."""
+    from tightfit.ops.gpu.plain import TorchBackend
+
+    if card.name.startswith("cuda"):
+        from tightfit.ops.gpu.fused import TritonBackend
+
+        return TritonBackend(card, size, host)
+    return TorchBackend(card, size, host)
+
+
+def peak_bytes(card: Card) -> int | None:
+    return card.driver + torch.cuda.max_memory_reserved(card.name) if card.name.startswith("cuda") else None
+
+
+def _nvidia(index: int, asked: int | None) -> Card:
+    if torch.version.cuda is None:
+        raise TightfitError(
+            f"torch {torch.__version__} was built without CUDA. Install a CUDA build of it, as "
+            f"https://pytorch.org/get-started/locally/ shows. {_OTHERWISE}"
+        )
+    if not torch.cuda.is_available():
+        raise TightfitError(
+            "torch finds no NVIDIA GPU. See that nvidia-smi shows one, that its driver is new enough for CUDA "
+            f"{torch.version.cuda}, and that CUDA_VISIBLE_DEVICES does not hide it. {_OTHERWISE}"
+        )
+    if index >= (count := torch.cuda.device_count()):
+        raise TightfitError(f"There is no cuda:{index}. There are: {', '.join(f'cuda:{n}' for n in range(count))}.")
+    import triton  # noqa: F401  (so that its absence is reported now)
+
+    found = torch.cuda.get_device_properties(index)
+    if (found.major, found.minor) < _OLDEST:
+        raise TightfitError(f"{found.name} is too old: the kernels need an RTX 30, an A100 or later. {_OTHERWISE}")
+    try:
+        free, total = torch.cuda.mem_get_info(index)
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise TightfitError(
+            f"{found.name} cannot be used ({cause}). Stop the other programs that use it. {_OTHERWISE}"
+        ) from error
+    driver = _DRIVER + KIB * found.multi_processor_count * found.max_threads_per_multi_processor
+    idle = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+    available = min(total, driver + free + idle) - int(_LEFT_FREE * total)
+    return Card(f"cuda:{index}", found.name, total, max(0, available), asked, driver, _CUDA_LIBRARIES, _CUDA_GROWTH)

@@ -1,0 +1,153 @@
+"""The back end for NVIDIA cards: Triton kernels where they matter, and all of a step recorded for a graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from tightfit.base.arena import Region
+from tightfit.ops._native import DeltaHeads, Gate, HeadProduct, Router
+from tightfit.ops.backend import Activation, Slices, Span
+from tightfit.ops.cpu import CpuBackend
+from tightfit.ops.device import Card
+from tightfit.ops.gpu.kernels import rowwise
+from tightfit.ops.gpu.memory import room_on, uploaded
+from tightfit.ops.gpu.paging import Paging
+from tightfit.ops.gpu.plain import TorchBackend
+from tightfit.ops.gpu.products import TILE_TOKENS, Launch, Products
+from tightfit.ops.gpu.rows import Entries, Phases, RowMap
+from tightfit.ops.gpu.tape import Recorder
+from tightfit.ops.image import CardSlice
+
+_BLOCK = 1024
+
+
+class TritonBackend(TorchBackend):
+    def __init__(self, card: Card, size: int, host: CpuBackend) -> None:
+        super().__init__(card, size, host)
+        self._recorder = recorder = Recorder(self.device)
+        self._do, self._launch = recorder.do, recorder.launch
+        self._products, self._paging = Products(self.memory, recorder), Paging(self.device, recorder)
+        self._choices = lru_cache(16)(self._make_choices)
+
+    def close(self) -> None:
+        self._recorder.close()
+        del self._paging, self._products, self._choices
+        super().close()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with room_on(self.card), torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            yield
+
+    def record(self, work: Callable[[], None]) -> Callable[[int], None] | None:
+        self.repeatable = True
+        play = self._recorder.record(work)
+        return play if self.repeatable else None
+
+    def copy(self, to: Tensor, values: Tensor) -> None:
+        self._do(partial(super().copy, to, values))
+
+    def clip(self, x: Activation, limit: float) -> None:
+        self._do(partial(super().clip, x, limit))
+
+    def multiply_by_head(self, x: Activation, shape: HeadProduct, weight: CardSlice, out: Activation) -> None:
+        self._do(partial(super().multiply_by_head, x, shape, weight, out))
+
+    def delta_net(
+        self, x: Activation, heads: DeltaHeads, vectors: Sequence[Activation], states: Any, layer: int, out: Activation
+    ) -> None:
+        self._do(partial(super().delta_net, x, heads, vectors, states, layer, out))
+
+    def add(self, y: Activation, x: Activation, scale: float) -> None:
+        self._add(y.array, x.array, float(scale), None)
+
+    def add_gated(self, y: Activation, x: Activation, gate: Activation) -> None:
+        self._add(y.array, x.array, 1.0, gate.array)
+
+    def gate(self, x: Activation, how: Gate, interleaved: bool) -> None:
+        width = x.width // 2
+        block = next_power_of_2(width) if interleaved else _BLOCK
+        settings = how.sharpness, how.limit, how.kind.name, width, interleaved, block
+        self._launch(rowwise.gate, _grid(x.tokens, width, block), x.array, x.array.stride(0), *settings)
+
+    def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:
+        self._paging.attend(qkv.array, qkv.phases, spans, sinks.array if sinks else None, out.array)
+
+    def bank(self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool) -> "_Bank | None":
+        first, second = self._products.launches(gate_up), self._products.launches(down)
+        special = any(each.form.adapters or each.form.reordered for own in (*gate_up, *down) for each in own)
+        return _Bank(self, first, second, how, interleaved) if first and second and not special else None
+
+    def _add(self, y: Tensor, x: Tensor, scale: float, gates: Tensor | None) -> None:
+        self._launch(rowwise.add, _grid(*y.shape), y, y.stride(0), x, x.stride(0), scale, gates, y.shape[1], _BLOCK)
+
+    def _rms_norm(self, x: Tensor, weight: Tensor, eps: float, stride: int, out: Tensor) -> None:
+        block, grid = next_power_of_2(size := weight.shape[1]), (len(x), x.shape[1] // stride)
+        arguments = x, x.stride(0), weight, eps, out, out.stride(0), size, stride, block
+        self._launch(rowwise.rms_norm, grid, *arguments, num_warps=min(16, max(1, block // 256)))
+
+    def _multiply(self, x: Tensor, rows: RowMap, slices: Slices, out: Tensor, first_column: int) -> None:
+        launches = self._products.launches(slices, first_column)
+        for launch in launches or ():
+            for entries in rows.by_phase(TILE_TOKENS):
+                self._products.multiply(x, entries, launch, self.top, out)
+        if not launches or any(each.form.adapters for own in slices for each in own):
+            self._do(partial(self._each_slice, x, rows, slices, out, first_column, adapters_only=bool(launches)))
+
+    def _choose(self, router: Router, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        (tokens, count), groups = logits.shape, (router.groups, router.top_groups)
+        experts, weights = (logits.new_empty(tokens, router.top, dtype=type) for type in (torch.int32, torch.float32))
+        settings = count, router.top, router.sigmoid, router.renormalize, *groups, next_power_of_2(count)
+        self._launch(rowwise.route, (tokens,), logits, bias, router.scale, experts, weights, *settings, num_warps=1)
+        return experts, weights
+
+    def _combine(self, choices: Tensor, weights: Tensor, out: Tensor) -> None:
+        self._launch(rowwise.combine, _grid(*out.shape), choices, weights, out, out.shape[1], weights.shape[1], _BLOCK)
+
+    def _make_choices(self, tokens: int, top: int) -> tuple[Tensor, Tensor]:
+        """Each choice's token, and its own number."""
+        numbers = np.arange(tokens * top)
+        return uploaded(numbers // top, np.int32, self.device), uploaded(numbers, np.int32, self.device)
+
+
+def _grid(tokens: int, width: int, block: int = _BLOCK) -> tuple[int, int]:
+    return tokens, -(-width // block)
+
+
+class _Bank:
+    """The router's kernel writes the groups that the products read, so the host never waits for it."""
+
+    def __init__(
+        self, backend: TritonBackend, gate_up: list[Launch], down: list[Launch], how: Gate, interleaved: bool
+    ) -> None:
+        self._backend, self._gate_up, self._down, self._gate = backend, gate_up, down, (how, interleaved)
+
+    def suits(self, phases: Phases) -> bool:
+        return phases.all_decode
+
+    def __call__(
+        self,
+        routed: tuple[Router, Activation, Activation | None],
+        x: Activation,
+        both: Activation,
+        choices: Activation,
+        scratch: Region,
+        out: Activation,
+    ) -> None:
+        (router, logits, bias), backend = routed, self._backend
+        experts, weights = backend._choose(router, logits.array, bias.array if bias else None)
+        tokens, rows = backend._choices(x.tokens, router.top)
+        for launch in self._gate_up:
+            backend._products.multiply(x.array, Entries(True, tokens, rows, experts), launch, scratch.start, both.array)
+        backend.gate(both, *self._gate)
+        for launch in self._down:
+            backend._products.multiply(
+                both.array, Entries(True, rows, rows, experts), launch, scratch.start, choices.array
+            )
+        backend._combine(choices.array, weights, out.array)

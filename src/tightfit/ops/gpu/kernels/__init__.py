@@ -1,0 +1,4 @@
+"""Triton kernels. As on the CPU, a row's result depends on neither the other rows nor how a matrix was cut.
+
+So a kernel's tiles are chosen from the width of its input and the phase, and never from the number of rows.
+"""

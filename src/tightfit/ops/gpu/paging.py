@@ -1,0 +1,86 @@
+"""Launches the attention kernels."""
+
+from collections.abc import Sequence
+from functools import cache, lru_cache, partial
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from tightfit.ops._native import Heads
+from tightfit.ops.backend import Span
+from tightfit.ops.gpu.attention import Half
+from tightfit.ops.gpu.kernels import attention
+from tightfit.ops.gpu.memory import BLOCK_FLOATS, uploaded
+from tightfit.ops.gpu.rows import Phases
+from tightfit.ops.gpu.tape import Recorder
+
+_PREFILL_QUERIES, _DECODE_QUERIES = 64, 16
+_SPLITS = 16  # one token has too few queries to fill a card, so its pages are dealt out among so many programs
+_MOST_DIMS = 128
+
+
+class _Tables(NamedTuple):
+    tokens: Tensor
+    lines: Tensor
+    prefill: Tensor
+    decode: Tensor
+    """The blocks of each phase, [blocks, 5]."""
+
+
+def _tables(
+    spans: Sequence[tuple[tuple[int, ...], int, int, int]], phases: Phases, sharing: int, device: torch.device
+) -> _Tables:
+    tokens, lines, prefill, decode = list[int](), list[int](), list[int](), list[int]()
+    for own, first, count, position in spans:
+        for sampled, run in groupby(range(first, first + count), phases.decode.__getitem__):
+            starts = [(row, position + row - first, len(lines)) for row in run]
+            tokens += (number for start in starts for number in start)
+            blocks, step = (decode, _DECODE_QUERIES) if sampled else (prefill, _PREFILL_QUERIES)
+            queries = sharing * (1 if sampled else len(starts))
+            for start in starts if sampled else starts[:1]:
+                blocks += (n for begin in range(0, queries, step) for n in (*start, begin, min(begin + step, queries)))
+        lines += own
+    parts = tokens, lines, prefill, decode
+    return _Tables(*uploaded(np.concatenate(parts), np.int32, device).split_with_sizes([len(part) for part in parts]))
+
+
+class Paging:
+    def __init__(self, device: torch.device, recorder: Recorder) -> None:
+        self._recorder, self._partials = recorder, torch.empty(2 * BLOCK_FLOATS, dtype=torch.float32, device=device)
+        self._tables = lru_cache(128)(partial(_tables, device=device))  # most layers have the same
+        self._frequencies = cache(lambda heads: uploaded(heads.frequencies, np.float32, device))
+
+    def attend(self, qkv: Tensor, phases: Phases, spans: Sequence[Span], sinks: Tensor | None, out: Tensor) -> None:
+        (heads, (exact, encoded), codings, _), launch, shift = spans[0][0], self._recorder.launch, self._recorder.shift
+        shape, sharing, dim = _shape(heads), heads.queries // heads.kv, next_power_of_2(heads.dim)
+        tables = self._tables(tuple((pages.lines, *rest) for pages, *rest in spans), phases, sharing)
+        turning = qkv, tables.tokens, tables.lines, shift, self._frequencies(heads), heads.amplitude, exact
+        grid = len(tables.tokens) // 3, heads.queries + heads.kv
+        launch(attention.turn_and_append, grid, *turning, shape, exact.shape[2], dim, num_warps=1)
+
+        halves, records = (*Half.exact(heads.dim), *map(Half.of, codings)), (exact.shape[2], encoded.shape[2])
+        shared = tables.lines, shift, heads.scale, exact, encoded if len(encoded) else None, sinks, self._partials, out
+        dims = min(_MOST_DIMS, max(16, dim))
+
+        def attend(blocks: Tensor, queries: int, splits: int) -> None:
+            grid = len(blocks) // 5, heads.kv * -(-shape.value_dim // dims), splits
+            settings = shape, *halves, records, queries, dims, splits
+            launch(attention.attend, grid, qkv, blocks, *shared, *settings, num_stages=2)
+
+        if len(tables.prefill):
+            attend(tables.prefill, _PREFILL_QUERIES, 1)
+        kept = min(_DECODE_QUERIES, sharing)
+        step = 5 * (len(self._partials) // (heads.kv * kept * _SPLITS * (shape.value_dim + 2)))
+        for first in range(0, len(tables.decode), step):
+            attend(blocks := tables.decode[first : first + step], _DECODE_QUERIES, _SPLITS)
+            merging = qkv, blocks, sinks, self._partials, out, shape, _DECODE_QUERIES, next_power_of_2(shape.value_dim)
+            launch(attention.merge, (len(blocks) // 5, heads.kv, kept), *merging, _SPLITS)
+
+
+@lru_cache(256)
+def _shape(heads: Heads) -> attention.Shape:
+    return attention.Shape.of(heads)
