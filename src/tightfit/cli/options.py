@@ -31,7 +31,11 @@ Cluster = Annotated[
     Option(metavar="ADDRESS", help="Run the layers elsewhere: a head's address, a relay's URL, or local:3."),
 ]
 Device = Annotated[
-    str | None, Option(metavar="cpu|cuda|cuda:N|mps", help="Where to compute. mps has never been run.  [default: cpu]")
+    str | None,
+    Option(
+        metavar="cpu|cuda|cuda:N|mps",
+        help="Where to compute. The GPU path has not run on real hardware.  [default: cpu]",
+    ),
 ]
 GpuMemory = Annotated[
     str | None, Option(metavar="SIZE", help="The most of the GPU's memory to use.  [default: what is free]")
