@@ -36,7 +36,7 @@ def options_of(options):
 
 
 def tightest(blueprint):
-    return blueprint.planner.plan(blueprint._planner.minimum(520), 520)
+    return blueprint.planner.plan(blueprint.planner.minimum(520), 520)
 
 
 @pytest.fixture(scope="module")
