@@ -1,5 +1,7 @@
 """What makes decoding faster changes no bit: tapes, experts that are read ahead, and remembered use counts."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 import tiny
@@ -75,3 +77,10 @@ def test_plan_names_what_limits_the_speed(tmp_path):
     assert ample["tokens_per_s"] == pytest.approx(ample["memory_bytes_per_s"] / ample["resident_bytes"], rel=0.05)
     least = forked("plan", folder, "--context", 64, "--memory", ample["minimum_bytes"], "--json").json
     assert 0 < least["tokens_per_s"] <= 1.001 * least["disk_bytes_per_s"] / least["streamed_bytes"]
+
+
+def test_a_resident_linear_is_one_product(checkpoints):
+    blueprint = tiny.blueprint(checkpoints("llama"))
+    with closing(blueprint.stage(blueprint.plan(64))) as stage:
+        linears = [list(block._parts(name)) for block in stage.store.blocks for name in block._pieces]
+    assert {len(parts) for parts in linears} == {1} and max(len(slices) for ((slices,),) in linears) == 3

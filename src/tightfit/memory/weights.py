@@ -59,6 +59,8 @@ class StoredWeights:
 
     def keep(self) -> None:
         """Reads the linears now, for good. Each must have a home that is never lent."""
+        list(self._dense.parts([piece for pieces in self._pieces.values() for piece in pieces]))
+        # Only pieces that have been read come as one part, which is one product.
         self._resident = {name: list(self._dense.parts(pieces)) for name, pieces in self._pieces.items()}
 
     def vector(self, name: str) -> ops.Activation:
