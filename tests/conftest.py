@@ -2,6 +2,7 @@
 
 import compileall
 import gc
+import importlib
 import os
 import shutil
 import signal
@@ -22,7 +23,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # which a shell's background job inherits as ignored
-    if not shutil.which("nvidia-smi"):
+    if not (shutil.which("nvidia-smi") and importlib.import_module("torch").cuda.is_available()):
         os.environ["TRITON_INTERPRET"] = "1"
     config.addinivalue_line("markers", "threads: is about threads or races, and so is exempt from `own_cores`")
     if hasattr(config, "workerinput"):

@@ -138,6 +138,7 @@ HEADS = {
     "window": ops.Heads(2, 1, 40, 0.2, 70, turning(8), 1, gated=True),
     "latent": ops.Heads(2, 1, 40, 0.2, 0, turning(4), 1, True, latent=32),
     "wide": ops.Heads(18, 1, 160, 0.1, 0, turning(8), 1, True, latent=144),
+    "deepseek": ops.Heads(16, 1, 576, 0.1, 0, turning(32), 1, True, latent=512),
 }
 
 
@@ -175,7 +176,7 @@ def compile_for(capability):
         product(Rig(TritonBackend), format)
     rowwise(Rig(TritonBackend))
     mixture(Rig(TritonBackend), "grouped", [True])
-    attention(Rig(TritonBackend), "window", "affine4", 3)
+    attention(Rig(TritonBackend), "window" if capability >= 90 else "deepseek", "affine4", 3)  # which shares the most
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ class CudaLink(Link):
 
     def upload(self, runs: Sequence[Run]) -> Copy:
         self._stream.wait_stream(_cuda.current_stream(self._card.device))
-        with _cuda.stream(self._stream):
+        with _cuda.device(self._card.device), _cuda.stream(self._stream):  # or leaving it would touch card 0
             super().upload(runs)
         return _StreamedCopy(self._stream.record_event(), self._card.device)
 

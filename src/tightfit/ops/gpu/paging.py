@@ -65,11 +65,12 @@ class Paging:
         halves, records = (*Half.exact(heads.dim), *map(Half.of, codings)), (exact.shape[2], encoded.shape[2])
         shared = tables.lines, shift, heads.scale, exact, encoded if len(encoded) else None, sinks, self._partials, out
         dims = min(_MOST_DIMS, max(16, dim))
+        stages = 2 if dim <= dims else 1  # two stages of a wider head pass the shared memory of an RTX 30 or 40
 
         def attend(blocks: Tensor, queries: int, splits: int) -> None:
             grid = len(blocks) // 5, heads.kv * -(-shape.value_dim // dims), splits
             settings = shape, *halves, records, queries, dims, splits
-            launch(attention.attend, grid, qkv, blocks, *shared, *settings, num_stages=2)
+            launch(attention.attend, grid, qkv, blocks, *shared, *settings, num_stages=stages)
 
         if len(tables.prefill):
             attend(tables.prefill, _PREFILL_QUERIES, 1)

@@ -53,6 +53,7 @@ class Recorder:
     def _capture(self, steps: list[Step]) -> Any:
         """Each graph takes over the last one's temporaries."""
         graph, pool = _cuda.CUDAGraph(), self._graph and self._graph.pool()
+        _cuda.current_blas_handle()  # each thread has its own, which cannot be made during a capture
         with _cuda.stream(self._stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
