@@ -15,6 +15,7 @@ from tightfit.formats.weight import GROUP, Table, Weight
 
 _LARGEST = 256 * MIB  # well beyond the processor's caches
 _COLUMNS, _TURNS = 2048, 7
+_DISK_SECONDS = 0.4  # one read alone can be off by half
 _FLOAT_LINES = {"data": ("bf16", 2 * _COLUMNS)}
 
 
@@ -44,9 +45,11 @@ def disk_speed(path: Path, room: int) -> float:
     arena = Arena(size + ALIGNMENT)
     arena.touch(Region(0, size))
     with closing(Reader(LocalFiles([path]), arena)) as reader:
-        seconds = _timed(lambda: reader.read(lay_out([Extent(0, 0, size)]), 0, Priority.NOW).wait())
+        seconds: list[float] = []
+        while len(seconds) < _TURNS and sum(seconds) < _DISK_SECONDS:
+            seconds.append(_timed(lambda: reader.read(lay_out([Extent(0, 0, size)]), 0, Priority.NOW).wait()))
     arena.release()
-    return size / seconds
+    return size / median(seconds)
 
 
 def _timed(work: Callable[[], None]) -> float:
