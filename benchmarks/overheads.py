@@ -13,7 +13,7 @@ import tightfit
 from tightfit.engine.drafts import SmallModel
 from tightfit.engine.repeats import Repeats
 from tightfit.memory import probe
-from tightfit.ops import products
+from tightfit.ops import CpuBackend
 
 CHAT = [{"role": "user", "content": "Tell me the story of a lighthouse keeper."}]
 
@@ -40,7 +40,7 @@ def python(args: argparse.Namespace) -> None:
     with tightfit.load(args.model, memory=args.memory, context=512) as model:
         stream, inside = model.stream_chat(CHAT, max_tokens=args.tokens, seed=0, ignore_eos=True), []
         next(stream)
-        with timing(Repeats, "play", inside), timing(products, "multiply", inside):
+        with timing(Repeats, "play", inside), timing(CpuBackend, "multiply", inside):
             began = time.perf_counter()
             stream.completion()
             print(f"outside the kernels: at most {1 - sum(inside) / (time.perf_counter() - began):.1%}")
