@@ -9,7 +9,7 @@ DEFAULT_SHARE = 0.8
 """Of the available memory, when no budget is given."""
 
 # Resident bytes, each a little above what CPython 3.11 takes on x86-64 Linux.
-_INTERPRETER = 62 * MB  # 10 of them for pydantic, which typer imports from version 0.29 on
+_INTERPRETER = 66 * MB  # 10 of them for pydantic, which typer imports from version 0.29 on
 _HUB_CLIENT = 26 * MB
 _FETCHING = 12 * MB  # its threads and their connections, and the disk cache's index
 _PER_INDEX_BYTE = 5
