@@ -176,7 +176,8 @@ def compile_for(capability):
         product(Rig(TritonBackend), format)
     rowwise(Rig(TritonBackend))
     mixture(Rig(TritonBackend), "grouped", [True])
-    attention(Rig(TritonBackend), "window" if capability >= 90 else "deepseek", "affine4", 3)  # which shares the most
+    for heads in ("window", "deepseek"):  # the second asks for the most shared memory
+        attention(Rig(TritonBackend), heads, "affine4", 3)
 
 
 if __name__ == "__main__":
