@@ -30,6 +30,15 @@ SHAPES = {
         "num_experts_per_tok": 8,
         "norm_topk_prob": True,
     },
+    "Qwen3-0.6B": {
+        **QWEN3,
+        "model_type": "qwen3",
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+    },
 }
 GROUP = 32
 INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": GROUP, "symmetric": True}

@@ -1,6 +1,7 @@
 """Writers for every quantized format. Each gives a matrix's tensors, and the values that they stand for.
 
 A format's own library writes and decodes it where that installs beside our torch. The rest follow its description.
+A bare GPU server has neither compressed-tensors nor MLX, so a test that needs one of them is skipped there.
 """
 
 import json
@@ -9,10 +10,9 @@ import shutil
 from functools import partial
 
 import numpy as np
+import pytest
 import tiny
 import torch
-from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -55,11 +55,18 @@ def stacked_int4(weight):
     return {"qweight": (halves[:, :, 0] | halves[:, :, 1] << 4).flatten(1).byte(), "scales": scales}, values
 
 
+def compressor(name, **arguments):
+    """compressed-tensors' own writer of a format, and the scheme to call it with."""
+    compressors = pytest.importorskip("compressed_tensors.compressors")
+    quantization = pytest.importorskip("compressed_tensors.quantization")
+    scheme = quantization.QuantizationScheme(targets=["Linear"], weights=quantization.QuantizationArgs(**arguments))
+    return compressors.BaseCompressor.get_value_from_registry(name), scheme
+
+
 def compressed(weight, bits=4, group=32, symmetric=False, act_order=False, dtype=torch.bfloat16):
     codes, scales, zeros, group_of, values = rounded(weight, bits, group, symmetric, act_order, dtype)
-    arguments = QuantizationArgs(num_bits=bits, group_size=min(group, weight.shape[1]), symmetric=symmetric)
-    scheme = QuantizationScheme(targets=["Linear"], weights=arguments)
-    library = BaseCompressor.get_value_from_registry("pack-quantized")
+    group_size = min(group, weight.shape[1])
+    library, scheme = compressor("pack-quantized", num_bits=bits, group_size=group_size, symmetric=symmetric)
     # The library has dropped act-order, so it sees the columns in order, and they are put back afterwards.
     in_order = values[:, group_of.argsort(stable=True)]
     state = {"weight": in_order, "weight_scale": scales.float(), "weight_zero_point": (zeros - 2 ** (bits - 1)).char()}
@@ -88,14 +95,12 @@ def mxfp4(weight):
 def compressed_mxfp4(weight):
     stored, _ = mxfp4(weight)
     tensors = {"weight_packed": stored["blocks"].flatten(1), "weight_scale": stored["scales"]}
-    scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**MXFP4_SCHEME, scale_dtype=torch.uint8))
-    library = BaseCompressor.get_value_from_registry("mxfp4-pack-quantized")
+    library, scheme = compressor("mxfp4-pack-quantized", **MXFP4_SCHEME, scale_dtype=torch.uint8)
     return tensors, library.decompress(tensors, scheme)["weight"].float()
 
 
 def mlx(weight, bits=4, group=64, mode="affine"):
-    import mlx.core as mx
-
+    mx = pytest.importorskip("mlx.core")
     options = {"group_size": group, "bits": bits, "mode": mode}
     codes, *numbers = mx.quantize(mx.array(weight.half().numpy()), **options)
     wide = [each.astype(mx.float32) for each in numbers] if mode == "affine" else numbers

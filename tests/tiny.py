@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -188,6 +189,9 @@ def oracle(folder):
     config = transformers.AutoConfig.from_pretrained(original if original.exists() else folder)
     model, report = _maker(config).from_pretrained(folder, config=config, dtype=torch.float32, output_loading_info=True)
     assert all(key.endswith("embed_scale") for key in report["missing_keys"])  # a constant, which Gemma makes again
+    if config.model_type == "gpt_oss":  # transformers 5.17 ignores the config, and always clamps at 7
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = config.swiglu_limit
     return model.eval()
 
 
@@ -264,9 +268,9 @@ def stored_tensors(folder, pattern=""):
 
 def decoded_tensors(folder, pattern=""):
     """A compressed-tensors checkpoint's tensors in float32, unpacked by that format's own library, and compensated."""
-    from compressed_tensors.compressors import unpack_from_int32
     from safetensors.torch import load_file
 
+    unpack_from_int32 = pytest.importorskip("compressed_tensors.compressors").unpack_from_int32
     stored, tensors = stored_tensors(folder, pattern), {}
     for name, value in stored.items():
         module, kind = name.rsplit(".", 1)
