@@ -120,7 +120,7 @@ def mixture(rig, router, decode):
     up, down = ([slices[f"{half}{n}"] for n in range(6)] for half in ("up", "down"))
     x, shape = rig.normal(decode, 32), (16, ops.Gate(ops.GateKind.silu), False)
     routing = ops.Routing(ROUTERS[router], rig.normal(decode, 6), rig.normal([False], 6, 0.3))
-    if out := ops.Bank(rig.backend, up, down, *shape)(x, routing):
+    if out := ops.Bank(rig.backend.bank(up, down, *shape[1:]), shape[0])(x, routing):
         return ops.export(out)
     waves = ops.Mixture(x, routing, *shape)
     for loads in (routing.loads[1::2], routing.loads[::2]):
@@ -138,6 +138,7 @@ HEADS = {
     "window": ops.Heads(2, 1, 40, 0.2, 70, turning(8), 1, gated=True),
     "latent": ops.Heads(2, 1, 40, 0.2, 0, turning(4), 1, True, latent=32),
     "wide": ops.Heads(18, 1, 160, 0.1, 0, turning(8), 1, True, latent=144),
+    "llama": ops.Heads(8, 2, 128, 0.09, 0, turning(64), 1),
     "deepseek": ops.Heads(16, 1, 576, 0.1, 0, turning(32), 1, True, latent=512),
 }
 
@@ -156,9 +157,11 @@ def attention(rig, heads, codec, length=200):
 
 def compile_for(capability):
     """Nothing is launched. Prints each kernel's name, and the shared memory that it asks for."""
+    import torch
     import triton
     from triton.backends.compiler import GPUTarget
 
+    from tightfit.ops.gpu.expert_slots import ExpertLayer
     from tightfit.ops.gpu.fused import TritonBackend
 
     class Driver:
@@ -176,8 +179,11 @@ def compile_for(capability):
         product(Rig(TritonBackend), format)
     rowwise(Rig(TritonBackend))
     mixture(Rig(TritonBackend), "grouped", [True])
-    for heads in ("window", "deepseek"):  # the second asks for the most shared memory
-        attention(Rig(TritonBackend), heads, "affine4", 3)
+    for heads, codec in (("window", "affine4"), ("deepseek", "affine4"), ("llama", "exact"), ("llama", "int8")):
+        attention(Rig(TritonBackend), heads, codec, 3)
+    backend = Rig(TritonBackend).backend
+    slots = backend.expert_slots(slot_starts=range(2500), host_starts=[0], counts=np.zeros(1), most_experts=128)
+    slots.fetch(ExpertLayer(0, 128, top=8, largest_bytes=1 << 20), torch.zeros(8, dtype=torch.int32))
 
 
 if __name__ == "__main__":

@@ -76,6 +76,7 @@ def test_experts(kind, router, decode):
         ("plain", "affine4/affine3", 260),
         ("window", "exact/symmetric2", 260),
         ("wide", "exact", 5),
+        ("llama", "exact", 5),
         ("latent", "int8", 257),
     ],
 )
@@ -91,5 +92,6 @@ def test_each_kernel_compiles(capability):
     assert done.returncode == 0, done.stderr[-3000:]
     names, shared = zip(*map(str.split, done.stdout.splitlines()), strict=True)
     products, attention = {"prepare", "multiply_decode", "multiply_prefill"}, {"turn_and_append", "attend", "merge"}
-    assert set(names) == {*products, *attention, "rms_norm", "add", "gate", "route", "combine"}
+    experts = {"route", "assign_slots", "fetch_experts", "combine"}
+    assert set(names) == {*products, *attention, *experts, "rms_norm", "add", "gate"}
     assert max(map(int, shared)) <= 99 * 1024  # what an RTX 30 or 40 has

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from tightfit import ops
 from tightfit.engine.batch import Batch, Result, Segment, Work
+from tightfit.engine.decode_graphs import DecodeGraphs
 from tightfit.engine.repeats import Repeats
 from tightfit.kv.pages import Usage
 from tightfit.memory.store import Store
@@ -27,6 +28,7 @@ class Stage:
         self.capacity = store.plan.capacity
         self.chunk_tokens = self.most_logits = store.plan.chunk_tokens
         self._repeats = Repeats()
+        self._graphs = DecodeGraphs(store) if store.settled and store.backend.captures_graphs else None
 
     def run(self, batch: Batch, layers: range | None = None) -> Result:
         """Through all its layers, or some. A sequence must keep to the same ones."""
@@ -100,6 +102,8 @@ class Stage:
 
     def close(self) -> None:
         self._repeats.forget()
+        if self._graphs:
+            self._graphs.clear()
         self.store.close()
 
     def _input(self, batch: Batch) -> ops.Activation:
@@ -123,10 +127,15 @@ class Stage:
                 self.run_layer(layer, flow, guessing)
                 self._advance(tokens)
 
-        if store.settled and Repeats.suits(batch):
-            self._repeats.keep(batch, store.backend.record(run))
+        replay: Callable[[int], None] | None = None
+        if self._graphs and layers == self.layers and self._graphs.suits(batch):
+            replay = self._graphs.run(batch, flow.paging, forward=run)
+        elif store.settled and Repeats.suits(batch):
+            replay = store.backend.record(run)
         else:
             run()
+        if replay and Repeats.suits(batch):
+            self._repeats.keep(batch, replay)
         self._move_ends(batch, [-count for count in batch.tentative])
         return flow.hidden
 

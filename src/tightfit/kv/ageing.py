@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from tightfit import ops
 from tightfit.kv.grids import Floats, halved
 from tightfit.kv.layout import Records
 from tightfit.kv.limit import Limit, merged, salience
@@ -14,7 +13,7 @@ from tightfit.ops import PAGE_TOKENS
 _BAD_FIT = 8  # times the mean squared error of the pages before
 
 
-def age(pool: Pool, track: Track, attention: ops.Attention) -> None:
+def age(pool: Pool, track: Track) -> None:
     """One page leaves the window. With a limit, room is made for another."""
     shape = pool.shape
     if shape.limit:
@@ -23,15 +22,15 @@ def age(pool: Pool, track: Track, attention: ops.Attention) -> None:
     if shape.encodes and leaving >= min(track.pinned, shape.exact_first):
         page = track.pages[leaving]
         if not page.encoded and not page.escaped:
-            _encode(pool, track, leaving, attention)
+            _encode(pool, track, leaving)
 
 
-def _encode(pool: Pool, track: Track, index: int, attention: ops.Attention) -> None:
+def _encode(pool: Pool, track: Track, index: int) -> None:
     """A page that its codec fits far worse than the earlier ones escapes, and stays exact, while there is room."""
     page, kind = track.pages[index], pool.shape.encoded
     records = np.zeros(pool.shape.heads.kv, kind.dtype)
     errors = [
-        attention.encode_evenly(pool.native(track), index, layout.keys, records)
+        pool.encode_evenly(track, index, layout.keys, records)
         if layout.even
         else _fit(pool, track, half, pool.floats(page, half, track), records)
         for half, layout in kind.halves.items()

@@ -121,6 +121,12 @@ class PagedCache:
                 pool.tracks.pop(run.key, None)
         return attention.out
 
+    def extend(self, paging: "Paging") -> list[list[ops.Span]]:
+        return [
+            [_extend(pool, pool.tracks[run.key], run.first, run.end - run.first) for run in paging.kept]
+            for pool in self._pools
+        ]
+
     def fork(self, parent: int, child: int) -> None:
         self._lengths[child] = self._lengths[parent]
         for pool in self._pools:
@@ -178,6 +184,13 @@ class Paging(NamedTuple):
         """Turns the queries and keys, adds keys and values to the layer's pages, and attends. It overwrites `qkv`."""
         return self.cache.attend(self, layer, qkv, sinks)
 
+    def extend(self) -> list[list[ops.Span]]:
+        """Does every layer's bookkeeping at once, for a graph that attends in place of `attend`.
+
+        The sequences must have begun, and no encoded one may go past the end of its first token's page.
+        """
+        return self.cache.extend(self)
+
 
 def _attend_passing(pool: Pool, passing: Sequence[_Run], attention: ops.Attention) -> None:
     """Texts that are forgotten at once use the free pages in turns. Only a plain cache has room for several."""
@@ -216,21 +229,22 @@ def _attend(pool: Pool, runs: Sequence[_Run], attention: ops.Attention) -> None:
             if not pool.shape.plain and rows > (left := PAGE_TOKENS - track.length % PAGE_TOKENS):
                 rows = left
                 later.append(run._replace(first=run.first + rows))
-            _extend(pool, track, rows, attention)
-            spans.append((pool.native(track), run.first, rows, track.length - rows))
+            spans.append(_extend(pool, track, run.first, rows))
         attention.add(spans)
         runs = later
 
 
-def _extend(pool: Pool, track: Track, tokens: int, attention: ops.Attention) -> None:
+def _extend(pool: Pool, track: Track, first_row: int, tokens: int) -> ops.Span:
+    """Gives a track the pages for so many more tokens, and returns where attention is to write them."""
     if track.length % PAGE_TOKENS:
         if track.borrowed:
             pool.own_last_page(track)
         pool.written.add(track.pages[-1])
     if missing := pages_for(track.length + tokens) - len(track.pages):
         if not pool.shape.plain:
-            age(pool, track, attention)
+            age(pool, track)
         track.native = None
         shift = track.pages[-1].shift if track.pages else 0
         track.pages += [Entry(False, slot, shift) for slot in pool.take(False, missing)]
     track.length, track.borrowed = track.length + tokens, False
+    return pool.native(track), first_row, tokens, track.length - tokens

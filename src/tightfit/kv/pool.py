@@ -55,6 +55,10 @@ class Pool:
     def store(self, page: Entry, records: Records) -> None:
         self._backend.write(self._shelves[page.encoded][page.slot], records.view(np.uint8).reshape(len(records), -1))
 
+    def encode_evenly(self, track: Track, index: int, keys: bool, records: Records) -> float:
+        """Encodes the keys or the values of a track's page into `records`, and returns the error."""
+        return self._backend.encode_evenly(self.native(track), index, keys, records.view(np.uint8))
+
     def floats(self, page: Entry, half: str, track: Track, heads: slice = slice(None)) -> Floats:
         """[heads, dim, tokens]"""
         records = self.records(page, heads)[half]

@@ -1,6 +1,6 @@
 """Recurrent state: for each sequence and layer, one block whose size does not depend on the length."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tightfit import ops
@@ -30,6 +30,13 @@ class RecurrentStates:
         ends = tentative or [0] * len(spans)
         stretches = [(tokens, at, slot, end) for (_, at, tokens, _), slot, end in zip(spans, slots, ends, strict=True)]
         return Places(self._backend.states(self._pool, stretches))
+
+    def layout(self, spans: Spans, tentative: Sequence[int]) -> Hashable:
+        """Returns a value that two batches share only if their rows use the same states in the same way."""
+        if not self._kept:
+            return None
+        slots = (None if sequence is None else self._slots[sequence] for sequence, *_ in spans)
+        return tuple(slots), tuple(tokens for _, _, tokens, _ in spans), tuple(tentative)
 
     def fork(self, parent: int, child: int) -> None:
         if parent in self._slots:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,12 +11,13 @@ from tightfit import ops
 from tightfit.base.arena import Region
 from tightfit.base.decayed import DecayedCache
 from tightfit.base.files import Priority
+from tightfit.formats.weight import Weight
 from tightfit.memory.catalog import Catalog
 from tightfit.memory.habits import Habits
 from tightfit.memory.loader import Arriving, Ring, Supply
 from tightfit.memory.pieces import Piece, cut
 
-_HALF_LIFE_TOKENS = 16
+HALF_LIFE_TOKENS = 16
 _READS_IN_FLIGHT = 8  # more would not speed the disk, and each one evicts an expert
 _READS_AHEAD = 4  # enough to span the arithmetic between two layers' reads
 _LEAST_RIGHT, _GUESSES_REMEMBERED = 0.6, 200  # a wrong guess takes the disk's time and another expert's slot
@@ -33,6 +34,30 @@ class Wave(NamedTuple):
     rows: int
     gate_up: ops.Parts
     down: ops.Parts
+
+
+class ExpertSource(Protocol):
+    """Brings experts to where the arithmetic is done. `ExpertCache` says what each method does."""
+
+    @property
+    def hits(self) -> int: ...
+
+    @property
+    def misses(self) -> int: ...
+
+    def begin(self, tokens: int) -> None: ...
+
+    def lend(self, limit: int) -> None: ...
+
+    def expect(self, layer: int, likely: Sequence[int]) -> None: ...
+
+    def bank(self, layer: int, backend: ops.Backend, how: ops.Gate, interleaved: bool) -> ops.Fused | None: ...
+
+    def waves(self, layer: int, loads: Sequence[Load], most_rows: int) -> Iterator[Wave]: ...
+
+    def restart(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class _Resident(NamedTuple):
@@ -68,9 +93,9 @@ class ExpertCache:
                 resident.loading.wait()
             self._everything[layer] = [each.gate_up for each in every], [each.down for each in every]
 
-    def resident(self, layer: int) -> tuple[Slices, Slices] | None:
-        """Each expert's gate and up, and its down, if all have been read for good."""
-        return self._everything.get(layer)
+    def bank(self, layer: int, backend: ops.Backend, how: ops.Gate, interleaved: bool) -> ops.Fused | None:
+        """Returns one call for all of a layer's experts, if they have been read for good."""
+        return backend.bank(*self._everything[layer], how, interleaved) if layer in self._everything else None
 
     def expect(self, layer: int, likely: Sequence[int]) -> None:
         """The likeliest that are missing are read once the layer before has all that it needs."""
@@ -79,7 +104,7 @@ class ExpertCache:
 
     def begin(self, tokens: int) -> None:
         """Starts a batch. A long prompt counts for no more than a half-life, or it would rule the cache for ages."""
-        time = min(tokens, _HALF_LIFE_TOKENS)
+        time = min(tokens, HALF_LIFE_TOKENS)
         self._cache.advance(time)
         self._weight = time / tokens
         self.hits += self._catalog.experts_per_token if self._everything else 0
@@ -96,8 +121,8 @@ class ExpertCache:
 
     def restart(self) -> None:
         """After a failure, when any slot may be half written."""
-        counts = self._habits.shares * _HALF_LIFE_TOKENS if self._habits else np.zeros(self._catalog.expert_count)
-        self._cache, self._lent = DecayedCache(counts, len(self._places), _HALF_LIFE_TOKENS), 0
+        counts = self._habits.shares * HALF_LIFE_TOKENS if self._habits else np.zeros(self._catalog.expert_count)
+        self._cache, self._lent = DecayedCache(counts, len(self._places), HALF_LIFE_TOKENS), 0
         self._ahead.clear()
         self._expected.clear()
 
@@ -110,7 +135,7 @@ class ExpertCache:
         if everything := self._everything.get(layer):
             ready = deque([(load, everything[0][load[0]], everything[1][load[0]]) for load in loads])
             while ready:
-                yield _take_wave(ready, most_rows)
+                yield take_wave(ready, most_rows)
             return
         cache, first = self._cache, self._first_key[layer]
         ready, reading, missing = self._sort_out(layer, loads)
@@ -128,7 +153,7 @@ class ExpertCache:
                 load, (gate_up, down, loading) = reading.popleft()
                 loading.wait()
                 ready.append((load, gate_up, down))
-            wave = _take_wave(ready, most_rows)
+            wave = take_wave(ready, most_rows)
             yield wave
             for expert in wave.experts:
                 cache.release(first + expert)
@@ -173,13 +198,18 @@ class ExpertCache:
         key, place = self._first_key[layer] + expert, self._places[slot]
         if not (loading := self._supply.recall(key, place)):
             weights = self._catalog.experts[layer].weights(expert)
-            columns = [*accumulate((weight.rows for weight in weights[:-2]), initial=0), 0]
-            loading = self._supply.load(weights, columns, place, priority, key)
+            loading = self._supply.load(weights, expert_columns(weights), place, priority, key)
         self._contents[slot] = _Resident(loading.slices[:-1], loading.slices[-1:], loading)
         return self._contents[slot]
 
 
-def _take_wave(ready: deque[_Ready], most_rows: int) -> Wave:
+def expert_columns(weights: Sequence[Weight]) -> list[int]:
+    """Returns the first output column of each of an expert's matrices. Gate and up share an output."""
+    return [*accumulate((weight.rows for weight in weights[:-2]), initial=0), 0]
+
+
+def take_wave(ready: deque[_Ready], most_rows: int) -> Wave:
+    """Takes experts from the front of `ready`, as long as their tokens come to at most `most_rows`."""
     experts, gate_up, down, rows = [], [], [], 0
     while ready and rows + ready[0][0][1] <= most_rows:
         (expert, tokens), first, second = ready.popleft()
@@ -204,8 +234,8 @@ class ExpertStream:
     def lend(self, limit: int) -> None:
         """The ring is never lent."""
 
-    def resident(self, layer: int) -> None:
-        """None ever is."""
+    def bank(self, layer: int, backend: ops.Backend, how: ops.Gate, interleaved: bool) -> None:
+        """No call takes all of a layer's experts, since they are never in memory together."""
 
     def expect(self, layer: int, likely: Sequence[int]) -> None:
         """There is no room for a guess."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from tightfit.kv.states import RecurrentStates
 from tightfit.memory.catalog import Catalog
 from tightfit.memory.dense import DenseStream
 from tightfit.memory.embedding import EmbeddingTable
-from tightfit.memory.experts import ExpertCache, ExpertStream
+from tightfit.memory.experts import ExpertCache, ExpertSource, ExpertStream
 from tightfit.memory.loader import Loader, Supply
 from tightfit.memory.pieces import cut
 from tightfit.memory.plan import Plan
@@ -24,10 +25,13 @@ from tightfit.memory.rows import RowReader
 from tightfit.memory.tiers import Tiers
 from tightfit.memory.weights import StoredWeights
 
+if TYPE_CHECKING:
+    from tightfit.ops.gpu.fused import TritonBackend
+
 
 class Store:
     backend: ops.Backend
-    experts: ExpertCache | ExpertStream
+    experts: ExpertSource
     _dense: DenseStream
     _limit: int
     """Where the scratch ends, with all that has been lent to it."""
@@ -40,7 +44,7 @@ class Store:
         self._scratch_bytes = lru_cache(64)(catalog.scratch_bytes)
         self._interrupted, self._closing = False, ExitStack()
         self.settled = plan.resident(catalog) and not (plan.remote and catalog.experts)
-        """Whether every weight and page is in memory for good."""
+        """Whether a decode step needs the host to bring no weight or page, so that it can be replayed."""
         self.guesses = (
             plan.spare_slots > 0 and not plan.remote and not (plan.host and plan.host.slots == catalog.expert_count)
         )
@@ -101,12 +105,7 @@ class Store:
         slots = [take(plan.slot_bytes).start for _ in range(plan.spare_slots)]
         pinned = take(plan.pinned)
         slots += [take(plan.slot_bytes).start for _ in range(plan.working_slots)]
-        self.experts = (
-            ExpertCache(catalog, supply, slots)
-            if slots
-            else ExpertStream(catalog, supply, take(plan.expert_ring), plan.piece_bytes)
-        )
-
+        self.experts = self._expert_source(catalog, supply, slots, take(plan.expert_ring))
         self._closing.callback(self.experts.close)
         linears = [{name: cut(parts, plan.piece_bytes) for name, parts in block.items()} for block in catalog.linears]
         table = cut([catalog.embedding], plan.piece_bytes) if catalog.embedding and plan.embedding_resident else []
@@ -136,6 +135,18 @@ class Store:
                 block.keep()
         if isinstance(self.experts, ExpertCache) and plan.slots == catalog.expert_count and not plan.remote:
             self.experts.fill()
+
+    def _expert_source(self, catalog: Catalog, supply: Supply, slots: list[int], ring: Region) -> ExpertSource:
+        plan = self.plan
+        if not slots:
+            return ExpertStream(catalog, supply, ring, plan.piece_bytes)
+        all_on_host = plan.host and plan.host.slots == catalog.expert_count and not plan.remote
+        if all_on_host and self.backend.captures_graphs:
+            from tightfit.memory.offloaded_experts import OffloadedExperts
+
+            self.settled = not plan.ring
+            return OffloadedExperts(catalog, cast(Tiers, supply), cast("TritonBackend", self.backend), slots)
+        return ExpertCache(catalog, supply, slots)
 
 
 def _read_vectors(

@@ -1,7 +1,7 @@
 """The `Supply` of a card: weights are read and unpacked on the host, kept there as far as they fit, and copied up."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -26,7 +26,7 @@ _HALF_LIFE_TOKENS = 64
 
 
 @dataclass(slots=True)
-class _Kept:
+class Kept:
     """An image in the host's memory, which one copy takes to the card."""
 
     key: Key
@@ -41,7 +41,8 @@ class _Upload:
 
     tiers: "Tiers"
     image: Image
-    destination: int
+    destination: int | None
+    """None if it is only to be kept on the host."""
     slices: list[ops.Slice]
     key: Key | None = None
     reading: Loading | None = None
@@ -73,8 +74,8 @@ class Tiers:
         transit, self._dense, self._slots = map(arena.take, (host.transit, host.dense, host.expert_bytes))
         link.pin(self._bytes, transit._replace(end=self._slots.end))
         self._transit, self._in_transit, self._unsent = Circle(transit), deque[_Upload](), list[_Upload]()
-        self._pieces: dict[Key, _Kept] = {}
-        self._experts: dict[int, _Kept] = {}  # by slot
+        self._pieces: dict[Key, Kept] = {}
+        self._experts: dict[int, Kept] = {}  # by slot
         # Only the card's misses are counted, so what stays on the card fades from here.
         half_life = _HALF_LIFE_TOKENS * max(1, catalog.experts_per_token)
         self._cache = DecayedCache(np.zeros(catalog.expert_count), host.slots, half_life)
@@ -88,8 +89,24 @@ class Tiers:
             self, kept.image, destination, kept.image.slices(destination), copy=self._copy(kept, destination)
         )
 
+    def keep_experts(self, experts: Iterable[tuple[Sequence[Weight], Sequence[int]]]) -> list[Kept]:
+        """Reads every expert, given as its weights and their columns, into the host's cache, which must hold all."""
+        uploads = [
+            self.load(weights, columns, None, Priority.NOW, key) for key, (weights, columns) in enumerate(experts)
+        ]
+        for upload in uploads:
+            self.send(upload)
+            if upload.error:
+                raise upload.error
+        return [self._experts[self._cache.slot_of[key]] for key in range(len(uploads))]
+
     def load(
-        self, weights: Sequence[Weight], columns: Sequence[int], destination: int, priority: Priority, key: Key | None
+        self,
+        weights: Sequence[Weight],
+        columns: Sequence[int],
+        destination: int | None,
+        priority: Priority,
+        key: Key | None,
     ) -> _Upload:
         size, layout = room_of(weights), layout_of(weights)
         while (start := self._transit.take(size)) is None:
@@ -100,7 +117,7 @@ class Tiers:
             self._transit.taken.popleft()
         image, runs = Image.of(weights, columns, (start + place for place in layout.places), start + layout.size)
         reading = self._loader.load(weights, columns, start, priority)
-        upload = _Upload(self, image, destination, image.slices(destination), key, reading, runs)
+        upload = _Upload(self, image, destination, image.slices(destination or 0), key, reading, runs)
         self._unsent.append(upload)
         self._in_transit.append(upload)
         return upload
@@ -125,16 +142,19 @@ class Tiers:
     def _send(self, upload: _Upload) -> None:
         for form, slice in zip(upload.image.forms, upload.reading.wait() if upload.reading else (), strict=False):
             form.reordered = slice.reordered
-        if upload.key is not None and (kept := self._keep(upload.key, upload.image, upload.runs)):
+        kept = None if upload.key is None else self._keep(upload.key, upload.image, upload.runs)
+        if upload.destination is None:
+            return
+        if kept:
             upload.copy = self._copy(kept, upload.destination)
         else:
             upload.copy = self._link.upload([(at, upload.destination + to, size) for at, to, size in upload.runs])
 
-    def _copy(self, kept: _Kept, destination: int) -> "Copy":
+    def _copy(self, kept: Kept, destination: int) -> "Copy":
         kept.last = self._link.upload([(kept.start, destination, kept.image.size)])
         return kept.last
 
-    def _use(self, key: int) -> _Kept | None:
+    def _use(self, key: int) -> Kept | None:
         self._cache.advance(1)
         self._cache.use(key, 1)
         if (slot := self._cache.slot_of.get(key)) is None:
@@ -142,13 +162,13 @@ class Tiers:
         self._cache.release(key)
         return self._experts.get(slot)
 
-    def _keep(self, key: Key, image: Image, runs: Sequence[Run]) -> _Kept | None:
+    def _keep(self, key: Key, image: Image, runs: Sequence[Run]) -> Kept | None:
         """Pieces come in a cycle, so the first to come stay. Experts are evicted as they are on the card."""
 
-        def written(start: int) -> _Kept:
+        def written(start: int) -> Kept:
             for at, to, size in runs:
                 self._bytes[start + to : start + to + size] = self._bytes[at : at + size]
-            return _Kept(key, image, start)
+            return Kept(key, image, start)
 
         if isinstance(key, Piece):
             if image.size > self._dense.size or (key.home is not None and not self._keeps_all):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tightfit import ops
 from tightfit.memory.catalog import Catalog
 from tightfit.memory.dense import DenseStream
-from tightfit.memory.experts import ExpertCache, ExpertStream
+from tightfit.memory.experts import ExpertSource
 from tightfit.memory.pieces import Piece
 
 Attend = Callable[[ops.Activation], ops.Activation]
@@ -47,7 +47,7 @@ class StoredWeights:
         pieces: Mapping[str, Sequence[Piece]],
         vectors: Mapping[str, ops.Activation],
         dense: DenseStream,
-        experts: ExpertCache | ExpertStream,
+        experts: ExpertSource,
     ) -> None:
         """`index` is its number among the blocks of its stage."""
         self.place_of_state = catalog.needs.place_of_state(index)
@@ -90,8 +90,10 @@ class StoredWeights:
         assert self._stored
         shape = self._stored.needs.width, gate, self._stored.interleaved
         most_rows = ops.Mixture.wave_rows(x.tokens, routing.top)
-        if most_rows == x.tokens * routing.top and not watch and (every := self._experts.resident(self._index)):
-            self._bank = self._bank or ops.Bank(x.backend, every[0], every[1], *shape)
+        if most_rows == x.tokens * routing.top and not watch:
+            if not self._bank:
+                fused = self._experts.bank(self._index, x.backend, gate, self._stored.interleaved)
+                self._bank = ops.Bank(fused, self._stored.needs.width)
             if out := self._bank(x, routing):
                 return out
         mixture = ops.Mixture(x, routing, *shape)

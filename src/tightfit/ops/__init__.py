@@ -18,7 +18,19 @@ from tightfit.ops._native import (
     attention_bytes,
     draw,
 )
-from tightfit.ops.backend import Activation, Array, Backend, Pages, Parts, Slice, States, activation_bytes
+from tightfit.ops.backend import (
+    Activation,
+    Array,
+    Backend,
+    DecodeGraph,
+    Fused,
+    Pages,
+    Parts,
+    Slice,
+    Span,
+    States,
+    activation_bytes,
+)
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Card, Device, instruction_set, open_card
 from tightfit.ops.experts import Bank, Mixture, Routing
@@ -44,8 +56,9 @@ from tightfit.ops.rowwise import (
 
 __all__ = [
     "MAX_HEAD_DIM", "MAX_TAPS", "PAGE_TOKENS", "Activation", "Array", "Attention", "Backend", "Bank", "Card", "Coding",
-    "CpuBackend", "DeltaHeads", "Device", "Gate", "GateKind", "Heads", "Latent", "Mixture", "Pages", "Parts",
-    "Recurrence", "Router", "Routing", "Slice", "States", "activation_bytes", "adapter_bytes", "add", "add_gated",
-    "attention_bytes", "clip", "columns", "draw", "expand", "export", "fill", "gate", "instruction_set", "linear",
-    "norm_in_place", "open_card", "pop", "product_bytes", "rms_norm", "rows", "scale", "select", "start",
+    "CpuBackend", "DecodeGraph", "DeltaHeads", "Device", "Fused", "Gate", "GateKind", "Heads", "Latent", "Mixture",
+    "Pages", "Parts", "Recurrence", "Router", "Routing", "Slice", "Span", "States", "activation_bytes", "adapter_bytes",
+    "add", "add_gated", "attention_bytes", "clip", "columns", "draw", "expand", "export", "fill", "gate",
+    "instruction_set", "linear", "norm_in_place", "open_card", "pop", "product_bytes", "rms_norm", "rows", "scale",
+    "select", "start",
 ]  # fmt: skip

@@ -83,8 +83,24 @@ class Fused(Protocol):
     ) -> None: ...
 
 
+class DecodeGraph(Protocol):
+    """A recorded decode step that can be pointed at other sequences, with as many tokens in all."""
+
+    most_pages: int
+    """The most KV pages that those sequences may have between them in a layer."""
+
+    def bind(self, spans: Sequence[Sequence[Span]]) -> None:
+        """Sets the sequences' pages and positions, for each layer that attends."""
+
+    def __call__(self, shift: int, /) -> None:
+        """Runs the step, for tokens that are `shift` positions past those that were last bound."""
+
+
 class Backend(ABC):
     """csrc/ and `_native.pyi` define the arithmetic of each operation."""
+
+    captures_graphs = False
+    """Whether it has `capture`, which then takes the place of `record`."""
 
     def __init__(self) -> None:
         self.top = self.limit = 0
@@ -123,6 +139,10 @@ class Backend(ABC):
         """Does the work and, if it can, gives a way to do it again for tokens that are so many positions further on."""
         work()
         return None
+
+    def capture(self, work: Callable[[], None], pages: int) -> DecodeGraph | None:
+        """Does a decode step over so many KV pages, and returns its graph unless some operation cannot be recorded."""
+        raise NotImplementedError
 
     def rows(self, array: Array) -> Any:
         """An activation's array as the kernels take it."""

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from tightfit.base.arena import Region
 from tightfit.ops import _native
-from tightfit.ops.backend import Activation, Backend, Choices, Parts, Slices, activation_bytes
+from tightfit.ops.backend import Activation, Choices, Fused, Parts, activation_bytes
 from tightfit.ops.products import product_bytes
 from tightfit.ops.rowwise import gate
 
@@ -35,12 +35,10 @@ class Routing:
 
 
 class Bank:
-    """A layer's experts, all in memory. A batch of a single wave takes them in one call."""
+    """Runs all of a layer's experts in one call of the back end, for a batch of a single wave."""
 
-    def __init__(
-        self, backend: Backend, gate_up: Slices, down: Slices, width: int, how: _native.Gate, interleaved: bool
-    ) -> None:
-        self._fused, self._width = backend.bank(gate_up, down, how, interleaved), width
+    def __init__(self, fused: Fused | None, width: int) -> None:
+        self._fused, self._width = fused, width
 
     def __call__(self, x: Activation, routing: Routing) -> Activation | None:
         """None if the back end has no such call for these tokens."""

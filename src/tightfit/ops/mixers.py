@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tightfit.ops import _native
-from tightfit.ops.backend import Activation, Pages, Slice, Span, States
+from tightfit.ops.backend import Activation, Slice, Span, States
 from tightfit.ops.rowwise import columns, rows
 
 
@@ -20,9 +17,6 @@ class Attention:
     def add(self, spans: Sequence[Span]) -> None:
         """Turns queries and keys, stores them, and attends."""
         self._qkv.backend.attend(self._qkv, spans, self._sinks, self.out)
-
-    def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.void]) -> float:
-        return self._qkv.backend.encode_evenly(pages, page, keys, records.view(np.uint8))
 
 
 class Recurrence:

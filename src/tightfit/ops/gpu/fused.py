@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from triton import next_power_of_2
 
 from tightfit.base.arena import Region
 from tightfit.ops._native import DeltaHeads, Gate, HeadProduct, Router
-from tightfit.ops.backend import Activation, Slices, Span
+from tightfit.ops.backend import Activation, DecodeGraph, Slices, Span
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Card
+from tightfit.ops.gpu.expert_slots import ExpertLayer, ExpertSlots
 from tightfit.ops.gpu.kernels import rowwise
 from tightfit.ops.gpu.memory import room_on, uploaded
-from tightfit.ops.gpu.paging import Paging
+from tightfit.ops.gpu.paging import FixedTables, Paging
 from tightfit.ops.gpu.plain import TorchBackend
 from tightfit.ops.gpu.products import TILE_TOKENS, Launch, Products
 from tightfit.ops.gpu.rows import Entries, Phases, RowMap
@@ -25,9 +27,15 @@ from tightfit.ops.gpu.tape import Recorder
 from tightfit.ops.image import CardSlice
 
 _BLOCK = 1024
+_LEAST_GRAPH_PAGES = 1024
+_GRAPH_PAGES_MARGIN = 2  # so that growing sequences seldom need a new graph
+
+_Cached = tuple[ExpertSlots, ExpertLayer]
 
 
 class TritonBackend(TorchBackend):
+    captures_graphs = True
+
     def __init__(self, card: Card, size: int, host: CpuBackend) -> None:
         super().__init__(card, size, host)
         self._recorder = recorder = Recorder(self.device)
@@ -45,10 +53,24 @@ class TritonBackend(TorchBackend):
         with room_on(self.card), torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             yield
 
-    def record(self, work: Callable[[], None]) -> Callable[[int], None] | None:
+    def capture(self, work: Callable[[], None], pages: int) -> DecodeGraph | None:
         self.repeatable = True
-        play = self._recorder.record(work)
-        return play if self.repeatable else None
+        with self._paging.fixed_tables(most_pages=max(_LEAST_GRAPH_PAGES, _GRAPH_PAGES_MARGIN * pages)) as tables:
+            replay = self._recorder.record(work)
+        return _Graph(tables, replay) if self.repeatable else None
+
+    def expert_slots(
+        self, *, slot_starts: Sequence[int], host_starts: Sequence[int], counts: NDArray[np.float64], most_experts: int
+    ) -> ExpertSlots:
+        return ExpertSlots(
+            self.memory,
+            self._recorder,
+            self.link,
+            slot_starts=slot_starts,
+            host_starts=host_starts,
+            counts=counts,
+            most_experts=most_experts,
+        )
 
     def copy(self, to: Tensor, values: Tensor) -> None:
         self._do(partial(super().copy, to, values))
@@ -79,10 +101,13 @@ class TritonBackend(TorchBackend):
     def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:
         self._paging.attend(qkv.array, qkv.phases, spans, sinks.array if sinks else None, out.array)
 
-    def bank(self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool) -> "_Bank | None":
+    def bank(
+        self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool, cached: _Cached | None = None
+    ) -> "_Bank | None":
+        """If the experts are `cached`, their slices' places count from the start of whichever slot has them."""
         first, second = self._products.launches(gate_up), self._products.launches(down)
         special = any(each.form.adapters or each.form.reordered for own in (*gate_up, *down) for each in own)
-        return _Bank(self, first, second, how, interleaved) if first and second and not special else None
+        return _Bank(self, first, second, how, interleaved, cached) if first and second and not special else None
 
     def _add(self, y: Tensor, x: Tensor, scale: float, gates: Tensor | None) -> None:
         self._launch(rowwise.add, _grid(*y.shape), y, y.stride(0), x, x.stride(0), scale, gates, y.shape[1], _BLOCK)
@@ -120,15 +145,36 @@ def _grid(tokens: int, width: int, block: int = _BLOCK) -> tuple[int, int]:
     return tokens, -(-width // block)
 
 
+class _Graph:
+    """A `DecodeGraph`."""
+
+    def __init__(self, tables: FixedTables, replay: Callable[[int], None]) -> None:
+        self.most_pages, self.bind, self._replay = tables.most_pages, tables.bind, replay
+
+    def __call__(self, shift: int) -> None:
+        self._replay(shift)
+
+
 class _Bank:
     """The router's kernel writes the groups that the products read, so the host never waits for it."""
 
     def __init__(
-        self, backend: TritonBackend, gate_up: list[Launch], down: list[Launch], how: Gate, interleaved: bool
+        self,
+        backend: TritonBackend,
+        gate_up: list[Launch],
+        down: list[Launch],
+        how: Gate,
+        interleaved: bool,
+        cached: _Cached | None,
     ) -> None:
         self._backend, self._gate_up, self._down, self._gate = backend, gate_up, down, (how, interleaved)
+        self._cached = cached
 
     def suits(self, phases: Phases) -> bool:
+        if self._cached:
+            slots, layer = self._cached
+            if min(len(phases.decode) * layer.top, layer.experts) > slots.usable:
+                return False
         return phases.all_decode
 
     def __call__(
@@ -143,11 +189,14 @@ class _Bank:
         (router, logits, bias), backend = routed, self._backend
         experts, weights = backend._choose(router, logits.array, bias.array if bias else None)
         tokens, rows = backend._choices(x.tokens, router.top)
+        starts = None
+        if self._cached:
+            slots, layer = self._cached
+            starts = slots.fetch(layer, experts)
+        multiply = partial(backend._products.multiply, scratch=scratch.start, starts=starts)
         for launch in self._gate_up:
-            backend._products.multiply(x.array, Entries(True, tokens, rows, experts), launch, scratch.start, both.array)
+            multiply(x.array, Entries(True, tokens, rows, experts), launch, out=both.array)
         backend.gate(both, *self._gate)
         for launch in self._down:
-            backend._products.multiply(
-                both.array, Entries(True, rows, rows, experts), launch, scratch.start, choices.array
-            )
+            multiply(both.array, Entries(True, rows, rows, experts), launch, out=choices.array)
         backend._combine(choices.array, weights, out.array)

@@ -27,11 +27,12 @@ class Copy:
 
 class Link:
     def __init__(self, card: torch.Tensor) -> None:
-        self._card = self._host = card
+        self._card = self._host = self.page_locked = card
 
     def pin(self, host: NDArray[np.uint8], region: Region) -> None:
         """All copies will come from this region of `host`."""
         self._host = torch.from_numpy(host)
+        self.page_locked = self._host[region.start : region.end]
 
     def upload(self, runs: Sequence[Run]) -> Copy:
         """It begins once the arithmetic so far has ended, since that may be reading the destination."""

@@ -76,7 +76,10 @@ class Products:
             found.append(Launch(kind, self._table(tuple(lines)), width, rows, order))
         return found
 
-    def multiply(self, x: Tensor, entries: Entries, launch: Launch, scratch: int, out: Tensor) -> None:
+    def multiply(
+        self, x: Tensor, entries: Entries, launch: Launch, scratch: int, out: Tensor, starts: Tensor | None = None
+    ) -> None:
+        """In decode, `starts` may give each group's place in the arena, from which its slices' places then count."""
         kind, typed, count = launch.kind, self._memory.typed, len(entries.sources)
         stored = _stored(kind)
         rows, step, warps = tiling(stored, entries.decode)
@@ -86,7 +89,7 @@ class Products:
         inputs = x, x.stride(0), entries.sources, launch.order, prepared, stored.planes, stored.words, _PREPARED_WORDS
         self._recorder.launch(products.prepare, (count, -(-stored.words // _PREPARED_WORDS)), *inputs)
 
-        kernel, work, tile = products.multiply_decode, entries.groups, [rows, step]
+        kernel, work, tile = products.multiply_decode, entries.groups, [rows, step, starts]
         if entries.tiles is not None:
             kernel, work, tile = products.multiply_prefill, entries.tiles, [rows, step, TILE_TOKENS]
             count = len(work) // 3

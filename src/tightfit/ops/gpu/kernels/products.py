@@ -95,8 +95,14 @@ def _plane(words: tl.tensor, PLANE: tl.constexpr, AS: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def _advanced(table: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Moves a pointer on by `size` bytes."""
+    return table + size // (table.dtype.element_ty.primitive_bitwidth // 8)
+
+
+@triton.jit
 def _numbers(table: tl.tensor, place: tl.tensor, index: tl.tensor) -> tl.tensor:
-    stored = tl.load(table + place // (table.dtype.element_ty.primitive_bitwidth // 8) + index)
+    stored = tl.load(_advanced(table, place) + index)
     if stored.dtype == tl.uint8:
         return (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     else:
@@ -127,11 +133,22 @@ def _first_words(memory: tl.tensor, line: tl.tensor, rows: tl.tensor, WORDS: tl.
 def multiply_decode(
     memory: tl.tensor, scales: tl.tensor, bias: tl.tensor, table: tl.tensor, x: tl.tensor, targets: tl.tensor,
     groups: tl.tensor, entries: tl.tensor, out: tl.tensor, stride: tl.tensor, AS: tl.constexpr, ROWS: tl.constexpr,
-    STEP: tl.constexpr,
+    STEP: tl.constexpr, starts: tl.tensor = None,
 ) -> None:  # fmt: skip
-    """A program takes one entry through some rows. Those that share rows are neighbours, and so share the cache."""
+    """A program takes one entry through some rows. Those that share rows are neighbours, and so share the cache.
+
+    With `starts`, a group's places in the table count from its entry there.
+    """
     entry, first = tl.program_id(0) % entries, tl.program_id(0) // entries * ROWS
-    line = table + (tl.load(groups + entry) * tl.num_programs(1) + tl.program_id(1)) * FIELDS
+    group = tl.load(groups + entry)
+    line = table + (group * tl.num_programs(1) + tl.program_id(1)) * FIELDS
+    if starts is not None:
+        origin = tl.load(starts + group)
+        memory += tl.multiple_of(origin // 4, 4)
+        if scales is not None:
+            scales = _advanced(scales, origin)
+        if bias is not None:
+            bias = _advanced(bias, origin)
     count = tl.load(line + _ROWS).to(tl.int32)
     if first < count:
         rows = tl.minimum(first + tl.arange(0, ROWS), count - 1)
