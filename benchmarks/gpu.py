@@ -48,7 +48,8 @@ def checkpoint(name: str, args: argparse.Namespace) -> Path:
 
     if name == "layer":
         return write(args.work / name, shape(SPARSE, args) | {"num_hidden_layers": 1, "vocab_size": 256}, int4=False)
-    return write(args.work / f"{name}-{args.layers}", shape(name, args), int4=True)
+    folder = f"{name}-{args.layers}-layers" if args.layers else name
+    return write(args.work / folder, shape(name, args), int4=True)
 
 
 def compared_logits(model: Any, sampled: list[int]) -> np.ndarray:

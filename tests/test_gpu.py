@@ -2,11 +2,14 @@
 
 import json
 import random
+import subprocess
 import sys
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 
 import numpy as np
 import packers
+import psutil
 import pytest
 import tiny
 import torch
@@ -151,19 +154,64 @@ def larger(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("larger"), "qwen3_moe", **sizes)
 
 
+@contextmanager
+def watching_the_driver():
+    """Gives a list that fills with the GPU memory of this process's descendants, as nvidia-smi reads it."""
+    readings = []
+    if not CUDA:
+        yield readings
+        return
+
+    def read():
+        for line in watcher.stdout:
+            pid, _, mebibytes = line.strip().partition(", ")
+            if mebibytes.isdigit() and int(pid) in {each.pid for each in psutil.Process().children(recursive=True)}:
+                readings.append(int(mebibytes) << 20)
+
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits", "--loop-ms=50"]
+    with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as watcher, ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read)
+        try:
+            yield readings
+        finally:
+            watcher.terminate()
+        reading.result()
+
+
 def test_a_command_keeps_both_ceilings(larger):
     """The stand-in's card is in the process, so there the two are measured together."""
     asked = larger, "--device", DEVICE, "--context", 256
     least = command("plan", *asked, "--json").json
     memory, card = least["minimum_bytes"] + 50 * 10**6, least["gpu"]["minimum_bytes"] + 60 * 10**6
     assert least["weight_bytes"] > 200e6
-    ran = command("run", *asked, "Hi " * 50, "--memory", memory, "--gpu-memory", card, "--max-tokens", 8, "--json")
+    with watching_the_driver() as readings:
+        ran = command("run", *asked, "Hi " * 50, "--memory", memory, "--gpu-memory", card, "--max-tokens", 8, "--json")
     stats = ran.json["stats"]
     assert 0 < stats["expert_hit_rate"] < 1
-    if CUDA:
-        assert ran.peak <= memory and stats["peak_gpu_memory_bytes"] <= card
-    else:
+    if not CUDA:
         assert ran.peak <= memory + card - WORKSPACE
+        return
+    assert ran.peak <= memory
+    if not readings:
+        pytest.skip("nvidia-smi does not name processes here, so the driver's figure is unknown")
+    assert max(readings) <= stats["peak_gpu_memory_bytes"] <= card
+
+
+@pytest.mark.skipif(not CUDA, reason="needs an NVIDIA GPU")
+def test_a_command_cannot_allocate_past_its_gpu_budget():
+    program = """
+import torch
+from tightfit import ops
+from tightfit.ops.gpu.memory import room_on
+card = ops.open_card("cuda", "2GB", whole_process=True)
+with room_on(card):
+    held = torch.empty(card.budget - card.overhead, dtype=torch.uint8, device="cuda")
+    print("the arena fits")
+    torch.empty(card.overhead - card.driver + 10**7, dtype=torch.uint8, device="cuda")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "the arena fits\n"
+    assert "has run out of memory, with a budget of 2GB" in done.stderr
 
 
 def test_temporaries_fit_the_workspace(tmp_path):
@@ -282,7 +330,13 @@ def test_a_missing_or_unfit_card_is_named(checkpoints, monkeypatch):
     Properties.major = 8
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**8, 8 * 10**9))
     assert "of its 8GB free" in (full := refusal()) and "Stop the other programs" in full
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (6 * 10**9, 8 * 10**9))
+    fractions = []
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, _: fractions.append(share))
+    ops.open_card("cuda", "4GB")
+    card = ops.open_card("cuda", "4GB", whole_process=True)
+    assert fractions == [(4 * 10**9 - card.driver) / (8 * 10**9)]
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**8, 6 * 10**8))
     assert "GTX is too small" in refusal()
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert "needs triton: pip install 'tightfit[torch]'" in refusal()
+    assert "needs triton: pip install triton" in refusal()

@@ -85,7 +85,7 @@ def test_attention(kind, heads, codec, length):
     np.testing.assert_allclose(found, expected, atol=4e-3)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [80, 90, 120])
 def test_each_kernel_compiles(capability):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run([sys.executable, cases.__file__, str(capability)], env=env, capture_output=True, text=True)

@@ -12,6 +12,6 @@ def needs_extra(what: str) -> Iterator[None]:
         yield
     except ImportError as error:
         # A name that transformers lacks means another version of it, which the same line puts right.
-        if (package := (error.name or "").partition(".")[0]) not in ("torch", "transformers", "triton"):
+        if (package := (error.name or "").partition(".")[0]) not in ("torch", "transformers"):
             raise
         raise TightfitError(f"{what} needs {package}: pip install 'tightfit[torch]'") from error

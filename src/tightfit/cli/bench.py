@@ -67,7 +67,7 @@ def bench(
     lengths = parse_contexts((_PHASE_CONTEXTS if phase else _CONTEXTS) if contexts is None else contexts)
     if plot:
         plots.check(plot)
-    card = open_card(device, gpu_memory)
+    card = open_card(device, gpu_memory, whole_process=True)
     if phase and card:
         raise TightfitError("--phase profiles the CPU's memory. Leave out --device.")
     if phase:

@@ -75,7 +75,7 @@ def decide(
     budget = Budget(memory, whole_process=True)
     earlier = Path(against) if against and (os.path.isfile(against) or against.endswith((".jsonl", ".csv"))) else None
     job = Job(records, questions, out, logits, earlier)
-    card = open_card(device, gpu_memory, cluster)
+    card = open_card(device, gpu_memory, cluster, whole_process=True)
     with connect(cluster, memory, disk, threads) as peers:
         shared: dict[str, Any] = {"context": context, "disk": disk, "logits": False, "peers": peers, "card": card}
         blueprints = [Blueprint(model, budget, threads, revision, subfolder, adapter=adapter, **shared)]

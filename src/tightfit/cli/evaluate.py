@@ -77,7 +77,7 @@ def evaluate(
     cap = FREE_DISK if cluster and disk is None else disk
     checkpoints = [Checkpoint(model, revision, subfolder, cap, adapter)]
     checkpoints += [] if against is None else [Checkpoint(against, disk=cap)]
-    card = open_card(device, gpu_memory, cluster)
+    card = open_card(device, gpu_memory, cluster, whole_process=True)
     with connect(cluster, memory, disk, threads) as peers:
         if cache.auto:
             naming = model, budget, threads, revision, subfolder

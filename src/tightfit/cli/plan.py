@@ -68,7 +68,7 @@ def plan(
 
     cache = KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
     naming = model, Budget(memory, whole_process=True), threads, revision, subfolder
-    card = open_card(device, gpu_memory, workers or cluster)
+    card = open_card(device, gpu_memory, workers or cluster, whole_process=True)
     if workers is not None or cluster is not None:
         from tightfit.cli.placement import peers_for, show
 

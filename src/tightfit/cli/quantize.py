@@ -85,7 +85,8 @@ def quantize(
     budget = Budget(memory, whole_process=True)
     if plot:
         plots.check(plot, made_later=out)
-    card, checkpoint = open_card(device, gpu_memory), Checkpoint(model, revision, subfolder, disk)
+    card = open_card(device, gpu_memory, whole_process=True)
+    checkpoint = Checkpoint(model, revision, subfolder, disk)
     job = Quantization(checkpoint, out, recipe, budget, threads, bool(plot) * plots.BYTES, card)
     if job.workspace.saved:
         print("Resuming after the last finished layer.", file=sys.stderr)

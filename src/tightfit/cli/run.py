@@ -93,7 +93,7 @@ def run(
     talk = Talk(options, system=system, raw=raw, as_json=json, plain_cache=cache == KvOptions())
     budget = Budget(memory, whole_process=True)
     prompt = read_prompt(prompt)
-    card = open_card(device, gpu_memory, cluster)
+    card = open_card(device, gpu_memory, cluster, whole_process=True)
     with connect(cluster, memory, disk, threads) as peers:
         naming = model, budget, threads, revision, subfolder
         blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers, draft=draft, card=card)

@@ -89,7 +89,7 @@ def serve(
             log.info("The console is at %s%s", url, " (any user name, with the key as its password)" * bool(access.key))
         log.info("The OpenAI API is at %s/v1", url)
 
-    card = open_card(device, gpu_memory, cluster)
+    card = open_card(device, gpu_memory, cluster, whole_process=True)
     with connect(cluster, memory, disk, threads) as peers:
         naming = model, budget, threads, revision, subfolder
         blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers, draft=draft, card=card)

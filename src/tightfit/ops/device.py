@@ -5,7 +5,6 @@ import re
 from typing import NamedTuple
 
 from tightfit.base.errors import BudgetError, TightfitError
-from tightfit.base.extra import needs_extra
 from tightfit.base.sizes import MB, MIB, format_size, parse_size, round_up
 from tightfit.ops import _native
 
@@ -92,8 +91,13 @@ class Device(NamedTuple):
         return self._replace(card=self.card and self.card.beside(size))
 
 
-def open_card(device: str | None, memory: int | str | None, cluster: str | None = None) -> Card | None:
-    """From `--device` and `--gpu-memory`. None stands for the CPU."""
+def open_card(
+    device: str | None, memory: int | str | None, cluster: str | None = None, *, whole_process: bool = False
+) -> Card | None:
+    """Opens the GPU that `--device` and `--gpu-memory` ask for. None stands for the CPU.
+
+    A command owns the `whole_process`, so there torch's allocator is also made to refuse what would pass the budget.
+    """
     name, asked = (
         "cpu" if device is None else str(device).strip().lower(),
         None if memory is None else parse_size(memory),
@@ -106,7 +110,14 @@ def open_card(device: str | None, memory: int | str | None, cluster: str | None 
         return None
     if cluster is not None:
         raise TightfitError("A cluster's workers compute on their CPUs. Leave out --device, or the cluster.")
-    with needs_extra(f"--device {name}"):
-        from tightfit.ops.gpu import find_card
+    try:
+        from tightfit.ops.gpu import cap_allocator, find_card
 
-        return find_card(name, asked)
+        card = find_card(name, asked)
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "triton"):
+            raise
+        raise TightfitError(f"--device {name} needs {error.name}: pip install {error.name}") from error
+    if whole_process:
+        cap_allocator(card)
+    return card

@@ -34,6 +34,12 @@ def find_card(name: str, asked: int | None) -> Card:
     return Card("mps", "The Apple GPU", total, free, asked, 0, _PLAIN_LIBRARIES, _CUDA_GROWTH)
 
 
+def cap_allocator(card: Card) -> None:
+    """Makes any allocation fail that would take the process past its budget. The driver's share is outside torch."""
+    if card.name.startswith("cuda"):
+        torch.cuda.set_per_process_memory_fraction(max(0, card.budget - card.driver) / card.total, card.name)
+
+
 def open_backend(card: Card, size: int, host: CpuBackend) -> "TorchBackend":
     """With an arena of so many bytes."""
     from tightfit.ops.gpu.plain import TorchBackend

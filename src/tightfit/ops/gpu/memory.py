@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tightfit.base.errors import TightfitError
+from tightfit.base.sizes import format_size
 from tightfit.ops.device import Card
 
 BLOCK_FLOATS = 1 << 21
@@ -32,7 +33,8 @@ def room_on(card: Card) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise TightfitError(
-            f"{card.label} has run out of memory. Stop the other programs that use it, or use a smaller --gpu-memory."
+            f"{card.label} has run out of memory, with a budget of {format_size(card.budget)}. "
+            "If other programs use it, stop them or use a smaller --gpu-memory."
         ) from error
 
 
@@ -60,6 +62,10 @@ class Memory:
         return whole[first : first + prod(shape)].view(shape)
 
     def release(self) -> None:
-        """At once, whoever still holds a view."""
-        self.bytes.untyped_storage().resize_(0)
+        """Frees the arena at once, whoever still holds a view. On `mps` it goes with the last view."""
+        if self.device.type == "mps":  # whose storage cannot be resized
+            for whole in (self.bytes, *self.typed.values()):
+                whole.set_()
+        else:
+            self.bytes.untyped_storage().resize_(0)
         give_back(self.device)
