@@ -87,7 +87,8 @@ class Products:
         narrow = not (entries.decode or _INTERPRETED) and kind.type not in ("f32", "f16")
         prepared = self._memory.view(scratch, (count * kind.columns,), "bf16" if narrow else "f32")
         inputs = x, x.stride(0), entries.sources, launch.order, prepared, stored.planes, stored.words, _PREPARED_WORDS
-        self._recorder.launch(products.prepare, (count, -(-stored.words // _PREPARED_WORDS)), *inputs)
+        for_subnormals = entries.decode and stored.zero > 0
+        self._recorder.launch(products.prepare, (count, -(-stored.words // _PREPARED_WORDS)), *inputs, for_subnormals)
 
         kernel, work, tile = products.multiply_decode, entries.groups, [rows, step, starts]
         if entries.tiles is not None:

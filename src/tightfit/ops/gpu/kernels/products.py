@@ -35,32 +35,33 @@ class Stored(NamedTuple):
     groups: int
     span: int
     offset: str
-    lift: float
-    """What `_plane` adds to a code."""
     zero: float
-    """What it gives for the code that stands for 0."""
+    """The integer code that stands for 0, once it is unsigned."""
 
     @classmethod
     def of(cls, kind: Kind) -> "Stored":
-        lift, zero = {"u4": (16, 24), "u8": (256, 384), "i8": (384, 384)}.get(kind.type, (0, 0))
+        zero = {"u4": 8, "u8": 128, "i8": 128}.get(kind.type, 0)
         planes = 32 // kind.bits
-        return cls(
-            kind.type, planes, kind.columns // planes, kind.group, kind.groups, kind.span, kind.offset, lift, zero
-        )
+        return cls(kind.type, planes, kind.columns // planes, kind.group, kind.groups, kind.span, kind.offset, zero)
 
 
 @triton.jit
 def prepare(
     x: tl.tensor, stride: tl.tensor, sources: tl.tensor, order: tl.tensor, out: tl.tensor, PLANES: tl.constexpr,
-    WORDS: tl.constexpr, BLOCK: tl.constexpr,
+    WORDS: tl.constexpr, BLOCK: tl.constexpr, FOR_SUBNORMALS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """To [entries, planes, words]. With an `order`, a column meets the input that it names."""
+    """To [entries, planes, words]. With an `order`, a column meets the input that it names.
+
+    `FOR_SUBNORMALS` scales each plane so that its product with `_subnormal_plane` is 2^-49 times the true one.
+    """
     entry, word = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     plane = tl.arange(0, PLANES)[None, :]
     column = word * PLANES + plane
     if order is not None:
         column = tl.load(order + column, word < WORDS, 0)
     values = tl.load(x + tl.load(sources + entry).to(tl.int64) * stride + column, word < WORDS)
+    if FOR_SUBNORMALS:
+        values *= ((127 + 100 - plane * (32 // PLANES) % 16) << 23).to(tl.float32, bitcast=True)
     tl.store(out + (entry * PLANES + plane) * WORDS + word, values, word < WORDS)
 
 
@@ -74,7 +75,10 @@ def _moved(words: tl.tensor, FROM: tl.constexpr, TO: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _plane(words: tl.tensor, PLANE: tl.constexpr, AS: tl.constexpr) -> tl.tensor:
-    """Codes are moved into the bits of a float32, since converting them is four times as slow."""
+    """Codes are moved into the bits of a float32, since converting them is four times as slow.
+
+    An integer code comes out as twice `AS.zero` more than its unsigned value.
+    """
     if AS.code == "f32":
         values = words.to(tl.float32, bitcast=True)
     elif AS.code == "bf16":
@@ -95,14 +99,24 @@ def _plane(words: tl.tensor, PLANE: tl.constexpr, AS: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def _subnormal_plane(words: tl.tensor, PLANE: tl.constexpr, AS: tl.constexpr) -> tl.tensor:
+    """Reads unsigned codes as subnormal floats where they lie in their half of a word, which takes only a mask."""
+    bits: tl.constexpr = 32 // AS.planes
+    if AS.code == "i8":
+        words ^= -0x7F7F7F80  # the top bit of each byte
+    half = words >> (PLANE * bits // 16 * 16)
+    return (half & (((1 << bits) - 1) << (PLANE * bits % 16))).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _advanced(table: tl.tensor, size: tl.tensor) -> tl.tensor:
     """Moves a pointer on by `size` bytes."""
     return table + size // (table.dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit
-def _numbers(table: tl.tensor, place: tl.tensor, index: tl.tensor) -> tl.tensor:
-    stored = tl.load(_advanced(table, place) + index)
+def _numbers(table: tl.tensor, place: tl.tensor, index: tl.tensor, mask: tl.tensor = True) -> tl.tensor:
+    stored = tl.load(_advanced(table, place) + index, mask, 0)
     if stored.dtype == tl.uint8:
         return (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     else:
@@ -110,18 +124,28 @@ def _numbers(table: tl.tensor, place: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _levels(scales: tl.tensor, line: tl.tensor, rows: tl.tensor, words: tl.tensor, AS: tl.constexpr) -> tl.tuple:
-    """weight = plane * scale + shift, [rows, words]"""
-    group = tl.minimum(words, AS.words - 1) * AS.planes // AS.group
-    index = ((tl.load(line + _SKIPPED).to(tl.int32) + rows) // AS.span * AS.groups)[:, None] + group[None, :]
-    scale = _numbers(scales, tl.load(line + _SCALES), index)
+def _levels(scales: tl.tensor, line: tl.tensor, rows: tl.tensor, quads: tl.tensor, AS: tl.constexpr) -> tl.tuple:
+    """weight = unsigned code * scale + shift, [rows, quads]. A quad is four words, and lies within one group."""
+    group = quads[None, :] // ((AS.group + 4 * AS.planes - 1) // (4 * AS.planes))
+    index = ((tl.load(line + _SKIPPED).to(tl.int32) + rows) // AS.span * AS.groups)[:, None] + group
+    inside = quads[None, :] < AS.words // 4
+    scale = _numbers(scales, tl.load(line + _SCALES), index, inside)
     if AS.offset == "bias":
-        shift = _numbers(scales, tl.load(line + _OFFSETS), index) - AS.lift * scale
+        shift = _numbers(scales, tl.load(line + _OFFSETS), index, inside)
+        if AS.code == "i8":
+            shift -= AS.zero * scale
     elif AS.offset == "steps":
-        shift = (_numbers(scales, tl.load(line + _OFFSETS), index) - AS.zero) * scale
+        shift = (_numbers(scales, tl.load(line + _OFFSETS), index, inside) - AS.zero) * scale
     else:
         shift = -AS.zero * scale
     return scale, shift
+
+
+@triton.jit
+def _by_word(by_quad: tl.tensor) -> tl.tensor:
+    rows: tl.constexpr = by_quad.shape[0]
+    quads: tl.constexpr = by_quad.shape[1]
+    return tl.reshape(tl.broadcast_to(by_quad[:, :, None], (rows, quads, 4)), (rows, 4 * quads))
 
 
 @triton.jit
@@ -157,14 +181,21 @@ def multiply_decode(
         for start in range(0, AS.words, STEP):
             word = start + tl.arange(0, STEP)[None, :]
             stored = tl.load(weights + word, word < AS.words, 0)
+            if scales is not None:
+                scale, shift = _levels(scales, line, rows, start // 4 + tl.arange(0, STEP // 4), AS)
             products, sums = tl.zeros((ROWS, STEP), tl.float32), tl.zeros((1, STEP), tl.float32)
             for plane in tl.static_range(tl.constexpr(AS.planes)):
                 values = tl.load(inputs + plane * AS.words + word, word < AS.words, 0)
-                products, sums = products + _plane(stored, plane, AS) * values, sums + values
+                if AS.zero > 0:
+                    products += _subnormal_plane(stored, plane, AS) * values
+                    sums += values * 2.0 ** (plane * (32 // AS.planes) % 16 - 100)
+                else:
+                    products += _plane(stored, plane, AS) * values
             products = tl.sum(tl.reshape(products, (ROWS, STEP // 4, 4)), 2)
-            if scales is not None:
-                scale, shift = _levels(scales, line, rows, start + 4 * tl.arange(0, STEP // 4), AS)
-                products = products * scale + shift * tl.sum(tl.reshape(sums, (1, STEP // 4, 4)), 2)
+            if AS.zero > 0:
+                products = products * 2.0**49 * scale + shift * tl.sum(tl.reshape(sums, (1, STEP // 4, 4)), 2)
+            elif scales is not None:
+                products *= scale
             totals += products
         found = tl.sum(totals, 1)
         if bias is not None:
@@ -197,7 +228,8 @@ def multiply_prefill(
             word = start + tl.arange(0, STEP)
             stored = tl.load(weights + word[None, :], word[None, :] < AS.words, 0)
             if scales is not None:
-                scale, shift = _levels(scales, line, rows, word, AS)
+                scale, shift = _levels(scales, line, rows, start // 4 + tl.arange(0, STEP // 4), AS)
+                scale, shift = _by_word(scale), _by_word(shift - 2 * AS.zero * scale)
             for plane in tl.static_range(tl.constexpr(AS.planes)):
                 values = tl.load(inputs + plane * AS.words + word[:, None], word[:, None] < AS.words, 0)
                 decoded = _plane(stored, plane, AS)
