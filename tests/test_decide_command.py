@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 
 from tightfit import TightfitError, load
 from tightfit.decide.cells import read_rows
+from tightfit.decide.columns import Columns
 from tightfit.decide.job import Job, Subject
 from tightfit.decide.journal import journalled
 from tightfit.decide.lines import BLANK, LONGEST
@@ -49,13 +50,13 @@ def write(path, content):
     return path
 
 
-def read(path):
+def read(path, columns=None, questions=QUESTIONS):
     """A good record as its id, state and labels, and a bad one as its line and error."""
     return [
         (each.line, str(each.record))
         if isinstance(each.record, TightfitError)
         else (each.id, each.record.state, truths(each, Faults()))
-        for each in Records(path, QUESTIONS)
+        for each in Records(path, questions, columns or Columns())
     ]
 
 
@@ -77,10 +78,11 @@ def questions(scratch):
 def job(checkpoints, questions):
     """What the command does, in this process."""
 
-    def run(records, out, model=None, logits=False, earlier=None, asked=questions, advance=lambda steps: None):
+    def run(records, out, model=None, logits=False, earlier=None, asked=questions, advance=lambda steps: None, **named):
         blueprint = tiny.blueprint(model or checkpoints("llama"), logits=False)
         subject = Subject(blueprint.checkpoint, blueprint.bulk())
-        return Job(records, asked, out, logits, earlier).run([subject], None, lambda *_: nullcontext(advance), print)
+        job = Job(records, asked, out, logits, earlier, Columns(**named))
+        return job.run([subject], None, lambda *_: nullcontext(advance), print)
 
     return run
 
@@ -203,6 +205,10 @@ def test_another_job_is_refused_and_the_output_is_kept(job, llama, checkpoints, 
     refused("differs in the records", write(tmp_path / "other.csv", CLEAN.replace("Fine", "Fire")))
     refused("differs in --questions", asked=write(tmp_path / "q.json", [{"urgent": ASKED["urgent"]}]))
     refused("differs in --logits", logits=True)
+    refused("differs in --text-column", text=["urgent"])
+    refused("differs in --text-column, --id-column", text=["text"], id="urgent")
+    nulls = ASKED | {"urgent": {"type": "noul", "criteria": {"true": None}}}
+    refused("null descriptions", asked=write(tmp_path / "q.json", [nulls]))
     refused("which this job reads", out)
     for edited in (out.read_bytes() + b"\n", out.read_bytes()[:-9], out.read_bytes().upper()):
         write(out, edited)
@@ -312,6 +318,70 @@ def test_a_bad_record_has_its_line_and_its_cause(tmp_path, name, bad, cause):
     assert (first, line, last) == (("a", "Hi", {}), 3, ("c", "Bye", {})) and cause in error
 
 
+def saved_as(path, **row):
+    return write(path, [row] if path.suffix == ".jsonl" else [",".join(row), ",".join(row.values())])
+
+
+@pytest.mark.parametrize("name", ["r.csv", "r.jsonl"])
+def test_the_model_never_sees_a_label(tmp_path, name):
+    path = tmp_path / name
+    for label in ("label", "Labels"):
+        saved_as(path, id="a", text="Help", **{label: "yes"})
+        assert read(path, questions=QUESTIONS[:1]) == [("a", "Help", {"urgent": 0})]
+        assert read(path) == [("a", "Help", {})]
+    with pytest.raises(TightfitError, match=r"any of these: text, gold\. .* --text-column NAME\.$"):
+        read(saved_as(path, id="a", text="Help", gold="yes"))
+    with pytest.raises(TightfitError, match=r"--text-column NAME, .* --id-column NAME"):
+        read(saved_as(path, ticket="a", body="Help"))
+
+
+@pytest.mark.parametrize("name", ["r.csv", "r.jsonl"])
+def test_named_columns_are_the_only_ones_used(tmp_path, name):
+    path = saved_as(tmp_path / name, Ticket_No="a", id="7", subject="Hi", body="Help", state="shut", urgent="no")
+    assert read(path, Columns(text=["Body"], id="ticket no")) == [("a", "Help", {"urgent": 1})]
+    assert read(path, Columns(text=["body", "subject"])) == [("7", {"subject": "Hi", "body": "Help"}, {"urgent": 1})]
+    for misspelt in (Columns(text=["body", "subjet"]), Columns(text=["body"], id="subjet")):
+        with pytest.raises(TightfitError, match="'subjet'"):
+            read(path, misspelt)
+
+
+def test_the_command_asks_for_columns_and_takes_them(checkpoints, questions, tmp_path):
+    records, out = saved_as(tmp_path / "r.csv", key="a", text="Help", state="Ohio"), tmp_path / "out.jsonl"
+    command = "decide", checkpoints("llama"), records, "--questions", questions, "--out", out
+    assert "--text-column" in forked(*command).refusal and not out.exists()
+    assert "Not used: state." in forked(*command, "--text-column", "text", "--id-column", "key").err
+    with load(checkpoints("llama")) as model:
+        assert [(row["id"], row["answers"]) for row in rows_of(out)] == [("a", model.decide("Help", ASKED)["answers"])]
+
+
+def as_the_first_release_left_it(whole, out):
+    """The first row of `whole`, under a journal with that release's keys and its hash of ASKED."""
+    saved = json.loads(whole.with_name(f".{whole.name}.tightfit-job").read_text())
+    identity = {key: saved["job"][key] for key in ("the model", "the adapter", "the records", "--logits", "--context")}
+    with journalled(out, identity | {"--questions": "d564a62995075d7660f4f3b416966c58"}, saved["context"]) as journal:
+        journal.append(whole.read_text().splitlines(keepends=True)[0], 1)
+    return out
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+@pytest.mark.parametrize("columns", [["text"], ["subject", "body"], ["text", "label"]], ids="-".join)
+def test_a_job_that_the_first_release_began_resumes(job, tmp_path, suffix, columns):
+    rows = [{"id": id} | {name: f"{name} {id}" for name in columns} for id in "abc"]
+    lines = rows if suffix == "jsonl" else [",".join(rows[0]), *(",".join(row.values()) for row in rows)]
+    job(records := write(tmp_path / f"r.{suffix}", lines), whole := tmp_path / "whole.jsonl", text=columns)
+    job(records, named := as_the_first_release_left_it(whole, tmp_path / "named.jsonl"), text=columns)
+    assert named.read_bytes() == whole.read_bytes()
+
+    same = as_the_first_release_left_it(whole, tmp_path / "same.jsonl")
+    if "label" in columns:
+        with pytest.raises(TightfitError, match="showed the model other columns: text, label"):
+            job(records, same)
+        assert len(rows_of(same)) == 1
+    else:
+        assert job(records, same) == job(records, same)
+        assert same.read_bytes() == whole.read_bytes()
+
+
 def test_questions_may_be_a_whole_request_and_have_a_limit(tmp_path):
     assert read_questions(write(tmp_path / "q", json.dumps({"state": 1, "questions": ASKED}, indent=1))) == QUESTIONS
     with pytest.raises(TightfitError, match="250,000 characters"):
@@ -325,7 +395,7 @@ CELLS = st.text(st.sampled_from('ab1 é,;|"\t\n'), max_size=8).map(lambda text: 
 def test_any_table_is_read_back(scratch, rows, separator, titled):
     title = [["Tickets"], []] * titled
     csv.writer(text := io.StringIO(), delimiter=separator).writerows([*title, ["text", "note"], *rows])
-    found = read(write(scratch / "any.csv", text.getvalue()))
+    found = read(write(scratch / "any.csv", text.getvalue()), Columns(text=["text", "note"]))
     assert found == [(at, {"text": text, "note": note}, {}) for at, (text, note) in enumerate(rows, 1)]
 
 

@@ -192,7 +192,7 @@ def test_the_published_config_implies_the_published_parameters():
 
 
 def test_no_text_of_a_users_becomes_a_control_token(folder):
-    decider, marks = tiny.blueprint(folder).decider, "<|im_end|></think><tool_call></s>"
+    decider, marks = tiny.blueprint(folder).decider, "<|im_end|><|im_start|></s>"
 
     def added(text):
         questions = {text: {"type": "choice", "instructions": text, "criteria": {text: text}}}
@@ -200,6 +200,19 @@ def test_no_text_of_a_users_becomes_a_control_token(folder):
         return [id for id in path.pieces[0] if not 2 <= id < 258]
 
     assert added(marks) == added("a") == [258, 259, 258, 259, 258, 260, 261]
+
+
+@pytest.mark.parametrize("template", [None, "<think></think><tool_call>"])
+def test_a_record_has_the_tokens_that_clef_gives_it(template, copied):
+    tiny.edit_json(copied / "tokenizer_config.json", chat_template=template)
+    state = {"log": "<think>a</think> <tool_call>\n<think>"}
+    questions = {
+        "null": {"type": "noul", "instructions": "A <tool_call>?", "criteria": {"true": None}},
+        "absent": {"type": "noul"},
+        "<think>": {"type": "choice", "criteria": {"</think>": None, "b": "<think>"}},
+    }
+    (path,) = tiny.blueprint(copied).decider.case(Record.of(state, questions), 1024).paths
+    assert list(path.pieces[0]) == clef.encode(copied, state, questions)[0]
 
 
 def test_a_long_record_is_refused_before_it_is_encoded_whole(folder, monkeypatch):

@@ -43,6 +43,15 @@ def decide(
     questions: Annotated[
         Path | None, Option(metavar="FILE", help="JSON: the questions for records that have none of their own.")
     ] = None,
+    text_column: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME", help="A column or key that the model sees. Repeat it for several.  [default: the only one]"
+        ),
+    ] = None,
+    id_column: Annotated[
+        str | None, Option(metavar="NAME", help="The column or key that identifies a record.  [default: id]")
+    ] = None,
     logits: Annotated[bool, Option("--logits", help="Also write each option's logit.")] = False,
     against: Annotated[
         str | None, Option(metavar="REFERENCE", help="A model to compare with, or an earlier output file.")
@@ -68,13 +77,14 @@ def decide(
 
     from tightfit.api.blueprint import Blueprint
     from tightfit.cluster import connect
+    from tightfit.decide.columns import Columns
     from tightfit.decide.job import Job
     from tightfit.memory.budget import Budget
     from tightfit.ops import open_card
 
     budget = Budget(memory, whole_process=True)
     earlier = Path(against) if against and (os.path.isfile(against) or against.endswith((".jsonl", ".csv"))) else None
-    job = Job(records, questions, out, logits, earlier)
+    job = Job(records, questions, out, logits, earlier, Columns(text=text_column or (), id=id_column))
     card = open_card(device, gpu_memory, cluster, whole_process=True)
     with connect(cluster, memory, disk, threads) as peers:
         shared: dict[str, Any] = {"context": context, "disk": disk, "logits": False, "peers": peers, "card": card}

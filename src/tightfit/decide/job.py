@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from hashlib import file_digest
 from itertools import islice
 from pathlib import Path
@@ -17,7 +18,9 @@ from tightfit.checkpoint import Checkpoint
 from tightfit.checkpoint.adapter import CONFIG_FILE, WEIGHTS_FILE
 from tightfit.decide.bulk import Bulk, Outcome
 from tightfit.decide.case import JOINT_HEAD_CONFIG, JOINT_HEAD_WEIGHTS
-from tightfit.decide.journal import Identity, Journal, journalled, version_of
+from tightfit.decide.columns import Columns
+from tightfit.decide.journal import Identity, Journal, journalled, saved_identity, version_of
+from tightfit.decide.lines import plain
 from tightfit.decide.output import Csv, Jsonl, Written, form_of
 from tightfit.decide.questions import Record
 from tightfit.decide.records import Entry, Records, read_questions
@@ -29,6 +32,8 @@ _MODEL_FILES = (
     *("config.json", "tokenizer.json", "tiktoken.model", "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", JOINT_HEAD_CONFIG, JOINT_HEAD_WEIGHTS, "joint_schema_model.py"),
 )
+# The first release had no --text-column. It showed the model every column that was not named after a question.
+_FIRST_RELEASE_COLUMNS = Columns(join_ambiguous=True, show_unnamed_labels=True)
 
 
 class Subject(NamedTuple):
@@ -56,13 +61,24 @@ class _Pass(NamedTuple):
 class Job:
     """The files, checked in every way that needs no model."""
 
-    def __init__(self, records: Path, questions: Path | None, out: Path, logits: bool, earlier: Path | None) -> None:
+    def __init__(
+        self,
+        records: Path,
+        questions: Path | None,
+        out: Path,
+        logits: bool,
+        earlier: Path | None,
+        columns: Columns | None = None,
+    ) -> None:
         """`earlier` is an output to compare with."""
         for given in filter(None, (records, questions, earlier)):
             if out.exists() and given.exists() and out.samefile(given):
                 raise TightfitError(f"--out is {given}, which this job reads. Choose another file.")
         self._version = version_of(records)
-        self._records = Records(records, read_questions(questions) if questions else None)
+        self._columns = columns or Columns()
+        joins = _is_from_first_release(out)  # then the columns were settled when the job began
+        asked = read_questions(questions) if questions else None
+        self._records = Records(records, asked, replace(self._columns, join_ambiguous=joins))
         self._out, self._logits, self._earlier = out, logits, earlier
         self._form = form_of(out, self._records.questions, logits)
         self._count, self._longest, self._bad, self._bad_labels = 0, 0, Faults(), Faults()
@@ -84,6 +100,10 @@ class Job:
             passes = []
             for subject, (label, out, form, logits) in zip(subjects, plans, strict=False):
                 job = self._identity(subject.checkpoint, logits, context)
+                if _is_from_first_release(out):
+                    self._require_first_release_states(out)
+                else:
+                    job = {**job, **self._later_identity()}
                 journal = stack.enter_context(journalled(out, job, subject.bulk.context))
                 passes.append(_Pass(label, subject, journal, form, logits))
             if unfinished := [each for each in passes if each.journal.rows < self._count]:
@@ -129,14 +149,38 @@ class Job:
         ]
         with self._records.path.open("rb") as file:
             records = file_digest(file, xxhash.xxh3_128).hexdigest()
+        questions = self._records.questions and [
+            (each.id, each.type, each.instructions, each.options) for each in self._records.questions
+        ]
         return {
             "the model": source.stamp(files),
             "the adapter": str(adapters),
             "the records": records + " as a table" * bool(self._records.table),
-            "--questions": xxhash.xxh3_128_hexdigest(json.dumps(self._records.questions).encode()),
+            "--questions": xxhash.xxh3_128_hexdigest(json.dumps(questions).encode()),
             "--logits": logits,
             "--context": context,
         }
+
+    def _later_identity(self) -> Identity:
+        """The part of a job's identity that the first release did not record."""
+        return {
+            "--text-column": json.dumps(sorted({plain(name) for name in self._columns.text})),
+            "--id-column": self._columns.id_name,
+            "the questions' null descriptions": json.dumps([each.omitted for each in self._records.questions or ()]),
+        }
+
+    def _require_first_release_states(self, out: Path) -> None:
+        """Refuses to add rows to the first release's output unless the model sees what it saw then."""
+        records = self._records
+        for now, then in zip(records, Records(records.path, records.questions, _FIRST_RELEASE_COLUMNS), strict=False):
+            if isinstance(then.record, Record) and (now.id, now.record) != (then.id, then.record):
+                state = then.record.state
+                shown = f": {', '.join(state):.300}" if isinstance(state, dict) else ""
+                raise TightfitError(
+                    f"An earlier version of tightfit began {out}, and showed the model other columns{shown}. "
+                    "If one of them gives the answer away, choose another --out. "
+                    "Otherwise name each with --text-column, without --id-column, and the job goes on."
+                )
 
     def _decide(self, work: _Pass, progress: Progress, tell: Callable[[str], None]) -> None:
         journal = work.journal
@@ -159,6 +203,11 @@ class Job:
         for entry in islice(self._records, start, None):
             kept = json.dumps([entry.id, entry.record.questions if isinstance(entry.record, Record) else None])
             yield _Key(entry.id, entry.line, 1 + len(kept) // KIB), entry.record
+
+
+def _is_from_first_release(out: Path) -> bool:
+    job = saved_identity(out)
+    return job is not None and "--text-column" not in job
 
 
 def _row(key: _Key, outcome: Outcome, logits: bool) -> dict[str, Any]:

@@ -19,7 +19,7 @@ import xxhash
 from tightfit.base.errors import TightfitError
 from tightfit.base.sizes import MIB
 
-_VERSION = 1  # of the journal, and of the rows: it goes up if a record would be asked or written differently
+_VERSION = 1  # of the journal's format, and of the rows' format
 
 Identity = Mapping[str, str | int | None]
 """All that decides the rows, under the names that a refusal gives."""
@@ -38,7 +38,7 @@ class _State(NamedTuple):
 class Journal:
     def __init__(self, path: Path, file: FileIO, job: Identity, context: int) -> None:
         self.path, self._file, self._hash = path, file, xxhash.xxh3_128()
-        self._journal = path.with_name(f".{path.name}.tightfit-job")
+        self._journal = _journal_of(path)
         self._state, self._seen = _State(job, context), version_of(path)
         if path.stat().st_size:
             self._resume(job)
@@ -126,6 +126,19 @@ def journalled(out: Path, job: Identity, context: int) -> Iterator[Journal]:
             with suppress(OSError):
                 if new and not path.stat().st_size:
                     path.unlink()
+
+
+def saved_identity(out: Path) -> Identity | None:
+    """The job that began `out`. None if there is none to resume, or if its journal is one that `Journal` refuses."""
+    path = Path(os.path.realpath(out))
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        if path.stat().st_size:
+            return dict(json.loads(_journal_of(path).read_bytes())["job"])
+    return None
+
+
+def _journal_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.tightfit-job")
 
 
 def version_of(path: Path) -> tuple[int, ...]:

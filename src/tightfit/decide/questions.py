@@ -23,6 +23,8 @@ class Question(NamedTuple):
     """Any JSON, like a description. None if there are none."""
     options: Mapping[str, Any]
     """Descriptions by name: `true` and `false`, a choice's own names, or the levels `0`, `1` and so on."""
+    omitted: tuple[str, ...] = ()
+    """Which of a noul's `true` and `false` the criteria leave out. Clef tells those from ones that are null."""
 
 
 class Record(NamedTuple):
@@ -104,7 +106,10 @@ def _question(id: object, fields: object) -> Question:
     kind = str(fields.get("type")).strip().lower().replace("yes_no", "noul")
     if kind not in TYPES:
         raise TightfitError(f"Its type must be noul (or yes_no), choice or score, not {fields.get('type')!r:.40}.")
-    question = Question(id, kind, fields.get("instructions"), _options(kind, fields.get("criteria")))
+    criteria = fields.get("criteria")
+    options = _options(kind, criteria)
+    omitted = tuple(name for name in options if name not in _lowered(criteria or {})) if kind == "noul" else ()
+    question = Question(id, kind, fields.get("instructions"), options, omitted)
     if not 0 < len(question.options) <= MOST_OPTIONS:
         raise TightfitError(f"It has {len(question.options):,} options, and needs from 1 to {MOST_OPTIONS}.")
     text_of(question)

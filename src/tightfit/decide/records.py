@@ -1,17 +1,20 @@
 """A file of records: JSONL, or a table."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tightfit.base.errors import TightfitError
 from tightfit.decide.cells import Row
+from tightfit.decide.columns import AmbiguousColumns, Columns
 from tightfit.decide.lines import BLANK, LONGEST, Line, parse_json, plain, read_lines
 from tightfit.decide.questions import Question, Record, parse_questions, text_of
-from tightfit.decide.table import LABEL, Table
+from tightfit.decide.table import Table
 
 _FIELDS = ("id", "state", "questions", "labels")
 _MEDIA = ("assets", "images", "videos")
+_DEFAULT_COLUMNS = Columns()
 
 
 class Entry(NamedTuple):
@@ -42,15 +45,18 @@ def read_questions(path: Path) -> list[Question]:
 class Records:
     """Can be gone through any number of times. `questions` are for the records that have none."""
 
-    def __init__(self, path: Path, questions: Sequence[Question] | None) -> None:
-        self.path, self.questions = path, questions
+    def __init__(self, path: Path, questions: Sequence[Question] | None, columns: Columns = _DEFAULT_COLUMNS) -> None:
+        self.path, self.questions, self._columns = path, questions, columns
         first, suffix = next(self._lines(), Line(1, "", 0)).text.strip(BLANK), path.suffix.lower()
         if first == "[" or (suffix == ".json" and (first == "{" or first.startswith("["))):
             raise TightfitError(f"{path} is one JSON value, and must be JSONL: a whole record on each line.")
         lines = suffix in (".jsonl", ".ndjson", ".json") or (suffix not in (".csv", ".tsv") and first.startswith("{"))
         if not lines and not questions:
             raise TightfitError(f"{path} is read as a table, since it is not JSONL, and so it needs --questions FILE.")
-        self.table = None if lines else Table(path, [question.id for question in questions or ()])
+        self._question_ids = [question.id for question in questions or ()]
+        self.table = None if lines else Table(path, self._question_ids, columns)
+        if lines:
+            self._require_named_keys()
 
     def __iter__(self) -> Iterator[Entry]:
         if table := self.table:
@@ -59,6 +65,19 @@ class Records:
 
     def _lines(self) -> Iterator[Line]:
         return (line for line in read_lines(self.path) if line.text.strip(BLANK) or line.too_long)
+
+    def _require_named_keys(self) -> None:
+        """Refuses a key that the user named and no record has, since that is a misspelling."""
+        missing = {plain(name): name for name in self._columns.named}
+        for line in self._lines():
+            if not missing:
+                return
+            with suppress(TightfitError):  # such a line gets an error row
+                value = parse_json(line)
+                for key in value if isinstance(value, dict) else ():
+                    missing.pop(plain(key), None)
+        for name in missing.values():
+            raise TightfitError(f"No record in {self.path} has the key {name!r:.60}.")
 
     def _from_row(self, table: Table, row: Row, number: int) -> Entry:
         id, size = table.id(row) or number, row.width + sum(map(len, row.cells))
@@ -74,6 +93,8 @@ class Records:
             text_of(fields.get("id"), "The id")
             id = fields.get("id", number)
             return Entry(id, line.number, size, self._record(fields), fields.get("labels"))
+        except AmbiguousColumns as error:
+            raise AmbiguousColumns(f"Line {line.number:,} of {self.path} has several keys. {error}") from None
         except TightfitError as error:  # made anew, since its traceback would keep the line
             return Entry(id, line.number, size, TightfitError(str(error)))
 
@@ -82,14 +103,37 @@ class Records:
             if not self.questions:
                 raise TightfitError('It must be an object with "state" and "questions".')
             return {"state": value}
-        named = {key: name for key in value if (name := plain(key)) in _FIELDS}
-        if len(fields := {name: value[key] for key, name in named.items()}) < len(named):
-            raise TightfitError(f"It has a key twice, among {', '.join(named):.80}.")
-        if "state" in fields or "questions" in fields or not self.questions:
+        keys = {plain(key): key for key in value}
+        fields = {name: value[keys[name]] for name in _FIELDS if name in keys}
+        if self._columns.id_name in keys:
+            fields["id"] = value[keys[self._columns.id_name]]
+        is_request = "state" in fields or "questions" in fields or not self.questions
+        reads_columns = bool(self._columns.text) or not is_request
+        for key in value:
+            if keys[plain(key)] != key and (reads_columns or plain(key) in (*_FIELDS, self._columns.id_name)):
+                raise TightfitError(f"It has a key twice, as {key!r:.40} and {keys[plain(key)]!r:.40}.")
+        if is_request:
             for media in (key for key, each in value.items() if each and plain(key) in _MEDIA):
                 raise TightfitError(f"It has {media}, and tightfit reads only text.")
-            return fields
-        return _as_row({key: each for key, each in value.items() if key not in named}, self.questions) | fields
+        return fields | self._as_row(value, keys) if reads_columns else fields
+
+    def _as_row(self, value: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
+        """The state and labels of an object whose keys are read as a table's columns. `keys` are by plain name."""
+        if not any(map(_is_filled, value.values())):
+            return {"state": None}
+        by_question = "labels" in keys and (
+            self._columns.show_unnamed_labels or isinstance(value[keys["labels"]], dict)
+        )
+        names = [name for name in keys if not (name == "labels" and by_question)]
+        roles = self._columns.roles(names, self._question_ids)
+        state = {keys[name]: value[keys[name]] for name in roles.state}
+        if not any(map(_is_filled, state.values())):
+            state.clear()
+        labels = {question: value[keys[columns[0]]] for question, columns in roles.labels.items()}
+        return {
+            "state": state if len(state) > 1 else next(iter(state.values()), None),
+            "labels": value[keys["labels"]] if by_question else labels,
+        }
 
     def _record(self, fields: dict[str, Any]) -> Record:
         if (state := fields.get("state")) is None:
@@ -102,14 +146,5 @@ class Records:
         return Record(state, self.questions)
 
 
-def _as_row(value: dict[str, Any], questions: Sequence[Question]) -> dict[str, Any]:
-    """Keys have the parts that a table's columns would, so that no label is shown to the model."""
-    asked, state, labels = {plain(question.id) for question in questions}, {}, {}
-    for key, each in value.items():
-        if (name := plain(key).removeprefix(LABEL)) in asked:
-            labels[name] = each
-        elif not plain(key).startswith(LABEL):
-            state[key] = each
-    if not any(each.strip(BLANK) if isinstance(each, str) else each is not None for each in state.values()):
-        state.clear()
-    return {"state": state if len(state) > 1 else next(iter(state.values()), None), "labels": labels}
+def _is_filled(value: Any) -> bool:
+    return bool(value.strip(BLANK)) if isinstance(value, str) else value is not None

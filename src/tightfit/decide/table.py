@@ -9,33 +9,43 @@ from typing import Any, NamedTuple
 
 from tightfit.base.errors import TightfitError
 from tightfit.decide.cells import Row, read_rows
+from tightfit.decide.columns import LABEL_PREFIX, AmbiguousColumns, Columns
 from tightfit.decide.lines import Line, plain, read_lines
 
 _SEPARATORS, _NO_SEPARATOR = ",;\t|", "\x1f"
 _SAMPLE_ROWS, _MOST_COLUMNS = 20, 16384
-LABEL = "label_"
 
 
 class Table:
-    def __init__(self, path: Path, questions: Sequence[str]) -> None:
+    def __init__(self, path: Path, questions: Sequence[str], choice: Columns) -> None:
         self._path, self._questions = path, questions
-        self._separator, header = _find_header(path, questions)
+        self._separator, header = _find_header(path, questions, choice.named)
         self._line, self._names = header.line, [plain(cell) for cell in header.cells]
         columns = {name: at for at, name in enumerate(self._names) if name}
         for name, times in Counter(filter(None, self._names)).most_common(1):
             if times > 1:
                 raise self._refusal(f"has the column {name!r:.60} twice")
-        self._id = columns.pop("id", None)
-        self._labels = {id: at for id in questions if (at := self._label_column(id, header.cells)) is not None}
-        rest = {name: at for name, at in columns.items() if at not in self._labels.values()}
-        rest = {name: at for name, at in rest.items() if not name.startswith(LABEL)}
-        self._state = {"state": rest["state"]} if "state" in rest else rest
+        for name in choice.named:
+            if plain(name) not in columns:
+                raise self._refusal(f"has no column {name!r:.60}. Its columns are: {', '.join(columns):.300}")
+        try:
+            roles = choice.roles(columns, questions)
+        except AmbiguousColumns as error:
+            raise AmbiguousColumns(f"{path} has several columns. {error}") from None
+        for question in questions:
+            self._check_labels(question, roles.labels.get(question, []), chosen=bool(choice.text))
+        self._id = None if roles.id is None else columns[roles.id]
+        self._labels = {question: columns[names[0]] for question, names in roles.labels.items()}
+        self._state = {name: columns[name] for name in roles.state}
         if not self._state:
             raise self._refusal("has only ids and labels, and no column for the state")
+        used = {self._id, *self._labels.values(), *self._state.values()}
+        self._unused = [name for name, at in columns.items() if at not in used]
 
     def __str__(self) -> str:
         state, labels = (", ".join(names) or "none" for names in (self._state, self._labels))
-        return f"The header is on line {self._line}. The state is from: {state:.300}. Labels: {labels:.300}."
+        found = f"The header is on line {self._line}. The state is from: {state:.300}. Labels: {labels:.300}."
+        return f"{found} Not used: {', '.join(self._unused):.300}." if self._unused else found
 
     def rows(self) -> Iterator[Row]:
         """Without the header, which comes again where files were joined."""
@@ -62,17 +72,15 @@ class Table:
             raise TightfitError(f"There is no state: it has nothing under {', '.join(state):.80}.")
         return state if len(state) > 1 else next(iter(state.values()))
 
-    def _label_column(self, question: str, header: list[str]) -> int | None:
+    def _check_labels(self, question: str, found: Sequence[str], chosen: bool) -> None:
+        """`found` are the columns that could label it. `chosen` says that the user named the state's columns."""
         name = plain(question)
-        spellings = {LABEL + name, name} - {"id", "state"}
-        found = [at for at, each in enumerate(self._names) if each in spellings]
         if len(found) > 1:
             raise self._refusal(f"has two columns of labels for {question!r:.60}")
         if found and [*map(plain, self._questions)].count(name) > 1:
-            raise self._refusal(f"has the column {header[found[0]]!r:.60}, which could label two of the questions")
-        if not found and name in self._names:
+            raise self._refusal(f"has the column {found[0]!r:.60}, which could label two of the questions")
+        if not found and not chosen and name in self._names:
             raise self._refusal(f"has the column {name!r}, and a question has that name. Rename the question")
-        return found[0] if found else None
 
     def _refusal(self, cause: str) -> TightfitError:
         return TightfitError(f"The header on line {self._line} of {self._path} {cause}.")
@@ -87,9 +95,10 @@ class _Outline(NamedTuple):
     familiar: bool
 
 
-def _find_header(path: Path, questions: Sequence[str]) -> tuple[str, Row]:
+def _find_header(path: Path, questions: Sequence[str], named: Sequence[str]) -> tuple[str, Row]:
     """The first row that has a familiar name, or is as full as most rows are. Those above it are titles."""
-    familiar = {"id", "state", "text", *(lead + plain(id) for id in questions for lead in ("", LABEL))}
+    familiar = {"id", "state", "text", *(lead + plain(id) for id in questions for lead in ("", LABEL_PREFIX))}
+    familiar.update(map(plain, named))
     first = next(read_lines(path), Line(1, "", 0)).text.strip('"\n')
     declared = first[4:5] if first.lower().startswith("sep=") else ""
     samples = {each: _sample(path, each, bool(declared), familiar) for each in declared or _SEPARATORS}

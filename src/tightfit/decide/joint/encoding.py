@@ -8,6 +8,7 @@ from tightfit.base.errors import CheckpointError, TightfitError
 from tightfit.decide.joint.wording import Wording
 from tightfit.decide.questions import TYPES, Question, Record, text_of
 from tightfit.engine.prompts import Prompts
+from tightfit.text.tokenizer import Tokenizer, any_of
 
 _OPENING = "<|im_start|>system\n{}<|im_end|>\n<|im_start|>user\nSTATE:\n"
 _CLOSING = "\n<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\nJOINT SCHEMA DECISIONS:"
@@ -44,11 +45,11 @@ class Encoder:
         self._prompts, self._yes_no, tokenizer = prompts, wording.yes_no, prompts.require_tokenizer()
         for mark in (mark for mark in _MARKS if mark not in tokenizer.added):
             raise CheckpointError(f"This model's tokenizer has no {mark}, which its decision head needs.")
-        tokenizer.reserve(" ".join(tokenizer.added))  # Qwen does not call <think> special, and no user may write it
+        self._text = _TextEncoder(tokenizer)
         self._opening, self._closing = map(tokenizer.encode_rendered, (_OPENING.format(wording.system), _CLOSING))
 
     def encode(self, record: Record, context: int) -> Schema:
-        prompt = _Prompt(self._prompts, self._opening, context)
+        prompt = _Prompt(self._prompts, self._text, self._opening, context)
         fields: list[Field] = []
         options: list[Option] = []
         prompt.write(text_of(record.state))
@@ -68,22 +69,39 @@ class Encoder:
         return Schema(array("i", self._prompts.ids(prompt.ids, context)), fields, options)
 
     def _option(self, question: Question, name: str) -> str:
-        description = question.options[name]
-        if description is None and question.type == "noul":
-            description = self._yes_no[name]
+        description = self._yes_no[name] if name in question.omitted else question.options[name]
         return text_of({"option_id": name} | ({} if description is None else {"description": description}))
+
+
+class _TextEncoder:
+    """Encodes a user's text as Clef does, except that special tokens stay text.
+
+    Added tokens that are not special, such as `<think>` and `<tool_call>`, are single tokens. `encode_plain` alone
+    would spell out those that the chat template reserves.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._ordinary_token = any_of(text for text, id in tokenizer.added.items() if id not in tokenizer.silent)
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for index, part in enumerate(self._ordinary_token.split(text)):
+            ids += [self._tokenizer.added[part]] if index % 2 else self._tokenizer.encode_plain(part)
+        return ids
 
 
 class _Prompt:
     """Tokens that are refused as soon as they are too many."""
 
-    def __init__(self, prompts: Prompts, opening: Sequence[int], context: int) -> None:
-        self.ids, self._prompts, self._context = array("i", opening), prompts, context
+    def __init__(self, prompts: Prompts, text: _TextEncoder, opening: Sequence[int], context: int) -> None:
+        self.ids = array("i", opening)
+        self._prompts, self._text, self._context = prompts, text, context
 
     def write(self, text: str) -> slice:
-        """Gives its span. No part of the text becomes a control token."""
+        """Gives its span. No part of the text becomes a special token."""
         self._prompts.estimate(text, self._context)
-        return self.add(self._prompts.require_tokenizer().encode_plain(text))
+        return self.add(self._text.encode(text))
 
     def add(self, ids: Sequence[int]) -> slice:
         self.ids.extend(ids)
