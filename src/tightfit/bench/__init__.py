@@ -5,10 +5,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from tempfile import TemporaryFile
 
 from tightfit.api.blueprint import Blueprint
 from tightfit.base.errors import TightfitError, whole_number
+from tightfit.base.folders import TemporaryFile
 from tightfit.base.sizes import MB, round_up
 from tightfit.bench import haystack
 from tightfit.bench.trial import Trials

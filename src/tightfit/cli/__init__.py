@@ -1,64 +1,60 @@
-"""The command line. Each command imports the engine itself, so that `--help` does not wait for it."""
+"""The command line's entry point. It imports the commands only once it can report a failure to import them."""
 
 import io
 import os
 import signal
 import sys
-from typing import Annotated
-
-import typer
 
 from tightfit.base.errors import TightfitError
-from tightfit.cli.bench import bench
-from tightfit.cli.cache import cache
-from tightfit.cli.cluster import cluster
-from tightfit.cli.decide import decide
-from tightfit.cli.evaluate import evaluate
-from tightfit.cli.plan import plan
-from tightfit.cli.quantize import quantize
-from tightfit.cli.run import run
-from tightfit.cli.serve import serve
-from tightfit.cli.stage import stage
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-for command in (run, serve, plan, quantize, decide, bench, stage):
-    app.command()(command)
-app.command("eval")(evaluate)
-app.add_typer(cache, name="cache")
-app.add_typer(cluster, name="cluster")
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"tightfit {version('tightfit')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """Run the model you want in the memory you have."""
+from tightfit.cli import failures
 
 
 def main() -> None:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start threads that nothing here uses
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial output is removed
     try:
-        if sys.stdout is None:
-            raise TightfitError("Standard output is closed.")
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")  # for names that its encoding lacks
+        failures.install_hooks()
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start threads that nothing here uses
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial output is removed
+        _prepare_streams()
+        failures.require_address_space()
+        from tightfit.cli.app import app
+
         app(prog_name="tightfit")
-    except (TightfitError, OSError) as error:
-        print(f"tightfit: {error}", file=sys.stderr)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        if failures.was_interrupted(error):
+            sys.exit(128 + signal.SIGINT)
+        message = failures.explain(error)
+        if message is None:
+            raise
+        print(f"tightfit: {message}", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # if the output is what failed, flushing it would fail again
         sys.exit(1)
+
+
+class _StandardError(io.FileIO):
+    """Drops what cannot be written, so that a job does not end over a line of its progress."""
+
+    def write(self, data: bytes) -> int:  # type: ignore[override]
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def _prepare_streams() -> None:
+    # A closed stream's descriptor would go to the next file that is opened, and messages would be written into it.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+    sys.stderr = io.TextIOWrapper(
+        io.BufferedWriter(_StandardError(2, "w", closefd=False)),
+        encoding=sys.stderr.encoding if sys.stderr else "utf-8",
+        errors="backslashreplace",
+        line_buffering=True,
+    )
+    if sys.stdout is None:
+        raise TightfitError("Standard output is closed.")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # for names that its encoding lacks

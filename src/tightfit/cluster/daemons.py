@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,6 +13,7 @@ from distributed import Scheduler, Worker
 from distributed.comm.addressing import get_local_address_for
 
 from tightfit.base.errors import TightfitError
+from tightfit.base.folders import temporary_directory
 from tightfit.cluster.link import Lost, patience
 from tightfit.cluster.node import Node
 from tightfit.cluster.workers import connection_pool, members
@@ -97,7 +97,7 @@ async def _worker(node: Node, head: str, **listening: Any) -> AsyncIterator[Any]
     async def tightfit(data: bytes) -> bytes:
         return await node.answer(data)
 
-    with TemporaryDirectory() as folder:
+    with temporary_directory() as folder:
         own: dict[str, Any] = {"name": node.name, "local_directory": folder, "death_timeout": patience()}
         worker: Any = Worker(head, protocol="tls", nthreads=1, memory_limit=0, **own, **listening, **_NO_DASHBOARD)
         worker.handlers["tightfit"] = tightfit

@@ -7,10 +7,11 @@ import sys
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 from subprocess import PIPE, Popen, run
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryFile
 from typing import IO
 
 from tightfit.base.errors import TightfitError, whole_number
+from tightfit.base.folders import temporary_directory
 from tightfit.base.sizes import MB, parse_size
 from tightfit.cluster import daemons, secret
 from tightfit.cluster.paper import MOST_WORKERS, budgets
@@ -31,7 +32,7 @@ class LocalWorkers(Workers):
         self._flags = [] if disk is None else ["--disk", str(parse_size(disk))]
         self._flags += [] if threads is None else ["--threads", str(threads)]
         self._owned, self._head = ExitStack(), AsyncExitStack()
-        self._secret = Path(self._owned.enter_context(TemporaryDirectory()), "cluster.pem")
+        self._secret = Path(self._owned.enter_context(temporary_directory()), "cluster.pem")
         # In a process of its own, since the library would stay in this one's budget.
         made = run(self._command("init"), env=self._environment, capture_output=True, text=True)
         if made.returncode:
@@ -64,7 +65,7 @@ class LocalWorkers(Workers):
 
     def _spawn(self, number: int, budget: int) -> tuple[Popen[bytes], IO[str]]:
         flags = ["--name", f"worker-{number}", "--memory", str(budget), "--until-input-ends", *self._flags]
-        log = self._owned.enter_context(TemporaryFile("w+"))  # noqa: SIM115
+        log = self._owned.enter_context(TemporaryFile("w+", dir=self._secret.parent))  # noqa: SIM115
         command = self._command("join", self.head, *flags)
         # In a session of its own, so that Ctrl-C stops an answer and not the workers.
         process = Popen(command, stdin=PIPE, stdout=log, stderr=log, env=self._environment, start_new_session=True)

@@ -12,8 +12,11 @@ VARIABLE = "TIGHTFIT_CLUSTER_SECRET"
 
 
 def default_path() -> Path:
-    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    return Path(os.environ.get(VARIABLE) or config / "tightfit/cluster.pem").expanduser()
+    config = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    path = os.path.expanduser(os.environ.get(VARIABLE) or f"{config}/tightfit/cluster.pem")
+    if path.startswith("~"):
+        raise TightfitError(f"There is no home folder for the cluster's secret. Set {VARIABLE} to its full path.")
+    return Path(path)
 
 
 def write(path: Path) -> None:

@@ -6,7 +6,6 @@ Each model's layers run in turn, with all of the budget. Then both heads share i
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from tightfit.base import process
 from tightfit.base.errors import TightfitError, whole_number
+from tightfit.base.folders import TemporaryFile
 from tightfit.base.sizes import MB, round_up
 from tightfit.checkpoint import Checkpoint
 from tightfit.checkpoint.index import INDEX_FILE
@@ -110,7 +110,9 @@ class Evaluation:
     def run(self, advance: Callable[[int], None] = lambda steps: None) -> Scores:
         count, paged = len(self._chunks), self._paged
         with ExitStack() as stack:
-            spills: list[BinaryIO] = [stack.enter_context(TemporaryFile()) for _ in self._bodies]
+            widths = sum(subject.network.width for subject in self._subjects)
+            total_bytes = 4 * widths * self._chunks[:, self._scored].size
+            spills: list[BinaryIO] = [stack.enter_context(TemporaryFile(total_bytes)) for _ in self._bodies]
             for subject, body, spill in zip(self._subjects, self._bodies, spills, strict=True):
                 step = body.batch_size(self._room, range(paged, count * paged + 1, paged)) // paged
                 groups = (self._chunks[first : first + step] for first in range(0, count, step))

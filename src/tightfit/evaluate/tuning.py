@@ -10,7 +10,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 import numpy as np
@@ -18,6 +17,7 @@ import xxhash
 
 from tightfit import ops
 from tightfit.base.errors import TightfitError
+from tightfit.base.folders import cache_folder
 from tightfit.base.progress import Progress
 from tightfit.checkpoint.config import Config
 from tightfit.engine.batch import Batch, Segment
@@ -50,11 +50,14 @@ class Tuning:
         checkpoint = catalog.formats.checkpoint
         stamps = [checkpoint.source.stamp(["config.json", *checkpoint.tensors.files]), str(asked.auto)]
         stamps += [adapter.source.stamp([adapter.file]) for adapter in checkpoint.adapters]
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._path = home / "tightfit/kv-auto" / f"{xxhash.xxh3_128_hexdigest(repr(stamps).encode())}.json"
+        key = xxhash.xxh3_128_hexdigest(repr(stamps).encode())
+        folder = cache_folder()
+        self._path = folder / "kv-auto" / f"{key}.json" if folder else None
 
     def remembered(self) -> KvOptions | None:
         """A file that is damaged, or of a later version, counts as none."""
+        if self._path is None:
+            return None
         with suppress(TightfitError):
             saved = Config.read(self._path)
             codecs = KvOptions.parse(saved.text("kv")).codecs
@@ -165,6 +168,8 @@ class Tuning:
 
     def _remember(self, codecs: Sequence[Pair], kl: float) -> None:
         """Where nothing can be written, the model is measured again next time."""
+        if self._path is None:
+            return
         name = self._formats.checkpoint.source.name
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)

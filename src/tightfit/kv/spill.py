@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.base.errors import TightfitError
+from tightfit.base.folders import temporary_folder
 from tightfit.base.sizes import format_size
 
 Extents = list[tuple[int, int]]
@@ -21,7 +22,7 @@ _REMEDY = (
 
 class Spill:
     def __init__(self, size: int) -> None:
-        self._folder = os.environ.get("TMPDIR") or "/var/tmp"  # /tmp is often memory
+        self._folder = temporary_folder()
         try:
             free = shutil.disk_usage(self._folder).free
             if free < size:

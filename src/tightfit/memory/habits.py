@@ -6,13 +6,13 @@ one that is damaged or of another version counts as none, and so does one that c
 
 import os
 from contextlib import suppress
-from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tightfit.base.folders import cache_folder
 from tightfit.memory.catalog import Catalog
 
 _VERSION = 1
@@ -23,8 +23,11 @@ class Habits:
     def __init__(self, catalog: Catalog) -> None:
         source, modules = catalog.formats.checkpoint.source, [each.needs.module for each in catalog.experts.values()]
         key = xxhash.xxh3_128_hexdigest(repr((source.name, source.subfolder, modules)).encode())
-        self._path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tightfit/experts", key)
+        folder = cache_folder()
+        self._path = folder / "experts" / key if folder else None
         self.uses, self.tokens = np.zeros(catalog.expert_count), 0.0
+        if self._path is None:
+            return
         with suppress(OSError):
             stored = np.fromfile(self._path, "<f4", len(self.uses) + 2)
             if len(stored) == len(self.uses) + 1 and stored[0] == _VERSION and ((stored >= 0) & (stored <= 1)).all():
@@ -36,6 +39,8 @@ class Habits:
         return np.minimum(1, self.uses / max(1, self.tokens))
 
     def save(self) -> None:
+        if self._path is None:
+            return
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with NamedTemporaryFile(dir=self._path.parent, delete=False) as file:

@@ -6,11 +6,11 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from io import StringIO
-from tempfile import SpooledTemporaryFile
-from typing import Any
+from io import BytesIO, StringIO
+from typing import Any, BinaryIO
 
 from tightfit.api.job import Event, Job
+from tightfit.base.folders import TemporaryFile
 from tightfit.engine.sampling import Odds
 from tightfit.text.reply import Call
 
@@ -30,7 +30,8 @@ class Gathered:
         self.content, self.reasoning = StringIO(), StringIO()
         self.calls: list[Call] = []
         self.finish_reason: str | None = None
-        self._odds, self._width = SpooledTemporaryFile(_SPOOLED_BYTES), 0  # noqa: SIM115
+        self._odds: BinaryIO = BytesIO()
+        self._width = 0
 
     def add(self, event: Event) -> None:
         self.content.write(event.delta.content)
@@ -39,6 +40,10 @@ class Gathered:
         self.finish_reason = event.finish_reason
         if event.odds:
             self._width = self._odds.write(b"".join(_PAIR.pack(*pair) for pair in _ranked(event.odds)))
+        if isinstance(self._odds, BytesIO) and self._odds.tell() > _SPOOLED_BYTES:
+            held = self._odds.getvalue()
+            self._odds = TemporaryFile()
+            self._odds.write(held)
 
     def ranked(self) -> Iterator[Ranked]:
         self._odds.seek(0)

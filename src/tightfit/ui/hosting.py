@@ -6,13 +6,14 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext
-from tempfile import TemporaryDirectory
 
 import anyio.to_thread
 import gradio as gr
 from fastapi import FastAPI
 from gradio import routes, utils
 from gradio.state_holder import SessionState, StateHolder
+
+from tightfit.base.folders import temporary_directory
 
 _RUNNING, _QUEUED = 32, 32
 _THREADS = 2  # for Gradio's own routes, which read its files
@@ -23,7 +24,7 @@ _ABSENT_SECONDS = 10  # that a session may go without listening before it is for
 @contextmanager
 def building() -> Iterator[None]:
     """Each time that Gradio sets a page up, it makes a folder for a feature that is off."""
-    with TemporaryDirectory() as folder:
+    with temporary_directory() as folder:
         vars(routes)["DEFAULT_TEMP_DIR"] = folder
         yield
 
