@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 from tightfit.base.errors import CheckpointError
 from tightfit.base.sizes import KIB, MIB
+from tightfit.base.versions import FileVersions
 
 BLOCK = 64 * KIB
 """The unit of the disk cache. A long read is divided between blocks, so that its parts have none in common."""
@@ -46,9 +47,13 @@ class Files(Protocol):
 class LocalFiles:
     threads = 4
 
-    def __init__(self, paths: Sequence[Path | None]) -> None:
-        """None stands for a file that is elsewhere."""
+    def __init__(self, paths: Sequence[Path | None], versions: FileVersions | None = None) -> None:
+        """A path of None stands for a file that is elsewhere.
+
+        A read fails if its file is no longer the one in `versions` or, without those, the one that was first opened.
+        """
         self.paths = paths
+        self._versions = versions or FileVersions()
         self._descriptors: dict[int, int] = {}
 
     def open(self) -> None:
@@ -56,15 +61,22 @@ class LocalFiles:
             for index, path in enumerate(self.paths):
                 if path:
                     self._descriptors[index] = open_direct(path, os.O_RDONLY)
+                    self._versions.check(path, self._descriptors[index])
         except OSError as error:
             self.close()
             raise CheckpointError(f"Cannot open {error.filename}: {error.strerror}.") from error
+        except CheckpointError:
+            self.close()
+            raise
 
     def read(self, extent: Extent, into: memoryview, priority: Priority) -> None:
         done, path = 0, self.paths[extent.file]
+        assert path
         while done < extent.size:
             try:
-                count = os.preadv(self._descriptors[extent.file], [into[done:]], extent.offset + done)
+                descriptor = self._descriptors[extent.file]
+                count = os.preadv(descriptor, [into[done:]], extent.offset + done)
+                self._versions.check(path, descriptor)
             except OSError as error:
                 raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
             if not count:

@@ -4,11 +4,13 @@ import os
 from collections.abc import Collection, Sequence
 from copy import copy
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 from tightfit.base.errors import CheckpointError
 from tightfit.base.files import Files, JoinedFiles, LocalFiles
 from tightfit.base.sizes import parse_size
+from tightfit.base.versions import UncheckedVersions
 from tightfit.checkpoint.adapter import COMPENSATION, CONFIG_FILE, Adapter
 from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.index import TensorIndex, other_format, stays_inside
@@ -33,6 +35,8 @@ class Checkpoint:
         A checkpoint that is still being written has no config.json, and is given its `config`.
         """
         self.source = _find(model, revision, (subfolder or "").strip("/"), None if disk is None else parse_size(disk))
+        if config:
+            self.source.versions = UncheckedVersions()
         self.config = config or self._read_config()
         self.asked_adapter = None if adapter is None else _find(adapter, None, "", None)
         self.adapters = _adapters(self.source, self.asked_adapter)
@@ -78,15 +82,18 @@ class Checkpoint:
         """What `shards` would, for a caller that wants it over before it shows progress of its own."""
         if not self.remote:
             self.source.paths(self.tensors.files)
-        self._paths_laid_over()
+        for source, file in self._laid_over:
+            source.paths([file])
 
     def shards(self) -> Files:
         """The files that extents count through. Unless they are `remote`, this is what downloads them."""
-        own, others = self.source.shards(self.tensors.files), self._paths_laid_over()
-        return JoinedFiles(own, len(self.tensors.files), LocalFiles(others)) if others else own
-
-    def _paths_laid_over(self) -> list[Path]:
-        return [source.paths([file])[0] for source, file in self._laid_over]
+        joined = self.source.shards(self.tensors.files)
+        count = len(self.tensors.files)
+        for source, group in groupby(self._laid_over, key=lambda pair: pair[0]):
+            paths = source.paths([file for _, file in group])
+            joined = JoinedFiles(joined, count, LocalFiles(paths, source.versions))
+            count += len(paths)
+        return joined
 
     def _read_config(self) -> Config:
         if path := self.file("config.json"):

@@ -59,6 +59,7 @@ class HubRepo:
             snapshot = Path(str(self._patience(find)))
         self.commit = commit = snapshot.name
         self._local = Folder(snapshot / subfolder)
+        self.versions = self._local.versions
         tree = _tree(repo, snapshot)
         sizes = {path: file.size for path, file in tree.items()}
         sizes = sizes or {file: (snapshot / file).stat().st_size for file in Folder(snapshot).files()}
@@ -103,7 +104,7 @@ class HubRepo:
 
     def start(self, file: str, size: int) -> bytes:
         if path := self._here(file):
-            return Folder(path.parent).start(path.name, size)
+            return Folder(path.parent, self.versions).start(path.name, size)
         if not (size := min(size, self._sizes[file])):
             return b""
         data = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
@@ -157,7 +158,7 @@ class HubRepo:
         if self._cached is None or not absent:
             paths = self.paths(files)
             self._ranges.count(absent)
-            return LocalFiles(paths)
+            return LocalFiles(paths, self.versions)
         names, here = [self._prefix + file for file in files], [*map(self._here, files)]
         if not constants.HF_HUB_OFFLINE:  # when nothing could be fetched again, nothing is evicted
             if self._cached.cache.over_cap():

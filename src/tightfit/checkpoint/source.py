@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from tightfit.base.errors import CheckpointError
 from tightfit.base.files import Files, LocalFiles
+from tightfit.base.versions import FileVersions
 
 T = TypeVar("T")
 
@@ -31,6 +32,8 @@ class Source(Protocol):
 
     name: str
     subfolder: str | None
+    versions: FileVersions
+    """Of its files on this machine, as each was when it was first read."""
 
     @property
     def commit(self) -> str | None:
@@ -72,9 +75,10 @@ class Folder:
     commit: str | None = None
     subfolder: str | None = None
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, versions: FileVersions | None = None) -> None:
         self.name = str(path)
         self.path = path
+        self.versions = versions or FileVersions()
 
     def files(self) -> list[str]:
         found: list[str] = []
@@ -97,7 +101,9 @@ class Folder:
     def start(self, file: str, size: int) -> bytes:
         try:
             with (self.path / file).open("rb") as stream:
-                return stream.read(size)
+                data = stream.read(size)
+                self.versions.check(self.path / file, stream.fileno())
+                return data
         except OSError as error:
             raise CheckpointError(f"Cannot read {self.path / file}: {error.strerror}.") from error
 
@@ -111,4 +117,4 @@ class Folder:
         return [self.path / file for file in files]
 
     def shards(self, files: Sequence[str]) -> Files:
-        return LocalFiles(self.paths(files))
+        return LocalFiles(self.paths(files), self.versions)

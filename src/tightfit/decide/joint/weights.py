@@ -94,8 +94,10 @@ class HeadFile:
         (path,) = self._source.paths([JOINT_HEAD_WEIGHTS])
         try:
             with path.open("rb") as file:
+                self._source.versions.check(path, file.fileno())
                 yield Weights(
                     file, self._tensors, self._shape, Algebra.on(ops.Device(ops.instruction_set(), threads=1))
                 )
+                self._source.versions.check(path, file.fileno())
         except OSError as error:
             raise CheckpointError(f"Cannot read {self._where}: {error.strerror}.") from error
