@@ -73,10 +73,11 @@ def smallest_budget(model, *flags):
 
 
 @contextmanager
-def serving(model, *flags):
+def serving(model, *flags, before=()):
+    """`before` is a command that starts the server, such as `prlimit`."""
     flags = list(map(str, flags))
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen([*TIGHTFIT, "serve", str(model), "--port", "0", *flags], stderr=log)
+        process = subprocess.Popen([*before, *TIGHTFIT, "serve", str(model), "--port", "0", *flags], stderr=log)
         try:
             server = Server(process, log, flags[flags.index("--api-key") + 1] if "--api-key" in flags else None)
             with server.http, server.client:

@@ -46,6 +46,12 @@ def available_bytes(root: Path = Path("/")) -> int:
     return available
 
 
+def free_descriptors() -> int:
+    """How many more files and sockets this process may open."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return (sys.maxsize if limit == resource.RLIM_INFINITY else limit) - psutil.Process().num_fds()
+
+
 def thread_count(asked: int | None) -> int:
     return usable_cores() if asked is None else whole_number("threads", asked, 1, _MOST_THREADS)
 

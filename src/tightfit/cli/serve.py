@@ -1,13 +1,14 @@
 """`tightfit serve`."""
 
+import os
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from tightfit.base.errors import TightfitError
 from tightfit.base.sizes import format_size
 from tightfit.cli.options import (
     Adapter,
-    ApiKey,
     Cluster,
     Context,
     Device,
@@ -43,7 +44,14 @@ def serve(
     context: Context = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    api_key: ApiKey = None,
+    api_key: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEY",
+            envvar="TIGHTFIT_API_KEY",
+            help="What clients must send. May be repeated: clients with different keys share no cached prompt.",
+        ),
+    ] = None,
     no_api_key: NoApiKey = False,
     allow_origin: Annotated[
         list[str] | None, Option(metavar="URL", help="Let pages from this origin call the API. May be repeated.")
@@ -73,7 +81,9 @@ def serve(
     from tightfit.memory.pace import read_bytes_per_token
     from tightfit.ops import PAGE_TOKENS, open_card
 
-    access = server.Access(host, port, api_key, no_api_key, allow_origin or [])
+    if not api_key and os.environ.get("TIGHTFIT_API_KEY", "").isspace():  # which would be read as a list of none
+        raise TightfitError("TIGHTFIT_API_KEY has only spaces. Set it to a key, or unset it.")
+    access = server.Access(host, port, api_key or [], no_api_key, allow_origin or [])
     limits, cache = server.Limits(parallel, queue, ui), KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
     budget = Budget(memory, whole_process=True)
     log = logger()
@@ -86,7 +96,8 @@ def serve(
         if not cluster and (read := read_bytes_per_token(blueprint.catalog, plan)):
             log.info("The weights do not all fit: a step reads about %s from disk.", format_size(read))
         if ui:
-            log.info("The console is at %s%s", url, " (any user name, with the key as its password)" * bool(access.key))
+            login = " (any user name, with a key as its password)" if access.keys else ""
+            log.info("The console is at %s%s", url, login)
         log.info("The OpenAI API is at %s/v1", url)
 
     card = open_card(device, gpu_memory, cluster, whole_process=True)

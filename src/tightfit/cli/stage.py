@@ -51,8 +51,9 @@ def stage(
     from tightfit.memory.budget import Budget
     from tightfit.server import Access, relay
 
-    access, own, log = Access(host, port, api_key, no_api_key, []), parse_layers(layers), logger()
-    following = None if next_url is None else HttpLink(next_url, access.key)
+    access = Access(host, port, keys=[] if api_key is None else [api_key], keyless=no_api_key, origins=[])
+    own, log = parse_layers(layers), logger()
+    following = None if next_url is None else HttpLink(next_url, access.keys[0] if access.keys else None)
     budget, cap = Budget(memory, whole_process=True), None if disk is None else parse_size(disk)
     node = Node(id or f"layers-{spelled(own)}", budget, cap, threads, relay.LIBRARY_BYTES)
     with access.bind() as socket:

@@ -37,4 +37,5 @@ def serve(
         blueprint, guides = limits.applied_to(model, imported=process.resident_bytes() - before)
         with closing(Service(name, blueprint, blueprint.plan(blueprint.context()), limits.places, guides)) as service:
             url = access.url(socket)
-            running.run(app.build(service, access, limits), socket, service, lambda: on_ready(service, url))
+            routes = app.build(service, access, limits)
+            running.ApiServer(routes, socket, limits.connections, lambda: on_ready(service, url), service).run()

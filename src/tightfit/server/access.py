@@ -10,16 +10,15 @@ from tightfit.base.errors import TightfitError, whole_number
 
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*://(?:[\w.-]+|\[[0-9a-f:]+\]))(:\d{1,5})?/?", re.ASCII)
 _USUAL_PORTS = {"http": ":80", "https": ":443"}
-_RECEIVE_BYTES = 1 << 16  # what a connection can hand over before anyone has looked at its request
 
 
 class Access:
-    def __init__(self, host: str, port: int, key: str | None, keyless: bool, origins: Sequence[str]) -> None:
+    def __init__(self, host: str, port: int, keys: Sequence[str], keyless: bool, origins: Sequence[str]) -> None:
         """`keyless` allows another host than loopback without a key."""
         self.host, self.port = host.strip().strip("[]"), whole_number("--port", port, 0, 65535)
-        self.key = None if key is None else key.strip()
+        self.keys = [key.strip() for key in keys]
         self.origins = [_origin(each) for listed in origins for each in listed.split(",")]
-        if self.key is not None and not re.fullmatch(r"[!-~]+", self.key):
+        if not all(re.fullmatch(r"[!-~]+", key) for key in self.keys):
             raise TightfitError("The API key must be ASCII without spaces, and not empty.")
         try:
             found = socket.getaddrinfo(self.host, port, type=socket.SOCK_STREAM)
@@ -28,7 +27,7 @@ class Access:
         chosen = min(found, key=lambda each: each[0] != socket.AF_INET)
         self._family, self._address = chosen[0], chosen[4]
         self.loopback = is_loopback(str(self._address[0]))
-        if not (self.loopback or self.key or keyless):
+        if not (self.loopback or self.keys or keyless):
             raise TightfitError(
                 f"On {self.host}, other machines could use this server. Give it a key with --api-key or "
                 "TIGHTFIT_API_KEY, or say --no-api-key."
@@ -39,7 +38,6 @@ class Access:
         bound = socket.socket(self._family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         try:
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            bound.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BYTES)
             bound.bind(self._address)
         except OSError as error:
             bound.close()

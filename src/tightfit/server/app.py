@@ -25,22 +25,24 @@ from tightfit.server.guard import guarded
 from tightfit.server.intake import Intake
 from tightfit.server.limits import Limits, body_limit
 from tightfit.server.metrics import Metrics
+from tightfit.server.middleware import logging_refusals
 
 _ROUTES = "The API has POST /v1/chat/completions, /v1/completions and /v1/systemone, and GET /v1/models."
 
 
 def build(service: Service, access: Access, limits: Limits) -> ASGIApp:
-    app: ASGIApp = _api(service, keyed=bool(access.key))
+    metrics = Metrics(service)
+    app: ASGIApp = _api(service, metrics, keyed=bool(access.keys))
     if limits.ui:
         from tightfit.ui import with_console
 
-        app = with_console(app, service, keyed=bool(access.key))
-    return guarded(app, access, body_limit(service.plan.context))
+        app = with_console(app, service, keyed=bool(access.keys))
+    return logging_refusals(guarded(app, access, body_limit(service.plan.context)), metrics.refused)
 
 
-def _api(service: Service, keyed: bool) -> FastAPI:
+def _api(service: Service, metrics: Metrics, keyed: bool) -> FastAPI:
     app = FastAPI(title="tightfit", version=version("tightfit"), docs_url=None, redoc_url=None, redirect_slashes=False)
-    intake, metrics, tokenizer = Intake(service), Metrics(service), service.blueprint.prompts.require_tokenizer()
+    intake, tokenizer = Intake(service), service.blueprint.prompts.require_tokenizer()
     started = time.strftime("%Y-%m-%d")
     card = {
         "id": service.name,
@@ -109,9 +111,7 @@ def _api(service: Service, keyed: bool) -> FastAPI:
         elif type(error) is HTTPException:
             message = f"{error.detail}: {request.method} {request.scope['path']:.80}. {_ROUTES}"
             error = Refusal(error.status_code, message, headers=error.headers)
-        refusal = Refusal.of(error)
-        metrics.refused(refusal.status_code)
-        return refusal.response()
+        return Refusal.of(error).response(request.scope)
 
     for kind in (HTTPException, ClientDisconnect, TightfitError, Exception):
         app.add_exception_handler(kind, refuse)

@@ -6,10 +6,14 @@ from typing import Any
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
+from starlette.types import Scope
 
 from tightfit.api.service import Busy, Closing
 from tightfit.base.errors import TightfitError
 from tightfit.engine.prompts import TooLong
+
+REASON = "tightfit.refusal"
+"""The key in a request's ASGI scope that says why it was refused, without any of its text."""
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _RETRY = {"Retry-After": "1"}
@@ -64,5 +68,7 @@ class Refusal(HTTPException):
         message = self.detail.encode(errors="replace").decode()
         return ErrorResponse(error=Error(message=message, type=kind, param=self.param, code=self.code)).model_dump()
 
-    def response(self) -> JSONResponse:
+    def response(self, scope: Scope) -> JSONResponse:
+        """The response to the request of `scope`, in which the reason is noted for the log."""
+        scope[REASON] = " ".join(filter(None, (self.code, self.param and f"in {self.param}")))
         return JSONResponse(self.body(), self.status_code, self.headers)

@@ -40,36 +40,39 @@ class _Guard:
             try:
                 headers = Headers(scope=scope)
                 self._check_site(headers)
-                self._check_key(headers, in_browser=not scope["path"].startswith("/v1/"))
+                scope["state"]["api_key"] = self._check_key(headers, in_browser=not scope["path"].startswith("/v1/"))
                 check_size(int(headers.get("content-length", "0").partition(",")[0]), self._limit)
             except Refusal as refusal:
-                return await refusal.response()(scope, receive, send)
+                return await refusal.response(scope)(scope, receive, send)
         await self._app(scope, counted, send)
 
     def _check_site(self, headers: Headers) -> None:
         """Any page can make a browser post to loopback, and can point a name of its own there."""
         access, host, origin = self._access, headers.get("host", "").lower(), headers.get("origin")
         name = (host if host.endswith("]") else host.rpartition(":")[0] or host).strip("[]")
-        if access.loopback and not access.key and name and not is_loopback(name) and name not in self._hosts:
+        if access.loopback and not access.keys and name and not is_loopback(name) and name not in self._hosts:
             raise Refusal(403, f"Without a key, this server does not answer to {name!r:.80}. Start it with --api-key.")
         if origin and origin.lower().partition("://")[2] != host and not {origin, "*"} & set(access.origins):
             raise Refusal(403, f"Pages from {origin!r:.80} may not use this server, unless --allow-origin names them.")
 
-    def _check_key(self, headers: Headers, in_browser: bool) -> None:
-        """As a bearer token or, from a browser, as the password of any user."""
-        if not self._access.key:
-            return
+    def _check_key(self, headers: Headers, in_browser: bool) -> str | None:
+        """Returns the request's key: a bearer token or, from a browser, the password of any user."""
+        if not self._access.keys:
+            return None
         scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
         keys = {b"bearer": given.strip()}
         with suppress(ValueError):
             keys[b"basic"] = base64.b64decode(given).partition(b":")[2]
-        if not secrets.compare_digest(keys.get(scheme.lower(), b""), self._access.key.encode()):
+        sent = keys.get(scheme.lower(), b"")
+        matches = [key for key in self._access.keys if secrets.compare_digest(sent, key.encode())]
+        if not matches:
             raise Refusal(
                 401,
                 f"The API key is {'wrong' if given else 'missing'}. Send it as 'Authorization: Bearer KEY'.",
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": 'Basic realm="tightfit"' if in_browser else "Bearer"},
             )
+        return matches[0]
 
 
 def check_size(size: int, limit: int) -> None:

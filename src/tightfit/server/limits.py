@@ -14,12 +14,15 @@ BODIES = 16
 """All the bodies that are on their way in may add up to so many of the largest."""
 
 _MOST_PARALLEL, _MOST_QUEUED, _KEPT_PROMPTS = 64, 4096, 64
+_SPARE_CONNECTIONS = 48  # beside one for each place: for requests that arrive or are refused, and for other routes
 _LEAST_GUIDES, _GUIDES_SHARE = 2, 1 / 50  # of the room above the minimum
 _BODY, _BODY_PER_TOKEN = 256 * KIB, 24  # escaped in JSON, a letter of most alphabets takes 6 bytes
 
 # Resident bytes, each a little above what was measured.
 _LIBRARIES, _CONSOLE_LIBRARIES = 28 * MB, 82 * MB
-_CONNECTIONS, _CONSOLE_USE = 16 * MB, 32 * MB
+_CONSOLE_USE = 32 * MB
+_PER_CONNECTION = 120_000  # the part of a request that nobody has read yet, and of a response that its client has not
+_BARE_SOCKETS = 640_000
 _PER_PLACE = 96 * KIB  # its events, and the log-probabilities that have not yet gone to a file
 _PER_PARSED_BYTE = 48
 _PER_ID, _PER_ANSWER_TOKEN = 4, 32
@@ -39,6 +42,10 @@ class Limits:
     def places(self) -> int:
         return self.parallel + self.queue
 
+    @property
+    def connections(self) -> int:
+        return self.places + _SPARE_CONNECTIONS
+
     def applied_to(self, model: Blueprint, imported: int = 0) -> tuple[Blueprint, int]:
         """With the number of answers that may follow a grammar at once. `imported` is what the libraries took."""
         least = self._applied(model, imported, _LEAST_GUIDES)
@@ -50,11 +57,17 @@ class Limits:
     def _applied(self, model: Blueprint, imported: int, guides: int) -> Blueprint:
         bodies, sequences = BODIES + _PER_PARSED_BYTE, self.parallel + _KEPT_PROMPTS
         reserved = declared_or_measured(_LIBRARIES + self.ui * _CONSOLE_LIBRARIES, imported)
-        reserved += _CONNECTIONS + self.ui * _CONSOLE_USE + self.places * _PER_PLACE + bodies * _BODY
+        reserved += connection_bytes(self.connections)
+        reserved += self.ui * _CONSOLE_USE + self.places * _PER_PLACE + bodies * _BODY
         reserved += grammar_bytes(model.network.vocabulary) + guides * GUIDE_BYTES
         per_token = bodies * _BODY_PER_TOKEN + (self.places * CONTEXTS + sequences) * _PER_ID
         per_token += self.parallel * _PER_ANSWER_TOKEN + guides * GUIDED_TOKEN_BYTES
         return model.with_demand(Demand(self.parallel, sequences, serving=True, token_bytes=per_token), reserved)
+
+
+def connection_bytes(connections: int) -> int:
+    """The most memory that clients take before their bodies are read, however many there are."""
+    return _BARE_SOCKETS + connections * _PER_CONNECTION
 
 
 def body_limit(context: int) -> int:

@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 import numpy as np
-import uvicorn
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 from starlette.applications import Starlette
@@ -31,11 +30,14 @@ from tightfit.kv.options import PLAIN
 from tightfit.server.access import Access
 from tightfit.server.errors import Refusal
 from tightfit.server.guard import guarded
-from tightfit.server.running import configuration
+from tightfit.server.limits import connection_bytes
+from tightfit.server.middleware import logging_refusals
+from tightfit.server.running import HttpServer
 
 M = TypeVar("M", bound="_States")
 
-LIBRARY_BYTES = 36 * MB
+_CONNECTIONS = 80  # more than the calls and the JSON requests that may wait
+LIBRARY_BYTES = 36 * MB + connection_bytes(_CONNECTIONS)
 
 _TEXT_PER_NUMBER, _BYTES_PER_NUMBER = 32, 144  # as JSON, and at the peak of its parsing
 _JSON_SHARE, _LEAST_CONTEXT, _MOST_CONTEXT, _CHUNK_TOKENS = 1 / 10, 16, 2048, 256
@@ -84,9 +86,7 @@ class Relay:
         routes += [Route(BINARY_ROUTE, self._call, methods=["POST"])]
         refused = HTTPException, TightfitError, ClientDisconnect
         app = Starlette(routes=routes, exception_handlers=dict.fromkeys(refused, self._refuse))
-        bound.listen()
-        on_ready()
-        uvicorn.Server(configuration(guarded(app, access, 1 << 62))).run([bound])
+        HttpServer(logging_refusals(guarded(app, access, 1 << 62)), bound, _CONNECTIONS, on_ready).run()
 
     async def _about(self, request: Request) -> Response:
         layers = spelled(self._layers)
@@ -183,7 +183,7 @@ class Relay:
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         status, text = (error.status_code, error.detail) if isinstance(error, HTTPException) else (400, str(error))
-        return Refusal(status, f"{self._node.name}: {text or 'the body was cut off.'}").response()
+        return Refusal(status, f"{self._node.name}: {text or 'the body was cut off.'}").response(request.scope)
 
 
 async def _body(request: Request, limit: int, remedy: str = "") -> bytes:

@@ -1,4 +1,4 @@
-"""uvicorn, made to finish the answers that it has taken on before it stops."""
+"""uvicorn, with a limit on its connections, and made to finish the answers that it has taken on before it stops."""
 
 import asyncio
 import logging
@@ -10,52 +10,69 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from tightfit.api.service import Service
+from tightfit.server.connections import HttpConnection, Listener
+from tightfit.server.middleware import closing_connections
 
 _LAST_SECONDS = 2  # for connections that carry no answer, such as a console's
 
 _log = logging.getLogger("tightfit")
 
 
-def run(app: ASGIApp, bound: socket.socket, service: Service, on_ready: Callable[[], None]) -> None:
-    _Server(configuration(app), service, on_ready).run([bound])
+class HttpServer(uvicorn.Server):
+    """Serves `app` on a bound socket, over at most `max_connections` at once. Further clients wait their turn."""
 
-
-def configuration(app: ASGIApp) -> uvicorn.Config:
-    return uvicorn.Config(
-        app,
-        http="h11",
-        ws="none",
-        loop="asyncio",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        server_header=False,
-        timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so that none finds it closed
-        timeout_graceful_shutdown=_LAST_SECONDS,
-    )
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, on_ready: Callable[[], None]) -> None:
+    def __init__(self, app: ASGIApp, bound: socket.socket, max_connections: int, on_ready: Callable[[], None]) -> None:
+        self._listener, self._on_ready = Listener(bound, max_connections), on_ready
+        config = uvicorn.Config(
+            closing_connections(app, crowded=lambda: self._listener.crowded),
+            http=HttpConnection,
+            ws="none",
+            loop="asyncio",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so that none finds it closed
+            timeout_graceful_shutdown=_LAST_SECONDS,
+        )
         super().__init__(config)
-        self._service, self._on_ready = service, on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        def new_connection() -> HttpConnection:
+            return HttpConnection(config=self.config, server_state=self.server_state, app_state=self.lifespan.state)
+
+        await super().startup(sockets=[])  # uvicorn would accept every client that comes
+        self._listener.start(new_connection, self.server_state.connections)
         self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._listener.close()
+        await self._finish_work()
+        self._listener.drop_uploads()
+        await super().shutdown()
+
+    async def _finish_work(self) -> None:
+        """Runs once the port is closed, and before the connections are."""
+
+
+class ApiServer(HttpServer):
+    """The first signal stops it once the service's answers have ended. A second cuts them off."""
+
+    def __init__(
+        self, app: ASGIApp, bound: socket.socket, max_connections: int, on_ready: Callable[[], None], service: Service
+    ) -> None:
+        super().__init__(app, bound, max_connections, on_ready)
+        self._service = service
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn's own would raise the signal again at the end, and so turn a clean stop into a failure."""
         self._impatient, self.should_exit = self.should_exit, True
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+    async def _finish_work(self) -> None:
         self._service.closing = True
-        for listener in self.servers:
-            listener.close()
         if taken := self._service.taken:
             _log.info("Finishing %d answers. A second signal cuts them off.", taken)
         while self._service.tasks and not self._impatient:
             await asyncio.sleep(0.05)
         for connection in list(self.server_state.connections) if self._impatient else ():
             connection.transport.abort()
-        await super().shutdown(sockets)
