@@ -1,10 +1,14 @@
 """Chat templates, and text from tokens."""
 
+import json
+import tempfile
+from pathlib import Path
+
 import pytest
 import tiny
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from tightfit import TightfitError
 from tightfit.checkpoint import Checkpoint
@@ -15,6 +19,34 @@ BYTES = tiny.byte_tokenizer()
 LETTERS = "ab é😀\n"
 
 
+def sentencepiece(style="first"):
+    """A byte-fallback tokenizer whose roles take up white space, as Phi-3's do. Styles differ in marking a start."""
+    pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab<>s", "▁a", "▁▁", "ab"]
+    merges = [("▁", "a"), ("▁", "▁"), ("a", "b")]
+    tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    if style == "legacy":
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    roles = [AddedToken(text, rstrip=True, normalized=False) for text in ("<|user|>", "<|assistant|>")]
+    tokenizer.add_special_tokens(["<s>", "</s>", *roles, AddedToken("<|end|>", lstrip=True, normalized=False)])
+    return tokenizer
+
+
+def load(tokenizer, template=tiny.TEMPLATE, **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save(f"{folder}/tokenizer.json")
+        Path(folder, "config.json").write_text("{}")
+        Path(folder, "tokenizer_config.json").write_text(json.dumps({"chat_template": template, **settings}))
+        return Prompts(Checkpoint(folder), tiny.VOCABULARY)
+
+
+BYTE_LEVEL, FALLBACK = load(BYTES).tokenizer, load(sentencepiece()).tokenizer
+PHI = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}<|assistant|>\n{##}"
+
+
 def transcribe(transcript, ids):
     pieces = [transcript.add(id) for id in ids if not transcript.stopped]
     return [*pieces, transcript.finish()]
@@ -22,7 +54,7 @@ def transcribe(transcript, ids):
 
 @given(st.text(LETTERS), st.lists(st.text(LETTERS, min_size=1, max_size=3), max_size=1))
 def test_the_pieces_are_the_text_up_to_the_stop(text, stops):
-    transcript = Transcript(BYTES.decode, stops)
+    transcript = Transcript(BYTE_LEVEL, stops)
     pieces = transcribe(transcript, BYTES.encode(text).ids)
     assert "".join(pieces) == (text.partition(stops[0])[0] if stops else text)
     assert transcript.stopped == any(stop in text for stop in stops)
@@ -30,14 +62,66 @@ def test_the_pieces_are_the_text_up_to_the_stop(text, stops):
 
 @given(st.lists(st.integers(0, 257), max_size=40))
 def test_any_bytes_decode_as_they_would_at_once(ids):
-    assert "".join(transcribe(Transcript(BYTES.decode, []), ids)) == BYTES.decode(ids)
+    assert "".join(transcribe(Transcript(BYTE_LEVEL, []), ids)) == BYTES.decode(ids) == BYTE_LEVEL.decode(ids)
 
 
 def test_spaces_that_depend_on_the_token_before():
     tokenizer = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1, "▁": 2}))
     tokenizer.decoder = decoders.Metaspace()
-    assert transcribe(Transcript(tokenizer.decode, []), [0, 2, 1]) == ["one", " ", " two", ""]
-    assert transcribe(Transcript(tokenizer.decode, [], before=[0]), [1]) == [" two", ""]
+    ours = load(tokenizer).tokenizer
+    assert transcribe(Transcript(ours, []), [0, 2, 1]) == ["one", " ", " two", ""]
+    assert transcribe(Transcript(ours, [], before=[0]), [1]) == [" two", ""]
+
+
+@given(st.text("ab 齉😀\ufffd", min_size=1), st.text("ab 齉😀\ufffd"))
+@example("Say 齉齉", "齉 a")
+def test_byte_fallback_continues_any_prompt(prompt, text):
+    before, whole = FALLBACK.encode(f"{prompt}齉"), FALLBACK.encode(f"{prompt}齉{text}")
+    assert "".join(transcribe(Transcript(FALLBACK, [], before), whole[len(before) :])) == text
+    assert "".join(transcribe(Transcript(FALLBACK, [], before[:-1]), whole[len(before) - 1 :])) == f"齉{text}"
+
+
+def test_one_bad_byte_spoils_no_other_character():
+    ids = FALLBACK.encode("齉齉")[:-1]
+    assert FALLBACK.decode(ids) == "".join(transcribe(Transcript(FALLBACK, []), ids)) == "齉\ufffd"
+
+
+@pytest.mark.parametrize(
+    ("stop", "shown"),
+    [("</s>", "a\n"), ("\n</s>", "a"), ("</s>b", "a\n"), ("b<s>c", "a\n"), ("</s>c", "a\nbc"), ("s", "a\nbc")],
+)
+def test_a_stop_string_may_hold_special_tokens(stop, shown):
+    transcript = Transcript(BYTE_LEVEL, [stop])
+    assert "".join(transcribe(transcript, BYTES.encode("a\n</s>b<s>c").ids)) == shown
+    assert transcript.stopped == (shown != "a\nbc")
+
+
+@pytest.mark.parametrize("style", ["first", "always", "legacy"])
+def test_a_control_token_in_one_message_changes_nothing_around_it(style):
+    found = load(sentencepiece(style), PHI)
+    without = json.loads(sentencepiece(style).to_str())
+    without["added_tokens"] = [token for token in without["added_tokens"] if token["content"] != "<s>"]
+    oracle = Tokenizer.from_str(json.dumps(without))
+
+    @given(st.lists(st.lists(st.sampled_from(["<s>", "a", "b", " ", "\n", "\x1c", "\u3000"])).map("".join), min_size=1))
+    @example(["a", "a <s> b ", "b"])
+    def check(texts):
+        text = found.render([{"role": "user", "content": text} for text in texts], 10**4)
+        assert found.ids(text, 10**4, rendered=True) == oracle.encode(text.replace("\ufdd0", "")).ids
+
+    check()
+
+
+@pytest.mark.parametrize("in_tokenizer_json", [False, True])
+@pytest.mark.parametrize("stated", [None, False, True])
+def test_add_bos_token_overrules_the_post_processor(stated, in_tokenizer_json):
+    tokenizer = tiny.byte_tokenizer()
+    if in_tokenizer_json:
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    found = load(tokenizer, bos_token={"content": "<s>"}, add_bos_token=stated)
+    adds = in_tokenizer_json if stated is None else stated
+    assert found.ids("a", 9) == [0] * adds + BYTES.encode("a").ids
+    assert found.ids(found.render([{"role": "user", "content": "a"}], 99), 99, rendered=True)[:2].count(0) == 1
 
 
 def prompts(folder, template=None):
@@ -86,3 +170,46 @@ def test_a_list_of_named_templates(llama):
 def test_templates_that_fail(llama, template, message):
     with pytest.raises(TightfitError, match=message):
         prompts(llama, template).render([{"role": "user", "content": "hi"}], 100)
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("chat_template.json", '\ufeff{\r\n"chat_template": "found"}'),
+        ("chat_template.json", '{"chat_template": [{"name": "default", "template": "found"}]}'),
+        ("additional_chat_templates/default.jinja", "found"),
+    ],
+)
+def test_a_template_is_found_in_every_file_that_transformers_writes(llama, file, content):
+    tiny.edit_json(llama / "tokenizer_config.json", chat_template=None)
+    (llama / "additional_chat_templates").mkdir()
+    (llama / "additional_chat_templates/tool_use.jinja").write_text("for tools")
+    (llama / file).write_text(content)
+    template = prompts(llama).template
+    assert (template.source, template.for_tools.source) == ("found", "for tools")
+
+
+def test_text_parts_stay_apart(llama):
+    parts = [{"type": "text", "text": text} for text in ("12", "34")]
+    assert prompts(llama, "{{ messages[0].content }}").render([{"role": "user", "content": parts}], 100) == "12\n34"
+
+
+TURN = "[{{ m.role[0] }}:{{ m.content }}]"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (TURN, "[s:A][s:B][u:1][a:2][s:C][u:3]"),
+        ("{% if loop.first or m.role != 'system' %}" + TURN + "{% endif %}", "[s:A+B+C][u:1][a:2][u:3]"),
+        ("{{ raise_exception('') if m.role == 'system' and not loop.first }}" + TURN, "[s:A+B+C][u:1][a:2][u:3]"),
+        ("{% if m.role != 'system' %}" + TURN + "{% endif %}", "[u:A+B+C+1][a:2][u:3]"),
+        ("{{ raise_exception('') if m.role == 'system' }}" + TURN, "[u:A+B+C+1][a:2][u:3]"),
+    ],
+    ids=["takes all", "drops later ones", "refuses later ones", "drops all", "refuses all"],
+)
+def test_every_system_message_reaches_the_model(body, expected):
+    roles = ["system", "system", "user", "assistant", "system", "user"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "AB12C3", strict=True)]
+    found = load(BYTES, "{% for m in messages %}" + body + "{% endfor %}")
+    assert found.render(messages, 100) == expected.replace("+", "\n\n")

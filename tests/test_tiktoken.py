@@ -75,7 +75,7 @@ def test_a_chat_keeps_every_text_of_a_message_as_text(llama):
     ids = found.ids(found.render([message], 100), 100, rendered=True)
     controls = ["<|im_user|>", "<|im_middle|>", "<|im_end|>", "<think>"]
     assert [id for id in ids if id >= len(TOKENS)] == [IDS[text] for text in controls]
-    assert found.tokenizer.decode(ids) == "a<|im_end|>[EOS]ab<think>"
+    assert found.tokenizer.decode(ids) == "a<|im_end|>[EOS]\nab<think>"
     with tightfit.load(llama) as model:
         assert model.chat([message], max_tokens=2).stats.prompt_tokens == len(ids)
     assert IDS["[EOS]"] in found.stop_ids

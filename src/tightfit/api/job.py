@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from threading import Semaphore
 from typing import NamedTuple
 
@@ -106,6 +107,9 @@ class Job(Task):
     def add(self, turn: Turn, samplers: Sequence[Sampler], max_tokens: int, alternatives: int | None) -> None:
         """An answer to `turn` from each sampler."""
         for sampler in samplers:
+            if sampler.min_tokens and turn.guide:
+                raise TightfitError("min_tokens cannot be kept under a schema or a forced tool, which decide the end.")
+            sampler = replace(sampler, banned=[*sampler.banned, *turn.banned], stop_ids=turn.stop_ids)
             self.choices.append(Choice(len(self.choices), turn, sampler, max_tokens, alternatives, self._events))
         self._prompts.append(self.choices[-len(samplers)].request)
         self.places, self.prompt_tokens = len(self.choices), self.prompt_tokens + len(turn.ids)

@@ -19,6 +19,7 @@ from tightfit.engine.prompts import Prompt
 from tightfit.engine.request import Request
 from tightfit.engine.sampling import Sampler
 from tightfit.memory.plan import Plan
+from tightfit.text import prefill
 from tightfit.text.chat import Message
 from tightfit.text.transcript import Transcript
 
@@ -32,6 +33,8 @@ class Options(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
@@ -46,11 +49,13 @@ class Settings:
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         self.max_tokens = whole_number("max_tokens", given.pop("max_tokens"), 1) if "max_tokens" in given else None
         self.ignore_eos = bool(given.pop("ignore_eos", False))
-        stop = given.pop("stop", [])
-        self.stops: Sequence[str] = stop if isinstance(stop, list | tuple) else [stop]
-        if not all(isinstance(stop, str) and stop for stop in self.stops):
+        stop = given.pop("stop", None)
+        self.stops: Sequence[str] | None = stop if stop is None or isinstance(stop, list | tuple) else [stop]
+        if not all(isinstance(stop, str) and stop for stop in self.stops or ()):
             raise TightfitError("stop must be text that is not empty, or a list of such.")
-        self.sampler = Sampler(**given)
+        Sampler(**given)  # which checks them
+        self.sampling = given
+        """The sampler's settings that were given. The model has defaults for the rest."""
 
 
 class Model:
@@ -141,13 +146,13 @@ class Model:
             self._check_open()
             ids = self._prompts.ids(prompt, self.context, rendered=chat, answer=True)
             room = self.context - len(ids)
-            tokenizer = self._prompts.require_tokenizer() if settings.stops else self._prompts.tokenizer
-            transcript = Transcript(
-                tokenizer.decode if tokenizer else lambda _: "", settings.stops, [] if chat else ids[-4:]
-            )
+            continues = not chat or (prefill.can_continue(messages[-1]) and bool(messages[-1].get("content")))
+            stops = self._prompts.stops(settings.stops)
+            transcript = Transcript(self._prompts.tokenizer, stops, before=ids if continues else ())
+            sampler = self._prompts.sampler(**settings.sampling)
             stop_ids = set() if settings.ignore_eos else self._prompts.stop_ids
-            request = Request(ids, min(settings.max_tokens or room, room), settings.sampler, stop_ids, shares=chat)
-            request.sampler = settings.sampler
+            request = Request(ids, min(settings.max_tokens or room, room), sampler, stop_ids, shares=chat)
+            request.sampler = sampler
             if chat:
                 request.system = self._prompts.pinned(messages, self.context, self._limit)
             if chat and not self._runner.capacity.rewinds:

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from threading import Semaphore
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tightfit.api.blueprint import Blueprint
 from tightfit.api.job import Job
@@ -16,7 +16,6 @@ from tightfit.api.turn import Ask, prepare
 from tightfit.api.worker import Load, Worker
 from tightfit.base.errors import TightfitError, whole_number
 from tightfit.decide.questions import Record
-from tightfit.engine.sampling import Sampler
 from tightfit.memory.plan import Plan
 
 T = TypeVar("T")
@@ -61,25 +60,28 @@ class Service:
     async def start(
         self,
         asks: Sequence[Ask],
-        sampler: Sampler,
+        sampling: Mapping[str, Any],
         max_tokens: int | None = None,
         *,
         n: int = 1,
         alternatives: int | None = None,
         ignore_eos: bool = False,
     ) -> Job:
-        """`n` answers to each ask, the second with the next seed, and so on. The caller must close the job."""
+        """`n` answers to each ask, the second with the next seed, and so on. The caller must close the job.
+
+        `sampling` holds settings of a `Sampler`. The model has defaults for the rest.
+        """
         self.check_room(n * len(asks))
         blueprint, context = self.blueprint, self.plan.context
         blueprint.require_head()
+        sampler = blueprint.prompts.sampler(**sampling)
         for id in sampler.logit_bias:
             whole_number("A token id in logit_bias", id, 0, blueprint.network.vocabulary - 1)
         samplers = [replace(sampler, seed=(sampler.seed + index) % (1 << 64)) for index in range(n)]
         job = Job(self._guides)
 
         def add(ask: Ask) -> None:
-            turn = prepare(blueprint.prompts, ask, context, blueprint.kv.limit)
-            turn = turn._replace(stop_ids=set()) if ignore_eos and not turn.guide else turn
+            turn = prepare(blueprint.prompts, replace(ask, ignore_eos=ignore_eos), context, blueprint.kv.limit)
             job.add(turn, samplers, min(max_tokens or context, context - len(turn.ids)), alternatives)
 
         for ask in asks:

@@ -9,10 +9,13 @@ from typing import Any
 
 from tightfit.base.errors import TightfitError, whole_number
 from tightfit.checkpoint import Checkpoint
+from tightfit.engine.generation_config import build_sampler, default_temperature
+from tightfit.engine.sampling import Sampler
 from tightfit.kv.limit import Limit
 from tightfit.memory.plan import TEXT_BYTES_PER_TOKEN
 from tightfit.text import corpus
 from tightfit.text.chat import ChatTemplate, Message, as_text
+from tightfit.text.files import find_config
 from tightfit.text.grammar import Grammars
 from tightfit.text.history import History, opening, parsed
 from tightfit.text.tokenizer import Tokenizer
@@ -39,14 +42,31 @@ class TooLong(TightfitError):
 class Prompts:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int, in_pieces: bool = False) -> None:
         """`in_pieces` encodes a long text in constant memory."""
-        self._name, self._vocabulary, self._in_pieces = checkpoint.source.name, vocabulary, in_pieces
+        self._name, self.vocabulary, self._in_pieces = checkpoint.source.name, vocabulary, in_pieces
         self.tokenizer = Tokenizer.find(checkpoint)
         self.template = ChatTemplate.find(checkpoint, self.tokenizer) if self.tokenizer else None
         self._histories: dict[ChatTemplate, History] = {}
         self.stop_ids = self.tokenizer.stop_ids if self.tokenizer else set()
-        generation = checkpoint.optional_config("generation_config.json")
-        for config in (checkpoint.config, checkpoint.config.text_model(), generation):
+        self._generation = find_config(checkpoint, "generation_config.json")
+        models_own = checkpoint.optional_config("generation_config.json")
+        for config in (checkpoint.config, checkpoint.config.text_model(), models_own, self._generation):
             self.stop_ids.update(config.several("eos_token_id", int))
+
+    def sampler(self, **given: Any) -> Sampler:
+        """Builds a sampler. Settings that are absent or None have the model's own defaults."""
+        return build_sampler(self._generation, given)
+
+    @property
+    def default_temperature(self) -> float:
+        return default_temperature(self._generation)
+
+    def stops(self, given: Sequence[str] | None) -> Sequence[str]:
+        """Returns the stop strings that were given, or else the model's own."""
+        if given is None:
+            return [stop for stop in self._generation.several("stop_strings", str) if stop and self.tokenizer]
+        if given:
+            self.require_tokenizer()
+        return given
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -57,7 +77,7 @@ class Prompts:
 
     @cached_property
     def grammars(self) -> Grammars:
-        return Grammars(self.require_tokenizer(), self._vocabulary)
+        return Grammars(self.require_tokenizer(), self.vocabulary)
 
     def history(self, tools: Sequence[Tool] = ()) -> History:
         """The template for a conversation with these tools."""
@@ -68,11 +88,17 @@ class Prompts:
         return self._histories.setdefault(template, History(template))
 
     def render(
-        self, messages: Sequence[Message], context: int, tools: Sequence[Tool] = (), variables: Variables = _NONE
+        self,
+        messages: Sequence[Message],
+        context: int,
+        tools: Sequence[Tool] = (),
+        variables: Variables = _NONE,
+        continue_final: bool = True,
     ) -> str:
+        """Applies the chat template. With `continue_final`, a last message of the assistant's is left open."""
         history, messages = self.history(tools), as_text(messages)
         _check_size(_size([messages, [tool.declaration for tool in tools], variables], context), context)
-        return history.render(parsed(messages), tools, variables)
+        return history.render(parsed(messages), tools, variables, continue_final)
 
     def preamble(
         self, messages: Sequence[Message], context: int, tools: Sequence[Tool] = (), variables: Variables = _NONE
@@ -137,7 +163,7 @@ class Prompts:
             raise TightfitError("The prompt is empty.")
         if len(prompt) + answer > context:
             raise _too_long(f"{len(prompt):,}", context)
-        return [whole_number("A token id", id, 0, self._vocabulary - 1) for id in prompt]
+        return [whole_number("A token id", id, 0, self.vocabulary - 1) for id in prompt]
 
     def _encode(self, text: str, rendered: bool) -> list[int]:
         """Pieces are cut before a space. A word is put in front of each, since some tokenizers mark a text's start."""

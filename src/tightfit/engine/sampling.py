@@ -6,7 +6,7 @@ answer depends on nothing else: not on batching, and not on what was drawn befor
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import NamedTuple
@@ -35,6 +35,13 @@ class Sampler:
     frequency_penalty: float = 0.0
     """As OpenAI defines them: taken off a logit if its token is in the answer, and for each time that it is."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repeat_last_n: int | None = None
+    """How many of the latest tokens `repetition_penalty` looks at. None means all."""
+    banned: Sequence[Sequence[int]] = ()
+    """Runs of tokens that the answer may not hold."""
+    min_tokens: int = 0
+    stop_ids: Collection[int] = ()
+    """Tokens that are banned until the answer has `min_tokens`."""
 
     def __post_init__(self) -> None:
         whole_number("top_k", self.top_k, 0)
@@ -58,15 +65,30 @@ class Sampler:
         if (self.presence_penalty or self.frequency_penalty) and len(history) > prompt_tokens:
             used, counts = np.unique(history[prompt_tokens:], return_counts=True)
             logits[used] -= self.presence_penalty + self.frequency_penalty * counts
-        if self.repetition_penalty != 1:
-            seen = logits[history]
-            logits[history] = np.where(seen > 0, seen / self.repetition_penalty, seen * self.repetition_penalty)
+        if self.repetition_penalty != 1 and self.repeat_last_n != 0:
+            recent = history if self.repeat_last_n is None else history[-self.repeat_last_n :]
+            seen = logits[recent]
+            logits[recent] = np.where(seen > 0, seen / self.repetition_penalty, seen * self.repetition_penalty)
+        if banned := [id for id in self._banned_next(history, prompt_tokens) if 0 <= id < len(logits)]:
+            logits[banned] = -np.inf
+            if logits.max() == -np.inf:
+                raise TightfitError("No token can continue the answer: all that are allowed here are also banned.")
         best = int(logits.argmax())  # which finds a NaN first
         if not math.isfinite(logits[best]):
             raise TightfitError("The model's logits are not finite. Its weights are probably damaged.")
         if self.temperature < 1e-6:
             return best
         return ops.draw(*self.scores(logits, best), int(self.seed) & _MASK, len(history))
+
+    def _banned_next(self, history: Sequence[int], prompt_tokens: int) -> Iterator[int]:
+        """Yields the tokens that would complete a banned run, or end the answer too soon."""
+        answered = len(history) - prompt_tokens
+        if answered < self.min_tokens:
+            yield from self.stop_ids
+        for run in self.banned:
+            begun = len(run) - 1
+            if 0 <= begun <= answered and all(run[at] == history[at - begun] for at in range(begun)):
+                yield run[-1]
 
     def scores(self, logits: NDArray[np.float32], best: int) -> tuple[NDArray[np.float32], float]:
         """Log-probabilities less the best one's, and the least that passes the filters."""

@@ -1,16 +1,19 @@
-"""The requests of OpenAI's API, and SystemOne's. An unknown field is ignored, unless it would change the answer."""
+"""The requests of OpenAI's API, and SystemOne's. `unsupported` has the fields that are refused."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from tightfit.api.turn import Ask
-from tightfit.engine.sampling import Sampler
 from tightfit.server.errors import Refusal
+from tightfit.server.unsupported import TEXT_ONLY, refuse_unsupported, unsupported
 
 T = TypeVar("T")
 
 _MOST_BIASES, _MOST_ANSWERS = 1024, 128
+_MOST_BAD_WORDS, _MOST_BAD_CHARACTERS = 256, 4096
+_OTHER_LIMITS = {"max_output_tokens", "max_new_tokens", "n_predict", "num_predict"}
+_SAMPLING = {"seed", "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "min_tokens"}
 
 
 def _few(biases: Any) -> Any:
@@ -20,8 +23,19 @@ def _few(biases: Any) -> Any:
     return biases
 
 
-def _unsupported(name: str | None, remedy: str) -> Refusal:
-    return Refusal(400, f"{name} is not supported{remedy}.", param=name, code="unsupported_parameter")
+def _short(words: list[str]) -> list[str]:
+    if sum(map(len, words)) > _MOST_BAD_CHARACTERS:
+        raise ValueError(f"it may have at most {_MOST_BAD_CHARACTERS:,} characters in all")
+    return words
+
+
+def _one_of(spellings: dict[str, T | None]) -> T | None:
+    """Returns the value of a setting that has several names. Two that disagree are refused."""
+    given = [(name, value) for name, value in spellings.items() if value is not None]
+    for name, value in given[1:]:
+        if value != given[0][1]:
+            raise Refusal(400, f"{given[0][0]} and {name} disagree. Send only one of them.", param=name)
+    return given[0][1] if given else None
 
 
 def _refused(remedy: str = "") -> AfterValidator:
@@ -29,15 +43,18 @@ def _refused(remedy: str = "") -> AfterValidator:
 
     def check(value: object, about: ValidationInfo) -> None:
         if value:
-            raise _unsupported(about.field_name, remedy)
+            raise unsupported(about.field_name, remedy)
 
     return AfterValidator(check)
 
 
-Media = Annotated[Any, _refused(": tightfit reads and writes only text")]
-Guidance = Annotated[Any, _refused(": use response_format")]
+Media = Annotated[Any, _refused(TEXT_ONLY)]
 Several = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1)]
+Length = Count | Literal[-1]  # llama.cpp's clients send -1 for no limit
+Repetition = Annotated[float, Field(ge=0.01, le=100)]
+Effort = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
+Schema = dict[str, Any]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -61,7 +78,16 @@ class StreamOptions(Strict):
 
 
 class Generation(Body):
-    max_tokens: Count | None = None
+    model_config = ConfigDict(extra="allow")
+
+    max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None
+    max_output_tokens: Length | None = None
+    max_new_tokens: Length | None = None
+    n_predict: Length | None = None
+    num_predict: Length | None = None
+    min_tokens: Annotated[int, Field(ge=0)] | None = None
+    best_of: int | None = None
     n: Annotated[Count, Field(le=_MOST_ANSWERS)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -74,44 +100,96 @@ class Generation(Body):
     min_p: Share | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repetition_penalty: Repetition | None = None
+    repeat_penalty: Repetition | None = None
+    repeat_last_n: Annotated[int, Field(ge=-1, lt=1 << 31)] | None = None
     logit_bias: Annotated[Biases, BeforeValidator(_few)] | None = None
     response_format: "ResponseFormat | None" = None
-    structured_outputs: Guidance = None
-    guided_json: Guidance = None
-    guided_choice: Guidance = None
-    guided_regex: Guidance = None
-    grammar: Guidance = None
-    stop_token_ids: Annotated[Any, _refused(": use stop")] = None
-    min_tokens: Annotated[Any, _refused(": use ignore_eos")] = None
+    json_schema: Schema | None = None
+    format: Literal["", "json"] | Schema | None = None
+    stop_token_ids: Annotated[Several[int], Field(max_length=_MOST_BIASES)] | None = None
+    bad_words: Annotated[Several[str], Field(max_length=_MOST_BAD_WORDS), AfterValidator(_short)] | None = None
+    add_special_tokens: bool | None = None
 
-    def sampler(self) -> Sampler:
-        given = self.model_dump(include=set(Sampler.__dataclass_fields__), exclude_none=True)
-        given["logit_bias"] = {int(id): bias for id, bias in (self.logit_bias or {}).items()}
-        given["top_k"] = max(0, self.top_k or 0)  # other servers take -1 for no limit
-        return Sampler(**given)
+    @model_validator(mode="after")
+    def _refuse_unsupported(self) -> Self:
+        refuse_unsupported(self.model_extra or {})
+        if (self.best_of or 1) > (self.n or 1):
+            raise unsupported("best_of", " above n")
+        if self.min_tokens and self.stop:
+            raise unsupported("min_tokens", " together with stop: use stop_token_ids")
+        return self
+
+    @property
+    def longest(self) -> int | None:
+        """The most tokens in an answer. OpenAI's newer name wins over its older one."""
+        limits = self.model_dump(include=_OTHER_LIMITS)
+        limit: int | None = _one_of({"max_tokens": self.max_completion_tokens or self.max_tokens, **limits})
+        return None if limit == -1 else limit
+
+    def sampler(self) -> dict[str, Any]:
+        """Returns the sampler's settings. Those that are None are left to the model's defaults."""
+        return self.model_dump(include=_SAMPLING) | {
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "repetition_penalty": _one_of(self.model_dump(include={"repetition_penalty", "repeat_penalty"})),
+            "repeat_last_n": None if self.repeat_last_n == -1 else self.repeat_last_n,
+            "logit_bias": {int(id): bias for id, bias in (self.logit_bias or {}).items()},
+        }
+
+    def _schema(self) -> Schema | None:
+        """Returns the schema that the answer must fit, from wherever the client put it."""
+        response = self.response_format or ResponseFormat(type="text")
+        schema = _one_of(
+            {
+                "response_format.json_schema.schema": response.json_schema.definition if response.json_schema else None,
+                "response_format.schema": response.definition,
+                "json_schema": self.json_schema,
+                "format": self.format if isinstance(self.format, dict) else None,
+            }
+        )
+        if schema is None and response.type == "json_schema":
+            raise Refusal(400, "response_format has no json_schema.schema.", param="response_format")
+        if schema is None and (response.type == "json_object" or self.format == "json"):
+            return {"type": "object"}
+        return schema
 
     def _ask(self, **fields: Any) -> Ask:
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        schema = self.response_format.enforced() if self.response_format else None
-        return Ask(stops=[stop for stop in stops if stop], schema=schema, **fields)
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return Ask(
+            stops=None if stops is None else [stop for stop in stops if stop],
+            stop_token_ids=self.stop_token_ids or (),
+            ignore_eos=bool(self.ignore_eos),
+            bad_words=self.bad_words or (),
+            schema=self._schema(),
+            **fields,
+        )
 
 
 class JsonSchema(Strict):
     name: str | None = None
-    definition: dict[str, Any] | None = Field(None, alias="schema")
+    definition: Schema | None = Field(default=None, alias="schema")
 
 
 class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    definition: Schema | None = Field(default=None, alias="schema")
 
-    def enforced(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if self.json_schema is None or self.json_schema.definition is None:
-            raise Refusal(400, "response_format has no json_schema.schema.", param="response_format")
-        return self.json_schema.definition
+
+class Reasoning(Strict):
+    """How OpenRouter and ollama ask for reasoning."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Annotated[Any, _refused(" in reasoning: use its effort")] = None
+    exclude: Annotated[Any, _refused(" in reasoning")] = None
+
+
+class Thinking(Strict):
+    """How DeepSeek, Kimi and GLM ask for it."""
+
+    type: Literal["enabled", "disabled"]
+    budget_tokens: Annotated[Any, _refused(": use reasoning_effort")] = None
 
 
 class Named(Strict):
@@ -152,6 +230,18 @@ class Message(Strict):
     reasoning_content: str | None = None
     tool_calls: Several[ToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    function_call: Annotated[Any, _refused(": use tool_calls")] = None
+    images: Media = None
+    audio: Media = None
+
+    def as_dict(self) -> dict[str, Any]:
+        """Returns the message as templates take it, with one name for its reasoning."""
+        names = {"reasoning_content", "reasoning", "thinking"}
+        reasoning = _one_of({name: text or None for name, text in self.model_dump(include=names).items()})
+        message = self.model_dump(exclude={"reasoning", "thinking"}, exclude_none=True)
+        return message | {"reasoning_content": reasoning} if reasoning else message
 
 
 class ChatRequest(Generation):
@@ -160,21 +250,20 @@ class ChatRequest(Generation):
     )
 
     messages: Annotated[Several[Message], Field(min_length=1)]
-    max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     tools: Annotated[Several[Tool], Field(max_length=128)] | None = None
     tool_choice: Literal["auto", "none", "required"] | ChosenTool | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: Reasoning | None = None
+    thinking: Thinking | None = None
+    think: bool | Effort | None = None
+    enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    functions: Annotated[Any, _refused(": use tools")] = None
-    continue_final_message: Annotated[Any, _refused(": use /v1/completions")] = None
-    audio: Media = None
-
-    @property
-    def longest(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+    documents: Several[dict[str, Any]] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     @property
     def alternatives(self) -> int | None:
@@ -183,10 +272,40 @@ class ChatRequest(Generation):
         return self.top_logprobs or 0 if self.logprobs else None
 
     def asks(self) -> list[Ask]:
-        given = self.model_dump(include={"messages", "tools", "tool_choice", "parallel_tool_calls"}, exclude_none=True)
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        effort_off = {"enable_thinking": False, "thinking": False} if self.reasoning_effort == "none" else effort
-        return [self._ask(**given, template={**effort_off, **(self.chat_template_kwargs or {})})]
+        if self.add_special_tokens:
+            raise unsupported("add_special_tokens", " in a chat: the template writes those that the model expects")
+        no_new_turn = None if self.add_generation_prompt is None else not self.add_generation_prompt
+        continues = _one_of(
+            {"continue_final_message": self.continue_final_message, "add_generation_prompt": no_new_turn}
+        )
+        variables = self._reasoning_variables() | (self.chat_template_kwargs or {})
+        if self.documents:
+            variables["documents"] = self.documents
+        given = self.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"}, exclude_none=True)
+        messages = [message.as_dict() for message in self.messages]
+        return [self._ask(messages=messages, template=variables, continue_final_message=continues, **given)]
+
+    def _reasoning_variables(self) -> dict[str, Any]:
+        """Turns each client's way to ask for more or less reasoning into the variables that templates read."""
+        reasoning = self.reasoning or Reasoning()
+        effort = _one_of(
+            {
+                "reasoning_effort": self.reasoning_effort,
+                "reasoning.effort": reasoning.effort,
+                "think": self.think if isinstance(self.think, str) else None,
+            }
+        )
+        enabled = _one_of(
+            {
+                "reasoning_effort": False if effort == "none" else None,
+                "reasoning.enabled": reasoning.enabled,
+                "thinking": self.thinking.type == "enabled" if self.thinking else None,
+                "think": self.think if isinstance(self.think, bool) else None,
+                "enable_thinking": self.enable_thinking,
+            }
+        )
+        variables: dict[str, Any] = {} if enabled is None else {"enable_thinking": enabled, "thinking": enabled}
+        return variables if effort in (None, "none") else variables | {"reasoning_effort": effort}
 
 
 class CompletionRequest(Generation):
@@ -195,25 +314,23 @@ class CompletionRequest(Generation):
     prompt: str | Several[int] | Annotated[Several[str | Several[int]], Field(max_length=_MOST_ANSWERS)]
     logprobs: Alternatives | None = None
     echo: bool | None = None
-    best_of: int | None = None
-    suffix: Annotated[Any, _refused()] = None
 
     @property
     def longest(self) -> int | None:
         """OpenAI's default is 16 here, and null asks for no limit."""
-        return self.max_tokens if "max_tokens" in self.model_fields_set or self.response_format else 16
+        limited = not self.model_fields_set.isdisjoint({"max_tokens", "max_completion_tokens", *_OTHER_LIMITS})
+        return super().longest if limited or self.response_format or self._schema() is not None else 16
 
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
 
     def asks(self) -> list[Ask]:
-        if (self.best_of or 1) > (self.n or 1):
-            raise _unsupported("best_of", " above n")
         if self.echo and self.logprobs is not None:
-            raise _unsupported("echo", " together with logprobs")
+            raise unsupported("echo", " together with logprobs")
         many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return [self._ask(prompt=prompt) for prompt in (self.prompt if many else [self.prompt])]
+        prompts = self.prompt if many else [self.prompt]
+        return [self._ask(prompt=prompt, add_special_tokens=self.add_special_tokens is not False) for prompt in prompts]
 
 
 class DecisionRequest(Body):

@@ -14,8 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tightfit.base.errors import CheckpointError, TightfitError
 from tightfit.checkpoint import Checkpoint
-from tightfit.checkpoint.config import read_text
 from tightfit.text.dialects import HERMES, THINK, find_dialect, find_thinking
+from tightfit.text.files import find_templates
 from tightfit.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -25,7 +25,7 @@ _DEEPEST = 32
 
 
 def as_text(messages: object) -> list[Message]:
-    """Checked messages, each with one text as its content."""
+    """Checks messages, and makes each one's content one text, with its parts on separate lines."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise TightfitError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
     return [{**message, "content": content} for message, content in zip(messages, map(_content, messages), strict=True)]
@@ -40,7 +40,7 @@ def _content(message: object) -> str:
         parts = content if isinstance(content, list | tuple) else [content]
         texts = list(takewhile(lambda text: isinstance(text, str), map(_text, parts)))
         if len(texts) == len(parts):
-            return "".join(texts)
+            return "\n".join(texts)
     raise TightfitError(f"Each message needs a role and a content, both text, unlike {message!r:.80}.")
 
 
@@ -73,22 +73,21 @@ def map_texts(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer, for_tools: "ChatTemplate | None" = None) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer, owner: str, for_tools: "ChatTemplate | None" = None) -> None:
+        """`owner` names the model or the adapter in errors."""
         self.source, self.tokenizer, self.for_tools = source, tokenizer, for_tools or self
+        self._owner = owner
         self.dialect, self.thinking = find_dialect(source), find_thinking(source)
         self._compiled: jinja2.Template | None = None
         tokenizer.reserve(" ".join([source, (self.dialect or HERMES).wording, *(self.thinking or THINK).marks]))
 
     @classmethod
     def find(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> "ChatTemplate | None":
-        path = checkpoint.file("chat_template.jinja")
-        source, for_tools = read_text(path) if path else tokenizer.config.values.get("chat_template"), None
-        if isinstance(source, list):
-            named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
-            source, for_tools = named.get("default"), named.get("tool_use")
-        if not source or not isinstance(source, str):
+        found = find_templates(checkpoint)
+        if found is None:
             return None
-        return cls(source, tokenizer, cls(for_tools, tokenizer) if for_tools and isinstance(for_tools, str) else None)
+        for_tools = cls(found.tool_use, tokenizer, found.owner) if found.tool_use else None
+        return cls(found.default, tokenizer, found.owner, for_tools)
 
     def render(self, messages: Sequence[Message], finished: bool = False) -> str:
         """For `Tokenizer.encode_rendered`. Unless the conversation is `finished`, the assistant's next turn begins."""
@@ -119,10 +118,10 @@ class ChatTemplate:
             return self._compiled.render(
                 {"documents": None, **(variables or {}), **fixed, **self.tokenizer.named_tokens}
             )
-        except TightfitError:
-            raise
+        except _Refused as error:
+            raise TightfitError(f"{self._owner}'s chat template refused these messages: {error}") from error
         except Exception as error:  # a template is a program, and can fail in any way
-            raise CheckpointError(f"The model's chat template failed: {error}") from error
+            raise CheckpointError(f"{self._owner}'s chat template failed: {error}") from error
 
 
 class _GenerationTag(Extension):
@@ -135,8 +134,12 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Refused(Exception):
+    """A template called `raise_exception`."""
+
+
 def _refuse(reason: str) -> NoReturn:
-    raise TightfitError(f"The model's chat template refused these messages: {reason}")
+    raise _Refused(reason)
 
 
 def _environment() -> jinja2.Environment:

@@ -1,6 +1,6 @@
 """Holds an answer to a grammar, by forbidding the tokens that would leave it."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from functools import cached_property
 
 import numpy as np
@@ -47,8 +47,11 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
 
-    def compile(self, lark: str, stop_ids: Set[int]) -> Callable[[], Guide]:
-        """Refuses a bad grammar now. Each guide compiles it again, so that a request that waits holds only text."""
+    def compile(self, lark: str, stop_ids: Set[int], prefix: Sequence[int] = ()) -> Callable[[], Guide]:
+        """Refuses a bad grammar now. Each guide compiles it again, so that a request that waits holds only text.
+
+        `prefix` is the start of the answer, where the prompt already holds it.
+        """
         if not (stop_ids := {id for id in stop_ids if 0 <= id < self._vocabulary}):
             raise TightfitError("A schema cannot be enforced on a model that has no token to end an answer.")
         try:
@@ -57,7 +60,21 @@ class Grammars:
             raise TightfitError("The schema is not valid UTF-8 text.") from error
         trie = self._trie
         Matcher(trie, lark).allowed()
-        return lambda: Guide(Matcher(trie, lark), stop_ids)
+
+        def new_guide() -> Guide:
+            guide = Guide(Matcher(trie, lark), stop_ids)
+            for id in prefix:
+                guide.take(id)
+            return guide
+
+        if prefix:
+            try:
+                new_guide()
+            except TightfitError as error:
+                raise TightfitError(
+                    "The assistant's last message is not the start of what the schema allows."
+                ) from error
+        return new_guide
 
     @cached_property
     def _trie(self) -> Trie:

@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+import re
+import secrets
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from itertools import groupby, takewhile
 from typing import Any
 
 from tightfit.base.errors import TightfitError
-from tightfit.text import calls
+from tightfit.text import calls, prefill
 from tightfit.text.calls import Invocation
 from tightfit.text.chat import ChatTemplate, Message, map_texts
 from tightfit.text.dialects import HARMONY, HERMES
@@ -27,6 +29,7 @@ To call one, answer in this form:
 Once you have its result, or if no tool helps, answer in plain words."""
 
 _PROBE = "xylophone"
+_INSTRUCTING = ("system", "developer")
 _USER = {"role": "user", "content": "Hello"}
 
 
@@ -56,7 +59,7 @@ def _parsed_call(call: Any) -> Draft:
 
 def opening(messages: Sequence[Message]) -> list[Message]:
     """The instructions before the first user's words."""
-    return list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    return list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
 
 
 class History:
@@ -65,10 +68,24 @@ class History:
     def __init__(self, template: ChatTemplate) -> None:
         self.template, self.dialect = template, template.dialect or HERMES
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
-        """`messages` come from `parsed`. Shields go on first: the marks that are added after that are ours."""
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any], continue_final: bool
+    ) -> str:
+        """`messages` come from `parsed`. Shields go on first: the marks that are added after that are ours.
+
+        With `continue_final`, a last message of the assistant's is left open. Otherwise a new turn begins.
+        """
+        shielded = self.template.shield(messages)
+        render = partial(self._render, tools=tools, variables=variables)
+        if continue_final and prefill.can_continue(shielded[-1]):
+            return prefill.render_open(shielded, self.template, render)
+        return render(shielded, finished=False)
+
+    def _render(
+        self, messages: Sequence[Message], *, tools: Sequence[Tool], variables: Mapping[str, Any], finished: bool
+    ) -> str:
         shield = self.template.tokenizer.shield
-        drafts = self._with_known_roles(self.template.shield(messages))
+        drafts = self._with_known_roles([dict(message) for message in messages])
         if any("tool_calls" in draft or draft["role"] == "tool" for draft in drafts):
             self._rename_calls(drafts)
             drafts = list(_in_order(drafts, self.dialect.parallel))
@@ -76,7 +93,8 @@ class History:
         declared = map_texts([tool.declaration for tool in tools], shield)
         if declared and not self._takes_tools:
             drafts, declared = self._with_tools([each["function"] for each in declared], drafts), []
-        return self.template.run(drafts, declared, map_texts(variables, shield))
+        run = partial(self.template.run, tools=declared, variables=map_texts(variables, shield), finished=finished)
+        return run(_with_instructions_kept(drafts, run))
 
     def _with_known_roles(self, drafts: list[Draft]) -> list[Draft]:
         """Many templates take one system message and no more, so a developer's joins it."""
@@ -127,10 +145,7 @@ class History:
             tools="\n".join(json.dumps(function, ensure_ascii=False) for function in functions),
             example=calls.write(self.dialect, [Invocation("tool_name", {"parameter": "value"})]),
         )
-        system = {**system, "content": _joined([system, {"content": text}])}
-        if self._takes_system or not rest:
-            return [system, *rest]
-        return [{**rest[0], "content": _joined([system, rest[0]])}, *rest[1:]]
+        return [{**system, "content": _joined([system, {"content": text}])}, *rest]
 
     def _try(self, *messages: Message, tools: Sequence[Draft] = ()) -> str:
         try:
@@ -146,10 +161,6 @@ class History:
     @cached_property
     def _system_holds_tools(self) -> bool:
         return _PROBE in self._try({"role": "system", "content": "", "tools": _PROBE}, _USER)
-
-    @cached_property
-    def _takes_system(self) -> bool:
-        return _PROBE in self._try({"role": "system", "content": _PROBE}, _USER)
 
     @cached_property
     def _arguments_as(self) -> type | None:
@@ -178,6 +189,34 @@ def _tool(name: str) -> Draft:
 
 def _joined(messages: Sequence[Message]) -> str:
     return "\n\n".join(message["content"] for message in messages if message["content"])
+
+
+def _with_instructions_kept(drafts: list[Draft], run: Callable[[list[Draft]], str]) -> list[Draft]:
+    """Returns the first arrangement in which the template writes every system message.
+
+    They stay where they are, or are joined at the start, or else go in front of the first user's words.
+    """
+    instructions = [draft for draft in drafts if draft["role"] in _INSTRUCTING]
+    if not instructions or _writes_all(drafts, instructions, run):
+        return drafts
+    rest = [draft for draft in drafts if draft["role"] not in _INSTRUCTING]
+    system = {**instructions[0], "content": _joined(instructions)}
+    if "tools" in system or _writes_all([system, *rest], [system], run):
+        return [system, *rest]
+    if rest and rest[0]["role"] == "user":
+        return [{**rest[0], "content": _joined([system, rest[0]])}, *rest[1:]]
+    return [{"role": "user", "content": system["content"]}, *rest]
+
+
+def _writes_all(drafts: list[Draft], wanted: list[Draft], run: Callable[[list[Draft]], str]) -> bool:
+    """Tries the template on the conversation, with a word added to each `wanted` message."""
+    word = f"{_PROBE}{secrets.token_hex(8)}"
+    words = {id(draft): f"{word}x{number}x" for number, draft in enumerate(wanted)}
+    try:
+        text = run([{**draft, "content": draft["content"] + words.get(id(draft), "")} for draft in drafts])
+    except TightfitError:
+        return False
+    return set(re.findall(rf"{word}x\d+x", text)) == set(words.values())
 
 
 def _in_order(drafts: list[Draft], parallel: bool) -> Iterator[Draft]:

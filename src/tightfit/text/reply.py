@@ -76,6 +76,8 @@ class Expected:
     thinks: bool = False
     """The prompt has opened the reasoning."""
     earlier_calls: int = 0
+    continues: bool = False
+    """The prompt ends inside the assistant's message: in its reasoning if it `thinks`, and else in its content."""
 
     @property
     def wording(self) -> str:
@@ -118,6 +120,10 @@ class ChatReader:
         self._thought, self._said = _Spacing(trims=True), _Spacing(trims=self._offer.schema is not None)
         self._wrappers: tuple[str, ...] = ()
         self._delta = Delta()
+        if expected.continues:
+            self._first = self._thought.trims = self._said.trims = False
+            if not expected.thinks:
+                self._state = self._content if self._offer.schema is None else self._verbatim
 
     @property
     def stopped(self) -> bool:
@@ -125,7 +131,10 @@ class ChatReader:
 
     def add(self, id: int) -> Delta:
         reasoned = self._state == self._reason
-        self._advance(self._utf8.decode(self._spell(id)))
+        data = self._spell(id)
+        self._advance(self._utf8.decode(data))
+        if not data and not reasoned and id in self._tokenizer.silent:
+            self._say_hidden(self._tokenizer.token_bytes(id).decode())
         self.reasoning_tokens += reasoned or self._state == self._reason
         delta, self._delta = self._delta, Delta()
         return delta
@@ -141,8 +150,8 @@ class ChatReader:
         data = self._tokenizer.token_bytes(id)
         if id in self._tokenizer.silent and data.decode(errors="replace") not in self._wording:
             return b""
-        if self._first and data.startswith(b" ") and not self._tokenizer.decode([id]).startswith(" "):
-            data = data[1:]  # SentencePiece begins a text with a space that is no part of it
+        if self._first:
+            data = self._tokenizer.first_token_bytes(id)
         self._first = False
         return data
 
@@ -215,6 +224,12 @@ class ChatReader:
     def _say(self, text: str) -> None:
         text = self._stops.add(self._said.add(text, hold=bool(self._offer.tools)))
         self._delta = self._delta._replace(content=self._delta.content + text)
+
+    def _say_hidden(self, token: str) -> None:
+        """A special token is not shown, but a stop string may hold it."""
+        if self._stops.mentions(token):
+            text = self._stops.add(self._said.add("", hold=False)) + self._stops.add_hidden(token)
+            self._delta = self._delta._replace(content=self._delta.content + text)
 
     def _call(self, call: calls.Invocation) -> None:
         id = self._dialect.id.format(name=call.name, number=self._number, noise=secrets.token_hex(12))

@@ -6,10 +6,11 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from itertools import accumulate, groupby
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tightfit.base.errors import TightfitError
 from tightfit.checkpoint import Checkpoint
+from tightfit.text.files import find_config, find_file
 
 _WINDOW = 4096
 # Noncharacters, which Unicode keeps for a program's own use. The second says that a shield was in the text itself.
@@ -17,6 +18,8 @@ _SHIELD, _LITERAL = "\ufdd0", "\ufdd1"
 _SHIELDS = re.compile(f"{_SHIELD}(?!{_LITERAL})|(?<={_SHIELD}){_LITERAL}")
 _MARK, _BARRED = re.compile(r"<\S+>|\[\S+]"), re.compile(r"<[|\uff5c]\S+[|\uff5c]>")
 _MOST_FORKS = 32
+# Unicode's White_Space, which tokenizers strips. Python's own set also has four separators.
+_WHITE_SPACE = "".join(char for char in map(chr, range(0x3001)) if char.isspace() and not "\x1c" <= char <= "\x1f")
 
 
 class Vocabulary(Protocol):
@@ -50,14 +53,24 @@ class Vocabulary(Protocol):
         """What a token stands for inside a text, be it part of a character. Empty for an id that it lacks."""
 
 
+class _Neighbours(NamedTuple):
+    """How a control token changes the encoding of the text beside it."""
+
+    lstrip: bool = False
+    rstrip: bool = False
+    """It takes up the white space before it, or after it."""
+    restarts: bool = True
+    """What follows is encoded like the start of a text, which SentencePiece marks with a space."""
+
+
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
         self._vocabulary, self.controls, self.added = vocabulary, vocabulary.controls, vocabulary.added
-        self.decode, self.token_bytes, self.silent = vocabulary.decode, vocabulary.token_bytes, vocabulary.silent
+        self.token_bytes, self.silent = vocabulary.token_bytes, vocabulary.silent
         self.yield_to_threads = vocabulary.yield_to_threads
         self.own_bytes, self.parsing_bytes = vocabulary.own_bytes, vocabulary.parsing_bytes
-        self.config = checkpoint.optional_config("tokenizer_config.json")
-        settings = {**checkpoint.optional_config("special_tokens_map.json").values, **self.config.values}
+        self.config = find_config(checkpoint, "tokenizer_config.json")
+        settings = {**find_config(checkpoint, "special_tokens_map.json").values, **self.config.values}
         self.named_tokens: dict[str, str] = {}
         """`bos_token`, `eos_token` and the like."""
         for key, value in settings.items():
@@ -65,11 +78,14 @@ class Tokenizer:
             if key.endswith("_token") and isinstance(text, str):
                 self.named_tokens[key] = text
         self._control = any_of(self.controls)
+        self._neighbours: dict[str, _Neighbours] = {"": _Neighbours()}
+        self._bos_id = vocabulary.id_of(self.named_tokens.get("bos_token", ""))
+        self._add_bos = self.config.flag("add_bos_token") if "add_bos_token" in self.config else None
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
         """Each library is imported only if its file is there."""
-        if path := checkpoint.file("tokenizer.json"):
+        if path := find_file(checkpoint, "tokenizer.json"):
             from tightfit.text.tokenizer_json import TokenizerJson
 
             return cls(TokenizerJson(path), checkpoint)
@@ -108,8 +124,33 @@ class Tokenizer:
         return count
 
     def encode(self, text: str) -> list[int]:
-        """A plain prompt, with whatever tokens the model expects at its start."""
-        return self._encode(text, start=True)
+        """Encodes a plain prompt, with whatever tokens the model expects at its start.
+
+        Where tokenizer_config.json states `add_bos_token`, it overrules tokenizer.json's post-processor.
+        """
+        ids = self._encode(text, start=True)
+        if self._add_bos is None or self._bos_id is None:
+            return ids
+        if self._add_bos:
+            return ids if ids[:1] == [self._bos_id] else [self._bos_id, *ids]
+        return ids[1:] if self._encode("", start=True)[:1] == [self._bos_id] else ids
+
+    def encode_inner(self, text: str, *, controls: bool = False) -> list[int]:
+        """Encodes a text as it stands inside a longer one, so without the space that SentencePiece puts first."""
+        lead = self._encode(_SHIELD)  # no vocabulary merges a noncharacter with what follows it
+        ids = self._encode(_SHIELD + text, controls=controls)
+        return ids[len(lead) :] if ids[: len(lead)] == lead else self._encode(text, controls=controls)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Returns the text of `ids`, without control tokens but for those that divide an answer."""
+        shown = [id for id in ids if id not in self.silent]
+        data = b"".join([*map(self.first_token_bytes, shown[:1]), *map(self.token_bytes, shown[1:])])
+        return data.decode(errors="replace")
+
+    def first_token_bytes(self, id: int) -> bytes:
+        """Returns a token's bytes at the start of a text, where SentencePiece's leading space is no part of it."""
+        data = self.token_bytes(id)
+        return data[1:] if data.startswith(b" ") and not self._vocabulary.decode([id]).startswith(" ") else data
 
     def encode_plain(self, text: str) -> list[int]:
         """Text and nothing else: no token is added, and none is a control token."""
@@ -149,10 +190,33 @@ class Tokenizer:
         """A chat template's output, which holds its own control tokens."""
         if _SHIELD not in text:
             return self._encode(text)
+        # The library cannot treat only some control tokens as text, so the text between the real ones goes to it alone.
+        parts = ["", *self._control.split(text), ""]
         ids: list[int] = []
-        for index, part in enumerate(self._control.split(text)):
-            ids += [self.controls[part]] if index % 2 else self._encode(_SHIELDS.sub("", part), controls=False)
+        for before, between, after in zip(parts[:-1:2], parts[1::2], parts[2::2], strict=True):
+            ids += self._encode_between(before, _SHIELDS.sub("", between), after)
+            if after:
+                ids.append(self.controls[after])
         return ids
+
+    def _encode_between(self, before: str, text: str, after: str) -> list[int]:
+        """Encodes plain text as the library would between these control tokens. An empty one is the text's end."""
+        if self._neighbours_of(before).rstrip:
+            text = text.lstrip(_WHITE_SPACE)
+        if self._neighbours_of(after).lstrip:
+            text = text.rstrip(_WHITE_SPACE)
+        return self.encode_plain(text) if self._neighbours_of(before).restarts else self.encode_inner(text)
+
+    def _neighbours_of(self, control: str) -> _Neighbours:
+        """Finds out by trying, since the token's flags, the normalizer and the pre-tokenizer all have a say."""
+        if control not in self._neighbours:
+            alone = self._encode(control)
+            self._neighbours[control] = _Neighbours(
+                lstrip=self._encode(f"\n{control}") == alone,
+                rstrip=self._encode(f"{control}\n") == alone,
+                restarts=self._encode(f"{control}a") == alone + self._encode("a"),
+            )
+        return self._neighbours[control]
 
     def _encode(self, text: str, start: bool = False, controls: bool = True) -> list[int]:
         try:

@@ -1,22 +1,25 @@
 """Text from tokens as they come, never showing half a character or the start of a stop string."""
 
-from collections.abc import Callable, Sequence
+import codecs
+from collections.abc import Sequence
 
 from tightfit.text.stops import Stops
+from tightfit.text.tokenizer import Tokenizer
 
-_INCOMPLETE = "\ufffd"
-_MOST_PENDING = 8  # a character has at most four bytes; past this, the bytes are simply invalid
+CONTEXT_TOKENS = 4
+"""How much of a prompt's end matters: a character has at most four bytes."""
 
 
 class Transcript:
-    def __init__(
-        self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], before: Sequence[int] = ()
-    ) -> None:
-        """`before` is the end of the prompt, since a token's leading space can depend on what it follows."""
-        self._decode = decode
-        self._stops = Stops(stops)
-        self._settled = list(before)
-        self._pending: list[int] = []
+    """An incremental detokenizer. It works on bytes, since one character may span several tokens."""
+
+    def __init__(self, tokenizer: Tokenizer | None, stops: Sequence[str], before: Sequence[int] = ()) -> None:
+        """`before` is the prompt that the text continues. Without a tokenizer, the text is empty."""
+        self._tokenizer, self._stops = tokenizer, Stops(stops)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._at_start = True
+        for id in before[-CONTEXT_TOKENS:]:
+            self._decode(id)
 
     @property
     def stopped(self) -> bool:
@@ -24,21 +27,24 @@ class Transcript:
 
     @property
     def holding(self) -> bool:
-        return bool(self._pending or self._stops.held)
+        undecoded, _ = self._utf8.getstate()
+        return bool(undecoded or self._stops.held)
 
     def add(self, id: int) -> str:
-        """The text that is now certain."""
-        self._pending.append(id)
-        text = self._pending_text()
-        if text.endswith(_INCOMPLETE) and len(self._pending) < _MOST_PENDING:
-            return ""
-        self._settled, self._pending = self._pending if text else self._settled, []
-        return self._stops.add(text)
+        """Returns the text that is now certain."""
+        if self._tokenizer and id in self._tokenizer.silent:
+            return self._stops.add_hidden(self._tokenizer.token_bytes(id).decode())
+        return self._stops.add(self._decode(id))
 
     def finish(self) -> str:
-        """What was held back, now that no token will follow."""
-        text, self._pending = self._pending_text(), []
-        return self._stops.add(text, final=True)
+        """Returns what was held back, now that no token will follow."""
+        return self._stops.add(self._utf8.decode(b"", final=True), final=True)
 
-    def _pending_text(self) -> str:
-        return self._decode(self._settled + self._pending)[len(self._decode(self._settled)) :]
+    def _decode(self, id: int) -> str:
+        if self._tokenizer is None or id in self._tokenizer.silent:
+            return ""
+        data = self._tokenizer.token_bytes(id)
+        if data and self._at_start:
+            self._at_start = False
+            data = self._tokenizer.first_token_bytes(id)
+        return self._utf8.decode(data)

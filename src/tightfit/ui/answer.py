@@ -8,7 +8,6 @@ from tightfit.api.job import Job
 from tightfit.api.service import Service
 from tightfit.api.turn import Ask
 from tightfit.base.errors import whole_number
-from tightfit.engine.sampling import Sampler
 
 
 class Answer:
@@ -27,9 +26,9 @@ class Answer:
             ask = Ask(messages=[{"role": role, "content": words} for role, words in turns])
         else:
             ask = Ask(prompt="".join(words for _, words in turns))
-        sampler, longest = Sampler(temperature=temperature), whole_number("max_tokens", max_tokens, 1)
+        longest = whole_number("max_tokens", max_tokens, 1)
         began, first = time.monotonic(), None
-        with closing(await self._service.start([ask], sampler, longest)) as self.job:
+        with closing(await self._service.start([ask], {"temperature": temperature}, longest)) as self.job:
             async for events in self.job:
                 self.content += "".join(event.delta.content for event in events)
                 self.reasoning += "".join(event.delta.reasoning for event in events)

@@ -6,7 +6,6 @@ import gradio as gr
 
 from tightfit.api.service import Service
 from tightfit.base.errors import TightfitError
-from tightfit.engine.sampling import Sampler
 from tightfit.ui import conversation, gauges, markup
 from tightfit.ui.answer import Answer
 from tightfit.ui.watching import PRIVATE, text, watching
@@ -54,7 +53,8 @@ def tab(service: Service) -> None:
             gauges.panel(service)
             system = gr.Textbox("", label="System prompt", max_lines=6, visible=chats)
             with gr.Row():
-                temperature = gr.Number(Sampler.temperature, label="Temperature", step=0.1, minimum=0, min_width=120)
+                usual = service.blueprint.prompts.default_temperature
+                temperature = gr.Number(usual, label="Temperature", step=0.1, minimum=0, min_width=120)
                 longest = gr.Number(min(_USUAL_TOKENS, context), label="Max tokens", minimum=1, min_width=120)
 
     # Were the box an output, Gradio would rebuild it at every tick only to leave it as it is.

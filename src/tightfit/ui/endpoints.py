@@ -7,7 +7,6 @@ import gradio as gr
 
 from tightfit.api.service import Service
 from tightfit.base.errors import TightfitError
-from tightfit.engine.sampling import Sampler
 from tightfit.ui.answer import Answer
 from tightfit.ui.benchmarks import CACHE_CONTEXTS, PHASE_CONTEXTS, TICK_SECONDS
 from tightfit.ui.trials import Laboratory, Trial
@@ -48,7 +47,8 @@ def add(service: Service, laboratory: Laboratory) -> None:
     # Components that are never shown give the listing its types and defaults.
     with gr.Column(visible=False):
         never, results = gr.Button(), gr.JSON(label="results")
-        asked = [gr.Textbox(), gr.Number(_USUAL_TOKENS, precision=0), gr.Number(Sampler.temperature)]
+        temperature = service.blueprint.prompts.default_temperature
+        asked = [gr.Textbox(), gr.Number(_USUAL_TOKENS, precision=0), gr.Number(temperature)]
         figures = [gr.Number(label=label) for label in ("latency_seconds", "cache_bytes", "layers")]
         never.click(generate, asked, [gr.Textbox(label="text"), *figures], **RAW)
         never.click(run_benchmark, gr.Textbox(CACHE_CONTEXTS), results, **RAW)
