@@ -1,5 +1,6 @@
 """`tightfit run`."""
 
+from contextlib import ExitStack
 from typing import Annotated
 
 from typer import Argument, Option
@@ -30,7 +31,7 @@ from tightfit.cli.progress import progress_bar
 def run(
     model: ModelName,
     prompt: Annotated[
-        str | None, Argument(metavar="PROMPT", help="Without it: chat at a terminal, or read standard input.")
+        str | None, Argument(metavar="PROMPT", help="It follows any text on standard input. Without either, chat.")
     ] = None,
     memory: Memory = None,
     device: Device = None,
@@ -39,7 +40,7 @@ def run(
     context: Context = None,
     max_tokens: Annotated[int | None, Option(metavar="N", help="End the answer after this many tokens.")] = None,
     temperature: Annotated[
-        float | None, Option(metavar="T", help="0 always takes the likeliest token.  [default: 0.7]")
+        float | None, Option(metavar="T", help="0 always takes the likeliest token.  [default: the model's, or 0.7]")
     ] = None,
     top_k: Annotated[int | None, Option(metavar="K", help="Sample from the K likeliest tokens.")] = None,
     top_p: Annotated[
@@ -48,6 +49,12 @@ def run(
     min_p: Annotated[float | None, Option(metavar="P", help="Skip tokens under P times as likely as the best.")] = None,
     repetition_penalty: Annotated[
         float | None, Option(metavar="R", help="Above 1, tokens seen before are less likely.")
+    ] = None,
+    presence_penalty: Annotated[
+        float | None, Option(metavar="P", help="Taken off the logit of each token that the answer has.")
+    ] = None,
+    frequency_penalty: Annotated[
+        float | None, Option(metavar="P", help="Likewise, for each time that the answer has it.")
     ] = None,
     stop: Annotated[
         list[str] | None, Option(metavar="TEXT", help="End the answer at this text. May be repeated.")
@@ -72,7 +79,8 @@ def run(
     """Answer a prompt, or chat."""
     from tightfit.api.blueprint import Blueprint
     from tightfit.api.model import Options
-    from tightfit.cli.talk import Talk, read_prompt
+    from tightfit.cli.prompt_input import reading_prompt
+    from tightfit.cli.talk import Talk
     from tightfit.cluster import connect
     from tightfit.kv.options import KvOptions
     from tightfit.memory.budget import Budget
@@ -85,16 +93,19 @@ def run(
         top_p=top_p,
         min_p=min_p,
         repetition_penalty=repetition_penalty,
-        stop=stop,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        stop=stop or None,
         seed=seed,
         ignore_eos=ignore_eos,
     )
     cache = KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
     talk = Talk(options, system=system, raw=raw, as_json=json, plain_cache=cache == KvOptions())
     budget = Budget(memory, whole_process=True)
-    prompt = read_prompt(prompt)
-    card = open_card(device, gpu_memory, cluster, whole_process=True)
-    with connect(cluster, memory, disk, threads) as peers:
+    with ExitStack() as stack:
+        prompt = stack.enter_context(reading_prompt(prompt))
+        card = open_card(device, gpu_memory, cluster, whole_process=True)
+        peers = stack.enter_context(connect(cluster, memory, disk, threads))
         naming = model, budget, threads, revision, subfolder
         blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers, draft=draft, card=card)
         blueprint.require_head()

@@ -10,49 +10,31 @@ from tightfit.api.blueprint import Blueprint
 from tightfit.api.model import Model, Options, Settings
 from tightfit.api.stream import Completion, Stream
 from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import MB, format_size
+from tightfit.base.sizes import format_size
 from tightfit.cli.fetching import FetchProgress
 from tightfit.text.chat import Message
 
-_LONGEST_INPUT = 2 * MB  # characters
 _HELP = "/clear starts over, Ctrl-C stops an answer, Ctrl-D leaves."
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def read_prompt(argument: str | None) -> str | None:
-    """The prompt, from the argument or else from a pipe. None means that someone is at the terminal."""
-    if argument is None and sys.stdin and sys.stdin.isatty():
-        return None
-    if argument is None:
-        try:
-            with open(0, encoding="utf-8-sig", closefd=False) as stream:
-                argument = stream.read(_LONGEST_INPUT + 1)
-        except (OSError, UnicodeDecodeError) as error:
-            raise TightfitError("Standard input is not UTF-8 text. Save the prompt as UTF-8.") from error
-        if len(argument) > _LONGEST_INPUT:
-            raise TightfitError(f"Standard input is longer than the limit of {_LONGEST_INPUT:,} characters.")
-        argument = argument.strip("\n")
-    if not argument.strip():
-        raise TightfitError("The prompt is empty.")
-    return argument
 
 
 class Talk:
     def __init__(self, options: Options, *, system: str | None, raw: bool, as_json: bool, plain_cache: bool) -> None:
         self._plain_cache = plain_cache
-        self._max_tokens = Settings(options).max_tokens  # a bad option is refused before anything is loaded
+        self._settings = Settings(options)  # a bad option is refused before anything is loaded
         self._options, self._raw, self._as_json = options, raw, as_json
         self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         if raw and self._opening:
             raise TightfitError("--system goes through the chat template, which --raw leaves out. Use one of them.")
 
     def answer(self, blueprint: Blueprint, prompt: str) -> None:
+        blueprint.prompts.sampler(**self._settings.sampling)  # so that a bad default is refused before loading
         chat = self._uses_template(blueprint)
         messages = [*self._opening, {"role": "user", "content": prompt}]
         text = blueprint.prompts.render(messages, blueprint.longest_context) if chat else prompt
         if chat:
             blueprint.prompts.pinned(messages, blueprint.longest_context, blueprint.kv.limit)
-        plan = blueprint.plan_for(text, chat, self._max_tokens)
+        plan = blueprint.plan_for(text, chat, self._settings.max_tokens)
         with FetchProgress(blueprint.checkpoint) as progress, Model(blueprint, plan) as model:
             stream = model.stream_chat(messages, **self._options) if chat else model.stream(prompt, **self._options)
             self._show(stream, model, progress)
@@ -64,6 +46,7 @@ class Talk:
             if sys.stdout.isatty():
                 readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one message
 
+        blueprint.prompts.sampler(**self._settings.sampling)  # so that a bad default is refused before loading
         chat, messages = self._uses_template(blueprint), list(self._opening)
         with FetchProgress(blueprint.checkpoint):
             model = Model(blueprint, blueprint.plan(blueprint.context()))
