@@ -54,8 +54,8 @@ class Site:
     def head(self, *flags, before=()):
         return self._start(["cluster", "head", "--port", 0, *flags], r"is at (\S+)", before)
 
-    def join(self, head, name, memory="300MB", before=()):
-        flags = "--name", name, "--memory", memory, "--threads", 1
+    def join(self, head, name, memory="300MB", before=(), flags=()):
+        flags = "--name", name, "--memory", memory, "--threads", 1, *flags
         return self._start(["cluster", "join", head, *flags], r"from (\S+),", before)
 
     def stage(self, model, layers, *flags, port=0, before=()):

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
 import ssl
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -28,6 +30,7 @@ from tightfit import TightfitError
 from tightfit.cluster.history import History
 from tightfit.cluster.messages import Edit
 from tightfit.cluster.placement import parse_layers
+from tightfit.cluster.workers import head_address
 from tightfit.engine.batch import Batch, Segment
 
 BUDGETS = {"one": 200_000_000, "two": 170_000_000, "three": 400_000_000}
@@ -119,6 +122,69 @@ def test_the_answer_goes_on_whoever_dies_freezes_or_joins(here, seven, monkeypat
         with pytest.raises(TightfitError, match=r"Too few nodes are left to go on\. d cannot be reached"):
             list(stream)
         assert time.monotonic() - began < 60  # it does not hang
+
+
+def test_a_worker_that_cannot_be_reached_is_named(here, seven, monkeypatch, caplog):
+    head = here.head().address
+    monkeypatch.setenv("TIGHTFIT_CLUSTER_TIMEOUT", "2")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.2", 0))
+        outer = f"127.0.0.2:{closed.getsockname()[1]}"
+        assert here.join(head, "hidden", flags=["--advertise", outer]).address == f"tls://{outer}"
+        named = f"hidden cannot be reached. Its address is tls://{outer}. .* --advertise"
+        with pytest.raises(TightfitError, match=named):
+            tightfit.load(seven, cluster=head)
+        assert here.join(head, "open").address
+        caplog.clear()
+        with tightfit.load(seven, cluster=head) as model:
+            assert model.logits(PROMPT).tobytes() == tiny.logits(seven, PROMPT).tobytes()
+    assert len(re.findall(named, caplog.text)) == 1
+
+
+def test_a_worker_behind_nat_is_reached_at_its_advertised_address(here, seven):
+    def pipe(source, sink):
+        with suppress(OSError), sink:
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+
+    def forward():
+        with suppress(OSError):
+            while True:
+                ends = router.accept()[0], socket.create_connection(("127.0.0.1", port))
+                forwarded.append(ends)
+                for pair in (ends, ends[::-1]):
+                    threading.Thread(target=pipe, args=pair, daemon=True).start()
+
+    head, forwarded = here.head().address, []
+    with socket.create_server(("127.0.0.2", 0)) as router:
+        port = router.getsockname()[1]  # the worker listens on the same port, of its own address
+        threading.Thread(target=forward, daemon=True).start()
+        assert here.join(head, "a", flags=["--advertise", f"127.0.0.2:{port}"]).address
+        with tightfit.load(seven, cluster=head) as model:
+            assert model.logits(PROMPT).tobytes() == tiny.logits(seven, PROMPT).tobytes()
+        router.shutdown(socket.SHUT_RDWR)
+    assert forwarded
+    assert "--advertise takes" in forked("cluster", "join", head, "--advertise", "a:b").refusal
+
+
+def test_a_cluster_on_ipv6(here, seven):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("needs IPv6 on loopback")
+    head = here.head("--host", "::1").address
+    workers = [here.join(head, "a"), here.join(head, "b", flags=["--host", "[::1]", "--advertise", "::1"])]
+    assert all(worker.address.startswith("tls://[::1]:") and "Warning" not in worker.log for worker in workers)
+    with tightfit.load(seven, cluster=head) as model:
+        assert model.logits(PROMPT).tobytes() == tiny.logits(seven, PROMPT).tobytes()
+    assert workers_of(head).keys() == {"a", "b"}
+
+
+@given(st.ip_addresses(), st.integers(1, 65535))
+def test_an_address_is_read_in_each_spelling(ip, port):
+    host = f"[{ip}]" if ip.version == 6 else str(ip)
+    assert head_address(str(ip)) == head_address(f" {host} ") == f"tls://{host}:8786"
+    assert head_address(f"{host}:{port}") == head_address(f"tls://{host}:{port}/") == f"tls://{host}:{port}"
 
 
 def test_nothing_answers_without_the_secret(here, seven, tmp_path_factory):

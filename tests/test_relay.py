@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import select
 import shutil
 import signal
 import socket
@@ -102,6 +103,25 @@ def test_a_chain_gives_the_same_bits_and_speaks_json(here, model):
     response = post(first, json=states(zeros))
     assert response.status_code == 502 and last.address in response.text and "hidden_states" not in response.text
     assert middle.process.poll() is None
+
+
+def test_a_proxy_never_sees_calls_to_this_machine(here, model, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        variables = {name: f"http://127.0.0.1:{proxy.getsockname()[1]}" for name in ("http_proxy", "all_proxy")}
+        for name, value in (variables | {"no_proxy": ""}).items():
+            for spelling in (name, name.upper()):
+                monkeypatch.setenv(spelling, value)
+                here.env[spelling] = value
+        first, _ = chain(here, (model, "0-1"), (model, "2-4"))
+        with tightfit.load(model, cluster=first.address.replace("127.0.0.1", "localhost")) as loaded:
+            assert loaded.logits(PROMPT).tobytes() == tiny.logits(model, PROMPT).tobytes()
+        assert not select.select([proxy], [], [], 0)[0]
+
+        monkeypatch.setenv("TIGHTFIT_CLUSTER_TIMEOUT", "0.5")
+        with pytest.raises(TightfitError, match="has not answered"):
+            tightfit.load(model, cluster="http://node.invalid:7860")
+        with proxy.accept()[0] as asked:
+            assert b" http://node.invalid:7860/" in asked.recv(4096)
 
 
 def test_the_answer_goes_on_when_a_node_comes_back(here, model, monkeypatch):

@@ -48,7 +48,7 @@ def head(
     async def serve() -> None:
         async with daemons.head(host, whole_number("--port", port, 0, 65535), security) as scheduler:
             log.info("The head is at %s", scheduler.address)
-            if host == "127.0.0.1":
+            if host.strip("[]") in ("127.0.0.1", "::1", "localhost"):
                 log.info("Only this machine can reach it. For others, give its address as --host.")
             await scheduler.finished()
 
@@ -66,6 +66,10 @@ def join(
         str | None, Option(metavar="ADDRESS", help="Where to listen.  [default: the address that faces the head]")
     ] = None,
     port: Port = 0,
+    advertise: Annotated[
+        str | None,
+        Option(metavar="HOST[:PORT]", help="Where clients reach it, if it is behind NAT.  [default: where it listens]"),
+    ] = None,
     until_input_ends: Annotated[bool, Option(hidden=True)] = False,
 ) -> None:
     """Add this machine to a cluster, as a worker."""
@@ -75,12 +79,15 @@ def join(
     from tightfit.cluster import daemons, secret
     from tightfit.cluster.node import Node
     from tightfit.cluster.peers import DASK_BYTES
-    from tightfit.cluster.workers import head_address
+    from tightfit.cluster.workers import Endpoint, head_address
     from tightfit.memory.budget import Budget
 
     if until_input_ends:
         threading.Thread(target=lambda: os._exit(len(os.read(0, 1))), daemon=True).start()
     address, budget, log = head_address(address), Budget(memory, whole_process=True), logger()
+    advertised = None if advertise is None else Endpoint.parse(advertise)
+    if advertise is not None and advertised is None:
+        raise TightfitError(f"--advertise takes HOST or HOST:PORT, such as 203.0.113.7:9000, not {advertise!r:.80}.")
     security, cap = secret.security(secret.default_path()), None if disk is None else parse_size(disk)
     node = Node(name or f"{os.uname().nodename}-{os.getpid()}", budget, cap, threads, DASK_BYTES)
     if not until_input_ends:  # `local:N` knows the model, and so has a better figure to refuse with
@@ -90,7 +97,8 @@ def join(
     def announce(own: str) -> None:
         log.info("%s has joined %s from %s, with %s.", node.name, address, own, format_size(budget.bytes))
 
-    asyncio.run(daemons.work(node, address, host, whole_number("--port", port, 0, 65535), security, announce))
+    port = whole_number("--port", port, 0, 65535)
+    asyncio.run(daemons.work(node, address, host, port, advertised, security, announce))
 
 
 @cluster.command()

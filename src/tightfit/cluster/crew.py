@@ -41,6 +41,9 @@ class Crew:
                 raise TightfitError(f"{busy[0].name} is at work for another client. To share, use `tightfit serve`.")
             time.sleep(_WAITING_SECONDS)
         if not self.offers:
+            unreachable = [str(each) for each in found.values() if isinstance(each, Lost)]
+            if unreachable:
+                raise Lost(f"No worker is left. {unreachable[0]}")
             raise Lost("No worker is left." if self._lost else "The cluster has no workers. `cluster join` adds one.")
 
     def lose(self, error: Lost) -> None:
@@ -71,6 +74,8 @@ class Crew:
             if isinstance(offer, Offer):
                 offers.append(offer)
             elif isinstance(offer, Lost):
+                if address not in self._lost:
+                    _log.warning("A worker is left out. %s", offer)
                 self.lose(offer)
             elif strict:
                 raise offer

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import socket
 import time
+import warnings
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -10,13 +12,12 @@ from urllib.parse import urlsplit
 
 import dask
 from distributed import Scheduler, Worker
-from distributed.comm.addressing import get_local_address_for
 
 from tightfit.base.errors import TightfitError
 from tightfit.base.folders import temporary_directory
 from tightfit.cluster.link import Lost, patience
 from tightfit.cluster.node import Node
-from tightfit.cluster.workers import connection_pool, members
+from tightfit.cluster.workers import Endpoint, connection_pool, members
 
 _NO_DASHBOARD: dict[str, Any] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}  # Dask listens even so
 _SETTINGS = {
@@ -41,6 +42,8 @@ def _configure() -> None:
     dask.config.set({f"distributed.{key}": value for key, value in _SETTINGS.items()})
     for name in ("distributed", "tornado"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    # Dask looks for an IPv4 route even to an IPv6 head, for a default that is never used here.
+    warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address", RuntimeWarning)
 
 
 class _NameTaken(TightfitError):
@@ -66,21 +69,31 @@ def head(host: str, port: int, security: Any) -> Any:
     """An asynchronous context, which gives the scheduler."""
     _configure()
     ttl = max(30, 3 * patience())
+    host = _bracketed(host)
     scheduler = Scheduler(host=host, port=port, protocol="tls", security=security, worker_ttl=ttl, **_NO_DASHBOARD)
     return _running(scheduler, f"{host}, port {port}")
 
 
 async def work(
-    node: Node, address: str, host: str | None, port: int, security: Any, on_ready: Callable[[str], None]
+    node: Node,
+    address: str,
+    host: str | None,
+    port: int,
+    advertised: Endpoint | None,
+    security: Any,
+    on_ready: Callable[[str], None],
 ) -> None:
-    """Joins a head, and joins it again whenever they have lost each other. The node keeps its weights meanwhile."""
+    """Joins a head, and joins it again whenever they have lost each other. The node keeps its weights meanwhile.
+
+    It listens on `host` and `port`, and tells the head that clients reach it at `advertised`, if that is given.
+    """
     _configure()
     pool, deadline = await connection_pool(security), 0.0
     while True:
         try:
             await members(pool, address)
-            host = host or urlsplit(get_local_address_for(address)).hostname  # or Dask would listen on every interface
-            async with _worker(node, address, host=host, port=port, security=security) as worker:
+            addresses = _worker_addresses(address, host, port, advertised)
+            async with _worker(node, address, security=security, **addresses) as worker:
                 on_ready(worker.address)
                 await worker.finished()
         except (Lost, _NameTaken):
@@ -90,6 +103,50 @@ async def work(
         else:
             _log.warning("The head at %s is gone, or has dropped this worker. Joining again.", address)
             deadline = time.monotonic() + _REJOINING * patience()
+
+
+def _worker_addresses(head: str, host: str | None, port: int, advertised: Endpoint | None) -> dict[str, Any]:
+    """Dask's arguments for where a worker listens, and for where it is reached."""
+    try:
+        host = (host or _host_facing(head)).strip().strip("[]")  # without one, Dask would listen on every interface
+        if advertised is None and host in ("0.0.0.0", "::"):
+            advertised = Endpoint(_host_facing(head), port)
+        if advertised is None:
+            return {"host": _bracketed(host), "port": port}
+        port = port or advertised.port or _free_port(host)
+    except OSError as error:
+        raise TightfitError(f"Cannot listen on {host or 'the address that faces the head'}: {error}.") from error
+    contact = advertised._replace(port=advertised.port or port)
+    return {"host": _bracketed(host), "port": port, "contact_address": contact.url}
+
+
+def _host_facing(head: str) -> str:
+    """This machine's address on the route to the head. Connecting a UDP socket finds it, and sends nothing."""
+    url = urlsplit(head)
+    family, address = _resolve(str(url.hostname), url.port or 0)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])
+
+
+def _free_port(host: str) -> int:
+    family, address = _resolve(host, 0)
+    with socket.socket(family) as probe:
+        probe.bind(address)
+        return int(probe.getsockname()[1])
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    """Prefers IPv4, as Dask does."""
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    return family, address
+
+
+def _bracketed(host: str) -> str:
+    """Dask takes an IPv6 address only in brackets."""
+    host = host.strip().strip("[]")
+    return f"[{host}]" if ":" in host else host
 
 
 @asynccontextmanager

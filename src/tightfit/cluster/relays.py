@@ -1,5 +1,6 @@
 """Nodes that are reached over HTTP, each through the one before it."""
 
+import ipaddress
 import os
 from collections.abc import AsyncIterable, Collection, Mapping, Sequence
 from contextvars import ContextVar
@@ -44,12 +45,17 @@ class HttpLink(Link):
         super().__init__(str(parsed).rstrip("/"), f"The node at {str(parsed).rstrip('/')}")
         self.most_bytes = SMALL_MESSAGE
         """In a reply."""
+        connection: dict[str, Any] = {
+            "limits": httpx2.Limits(max_connections=None, keepalive_expiry=30),
+            "verify": parsed.scheme == "https",  # plain HTTP is spared loading the certificates
+        }
+        if _is_this_machine(parsed.host):  # a client with its own transport ignores HTTP_PROXY and the like
+            connection = {"transport": httpx2.AsyncHTTPTransport(**connection)}
         self._client = httpx2.AsyncClient(
             base_url=parsed,
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
             timeout=None,
-            limits=httpx2.Limits(max_connections=None, keepalive_expiry=30),
-            verify=parsed.scheme == "https",  # plain HTTP is spared loading the certificates
+            **connection,
         )
 
     async def send(self, data: bytes) -> bytes:
@@ -86,6 +92,17 @@ class HttpLink(Link):
         if response.status_code == 401:
             reason = "It needs its key, in TIGHTFIT_API_KEY. All the nodes of a chain must have the same one."
         raise TightfitError(f"{self.name} answered {response.status_code}: {reason:.1000}")
+
+
+def _is_this_machine(host: str) -> bool:
+    """Whether `host` means the machine that uses it. A proxy would take it for its own, and would see the key."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    if isinstance(address, ipaddress.IPv6Address):
+        address = address.ipv4_mapped or address
+    return address.is_loopback or address.is_unspecified
 
 
 class Relays(Peers):

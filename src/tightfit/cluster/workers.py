@@ -4,12 +4,13 @@ A call is a handler on the worker's own TLS port, and no task or actor: it needs
 """
 
 import asyncio
+import ipaddress
 import logging
 import ssl
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from distributed.core import ConnectionPool
@@ -24,14 +25,36 @@ from tightfit.cluster.peers import DASK_BYTES, Peers
 HEAD_PORT = 8786
 
 _CONNECTING_SHARE = 0.3  # of the patience. Dask tries again for so long, even where it is refused.
+_UNREACHABLE = "Its address is {address}. If it is behind NAT or a firewall, join it with --advertise HOST:PORT."
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+    """0 if none was given."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Endpoint | None":
+        """Reads HOST or HOST:PORT, with or without tls://. An IPv6 address needs brackets only before a port."""
+        text = text.strip()
+        with suppress(ValueError):
+            return cls(str(ipaddress.IPv6Address(text)), 0)
+        with suppress(ValueError):
+            url = urlsplit(text if "://" in text else f"tls://{text}")
+            if url.scheme == "tls" and url.hostname and url.path in ("", "/") and not url.username:
+                return cls(url.hostname, url.port or 0)
+        return None
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"tls://{host}:{self.port}"
 
 
 def head_address(text: str) -> str:
-    with suppress(ValueError):
-        url = urlsplit(text.strip() if "://" in text else f"tls://{text.strip()}")
-        if url.scheme == "tls" and url.hostname and url.path in ("", "/") and not url.username:
-            return f"tls://{f'[{url.hostname}]' if ':' in url.hostname else url.hostname}:{url.port or HEAD_PORT}"
-    raise TightfitError(f"{text!r:.80} is not a head's address, such as tls://10.0.0.1:{HEAD_PORT}.")
+    if not (head := Endpoint.parse(text)):
+        raise TightfitError(f"{text!r:.80} is not a head's address, such as tls://10.0.0.1:{HEAD_PORT}.")
+    return head._replace(port=head.port or HEAD_PORT).url
 
 
 async def connection_pool(security: Any) -> Any:
@@ -81,6 +104,8 @@ class Workers(Peers):
                 link = _DaskLink(self._pool, address, name)
                 reply, _ = await link(Call(client=self.client, action=Describe(model=model)))
             except TightfitError as error:
+                if isinstance(error, Lost) and error.address:
+                    error.args = (f"{error} {_UNREACHABLE.format(address=address)}",)
                 return error
             return reply.offers[0].model_copy(update={"address": address})
 
