@@ -30,10 +30,11 @@ def begun(content, **fields):
         (THINKING, begun("<think>\nIt"), "assistant\n<think>\nIt", " is</think> so", (" is", "so")),
         (THINKING, begun("", reasoning_content="It"), "assistant\n<think>\nIt", " is</think>so", (" is", "so")),
         (THINKING, begun("<think></think>"), "assistant\n<think></think>", "so", ("", "so")),
+        (THINKING.replace("<think>\n", "<think>\n</think>"), begun("<think>A"), "assistant\n<think>A", "b", ("b", "")),
         (HARMONY, begun("It"), "<|channel|>final<|message|>It", " is<|end|>", ("", " is")),
         (HARMONY, begun("", reasoning_content="It"), "analysis<|message|>It", f" is{FINAL}so", (" is", "so")),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_the_assistants_last_message_is_continued(template, messages, ending, written, expected):
     prompts = model(template)

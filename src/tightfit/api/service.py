@@ -65,7 +65,6 @@ class Service:
         *,
         n: int = 1,
         alternatives: int | None = None,
-        ignore_eos: bool = False,
     ) -> Job:
         """`n` answers to each ask, the second with the next seed, and so on. The caller must close the job.
 
@@ -81,7 +80,7 @@ class Service:
         job = Job(self._guides)
 
         def add(ask: Ask) -> None:
-            turn = prepare(blueprint.prompts, replace(ask, ignore_eos=ignore_eos), context, blueprint.kv.limit)
+            turn = prepare(blueprint.prompts, ask, context, blueprint.kv.limit)
             job.add(turn, samplers, min(max_tokens or context, context - len(turn.ids)), alternatives)
 
         for ask in asks:

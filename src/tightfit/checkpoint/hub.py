@@ -38,6 +38,7 @@ _WORTH_A_BAR = 20 * MB
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "quantize_config.json", INDEX_FILE, "chat_template.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tiktoken.model", "tokenization_kimi.py"),
+    *("chat_template.json", "additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"),
 )
 _HEADERS_AT_ONCE, _FREE_SHARE = 8, 0.8
 

@@ -25,6 +25,7 @@ from tightfit.decide.output import Csv, Jsonl, Written, form_of
 from tightfit.decide.questions import Record
 from tightfit.decide.records import Entry, Records, read_questions
 from tightfit.decide.summary import Faults, Summary, check_reference, truths
+from tightfit.text.files import Templates, find_templates, read_templates
 
 _WAITING_BYTES = 8 * MB  # records that wait for their chunk, and then their rows
 _PER_CHARACTER = 160  # nested empty lists take 44 once parsed: the record, its checked copy, and the one before
@@ -99,11 +100,16 @@ class Job:
         with ExitStack() as stack:
             passes = []
             for subject, (label, out, form, logits) in zip(subjects, plans, strict=False):
-                job = self._identity(subject.checkpoint, logits, context)
+                checkpoint = subject.checkpoint
+                job = self._identity(checkpoint, logits, context)
                 if _is_from_first_release(out):
                     self._require_first_release_states(out)
+                    if _template_digest(find_templates(checkpoint)) != _template_digest(
+                        read_templates(checkpoint.source)
+                    ):
+                        job = {**job, **_text_identity(checkpoint)}  # that release ignored an adapter's template
                 else:
-                    job = {**job, **self._later_identity()}
+                    job = {**job, **self._later_identity(), **_text_identity(checkpoint)}
                 journal = stack.enter_context(journalled(out, job, subject.bulk.context))
                 passes.append(_Pass(label, subject, journal, form, logits))
             if unfinished := [each for each in passes if each.journal.rows < self._count]:
@@ -203,6 +209,17 @@ class Job:
         for entry in islice(self._records, start, None):
             kept = json.dumps([entry.id, entry.record.questions if isinstance(entry.record, Record) else None])
             yield _Key(entry.id, entry.line, 1 + len(kept) // KIB), entry.record
+
+
+def _text_identity(checkpoint: Checkpoint) -> Identity:
+    """The part of a job's identity that an adapter may bring in place of the model's."""
+    adapter = checkpoint.asked_adapter
+    stamp = adapter.stamp([file for file in _MODEL_FILES if adapter.size(file) is not None]) if adapter else None
+    return {"the chat template": _template_digest(find_templates(checkpoint)), "the adapter's tokenizer": stamp}
+
+
+def _template_digest(templates: Templates | None) -> str | None:
+    return xxhash.xxh3_128_hexdigest(templates.default.encode(errors="replace")) if templates else None
 
 
 def _is_from_first_release(out: Path) -> bool:

@@ -172,7 +172,7 @@ class Prompts:
         pieces = corpus.cut(text, tokenizer) if self._in_pieces else iter([text])
         ids = encode(next(pieces))
         for piece in pieces:
-            lead = "a" if piece[0] == " " else ""
+            lead = "a" if piece.startswith((" ", *tokenizer.controls)) else ""
             ids += encode(lead + piece)[len(encode(lead)) :]
         return ids
 

@@ -55,11 +55,10 @@ def _api(service: Service, metrics: Metrics, keyed: bool) -> FastAPI:
     async def generate(body: ChatRequest | CompletionRequest, shape: Callable[..., Answer]) -> Response:
         job = await service.start(
             body.asks(),
-            body.sampler(),
+            body.sampling(),
             body.longest,
             n=body.n or 1,
             alternatives=body.alternatives,
-            ignore_eos=bool(body.ignore_eos),
         )
         answer = shape(job, service.name, tokenizer.token_bytes, body.alternatives is not None)
         usage = bool(body.stream_options and body.stream_options.include_usage)

@@ -127,7 +127,7 @@ class Generation(Body):
         limit: int | None = _one_of({"max_tokens": self.max_completion_tokens or self.max_tokens, **limits})
         return None if limit == -1 else limit
 
-    def sampler(self) -> dict[str, Any]:
+    def sampling(self) -> dict[str, Any]:
         """Returns the sampler's settings. Those that are None are left to the model's defaults."""
         return self.model_dump(include=_SAMPLING) | {
             "top_k": 0 if self.top_k == -1 else self.top_k,

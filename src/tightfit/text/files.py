@@ -41,13 +41,13 @@ def find_config(checkpoint: Checkpoint, name: str) -> Config:
 
 def find_templates(checkpoint: Checkpoint) -> Templates | None:
     """Returns the adapter's chat templates, or else the model's. The two are never mixed."""
-    if (adapter := checkpoint.asked_adapter) and (own := _templates(adapter, owner=f"The adapter {adapter.name}")):
+    if (adapter := checkpoint.asked_adapter) and (own := read_templates(adapter, owner=f"The adapter {adapter.name}")):
         return own
-    return _templates(checkpoint.source, owner="The model")
+    return read_templates(checkpoint.source)
 
 
-def _templates(source: Source, owner: str) -> Templates | None:
-    """As in transformers, a Jinja file wins over a template in JSON."""
+def read_templates(source: Source, owner: str = "The model") -> Templates | None:
+    """Reads the templates of one model or adapter. As in transformers, a Jinja file wins over a template in JSON."""
     named: dict[str, str] = {}
     for name, files in _JINJA_FILES.items():
         for file in files:

@@ -51,10 +51,11 @@ def render_open(messages: Sequence[Message], template: ChatTemplate, render: Ren
         return f"{prompt}{_ANALYSIS}{last['reasoning_content']}"
     if template.thinking is None:
         raise TightfitError("The assistant's last message has only reasoning, and this model does not reason.")
-    opening = template.thinking.opening
+    opening, closing, _ = template.thinking
     reasoning = last["content"].lstrip() or f"{opening}\n{last['reasoning_content']}"
-    if prompt.rstrip().endswith(opening):
-        prompt = prompt.rstrip().removesuffix(opening)
+    for mark in (closing, opening):  # a generation prompt may open the reasoning, or close it to turn it off
+        if prompt.rstrip().endswith(mark):
+            prompt = prompt.rstrip().removesuffix(mark)
     return f"{prompt}{reasoning}"
 
 
