@@ -189,7 +189,7 @@ def test_what_is_no_call_is_content(name):
         ('<tool_call>{"name": "now", "arguments": {"a": "\\ud800"}}', ("", "", [("now", {"a": "\ud800"})])),
         (nan := '<tool_call>{"name": "now", "arguments": {"a": NaN}}', ("", nan, [])),
         (deep := "<tool_call>" + "[" * 1200, ("", deep, [])),
-        (f"<think><tool_call>{SECOND}", (f"<tool_call>{SECOND}", "", [])),
+        (f"<think><tool_call>{SECOND} No", (f"<tool_call>{SECOND} No", "", [])),
         (late := " a <think>b</think>", ("", late, [])),
     ],
     ids=range(9),

@@ -67,6 +67,28 @@ def read(cursor: Cursor, dialect: Dialect, tools: Mapping[str, Tool]) -> list[In
     raise Mismatch
 
 
+def read_to_end(cursor: Cursor, dialect: Dialect, tools: Mapping[str, Tool]) -> list[Invocation]:
+    """Reads one call after another up to the end of the text. Anything else between or after them is a mismatch."""
+    found = read(cursor, dialect, tools)
+    while True:
+        is_followed = bool(dialect.between.strip()) and cursor.accept(dialect.between)
+        if not is_followed:
+            accept_closing(cursor, dialect)
+            with suppress(Mismatch):
+                cursor.expect_end()
+                return found
+            for mark in filter(None, dialect.marks):
+                cursor.accept(dialect.lead(mark))
+        found += read(cursor, dialect, tools)
+
+
+def accept_closing(cursor: Cursor, dialect: Dialect) -> None:
+    """Passes as much as there is of what follows the last call. Phi often leaves out the mark after its list."""
+    for word in dialect.closing.replace("]", "] ").split():
+        if not cursor.accept(word):
+            return
+
+
 def checked(name: object, arguments: object, tools: Mapping[str, Tool]) -> Invocation:
     if not isinstance(name, str) or name not in tools or not isinstance(arguments, dict):
         raise Mismatch

@@ -41,6 +41,12 @@ class Cursor:
             return False
         return True
 
+    def expect_end(self) -> None:
+        """Succeeds once the text is final, if only white space is left of it."""
+        self._skip_space()
+        if self.at < len(self._text) or not self._final:
+            self._fail(at_end=self.at == len(self._text))
+
     def word(self, pattern: re.Pattern[str]) -> str:
         self._skip_space()
         match = pattern.match(self._text, self.at)

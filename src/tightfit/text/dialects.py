@@ -18,12 +18,23 @@ class Dialect:
     closing: str = ""
     parameter: str = ""
     """An argument, around KEY and VALUE. Without it, the arguments are a JSON object."""
+    call_start: str = ""
+    """The first words of every call. They begin one even where the model has left out the mark before them."""
     parallel: bool = True
     id: str = "call_{noise:.24}"
     id_pattern: str = ""
     result_role: str | None = None
     """For a template that writes no calls itself."""
     stop_tokens: tuple[str, ...] = ()
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """The texts at which a call may begin in the middle of an answer."""
+        return tuple(filter(None, (*self.marks, self.call_start)))
+
+    def lead(self, trigger: str) -> str:
+        """Returns what stands before the first call, when this mark or `call_start` begins it."""
+        return trigger + self.opening if trigger in self.marks else ""
 
     @property
     def wording(self) -> str:
@@ -42,7 +53,10 @@ HERMES = Dialect(
     closing="\n</tool_call>",
 )
 QWEN_XML = replace(
-    HERMES, calls=("<function=NAME>\nARGUMENTS</function>",), parameter="<parameter=KEY>\nVALUE\n</parameter>\n"
+    HERMES,
+    calls=("<function=NAME>\nARGUMENTS</function>",),
+    parameter="<parameter=KEY>\nVALUE\n</parameter>\n",
+    call_start="<function=",
 )
 GLM = Dialect(
     marks=("<tool_call>",),
@@ -73,6 +87,7 @@ DEEPSEEK = Dialect(
     marks=("<｜tool▁calls▁begin｜>",),
     calls=("<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>ARGUMENTS<｜tool▁call▁end｜>",),
     closing="<｜tool▁calls▁end｜>",
+    call_start="<｜tool▁call▁begin｜>",
     result_role="tool",
 )
 DEEPSEEK_FENCED = replace(
@@ -84,6 +99,7 @@ KIMI = Dialect(
     marks=("<|tool_calls_section_begin|>",),
     calls=("<|tool_call_begin|>functions.NAME:ID<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",),
     closing="<|tool_calls_section_end|>",
+    call_start="<|tool_call_begin|>",
     id="functions.{name}:{number}",
     id_pattern="[0-9]{1,4}",
     result_role="tool",

@@ -11,10 +11,10 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from tightfit.base.errors import TightfitError
-from tightfit.text import calls, prefill
+from tightfit.text import calls, prefill, reasoning, typescript
 from tightfit.text.calls import Invocation
 from tightfit.text.chat import ChatTemplate, Message, map_texts
-from tightfit.text.dialects import HARMONY, HERMES
+from tightfit.text.dialects import HARMONY, HERMES, THINK
 from tightfit.text.tools import Tool, function_of
 
 Draft = dict[str, Any]
@@ -37,6 +37,11 @@ def parsed(messages: Sequence[Message]) -> list[Draft]:
     """Without empty fields, and with each call's arguments as an object: an escape in them could hide a control."""
     drafts = [{key: value for key, value in message.items() if value is not None} for message in messages]
     for draft in drafts:
+        for text in [draft.pop(name) for name in reasoning.FIELDS if name in draft]:
+            if not isinstance(text, str):
+                raise TightfitError(f"A message's reasoning must be text, not {text!r:.80}.")
+            if text and draft.setdefault("reasoning_content", text) != text:
+                raise TightfitError(f"A message has different texts in two of {', '.join(reasoning.FIELDS)}.")
         if not isinstance(listed := draft.pop("tool_calls", []), list | tuple):
             raise TightfitError(f"tool_calls must be a list, not {listed!r:.80}.")
         if listed:
@@ -75,11 +80,11 @@ class History:
 
         With `continue_final`, a last message of the assistant's is left open. Otherwise a new turn begins.
         """
-        shielded = self.template.shield(messages)
-        render = partial(self._render, tools=tools, variables=variables)
-        if continue_final and prefill.can_continue(shielded[-1]):
+        render = partial(self._render, tools=tools, variables=self._with_known_effort(variables))
+        if continue_final and prefill.can_continue(messages[-1]):
+            shielded = self.template.shield([*map(self._with_reasoning_apart, messages[:-1]), messages[-1]])
             return prefill.render_open(shielded, self.template, render)
-        return render(shielded, finished=False)
+        return render(self.template.shield([*map(self._with_reasoning_apart, messages)]), finished=False)
 
     def _render(
         self, messages: Sequence[Message], *, tools: Sequence[Tool], variables: Mapping[str, Any], finished: bool
@@ -90,11 +95,37 @@ class History:
             self._rename_calls(drafts)
             drafts = list(_in_order(drafts, self.dialect.parallel))
             drafts = self._with_own_calls(drafts) if self._arguments_as else self._with_calls_as_text(drafts)
+        drafts = [self._with_own_reasoning_field(draft) for draft in drafts]
         declared = map_texts([tool.declaration for tool in tools], shield)
         if declared and not self._takes_tools:
             drafts, declared = self._with_tools([each["function"] for each in declared], drafts), []
+        if declared and typescript.TEMPLATE_VARIABLE in self.template.source:
+            variables = {typescript.TEMPLATE_VARIABLE: typescript.declare(tools), **variables}
         run = partial(self.template.run, tools=declared, variables=map_texts(variables, shield), finished=finished)
         return run(_with_instructions_kept(drafts, run))
+
+    def _with_known_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+        if "reasoning_effort" not in variables:
+            return variables
+        effort = reasoning.nearest_effort(
+            variables["reasoning_effort"], lambda name: bool(self._try(_USER, variables={"reasoning_effort": name}))
+        )
+        return {**variables, "reasoning_effort": effort}
+
+    def _with_reasoning_apart(self, message: Message) -> Message:
+        """A template that has a field for reasoning would write reasoning in the content as part of the answer."""
+        if message["role"] != "assistant" or self._reasoning_field is None:
+            return message
+        return reasoning.move_out_of_content(dict(message), self.template.thinking or THINK, self._opens_reasoning)
+
+    def _with_own_reasoning_field(self, draft: Draft) -> Draft:
+        if "reasoning_content" not in draft or self._reasoning_field is None:
+            return draft
+        text = draft["reasoning_content"]
+        if self.dialect is HARMONY and "tool_calls" in draft:
+            # gpt-oss's template writes the content before a call as reasoning, and refuses to be given both.
+            return {**draft, "content": "", self._reasoning_field: _joined([{"content": text}, draft])}
+        return {**draft, self._reasoning_field: text}
 
     def _with_known_roles(self, drafts: list[Draft]) -> list[Draft]:
         """Many templates take one system message and no more, so a developer's joins it."""
@@ -123,8 +154,6 @@ class History:
         for draft in drafts:
             for call in draft.get("tool_calls", ()) if self._arguments_as is str else ():
                 call["function"]["arguments"] = Invocation(**call["function"]).json
-            if self.dialect is HARMONY and "reasoning_content" in draft and not draft["content"]:
-                draft["thinking"] = draft["reasoning_content"]
         return drafts
 
     def _with_calls_as_text(self, drafts: list[Draft]) -> list[Draft]:
@@ -147,9 +176,9 @@ class History:
         )
         return [{**system, "content": _joined([system, {"content": text}])}, *rest]
 
-    def _try(self, *messages: Message, tools: Sequence[Draft] = ()) -> str:
+    def _try(self, *messages: Message, tools: Sequence[Draft] = (), variables: Draft | None = None) -> str:
         try:
-            return self.template.run(messages, tools)
+            return self.template.run(messages, tools, variables)
         except TightfitError:
             return ""
 
@@ -166,16 +195,35 @@ class History:
     def _arguments_as(self) -> type | None:
         """The type of arguments that the template writes properly, if it writes calls at all."""
         for arguments in ({"key": _PROBE}, json.dumps({"key": _PROBE})) if self.template.dialect else ():
-            call = {"id": "a" * 9, "type": "function", "function": {"name": "tool", "arguments": arguments}}
-            text = self._try(
-                _USER,
-                {"role": "assistant", "content": "", "tool_calls": [call]},
-                {"role": "tool", "content": "", "tool_call_id": call["id"]},
-                tools=[_tool("tool")],
-            )
-            if (_PROBE if self.dialect.parameter else f'"{_PROBE}"') in text:
+            if (_PROBE if self.dialect.parameter else f'"{_PROBE}"') in self._try_call(arguments):
                 return type(arguments)
         return None
+
+    def _try_call(self, arguments: object, **fields: str) -> str:
+        """Renders a call with its result. `fields` go into the assistant's message."""
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "tool", "arguments": arguments}}
+        return self._try(
+            _USER,
+            {"role": "assistant", "content": "", "tool_calls": [call], **fields},
+            {"role": "tool", "content": "", "tool_call_id": call["id"]},
+            tools=[_tool("tool")],
+        )
+
+    @cached_property
+    def _reasoning_field(self) -> str | None:
+        """The field from which the template writes earlier reasoning. Some write it only before a call."""
+        arguments = "{}" if self._arguments_as is str else {}
+        for name in reasoning.FIELDS:
+            before_call = self._try_call(arguments, **{name: _PROBE})
+            before_answer = self._try(_USER, {"role": "assistant", "content": "Yes", name: _PROBE})
+            if _PROBE in before_call or _PROBE in before_answer:
+                return name
+        return None
+
+    @cached_property
+    def _opens_reasoning(self) -> bool:
+        """Whether the generation prompt ends with the mark that opens reasoning."""
+        return self._try(_USER).rstrip().endswith((self.template.thinking or THINK).opening)
 
     @cached_property
     def _result_role(self) -> str | None:

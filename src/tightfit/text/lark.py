@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from tightfit.base.errors import TightfitError
@@ -61,11 +62,12 @@ class _Rules:
         parts = enumerate(self._token.split(text))
         return " ".join(f"<[{self._tokens[part]}]>" if index % 2 else _quoted([part]) for index, part in parts if part)
 
-    def text(self, without: Sequence[str], not_first: str = "") -> str:
+    def text(self, without: Sequence[str], not_first: str = "", may_be_blank: bool = True) -> str:
         """The reader would take a mark that is spelled out for the token, so that is ruled out."""
         spelled = [mark for mark in without if mark in self._tokens]
         banned = [f"{_ANY} {_quoted(spelled)} {_ANY}"] if spelled else []
         banned += [rf"/\s*/ {_quoted([not_first])} {_ANY}"] if not_first else []
+        banned += [] if may_be_blank else [r"/\s*/"]
         return self.rule(" & ".join([_ANY, *(f"~({each})" for each in banned)]), prefix="TEXT")
 
     def until(self, mark: str, text: str = "") -> str:
@@ -94,7 +96,7 @@ class _Answer(_Rules):
     def harmony(self) -> str:
         text, schema = self.text(HARMONY_MARKS), self._offer.schema
         analysis = f"{self.literal('analysis<|message|>')} {self.until('<|end|>', text)}"
-        choices = [self._calls()] if self._offer.tools else []
+        choices = [self._calls] if self._offer.tools else []
         if not self._offer.required:
             content = text if schema is None else self.json(self.allowance.admit(schema))
             choices.append(f"{self.literal('final<|message|>')} {content}")
@@ -102,25 +104,33 @@ class _Answer(_Rules):
         return f"{self.literal('<|channel|>')} ({analysis} {again})? ({' | '.join(choices)})"
 
     def _body(self) -> str:
-        marks, schema = self._dialect.marks, self._offer.schema
-        choices = [f"{self.literal(marks[0])} {self._calls()}"] if self._offer.tools else []
+        dialect, schema = self._dialect, self._offer.schema
+        opening = self.literal(dialect.opening + dialect.call_start)
+        choices = [f"{self.literal(dialect.marks[0])} {opening} {self._calls}"] if self._offer.tools else []
         if schema is not None:
             return " | ".join([*choices, self.json(self.allowance.admit(schema))])
         if self._offer.required:
             return choices[0]
-        bare = (self._dialect.opening + self._dialect.calls[0])[0] if "" in marks else ""
-        text = self.text(marks, not_first=bare)
-        return " | ".join([text, *(f"{self.until(mark, text) if mark else ''} {self._calls()}" for mark in marks)])
+        bare = (dialect.opening + dialect.calls[0])[0] if "" in dialect.marks else ""
+        text = self.text(dialect.triggers, not_first=bare)
+        # A model that has written its call inside the reasoning may not end there, so it writes the call again.
+        choices = [self.text(dialect.triggers, not_first=bare, may_be_blank=False)]
+        choices += [f"{self.until(mark, text) if mark else ''} {opening} {self._calls}" for mark in dialect.marks]
+        if dialect.call_start:
+            choices.append(f"{self.until(dialect.call_start, text)} {self._calls}")
+        return " | ".join(choices)
 
+    @cached_property
     def _calls(self) -> str:
-        """All that follows the mark."""
+        """The rule for all that follows the mark, the opening and the first `call_start`."""
         dialect = self._dialect
         call = self.rule(" | ".join(map(self._call, self._offer.tools.values())))
-        more = f"({self.literal(dialect.between)} {call})*" if dialect.parallel and self._offer.parallel else ""
-        return self.rule(f"{self.literal(dialect.opening)} {call} {more} {self.literal(dialect.closing)}")
+        between = self.literal(dialect.between + dialect.call_start)
+        more = f"({between} {call})*" if dialect.parallel and self._offer.parallel else ""
+        return self.rule(f"{call} {more} {self.literal(dialect.closing)}")
 
     def _call(self, tool: Tool) -> str:
-        before, after = self._dialect.calls[0].split("ARGUMENTS")
+        before, after = self._dialect.calls[0].removeprefix(self._dialect.call_start).split("ARGUMENTS")
         head = fill(before, NAME=tool.name, ID="\0")
         if head.startswith("{"):  # cut as JSON is, or the lexer would commit to a call where content begins alike
             start = " ".join(map(self.literal, _JSON_WORD.findall(head)))

@@ -42,8 +42,8 @@ class Reader(Protocol):
     def add(self, id: int) -> Delta:
         """What is now certain. A call comes whole."""
 
-    def finish(self) -> Delta:
-        """What was held back, now that no token will follow."""
+    def finish(self, cut_off: bool = False) -> Delta:
+        """Returns what was held back, now that no token will follow. `cut_off` says that the model had not ended."""
 
 
 class PlainReader:
@@ -61,7 +61,7 @@ class PlainReader:
     def add(self, id: int) -> Delta:
         return Delta(self._transcript.add(id))
 
-    def finish(self) -> Delta:
+    def finish(self, cut_off: bool = False) -> Delta:
         return Delta(self._transcript.finish())
 
 
@@ -119,6 +119,11 @@ class ChatReader:
         self._stops, self._number = Stops(stops), expected.earlier_calls
         self._thought, self._said = _Spacing(trims=True), _Spacing(trims=self._offer.schema is not None)
         self._wrappers: tuple[str, ...] = ()
+        self._triggers = self._dialect.triggers if self._offer.tools else ()
+        # A grammar checks no call inside the reasoning. Instead it has the model close that and then answer.
+        self._triggers_in_reasoning = () if self._offer.enforced else self._triggers
+        self._trigger, self._reasoning_before_trigger = "", 0
+        self._cut_off = False
         self._delta = Delta()
         if expected.continues:
             self._first = self._thought.trims = self._said.trims = False
@@ -130,21 +135,25 @@ class ChatReader:
         return self._done or self._stops.met
 
     def add(self, id: int) -> Delta:
-        reasoned = self._state == self._reason
+        reasoned = self._is_reasoning
         data = self._spell(id)
         self._advance(self._utf8.decode(data))
         if not data and not reasoned and id in self._tokenizer.silent:
             self._say_hidden(self._tokenizer.token_bytes(id).decode())
-        self.reasoning_tokens += reasoned or self._state == self._reason
+        self.reasoning_tokens += reasoned or self._is_reasoning
         delta, self._delta = self._delta, Delta()
         return delta
 
-    def finish(self) -> Delta:
-        self._final = True
+    def finish(self, cut_off: bool = False) -> Delta:
+        self._final, self._cut_off = True, cut_off
         self._advance(self._utf8.decode(b"", final=True))
         rest = self._stops.add("" if self.called else self._said.add("", hold=False), final=True)
         delta, self._delta = self._delta, Delta()
         return delta._replace(content=delta.content + rest)
+
+    @property
+    def _is_reasoning(self) -> bool:
+        return self._state in (self._reason, self._call_in_reasoning)
 
     def _spell(self, id: int) -> bytes:
         data = self._tokenizer.token_bytes(id)
@@ -165,18 +174,43 @@ class ChatReader:
         self._state = self._reason if self._accept(self._thinking.opening) else self._answer
 
     def _reason(self) -> None:
-        self._pass_until([self._thinking.closing], self._think)
-        self._said.trims, self._wrappers, self._state = True, self._thinking.wrappers, self._answer
+        mark = self._pass_until([self._thinking.closing, *self._triggers_in_reasoning], self._think)
+        if mark == self._thinking.closing:
+            self._said.trims, self._wrappers, self._state = True, self._thinking.wrappers, self._answer
+            return
+        self._trigger, self._reasoning_before_trigger = mark, self.reasoning_tokens
+        self._text, self._state = mark + self._text, self._call_in_reasoning
+
+    def _call_in_reasoning(self) -> None:
+        """Calls inside the reasoning are real if the model ends its answer with them. Otherwise they were a draft."""
+        try:
+            found = self._read_last_calls()
+        except Mismatch:
+            self._think(self._trigger)
+            self._text, self._state = self._text.removeprefix(self._trigger), self._reason
+            return
+        self._text, self.reasoning_tokens = "", self._reasoning_before_trigger
+        self._add_calls(found)
+
+    def _read_last_calls(self) -> list[calls.Invocation]:
+        """Reads calls that nothing follows but, perhaps, the mark that closes the reasoning."""
+        if self._cut_off:
+            raise Mismatch
+        inside, closing, after = partition(self._text, [self._thinking.closing], self._final)
+        cursor = Cursor(inside, final=self._final or closing is not None)
+        cursor.expect(self._dialect.lead(self._trigger))
+        found = calls.read_to_end(cursor, self._dialect, self._offer.tools)
+        Cursor(after, self._final).expect_end()
+        return found
 
     def _answer(self) -> None:
         """Under a schema, a call can come only here: further on, a mark is text in a string."""
         marks = self._dialect.marks if self._offer.tools else ()
-        if not any(self._read_calls(mark + self._dialect.opening) for mark in marks):
+        if not any(self._read_calls(self._dialect.lead(mark)) for mark in marks):
             self._state = self._content if self._offer.schema is None else self._verbatim
 
     def _content(self) -> None:
-        marks = filter(None, self._dialect.marks if self._offer.tools else ())
-        mark = self._pass_until([*marks, *self._wrappers], self._say)
+        mark = self._pass_until([*self._triggers, *self._wrappers], self._say)
         if mark not in self._wrappers:
             self._text, self._state = mark + self._text, partial(self._first_call, mark)
 
@@ -184,18 +218,19 @@ class ChatReader:
         self._pass_until((), self._say)
 
     def _first_call(self, mark: str) -> None:
-        if not self._read_calls(mark + self._dialect.opening):
+        if not self._read_calls(self._dialect.lead(mark)):
             self._say(mark)
             self._text, self._state = self._text[len(mark) :], self._content
 
     def _next_call(self) -> None:
         if not self._read_calls(self._dialect.between):
-            self._accept(*self._dialect.closing.replace("]", "] ").split())  # Phi often leaves out the last
-            self._state = self._content
+            cursor = Cursor(self._text, self._final)
+            calls.accept_closing(cursor, self._dialect)
+            self._text, self._state = self._text[cursor.at :], self._content
 
-    def _accept(self, *literals: str) -> bool:
+    def _accept(self, literal: str) -> bool:
         cursor = Cursor(self._text, self._final)
-        accepted = all(map(cursor.accept, literals))
+        accepted = cursor.accept(literal)
         self._text = self._text[cursor.at :]
         return accepted
 
@@ -214,9 +249,12 @@ class ChatReader:
         except Mismatch:
             return False
         self._text, self._state = self._text[cursor.at :], self._next_call
+        self._add_calls(found)
+        return True
+
+    def _add_calls(self, found: Sequence[calls.Invocation]) -> None:
         for call in found if self._offer.parallel else found[:1]:
             self._call(call)
-        return True
 
     def _think(self, text: str) -> None:
         self._delta = self._delta._replace(reasoning=self._delta.reasoning + self._thought.add(text))
