@@ -1,5 +1,8 @@
 """LoRA adapters: those that peft writes, and those that `--rank` does."""
 
+import re
+import shutil
+
 import numpy as np
 import peft
 import pytest
@@ -10,6 +13,8 @@ from tiny import CALIBRATED
 
 import tightfit
 from tightfit import CheckpointError
+from tightfit.checkpoint import Checkpoint
+from tightfit.cluster.identity import Naming
 
 IDS, WEIGHTS = tiny.unseen_ids(100), "adapter_model.safetensors"
 ALL_LINEAR = {"target_modules": "all-linear", "target_parameters": []}
@@ -61,6 +66,8 @@ def test_every_budget_gives_the_same_bits_and_decode_agrees(checkpoints, tmp_pat
     ("change", "message"),
     [
         ({"use_dora": True}, "use_dora"),
+        ({"use_a_later_variant": True}, "use_a_later_variant"),
+        ({"lora_alpha": "7"}, "lora_alpha should be"),
         ({"peft_type": "IA3"}, "peft_type"),
         ({"init_lora_weights": "pissa_niter_4"}, "changed base weights"),
         ({"alpha_pattern": {"(": 2}}, "not a regular expression"),
@@ -69,8 +76,52 @@ def test_every_budget_gives_the_same_bits_and_decode_agrees(checkpoints, tmp_pat
 def test_other_kinds_are_refused_by_name(change, message, checkpoints, tmp_path):
     trained(checkpoints("llama"), tmp_path)
     tiny.edit_json(tmp_path / "adapter_config.json", **change)
-    with pytest.raises(CheckpointError, match=message):
+    with pytest.raises(CheckpointError, match=f"The adapter {re.escape(str(tmp_path))}.*{message}"):
         tightfit.load(checkpoints("llama"), adapter=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("lm_head.weight", (305, 96), r"does not fit this model: lm_head.weight has the shape \[305, 96\]"),
+        ("model.norm.weight", (64,), "does not fit this model: model.norm.weight"),
+        ("lm_head.bias", (301,), "changes lm_head.bias, which this model does not have"),
+        (None, None, "has no tensors"),
+    ],
+)
+def test_errors_about_an_adapters_tensors_name_it(name, shape, message, checkpoints, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    save_file({f"base_model.model.{name}": torch.zeros(shape)} if name else {}, tmp_path / WEIGHTS)
+    with pytest.raises(CheckpointError, match=f"The adapter {re.escape(str(tmp_path))} {message}"):
+        tightfit.load(checkpoints("llama"), adapter=tmp_path)
+
+
+def test_errors_about_an_adapters_place_name_it(llama):
+    for place in ("./nowhere", llama / "config.json", ""):
+        with pytest.raises(CheckpointError, match=f"adapter '?{re.escape(str(place))}"):
+            tightfit.load(llama, adapter=place)
+
+
+def test_a_saved_module_takes_the_place_of_a_quantized_one(checkpoints, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    save_file({"base_model.model.lm_head.weight": torch.zeros(301, 96)}, tmp_path / WEIGHTS)
+    assert not tiny.logits(checkpoints("llama", "int4"), IDS, adapter=tmp_path).any()
+
+
+def test_an_adapter_beside_the_weights_is_never_applied_twice(llama, quantize, tmp_path):
+    expected = trained(llama, tmp_path / "adapter", **ALL_LINEAR)
+    merged = tmp_path / "merged"
+    peft.PeftModel.from_pretrained(tiny.oracle(llama), tmp_path / "adapter").merge_and_unload().save_pretrained(merged)
+    for folder, choice in ((merged, "none"), (llama, llama)):
+        shutil.copytree(tmp_path / "adapter", folder, dirs_exist_ok=True)
+        for adapter in (None, tmp_path / "adapter"):
+            with pytest.raises(CheckpointError, match=r"may already include it.*--adapter none"):
+                tightfit.load(folder, adapter=adapter)
+        with pytest.raises(CheckpointError, match="has an adapter beside its weights"):
+            quantize(folder, tmp_path / "out")
+        assert np.median(tiny.kl(expected, tiny.logits(folder, IDS, adapter=choice))) < 1e-4
+        on_a_worker = Naming.of(Checkpoint(folder, adapter=choice)).open(None)
+        assert len(on_a_worker.adapters) == (choice != "none")
 
 
 def test_an_adapter_for_another_model(checkpoints, tmp_path):

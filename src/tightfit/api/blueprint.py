@@ -89,7 +89,6 @@ class Blueprint:
         if self.joint:  # so that its head is downloaded when the other weights are
             checkpoint = checkpoint.overlaid((), checkpoint.source, [JOINT_HEAD_WEIGHTS])
         self.catalog = Catalog(network.needs(self.layers, logits and not self.joint), Formats(checkpoint))
-        self.catalog.check_adapters()
         self.checkpoint = checkpoint = self.catalog.formats.checkpoint
         self.prompts = Prompts(checkpoint, network.vocabulary, in_pieces=bool(held))
         tokenizer = self.prompts.tokenizer

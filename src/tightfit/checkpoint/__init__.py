@@ -18,6 +18,8 @@ from tightfit.checkpoint.safetensors import Tensor
 from tightfit.checkpoint.source import Absent, Folder, Source
 
 Name = str | os.PathLike[str]
+NO_ADAPTER = "none"
+"""As the adapter's name: the weights already include the adapter that lies beside them."""
 
 
 class Checkpoint:
@@ -38,9 +40,13 @@ class Checkpoint:
         if config:
             self.source.versions = UncheckedVersions()
         self.config = config or self._read_config()
-        self.asked_adapter = None if adapter is None else _find(adapter, None, "", None)
+        self.merged = adapter == NO_ADAPTER
+        """Whether the user said to leave out an adapter that lies beside the weights."""
+        self.asked_adapter = None if adapter is None or self.merged else _find_adapter(adapter, model, self.source)
+        if not self.merged:
+            _refuse_unexplained_adapter(self.source, self.asked_adapter)
         self.adapters = _adapters(self.source, self.asked_adapter)
-        """Its own, and the one that was asked for."""
+        """Its compensation, and the one that was asked for."""
         self._laid_over: list[tuple[Source, str]] = []
 
     @cached_property
@@ -106,9 +112,33 @@ class Checkpoint:
         )
 
 
+def _find_adapter(name: Name, model_name: Name, model: Source) -> Source:
+    """Returns an adapter's files. One that is named like the model is that of the model's revision and subfolder."""
+    if name == model_name and model.size(CONFIG_FILE) is not None:
+        return model
+    if isinstance(name, str | os.PathLike) and os.path.isfile(os.path.expanduser(name)):
+        raise CheckpointError(f"The adapter {name} is a file. Name the folder that holds {CONFIG_FILE}.")
+    try:
+        return _find(name, None, "", None)
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot open the adapter {str(name)!r:.200}. {error}") from error
+
+
+def _refuse_unexplained_adapter(model: Source, asked: Source | None) -> None:
+    """Refuses an adapter beside the weights unless it was asked for. No file says whether they already include it."""
+    if model.size(CONFIG_FILE) is None or asked is model:
+        return
+    if isinstance(model, Folder) and isinstance(asked, Folder) and model.path.samefile(asked.path):
+        return
+    raise CheckpointError(
+        f"{model.name} has an adapter beside its weights, which may already include it. If they do, add "
+        f"--adapter {NO_ADAPTER}, or move {CONFIG_FILE} out of the folder. If they do not, add --adapter {model.name}."
+    )
+
+
 def _adapters(model: Source, asked: Source | None) -> list[Adapter]:
     """One that is found twice counts once."""
-    found = [Adapter(model, folder) for folder in (COMPENSATION, "") if model.size(folder + CONFIG_FILE) is not None]
+    found = [] if model.size(COMPENSATION + CONFIG_FILE) is None else [Adapter(model, COMPENSATION)]
     found += [Adapter(asked)] if asked else []
     return list({os.path.realpath(adapter.place): adapter for adapter in found}.values())
 

@@ -16,7 +16,7 @@ COMPENSATION = "compensation/"
 
 _PLAIN = "Plain LoRA and rsLoRA of linear layers are."
 _VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "target_parameters"),
+    *("lora_bias", "fan_in_fan_out", "target_parameters"),
     *("layer_replication", "alora_invocation_tokens", "trainable_token_indices", "arrow_config", "kasa_config"),
 )
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
@@ -35,10 +35,12 @@ class Adapter:
             raise CheckpointError(f"{self.place} has no {CONFIG_FILE}, so it is not a PEFT adapter.")
         if source.size(self.file) is None:
             raise CheckpointError(f"{self.place} has no {WEIGHTS_FILE}. Pickled weights (.bin) are never opened.")
-        self._config = config = Config.read(*source.paths([folder + CONFIG_FILE]))
+        values = Config.read(*source.paths([folder + CONFIG_FILE])).values
+        self._config = config = Config(values, f"{self.name}, {CONFIG_FILE}")
         if config.text("peft_type", "LORA").upper() != "LORA":
             raise config.unsupported("peft_type", _PLAIN)
-        for key in filter(config.values.get, _VARIANTS):
+        switches = [key for key in config.values if key.startswith("use_") and key != "use_rslora"]
+        for key in filter(config.values.get, (*switches, *_VARIANTS)):
             raise config.unsupported(key, _PLAIN)
         if str(config.values.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE):
             raise config.unsupported("init_lora_weights", "It needs changed base weights. Save it as a plain LoRA.")
@@ -48,7 +50,9 @@ class Adapter:
         self.scales: dict[str, float] = {}
         self.replaced: list[Tensor] = []
         """Whole tensors, such as those of `modules_to_save`."""
-        for tensor in sorted(read_tensors(source, self.file)):
+        if not (tensors := read_tensors(source, self.file)):
+            raise CheckpointError(f"{self.name} has no tensors in its {WEIGHTS_FILE}. Save it again.")
+        for tensor in sorted(tensors):
             self._add(tensor)
         for module, pair in self.pairs.items():
             if len(pair) != 2:

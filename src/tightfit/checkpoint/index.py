@@ -83,6 +83,14 @@ class TensorIndex:
     def starting(self, prefix: str) -> Iterator[Tensor]:
         return (self._tensor(self._names[at].decode(), at) for at in range(*self._range(prefix)))
 
+    def names(self, prefix: str, without: Sequence[str] = ()) -> Iterator[str]:
+        """Yields the names that start with `prefix`, and with none of `without`."""
+        wanted = np.zeros(len(self), bool)
+        wanted[slice(*self._range(prefix))] = True
+        for other in without:
+            wanted[slice(*self._range(other))] = False
+        return (self._names[at].decode() for at in np.flatnonzero(wanted))
+
     def first_ending(self, suffix: str) -> Tensor | None:
         found = np.flatnonzero(np.strings.endswith(self._names, suffix.encode()))
         return self[self._names[found[0]].decode()] if len(found) else None

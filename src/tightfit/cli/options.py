@@ -25,7 +25,10 @@ Host = Annotated[str, Option(metavar="ADDRESS", help="Where to listen. Beyond lo
 Port = Annotated[int, Option(metavar="N", help="0 takes any that is free.")]
 ApiKey = Annotated[str | None, Option(metavar="KEY", envvar="TIGHTFIT_API_KEY", help="What clients must send.")]
 NoApiKey = Annotated[bool, Option("--no-api-key", help="Answer anyone who can reach --host.")]
-Adapter = Annotated[str | None, Option(metavar="LORA", help="A LoRA in PEFT's format: its folder, or its Hub id.")]
+Adapter = Annotated[
+    str | None,
+    Option(metavar="LORA", help="A LoRA in PEFT's format: its folder or Hub id, or none if the weights include it."),
+]
 Cluster = Annotated[
     str | None,
     Option(metavar="ADDRESS", help="Run the layers elsewhere: a head's address, a relay's URL, or local:3."),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import xxhash
 
 import tightfit
-from tightfit.checkpoint import Checkpoint
+from tightfit.checkpoint import NO_ADAPTER, Checkpoint
 from tightfit.checkpoint.source import FREE_DISK, Folder, Source
 
 _SAMPLES, _SAMPLE_BYTES = 32, 256
@@ -33,8 +33,11 @@ class Naming(NamedTuple):
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Naming":
         """By its commit, or by its whole path."""
-        source, adapter = checkpoint.source, checkpoint.asked_adapter
-        return cls(_place(source), source.commit, source.subfolder, _place(adapter) if adapter else None)
+        source = checkpoint.source
+        adapter = NO_ADAPTER if checkpoint.merged else None
+        if checkpoint.asked_adapter:
+            adapter = _place(checkpoint.asked_adapter)
+        return cls(_place(source), source.commit, source.subfolder, adapter)
 
     def open(self, disk: int | str | None) -> Checkpoint:
         """A model on the Hub is never downloaded whole."""

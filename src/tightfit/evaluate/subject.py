@@ -33,7 +33,6 @@ class Subject:
         self._device = ops.Device(ops.instruction_set(network.routed), threads, card)
         self._layers = range(len(network.layers))
         whole = Catalog(network.needs(self._layers), self._formats)
-        whole.check_adapters()
         self.has_head = whole.has_head and not other_task(checkpoint.config)
 
     def body(self, normed: bool, peers: "Peers | None") -> Layers:

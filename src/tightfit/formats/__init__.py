@@ -5,9 +5,8 @@ from functools import cached_property
 from tightfit.base.errors import CheckpointError
 from tightfit.checkpoint import Checkpoint
 from tightfit.checkpoint.config import Config
-from tightfit.formats import compressed_tensors, dense, lora, mlx
+from tightfit.formats import compressed_tensors, dense, gptq, lora, mlx
 from tightfit.formats.fp8 import Fp8
-from tightfit.formats.gptq import Awq, Gptq
 from tightfit.formats.module import Format, Module, tensors_of
 from tightfit.formats.mxfp4 import Mxfp4
 from tightfit.formats.stacked_int4 import StackedInt4
@@ -54,14 +53,27 @@ class Formats:
         return self._tensors.signature(self.stored_name(module) + ".")
 
     def matrix(
-        self, name: str, rows: int, columns: int, stack: int | None = None, bias: bool = False, by_input: bool = False
+        self,
+        name: str,
+        rows: int,
+        columns: int,
+        stack: int | None = None,
+        bias: bool = False,
+        by_input: bool = False,
+        may_have_bias: bool = False,
     ) -> Weight:
-        """The module's weight, or the first of its `stack`. `by_input` says that plain floats are transposed."""
+        """The module's weight, or the first of its `stack`. `by_input` says that plain floats are transposed.
+
+        AutoGPTQ gives every layer a bias, whatever the config says. It is used if the module `may_have_bias`.
+        """
         module = Module(self._tensors, self.stored_name(name), rows, columns, stack)
         read = dense.read if module.dtype("weight") in FLOATS else self._quantized
-        weight = read(module, by_input)
-        if bias:
-            return weight._replace(tables={**weight.tables, "bias": module.table("bias", (rows,))})
+        try:
+            weight = read(module, by_input)
+            if bias or (may_have_bias and module.dtype("qweight") == "I32" and module.dtype("bias")):
+                return weight._replace(tables={**weight.tables, "bias": module.table("bias", (rows,))})
+        except CheckpointError as error:
+            raise lora.blame(error, name, self.checkpoint.adapters) from None
         return weight
 
     def adapted(self, weight: Weight, name: str, stack: int | None = None) -> Weight:
@@ -72,7 +84,10 @@ class Formats:
         return lora.adapt(weight, module, name, self.checkpoint.adapters)
 
     def vector(self, name: str, shape: tuple[int, ...]) -> Weight:
-        return dense.read_vector(self._tensors[self.stored_name(name)], shape)
+        try:
+            return dense.read_vector(self._tensors[self.stored_name(name)], shape)
+        except CheckpointError as error:
+            raise lora.blame(error, name, self.checkpoint.adapters) from None
 
     @cached_property
     def has_added_ones(self) -> bool:
@@ -99,6 +114,7 @@ def _read_settings(checkpoint: Checkpoint) -> list[Format]:
     if not stated.values or stated.values.get("quant_method") == "gptq":
         beside = checkpoint.optional_config("quantize_config.json")  # where AutoGPTQ keeps some or all of it
         if beside.values:
+            gptq.require_agreement(stated, beside)
             stated = (stated if stated.values else beside).with_defaults(**{"quant_method": "gptq", **beside.values})
     # MLX and Prism describe themselves under `quantization`, and MLX repeats that, with no method.
     method = stated.text("quant_method", "" if own.values or not stated.values else None).lower()
@@ -113,9 +129,9 @@ def _read_settings(checkpoint: Checkpoint) -> list[Format]:
     return [
         Mxfp4(),
         compressed,
-        Fp8(of("fp8"), compressed.blocks),
+        Fp8(of("fp8", ""), compressed.blocks),
         mlx.Mlx(own if "bits" in own else of()),
-        Awq(of("awq")),
-        Gptq(of("gptq")),
+        gptq.Awq(of("awq")),
+        gptq.Gptq(of("gptq")),
         StackedInt4(own.section("routed_experts") if isinstance(own.values.get("routed_experts"), dict) else of()),
     ]

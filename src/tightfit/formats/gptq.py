@@ -1,5 +1,6 @@
 """GPTQ and AWQ: `qweight`, `scales` and `qzeros`, all stored by input. The shape of the codes tells the two apart."""
 
+from tightfit.base.errors import CheckpointError
 from tightfit.checkpoint.config import Config
 from tightfit.formats.module import WHOLE_ROW, WORDS, Module
 from tightfit.formats.weight import Weight
@@ -11,8 +12,21 @@ def _groups(settings: Config, key: str = "group_size") -> set[int]:
     return {settings.count(key, least=WHOLE_ROW) or WHOLE_ROW} if key in settings else set()
 
 
+def require_agreement(*sources: Config) -> None:
+    """Refuses settings that are stated twice, in ways that would decode the same zero points differently."""
+    for keys in (("checkpoint_format", "format"), ("sym",)):
+        stated = [(each.name, key, each.values[key]) for each in sources for key in keys if key in each]
+        if len({str(value).lower() for _, _, value in stated}) > 1:
+            found = " and ".join(f"{name} has {key} {value!r:.40}" for name, key, value in stated)
+            raise CheckpointError(f"GPTQ's settings disagree: {found}. Remove the one that is wrong.")
+
+
 class Gptq:
     def __init__(self, settings: Config) -> None:
+        require_agreement(settings)
+        for key in ("rotation", "adapter"):
+            if settings.values.get(key):
+                raise settings.unsupported(key, "Plain GPTQ is.")
         key = "checkpoint_format" if "checkpoint_format" in settings else "format"
         version = _VERSIONS.get(settings.text(key, "gptq").lower())
         if version is None or settings.flag("is_marlin_format"):

@@ -10,10 +10,11 @@ from tightfit.base.errors import CheckpointError
 from tightfit.checkpoint import Checkpoint
 from tightfit.checkpoint.adapter import Adapter
 from tightfit.checkpoint.safetensors import Tensor
-from tightfit.formats.module import Module
+from tightfit.formats.module import Module, tensors_of
 from tightfit.formats.weight import EVERY_ROW, LARGEST_RANK, Weight
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_WEIGHT_KINDS = ("weight", "qweight", "qzeros", "g_idx", "scales", "biases")
 
 
 def lay_over(checkpoint: Checkpoint, stored_name: Callable[[str], str]) -> Checkpoint:
@@ -32,8 +33,16 @@ def lay_over(checkpoint: Checkpoint, stored_name: Callable[[str], str]) -> Check
                 raise stranger(adapter, tensor.name)
             yield tensor._replace(name=stored)
 
+    def superseded(adapter: Adapter) -> Iterator[str]:
+        """Yields the codes and scales of each module whose weight the adapter replaces."""
+        for tensor in adapter.replaced:
+            if tensor.name.endswith(".weight"):
+                own = tensors_of(checkpoint.tensors, stored_name(tensor.name.removesuffix(".weight")))
+                yield from (each.name for kind, each in own.items() if kind.startswith(_WEIGHT_KINDS))
+
     for number, adapter in enumerate(checkpoint.adapters):
-        checkpoint = checkpoint.overlaid(list(tensors(number, adapter)), adapter.source, [adapter.file])
+        added = list(tensors(number, adapter))
+        checkpoint = checkpoint.overlaid(added, adapter.source, [adapter.file], removed=list(superseded(adapter)))
     return checkpoint
 
 
@@ -58,6 +67,14 @@ def adapt(weight: Weight, module: Module, name: str, adapters: Sequence[Adapter]
         terms = (*weight.adapters, (rank, adapter.scales[name]))
         weight = weight._replace(tables={**weight.tables, **tables}, adapters=terms)
     return weight
+
+
+def blame(error: CheckpointError, name: str, adapters: Sequence[Adapter]) -> CheckpointError:
+    """Returns an error about a module or a tensor, with the name of the adapter that replaced it, if one did."""
+    for adapter in reversed(adapters):
+        if any(name in (tensor.name, tensor.name.rpartition(".")[0]) for tensor in adapter.replaced):
+            return CheckpointError(f"{adapter.name} does not fit this model: {error}")
+    return error
 
 
 def stranger(adapter: Adapter, name: str) -> CheckpointError:

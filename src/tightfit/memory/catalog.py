@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tightfit import ops
 from tightfit.base.errors import CheckpointError
 from tightfit.formats import Formats, lora
+from tightfit.formats.unused import refuse_unused
 from tightfit.formats.weight import Weight
 from tightfit.kv.shape import attention_bytes
 from tightfit.memory import pieces
@@ -41,6 +42,9 @@ class Catalog:
             n: StoredExperts(block.experts, formats) for n, block in enumerate(needs.layers) if block.experts
         }
         self._measure()
+        if needs.embedding and needs.head:  # so it is of the whole model
+            self._check_adapters()
+            self._check_tensors()
 
     def part(self, layers: range) -> "Catalog":
         """Of the whole model's catalog, that of some layers. It looks nothing up again."""
@@ -81,8 +85,19 @@ class Catalog:
         self.thread_bytes = adapting + max(map(attention_bytes, needs.heads), default=0)
         """What each thread takes outside the arena."""
 
-    def check_adapters(self) -> None:
-        """Refuses an adapter with a module that would go unused. The catalog must be of the whole model."""
+    def _check_tensors(self) -> None:
+        """Refuses a checkpoint with a tensor that would go unused."""
+        weights = [*self.dense(), *self.all_vectors(), *filter(None, (self.embedding, self.head))]
+        weights += [weight for experts in self.experts.values() for kind, _ in experts.kinds for weight in kind]
+        refuse_unused(
+            self.formats,
+            layers=len(self.needs.layers),
+            used={table.name for weight in weights for table in weight.tables.values()},
+            skipped=[prefix for experts in self.experts.values() for prefix in experts.repeated_prefixes()],
+        )
+
+    def _check_adapters(self) -> None:
+        """Refuses an adapter with a module that would go unused."""
         for adapter in self.formats.checkpoint.adapters:
             linears = [parts for block in self.needs.blocks for parts in block.linears.values()]
             linears += (each.matrices(expert) for each in self.experts.values() for expert in range(each.count))

@@ -57,8 +57,18 @@ class StoredExperts:
         """An expert of each kind, and how many are like it. Checking those checks all."""
         if self.stacked:
             return [(self._first_of_stacks, self.count)]
+        return [(self._look_up(expert), count) for expert, count in self._counts_by_first.items()]
+
+    def repeated_prefixes(self) -> list[str]:
+        """Returns the stored prefix of each expert that one of the `kinds` stands for."""
+        repeated = () if self.stacked else set(range(self.count)) - self._counts_by_first.keys()
+        return [self._formats.stored_name(f"{self.needs.module}.experts.{expert}.") for expert in repeated]
+
+    @cached_property
+    def _counts_by_first(self) -> dict[int, int]:
+        """How many experts there are of each kind, by the number of the first."""
         signatures = [self._formats.signature(f"{self.needs.module}.experts.{n}") for n in range(self.count)]
-        return [(self._look_up(signatures.index(each)), count) for each, count in Counter(signatures).items()]
+        return {signatures.index(each): count for each, count in Counter(signatures).items()}
 
     def _look_up(self, expert: int) -> list[Weight]:
         return [find(self._formats, matrix) for matrix in self.matrices(expert)]
@@ -66,6 +76,14 @@ class StoredExperts:
 
 def find(formats: Formats, matrix: Matrix, adapted_as: str | None = None) -> Weight:
     """A tied head is stored as the embedding, and is `adapted_as` the head."""
-    weight = formats.matrix(matrix.module, matrix.rows, matrix.columns, matrix.stack, matrix.bias, matrix.by_input)
+    weight = formats.matrix(
+        matrix.module,
+        matrix.rows,
+        matrix.columns,
+        matrix.stack,
+        bias=matrix.bias,
+        by_input=matrix.by_input,
+        may_have_bias=matrix.module.startswith("model.layers.") and not matrix.whole,
+    )
     weight = formats.adapted(weight, adapted_as or matrix.module, matrix.stack)
     return weight._replace(whole=True) if matrix.whole else weight
