@@ -7,9 +7,11 @@ from dataclasses import replace
 import pytest
 import tiny
 
-from tightfit.engine.request import Request
+from tightfit import CheckpointError
+from tightfit.engine.request import SOLE_OWNER, Owner, Request
 from tightfit.engine.sampling import Sampler
 from tightfit.engine.scheduler import Scheduler
+from tightfit.engine.stage import Stage
 from tightfit.kv.options import KvOptions
 from tightfit.memory.plan import Demand
 
@@ -37,7 +39,7 @@ def scheduling(checkpoints):
     return make
 
 
-def ask(prompt, max_tokens=4, seed=0, shares=True):
+def ask(prompt, max_tokens=4, seed=0, shares=True, owner=SOLE_OWNER):
     """Its `seen` has a digest of every row of logits."""
     sampler, seen = Sampler(seed=seed), []
 
@@ -46,7 +48,7 @@ def ask(prompt, max_tokens=4, seed=0, shares=True):
         return sampler(logits, *rest)
 
     request = Request(prompt, max_tokens, choose, shares=shares, marks={len(prompt) - 1} if shares else set())
-    request.seen = seen
+    request.seen, request.owner = seen, owner
     return request
 
 
@@ -68,7 +70,7 @@ def test_a_crowd_in_a_small_cache_gets_the_logits_that_each_would_alone(scheduli
         )
         for n in range(12)
     ]
-    crowd = [ask(*case) for case in cases]
+    crowd = [ask(*case, owner=draw.choice([SOLE_OWNER, Owner.new_group(b"")])) for case in cases]
     with scheduling(kind, sequences) as scheduler:
         arriving = list(crowd)
         while not all(request.finish_reason for request in crowd):
@@ -122,3 +124,87 @@ def test_a_long_prompt_holds_up_neither_answers_nor_short_prompts(scheduling):
             scheduler.add(request)
             scheduler.step()
         assert (len(answering.seen), long.computed, len(short.seen)) == (3, 99 + 97, 1)
+
+
+def stranger(prompt, scope=b""):
+    return ask(prompt, owner=Owner.new_group(scope))
+
+
+@pytest.mark.parametrize("when", ["before", "beside", "after"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_steps_do_not_show_how_much_of_a_page_was_guessed(scheduling, kind, when):
+    """Timing follows from the steps, so a right guess and a wrong one must make the same ones."""
+
+    def observed(guess):
+        victim, guesses = stranger(TEXT[:180]), [stranger(guess) for _ in range(2)]
+        together = {
+            "before": [guesses[:1], [victim]],
+            "beside": [[victim, guesses[0]]],
+            "after": [[victim], guesses[:1]],
+        }
+        steps = []
+        with scheduling(kind, sequences=7, pages=40) as scheduler:
+            for requests in (*together[when], guesses[1:]):
+                for request in requests:
+                    scheduler.add(request)
+                while scheduler.step():
+                    steps.append([(each.cached, each.computed) for each in guesses])
+        return steps
+
+    wrong = [token ^ 1 for token in TEXT]
+    assert observed(TEXT[:160] + wrong[160:170]) == observed(TEXT[:128] + wrong[128:170])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_strangers_share_whole_pages_and_whole_prompts_but_only_in_one_scope(scheduling, kind):
+    with scheduling(kind, sequences=9, pages=60) as scheduler:
+        run(scheduler, *(crowd := [stranger(TEXT[:200] + [n] * 10) for n in range(3)]))
+        run(scheduler, longer := stranger(TEXT[:200] + [2] * 20))
+        run(scheduler, elsewhere := stranger(TEXT[:200] + [2] * 20, scope=b"other"))
+    assert [request.cached for request in crowd] == [0, 192, 192]
+    assert (longer.cached, elsewhere.cached) == (210 if kind == "plain" else 209, 0)
+
+
+def test_a_guess_is_not_replaced_by_the_prompt_that_it_begins(scheduling):
+    with scheduling("plain", sequences=7, pages=40) as scheduler:
+        for request in (stranger(TEXT[:30]), stranger(TEXT[:50]), again := stranger(TEXT[:30])):
+            run(scheduler, request)
+    assert again.cached == 29
+
+
+@pytest.mark.parametrize("where", ["sampler", "model"])
+@pytest.mark.parametrize("kind", ["plain", "recurrent"])
+def test_a_request_that_fails_ends_no_other(scheduling, monkeypatch, kind, where):
+    def fail(*_):
+        raise IndexError("unlucky")
+
+    submit = Stage.submit
+    monkeypatch.setattr(Stage, "submit", lambda stage, batch: (fail if 0 in batch.token_ids else submit)(stage, batch))
+    crowd, alone = ([ask(tiny.ids(20, n), 12) for n in range(3)] for _ in range(2))
+    unlucky = Request([5, 6], 9, fail) if where == "sampler" else ask([5, 0])
+    with scheduling(kind) as scheduler:
+        for request in crowd:
+            scheduler.add(request)
+            scheduler.step()
+        run(scheduler, unlucky)
+        for request in alone:
+            run(scheduler, request)
+    assert str(unlucky.error) == "unlucky"
+    assert [(each.seen, each.finish_reason) for each in crowd] == [(each.seen, "length") for each in alone]
+
+
+def test_unreadable_weights_end_their_batch_at_once_and_later_requests_are_answered(scheduling, monkeypatch):
+    def unreadable(stage, batch):
+        reads.append(batch)
+        raise CheckpointError("The Hub stopped answering.")
+
+    reads, crowd = [], [ask(tiny.ids(20, n)) for n in range(3)]
+    with scheduling("plain") as scheduler:
+        run(scheduler, before := ask(TEXT[:20]))
+        with monkeypatch.context() as patch:
+            patch.setattr(Stage, "submit", unreadable)
+            run(scheduler, *crowd)
+        run(scheduler, after := ask(TEXT[:20]))
+    assert [type(request.error) for request in crowd] == [CheckpointError] * 3
+    assert len(reads) == 1
+    assert after.seen == before.seen

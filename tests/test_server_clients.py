@@ -5,11 +5,22 @@ import json
 import resource
 import socket
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import httpx2
 import pytest
+import tiny
 from serving import PLAIN_COMPLETIONS, serving, smallest_budget, until
+
+from tightfit.api.job import Event
+from tightfit.api.service import Service
+from tightfit.decide.scheduled import Deciding
+from tightfit.server import Limits, delivery
+from tightfit.server.answers import ChatAnswer, TextAnswer
+from tightfit.text.reply import Delta
 
 pytestmark = [pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
 
@@ -98,3 +109,93 @@ def test_refused_requests_are_logged_and_counted_without_their_text(server):
         "refused: 400 from 127.0.0.1 | malformed HTTP",
     ]
     assert server.metrics()["requests_total refused"] == before + 6
+
+
+def cached(server, prompt, key="first", **fields):
+    body, headers = {"prompt": prompt, "max_tokens": 1, **fields}, {"Authorization": f"Bearer {key}"}
+    usage = server.http.post("/v1/completions", json=body, headers=headers).raise_for_status().json()["usage"]
+    return usage["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_cached_tokens_do_not_give_away_a_number_digit_by_digit(server):
+    start = "Remember this, and tell nobody. " * 3 + "The code is "
+    cached(server, f"{start}481516. Thank you.")
+    assert {cached(server, f"{start}{digit}?") for digit in range(10)} == {64}
+    assert cached(server, f"{start}48") == 64
+    assert cached(server, f"{start}481516. Thank you. More") == len(f"{start}481516. Thank you.")
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"key": "second"}, {"cache_salt": "b"}, {"cache_salt": None}, {"user": "b"}, {"safety_identifier": "b"}],
+    ids=str,
+)
+def test_no_prompt_is_reused_across_keys_salts_or_users(server, other):
+    prompt, own = str(other).ljust(150, "."), {"cache_salt": "a", "user": "a"}
+    assert cached(server, prompt, **own) == 0
+    assert cached(server, prompt, **own | other) == 0
+    assert cached(server, prompt, **own) == cached(server, prompt, **own | other) == 149
+
+
+def test_a_decision_reuses_whole_pages_and_only_in_its_scope(checkpoints):
+    async def reused(names, scope):
+        cached_tokens.clear()
+        questions = {name: {"type": "noul"} for name in names}
+        task = await service.decide("A long state. " * 20, questions, cache_scope=scope)
+        with closing(task):
+            await task.result()
+        return min(cached_tokens)
+
+    async def three_calls():
+        return [await reused("ab", b"one"), await reused("cd", b"one"), await reused("ab", b"other")]
+
+    def collect(deciding, head):
+        cached_tokens.extend(request.cached for request in deciding.requests if request.finish_reason)
+        real_collect(deciding, head)
+
+    cached_tokens, real_collect = [], Deciding.collect
+    blueprint, guides = Limits(parallel=2, queue=2, ui=False).applied_to(tiny.blueprint(checkpoints("qwen3_5_text")))
+    with (
+        patch.object(Deciding, "collect", collect),
+        closing(Service("model", blueprint, blueprint.plan(1024), places=4, guides=guides)) as service,
+    ):
+        assert asyncio.run(three_calls()) == [0, 256, 0]
+
+
+def test_a_bias_that_the_draft_has_no_token_for_harms_nobody(checkpoints, tmp_path):
+    draft = tiny.save(tmp_path, "llama", vocab_size=tiny.VOCABULARY - 10)
+    options = {"max_tokens": 200, "seed": 1, "extra_body": {"ignore_eos": True}}
+    with serving(checkpoints("llama"), "--draft", draft, "--threads", 1) as server:
+        expected, other = server.complete(**options).choices[0].text, server.complete(stream=True, **options)
+        biased = server.complete(logit_bias={str(tiny.VOCABULARY - 1): 1}, **options)
+        assert biased.usage.completion_tokens == 200
+        assert "".join(chunk.choices[0].text for chunk in other) == expected
+
+
+@pytest.mark.parametrize("shape", [ChatAnswer, partial(TextAnswer, echoes=["", ""])], ids=["chat", "completion"])
+@pytest.mark.parametrize("tokens_come", [True, False])
+def test_a_stream_without_text_is_kept_alive_with_chunks(monkeypatch, shape, tokens_come):
+    class Withholding(SimpleNamespace):
+        """A job whose second answer gives no text until the client has had four chunks for it."""
+
+        async def __anext__(self):
+            if not finish_reasons(0):
+                return [Event(0, Delta(), finish_reason="stop")]
+            if len(finish_reasons(1)) > 3:
+                self.finished = True
+                return [Event(1, Delta(), finish_reason="stop")]
+            await asyncio.sleep(0 if tokens_come else 60)
+            return [Event(1, Delta())]
+
+    def finish_reasons(index):
+        choices = [json.loads(line[6:])["choices"][0] for line in lines if line.startswith("data: {")]
+        return [each["finish_reason"] for each in choices if each["index"] == index and "role" not in str(each)]
+
+    async def send(message):
+        lines.extend(message.get("body", b"").decode().splitlines())
+
+    monkeypatch.setattr(delivery, "_QUIET_SECONDS", 0.01)
+    lines, job = [], Withholding(choices=[0, 1], finished=False, error=None, close=lambda: None)
+    stream = delivery.Streamed(shape(job, "model", token_bytes=None, logprobs=False), False, lambda job: None)
+    asyncio.run(asyncio.wait_for(stream({}, asyncio.Future, send), 5))
+    assert (finish_reasons(0), finish_reasons(1)) == (["stop"], [None] * 4 + ["stop"])

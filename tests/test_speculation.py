@@ -4,6 +4,7 @@ import json
 import random
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -19,7 +20,9 @@ from tightfit import BudgetError, CheckpointError
 from tightfit.engine import speculation
 from tightfit.engine.drafts import Lookup
 from tightfit.engine.request import Request
+from tightfit.engine.sampling import Sampler
 from tightfit.engine.speculation import MOST_GUESSES, Guess, Speculation, StepTimes
+from tightfit.memory.plan import Demand
 
 PROMPT = tiny.ids(50)
 ANSWERS = [
@@ -65,6 +68,37 @@ def test_no_draft_changes_a_token(checkpoints, slow, family, options):
     for draft in (checkpoints("qwen3"), "lookup"):
         found, drafted, accepted = answers(folder, draft=draft, **options)
         assert found == expected and accepted < drafted
+
+
+def test_a_smaller_draft_takes_a_bias_for_a_token_that_it_lacks(checkpoints, slow, tmp_path):
+    draft = tiny.save(tmp_path, "llama", vocab_size=tiny.VOCABULARY - 10)
+    blueprint, sampler = (
+        tiny.blueprint(checkpoints("llama"), draft=draft),
+        Sampler(logit_bias={tiny.VOCABULARY - 1: 99}),
+    )
+    with ExitStack() as owned:
+        _, scheduler = blueprint.engine(blueprint.plan(128), owned)
+        scheduler.add(request := Request(PROMPT, 8, sampler, sampler=sampler))
+        while scheduler.step():
+            pass
+    assert request.tokens[50:].tolist() == [tiny.VOCABULARY - 1] * 8 and request.drafted
+
+
+def test_an_error_in_guessing_ends_only_its_own_request(checkpoints, slow):
+    def fail(*_):
+        raise IndexError("unlucky")
+
+    blueprint, sampler = tiny.blueprint(checkpoints("llama"), draft=checkpoints("llama")), Sampler(seed=0)
+    unlucky, other = Request(PROMPT, 20, sampler, sampler=fail), Request(PROMPT, 20, sampler, sampler=sampler)
+    with ExitStack() as owned:
+        plan = blueprint.with_demand(Demand(2, 2), reserved=0).plan(128)
+        _, scheduler = blueprint.engine(plan, owned)
+        scheduler.add(unlucky)
+        scheduler.add(other)
+        while scheduler.step():
+            pass
+    assert str(unlucky.error) == "unlucky"
+    assert other.finish_reason == "length" and other.accepted
 
 
 def test_a_model_agrees_with_itself_when_it_samples(checkpoints, slow):

@@ -21,7 +21,7 @@ from tightfit.ui import charts, conversation, examples, trials
 
 pytestmark = [pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
 
-KEY, BUDGET = "open-sesame", 900 * 10**6
+KEY, OTHER_KEY, BUDGET = "open-sesame", "shibboleth", 900 * 10**6
 NAME = """it's <b>"$HOME" `id` \\ \u00e9"""
 MARKUP = '<img src="/seen.png"> ![](/seen.png) <b>bold</b> &amp; ${1 + 1} {{value}}'
 QUIET = "--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"
@@ -29,7 +29,7 @@ QUIET = "--disable-gpu", "--disable-quic", "--disable-background-networking", "-
 
 @pytest.fixture(scope="module")
 def server(checkpoints, tmp_path_factory):
-    flags = "--ui", "--api-key", KEY, "--name", NAME, "--memory", BUDGET, "--threads", 1
+    flags = "--ui", "--api-key", KEY, "--api-key", OTHER_KEY, "--name", NAME, "--memory", BUDGET, "--threads", 1
     with pytest.MonkeyPatch.context() as patch:
         folder = tmp_path_factory.mktemp("temporary")
         patch.setenv("TMPDIR", str(folder))
@@ -73,6 +73,16 @@ def test_generate_answers_as_the_api_does(server, client):
         assert text == server.chat(f"Hi {n}", max_tokens=12, temperature=0).choices[0].message.content
         assert seconds > 0 and cache_bytes > 0 and layers > 0
     server.idle()
+
+
+def test_the_consoles_prompts_are_reused_only_under_its_key(server, client):
+    def cached(key):
+        answer = server.chat(prompt, max_tokens=1, extra_headers={"Authorization": f"Bearer {key}"})
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    client.predict(prompt := "For this key only. " * 8, 1, 0, api_name="/generate")
+    assert cached(OTHER_KEY) == 0
+    assert cached(KEY) > len(prompt)
 
 
 def test_the_benchmarks(server, client):

@@ -53,6 +53,7 @@ class DraftModel(Draft):
         super().__init__(vocabulary, device)
         checkpoint, self._kv = Checkpoint(name), KvOptions(limit=kv.limit)
         self._network = network = build_network(checkpoint.config)
+        self._target_vocabulary = vocabulary
         self._vocabulary, self._layers = min(vocabulary, network.vocabulary), range(len(network.layers))
         if not _alike(prompts.tokenizer, Tokenizer.find(checkpoint), vocabulary, network.vocabulary):
             raise CheckpointError(
@@ -76,7 +77,7 @@ class DraftModel(Draft):
     def running(self, beside: Plan) -> Iterator[Speculation]:
         plan, shards = self._plan(beside.kv.pages, beside.sequences), self._catalog.formats.checkpoint.shards()
         with closing(Stage(self._network, self._layers, Store(self._catalog, plan, shards, self._device))) as stage:
-            yield Speculation(SmallModel(stage, self._vocabulary))
+            yield Speculation(SmallModel(stage, self._vocabulary, self._target_vocabulary))
 
     def _make_plan(self, pages: int, sequences: int) -> Plan:
         """Each text that it guesses for may need a copy to come back to."""

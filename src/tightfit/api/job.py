@@ -14,9 +14,10 @@ from tightfit.api.task import Task
 from tightfit.api.turn import Turn
 from tightfit.base.errors import TightfitError
 from tightfit.decide.case import HeadRows
-from tightfit.engine.request import Request
+from tightfit.engine.request import Owner, Request
 from tightfit.engine.sampling import Odds, Sampler, odds
 from tightfit.engine.scheduler import Scheduler
+from tightfit.engine.sequences import shareable_marks
 from tightfit.text.grammar import Guide
 from tightfit.text.reply import Delta
 
@@ -40,12 +41,10 @@ class Choice:
         self, index: int, turn: Turn, sampler: Sampler, max_tokens: int, alternatives: int | None, events: deque[Event]
     ) -> None:
         """With a number of `alternatives`, each token comes with its odds."""
-        self.request = Request(
-            turn.ids, max_tokens, self._choose, turn.stop_ids, shares=True, marks=set(turn.marks), system=turn.system
-        )
+        self.request = Request(turn.ids, max_tokens, self._choose, turn.stop_ids, shares=True, system=turn.system)
+        self.request.marks = shareable_marks(turn.marks, len(turn.ids))
         self.request.sampler = sampler
         self.reader, self.tokens = turn.reader(), 0
-        self.error: TightfitError | None = None
         self._index, self._sampler, self._alternatives, self._events = index, sampler, alternatives, events
         self._new_guide = turn.guide
         self._guide: Guide | None = None
@@ -58,26 +57,21 @@ class Choice:
         return bool(self._permits or not self._new_guide)
 
     def _choose(self, logits: NDArray[np.float32], history: Sequence[int], prompt_tokens: int) -> int:
-        """A failure here is this answer's alone, so it must not reach the batch."""
-        try:
-            own = None if self._alternatives is None else logits.copy()
-            if self._new_guide:
-                self._guide = self._guide or self._new_guide()
-                self._guide.mask(logits)
-            token = self._sampler(logits, history, prompt_tokens)
-            if token in self.request.stop_ids:
-                return token
-            if self._guide:
-                self._guide.take(token)
-            self.tokens += 1
-            chances = None if own is None else odds(own, token, self._alternatives or 0)
-            self._events.append(Event(self._index, self.reader.add(token), chances))
-            if self.reader.stopped:
-                self.request.finish_reason = "stop"
+        own = None if self._alternatives is None else logits.copy()
+        if self._new_guide:
+            self._guide = self._guide or self._new_guide()
+            self._guide.mask(logits)
+        token = self._sampler(logits, history, prompt_tokens)
+        if token in self.request.stop_ids:
             return token
-        except TightfitError as error:
-            self.error, self.request.finish_reason = error, "cancelled"
-            return 0
+        if self._guide:
+            self._guide.take(token)
+        self.tokens += 1
+        chances = None if own is None else odds(own, token, self._alternatives or 0)
+        self._events.append(Event(self._index, self.reader.add(token), chances))
+        if self.reader.stopped:
+            self.request.finish_reason = "stop"
+        return token
 
     def finish(self) -> None:
         delta, reason = self.reader.finish(), self.request.finish_reason
@@ -95,8 +89,9 @@ class Choice:
 class Job(Task):
     """An asynchronous iterator of lists of events."""
 
-    def __init__(self, guides: Semaphore) -> None:
+    def __init__(self, guides: Semaphore, cache_scope: bytes) -> None:
         super().__init__()
+        self._owner = Owner.new_group(cache_scope)
         self._guides = guides
         self.choices: list[Choice] = []
         self._prompts: list[Request] = []  # the first request for each
@@ -111,6 +106,7 @@ class Job(Task):
                 raise TightfitError("min_tokens cannot be kept under a schema or a forced tool, which decide the end.")
             sampler = replace(sampler, banned=[*sampler.banned, *turn.banned], stop_ids=turn.stop_ids)
             self.choices.append(Choice(len(self.choices), turn, sampler, max_tokens, alternatives, self._events))
+            self.choices[-1].request.owner = self._owner
         self._prompts.append(self.choices[-len(samplers)].request)
         self.places, self.prompt_tokens = len(self.choices), self.prompt_tokens + len(turn.ids)
 
@@ -169,8 +165,8 @@ class Job(Task):
         if self._under_way is None:
             return False
         for choice in [choice for choice in self._under_way if choice.request.finish_reason]:
-            if choice.error:
-                raise choice.error
+            if choice.request.error:
+                raise choice.request.error
             choice.finish()
             choice.release()
             self._under_way.remove(choice)

@@ -170,6 +170,8 @@ class Model:
             except BaseException:
                 request.finish_reason = "cancelled"
                 raise
+            if request.error and len(request.tokens) <= tokens:
+                raise request.error
             before, self._counted = self._counted, self._runner.work()
             return self._counted.plus(before, -1)
 

@@ -63,12 +63,14 @@ class Service:
         sampling: Mapping[str, Any],
         max_tokens: int | None = None,
         *,
+        cache_scope: bytes,
         n: int = 1,
         alternatives: int | None = None,
     ) -> Job:
         """`n` answers to each ask, the second with the next seed, and so on. The caller must close the job.
 
-        `sampling` holds settings of a `Sampler`. The model has defaults for the rest.
+        `sampling` holds settings of a `Sampler`. The model has defaults for the rest. Only requests with the same
+        `cache_scope` reuse each other's prompts.
         """
         self.check_room(n * len(asks))
         blueprint, context = self.blueprint, self.plan.context
@@ -77,7 +79,7 @@ class Service:
         for id in sampler.logit_bias:
             whole_number("A token id in logit_bias", id, 0, blueprint.network.vocabulary - 1)
         samplers = [replace(sampler, seed=(sampler.seed + index) % (1 << 64)) for index in range(n)]
-        job = Job(self._guides)
+        job = Job(self._guides, cache_scope)
 
         def add(ask: Ask) -> None:
             turn = prepare(blueprint.prompts, ask, context, blueprint.kv.limit)
@@ -88,11 +90,11 @@ class Service:
         self._add(job)
         return job
 
-    async def decide(self, state: object, questions: object) -> DecisionTask:
+    async def decide(self, state: object, questions: object, *, cache_scope: bytes) -> DecisionTask:
         """The caller must close the task."""
         self.check_room()
         case = await self.encode(lambda: self.blueprint.decider.case(Record.of(state, questions), self.plan.context))
-        self._add(task := DecisionTask(case, self.blueprint.network.width))
+        self._add(task := DecisionTask(case, self.blueprint.network.width, cache_scope))
         return task
 
     async def encode(self, work: Callable[[], T]) -> T:

@@ -136,5 +136,5 @@ class Stream(Iterator[Token]):
         if position < len(request.tokens):
             return request.tokens[position]
         if request.finish_reason == "cancelled":
-            raise TightfitError("This answer was cut off by an earlier error.")
+            raise request.error or TightfitError("This answer was cut off by an earlier error.")
         return None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from tightfit.decide.case import Case, HeadRows
 from tightfit.decide.questions import Decision
 from tightfit.decide.scheduled import Deciding
-from tightfit.engine.request import Request
+from tightfit.engine.request import Owner, Request
 from tightfit.engine.scheduler import Scheduler
 
 
@@ -59,9 +59,9 @@ class Task(ABC):
 
 
 class DecisionTask(Task):
-    def __init__(self, case: Case, width: int) -> None:
+    def __init__(self, case: Case, width: int, cache_scope: bytes) -> None:
         super().__init__()
-        self._deciding = Deciding(case, width)
+        self._deciding = Deciding(case, width, Owner.new_group(cache_scope))
         self._decision: Decision | None = None
 
     async def result(self) -> Decision:

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import threading
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from tightfit.api.blueprint import Blueprint
@@ -95,10 +95,11 @@ class Worker:
         if self._active and not self._ready:
             self._open()
         for task in self._active:
-            if task.closed:
-                task.cancel()
-            else:
-                task.feed(self._scheduler)
+            with _failing_alone(task):
+                if task.closed:
+                    task.cancel()
+                else:
+                    task.feed(self._scheduler)
         return self._scheduler.step()
 
     def _run_chore(self, work: Callable[[], Any], future: Future[Any]) -> None:
@@ -114,8 +115,8 @@ class Worker:
             self._open()
 
     def _fail(self, error: Exception) -> None:
-        """Tasks that only waited are none the worse for a failed step."""
-        _log.error("%s", error, exc_info=not isinstance(error, TightfitError))
+        """Handles an error of the engine's own, outside any batch. Tasks that only waited are none the worse."""
+        _log_error(error)
         running = set(self._scheduler.running)
         hit = [task for task in self._active if running.intersection(task.requests)]
         for task in hit or self._active:
@@ -133,18 +134,29 @@ class Worker:
         """Says whether any task has ended."""
         before, self._active = self._active, []
         for task in before:
-            try:
+            with _failing_alone(task):
                 if task.closed or task.error or task.collect(self._runner.head_rows):
                     task.cancel()
                 else:
                     self._active.append(task)
-            except Exception as error:
-                _log.error("%s", error, exc_info=not isinstance(error, TightfitError))
-                task.error = error
-                task.cancel()
         if (changed := [task for task in before if task.has_news or task.error]) and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(_notify, changed)
         return len(self._active) < len(before)
+
+
+@contextmanager
+def _failing_alone(task: Task) -> Iterator[None]:
+    """Makes an error in the block the end of `task`, and of no other."""
+    try:
+        yield
+    except Exception as error:
+        _log_error(error)
+        task.error = error
+        task.cancel()
+
+
+def _log_error(error: Exception) -> None:
+    _log.error("%s", error, exc_info=None if isinstance(error, TightfitError) else error)
 
 
 def _notify(tasks: list[Task]) -> None:

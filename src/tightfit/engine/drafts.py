@@ -45,9 +45,9 @@ class Lookup:
 class SmallModel:
     """Guesses by generating. Its scheduler finds what it has computed of a text before, as it does for any prompt."""
 
-    def __init__(self, runner: Runner, vocabulary: int) -> None:
-        """`vocabulary` counts the ids that both models have."""
-        self._scheduler, self._vocabulary = Scheduler(runner), vocabulary
+    def __init__(self, runner: Runner, vocabulary: int, target_vocabulary: int) -> None:
+        """`vocabulary` counts the ids that both models have, and `target_vocabulary` those of the larger model."""
+        self._scheduler, self._vocabulary, self._target_vocabulary = Scheduler(runner), vocabulary, target_vocabulary
         self._own: dict[Request, Request] = {}
         self._guesses: dict[Request, Guess] = {}
 
@@ -60,7 +60,11 @@ class SmallModel:
             for request, own in self._own.items():
                 own.paused = request not in requests or request in self._guesses
             if len(self._guesses) == len(requests) or not self._scheduler.step():
-                return [self._guesses.get(request) for request in requests]
+                break
+        for request, own in self._own.items():
+            if own.error:
+                request.fail(own.error)
+        return [self._guesses.get(request) for request in requests]
 
     def stop(self) -> None:
         for own in self._own.values():
@@ -71,13 +75,17 @@ class SmallModel:
         ids = np.minimum(request.tokens, self._vocabulary - 1).tolist()
         most = min(most, request.prompt_tokens + request.max_tokens - len(ids))
         own = Request(ids, most, partial(self._choose, request), shares=True, marks={len(ids)}, system=request.system)
+        own.owner = request.owner
         own.sampled_from = max(request.prompt_tokens, len(ids) - _FEW_TOKENS)
         self._scheduler.add(self._own.setdefault(request, own))
 
     def _choose(self, request: Request, logits: NDArray[np.float32], history: Sequence[int], _: int) -> int:
         """With the request's own noise, so that a draft which is near the model samples the same token."""
         assert request.sampler
-        token = request.sampler(logits[: self._vocabulary], history, request.prompt_tokens)
+        # The sampler may name any id of the target's, as in a bias. The draft never guesses one that it lacks.
+        missing = self._target_vocabulary - self._vocabulary
+        logits = np.pad(logits[: self._vocabulary], (0, missing), constant_values=-np.inf)
+        token = request.sampler(logits, history, request.prompt_tokens)
         chance = 1 / np.exp(np.minimum(logits - logits[token], 30)).sum()
         self._guesses[request] = Guess(token, min(GRADES - 1, int(GRADES * chance)))
         return token

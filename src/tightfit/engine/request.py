@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence, Set
 from dataclasses import InitVar, dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,24 @@ from tightfit.kv.pages import Usage
 
 Choose = Callable[[NDArray[np.float32], Sequence[int], int], int]
 """From the logits, the tokens so far and the prompt's length to the next token. It is called once for each token."""
+
+
+class Owner(NamedTuple):
+    """Who made a request, which decides how much of another request's prompt it may reuse."""
+
+    cache_scope: bytes = b""
+    """Requests in different scopes share nothing."""
+    group: object = None
+    """Requests of one group, such as those of one call to a server, share any common start. Across groups only whole
+    pages and whole prompts are shared, or else a client could find another's prompt by guessing a token at a time."""
+
+    @classmethod
+    def new_group(cls, cache_scope: bytes) -> "Owner":
+        return cls(cache_scope, group=object())
+
+
+SOLE_OWNER = Owner()
+"""For a process that has one user."""
 
 
 @dataclass(eq=False)
@@ -29,11 +48,16 @@ class Request:
     """Where in the prompt later requests may part from it. State that cannot be rewound is copied there."""
     system: int = 0
     """The tokens of the system prompt."""
+    owner: Owner = SOLE_OWNER
 
     sampler: Choose | None = None
     """What `choose` does to logits, with no other effect. Only with it may tokens be guessed."""
     finish_reason: str | None = None
     """`stop`, `length` or `cancelled`. Setting it from outside ends the request."""
+    error: Exception | None = None
+    """What ended it, if it failed. Its `finish_reason` is then `cancelled`."""
+    isolated: bool = False
+    """Whether it was in a batch that failed, and so runs alone until it has its next token."""
     paused: bool = False
     """Set from outside, while nobody takes its tokens."""
     cached: int = 0
@@ -52,10 +76,13 @@ class Request:
         self.sampled_from = len(prompt)
         """Where the decode phase begins."""
 
+    def fail(self, error: Exception) -> None:
+        self.error, self.finish_reason = error, "cancelled"
+
     @property
-    def reusable(self) -> Sequence[int]:
-        """The prompt, but for the tokens at its end whose outputs are needed."""
-        return self.tokens[: self.prompt_tokens - (1 if self.states is None else len(self.states))]
+    def reusable(self) -> int:
+        """The length of the prompt, but for the tokens at its end whose outputs are needed."""
+        return self.prompt_tokens - (1 if self.states is None else len(self.states))
 
     @property
     def left(self) -> int:

@@ -3,6 +3,9 @@
 A request starts once its prompt and a page more fit. If the answers then outgrow the cache, the youngest gives its
 pages back, waits, and is computed again. Each token keeps its phase, so no answer can tell.
 
+No request's error ends another. When a batch fails, its requests are computed again one at a time, and only one that
+fails alone ends, with the error in `Request.error`. Weights that cannot be read end all the requests in their batch.
+
 A runner that spans machines has several batches under way, so answers and prompts are then spread over as many.
 
 With speculation, an answer's guessed tokens follow its last one in the batch. A guess stays only if it is the token
@@ -17,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tightfit.base.errors import CheckpointError
 from tightfit.engine.batch import Batch, Pending, Runner, Segment
 from tightfit.engine.request import Request
 from tightfit.engine.sequences import Prefix, Sequences
@@ -36,6 +40,8 @@ class _Flight(NamedTuple):
     pending: Pending
     shares: dict[Request, tuple[int, int]]
     """With the row of its logits, if it has one. A request that stops is taken out."""
+    requests: Sequence[Request]
+    """All that were sent in it."""
     drafts: Drafts
     began: float | None
     """When it was sent, if speculation is to learn from its time."""
@@ -67,18 +73,49 @@ class Scheduler:
         self._retire()
         self._make_room()
         self._admit()
-        while len(self._flying) < self._runner.depth and (shares := self._share_out()):
-            self._send(shares)
-        if worked := bool(self._flying):
-            self._land(self._flying.popleft())
-            self._retire()
+        worked = self._run_batches()
+        self._retire()
         self._interrupted = False
         return worked
 
+    def _run_batches(self) -> bool:
+        """Submits batches until the runner is full, and finishes the oldest. Returns whether there was one."""
+        shares: Shares = []
+        try:
+            while len(self._flying) < self._runner.depth and (shares := self._share_out()):
+                self._send(shares)
+            if not self._flying:
+                return False
+            self._land(self._flying[0])
+            self._flying.popleft()
+        except Exception as error:
+            suspects = {request for request, _ in shares}.union(*(flight.requests for flight in self._flying))
+            if not suspects:
+                raise
+            self._isolate(suspects, error)
+        return True
+
+    def _isolate(self, suspects: set[Request], error: Exception) -> None:
+        """Handles the failure of the batches that `suspects` were in. Whoever goes on is computed again."""
+        for request in suspects:
+            if request.finish_reason:
+                continue
+            # No request causes a CheckpointError, and each retry could wait out the same outage again.
+            if len(suspects) == 1 or isinstance(error, CheckpointError):
+                request.fail(error)
+            else:
+                request.isolated = True
+        self.waiting.extendleft(reversed(self.running))
+        self._forget_sequences()
+
     def _recover(self) -> None:
-        """A step that raised, wherever it did, leaves no sequence that can be trusted."""
+        """Ends the running requests after a step that was interrupted, perhaps between two changes to one of them."""
         for request in self.running:
             request.finish_reason = request.finish_reason or "cancelled"
+        self._forget_sequences()
+
+    def _forget_sequences(self) -> None:
+        """A step that raised, wherever it did, leaves no sequence that can be trusted."""
         self.running = []
         self._flying.clear()
         self.sequences.clear()
@@ -92,7 +129,7 @@ class Scheduler:
         for flight in self._flying:
             flight.shares.pop(request, None)
         if request.shares and request.computed and self._capacity.rewinds:
-            self.sequences.keep(_computed(request))
+            self.sequences.keep(Prefix.of(request))
         else:
             self.sequences.free(request.sequence)
 
@@ -125,11 +162,12 @@ class Scheduler:
         """The sequence to start from, and its tokens that are of use."""
         if not request.shares:
             return None, 0
-        prompt, parent, length, longest = request.reusable, None, 0, 0
-        running = [_computed(each) for each in self.running if each.shares]
+        own, parent, length, longest = Prefix.of(request), None, 0, 0
+        running = [Prefix.of(each) for each in self.running if each.shares]
         for prefix in (*self.sequences.kept.values(), *running):
-            longest = max(longest, common := prefix.common(prompt, request.system))
-            usable = self._capacity.rewinds or (common == len(prefix.tokens) and prefix.sequence in self.sequences.kept)
+            common = min(prefix.shared_with(own), prefix.length, request.reusable)
+            longest = max(longest, common)
+            usable = self._capacity.rewinds or (common == prefix.length and prefix.sequence in self.sequences.kept)
             if usable and common > length:
                 parent, length = prefix.sequence, common
         if longest >= length + _WORTH_WAITING:
@@ -140,8 +178,7 @@ class Scheduler:
         """Whether a running request is about to compute much more of this one's prompt."""
         for other in self.running:
             if request.shares and other.shares and other.computed < other.prompt_tokens:
-                whole = Prefix(other.sequence, other.tokens[: other.prompt_tokens], other.system)
-                common = whole.common(request.reusable, request.system)
+                common = min(Prefix.of(other).shared_with(Prefix.of(request)), request.reusable)
                 if common > other.computed and common >= length + _WORTH_WAITING:
                     other.marks.add(common)
                     return True
@@ -152,6 +189,10 @@ class Scheduler:
         shares: Shares = []
         room, depth = self._step_tokens, self._runner.depth
         ready = sorted(filter(self._can_go_on, self.running), key=lambda each: min(each.left, self._step_tokens // 2))
+        if isolated := [request for request in ready if request.isolated]:
+            ready = [] if self._flying else isolated[:1]
+        elif any(request.isolated for flight in self._flying for request in flight.shares):
+            ready = []
         for request in ready[: -(-len(self.running) // depth)]:
             if room and (request.into is None or not shares):
                 ends = (
@@ -178,7 +219,8 @@ class Scheduler:
         if not self._capacity.rewinds and any(drafts.values()):
             batch.tentative = [len(drafts.get(request, ())) for request, _ in shares]
         began = time.perf_counter() if drafts else None
-        self._flying.append(flight := _Flight(self._runner.submit(batch), {}, drafts, began))
+        requests = [request for request, _ in shares]
+        self._flying.append(flight := _Flight(self._runner.submit(batch), {}, requests, drafts, began))
         for (request, count), row in zip(shares, rows, strict=True):
             request.sent += count
             flight.shares[request] = count, row
@@ -210,7 +252,7 @@ class Scheduler:
             if request.computed == request.sent and request.computed in self._marks(request):
                 copy = self.sequences.open(request.computed, request.sequence, request.computed)
                 if copy is not None:
-                    self.sequences.keep(_computed(request)._replace(sequence=copy))
+                    self.sequences.keep(Prefix.of(request)._replace(sequence=copy))
             if not request.left:
                 _advance(request, None if logits is None else logits[row : row + 1])
             if draft and logits is not None:
@@ -232,19 +274,20 @@ class Scheduler:
 
 def _advance(request: Request, logits: NDArray[np.float32] | None) -> None:
     """Chooses its next token from the first row, if it wants one, and sees whether it has ended."""
+    request.isolated = False
     if request.choose:
         assert logits is not None
-        token = request.choose(logits[0], request.tokens, request.prompt_tokens)
+        try:
+            token = request.choose(logits[0], request.tokens, request.prompt_tokens)
+        except Exception as error:
+            request.fail(error)
+            return
         if token in request.stop_ids or request.finish_reason:
             request.finish_reason = request.finish_reason or "stop"
             return
         request.tokens.append(token)
     if len(request.tokens) == request.prompt_tokens + request.max_tokens:
         request.finish_reason = "length"
-
-
-def _computed(request: Request) -> Prefix:
-    return Prefix(request.sequence, request.tokens[: min(request.computed, request.prompt_tokens)], request.system)
 
 
 def _batch(shares: Shares, drafts: Drafts) -> tuple[Batch, list[int]]:

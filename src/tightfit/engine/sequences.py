@@ -10,19 +10,53 @@ from typing import NamedTuple
 import numpy as np
 
 from tightfit.engine.batch import Runner
+from tightfit.engine.request import Owner, Request
 from tightfit.kv.limit import pages_for
 from tightfit.ops import PAGE_TOKENS
 
 
 class Prefix(NamedTuple):
-    """Tokens of a prompt that a sequence has computed. Sampled ones have another phase, and are never reused."""
+    """The start of a prompt that a sequence has computed. Sampled tokens have another phase, and are never reused."""
 
     sequence: int
-    tokens: Sequence[int]
+    prompt: Sequence[int]
+    """The whole prompt, of which `length` tokens are computed."""
+    length: int
     system: int
+    owner: Owner
 
-    def common(self, tokens: Sequence[int], system: int) -> int:
-        return common_length(self.tokens, tokens) if system == self.system else 0
+    @classmethod
+    def of(cls, request: Request) -> "Prefix":
+        prompt = request.tokens[: request.prompt_tokens]
+        return cls(request.sequence, prompt, min(request.computed, len(prompt)), request.system, request.owner)
+
+    def shared_with(self, other: "Prefix") -> int:
+        """How many of this prompt's tokens `other` may reuse, once they are computed.
+
+        Nothing else may compare two requests' prompts. Whatever the scheduler does with a finer comparison shows in
+        `cached_tokens` or in timing.
+        """
+        if (self.owner.cache_scope, self.system) != (other.owner.cache_scope, other.system):
+            return 0
+        common = common_length(self.prompt, other.prompt)
+        if self.owner == other.owner or common == len(self.prompt):
+            return common
+        return whole_pages(common)
+
+
+def shareable_marks(marks: Sequence[int], prompt_tokens: int) -> set[int]:
+    """Moves a request's marks to where a copy of its state can serve other groups: a page's end, or the prompt's."""
+    at_the_end = {mark for mark in marks if mark >= prompt_tokens - 1}
+    return at_the_end | page_marks(marks)
+
+
+def page_marks(marks: Iterable[int]) -> set[int]:
+    """Returns the end of the last whole page before each mark."""
+    return {whole_pages(mark) for mark in marks} - {0}
+
+
+def whole_pages(tokens: int) -> int:
+    return tokens - tokens % PAGE_TOKENS
 
 
 def common_length(one: Sequence[int], other: Sequence[int]) -> int:
@@ -78,11 +112,10 @@ class Sequences:
 
     def keep(self, prefix: Prefix) -> None:
         """Takes over a sequence, cut back to the prefix, in place of those that it makes needless."""
-        self._runner.truncate(prefix.sequence, len(prefix.tokens))
-        del self._pages[prefix.sequence][pages_for(len(prefix.tokens)) :]
+        self._runner.truncate(prefix.sequence, prefix.length)
+        del self._pages[prefix.sequence][pages_for(prefix.length) :]
         for other in list(self.kept.values()):
-            whole = self._capacity.rewinds or len(other.tokens) == len(prefix.tokens)
-            if whole and other.common(prefix.tokens, prefix.system) == len(other.tokens):
+            if self._replaces(prefix, other):
                 self.free(other.sequence)
         self.kept[prefix.sequence] = prefix
 
@@ -94,6 +127,16 @@ class Sequences:
     def clear(self) -> None:
         for sequence in list(self._pages):
             self.free(sequence)
+
+    def _replaces(self, new: Prefix, old: Prefix) -> bool:
+        """Whether `new` holds all that `old` does, for every request that may reuse `old`.
+
+        A shorter prompt of another group stays. If it went, its sender would learn that it begins someone else's.
+        """
+        if old.owner != new.owner and old.prompt != new.prompt:
+            return False
+        reachable = old.length <= new.length if self._capacity.rewinds else old.length == new.length
+        return reachable and old.shared_with(new) >= old.length
 
     def _busy(self) -> set[int]:
         return self._pages.keys() - self.kept.keys()

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from tightfit.api.job import Event, Job
 from tightfit.base.folders import TemporaryFile
 from tightfit.engine.sampling import Odds
-from tightfit.text.reply import Call
+from tightfit.text.reply import Call, Delta
 
 Json = dict[str, Any]
 Ranked = list[tuple[int, float]]
@@ -64,6 +64,7 @@ class Answer(ABC):
     def __init__(self, job: Job, model: str, token_bytes: Callable[[int], bytes], logprobs: bool) -> None:
         self.job, self._token_bytes, self._logprobs = job, token_bytes, logprobs
         self._head = {"id": f"{self._PREFIX}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._unfinished = set(range(len(job.choices)))
 
     def whole(self, answers: Sequence[Gathered]) -> Json:
         choices = (
@@ -77,8 +78,15 @@ class Answer(ABC):
 
     def chunks(self, events: Iterable[Event]) -> Iterator[Json]:
         for event in events:
+            if event.finish_reason:
+                self._unfinished.remove(event.choice)
             if any(event.delta) or event.odds or event.finish_reason:
                 yield self._chunk(event.choice, self._piece(event), event.finish_reason)
+
+    def keep_alive(self) -> Json:
+        """A chunk that adds nothing to an unfinished answer. Some clients' timeouts take no notice of a comment."""
+        index = min(self._unfinished)
+        return self._chunk(index, self._piece(Event(index, Delta())))
 
     def closing(self) -> Json:
         return {**self._head, "object": self._CHUNK, "choices": [], "usage": self._usage()}

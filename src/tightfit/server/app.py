@@ -52,11 +52,14 @@ def _api(service: Service, metrics: Metrics, keyed: bool) -> FastAPI:
         "max_model_len": service.plan.context,
     }
 
-    async def generate(body: ChatRequest | CompletionRequest, shape: Callable[..., Answer]) -> Response:
+    async def generate(
+        request: Request, body: ChatRequest | CompletionRequest, shape: Callable[..., Answer]
+    ) -> Response:
         job = await service.start(
             body.asks(),
             body.sampling(),
             body.longest,
+            cache_scope=body.scope(request.state.api_key),
             n=body.n or 1,
             alternatives=body.alternatives,
         )
@@ -67,7 +70,7 @@ def _api(service: Service, metrics: Metrics, keyed: bool) -> FastAPI:
     @app.post("/v1/chat/completions", openapi_extra=openapi.takes(ChatRequest))
     async def chat_completions(request: Request) -> Response:
         async with intake.body(request, ChatRequest) as body:
-            return await generate(body, ChatAnswer)
+            return await generate(request, body, ChatAnswer)
 
     @app.post("/v1/completions", openapi_extra=openapi.takes(CompletionRequest))
     async def completions(request: Request) -> Response:
@@ -77,12 +80,13 @@ def _api(service: Service, metrics: Metrics, keyed: bool) -> FastAPI:
             return TextAnswer(job, model, token_bytes, logprobs, [echo for echo in echoes for _ in range(body.n or 1)])
 
         async with intake.body(request, CompletionRequest) as body:
-            return await generate(body, shape)
+            return await generate(request, body, shape)
 
     @app.post("/v1/systemone", openapi_extra=openapi.takes(DecisionRequest))
     async def system_one(request: Request) -> Response:
         async with intake.body(request, DecisionRequest) as body:
-            return Decided(await service.decide(body.state, body.questions), service.name, metrics.ended)
+            task = await service.decide(body.state, body.questions, cache_scope=body.scope(request.state.api_key))
+            return Decided(task, service.name, metrics.ended)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

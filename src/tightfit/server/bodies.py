@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
+from tightfit.api.cache_scope import cache_scope
 from tightfit.api.turn import Ask
 from tightfit.server.errors import Refusal
 from tightfit.server.unsupported import TEXT_ONLY, refuse_unsupported, unsupported
@@ -71,6 +72,14 @@ class Body(Strict):
     """The name that a client sends when its user has given none."""
 
     model: str | None = None
+    cache_salt: str | int | None = None
+    user: str | int | None = None
+    safety_identifier: str | int | None = None  # OpenAI's newer name for `user`
+
+    def scope(self, api_key: str | None) -> bytes:
+        """Returns the scope within which this request's prompt may be reused."""
+        labels = self.model_dump(include={"cache_salt", "user", "safety_identifier"}, exclude_none=True)
+        return cache_scope(api_key, **labels)
 
 
 class StreamOptions(Strict):

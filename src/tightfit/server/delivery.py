@@ -16,7 +16,7 @@ from tightfit.server.answers import Answer, Gathered, Json
 from tightfit.server.errors import Refusal
 
 _STALLED_SECONDS = 60  # that a client may leave its answer unread
-_QUIET_SECONDS = 15  # before a comment tells proxies that the stream is alive
+_QUIET_SECONDS = 15  # since the last write, before an empty chunk tells clients and proxies that the stream is alive
 _WRITE_CHARACTERS = 1 << 15
 
 _dumps = partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
@@ -83,16 +83,22 @@ class Streamed(Delivery):
         answer = self._answer
         await _start(send, 200, b"text/event-stream; charset=utf-8")
         await _write(send, "".join(map(_event, answer.opening())))
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + _QUIET_SECONDS
         while not answer.job.finished:
             try:
-                async with asyncio.timeout(_QUIET_SECONDS):
+                async with asyncio.timeout_at(deadline):
                     text = "".join(map(_event, answer.chunks(await anext(answer.job))))
             except Exception as error:
                 if error is answer.job.error or not isinstance(error, TimeoutError):
                     return await _write(send, _event(Refusal.failure(error).body()), more=False)
-                text = ":\n\n"
-            await _write(send, text)
-        await _write(send, _event(answer.closing()) * self._usage + "data: [DONE]\n\n", more=False)
+                text = ""
+            # Tokens may keep coming and give no text, as while a tool call is withheld.
+            if text or clock() >= deadline:
+                await _write(send, text or _event(answer.keep_alive()))
+                deadline = clock() + _QUIET_SECONDS
+        usage = _event(answer.closing()) if self._usage else ""
+        await _write(send, usage + "data: [DONE]\n\n", more=False)
 
 
 async def _send_json(send: Send, making: Awaitable[Json], *headers: tuple[bytes, bytes]) -> None:

@@ -26,7 +26,8 @@ else:
 B = TypeVar("B", bound=Body)
 
 _READING_SECONDS, _WINDOW_BITS = 60, 23
-_ALTERNATIVES = {"str", "int", "constrained-str", "ChosenTool"}  # what pydantic calls the members of a union
+# What pydantic calls the members of a union.
+_ALTERNATIVES = {"str", "int", "bool", "constrained-str", "constrained-int", "ChosenTool"}
 
 
 class Intake:

@@ -4,6 +4,9 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 
+import gradio as gr
+
+from tightfit.api.cache_scope import cache_scope
 from tightfit.api.job import Job
 from tightfit.api.service import Service
 from tightfit.api.turn import Ask
@@ -11,8 +14,10 @@ from tightfit.base.errors import whole_number
 
 
 class Answer:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, request: gr.Request) -> None:
+        """`request` is the call that asks for it, whose API key decides which prompts it may reuse."""
+        assert request.request
+        self._service, self._cache_scope = service, cache_scope(request.request.state.api_key)
         self.job: Job | None = None
         """Once the service has taken the request."""
         self.content = self.reasoning = ""
@@ -28,7 +33,10 @@ class Answer:
             ask = Ask(prompt="".join(words for _, words in turns))
         longest = whole_number("max_tokens", max_tokens, 1)
         began, first = time.monotonic(), None
-        with closing(await self._service.start([ask], {"temperature": temperature}, longest)) as self.job:
+        self.job = await self._service.start(
+            [ask], {"temperature": temperature}, longest, cache_scope=self._cache_scope
+        )
+        with closing(self.job):
             async for events in self.job:
                 self.content += "".join(event.delta.content for event in events)
                 self.reasoning += "".join(event.delta.reasoning for event in events)

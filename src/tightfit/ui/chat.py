@@ -20,10 +20,10 @@ def tab(service: Service) -> None:
     chats, context = bool(service.blueprint.prompts.template), service.plan.context
 
     async def reply(
-        shown: str, words: str, system: str, temperature: float, max_tokens: int
+        shown: str, words: str, system: str, temperature: float, max_tokens: int, request: gr.Request
     ) -> AsyncIterator[_Outputs]:
         """The message stays in its box until the service has taken it, so a refusal loses nothing."""
-        answer = Answer(service)
+        answer = Answer(service, request)
 
         async def ask() -> None:
             if not text("The message", words).strip():

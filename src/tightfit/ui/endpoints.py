@@ -16,9 +16,11 @@ _USUAL_TOKENS = 256
 
 
 def add(service: Service, laboratory: Laboratory) -> None:
-    async def generate(prompt: str, max_tokens: int, temperature: float) -> AsyncIterator[tuple[str, float, int, int]]:
+    async def generate(
+        prompt: str, max_tokens: int, temperature: float, request: gr.Request
+    ) -> AsyncIterator[tuple[str, float, int, int]]:
         """Answers a prompt. Gives the text, the seconds that it took, its bytes of KV cache, and the model's layers."""
-        answer = Answer(service)
+        answer = Answer(service, request)
 
         async def ask() -> None:
             if not text("prompt", prompt):
