@@ -152,10 +152,14 @@ def test_the_stated_budgets_work_and_other_kernels_are_noted(here, model, caplog
         assert last.address
         return first.address
 
-    (least,) = remedies(forked("stage", model, "--layers", "0-3", "--memory", "20MB", "--port", 0).refusal)
+    def least(layers):
+        refusal = forked("stage", model, "--layers", layers, "--memory", "20MB", "--threads", 1, "--port", 0).refusal
+        return re.search(r"--memory \d+MB", refusal)[0].split()
+
+    demanding = {"kv_limit": 1024, "context": 100_000}
     with pytest.raises(BudgetError) as refusal:
-        tightfit.load(model, cluster=started(least, least), context=256)
-    with tightfit.load(model, cluster=started(*remedies(refusal.value)), context=256):
+        tightfit.load(model, cluster=started(least("0-3"), least("4")), **demanding)
+    with tightfit.load(model, cluster=started(*remedies(refusal.value)), **demanding):
         assert "kernels differ" in caplog.text
 
 

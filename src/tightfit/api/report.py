@@ -95,7 +95,7 @@ def report(blueprint: Blueprint) -> Report:
     return Report(
         fits=blueprint.fits(least),
         budget_bytes=blueprint.budget.bytes,
-        minimum_bytes=minimum,
+        minimum_bytes=blueprint.budget.reliable(minimum),
         minimum_context=least,
         peak_bytes=(host or plan).peak,
         context=context,

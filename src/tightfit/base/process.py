@@ -7,6 +7,7 @@ import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import psutil
 
@@ -22,7 +23,9 @@ def resident_bytes() -> int:
 def peak_resident_bytes() -> int:
     if sys.platform == "linux":
         # Unlike ru_maxrss, this does not start at the size of the parent.
-        return 1024 * _fields(Path("/proc/self/status"))["VmHWM:"]
+        if kibibytes := _fields(Path("/proc/self/status")).get("VmHWM:"):
+            return 1024 * kibibytes
+        return resident_bytes()  # gVisor does not record the peak
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
@@ -32,18 +35,36 @@ def return_freed_memory() -> None:
         trim(0)
 
 
+def private_bytes() -> int:
+    """Returns the part of the resident size that no file backs, and that the kernel therefore cannot drop."""
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - memory.shared) if sys.platform == "linux" else int(memory.rss)
+
+
+def physical_bytes() -> int:
+    return int(psutil.virtual_memory().total)
+
+
 def available_bytes(root: Path = Path("/")) -> int:
-    """Memory that can be taken now, without swapping or passing a container's limit."""
-    available = int(psutil.virtual_memory().available)
-    for group in _control_groups(root, "memory"):
-        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
-        used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
-        if limit and used:
-            stat = _fields(group / "memory.stat")
-            # Usage counts cached files, which the kernel gives up on demand.
-            cached = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in ("active_file", "inactive_file"))
-            available = min(available, max(0, limit[0] - used[0] + cached))
-    return available
+    """Returns the memory that can be taken now, without swapping or passing a container's limit."""
+    return min([int(psutil.virtual_memory().available), *_container_headrooms(root)])
+
+
+class Headroom(NamedTuple):
+    """How much more memory this process can keep resident, and what sets that limit."""
+
+    bytes: int
+    limited_by: Literal["container", "machine"]
+
+
+def headroom(root: Path = Path("/")) -> Headroom:
+    """Returns the most that this process can still take before it is killed or throttled.
+
+    Unlike `available_bytes`, it counts on other programs being swapped out.
+    """
+    machine = min(physical_bytes(), int(psutil.virtual_memory().available + psutil.swap_memory().free))
+    container = min(_container_headrooms(root), default=machine)
+    return Headroom(container, "container") if container < machine else Headroom(machine, "machine")
 
 
 def free_descriptors() -> int:
@@ -66,6 +87,19 @@ def usable_cores(root: Path = Path("/")) -> int:
         if len(quota) == 2:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores
+
+
+def _container_headrooms(root: Path) -> Iterator[int]:
+    """Yields what each enclosing control group with a limit has left."""
+    for group in _control_groups(root, "memory"):
+        # Past memory.max a process is killed, and past memory.high it crawls.
+        limits = _numbers(group / "memory.max", group / "memory.high", group / "memory.limit_in_bytes")
+        used = _numbers(group / "memory.current", group / "memory.usage_in_bytes")
+        if limits and used:
+            stat = _fields(group / "memory.stat")
+            # Usage counts cached files, which the kernel gives up on demand.
+            cached = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in ("active_file", "inactive_file"))
+            yield max(0, min(limits) - used[0] + cached)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

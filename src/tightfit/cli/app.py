@@ -22,8 +22,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run, serve, plan, quantize, decide, bench, stage):
-    app.command()(command)
+app.command()(run)
+app.command()(serve)
+# With --for, plan also takes the arguments of the command that it plans for.
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(plan)
+app.command()(quantize)
+app.command()(decide)
+app.command()(bench)
+app.command()(stage)
 app.command("eval")(evaluate)
 app.add_typer(cache, name="cache")
 app.add_typer(cluster, name="cluster")

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated
 
+import typer
 from typer import Option
 
 from tightfit.base.sizes import MB, format_size
@@ -32,7 +33,16 @@ if TYPE_CHECKING:
 
 
 def plan(
+    invocation: typer.Context,
     model: ModelName,
+    command: Annotated[
+        str,
+        Option(
+            "--for",
+            metavar="COMMAND",
+            help="run, serve, decide, eval, quantize, bench or stage. Add that command's own arguments.",
+        ),
+    ] = "run",
     memory: Memory = None,
     device: Device = None,
     gpu_memory: GpuMemory = None,
@@ -56,35 +66,48 @@ def plan(
     subfolder: Subfolder = None,
 ) -> None:
     """Show how a budget would be spent, and how fast that will be. Loads no weights."""
-    from dataclasses import asdict
+    from dataclasses import asdict, replace
     from json import dumps
 
     from tightfit.api.blueprint import Blueprint
     from tightfit.api.forecast import forecast
     from tightfit.api.report import report, shown_plan
+    from tightfit.cli import plan_for
     from tightfit.kv.options import KvOptions
-    from tightfit.memory.budget import DEFAULT_SHARE, Budget
+    from tightfit.memory.budget import DEFAULT_SHARE
     from tightfit.ops import open_card
 
+    command = plan_for.checked_command(invocation, command)
+    budget = plan_for.planned_budget(memory)
+    if command not in ("run", "serve"):
+        plan_for.show_minimum(invocation, command, budget, as_json=json)
+        return
+    serving = command == "serve"
+    limits = plan_for.server_limits(invocation)
+
     cache = KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
-    naming = model, Budget(memory, whole_process=True), threads, revision, subfolder
+    naming = model, budget, threads, revision, subfolder
     card = open_card(device, gpu_memory, workers or cluster, whole_process=True)
     if workers is not None or cluster is not None:
         from tightfit.cli.placement import peers_for, show
 
         with peers_for(workers, cluster, memory, disk, threads) as peers:
-            return show(model, Blueprint(*naming, context, disk, adapter, cache, peers=peers, draft=draft), json)
+            blueprint = Blueprint(*naming, context, disk, adapter, cache, peers=peers, draft=draft)
+            return show(model, limits.applied_to(blueprint)[0] if serving else blueprint, json)
     blueprint = Blueprint(*naming, context, disk, adapter, cache, draft=draft, card=card)
-    found, speed = report(blueprint), forecast(blueprint, shown_plan(blueprint))
+    planned = limits.applied_to(blueprint)[0] if serving else blueprint
+    found, speed = report(planned), forecast(planned, shown_plan(planned))
+    if serving:
+        found = replace(found, minimum_bytes=limits.minimum(blueprint))
     if json:
         print(dumps(asdict(found) | speed._asdict()))
         return
 
-    budget = format_size(found.budget_bytes)
-    budget += "" if blueprint.budget.given else f" ({DEFAULT_SHARE:.0%} of the available memory)"
+    size = format_size(found.budget_bytes)
+    size += "" if budget.given else f" ({DEFAULT_SHARE:.0%} of the available memory)"
     print(f"{model} has {format_size(found.weight_bytes)} of weights.")
-    budget = f"{format_size(gpu.budget_bytes)} of {gpu.name}, and {budget}" if (gpu := found.gpu) else budget
-    print(f"It fits in {budget}:" if found.fits else f"It does not fit in {budget}. At the smallest budget:")
+    size = f"{format_size(gpu.budget_bytes)} of {gpu.name}, and {size}" if (gpu := found.gpu) else size
+    print(f"It fits in {size}:" if found.fits else f"It does not fit in {size}. At the smallest budget:")
     print(f"\n{_table(found)}\n")
     if gpu and gpu.copy_bytes_per_token:
         print(f"Each token copies about {format_size(gpu.copy_bytes_per_token)} to the GPU.")
@@ -102,6 +125,9 @@ def plan(
         print(_expecting(found, speed))
     least = f"--memory {found.minimum_bytes // MB}MB" + (f" --gpu-memory {gpu.minimum_bytes // MB}MB" if gpu else "")
     print(f"The smallest budget is {least}, with --context {found.minimum_context}.")
+    if not serving:
+        needed = limits.minimum(blueprint) // MB
+        print(f"That is for `run`, and `serve` needs {needed}MB. --for plans for it, or for another command.")
 
 
 def _table(found: "Report") -> str:

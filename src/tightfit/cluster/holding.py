@@ -44,6 +44,7 @@ class Holding:
             "remote": checkpoint.remote,
             "instruction_set": self._device.instruction_set,
             "overhead_bytes": overhead,
+            "tolerance_bytes": budget.tolerance,
             "opening_bytes": max(overhead, opening_bytes(on_hub=on_hub, tables=tables, index_bytes=index_bytes)),
         }
         self.offer = node.model_copy(update=known)
@@ -64,15 +65,23 @@ class Holding:
         room = max(1, min(int(size), self.offer.budget_bytes - self.offer.overhead_bytes))
         return probe.disk_speed(source.paths(files[-1:])[0], room)
 
+    def check_layers(self, layers: range) -> None:
+        if not 0 <= layers.start < layers.stop <= (count := len(self.network.layers)):
+            raise TightfitError(f"This model has the layers 0-{count - 1}, and not {layers.start}-{layers.stop - 1}.")
+
+    def read_catalog(self, positions: int | None, *, logits: bool) -> Catalog:
+        """Builds the model for a context of `positions`, and returns where all of its weights are."""
+        self.network = network = build_network(self._checkpoint.config, positions)
+        return Catalog(network.needs(range(len(network.layers)), logits), self._formats)
+
     def open(self, layers: range, setup: Setup) -> Stage:
         """Weights that are in memory for the same purpose stay there."""
         if self.stage and (self.stage.layers, self.setup) == (layers, setup):
             self._edit([Edit("free", sequence) for sequence in self.sequences])
             return self.stage
         self.close()
-        if not 0 <= layers.start < layers.stop <= (count := len(self.network.layers)):
-            raise TightfitError(f"This model has the layers 0-{count - 1}, and not {layers.start}-{layers.stop - 1}.")
-        whole = self._read_catalog(setup.positions, setup.most_logits > 0)
+        self.check_layers(layers)
+        whole = self.read_catalog(setup.positions, logits=setup.most_logits > 0)
         share = Placement(whole, self.network.vocabulary, setup).share(self.offer, layers)
         shards = self._checkpoint.shards()
         process.return_freed_memory()
@@ -145,10 +154,6 @@ class Holding:
         source, adapters = self._checkpoint.source, self._checkpoint.adapters
         files = [file for file in ("config.json", *self._checkpoint.tensors.files) if source.size(file) is not None]
         return [source.stamp(files), *(each.source.stamp([each.file]) for each in adapters)]
-
-    def _read_catalog(self, positions: int | None, logits: bool) -> Catalog:
-        self.network = network = build_network(self._checkpoint.config, positions)
-        return Catalog(network.needs(range(len(network.layers)), logits), self._formats)
 
     def _edit(self, edits: Sequence[Edit]) -> None:
         assert self.stage

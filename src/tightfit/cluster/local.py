@@ -1,6 +1,7 @@
 """`--cluster local:N`: a head in this process, and workers that end with it."""
 
 import asyncio
+import logging
 import os
 import re
 import sys
@@ -12,11 +13,33 @@ from typing import IO
 
 from tightfit.base.errors import TightfitError, whole_number
 from tightfit.base.folders import temporary_directory
-from tightfit.base.sizes import MB, parse_size
+from tightfit.base.sizes import MB, format_size, parse_size
 from tightfit.cluster import daemons, secret
 from tightfit.cluster.paper import MOST_WORKERS, budgets
 from tightfit.cluster.workers import Workers
-from tightfit.memory.budget import Budget
+from tightfit.memory.budget import Budget, attainable
+
+_CLIENT_BYTES = 200 * MB  # a client with its tokenizer and the head
+
+_log = logging.getLogger("tightfit")
+
+
+def _within_headroom(asked: list[int]) -> list[int]:
+    """Scales the workers' budgets down if together they pass what the machine or its container has left.
+
+    No worker could tell this by itself, since they all start before any takes its share.
+    """
+    limit = attainable(whole_process=True)
+    for_workers = max(limit.bytes - _CLIENT_BYTES, limit.bytes // 2)
+    if sum(asked) <= for_workers:
+        return asked
+    _log.warning(
+        "This %s has only %s of memory left for the workers, so they share that, and not %s.",
+        limit.limited_by,
+        format_size(for_workers),
+        format_size(sum(asked)),
+    )
+    return [budget * for_workers // sum(asked) for budget in asked]
 
 
 class LocalWorkers(Workers):
@@ -25,10 +48,11 @@ class LocalWorkers(Workers):
     def __init__(self, workers: str, memory: int | str | None, disk: int | str | None, threads: int | None) -> None:
         if re.fullmatch(r"\s*\d{1,9}\s*", workers):
             count = whole_number("The number of workers", int(workers), 1, MOST_WORKERS)
-            budget = Budget(memory, whole_process=True)
-            self._budgets = [budget.bytes // (1 if budget.given else count)] * count
+            shared = Budget(None, whole_process=True).bytes // count
+            asked = [shared if memory is None else parse_size(memory)] * count
         else:
-            self._budgets = budgets(workers or "none")
+            asked = budgets(workers or "none")
+        self._budgets = _within_headroom(asked)
         self._flags = [] if disk is None else ["--disk", str(parse_size(disk))]
         self._flags += [] if threads is None else ["--threads", str(threads)]
         self._owned, self._head = ExitStack(), AsyncExitStack()

@@ -121,6 +121,8 @@ class Offer(BaseModel):
     overhead_bytes: Number = 0
     opening_bytes: Number = 0
     """What it takes to open the model, with no layers."""
+    tolerance_bytes: Number = 0
+    """How much more it may measure when it is started again."""
     json_tokens: Number = 0
     """A relay's `--context`, for which its overhead has room."""
     threads: Count

@@ -48,7 +48,7 @@ _log = logging.getLogger("tightfit")
 class Node:
     def __init__(self, name: str, budget: Budget, disk: int | str | None, threads: int | None, libraries: int) -> None:
         """`libraries` is the memory that the transport takes."""
-        self._budget, self._disk, self._libraries, self._patience = budget, disk, libraries, patience()
+        self.budget, self._disk, self._libraries, self._patience = budget, disk, libraries, patience()
         build()  # now, before an upgrade can replace the files that it hashes
         threads = process.thread_count(threads)
         self._offer = Offer(name=name, machine=machine(), budget_bytes=budget.bytes, threads=threads, speeds=ON_PAPER)
@@ -66,14 +66,14 @@ class Node:
 
     def check_budget(self) -> None:
         """Refuses one that no model could run in."""
-        least = self._budget.overhead(threads=self._offer.threads, on_hub=False, remote=False, tables=self._libraries)
-        if self._budget.bytes < least:
-            raise self._budget.refusal(round_up(least, MB), "That is for an idle worker, and layers need more.")
+        least = self.budget.overhead(threads=self._offer.threads, on_hub=False, remote=False, tables=self._libraries)
+        if self.budget.bytes < least:
+            raise self.budget.refusal(round_up(least, MB), "That is for an idle worker, and layers need more.")
 
     def measure(self) -> None:
         """Before it holds anything."""
         threads = self._offer.threads
-        room = self._budget.bytes - self._budget.overhead(threads=threads, on_hub=False, remote=False)
+        room = self.budget.bytes - self.budget.overhead(threads=threads, on_hub=False, remote=False)
         speed = probe.memory_speed(ops.Device(ops.instruction_set(), threads), room // 2)
         self._offer.speeds = speed, ON_PAPER.disk
 
@@ -176,7 +176,7 @@ class Node:
             if self.holding:
                 self.holding.close()
             self.holding, self._naming = None, None
-            self.holding = Holding(naming.open(self._disk), self._budget, self._offer, self._libraries)
+            self.holding = Holding(naming.open(self._disk), self.budget, self._offer, self._libraries)
             self._naming = naming
         return self.holding
 

@@ -57,6 +57,7 @@ class Placement:
     def share(self, offer: Offer, layers: range) -> Share:
         planner = self._planner(offer, layers)
         if offer.budget_bytes < (minimum := self._minimum(offer, planner)):
+            minimum += offer.tolerance_bytes
             # A relay's default context grows with its budget, so the figure holds only for the one that it has.
             flags = f"--memory {minimum // MB}MB" + f" --context {offer.json_tokens}" * bool(offer.json_tokens)
             raise BudgetError(
@@ -65,6 +66,10 @@ class Placement:
                 minimum,
             )
         return Share(offer, layers, self._part(layers), planner.plan(offer.budget_bytes, self.setup.context))
+
+    def minimum(self, offer: Offer, layers: range) -> int:
+        """Returns the smallest budget in which this node runs these layers."""
+        return self._minimum(offer, self._planner(offer, layers))
 
     def _fixed(self, offers: Sequence[Offer]) -> list[Share]:
         """For nodes whose layers are their own."""
@@ -130,7 +135,7 @@ class Placement:
     def _too_small(self, offers: Sequence[Offer]) -> BudgetError:
         def enough(megabytes: int) -> bool:
             def takes(node: int, layers: range) -> bool:
-                return self._minimum(offers[node], self._planner(offers[node], layers)) <= megabytes * MB
+                return self.minimum(offers[node], layers) + offers[node].tolerance_bytes <= megabytes * MB
 
             return self._fill(len(offers), takes) is not None
 

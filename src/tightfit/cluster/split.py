@@ -12,16 +12,55 @@ from tightfit.cluster.chain import Chain
 from tightfit.cluster.crew import Crew
 from tightfit.cluster.messages import Setup
 from tightfit.cluster.placement import Placement, Share
-from tightfit.kv.options import KvOptions
+from tightfit.kv.options import PLAIN, KvOptions
 from tightfit.kv.pages import Capacity
 from tightfit.kv.shape import CacheShape
 from tightfit.memory.catalog import Catalog
-from tightfit.memory.plan import Demand, Plan, Planner
+from tightfit.memory.plan import ALONE, Demand, Plan, Planner
 from tightfit.ops import PAGE_TOKENS
 
 _CHUNK_TOKENS, _LARGEST_CHUNK = 256, 2048
 _LOGITS_BYTES = 2 * MIB  # in a reply, unless the running answers need more
 _LEAST_DEPTH = 3  # that there is room for, since more machines may join
+
+
+def _chunk_tokens(catalog: Catalog) -> int:
+    return min(_LARGEST_CHUNK, _CHUNK_TOKENS * max(1, catalog.sparsity // 4))
+
+
+def _logit_rows(catalog: Catalog, vocabulary: int, demand: Demand) -> int:
+    return max(demand.running, _LOGITS_BYTES // (4 * vocabulary)) if catalog.has_head else 0
+
+
+def _setup_for(
+    plan: Plan, *, chunk_tokens: int, logit_rows: int, positions: int | None, depth: int, kv: KvOptions
+) -> Setup:
+    chunk_tokens = min(plan.context, chunk_tokens)
+    return Setup(
+        context=plan.context,
+        positions=positions,
+        pages=plan.kv.pages,
+        sequences=plan.sequences,
+        chunk_tokens=chunk_tokens,
+        most_logits=min(chunk_tokens, logit_rows),
+        depth=depth,
+        passing=False,
+        kv=kv.arguments(),
+    )
+
+
+def least_client_setup(catalog: Catalog, *, vocabulary: int, longest_context: int) -> Setup:
+    """Returns what a client with default settings asks of nodes that have no memory to spare."""
+    planner = Planner(catalog, PLAIN, overhead=0, vocabulary=vocabulary)
+    context = planner.default_context(0, longest_context)
+    return _setup_for(
+        planner.plan(planner.minimum(context), context),
+        chunk_tokens=_chunk_tokens(catalog),
+        logit_rows=_logit_rows(catalog, vocabulary, ALONE),
+        positions=None,
+        depth=_LEAST_DEPTH,
+        kv=PLAIN,
+    )
 
 
 @dataclass(frozen=True)
@@ -38,9 +77,13 @@ class Split:
     def part(self, outside: int) -> "SplitPart":
         return SplitPart(self, outside)
 
+    @property
+    def depth(self) -> int:
+        """The most batches that are under way at once."""
+        return max(_LEAST_DEPTH, len({offer.machine for offer in self.crew.offers}))
+
     def setup(self, context: int, pages: int, sequences: int, chunk_tokens: int, logits: int, passing: bool) -> Setup:
-        depth = max(_LEAST_DEPTH, len({offer.machine for offer in self.crew.offers}))
-        numbers = context, self.positions, pages, sequences, chunk_tokens, logits, depth
+        numbers = context, self.positions, pages, sequences, chunk_tokens, logits, self.depth
         return Setup(*numbers, passing, self.kv.arguments())
 
     def placement(self, setup: Setup) -> Placement:
@@ -76,8 +119,8 @@ class SplitPlanner:
         self._split, catalog = split, split.catalog
         demand = demand._replace(held_token_bytes=demand.held_token_bytes + 4)  # the history
         self._whole = Planner(catalog, split.kv, overhead, split.vocabulary, demand=demand)
-        self._chunk = min(_LARGEST_CHUNK, _CHUNK_TOKENS * max(1, catalog.sparsity // 4))
-        self._logits = max(demand.running, _LOGITS_BYTES // (4 * split.vocabulary)) if catalog.has_head else 0
+        self._chunk = _chunk_tokens(catalog)
+        self._logits = _logit_rows(catalog, split.vocabulary, demand)
         layers = len(catalog.needs.layers)
         buffers = split.transit_bytes(split.setup(1, 1, 1, self._chunk, self._logits, False))
         buffers += catalog.scratch_bytes(self._chunk)
@@ -112,8 +155,14 @@ class SplitPlanner:
         return self._split.chain(self._setup(plan), plan.capacity)
 
     def _setup(self, plan: Plan) -> Setup:
-        chunk = min(plan.context, self._chunk)
-        return self._split.setup(plan.context, plan.kv.pages, plan.sequences, chunk, min(chunk, self._logits), False)
+        return _setup_for(
+            plan,
+            chunk_tokens=self._chunk,
+            logit_rows=self._logits,
+            positions=self._split.positions,
+            depth=self._split.depth,
+            kv=self._split.kv,
+        )
 
 
 class SplitPart:

@@ -6,7 +6,6 @@ from tightfit.api.blueprint import Blueprint
 from tightfit.base.errors import whole_number
 from tightfit.base.sizes import KIB, MB
 from tightfit.decide.labels import CONTEXTS
-from tightfit.memory.budget import declared_or_measured
 from tightfit.memory.plan import Demand
 from tightfit.text.grammar import GUIDE_BYTES, GUIDED_TOKEN_BYTES, grammar_bytes
 
@@ -54,9 +53,14 @@ class Limits:
         guides = min(self.parallel, _LEAST_GUIDES + more)
         return self._applied(model, imported, guides), guides
 
+    def minimum(self, model: Blueprint) -> int:
+        """Returns the smallest budget in which a server with these limits runs the model."""
+        least = self._applied(model, 0, _LEAST_GUIDES)
+        return model.budget.reliable(least.minimum(least.least_context()))
+
     def _applied(self, model: Blueprint, imported: int, guides: int) -> Blueprint:
         bodies, sequences = BODIES + _PER_PARSED_BYTE, self.parallel + _KEPT_PROMPTS
-        reserved = declared_or_measured(_LIBRARIES + self.ui * _CONSOLE_LIBRARIES, imported)
+        reserved = model.budget.declared_or_measured(_LIBRARIES + self.ui * _CONSOLE_LIBRARIES, imported)
         reserved += connection_bytes(self.connections)
         reserved += self.ui * _CONSOLE_USE + self.places * _PER_PLACE + bodies * _BODY
         reserved += grammar_bytes(model.network.vocabulary) + guides * GUIDE_BYTES

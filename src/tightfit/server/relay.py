@@ -17,16 +17,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from tightfit.base.errors import TightfitError, whole_number
+from tightfit.base.errors import TightfitError
 from tightfit.base.sizes import KIB, MB
 from tightfit.cluster.holding import finite
 from tightfit.cluster.identity import Naming
-from tightfit.cluster.messages import SMALL_MESSAGE, Setup, parse
+from tightfit.cluster.messages import SMALL_MESSAGE, parse
 from tightfit.cluster.node import Node
 from tightfit.cluster.placement import spelled
+from tightfit.cluster.relay_budget import json_setup, reserve_for_json
 from tightfit.cluster.relays import BINARY_ROUTE, VIA_HEADER, HttpLink, via
-from tightfit.kv.limit import pages_for
-from tightfit.kv.options import PLAIN
 from tightfit.server.access import Access
 from tightfit.server.errors import Refusal
 from tightfit.server.guard import guarded
@@ -39,8 +38,7 @@ M = TypeVar("M", bound="_States")
 _CONNECTIONS = 80  # more than the calls and the JSON requests that may wait
 LIBRARY_BYTES = 36 * MB + connection_bytes(_CONNECTIONS)
 
-_TEXT_PER_NUMBER, _BYTES_PER_NUMBER = 32, 144  # as JSON, and at the peak of its parsing
-_JSON_SHARE, _LEAST_CONTEXT, _MOST_CONTEXT, _CHUNK_TOKENS = 1 / 10, 16, 2048, 256
+_TEXT_PER_NUMBER = 32  # bytes of JSON
 _OTHER_VALUES, _NUMBERS_AT_ONCE = 2048, 4096
 _WAITING_SECONDS, _MOST_WAITING = 600, 32
 _MODE, _LARGER = "tightfit", "A larger --context takes more."
@@ -69,14 +67,9 @@ class Relay:
         """Loads the layers."""
         self._node, self._layers, self._next, self._mark = node, layers, following, secrets.token_hex(4)
         self._holding = holding = node.keep_to(model, layers)
-        self._width, longest = holding.network.width, holding.network.longest_context
-        suited = int(_JSON_SHARE * holding.offer.budget_bytes) // (_BYTES_PER_NUMBER * self._width)
-        suited = min(longest, _MOST_CONTEXT, max(_LEAST_CONTEXT, suited))
-        self.context = tokens = suited if context is None else whole_number("--context", context, 1, longest)
-        holding.offer.json_tokens = tokens
-        holding.offer.overhead_bytes += tokens * self._width * _BYTES_PER_NUMBER
-        chunk = min(tokens, _CHUNK_TOKENS)
-        self._setup = Setup(tokens, context, pages_for(tokens), 1, chunk, 0, 1, False, PLAIN.arguments())
+        self._width = holding.network.width
+        self.context = reserve_for_json(holding, node.budget, layers, context)
+        self._setup = json_setup(self.context, positions=context)
         holding.open(layers, self._setup)
         self._turn, self._waiting, self._arriving = asyncio.Lock(), 0, 0
 
