@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,9 @@ class Config:
     def __init__(self, values: Mapping[str, Any], name: str) -> None:
         self.values = values
         self.name = name
+        self.used: dict[str, Any] = {}
+        """The value that each getter gave, by key. Copies that fill in or change values share it."""
+        self._defaulted: frozenset[str] = frozenset()
 
     @classmethod
     def read(cls, path: Path) -> "Config":
@@ -55,12 +59,26 @@ class Config:
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
+    def states(self, key: str) -> bool:
+        """Whether the key has a value that is not a filled-in default."""
+        return key in self and key not in self._defaulted
+
     def with_defaults(self, **defaults: object) -> "Config":
         """Fills in keys that are not there at all. An explicit null stays, as it does in transformers."""
-        return Config({**defaults, **self.values}, self.name)
+        other = copy(self)
+        other.values = {**defaults, **self.values}
+        other._defaulted = self._defaulted | (defaults.keys() - self.values.keys())
+        return other
 
     def with_values(self, **values: object) -> "Config":
-        return Config({**self.values, **values}, self.name)
+        other = copy(self)
+        other.values = {**self.values, **values}
+        other._defaulted = self._defaulted - values.keys()
+        return other
+
+    def ignore(self, *keys: str) -> None:
+        """Marks settings as read that are known to have no effect on this model."""
+        self.used.update({key: self.values.get(key) for key in keys})
 
     def text_model(self) -> "Config":
         """The settings of a multimodal model's text model, with those of the whole that concern it too."""
@@ -111,6 +129,7 @@ class Config:
 
     def require(self, **supported: object) -> None:
         """Refuses settings that are there with any value but this one."""
+        self.used.update(supported)
         for key, value in supported.items():
             if key in self and self.values[key] != value:
                 raise self.unsupported(key, f"Only {json.dumps(value)} is.")
@@ -118,12 +137,19 @@ class Config:
     def unsupported(self, key: str, supported: str) -> CheckpointError:
         return CheckpointError(f"{self.name}: {key} {self.values.get(key)!r:.80} is not supported. {supported}")
 
+    def conflict(self, key: str, other: str, other_value: object) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name}: {key} {self.values.get(key)!r:.80} disagrees with {other} {other_value!r:.80}. "
+            "Correct the one that is wrong."
+        )
+
     def _get(self, key: str, default: object, valid: Callable[[Any], bool], wanted: str) -> Any:
         value = self.values.get(key)
         if value is None:
             if default is None:
                 raise CheckpointError(f"{self.name} has no {key}.")
-            return default
-        if not valid(value):
+            value = default
+        elif not valid(value):
             raise CheckpointError(f"{self.name}: {key} should be {wanted}, not {value!r:.80}.")
+        self.used[key] = value
         return value

@@ -5,6 +5,7 @@ from importlib import import_module
 from tightfit.checkpoint.config import Config
 from tightfit.models.decoder import Network
 from tightfit.models.rope import ASKED_CONTEXT
+from tightfit.models.unread_settings import refuse_misplaced, refuse_unread
 
 FAMILIES = {
     "deepseek_v3": "deepseek_v3",
@@ -46,8 +47,9 @@ def build_network(config: Config, context: int | None = None) -> Network:
     for level in (config, text):
         if level.text("model_type", outer) not in FAMILIES:
             raise level.unsupported("model_type", f"These architectures are: {', '.join(FAMILIES)}.")
-    family = FAMILIES[text.text("model_type", outer)]
-    network: Network = import_module(f"tightfit.models.families.{family}").build(
-        text.with_values(**{ASKED_CONTEXT: context})
-    )
+    model_type = text.text("model_type", outer)
+    text = Config({**text.values, ASKED_CONTEXT: context}, text.name)  # with its own record of what is read
+    network: Network = import_module(f"tightfit.models.families.{FAMILIES[model_type]}").build(text)
+    refuse_unread(text, model_type=model_type, routed=network.routed)
+    refuse_misplaced(config, {**text.used, **text.values})
     return network

@@ -25,11 +25,16 @@ class Attention:
         clip: float | None = None,
         partial_rope: bool = False,
         scale: float | None = None,
-        window: int | None = None,
+        slides: bool = True,
         sinks: bool = False,
         gated: bool = False,
     ) -> None:
-        """`norms` are on queries and keys. If `gated`, each query is followed by a gate for that head's output."""
+        """`norms` are on queries and keys. If `gated`, each query is followed by a gate for that head's output.
+
+        `slides` says whether this layer has the config's sliding window, if there is one and no `layer_types`.
+        """
+        config.require(use_qk_norm=bool(norms), attn_output_gate=gated)
+        window = _sliding_window(config, layer, slides)
         module, hidden = f"model.layers.{layer}.self_attn", config.count("hidden_size")
         queries = config.count("num_attention_heads")
         kv, dim = config.count("num_key_value_heads", queries), config.count("head_dim", hidden // queries)
@@ -38,7 +43,7 @@ class Attention:
                 f"{config.name}: {queries} query heads and {kv} KV heads of size {dim} are not supported."
             )
         rope = read_rope(config, dim, partial_rope)
-        heads = ops.Heads(queries, kv, dim, scale or dim**-0.5, window or 0, *rope, gated=gated)
+        heads = ops.Heads(queries, kv, dim, scale or dim**-0.5, window, *rope, gated=gated)
         self.clip, self.sinks = clip, sinks
 
         rows = {"q": (1 + gated) * queries * dim, "k": kv * dim, "v": kv * dim}
@@ -69,5 +74,18 @@ class Attention:
         return weights.linear("out", flow.paging.attend(weights.place_of_state, qkv, sinks))
 
 
-def sliding_window(config: Config) -> int | None:
-    return config.count("sliding_window") if "sliding_window" in config else None
+def _sliding_window(config: Config, layer: int, slides: bool) -> int:
+    """Returns how many tokens the layer attends to, or 0 for all."""
+    window = config.count("sliding_window", 0, least=0)
+    switched_on = config.flag("use_sliding_window", True)
+    first_sliding = config.count("max_window_layers", 0, least=0)
+    types = config.several("layer_types", str)
+    if not types:
+        return window if slides and switched_on and layer >= first_sliding else 0
+    if types[layer] == "full_attention":
+        return 0
+    if not switched_on and config.states("use_sliding_window"):
+        raise config.conflict("use_sliding_window", "layer_types", "sliding_attention")
+    if not window:
+        raise config.conflict("sliding_window", "layer_types", "sliding_attention")
+    return window

@@ -73,11 +73,7 @@ def branch_needs(hidden: int, *widths: int, inputs: int) -> BlockNeeds:
     return BlockNeeds(scratch=(scratch,))
 
 
-def layer_type(config: Config, layer: int, other: str, period: int) -> str:
-    """`full_attention` or `other`. Unless the config lists them, the last layer of each `period` is full."""
+def is_full_attention(config: Config, layer: int, *, period: int) -> bool:
+    """Whether `layer_types` says so or, without that list, the layer is the last of a `period`."""
     types = config.several("layer_types", str)
-    if not types:
-        return other if (layer + 1) % period else "full_attention"
-    if len(types) != config.count("num_hidden_layers") or set(types) - {"full_attention", other}:
-        raise config.unsupported("layer_types", f"Each layer must be full_attention or {other}.")
-    return str(types[layer])
+    return types[layer] == "full_attention" if types else (layer + 1) % period == 0

@@ -73,10 +73,16 @@ class Network:
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
         plus_one: bool = False,
+        layer_types: Sequence[str] = ("full_attention", "sliding_attention"),
     ) -> None:
+        """`layer_types` are those that the config may list."""
+        count = config.count("num_hidden_layers", most=_MOST_LAYERS)
+        listed = config.several("layer_types", str)
+        if listed and (len(listed) != count or not set(listed) <= set(layer_types)):
+            raise config.unsupported("layer_types", f"Each of the {count} layers must be {' or '.join(layer_types)}.")
         self.width, self.vocabulary = config.count("hidden_size"), config.count("vocab_size")
         self.longest_context = longest_context(config)
-        self.layers = [layer(index) for index in range(config.count("num_hidden_layers", most=_MOST_LAYERS))]
+        self.layers = [layer(index) for index in range(count)]
         self.routed = any(layer.needs.experts for layer in self.layers)
         self.final_norm = hidden_norm(config, "norm", plus_one)
         self._embedding_scale, self.logit_scale = embedding_scale, logit_scale

@@ -100,4 +100,5 @@ class MixtureOfExperts:
 
 
 def softmax_router(config: Config, count: int, renormalize: bool = True) -> ops.Router:
-    return ops.Router(config.count("num_experts_per_tok", most=count), renormalize)
+    """`renormalize` is the family's default for `norm_topk_prob`."""
+    return ops.Router(config.count("num_experts_per_tok", most=count), config.flag("norm_topk_prob", renormalize))

@@ -26,7 +26,11 @@ _DEFAULTS = {
 
 def build(config: Config) -> Network:
     config = config.with_defaults(**_DEFAULTS)
-    return Network(config, lambda index: Layer(config, index, LatentAttention(config, index), mlp(config, index)))
+
+    def layer(index: int) -> Layer:
+        return Layer(config, index, LatentAttention(config, index), mlp(config, index))
+
+    return Network(config, layer, layer_types=("full_attention",))
 
 
 def mlp(config: Config, index: int) -> FeedForward:

@@ -1,8 +1,8 @@
 """Gemma 3: a norm on both sides of each block, all scaling by 1 + w, and a window and a rope by layer type."""
 
 from tightfit.checkpoint.config import Config
-from tightfit.models.attention import Attention, sliding_window
-from tightfit.models.block import ThenNorm, layer_type
+from tightfit.models.attention import Attention
+from tightfit.models.block import ThenNorm, is_full_attention
 from tightfit.models.decoder import Layer, Network, hidden_norm
 from tightfit.models.mlp import GatedMlp, read_gate
 
@@ -25,28 +25,30 @@ def build(config: Config) -> Network:
     config = config.with_defaults(**_DEFAULTS)
     config.require(attn_logit_softcapping=None, final_logit_softcapping=None, use_bidirectional_attention=False)
     ropes, bias = config.section("rope_parameters"), config.flag("attention_bias")
-    if ropes.values and not ropes.sections():
-        raise config.unsupported("rope_parameters", "It must have a section for each layer type.")
-    full = config.with_values(rope_parameters=ropes.section("full_attention").values, sliding_window=None)
-    sliding = config.with_values(
-        rope_parameters=ropes.section("sliding_attention").values,
-        rope_scaling=None,
-        rope_theta=config.number("rope_local_base_freq", 1e4),
-    )
+    full_rope = ropes.section("full_attention").values
+    sliding_rope = ropes.section("sliding_attention").values
+    for key in ropes.values.keys() - ropes.used.keys():
+        if ropes.values[key] not in (None, "default"):
+            raise config.unsupported("rope_parameters", "It must have a section for each layer type, and no more.")
+    local_theta = config.number("rope_local_base_freq") if "rope_local_base_freq" in config else None
+    if local_theta and sliding_rope.get("rope_theta") not in (None, local_theta):
+        raise config.conflict("rope_local_base_freq", "sliding_attention's rope_theta", sliding_rope["rope_theta"])
+    full = config.with_values(rope_parameters=full_rope)
+    sliding = config.with_values(rope_parameters=sliding_rope, rope_scaling=None, rope_theta=local_theta)
+    period = config.count("sliding_window_pattern", config.count("_sliding_window_pattern", 6))
     scale, gate = config.number("query_pre_attn_scalar") ** -0.5, read_gate(config, "hidden_activation")
 
     def layer(index: int) -> Layer:
-        kind = layer_type(config, index, "sliding_attention", config.count("sliding_window_pattern", 6))
-        own = full if kind == "full_attention" else sliding
+        slides = not is_full_attention(config, index, period=period)
         attention = Attention(
-            own,
+            sliding if slides else full,
             index,
             qkv_bias=bias,
             out_bias=bias,
             norms="head",
             plus_one=True,
             scale=scale,
-            window=sliding_window(own),
+            slides=slides,
         )
         mixer = ThenNorm(attention, hidden_norm(config, f"layers.{index}.post_attention_layernorm", True))
         mlp = ThenNorm(

@@ -2,8 +2,8 @@
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.models.attention import Attention, sliding_window
-from tightfit.models.block import layer_type
+from tightfit.models.attention import Attention
+from tightfit.models.block import is_full_attention
 from tightfit.models.decoder import Layer, Network
 from tightfit.models.mlp import MixtureOfExperts, softmax_router
 
@@ -21,15 +21,15 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 def build(config: Config) -> Network:
     config = config.with_defaults(**_DEFAULTS)
-    config = config if "rope_parameters" in config else config.with_values(rope_parameters=_YARN)
+    if "rope_parameters" not in config and not config.section("rope_scaling").values:
+        config = config.with_values(rope_parameters=_YARN)
+    config.require(hidden_act="silu")
     bias, count = config.flag("attention_bias", True), config.count("num_local_experts", 128)
     gate = ops.Gate(ops.GateKind.clamped, config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7.0))
 
     def layer(index: int) -> Layer:
-        window = (
-            sliding_window(config) if layer_type(config, index, "sliding_attention", 2) != "full_attention" else None
-        )
-        attention = Attention(config, index, qkv_bias=bias, out_bias=bias, window=window, sinks=True)
+        slides = not is_full_attention(config, index, period=2)
+        attention = Attention(config, index, qkv_bias=bias, out_bias=bias, slides=slides, sinks=True)
         experts = MixtureOfExperts(
             config,
             index,

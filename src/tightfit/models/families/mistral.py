@@ -1,7 +1,7 @@
 """Mistral: Llama without biases, and perhaps with a sliding window on every layer."""
 
 from tightfit.checkpoint.config import Config
-from tightfit.models.attention import Attention, sliding_window
+from tightfit.models.attention import Attention
 from tightfit.models.decoder import Layer, Network
 from tightfit.models.mlp import GatedMlp
 
@@ -12,6 +12,6 @@ def build(config: Config) -> Network:
     )
 
     def layer(index: int) -> Layer:
-        return Layer(config, index, Attention(config, index, window=sliding_window(config)), GatedMlp(config, index))
+        return Layer(config, index, Attention(config, index), GatedMlp(config, index))
 
     return Network(config, layer)

@@ -1,7 +1,7 @@
 """Mixtral: Mistral with a mixture of experts in each layer."""
 
 from tightfit.checkpoint.config import Config
-from tightfit.models.attention import Attention, sliding_window
+from tightfit.models.attention import Attention
 from tightfit.models.decoder import Layer, Network
 from tightfit.models.mlp import MixtureOfExperts, softmax_router
 
@@ -15,6 +15,6 @@ def build(config: Config) -> Network:
 
     def layer(index: int) -> Layer:
         experts = MixtureOfExperts(config, index, "block_sparse_moe", count=count, width=width, router=router)
-        return Layer(config, index, Attention(config, index, window=sliding_window(config)), experts)
+        return Layer(config, index, Attention(config, index), experts)
 
     return Network(config, layer)

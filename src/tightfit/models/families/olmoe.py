@@ -10,7 +10,7 @@ def build(config: Config) -> Network:
     config = config.with_defaults(max_position_embeddings=4096, rms_norm_eps=1e-5, num_experts_per_tok=8)
     bias, clip = config.flag("attention_bias"), config.number("clip_qkv") if "clip_qkv" in config else None
     count, width = config.count("num_experts", 64), config.count("intermediate_size")
-    router = softmax_router(config, count, config.flag("norm_topk_prob"))
+    router = softmax_router(config, count, renormalize=False)
 
     def layer(index: int) -> Layer:
         attention = Attention(config, index, qkv_bias=bias, out_bias=bias, norms="projection", clip=clip)

@@ -1,21 +1,24 @@
 """Phi-3 and Phi-4: Llama with fused projections, heads that may turn in part, and longrope."""
 
 from tightfit.checkpoint.config import Config
-from tightfit.models.attention import Attention, sliding_window
+from tightfit.models.attention import Attention
 from tightfit.models.decoder import Layer, Network
 from tightfit.models.mlp import GatedMlp
-from tightfit.models.rope import rope_settings
+
+_EARLY_NAMES = ("su", "yarn")  # of longrope
 
 
 def build(config: Config) -> Network:
     config = config.with_defaults(
         max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5
     )
-    if (rope := rope_settings(config)).text("rope_type") in ("su", "yarn"):  # longrope's early names
-        config = config.with_values(rope_scaling={**rope.values, "rope_type": "longrope"})
+    for key in ("rope_scaling", "rope_parameters"):
+        rope = config.section(key).values
+        renamed = {name: "longrope" for name in ("type", "rope_type") if rope.get(name) in _EARLY_NAMES}
+        config = config.with_values(**{key: {**rope, **renamed}})
 
     def layer(index: int) -> Layer:
-        attention = Attention(config, index, fused=True, partial_rope=True, window=sliding_window(config))
+        attention = Attention(config, index, fused=True, partial_rope=True)
         return Layer(config, index, attention, GatedMlp(config, index, fused=True))
 
     return Network(config, layer)

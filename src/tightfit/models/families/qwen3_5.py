@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tightfit.checkpoint.config import Config
 from tightfit.models.attention import Attention
-from tightfit.models.block import FeedForward, Mixer, layer_type
+from tightfit.models.block import FeedForward, Mixer, is_full_attention
 from tightfit.models.decoder import Layer, Network
 from tightfit.models.delta_net import GatedDeltaNet
 from tightfit.models.mlp import GatedMlp
@@ -28,17 +28,20 @@ def build(config: Config) -> Network:
 
 def build_with(config: Config, mlp: Callable[[int], FeedForward]) -> Network:
     config = config.with_defaults(**_DEFAULTS)
-    config.require(hidden_act="silu", attn_output_gate=True)
+    config.require(hidden_act="silu", attn_output_gate=True, output_gate_type="swish")
+    if config.flag("use_sliding_window", True):
+        config.require(sliding_window=None)
+    period = config.count("full_attention_interval", 4)
     bias = config.flag("attention_bias")
 
     def mixer(index: int) -> Mixer:
-        if (
-            layer_type(config, index, "linear_attention", config.count("full_attention_interval", 4))
-            != "full_attention"
-        ):
+        if not is_full_attention(config, index, period=period):
             return GatedDeltaNet(config, index)
         return Attention(
             config, index, qkv_bias=bias, out_bias=bias, norms="head", plus_one=True, partial_rope=True, gated=True
         )
 
-    return Network(config, lambda index: Layer(config, index, mixer(index), mlp(index), plus_one=True), plus_one=True)
+    def layer(index: int) -> Layer:
+        return Layer(config, index, mixer(index), mlp(index), plus_one=True)
+
+    return Network(config, layer, plus_one=True, layer_types=("full_attention", "linear_attention"))

@@ -7,6 +7,7 @@ from tightfit.models.families import deepseek_v3
 
 def build(config: Config) -> Network:
     config.require(score_function="sigmoid")
+    config.ignore("use_qk_norm")  # the latent's norm, which every model of this kind has
     config = config.with_defaults(
         n_routed_experts=config.count("num_experts", 128),
         n_shared_experts=config.count("num_shared_experts", 1, least=0),
