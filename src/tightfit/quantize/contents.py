@@ -19,6 +19,7 @@ from tightfit.quantize.writers import Output, Writer
 from tightfit.quantize.writers.compressed_tensors import as_loaded
 
 _OTHER_WEIGHTS = {".bin", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".pt", ".pth", ".tflite"}
+_TIED = "tie_word_embeddings"
 _FURTHER_MODULE = re.compile(r"\d+_[A-Z]\w*/")  # of sentence-transformers, such as 2_Dense/: its weights are no copy
 
 
@@ -60,6 +61,10 @@ class Contents:
         inner = values.get("text_config") or {}
         if "quantization_config" in inner and values.get("quantization_config"):  # which would outrank the new one
             values["text_config"] = {key: value for key, value in inner.items() if key != "quantization_config"}
+        if self.catalog.has_head and not self.catalog.tied:
+            values[_TIED] = False  # a tied config, or a family's default, would make other tools drop the stored head
+            if inner:
+                values["text_config"] = {**values["text_config"], _TIED: False}
         return Config(values, "config.json")
 
     def adapter_entries(self, output: Output) -> list[Entry]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tightfit.formats.compressed_tensors import METHOD
 from tightfit.formats.weight import FLOATS, GROUP, Weight
 from tightfit.memory.catalog import Catalog
 from tightfit.memory.layouts import Layout
@@ -21,6 +22,8 @@ Lines = tuple[str, int, NDArray[Any]]
 """A tensor's name, the first of some lines of it, and those lines."""
 
 DTYPES = {type: dtype for dtype, type in FLOATS.items()}
+REFUSED_STATUS = "tightfit-only"
+"""As compressed-tensors' `quantization_status`. Its library knows no such status, so transformers raises."""
 
 
 class Output(NamedTuple):
@@ -74,7 +77,15 @@ class Writer(ABC):
 
     @abstractmethod
     def notes(self, outputs: Sequence[Output], left: Mapping[str, Weight]) -> Iterator[str]:
-        """Where other tools would not load the result, or would load it wrongly."""
+        """Yields a note for each way in which other tools do not load the result."""
+
+    def refused_by_transformers(self) -> dict[str, Any]:
+        """Returns a `quantization_config` that makes transformers raise, and still describes the source's FP8."""
+        settings = dict(self.catalog.formats.checkpoint.config.text_model().section("quantization_config").values)
+        if settings.get("quant_method") == METHOD:
+            return settings | {"quantization_status": REFUSED_STATUS}
+        settings.pop("quant_method", None)  # which transformers requires
+        return settings | {"format": self.recipe.format}
 
 
 def unsigned(codes: NDArray[np.int8], bits: int) -> NDArray[np.uint8]:

@@ -11,7 +11,7 @@ from tightfit.formats.compressed_tensors import METHOD
 from tightfit.formats.weight import EVERY_ROW, Weight
 from tightfit.ops.algebra import Codes, Grid
 from tightfit.quantize.shards import Entry
-from tightfit.quantize.writers import DTYPES, Lines, Output, Role, Writer, has_fp8, narrowed, packed, unsigned
+from tightfit.quantize.writers import DTYPES, REFUSED_STATUS, Lines, Output, Role, Writer, has_fp8, narrowed, packed, unsigned
 
 _TEXT_MODEL = {"embed_tokens", "language_model", "layers", "lm_head", "norm"}  # unlike, say, a vision tower
 _WITH_PEFT = f"PeftModel.from_pretrained(model, OUT, subfolder={COMPENSATION.rstrip('/')!r})"
@@ -73,7 +73,7 @@ class CompressedTensors(Writer):
         settings = {
             "quant_method": METHOD,
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-            "quantization_status": "compressed",
+            "quantization_status": REFUSED_STATUS if self._misread(outputs, left) else "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": [*map(as_loaded, left), *others],
         }
@@ -81,19 +81,26 @@ class CompressedTensors(Writer):
 
     def notes(self, outputs: Sequence[Output], left: Mapping[str, Weight]) -> Iterator[str]:
         experts = [output for output in outputs if output.role == "expert"]
-        if any(len(output.shape) == 3 for output in experts):
-            yield f"{_ONLY_HERE} transformers loads its stacked experts wrongly, with no error."
+        if misread := self._misread(outputs, left):
+            yield f"{_ONLY_HERE} transformers would misread {misread}, so config.json makes it refuse."
         elif any(output.grid.offset == "steps" for output in experts):
             yield f"{_ONLY_HERE} transformers cannot load experts that are --asymmetric."
-        elif len({output.grid for output in experts}) > 1:
-            yield f"{_ONLY_HERE} transformers fails on experts that differ in bits or groups, or loads them wrongly."
         elif self.recipe.rank:
             yield f"transformers leaves out the adapter, unless it is run once and then given to {_WITH_PEFT}."
         for role, table, flag in (("tied", "a tied embedding", "head"), ("embedding", "an embedding", "embedding")):
             if any(output.role == role and not _is_plain(output) for output in outputs):
                 yield f"transformers cannot load {table} of 4 bits. It can with --{flag}-bits 8."
+
+    def _misread(self, outputs: Sequence[Output], left: Mapping[str, Weight]) -> str | None:
+        """Names what transformers could load wrongly with no error, if there is any such thing."""
+        experts = [output for output in outputs if output.role == "expert"]
+        if any(len(output.shape) == 3 for output in experts):
+            return "stacked experts"
+        if len({output.grid for output in experts}) > 1:
+            return "experts that differ in bits or groups"
         if has_fp8(left):
-            yield f"{_ONLY_HERE} transformers does not load the FP8 weights that were left beside the integers."
+            return "the FP8 weights that were left beside the integers"
+        return None
 
     def _scales(self, output: Output) -> list[str]:
         """transformers ties the codes of a head to the embedding's, but not the scales."""

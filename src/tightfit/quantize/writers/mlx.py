@@ -53,7 +53,8 @@ class Mlx(Writer):
         usual = {"group_size": self.group, "bits": self.recipe.bits}
         schemes = {self._as_loaded(name): {"group_size": grid.group, "bits": grid.bits} for name, _, grid, _ in outputs}
         settings = {**usual, "mode": "affine", **{name: each for name, each in schemes.items() if each != usual}}
-        return {"quantization": settings} | ({} if has_fp8(left) else {"quantization_config": settings})
+        repeated = self.refused_by_transformers() if has_fp8(left) else settings
+        return {"quantization": settings, "quantization_config": repeated}
 
     def notes(self, outputs: Sequence[Output], left: Mapping[str, Weight]) -> Iterator[str]:
         if has_fp8(left):

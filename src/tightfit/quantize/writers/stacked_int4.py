@@ -52,10 +52,13 @@ class StackedInt4(Writer):
         yield f"{output.name}_scales", first_row, codes.scales
 
     def config(self, outputs: Sequence[Output], left: Mapping[str, Weight]) -> dict[str, Any]:
-        return {"quantization": {"routed_experts": {"bits": 4, "group_size": GROUP_SIZE, "symmetric": True}}}
+        return {
+            "quantization": {"routed_experts": {"bits": 4, "group_size": GROUP_SIZE, "symmetric": True}},
+            "quantization_config": self.refused_by_transformers(),  # or it would load random experts
+        }
 
     def notes(self, outputs: Sequence[Output], left: Mapping[str, Weight]) -> Iterator[str]:
-        yield "transformers and mlx-lm do not read stacked-int4. transformers loads it without the experts."
+        yield "transformers and mlx-lm do not read stacked-int4."
 
 
 WRITER = StackedInt4
