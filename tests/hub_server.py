@@ -1,8 +1,10 @@
 """A Hub on loopback: its API, and `/resolve/` with redirects to signed links on a second server, as to a CDN."""
 
 import contextlib
+import functools
 import hashlib
 import json
+import math
 import os
 import random
 import socket
@@ -40,22 +42,32 @@ class Hub:
         self.commits, self.branches = {}, {}
         self.push(folder)
         self.redirects = self.ranges = True
+        self.lfs = False  # whether shards are listed and tagged by their SHA-256, as the real Hub's are
         self.delay = 0.0
         self.rate = None  # bytes a second, over all connections
+        self.hold_after = None  # bytes sent, after which nothing more is until this is changed
+        self.senders = self.most_senders = 0
+        self.faulty_hub = True  # or else only the CDN has faults
         self.link_seconds = 3600.0
         self.limit = None  # of calls to /resolve/ in a second
         self.fault_rate, self.faults, self.stall_seconds = 0.0, FAULTS, 2.0
         self.retry_after, self.stalled = 0, None  # the second is the end of a path
         self.calls, self.injected, self.sent, self.last_sent = [], [], 0, 0.0
         self.lock, self.random, self._link_free = threading.Lock(), random.Random(0), 0.0
-        self._servers = [Server(("127.0.0.1", 0), Routes) for _ in range(2)]
-        self.address, self.cdn = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
-        for server in self._servers:
-            server.hub, server.at_hub = self, server is self._servers[0]
-            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        self._ports = [0, 0]
+        self.listen()
+        self.address, self.cdn = (f"http://127.0.0.1:{port}" for port in self._ports)
         self.home = Path(home)
         self.env = {"PATH": os.environ["PATH"], "HF_ENDPOINT": self.address, "HF_HOME": str(home)}
         self.env["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+    def listen(self):
+        """Starts the servers. After `close`, they come back at the same addresses."""
+        self._servers = [Server(("127.0.0.1", port), Routes) for port in self._ports]
+        self._ports = [server.server_port for server in self._servers]
+        for server in self._servers:
+            server.hub, server.at_hub = self, server is self._servers[0]
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
 
     def push(self, folder, branch="main"):
         commit = hashlib.sha1(str(folder).encode()).hexdigest()
@@ -73,7 +85,29 @@ class Hub:
         """The shard of each call to /resolve/."""
         return [call.path for call in self.calls if "/resolve/" in call.path and call.path.endswith(".safetensors")]
 
+    @contextlib.contextmanager
+    def sending(self):
+        with self.lock:
+            self.senders += 1
+            self.most_senders = max(self.most_senders, self.senders)
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.senders -= 1
+
+    def etag(self, path):
+        return sha256(path) if self.lfs and path.suffix == ".safetensors" else tag(path)
+
+    def oid(self, path):
+        if self.etag(path) == tag(path):
+            return tag(path)
+        pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{sha256(path)}\nsize {path.stat().st_size}\n"
+        return hashlib.sha1(f"blob {len(pointer)}\0{pointer}".encode()).hexdigest()
+
     def pace(self, size):
+        while self._servers and self.sent >= (self.hold_after or math.inf):
+            time.sleep(0.01)
         with self.lock:
             now = time.monotonic()
             self._link_free = max(self._link_free, now - 0.005) + size / self.rate if self.rate else now
@@ -90,8 +124,11 @@ class Routes(BaseHTTPRequestHandler):
         with hub.lock:
             hub.calls.append(Call(time.monotonic(), self.server.at_hub, path, self.headers["Authorization"]))
             fault = hub.random.choice(hub.faults) if hub.random.random() < hub.fault_rate else None
+            fault = fault if hub.faulty_hub or not self.server.at_hub else None
             hub.injected += [fault] * bool(fault)
         time.sleep(hub.delay)
+        if self.server not in hub._servers:  # a connection that outlived its server
+            return self.hang_up()
         if fault in ("429", "503"):
             return self.reply(int(fault), {"Retry-After": hub.retry_after})
         if fault in ("reset", "stall"):
@@ -122,7 +159,7 @@ class Routes(BaseHTTPRequestHandler):
         files, name = hub.commits[commit], unquote("/".join(name))
         if route == "tree":
             sizes = {name: path.stat().st_size for name, path in files.items()}
-            listing = [{"type": "file", "path": n, "size": size, "oid": tag(files[n])} for n, size in sizes.items()]
+            listing = [{"type": "file", "path": n, "size": size, "oid": hub.oid(files[n])} for n, size in sizes.items()]
             return self.reply(200, body=json.dumps(listing).encode())
         if api:
             return self.reply(200, body=json.dumps({"id": f"org/{repo}", "sha": commit}).encode())
@@ -132,7 +169,7 @@ class Routes(BaseHTTPRequestHandler):
         if hub.limit and len(recent) > hub.limit:
             hub.injected.append("limit")
             return self.reply(429, {"Retry-After": 1})
-        headers = {"ETag": tag(files[name]), "X-Repo-Commit": commit}
+        headers = {"ETag": hub.etag(files[name]), "X-Repo-Commit": commit}
         if not (hub.redirects and name.endswith(".safetensors")):
             return self.send_file(hub, files[name], headers, fault if name.endswith(".safetensors") else None)
         if "xet-fileinfo" in self.headers.get("Accept", ""):  # a description of the file, and no link
@@ -152,7 +189,7 @@ class Routes(BaseHTTPRequestHandler):
             headers = {**headers, "Content-Range": f"bytes {start}-{stop - 1}/{size}"}
         self.reply(status, {**headers, "Content-Length": stop - start})
         stop = (start + stop) // 2 if fault == "short" else stop
-        with path.open("rb") as file:
+        with path.open("rb") as file, hub.sending():
             for offset in range(start, stop if self.command == "GET" else 0, _CHUNK):
                 hub.pace(count := min(_CHUNK, stop - offset))
                 self.connection.sendfile(file, offset, count)
@@ -175,6 +212,12 @@ class Routes(BaseHTTPRequestHandler):
 
 def tag(path):
     return hashlib.sha1(bytes(path.resolve())).hexdigest()
+
+
+@functools.cache
+def sha256(path):
+    """Of the file as it first was, so that a test can damage what is served."""
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def disk_usage(folder):

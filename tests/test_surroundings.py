@@ -72,7 +72,11 @@ def test_a_folder_runs_without_a_home(family, options, checkpoints, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "remedy"),
-    [(("cluster", "init"), "TIGHTFIT_CLUSTER_SECRET")],
+    [
+        (("cluster", "init"), "TIGHTFIT_CLUSTER_SECRET"),
+        (("plan", "org/tiny"), "HF_HOME"),
+        (("cache", "list"), "HF_HOME"),
+    ],
     ids=str,
 )
 def test_what_needs_a_home_says_which_variable_to_set(arguments, remedy, tmp_path):

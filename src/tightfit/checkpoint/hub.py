@@ -15,19 +15,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import httpx2
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import get_session, tqdm  # type: ignore[attr-defined]
+from huggingface_hub.utils import get_session, httpx, tqdm  # type: ignore[attr-defined]
 
 from tightfit.base.errors import CheckpointError
 from tightfit.base.files import Files, LocalFiles
 from tightfit.base.sizes import MB, MIB, format_size
 from tightfit.checkpoint.index import INDEX_FILE
 from tightfit.checkpoint.remote.cache import DiskCache
+from tightfit.checkpoint.remote.download import Download
 from tightfit.checkpoint.remote.files import CachedRanges, RemoteFiles
-from tightfit.checkpoint.remote.ledger import default_folder
-from tightfit.checkpoint.remote.patience import Patience
+from tightfit.checkpoint.remote.ledger import cache_path, default_folder
+from tightfit.checkpoint.remote.patience import NoRanges, Patience, explain_write_failure
 from tightfit.checkpoint.remote.ranges import Ranges
 from tightfit.checkpoint.source import FREE_DISK, Absent, Folder
 
@@ -56,12 +56,13 @@ class HubRepo:
         # This resolves the revision and lists its files, or finds both in the cache when offline. It is given no file
         # to download, since Ctrl-C would have to wait for its threads.
         find = partial(hub.snapshot_download, repo, revision=revision, allow_patterns=[], tqdm_class=_Silent)
-        with _within_bounds():
-            snapshot = Path(str(self._patience(find)))
+        cache_path(constants.HF_HUB_CACHE)
+        with _within_bounds(), self._patience.probing():
+            self._snapshot = snapshot = Path(str(self._patience(find)))
         self.commit = commit = snapshot.name
         self._local = Folder(snapshot / subfolder)
         self.versions = self._local.versions
-        tree = _tree(repo, snapshot)
+        self._tree = tree = _tree(repo, snapshot)
         sizes = {path: file.size for path, file in tree.items()}
         sizes = sizes or {file: (snapshot / file).stat().st_size for file in Folder(snapshot).files()}
         self._earlier = {  # shards that were downloaded with another commit, and have not changed since
@@ -88,10 +89,6 @@ class HubRepo:
     @property
     def bytes_fetched(self) -> int:
         return self._ranges.bytes_fetched
-
-    @property
-    def paused_seconds(self) -> float:
-        return self._patience.paused_seconds
 
     def files(self) -> list[str]:
         return sorted(self._sizes)
@@ -134,32 +131,31 @@ class HubRepo:
             yield running.popleft().result()
 
     def absent(self, files: Sequence[str]) -> Absent:
-        size = sum(self._sizes[file] for file in files if not self._here(file))
-        if self._cached and size:
+        missing = [file for file in files if not self._here(file)]
+        if self._cached and (size := sum(self._sizes[file] for file in missing)):
             return Absent(size, self._cached.cache.available(), self._disk, self._cached.cache.room)
-        return Absent(size, _free_for_downloads())
+        return Absent(self._bytes_to_download(missing), _free_for_downloads())
 
     def paths(self, files: Sequence[str]) -> list[Path]:
         missing = [file for file in files if not self._here(file)]
-        needed, free = sum(self._sizes[file] for file in missing), _free_for_downloads()
+        needed, free = self._bytes_to_download(missing), _free_for_downloads()
         if needed > free:
             raise CheckpointError(
                 f"{self.name} needs {format_size(needed)} more on disk, and {format_size(free)} is free. "
                 f"Add --disk {format_size(free / 2)} to fetch only what is used, into a cache of that size."
             )
+        if shards := [file for file in missing if file.endswith(".safetensors")]:
+            self._download_shards(shards)
         for file in missing:
-            bar = None if self._sizes[file] > _WORTH_A_BAR else _Silent
-            download = partial(hub.hf_hub_download, self.name, self._prefix + file, revision=self.commit)
-            with _within_bounds():
-                self._patience(partial(download, tqdm_class=bar), file)
+            if not self._here(file):  # a small file, or a shard from a server that has no ranges
+                self._download_in_one_request(file)
         return [self._here(file) or self._local.path / file for file in files]
 
     def shards(self, files: Sequence[str]) -> Files:
+        self._patience.assume_online()
         absent = self.absent(files).bytes
         if self._cached is None or not absent:
-            paths = self.paths(files)
-            self._ranges.count(absent)
-            return LocalFiles(paths, self.versions)
+            return LocalFiles(self.paths(files), self.versions)
         names, here = [self._prefix + file for file in files], [*map(self._here, files)]
         if not constants.HF_HUB_OFFLINE:  # when nothing could be fetched again, nothing is evicted
             if self._cached.cache.over_cap():
@@ -168,6 +164,33 @@ class HubRepo:
             left_out, self._headers_left_out = self._headers_left_out, {}
             deque(self.each(lambda file: self.start(file, left_out[file]), list(left_out)), 0)  # for a run offline
         return RemoteFiles(names, here, self._cached)
+
+    def _download(self, file: str) -> Download:
+        return Download(self._ranges, self._snapshot, self._tree[self._prefix + file])
+
+    def _bytes_to_download(self, files: Sequence[str]) -> int:
+        return sum(self._download(file).missing_bytes() for file in files)
+
+    def _download_shards(self, files: Sequence[str]) -> None:
+        """Downloads the files resumably, under one progress bar. Stops early if the server has no ranges."""
+        total = sum(self._sizes[file] for file in files)
+        with _progress_bar(self.name, total=total, done=total - self._bytes_to_download(files)) as bar:
+            for download in map(self._download, files):
+                try:
+                    download.run(advance=bar.update)
+                except OSError as error:
+                    raise CheckpointError(explain_write_failure(self.name, error)) from error
+                except CheckpointError as error:
+                    if not isinstance(error.__cause__, NoRanges):
+                        raise
+                    download.discard_partial()
+                    return
+
+    def _download_in_one_request(self, file: str) -> None:
+        bar = None if self._sizes[file] > _WORTH_A_BAR else _Silent
+        download = partial(hub.hf_hub_download, self.name, self._prefix + file, revision=self.commit, tqdm_class=bar)
+        with _within_bounds():
+            self._patience(download, file)
 
     def _here(self, file: str) -> Path | None:
         return self._earlier.get(self._prefix + file) if self._local.size(file) is None else self._local.path / file
@@ -179,6 +202,12 @@ def _tree(repo: str, snapshot: Path) -> dict[str, hub.RepoFile]:
         return {file.path: file for file in hub.get_cached_repo_tree(repo, revision=snapshot.name)}
     except errors.CachedRepoTreeNotFoundError:
         return {}
+
+
+def _progress_bar(label: str, *, total: int, done: int) -> tqdm:
+    """Returns a bar like the library's own, which shows only at a terminal."""
+    kind = tqdm if total > _WORTH_A_BAR else _Silent
+    return kind(desc=label, total=total, initial=done, unit="B", unit_scale=True, disable=None)  # type: ignore[no-untyped-call]
 
 
 def _free_for_downloads() -> int:
@@ -193,9 +222,9 @@ def _is_news(record: logging.LogRecord) -> bool:
 def _within_bounds() -> Iterator[None]:
     """Keeps the library's downloads inside the budget (hf_xet buffers gigabytes), and its calls from hanging."""
 
-    def limit_time(request: httpx2.Request) -> None:
+    def limit_time(request: httpx.Request) -> None:
         if request.extensions.get("timeout", {}).get("read") is None:
-            request.extensions["timeout"] = httpx2.Timeout(constants.HF_HUB_DOWNLOAD_TIMEOUT).as_dict()
+            request.extensions["timeout"] = httpx.Timeout(constants.HF_HUB_DOWNLOAD_TIMEOUT).as_dict()
 
     before, hooks = (constants.HF_HUB_DISABLE_XET, constants.DOWNLOAD_CHUNK_SIZE), get_session().event_hooks["request"]
     constants.HF_HUB_DISABLE_XET, constants.DOWNLOAD_CHUNK_SIZE = True, MIB

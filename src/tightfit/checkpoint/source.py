@@ -43,10 +43,6 @@ class Source(Protocol):
     def bytes_fetched(self) -> int:
         """Of shards, over the network, so far."""
 
-    @property
-    def paused_seconds(self) -> float:
-        """What is left of a pause that the server asked for."""
-
     def files(self) -> list[str]: ...
 
     def stamp(self, files: Sequence[str]) -> str:
@@ -71,7 +67,7 @@ class Source(Protocol):
 
 
 class Folder:
-    bytes_fetched = paused_seconds = 0
+    bytes_fetched = 0
     commit: str | None = None
     subfolder: str | None = None
 

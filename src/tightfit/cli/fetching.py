@@ -49,13 +49,7 @@ class FetchProgress:
             time.sleep(self._period)
             before, fetched = fetched, self._source.bytes_fetched
             text = f"[fetched {format_size(fetched - first)}, at {format_size((fetched - before) / self._period)}/s]"
-            if paused := self._source.paused_seconds:
-                text = f"[the Hub asks for a pause of {paused:.0f} s more]"
             with self._lock:
-                if (
-                    self._running
-                    and (paused or fetched > before)
-                    and time.monotonic() - self._last_output > self._period
-                ):
+                if self._running and fetched > before and time.monotonic() - self._last_output > self._period:
                     self._showing = self._terminal
                     print(_NOTE.format(text) if self._terminal else f"{text}\n", end="", file=sys.stderr, flush=True)

@@ -66,7 +66,14 @@ def cost(blocks: int) -> int:
 def default_folder() -> Path:
     from huggingface_hub import constants
 
-    return Path(constants.HF_ASSETS_CACHE, "tightfit")
+    return cache_path(constants.HF_ASSETS_CACHE) / "tightfit"
+
+
+def cache_path(setting: str) -> Path:
+    """Returns one of huggingface_hub's folders. Without a home, that library would make a folder named `~`."""
+    if setting.startswith("~"):
+        raise TightfitError("There is no home folder to keep downloads in. Set HF_HOME to a folder for them.")
+    return Path(setting)
 
 
 class Holding(NamedTuple):

@@ -1,22 +1,28 @@
 """Which failures of a request are worth another try, and what to tell the user of the rest."""
 
+import logging
+import math
 import random
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from email.utils import mktime_tz, parsedate_tz
 from pathlib import PurePosixPath
 from typing import TypeVar
 
-import httpx2
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import get_session, httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from tightfit.base.errors import CheckpointError
 
 T = TypeVar("T")
 
+_LOG = logging.getLogger("tightfit.hub")
 _TRIES = 8
-_FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_OBEYED = 0.1, 5.0, 600.0  # seconds
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0  # seconds
+_OUTAGE_SECONDS = 600.0
+_UNANNOUNCED_SECONDS, _ANNOUNCE_EVERY_SECONDS = 3.0, 30.0
 _HOPELESS_SECONDS = 1.0
 
 
@@ -33,47 +39,107 @@ class Cancelled(CheckpointError):
 
 
 class Patience:
-    """One repo's retries. When the Hub asks for a pause, every thread takes it."""
+    """One repo's retries. When the Hub asks for a pause, every thread takes it.
+
+    Once the Hub has answered, an outage is waited out for ten minutes. Other passing faults get a few tries.
+    """
 
     def __init__(self, repo: str) -> None:
         self._repo = repo
-        self._quiet_until = self._hopeless_until = 0.0
+        self._quiet_until = 0.0
+        self._gave_up_at = self._announced_at = -math.inf
+        self._announcing = threading.Lock()
+        self._found_offline = False
         self.was_online = False
         """Whether a connection that cannot be made is a passing fault, and not just a machine that is offline."""
 
-    @property
-    def paused_seconds(self) -> float:
-        return max(0, self._quiet_until - time.monotonic())
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """Learns whether the machine is online by watching the library, which falls back on its cache in silence."""
+
+        def asked(_: httpx.Request) -> None:
+            self._found_offline = True
+
+        def answered(reply: httpx.Response) -> None:
+            self._found_offline = False
+            self.was_online |= reply.is_success
+
+        hooks = get_session().event_hooks
+        hooks["request"].append(asked)
+        hooks["response"].append(answered)
+        try:
+            yield
+        finally:
+            hooks["request"].remove(asked)
+            hooks["response"].remove(answered)
+
+    def assume_online(self) -> None:
+        """From now on outages are waited out, unless the Hub was asked at the start and did not answer.
+
+        A commit that is pinned and cached is opened without any request.
+        """
+        self.was_online |= not self._found_offline
 
     def __call__(self, attempt: Callable[[], T], file: str = "", cancelled: Callable[[], bool] = lambda: False) -> T:
-        tries, resume = 0, 0.0
+        began = resume = time.monotonic()
+        failures = counted_failures = 0
+        cause: BaseException | None = None
         while True:
             while (left := max(resume, self._quiet_until) - time.monotonic()) > 0 and not cancelled():
+                if cause and self._is_outage(cause):
+                    self._announce(cause, began)
                 time.sleep(min(left, 0.05))
             if cancelled():
                 raise Cancelled("This model is closed.")
             try:
                 return attempt()
-            except (OSError, httpx2.HTTPError, ValueError, BadReply) as error:
-                cause, now, tries = _cause(error), time.monotonic(), tries + 1
+            except (OSError, httpx.HTTPError, ValueError, BadReply) as error:
+                cause, now = _cause(error), time.monotonic()
                 asked = _asked_pause(cause)
-                if tries == _TRIES or now < self._hopeless_until or asked > _LONGEST_OBEYED or not self._passes(cause):
-                    self._hopeless_until = now + _HOPELESS_SECONDS  # so that the reads behind this one fail quickly
+                failures += 1
+                counted_failures += not self._is_outage(cause)
+                waited_out = self._is_outage(cause) and now - began >= _OUTAGE_SECONDS
+                hopeless = began < self._gave_up_at + _HOPELESS_SECONDS  # so that queued reads do not each wait again
+                exhausted = waited_out or counted_failures == _TRIES or asked > _OUTAGE_SECONDS
+                if hopeless or exhausted or not self._passes(cause):
+                    self._gave_up_at = now
                     raise CheckpointError(self._explain(cause, file)) from error
                 self._quiet_until = max(self._quiet_until, now + asked)
-                pause = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** (tries - 1)) * random.uniform(0.5, 1)
-                at_once = isinstance(cause, NoRanges) or (isinstance(cause, BadReply) and tries < 3)
+                pause = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(failures - 1, _TRIES)) * random.uniform(0.5, 1)
+                at_once = isinstance(cause, NoRanges) or (isinstance(cause, BadReply) and failures < 3)
                 resume = now + (0 if at_once else pause)
 
     def _passes(self, error: BaseException) -> bool:
         match error:
             case errors.HfHubHTTPError():
                 return error.response.status_code in (408, 429) or error.response.status_code >= 500
-            case httpx2.ConnectError() | httpx2.ConnectTimeout():
+            case httpx.ConnectError() | httpx.ConnectTimeout():
                 return self.was_online
-            case httpx2.UnsupportedProtocol() | httpx2.LocalProtocolError():
+            case httpx.UnsupportedProtocol() | httpx.LocalProtocolError():
                 return False
-        return isinstance(error, httpx2.TransportError | BadReply)
+        return isinstance(error, httpx.TransportError | BadReply)
+
+    def _is_outage(self, error: BaseException) -> bool:
+        """Whether to wait for the Hub: it answered before, and now it is unreachable, failing or asking for a pause."""
+        if isinstance(error, BadReply):
+            return False
+        return self._passes(error) and (self.was_online or _asked_pause(error) > 0)
+
+    def _announce(self, cause: BaseException, began: float) -> None:
+        """Logs that a request is waiting, after a few seconds and then twice a minute, for all threads together."""
+        now = time.monotonic()
+        with self._announcing:
+            if now - began < _UNANNOUNCED_SECONDS or now - self._announced_at < _ANNOUNCE_EVERY_SECONDS:
+                return
+            self._announced_at = now
+        if now < self._quiet_until:
+            _LOG.warning("The Hub asks for a pause. %s waits %.0f s more.", self._repo, self._quiet_until - now)
+            return
+        trouble = "cannot be reached"
+        if isinstance(cause, errors.HfHubHTTPError):
+            trouble = f"answers {cause.response.status_code} {cause.response.reason_phrase}"
+        left = max(0, began + _OUTAGE_SECONDS - now)
+        _LOG.warning("The Hub %s. %s waits for it, for up to %d min %d s more.", trouble, self._repo, *divmod(left, 60))
 
     def _explain(self, error: BaseException, file: str) -> str:
         repo = self._repo
@@ -101,18 +167,30 @@ class Patience:
                 )
             case BadReply():
                 return f"The server of {repo} keeps sending {error} for {file}. Try again later."
-            case (
-                ValueError() | httpx2.UnsupportedProtocol() | httpx2.LocalProtocolError() | httpx2.TooManyRedirects()
-            ) if not isinstance(error, OSError):
+            case ValueError() | httpx.UnsupportedProtocol() | httpx.LocalProtocolError() | httpx.TooManyRedirects() if (
+                not isinstance(error, OSError)
+            ):
                 return (
                     f"{constants.ENDPOINT} does not answer as the Hub does. Check HF_ENDPOINT, HF_TOKEN and any proxy."
                 )
-            case errors.LocalEntryNotFoundError() | httpx2.HTTPError() | ConnectionError():
+            case httpx.TransportError() if self.was_online:
+                return (
+                    f"The Hub stopped answering for {PurePosixPath(repo, file)}. "
+                    "Check the network and try again: what was fetched is kept."
+                )
+            case errors.LocalEntryNotFoundError() | httpx.HTTPError() | ConnectionError():
                 missing = f"Some of {PurePosixPath(repo, file)} is" if file else f"{repo} is"
                 offline = constants.HF_HUB_OFFLINE
                 reason = "HF_HUB_OFFLINE is set. Unset it" if offline else "the Hub cannot be reached. Go online"
                 return f"{missing} not on this machine, and {reason}. What --disk has cached is used only with --disk."
-        return f"Cannot download {repo}: {error}. If the disk is full, make room, or use --disk with a size that fits."
+        return explain_write_failure(repo, error)
+
+
+def explain_write_failure(repo: str, error: BaseException) -> str:
+    return (
+        f"Cannot download {repo} to {constants.HF_HUB_CACHE}: {error}. "
+        "If the disk is full, make room, or use --disk with a size that fits. Set HF_HOME to use another folder."
+    )
 
 
 def _cause(error: BaseException) -> BaseException:

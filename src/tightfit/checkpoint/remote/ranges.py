@@ -4,13 +4,14 @@ The Hub limits calls to `/resolve/`, which answers with a signed link on another
 and its link is used, without the token, until it is refused.
 """
 
+import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 
-import httpx2
 import huggingface_hub as hub
 from huggingface_hub import constants
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx  # type: ignore[attr-defined]
 
 from tightfit.checkpoint.remote.patience import BadReply, Cancelled, NoRanges, Patience
 
@@ -22,7 +23,8 @@ class Ranges:
         """Files are named by their whole path in the repo."""
         self.bytes_fetched = 0
         self._repo, self._commit, self._sizes, self._patience = repo, commit, sizes, patience
-        self._links: dict[str, httpx2.URL] = {}
+        self._links: dict[str, httpx.URL] = {}
+        self._etags: dict[str, str | None] = {}
         self._resolving: dict[str, threading.Lock] = {}
         self._counting = threading.Lock()
 
@@ -31,16 +33,64 @@ class Ranges:
     ) -> None:
         """Fills the buffers, one after another, as far as the file goes."""
         stop = min(offset + sum(map(len, buffers)), self._sizes[file])
-        self._patience(lambda: self._attempt(file, offset, stop, iter(buffers), cancelled), file, cancelled)
 
-    def count(self, size: int) -> None:
+        def attempt() -> None:
+            spaces = deque(buffers)
+
+            def write(data: memoryview) -> None:
+                while data:
+                    size = min(len(spaces[0]), len(data))
+                    spaces[0][:size] = data[:size]
+                    spaces[0], data = spaces[0][size:], data[size:]
+                    if not spaces[0]:
+                        spaces.popleft()
+
+            self._request(file, offset, stop, write, cancelled)
+
+        self._patience(attempt, file, cancelled)
+
+    def stream(
+        self, file: str, start: int, stop: int, write: Callable[[memoryview], None], cancelled: Callable[[], bool]
+    ) -> None:
+        """Gives `write` each byte of the range once, in order. After a broken connection it asks for the rest."""
+        position = start
+
+        def advance(data: memoryview) -> None:
+            nonlocal position
+            write(data)
+            position += len(data)
+
+        def attempt() -> None:
+            before = position
+            try:
+                self._request(file, position, stop, advance, cancelled)
+            except httpx.TransportError:
+                if position == before:  # a request that brought something is not a failed try
+                    raise
+
+        while position < stop:
+            self._patience(attempt, file, cancelled)
+
+    def etag(self, file: str) -> str:
+        """Returns the name of the file's blob in the Hub's cache."""
+
+        def attempt() -> str:
+            self._link(file)
+            etag = self._etags[file]
+            if not etag or not re.fullmatch(r"\w[^/\\]*", etag):
+                raise BadReply("no usable ETag")
+            return etag
+
+        return self._patience(attempt, file)
+
+    def _count(self, size: int) -> None:
         with self._counting:
             self.bytes_fetched += size
 
-    def _attempt(
-        self, file: str, start: int, stop: int, buffers: Iterator[memoryview], cancelled: Callable[[], bool]
+    def _request(
+        self, file: str, start: int, stop: int, write: Callable[[memoryview], None], cancelled: Callable[[], bool]
     ) -> None:
-        link, endpoint = self._link(file), httpx2.URL(constants.ENDPOINT)
+        link, endpoint = self._link(file), httpx.URL(constants.ENDPOINT)
         at_hub = (link.scheme, link.netloc) == (endpoint.scheme, endpoint.netloc)
         headers = build_hf_headers(token=None if at_hub else False, library_name="tightfit")
         headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
@@ -51,7 +101,7 @@ class Ranges:
                 raise BadReply(f"{reply.status_code} {reply.reason_phrase}")
             hf_raise_for_status(reply)
             whole = self._check(reply, start, stop, self._sizes[file])
-            left, space = stop - start, memoryview(b"")
+            left = stop - start
             for chunk in reply.iter_raw():
                 if cancelled():
                     raise Cancelled("This model is closed.")
@@ -59,19 +109,15 @@ class Ranges:
                     raise BadReply("too many bytes")
                 rest = memoryview(chunk)[:left]
                 left -= len(rest)
-                self.count(len(rest))
-                while rest:
-                    space = space or next(buffers)
-                    size = min(len(space), len(rest))
-                    space[:size] = rest[:size]
-                    space, rest = space[size:], rest[size:]
+                self._count(len(rest))
+                write(rest)
                 if whole and not left:
                     break
             if left:
                 raise BadReply("too few bytes")
 
     @staticmethod
-    def _check(reply: httpx2.Response, start: int, stop: int, size: int) -> bool:
+    def _check(reply: httpx.Response, start: int, stop: int, size: int) -> bool:
         """Whether the reply is the whole file, which will do for a header, as long as the rest is left unread."""
         if reply.headers.get("Content-Encoding", "identity") != "identity":
             raise BadReply("compressed bytes")
@@ -83,16 +129,17 @@ class Ranges:
             raise BadReply("the wrong range")
         return False
 
-    def _link(self, file: str) -> httpx2.URL:
+    def _link(self, file: str) -> httpx.URL:
         with self._resolving.setdefault(file, threading.Lock()):
             if file not in self._links:
                 url = hub.hf_hub_url(self._repo, file, revision=self._commit)
                 # By default the library asks for Xet's description of the file, which comes in place of the link.
                 found = hub.get_hf_file_metadata(url, library_name="tightfit", headers={"Accept": "*/*"})
-                self._links[file], self._patience.was_online = httpx2.URL(found.location), True
+                self._etags[file] = found.etag
+                self._links[file], self._patience.was_online = httpx.URL(found.location), True
             return self._links[file]
 
-    def _forget(self, file: str, link: httpx2.URL) -> None:
+    def _forget(self, file: str, link: httpx.URL) -> None:
         """Unless another thread has a new link already."""
         with self._resolving[file]:
             if self._links.get(file) is link:
