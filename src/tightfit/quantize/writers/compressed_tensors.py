@@ -11,7 +11,18 @@ from tightfit.formats.compressed_tensors import METHOD
 from tightfit.formats.weight import EVERY_ROW, Weight
 from tightfit.ops.algebra import Codes, Grid
 from tightfit.quantize.shards import Entry
-from tightfit.quantize.writers import DTYPES, REFUSED_STATUS, Lines, Output, Role, Writer, has_fp8, narrowed, packed, unsigned
+from tightfit.quantize.writers import (
+    DTYPES,
+    REFUSED_STATUS,
+    Lines,
+    Output,
+    Role,
+    Writer,
+    has_fp8,
+    narrowed,
+    packed,
+    unsigned,
+)
 
 _TEXT_MODEL = {"embed_tokens", "language_model", "layers", "lm_head", "norm"}  # unlike, say, a vision tower
 _WITH_PEFT = f"PeftModel.from_pretrained(model, OUT, subfolder={COMPENSATION.rstrip('/')!r})"
