@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
 
-.PHONY: demo test lint format bench
+.PHONY: demo test test-install lint format bench
 
 # A 2.67 GB model in 300 MB of memory.
 demo: .venv/installed
@@ -10,6 +10,9 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+test-install: .venv/installed-dev
+	$(BIN)/pytest tests/test_install.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

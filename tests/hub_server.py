@@ -56,7 +56,8 @@ class Hub:
         self.lock, self.random, self._link_free = threading.Lock(), random.Random(0), 0.0
         self._ports = [0, 0]
         self.listen()
-        self.address, self.cdn = (f"http://127.0.0.1:{port}" for port in self._ports)
+        self.address = f"http://127.0.0.1:{self._ports[0]}"
+        self.cdn = f"http://localhost:{self._ports[1]}"  # by another host name, as the real one has
         self.home = Path(home)
         self.env = {"PATH": os.environ["PATH"], "HF_ENDPOINT": self.address, "HF_HOME": str(home)}
         self.env["HF_HUB_DISABLE_TELEMETRY"] = "1"

@@ -6,11 +6,13 @@ import pytest
 import tiny
 import torch
 import transformers
+from packaging.version import Version
 
 from tightfit import TightfitError, kv
 from tightfit.integrations import PhaseAttention, TightfitCache, attention, phase_profile, rotary
 from tightfit.kv.limit import POLICIES, merged, salience
 
+CACHE = "cache" if Version(transformers.__version__) >= Version("5.24") else "past_key_values"
 CODECS = [
     "exact",
     "int8",
@@ -56,7 +58,7 @@ def tokens(count, batch=1):
 
 @torch.no_grad()
 def logits(model, ids, cache=None, chunks=10**6):
-    return torch.cat([model(chunk, cache=cache).logits for chunk in ids.split(chunks, 1)], 1)
+    return torch.cat([model(chunk, **{CACHE: cache}).logits for chunk in ids.split(chunks, 1)], 1)
 
 
 def close(ours, theirs, tolerance=1e-2):
@@ -236,7 +238,7 @@ def test_bad_options_and_other_architectures_are_refused(options, message):
 def test_what_cannot_be_done_is_refused_by_name(models):
     def refused(message, model, cache, **options):
         with pytest.raises(TightfitError, match=message):
-            model.generate(tokens(20), cache=cache, max_new_tokens=2, **options)
+            model.generate(tokens(20), max_new_tokens=2, **{CACHE: cache}, **options)
 
     model = models()
     refused("padding", model, TightfitCache(model, kv_limit=256), attention_mask=(torch.arange(20) > 3)[None].long())
@@ -262,7 +264,7 @@ for use in (lambda: it.TightfitCache, lambda: it.PhaseAttention, lambda: __impor
         print(error)
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert printed.count("pip install 'tightfit[torch]'") == 3
+    assert printed.count("pip install 'torch>=2.11' 'transformers") == 3
 
 
 def stepped(layer, x, state=None):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from tightfit.base import process
 from tightfit.base.errors import TightfitError
+from tightfit.base.extra import install_command
 from tightfit.base.sizes import MB
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def check(path: Path, made_later: Path | None = None) -> None:
     if not os.access(folder, os.W_OK | os.X_OK) and folder != (made_later and made_later.resolve()):
         raise TightfitError(f"Cannot write {path}: its folder is missing or read-only.")
     if not find_spec("matplotlib"):
-        raise TightfitError("--plot needs matplotlib: pip install 'tightfit[plot]'")
+        raise TightfitError(f"--plot needs matplotlib: {install_command('plot')}")
 
 
 @contextmanager

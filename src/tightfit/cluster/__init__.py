@@ -25,6 +25,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from tightfit.base.errors import TightfitError
+from tightfit.base.extra import install_command
 
 if TYPE_CHECKING:
     from tightfit.cluster.peers import Peers
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
 def require_dask() -> None:
     if not (find_spec("distributed") and find_spec("cryptography")):
-        raise TightfitError("A cluster needs Dask: pip install 'tightfit[cluster]'")
+        raise TightfitError(f"A cluster needs Dask: {install_command('cluster')}")
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from typing import Any, NoReturn
 
 from torch import Tensor
-from transformers import Cache, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from tightfit.base.errors import TightfitError, whole_number
@@ -44,7 +44,7 @@ class TightfitCache(Cache):
         self._layers: list[PagedLayer] = []
         system_tokens = whole_number("system_tokens", system_tokens, 0)
         if self._config is not None:
-            kinds, settings = get_layer_types_and_kwargs(self._config)
+            kinds, _ = get_layer_types_and_kwargs(self._config)
             if others := sorted(set(kinds) - {"full_attention", "sliding_attention"}):
                 raise TightfitError(f"TightfitCache does not support {' or '.join(others)} layers.")
             frequencies: list[Tensor] | list[None] = [None] * len(kinds)
@@ -52,8 +52,8 @@ class TightfitCache(Cache):
                 self._limit.pinned(system_tokens)
                 owner = None if isinstance(model, PreTrainedConfig) else model
                 frequencies = rotary.frequencies(owner, self._config, kinds)
-            for setting, turns in zip(settings, frequencies, strict=True):
-                window = setting.get("sliding_window")
+            for own_layer, turns in zip(DynamicCache(config=self._config).layers, frequencies, strict=True):
+                window = getattr(own_layer, "sliding_window", None)
                 self._layers.append(PagedLayer(self._codecs, window, self._limit, system_tokens, turns))
         elif self._limit:
             raise TightfitError("kv_limit needs the model's rotary frequencies: TightfitCache(model, kv_limit=...).")

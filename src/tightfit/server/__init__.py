@@ -9,6 +9,7 @@ from tightfit.api.blueprint import Blueprint
 from tightfit.api.service import Service
 from tightfit.base import process
 from tightfit.base.errors import TightfitError
+from tightfit.base.extra import install_command
 from tightfit.decide.choice import refuse_prism
 from tightfit.server.access import Access
 from tightfit.server.limits import Limits
@@ -25,7 +26,7 @@ def serve(
         model.require_head()
     model.prompts.require_tokenizer()
     if limits.ui and not find_spec("gradio"):
-        raise TightfitError("--ui needs gradio: pip install 'tightfit[ui]'")
+        raise TightfitError(f"--ui needs gradio: {install_command('ui')}")
     blueprint, _ = limits.applied_to(model)
     blueprint.plan(blueprint.context())
     with access.bind() as socket:
