@@ -238,7 +238,7 @@ def as_published(family, root):
     text = config.get("text_config", config)
     rope = text["rope_parameters"]
     text |= {"rope_theta": rope.get("rope_theta", 1e6), "rope_scaling": rope if "factor" in rope else None}
-    text |= {"full_attention_interval": 2, "sliding_window_pattern": 2}
+    text |= {"qwen3_5_moe": {"full_attention_interval": 2}, "gemma3": {"sliding_window_pattern": 2}}.get(family, {})
     (folder / "config.json").write_text(json.dumps({**config, "vocab_size": tiny.VOCABULARY}))
     return folder
 

@@ -8,6 +8,7 @@ import peft
 import pytest
 import tiny
 import torch
+from commands import forked
 from safetensors.torch import load_file, save_file
 from tiny import CALIBRATED
 
@@ -108,7 +109,7 @@ def test_a_saved_module_takes_the_place_of_a_quantized_one(checkpoints, tmp_path
     assert not tiny.logits(checkpoints("llama", "int4"), IDS, adapter=tmp_path).any()
 
 
-def test_an_adapter_beside_the_weights_is_never_applied_twice(llama, quantize, tmp_path):
+def test_an_adapter_beside_the_weights_is_never_applied_twice(llama, tmp_path):
     expected = trained(llama, tmp_path / "adapter", **ALL_LINEAR)
     merged = tmp_path / "merged"
     peft.PeftModel.from_pretrained(tiny.oracle(llama), tmp_path / "adapter").merge_and_unload().save_pretrained(merged)
@@ -117,8 +118,7 @@ def test_an_adapter_beside_the_weights_is_never_applied_twice(llama, quantize, t
         for adapter in (None, tmp_path / "adapter"):
             with pytest.raises(CheckpointError, match=r"may already include it.*--adapter none"):
                 tightfit.load(folder, adapter=adapter)
-        with pytest.raises(CheckpointError, match="has an adapter beside its weights"):
-            quantize(folder, tmp_path / "out")
+        assert "Start from a model without one" in forked("quantize", folder, tmp_path / "out").refusal
         assert np.median(tiny.kl(expected, tiny.logits(folder, IDS, adapter=choice))) < 1e-4
         on_a_worker = Naming.of(Checkpoint(folder, adapter=choice)).open(None)
         assert len(on_a_worker.adapters) == (choice != "none")

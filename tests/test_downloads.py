@@ -247,7 +247,9 @@ def test_a_server_that_started_from_its_cache_waits_for_the_hub_and_can_be_stopp
         assert not answer.done() and server.http.get("/health").status_code == 200
         if pinned:
             server.process.terminate()
-            server.process.wait(60)
+            until(lambda: "A second signal" in server.log)
+            server.process.terminate()
+            assert server.process.wait(30) == 0
         else:
             hub.listen()
             assert answer.result().choices

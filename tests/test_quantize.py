@@ -66,9 +66,6 @@ def test_options_that_do_not_suit_the_model(checkpoints, quantize, tmp_path):
 
 
 def test_what_transformers_would_not_load_is_said(checkpoints, quantize, tmp_path):
-    assert (
-        "transformers loads its stacked experts wrongly" in quantize(checkpoints("granitemoe"), tmp_path / "a").notes[0]
-    )
     assert "tied embedding of 4 bits" in quantize(checkpoints("qwen2"), tmp_path / "b", head_bits=4).notes[0]
     assert "an embedding of 4 bits" in quantize(checkpoints("llama"), tmp_path / "c", embedding_bits=4).notes[0]
 

@@ -6,7 +6,8 @@ import packers
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file
+import transformers
+from safetensors.torch import load_file, save_file
 from tiny import CALIBRATED
 
 from tightfit import TightfitError
@@ -45,14 +46,44 @@ def test_transformers_loads_other_recipes(family, recipe, quantize, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "note"), [({"asymmetric": True}, "are --asymmetric"), ({"size": 900_000}, "differ in bits or groups")]
+    ("family", "recipe", "note", "error"),
+    [
+        ("granitemoe", {}, "stacked experts", "quantization_status"),
+        ("gpt_oss", {}, "stacked experts", "quantization_status"),
+        ("mixtral", CALIBRATED | {"size": 900_000}, "differ in bits or groups", "quantization_status"),
+        ("mixtral", CALIBRATED | {"asymmetric": True}, "are --asymmetric", "conversion of the weights"),
+    ],
 )
-def test_experts_that_transformers_cannot_load(recipe, note, quantize, tmp_path):
-    source = tiny.save(tmp_path / "source", "mixtral", torch.float32)
-    assert note in quantize(source, tmp_path / "out", **CALIBRATED | recipe).notes[-1]
-    with pytest.raises(RuntimeError, match="conversion of the weights"):
-        tiny.oracle(tmp_path / "out")
+def test_transformers_refuses_experts_that_it_cannot_load_rightly(family, recipe, note, error, quantize, tmp_path):
+    source = tiny.save(tmp_path / "source", family, torch.float32)
+    assert note in quantize(source, tmp_path / "out", **recipe).notes[-1]
+    with pytest.raises((RuntimeError, ValueError), match=error):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    if family == "mixtral":  # the other two are compared with their decoded weights in test_quantize.py
+        assert np.median(tiny.kl(tiny.logits(source, IDS), tiny.logits(tmp_path / "out", IDS))) < 0.05
+
+
+@pytest.mark.parametrize("format", ["compressed-tensors", "mlx"])
+def test_transformers_refuses_fp8_that_is_left_beside_integers(format, quantize, tmp_path):
+    plain = tiny.save(tmp_path / "plain", "deepseek_v3", **packers.shapes("fp8-block"))
+    source = packers.convert(plain, tmp_path / "source", "fp8-block")
+    assert quantize(source, tmp_path / "out", only="experts", format=format).notes
+    with pytest.raises(ValueError, match=r"quantization_status|quant_method"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert np.median(tiny.kl(tiny.logits(source, IDS), tiny.logits(tmp_path / "out", IDS))) < 0.05
+
+
+@pytest.mark.parametrize("same", [True, False], ids=["a copy of the embedding", "another matrix"])
+def test_a_tied_config_that_also_stores_its_head(same, quantize, tmp_path):
+    source = tiny.save(tmp_path / "source", "qwen2", torch.float32)
+    tensors = load_file(source / "model.safetensors")
+    embedding = tensors["model.embed_tokens.weight"]
+    tensors["lm_head.weight"] = embedding.clone() if same else embedding.flip(0)
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    assert not quantize(source, tmp_path / "out").notes
+    theirs = tiny.oracle_logits(tiny.oracle(tmp_path / "out"), IDS)
+    assert np.median(tiny.kl(theirs, tiny.logits(tmp_path / "out", IDS))) < 0.001
+    assert np.median(tiny.kl(tiny.oracle_logits(tiny.oracle(source), IDS), theirs)) < 0.1
 
 
 def test_stacked_int4_is_as_described(quantize, tmp_path):
@@ -69,8 +100,13 @@ def test_stacked_int4_is_as_described(quantize, tmp_path):
         original = torch.cat([before[f"model.layers.2.mlp.experts.5.{part}_proj.weight"] for part in parts])
         assert (values - original).norm() < 0.14 * original.norm()
     assert np.median(tiny.kl(tiny.logits(source, IDS), tiny.logits(tmp_path / "out", IDS))) < 0.01
-    with pytest.raises(AssertionError):  # transformers raises nothing, and the oracle sees that tensors are missing
-        tiny.oracle(tmp_path / "out")
+
+
+def test_transformers_refuses_stacked_int4(quantize, tmp_path):
+    source = tiny.save(tmp_path / "source", "deepseek_v3", **packers.shapes("stacked-int4"))
+    quantize(source, tmp_path / "out", format="stacked-int4")
+    with pytest.raises(ValueError, match="quant_method"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
 
 
 @pytest.mark.parametrize(

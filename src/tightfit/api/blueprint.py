@@ -105,9 +105,12 @@ class Blueprint:
         overhead += self.device.threads * (self.catalog.thread_bytes + (self.draft.thread_bytes if self.draft else 0))
         overhead += self.draft.host_bytes if self.draft else 0
         overhead += self.decider.own_bytes if self.joint else 0
+        parsing_bytes = tokenizer.parsing_bytes if tokenizer else 0
+        if self.draft and self.draft.parsing_bytes:
+            parsing_bytes = max(parsing_bytes, self.draft.parsing_bytes + (tokenizer.own_bytes if tokenizer else 0))
         self._already_reached = budget.already_reached(
             on_hub=on_hub,
-            tokenizer=tokenizer.parsing_bytes if tokenizer else 0,
+            tokenizer=parsing_bytes,
             tables=tables,
             index_bytes=checkpoint.source.size(INDEX_FILE) or 0,
         )

@@ -1,13 +1,15 @@
 """What `--draft` names, and the memory that it takes."""
 
+import filecmp
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cache
+from pathlib import Path
 
 from tightfit import ops
 from tightfit.base.errors import CheckpointError
-from tightfit.checkpoint import Checkpoint
+from tightfit.checkpoint import NO_ADAPTER, Checkpoint
 from tightfit.engine.drafts import Lookup, SmallModel
 from tightfit.engine.prompts import Prompts
 from tightfit.engine.speculation import MOST_GUESSES, Speculation
@@ -19,6 +21,7 @@ from tightfit.memory.catalog import Catalog
 from tightfit.memory.plan import ENDLESS_CONTEXT, Allotment, Demand, Plan
 from tightfit.memory.store import Store
 from tightfit.models import build_network
+from tightfit.text.files import find_vocabulary
 from tightfit.text.tokenizer import Tokenizer
 
 _CHUNK_TOKENS, _COMPARED_TOKENS, _AMPLE = 128, 512, 1 << 50
@@ -28,6 +31,8 @@ class Draft:
     """Guesses from the context. It takes room only for the guesses' logits."""
 
     on_hub, weight_bytes, thread_bytes = False, 0, 0
+    parsing_bytes = 0
+    """The peak of reading its tokenizer, which is compared with the model's and then dropped."""
 
     def __init__(self, vocabulary: int, device: ops.Device) -> None:
         self._logits_bytes, self._device = 4 * MOST_GUESSES * vocabulary, device
@@ -51,11 +56,16 @@ class DraftModel(Draft):
     ) -> None:
         """`prompts`, `vocabulary` and `kv` are those of the model that it drafts for."""
         super().__init__(vocabulary, device)
-        checkpoint, self._kv = Checkpoint(name), KvOptions(limit=kv.limit)
+        checkpoint = Checkpoint(name, adapter=NO_ADAPTER)  # a draft's own weights cannot change the answer
+        self._kv = KvOptions(limit=kv.limit)
         self._network = network = build_network(checkpoint.config)
         self._target_vocabulary = vocabulary
         self._vocabulary, self._layers = min(vocabulary, network.vocabulary), range(len(network.layers))
-        if not _alike(prompts.tokenizer, Tokenizer.find(checkpoint), vocabulary, network.vocabulary):
+        tokenizer = prompts.tokenizer
+        if not _same_file(tokenizer.path if tokenizer else None, find_vocabulary(checkpoint)):
+            tokenizer = Tokenizer.find(checkpoint)
+            self.parsing_bytes = tokenizer.parsing_bytes if tokenizer else 0
+        if not _alike(prompts.tokenizer, tokenizer, vocabulary, network.vocabulary):
             raise CheckpointError(
                 f"The draft {checkpoint.source.name} has another vocabulary than the model. "
                 "Use a small model of the same family, or --draft lookup."
@@ -98,6 +108,10 @@ def choose_draft(
 ) -> Draft:
     lookup = isinstance(name, str) and name.strip().lower() == "lookup"
     return Draft(vocabulary, device) if lookup else DraftModel(name, prompts, vocabulary, kv, device)
+
+
+def _same_file(ours: Path | None, theirs: Path | None) -> bool:
+    return ours is not None and theirs is not None and filecmp.cmp(ours, theirs, shallow=False)
 
 
 def _alike(ours: Tokenizer | None, theirs: Tokenizer | None, size: int, other_size: int) -> bool:

@@ -108,6 +108,7 @@ class Service:
         return await asyncio.wrap_future(future)
 
     def close(self) -> None:
+        self.blueprint.checkpoint.source.cancel_requests()
         self._worker.stop()
         self._encoder.shutdown(cancel_futures=True)
 

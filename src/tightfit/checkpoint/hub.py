@@ -90,6 +90,9 @@ class HubRepo:
     def bytes_fetched(self) -> int:
         return self._ranges.bytes_fetched
 
+    def cancel_requests(self) -> None:
+        self._patience.cancel_all()
+
     def files(self) -> list[str]:
         return sorted(self._sizes)
 

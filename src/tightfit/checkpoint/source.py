@@ -43,6 +43,9 @@ class Source(Protocol):
     def bytes_fetched(self) -> int:
         """Of shards, over the network, so far."""
 
+    def cancel_requests(self) -> None:
+        """Stops waiting for the network, for good, so that the process can exit during an outage."""
+
     def files(self) -> list[str]: ...
 
     def stamp(self, files: Sequence[str]) -> str:
@@ -75,6 +78,9 @@ class Folder:
         self.name = str(path)
         self.path = path
         self.versions = versions or FileVersions()
+
+    def cancel_requests(self) -> None:
+        """A folder makes none."""
 
     def files(self) -> list[str]:
         found: list[str] = []

@@ -58,7 +58,7 @@ def quantize(
     from dataclasses import asdict
     from json import dumps
 
-    from tightfit.checkpoint import Checkpoint
+    from tightfit.checkpoint import NO_ADAPTER, Checkpoint
     from tightfit.cli import layer_report, plots
     from tightfit.memory.budget import Budget
     from tightfit.ops import open_card
@@ -86,7 +86,7 @@ def quantize(
     if plot:
         plots.check(plot, made_later=out)
     card = open_card(device, gpu_memory, whole_process=True)
-    checkpoint = Checkpoint(model, revision, subfolder, disk)
+    checkpoint = Checkpoint(model, revision, subfolder, disk, adapter=NO_ADAPTER)
     job = Quantization(checkpoint, out, recipe, budget, threads, bool(plot) * plots.BYTES, card)
     if job.workspace.saved:
         print("Resuming after the last finished layer.", file=sys.stderr)

@@ -104,9 +104,8 @@ class Job:
                 job = self._identity(checkpoint, logits, context)
                 if _is_from_first_release(out):
                     self._require_first_release_states(out)
-                    if _template_digest(find_templates(checkpoint)) != _template_digest(
-                        read_templates(checkpoint.source)
-                    ):
+                    used, models_own = find_templates(checkpoint), read_templates(checkpoint.source)
+                    if _template_digest(used) != _template_digest(models_own):
                         job = {**job, **_text_identity(checkpoint)}  # that release ignored an adapter's template
                 else:
                     job = {**job, **self._later_identity(), **_text_identity(checkpoint)}
@@ -155,9 +154,8 @@ class Job:
         ]
         with self._records.path.open("rb") as file:
             records = file_digest(file, xxhash.xxh3_128).hexdigest()
-        questions = self._records.questions and [
-            (each.id, each.type, each.instructions, each.options) for each in self._records.questions
-        ]
+        asked = self._records.questions
+        questions = [(each.id, each.type, each.instructions, each.options) for each in asked] if asked else None
         return {
             "the model": source.stamp(files),
             "the adapter": str(adapters),

@@ -59,7 +59,7 @@ _ARITHMETIC = _words(
 # These win over the words above. They concern training, other parts of the model, or how a sum is computed.
 _NO_EFFECT = _words(
     r"\w*drop(?:out)? init(?:ializer)? loss aux jitter noise capacity train(?:ing|able)? freeze tune lr gradient"
-    r" lora beam mtp nextn medusa eagle draft vision visual image img video audio speech mm projector"
+    r" lora beam mtp nextn medusa eagle draft vision visual image img video audio speech mm project(?:or|ion)"
     r" id index$ dtype fp32 implementation flash fused? kernels? cache unsloth pooling classifier"
     r" output_(?:attentions|router_logits|scores|logits) logits_to_keep chunk_size_feed_forward"
 )

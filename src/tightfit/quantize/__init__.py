@@ -12,7 +12,7 @@ from tightfit.base import process
 from tightfit.base.errors import TightfitError, whole_number
 from tightfit.base.progress import Progress, silent
 from tightfit.base.sizes import KIB, MB, round_up
-from tightfit.checkpoint import Checkpoint
+from tightfit.checkpoint import Checkpoint, adapter
 from tightfit.checkpoint.index import INDEX_FILE
 from tightfit.decide.choice import choose_decider
 from tightfit.engine.prompts import Prompts
@@ -57,7 +57,7 @@ class Quantization:
         if card and not recipe.calibration:
             raise TightfitError("Plain rounding has no work for a GPU. Add --calibration FILE, or leave out --device.")
         name = checkpoint.source.name
-        if checkpoint.adapters:
+        if checkpoint.adapters or checkpoint.source.size(adapter.CONFIG_FILE) is not None:
             raise TightfitError(f"{name} has an adapter beside its weights. Start from a model without one.")
         catalog = Catalog(network.needs(range(len(network.layers))), Formats(checkpoint))
         if catalog.types - {*FLOATS.values(), "e4m3"}:

@@ -28,6 +28,11 @@ def find_file(checkpoint: Checkpoint, name: str) -> Path | None:
     return (_path(adapter, name) if adapter else None) or checkpoint.file(name)
 
 
+def find_vocabulary(checkpoint: Checkpoint) -> Path | None:
+    """Returns the file that holds the tokenizer's vocabulary."""
+    return find_file(checkpoint, "tokenizer.json") or checkpoint.file("tiktoken.model")
+
+
 def find_config(checkpoint: Checkpoint, name: str) -> Config:
     """Reads the JSON file that `find_file` finds. Without one, the result is empty."""
     path = find_file(checkpoint, name)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from tightfit.base.errors import TightfitError
 from tightfit.checkpoint import Checkpoint
-from tightfit.text.files import find_config, find_file
+from tightfit.text.files import find_config, find_vocabulary
 
 _WINDOW = 4096
 # Noncharacters, which Unicode keeps for a program's own use. The second says that a shield was in the text itself.
@@ -69,6 +69,7 @@ class Tokenizer:
         self.token_bytes, self.silent = vocabulary.token_bytes, vocabulary.silent
         self.yield_to_threads = vocabulary.yield_to_threads
         self.own_bytes, self.parsing_bytes = vocabulary.own_bytes, vocabulary.parsing_bytes
+        self.path = find_vocabulary(checkpoint)
         self.config = find_config(checkpoint, "tokenizer_config.json")
         settings = {**find_config(checkpoint, "special_tokens_map.json").values, **self.config.values}
         self.named_tokens: dict[str, str] = {}
@@ -85,15 +86,16 @@ class Tokenizer:
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
         """Each library is imported only if its file is there."""
-        if path := find_file(checkpoint, "tokenizer.json"):
+        path = find_vocabulary(checkpoint)
+        if path is None:
+            return None
+        if path.name == "tokenizer.json":
             from tightfit.text.tokenizer_json import TokenizerJson
 
             return cls(TokenizerJson(path), checkpoint)
-        if path := checkpoint.file("tiktoken.model"):
-            from tightfit.text.tiktoken_model import TiktokenModel
+        from tightfit.text.tiktoken_model import TiktokenModel
 
-            return cls(TiktokenModel(path, checkpoint), checkpoint)
-        return None
+        return cls(TiktokenModel(path, checkpoint), checkpoint)
 
     @property
     def stop_ids(self) -> set[int]:

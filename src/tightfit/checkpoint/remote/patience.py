@@ -50,6 +50,7 @@ class Patience:
         self._gave_up_at = self._announced_at = -math.inf
         self._announcing = threading.Lock()
         self._found_offline = False
+        self._all_cancelled = False
         self.was_online = False
         """Whether a connection that cannot be made is a passing fault, and not just a machine that is offline."""
 
@@ -80,16 +81,24 @@ class Patience:
         """
         self.was_online |= not self._found_offline
 
+    def cancel_all(self) -> None:
+        """Makes every request that is waiting for its next try fail now, and every later one."""
+        self._all_cancelled = True
+
     def __call__(self, attempt: Callable[[], T], file: str = "", cancelled: Callable[[], bool] = lambda: False) -> T:
         began = resume = time.monotonic()
         failures = counted_failures = 0
         cause: BaseException | None = None
+
+        def unwanted() -> bool:
+            return self._all_cancelled or cancelled()
+
         while True:
-            while (left := max(resume, self._quiet_until) - time.monotonic()) > 0 and not cancelled():
+            while (left := max(resume, self._quiet_until) - time.monotonic()) > 0 and not unwanted():
                 if cause and self._is_outage(cause):
                     self._announce(cause, began)
                 time.sleep(min(left, 0.05))
-            if cancelled():
+            if unwanted():
                 raise Cancelled("This model is closed.")
             try:
                 return attempt()

@@ -65,7 +65,7 @@ class Memory:
         """Frees the arena at once, whoever still holds a view. On `mps` it goes with the last view."""
         if self.device.type == "mps":  # whose storage cannot be resized
             for whole in (self.bytes, *self.typed.values()):
-                whole.set_()
+                whole.set_()  # type: ignore[call-overload]
         else:
             self.bytes.untyped_storage().resize_(0)
         give_back(self.device)
