@@ -66,10 +66,11 @@ def test_weights_that_are_overwritten_fail_every_later_call(family, change, chec
         replace,
         os.unlink,
         lambda path: path.chmod(0o400),
+        lambda path: path.chmod(path.stat().st_mode),
         lambda path: path.rename(path.with_suffix(".old")),
         lambda path: os.link(path, path.with_suffix(".link")),
     ],
-    ids=["replace", "unlink", "chmod", "rename", "link"],
+    ids=["replace", "unlink", "chmod", "chmod to the same", "rename", "link"],
 )
 def test_a_change_that_leaves_the_open_file_whole_does_no_harm(change, llama):
     with streaming(llama) as model:
@@ -119,3 +120,4 @@ def test_the_server_answers_with_an_error(tmp_path):
         answer = server.http.post("/v1/completions", json=request | {"prompt": "Bye"})
         assert answer.status_code == 500
         assert "changed while it was in use" in answer.json()["error"]["message"]
+        assert server.http.get("/health").status_code == 503

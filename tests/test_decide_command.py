@@ -345,6 +345,12 @@ def test_named_columns_are_the_only_ones_used(tmp_path, name):
             read(path, misspelt)
 
 
+@pytest.mark.parametrize("name", ["r.csv", "r.jsonl"])
+def test_a_column_called_state_does_not_hide_the_text(tmp_path, name):
+    with pytest.raises(TightfitError, match="any of these: title, state"):
+        read(saved_as(tmp_path / name, id="1", title="Server on fire", state="open"), Columns())
+
+
 def test_the_command_asks_for_columns_and_takes_them(checkpoints, questions, tmp_path):
     records, out = saved_as(tmp_path / "r.csv", key="a", text="Help", state="Ohio"), tmp_path / "out.jsonl"
     command = "decide", checkpoints("llama"), records, "--questions", questions, "--out", out

@@ -103,6 +103,8 @@ def test_fields_that_are_off_or_change_nothing_are_accepted(text):
         {"prompt_logprobs": 0},
         {"typical_p": 0.9},
         {"mirostat": 2},
+        {"stop_sequences": ["a"]},
+        {"min_new_tokens": 3},
         {"dry_multiplier": 0.8},
         {"use_beam_search": True},
         {"truncate_prompt_tokens": 5},

@@ -118,6 +118,8 @@ def test_norm_topk_prob_is_used_by_every_softmax_router(checkpoints, tmp_path):
         ("llama", "clip_qkv", 8.0),
         ("llama", "use_qk_norm", True),
         ("llama", "alibi", True),
+        ("llama", "use_rotary", False),
+        ("llama", "final_norm", False),
         ("llama", "layer_types", [FULL, "chunked_attention", FULL]),
         ("llama", "layer_types", [FULL]),
         ("mistral", "query_pre_attn_scalar", 7),
@@ -171,6 +173,8 @@ def test_a_rope_setting_that_its_type_lacks_is_refused(rope, key):
         ("gpt_oss", {"experts_per_token": 2}, "experts_per_token 2.*num_experts_per_tok 3"),
         ("glm4_moe", {"score_function": "softmax"}, "score_function.*scoring_func"),
         ("qwen3", {"layer_types": [SLIDING] * 3, "use_sliding_window": False}, "use_sliding_window.*layer_types"),
+        ("qwen2", {"layer_types": [SLIDING] * 3, "max_window_layers": 3}, "max_window_layers.*layer_types"),
+        ("gemma3_text", {"layer_types": [SLIDING] * 3, "sliding_window_pattern": 3}, "pattern.*layer_types"),
         ("mistral", {"layer_types": [SLIDING] * 3, "sliding_window": None}, "sliding_window.*layer_types"),
         (
             "gemma3_text",

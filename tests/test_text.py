@@ -124,6 +124,13 @@ def test_add_bos_token_overrules_the_post_processor(stated, in_tokenizer_json):
     assert found.ids(found.render([{"role": "user", "content": "a"}], 99), 99, rendered=True)[:2].count(0) == 1
 
 
+def test_add_eos_token_as_false_overrules_the_post_processor():
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)])
+    found = load(tokenizer, bos_token="<s>", eos_token="</s>", add_eos_token=False)
+    assert found.ids("a", 9) == [0, *BYTES.encode("a").ids]
+
+
 def prompts(folder, template=None):
     if template:
         (folder / "chat_template.jinja").write_text(template)
@@ -192,6 +199,22 @@ def test_a_template_is_found_in_every_file_that_transformers_writes(llama, file,
 def test_text_parts_stay_apart(llama):
     parts = [{"type": "text", "text": text} for text in ("12", "34")]
     assert prompts(llama, "{{ messages[0].content }}").render([{"role": "user", "content": parts}], 100) == "12\n34"
+
+
+@pytest.mark.parametrize(
+    ("turn", "second_assistant", "expected"),
+    [
+        ("{{ m.content }}|", "Bot", "Zed: a|b|Zed: c|d|e|"),
+        ("{{ m.content }}|", "Critic", "Zed: a|Bot: b|Zed: c|Critic: d|e|"),
+        ("{{ m.name }}>{{ m.content }}|", "Critic", "Zed>a|Bot>b|Zed>c|Critic>d|>e|"),
+    ],
+)
+def test_a_speakers_name_reaches_the_model(turn, second_assistant, expected, llama):
+    turns = [("user", "Zed"), ("assistant", "Bot"), ("user", "Zed"), ("assistant", second_assistant), ("user", None)]
+    messages = [
+        {"role": role, "name": name, "content": text} for (role, name), text in zip(turns, "abcde", strict=True)
+    ]
+    assert prompts(llama, "{% for m in messages %}" + turn + "{% endfor %}").render(messages, 100) == expected
 
 
 TURN = "[{{ m.role[0] }}:{{ m.content }}]"

@@ -1,9 +1,16 @@
 """Notices when a file's contents change while a job is using it."""
 
+import mmap
 import os
 from pathlib import Path
 
+import xxhash
+
 from tightfit.base.errors import CheckpointError
+from tightfit.base.sizes import KIB
+
+_SAMPLES = 32
+_SAMPLE_BYTES = 16 * KIB
 
 
 class FileChangedError(CheckpointError):
@@ -15,6 +22,9 @@ class FileVersions:
 
     def __init__(self) -> None:
         self._known: dict[Path, os.stat_result] = {}
+        self._samples: dict[Path, int] = {}
+        self.error: FileChangedError | None = None
+        """The change that was found, if any. The job cannot recover from it."""
 
     def check(self, path: Path, descriptor: int) -> None:
         """Raises if the open file is not the version that `path` first had.
@@ -22,16 +32,19 @@ class FileVersions:
         Call it after reading: a writer updates the file's times before its bytes.
         """
         now = os.fstat(descriptor)
+        if path not in self._known:
+            self._samples[path] = _hash_samples(descriptor, now.st_size)
         before = self._known.setdefault(path, now)
         if (now.st_size, now.st_mtime_ns) == (before.st_size, before.st_mtime_ns):
             if now.st_ctime_ns == before.st_ctime_ns:
                 return
-            # `cp -p` can restore the modification time, so a new change time needs another explanation.
-            if _only_metadata_changed(path, before, now):
+            # chmod, a link or a rename moves the change time alone. So does a `cp -p` that restores the other time.
+            if _hash_samples(descriptor, now.st_size) == self._samples[path]:
                 self._known[path] = now
                 return
         how = "was cut short" if now.st_size < before.st_size else "changed"
-        raise FileChangedError(f"{path} {how} while it was in use. Start again to load it as it is now.")
+        self.error = FileChangedError(f"{path} {how} while it was in use. Start again to load it as it is now.")
+        raise FileChangedError(*self.error.args)
 
 
 class UncheckedVersions(FileVersions):
@@ -41,13 +54,12 @@ class UncheckedVersions(FileVersions):
         """Accepts any change."""
 
 
-def _only_metadata_changed(path: Path, before: os.stat_result, now: os.stat_result) -> bool:
-    """Whether chmod, chown, a link, an unlink or a rename accounts for a new change time."""
-    if not os.path.samestat(before, now):
-        return False
-    if any(getattr(before, field) != getattr(now, field) for field in ("st_mode", "st_uid", "st_gid", "st_nlink")):
-        return True
-    try:
-        return not os.path.samestat(now, path.stat())
-    except OSError:
-        return True
+def _hash_samples(descriptor: int, size: int) -> int:
+    """Hashes blocks from all over a file. They are aligned, since the file may be open for direct reads."""
+    blocks = size // _SAMPLE_BYTES + 1
+    digest = xxhash.xxh3_64()
+    with mmap.mmap(-1, _SAMPLE_BYTES) as buffer:
+        for block in range(0, blocks, -(-blocks // _SAMPLES)):
+            count = os.preadv(descriptor, [buffer], block * _SAMPLE_BYTES)
+            digest.update(buffer[:count])
+    return digest.intdigest()

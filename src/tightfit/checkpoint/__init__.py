@@ -132,7 +132,8 @@ def _refuse_unexplained_adapter(model: Source, asked: Source | None) -> None:
         return
     raise CheckpointError(
         f"{model.name} has an adapter beside its weights, which may already include it. If they do, add "
-        f"--adapter {NO_ADAPTER}, or move {CONFIG_FILE} out of the folder. If they do not, add --adapter {model.name}."
+        f"--adapter {NO_ADAPTER}. If they do not, add --adapter {model.name}. To use the model as a reference, or with "
+        f"another adapter, move {CONFIG_FILE} out of its folder."
     )
 
 

@@ -31,6 +31,7 @@ def reading_prompt(argument: str | None) -> Iterator[str | None]:
         print("Waiting for standard input. To use only the argument, add </dev/null.", file=sys.stderr)
         yield _joined(_read_input(), argument)
     else:
+        print("Standard input is open but has no text, so only the argument is used.", file=sys.stderr)
         yield _joined(argument)
         if pipes.is_ready(_STDIN, 0) and os.read(_STDIN, 1):
             raise TightfitError(

@@ -109,7 +109,8 @@ class Relays(Peers):
     chained, library_bytes = True, 16 * MB
 
     def __init__(self, url: str) -> None:
-        self._first = HttpLink(url, os.environ.get("TIGHTFIT_API_KEY"))
+        keys = os.environ.get("TIGHTFIT_API_KEY", "").split()  # `serve` may have several for its own clients
+        self._first = HttpLink(url, keys[0] if keys else None)
         super().__init__()
 
     async def survey(self, model: Naming | None, but: Collection[str] = ()) -> Mapping[str, Offer | TightfitError]:

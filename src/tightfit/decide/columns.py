@@ -61,7 +61,7 @@ class Columns:
         if not self.show_unnamed_labels:
             hidden.update(_UNNAMED_LABELS)
         state = [name for name in free if name not in hidden and not name.startswith(LABEL_PREFIX)]
-        if "state" in state and ("text" not in state or self.join_ambiguous):
+        if "state" in state and self.join_ambiguous:
             state = ["state"]
         if len(state) > 1 and not self.join_ambiguous:
             raise AmbiguousColumns(self._question(state, has_id=id is not None))

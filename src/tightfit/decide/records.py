@@ -115,7 +115,13 @@ class Records:
         if is_request:
             for media in (key for key, each in value.items() if each and plain(key) in _MEDIA):
                 raise TightfitError(f"It has {media}, and tightfit reads only text.")
-        return fields | self._as_row(value, keys) if reads_columns else fields
+        if reads_columns:
+            return fields | self._as_row(value, keys)
+        if self.questions and "questions" not in fields:
+            # In an export of tickets, `state` is "open" or "closed", and the text is under another key.
+            others = [name for name, key in keys.items() if name not in _MEDIA and _is_filled(value[key])]
+            self._columns.roles(others, self._question_ids)
+        return fields
 
     def _as_row(self, value: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
         """The state and labels of an object whose keys are read as a table's columns. `keys` are by plain name."""

@@ -10,6 +10,8 @@ from tightfit.memory.weights import LayerWeights
 from tightfit.models.block import Flow, RmsNorm, branch_needs
 from tightfit.models.rope import read_rope
 
+_DEFAULT_MAX_WINDOW_LAYERS = 28  # transformers writes this into Qwen's configs, whatever their layer_types
+
 
 class Attention:
     def __init__(
@@ -82,7 +84,11 @@ def _sliding_window(config: Config, layer: int, slides: bool) -> int:
     types = config.several("layer_types", str)
     if not types:
         return window if slides and switched_on and layer >= first_sliding else 0
-    if types[layer] == "full_attention":
+    listed_as_full = types[layer] == "full_attention"
+    chosen = config.states("max_window_layers") and first_sliding != _DEFAULT_MAX_WINDOW_LAYERS
+    if window and switched_on and chosen and listed_as_full == (layer >= first_sliding):
+        raise config.conflict("max_window_layers", "layer_types", types)
+    if listed_as_full:
         return 0
     if not switched_on and config.states("use_sliding_window"):
         raise config.conflict("use_sliding_window", "layer_types", "sliding_attention")

@@ -73,7 +73,17 @@ def branch_needs(hidden: int, *widths: int, inputs: int) -> BlockNeeds:
     return BlockNeeds(scratch=(scratch,))
 
 
-def is_full_attention(config: Config, layer: int, *, period: int) -> bool:
-    """Whether `layer_types` says so or, without that list, the layer is the last of a `period`."""
+def is_full_attention(config: Config, layer: int, *, period: int, period_key: str | None = None) -> bool:
+    """Whether `layer_types` says so or, without that list, the layer is the last of a `period`.
+
+    `period_key` names the setting that overrides `period`. If the config has both it and the list, they must agree.
+    """
+    stated = period_key is not None and period_key in config
+    periodic = (layer + 1) % (config.count(period_key) if period_key and stated else period) == 0
     types = config.several("layer_types", str)
-    return types[layer] == "full_attention" if types else (layer + 1) % period == 0
+    if not types:
+        return periodic
+    listed = bool(types[layer] == "full_attention")
+    if period_key and stated and listed != periodic:
+        raise config.conflict(period_key, "layer_types", types)
+    return listed

@@ -63,6 +63,8 @@ _NO_EFFECT = _words(
     r" id index$ dtype fp32 implementation flash fused? kernels? cache unsloth pooling classifier"
     r" output_(?:attentions|router_logits|scores|logits) logits_to_keep chunk_size_feed_forward"
 )
+# For these, false or 0 does not mean that a feature is absent: it takes away something that the family does.
+_ON_IN_EVERY_FAMILY = re.compile(r"use_(?:rotary|position)\w*|causal_\w+|final_\w*norm|\w+_multiplier")
 # The tensors' names and shapes show these, and every tensor is checked.
 _SHOWN_BY_TENSORS = re.compile(
     r"\w*(?:_bias|intermediate_size|head_dim|head_size|_heads?|_rank)|(?:moe_)?(?:n|num)_(?:\w+_)?experts"
@@ -85,7 +87,7 @@ def refuse_unread(config: Config, *, model_type: str, routed: bool) -> None:
         elif fixed := _SPELLINGS.get(spellings):
             if value not in fixed:
                 raise config.unsupported(key, f"{model_type} supports only {json.dumps(fixed[0])}.")
-        elif value and _could_change_arithmetic(key):
+        elif (value or _ON_IN_EVERY_FAMILY.fullmatch(key)) and _could_change_arithmetic(key):
             raise config.unsupported(key, f"{model_type} has no such setting. Remove it if it is a leftover.")
 
 

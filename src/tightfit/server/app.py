@@ -102,6 +102,8 @@ def _api(service: Service, metrics: Metrics, keyed: bool) -> FastAPI:
     @app.head("/health", include_in_schema=False)
     @app.get("/health", openapi_extra={"security": []})
     async def health() -> dict[str, str]:
+        if changed := service.blueprint.checkpoint.source.versions.error:
+            raise Refusal(503, "The model's files have changed. Restart the server.") from changed
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=PlainTextResponse)

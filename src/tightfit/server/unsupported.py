@@ -28,6 +28,8 @@ _FIELDS = {
     **dict.fromkeys(("use_beam_search", "penalty_alpha", "watermarking", "samplers"), _Field(_EMPTY)),
     **dict.fromkeys(("logits_processors", "custom_logit_processor", "vllm_xargs"), _Field(_EMPTY)),
     "allowed_token_ids": _Field(([],), ": use logit_bias"),
+    **dict.fromkeys(("banned_strings", "banned_tokens", "custom_token_bans"), _Field(_EMPTY, ": use bad_words")),
+    "rep_pen": _Field((1,), ": use repetition_penalty"),
     "do_sample": _Field((True,), ": use a temperature of 0"),
     "penalize_nl": _Field((True,)),
     # Grammars
@@ -40,6 +42,9 @@ _FIELDS = {
     ),
     # Where an answer ends
     **dict.fromkeys(("repetition_detection", "stop_regex", "n_indent"), _Field(_EMPTY)),
+    **dict.fromkeys(("stop_sequences", "stop_sequence", "stopping_strings"), _Field(_EMPTY, ": use stop")),
+    **dict.fromkeys(("min_new_tokens", "min_length"), _Field(_EMPTY, ": use min_tokens")),
+    "ban_eos_token": _Field(_EMPTY, ": use ignore_eos"),
     "t_max_predict_ms": _Field((0, -1), ": use max_tokens"),
     **dict.fromkeys(("thinking_token_budget", "thinking_budget_tokens"), _Field((-1,), ": use reasoning_effort")),
     **dict.fromkeys(("reasoning_budget", "reasoning_budget_tokens"), _Field((-1,), ": use reasoning_effort")),

@@ -91,6 +91,7 @@ class History:
     ) -> str:
         shield = self.template.tokenizer.shield
         drafts = self._with_known_roles([dict(message) for message in messages])
+        drafts = self._with_speakers_named(drafts)
         if any("tool_calls" in draft or draft["role"] == "tool" for draft in drafts):
             self._rename_calls(drafts)
             drafts = list(_in_order(drafts, self.dialect.parallel))
@@ -135,6 +136,18 @@ class History:
         if "'developer'" in self.template.source.replace('"', "'"):
             return drafts
         return [{**draft, "role": "system"} if draft["role"] == "developer" else draft for draft in drafts]
+
+    def _with_speakers_named(self, drafts: list[Draft]) -> list[Draft]:
+        """Puts a message's `name` before its text, unless the template writes it.
+
+        A lone assistant is not named, since the model would then begin its own answers with that name.
+        """
+        assistants = {str(draft["name"]) for draft in drafts if draft["role"] == "assistant" and draft.get("name")}
+        roles = ("user", "assistant") if len(assistants) > 1 else ("user",)
+        for draft in drafts:
+            if draft["role"] in roles and draft.get("name") and draft["content"] and not self._writes_names:
+                draft["content"] = f"{draft['name']}: {draft['content']}"
+        return drafts
 
     def _rename_calls(self, drafts: list[Draft]) -> None:
         """A client may bring ids from another model, and Mistral's templates refuse those."""
@@ -186,6 +199,10 @@ class History:
     def _takes_tools(self) -> bool:
         """A template that would ask for calls in a format that we cannot read is not given them."""
         return self.template.dialect is not None and _PROBE in self._try(_USER, tools=[_tool(_PROBE)])
+
+    @cached_property
+    def _writes_names(self) -> bool:
+        return _PROBE in self._try({**_USER, "name": _PROBE})
 
     @cached_property
     def _system_holds_tools(self) -> bool:

@@ -82,6 +82,7 @@ class Tokenizer:
         self._neighbours: dict[str, _Neighbours] = {"": _Neighbours()}
         self._bos_id = vocabulary.id_of(self.named_tokens.get("bos_token", ""))
         self._add_bos = self.config.flag("add_bos_token") if "add_bos_token" in self.config else None
+        self._may_add_eos = self.config.flag("add_eos_token", True)
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
@@ -128,9 +129,11 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Encodes a plain prompt, with whatever tokens the model expects at its start.
 
-        Where tokenizer_config.json states `add_bos_token`, it overrules tokenizer.json's post-processor.
+        tokenizer_config.json's `add_bos_token`, and its `add_eos_token` if false, overrule tokenizer.json.
         """
         ids = self._encode(text, start=True)
+        if not self._may_add_eos and self.stop_ids.intersection(self._encode("", start=True)[-1:]) - {self._bos_id}:
+            ids.pop()
         if self._add_bos is None or self._bos_id is None:
             return ids
         if self._add_bos:

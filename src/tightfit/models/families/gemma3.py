@@ -35,11 +35,11 @@ def build(config: Config) -> Network:
         raise config.conflict("rope_local_base_freq", "sliding_attention's rope_theta", sliding_rope["rope_theta"])
     full = config.with_values(rope_parameters=full_rope)
     sliding = config.with_values(rope_parameters=sliding_rope, rope_scaling=None, rope_theta=local_theta)
-    period = config.count("sliding_window_pattern", config.count("_sliding_window_pattern", 6))
+    period = config.count("_sliding_window_pattern", 6)  # transformers writes its default here, even beside a list
     scale, gate = config.number("query_pre_attn_scalar") ** -0.5, read_gate(config, "hidden_activation")
 
     def layer(index: int) -> Layer:
-        slides = not is_full_attention(config, index, period=period)
+        slides = not is_full_attention(config, index, period=period, period_key="sliding_window_pattern")
         attention = Attention(
             sliding if slides else full,
             index,

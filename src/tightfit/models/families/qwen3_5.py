@@ -31,11 +31,10 @@ def build_with(config: Config, mlp: Callable[[int], FeedForward]) -> Network:
     config.require(hidden_act="silu", attn_output_gate=True, output_gate_type="swish")
     if config.flag("use_sliding_window", True):
         config.require(sliding_window=None)
-    period = config.count("full_attention_interval", 4)
     bias = config.flag("attention_bias")
 
     def mixer(index: int) -> Mixer:
-        if not is_full_attention(config, index, period=period):
+        if not is_full_attention(config, index, period=4, period_key="full_attention_interval"):
             return GatedDeltaNet(config, index)
         return Attention(
             config, index, qkv_bias=bias, out_bias=bias, norms="head", plus_one=True, partial_rope=True, gated=True
