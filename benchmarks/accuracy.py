@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 import tightfit
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
 import tiny
 
 MODELS = [

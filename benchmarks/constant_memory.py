@@ -15,13 +15,13 @@ import numpy as np
 from accuracy import MODELS
 
 from tightfit.api.blueprint import Blueprint
-from tightfit.base import process
-from tightfit.bench import haystack
-from tightfit.engine.batch import Batch, Segment
-from tightfit.engine.stage import Stage
-from tightfit.kv.limit import POLICIES
-from tightfit.kv.options import KvOptions
+from tightfit.jobs.bench import haystack
+from tightfit.kv.eviction import POLICIES
+from tightfit.kv.options import KVOptions
 from tightfit.memory.budget import Budget
+from tightfit.platform import process
+from tightfit.runtime.batch import Batch, Segment
+from tightfit.runtime.model_runner import ModelRunner
 
 SYSTEM = (
     "<|im_start|>system\nYou are Marlowe, the librarian of Veldam. The password is 58213.<|im_end|>\n<|im_start|>user\n"
@@ -31,7 +31,7 @@ SCORED, STRETCHES = 256, 10
 
 
 class Reader:
-    def __init__(self, stage: Stage, system: int = 0) -> None:
+    def __init__(self, stage: ModelRunner, system: int = 0) -> None:
         self.stage, self.system, self.sequence, self.position = stage, system, 0, 0
         stage.free(0)
 
@@ -86,7 +86,7 @@ def main() -> None:
     print("| Policy | Perplexity | Time a token, late over early | Resident MB, early and late | Password |")
     print("|---|--:|--:|--:|---|")
     for policy in args.policies:
-        limited = model.with_kv(KvOptions.parse(limit=args.limit, policy=policy))
+        limited = model.with_kv(KVOptions.parse(limit=args.limit, policy=policy))
         reader, losses, sizes = Reader(limited.stage(limited.plan(2 * args.tokens)), len(system)), [], []
         reader.feed(system)
         for end in ends:

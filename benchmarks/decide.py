@@ -14,11 +14,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
 import commands
 
-from tightfit.decide.labels import wording
-from tightfit.decide.questions import parse_questions
+from tightfit.jobs.decide.labels import wording
+from tightfit.jobs.decide.questions import parse_questions
 
 Json = dict[str, Any]
 
@@ -138,19 +138,19 @@ def speed(model: str, count: int, flags: list[str]) -> None:
     prompts.sort(key=lambda prompt: len(prompt[0]))
 
     @torch.inference_mode()
-    def score(network: Any, batch: Sequence[Any]) -> tuple[float, float]:
+    def score(decoder: Any, batch: Sequence[Any]) -> tuple[float, float]:
         began, inputs = time.perf_counter(), tokenizer([each[0] for each in batch], return_tensors="pt", padding=True)
         positions = (inputs.attention_mask.cumsum(1) - 1).clamp(0)
-        logits = network(**inputs, position_ids=positions, logits_to_keep=1, use_cache=False).logits[:, 0].float()
+        logits = decoder(**inputs, position_ids=positions, logits_to_keep=1, use_cache=False).logits[:, 0].float()
         errors = [
             abs(row[ids].softmax(0)[0].item() - first) for row, (_, ids, first) in zip(logits, batch, strict=True)
         ]
         return time.perf_counter() - began, max(errors)
 
     networks = [transformers.AutoModelForCausalLM.from_pretrained(model, dtype=t) for t in ("float32", "bfloat16")]
-    network = min(networks, key=lambda each: min(score(each, prompts[:1])[0] for _ in range(2)))
-    seconds, errors = zip(*(score(network, prompts[at : at + 16]) for at in range(0, len(prompts), 16)), strict=True)
-    print(f"transformers in {network.dtype}: {sum(seconds):.1f} s; ratio {sum(seconds) / ours:.2f}")
+    decoder = min(networks, key=lambda each: min(score(each, prompts[:1])[0] for _ in range(2)))
+    seconds, errors = zip(*(score(decoder, prompts[at : at + 16]) for at in range(0, len(prompts), 16)), strict=True)
+    print(f"transformers in {decoder.dtype}: {sum(seconds):.1f} s; ratio {sum(seconds) / ours:.2f}")
     print(f"its probabilities differ from ours by at most {max(errors):.4f}")
 
 

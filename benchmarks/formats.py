@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 import tightfit
 from tightfit.ops import _native
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
 import packers
 
 HIDDEN, WIDTH, LAYERS, VOCABULARY = 2048, 8192, 16, 256

@@ -54,7 +54,7 @@ def checkpoint(name: str, args: argparse.Namespace) -> Path:
 
 def compared_logits(model: Any, sampled: list[int]) -> np.ndarray:
     """Of a prompt's tokens, and then of sampled ones."""
-    from tightfit.engine.batch import Batch, Segment
+    from tightfit.runtime.batch import Batch, Segment
 
     prompt = model.logits(ids(COMPARED_TOKENS, 2))
     steps = (Batch([Segment(-1, at, 1)], [True], [id], logits_for=[0]) for at, id in enumerate(sampled))
@@ -116,18 +116,19 @@ def quantized(source: Path, together: int, limit: str) -> tuple[Any, int]:
     from tempfile import TemporaryDirectory
 
     from tightfit import ops
-    from tightfit.base import process
-    from tightfit.checkpoint import Checkpoint
+    from tightfit.checkpoint.checkpoint import Checkpoint
+    from tightfit.jobs.quantize import stacks
+    from tightfit.jobs.quantize.job import Quantization
+    from tightfit.jobs.quantize.recipe import Recipe
     from tightfit.memory.budget import Budget
-    from tightfit.quantize import Quantization, stacks
-    from tightfit.quantize.recipe import Recipe
+    from tightfit.platform import process
 
     stacks._MOST_TOGETHER = together
     with TemporaryDirectory(dir=source.parent) as folder:
         text, budget = Path(folder, "text.txt"), Budget(None, whole_process=True)
         text.write_bytes(np.random.default_rng(0).integers(33, 127, 40000, np.uint8).tobytes())
-        recipe, card = Recipe(calibration=text, min_expert_tokens=0), ops.open_card("cuda", limit)
-        report = Quantization(Checkpoint(source), Path(folder, "out"), recipe, budget, None, card=card).run()
+        recipe, gpu = Recipe(calibration=text, min_expert_tokens=0), ops.open_gpu("cuda", limit)
+        report = Quantization(Checkpoint(source), Path(folder, "out"), recipe, budget, None, gpu=gpu).run()
     return report.layers[0], process.peak_resident_bytes()
 
 

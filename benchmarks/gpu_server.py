@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTS = ["tests/test_gpu.py", "tests/test_gpu_graphs.py", "tests/test_gpu_kernels.py"]
+TESTS = ["tests/ops/test_gpu.py", "tests/ops/test_gpu_graphs.py", "tests/ops/test_gpu_kernels.py"]
 TRIALS = ["resident", "offloaded", "gptq"]
 
 

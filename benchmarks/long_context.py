@@ -14,10 +14,10 @@ from itertools import islice
 from pathlib import Path
 
 from tightfit.api.blueprint import Blueprint
-from tightfit.base import process
-from tightfit.engine.batch import Batch, Segment
-from tightfit.kv.options import KvOptions
+from tightfit.kv.options import KVOptions
 from tightfit.memory.budget import Budget
+from tightfit.platform import process
+from tightfit.runtime.batch import Batch, Segment
 
 TOKENS, BURST, ROUNDS = 4096, 8, 8
 SPILLED_BUDGET = "600MB"
@@ -25,7 +25,7 @@ SPILLED_BUDGET = "600MB"
 
 class Ours:
     def __init__(self, model: Path, text: Path, kv: str, memory: str | None = None) -> None:
-        blueprint = Blueprint(model, Budget(memory, whole_process=memory is not None), kv=KvOptions.parse(kv))
+        blueprint = Blueprint(model, Budget(memory, whole_process=memory is not None), kv=KVOptions.parse(kv))
         self.prompt = blueprint.prompts.ids(text.read_text(encoding="utf-8-sig")[: 6 * TOKENS], 8192)[:TOKENS]
         self.stage = blueprint.stage(blueprint.plan(TOKENS + BURST * ROUNDS))
         self.position, self.hashes = 0, []

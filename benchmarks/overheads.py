@@ -10,10 +10,10 @@ from typing import Any
 from unittest.mock import patch
 
 import tightfit
-from tightfit.engine.drafts import SmallModel
-from tightfit.engine.repeats import Repeats
-from tightfit.memory import probe
+from tightfit.memory import bandwidth_probe
 from tightfit.ops import CpuBackend
+from tightfit.runtime.decode_replay import DecodeReplay
+from tightfit.runtime.speculation.proposers import DraftModelProposer
 
 CHAT = [{"role": "user", "content": "Tell me the story of a lighthouse keeper."}]
 
@@ -40,7 +40,7 @@ def python(args: argparse.Namespace) -> None:
     with tightfit.load(args.model, memory=args.memory, context=512) as model:
         stream, inside = model.stream_chat(CHAT, max_tokens=args.tokens, seed=0, ignore_eos=True), []
         next(stream)
-        with timing(Repeats, "play", inside), timing(CpuBackend, "multiply", inside):
+        with timing(DecodeReplay, "play", inside), timing(CpuBackend, "multiply", inside):
             began = time.perf_counter()
             stream.completion()
             print(f"outside the kernels: at most {1 - sum(inside) / (time.perf_counter() - began):.1%}")
@@ -51,27 +51,28 @@ def disk(args: argparse.Namespace) -> None:
         checkpoint, reached, probed = model._blueprint.checkpoint, [], []
         for _ in range(args.rounds):
             probed += [
-                probe.disk_speed(checkpoint.source.paths(checkpoint.tensors.files)[0], 1 << 30) for _ in range(4)
+                bandwidth_probe.disk_speed(checkpoint.source.paths(checkpoint.tensors.files)[0], 1 << 30)
+                for _ in range(4)
             ]
             stream = model.stream_chat(CHAT, max_tokens=args.tokens, seed=0, ignore_eos=True)
             next(stream)
-            before, began = model._runner.work().bytes_read, time.perf_counter()
+            before, began = model._runner.io_counters().bytes_read, time.perf_counter()
             stream.completion()
-            reached.append((model._runner.work().bytes_read - before) / (time.perf_counter() - began))
+            reached.append((model._runner.io_counters().bytes_read - before) / (time.perf_counter() - began))
     ours, alone = (sum(each) / len(each) / 1e9 for each in (reached, probed))
     print(f"reads {ours:.2f} GB/s, and the disk alone {alone:.2f}: {ours / alone:.0%}")
 
 
 def wrong(args: argparse.Namespace) -> None:
     """The draft does all its work, and then its guess is spoilt."""
-    guess, best = SmallModel.guess, {None: 0.0, args.draft: 0.0}
+    guess, best = DraftModelProposer.guess, {None: 0.0, args.draft: 0.0}
 
     def spoilt(*arguments: Any) -> list[Any]:
         return [each and each._replace(token=0) for each in guess(*arguments)]
 
     for draft in [*best] * args.rounds:
         model = tightfit.load(args.model, memory=args.memory, context=512, draft=draft)
-        with model, patch.object(SmallModel, "guess", spoilt):
+        with model, patch.object(DraftModelProposer, "guess", spoilt):
             best[draft] = max(best[draft], speed(model, args.tokens))
     print(f"a draft that is always wrong: {best[args.draft] / best[None]:.0%} of the speed without one")
 

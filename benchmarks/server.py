@@ -7,17 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
 from serving import Server, serving
 
-from tightfit.text import sample
+from tightfit.text import sample_text
 
 TOPICS = ["rivers", "bread", "chess", "glaciers", "owls", "trains", "volcanoes", "violins"]
 TO_THE_END = {"extra_body": {"ignore_eos": True}}
 
 
 def prose(characters: int) -> str:
-    text, pieces = "", sample.pieces()
+    text, pieces = "", sample_text.pieces()
     while len(text) < characters:
         text += next(pieces)
     return text[:characters]

@@ -13,8 +13,8 @@ from ballast import leaving
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-from tightfit.checkpoint import Checkpoint
-from tightfit.engine.prompts import Prompts
+from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.engine.prompt_encoder import PromptEncoder
 
 HERE = Path(__file__).parent
 MODELS = {"granite": "ibm-granite/granite-3.1-1b-a400m-instruct", "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
@@ -67,7 +67,7 @@ def prose(model: Path, text: Path, tokens: int) -> list[int]:
 
 
 def chats(model: Path) -> list[list[int]]:
-    prompts = Prompts(Checkpoint(model), 1 << 30)
+    prompts = PromptEncoder(Checkpoint(model), 1 << 30)
     texts = (prompts.render([{"role": "user", "content": text}], 512) for text in CHATS)
     return [prompts.ids(text, 512, rendered=True) for text in texts]
 

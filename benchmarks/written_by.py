@@ -12,7 +12,7 @@ from pathlib import Path
 
 from accuracy import MODELS, chunks_of, divergence, download
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
 import packers
 
 # The model is 576 wide, which groups and blocks of 128 do not divide.

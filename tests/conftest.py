@@ -11,11 +11,11 @@ import hypothesis
 import pytest
 
 import tightfit
-from tightfit.checkpoint import Checkpoint
+from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.jobs.quantize.job import Quantization
+from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.memory.budget import Budget
 from tightfit.ops import _native
-from tightfit.quantize import Quantization
-from tightfit.quantize.recipe import Recipe
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import commands
 import pytest
-import test_tiktoken
 import tiny
 from hub_server import Hub
 from serving import serving
+from tiktoken_files import write_tiktoken
 
 import tightfit
 from tightfit.ops import _native
-from tightfit.server.intake import zstd
+from tightfit.server.request_body import zstd
 
 ROOT = Path(__file__).parent.parent
 PYPROJECT = ROOT / "pyproject.toml"
@@ -90,7 +90,7 @@ def test_lowest_versions_run_inside_the_smallest_budget(lowest, checkpoints):
 
 
 def test_lowest_versions_read_tiktoken(lowest, llama):
-    test_tiktoken.write(llama)
+    write_tiktoken(llama)
     assert token_ids(llama) == expected_ids(llama)
 
 
@@ -137,7 +137,7 @@ def test_lowest_versions_form_a_cluster(lowest, checkpoints):
 def test_the_lowest_transformers_takes_our_cache(tmp_path):
     (requirement,) = (line for line in EXTRAS["torch"] if line.startswith("transformers"))
     uv("pip", "install", "-p", sys.executable, "--target", tmp_path, "--resolution=lowest-direct", requirement)
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/test_integrations.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/integrations/test_integrations.py"]
     env = os.environ | {"PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True)
     assert done.returncode == 0, done.stdout.decode()[-3000:]

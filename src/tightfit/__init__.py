@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tightfit.base.errors import BudgetError, CheckpointError, TightfitError
+from tightfit.errors import BudgetError, CheckpointError, TightfitError
 
 if TYPE_CHECKING:
     from tightfit.api import Completion, Model, Stats, Stream, Token, load

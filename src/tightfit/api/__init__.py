@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from tightfit.api.blueprint import Blueprint
 from tightfit.api.model import Model
 from tightfit.api.stream import Completion, Stats, Stream, Token
-from tightfit.base.progress import silent
-from tightfit.cluster import connect
-from tightfit.kv.options import KvOptions
+from tightfit.cluster.connect import connect
+from tightfit.kv.options import KVOptions
 from tightfit.memory.budget import Budget
-from tightfit.ops import open_card
+from tightfit.ops import open_gpu
+from tightfit.progress import no_progress
 
 __all__ = ["Completion", "Model", "Stats", "Stream", "Token", "load"]
 
@@ -47,10 +47,12 @@ def load(
     "cuda:N" or "mps" for a GPU, of whose memory at most `gpu_memory` is used.
     """
     budget = Budget(memory, whole_process=False)
-    cache = KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
-    card = open_card(device, gpu_memory, cluster)
+    cache = KVOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
+    gpu = open_gpu(device, gpu_memory, cluster)
     with ExitStack() as owned:
-        peers = owned.enter_context(connect(cluster, memory, disk, threads))
+        cluster_client = owned.enter_context(connect(cluster, memory, disk, threads))
         naming = path_or_repo, budget, threads, revision, subfolder
-        blueprint = Blueprint(*naming, context, disk, adapter, cache, silent, peers=peers, draft=draft, card=card)
+        blueprint = Blueprint(
+            *naming, context, disk, adapter, cache, no_progress, cluster_client=cluster_client, draft=draft, gpu=gpu
+        )
         return Model(blueprint, blueprint.plan(blueprint.context()), owned)

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from tightfit.api.blueprint import Blueprint
-from tightfit.base.sizes import MB
-from tightfit.memory import probe
-from tightfit.memory.pace import ON_PAPER, Speeds, read_bytes_per_token, token_seconds
-from tightfit.memory.plan import Plan
+from tightfit.memory import bandwidth_probe
+from tightfit.memory.cost_model import ASSUMED_BANDWIDTH, Bandwidth, read_bytes_per_token, token_seconds
+from tightfit.memory.planner import MemoryPlan
+from tightfit.sizes import MB
 
 _LEAST_ROOM = 16 * MB
 
@@ -23,15 +23,15 @@ class Forecast(NamedTuple):
     """None if it was not measured: nothing streams, or the weights are not on this machine."""
 
 
-def forecast(blueprint: Blueprint, plan: Plan) -> Forecast:
+def forecast(blueprint: Blueprint, plan: MemoryPlan) -> Forecast:
     if plan.host:
         return Forecast()
-    catalog, checkpoint = blueprint.catalog, blueprint.checkpoint
+    weight_map, checkpoint = blueprint.weight_map, blueprint.checkpoint
     room = max(_LEAST_ROOM, min(blueprint.budget.bytes - plan.overhead, plan.arena))
-    memory, disk = probe.memory_speed(blueprint.device, room, bool(catalog.types & {"u4", "e2m1"})), None
-    if read_bytes_per_token(catalog, plan) and not checkpoint.absent.bytes:
+    memory, disk = bandwidth_probe.memory_speed(blueprint.device, room, bool(weight_map.types & {"u4", "e2m1"})), None
+    if read_bytes_per_token(weight_map, plan) and not checkpoint.remote_shards.bytes:
         largest = max(checkpoint.tensors.files, key=lambda file: checkpoint.source.size(file) or 0)
-        disk = probe.disk_speed(checkpoint.source.paths([largest])[0], room)
-    seconds = token_seconds(catalog, plan, Speeds(memory, disk or ON_PAPER.disk))
-    arithmetic = token_seconds(catalog, plan, Speeds(memory, float("inf")))
+        disk = bandwidth_probe.disk_speed(checkpoint.source.paths([largest])[0], room)
+    seconds = token_seconds(weight_map, plan, Bandwidth(memory, disk or ASSUMED_BANDWIDTH.disk))
+    arithmetic = token_seconds(weight_map, plan, Bandwidth(memory, float("inf")))
     return Forecast(1 / seconds, "disk" if seconds > 1.5 * arithmetic else "memory", memory, disk)

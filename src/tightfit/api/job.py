@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from tightfit.api.task import Task
 from tightfit.api.turn import Turn
-from tightfit.base.errors import TightfitError
-from tightfit.decide.case import HeadRows
-from tightfit.engine.request import Owner, Request
-from tightfit.engine.sampling import Odds, Sampler, odds
-from tightfit.engine.scheduler import Scheduler
-from tightfit.engine.sequences import shareable_marks
-from tightfit.text.grammar import Guide
-from tightfit.text.reply import Delta
+from tightfit.errors import TightfitError
+from tightfit.jobs.decide.case import HeadRows
+from tightfit.runtime.block_manager import shareable_marks
+from tightfit.runtime.request import CacheOwner, Request
+from tightfit.runtime.sampler import Sampler, TokenLogprobs, token_logprobs
+from tightfit.runtime.scheduler import Scheduler
+from tightfit.text.grammar import GrammarMatcher
+from tightfit.text.output_parser import OutputDelta
 
 _BACKLOG = 64  # events that may wait to be taken, before their job is paused
 
@@ -28,8 +28,8 @@ class Event(NamedTuple):
     """A token of an answer, its end, or both."""
 
     choice: int
-    delta: Delta
-    odds: Odds | None = None
+    delta: OutputDelta
+    odds: TokenLogprobs | None = None
     finish_reason: str | None = None
     """`stop`, `length` or `tool_calls`."""
 
@@ -41,13 +41,15 @@ class Choice:
         self, index: int, turn: Turn, sampler: Sampler, max_tokens: int, alternatives: int | None, events: deque[Event]
     ) -> None:
         """With a number of `alternatives`, each token comes with its odds."""
-        self.request = Request(turn.ids, max_tokens, self._choose, turn.stop_ids, shares=True, system=turn.system)
-        self.request.marks = shareable_marks(turn.marks, len(turn.ids))
+        self.request = Request(
+            turn.ids, max_tokens, self._choose, turn.stop_ids, use_prefix_cache=True, system_tokens=turn.system
+        )
+        self.request.snapshot_lengths = shareable_marks(turn.marks, len(turn.ids))
         self.request.sampler = sampler
         self.reader, self.tokens = turn.reader(), 0
         self._index, self._sampler, self._alternatives, self._events = index, sampler, alternatives, events
         self._new_guide = turn.guide
-        self._guide: Guide | None = None
+        self._guide: GrammarMatcher | None = None
         self._permits: Semaphore | None = None
 
     def may_run(self, guides: Semaphore) -> bool:
@@ -60,14 +62,14 @@ class Choice:
         own = None if self._alternatives is None else logits.copy()
         if self._new_guide:
             self._guide = self._guide or self._new_guide()
-            self._guide.mask(logits)
+            self._guide.apply_mask(logits)
         token = self._sampler(logits, history, prompt_tokens)
         if token in self.request.stop_ids:
             return token
         if self._guide:
-            self._guide.take(token)
+            self._guide.accept_token(token)
         self.tokens += 1
-        chances = None if own is None else odds(own, token, self._alternatives or 0)
+        chances = None if own is None else token_logprobs(own, token, self._alternatives or 0)
         self._events.append(Event(self._index, self.reader.add(token), chances))
         if self.reader.stopped:
             self.request.finish_reason = "stop"
@@ -91,7 +93,7 @@ class Job(Task):
 
     def __init__(self, guides: Semaphore, cache_scope: bytes) -> None:
         super().__init__()
-        self._owner = Owner.new_group(cache_scope)
+        self._owner = CacheOwner.new_group(cache_scope)
         self._guides = guides
         self.choices: list[Choice] = []
         self._prompts: list[Request] = []  # the first request for each
@@ -116,11 +118,14 @@ class Job(Task):
 
     @property
     def kv_bytes(self) -> int:
-        return sum(choice.request.usage.bytes for choice in self.choices)
+        return sum(choice.request.kv_usage.bytes for choice in self.choices)
 
     def totals(self) -> dict[str, int]:
         requests = [choice.request for choice in self.choices]
-        drafted, accepted = sum(each.drafted for each in requests), sum(each.accepted for each in requests)
+        drafted, accepted = (
+            sum(each.drafted_tokens for each in requests),
+            sum(each.accepted_tokens for each in requests),
+        )
         return super().totals() | {"drafted_tokens": drafted, "accepted_tokens": accepted}
 
     def __aiter__(self) -> "Job":
@@ -138,7 +143,7 @@ class Job(Task):
         events = [self._events.popleft() for _ in range(len(self._events))]
         self._ended += sum(event.finish_reason is not None for event in events)
         self.finished = self._ended == len(self.choices)
-        self.cached_tokens = sum(request.cached for request in self._prompts)
+        self.cached_tokens = sum(request.cached_tokens for request in self._prompts)
         self.generated_tokens = sum(choice.tokens for choice in self.choices)
         if self.first_token_seconds is None:
             self.first_token_seconds = time.monotonic() - self.began

@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 
 from tightfit.api.blueprint import Blueprint
 from tightfit.api.stream import Completion, Stream
-from tightfit.base.errors import TightfitError, whole_number
-from tightfit.decide.questions import Record
-from tightfit.decide.scheduled import Deciding
-from tightfit.engine.batch import Work
-from tightfit.engine.prompts import Prompt
-from tightfit.engine.request import Request
-from tightfit.engine.sampling import Sampler
-from tightfit.memory.plan import Plan
-from tightfit.text import prefill
-from tightfit.text.chat import Message
-from tightfit.text.transcript import Transcript
+from tightfit.engine.prompt_encoder import Prompt
+from tightfit.errors import TightfitError, check_integer
+from tightfit.jobs.decide.questions import Record
+from tightfit.jobs.decide.scheduled import ScheduledDecision
+from tightfit.memory.planner import MemoryPlan
+from tightfit.runtime.batch import IOCounters
+from tightfit.runtime.request import Request
+from tightfit.runtime.sampler import Sampler
+from tightfit.text import assistant_prefill
+from tightfit.text.chat_template import Message
+from tightfit.text.detokenizer import Detokenizer
 
 
 class Options(TypedDict, total=False):
@@ -47,7 +47,7 @@ class Settings:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TightfitError(f"There is no option {min(unknown)}. There are: {', '.join(Options.__annotations__)}.")
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        self.max_tokens = whole_number("max_tokens", given.pop("max_tokens"), 1) if "max_tokens" in given else None
+        self.max_tokens = check_integer("max_tokens", given.pop("max_tokens"), 1) if "max_tokens" in given else None
         self.ignore_eos = bool(given.pop("ignore_eos", False))
         stop = given.pop("stop", None)
         self.stops: Sequence[str] | None = stop if stop is None or isinstance(stop, list | tuple) else [stop]
@@ -61,17 +61,17 @@ class Settings:
 class Model:
     """Made by `tightfit.load`. Threads may share one, and their answers then share each pass over the weights."""
 
-    def __init__(self, blueprint: Blueprint, plan: Plan, owned: ExitStack | None = None) -> None:
+    def __init__(self, blueprint: Blueprint, plan: MemoryPlan, owned: ExitStack | None = None) -> None:
         """What is `owned` is closed with it."""
         self.context = plan.context
         """The most tokens in a prompt and its answer together."""
-        self._prompts, self._network, self._require_head = blueprint.prompts, blueprint.network, blueprint.require_head
+        self._prompts, self._decoder, self._require_head = blueprint.prompts, blueprint.decoder, blueprint.require_head
         with owned or ExitStack() as opened:
             self._blueprint, (self._runner, self._scheduler) = blueprint, blueprint.engine(plan, opened)
             self._close = weakref.finalize(self, opened.pop_all().close)
         self._source, self._limit = blueprint.checkpoint.source, blueprint.kv.limit
         self._lock = threading.RLock()
-        self._counted = Work()
+        self._counted = IOCounters()
         self._close.atexit = False
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -94,18 +94,18 @@ class Model:
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, vocabulary]. The array is the caller's, and does not count against the budget."""
         self._require_head()
-        return self._fill(token_ids, self._network.vocabulary, headless=False)
+        return self._fill(token_ids, self._decoder.vocab_size, headless=False)
 
     def hidden_states(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, width], after the last norm. It needs no language-model head. The array is the caller's too."""
-        return self._fill(token_ids, self._network.width, headless=True)
+        return self._fill(token_ids, self._decoder.hidden_size, headless=True)
 
     def decide(self, state: Any, questions: Mapping[str, Any]) -> dict[str, Any]:
         """A probability for each option of each question, as SystemOne's response: `model`, `answers` and `usage`."""
         with self._lock:
             self._check_open()
             case = self._blueprint.decider.case(Record.of(state, questions), self.context)
-        deciding = Deciding(case, self._network.width)
+        deciding = ScheduledDecision(case, self._decoder.hidden_size)
         try:
             while not deciding.done:
                 with self._lock:
@@ -132,10 +132,10 @@ class Model:
         with self._lock:
             ids = self._prompts.ids(token_ids, self.context)
             result = np.empty((len(ids), width), np.float32)
-            request = Request(ids, states=result) if headless else Request(ids, into=result)
+            request = Request(ids, states_out=result) if headless else Request(ids, logits_out=result)
             self._scheduler.add(request)
             self._advance(request, len(ids))
-            request.into = request.states = None
+            request.logits_out = request.states_out = None
         return result
 
     def _stream(self, prompt: Prompt, settings: Settings, messages: Sequence[Message] = ()) -> Stream:
@@ -146,22 +146,22 @@ class Model:
             self._check_open()
             ids = self._prompts.ids(prompt, self.context, rendered=chat, answer=True)
             room = self.context - len(ids)
-            continues = not chat or (prefill.can_continue(messages[-1]) and bool(messages[-1].get("content")))
+            continues = not chat or (assistant_prefill.can_continue(messages[-1]) and bool(messages[-1].get("content")))
             stops = self._prompts.stops(settings.stops)
-            transcript = Transcript(self._prompts.tokenizer, stops, before=ids if continues else ())
+            detokenizer = Detokenizer(self._prompts.tokenizer, stops, before=ids if continues else ())
             sampler = self._prompts.sampler(**settings.sampling)
             stop_ids = set() if settings.ignore_eos else self._prompts.stop_ids
-            request = Request(ids, min(settings.max_tokens or room, room), sampler, stop_ids, shares=chat)
+            request = Request(ids, min(settings.max_tokens or room, room), sampler, stop_ids, use_prefix_cache=chat)
             request.sampler = sampler
             if chat:
-                request.system = self._prompts.pinned(messages, self.context, self._limit)
-            if chat and not self._runner.capacity.rewinds:
-                request.marks.update(self._prompts.marks(messages, str(prompt), ids, self.context))
-            stream = Stream(request, transcript, self._advance, self._blueprint.device.card)
+                request.system_tokens = self._prompts.pinned(messages, self.context, self._limit)
+            if chat and not self._runner.capacity.can_truncate:
+                request.snapshot_lengths.update(self._prompts.marks(messages, str(prompt), ids, self.context))
+            stream = Stream(request, detokenizer, self._advance, self._blueprint.device.gpu)
             self._scheduler.add(request)
         return stream
 
-    def _advance(self, request: Request, tokens: int) -> Work:
+    def _advance(self, request: Request, tokens: int) -> IOCounters:
         with self._lock:
             self._check_open()
             try:
@@ -172,7 +172,7 @@ class Model:
                 raise
             if request.error and len(request.tokens) <= tokens:
                 raise request.error
-            before, self._counted = self._counted, self._runner.work()
+            before, self._counted = self._counted, self._runner.io_counters()
             return self._counted.plus(before, -1)
 
     def _check_open(self) -> None:

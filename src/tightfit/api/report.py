@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from tightfit.api.blueprint import Blueprint
-from tightfit.checkpoint.source import Absent
-from tightfit.memory.catalog import Catalog
-from tightfit.memory.pace import missing_bytes_per_token, read_bytes_per_token, streamed_bytes
-from tightfit.memory.plan import Plan
+from tightfit.checkpoint.source import RemoteShards
+from tightfit.memory.cost_model import missing_bytes_per_token, read_bytes_per_token, streamed_bytes
+from tightfit.memory.planner import MemoryPlan
+from tightfit.memory.weight_map import WeightMap
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Report:
     gpu: GpuReport | None
 
 
-def shown_plan(blueprint: Blueprint) -> Plan:
+def shown_plan(blueprint: Blueprint) -> MemoryPlan:
     """If the budget is too small, the one at the minimum."""
     return (blueprint.plan if blueprint.fits(blueprint.least_context()) else blueprint.smallest_plan)(
         blueprint.context()
@@ -80,22 +80,25 @@ def shown_plan(blueprint: Blueprint) -> Plan:
 def report(blueprint: Blueprint) -> Report:
     plan, least = shown_plan(blueprint), blueprint.least_context()
     context, minimum = plan.context, blueprint.minimum(least)
-    card, host, gpu = blueprint.device.card, plan.host, None
+    gpu, host, gpu_report = blueprint.device.gpu, plan.host, None
     draft = blueprint.draft.bytes(plan.kv.pages, plan.sequences) if blueprint.draft else 0
-    catalog = blueprint.catalog
-    table = catalog.embedding.size if catalog.embedding and not catalog.tied else 0
-    vectors = sum(vector.size for vector in catalog.all_vectors())
-    streamed = streamed_bytes(catalog, plan)
-    weight_bytes, absent = catalog.dense_bytes + catalog.expert_bytes + table + vectors, blueprint.checkpoint.absent
-    cold, warm = _fetches(catalog, plan, streamed, absent, min(1, absent.bytes / weight_bytes))
-    if card and host:
-        sizes = card.budget, blueprint.card_minimum(least), plan.peak, plan.peak - plan.arena - draft
+    weight_map = blueprint.weight_map
+    table = weight_map.embedding.size if weight_map.embedding and not weight_map.tied else 0
+    vectors = sum(vector.size for vector in weight_map.all_vectors())
+    streamed = streamed_bytes(weight_map, plan)
+    weight_bytes, absent = (
+        weight_map.dense_bytes + weight_map.expert_bytes + table + vectors,
+        blueprint.checkpoint.remote_shards,
+    )
+    cold, warm = _fetches(weight_map, plan, streamed, absent, min(1, absent.bytes / weight_bytes))
+    if gpu and host:
+        sizes = gpu.budget, blueprint.gpu_minimum(least), plan.peak, plan.peak - plan.arena - draft
         kept = host.dense + host.expert_bytes
-        gpu = GpuReport(card.label, *sizes, missing_bytes_per_token(catalog, plan), kept, host.arena - kept)
+        gpu_report = GpuReport(gpu.label, *sizes, missing_bytes_per_token(weight_map, plan), kept, host.arena - kept)
     return Report(
         fits=blueprint.fits(least),
         budget_bytes=blueprint.budget.bytes,
-        minimum_bytes=blueprint.budget.reliable(minimum),
+        minimum_bytes=blueprint.budget.with_tolerance(minimum),
         minimum_context=least,
         peak_bytes=(host or plan).peak,
         context=context,
@@ -103,34 +106,39 @@ def report(blueprint: Blueprint) -> Report:
         threads=blueprint.device.threads,
         instruction_set=blueprint.device.instruction_set,
         weight_bytes=weight_bytes,
-        resident_bytes=plan.pinned + plan.vectors,
+        resident_bytes=plan.resident_bytes + plan.vectors,
         streamed_bytes=streamed,
-        experts=catalog.expert_count,
-        cached_experts=plan.slots,
-        expert_cache_bytes=plan.slots * plan.slot_bytes,
-        kv_bytes=plan.kept,
+        experts=weight_map.expert_count,
+        cached_experts=plan.expert_slots,
+        expert_cache_bytes=plan.expert_slots * plan.slot_bytes,
+        kv_bytes=plan.kv_bytes,
         kv_spilled_bytes=plan.kv.spilled_bytes,
         buffer_bytes=plan.buffers,
         draft_bytes=draft,
         overhead_bytes=host.overhead if host else plan.peak - plan.arena - draft,
-        read_bytes_per_token=read_bytes_per_token(catalog, plan),
+        read_bytes_per_token=read_bytes_per_token(weight_map, plan),
         remote_bytes=absent.bytes,
         disk_bytes=absent.cap,
         fits_disk=min(absent.bytes, absent.cap or absent.bytes) <= absent.free,
         cold_fetch_bytes_per_token=cold,
         warm_fetch_bytes_per_token=warm,
-        gpu=gpu,
+        gpu=gpu_report,
     )
 
 
-def _fetches(catalog: Catalog, plan: Plan, streamed: int, absent: Absent, share: float) -> tuple[int, int]:
+def _fetches(
+    weight_map: WeightMap, plan: MemoryPlan, streamed: int, absent: RemoteShards, share: float
+) -> tuple[int, int]:
     """By a cold token and by a warm one, when a `share` of the weights is remote."""
-    routed = catalog.expert_bytes * catalog.experts_per_token / max(1, catalog.expert_count)
-    cold = share * (catalog.dense_bytes + routed)
+    routed = weight_map.expert_bytes * weight_map.experts_per_token / max(1, weight_map.expert_count)
+    cold = share * (weight_map.dense_bytes + routed)
     if absent.room is None or not share:
         return int(cold), 0
     # Always-used weights come first. Memory and disk favour the same experts, so only the larger counts.
     room = absent.room / share
-    on_disk = min(1, room / catalog.dense_bytes)
-    held = max(plan.slots / max(1, catalog.expert_count), (room - catalog.dense_bytes) / max(1, catalog.expert_bytes))
+    on_disk = min(1, room / weight_map.dense_bytes)
+    held = max(
+        plan.expert_slots / max(1, weight_map.expert_count),
+        (room - weight_map.dense_bytes) / max(1, weight_map.expert_bytes),
+    )
     return int(cold), int(share * (streamed * (1 - on_disk) + routed * max(0, 1 - held)))

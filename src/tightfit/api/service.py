@@ -14,9 +14,9 @@ from tightfit.api.job import Job
 from tightfit.api.task import DecisionTask, Task
 from tightfit.api.turn import Ask, prepare
 from tightfit.api.worker import Load, Worker
-from tightfit.base.errors import TightfitError, whole_number
-from tightfit.decide.questions import Record
-from tightfit.memory.plan import Plan
+from tightfit.errors import TightfitError, check_integer
+from tightfit.jobs.decide.questions import Record
+from tightfit.memory.planner import MemoryPlan
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Closing(TightfitError):
 class Service:
     """But for `__init__` and `close`, it is used on one event loop."""
 
-    def __init__(self, name: str, blueprint: Blueprint, plan: Plan, places: int, guides: int) -> None:
+    def __init__(self, name: str, blueprint: Blueprint, plan: MemoryPlan, places: int, guides: int) -> None:
         """There are `places` for answers, be they running or waiting. So many as `guides` may follow a grammar."""
         self.name, self.blueprint, self.plan, self.places = name, blueprint, plan, places
         self.closing, self._guides = False, Semaphore(guides)
@@ -77,7 +77,7 @@ class Service:
         blueprint.require_head()
         sampler = blueprint.prompts.sampler(**sampling)
         for id in sampler.logit_bias:
-            whole_number("A token id in logit_bias", id, 0, blueprint.network.vocabulary - 1)
+            check_integer("A token id in logit_bias", id, 0, blueprint.decoder.vocab_size - 1)
         samplers = [replace(sampler, seed=(sampler.seed + index) % (1 << 64)) for index in range(n)]
         job = Job(self._guides, cache_scope)
 
@@ -94,7 +94,7 @@ class Service:
         """The caller must close the task."""
         self.check_room()
         case = await self.encode(lambda: self.blueprint.decider.case(Record.of(state, questions), self.plan.context))
-        self._add(task := DecisionTask(case, self.blueprint.network.width, cache_scope))
+        self._add(task := DecisionTask(case, self.blueprint.decoder.hidden_size, cache_scope))
         return task
 
     async def encode(self, work: Callable[[], T]) -> T:

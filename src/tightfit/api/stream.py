@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tightfit.base import process
-from tightfit.base.errors import TightfitError
-from tightfit.engine.batch import Work
-from tightfit.engine.request import Request
-from tightfit.ops import Card
-from tightfit.text.transcript import Transcript
+from tightfit.errors import TightfitError
+from tightfit.ops import Gpu
+from tightfit.platform import process
+from tightfit.runtime.batch import IOCounters
+from tightfit.runtime.request import Request
+from tightfit.text.detokenizer import Detokenizer
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,14 @@ class Stream(Iterator[Token]):
     """An iterator of tokens. Dropping or closing it ends the answer."""
 
     def __init__(
-        self, request: Request, transcript: Transcript, advance: Callable[[Request, int], Work], card: Card | None
+        self, request: Request, detokenizer: Detokenizer, advance: Callable[[Request, int], IOCounters], gpu: Gpu | None
     ) -> None:
         """`advance` works until the request has more than a number of tokens, or has ended."""
-        self._request, self._transcript, self._advance, self._card = request, transcript, advance, card
+        self._request, self._detokenizer, self._advance, self._gpu = request, detokenizer, advance, gpu
         self._made: list[Token] = []
         self._seconds: list[float] = []  # of each step: the prompt's, then the sampled tokens'
         self._decoded = 0  # in those later steps
-        self._work = Work()
+        self._work = IOCounters()
         self._ahead: int | None = None
         self._ended = False
 
@@ -76,14 +76,14 @@ class Stream(Iterator[Token]):
         if id is None:
             self.close()
             raise StopIteration
-        text = self._transcript.add(id)
+        text = self._detokenizer.add(id)
         # Text that is held back has to come out with the last token, so look whether this is the last.
-        if self._transcript.holding:
+        if self._detokenizer.holding:
             self._ahead = self._fetch(len(self._made) + 1)
             if self._ahead is None:
-                text += self._transcript.finish()
+                text += self._detokenizer.finish()
         self._made.append(Token(id, text))
-        if self._transcript.stopped:
+        if self._detokenizer.stopped:
             self._request.finish_reason, self._ended = "stop", True
         return self._made[-1]
 
@@ -102,19 +102,19 @@ class Stream(Iterator[Token]):
         asked = work.expert_hits + work.expert_misses
         stats = Stats(
             prompt_tokens=request.prompt_tokens,
-            cached_tokens=request.cached,
+            cached_tokens=request.cached_tokens,
             generated_tokens=len(self._made),
-            prefill_tokens_per_s=(request.prompt_tokens - request.cached) / first if first else 0.0,
+            prefill_tokens_per_s=(request.prompt_tokens - request.cached_tokens) / first if first else 0.0,
             decode_tokens_per_s=self._decoded / sum(later) if later else 0.0,
             peak_memory_bytes=process.peak_resident_bytes(),
-            peak_gpu_memory_bytes=self._card.peak_bytes() if self._card else None,
+            peak_gpu_memory_bytes=self._gpu.peak_bytes() if self._gpu else None,
             bytes_read=work.bytes_read,
             bytes_fetched=work.bytes_fetched,
             expert_hit_rate=work.expert_hits / asked if asked else None,
-            kv_bytes=request.usage.bytes,
-            kv_bits_per_value=request.usage.bits_per_value,
-            drafted_tokens=request.drafted,
-            accepted_tokens=request.accepted,
+            kv_bytes=request.kv_usage.bytes,
+            kv_bits_per_value=request.kv_usage.bits_per_value,
+            drafted_tokens=request.drafted_tokens,
+            accepted_tokens=request.accepted_tokens,
         )
         text = "".join(token.text for token in self._made)
         return Completion(text, [token.id for token in self._made], str(request.finish_reason), stats)
@@ -128,9 +128,9 @@ class Stream(Iterator[Token]):
         request = self._request
         position = request.prompt_tokens + index
         if position >= len(request.tokens) and not request.finish_reason:
-            start, accepted = time.perf_counter(), request.accepted
+            start, accepted = time.perf_counter(), request.accepted_tokens
             work = self._advance(request, position)
-            self._decoded += bool(self._seconds) + request.accepted - accepted
+            self._decoded += bool(self._seconds) + request.accepted_tokens - accepted
             self._seconds.append(time.perf_counter() - start)
             self._work = self._work.plus(work)
         if position < len(request.tokens):

@@ -5,11 +5,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
-from tightfit.decide.case import Case, HeadRows
-from tightfit.decide.questions import Decision
-from tightfit.decide.scheduled import Deciding
-from tightfit.engine.request import Owner, Request
-from tightfit.engine.scheduler import Scheduler
+from tightfit.jobs.decide.case import DecisionCase, HeadRows
+from tightfit.jobs.decide.questions import Decision
+from tightfit.jobs.decide.scheduled import ScheduledDecision
+from tightfit.runtime.request import CacheOwner, Request
+from tightfit.runtime.scheduler import Scheduler
 
 
 class Task(ABC):
@@ -59,9 +59,9 @@ class Task(ABC):
 
 
 class DecisionTask(Task):
-    def __init__(self, case: Case, width: int, cache_scope: bytes) -> None:
+    def __init__(self, case: DecisionCase, width: int, cache_scope: bytes) -> None:
         super().__init__()
-        self._deciding = Deciding(case, width, Owner.new_group(cache_scope))
+        self._deciding = ScheduledDecision(case, width, CacheOwner.new_group(cache_scope))
         self._decision: Decision | None = None
 
     async def result(self) -> Decision:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from tightfit.api.blueprint import Blueprint
 from tightfit.api.task import Task
-from tightfit.base import process
-from tightfit.base.errors import TightfitError
-from tightfit.engine.stage import Stage
-from tightfit.memory.plan import Plan
+from tightfit.errors import TightfitError
+from tightfit.memory.planner import MemoryPlan
+from tightfit.platform import process
+from tightfit.runtime.model_runner import ModelRunner
 
 _STEP_TOKENS = 256  # enough arithmetic to hide the reading of a dense model's weights
 
@@ -31,7 +31,7 @@ class Load(NamedTuple):
 
 
 class Worker:
-    def __init__(self, blueprint: Blueprint, plan: Plan, totals: Counter[str]) -> None:
+    def __init__(self, blueprint: Blueprint, plan: MemoryPlan, totals: Counter[str]) -> None:
         """It counts `preemptions` and `read_bytes` into `totals`."""
         self._blueprint, self._plan, self._totals, self.load = blueprint, plan, totals, Load()
         self._arrivals: deque[Task] = deque()
@@ -58,19 +58,19 @@ class Worker:
         self._thread.join()
 
     def _open(self) -> None:
-        catalog, plan = self._blueprint.catalog, self._plan
-        sparsity = catalog.sparsity if plan.slots < catalog.expert_count else 1
+        weight_map, plan = self._blueprint.weight_map, self._plan
+        sparsity = weight_map.sparsity if plan.expert_slots < weight_map.expert_count else 1
         with ExitStack() as opened:
             self._runner, self._scheduler = self._blueprint.engine(plan, opened, _STEP_TOKENS * max(1, sparsity // 4))
             self._owned = opened.pop_all()
-        if self._blueprint.budget.given and isinstance(self._runner, Stage):
-            self._runner.store.claim()
+        if self._blueprint.budget.is_explicit and isinstance(self._runner, ModelRunner):
+            self._runner.store.touch_pages()
         self._ready, self._counted = True, Counter[str]()
 
     def _close(self) -> None:
         if self._ready:
             self._ready = False
-            self._scheduler.sequences.clear()
+            self._scheduler.block_manager.clear()
             self._owned.close()
 
     def _work(self) -> None:
@@ -124,10 +124,12 @@ class Worker:
 
     def _count(self) -> None:
         scheduler, capacity = self._scheduler, self._plan.capacity
-        counted = Counter(preemptions=scheduler.preemptions, read_bytes=self._runner.work().bytes_read)
+        counted = Counter(preemptions=scheduler.preemptions, read_bytes=self._runner.io_counters().bytes_read)
         self._totals.update(counted - self._counted)
         self._counted = counted
-        held, every = (self._plan.kept * scheduler.sequences.pages(kept) // capacity.pages for kept in (False, True))
+        held, every = (
+            self._plan.kv_bytes * scheduler.block_manager.pages(kept) // capacity.pages for kept in (False, True)
+        )
         self.load = Load(len(scheduler.running), len(scheduler.waiting), held, every - held)
 
     def _collect(self) -> bool:

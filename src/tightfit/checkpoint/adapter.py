@@ -4,10 +4,10 @@ import math
 import re
 from functools import cached_property
 
-from tightfit.base.errors import CheckpointError
 from tightfit.checkpoint.config import Config
-from tightfit.checkpoint.safetensors import Tensor, read_tensors
-from tightfit.checkpoint.source import Source
+from tightfit.checkpoint.safetensors import TensorInfo, read_tensors
+from tightfit.checkpoint.source import CheckpointSource
+from tightfit.errors import CheckpointError
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
@@ -27,7 +27,7 @@ _NEVER_RUN = re.compile(r"vision|visual|projector|audio")
 class Adapter:
     """Its tensors have the names of a plain model, and are all in file 0."""
 
-    def __init__(self, source: Source, folder: str = "") -> None:
+    def __init__(self, source: CheckpointSource, folder: str = "") -> None:
         self.source, self.file = source, folder + WEIGHTS_FILE
         self.place = f"{source.name}/{folder}".rstrip("/")
         self.name = f"The adapter {self.place}"
@@ -45,10 +45,10 @@ class Adapter:
         if str(config.values.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE):
             raise config.unsupported("init_lora_weights", "It needs changed base weights. Save it as a plain LoRA.")
 
-        self.pairs: dict[str, list[Tensor]] = {}
+        self.pairs: dict[str, list[TensorInfo]] = {}
         """A and B, by module."""
         self.scales: dict[str, float] = {}
-        self.replaced: list[Tensor] = []
+        self.replaced: list[TensorInfo] = []
         """Whole tensors, such as those of `modules_to_save`."""
         if not (tensors := read_tensors(source, self.file)):
             raise CheckpointError(f"{self.name} has no tensors in its {WEIGHTS_FILE}. Save it again.")
@@ -58,7 +58,7 @@ class Adapter:
             if len(pair) != 2:
                 raise CheckpointError(f"{self.name} does not have one lora_A and one lora_B for {module}.")
 
-    def _add(self, tensor: Tensor) -> None:
+    def _add(self, tensor: TensorInfo) -> None:
         match = _TEXT_MODEL.fullmatch(tensor.name)
         if not match and _NEVER_RUN.search(tensor.name):
             return

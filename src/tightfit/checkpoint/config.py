@@ -6,8 +6,8 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
-from tightfit.base.errors import CheckpointError
-from tightfit.base.sizes import MB, format_size
+from tightfit.errors import CheckpointError
+from tightfit.sizes import MB, format_size
 
 _LARGEST_FILE = 100 * MB
 _LARGEST_COUNT = 1 << 24
@@ -89,7 +89,7 @@ class Config:
         tied = {"tie_word_embeddings": True} if self.flag("tie_word_embeddings") else {}
         return inner.with_values(**outer | tied)
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _LARGEST_COUNT) -> int:
+    def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int = _LARGEST_COUNT) -> int:
         def valid(value: Any) -> bool:
             return type(value) in (int, float) and least <= value <= most and value == int(value)
 
@@ -118,7 +118,7 @@ class Config:
         values = self._get(key, None, lambda value: isinstance(value, list) and len(value) == count, f"{count} numbers")
         return [Config({key: value}, self.name).number(key) for value in values]
 
-    def several(self, key: str, kind: type) -> list[Any]:
+    def list_of(self, key: str, kind: type) -> list[Any]:
         """A list, which may be written as its one item."""
 
         def valid(value: Any) -> bool:

@@ -19,17 +19,17 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import get_session, httpx, tqdm  # type: ignore[attr-defined]
 
-from tightfit.base.errors import CheckpointError
-from tightfit.base.files import Files, LocalFiles
-from tightfit.base.sizes import MB, MIB, format_size
-from tightfit.checkpoint.index import INDEX_FILE
-from tightfit.checkpoint.remote.cache import DiskCache
+from tightfit.checkpoint.remote.cache_index import cache_path, default_folder
+from tightfit.checkpoint.remote.disk_cache import DiskCache
 from tightfit.checkpoint.remote.download import Download
-from tightfit.checkpoint.remote.files import CachedRanges, RemoteFiles
-from tightfit.checkpoint.remote.ledger import cache_path, default_folder
-from tightfit.checkpoint.remote.patience import NoRanges, Patience, explain_write_failure
-from tightfit.checkpoint.remote.ranges import Ranges
-from tightfit.checkpoint.source import FREE_DISK, Absent, Folder
+from tightfit.checkpoint.remote.range_client import RangeClient
+from tightfit.checkpoint.remote.remote_files import CachedRanges, RemoteFiles
+from tightfit.checkpoint.remote.retry import RangesNotSupported, RetryPolicy, explain_write_failure
+from tightfit.checkpoint.source import FREE_DISK, LocalFolder, RemoteShards
+from tightfit.checkpoint.tensor_index import INDEX_FILE
+from tightfit.errors import CheckpointError
+from tightfit.platform.files import FileSet, LocalFiles
+from tightfit.sizes import MB, MIB, format_size
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class HubRepo:
     def __init__(self, repo: str, revision: str | None, subfolder: str, disk: int | None = None) -> None:
         self.name, self.subfolder, self._disk = repo, subfolder or None, disk
         self._prefix = f"{subfolder}/" if subfolder else ""
-        self._patience = Patience(repo)
+        self._patience = RetryPolicy(repo)
         # This resolves the revision and lists its files, or finds both in the cache when offline. It is given no file
         # to download, since Ctrl-C would have to wait for its threads.
         find = partial(hub.snapshot_download, repo, revision=revision, allow_patterns=[], tqdm_class=_Silent)
@@ -60,11 +60,11 @@ class HubRepo:
         with _within_bounds(), self._patience.probing():
             self._snapshot = snapshot = Path(str(self._patience(find)))
         self.commit = commit = snapshot.name
-        self._local = Folder(snapshot / subfolder)
+        self._local = LocalFolder(snapshot / subfolder)
         self.versions = self._local.versions
         self._tree = tree = _tree(repo, snapshot)
         sizes = {path: file.size for path, file in tree.items()}
-        sizes = sizes or {file: (snapshot / file).stat().st_size for file in Folder(snapshot).files()}
+        sizes = sizes or {file: (snapshot / file).stat().st_size for file in LocalFolder(snapshot).files()}
         self._earlier = {  # shards that were downloaded with another commit, and have not changed since
             path: other / path
             for other in snapshot.parent.glob("*")
@@ -77,7 +77,7 @@ class HubRepo:
         }
         if subfolder and not self._sizes:
             raise CheckpointError(f"{repo} has no subfolder {subfolder}.")
-        self._ranges = Ranges(repo, self.commit, sizes, self._patience)
+        self._ranges = RangeClient(repo, self.commit, sizes, self._patience)
         self._cached: CachedRanges | None = None
         self._headers_left_out: dict[str, int] = {}
         if disk == FREE_DISK:
@@ -103,9 +103,9 @@ class HubRepo:
         local = self._local.size(file)
         return self._sizes.get(file) if local is None else local
 
-    def start(self, file: str, size: int) -> bytes:
+    def read_prefix(self, file: str, size: int) -> bytes:
         if path := self._here(file):
-            return Folder(path.parent, self.versions).start(path.name, size)
+            return LocalFolder(path.parent, self.versions).read_prefix(path.name, size)
         if not (size := min(size, self._sizes[file])):
             return b""
         data = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
@@ -115,7 +115,7 @@ class HubRepo:
             self._headers_left_out[file] = size
         return bytes(data)
 
-    def each(self, read: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
+    def map_files(self, read: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
         """On threads that nothing waits for at exit, unlike an executor's."""
 
         def run(file: str, future: Future[T]) -> None:
@@ -133,11 +133,11 @@ class HubRepo:
         while running:
             yield running.popleft().result()
 
-    def absent(self, files: Sequence[str]) -> Absent:
+    def remote_shards(self, files: Sequence[str]) -> RemoteShards:
         missing = [file for file in files if not self._here(file)]
         if self._cached and (size := sum(self._sizes[file] for file in missing)):
-            return Absent(size, self._cached.cache.available(), self._disk, self._cached.cache.room)
-        return Absent(self._bytes_to_download(missing), _free_for_downloads())
+            return RemoteShards(size, self._cached.cache.available(), self._disk, self._cached.cache.room)
+        return RemoteShards(self._bytes_to_download(missing), _free_for_downloads())
 
     def paths(self, files: Sequence[str]) -> list[Path]:
         missing = [file for file in files if not self._here(file)]
@@ -154,9 +154,9 @@ class HubRepo:
                 self._download_in_one_request(file)
         return [self._here(file) or self._local.path / file for file in files]
 
-    def shards(self, files: Sequence[str]) -> Files:
+    def open_shards(self, files: Sequence[str]) -> FileSet:
         self._patience.assume_online()
-        absent = self.absent(files).bytes
+        absent = self.remote_shards(files).bytes
         if self._cached is None or not absent:
             return LocalFiles(self.paths(files), self.versions)
         names, here = [self._prefix + file for file in files], [*map(self._here, files)]
@@ -165,7 +165,9 @@ class HubRepo:
                 self._ranges.fetch(names[here.index(None)], 1, [memoryview(bytearray(1))])  # so find out
             self._cached.cache.claim(absent)
             left_out, self._headers_left_out = self._headers_left_out, {}
-            deque(self.each(lambda file: self.start(file, left_out[file]), list(left_out)), 0)  # for a run offline
+            deque(
+                self.map_files(lambda file: self.read_prefix(file, left_out[file]), list(left_out)), 0
+            )  # for a run offline
         return RemoteFiles(names, here, self._cached)
 
     def _download(self, file: str) -> Download:
@@ -184,7 +186,7 @@ class HubRepo:
                 except OSError as error:
                     raise CheckpointError(explain_write_failure(self.name, error)) from error
                 except CheckpointError as error:
-                    if not isinstance(error.__cause__, NoRanges):
+                    if not isinstance(error.__cause__, RangesNotSupported):
                         raise
                     download.discard_partial()
                     return

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.base.arena import ALIGNMENT
-from tightfit.base.errors import CheckpointError
-from tightfit.base.files import Extent
-from tightfit.base.sizes import MB, round_up
 from tightfit.checkpoint.config import parse_object, refuse_lfs_pointer
-from tightfit.checkpoint.source import Source
+from tightfit.checkpoint.source import CheckpointSource
+from tightfit.errors import CheckpointError
+from tightfit.platform.arena import ALIGNMENT
+from tightfit.platform.files import Extent
+from tightfit.sizes import MB, round_up
 
 DTYPE_BYTES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
@@ -26,7 +26,7 @@ _LONGEST_NAME = 512
 _LARGEST_NUMBER = 1 << 62
 
 
-class Tensor(NamedTuple):
+class TensorInfo(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -37,7 +37,7 @@ Kind = tuple[str, tuple[int, ...]]
 """A dtype and a shape."""
 
 
-class Header(NamedTuple):
+class SafetensorsHeader(NamedTuple):
     """A file's tensors, in arrays."""
 
     names: list[str]
@@ -45,23 +45,23 @@ class Header(NamedTuple):
     """For each: the number of its kind, its offset in the file and its size."""
 
 
-def read_header(source: Source, file: str) -> bytes:
+def read_header(source: CheckpointSource, file: str) -> bytes:
     """A file's JSON."""
     where = f"{source.name}/{file}"
     size = source.size(file)
     if size is None:
         raise CheckpointError(f"{where} is missing. Download it again.")
-    start = source.start(file, 64)
+    start = source.read_prefix(file, 64)
     refuse_lfs_pointer(start, where)
     length = int.from_bytes(start[:8], "little")
     if length > _LARGEST_HEADER:
         raise CheckpointError(f"{where} is not a safetensors file: it claims a header of {length:,} bytes.")
     if 8 + length > size:
         raise CheckpointError(f"{where} is truncated: it ends inside its header. Download it again.")
-    return source.start(file, 8 + length)[8:]
+    return source.read_prefix(file, 8 + length)[8:]
 
 
-def parse_header(source: Source, file: str, text: bytes, kinds: dict[Kind, int]) -> Header:
+def parse_header(source: CheckpointSource, file: str, text: bytes, kinds: dict[Kind, int]) -> SafetensorsHeader:
     """The tensors of a file, checked against each other and against its size. New kinds are added to `kinds`."""
     where, size = f"{source.name}/{file}", source.size(file) or 0
     header = parse_object(text, f"The header of {where}")
@@ -75,16 +75,16 @@ def parse_header(source: Source, file: str, text: bytes, kinds: dict[Kind, int])
         raise CheckpointError(f"{where} is damaged: {names[filled[at + 1]]} overlaps {names[filled[at]]}.")
     if (end := int(ends.max(initial=0))) > size:
         raise CheckpointError(f"{where} is truncated: it has {size:,} of {end:,} bytes. Download it again.")
-    return Header(names, records)
+    return SafetensorsHeader(names, records)
 
 
-def read_tensors(source: Source, file: str) -> list[Tensor]:
+def read_tensors(source: CheckpointSource, file: str) -> list[TensorInfo]:
     """Those of a file that stands alone, and so is file 0 of their extents."""
     kinds: dict[Kind, int] = {}
     names, records = parse_header(source, file, read_header(source, file), kinds)
     by_number = list(kinds)
     return [
-        Tensor(name, by_number[kind][0], by_number[kind][1], Extent(0, offset, size))
+        TensorInfo(name, by_number[kind][0], by_number[kind][1], Extent(0, offset, size))
         for name, (kind, offset, size) in zip(names, records.tolist(), strict=True)
     ]
 

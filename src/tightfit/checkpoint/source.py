@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
-from tightfit.base.errors import CheckpointError
-from tightfit.base.files import Files, LocalFiles
-from tightfit.base.versions import FileVersions
+from tightfit.errors import CheckpointError
+from tightfit.platform.file_versions import FileVersions
+from tightfit.platform.files import FileSet, LocalFiles
 
 T = TypeVar("T")
 
@@ -15,7 +15,7 @@ FREE_DISK = 1 << 62
 """As the cap of a disk cache: most of what the disk has room for."""
 
 
-class Absent(NamedTuple):
+class RemoteShards(NamedTuple):
     """Of some files, those that are not on this machine, and the disk that there is for them."""
 
     bytes: int = 0
@@ -27,7 +27,7 @@ class Absent(NamedTuple):
     """What the cap leaves for weights."""
 
 
-class Source(Protocol):
+class CheckpointSource(Protocol):
     """Files by their names inside the checkpoint."""
 
     name: str
@@ -54,22 +54,22 @@ class Source(Protocol):
     def size(self, file: str) -> int | None:
         """None if there is no such file."""
 
-    def start(self, file: str, size: int) -> bytes:
+    def read_prefix(self, file: str, size: int) -> bytes:
         """Up to `size` bytes from the file's start, without fetching the rest."""
 
-    def each(self, read: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
+    def map_files(self, read: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
         """`map`, several files at a time if that is faster."""
 
-    def absent(self, files: Sequence[str]) -> Absent: ...
+    def remote_shards(self, files: Sequence[str]) -> RemoteShards: ...
 
     def paths(self, files: Sequence[str]) -> list[Path]:
         """The files on this machine, downloaded if they must be."""
 
-    def shards(self, files: Sequence[str]) -> Files:
+    def open_shards(self, files: Sequence[str]) -> FileSet:
         """The files, ready for reads: downloaded, or to be fetched by the range."""
 
 
-class Folder:
+class LocalFolder:
     bytes_fetched = 0
     commit: str | None = None
     subfolder: str | None = None
@@ -100,7 +100,7 @@ class Folder:
         path = self.path / file
         return path.stat().st_size if os.path.isfile(path) else None
 
-    def start(self, file: str, size: int) -> bytes:
+    def read_prefix(self, file: str, size: int) -> bytes:
         try:
             with (self.path / file).open("rb") as stream:
                 data = stream.read(size)
@@ -109,14 +109,14 @@ class Folder:
         except OSError as error:
             raise CheckpointError(f"Cannot read {self.path / file}: {error.strerror}.") from error
 
-    def each(self, read: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
+    def map_files(self, read: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
         return map(read, files)
 
-    def absent(self, files: Sequence[str]) -> Absent:
-        return Absent()
+    def remote_shards(self, files: Sequence[str]) -> RemoteShards:
+        return RemoteShards()
 
     def paths(self, files: Sequence[str]) -> list[Path]:
         return [self.path / file for file in files]
 
-    def shards(self, files: Sequence[str]) -> Files:
+    def open_shards(self, files: Sequence[str]) -> FileSet:
         return LocalFiles(self.paths(files), self.versions)

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 
-from tightfit.base.errors import TightfitError
 from tightfit.cli import failures
+from tightfit.errors import TightfitError
 
 
 def main() -> None:

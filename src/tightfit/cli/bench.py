@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tightfit.base.errors import TightfitError
 from tightfit.cli.options import (
     Adapter,
     Device,
@@ -20,6 +19,7 @@ from tightfit.cli.options import (
     Threads,
 )
 from tightfit.cli.progress import progress_bar
+from tightfit.errors import TightfitError
 
 _CONTEXTS, _PHASE_CONTEXTS = "128,512,2048", "1000,4000,16000,64000,128000"
 
@@ -57,27 +57,28 @@ def bench(
     from json import dumps
 
     from tightfit.api.blueprint import Blueprint
-    from tightfit.bench import Bench, caches, layouts, parse_contexts
-    from tightfit.bench.phase import profile_phase
     from tightfit.cli import bench_report, plots
+    from tightfit.jobs.bench import layouts
+    from tightfit.jobs.bench.job import Bench, caches, parse_contexts
+    from tightfit.jobs.bench.phase import profile_phase
     from tightfit.memory.budget import Budget
-    from tightfit.ops import open_card
+    from tightfit.ops import open_gpu
 
     budget, afterwards = Budget(memory, whole_process=True), bool(plot) * plots.BYTES
     lengths = parse_contexts((_PHASE_CONTEXTS if phase else _CONTEXTS) if contexts is None else contexts)
     if plot:
         plots.check(plot)
-    card = open_card(device, gpu_memory, whole_process=True)
-    if phase and card:
+    gpu = open_gpu(device, gpu_memory, whole_process=True)
+    if phase and gpu:
         raise TightfitError("--phase profiles the CPU's memory. Leave out --device.")
     if phase:
         rows, layout = profile_phase(lengths, budget, threads, afterwards), layouts.PHASE
     elif model is None:
         raise TightfitError("Name a MODEL to measure, or use --phase.")
     else:
-        asked = caches(kv or [], kv_policy or [], kv_limit, kv_window, kv_bands, bool(card))
+        asked = caches(kv or [], kv_policy or [], kv_limit, kv_window, kv_bands, bool(gpu))
         blueprint = Blueprint(
-            model, budget, threads, revision, subfolder, None, disk, adapter, progress=progress_bar, card=card
+            model, budget, threads, revision, subfolder, None, disk, adapter, progress=progress_bar, gpu=gpu
         )
         job = Bench(blueprint, lengths, asked, text, repeats, afterwards)
         blueprint.checkpoint.download()

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tightfit.bench.layouts import Layout, Rows
 from tightfit.cli import plots
+from tightfit.jobs.bench.layouts import Layout, Rows
 
 
 def table(rows: Rows, layout: Layout) -> str:

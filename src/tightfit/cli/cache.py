@@ -4,9 +4,9 @@ from typing import Annotated
 
 from typer import Argument, Typer
 
-from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import format_size
 from tightfit.cli.options import Json
+from tightfit.errors import TightfitError
+from tightfit.sizes import format_size
 
 cache = Typer(no_args_is_help=True, rich_markup_mode=None, help="Look after the disk cache that --disk fills.")
 
@@ -17,9 +17,9 @@ def show(json: Json = False) -> None:
     from datetime import datetime
     from json import dumps
 
-    from tightfit.checkpoint.remote.ledger import Ledger, default_folder
+    from tightfit.checkpoint.remote.cache_index import CacheIndex, default_folder
 
-    ledger = Ledger(default_folder())
+    ledger = CacheIndex(default_folder())
     holdings = ledger.holdings()
     total = sum(holding.bytes for holding in holdings)
     if json:
@@ -40,9 +40,9 @@ def clear(
     model: Annotated[str | None, Argument(metavar="MODEL", help="A Hub id.  [default: every model]")] = None,
 ) -> None:
     """Empty the cache. The Hub's own cache is left alone."""
-    from tightfit.checkpoint.remote.ledger import Ledger, default_folder
+    from tightfit.checkpoint.remote.cache_index import CacheIndex, default_folder
 
-    ledger = Ledger(default_folder())
+    ledger = CacheIndex(default_folder())
     if model is not None and model.lower() not in {holding.repo.lower() for holding in ledger.holdings()}:
         raise TightfitError(f"The disk cache has nothing of {model}. `tightfit cache list` shows what it has.")
     print(f"Freed {format_size(ledger.clear(model))}.")

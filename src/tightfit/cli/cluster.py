@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tightfit.base.errors import TightfitError, whole_number
-from tightfit.base.sizes import format_size, parse_size
 from tightfit.cli.options import Json, Memory, NodeDisk, Port, Threads
 from tightfit.cli.progress import logger
 from tightfit.cli.tables import table
+from tightfit.errors import TightfitError, check_integer
+from tightfit.sizes import format_size, parse_size
 
 cluster = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Split models over several machines.")
 
@@ -19,7 +19,7 @@ Address = Annotated[str, Argument(metavar="ADDRESS", help="The head's, such as t
 
 @cluster.callback()
 def _any() -> None:
-    from tightfit.cluster import require_dask
+    from tightfit.cluster.connect import require_dask
 
     require_dask()
 
@@ -46,7 +46,7 @@ def head(
     security, log = secret.security(secret.default_path()), logger()
 
     async def serve() -> None:
-        async with daemons.head(host, whole_number("--port", port, 0, 65535), security) as scheduler:
+        async with daemons.head(host, check_integer("--port", port, 0, 65535), security) as scheduler:
             log.info("The head is at %s", scheduler.address)
             if host.strip("[]") in ("127.0.0.1", "::1", "localhost"):
                 log.info("Only this machine can reach it. For others, give its address as --host.")
@@ -77,8 +77,8 @@ def join(
     import threading
 
     from tightfit.cluster import daemons, secret
+    from tightfit.cluster.client import DASK_BYTES
     from tightfit.cluster.node import Node
-    from tightfit.cluster.peers import DASK_BYTES
     from tightfit.cluster.workers import Endpoint, head_address
     from tightfit.memory.budget import Budget
 
@@ -97,7 +97,7 @@ def join(
     def announce(own: str) -> None:
         log.info("%s has joined %s from %s, with %s.", node.name, address, own, format_size(budget.bytes))
 
-    port = whole_number("--port", port, 0, 65535)
+    port = check_integer("--port", port, 0, 65535)
     asyncio.run(daemons.work(node, address, host, port, advertised, security, announce))
 
 
@@ -106,13 +106,13 @@ def status(address: Address, json: Json = False) -> None:
     """Show each worker's layers, memory and load. ADDRESS may also be a relay's URL."""
     from json import dumps
 
-    from tightfit.cluster import connect
+    from tightfit.cluster.connect import connect
     from tightfit.cluster.messages import Offer
     from tightfit.cluster.placement import spelled
 
-    with connect(address) as peers:
-        assert peers
-        found = peers.run(peers.survey(None)).result().values()
+    with connect(address) as cluster_client:
+        assert cluster_client
+        found = cluster_client.run(cluster_client.survey(None)).result().values()
     offers = sorted((each for each in found if isinstance(each, Offer)), key=lambda each: each.layers or (1 << 30,))
     errors = [str(each) for each in found if isinstance(each, TightfitError)]
     shown = {"name", "address", "model", "budget_bytes", "memory_bytes", "peak_memory_bytes", "load", "sequences"}

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tightfit.base.errors import BudgetError, TightfitError
-from tightfit.base.sizes import MB
 from tightfit.cli.options import (
     Adapter,
     Cluster,
@@ -25,11 +23,13 @@ from tightfit.cli.options import (
 )
 from tightfit.cli.progress import progress_bar
 from tightfit.cli.tables import table
+from tightfit.errors import BudgetError, TightfitError
+from tightfit.sizes import MB
 
 if TYPE_CHECKING:
     from tightfit.api.blueprint import Blueprint
-    from tightfit.decide.job import Subject
-    from tightfit.decide.summary import Summary
+    from tightfit.jobs.decide.job import DecidingModel
+    from tightfit.jobs.decide.summary import Summary
 
 _LEFT_BEHIND = 16 * MB  # by the model that has run, such as its threads' buffers and its connections
 _LABELLED = {"labelled": "{:,}", "accuracy": "{:.1%}", "brier": "{:.3f}", "calibration_error": "{:.3f}"}
@@ -76,18 +76,24 @@ def decide(
     from json import dumps
 
     from tightfit.api.blueprint import Blueprint
-    from tightfit.cluster import connect
-    from tightfit.decide.columns import Columns
-    from tightfit.decide.job import Job
+    from tightfit.cluster.connect import connect
+    from tightfit.jobs.decide.columns import Columns
+    from tightfit.jobs.decide.job import DecideJob
     from tightfit.memory.budget import Budget
-    from tightfit.ops import open_card
+    from tightfit.ops import open_gpu
 
     budget = Budget(memory, whole_process=True)
     earlier = Path(against) if against and (os.path.isfile(against) or against.endswith((".jsonl", ".csv"))) else None
-    job = Job(records, questions, out, logits, earlier, Columns(text=text_column or (), id=id_column))
-    card = open_card(device, gpu_memory, cluster, whole_process=True)
-    with connect(cluster, memory, disk, threads) as peers:
-        shared: dict[str, Any] = {"context": context, "disk": disk, "logits": False, "peers": peers, "card": card}
+    job = DecideJob(records, questions, out, logits, earlier, Columns(text=text_column or (), id=id_column))
+    gpu = open_gpu(device, gpu_memory, cluster, whole_process=True)
+    with connect(cluster, memory, disk, threads) as cluster_client:
+        shared: dict[str, Any] = {
+            "context": context,
+            "disk": disk,
+            "logits": False,
+            "peers": cluster_client,
+            "card": gpu,
+        }
         blueprints = [Blueprint(model, budget, threads, revision, subfolder, adapter=adapter, **shared)]
         if against is not None and not earlier:
             blueprints.append(Blueprint(against, budget, threads, **shared))
@@ -101,16 +107,16 @@ def decide(
         raise TightfitError(f"{errors.count:,} of {summary.records:,} records have error rows. {errors.first[0]}")
 
 
-def _subjects(blueprints: Sequence["Blueprint"], reserved: int) -> list["Subject"]:
+def _subjects(blueprints: Sequence["Blueprint"], reserved: int) -> list["DecidingModel"]:
     """The models run in turn, each with the other's tokenizer and tables still in memory."""
-    from tightfit.decide.job import Subject
+    from tightfit.jobs.decide.job import DecidingModel
 
     overhead = reserved + max(each.overhead for each in blueprints)  # the later one measured both
     overhead += sum(_LEFT_BEHIND + each.decider.own_bytes for each in blueprints[:-1])
     subjects, refusals = [], []
     for each in blueprints:
         try:
-            subjects.append(Subject(each.checkpoint, each.bulk(overhead - each.overhead)))
+            subjects.append(DecidingModel(each.checkpoint, each.bulk(overhead - each.overhead)))
         except BudgetError as refusal:
             refusals.append(refusal)
     if refusals:

@@ -65,24 +65,26 @@ def evaluate(
     from json import dumps
 
     from tightfit.api.blueprint import Blueprint
-    from tightfit.checkpoint import Checkpoint
+    from tightfit.checkpoint.checkpoint import Checkpoint
     from tightfit.checkpoint.source import FREE_DISK
-    from tightfit.cluster import connect
-    from tightfit.evaluate import Evaluation
-    from tightfit.kv.options import KvOptions
+    from tightfit.cluster.connect import connect
+    from tightfit.jobs.evaluate.job import Evaluation
+    from tightfit.kv.options import KVOptions
     from tightfit.memory.budget import Budget
-    from tightfit.ops import open_card
+    from tightfit.ops import open_gpu
 
-    budget, cache = Budget(memory, whole_process=True), KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
+    budget, cache = Budget(memory, whole_process=True), KVOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
     cap = FREE_DISK if cluster and disk is None else disk
     checkpoints = [Checkpoint(model, revision, subfolder, cap, adapter)]
     checkpoints += [] if against is None else [Checkpoint(against, disk=cap)]
-    card = open_card(device, gpu_memory, cluster, whole_process=True)
-    with connect(cluster, memory, disk, threads) as peers:
+    gpu = open_gpu(device, gpu_memory, cluster, whole_process=True)
+    with connect(cluster, memory, disk, threads) as cluster_client:
         if cache.auto:
             naming = model, budget, threads, revision, subfolder
-            cache = Blueprint(*naming, None, disk, adapter, cache, progress_bar, peers=peers, card=card).kv
-        job = Evaluation(checkpoints, text, chunks, chunk_tokens, budget, threads, cache, peers, card)
+            cache = Blueprint(
+                *naming, None, disk, adapter, cache, progress_bar, cluster_client=cluster_client, gpu=gpu
+            ).kv
+        job = Evaluation(checkpoints, text, chunks, chunk_tokens, budget, threads, cache, cluster_client, gpu)
         job.download()
         with progress_bar("Evaluating", job.steps) as advance:
             scores = asdict(job.run(advance))

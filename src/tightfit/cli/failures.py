@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from tightfit.base.errors import TightfitError
+from tightfit.errors import TightfitError
 
 _LIMITS = {"ulimit -v": resource.RLIMIT_AS, "ulimit -d": resource.RLIMIT_DATA}
 _LEAST_ADDRESS_SPACE = 150_000_000  # with less, numpy's BLAS may end the process as it is imported

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
-from tightfit.base.sizes import format_size
-from tightfit.checkpoint import Checkpoint
+from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.sizes import format_size
 
 _TERMINAL_SECONDS, _LOG_SECONDS = 0.5, 10.0
 # Saves the cursor, writes dim text without wrapping, and goes back: so a note can follow an unfinished line.
@@ -20,7 +20,7 @@ class FetchProgress:
         self._source, self._terminal = checkpoint.source, sys.stderr.isatty()
         self._period = _TERMINAL_SECONDS if self._terminal else _LOG_SECONDS
         self._lock = threading.RLock()
-        self._running, self._showing, self._last_output = checkpoint.remote, False, 0.0
+        self._running, self._showing, self._last_output = checkpoint.is_remote, False, 0.0
 
     def __enter__(self) -> Self:
         if self._running:

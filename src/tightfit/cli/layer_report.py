@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tightfit.cli import plots
-from tightfit.quantize.report import LayerReport, Report
+from tightfit.jobs.quantize.report import LayerReport, Report
 
 
 def table(report: Report) -> str:

@@ -4,33 +4,33 @@ import json
 from contextlib import AbstractContextManager, closing
 
 from tightfit.api.blueprint import Blueprint
-from tightfit.base import process
-from tightfit.base.errors import BudgetError, TightfitError
-from tightfit.base.sizes import format_size
 from tightfit.cli.tables import table
-from tightfit.cluster import connect
-from tightfit.cluster.paper import PaperWorkers
-from tightfit.cluster.peers import Peers
+from tightfit.cluster.client import ClusterClient
+from tightfit.cluster.connect import connect
 from tightfit.cluster.placement import Share, spelled
-from tightfit.cluster.split import SplitPlanner
-from tightfit.memory.pace import ON_PAPER, read_bytes_per_token
+from tightfit.cluster.planner import ClusterPlanner
+from tightfit.cluster.simulated import SimulatedWorkers
+from tightfit.errors import BudgetError, TightfitError
+from tightfit.memory.cost_model import ASSUMED_BANDWIDTH, read_bytes_per_token
+from tightfit.platform import process
+from tightfit.sizes import format_size
 
 _HOP_SECONDS = 0.002
 
 
 def peers_for(
     workers: str | None, cluster: str | None, memory: str | None, disk: str | None, threads: int | None
-) -> AbstractContextManager[Peers | None]:
+) -> AbstractContextManager[ClusterClient | None]:
     if workers is None:
         return connect(cluster, memory, disk, threads)
     if cluster is not None:
         raise TightfitError("--workers plans on paper, and --cluster for workers that exist. Use one of them.")
-    return closing(PaperWorkers(workers, process.thread_count(threads)))
+    return closing(SimulatedWorkers(workers, process.thread_count(threads)))
 
 
 def show(model: str, blueprint: Blueprint, as_json: bool) -> None:
     planner = blueprint.planner
-    assert isinstance(planner, SplitPlanner)
+    assert isinstance(planner, ClusterPlanner)
     plan = blueprint.smallest_plan(blueprint.context())
     try:
         shares = planner.shares(plan)
@@ -54,8 +54,8 @@ def show(model: str, blueprint: Blueprint, as_json: bool) -> None:
     print(table(["Worker", "Layers", "Budget", "Weights", "Peak, at most", "Read for a token", "ms a token"], rows))
     many = f", and {together:.3g} in all with {len(machines)} answers at once" * (len(machines) > 1)
     print(f"\nExpect {alone:.3g} tokens a second for one answer{many}.")
-    if all(share.offer.speeds == ON_PAPER for share in shares):
-        memory, disk = map(format_size, ON_PAPER)
+    if all(share.offer.speeds == ASSUMED_BANDWIDTH for share in shares):
+        memory, disk = map(format_size, ASSUMED_BANDWIDTH)
         print(f"That assumes {memory}/s from memory, {disk}/s from disk, and {1000 * _HOP_SECONDS:g} ms a hop.")
     print(f"The client needs {format_size(client)}.")
 
@@ -67,7 +67,7 @@ def _named(share: Share) -> dict[str, str]:
 def _sizes(share: Share) -> dict[str, int]:
     return {
         "budget_bytes": share.offer.budget_bytes,
-        "weight_bytes": share.catalog.dense_bytes + share.catalog.expert_bytes,
+        "weight_bytes": share.weight_map.dense_bytes + share.weight_map.expert_bytes,
         "peak_bytes": share.plan.peak,
-        "read_bytes_per_token": read_bytes_per_token(share.catalog, share.plan),
+        "read_bytes_per_token": read_bytes_per_token(share.weight_map, share.plan),
     }

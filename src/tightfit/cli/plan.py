@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from tightfit.base.sizes import MB, format_size
 from tightfit.cli.options import (
     Adapter,
     Cluster,
@@ -26,6 +25,7 @@ from tightfit.cli.options import (
     Subfolder,
     Threads,
 )
+from tightfit.sizes import MB, format_size
 
 if TYPE_CHECKING:
     from tightfit.api.forecast import Forecast
@@ -73,9 +73,9 @@ def plan(
     from tightfit.api.forecast import forecast
     from tightfit.api.report import report, shown_plan
     from tightfit.cli import plan_for
-    from tightfit.kv.options import KvOptions
+    from tightfit.kv.options import KVOptions
     from tightfit.memory.budget import DEFAULT_SHARE
-    from tightfit.ops import open_card
+    from tightfit.ops import open_gpu
 
     command = plan_for.checked_command(invocation, command)
     budget = plan_for.planned_budget(memory)
@@ -85,16 +85,16 @@ def plan(
     serving = command == "serve"
     limits = plan_for.server_limits(invocation)
 
-    cache = KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
+    cache = KVOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
     naming = model, budget, threads, revision, subfolder
-    card = open_card(device, gpu_memory, workers or cluster, whole_process=True)
+    gpu = open_gpu(device, gpu_memory, workers or cluster, whole_process=True)
     if workers is not None or cluster is not None:
         from tightfit.cli.placement import peers_for, show
 
-        with peers_for(workers, cluster, memory, disk, threads) as peers:
-            blueprint = Blueprint(*naming, context, disk, adapter, cache, peers=peers, draft=draft)
+        with peers_for(workers, cluster, memory, disk, threads) as cluster_client:
+            blueprint = Blueprint(*naming, context, disk, adapter, cache, cluster_client=cluster_client, draft=draft)
             return show(model, limits.applied_to(blueprint)[0] if serving else blueprint, json)
-    blueprint = Blueprint(*naming, context, disk, adapter, cache, draft=draft, card=card)
+    blueprint = Blueprint(*naming, context, disk, adapter, cache, draft=draft, gpu=gpu)
     planned = limits.applied_to(blueprint)[0] if serving else blueprint
     found, speed = report(planned), forecast(planned, shown_plan(planned))
     if serving:
@@ -104,26 +104,28 @@ def plan(
         return
 
     size = format_size(found.budget_bytes)
-    size += "" if budget.given else f" ({DEFAULT_SHARE:.0%} of the available memory)"
+    size += "" if budget.is_explicit else f" ({DEFAULT_SHARE:.0%} of the available memory)"
     print(f"{model} has {format_size(found.weight_bytes)} of weights.")
-    size = f"{format_size(gpu.budget_bytes)} of {gpu.name}, and {size}" if (gpu := found.gpu) else size
+    size = f"{format_size(on_gpu.budget_bytes)} of {on_gpu.name}, and {size}" if (on_gpu := found.gpu) else size
     print(f"It fits in {size}:" if found.fits else f"It does not fit in {size}. At the smallest budget:")
     print(f"\n{_table(found)}\n")
-    if gpu and gpu.copy_bytes_per_token:
-        print(f"Each token copies about {format_size(gpu.copy_bytes_per_token)} to the GPU.")
-    streamed = 0 if gpu else found.streamed_bytes
+    if on_gpu and on_gpu.copy_bytes_per_token:
+        print(f"Each token copies about {format_size(on_gpu.copy_bytes_per_token)} to the GPU.")
+    streamed = 0 if on_gpu else found.streamed_bytes
     reads = [f"{format_size(streamed)} of streamed weights"] * bool(streamed)
     if missed := found.read_bytes_per_token - streamed:
-        reads.append(f"about {format_size(missed)} of {'weights' if gpu else 'experts'}")
-    nothing = "Nothing is read from disk twice." if gpu and gpu.copy_bytes_per_token else "Nothing is streamed."
+        reads.append(f"about {format_size(missed)} of {'weights' if on_gpu else 'experts'}")
+    nothing = "Nothing is read from disk twice." if on_gpu and on_gpu.copy_bytes_per_token else "Nothing is streamed."
     print(f"Each token reads {' and '.join(reads)} from disk." if reads else nothing)
     if found.kv_spilled_bytes:
         print(f"{format_size(found.kv_spilled_bytes)} of a full KV cache is on disk, and is read for each token too.")
     if found.remote_bytes:
         print(_fetching(found))
-    if not gpu:
+    if not on_gpu:
         print(_expecting(found, speed))
-    least = f"--memory {found.minimum_bytes // MB}MB" + (f" --gpu-memory {gpu.minimum_bytes // MB}MB" if gpu else "")
+    least = f"--memory {found.minimum_bytes // MB}MB" + (
+        f" --gpu-memory {on_gpu.minimum_bytes // MB}MB" if on_gpu else ""
+    )
     print(f"The smallest budget is {least}, with --context {found.minimum_context}.")
     if not serving:
         needed = limits.minimum(blueprint) // MB
@@ -148,20 +150,20 @@ def _table(found: "Report") -> str:
 
     if not gpu:
         return lines(*arena, *process)
-    on_card = lines(*arena, ("Driver, torch", gpu.overhead_bytes, ""), ("Peak, at most", gpu.peak_bytes, ""))
+    on_gpu = lines(*arena, ("Driver, torch", gpu.overhead_bytes, ""), ("Peak, at most", gpu.peak_bytes, ""))
     kept = ("Weights", gpu.host_weight_bytes, "that the GPU has no room for"), ("Buffers", gpu.host_buffer_bytes, "")
-    return f"On the GPU:\n{on_card}\n\nIn memory:\n{lines(*kept, *process)}"
+    return f"On the GPU:\n{on_gpu}\n\nIn memory:\n{lines(*kept, *process)}"
 
 
 def _expecting(found: "Report", speed: "Forecast") -> str:
-    from tightfit.memory.pace import ON_PAPER
+    from tightfit.memory.cost_model import ASSUMED_BANDWIDTH
 
     assert speed.tokens_per_s and speed.memory_bytes_per_s
     rate = f"{speed.tokens_per_s:,.0f}" if speed.tokens_per_s >= 10 else f"{speed.tokens_per_s:.2g}"
     lead = f"Expect about {rate} tokens a second{' without the draft' * bool(found.draft_bytes)}"
     if speed.limited_by == "memory":
         return f"{lead}. The limit is memory, which gives {format_size(speed.memory_bytes_per_s)}/s of weights."
-    disk = format_size(speed.disk_bytes_per_s or ON_PAPER.disk)
+    disk = format_size(speed.disk_bytes_per_s or ASSUMED_BANDWIDTH.disk)
     verb = "reads" if speed.disk_bytes_per_s else "is assumed to read"
     helps = "More --memory or a quantized model" if found.experts else "More --memory, a quantized model or --draft"
     return f"{lead}. The limit is the disk, which {verb} {disk}/s. {helps} would help."

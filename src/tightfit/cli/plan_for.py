@@ -5,11 +5,11 @@ import sys
 
 import typer
 
-from tightfit.base import process
-from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import MB, format_size, parse_size
+from tightfit.errors import TightfitError
 from tightfit.memory.budget import Budget, HostBudgetError
-from tightfit.server.limits import Limits
+from tightfit.platform import process
+from tightfit.server.limits import ServerLimits
+from tightfit.sizes import MB, format_size, parse_size
 
 COMMANDS = ("run", "serve", "decide", "eval", "quantize", "bench", "stage")
 
@@ -34,10 +34,10 @@ def planned_budget(memory: str | None) -> Budget:
     return Budget(memory, whole_process=True, hypothetical=for_another_machine)
 
 
-def server_limits(invocation: typer.Context) -> Limits:
+def server_limits(invocation: typer.Context) -> ServerLimits:
     """Returns the limits that `serve` would take from the flags which `plan` itself does not have."""
     flags = _parse(invocation, "serve", [invocation.params["model"], *invocation.args]).params
-    return Limits(parallel=flags["parallel"], queue=flags["queue"], ui=flags["ui"])
+    return ServerLimits(parallel=flags["parallel"], queue=flags["queue"], ui=flags["ui"])
 
 
 def show_minimum(invocation: typer.Context, name: str, budget: Budget, *, as_json: bool) -> None:

@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tightfit.base import process
-from tightfit.base.errors import TightfitError
-from tightfit.base.extra import install_command
-from tightfit.base.sizes import MB
+from tightfit.errors import TightfitError
+from tightfit.extras import install_command
+from tightfit.platform import process
+from tightfit.sizes import MB
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

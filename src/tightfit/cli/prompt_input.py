@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tightfit.base import pipes
-from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import MB
+from tightfit.errors import TightfitError
+from tightfit.platform import pipes
+from tightfit.sizes import MB
 
 _STDIN = 0
 _LONGEST_INPUT = 2 * MB  # characters

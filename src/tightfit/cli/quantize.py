@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from tightfit.base.sizes import format_size, parse_size
 from tightfit.cli.options import Device, Disk, GpuMemory, Json, Memory, ModelName, Revision, Subfolder, Threads
 from tightfit.cli.progress import progress_bar
+from tightfit.sizes import format_size, parse_size
 
 
 def quantize(
@@ -58,12 +58,12 @@ def quantize(
     from dataclasses import asdict
     from json import dumps
 
-    from tightfit.checkpoint import NO_ADAPTER, Checkpoint
+    from tightfit.checkpoint.checkpoint import NO_ADAPTER, Checkpoint
     from tightfit.cli import layer_report, plots
+    from tightfit.jobs.quantize.job import Quantization
+    from tightfit.jobs.quantize.recipe import Recipe
     from tightfit.memory.budget import Budget
-    from tightfit.ops import open_card
-    from tightfit.quantize import Quantization
-    from tightfit.quantize.recipe import Recipe
+    from tightfit.ops import open_gpu
 
     recipe = Recipe(
         method=method,
@@ -85,9 +85,9 @@ def quantize(
     budget = Budget(memory, whole_process=True)
     if plot:
         plots.check(plot, made_later=out)
-    card = open_card(device, gpu_memory, whole_process=True)
+    gpu = open_gpu(device, gpu_memory, whole_process=True)
     checkpoint = Checkpoint(model, revision, subfolder, disk, adapter=NO_ADAPTER)
-    job = Quantization(checkpoint, out, recipe, budget, threads, bool(plot) * plots.BYTES, card)
+    job = Quantization(checkpoint, out, recipe, budget, threads, bool(plot) * plots.BYTES, gpu)
     if job.workspace.saved:
         print("Resuming after the last finished layer.", file=sys.stderr)
     job.download()

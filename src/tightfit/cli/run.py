@@ -79,12 +79,12 @@ def run(
     """Answer a prompt, or chat."""
     from tightfit.api.blueprint import Blueprint
     from tightfit.api.model import Options
+    from tightfit.cli.chat import Talk
     from tightfit.cli.prompt_input import reading_prompt
-    from tightfit.cli.talk import Talk
-    from tightfit.cluster import connect
-    from tightfit.kv.options import KvOptions
+    from tightfit.cluster.connect import connect
+    from tightfit.kv.options import KVOptions
     from tightfit.memory.budget import Budget
-    from tightfit.ops import open_card
+    from tightfit.ops import open_gpu
 
     options = Options(
         max_tokens=max_tokens,
@@ -99,15 +99,17 @@ def run(
         seed=seed,
         ignore_eos=ignore_eos,
     )
-    cache = KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
-    talk = Talk(options, system=system, raw=raw, as_json=json, plain_cache=cache == KvOptions())
+    cache = KVOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
+    talk = Talk(options, system=system, raw=raw, as_json=json, plain_cache=cache == KVOptions())
     budget = Budget(memory, whole_process=True)
     with ExitStack() as stack:
         prompt = stack.enter_context(reading_prompt(prompt))
-        card = open_card(device, gpu_memory, cluster, whole_process=True)
-        peers = stack.enter_context(connect(cluster, memory, disk, threads))
+        gpu = open_gpu(device, gpu_memory, cluster, whole_process=True)
+        cluster_client = stack.enter_context(connect(cluster, memory, disk, threads))
         naming = model, budget, threads, revision, subfolder
-        blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers, draft=draft, card=card)
+        blueprint = Blueprint(
+            *naming, context, disk, adapter, cache, progress_bar, cluster_client=cluster_client, draft=draft, gpu=gpu
+        )
         blueprint.require_head()
         if prompt is None:
             talk.converse(blueprint)

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import format_size
 from tightfit.cli.options import (
     Adapter,
     Cluster,
@@ -30,6 +28,8 @@ from tightfit.cli.options import (
     Threads,
 )
 from tightfit.cli.progress import logger, progress_bar
+from tightfit.errors import TightfitError
+from tightfit.sizes import format_size
 
 if TYPE_CHECKING:
     from tightfit.api.service import Service
@@ -73,18 +73,21 @@ def serve(
     subfolder: Subfolder = None,
 ) -> None:
     """Serve the OpenAI API, to many clients at once."""
-    from tightfit import server
     from tightfit.api.blueprint import Blueprint
-    from tightfit.cluster import connect
-    from tightfit.kv.options import KvOptions
+    from tightfit.cluster.connect import connect
+    from tightfit.kv.options import KVOptions
     from tightfit.memory.budget import Budget
-    from tightfit.memory.pace import read_bytes_per_token
-    from tightfit.ops import PAGE_TOKENS, open_card
+    from tightfit.memory.cost_model import read_bytes_per_token
+    from tightfit.ops import PAGE_TOKENS, open_gpu
+    from tightfit.server import startup as server
 
     if not api_key and os.environ.get("TIGHTFIT_API_KEY", "").isspace():  # which would be read as a list of none
         raise TightfitError("TIGHTFIT_API_KEY has only spaces. Set it to a key, or unset it.")
     access = server.Access(host, port, api_key or [], no_api_key, allow_origin or [])
-    limits, cache = server.Limits(parallel, queue, ui), KvOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
+    limits, cache = (
+        server.ServerLimits(parallel, queue, ui),
+        KVOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands),
+    )
     budget = Budget(memory, whole_process=True)
     log = logger()
 
@@ -93,15 +96,17 @@ def serve(
         shared = "" if blueprint.kv.limit else f", which share {plan.capacity.pages * PAGE_TOKENS:,} tokens of KV cache"
         log.info("%s in %s, with a context of %s tokens.", service.name, format_size(budget.bytes), f"{plan.context:,}")
         log.info("Answers at once: up to %d%s.", plan.capacity.running, shared)
-        if not cluster and (read := read_bytes_per_token(blueprint.catalog, plan)):
+        if not cluster and (read := read_bytes_per_token(blueprint.weight_map, plan)):
             log.info("The weights do not all fit: a step reads about %s from disk.", format_size(read))
         if ui:
             login = " (any user name, with a key as its password)" if access.keys else ""
             log.info("The console is at %s%s", url, login)
         log.info("The OpenAI API is at %s/v1", url)
 
-    card = open_card(device, gpu_memory, cluster, whole_process=True)
-    with connect(cluster, memory, disk, threads) as peers:
+    gpu = open_gpu(device, gpu_memory, cluster, whole_process=True)
+    with connect(cluster, memory, disk, threads) as cluster_client:
         naming = model, budget, threads, revision, subfolder
-        blueprint = Blueprint(*naming, context, disk, adapter, cache, progress_bar, peers=peers, draft=draft, card=card)
+        blueprint = Blueprint(
+            *naming, context, disk, adapter, cache, progress_bar, cluster_client=cluster_client, draft=draft, gpu=gpu
+        )
         server.serve(name or model, blueprint, access, limits, announce)

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from typer import Option
 
-from tightfit.base.sizes import parse_size
 from tightfit.cli.options import (
     Adapter,
     ApiKey,
@@ -19,6 +18,7 @@ from tightfit.cli.options import (
     Threads,
 )
 from tightfit.cli.progress import logger
+from tightfit.sizes import parse_size
 
 
 def stage(
@@ -44,12 +44,13 @@ def stage(
     subfolder: Subfolder = None,
 ) -> None:
     """Serve some of a model's layers over HTTP, as a node in a chain."""
-    from tightfit.cluster.identity import Naming
+    from tightfit.cluster.identity import ModelName
     from tightfit.cluster.node import Node
     from tightfit.cluster.placement import parse_layers, spelled
     from tightfit.cluster.relays import HttpLink
     from tightfit.memory.budget import Budget
-    from tightfit.server import Access, relay
+    from tightfit.server import relay
+    from tightfit.server.access import Access
 
     access = Access(host, port, keys=[] if api_key is None else [api_key], keyless=no_api_key, origins=[])
     own, log = parse_layers(layers), logger()
@@ -57,6 +58,6 @@ def stage(
     budget, cap = Budget(memory, whole_process=True), None if disk is None else parse_size(disk)
     node = Node(id or f"layers-{spelled(own)}", budget, cap, threads, relay.LIBRARY_BYTES)
     with access.bind() as socket:
-        served = relay.Relay(node, Naming(model, revision, subfolder, adapter), own, following, context)
+        served = relay.Relay(node, ModelName(model, revision, subfolder, adapter), own, following, context)
         log.info("A JSON request may have %s tokens.", f"{served.context:,}")
         served.run(access, socket, lambda: log.info("%s is at %s", node.name, access.url(socket)))

@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 import dask
 from distributed import Scheduler, Worker
 
-from tightfit.base.errors import TightfitError
-from tightfit.base.folders import temporary_directory
 from tightfit.cluster.link import Lost, patience
 from tightfit.cluster.node import Node
 from tightfit.cluster.workers import Endpoint, connection_pool, members
+from tightfit.errors import TightfitError
+from tightfit.platform.folders import temporary_directory
 
 _NO_DASHBOARD: dict[str, Any] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}  # Dask listens even so
 _SETTINGS = {

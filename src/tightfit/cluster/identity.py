@@ -10,8 +10,8 @@ from typing import NamedTuple
 import xxhash
 
 import tightfit
-from tightfit.checkpoint import NO_ADAPTER, Checkpoint
-from tightfit.checkpoint.source import FREE_DISK, Folder, Source
+from tightfit.checkpoint.checkpoint import NO_ADAPTER, Checkpoint
+from tightfit.checkpoint.source import FREE_DISK, CheckpointSource, LocalFolder
 
 _SAMPLES, _SAMPLE_BYTES = 32, 256
 
@@ -24,14 +24,14 @@ def build() -> str:
     return f"{version('tightfit')}+{xxhash.xxh32_hexdigest(hashes.encode())}"
 
 
-class Naming(NamedTuple):
+class ModelName(NamedTuple):
     model: str
     revision: str | None = None
     subfolder: str | None = None
     adapter: str | None = None
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Naming":
+    def of(cls, checkpoint: Checkpoint) -> "ModelName":
         """By its commit, or by its whole path."""
         source = checkpoint.source
         adapter = NO_ADAPTER if checkpoint.merged else None
@@ -57,7 +57,7 @@ class Fingerprint(NamedTuple):
     def of(cls, checkpoint: Checkpoint) -> "Fingerprint":
         source, tensors = checkpoint.source, checkpoint.tensors
         shape = xxhash.xxh3_64_hexdigest(repr(checkpoint.config.values).encode() + tensors.digest())
-        sample = _sample(source.paths(tensors.files)) if isinstance(source, Folder) else None
+        sample = _sample(source.paths(tensors.files)) if isinstance(source, LocalFolder) else None
         adapters = [each.source.paths([each.file])[0] for each in checkpoint.adapters]
         scales = [list(each.scales.values()) for each in checkpoint.adapters]
         return cls(shape, source.commit, sample, _sample(adapters) + xxhash.xxh32_hexdigest(repr(scales).encode()))
@@ -80,8 +80,8 @@ def machine() -> str:
     return xxhash.xxh32_hexdigest(f"{os.uname().nodename} {cores}".encode())
 
 
-def _place(source: Source) -> str:
-    return os.path.abspath(source.name) if isinstance(source, Folder) else source.name
+def _place(source: CheckpointSource) -> str:
+    return os.path.abspath(source.name) if isinstance(source, LocalFolder) else source.name
 
 
 def _sample(paths: list[Path]) -> str:

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from tightfit.base.errors import TightfitError
 from tightfit.cluster.messages import Arrays, Call, Reply, decode, encode
+from tightfit.errors import TightfitError
 
 T = TypeVar("T")
 

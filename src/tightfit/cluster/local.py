@@ -11,13 +11,13 @@ from subprocess import PIPE, Popen, run
 from tempfile import TemporaryFile
 from typing import IO
 
-from tightfit.base.errors import TightfitError, whole_number
-from tightfit.base.folders import temporary_directory
-from tightfit.base.sizes import MB, format_size, parse_size
 from tightfit.cluster import daemons, secret
-from tightfit.cluster.paper import MOST_WORKERS, budgets
+from tightfit.cluster.simulated import MOST_WORKERS, budgets
 from tightfit.cluster.workers import Workers
+from tightfit.errors import TightfitError, check_integer
 from tightfit.memory.budget import Budget, attainable
+from tightfit.platform.folders import temporary_directory
+from tightfit.sizes import MB, format_size, parse_size
 
 _CLIENT_BYTES = 200 * MB  # a client with its tokenizer and the head
 
@@ -47,7 +47,7 @@ class LocalWorkers(Workers):
 
     def __init__(self, workers: str, memory: int | str | None, disk: int | str | None, threads: int | None) -> None:
         if re.fullmatch(r"\s*\d{1,9}\s*", workers):
-            count = whole_number("The number of workers", int(workers), 1, MOST_WORKERS)
+            count = check_integer("The number of workers", int(workers), 1, MOST_WORKERS)
             shared = Budget(None, whole_process=True).bytes // count
             asked = [shared if memory is None else parse_size(memory)] * count
         else:

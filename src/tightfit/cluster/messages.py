@@ -1,6 +1,6 @@
 """What clients and nodes say to each other, over Dask and over HTTP alike.
 
-A message is safetensors bytes. Its tensor `json` is a `Call` or a `Reply` in UTF-8, and the others are its arrays.
+A message is safetensors bytes. Its tensor `json` is a `ToolCall` or a `Reply` in UTF-8, and the others are its arrays.
 """
 
 from collections.abc import Mapping
@@ -11,11 +11,11 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, PositiveFloat, ValidationError
 
-from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import KIB, MIB
-from tightfit.cluster.identity import Fingerprint, Naming, build
-from tightfit.engine.batch import Work
-from tightfit.kv.pages import Usage
+from tightfit.cluster.identity import Fingerprint, ModelName, build
+from tightfit.errors import TightfitError
+from tightfit.kv.paged_cache import KVUsage
+from tightfit.runtime.batch import IOCounters
+from tightfit.sizes import KIB, MIB
 
 M = TypeVar("M", bound=BaseModel)
 Arrays = Mapping[str, NDArray[Any]]
@@ -37,16 +37,16 @@ class Setup(NamedTuple):
     pages: Count
     sequences: Count
     chunk_tokens: Count
-    most_logits: Number
+    max_logits: Number
     """In a batch. With none, the language-model head is read only by the row."""
     depth: Annotated[int, Field(ge=1, le=1024)]
-    passing: bool
+    stateless: bool
     kv: tuple[str, int | None, str | None, int | None, int | None]
-    """The arguments of `KvOptions.parse`."""
+    """The arguments of `KVOptions.parse`."""
 
     def message_bytes(self, width: int, vocabulary: int = 0) -> int:
         """The most in a call or, with the `vocabulary`, in the last node's reply."""
-        return SMALL_MESSAGE + self.chunk_tokens * (4 * width + 8) + 4 * self.most_logits * vocabulary
+        return SMALL_MESSAGE + self.chunk_tokens * (4 * width + 8) + 4 * self.max_logits * vocabulary
 
     def transit_bytes(self, width: int, vocabulary: int = 0) -> int:
         """A message that is under way is held as arrays, as bytes and as the transport's frames. More copies come and
@@ -56,7 +56,7 @@ class Setup(NamedTuple):
 
 class Describe(BaseModel):
     op: Literal["describe"] = "describe"
-    model: Naming | None = None
+    model: ModelName | None = None
     """For a node that has none of its own. Without it, the node says what it holds now."""
 
 
@@ -64,7 +64,7 @@ class Open(BaseModel):
     """Begins a session, and ends any other."""
 
     op: Literal["open"] = "open"
-    model: Naming
+    model: ModelName
     layers: Span
     """For a node that has none of its own."""
     setup: Setup
@@ -140,17 +140,17 @@ class Offer(BaseModel):
     load: float = 0.0
     """The share of the last seconds that it has worked."""
     sequences: Number = 0
-    work: Work = Work()
+    work: IOCounters = IOCounters()
 
 
 class Tally(BaseModel):
     """A node's part in a step."""
 
-    usage: list[Usage] = []
+    usage: list[KVUsage] = []
     """For each segment."""
     attending: Number = 0
     """Its layers that keep pages."""
-    work: Work
+    work: IOCounters
     """Since its last tally."""
 
 

@@ -12,11 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tightfit import ops
-from tightfit.base import process
-from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import MB, format_size, round_up
-from tightfit.cluster.holding import Holding
-from tightfit.cluster.identity import Naming, build, machine
+from tightfit.cluster.identity import ModelName, build, machine
 from tightfit.cluster.link import Lost, patience
 from tightfit.cluster.messages import (
     Arrays,
@@ -32,10 +28,14 @@ from tightfit.cluster.messages import (
     decode,
     encode,
 )
+from tightfit.cluster.node_model import NodeModel
 from tightfit.cluster.placement import spelled
-from tightfit.memory import probe
+from tightfit.errors import TightfitError
+from tightfit.memory import bandwidth_probe
 from tightfit.memory.budget import Budget
-from tightfit.memory.pace import ON_PAPER
+from tightfit.memory.cost_model import ASSUMED_BANDWIDTH
+from tightfit.platform import process
+from tightfit.sizes import MB, format_size, round_up
 
 T = TypeVar("T")
 Forward = Callable[[Call, Arrays], Awaitable[tuple[Reply, Arrays]]]
@@ -51,9 +51,11 @@ class Node:
         self.budget, self._disk, self._libraries, self._patience = budget, disk, libraries, patience()
         build()  # now, before an upgrade can replace the files that it hashes
         threads = process.thread_count(threads)
-        self._offer = Offer(name=name, machine=machine(), budget_bytes=budget.bytes, threads=threads, speeds=ON_PAPER)
-        self.holding: Holding | None = None
-        self._naming: Naming | None = None
+        self._offer = Offer(
+            name=name, machine=machine(), budget_bytes=budget.bytes, threads=threads, speeds=ASSUMED_BANDWIDTH
+        )
+        self.holding: NodeModel | None = None
+        self._naming: ModelName | None = None
         self._own_layers: range | None = None
         self._thread, self._turn = ThreadPoolExecutor(1, "node"), asyncio.Condition()
         self._session: tuple[str, int] | None = None
@@ -68,16 +70,16 @@ class Node:
         """Refuses one that no model could run in."""
         least = self.budget.overhead(threads=self._offer.threads, on_hub=False, remote=False, tables=self._libraries)
         if self.budget.bytes < least:
-            raise self.budget.refusal(round_up(least, MB), "That is for an idle worker, and layers need more.")
+            raise self.budget.too_small_error(round_up(least, MB), "That is for an idle worker, and layers need more.")
 
     def measure(self) -> None:
         """Before it holds anything."""
         threads = self._offer.threads
         room = self.budget.bytes - self.budget.overhead(threads=threads, on_hub=False, remote=False)
-        speed = probe.memory_speed(ops.Device(ops.instruction_set(), threads), room // 2)
-        self._offer.speeds = speed, ON_PAPER.disk
+        speed = bandwidth_probe.memory_speed(ops.Device(ops.instruction_set(), threads), room // 2)
+        self._offer.speeds = speed, ASSUMED_BANDWIDTH.disk
 
-    def keep_to(self, naming: Naming, layers: range) -> Holding:
+    def keep_to(self, naming: ModelName, layers: range) -> NodeModel:
         """For a relay, whose clients choose neither."""
         holding, self._own_layers = self._hold(naming), layers
         return holding
@@ -127,7 +129,7 @@ class Node:
                 tally, arrays = await running
                 return Reply(tallies=[tally]), arrays
 
-    async def _describe(self, client: str, naming: Naming | None) -> Offer:
+    async def _describe(self, client: str, naming: ModelName | None) -> Offer:
         active = self._working > 0 or time.monotonic() < self._last_work + self._patience
         busy = active and self._session is not None and self._session[0] != client
         if naming and not busy and self._own_layers is None:
@@ -171,16 +173,16 @@ class Node:
 
     # The rest is for the node's own thread.
 
-    def _hold(self, naming: Naming) -> Holding:
+    def _hold(self, naming: ModelName) -> NodeModel:
         if self.holding is None or naming != self._naming:
             if self.holding:
                 self.holding.close()
             self.holding, self._naming = None, None
-            self.holding = Holding(naming.open(self._disk), self.budget, self._offer, self._libraries)
+            self.holding = NodeModel(naming.open(self._disk), self.budget, self._offer, self._libraries)
             self._naming = naming
         return self.holding
 
-    def _renew(self, naming: Naming) -> None:
+    def _renew(self, naming: ModelName) -> None:
         """Files in a folder may have changed since they were opened."""
         if self.holding and self.holding.stale:
             self._naming = None
@@ -196,7 +198,7 @@ class Node:
             _log.info("Running layers %s of %s, in at most %s.", spelled(stage.layers), holding.offer.model, size)
         return Tally(work=holding.new_work())
 
-    def _of(self, session: tuple[str, int]) -> Holding:
+    def _of(self, session: tuple[str, int]) -> NodeModel:
         if self._session != session or not self.holding or not self.holding.stage:
             raise Lost("it has been restarted, or used for something else.")
         return self.holding

@@ -9,13 +9,13 @@ from functools import cache
 from math import inf
 from typing import NamedTuple
 
-from tightfit.base.errors import BudgetError, TightfitError
-from tightfit.base.sizes import MB, format_size, round_up
 from tightfit.cluster.messages import Offer, Setup
-from tightfit.kv.options import KvOptions
-from tightfit.memory.catalog import Catalog
-from tightfit.memory.pace import Speeds, token_seconds
-from tightfit.memory.plan import Allotment, Demand, Plan, Planner
+from tightfit.errors import BudgetError, TightfitError
+from tightfit.kv.options import KVOptions
+from tightfit.memory.cost_model import Bandwidth, token_seconds
+from tightfit.memory.planner import ArenaPlanner, FixedAllocation, MemoryPlan, Workload
+from tightfit.memory.weight_map import WeightMap
+from tightfit.sizes import MB, format_size, round_up
 
 _HALVINGS = 16
 
@@ -35,21 +35,25 @@ def parse_layers(text: str) -> range:
 class Share(NamedTuple):
     offer: Offer
     layers: range
-    catalog: Catalog
-    plan: Plan
+    weight_map: WeightMap
+    plan: MemoryPlan
 
     @property
     def seconds(self) -> float:
         """For a token."""
-        return token_seconds(self.catalog, self.plan, Speeds(*self.offer.speeds))
+        return token_seconds(self.weight_map, self.plan, Bandwidth(*self.offer.speeds))
 
 
 class Placement:
-    def __init__(self, catalog: Catalog, vocabulary: int, setup: Setup) -> None:
-        """`catalog` is the whole model's."""
-        self._whole, self._vocabulary, self.setup = catalog, vocabulary, setup
-        self.layers, self._kv, self._part = len(catalog.needs.layers), KvOptions.parse(*setup.kv), cache(catalog.part)
-        self.reply_bytes = setup.message_bytes(catalog.needs.width, vocabulary)
+    def __init__(self, weight_map: WeightMap, vocabulary: int, setup: Setup) -> None:
+        """`weight_map` is the whole model's."""
+        self._whole, self._vocabulary, self.setup = weight_map, vocabulary, setup
+        self.layers, self._kv, self._part = (
+            len(weight_map.needs.layers),
+            KVOptions.parse(*setup.kv),
+            cache(weight_map.for_layers),
+        )
+        self.reply_bytes = setup.message_bytes(weight_map.needs.width, vocabulary)
 
     def of(self, offers: Sequence[Offer], fixed: bool) -> list[Share]:
         return self._fixed(offers) if fixed else self._balanced(offers)
@@ -105,7 +109,7 @@ class Placement:
                 share = self.share(offers[node], layers)
             except BudgetError:
                 return inf, False
-            return share.seconds, share.plan.resident(share.catalog)
+            return share.seconds, share.plan.is_resident(share.weight_map)
 
         def within(most: float, resident: bool) -> list[range] | None:
             return self._fill(len(offers), lambda *at: cost(*at)[0] < most and cost(*at)[1] >= resident)
@@ -147,16 +151,16 @@ class Placement:
             least * MB,
         )
 
-    def _minimum(self, offer: Offer, planner: Planner) -> int:
+    def _minimum(self, offer: Offer, planner: ArenaPlanner) -> int:
         return round_up(max(offer.opening_bytes, planner.minimum(self.setup.context)), MB)
 
-    def _planner(self, offer: Offer, layers: range) -> Planner:
-        setup, catalog, kv = self.setup, self._part(layers), self._kv
+    def _planner(self, offer: Offer, layers: range) -> ArenaPlanner:
+        setup, weight_map, kv = self.setup, self._part(layers), self._kv
         if len(kv.codecs) > 1:
             first = sum(1 for layer in self._whole.needs.layers[: layers.start] if layer.heads)
-            kv = replace(kv, codecs=kv.codecs[first : first + len(catalog.needs.heads)] or kv.codecs[:1])
+            kv = replace(kv, codecs=kv.codecs[first : first + len(weight_map.needs.heads)] or kv.codecs[:1])
         sees_logits = layers.stop == self.layers or offer.json_tokens > 0  # they go back through every relay
-        overhead = offer.overhead_bytes + setup.transit_bytes(catalog.needs.width, self._vocabulary * sees_logits)
-        overhead += offer.threads * catalog.thread_bytes
-        demand = Demand(allotted=Allotment(setup.pages, setup.sequences, setup.chunk_tokens))
-        return Planner(catalog, kv, overhead, 0, offer.remote, setup.passing, demand)
+        overhead = offer.overhead_bytes + setup.transit_bytes(weight_map.needs.width, self._vocabulary * sees_logits)
+        overhead += offer.threads * weight_map.thread_bytes
+        workload = Workload(allocation=FixedAllocation(setup.pages, setup.sequences, setup.chunk_tokens))
+        return ArenaPlanner(weight_map, kv, overhead, 0, offer.remote, setup.stateless, workload)

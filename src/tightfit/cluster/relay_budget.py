@@ -2,13 +2,13 @@
 
 from bisect import bisect_right
 
-from tightfit.base.errors import whole_number
-from tightfit.cluster.holding import Holding
 from tightfit.cluster.messages import Offer, Setup
+from tightfit.cluster.node_model import NodeModel
 from tightfit.cluster.placement import Placement, spelled
-from tightfit.cluster.split import least_client_setup
-from tightfit.kv.limit import pages_for
-from tightfit.kv.options import PLAIN
+from tightfit.cluster.planner import least_client_setup
+from tightfit.errors import check_integer
+from tightfit.kv.eviction import pages_for
+from tightfit.kv.options import EXACT_KV
 from tightfit.memory.budget import Budget
 
 _BYTES_PER_NUMBER = 144  # at the peak of parsing JSON
@@ -25,23 +25,23 @@ def json_setup(tokens: int, *, positions: int | None) -> Setup:
         pages=pages_for(tokens),
         sequences=1,
         chunk_tokens=min(tokens, _CHUNK_TOKENS),
-        most_logits=0,
+        max_logits=0,
         depth=1,
-        passing=False,
-        kv=PLAIN.arguments(),
+        stateless=False,
+        kv=EXACT_KV.arguments(),
     )
 
 
-def reserve_for_json(holding: Holding, budget: Budget, layers: range, asked_tokens: int | None) -> int:
+def reserve_for_json(holding: NodeModel, budget: Budget, layers: range, asked_tokens: int | None) -> int:
     """Sets memory aside for JSON requests, and returns the most tokens that one may have.
 
     What remains must serve a tightfit client with default settings. If it cannot, the budget is refused.
     """
     holding.check_layers(layers)
-    catalog = holding.read_catalog(positions=None, logits=True)
-    network = holding.network
-    token_bytes = network.width * _BYTES_PER_NUMBER
-    client = least_client_setup(catalog, vocabulary=network.vocabulary, longest_context=network.longest_context)
+    weight_map = holding.read_weight_map(positions=None, logits=True)
+    decoder = holding.decoder
+    token_bytes = decoder.hidden_size * _BYTES_PER_NUMBER
+    client = least_client_setup(weight_map, vocabulary=decoder.vocab_size, longest_context=decoder.max_context)
 
     def offer_with(tokens: int) -> Offer:
         overhead = holding.offer.overhead_bytes + tokens * token_bytes
@@ -49,17 +49,17 @@ def reserve_for_json(holding: Holding, budget: Budget, layers: range, asked_toke
 
     def minimum(tokens: int) -> int:
         setups = client, json_setup(tokens, positions=asked_tokens)
-        placements = (Placement(catalog, network.vocabulary, setup) for setup in setups)
+        placements = (Placement(weight_map, decoder.vocab_size, setup) for setup in setups)
         return max(placement.minimum(offer_with(tokens), layers) for placement in placements)
 
     if asked_tokens is None:
-        least = min(_LEAST_TOKENS, network.longest_context)
-        most = min(int(_JSON_SHARE * budget.bytes) // token_bytes, _MOST_TOKENS, network.longest_context)
+        least = min(_LEAST_TOKENS, decoder.max_context)
+        most = min(int(_JSON_SHARE * budget.bytes) // token_bytes, _MOST_TOKENS, decoder.max_context)
     else:
-        least = most = whole_number("--context", asked_tokens, 1, network.longest_context)
+        least = most = check_integer("--context", asked_tokens, 1, decoder.max_context)
     if budget.bytes < minimum(least):
         remedy = f"That is for layers {spelled(layers)}, and a client with a context of {client.context:,} tokens."
-        raise budget.refusal(minimum(least), remedy)
+        raise budget.too_small_error(minimum(least), remedy)
     tokens = least + bisect_right(range(least + 1, most + 1), budget.bytes, key=minimum)
     holding.offer = offer_with(tokens)
     return tokens

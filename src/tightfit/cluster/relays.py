@@ -9,12 +9,12 @@ from typing import Any
 import httpx2
 from pydantic import BaseModel
 
-from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import KIB, MB
-from tightfit.cluster.identity import Naming
+from tightfit.cluster.client import ClusterClient
+from tightfit.cluster.identity import ModelName
 from tightfit.cluster.link import Link
 from tightfit.cluster.messages import SMALL_MESSAGE, Call, Describe, Offer, parse
-from tightfit.cluster.peers import Peers
+from tightfit.errors import TightfitError
+from tightfit.sizes import KIB, MB
 
 BINARY_ROUTE = "/v1/relay"
 VIA_HEADER = "Tightfit-Via"
@@ -105,7 +105,7 @@ def _is_this_machine(host: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-class Relays(Peers):
+class Relays(ClusterClient):
     chained, library_bytes = True, 16 * MB
 
     def __init__(self, url: str) -> None:
@@ -113,7 +113,7 @@ class Relays(Peers):
         self._first = HttpLink(url, keys[0] if keys else None)
         super().__init__()
 
-    async def survey(self, model: Naming | None, but: Collection[str] = ()) -> Mapping[str, Offer | TightfitError]:
+    async def survey(self, model: ModelName | None, but: Collection[str] = ()) -> Mapping[str, Offer | TightfitError]:
         reply, _ = await self._first(Call(client=self.client, action=Describe()))
         return {str(number): offer for number, offer in enumerate(reply.offers)}
 

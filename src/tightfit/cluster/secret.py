@@ -6,7 +6,7 @@ import ssl
 from pathlib import Path
 from typing import Any
 
-from tightfit.base.errors import TightfitError
+from tightfit.errors import TightfitError
 
 VARIABLE = "TIGHTFIT_CLUSTER_SECRET"
 

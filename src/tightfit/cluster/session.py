@@ -8,11 +8,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from tightfit.cluster.crew import Crew
 from tightfit.cluster.link import Link
+from tightfit.cluster.membership import Membership
 from tightfit.cluster.messages import Action, Arrays, Call, Close, Edit, Open, Reply, Rows, Setup, Step
 from tightfit.cluster.placement import Share
-from tightfit.engine.batch import Batch
+from tightfit.runtime.batch import Batch
 
 Answer = tuple[Reply, Arrays]
 
@@ -21,10 +21,10 @@ _numbers = itertools.count(1)
 
 
 class Session:
-    def __init__(self, crew: Crew, shares: Sequence[Share], setup: Setup, most_bytes: int) -> None:
-        self.shares, self._setup, self._crew, self._run = shares, setup, crew, crew.peers.run
+    def __init__(self, membership: Membership, shares: Sequence[Share], setup: Setup, most_bytes: int) -> None:
+        self.shares, self._setup, self._membership, self._run = shares, setup, membership, membership.cluster_client.run
         self.depth = min(setup.depth, len({share.offer.machine for share in shares}))
-        self._links = crew.peers.route([share.offer for share in shares], most_bytes)
+        self._links = membership.cluster_client.route([share.offer for share in shares], most_bytes)
         self._number, self._serials = next(_numbers), itertools.count()
 
     def open(self) -> Future[Reply]:
@@ -32,7 +32,7 @@ class Session:
 
         async def every() -> Reply:
             spans = ((share.layers.start, share.layers.stop) for share in self.shares)
-            calls = (self._call(Open(model=self._crew.naming, layers=span, setup=self._setup)) for span in spans)
+            calls = (self._call(Open(model=self._membership.naming, layers=span, setup=self._setup)) for span in spans)
             answers = await asyncio.gather(*(link(call) for link, call in zip(self._links, calls, strict=False)))
             return Reply(tallies=[tally for reply, _ in answers for tally in reply.tallies])
 
@@ -45,7 +45,7 @@ class Session:
             edits=edits,
             segments=list(batch.segments),
             logits_for=list(batch.logits_for),
-            finals=[(first, first + len(into)) for first, into in batch.finals],
+            finals=[(first, first + len(into)) for first, into in batch.final_states],
             want_hidden=batch.want_hidden,
             tentative=list(batch.tentative),
         )
@@ -66,7 +66,7 @@ class Session:
         return self._run(every())
 
     def _call(self, action: Action) -> Call:
-        return Call(client=self._crew.peers.client, session=self._number, action=action)
+        return Call(client=self._membership.cluster_client.client, session=self._number, action=action)
 
 
 async def _through(links: Sequence[Link], call: Call, arrays: Arrays) -> Answer:

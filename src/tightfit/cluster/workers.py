@@ -15,12 +15,12 @@ from urllib.parse import urlsplit
 
 from distributed.core import ConnectionPool
 
-from tightfit.base.errors import TightfitError
 from tightfit.cluster import secret
-from tightfit.cluster.identity import Naming
+from tightfit.cluster.client import DASK_BYTES, ClusterClient
+from tightfit.cluster.identity import ModelName
 from tightfit.cluster.link import Link, Lost, patience
 from tightfit.cluster.messages import Call, Describe, Offer
-from tightfit.cluster.peers import DASK_BYTES, Peers
+from tightfit.errors import TightfitError
 
 HEAD_PORT = 8786
 
@@ -89,7 +89,7 @@ class _DaskLink(Link):
         await self._worker.echo()
 
 
-class Workers(Peers):
+class Workers(ClusterClient):
     chained, library_bytes = False, DASK_BYTES
 
     def __init__(self, head: str, secret_path: Path | None = None) -> None:
@@ -98,7 +98,7 @@ class Workers(Peers):
         self._members: dict[str, str] = {}
         super().__init__()
 
-    async def survey(self, model: Naming | None, but: Collection[str] = ()) -> Mapping[str, Offer | TightfitError]:
+    async def survey(self, model: ModelName | None, but: Collection[str] = ()) -> Mapping[str, Offer | TightfitError]:
         async def ask(address: str, name: str) -> Offer | TightfitError:
             try:
                 link = _DaskLink(self._pool, address, name)

@@ -1,1 +1,1 @@
-"""The one loop, and what feeds it."""
+"""Opens a model, and turns prompts and conversations into answers."""

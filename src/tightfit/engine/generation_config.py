@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tightfit.base.errors import CheckpointError, TightfitError
 from tightfit.checkpoint.config import Config
-from tightfit.engine.sampling import Sampler
+from tightfit.errors import CheckpointError, TightfitError
+from tightfit.runtime.sampler import Sampler
 
 _SAME_NAME = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 # transformers' other ways to choose a token, each with the value that turns it off. Zero and empty values do too.
@@ -63,13 +63,13 @@ def _checked(config: Config, defaults: Mapping[str, Any]) -> Sampler:
 def _defaults(config: Config) -> dict[str, Any]:
     defaults = {name: config.values[name] for name in _SAME_NAME if name in config}
     if "top_k" in defaults:
-        defaults["top_k"] = max(0, config.count("top_k", least=-1))  # vLLM's -1 is no limit
+        defaults["top_k"] = max(0, config.integer("top_k", least=-1))  # vLLM's -1 is no limit
     if config.flag("do_sample"):
         defaults.setdefault("temperature", 1.0)  # transformers leaves its own default out of the file
     elif "do_sample" in config:
         defaults["temperature"] = 0.0
 
-    banned = [[id] for id in config.several("suppress_tokens", int)]
-    for word in config.several("bad_words_ids", list):
-        banned.append(config.with_values(bad_words_ids=word).several("bad_words_ids", int))
+    banned = [[id] for id in config.list_of("suppress_tokens", int)]
+    for word in config.list_of("bad_words_ids", list):
+        banned.append(config.with_values(bad_words_ids=word).list_of("bad_words_ids", int))
     return defaults | {"banned": banned}

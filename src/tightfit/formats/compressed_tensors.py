@@ -5,10 +5,10 @@ range. Zero points are packed likewise, but down the rows. `int-quantized` keeps
 are read as FP8 and MXFP4.
 """
 
-from tightfit.base.errors import CheckpointError
 from tightfit.checkpoint.config import Config
+from tightfit.errors import CheckpointError
 from tightfit.formats.fp8 import Block, declared_block
-from tightfit.formats.module import WHOLE_ROW, WORDS, Module
+from tightfit.formats.stored_module import WHOLE_ROW, WORDS, StoredModule
 from tightfit.formats.weight import EVERY_ROW, GROUP, Weight
 
 METHOD = "compressed-tensors"
@@ -21,7 +21,7 @@ _FORMATS = {
 _STRATEGIES = {"int": ("group", "channel", "tensor"), "float": ("group", "channel", "tensor", "block")}
 
 
-class CompressedTensors:
+class CompressedTensorsFormat:
     def __init__(self, settings: Config) -> None:
         """Refuses whatever would make the stored codes mean something else."""
         self.blocks: list[Block] = []
@@ -41,7 +41,7 @@ class CompressedTensors:
             if "weights" in group:
                 self._declare(group.section("weights"))
 
-    def read(self, module: Module) -> Weight | None:
+    def read(self, module: StoredModule) -> Weight | None:
         rows, columns = module.rows, module.columns
         if module.dtype("weight_packed") == "I32":
             bits = module.bits("weight_packed", (0, *module.shape("weight_packed"))[-1])
@@ -73,8 +73,12 @@ class CompressedTensors:
         return weight
 
     def _declare(self, scheme: Config) -> None:
-        type, bits, strategy = scheme.text("type", "int"), scheme.count("num_bits", 8), scheme.text("strategy", "group")
-        group = scheme.count("group_size", WHOLE_ROW, least=WHOLE_ROW) if strategy == "group" else WHOLE_ROW
+        type, bits, strategy = (
+            scheme.text("type", "int"),
+            scheme.integer("num_bits", 8),
+            scheme.text("strategy", "group"),
+        )
+        group = scheme.integer("group_size", WHOLE_ROW, least=WHOLE_ROW) if strategy == "group" else WHOLE_ROW
         if type == "float" and bits == 4 and group != GROUP:
             raise CheckpointError(f"{scheme.name}: NVFP4 is not supported. {_SUPPORTED}")
         if type not in _STRATEGIES or bits not in (4, 8):

@@ -6,7 +6,7 @@ A scale covers the tensor, a row, or a block. Blocks at the edges may be partial
 from collections.abc import Iterable
 
 from tightfit.checkpoint.config import Config
-from tightfit.formats.module import Module
+from tightfit.formats.stored_module import StoredModule
 from tightfit.formats.weight import EVERY_ROW, GROUP, Weight
 
 Block = tuple[int, int]
@@ -16,20 +16,20 @@ _USUAL_BLOCK = (128, 128)
 
 
 def declared_block(settings: Config, key: str) -> list[Block]:
-    sizes = settings.several(key, int)
+    sizes = settings.list_of(key, int)
     if sizes and (len(sizes) != 2 or min(sizes) < 1 or sizes[1] % GROUP):
         raise settings.unsupported(key, f"Blocks whose width is a multiple of {GROUP} are.")
     return [(sizes[0], sizes[1])] if sizes else []
 
 
-class Fp8:
+class Fp8Format:
     def __init__(self, settings: Config, other_blocks: Iterable[Block]) -> None:
         if settings.text("fmt", "e4m3").lower() != "e4m3":
             raise settings.unsupported("fmt", "e4m3 is.")
         self._declared = declared_block(settings, "weight_block_size")
         self._blocks = [*self._declared, *other_blocks] or [_USUAL_BLOCK]
 
-    def read(self, module: Module) -> Weight | None:
+    def read(self, module: StoredModule) -> Weight | None:
         if module.dtype("weight") != "F8_E4M3":
             return None
         rows, columns = module.rows, module.columns

@@ -1,15 +1,15 @@
 """GPTQ and AWQ: `qweight`, `scales` and `qzeros`, all stored by input. The shape of the codes tells the two apart."""
 
-from tightfit.base.errors import CheckpointError
 from tightfit.checkpoint.config import Config
-from tightfit.formats.module import WHOLE_ROW, WORDS, Module
+from tightfit.errors import CheckpointError
+from tightfit.formats.stored_module import WHOLE_ROW, WORDS, StoredModule
 from tightfit.formats.weight import Weight
 
 _VERSIONS = {"gptq": "gptq_v1", "gptq_v2": "gptq"}
 
 
 def _groups(settings: Config, key: str = "group_size") -> set[int]:
-    return {settings.count(key, least=WHOLE_ROW) or WHOLE_ROW} if key in settings else set()
+    return {settings.integer(key, least=WHOLE_ROW) or WHOLE_ROW} if key in settings else set()
 
 
 def require_agreement(*sources: Config) -> None:
@@ -21,7 +21,7 @@ def require_agreement(*sources: Config) -> None:
             raise CheckpointError(f"GPTQ's settings disagree: {found}. Remove the one that is wrong.")
 
 
-class Gptq:
+class GptqFormat:
     def __init__(self, settings: Config) -> None:
         require_agreement(settings)
         for key in ("rotation", "adapter"):
@@ -39,11 +39,11 @@ class Gptq:
         self._symmetric = all(scheme.flag("sym", settings.flag("sym")) for scheme in schemes)
         self._reordered = settings.flag("desc_act") and not settings.flag("static_groups")
         for scheme in schemes:
-            if scheme.count("bits", 4) not in (4, 8):
+            if scheme.integer("bits", 4) not in (4, 8):
                 raise scheme.unsupported("bits", "4 and 8 are.")
             self._groups |= _groups(scheme)
 
-    def read(self, module: Module) -> Weight | None:
+    def read(self, module: StoredModule) -> Weight | None:
         if module.dtype("qweight") != "I32":
             return None
         bits = module.bits("qweight", (*module.shape("qweight"), 0)[0])
@@ -52,19 +52,19 @@ class Gptq:
         return module.in_stored_order(weight, "g_idx", self._reordered)
 
 
-class Awq:
+class AwqFormat:
     def __init__(self, settings: Config) -> None:
         for key in ("version", "format", "checkpoint_format"):
             if settings.text(key, "gemm").lower() != "gemm":
                 raise settings.unsupported(key, "AWQ's gemm is.")
         for key in ("bits", "w_bit"):
-            if settings.count(key, 4) != 4:
+            if settings.integer(key, 4) != 4:
                 raise settings.unsupported(key, "AWQ of 4 bits is.")
         if not settings.flag("zero_point", True):
             raise settings.unsupported("zero_point", "AWQ with zero points is.")
         self._declared, self._groups = bool(settings.values), _groups(settings) | _groups(settings, "q_group_size")
 
-    def read(self, module: Module) -> Weight | None:
+    def read(self, module: StoredModule) -> Weight | None:
         if module.dtype("qweight") != "I32":
             return None
         shape, (lines, *_) = (module.columns, module.rows // 8), (*module.shape("qweight"), 0)
@@ -74,7 +74,7 @@ class Awq:
 
 
 def _read(
-    module: Module, packing: str, bits: int, shape: tuple[int, int], declared: set[int], symmetric: bool
+    module: StoredModule, packing: str, bits: int, shape: tuple[int, int], declared: set[int], symmetric: bool
 ) -> Weight:
     rows, columns = module.rows, module.columns
     codes = module.table("qweight", shape, {"I32": f"u{bits}"})

@@ -6,11 +6,11 @@ and streamed like the module's scales.
 
 from collections.abc import Callable, Iterator, Sequence
 
-from tightfit.base.errors import CheckpointError
-from tightfit.checkpoint import Checkpoint
 from tightfit.checkpoint.adapter import Adapter
-from tightfit.checkpoint.safetensors import Tensor
-from tightfit.formats.module import Module, tensors_of
+from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.checkpoint.safetensors import TensorInfo
+from tightfit.errors import CheckpointError
+from tightfit.formats.stored_module import StoredModule, tensors_of
 from tightfit.formats.weight import EVERY_ROW, LARGEST_RANK, Weight
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -20,7 +20,7 @@ _WEIGHT_KINDS = ("weight", "qweight", "qzeros", "g_idx", "scales", "biases")
 def lay_over(checkpoint: Checkpoint, stored_name: Callable[[str], str]) -> Checkpoint:
     tied = checkpoint.config.text_model().flag("tie_word_embeddings")
 
-    def tensors(number: int, adapter: Adapter) -> Iterator[Tensor]:
+    def tensors(number: int, adapter: Adapter) -> Iterator[TensorInfo]:
         for module, pair in adapter.pairs.items():
             for half, tensor in zip("ab", pair, strict=True):
                 yield tensor._replace(name=f"{stored_name(module)}.{half}{number}")
@@ -42,11 +42,11 @@ def lay_over(checkpoint: Checkpoint, stored_name: Callable[[str], str]) -> Check
 
     for number, adapter in enumerate(checkpoint.adapters):
         added = list(tensors(number, adapter))
-        checkpoint = checkpoint.overlaid(added, adapter.source, [adapter.file], removed=list(superseded(adapter)))
+        checkpoint = checkpoint.with_overlay(added, adapter.source, [adapter.file], removed=list(superseded(adapter)))
     return checkpoint
 
 
-def adapt(weight: Weight, module: Module, name: str, adapters: Sequence[Adapter]) -> Weight:
+def adapt(weight: Weight, module: StoredModule, name: str, adapters: Sequence[Adapter]) -> Weight:
     """`name` is the module's in a plain model."""
     for number, adapter in enumerate(adapters):
         if name not in adapter.pairs:

@@ -1,24 +1,24 @@
 """MLX's affine format: `weight` in uint32 words filled from the low bits, times `scales`, plus `biases`."""
 
 from tightfit.checkpoint.config import Config
-from tightfit.checkpoint.index import TensorIndex
-from tightfit.formats.module import Module
+from tightfit.checkpoint.tensor_index import TensorIndex
+from tightfit.formats.stored_module import StoredModule
 from tightfit.formats.weight import Weight
 
 
-class Mlx:
+class MlxFormat:
     def __init__(self, settings: Config) -> None:
         """`settings` has the defaults, and a section for each module that differs."""
         self._groups = set()
         for scheme in (settings, *settings.sections()):
             if scheme.text("mode", "affine") not in ("affine", "mxfp4"):
                 raise scheme.unsupported("mode", "affine and mxfp4 are.")
-            if scheme.count("bits", 4) not in (4, 8):
+            if scheme.integer("bits", 4) not in (4, 8):
                 raise scheme.unsupported("bits", "4 and 8 are.")
             if "group_size" in scheme:
-                self._groups.add(scheme.count("group_size"))
+                self._groups.add(scheme.integer("group_size"))
 
-    def read(self, module: Module) -> Weight | None:
+    def read(self, module: StoredModule) -> Weight | None:
         if module.dtype("weight") != "U32":
             return None
         rows, columns = module.rows, module.columns

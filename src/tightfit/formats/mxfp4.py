@@ -1,13 +1,13 @@
 """MXFP4: 4-bit floats, the low nibble first, with a power of two for each 32. Its writers differ only in names."""
 
-from tightfit.formats.module import Module
+from tightfit.formats.stored_module import StoredModule
 from tightfit.formats.weight import GROUP, Weight
 
 _POWERS = {"U8": "e8m0", "F8_E8M0": "e8m0"}
 
 
-class Mxfp4:
-    def read(self, module: Module) -> Weight | None:
+class Mxfp4Format:
+    def read(self, module: StoredModule) -> Weight | None:
         rows, columns = module.rows, module.columns
         shape: tuple[int, ...]
         if module.dtype("blocks"):  # gpt-oss

@@ -1,17 +1,17 @@
 """Sarvam Prism's experts: `qweight` bytes, (code - 8) * `scales`. Byte j of a group holds codes j and j + 64."""
 
 from tightfit.checkpoint.config import Config
-from tightfit.formats.module import Module
+from tightfit.formats.stored_module import StoredModule
 from tightfit.formats.weight import Weight
 
 GROUP_SIZE = 128
 
 
-class StackedInt4:
+class StackedInt4Format:
     def __init__(self, settings: Config) -> None:
         settings.require(bits=4, num_bits=4, group_size=GROUP_SIZE, symmetric=True)
 
-    def read(self, module: Module) -> Weight | None:
+    def read(self, module: StoredModule) -> Weight | None:
         if module.dtype("qweight") != "U8":
             return None
         rows, columns = module.rows, module.columns

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tightfit.base.files import Extent
-from tightfit.base.sizes import round_up
+from tightfit.platform.files import Extent
+from tightfit.sizes import round_up
 
 FLOATS = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
 GROUP = 32
@@ -14,7 +14,7 @@ EVERY_ROW = 1 << 40
 LARGEST_RANK = 512
 
 
-class Table(NamedTuple):
+class WeightTable(NamedTuple):
     """The bytes of one of a weight's tensors, as equal lines that each serve `span` rows."""
 
     name: str
@@ -28,7 +28,7 @@ class Weight(NamedTuple):
 
     rows: int
     columns: int
-    tables: Mapping[str, Table]
+    tables: Mapping[str, WeightTable]
     """`data` has the values or the codes, and codes have `scales`. A group may also have one of `biases` or
     `zero_points`, a column its `group_of`, and a row its `bias`."""
     group: int = 1
@@ -64,7 +64,7 @@ class Weight(NamedTuple):
         offsets = self.tables["scales"].extent.size if "zero_points" in self.tables else 0
         return round_up(offsets + 4 * self.columns * ("group_of" in self.tables), 64)
 
-    def line_bytes(self, table: Table) -> int:
+    def line_bytes(self, table: WeightTable) -> int:
         lines = (self.first_row + self.rows - 1) // table.span - self.first_row // table.span + 1
         return table.extent.size // lines
 
@@ -77,13 +77,13 @@ class Weight(NamedTuple):
             name, type, (file, offset, _), span = table
             first, last, line = (base + start) // span, (base + stop - 1) // span, self.line_bytes(table)
             extent = Extent(file, offset + (first - base // span) * line, (last + 1 - first) * line)
-            tables[role] = Table(name, type, extent, span)
+            tables[role] = WeightTable(name, type, extent, span)
         return self._replace(rows=stop - start, tables=tables, first_row=base + start)
 
     def in_stack(self, first: int, count: int = 1) -> "Weight":
         """Of the matrices that are stacked behind this one in the same tensors, `count` from `first` on, as one."""
         tables = {
-            role: Table(name, type, Extent(file, offset + first * size, count * size), span)
+            role: WeightTable(name, type, Extent(file, offset + first * size, count * size), span)
             for role, (name, type, (file, offset, size), span) in self.tables.items()
         }
         return Weight(count * self.rows, self.columns, tables, self.group, self.packing, self.whole, 0, self.adapters)

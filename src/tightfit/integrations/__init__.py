@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tightfit.base.extra import needs_extra
+from tightfit.extras import needs_extra
 
 if TYPE_CHECKING:
     from tightfit.integrations.cache import TightfitCache

@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from tightfit.base.errors import TightfitError
+from tightfit.errors import TightfitError
 from tightfit.integrations.layer import PagedLayer
 from tightfit.integrations.rotary import turned
 from tightfit.ops import PAGE_TOKENS

@@ -6,11 +6,11 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from tightfit.base.errors import TightfitError, whole_number
+from tightfit.errors import TightfitError, check_integer
 from tightfit.integrations import attention, rotary
 from tightfit.integrations.layer import PagedLayer
-from tightfit.kv.codecs import Pair
-from tightfit.kv.limit import Limit
+from tightfit.kv.codecs import CodecPair
+from tightfit.kv.eviction import KVLimit
 from tightfit.ops import PAGE_TOKENS
 
 _UNSUPPORTED = {
@@ -39,17 +39,17 @@ class TightfitCache(Cache):
     ) -> None:
         if not isinstance(kv, str) or kv.strip().lower() == "auto":
             raise TightfitError(f"kv must name a codec or KEYS/VALUES, such as affine4, not {kv!r:.40}.")
-        self._codecs, self._limit = Pair.parse(kv), Limit.of(kv_limit, kv_policy, kv_window, kv_bands)
+        self._codecs, self._limit = CodecPair.parse(kv), KVLimit.of(kv_limit, kv_policy, kv_window, kv_bands)
         self._config = None if model is None else _decoder_config(model)
         self._layers: list[PagedLayer] = []
-        system_tokens = whole_number("system_tokens", system_tokens, 0)
+        system_tokens = check_integer("system_tokens", system_tokens, 0)
         if self._config is not None:
             kinds, _ = get_layer_types_and_kwargs(self._config)
             if others := sorted(set(kinds) - {"full_attention", "sliding_attention"}):
                 raise TightfitError(f"TightfitCache does not support {' or '.join(others)} layers.")
             frequencies: list[Tensor] | list[None] = [None] * len(kinds)
             if self._limit:
-                self._limit.pinned(system_tokens)
+                self._limit.sink_pages(system_tokens)
                 owner = None if isinstance(model, PreTrainedConfig) else model
                 frequencies = rotary.frequencies(owner, self._config, kinds)
             for own_layer, turns in zip(DynamicCache(config=self._config).layers, frequencies, strict=True):

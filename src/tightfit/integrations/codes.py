@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tightfit.kv import grids
-from tightfit.kv.grids import Floats
-from tightfit.kv.layout import Layout, Records
+from tightfit.kv import quantizers
+from tightfit.kv.page_layout import PageLayout, Records
+from tightfit.kv.quantizers import Floats
 from tightfit.ops import PAGE_TOKENS
 
 
-class Factors(NamedTuple):
+class TorchFactors(NamedTuple):
     """As in `kv.layout`, of [batch, heads, pages]. What a codec leaves out is None."""
 
     levels: Tensor
@@ -56,16 +56,16 @@ class Factors(NamedTuple):
         return (pages if self.mean is None else pages + self.mean[..., None]).mT.flatten(2, 3)
 
 
-class Codes:
+class EncodedPages:
     """One layer's keys or values: a tensor [batch, heads, pages, ...] for each field of the layout's record."""
 
-    def __init__(self, layout: Layout, like: Tensor) -> None:
+    def __init__(self, layout: PageLayout, like: Tensor) -> None:
         self.layout, self.device = layout, like.device
         self.fields = self._uploaded(np.zeros((*like.shape[:2], 0), layout.dtype))
         self.shared: Tensor | None = None
         """[batch, heads, 1, dim, width]"""
         self._basis = None if layout.basis is None else self._constant(layout.basis)
-        self._gaussian = self._constant(grids.GAUSSIAN[layout.bits]) if layout.codec.family == "rotated" else None
+        self._gaussian = self._constant(quantizers.GAUSSIAN[layout.bits]) if layout.codec.family == "rotated" else None
 
     def __len__(self) -> int:
         return self.fields["codes"].shape[2]
@@ -94,7 +94,7 @@ class Codes:
         self.fields = {name: change(field) for name, field in self.fields.items()}
         self.shared = None if self.shared is None else change(self.shared)
 
-    def factors(self, pages: slice = slice(None)) -> Factors:
+    def factors(self, pages: slice = slice(None)) -> TorchFactors:
         layout, fields = self.layout, {name: field[:, :, pages] for name, field in self.fields.items()}
         codes = fields.pop("codes")
         tables = {name: field.float() for name, field in fields.items()}
@@ -112,7 +112,7 @@ class Codes:
             offsets = tables["scales"] * (tables.get("zeros", 127.5) * ((1 - 2**layout.bits) / 255))
         basis = tables.get("basis", self._basis if self.shared is None else self.shared)
         mean = tables["mean"][..., : layout.dim] if "mean" in tables else None
-        return Factors(levels.float(), tables.get("scales"), offsets, basis, mean, layout.dim)
+        return TorchFactors(levels.float(), tables.get("scales"), offsets, basis, mean, layout.dim)
 
     def _constant(self, values: Floats) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.device)
@@ -132,7 +132,7 @@ def as_pages(x: Tensor) -> Floats:
 def _unpacked(words: Tensor) -> Tensor:
     """The inverse of `grids.pack`."""
     bits = words.shape[-2]
-    starts = words.new_tensor([32 * word + shift for word, shift in grids.places(bits)])
+    starts = words.new_tensor([32 * word + shift for word, shift in quantizers.places(bits)])
     if 32 % bits:  # some codes lie across two words
         pairs = words.long() & 0xFFFFFFFF | words.roll(-1, -2).long() << 32
         codes = (pairs[..., starts // 32, :] >> starts[:, None] % 32).int()

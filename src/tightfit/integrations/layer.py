@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
-from tightfit.base.errors import TightfitError
-from tightfit.integrations.codes import Codes, as_pages
+from tightfit.errors import TightfitError
+from tightfit.integrations.codes import EncodedPages, as_pages
 from tightfit.integrations.rotary import turned
-from tightfit.kv.codecs import Pair
-from tightfit.kv.layout import Layout
-from tightfit.kv.limit import RECENT_PAGES, Limit, merged, salience
+from tightfit.kv.codecs import CodecPair
+from tightfit.kv.eviction import RECENT_PAGES, KVLimit, merged, salience
+from tightfit.kv.page_layout import PageLayout
 from tightfit.ops import PAGE_TOKENS
 
 _LARGEST_HALF = torch.finfo(torch.float16).max
@@ -22,9 +22,9 @@ _LARGEST_HALF = torch.finfo(torch.float16).max
 class PagedLayer(CacheLayerMixin):
     def __init__(
         self,
-        codecs: Pair,
+        codecs: CodecPair,
         window: int | None = None,
-        limit: Limit | None = None,
+        limit: KVLimit | None = None,
         system_tokens: int = 0,
         frequencies: Tensor | None = None,
     ) -> None:
@@ -41,11 +41,11 @@ class PagedLayer(CacheLayerMixin):
         self.is_initialized, self.seen = False, 0
         self.gone = 0
         """Tokens by which the table is shorter than the text."""
-        self.pinned = PAGE_TOKENS * (self.limit.pinned(self._system_tokens) if self.limit else 1)
+        self.pinned = PAGE_TOKENS * (self.limit.sink_pages(self._system_tokens) if self.limit else 1)
         """In tokens."""
         self.exact: list[Tensor] = []
         """Keys and values, float16 [batch, heads, tokens, dim]: the pinned pages and then the window."""
-        self.middle: list[Codes] = []
+        self.middle: list[EncodedPages] = []
         """Keys and values."""
         self.shifts = self._saliences = torch.zeros(0)
         """[batch, middle pages], on the CPU. A query turned by its shift sees a page where it lies in the table."""
@@ -53,10 +53,10 @@ class PagedLayer(CacheLayerMixin):
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         both = key_states, value_states
         layouts = (
-            Layout(self.codecs.keys, both[0].shape[-1], True),
-            Layout(self.codecs.values, both[1].shape[-1], False),
+            PageLayout(self.codecs.keys, both[0].shape[-1], True),
+            PageLayout(self.codecs.values, both[1].shape[-1], False),
         )
-        self.middle = [Codes(layout, x) for layout, x in zip(layouts, both, strict=True)]
+        self.middle = [EncodedPages(layout, x) for layout, x in zip(layouts, both, strict=True)]
         self.exact = [x.new_empty((*x.shape[:2], 0, x.shape[-1]), dtype=torch.float16) for x in both]
         self.shifts = torch.zeros(len(key_states), 0, dtype=torch.long, device="cpu")
         self._saliences = self.shifts.float()
@@ -126,7 +126,7 @@ class PagedLayer(CacheLayerMixin):
     def _begin_page(self) -> None:
         if self.seen == PAGE_TOKENS:
             self.middle[0].share_basis(self.exact[0])
-        recent = self.limit.recent if self.limit else RECENT_PAGES
+        recent = self.limit.window_pages if self.limit else RECENT_PAGES
         if self.exact[0].shape[2] == self.pinned + recent * PAGE_TOKENS:
             self._encode_oldest()
         if self.limit and self.seen - self.gone == self.limit.tokens:
@@ -149,7 +149,7 @@ class PagedLayer(CacheLayerMixin):
             codes.append(x[:, :, start:stop])
         self.exact = [torch.cat([x[:, :, :start], x[:, :, stop:]], 2) for x in self.exact]
 
-    def _make_room(self, limit: Limit) -> None:
+    def _make_room(self, limit: KVLimit) -> None:
         before = len(self.middle[0])
         if limit.policy == "spectral":
             self._merge(limit.bands(self.pinned // PAGE_TOKENS))

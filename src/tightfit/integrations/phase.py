@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tightfit.base.errors import TightfitError, whole_number
+from tightfit.errors import TightfitError, check_integer
 
 _FORGETTING = (-5, -12)
 """log2(1 - decay) of the first and last head: the paper's for 8 heads. Going on by ones, a decay would round to 1."""
@@ -45,8 +45,8 @@ class PhaseAttention(nn.Module):
 
     def __init__(self, hidden_size: int, heads: int, chunk: int = 64) -> None:
         super().__init__()
-        self.hidden_size, self.heads = whole_number("hidden_size", hidden_size, 2), whole_number("heads", heads, 1)
-        self.chunk, self.head_dim = whole_number("chunk", chunk, 1), hidden_size // heads
+        self.hidden_size, self.heads = check_integer("hidden_size", hidden_size, 2), check_integer("heads", heads, 1)
+        self.chunk, self.head_dim = check_integer("chunk", chunk, 1), hidden_size // heads
         if hidden_size % (2 * heads):
             raise TightfitError(f"hidden_size ({hidden_size}) must be a multiple of twice the heads ({heads}).")
         self.project = nn.Linear(hidden_size, 4 * hidden_size, bias=False)

@@ -5,8 +5,8 @@ from statistics import median
 from time import perf_counter
 from typing import Any
 
-from tightfit.base.errors import whole_number
-from tightfit.base.extra import needs_extra
+from tightfit.errors import check_integer
+from tightfit.extras import needs_extra
 
 with needs_extra("Profiling phase attention"):
     import torch
@@ -29,9 +29,9 @@ Figures = tuple[int | None, float | None, float | None]
 
 def profile(contexts: Sequence[int] | None, threads: int | None, room_bytes: int) -> list[dict[str, Any]]:
     """Two rows for each context. A figure is None where it needs more than `room_bytes`, or too long, to measure."""
-    contexts = [whole_number("A context", context, 1) for context in contexts or CONTEXTS]
+    contexts = [check_integer("A context", context, 1) for context in contexts or CONTEXTS]
     before, rows = torch.get_num_threads(), []
-    torch.set_num_threads(before if threads is None else whole_number("--threads", threads, 1))
+    torch.set_num_threads(before if threads is None else check_integer("--threads", threads, 1))
     try:
         with torch.inference_mode(), torch.random.fork_rng([]):
             layers = _Layers(room_bytes - SCRATCH_BYTES)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tightfit.base.errors import TightfitError
+from tightfit.errors import TightfitError
 
 FAMILIES = (
     "gemma3_text", "glm4_moe", "gpt_oss", "granite", "granitemoe", "llama", "mistral", "mixtral", "olmoe", "phi3",

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from tightfit.kv.grids import Floats
+from tightfit.kv.quantizers import Floats
 
 
 @cache

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tightfit.base.errors import TightfitError
+from tightfit.errors import TightfitError
 
 _RANKS = range(1, 513)
 GROUPS = 32, 64, 128, 256
@@ -65,7 +65,7 @@ class Codec:
         return self.family in ("sketch", "projected")
 
     @property
-    def on_card(self) -> bool:
+    def on_gpu(self) -> bool:
         return self.family in ("exact", "int", "affine", "symmetric")
 
     def for_values(self) -> "Codec":
@@ -74,12 +74,12 @@ class Codec:
         return self
 
 
-class Pair(NamedTuple):
+class CodecPair(NamedTuple):
     keys: Codec = Codec()
     values: Codec = Codec()
 
     @classmethod
-    def parse(cls, text: str) -> "Pair":
+    def parse(cls, text: str) -> "CodecPair":
         """One codec, or KEYS/VALUES."""
         keys, slash, values = text.partition("/")
         return cls(Codec.parse(keys), Codec.parse(values if slash else keys).for_values())
@@ -88,4 +88,4 @@ class Pair(NamedTuple):
         return str(self.keys) if self.keys == self.values else f"{self.keys}/{self.values}"
 
 
-EXACT = Pair()
+EXACT = CodecPair()

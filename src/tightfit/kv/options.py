@@ -3,19 +3,19 @@
 import re
 from dataclasses import dataclass
 
-from tightfit.base.errors import TightfitError
-from tightfit.kv.codecs import EXACT, Pair
-from tightfit.kv.limit import Limit
+from tightfit.errors import TightfitError
+from tightfit.kv.codecs import EXACT, CodecPair
+from tightfit.kv.eviction import KVLimit
 from tightfit.ops import PAGE_TOKENS
 
 _USUAL_KL = 0.01
 
 
 @dataclass(frozen=True)
-class KvOptions:
-    codecs: tuple[Pair, ...] = (EXACT,)
+class KVOptions:
+    codecs: tuple[CodecPair, ...] = (EXACT,)
     """One for all the layers that attend, or one for each."""
-    limit: Limit | None = None
+    limit: KVLimit | None = None
     auto: float | None = None
     """The most KL, while the codecs are still to be chosen."""
 
@@ -27,20 +27,20 @@ class KvOptions:
         policy: str | None = None,
         window: int | None = None,
         bands: int | None = None,
-    ) -> "KvOptions":
-        bounded, text = Limit.of(limit, policy, window, bands), "exact" if kv is None else str(kv).strip().lower()
+    ) -> "KVOptions":
+        bounded, text = KVLimit.of(limit, policy, window, bands), "exact" if kv is None else str(kv).strip().lower()
         if text.partition(":")[0] != "auto":
-            return cls(tuple(map(Pair.parse, text.split(","))), bounded)
+            return cls(tuple(map(CodecPair.parse, text.split(","))), bounded)
         match = re.fullmatch(r"auto(?::\s*kl\s*=\s*(\d*\.?\d+(?:e-\d\d?)?))?", text)
         if not match or not (most := float(match[1] or _USUAL_KL)):
             raise TightfitError(f"auto has no option {text[5:]!r:.40}. It takes kl=NATS, as in auto:kl=0.02.")
         return cls(limit=bounded, auto=most)
 
-    def require_on_card(self) -> None:
+    def require_gpu_support(self) -> None:
         """A card's kernels read exact pages and evenly spaced codes, which stay where they were written."""
         if self.limit:
             raise TightfitError("--kv-limit does not run on a GPU. Use --kv affine4 there, or --device cpu.")
-        others = ["auto"] if self.auto else [str(each) for pair in self.codecs for each in pair if not each.on_card]
+        others = ["auto"] if self.auto else [str(each) for pair in self.codecs for each in pair if not each.on_gpu]
         if others:
             raise TightfitError(
                 f"--kv {others[0]} does not run on a GPU. These do: exact, int8, affine2|3|4|8 and symmetric2|3|4|8. "
@@ -56,4 +56,4 @@ class KvOptions:
         return codecs, limit.tokens, limit.policy, window, bands
 
 
-PLAIN = KvOptions()
+EXACT_KV = KVOptions()

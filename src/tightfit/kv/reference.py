@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tightfit.base.errors import TightfitError
+from tightfit.errors import TightfitError
 from tightfit.kv.codecs import Codec
-from tightfit.kv.grids import Floats, halved
-from tightfit.kv.layout import Factors, Layout, Records
+from tightfit.kv.page_layout import PageFactors, PageLayout, Records
+from tightfit.kv.quantizers import Floats, halved
 from tightfit.ops import PAGE_TOKENS
 
 
@@ -22,7 +22,7 @@ class Page:
     """Up to 64 tokens' keys or values, encoded. Made by `encode_page`."""
 
     tokens: int
-    _layout: Layout
+    _layout: PageLayout
     _records: Records
     _shared: Floats | None
 
@@ -40,9 +40,9 @@ class Page:
         """Of a full page."""
         return 8 * self._records.itemsize / (PAGE_TOKENS * self._layout.dim)
 
-    def _factors(self) -> Factors:
+    def _factors(self) -> PageFactors:
         whole = self._layout.factors(self._records, self._shared)
-        return Factors(*(each[..., : self.tokens] for each in whole[:3]), whole.basis, whole.mean)  # type: ignore[call-arg]
+        return PageFactors(*(each[..., : self.tokens] for each in whole[:3]), whole.basis, whole.mean)  # type: ignore[call-arg]
 
 
 def encode_page(x: ArrayLike, codec: str = "affine4", *, kind: str = "keys", first: Page | None = None) -> Page:
@@ -55,7 +55,7 @@ def encode_page(x: ArrayLike, codec: str = "affine4", *, kind: str = "keys", fir
     if not np.isfinite(x).all():
         raise TightfitError("A page must not hold a NaN or an infinity.")
     *heads, tokens, dim = x.shape
-    layout = Layout(Codec.parse(codec), dim, kind == "keys")
+    layout = PageLayout(Codec.parse(codec), dim, kind == "keys")
     page = halved(x).mT[..., np.arange(PAGE_TOKENS) % tokens].astype(np.float32, "C")  # a partial page repeats itself
     records, shared = np.zeros(heads, layout.dtype), layout.shared_basis(page)
     if shared is not None and first is not None:

@@ -8,9 +8,9 @@ from tempfile import TemporaryFile
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.base.errors import TightfitError
-from tightfit.base.folders import temporary_folder
-from tightfit.base.sizes import format_size
+from tightfit.errors import TightfitError
+from tightfit.platform.folders import temporary_folder
+from tightfit.sizes import format_size
 
 Extents = list[tuple[int, int]]
 """(start, end)"""
@@ -20,7 +20,7 @@ _REMEDY = (
 )
 
 
-class Spill:
+class SpillFile:
     def __init__(self, size: int) -> None:
         self._folder = temporary_folder()
         try:

@@ -2,10 +2,10 @@
 
 import logging
 
-from tightfit.base import process
-from tightfit.base.errors import BudgetError
-from tightfit.base.sizes import KIB, MB, format_size, parse_size, round_up
-from tightfit.ops import Card
+from tightfit.errors import BudgetError
+from tightfit.ops import Gpu
+from tightfit.platform import process
+from tightfit.sizes import KIB, MB, format_size, parse_size, round_up
 
 DEFAULT_SHARE = 0.8
 """Of the available memory, when no budget is given."""
@@ -64,19 +64,19 @@ class Budget:
         self._lowered_by: str | None = None
         self.tolerance = 0
         """How much more than in this run the process may measure in the next."""
-        self.given = memory is not None
+        self.is_explicit = memory is not None
         self.bytes = int(DEFAULT_SHARE * process.available_bytes()) if memory is None else parse_size(memory)
-        if self.given and not hypothetical:
+        if self.is_explicit and not hypothetical:
             self._lower_to(attainable(whole_process=whole_process))
 
-    def overhead(self, *, threads: int, on_hub: bool, remote: int, tables: int = 0, card: Card | None = None) -> int:
+    def overhead(self, *, threads: int, on_hub: bool, remote: int, tables: int = 0, gpu: Gpu | None = None) -> int:
         """What to set aside for everything but the arena. `remote` counts the models that are fetched by the range."""
         process.return_freed_memory()
-        declared = _INTERPRETER + on_hub * _HUB_CLIENT + tables + (card.libraries if card else 0)
+        declared = _INTERPRETER + on_hub * _HUB_CLIENT + tables + (gpu.libraries if gpu else 0)
         resident = self.declared_or_measured(declared, process.resident_bytes() - self._baseline)
-        return resident + _later_bytes(threads=threads, remote=remote) + (card.growth if card else 0)
+        return resident + _later_bytes(threads=threads, remote=remote) + (gpu.growth if gpu else 0)
 
-    def already_reached(self, *, on_hub: bool, tables: int, index_bytes: int, tokenizer: int = 0) -> int:
+    def opening_peak(self, *, on_hub: bool, tables: int, index_bytes: int, tokenizer: int = 0) -> int:
         """No budget is kept that is smaller than this."""
         declared = opening_bytes(on_hub=on_hub, tables=tables, index_bytes=index_bytes, tokenizer=tokenizer)
         return self.declared_or_measured(declared, process.peak_resident_bytes() if self._whole_process else 0)
@@ -92,19 +92,19 @@ class Budget:
         self.tolerance = _MEASURING_STEP
         return round_up(measured, _MEASURING_STEP)
 
-    def reliable(self, minimum: int) -> int:
+    def with_tolerance(self, minimum: int) -> int:
         """Returns the budget to recommend for a job that needs `minimum` in this run."""
         return minimum + self.tolerance
 
-    def refusal(self, minimum: int, remedy: str = "") -> BudgetError:
+    def too_small_error(self, minimum: int, remedy: str = "") -> BudgetError:
         budget = format_size(self.bytes)
         if self._lowered_by:
             lead = f"The {budget} that this {self._lowered_by} has left"
-        elif self.given:
+        elif self.is_explicit:
             lead = f"A budget of {budget}"
         else:
             lead = f"{DEFAULT_SHARE:.0%} of the available memory ({budget})"
-        minimum = self.reliable(minimum)
+        minimum = self.with_tolerance(minimum)
         message = f"{lead} is too small. The smallest that works is --memory {minimum // MB}MB. {remedy}"
         return HostBudgetError(message.rstrip(), minimum)
 

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 
 from tightfit import ops
 from tightfit.formats.weight import Weight
-from tightfit.memory.pieces import Piece
-from tightfit.memory.rows import RowReader
+from tightfit.memory.row_reader import RowReader
+from tightfit.memory.weight_chunks import WeightChunk
 
 
 class EmbeddingTable:
-    def __init__(self, weight: Weight, pieces: Sequence[Piece], reader: RowReader) -> None:
+    def __init__(self, weight: Weight, pieces: Sequence[WeightChunk], reader: RowReader) -> None:
         """`pieces` are the table's own or a tied head's, if it has any. Rows in those that are loaded cost no read."""
         self._weight, self._pieces, self._reader = weight, pieces, reader
         self._starts = [piece.column for piece in pieces]
 
     def rows(self, ids: Sequence[int], out: ops.Activation) -> None:
-        loaded, missing = defaultdict[Piece, list[int]](list), defaultdict[int, list[int]](list)  # their tokens
+        loaded, missing = defaultdict[WeightChunk, list[int]](list), defaultdict[int, list[int]](list)  # their tokens
         for token, id in enumerate(ids):
             piece = self._pieces[bisect_right(self._starts, id) - 1] if self._pieces else None
             (loaded[piece] if piece and piece.loaded else missing[id]).append(token)

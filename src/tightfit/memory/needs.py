@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tightfit.kv.states import BRANCH_DEPTH
+from tightfit.kv.recurrent_state import BRANCH_DEPTH
 from tightfit.ops import Heads
 
 
-class Matrix(NamedTuple):
+class MatrixSpec(NamedTuple):
     """A module's weight, [rows, columns]."""
 
     module: str
@@ -17,19 +17,19 @@ class Matrix(NamedTuple):
     bias: bool = False
     stack: int | None = None
     """How many such matrices the module holds in one tensor."""
-    otherwise: "Linear" = ()
+    fallback: "Linear" = ()
     """What to use if the checkpoint does not have this module."""
     optional: bool = False
     """Whether the model loads without it."""
-    whole: bool = False
+    unsplittable: bool = False
     """Whether its user needs all its rows at once."""
-    by_input: bool = False
+    transposed: bool = False
     """Whether, as plain floats, it is stored transposed."""
-    sensitive: bool = False
+    keep_float: bool = False
     """Whether quantizing must leave it alone."""
 
 
-class Vector(NamedTuple):
+class VectorSpec(NamedTuple):
     """A small tensor, which is kept as one row of float32."""
 
     tensor: str
@@ -38,17 +38,17 @@ class Vector(NamedTuple):
     """Whether it stands for 1 + what is stored."""
 
 
-Linear = tuple[Matrix, ...]
+Linear = tuple[MatrixSpec, ...]
 """Matrices with one input, whose outputs lie side by side."""
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertsSpec:
     """Gated MLPs under `module`, in whichever layout the checkpoint has them."""
 
     module: str
     count: int
-    top: int
+    top_k: int
     hidden: int
     width: int
     bias: bool = False
@@ -60,8 +60,8 @@ class Experts:
 class BlockNeeds:
     linears: Mapping[str, Linear] = field(default_factory=dict)
     """In the order of their use, which is the order that they are read ahead in."""
-    vectors: Mapping[str, Vector] = field(default_factory=dict)
-    experts: Experts | None = None
+    vectors: Mapping[str, VectorSpec] = field(default_factory=dict)
+    experts: ExpertsSpec | None = None
     heads: Heads | None = None
     """Those that attend, and so keep KV pages."""
     state_bytes: int = 0
@@ -80,7 +80,7 @@ class BlockNeeds:
         )
 
 
-class Kept(NamedTuple):
+class RecurrentStateSpec(NamedTuple):
     """Recurrent state: the layers that keep it, and the size of each one's."""
 
     layers: int
@@ -92,14 +92,14 @@ class Kept(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Needs:
+class ModelNeeds:
     """The needs of a range of layers. Only the first range has the embedding, and only the last has the head."""
 
     width: int
-    embedding: Matrix | None
+    embedding: MatrixSpec | None
     layers: tuple[BlockNeeds, ...]
     head: BlockNeeds | None
-    head_rows: Matrix | None = None
+    head_rows: MatrixSpec | None = None
     """The head's matrix, if single rows of it may be asked for. It need not be among `head`'s linears."""
 
     @property
@@ -111,11 +111,11 @@ class Needs:
         return [layer.heads for layer in self.layers if layer.heads]
 
     @property
-    def states(self) -> Kept:
+    def states(self) -> RecurrentStateSpec:
         sizes = [layer.state_bytes for layer in self.layers]
-        return Kept(sum(map(bool, sizes)), max(sizes, default=0))
+        return RecurrentStateSpec(sum(map(bool, sizes)), max(sizes, default=0))
 
-    def place_of_state(self, block: int) -> int:
+    def state_index(self, block: int) -> int:
         """A layer's number among those that keep the same kind of state."""
         recurrent = [layer.state_bytes > 0 for layer in self.blocks]
         return recurrent[:block].count(recurrent[block])

@@ -9,36 +9,38 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tightfit import ops
-from tightfit.memory.catalog import Catalog
-from tightfit.memory.experts import HALF_LIFE_TOKENS, Load, Wave, expert_columns, take_wave
-from tightfit.memory.habits import Habits
-from tightfit.memory.tiers import Tiers
+from tightfit.memory.expert_cache import HALF_LIFE_TOKENS, ExpertWave, Load, expert_columns, take_wave
+from tightfit.memory.expert_stats import ExpertStats
+from tightfit.memory.host_cache import HostWeightSource
+from tightfit.memory.weight_map import WeightMap
 from tightfit.ops.gpu.expert_slots import ExpertLayer
 
 if TYPE_CHECKING:
-    from tightfit.ops.gpu.fused import TritonBackend
+    from tightfit.ops.gpu.triton_backend import TritonBackend
 
 
 class OffloadedExperts:
-    def __init__(self, catalog: Catalog, tiers: Tiers, backend: "TritonBackend", slots: Sequence[int]) -> None:
+    def __init__(
+        self, weight_map: WeightMap, tiers: HostWeightSource, backend: "TritonBackend", slots: Sequence[int]
+    ) -> None:
         """Reads every expert into the host's memory. `slots` are places in the GPU's arena, in rising order."""
         self._backend, self._slot_starts = backend, slots
-        self._habits = Habits(catalog)
+        self._expert_stats = ExpertStats(weight_map)
         self._layers: dict[int, ExpertLayer] = {}
         self._on_host = tiers.keep_experts(
             (weights, expert_columns(weights))
-            for experts in catalog.experts.values()
+            for experts in weight_map.experts.values()
             for weights in map(experts.weights, range(experts.count))
         )
         first_key = 0
-        for layer, experts in catalog.experts.items():
+        for layer, experts in weight_map.experts.items():
             largest = max(each.image.size for each in self._on_host[first_key : first_key + experts.count])
-            self._layers[layer] = ExpertLayer(first_key, experts.count, experts.needs.top, largest)
+            self._layers[layer] = ExpertLayer(first_key, experts.count, experts.needs.top_k, largest)
             first_key += experts.count
         self._slots = backend.expert_slots(
             slot_starts=slots,
             host_starts=[each.start for each in self._on_host],
-            counts=self._habits.shares * HALF_LIFE_TOKENS,
+            counts=self._expert_stats.shares * HALF_LIFE_TOKENS,
             most_experts=max(layer.experts for layer in self._layers.values()),
         )
 
@@ -50,37 +52,37 @@ class OffloadedExperts:
     def misses(self) -> int:
         return self._slots.hits_and_misses()[1]
 
-    def begin(self, tokens: int) -> None:
+    def begin_batch(self, tokens: int) -> None:
         """Starts a batch. As in `ExpertCache`, a long prompt counts for no more than a half-life."""
         time = min(tokens, HALF_LIFE_TOKENS)
         self._slots.begin(decay=0.5 ** (time / HALF_LIFE_TOKENS), amount=time / tokens)
-        self._habits.tokens += time
+        self._expert_stats.tokens += time
 
     def lend(self, limit: int) -> None:
         """Keeps out of the arena below `limit`."""
         self._slots.lend(sum(start < limit for start in self._slot_starts))
 
-    def expect(self, layer: int, likely: Sequence[int]) -> None:
+    def prefetch(self, layer: int, likely: Sequence[int]) -> None:
         """Nothing is prefetched, since the host does not learn what a decode step chooses."""
 
-    def restart(self) -> None:
+    def reset(self) -> None:
         """Empties the cache after a failure, when a slot may have an owner that was never copied to it."""
         self._backend.link.drain()
         self._slots.clear()
 
     def close(self) -> None:
         if self.misses:
-            self._habits.uses += self._slots.total_uses()
-            self._habits.save()
+            self._expert_stats.uses += self._slots.total_uses()
+            self._expert_stats.save()
 
-    def bank(self, layer: int, backend: ops.Backend, how: ops.Gate, interleaved: bool) -> ops.Fused | None:
+    def bank(self, layer: int, backend: ops.Backend, how: ops.Gate, interleaved: bool) -> ops.FusedMoe | None:
         """Returns one call for all of a layer's experts, if the kernels can take them."""
         own = self._layers[layer]
         slices = [each.image.slices(0) for each in self._on_host[own.first_key : own.first_key + own.experts]]
         gate_up, down = [each[:-1] for each in slices], [each[-1:] for each in slices]
         return self._backend.bank(gate_up, down, how, interleaved, cached=(self._slots, own))
 
-    def waves(self, layer: int, loads: Sequence[Load], most_rows: int) -> Iterator[Wave]:
+    def waves(self, layer: int, loads: Sequence[Load], most_rows: int) -> Iterator[ExpertWave]:
         """Yields every expert in `loads` once. Those in the cache run while the others are copied."""
         own, link, step = self._layers[layer], self._backend.link, self._slots.usable
         on_host = self._on_host[own.first_key : own.first_key + own.experts]

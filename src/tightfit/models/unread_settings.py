@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tightfit.base.errors import CheckpointError
 from tightfit.checkpoint.config import Config
+from tightfit.errors import CheckpointError
 
 # Spellings of one setting, and the values that hold for a family that reads none of them.
 _SPELLINGS: dict[tuple[str, ...], tuple[object, ...]] = {

@@ -18,12 +18,13 @@ from tightfit.ops._native import (
     attention_bytes,
     draw,
 )
+from tightfit.ops.attention import AttentionOp, DeltaNetOp, MlaOp
 from tightfit.ops.backend import (
     Activation,
     Array,
     Backend,
     DecodeGraph,
-    Fused,
+    FusedMoe,
     Pages,
     Parts,
     Slice,
@@ -32,10 +33,9 @@ from tightfit.ops.backend import (
     activation_bytes,
 )
 from tightfit.ops.cpu import CpuBackend
-from tightfit.ops.device import Card, Device, instruction_set, open_card
-from tightfit.ops.experts import Bank, Mixture, Routing
-from tightfit.ops.mixers import Attention, Latent, Recurrence
-from tightfit.ops.products import linear, product_bytes
+from tightfit.ops.device import Device, Gpu, instruction_set, open_gpu
+from tightfit.ops.matmul import linear, matmul_bytes
+from tightfit.ops.moe import ExpertBank, MoeOp, Routing
 from tightfit.ops.rowwise import (
     add,
     add_gated,
@@ -55,10 +55,55 @@ from tightfit.ops.rowwise import (
 )
 
 __all__ = [
-    "MAX_HEAD_DIM", "MAX_TAPS", "PAGE_TOKENS", "Activation", "Array", "Attention", "Backend", "Bank", "Card", "Coding",
-    "CpuBackend", "DecodeGraph", "DeltaHeads", "Device", "Fused", "Gate", "GateKind", "Heads", "Latent", "Mixture",
-    "Pages", "Parts", "Recurrence", "Router", "Routing", "Slice", "Span", "States", "activation_bytes", "adapter_bytes",
-    "add", "add_gated", "attention_bytes", "clip", "columns", "draw", "expand", "export", "fill", "gate",
-    "instruction_set", "linear", "norm_in_place", "open_card", "pop", "product_bytes", "rms_norm", "rows", "scale",
-    "select", "start",
+    "MAX_HEAD_DIM",
+    "MAX_TAPS",
+    "PAGE_TOKENS",
+    "Activation",
+    "Array",
+    "AttentionOp",
+    "Backend",
+    "Coding",
+    "CpuBackend",
+    "DecodeGraph",
+    "DeltaHeads",
+    "DeltaNetOp",
+    "Device",
+    "ExpertBank",
+    "FusedMoe",
+    "Gate",
+    "GateKind",
+    "Gpu",
+    "Heads",
+    "MlaOp",
+    "MoeOp",
+    "Pages",
+    "Parts",
+    "Router",
+    "Routing",
+    "Slice",
+    "Span",
+    "States",
+    "activation_bytes",
+    "adapter_bytes",
+    "add",
+    "add_gated",
+    "attention_bytes",
+    "clip",
+    "columns",
+    "draw",
+    "expand",
+    "export",
+    "fill",
+    "gate",
+    "instruction_set",
+    "linear",
+    "matmul_bytes",
+    "norm_in_place",
+    "open_gpu",
+    "pop",
+    "rms_norm",
+    "rows",
+    "scale",
+    "select",
+    "start",
 ]  # fmt: skip

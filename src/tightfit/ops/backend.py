@@ -8,9 +8,9 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.base.arena import Region
-from tightfit.base.sizes import round_up
 from tightfit.ops._native import Coding, DeltaHeads, Gate, HeadProduct, Heads, Router
+from tightfit.platform.arena import Region
+from tightfit.sizes import round_up
 
 # Each of these is of the back end's own making, and opaque to all else.
 Array: TypeAlias = Any
@@ -56,7 +56,7 @@ class Activation:
         self.views: dict[tuple[int, int], Activation] = {}
 
 
-class Choices(Protocol):
+class ExpertChoices(Protocol):
     """Each token's experts. Its choice of a rank is row token * top + rank of the experts' output."""
 
     def loads(self) -> list[tuple[int, int]]: ...
@@ -67,7 +67,7 @@ class Choices(Protocol):
         """Maps from tokens to the wave's rows, and from those to the choices."""
 
 
-class Fused(Protocol):
+class FusedMoe(Protocol):
     """Routes, runs the experts as one wave through `both` into `choices`, and adds them up."""
 
     def suits(self, phases: Phases) -> bool: ...
@@ -148,7 +148,7 @@ class Backend(ABC):
         """An activation's array as the kernels take it."""
         return array
 
-    def bank(self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool) -> Fused | None:
+    def bank(self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool) -> FusedMoe | None:
         return None
 
     @abstractmethod
@@ -189,17 +189,17 @@ class Backend(ABC):
     def gate(self, x: Activation, how: Gate, interleaved: bool) -> None: ...
 
     @abstractmethod
-    def multiply(self, x: Activation, rows: RowMap, parts: Parts, out: Activation) -> None:
+    def matmul(self, x: Activation, rows: RowMap, parts: Parts, out: Activation) -> None:
         """It may use what is above the stack."""
 
     @abstractmethod
-    def multiply_by_head(self, x: Activation, shape: HeadProduct, weight: Slice, out: Activation) -> None: ...
+    def matmul_by_head(self, x: Activation, shape: HeadProduct, weight: Slice, out: Activation) -> None: ...
 
     @abstractmethod
     def copy(self, to: Array, values: Array) -> None: ...
 
     @abstractmethod
-    def route(self, router: Router, logits: Activation, bias: Activation | None) -> Choices: ...
+    def route(self, router: Router, logits: Activation, bias: Activation | None) -> ExpertChoices: ...
 
     @abstractmethod
     def combine(self, chosen: Any, choices: Activation, out: Activation) -> None:

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.base.arena import Arena, Region
-from tightfit.base.errors import CheckpointError
-from tightfit.base.files import Extent
-from tightfit.formats.weight import Table, Weight
+from tightfit.errors import CheckpointError
+from tightfit.formats.weight import Weight, WeightTable
 from tightfit.ops import _native
 from tightfit.ops._native import Coding, DeltaHeads, Gate, HeadProduct, Heads, Router
 from tightfit.ops.backend import Activation, Array, Backend, Parts, Slices, Span, Stretch
 from tightfit.ops.device import Device
+from tightfit.platform.arena import Arena, Region
+from tightfit.platform.files import Extent
 
 _TYPES = {type.name: type for type in _native.Type}
 _PACKINGS = {packing.name: packing for packing in _native.Packing}
-_ABSENT = Table("", "f32", Extent(0, 0, 0))
+_ABSENT = WeightTable("", "f32", Extent(0, 0, 0))
 
 
 class CpuBackend(Backend):
@@ -114,12 +114,12 @@ class CpuBackend(Backend):
     def gate(self, x: Activation, how: Gate, interleaved: bool) -> None:
         self.machine.gate(how, interleaved, x.rows)
 
-    def multiply(self, x: Activation, rows: _native.RowMap, parts: Parts, out: Activation) -> None:
+    def matmul(self, x: Activation, rows: _native.RowMap, parts: Parts, out: Activation) -> None:
         product = _native.Product(self.machine, rows, x.rows, out.rows, self.memory, self.top, self.limit - self.top)
         for slices in parts:
             product.run(slices)
 
-    def multiply_by_head(self, x: Activation, shape: HeadProduct, weight: _native.Slice, out: Activation) -> None:
+    def matmul_by_head(self, x: Activation, shape: HeadProduct, weight: _native.Slice, out: Activation) -> None:
         self.repeatable, scratch = False, (self.memory, self.top, self.limit - self.top)
         self.machine.multiply_by_head(shape, weight, x.phases.identity, x.rows, out.rows, *scratch)
 
@@ -130,8 +130,8 @@ class CpuBackend(Backend):
     def combine(self, chosen: _native.Routing, choices: Activation, out: Activation) -> None:
         chosen.combine(self.machine, choices.rows, out.rows)
 
-    def bank(self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool) -> "_Bank":
-        return _Bank(self, _native.Bank(gate_up, down, how, interleaved))
+    def bank(self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool) -> "_CpuFusedMoe":
+        return _CpuFusedMoe(self, _native.Bank(gate_up, down, how, interleaved))
 
     def pages(
         self, heads: Heads, exact: Array, encoded: Array, keys: Coding, values: Coding, table: NDArray[np.int32]
@@ -154,7 +154,7 @@ class CpuBackend(Backend):
         self.machine.delta_net(heads, x.rows, convolution, log_decay, step_bias, norm, states, layer, out.rows)
 
 
-class _Bank:
+class _CpuFusedMoe:
     def __init__(self, backend: CpuBackend, native: _native.Bank) -> None:
         self._backend, self._native = backend, native
 

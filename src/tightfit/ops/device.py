@@ -4,9 +4,9 @@ import os
 import re
 from typing import NamedTuple
 
-from tightfit.base.errors import BudgetError, TightfitError
-from tightfit.base.sizes import MB, MIB, format_size, parse_size, round_up
+from tightfit.errors import BudgetError, TightfitError
 from tightfit.ops import _native
+from tightfit.sizes import MB, MIB, format_size, parse_size, round_up
 
 WORKSPACE = 256 * MIB
 """On a card, outside the arena: torch's temporaries, tables for the kernels, and a graph."""
@@ -28,7 +28,7 @@ def instruction_set(sensitive: bool = False) -> str:
     return chosen
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     """A GPU, and this process's share of it. Sizes are in bytes."""
 
     name: str
@@ -54,7 +54,7 @@ class Card(NamedTuple):
     def overhead(self) -> int:
         return self.driver + WORKSPACE + self.reserved
 
-    def beside(self, size: int) -> "Card":
+    def beside(self, size: int) -> "Gpu":
         return self._replace(reserved=self.reserved + size)
 
     def require(self, minimum: int, remedy: str = "") -> None:
@@ -76,7 +76,7 @@ class Card(NamedTuple):
 
     def peak_bytes(self) -> int | None:
         """The most that this process has had there, if that can be known."""
-        from tightfit.ops.gpu import peak_bytes
+        from tightfit.ops.gpu.discovery import peak_bytes
 
         return peak_bytes(self)
 
@@ -84,16 +84,16 @@ class Card(NamedTuple):
 class Device(NamedTuple):
     instruction_set: str
     threads: int
-    card: Card | None = None
+    gpu: Gpu | None = None
 
     def beside(self, size: int) -> "Device":
         """With so much of any card's memory kept for the caller."""
-        return self._replace(card=self.card and self.card.beside(size))
+        return self._replace(gpu=self.gpu and self.gpu.beside(size))
 
 
-def open_card(
+def open_gpu(
     device: str | None, memory: int | str | None, cluster: str | None = None, *, whole_process: bool = False
-) -> Card | None:
+) -> Gpu | None:
     """Opens the GPU that `--device` and `--gpu-memory` ask for. None stands for the CPU.
 
     A command owns the `whole_process`, so there torch's allocator is also made to refuse what would pass the budget.
@@ -111,13 +111,13 @@ def open_card(
     if cluster is not None:
         raise TightfitError("A cluster's workers compute on their CPUs. Leave out --device, or the cluster.")
     try:
-        from tightfit.ops.gpu import cap_allocator, find_card
+        from tightfit.ops.gpu.discovery import cap_allocator, find_gpu
 
-        card = find_card(name, asked)
+        gpu = find_gpu(name, asked)
     except ModuleNotFoundError as error:
         if error.name not in ("torch", "triton"):
             raise
         raise TightfitError(f"--device {name} needs {error.name}: pip install {error.name}") from error
     if whole_process:
-        cap_allocator(card)
-    return card
+        cap_allocator(gpu)
+    return gpu

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 
-from tightfit.base.errors import TightfitError, whole_number
+from tightfit.errors import TightfitError, check_integer
 
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*://(?:[\w.-]+|\[[0-9a-f:]+\]))(:\d{1,5})?/?", re.ASCII)
 _USUAL_PORTS = {"http": ":80", "https": ":443"}
@@ -15,7 +15,7 @@ _USUAL_PORTS = {"http": ":80", "https": ":443"}
 class Access:
     def __init__(self, host: str, port: int, keys: Sequence[str], keyless: bool, origins: Sequence[str]) -> None:
         """`keyless` allows another host than loopback without a key."""
-        self.host, self.port = host.strip().strip("[]"), whole_number("--port", port, 0, 65535)
+        self.host, self.port = host.strip().strip("[]"), check_integer("--port", port, 0, 65535)
         self.keys = [key.strip() for key in keys]
         self.origins = [_origin(each) for listed in origins for each in listed.split(",")]
         if not all(re.fullmatch(r"[!-~]+", key) for key in self.keys):

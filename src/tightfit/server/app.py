@@ -14,23 +14,23 @@ from starlette.types import ASGIApp
 
 from tightfit.api.job import Job
 from tightfit.api.service import Service
-from tightfit.base.errors import TightfitError
+from tightfit.errors import TightfitError
 from tightfit.server import openapi
 from tightfit.server.access import Access
-from tightfit.server.answers import Answer, ChatAnswer, TextAnswer
-from tightfit.server.bodies import ChatRequest, CompletionRequest, DecisionRequest
-from tightfit.server.delivery import Decided, Streamed, Whole
-from tightfit.server.errors import Refusal
+from tightfit.server.errors import ApiError
 from tightfit.server.guard import guarded
-from tightfit.server.intake import Intake
-from tightfit.server.limits import Limits, body_limit
+from tightfit.server.limits import ServerLimits, body_limit
 from tightfit.server.metrics import Metrics
 from tightfit.server.middleware import logging_refusals
+from tightfit.server.protocol import ChatRequest, CompletionRequest, DecisionRequest
+from tightfit.server.request_body import Intake
+from tightfit.server.responses import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
+from tightfit.server.streaming import Decided, Streamed, Whole
 
 _ROUTES = "The API has POST /v1/chat/completions, /v1/completions and /v1/systemone, and GET /v1/models."
 
 
-def build(service: Service, access: Access, limits: Limits) -> ASGIApp:
+def build(service: Service, access: Access, limits: ServerLimits) -> ASGIApp:
     metrics = Metrics(service)
     app: ASGIApp = _api(service, metrics, keyed=bool(access.keys))
     if limits.ui:
@@ -44,7 +44,7 @@ def _api(service: Service, metrics: Metrics, keyed: bool) -> FastAPI:
     app = FastAPI(title="tightfit", version=version("tightfit"), docs_url=None, redoc_url=None, redirect_slashes=False)
     intake, tokenizer = Intake(service), service.blueprint.prompts.require_tokenizer()
     started = time.strftime("%Y-%m-%d")
-    card = {
+    gpu = {
         "id": service.name,
         "object": "model",
         "created": int(time.time()),
@@ -53,7 +53,7 @@ def _api(service: Service, metrics: Metrics, keyed: bool) -> FastAPI:
     }
 
     async def generate(
-        request: Request, body: ChatRequest | CompletionRequest, shape: Callable[..., Answer]
+        request: Request, body: ChatRequest | CompletionRequest, shape: Callable[..., ResponseBuilder]
     ) -> Response:
         job = await service.start(
             body.asks(),
@@ -70,14 +70,16 @@ def _api(service: Service, metrics: Metrics, keyed: bool) -> FastAPI:
     @app.post("/v1/chat/completions", openapi_extra=openapi.takes(ChatRequest))
     async def chat_completions(request: Request) -> Response:
         async with intake.body(request, ChatRequest) as body:
-            return await generate(request, body, ChatAnswer)
+            return await generate(request, body, ChatResponseBuilder)
 
     @app.post("/v1/completions", openapi_extra=openapi.takes(CompletionRequest))
     async def completions(request: Request) -> Response:
-        def shape(job: Job, model: str, token_bytes: Callable[[int], bytes], logprobs: bool) -> Answer:
+        def shape(job: Job, model: str, token_bytes: Callable[[int], bytes], logprobs: bool) -> ResponseBuilder:
             texts = [ask.prompt if body.echo and ask.prompt else "" for ask in body.asks()]
             echoes = [text if isinstance(text, str) else tokenizer.decode(text) for text in texts]
-            return TextAnswer(job, model, token_bytes, logprobs, [echo for echo in echoes for _ in range(body.n or 1)])
+            return CompletionResponseBuilder(
+                job, model, token_bytes, logprobs, [echo for echo in echoes for _ in range(body.n or 1)]
+            )
 
         async with intake.body(request, CompletionRequest) as body:
             return await generate(request, body, shape)
@@ -92,18 +94,18 @@ def _api(service: Service, metrics: Metrics, keyed: bool) -> FastAPI:
     async def models() -> dict[str, Any]:
         """OpenAI's clients read `data`, and SystemOne's `models`."""
         listed = {"name": service.name, "description": "Served by tightfit.", "release_date": started}
-        return {"object": "list", "data": [card], "models": [listed]}
+        return {"object": "list", "data": [gpu], "models": [listed]}
 
     @app.get("/v1/models/{model:path}")
     async def model(model: str) -> dict[str, Any]:
         intake.check_model(model)
-        return card
+        return gpu
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", openapi_extra={"security": []})
     async def health() -> dict[str, str]:
         if changed := service.blueprint.checkpoint.source.versions.error:
-            raise Refusal(503, "The model's files have changed. Restart the server.") from changed
+            raise ApiError(503, "The model's files have changed. Restart the server.") from changed
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=PlainTextResponse)
@@ -112,11 +114,11 @@ def _api(service: Service, metrics: Metrics, keyed: bool) -> FastAPI:
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, ClientDisconnect):
-            error = Refusal(400, "The request's body was cut off.")
+            error = ApiError(400, "The request's body was cut off.")
         elif type(error) is HTTPException:
             message = f"{error.detail}: {request.method} {request.scope['path']:.80}. {_ROUTES}"
-            error = Refusal(error.status_code, message, headers=error.headers)
-        return Refusal.of(error).response(request.scope)
+            error = ApiError(error.status_code, message, headers=error.headers)
+        return ApiError.of(error).response(request.scope)
 
     for kind in (HTTPException, ClientDisconnect, TightfitError, Exception):
         app.add_exception_handler(kind, refuse)

@@ -15,8 +15,8 @@ from typing import Any
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from tightfit.base import process
-from tightfit.base.sizes import KIB
+from tightfit.platform import process
+from tightfit.sizes import KIB
 
 _BACKLOG = 65535  # the kernel lowers it to its own limit
 _MAX_BARE_SOCKETS = 2048

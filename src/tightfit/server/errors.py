@@ -9,8 +9,8 @@ from starlette.responses import JSONResponse
 from starlette.types import Scope
 
 from tightfit.api.service import Busy, Closing
-from tightfit.base.errors import TightfitError
-from tightfit.engine.prompts import TooLong
+from tightfit.engine.prompt_encoder import ContextLengthError
+from tightfit.errors import TightfitError
 
 REASON = "tightfit.refusal"
 """The key in a request's ASGI scope that says why it was refused, without any of its text."""
@@ -30,7 +30,7 @@ class ErrorResponse(BaseModel):
     error: Error
 
 
-class Refusal(HTTPException):
+class ApiError(HTTPException):
     def __init__(
         self,
         status: int,
@@ -44,23 +44,23 @@ class Refusal(HTTPException):
         self.code, self.param = code, param
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
+    def of(cls, error: Exception) -> "ApiError":
         """For what went wrong before an answer began."""
         match error:
-            case Refusal():
+            case ApiError():
                 return error
             case Busy():
                 return cls(429, str(error), code="rate_limit_exceeded", headers=_RETRY)
             case Closing():
                 return cls(503, str(error), headers=_RETRY)
-            case TooLong():
+            case ContextLengthError():
                 return cls(400, str(error), code="context_length_exceeded")
             case TightfitError():
                 return cls(400, str(error))
         return cls.failure(error)
 
     @classmethod
-    def failure(cls, error: Exception) -> "Refusal":
+    def failure(cls, error: Exception) -> "ApiError":
         return cls(500, str(error) if isinstance(error, TightfitError) else "The server failed. Its log says why.")
 
     def body(self) -> dict[str, Any]:

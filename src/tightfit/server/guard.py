@@ -10,7 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tightfit.server.access import Access, is_loopback
-from tightfit.server.errors import Refusal
+from tightfit.server.errors import ApiError
 
 
 def guarded(app: ASGIApp, access: Access, body_limit: int) -> ASGIApp:
@@ -42,7 +42,7 @@ class _Guard:
                 self._check_site(headers)
                 scope["state"]["api_key"] = self._check_key(headers, in_browser=not scope["path"].startswith("/v1/"))
                 check_size(int(headers.get("content-length", "0").partition(",")[0]), self._limit)
-            except Refusal as refusal:
+            except ApiError as refusal:
                 return await refusal.response(scope)(scope, receive, send)
         await self._app(scope, counted, send)
 
@@ -51,9 +51,9 @@ class _Guard:
         access, host, origin = self._access, headers.get("host", "").lower(), headers.get("origin")
         name = (host if host.endswith("]") else host.rpartition(":")[0] or host).strip("[]")
         if access.loopback and not access.keys and name and not is_loopback(name) and name not in self._hosts:
-            raise Refusal(403, f"Without a key, this server does not answer to {name!r:.80}. Start it with --api-key.")
+            raise ApiError(403, f"Without a key, this server does not answer to {name!r:.80}. Start it with --api-key.")
         if origin and origin.lower().partition("://")[2] != host and not {origin, "*"} & set(access.origins):
-            raise Refusal(403, f"Pages from {origin!r:.80} may not use this server, unless --allow-origin names them.")
+            raise ApiError(403, f"Pages from {origin!r:.80} may not use this server, unless --allow-origin names them.")
 
     def _check_key(self, headers: Headers, in_browser: bool) -> str | None:
         """Returns the request's key: a bearer token or, from a browser, the password of any user."""
@@ -66,7 +66,7 @@ class _Guard:
         sent = keys.get(scheme.lower(), b"")
         matches = [key for key in self._access.keys if secrets.compare_digest(sent, key.encode())]
         if not matches:
-            raise Refusal(
+            raise ApiError(
                 401,
                 f"The API key is {'wrong' if given else 'missing'}. Send it as 'Authorization: Bearer KEY'.",
                 code="invalid_api_key",
@@ -78,4 +78,4 @@ class _Guard:
 def check_size(size: int, limit: int) -> None:
     if size > limit:
         message = f"The request's body is larger than the limit of {limit:,} bytes, which grows with --context."
-        raise Refusal(413, message, code="request_too_large")
+        raise ApiError(413, message, code="request_too_large")

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from tightfit.api.blueprint import Blueprint
-from tightfit.base.errors import whole_number
-from tightfit.base.sizes import KIB, MB
-from tightfit.decide.labels import CONTEXTS
-from tightfit.memory.plan import Demand
-from tightfit.text.grammar import GUIDE_BYTES, GUIDED_TOKEN_BYTES, grammar_bytes
+from tightfit.errors import check_integer
+from tightfit.jobs.decide.labels import CONTEXTS
+from tightfit.memory.planner import Workload
+from tightfit.sizes import KIB, MB
+from tightfit.text.grammar import MATCHER_BYTES, MATCHER_TOKEN_BYTES, grammar_bytes
 
 BODIES = 16
 """All the bodies that are on their way in may add up to so many of the largest."""
@@ -28,14 +28,14 @@ _PER_ID, _PER_ANSWER_TOKEN = 4, 32
 
 
 @dataclass(frozen=True)
-class Limits:
+class ServerLimits:
     parallel: int
     queue: int
     ui: bool
 
     def __post_init__(self) -> None:
-        whole_number("--parallel", self.parallel, 1, _MOST_PARALLEL)
-        whole_number("--queue", self.queue, 0, _MOST_QUEUED)
+        check_integer("--parallel", self.parallel, 1, _MOST_PARALLEL)
+        check_integer("--queue", self.queue, 0, _MOST_QUEUED)
 
     @property
     def places(self) -> int:
@@ -49,24 +49,26 @@ class Limits:
         """With the number of answers that may follow a grammar at once. `imported` is what the libraries took."""
         least = self._applied(model, imported, _LEAST_GUIDES)
         room, context = max(0, model.budget.bytes - least.minimum(least.context())), least.context()
-        more = int(_GUIDES_SHARE * room / (GUIDE_BYTES + context * GUIDED_TOKEN_BYTES))
+        more = int(_GUIDES_SHARE * room / (MATCHER_BYTES + context * MATCHER_TOKEN_BYTES))
         guides = min(self.parallel, _LEAST_GUIDES + more)
         return self._applied(model, imported, guides), guides
 
     def minimum(self, model: Blueprint) -> int:
         """Returns the smallest budget in which a server with these limits runs the model."""
         least = self._applied(model, 0, _LEAST_GUIDES)
-        return model.budget.reliable(least.minimum(least.least_context()))
+        return model.budget.with_tolerance(least.minimum(least.least_context()))
 
     def _applied(self, model: Blueprint, imported: int, guides: int) -> Blueprint:
         bodies, sequences = BODIES + _PER_PARSED_BYTE, self.parallel + _KEPT_PROMPTS
         reserved = model.budget.declared_or_measured(_LIBRARIES + self.ui * _CONSOLE_LIBRARIES, imported)
         reserved += connection_bytes(self.connections)
         reserved += self.ui * _CONSOLE_USE + self.places * _PER_PLACE + bodies * _BODY
-        reserved += grammar_bytes(model.network.vocabulary) + guides * GUIDE_BYTES
+        reserved += grammar_bytes(model.decoder.vocab_size) + guides * MATCHER_BYTES
         per_token = bodies * _BODY_PER_TOKEN + (self.places * CONTEXTS + sequences) * _PER_ID
-        per_token += self.parallel * _PER_ANSWER_TOKEN + guides * GUIDED_TOKEN_BYTES
-        return model.with_demand(Demand(self.parallel, sequences, serving=True, token_bytes=per_token), reserved)
+        per_token += self.parallel * _PER_ANSWER_TOKEN + guides * MATCHER_TOKEN_BYTES
+        return model.with_workload(
+            Workload(self.parallel, sequences, serving=True, bytes_per_context_token=per_token), reserved
+        )
 
 
 def connection_bytes(connections: int) -> int:

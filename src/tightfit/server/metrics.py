@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from tightfit.api.service import Service
 from tightfit.api.task import Task
-from tightfit.base import process
+from tightfit.platform import process
 
 _SECONDS = [0.025 * 2**power for power in range(16)]
 _TOTALS = {
@@ -62,7 +62,7 @@ class Metrics(Collector):
             ("places", "The most that may be running or waiting.", service.places),
             ("kv_used_bytes", "The KV cache that running answers hold.", load.kv_bytes),
             ("kv_kept_bytes", "The KV cache that holds earlier prompts.", load.kept_bytes),
-            ("kv_capacity_bytes", "The whole KV cache.", service.plan.kept),
+            ("kv_capacity_bytes", "The whole KV cache.", service.plan.kv_bytes),
             ("memory_bytes", "The process's resident size.", process.resident_bytes()),
             ("memory_peak_bytes", "The most that it has been.", process.peak_resident_bytes()),
             ("memory_budget_bytes", "The most that it may be.", service.blueprint.budget.bytes),

@@ -17,21 +17,21 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import KIB, MB
-from tightfit.cluster.holding import finite
-from tightfit.cluster.identity import Naming
+from tightfit.cluster.identity import ModelName
 from tightfit.cluster.messages import SMALL_MESSAGE, parse
 from tightfit.cluster.node import Node
+from tightfit.cluster.node_model import finite
 from tightfit.cluster.placement import spelled
 from tightfit.cluster.relay_budget import json_setup, reserve_for_json
 from tightfit.cluster.relays import BINARY_ROUTE, VIA_HEADER, HttpLink, via
+from tightfit.errors import TightfitError
 from tightfit.server.access import Access
-from tightfit.server.errors import Refusal
+from tightfit.server.errors import ApiError
 from tightfit.server.guard import guarded
+from tightfit.server.http_server import HttpServer
 from tightfit.server.limits import connection_bytes
 from tightfit.server.middleware import logging_refusals
-from tightfit.server.running import HttpServer
+from tightfit.sizes import KIB, MB
 
 M = TypeVar("M", bound="_States")
 
@@ -62,12 +62,12 @@ class _Answered(_States):
 
 class Relay:
     def __init__(
-        self, node: Node, model: Naming, layers: range, following: HttpLink | None, context: int | None
+        self, node: Node, model: ModelName, layers: range, following: HttpLink | None, context: int | None
     ) -> None:
         """Loads the layers."""
         self._node, self._layers, self._next, self._mark = node, layers, following, secrets.token_hex(4)
         self._holding = holding = node.keep_to(model, layers)
-        self._width = holding.network.width
+        self._width = holding.decoder.hidden_size
         self.context = reserve_for_json(holding, node.budget, layers, context)
         self._setup = json_setup(self.context, positions=context)
         holding.open(layers, self._setup)
@@ -92,11 +92,11 @@ class Relay:
         self._check_loop(request)
         setup = self._holding.setup or self._setup
         if self._arriving >= setup.depth + _MOST_WAITING:
-            raise Refusal(429, "too many calls are under way.")
+            raise ApiError(429, "too many calls are under way.")
         # As many as a session has under way may be large. Calls without hidden states are small.
         limit = setup.message_bytes(self._width) if self._arriving <= 2 * setup.depth else SMALL_MESSAGE
         if self._next:
-            self._next.most_bytes = setup.message_bytes(self._width, self._holding.network.vocabulary)
+            self._next.most_bytes = setup.message_bytes(self._width, self._holding.decoder.vocab_size)
         self._arriving += 1
         try:
             answer = await self._node.answer(await _body(request, limit), self._next)
@@ -108,7 +108,7 @@ class Relay:
         """One at a time, since parsed JSON is many times its size."""
         self._check_loop(request)
         if self._waiting >= _MOST_WAITING:
-            raise Refusal(429, f"{_MOST_WAITING} requests are waiting already.")
+            raise ApiError(429, f"{_MOST_WAITING} requests are waiting already.")
         self._waiting += 1
         try:
             async with asyncio.timeout(_WAITING_SECONDS) as waiting, self._turn:
@@ -117,10 +117,12 @@ class Relay:
                 asked, states = self._parsed(body, _Asked)
                 del body
                 layers = await self._compute(asked, states)
-                if self._next and layers[-1] == self._layers[-1] < len(self._holding.network.layers) - 1:
+                if self._next and layers[-1] == self._layers[-1] < len(self._holding.decoder.layers) - 1:
                     layers, states = await self._forward(self._next, layers, states)
         except TimeoutError:
-            raise Refusal(503, f"the request did not get its turn, or arrive, in {_WAITING_SECONDS} seconds.") from None
+            raise ApiError(
+                503, f"the request did not get its turn, or arrive, in {_WAITING_SECONDS} seconds."
+            ) from None
         finally:
             self._waiting -= 1
         text = _as_json(states, layers_processed=layers, time_sec=time.monotonic() - began)
@@ -137,7 +139,7 @@ class Relay:
     async def _forward(
         self, link: HttpLink, layers: list[int], states: NDArray[np.float32]
     ) -> tuple[list[int], NDArray[np.float32]]:
-        rest = range(self._layers.stop, len(self._holding.network.layers))
+        rest = range(self._layers.stop, len(self._holding.decoder.layers))
         text = _as_json(states, layer_start=rest[0], layer_end=rest[-1])
         try:
             asking = link.post("/process", text, "application/json", self._text_limit)
@@ -145,14 +147,14 @@ class Relay:
             if later.shape != states.shape or answered.layers_processed != list(rest):
                 raise TightfitError(f"it did not take these states through the layers {spelled(rest)}.")
         except TightfitError as error:
-            raise Refusal(502, f"the next node, {link.address}, failed: {error}") from error
+            raise ApiError(502, f"the next node, {link.address}, failed: {error}") from error
         return layers + answered.layers_processed, later
 
     def _parsed(self, text: bytes, kind: type[M]) -> tuple[M, NDArray[np.float32]]:
         """The states are [batch_size, seq_len, width]."""
         too_many = f"the hidden states are of more than {self.context:,} tokens. {_LARGER}"
         if text.count(b",") > self.context * self._width + _OTHER_VALUES:
-            raise Refusal(413, too_many)
+            raise ApiError(413, too_many)
         if sum(map(text.count, b'[{"')) > _OTHER_VALUES:
             raise TightfitError("hidden_states must be one flat list of numbers.")
         found = parse(text.removeprefix(b"\xef\xbb\xbf"), kind)
@@ -160,7 +162,7 @@ class Relay:
         if len(numbers) != shape[0] * shape[1] * shape[2]:
             raise TightfitError(f"hidden_states has {len(numbers):,} numbers, and not {' x '.join(map(str, shape))}.")
         if shape[0] * shape[1] > self.context:
-            raise Refusal(413, too_many)
+            raise ApiError(413, too_many)
         with np.errstate(over="ignore"):
             return found, finite(np.array(numbers, np.float32).reshape(shape), "it was sent")
 
@@ -171,16 +173,16 @@ class Relay:
     def _check_loop(self, request: Request) -> None:
         passed = request.headers.get(VIA_HEADER, "")
         if self._mark in passed:
-            raise Refusal(508, "the chain has a loop: a --next leads back to it.")
+            raise ApiError(508, "the chain has a loop: a --next leads back to it.")
         via.set(f"{passed} {self._mark}".strip())
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         status, text = (error.status_code, error.detail) if isinstance(error, HTTPException) else (400, str(error))
-        return Refusal(status, f"{self._node.name}: {text or 'the body was cut off.'}").response(request.scope)
+        return ApiError(status, f"{self._node.name}: {text or 'the body was cut off.'}").response(request.scope)
 
 
 async def _body(request: Request, limit: int, remedy: str = "") -> bytes:
-    refusal = Refusal(413, f"the body is larger than the limit of {limit:,} bytes. {remedy}".rstrip())
+    refusal = ApiError(413, f"the body is larger than the limit of {limit:,} bytes. {remedy}".rstrip())
     body = bytearray()
     if int(request.headers.get("content-length", "0").partition(",")[0]) > limit:
         raise refusal

@@ -6,7 +6,7 @@ Many clients send every field that they know, so each is accepted with null or w
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tightfit.server.errors import Refusal
+from tightfit.server.errors import ApiError
 
 
 class _Field(NamedTuple):
@@ -78,8 +78,8 @@ _FIELDS = {
 _LOADING_OPTIONS = {"num_ctx", "num_batch", "num_gpu", "num_thread", "main_gpu", "low_vram", "use_mmap", "use_mlock"}
 
 
-def unsupported(name: str | None, remedy: str = "") -> Refusal:
-    return Refusal(400, f"{name} is not supported{remedy}.", param=name, code="unsupported_parameter")
+def unsupported(name: str | None, remedy: str = "") -> ApiError:
+    return ApiError(400, f"{name} is not supported{remedy}.", param=name, code="unsupported_parameter")
 
 
 def refuse_unsupported(extra: Mapping[str, Any]) -> None:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import MB
+from tightfit.errors import TightfitError
+from tightfit.sizes import MB
 from tightfit.text.tokenizer import Tokenizer
 
 _PIECE = 16_000  # characters

@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import MB
-from tightfit.text.matcher import SPECIAL, Matcher, Trie
+from tightfit.errors import TightfitError
+from tightfit.sizes import MB
+from tightfit.text.llguidance_bindings import SPECIAL, NativeMatcher, TokenTrie
 from tightfit.text.tokenizer import Tokenizer
 
 # Resident bytes, a little above what llguidance 1.9 takes at the limits in `allowance` and `matcher`.
 _LIBRARY, _PER_VOCABULARY_ENTRY, _COMPILING = 7 * MB, 240, 12 * MB
-GUIDE_BYTES, GUIDED_TOKEN_BYTES = 4 * MB, 250
+MATCHER_BYTES, MATCHER_TOKEN_BYTES = 4 * MB, 250
 """For each guided answer that is under way, and for each of its tokens."""
 
 
@@ -22,11 +22,11 @@ def grammar_bytes(vocabulary: int) -> int:
     return _LIBRARY + _PER_VOCABULARY_ENTRY * vocabulary + _COMPILING
 
 
-class Guide:
-    def __init__(self, matcher: Matcher, stop_ids: Set[int]) -> None:
+class GrammarMatcher:
+    def __init__(self, matcher: NativeMatcher, stop_ids: Set[int]) -> None:
         self._matcher, self._stop_ids = matcher, sorted(stop_ids)
 
-    def mask(self, logits: NDArray[np.float32]) -> None:
+    def apply_mask(self, logits: NDArray[np.float32]) -> None:
         """Sets forbidden tokens to -inf in `logits`, [vocabulary]. A stop is allowed where the answer is complete."""
         allowed = self._matcher.allowed()
         allowed, complete = allowed[:-1], allowed[-1]
@@ -36,18 +36,18 @@ class Guide:
         np.putmask(logits[: len(allowed)], ~allowed[: len(logits)], -np.inf)
         logits[len(allowed) :] = -np.inf
 
-    def take(self, id: int) -> None:
+    def accept_token(self, id: int) -> None:
         if id not in self._stop_ids:
             self._matcher.consume(id)
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one model. Its tokens are indexed when the first is needed."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
 
-    def compile(self, lark: str, stop_ids: Set[int], prefix: Sequence[int] = ()) -> Callable[[], Guide]:
+    def compile(self, lark: str, stop_ids: Set[int], prefix: Sequence[int] = ()) -> Callable[[], GrammarMatcher]:
         """Refuses a bad grammar now. Each guide compiles it again, so that a request that waits holds only text.
 
         `prefix` is the start of the answer, where the prompt already holds it.
@@ -59,12 +59,12 @@ class Grammars:
         except UnicodeEncodeError as error:
             raise TightfitError("The schema is not valid UTF-8 text.") from error
         trie = self._trie
-        Matcher(trie, lark).allowed()
+        NativeMatcher(trie, lark).allowed()
 
-        def new_guide() -> Guide:
-            guide = Guide(Matcher(trie, lark), stop_ids)
+        def new_guide() -> GrammarMatcher:
+            guide = GrammarMatcher(NativeMatcher(trie, lark), stop_ids)
             for id in prefix:
-                guide.take(id)
+                guide.accept_token(id)
             return guide
 
         if prefix:
@@ -77,11 +77,11 @@ class Grammars:
         return new_guide
 
     @cached_property
-    def _trie(self) -> Trie:
-        controls = set(self._tokenizer.controls.values())
+    def _trie(self) -> TokenTrie:
+        controls = set(self._tokenizer.special_tokens.values())
 
         def spell(id: int) -> bytes:
             data = self._tokenizer.token_bytes(id)
             return SPECIAL + data if id in controls else b"" if SPECIAL in data else data
 
-        return Trie(map(spell, range(self._vocabulary)))
+        return TokenTrie(map(spell, range(self._vocabulary)))

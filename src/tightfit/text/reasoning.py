@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tightfit.text.dialects import Thinking
+from tightfit.text.tool_formats import ReasoningFormat
 
 FIELDS = ("reasoning_content", "reasoning", "thinking")
 """The names that clients and templates give to a message's reasoning. The first is the one used here."""
@@ -17,7 +17,7 @@ _HARMONY_MESSAGE = re.compile(
 )
 
 
-def move_out_of_content(message: dict[str, Any], thinking: Thinking, prompt_opens: bool) -> dict[str, Any]:
+def move_out_of_content(message: dict[str, Any], thinking: ReasoningFormat, prompt_opens: bool) -> dict[str, Any]:
     """Returns an assistant's message with the reasoning that its content begins with in `reasoning_content`.
 
     Where the generation prompt opens the reasoning, an answer that was kept as it came has only the closing mark.

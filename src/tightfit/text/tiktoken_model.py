@@ -11,10 +11,10 @@ from pathlib import Path
 
 import tiktoken
 
-from tightfit.base.errors import CheckpointError
-from tightfit.base.sizes import MB
-from tightfit.checkpoint import Checkpoint
+from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.config import read_text
+from tightfit.errors import CheckpointError
+from tightfit.sizes import MB
 
 _SPECIAL_IDS = 256
 _LONGEST_RUN = 25_000  # Kimi cuts longer runs of spaces, or of other characters, which would overflow the regex's stack
@@ -38,13 +38,13 @@ class TiktokenModel:
         named = checkpoint.optional_config("tokenizer_config.json").section("added_tokens_decoder")
         entries = {id: named.section(str(id)) for id in range(len(ranks), len(ranks) + _SPECIAL_IDS)}
         added = {entry.text("content", f"<|reserved_token_{id}|>"): id for id, entry in entries.items()}
-        self.added: Mapping[str, int] = added
-        if len(self.added) < _SPECIAL_IDS or "" in self.added:
+        self.added_tokens: Mapping[str, int] = added
+        if len(self.added_tokens) < _SPECIAL_IDS or "" in self.added_tokens:
             raise CheckpointError(f"{named.name} names a token twice, or has one without text.")
-        self.controls: Mapping[str, int] = {
-            text: id for text, id in self.added.items() if entries[id].flag("special", True)
+        self.special_tokens: Mapping[str, int] = {
+            text: id for text, id in self.added_tokens.items() if entries[id].flag("special", True)
         }
-        self.silent: Set[int] = set(self.controls.values())
+        self.hidden_ids: Set[int] = set(self.special_tokens.values())
         self._size = len(ranks) + _SPECIAL_IDS
         self.own_bytes = self.parsing_bytes = _LIBRARY + _PER_ENTRY * len(ranks)
         try:
@@ -55,23 +55,23 @@ class TiktokenModel:
             raise CheckpointError(f"{checkpoint.source.name}'s tokenizer has a bad pattern: {error}.") from error
 
     def id_of(self, token: str) -> int | None:
-        return self.added.get(token)
+        return self.added_tokens.get(token)
 
     def reserve(self, tokens: Collection[str]) -> None:
-        self.controls = {**self.controls, **{text: self.added[text] for text in tokens}}
+        self.special_tokens = {**self.special_tokens, **{text: self.added_tokens[text] for text in tokens}}
 
     def yield_to_threads(self) -> None:
         """tiktoken always does."""
 
     def encode(self, text: str, *, start: bool, controls: bool) -> list[int]:
-        allowed = self.added.keys() if controls else self.added.keys() - self.controls.keys()
+        allowed = self.added_tokens.keys() if controls else self.added_tokens.keys() - self.special_tokens.keys()
         parts = (
             self._encoding.encode(part, allowed_special=set(allowed), disallowed_special=()) for part in _cut(text)
         )
         return [id for part in parts for id in part]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._encoding.decode([id for id in ids if id < self._size and id not in self.silent])
+        return self._encoding.decode([id for id in ids if id < self._size and id not in self.hidden_ids])
 
     def token_bytes(self, id: int) -> bytes:
         return self._encoding.decode_single_token_bytes(id) if 0 <= id < self._size else b""

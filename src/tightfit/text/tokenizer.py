@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from itertools import accumulate, groupby
 from typing import NamedTuple, Protocol
 
-from tightfit.base.errors import TightfitError
-from tightfit.checkpoint import Checkpoint
-from tightfit.text.files import find_config, find_vocabulary
+from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.errors import TightfitError
+from tightfit.text.tokenizer_files import find_config, find_vocabulary
 
 _WINDOW = 4096
 # Noncharacters, which Unicode keeps for a program's own use. The second says that a shield was in the text itself.
@@ -25,11 +25,11 @@ _WHITE_SPACE = "".join(char for char in map(chr, range(0x3001)) if char.isspace(
 class Vocabulary(Protocol):
     """A tokenizer's file, as its library reads it."""
 
-    controls: Mapping[str, int]
+    special_tokens: Mapping[str, int]
     """The tokens that only a chat template may write."""
-    added: Mapping[str, int]
+    added_tokens: Mapping[str, int]
     """Those, and the tokens that were added to the vocabulary without being called special."""
-    silent: Set[int]
+    hidden_ids: Set[int]
     """What `decode` leaves out."""
     own_bytes: int
     parsing_bytes: int
@@ -65,8 +65,12 @@ class _Neighbours(NamedTuple):
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
-        self._vocabulary, self.controls, self.added = vocabulary, vocabulary.controls, vocabulary.added
-        self.token_bytes, self.silent = vocabulary.token_bytes, vocabulary.silent
+        self._vocabulary, self.special_tokens, self.added_tokens = (
+            vocabulary,
+            vocabulary.special_tokens,
+            vocabulary.added_tokens,
+        )
+        self.token_bytes, self.hidden_ids = vocabulary.token_bytes, vocabulary.hidden_ids
         self.yield_to_threads = vocabulary.yield_to_threads
         self.own_bytes, self.parsing_bytes = vocabulary.own_bytes, vocabulary.parsing_bytes
         self.path = find_vocabulary(checkpoint)
@@ -78,7 +82,7 @@ class Tokenizer:
             text = value.get("content") if isinstance(value, dict) else value
             if key.endswith("_token") and isinstance(text, str):
                 self.named_tokens[key] = text
-        self._control = any_of(self.controls)
+        self._control = any_of(self.special_tokens)
         self._neighbours: dict[str, _Neighbours] = {"": _Neighbours()}
         self._bos_id = vocabulary.id_of(self.named_tokens.get("bos_token", ""))
         self._add_bos = self.config.flag("add_bos_token") if "add_bos_token" in self.config else None
@@ -108,13 +112,13 @@ class Tokenizer:
 
         Added tokens that look like marks, and that `wording` uses, become controls too.
         """
-        plain = self.added.keys() - self.controls.keys()
+        plain = self.added_tokens.keys() - self.special_tokens.keys()
         if marks := [text for text in plain if _BARRED.fullmatch(text) or (_MARK.fullmatch(text) and text in wording)]:
             self._vocabulary.reserve(marks)
-            self.controls = self._vocabulary.controls
-            self._control = any_of(self.controls)
+            self.special_tokens = self._vocabulary.special_tokens
+            self._control = any_of(self.special_tokens)
 
-    def estimate(self, text: str, limit: int) -> int:
+    def estimate_tokens(self, text: str, limit: int) -> int:
         """Tokens in `text`, give or take a few for each window; counting stops once it is past `limit`.
 
         Encoding takes over a hundred times a text's size, so text of unknown length is counted in windows first.
@@ -148,7 +152,7 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the text of `ids`, without control tokens but for those that divide an answer."""
-        shown = [id for id in ids if id not in self.silent]
+        shown = [id for id in ids if id not in self.hidden_ids]
         data = b"".join([*map(self.first_token_bytes, shown[:1]), *map(self.token_bytes, shown[1:])])
         return data.decode(errors="replace")
 
@@ -163,18 +167,18 @@ class Tokenizer:
 
     def boundary(self, text: str, place: int) -> int:
         """`place`, or else the start of the control token or the shielded character that it would cut."""
-        reach = max(map(len, self.controls), default=0)
+        reach = max(map(len, self.special_tokens), default=0)
         spans = (match.span() for match in self._control.finditer(text, max(0, place - reach), place + reach))
         return next((start for start, end in spans if start < place < end), place - (text[place - 1] == _SHIELD))
 
-    def shield(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         """Marks the control tokens in a user's text, so that `encode_rendered` keeps them as text."""
         return self._control.sub(lambda match: _SHIELD.join(match[0]), text.replace(_SHIELD, _SHIELD + _LITERAL))
 
-    def unshield(self, text: str, marks: Iterable[str]) -> str:
+    def unescape(self, text: str, marks: Iterable[str]) -> str:
         """Lets some marks be tokens after all, if they are of the kind that `decode` shows."""
         for mark in marks:
-            if mark in self.controls and self.controls[mark] not in self.silent:
+            if mark in self.special_tokens and self.special_tokens[mark] not in self.hidden_ids:
                 text = text.replace(_SHIELD.join(mark), mark)
         return text
 
@@ -189,7 +193,7 @@ class Tokenizer:
         before, after = (_solid(_SHIELDS.sub("", part).encode()) for part in (text[:place], text[place:]))
         shared = min(before, ends[-1] - after)
         last = bisect_left(ends, shared)
-        return last + (ends[last] == shared > 0 and ids[last] in self.controls.values())
+        return last + (ends[last] == shared > 0 and ids[last] in self.special_tokens.values())
 
     def encode_rendered(self, text: str) -> list[int]:
         """A chat template's output, which holds its own control tokens."""
@@ -201,7 +205,7 @@ class Tokenizer:
         for before, between, after in zip(parts[:-1:2], parts[1::2], parts[2::2], strict=True):
             ids += self._encode_between(before, _SHIELDS.sub("", between), after)
             if after:
-                ids.append(self.controls[after])
+                ids.append(self.special_tokens[after])
         return ids
 
     def _encode_between(self, before: str, text: str, after: str) -> list[int]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import tokenizers
 
-from tightfit.base.errors import CheckpointError
 from tightfit.checkpoint.config import read_text
+from tightfit.errors import CheckpointError
 
 # Resident bytes, a little above what tokenizers 0.23 takes.
 _PER_ENTRY, _PER_PARSED_STRING, _PER_PARSED_BYTE = 560, 280, 2
@@ -33,13 +33,13 @@ class TokenizerJson:
         backend.no_truncation()
         backend.no_padding()
         added = backend.get_added_tokens_decoder()
-        self.added: Mapping[str, int] = {token.content: id for id, token in added.items()}
-        self.controls: Mapping[str, int] = {token.content: id for id, token in added.items() if token.special}
+        self.added_tokens: Mapping[str, int] = {token.content: id for id, token in added.items()}
+        self.special_tokens: Mapping[str, int] = {token.content: id for id, token in added.items() if token.special}
         # Counting the added tokens too would copy the whole vocabulary.
         self.own_bytes = _PER_ENTRY * int(backend.get_vocab_size(with_added_tokens=False))
         self.parsing_bytes = _PER_PARSED_STRING * data.count(b'"') // 2 + _PER_PARSED_BYTE * len(data)
-        shown = _CHANNEL_MARKS if _CHANNEL_MARKS[0] in self.controls else ()
-        self.silent: Set[int] = {id for text, id in self.controls.items() if text not in shown}
+        shown = _CHANNEL_MARKS if _CHANNEL_MARKS[0] in self.special_tokens else ()
+        self.hidden_ids: Set[int] = {id for text, id in self.special_tokens.items() if text not in shown}
         decoder = backend.decoder.__getstate__() if backend.decoder else b""
         self._byte_level, self._byte_fallback = b'"ByteLevel"' in decoder, b'"ByteFallback"' in decoder
         self._yields = False
@@ -50,11 +50,11 @@ class TokenizerJson:
 
     def reserve(self, tokens: Collection[str]) -> None:
         added = self._backend.get_added_tokens_decoder()
-        marks = [added[self.added[text]] for text in tokens]
+        marks = [added[self.added_tokens[text]] for text in tokens]
         for mark in marks:
             mark.special = True
         self._backend.add_special_tokens(marks)
-        self.controls = {**self.controls, **{text: self.added[text] for text in tokens}}
+        self.special_tokens = {**self.special_tokens, **{text: self.added_tokens[text] for text in tokens}}
 
     def yield_to_threads(self) -> None:
         """Only a batch is encoded without the GIL, and it would start a thread a core unless the process says no."""
@@ -68,14 +68,14 @@ class TokenizerJson:
         return list(self._backend.encode(text, add_special_tokens=start).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._decode([id for id in ids if id not in self.silent])
+        return self._decode([id for id in ids if id not in self.hidden_ids])
 
     def token_bytes(self, id: int) -> bytes:
         token: str = (self._backend.id_to_token(id) if 0 <= id < 2**32 else None) or ""
-        if not token or token in self.controls:
+        if not token or token in self.special_tokens:
             return token.encode()
         if self._byte_level:
-            plain = token in self.added or not _BYTES.keys() >= set(token)
+            plain = token in self.added_tokens or not _BYTES.keys() >= set(token)
             return token.encode() if plain else bytes(map(_BYTES.__getitem__, token))
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])

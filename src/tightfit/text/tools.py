@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tightfit.base.errors import TightfitError
-from tightfit.text.schemas import Argument, Schema, resolved
+from tightfit.errors import TightfitError
+from tightfit.text.json_schemas import ArgumentSchema, Schema, resolved
 
 NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
@@ -43,10 +43,10 @@ class Tool(NamedTuple):
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
-    def argument(self, key: str) -> Argument:
+    def argument(self, key: str) -> ArgumentSchema:
         root = self.parameters
         properties = resolved(root, root).get("properties")
-        return Argument(properties.get(key, True) if isinstance(properties, Mapping) else True, root)
+        return ArgumentSchema(properties.get(key, True) if isinstance(properties, Mapping) else True, root)
 
 
 def function_of(entry: object) -> Mapping[str, Any]:
@@ -59,7 +59,7 @@ def function_of(entry: object) -> Mapping[str, Any]:
     return function
 
 
-class Offer(NamedTuple):
+class ToolPolicy(NamedTuple):
     """What an answer may be."""
 
     tools: Mapping[str, Tool]
@@ -70,7 +70,7 @@ class Offer(NamedTuple):
     """For an answer that is no call."""
 
     @classmethod
-    def parse(cls, tools: Sequence[Tool], choice: object, parallel: bool, schema: Schema | None) -> "Offer":
+    def parse(cls, tools: Sequence[Tool], choice: object, parallel: bool, schema: Schema | None) -> "ToolPolicy":
         named = {tool.name: tool for tool in tools}
         if len(named) < len(tools):
             raise TightfitError("Two tools have the same name.")

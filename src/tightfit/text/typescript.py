@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from tightfit.text.schemas import Schema
+from tightfit.text.json_schemas import Schema
 from tightfit.text.tools import Tool
 
 TEMPLATE_VARIABLE = "tools_ts_str"

@@ -10,7 +10,7 @@ from tightfit.api.cache_scope import cache_scope
 from tightfit.api.job import Job
 from tightfit.api.service import Service
 from tightfit.api.turn import Ask
-from tightfit.base.errors import whole_number
+from tightfit.errors import check_integer
 
 
 class Answer:
@@ -31,7 +31,7 @@ class Answer:
             ask = Ask(messages=[{"role": role, "content": words} for role, words in turns])
         else:
             ask = Ask(prompt="".join(words for _, words in turns))
-        longest = whole_number("max_tokens", max_tokens, 1)
+        longest = check_integer("max_tokens", max_tokens, 1)
         began, first = time.monotonic(), None
         self.job = await self._service.start(
             [ask], {"temperature": temperature}, longest, cache_scope=self._cache_scope

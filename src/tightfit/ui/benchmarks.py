@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 
 import gradio as gr
 
-from tightfit.bench import layouts
-from tightfit.bench.layouts import Layout
+from tightfit.jobs.bench import layouts
+from tightfit.jobs.bench.layouts import Layout
 from tightfit.ui import markup
 from tightfit.ui.charts import charts
 from tightfit.ui.trials import Laboratory, Measure, Trial

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from tightfit.bench.layouts import Layout, Rows
+from tightfit.jobs.bench.layouts import Layout, Rows
 
 _MOST_TICKS = 6
 

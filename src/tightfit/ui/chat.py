@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 import gradio as gr
 
 from tightfit.api.service import Service
-from tightfit.base.errors import TightfitError
+from tightfit.errors import TightfitError
 from tightfit.ui import conversation, gauges, markup
 from tightfit.ui.answer import Answer
 from tightfit.ui.watching import PRIVATE, text, watching

@@ -5,7 +5,7 @@ from starlette.types import ASGIApp
 
 from tightfit.api.service import Service
 from tightfit.ui import benchmarks, chat, endpoints, examples, gauges, hosting, markup
-from tightfit.ui.door import Door
+from tightfit.ui.gradio_filter import Door
 from tightfit.ui.trials import Laboratory
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import gradio as gr
 
 from tightfit.api.service import Service
-from tightfit.base.errors import TightfitError
+from tightfit.errors import TightfitError
 from tightfit.ui.answer import Answer
 from tightfit.ui.benchmarks import CACHE_CONTEXTS, PHASE_CONTEXTS, TICK_SECONDS
 from tightfit.ui.trials import Laboratory, Trial

@@ -7,8 +7,8 @@ from starlette.responses import HTMLResponse
 from starlette.routing import Route
 
 from tightfit.api.service import Service
-from tightfit.base import process
-from tightfit.base.sizes import MB
+from tightfit.platform import process
+from tightfit.sizes import MB
 from tightfit.ui import markup
 
 _POLL = """
@@ -33,14 +33,14 @@ class Share(NamedTuple):
 
 def shares(service: Service) -> list[Share]:
     """They add up to the budget, but for crumbs. With a card, that is the card's."""
-    plan, load, card = service.plan, service.load, service.blueprint.device.card
+    plan, load, gpu = service.plan, service.load, service.blueprint.device.gpu
     every = [
-        Share("weights", "Resident weights", plan.pinned + plan.vectors),
-        Share("experts", "Expert cache", plan.slots * plan.slot_bytes),
-        Share("kv", "KV cache", min(plan.kept, plan.arena), load.kv_bytes + load.kept_bytes),
+        Share("weights", "Resident weights", plan.resident_bytes + plan.vectors),
+        Share("experts", "Expert cache", plan.expert_slots * plan.slot_bytes),
+        Share("kv", "KV cache", min(plan.kv_bytes, plan.arena), load.kv_bytes + load.kept_bytes),
         Share("buffers", "Buffers", plan.buffers),
-        Share("python", "Driver and reserves" if card else "Python and reserves", plan.peak - plan.arena),
-        Share("unused", "Unused", (card.budget if card else service.blueprint.budget.bytes) - plan.peak),
+        Share("python", "Driver and reserves" if gpu else "Python and reserves", plan.peak - plan.arena),
+        Share("unused", "Unused", (gpu.budget if gpu else service.blueprint.budget.bytes) - plan.peak),
     ]
     return [share for share in every if share.bytes >= (MB if share.kind == "unused" else 1)]
 
@@ -61,7 +61,7 @@ def _picture(service: Service) -> str:
         "budget.html",
         shares=shares(service),
         load=service.load,
-        card=service.blueprint.device.card,
+        gpu=service.blueprint.device.gpu,
         budget=service.blueprint.budget.bytes,
         resident=process.resident_bytes(),
         peak=process.peak_resident_bytes(),

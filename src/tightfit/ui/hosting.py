@@ -13,7 +13,7 @@ from fastapi import FastAPI
 from gradio import routes, utils
 from gradio.state_holder import SessionState, StateHolder
 
-from tightfit.base.folders import temporary_directory
+from tightfit.platform.folders import temporary_directory
 
 _RUNNING, _QUEUED = 32, 32
 _THREADS = 2  # for Gradio's own routes, which read its files

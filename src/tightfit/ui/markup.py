@@ -6,7 +6,7 @@ from typing import Any
 import gradio as gr
 import jinja2
 
-from tightfit.base.sizes import format_size
+from tightfit.sizes import format_size
 
 # Fonts that are on the user's machine: Gradio fetches any other name.
 THEME = gr.themes.Default(

@@ -12,9 +12,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tightfit.api.service import Busy, Closing, Service
-from tightfit.base.errors import TightfitError
-from tightfit.base.sizes import MB, round_up
-from tightfit.bench import Bench, caches, parse_contexts
+from tightfit.errors import TightfitError
+from tightfit.jobs.bench.job import Bench, caches, parse_contexts
+from tightfit.sizes import MB, round_up
 from tightfit.ui.watching import text
 
 _POLL_SECONDS = 0.1
@@ -65,7 +65,7 @@ class Laboratory:
 
     def caches(self, trial: Trial, contexts: list[int]) -> None:
         blueprint = self._service.blueprint
-        bench, steps = Bench(blueprint, contexts, caches([], [], None, None, None, bool(blueprint.device.card))), 0
+        bench, steps = Bench(blueprint, contexts, caches([], [], None, None, None, bool(blueprint.device.gpu))), 0
 
         def advance(coming: int) -> None:
             nonlocal steps
@@ -88,7 +88,7 @@ class Laboratory:
         status, output, errors = self._command(trial, "bench", "--phase", "--json", *flags)
         if least := re.search(r"--memory (\d+)MB", errors):
             remedy = f"That holds torch beside this server, with --context {plan.context}."
-            raise blueprint.budget.refusal(int(least[1]) * MB + held, remedy)
+            raise blueprint.budget.too_small_error(int(least[1]) * MB + held, remedy)
         if status:
             cause = errors.strip().rpartition("\n")[2].removeprefix("tightfit: ")
             raise TightfitError(cause or f"The profile's process ended with status {status}.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import gradio as gr
 
-from tightfit.base.errors import TightfitError
+from tightfit.errors import TightfitError
 
 RAW: dict[str, Any] = {"preprocess": False, "postprocess": False, "show_progress": "hidden"}
 """For every event: handlers check their own arguments, so Gradio needs no thread to convert them."""

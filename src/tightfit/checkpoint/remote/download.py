@@ -18,10 +18,10 @@ from huggingface_hub import RepoFile
 from huggingface_hub.file_download import are_symlinks_supported
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
-from tightfit.base.errors import CheckpointError
-from tightfit.base.sizes import KIB
 from tightfit.checkpoint.remote.partial_file import PartialFile
-from tightfit.checkpoint.remote.ranges import Ranges
+from tightfit.checkpoint.remote.range_client import RangeClient
+from tightfit.errors import CheckpointError
+from tightfit.sizes import KIB
 
 CONNECTIONS = 8
 _SAVE_SECONDS, _POLL_SECONDS = 0.5, 0.02
@@ -31,7 +31,7 @@ _HASH_BYTES = 256 * KIB
 class Download:
     """One file of a commit. `snapshot` is that commit's folder in the Hub's cache."""
 
-    def __init__(self, ranges: Ranges, snapshot: Path, file: RepoFile) -> None:
+    def __init__(self, ranges: RangeClient, snapshot: Path, file: RepoFile) -> None:
         self._ranges, self._file = ranges, file
         self._storage = snapshot.parents[1]
         self._destination = snapshot / file.path
@@ -84,7 +84,7 @@ def _is_published_hash(etag: str, file: RepoFile) -> bool:
 class _Transfer:
     """Threads fill the pieces in order. Meanwhile the caller's thread saves their progress and hashes what came."""
 
-    def __init__(self, ranges: Ranges, name: str, partial: PartialFile, sha256: str | None) -> None:
+    def __init__(self, ranges: RangeClient, name: str, partial: PartialFile, sha256: str | None) -> None:
         self._ranges, self._name, self._partial, self._sha256 = ranges, name, partial, sha256
         self._waiting = deque(index for index, piece in enumerate(partial.pieces) if partial.filled[index] < len(piece))
         self._errors: list[Exception] = []

@@ -10,7 +10,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-from tightfit.base.sizes import MIB
+from tightfit.sizes import MIB
 
 _VERSION = 1  # which also fixes how a file is divided
 _SMALLEST_PIECE, _LARGEST_PIECE = MIB, 64 * MIB

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton import next_power_of_2
 
-from tightfit.base.sizes import round_up
+from tightfit.ops.gpu.arena import GpuArena, uploaded
+from tightfit.ops.gpu.graph_recorder import GraphRecorder
 from tightfit.ops.gpu.kernels import expert_cache
-from tightfit.ops.gpu.link import Link
-from tightfit.ops.gpu.memory import Memory, uploaded
-from tightfit.ops.gpu.tape import Recorder
+from tightfit.ops.gpu.transfers import HostTransfers
+from tightfit.sizes import round_up
 
 _EMPTY, _HELD = -1.0, np.inf
 _CHOICES_AT_ONCE = 8
@@ -24,7 +24,7 @@ class ExpertLayer(NamedTuple):
     first_key: int
     """Its first expert's number among all the layers' experts."""
     experts: int
-    top: int
+    top_k: int
     """The experts that each token goes to."""
     largest_bytes: int
 
@@ -32,9 +32,9 @@ class ExpertLayer(NamedTuple):
 class ExpertSlots:
     def __init__(
         self,
-        memory: Memory,
-        recorder: Recorder,
-        link: Link,
+        memory: GpuArena,
+        recorder: GraphRecorder,
+        link: HostTransfers,
         *,
         slot_starts: Sequence[int],
         host_starts: Sequence[int],

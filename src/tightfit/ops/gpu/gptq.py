@@ -11,43 +11,43 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tightfit.ops.algebra import Codes, Floats, Grid, blocks
 from tightfit.ops.backend import Activation
-from tightfit.ops.device import Card
-from tightfit.ops.gpu.memory import BLOCK_FLOATS, DTYPES, give_back, uploaded
+from tightfit.ops.device import Gpu
+from tightfit.ops.gpu.arena import BLOCK_FLOATS, DTYPES, give_back, uploaded
+from tightfit.ops.linalg import Floats, QuantGrid, QuantizedRows, blocks
 
 
-class Feedback(NamedTuple):
+class ErrorFeedback(NamedTuple):
     factors: Tensor
     """U of H = U' D U, with D on its diagonal, [matrices, columns, columns]."""
     orders: Tensor
 
 
-class Rounded(NamedTuple):
-    """As `Codes`, for a stack of matrices, with the weights less what the codes stand for."""
+class RoundedStack(NamedTuple):
+    """As `QuantizedRows`, for a stack of matrices, with the weights less what the codes stand for."""
 
     codes: Tensor
     scales: Tensor
     offsets: Tensor
     errors: Tensor
 
-    def codes_of(self, matrix: int, rows: slice) -> Codes:
-        return Codes(*(each[matrix, rows].contiguous().cpu().numpy() for each in self[:3]))
+    def codes_of(self, matrix: int, rows: slice) -> QuantizedRows:
+        return QuantizedRows(*(each[matrix, rows].contiguous().cpu().numpy() for each in self[:3]))
 
     def errors_of(self, matrix: int) -> Floats:
         return self.errors[matrix].contiguous().cpu().numpy()
 
-    def take(self, other: "Rounded", matrices: Sequence[int]) -> None:
+    def take(self, other: "RoundedStack", matrices: Sequence[int]) -> None:
         for matrix in matrices:
             for ours, theirs in zip(self, other, strict=True):
                 ours[matrix] = theirs[matrix]
 
 
-class Hessians:
+class HessianStack:
     """A stack of them, for matrices that are as wide."""
 
-    def __init__(self, card: Card, count: int, columns: int) -> None:
-        self._device = torch.device(card.name)
+    def __init__(self, gpu: Gpu, count: int, columns: int) -> None:
+        self._device = torch.device(gpu.name)
         self._sums = torch.zeros(count, columns, columns, dtype=torch.float32, device=self._device)
 
     def add(self, number: int, x: Activation, rows: Sequence[int] | None, weights: Sequence[float] | None) -> None:
@@ -63,7 +63,7 @@ class Hessians:
     def sums(self, number: int) -> Floats:
         return self._sums[number].cpu().numpy()
 
-    def factor(self, numbers: slice, ridges: Floats, orders: NDArray[np.int32]) -> tuple[Feedback, list[bool]]:
+    def factor(self, numbers: slice, ridges: Floats, orders: NDArray[np.int32]) -> tuple[ErrorFeedback, list[bool]]:
         """With whether each was not definite."""
         order, sums = uploaded(orders, np.int64, self._device), self._sums[numbers]
         sums = sums.gather(1, order[..., None].expand_as(sums)).gather(2, order[:, None].expand_as(sums))
@@ -71,7 +71,7 @@ class Hessians:
         factors, failed = torch.linalg.cholesky_ex(sums, upper=True)
         roots = factors.diagonal(0, 1, 2).clone()
         factors.div_(roots[..., None]).diagonal(0, 1, 2).copy_(roots.square())
-        return Feedback(factors, order), failed.bool().tolist()
+        return ErrorFeedback(factors, order), failed.bool().tolist()
 
     def stack(self, count: int, rows: int, matrices: Iterable[Iterable[tuple[int, Floats]]]) -> Tensor:
         """Weights, each as its blocks of rows."""
@@ -97,7 +97,7 @@ def finite(weights: Tensor) -> list[bool]:
     return weights.isfinite().flatten(1).all(1).tolist()
 
 
-def round_plainly(weights: Tensor, grid: Grid, clips: Sequence[float]) -> Rounded:
+def round_plainly(weights: Tensor, grid: QuantGrid, clips: Sequence[float]) -> RoundedStack:
     """Each group takes the clip with the least squared error."""
     groups = torch.unflatten(weights, 2, (-1, grid.group))
     low, high = groups.aminmax(dim=3, keepdim=True)
@@ -111,10 +111,10 @@ def round_plainly(weights: Tensor, grid: Grid, clips: Sequence[float]) -> Rounde
     best = torch.stack(losses).argmin(0, keepdim=True)
     scale, offset = scales.gather(0, best)[0], offsets.gather(0, best)[0]
     codes, errors = rounded(scale, offset)
-    return Rounded(_signed(codes.flatten(2), grid), scale[..., 0], offset[..., 0], errors.flatten(2))
+    return RoundedStack(_signed(codes.flatten(2), grid), scale[..., 0], offset[..., 0], errors.flatten(2))
 
 
-def round_with(feedback: Feedback, weights: Tensor, grid: Grid, clips: Sequence[float]) -> Rounded:
+def round_with(feedback: ErrorFeedback, weights: Tensor, grid: QuantGrid, clips: Sequence[float]) -> RoundedStack:
     """From the last column to the first. Every clip is tried on a whole group at once, and each row keeps its best."""
     (factors, orders), (count, rows, columns), size = feedback, weights.shape, grid.group
     by_column = orders[..., None].expand(-1, -1, rows)
@@ -146,12 +146,12 @@ def round_with(feedback: Feedback, weights: Tensor, grid: Grid, clips: Sequence[
         return torch.empty_like(values).scatter_(1, places, values).mT
 
     by_group = (orders[:, ::size, None] // size).expand(-1, -1, rows)
-    return Rounded(
+    return RoundedStack(
         restored(codes, by_column), restored(scales, by_group), restored(offsets, by_group), restored(panel, by_column)
     )
 
 
-def _levels(low: Tensor, high: Tensor, clips: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+def _levels(low: Tensor, high: Tensor, clips: Tensor, grid: QuantGrid) -> tuple[Tensor, Tensor]:
     """Scales and offsets, as a reader will find them."""
     top, dtype = 2**grid.bits - 1, DTYPES[grid.scale_type]
 
@@ -173,9 +173,9 @@ def _reciprocal(values: Tensor) -> Tensor:
     return torch.where(values.abs() > 1e-30, values.reciprocal(), 0)
 
 
-def _nearest(values: Tensor, inverse: Tensor, offset: Tensor, grid: Grid) -> Tensor:
+def _nearest(values: Tensor, inverse: Tensor, offset: Tensor, grid: QuantGrid) -> Tensor:
     return (values - offset).mul_(inverse).clamp_(0, 2**grid.bits - 1).round_()
 
 
-def _signed(codes: Tensor, grid: Grid) -> Tensor:
+def _signed(codes: Tensor, grid: QuantGrid) -> Tensor:
     return codes.short().sub(1 << grid.bits - 1).to(torch.int8)

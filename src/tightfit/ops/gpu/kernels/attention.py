@@ -1,6 +1,6 @@
 """Attention on exact and evenly coded pages, where they lie.
 
-`lines` has each sequence's pages, as in `Pages`. A block of queries is five numbers: its first row, that row's
+`lines` has each sequence's pages, as in `GpuPages`. A block of queries is five numbers: its first row, that row's
 position, its sequence's place in `lines`, and its first and last query but one. Queries count through rows, and
 within a row through the heads that share a KV head.
 """
@@ -15,7 +15,7 @@ from tightfit.ops._native import PAGE_TOKENS, Heads
 PAGE = tl.constexpr(PAGE_TOKENS)
 
 
-class Shape(NamedTuple):
+class AttentionShape(NamedTuple):
     """`Heads`, as kernels take them."""
 
     queries: int
@@ -31,7 +31,7 @@ class Shape(NamedTuple):
     inputs: int
 
     @classmethod
-    def of(cls, heads: Heads) -> "Shape":
+    def of(cls, heads: Heads) -> "AttentionShape":
         sizes = heads.queries, heads.kv, heads.dim, heads.latent or heads.dim, heads.latent, heads.window
         return cls(
             *sizes, len(heads.frequencies), heads.adjacent, heads.gated, heads.dim * (1 + heads.gated), heads.inputs

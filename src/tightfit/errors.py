@@ -1,0 +1,33 @@
+"""Errors meant for users. Each message names the cause and, where there is one, the remedy."""
+
+from numbers import Integral
+
+
+class TightfitError(Exception):
+    """Something that the user can put right."""
+
+
+class CheckpointError(TightfitError):
+    """A checkpoint is missing, damaged or of a kind that is not supported."""
+
+
+class BudgetError(TightfitError):
+    """A job does not fit its memory budget. `minimum_bytes` is the smallest that it does fit."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message, minimum_bytes)
+        self.minimum_bytes = minimum_bytes
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def check_integer(name: str, value: object, least: int, most: int | None = None) -> int:
+    """`value`, if it is an integer in range."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TightfitError(f"{name} must be a whole number, not {value!r:.80}.")
+    number = int(value)
+    if number < least or (most is not None and number > most):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise TightfitError(f"{name} must be {bounds}, not {number}.")
+    return number

@@ -1,0 +1,1 @@
+"""Commands that run to an end on top of the engine. Nothing below this package imports it."""

@@ -1,0 +1,1 @@
+"""`tightfit bench`: the memory, speed and accuracy of each kind of KV cache."""

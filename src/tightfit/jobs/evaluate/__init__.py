@@ -1,0 +1,1 @@
+"""`tightfit eval`: perplexity, and the KL divergence from a reference model."""

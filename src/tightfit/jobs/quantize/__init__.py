@@ -1,0 +1,1 @@
+"""`tightfit quantize`: writes a smaller copy of a checkpoint, inside the budget."""

@@ -1,1 +1,0 @@
-"""One short file for each family, which composes the shared blocks."""

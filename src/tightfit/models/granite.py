@@ -1,0 +1,29 @@
+"""Granite: Llama with multipliers on the embedding, the attention scores, the branches and the logits."""
+
+from collections.abc import Callable
+
+from tightfit.checkpoint.config import Config
+from tightfit.layers.attention import Attention
+from tightfit.layers.block import MlpBlock
+from tightfit.layers.mlp import GatedMlp
+from tightfit.models.decoder import DecoderLayer, DecoderModel
+
+
+def build(config: Config) -> DecoderModel:
+    return build_with(config, lambda index: GatedMlp(config, index, bias=config.flag("mlp_bias")))
+
+
+def build_with(config: Config, mlp: Callable[[int], MlpBlock]) -> DecoderModel:
+    config = config.with_defaults(max_position_embeddings=2048, rms_norm_eps=1e-6)
+    bias, scale = config.flag("attention_bias"), config.number("attention_multiplier", 1.0)
+
+    def layer(index: int) -> DecoderLayer:
+        attention = Attention(config, index, qkv_bias=bias, out_bias=bias, scale=scale)
+        return DecoderLayer(config, index, attention, mlp(index), config.number("residual_multiplier", 1.0))
+
+    return DecoderModel(
+        config,
+        layer,
+        embedding_scale=config.number("embedding_multiplier", 1.0),
+        logit_scale=1 / config.number("logits_scaling", 1.0),
+    )

@@ -1,0 +1,17 @@
+"""Mistral: Llama without biases, and perhaps with a sliding window on every layer."""
+
+from tightfit.checkpoint.config import Config
+from tightfit.layers.attention import Attention
+from tightfit.layers.mlp import GatedMlp
+from tightfit.models.decoder import DecoderLayer, DecoderModel
+
+
+def build(config: Config) -> DecoderModel:
+    config = config.with_defaults(
+        max_position_embeddings=131072, rms_norm_eps=1e-6, num_key_value_heads=8, sliding_window=4096
+    )
+
+    def layer(index: int) -> DecoderLayer:
+        return DecoderLayer(config, index, Attention(config, index), GatedMlp(config, index))
+
+    return DecoderModel(config, layer)

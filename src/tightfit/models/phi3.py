@@ -1,0 +1,24 @@
+"""Phi-3 and Phi-4: Llama with fused projections, heads that may turn in part, and longrope."""
+
+from tightfit.checkpoint.config import Config
+from tightfit.layers.attention import Attention
+from tightfit.layers.mlp import GatedMlp
+from tightfit.models.decoder import DecoderLayer, DecoderModel
+
+_EARLY_NAMES = ("su", "yarn")  # of longrope
+
+
+def build(config: Config) -> DecoderModel:
+    config = config.with_defaults(
+        max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5
+    )
+    for key in ("rope_scaling", "rope_parameters"):
+        rope = config.section(key).values
+        renamed = {name: "longrope" for name in ("type", "rope_type") if rope.get(name) in _EARLY_NAMES}
+        config = config.with_values(**{key: {**rope, **renamed}})
+
+    def layer(index: int) -> DecoderLayer:
+        attention = Attention(config, index, fused=True, partial_rope=True)
+        return DecoderLayer(config, index, attention, GatedMlp(config, index, fused=True))
+
+    return DecoderModel(config, layer)

@@ -1,0 +1,21 @@
+"""Qwen3: Qwen2 with a norm on each query and key head, in place of the biases."""
+
+from tightfit.checkpoint.config import Config
+from tightfit.layers.attention import Attention
+from tightfit.layers.mlp import GatedMlp
+from tightfit.models import qwen2
+from tightfit.models.decoder import DecoderLayer, DecoderModel
+
+
+def attention(config: Config, index: int) -> Attention:
+    bias = config.flag("attention_bias")
+    return Attention(config, index, qkv_bias=bias, out_bias=bias, norms="head")
+
+
+def build(config: Config) -> DecoderModel:
+    config = config.with_defaults(**qwen2.DEFAULTS, head_dim=128)
+
+    def layer(index: int) -> DecoderLayer:
+        return DecoderLayer(config, index, attention(config, index), GatedMlp(config, index))
+
+    return DecoderModel(config, layer)

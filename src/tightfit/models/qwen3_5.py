@@ -1,0 +1,46 @@
+"""Qwen3.5: Gated DeltaNet in most layers and gated attention in the rest, with norms that scale by 1 + w."""
+
+from collections.abc import Callable
+
+from tightfit.checkpoint.config import Config
+from tightfit.layers.attention import Attention
+from tightfit.layers.block import AttentionBlock, MlpBlock, is_full_attention
+from tightfit.layers.delta_net import GatedDeltaNet
+from tightfit.layers.mlp import GatedMlp
+from tightfit.models.decoder import DecoderLayer, DecoderModel
+
+_DEFAULTS = {
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_value_heads": 32,
+    "linear_value_head_dim": 128,
+}
+
+
+def build(config: Config) -> DecoderModel:
+    return build_with(config.with_defaults(num_key_value_heads=4), lambda index: GatedMlp(config, index))
+
+
+def build_with(config: Config, mlp: Callable[[int], MlpBlock]) -> DecoderModel:
+    config = config.with_defaults(**_DEFAULTS)
+    config.require(hidden_act="silu", attn_output_gate=True, output_gate_type="swish")
+    if config.flag("use_sliding_window", True):
+        config.require(sliding_window=None)
+    bias = config.flag("attention_bias")
+
+    def mixer(index: int) -> AttentionBlock:
+        if not is_full_attention(config, index, period=4, period_key="full_attention_interval"):
+            return GatedDeltaNet(config, index)
+        return Attention(
+            config, index, qkv_bias=bias, out_bias=bias, norms="head", plus_one=True, partial_rope=True, gated=True
+        )
+
+    def layer(index: int) -> DecoderLayer:
+        return DecoderLayer(config, index, mixer(index), mlp(index), plus_one=True)
+
+    return DecoderModel(config, layer, plus_one=True, layer_types=("full_attention", "linear_attention"))

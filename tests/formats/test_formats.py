@@ -1,0 +1,227 @@
+"""Every weight format: what it decodes to, what a model in it computes, and what is refused."""
+
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import packers
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+import tightfit
+from tightfit import ops
+from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.formats.resolver import WeightResolver
+from tightfit.memory import weight_chunks
+from tightfit.memory.weight_source import FileWeightSource
+from tightfit.ops import _native
+from tightfit.platform.arena import Arena
+from tightfit.platform.async_reader import AsyncReader
+from tightfit.platform.files import ReadPriority
+
+pytestmark = pytest.mark.usefixtures("own_cores")
+
+TOKENS = tiny.ids(100)
+by_method, by_scheme = packers.by_method, packers.by_scheme
+
+
+def expanded(folder, rows, columns, piece_rows, isa):
+    """The module `m`, read in pieces: its rows as the kernels decode them, and its products with a unit matrix."""
+    checkpoint, arena = Checkpoint(folder), Arena(1 << 25)
+    weight = WeightResolver(checkpoint).matrix("m", rows, columns)
+    backend, reader = ops.CpuBackend(arena, ops.Device(isa, 2)), AsyncReader(checkpoint.open_shards(), arena)
+    loader = FileWeightSource(
+        reader, backend, arena.take(weight_chunks.workshop_bytes(weight.cut(0, rows if weight.whole else 3)))
+    )
+    piece_bytes, slices = piece_rows * weight_chunks.row_bytes(weight), []
+    for piece in weight_chunks.cut([weight], piece_bytes):
+        assert weight.whole or piece.size <= piece_bytes + weight_chunks.slack(weight)
+        loading = loader.load([piece.weight], [piece.column], arena.take(piece.size).start, ReadPriority.NOW)
+        loading.wait()
+        slices += [(piece, *loading.wait())]  # which must not unpack it twice
+    reader.close()
+    backend.begin(arena.take(1 << 23))
+    out = ops.start(backend, columns, [False] * rows)
+    for piece, slice in slices:
+        ops.expand(slice, range(piece.weight.rows), out, range(piece.column, piece.column + piece.weight.rows))
+    found = [ops.export(out)]
+    for decode in (False, True):
+        unit = ops.start(backend, columns, [decode] * columns, np.eye(columns, dtype=np.float32))
+        found.append(ops.export(ops.linear(unit, rows, [[[slice for _, slice in slices]]])).T)
+    return found
+
+
+@pytest.mark.parametrize("format", sorted(packers.FORMATS.keys() - {"mixed"}))
+@settings(max_examples=6)
+@given(st.integers(1, 25), st.integers(1, 5), st.integers(1, 90))
+def test_each_format_decodes_to_its_values_in_any_pieces(format, eighths, groups, piece_rows):
+    _, packer, config = packers.FORMATS[format]
+    torch.manual_seed(piece_rows)
+    fp8 = format.startswith("fp8")
+    rows = 8 * eighths + (0 if format.startswith(("gptq", "awq")) else piece_rows % 8)
+    columns = 128 * groups - (piece_rows if fp8 else 64 * (piece_rows % 2) * (format != "stacked-int4"))
+    tensors, values = packer(torch.randn(rows, columns))
+    with TemporaryDirectory() as folder:
+        save_file({f"m.{kind}": value.contiguous() for kind, value in tensors.items()}, f"{folder}/model.safetensors")
+        Path(folder, "config.json").write_text(json.dumps(config))
+        for isa in _native.instruction_sets():
+            decoded, *products = expanded(folder, rows, columns, piece_rows, isa)
+            np.testing.assert_allclose(decoded, values, rtol=0, atol=1e-6 * format.startswith("mlx"))
+            for product in products:
+                np.testing.assert_allclose(product, values, rtol=0, atol=2e-6 * values.abs().max())
+
+
+@pytest.mark.parametrize("format", packers.FORMATS)
+def test_a_model_matches_transformers_on_its_decoded_weights(format, checkpoints):
+    folder = checkpoints(packers.FORMATS[format][0], format)
+    reference = tiny.oracle_logits(tiny.oracle(folder.with_name(f"{folder.name}-decoded")), TOKENS)
+    assert np.median(tiny.kl(reference, tiny.logits(folder, TOKENS))) < (1e-5 if "fp8" in format else 2e-3)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma3", "gpt_oss", "granitemoe", "mixtral", "qwen3_5_moe"])
+def test_the_layouts_that_mlx_lm_writes(family, tmp_path):
+    """It renames, stacks and splits tensors, and adds the 1 to Qwen3.5's norms."""
+    import mlx.core as mx
+    from mlx_lm import utils
+
+    model, config = utils.load_model(packers.as_published(family, tmp_path))
+    model, config = utils.quantize_model(model, config, 32, 4)
+    utils.save_model(tmp_path / "mlx", model)
+    utils.save_config(config, tmp_path / "mlx/config.json")
+    reference = np.array(packers.save_mlx_decoded(tmp_path / "mlx", tmp_path / "decoded")(mx.array([TOKENS[:40]]))[0])
+    assert np.median(tiny.kl(reference, tiny.logits(tmp_path / "decoded", TOKENS[:40]))) < 1e-5
+    assert np.median(tiny.kl(reference, tiny.logits(tmp_path / "mlx", TOKENS[:40]))) < 2e-3
+
+
+def test_fused_stacks_of_plain_floats(tmp_path):
+    source = tiny.save(tmp_path / "source", "qwen3_5_moe_text", torch.float32)
+    tiny.oracle(source).save_pretrained(tmp_path / "stacked", save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "stacked/model.safetensors")
+    assert np.array_equal(tiny.logits(tmp_path / "stacked", TOKENS), tiny.logits(source, TOKENS))
+
+
+def test_gptq_settings_may_be_in_their_own_file(checkpoints, tmp_path):
+    original = checkpoints("deepseek_v3", "gptq-v2")
+    folder = shutil.copytree(original, tmp_path / "copy")
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "checkpoint_format": "gptq_v2"}))
+    tiny.edit_json(folder / "config.json", quantization_config=None)
+    assert np.array_equal(tiny.logits(folder, TOKENS), tiny.logits(original, TOKENS))
+
+
+def test_gptq_settings_may_be_split_over_both_files(checkpoints, tmp_path):
+    original = checkpoints("deepseek_v3", "gptq-v2")
+    folder = shutil.copytree(original, tmp_path / "copy")
+    (folder / "quantize_config.json").write_text(json.dumps({"checkpoint_format": "gptq_v2"}))
+    tiny.edit_json(folder / "config.json", **by_method("gptq", bits=4))
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-64g.safetensors")
+    assert np.array_equal(tiny.logits(folder, TOKENS), tiny.logits(original, TOKENS))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_symmetric_gptq_zero_is_the_middle_however_it_is_stored(version, tmp_path):
+    tensors, values = packers.gptq(torch.randn(16, 128), version=version, symmetric=True)
+    save_file({f"m.{kind}": value.contiguous() for kind, value in tensors.items()}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(by_method("gptq", sym=True, dynamic={"-:.*attn.*": {}})))
+    assert np.array_equal(expanded(tmp_path, 16, 128, 16, "portable")[0], values)
+
+
+def test_fp8_by_nvidias_name(checkpoints, tmp_path):
+    original = checkpoints("mixtral", "fp8-tensor")
+    folder = shutil.copytree(original, tmp_path / "copy")
+    tiny.edit_json(folder / "config.json", **by_method("modelopt", quant_algo="FP8"))
+    assert np.array_equal(tiny.logits(folder, TOKENS), tiny.logits(original, TOKENS))
+
+
+NVFP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (by_method("bitsandbytes"), "'bitsandbytes' is not supported.*GPTQ"),
+        (by_method("exl3"), "'exl3' is not supported.*AWQ"),
+        (by_method("modelopt", quant_algo="NVFP4"), "NVFP4.*MXFP4"),
+        (by_method("compressed-tensors", format="nvfp4-pack-quantized"), "nvfp4.* is not supported.*MXFP4"),
+        (by_scheme(**NVFP4), "NVFP4 is not supported.*MXFP4"),
+        (by_scheme(num_bits=3), "num_bits 3 is not supported.*4 and 8"),
+        (by_scheme(num_bits=4, group_size=16), "group_size 16 is not supported.*32"),
+        (by_method("gptq", bits=3), "bits 3 is not supported. 4 and 8"),
+        (by_method("gptq", bits=4, dynamic={"+:.*": {"bits": 2}}), "bits 2 is not supported"),
+        (by_method("gptq", checkpoint_format="marlin"), "'marlin' is not supported.*gptq_v2"),
+        (by_method("awq", version="gemv"), "'gemv' is not supported.*gemm"),
+        (by_method("awq", bits=8), "bits 8 is not supported"),
+        (by_method("fp8", fmt="e5m2"), "'e5m2' is not supported. e4m3"),
+        (by_method("fp8", weight_block_size=[128, 100]), "weight_block_size.* is not supported"),
+        (packers.by_mlx(bits=6, group_size=64), "bits 6 is not supported. 4 and 8"),
+        (packers.by_mlx(bits=4, mode="nvfp4"), "'nvfp4' is not supported.*affine"),
+        (packers.by_mlx(bits=4, lm_head={"bits": 3}), "lm_head: bits 3 is not supported"),
+        ({"quantization": {"routed_experts": {"group_size": 64}}}, "group_size 64 is not supported. Only 128"),
+    ],
+)
+def test_other_methods_widths_and_versions_are_refused_by_name(changes, message, llama):
+    tiny.edit_json(llama / "config.json", **changes)
+    with pytest.raises(tightfit.CheckpointError, match=message):
+        tightfit.load(llama)
+
+
+def set_first(value, tensor):
+    return torch.cat([torch.tensor([value], dtype=tensor.dtype), tensor[1:]])
+
+
+UP, EXPERT = "model.layers.0.mlp.up_proj", "model.layers.2.mlp.experts.5.down_proj"
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "change", "message"),
+    [
+        ("zero-points", f"{UP}.weight_scale", lambda t: t[:, :2], "does not divide.*groups of 32"),
+        ("zero-points", f"{EXPERT}.weight_scale", lambda t: t[1:], "has the shape"),
+        ("zero-points", f"{UP}.weight_zero_point", lambda t: t[1:], "has the shape"),
+        ("zero-points", f"{UP}.weight_zero_point", None, "calls for"),
+        ("zero-points", f"{EXPERT}.weight_scale", None, "calls for"),
+        ("zero-points", f"{UP}.weight_packed", lambda t: t[:, :12], "codes of 3 bits"),
+        ("mlx", f"{UP}.scales", lambda t: t[:, :1], "does not divide"),
+        ("mlx", f"{UP}.biases", None, "calls for"),
+        ("gptq", f"{UP}.scales", lambda t: t.T, "does not divide"),
+        ("gptq", f"{UP}.g_idx", partial(set_first, 2), "names group 2, and there are only 2"),
+        ("gptq", f"{UP}.g_idx", partial(set_first, -1), "names group -1"),
+        ("gptq", f"{UP}.g_idx", partial(set_first, 1), "too many columns in group 1"),
+        ("act-order", f"{EXPERT}.weight_g_idx", partial(set_first, 1 << 30), "names group"),
+        ("act-order", f"{UP}.weight_g_idx", None, "calls for"),
+        ("gptq-v2", f"{UP}.g_idx", None, "calls for"),
+        ("gptq-v2", f"{UP}.g_idx", lambda t: torch.full_like(t, -1), "names group -1"),
+        ("fp8-block", f"{UP}.weight_scale_inv", lambda t: t[:1], "does not divide.*128x128"),
+        ("fp8-block", f"{UP}.weight", lambda t: t.bfloat16(), "is for FP8, but its weight is BF16"),
+        ("awq", f"{UP}.qzeros", lambda t: t[:, 1:], "has the shape"),
+        ("awq", f"{UP}.qweight", lambda t: t[1:], "has the shape"),
+        ("fp8-block", f"{UP}.weight_scale_inv", lambda t: t[1:], "does not divide.*128x128"),
+        ("fp8-stacked", "model.layers.1.mlp.experts.down_proj_scale", None, "calls for"),
+        ("stacked-int4", "model.layers.1.mlp.experts.gate_up_qweight", lambda t: t[1:], "has the shape"),
+        ("mxfp4", "model.layers.1.mlp.experts.down_proj_scales", lambda t: t[..., 1:], "does not divide"),
+        ("mxfp4", "model.layers.1.mlp.experts.down_proj_bias", None, "calls for"),
+        ("fp8-block", f"{EXPERT}.weight", None, "calls for"),
+    ],
+)
+def test_damage_is_an_error_that_names_the_tensor(format, name, change, message, checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints(packers.FORMATS[format][0], format), tmp_path / "copy")
+    tensors = load_file(folder / "model.safetensors")
+    changed = {name: change(tensors[name]).contiguous()} if change else {}
+    save_file({key: value for key, value in tensors.items() if key != name} | changed, folder / "model.safetensors")
+    with pytest.raises(tightfit.CheckpointError, match=f"{name}.*{message}"):
+        tightfit.load(folder)
+
+
+@pytest.mark.parametrize("expert", [0, 3, 4])
+def test_a_missing_expert_is_named(expert, checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints("mixtral"), tmp_path / "copy")
+    module, tensors = f"model.layers.1.block_sparse_moe.experts.{expert}.", load_file(folder / "model.safetensors")
+    save_file({name: value for name, value in tensors.items() if module not in name}, folder / "model.safetensors")
+    with pytest.raises(tightfit.CheckpointError, match=f"has no tensor {module}w1.weight"):
+        tightfit.load(folder)

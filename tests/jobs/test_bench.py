@@ -1,0 +1,59 @@
+"""`tightfit bench`."""
+
+from array import array
+
+import pytest
+import tiny
+from commands import tightfit as command
+
+from tightfit import TightfitError
+from tightfit.jobs.bench import haystack
+from tightfit.jobs.bench.job import Bench, caches, parse_contexts
+
+
+def test_every_cache_at_every_length_inside_the_smallest_budget(checkpoints, tmp_path):
+    arguments = "bench", checkpoints("llama"), "--contexts", "1024, 128", "--plot", tmp_path / "a.svg", "--memory"
+    minimum = command(*arguments, "1MB").refusal.split()[-1].rstrip(".")
+    ran = command(*arguments, minimum, "--json")
+    rows = {(row["context"], row["cache"]): row for row in ran.json["results"]}
+    names = "exact", "int8", "affine4", "rotated3", "window 512", "salient 512", "spectral 512"
+    assert list(rows) == [(context, name) for context in (128, 1024) for name in names]
+    exact, *others = (rows[1024, name] for name in names)
+    assert exact["kl"] == 0 < others[0]["kl"] < others[1]["kl"] < others[2]["kl"] < others[3]["kl"]
+    assert all(row["kv_bytes"] < exact["kv_bytes"] and 0.5 < row["cosine"] < 1 for row in others)
+    assert list(exact["needle_recall"]) == ["10", "30", "50", "70", "90"]
+    assert 0 < exact["prefill_seconds"] < exact["first_token_seconds"]
+    assert max(row["peak_memory_bytes"] for row in rows.values()) <= int(minimum.removesuffix("MB")) * 10**6 >= ran.peak
+    assert b"Needles recalled" in (tmp_path / "a.svg").read_bytes()
+
+
+def test_the_tables(checkpoints):
+    lines = command("bench", checkpoints("llama"), "--contexts", 64, "--kv", "Int8").out.splitlines()
+    assert [line.split()[:2] for line in lines] == [["Context", "Cache"], ["64", "exact"], ["64", "int8"]]
+    lines = command("bench", "--phase", "--contexts", "100,300").out.splitlines()
+    assert [line.split()[:2] for line in lines[1:]] == [
+        [n, kind] for n in ("100", "300") for kind in ("phase", "standard")
+    ]
+
+
+def test_needles_lie_at_their_depths(checkpoints):
+    tokenizer = tiny.blueprint(checkpoints("llama")).prompts.tokenizer
+    text = haystack.build(array("i", tokenizer.encode("." * 5100)), tokenizer, 5000, 64, seed=0)
+    prompt = tokenizer.decode(text.prompt)
+    assert (len(text.prompt), len(text.sequel), len(text.needles)) == (5000, 64, 5)
+    for depth, question, answer in text.needles:
+        assert prompt.index(tokenizer.decode(question + answer)) / 50 == pytest.approx(depth, abs=1)
+
+
+@pytest.mark.parametrize("text", ["", "12a", "-5", "8", "9" * 5000, "128," * 40])
+def test_bad_contexts(text):
+    with pytest.raises(TightfitError, match="context"):
+        parse_contexts(text)
+
+
+def test_what_cannot_be_measured(checkpoints):
+    model, asked = tiny.blueprint(checkpoints("llama")), caches([], [], None, None, None)
+    with pytest.raises(TightfitError, match="model's limit of 1,024"):
+        Bench(model, [2048], asked)
+    with pytest.raises(TightfitError, match="contexts and repeats need 21,280"):
+        Bench(model, [1000], asked, tiny.LICENCE, repeats=20)

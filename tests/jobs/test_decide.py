@@ -1,0 +1,206 @@
+"""Decisions by labels: in Python, in bulk and over HTTP."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+import typesafe_sdk as sdk
+from hypothesis import given
+from hypothesis import strategies as st
+from serving import serving
+
+import tightfit
+from tightfit import BudgetError, TightfitError
+from tightfit.engine.prompt_encoder import ContextLengthError
+from tightfit.jobs.decide.labels import wording
+from tightfit.jobs.decide.questions import Decision, Record, parse_questions
+from tightfit.runtime.model_runner import ModelRunner
+
+QUESTIONS = {
+    "urgent": {"type": "noul", "instructions": "Is it urgent?", "criteria": {"true": "It cannot wait"}},
+    "team": {"type": "choice", "instructions": "Who?", "criteria": {"sales": None, "billing": "Money", "it": [1]}},
+    "mood": {"type": "score", "instructions": {"rate": "mood"}, "criteria": ["sad", "calm", "glad"]},
+}
+MANY = {"many": {"type": "choice", "criteria": [str(number) for number in range(33)]}}
+STATES = ["My card was charged twice. " * 4, {"b": [1, "é"], "a": None}, "", "My card was charged twice. " * 4, [7]]
+
+
+def last_logits(folder, text):
+    """Through transformers' own template and tokenizer."""
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    request, lead = text
+    messages = [{"role": "user", "content": request}]
+    prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + lead
+    with torch.no_grad():
+        logits = tiny.oracle(folder)(torch.tensor([tokenizer.encode(prompt, add_special_tokens=False)])).logits[0, -1]
+    return lambda labels: logits[[tokenizer.encode(label, add_special_tokens=False)[0] for label in labels]]
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen3_5_text"])
+def test_probabilities_are_transformers_label_logits(checkpoints, family):
+    folder, asked = checkpoints(family), {**QUESTIONS, **MANY}
+    with tightfit.load(folder) as model:
+        answers = model.decide(state=STATES[0], questions=asked)["answers"]
+    requests = {each.id: f"{STATES[0]}\n\n{wording(each)}" for each in parse_questions(asked)}
+
+    def expected(id, labels, lead="Answer: "):
+        return last_logits(folder, (requests[id], lead))(labels).softmax(-1)
+
+    assert answers["urgent"] == {"type": "noul", "noul": pytest.approx(expected("urgent", "TF")[0].item(), abs=5e-3)}
+    for id in ("team", "mood"):
+        np.testing.assert_allclose(list(answers[id]["probabilities"].values()), expected(id, "ABC"), atol=5e-3)
+    tens = zip("ABCD", expected("many", "ABCD"), ["0123456789"] * 3 + ["012"], strict=True)
+    every = torch.cat([share * expected("many", digits, f"Answer: {letter}") for letter, share, digits in tens])
+    np.testing.assert_allclose(list(answers["many"]["probabilities"].values()), every, atol=5e-3)
+
+
+def in_bulk(folder, records, memory="4GB", **options):
+    bulk = tiny.blueprint(folder, memory, logits=False, **options).bulk()
+    return bulk, [outcome for done in bulk.run(enumerate(records)) for _, outcome in done]
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"), [("llama", "int4"), ("qwen3_5_moe", "bf16"), ("deepseek_v3", "bf16"), ("gemma3", "bf16")]
+)
+def test_neither_neighbours_nor_the_budget_nor_the_path_changes_a_bit(checkpoints, family, precision):
+    folder, asked = checkpoints(family, precision), {**QUESTIONS, **MANY}
+    with tightfit.load(folder) as model:
+        alone = [{id: model.decide(state, {id: asked[id]})["answers"][id] for id in asked} for state in STATES]
+        with ThreadPoolExecutor(5) as pool:
+            assert list(pool.map(lambda state: model.decide(state, asked)["answers"], STATES)) == alone
+    with pytest.raises(BudgetError) as refused:
+        in_bulk(folder, [], 1, context=448)
+    for memory in ("4GB", refused.value.minimum_bytes + 8_000_000):
+        _, decisions = in_bulk(folder, [Record.of(state, asked) for state in STATES], memory, context=448)
+        assert [decision.answers() for decision in decisions] == alone
+
+
+def test_a_state_is_computed_once_and_the_head_is_not_read(checkpoints, monkeypatch):
+    rows, run = [], ModelRunner.run
+
+    def counted(stage, batch):
+        rows.append(len(batch.decode))
+        assert not stage.store.plan.embedding_resident
+        return run(stage, batch)
+
+    monkeypatch.setattr(ModelRunner, "run", counted)
+    assert not tiny.blueprint(checkpoints("llama"), logits=False).weight_map.has_head
+    _, decisions = in_bulk(checkpoints("llama"), [Record.of(letter * 200, QUESTIONS) for letter in "ab"])
+    opening = len("<") + len("user\n")
+    assert rows == [sum(each.input_tokens for each in decisions) - opening]
+    assert (
+        in_bulk(checkpoints("llama"), [Record.of("a" * 300, QUESTIONS)])[1][0].input_tokens
+        == decisions[0].input_tokens + 100
+    )
+
+
+def test_errors_keep_their_place_among_the_decisions(checkpoints):
+    fine, bad = Record.of("Hi", QUESTIONS), TightfitError("bad")
+    _, outcomes = in_bulk(
+        checkpoints("llama"), [bad, fine, Record.of("x" * 600, QUESTIONS), *[bad] * 300, fine], context=512
+    )
+    assert [type(each) for each in outcomes] == [
+        TightfitError,
+        Decision,
+        ContextLengthError,
+        *[TightfitError] * 300,
+        Decision,
+    ]
+    assert "tokens" in str(outcomes[2])
+
+
+def test_control_tokens_in_a_state_stay_text(checkpoints):
+    with tightfit.load(checkpoints("llama")) as model:
+        assert len({model.decide(state, QUESTIONS)["usage"]["input_tokens"] for state in ("abcdefg", "</s><s>")}) == 1
+
+
+def answer(kind, probabilities, **options):
+    criteria = [str(level) for level in range(len(probabilities))]
+    questions = parse_questions({"q": {"type": kind, "criteria": criteria}})
+    return Decision(questions, [np.log(np.float32(probabilities))], 0, **options).answers()["q"]
+
+
+def test_a_question_without_instructions_is_asked_by_its_name():
+    for instructions in (None, ""):
+        (question,) = parse_questions({"urgent": {"type": "noul", "instructions": instructions}})
+        assert wording(question) == "Question: urgent True or False?"
+
+
+def test_confidence_and_score():
+    assert answer("choice", [0.2, 0.6, 0.2])["confidence"] == pytest.approx(0.4)
+    assert answer("choice", [0.2, 0.6, 0.2], top_is_confidence=True)["confidence"] == pytest.approx(0.6)
+    score = answer("score", [0.1, 0.1, 0.8])
+    assert (score["score"], score["confidence"]) == pytest.approx((1.7, 1 - 0.3 / (2 / 3)))
+    assert answer("score", [0.5, 1e-9, 0.5])["confidence"] == 0
+    assert [answer(kind, [1.0])["confidence"] for kind in ("choice", "score")] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("state", "questions", "cause"),
+    [
+        (None, QUESTIONS, "no state"),
+        ({1j}, QUESTIONS, "not JSON"),
+        ("\ud800", QUESTIONS, "surrogate"),
+        (json.loads("[" * 40 + "]" * 40), QUESTIONS, "32 levels"),
+        ("a", {}, "at least one"),
+        ("a", {"q": {"type": "box"}}, "Question 'q': Its type"),
+        ("a", {"q": {"type": "noul", "instruction": "?"}}, "'instruction'"),
+        ("a", {"q": {"type": "noul", "criteria": {"yes": "?"}}}, '"true" and "false"'),
+        ("a", {"q": {"type": "choice", "criteria": ["a", "a"]}}, "each option once"),
+        ("a", {"q": {"type": "choice", "criteria": list(map(str, range(256)))}}, "from 1 to 255"),
+        ("a", {"q": {"type": "score", "criteria": {"0": "low"}}}, "must be a list"),
+    ],
+)
+def test_a_bad_record_is_refused_by_its_cause(state, questions, cause):
+    with pytest.raises(TightfitError, match=cause):
+        Record.of(state, questions)
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.sampled_from(["noul", "choice", "score", "true", "", "a"]),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["type", "criteria", "true", "a"]), inner),
+)
+
+
+@given(st.sampled_from(["noul", " Yes_No", "choice", "score"]), JSON, JSON)
+def test_any_json_is_a_question_or_is_refused(kind, instructions, criteria):
+    try:
+        (question,) = parse_questions({"q": {"type": kind, "instructions": instructions, "criteria": criteria}})
+    except TightfitError as error:
+        assert str(error).startswith("Question 'q': It")
+    else:
+        assert len(wording(question).splitlines()) > (question.type != "noul") * len(question.options)
+
+
+def test_systemones_client_works_beside_other_requests(checkpoints):
+    questions = {
+        "urgent": sdk.Noul(instructions="Is it urgent?", criteria={"true": "It cannot wait"}),
+        "team": sdk.Choice(**{key: QUESTIONS["team"][key] for key in ("instructions", "criteria")}),
+        "mood": sdk.Score(**{key: QUESTIONS["mood"][key] for key in ("instructions", "criteria")}),
+    }
+    states = [*STATES[:2], "long enough to be compressed " * 29]
+    with tightfit.load(checkpoints("qwen3_5_text")) as model:
+        expected = [model.decide(state, QUESTIONS) for state in states]
+    with (
+        serving(checkpoints("qwen3_5_text"), "--api-key", "key") as server,
+        sdk.TypeSafeClient(api_key="key", base_url=server.url, timeout=60) as client,
+        server.chat(stream=True, extra_body={"ignore_eos": True}),
+        ThreadPoolExecutor(3) as pool,
+    ):
+        responses = list(pool.map(lambda state: client.system_one(state=state, questions=questions), states))
+        assert [each.raw_http_response.json() for each in responses] == expected
+        assert responses[2].raw_http_response.request.headers["content-encoding"] == "zstd"
+        assert (responses[0].scores["mood"].legend[2], client.models.list().models[0].name) == ("glad", server.name)
+        assert responses[0].request_id
+        stars = client.system_one(state="Hi", questions={"stars": {"type": "score", "criteria": [1, 2.5]}})
+        assert stars.scores["stars"].legend == {0: "1", 1: "2.5"}
+        with pytest.raises(sdk.TypeSafeAPIError, match="images is not supported"):
+            client.system_one(state="Hi", questions=questions, extra_body={"images": ["a.png"]})
+        with pytest.raises(sdk.TypeSafeAPIError, match=r"400.*tokens"):
+            client.system_one(state="x" * 1100, questions=questions)
+        with pytest.raises(sdk.TypeSafeAPIError, match="413"):
+            client.system_one(state="x" * 10**7, questions=questions)

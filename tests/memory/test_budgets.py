@@ -1,0 +1,218 @@
+"""The budget changes speed, never the answer; and the plan keeps to it."""
+
+import contextlib
+import random
+import signal
+
+import numpy as np
+import packers
+import pytest
+import tiny
+from commands import tightfit as command
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tightfit
+from tightfit.api import Model
+from tightfit.api.report import report
+from tightfit.formats.resolver import WeightResolver
+from tightfit.kv.options import EXACT_KV
+from tightfit.memory.planner import ArenaPlanner
+from tightfit.memory.weight_map import WeightMap
+from tightfit.memory.weight_store import WeightStore
+from tightfit.runtime.batch import Batch, Segment
+from tightfit.runtime.model_runner import ModelRunner
+
+PROMPT, CONTEXT = tiny.ids(200), 256
+
+
+class Budgets:
+    """Plans for a tiny model, whose weights are smaller than the rounding of real budgets."""
+
+    def __init__(self, folder):
+        self.blueprint = tiny.blueprint(folder)
+        self.planner = ArenaPlanner(self.blueprint.weight_map, self.blueprint.kv, 0, 0)
+        self.least = self.planner.minimum(CONTEXT)
+        weight_map = self.blueprint.weight_map
+        self.weights = weight_map.dense_bytes + weight_map.expert_bytes
+
+    def plan(self, share):
+        return self.planner.plan(self.least + int(share * self.weights), CONTEXT)
+
+    def stage(self, share, threads=2):
+        self.blueprint.device = self.blueprint.device._replace(threads=threads)
+        return self.blueprint.stage(self.plan(share))
+
+
+def replay(stage, prompt=190, sampled=10):
+    """Logits of a prompt, in the stage's own chunks, and then of some tokens one at a time."""
+    starts = [*range(0, prompt, stage.chunk_tokens), *range(prompt, prompt + sampled)]
+    logits = []
+    for start, stop in zip(starts, [*starts[1:], prompt + sampled], strict=True):
+        count = stop - start
+        phases = [start >= prompt] * count
+        batch = Batch([Segment(0, start, count)], phases, PROMPT[start:stop], logits_for=range(count))
+        logits.append(stage.submit(batch).result().logits)
+    stage.free(0)
+    return np.concatenate(logits).tobytes()
+
+
+EVERY_KIND = [
+    *((family, "bf16") for family in tiny.FAMILIES),
+    *((family, "int4") for family in ("llama", "granitemoe", "kimi_k25", "gpt_oss", "gemma3", "qwen3_5_moe")),
+    *((family, format) for format, (family, _, _) in packers.FORMATS.items()),
+]
+
+
+@pytest.mark.parametrize(("family", "format"), EVERY_KIND)
+def test_the_ceiling_holds_and_logits_are_identical_at_every_budget(family, format, checkpoints):
+    folder = checkpoints(family, format)
+    budgets = Budgets(folder)
+    minimum = budgets.blueprint.minimum(CONTEXT)
+    ran = command("run", folder, "x" * 200, "--max-tokens", 9, "--context", CONTEXT, "--memory", minimum, "--json")
+    assert ran.json["stats"]["prompt_tokens"] > 200 and ran.peak <= minimum
+
+    answers, reads = set(), []
+    for share, threads in ((0, 1), (0.1, 2), (0.3, 3), (0.6, 1), (0.9, 2), (1.2, 1), (100, 2)):
+        stage = budgets.stage(share, threads)
+        answers.add((replay(stage), replay(stage, 20, 2)))  # the second meets what the first has left behind
+        reads.append(stage.store.reader.bytes_read)
+        stage.store.close()
+    [(first, second)] = answers
+    assert first.startswith(second[: 20 * 4 * tiny.VOCABULARY])
+    assert reads[0] > 10 * reads[-1]  # so the small budgets did stream
+
+
+def test_the_budgets_above_cover_every_way_of_holding_experts(checkpoints):
+    budgets = Budgets(checkpoints("granitemoe"))
+    plans = [budgets.plan(share) for share in (0, 0.1, 0.3, 0.6, 0.9, 1.2, 100)]
+    assert plans[0].expert_ring and plans[0].piece_bytes < budgets.blueprint.weight_map.largest_matrix
+    assert any(plan.spare_slots and plan.chunk_tokens > plans[0].chunk_tokens for plan in plans)
+    assert plans[-1].expert_slots == budgets.blueprint.weight_map.expert_count and not plans[-1].ring_bytes
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen3_moe"])
+def test_any_plan_keeps_its_budget_and_can_be_built(family, checkpoints):
+    budgets = Budgets(checkpoints(family))
+    expected, built = replay(budgets.stage(100)), []
+
+    @given(st.floats(0, 2))
+    def check(share):
+        plan = budgets.plan(share)
+        assert plan.peak <= budgets.least + share * budgets.weights
+        if plan not in built:  # many of the shares are all but 0
+            stage = budgets.stage(share)
+            assert replay(stage) == expected
+            stage.store.close()
+            built.append(plan)
+
+    check()
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_prompt_in_one_chunk_reads_each_weight_once(family, tmp_path):
+    budgets = Budgets(tiny.save(tmp_path, family, hidden_size=256, intermediate_size=1024, num_hidden_layers=6))
+    plan = budgets.plan(0.5)
+    assert plan.chunk_tokens >= len(PROMPT) > 64
+    with Model(budgets.blueprint, plan) as model:
+        read = model.generate(PROMPT, max_tokens=1).stats.bytes_read
+    assert 0.9 * budgets.weights < read < 1.15 * budgets.weights + plan.ring_bytes + 200 * 8192
+
+
+def test_decoding_reads_what_the_plan_says(tmp_path):
+    tiny.save(tmp_path, "llama", hidden_size=512, intermediate_size=2048, num_hidden_layers=4)
+    blueprint = tiny.blueprint(tmp_path, context=CONTEXT)
+    blueprint.budget.bytes = blueprint.minimum(CONTEXT) + 10**7
+    expected = report(blueprint).read_bytes_per_token
+    with Model(blueprint, blueprint.plan(CONTEXT)) as model:
+        model.generate(PROMPT, max_tokens=2, ignore_eos=True)  # borrows the pinned weights' room, and gives it back
+        read = model.generate([5], max_tokens=20, ignore_eos=True).stats.bytes_read
+    assert read / 20 == pytest.approx(expected, rel=0.1)
+
+
+def test_the_minimum_is_exact(checkpoints):
+    folder = checkpoints("llama")
+    with pytest.raises(tightfit.BudgetError, match=r"smallest that works is --memory \d+MB.*--context 128") as refusal:
+        tightfit.load(folder, memory="10MB", context=1024)
+    minimum = refusal.value.minimum_bytes
+    tightfit.load(folder, memory=minimum, context=1024).close()
+    with pytest.raises(tightfit.BudgetError):
+        tightfit.load(folder, memory=minimum - 1, context=1024)
+
+
+@given(st.integers(0, 10**7))
+def test_a_default_context_fits_whenever_the_least_does(checkpoints, extra):
+    planner = Budgets(checkpoints("granitemoe")).planner
+    budget = planner.minimum(512) + extra
+    context = planner.default_context(budget, 100_000)
+    assert context >= 512 and planner.minimum(context) <= budget
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_an_interrupt_anywhere_leaves_the_stage_usable(family, share, checkpoints, monkeypatch):
+    stage = Budgets(checkpoints(family)).stage(share)
+    expected, read = replay(stage), stage.store.reader.read
+    for fatal in range(1, 90, 7):
+        calls = iter(range(1, 10**6))
+
+        def interrupted(*arguments, calls=calls, fatal=fatal):
+            ticket = read(*arguments)
+            if next(calls) == fatal:
+                raise KeyboardInterrupt
+            return ticket
+
+        monkeypatch.setattr(stage.store.reader, "read", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            for _ in range(10):
+                replay(stage)
+        stage.free(0)
+        assert replay(stage) == expected
+    stage.store.close()
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # an interrupt inside a finalizer
+def test_ctrl_c_at_random_moments_leaves_the_model_usable(family, checkpoints):
+    budgets, moments = Budgets(checkpoints(family)), random.Random(0)
+    model = Model(budgets.blueprint, budgets.plan(0.5))
+
+    def answer():
+        return model.chat([{"role": "user", "content": "x" * 150}], max_tokens=3, seed=0, ignore_eos=True).token_ids
+
+    expected, handler = answer(), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for _ in range(200):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, 0.005))
+            answer()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        assert answer() == expected
+    signal.signal(signal.SIGALRM, handler)
+    model.close()
+
+
+def test_a_read_ahead_that_failed_while_idle_is_tried_again(checkpoints):
+    stage = Budgets(checkpoints("llama")).stage(0)
+    expected = replay(stage)
+    stage.store.reader.wait_idle()
+    for _, loading in stage.store._dense._ring.queue:
+        loading.ticket.error = tightfit.CheckpointError("The network was down.")
+    assert stage.store._dense.failed and replay(stage) == expected
+    stage.store.close()
+
+
+def test_two_stages_in_a_row_are_one(checkpoints):
+    blueprint = tiny.blueprint(checkpoints("granitemoe"))
+    decoder, result = blueprint.decoder, None
+    for layers in (range(1), range(1, 3)):
+        weight_map = WeightMap(decoder.needs(layers), WeightResolver(blueprint.checkpoint))
+        planner = ArenaPlanner(weight_map, EXACT_KV, 0, 0)
+        store = WeightStore(
+            weight_map, planner.plan(planner.minimum(64), 64), blueprint.checkpoint.open_shards(), blueprint.device
+        )
+        batch = Batch(
+            [Segment(0, 0, 50)], [False] * 50, PROMPT[:50], result and result.hidden, range(50), want_hidden=True
+        )
+        result = ModelRunner(decoder, layers, store).submit(batch).result()
+        store.close()
+    assert np.array_equal(result.logits, tiny.logits(checkpoints("granitemoe"), PROMPT[:50]))

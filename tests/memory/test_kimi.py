@@ -1,0 +1,42 @@
+"""A trillion parameters, on the stand-in that benchmarks/standin.py writes."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+from commands import tightfit as command
+
+pytestmark = pytest.mark.usefixtures("own_cores")
+
+TOKEN_BYTES = 33e9
+
+
+@pytest.fixture(scope="module")
+def kimi(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kimi") / "standin"
+    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/standin.py"))["write"](folder)
+    yield folder
+    shutil.rmtree(folder)
+
+
+def test_the_stand_in_has_the_published_sizes(kimi):
+    index = json.loads((kimi / "model.safetensors.index.json").read_text())
+    sizes = len(index["weight_map"]), len(set(index["weight_map"].values())), index["metadata"]["total_size"]
+    assert sizes == (208_550, 64, 595_148_192_736)
+
+
+def test_memory_saves_as_much_reading(kimi):
+    small, large = (command("plan", kimi, "--memory", size, "--context", 512, "--json").json for size in ("2GB", "8GB"))
+    assert small["read_bytes_per_token"] < TOKEN_BYTES
+    assert small["read_bytes_per_token"] - large["read_bytes_per_token"] == pytest.approx(6e9, rel=0.02)
+    assert small["kv_bytes"] == 512 * 61 * (512 + 64) * 2
+
+
+def test_a_token_at_the_smallest_budget_reads_what_it_touches_once(kimi):
+    planned = command("plan", kimi, "--context", 64, "--memory", "1MB", "--json")  # or its probe may take more
+    minimum = planned.json["minimum_bytes"]
+    ran = command("run", kimi, "Hi", "--raw", "--max-tokens", 1, "--context", 64, "--memory", minimum, "--json")
+    assert max(planned.peak, ran.peak) <= minimum < 400e6
+    assert len(ran.json["token_ids"]) == 1 and ran.json["stats"]["bytes_read"] == pytest.approx(TOKEN_BYTES, rel=0.05)

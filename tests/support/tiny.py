@@ -1,0 +1,312 @@
+"""Tiny random checkpoints, written by transformers, and the means to compare with them and to damage them."""
+
+import copy
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import tightfit
+from tightfit.api.blueprint import Blueprint
+from tightfit.memory.budget import Budget
+
+transformers.logging.disable_progress_bar()
+
+VOCABULARY = 301
+BASE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": 1,
+}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1, "logits_scaling": 2.0}
+SLIDING = {"use_sliding_window": True, "sliding_window": 70}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 64}
+SIGMOID = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.7,
+}
+LATENT = {
+    **SIGMOID,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+}
+GEMMA = {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 20,
+    "sliding_window": 70,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+HYBRID = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 20,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 40,
+}
+HYBRID_MOE = {
+    **HYBRID,
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 32,
+}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 70, "head_dim": 16},
+    "qwen2": {**SLIDING, "max_window_layers": 1, "tie_word_embeddings": True},
+    "qwen3": {"head_dim": 40},
+    "granite": {**GRANITE, "tie_word_embeddings": True},
+    "granitemoe": {**GRANITE, "num_local_experts": 6, "num_experts_per_tok": 3, "tie_word_embeddings": True},
+    "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "qwen3_moe": {
+        **SLIDING,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "mlp_only_layers": [1],
+    },
+    "deepseek_v3": {**LATENT, "n_group": 4, "topk_group": 2, "q_lora_rank": 64, "attention_bias": True},
+    "kimi_k2": {**LATENT, "q_lora_rank": 32, "rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0}},
+    "kimi_k25": {**LATENT, "q_lora_rank": 32},
+    "sarvam_mla": {**LATENT, "q_lora_rank": None, "rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0}},
+    "glm4_moe": {**SIGMOID, "head_dim": 32, "attention_bias": True, "use_qk_norm": True, "n_shared_experts": 2},
+    "olmoe": {"num_experts": 6, "num_experts_per_tok": 3, "clip_qkv": 1.5},
+    "phi3": {"partial_rotary_factor": 0.75, "sliding_window": 70},
+    "gpt_oss": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "head_dim": 16,
+        "sliding_window": 70,
+        "swiglu_limit": 1.5,
+    },
+    "gemma3": GEMMA,
+    "gemma3_text": GEMMA,
+    "qwen3_5": HYBRID,
+    "qwen3_5_text": {**HYBRID, "tie_word_embeddings": True},
+    "qwen3_5_moe": HYBRID_MOE,
+    "qwen3_5_moe_text": HYBRID_MOE,
+}
+# What transformers builds, where that has another name; and the vision towers of multimodal models.
+BUILT_AS = {"kimi_k2": "deepseek_v3", "sarvam_mla": "deepseek_v3"}
+VISION = {"hidden_size": 32, "intermediate_size": 32}
+QWEN_VISION = {**VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 96, "num_position_embeddings": 16}
+MULTIMODAL = {
+    "gemma3": {**VISION, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 2},
+    "kimi_k25": {**VISION, "num_hidden_layers": 1, "num_attention_heads": 2},
+    "qwen3_5": QWEN_VISION,
+    "qwen3_5_moe": QWEN_VISION,
+}
+SPREADS = {"sinks": (2, 1), "A_log": (-2, 1), "dt_bias": (0, 1), "conv1d": (0, 0.5)}
+TEMPLATE = (
+    "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+LICENCE = Path(__file__).parents[2] / "LICENSE"
+CALIBRATED = {"calibration": LICENCE, "calibration_tokens": 768, "chunk_tokens": 96, "min_expert_tokens": 32}
+
+
+def save(folder, family, dtype=torch.bfloat16, shard_size="1GB", **settings):
+    torch.manual_seed(0)
+    settings = copy.deepcopy({**BASE, **FAMILIES[family], **settings})
+    if family in MULTIMODAL:
+        tied = settings.setdefault("tie_word_embeddings", family == "gemma3")
+        settings = {"text_config": settings, "vision_config": MULTIMODAL[family], "tie_word_embeddings": tied}
+    config = transformers.AutoConfig.for_model(BUILT_AS.get(family, family), **settings)
+    model = _maker(config).from_config(config)
+    with torch.no_grad():  # left at their defaults, norms, biases and sinks hide mistakes
+        for name, weight in model.state_dict().items():
+            spread = next((spread for part, spread in SPREADS.items() if part in name), (0, 0.1))
+            weight.normal_(*(weight.mean(), 0.2) if "norm" in name else spread)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    if family in BUILT_AS:
+        _rename(folder, family)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>", "chat_template": TEMPLATE}))
+    return folder
+
+
+def _maker(config):
+    multimodal = config.model_type in MULTIMODAL
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+
+
+def _rename(folder, family):
+    """Spells a deepseek_v3's config as the family does, and keeps the original for the oracle."""
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "deepseek_v3.json").write_text(json.dumps(config))
+    config["model_type"] = family
+    if family == "sarvam_mla":
+        rope = config.pop("rope_parameters")
+        config["rope_theta"], type = rope.pop("rope_theta"), rope.pop("rope_type")
+        config["rope_scaling"] = {**rope, "type": type.replace("yarn", "deepseek_yarn")}
+        config["num_experts"], config["num_shared_experts"] = map(config.pop, ("n_routed_experts", "n_shared_experts"))
+        config = {key: value for key, value in config.items() if key not in ("q_lora_rank", "n_group", "topk_group")}
+        config |= {"head_dim": 72, "use_qk_norm": True, "architectures": ["SarvamMLAForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def byte_tokenizer():
+    tokens = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(tokens[:2])
+    return tokenizer
+
+
+def ids(count, seed=0):
+    return np.random.default_rng(seed).integers(2, VOCABULARY, count).tolist()
+
+
+def unseen_ids(count=300):
+    """Text of the kind that `CALIBRATED` calibrates on."""
+    return byte_tokenizer().encode(LICENCE.read_text()[3000 : 3000 + count]).ids
+
+
+def oracle(folder):
+    original = folder / "deepseek_v3.json"
+    config = transformers.AutoConfig.from_pretrained(original if original.exists() else folder)
+    model, report = _maker(config).from_pretrained(folder, config=config, dtype=torch.float32, output_loading_info=True)
+    assert all(key.endswith("embed_scale") for key in report["missing_keys"])  # a constant, which Gemma makes again
+    if config.model_type == "gpt_oss":  # transformers 5.17 ignores the config, and always clamps at 7
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = config.swiglu_limit
+    return model.eval()
+
+
+def layered_oracle(folder):
+    """`oracle` for a large model, plain or int4, whose layers are all alike. They take turns in one layer's memory,
+    since filling gigabytes with float32 takes longer than running them."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    read = decoded_tensors if vars(config).pop("quantization_config", None) else stored_tensors
+
+    def layer(number):
+        return {name.split(".", 3)[3]: value for name, value in read(folder, rf"model\.layers\.{number}\.").items()}
+
+    def fill(number):
+        stored = layer(number)
+        for name, value in shared.items():
+            value.copy_(stored[name])
+
+    numbers = range(config.num_hidden_layers)
+    shared = {name: torch.empty(value.shape) for name, value in layer(0).items()}
+    tensors = {f"model.layers.{number}.{name}": value for number in numbers for name, value in shared.items()}
+    tensors |= read(folder, r"(?!model\.layers\.)")
+    model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    for number in numbers:
+        model.model.layers[number].register_forward_pre_hook(lambda *_, number=number: fill(number))
+    return model.eval()
+
+
+def oracle_logits(model, token_ids):
+    with torch.no_grad():
+        return model(torch.tensor([token_ids])).logits[0].numpy()
+
+
+def logits(folder, token_ids, **options):
+    with tightfit.load(folder, **options) as model:
+        return model.logits(token_ids)
+
+
+def kl(reference, other):
+    """Nats, for each token."""
+    p, q = (torch.log_softmax(torch.tensor(values, dtype=torch.float64), -1) for values in (reference, other))
+    return (p.exp() * (p - q)).sum(-1).numpy()
+
+
+def blueprint(folder, memory="4GB", **options):
+    return Blueprint(folder, Budget(memory, whole_process=False), **options)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def edit_header(path, change):
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    change(header)
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+
+
+def stored_tensors(folder, pattern=""):
+    from safetensors.torch import load_file
+
+    files = map(load_file, folder.glob("model*.safetensors"))
+    return {name: value for file in files for name, value in file.items() if re.match(pattern, name)}
+
+
+def decoded_tensors(folder, pattern=""):
+    """A compressed-tensors checkpoint's tensors in float32, unpacked by that format's own library, and compensated."""
+    from safetensors.torch import load_file
+
+    unpack_from_int32 = pytest.importorskip("compressed_tensors.compressors").unpack_from_int32
+    stored, tensors = stored_tensors(folder, pattern), {}
+    for name, value in stored.items():
+        module, kind = name.rsplit(".", 1)
+        if kind == "weight_packed":
+            shape = stored[f"{module}.weight_shape"].tolist()
+            rows = value.flatten(0, -2)
+            bits = 32 * value.shape[-1] // shape[-1]
+            value = unpack_from_int32(rows, bits, torch.Size([len(rows), shape[-1]])).reshape(shape)
+        if value.dtype == torch.int8:
+            scales = stored[f"{module}.weight_scale"].float()
+            tensors[f"{module}.weight"] = value * scales.repeat_interleave(value.shape[-1] // scales.shape[-1], -1)
+        elif not kind.startswith("weight_"):
+            tensors[name] = value.float()
+    adapter = {
+        name: value.float() for path in folder.glob("compensation/*ors") for name, value in load_file(path).items()
+    }
+    for name, a in adapter.items():
+        if ".lora_A." in name:
+            module = name.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+            spellings = module, module.replace("model.language_model.", "language_model.model.")
+            key = next(f"{each}.weight" for each in spellings if f"{each}.weight" in tensors)
+            tensors[key] += adapter[name.replace("lora_A", "lora_B")] @ a
+    for name in list(tensors):
+        if name.endswith((".experts.gate_up_proj.weight", ".experts.down_proj.weight")):  # gpt-oss's are bare, by input
+            tensors[name.removesuffix(".weight")] = tensors.pop(name).mT.contiguous()
+    return tensors
+
+
+def save_decoded(folder, out):
+    from safetensors.torch import save_file
+
+    out.mkdir()
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    (out / "config.json").write_text(json.dumps(config))
+    for original in folder.glob("deepseek_v3.json"):
+        shutil.copy(original, out)
+    save_file(decoded_tensors(folder), out / "model.safetensors", {"format": "pt"})
+    return out
