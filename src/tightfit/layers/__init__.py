@@ -1,1 +1,1 @@
-"""The blocks that model families are made of: attention, MLPs, mixtures of experts, norms and rope."""
+"""The blocks that model families are made of: attention, MLA, Gated DeltaNet, MLPs, MoE, norms and RoPE."""

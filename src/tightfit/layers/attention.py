@@ -1,19 +1,44 @@
-"""Grouped-query attention."""
+"""Grouped-query attention, and the config settings that say which layers have a sliding window."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
 from tightfit.errors import CheckpointError
-from tightfit.layers.block import ForwardContext, RmsNorm, branch_needs
+from tightfit.layers.block import ForwardContext, scratch_needs
+from tightfit.layers.norm import RmsNorm
 from tightfit.layers.rope import read_rope
 from tightfit.memory.layer_weights import LayerWeights
 from tightfit.memory.needs import BlockNeeds, MatrixSpec, VectorSpec
 
+_NO_WINDOW = 0
 _DEFAULT_MAX_WINDOW_LAYERS = 28  # transformers writes this into Qwen's configs, whatever their layer_types
 
 
+class _QKNorm(NamedTuple):
+    """The norm of the queries or of the keys, and where those lie in the output of the QKV projection."""
+
+    norm: RmsNorm
+    first_column: int
+    columns: int
+    head_stride: int
+
+
 class Attention:
+    """Grouped-query attention with RoPE, over the paged KV cache.
+
+    Args:
+        fused_qkv: The checkpoint has one `qkv_proj` in place of `q_proj`, `k_proj` and `v_proj`.
+        qk_norm: Norms the queries and the keys, either each head alone or the whole projection.
+        plus_one: Those norms scale by 1 + weight.
+        clip_qkv: Clamps queries, keys and values to this magnitude.
+        partial_rope: The family may rotate only the first part of each head.
+        scale: Multiplies the scores. The default is 1 / sqrt(head_dim).
+        sliding: This layer has the config's sliding window, if there is one. `layer_types` overrides this.
+        sinks: Each head has a learned score that takes part in its softmax and has no value.
+        output_gate: In `q_proj`, each head's query is followed by a gate for that head's output.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -21,78 +46,128 @@ class Attention:
         *,
         qkv_bias: bool = False,
         out_bias: bool = False,
-        fused: bool = False,
-        norms: Literal["head", "projection"] | None = None,
+        fused_qkv: bool = False,
+        qk_norm: Literal["head", "projection"] | None = None,
         plus_one: bool = False,
-        clip: float | None = None,
+        clip_qkv: float | None = None,
         partial_rope: bool = False,
         scale: float | None = None,
-        slides: bool = True,
+        sliding: bool = True,
         sinks: bool = False,
-        gated: bool = False,
+        output_gate: bool = False,
     ) -> None:
-        """`norms` are on queries and keys. If `gated`, each query is followed by a gate for that head's output.
-
-        `slides` says whether this layer has the config's sliding window, if there is one and no `layer_types`.
-        """
-        config.require(use_qk_norm=bool(norms), attn_output_gate=gated)
-        window = _sliding_window(config, layer, slides)
-        module, hidden = f"model.layers.{layer}.self_attn", config.integer("hidden_size")
-        queries = config.integer("num_attention_heads")
-        kv, dim = config.integer("num_key_value_heads", queries), config.integer("head_dim", hidden // queries)
-        if queries % kv or dim % 2 or not 0 < dim <= ops.MAX_HEAD_DIM:
-            raise CheckpointError(
-                f"{config.name}: {queries} query heads and {kv} KV heads of size {dim} are not supported."
-            )
-        rope = read_rope(config, dim, partial_rope)
-        heads = ops.Heads(queries, kv, dim, scale or dim**-0.5, window, *rope, gated=gated)
-        self.clip, self.sinks = clip, sinks
-
-        rows = {"q": (1 + gated) * queries * dim, "k": kv * dim, "v": kv * dim}
-        projections = {"qkv": heads.inputs} if fused else rows
-        self.needs = branch_needs(hidden, heads.inputs, heads.outputs, inputs=heads.outputs) | BlockNeeds(
-            linears={
-                "qkv": tuple(
-                    MatrixSpec(f"{module}.{name}_proj", n, hidden, qkv_bias) for name, n in projections.items()
-                ),
-                "out": (MatrixSpec(f"{module}.o_proj", hidden, heads.outputs, out_bias),),
-            },
-            vectors={"sinks": VectorSpec(f"{module}.sinks", (queries,))} if sinks else {},
-            heads=heads,
+        config.require(use_qk_norm=qk_norm is not None, attn_output_gate=output_gate)
+        window = _read_sliding_window(config, layer, sliding=sliding)
+        module = f"model.layers.{layer}.self_attn"
+        hidden_size = config.integer("hidden_size")
+        num_heads, num_kv_heads, head_dim = _read_head_sizes(config)
+        rope = read_rope(config, head_dim, partial=partial_rope)
+        heads = ops.Heads(
+            queries=num_heads,
+            kv=num_kv_heads,
+            dim=head_dim,
+            scale=scale or head_dim**-0.5,
+            window=window,
+            frequencies=rope.frequencies,
+            amplitude=rope.amplitude,
+            gated=output_gate,
         )
-        self.norms: list[tuple[RmsNorm, int, int, int]] = []
-        """Each with its first column, its columns, and the stride of its heads."""
-        for name, first, count in (("q", 0, queries), ("k", rows["q"], kv)) if norms else ():
-            width, stride = (dim, rows[name] // count) if norms == "head" else (rows[name], rows[name])
-            norm = RmsNorm(f"{module}.{name}_norm", width, config.number("rms_norm_eps"), plus_one)
-            self.norms.append((norm, first, rows[name], stride))
+        self._clip_qkv = clip_qkv
+        self._has_sinks = sinks
+
+        query_stride = 2 * head_dim if output_gate else head_dim
+        query_width = num_heads * query_stride
+        kv_width = num_kv_heads * head_dim
+        projections = {"qkv": heads.inputs} if fused_qkv else {"q": query_width, "k": kv_width, "v": kv_width}
+        qkv = tuple(
+            MatrixSpec(f"{module}.{name}_proj", rows, hidden_size, bias=qkv_bias) for name, rows in projections.items()
+        )
+        out = MatrixSpec(f"{module}.o_proj", hidden_size, heads.outputs, bias=out_bias)
+        self.needs = BlockNeeds(linears={"qkv": qkv, "out": (out,)}, heads=heads)
+        self.needs |= scratch_needs(
+            hidden_size, activation_widths=(heads.inputs, heads.outputs), widest_matmul_input=heads.outputs
+        )
+        if sinks:
+            self.needs |= BlockNeeds(vectors={"sinks": VectorSpec(f"{module}.sinks", (num_heads,))})
+
+        self._qk_norms: list[_QKNorm] = []
+
+        def add_norm(name: str, *, first_column: int, columns: int, head_stride: int) -> None:
+            width = head_dim
+            if qk_norm == "projection":  # normed as if it were one wide head
+                width = head_stride = columns
+            norm = RmsNorm(f"{module}.{name}", width, config.number("rms_norm_eps"), plus_one=plus_one)
+            self._qk_norms.append(_QKNorm(norm, first_column, columns, head_stride))
             self.needs |= norm.needs
 
+        if qk_norm:
+            add_norm("q_norm", first_column=0, columns=query_width, head_stride=query_stride)
+            add_norm("k_norm", first_column=query_width, columns=kv_width, head_stride=head_dim)
+
     def __call__(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> ops.Activation:
-        qkv = weights.linear("qkv", x)  # [tokens, queries + 2 * kv, head_dim]
-        for norm, first, count, stride in self.norms:
-            norm.in_place(ops.columns(qkv, first, count), weights, stride)
-        if self.clip:
-            ops.clip(qkv, self.clip)
-        sinks = weights.vector("sinks") if self.sinks else None
-        return weights.linear("out", forward_context.kv_cache.attend(weights.state_index, qkv, sinks))
+        qkv = weights.linear("qkv", x)  # [tokens, num_heads + 2 * num_kv_heads, head_dim]
+        for norm, first_column, columns, head_stride in self._qk_norms:
+            norm.in_place(ops.columns(qkv, first_column, columns), weights, head_stride)
+        if self._clip_qkv:
+            ops.clip(qkv, self._clip_qkv)
+        sinks = weights.vector("sinks") if self._has_sinks else None
+        # One operation applies RoPE, appends the keys and values to the cache, and attends.
+        attended = forward_context.kv_cache.attend(weights.state_index, qkv, sinks)
+        return weights.linear("out", attended)
 
 
-def _sliding_window(config: Config, layer: int, slides: bool) -> int:
-    """Returns how many tokens the layer attends to, or 0 for all."""
-    window = config.integer("sliding_window", 0, least=0)
-    switched_on = config.flag("use_sliding_window", True)
-    first_sliding = config.integer("max_window_layers", 0, least=0)
-    types = config.list_of("layer_types", str)
-    if not types:
-        return window if slides and switched_on and layer >= first_sliding else 0
-    listed_as_full = types[layer] == "full_attention"
-    chosen = config.states("max_window_layers") and first_sliding != _DEFAULT_MAX_WINDOW_LAYERS
-    if window and switched_on and chosen and listed_as_full == (layer >= first_sliding):
-        raise config.conflict("max_window_layers", "layer_types", types)
-    if listed_as_full:
-        return 0
-    if not switched_on and config.states("use_sliding_window"):
+def is_full_attention(config: Config, layer: int, *, period: int, period_key: str | None = None) -> bool:
+    """Returns whether the layer attends to the whole context, in a family that has several types of layer.
+
+    `layer_types` decides. Without that list, the last of every `period` layers does. `period_key` names the setting
+    that overrides `period`. If the config has both that setting and the list, they must agree.
+    """
+    stated_key = period_key if period_key and period_key in config else None
+    if stated_key:
+        period = config.integer(stated_key)
+    full_by_period = (layer + 1) % period == 0
+
+    layer_types: list[str] = config.list_of("layer_types", str)
+    if not layer_types:
+        return full_by_period
+    listed_as_full = layer_types[layer] == "full_attention"
+    if stated_key and listed_as_full != full_by_period:
+        raise config.conflict(stated_key, "layer_types", layer_types)
+    return listed_as_full
+
+
+def _read_head_sizes(config: Config) -> tuple[int, int, int]:
+    """Returns the number of query heads, the number of KV heads, and the size of a head."""
+    num_heads = config.integer("num_attention_heads")
+    num_kv_heads = config.integer("num_key_value_heads", num_heads)
+    head_dim = config.integer("head_dim", config.integer("hidden_size") // num_heads)
+    if num_heads % num_kv_heads or head_dim % 2 or not 0 < head_dim <= ops.MAX_HEAD_DIM:
+        raise CheckpointError(
+            f"{config.name}: {num_heads} query heads and {num_kv_heads} KV heads of size {head_dim} are not supported. "
+            "The query heads must be a multiple of the KV heads, "
+            f"and the size must be an even number from 2 to {ops.MAX_HEAD_DIM}."
+        )
+    return num_heads, num_kv_heads, head_dim
+
+
+def _read_sliding_window(config: Config, layer: int, *, sliding: bool) -> int:
+    """Returns how many tokens the layer attends to, or `_NO_WINDOW` for all. Refuses settings that disagree."""
+    window = config.integer("sliding_window", _NO_WINDOW, least=0)
+    enabled = config.flag("use_sliding_window", default=True)
+    first_sliding_layer = config.integer("max_window_layers", 0, least=0)
+    sliding_by_index = layer >= first_sliding_layer
+
+    layer_types = config.list_of("layer_types", str)
+    if not layer_types:
+        return window if sliding and enabled and sliding_by_index else _NO_WINDOW
+
+    listed_as_sliding = layer_types[layer] != "full_attention"
+    index_is_deliberate = config.states("max_window_layers") and first_sliding_layer != _DEFAULT_MAX_WINDOW_LAYERS
+    if window and enabled and index_is_deliberate and listed_as_sliding != sliding_by_index:
+        raise config.conflict("max_window_layers", "layer_types", layer_types)
+    if not listed_as_sliding:
+        return _NO_WINDOW
+    if not enabled and config.states("use_sliding_window"):
         raise config.conflict("use_sliding_window", "layer_types", "sliding_attention")
     if not window:
         raise config.conflict("sliding_window", "layer_types", "sliding_attention")

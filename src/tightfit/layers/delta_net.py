@@ -1,46 +1,57 @@
-"""Gated DeltaNet (arXiv 2412.06464): in place of a cache, each head keeps a matrix that maps keys to values."""
+"""Gated DeltaNet (arXiv 2412.06464), the linear attention of Qwen3.5."""
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.layers.block import ForwardContext, branch_needs
+from tightfit.layers.block import ForwardContext, scratch_needs
 from tightfit.memory.layer_weights import LayerWeights
 from tightfit.memory.needs import BlockNeeds, MatrixSpec, VectorSpec
 
 
 class GatedDeltaNet:
+    """A recurrent block. In place of a KV cache, each head keeps a matrix of fixed size that maps keys to values."""
+
     def __init__(self, config: Config, layer: int) -> None:
-        module, hidden = f"model.layers.{layer}.linear_attn", config.integer("hidden_size")
-        key_heads, value_heads = config.integer("linear_num_key_heads"), config.integer("linear_num_value_heads")
+        module = f"model.layers.{layer}.linear_attn"
+        hidden_size = config.integer("hidden_size")
+        key_heads = config.integer("linear_num_key_heads")
+        value_heads = config.integer("linear_num_value_heads")
         if value_heads % key_heads:
             raise config.unsupported("linear_num_value_heads", "It must be a multiple of linear_num_key_heads.")
-        key_dim, value_dim = (
-            config.integer(f"linear_{kind}_head_dim", most=ops.MAX_HEAD_DIM) for kind in ("key", "value")
-        )
-        taps = config.integer("linear_conv_kernel_dim", most=ops.MAX_TAPS)
-        self.heads = ops.DeltaHeads(key_heads, value_heads, key_dim, value_dim, taps, config.number("rms_norm_eps"))
+        key_dim = config.integer("linear_key_head_dim", most=ops.MAX_HEAD_DIM)
+        value_dim = config.integer("linear_value_head_dim", most=ops.MAX_HEAD_DIM)
+        conv_kernel_size = config.integer("linear_conv_kernel_dim", most=ops.MAX_TAPS)
+        eps = config.number("rms_norm_eps")
+        self._heads = ops.DeltaHeads(key_heads, value_heads, key_dim, value_dim, conv_kernel_size, eps)
 
-        values = self.heads.outputs
-        rows = {"qkv": 2 * key_heads * key_dim + values, "z": values, "b": value_heads, "a": value_heads}
-        shapes = {
-            "conv1d.weight": (rows["qkv"], 1, taps),
+        value_width = self._heads.outputs
+        qkv_width = 2 * key_heads * key_dim + value_width
+        # `DeltaNetOp` takes the projections and the vectors in these orders.
+        in_proj = (
+            MatrixSpec(f"{module}.in_proj_qkv", qkv_width, hidden_size),
+            MatrixSpec(f"{module}.in_proj_z", value_width, hidden_size),  # the output gate
+            MatrixSpec(f"{module}.in_proj_b", value_heads, hidden_size, keep_float=True),  # the update's strength
+            MatrixSpec(f"{module}.in_proj_a", value_heads, hidden_size, keep_float=True),  # the state's decay
+        )
+        vector_shapes = {
+            "conv1d.weight": (qkv_width, 1, conv_kernel_size),
             "A_log": (value_heads,),
             "dt_bias": (value_heads,),
             "norm.weight": (value_dim,),
         }
-        self.vectors = list(shapes)
-        self.needs = branch_needs(hidden, sum(rows.values()), values, inputs=values) | BlockNeeds(
-            linears={
-                "in": tuple(
-                    MatrixSpec(f"{module}.in_proj_{name}", count, hidden, keep_float=name in ("a", "b"))
-                    for name, count in rows.items()
-                ),
-                "out": (MatrixSpec(f"{module}.out_proj", hidden, values),),
-            },
-            vectors={name: VectorSpec(f"{module}.{name}", shape) for name, shape in shapes.items()},
-            state_bytes=self.heads.state_bytes,
+        self._vector_names = list(vector_shapes)
+
+        self.needs = BlockNeeds(
+            linears={"in": in_proj, "out": (MatrixSpec(f"{module}.out_proj", hidden_size, value_width),)},
+            vectors={name: VectorSpec(f"{module}.{name}", shape) for name, shape in vector_shapes.items()},
+            state_bytes=self._heads.state_bytes,
+        )
+        projected_width = sum(matrix.rows for matrix in in_proj)
+        self.needs |= scratch_needs(
+            hidden_size, activation_widths=(projected_width, value_width), widest_matmul_input=value_width
         )
 
     def __call__(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> ops.Activation:
-        vectors = [weights.vector(name) for name in self.vectors]
-        recurrence = ops.DeltaNetOp(weights.linear("in", x), self.heads, vectors)
-        return weights.linear("out", forward_context.states.mix(weights.state_index, recurrence))
+        vectors = [weights.vector(name) for name in self._vector_names]
+        recurrence = ops.DeltaNetOp(weights.linear("in", x), self._heads, vectors)
+        attended = forward_context.states.mix(weights.state_index, recurrence)
+        return weights.linear("out", attended)

@@ -1,66 +1,99 @@
-"""Multi-head latent attention (arXiv 2405.04434). A token keeps one latent and one rotary key, for all heads."""
+"""Multi-head latent attention (MLA, arXiv 2405.04434), as in DeepSeek-V3 and Kimi K2."""
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.layers.block import ForwardContext, RmsNorm, branch_needs
-from tightfit.layers.rope import read_rope, score_sharpening
+from tightfit.layers.block import ForwardContext, scratch_needs
+from tightfit.layers.norm import RmsNorm
+from tightfit.layers.rope import mla_score_multiplier, read_rope
 from tightfit.memory.layer_weights import LayerWeights
 from tightfit.memory.needs import BlockNeeds, MatrixSpec
 
-_INNER_EPS = 1e-6  # whatever the config says
+_LATENT_NORM_EPS = 1e-6  # whatever the config's rms_norm_eps is
 
 
 class LatentAttention:
+    """MLA with absorbed weights. The cache holds one latent and one rotary key for each token, which all heads share.
+
+    The latents are never expanded to keys and values. The key half of `kv_b_proj` is multiplied into the queries
+    before attention, and the value half is applied to attention's output.
+    """
+
     def __init__(self, config: Config, layer: int) -> None:
-        module, hidden = f"model.layers.{layer}.self_attn", config.integer("hidden_size")
-        heads, bias = config.integer("num_attention_heads"), config.flag("attention_bias")
-        plain, rotary, rank, value = (
-            config.integer(key, most=ops.MAX_HEAD_DIM)
-            for key in ("qk_nope_head_dim", "qk_rope_head_dim", "kv_lora_rank", "v_head_dim")
-        )
-        if rotary % 2:
+        module = f"model.layers.{layer}.self_attn"
+        hidden_size = config.integer("hidden_size")
+        num_heads = config.integer("num_attention_heads")
+        bias = config.flag("attention_bias")
+        nope_dim = config.integer("qk_nope_head_dim", most=ops.MAX_HEAD_DIM)
+        rope_dim = config.integer("qk_rope_head_dim", most=ops.MAX_HEAD_DIM)
+        kv_rank = config.integer("kv_lora_rank", most=ops.MAX_HEAD_DIM)
+        value_dim = config.integer("v_head_dim", most=ops.MAX_HEAD_DIM)
+        if rope_dim % 2:
             raise config.unsupported("qk_rope_head_dim", "It must be even.")
-        scale, adjacent = (plain + rotary) ** -0.5 * score_sharpening(config), config.flag("rope_interleave", True)
-        self.heads = ops.Heads(heads, 1, rank + rotary, scale, 0, *read_rope(config, rotary), adjacent, latent=rank)
-        self.shape = ops.MlaOp(heads, plain, rotary, rank, value)
-        self.rank, self.latent_width, queries = rank, rank + rotary, heads * (plain + rotary)
-        self.latent_norm = RmsNorm(f"{module}.kv_a_layernorm", rank, _INNER_EPS)
 
-        # Queries come straight from the input, or through a latent of their own.
-        self.query_norm, self.query_width = None, queries
-        first, second = MatrixSpec(f"{module}.q_proj", queries, hidden), BlockNeeds()
-        if "q_lora_rank" in config:
-            self.query_width = width = config.integer("q_lora_rank")
-            self.query_norm = RmsNorm(f"{module}.q_a_layernorm", width, _INNER_EPS)
-            first = MatrixSpec(f"{module}.q_a_proj", width, hidden, bias)
-            second = self.query_norm.needs | BlockNeeds({"q_b": (MatrixSpec(f"{module}.q_b_proj", queries, width),)})
-
-        halves = (  # as MLX stores them
-            MatrixSpec(f"{module}.embed_q", rank, plain, stack=heads, unsplittable=True),
-            MatrixSpec(f"{module}.unembed_out", value, rank, stack=heads, unsplittable=True),
+        scale = (nope_dim + rope_dim) ** -0.5 * mla_score_multiplier(config)
+        rope_interleaved = config.flag("rope_interleave", default=True)
+        rope = read_rope(config, rope_dim)
+        heads = ops.Heads(
+            queries=num_heads,
+            kv=1,
+            dim=kv_rank + rope_dim,
+            scale=scale,
+            window=0,
+            frequencies=rope.frequencies,
+            amplitude=rope.amplitude,
+            adjacent=rope_interleaved,
+            latent=kv_rank,
         )
-        kv_b = MatrixSpec(f"{module}.kv_b_proj", heads * (plain + value), rank, unsplittable=True, fallback=halves)
-        out = MatrixSpec(f"{module}.o_proj", hidden, heads * value, bias)
-        pushed = first.rows + self.latent_width, queries, self.heads.inputs, self.heads.outputs, heads * value
-        self.needs = (
-            BlockNeeds({"a": (first, MatrixSpec(f"{module}.kv_a_proj_with_mqa", self.latent_width, hidden, bias))})
-            | second
-            | BlockNeeds({"kv_b": (kv_b,), "out": (out,)}, heads=self.heads)
-            | self.latent_norm.needs
-            | branch_needs(hidden, *pushed, inputs=max(first.rows, plain, rank, heads * value))
+        self._op = ops.MlaOp(num_heads, nope_dim, rope_dim, kv_rank, value_dim)
+        self._kv_rank = kv_rank
+        self._kv_a_width = kv_rank + rope_dim
+        self._kv_a_norm = RmsNorm(f"{module}.kv_a_layernorm", kv_rank, _LATENT_NORM_EPS)
+        query_width = num_heads * (nope_dim + rope_dim)
+        value_width = num_heads * value_dim
+
+        # Queries come through a latent of their own, or straight from the input.
+        self._q_a_norm: RmsNorm | None = None
+        if "q_lora_rank" in config:
+            q_rank = config.integer("q_lora_rank")
+            q_a = MatrixSpec(f"{module}.q_a_proj", q_rank, hidden_size, bias=bias)
+            q_b = MatrixSpec(f"{module}.q_b_proj", query_width, q_rank)
+            self._q_a_norm = RmsNorm(f"{module}.q_a_layernorm", q_rank, _LATENT_NORM_EPS)
+            q_b_needs = self._q_a_norm.needs | BlockNeeds(linears={"q_b": (q_b,)})
+        else:
+            q_a = MatrixSpec(f"{module}.q_proj", query_width, hidden_size)
+            q_b_needs = BlockNeeds()
+        self._q_a_width = q_a.rows
+
+        kv_a = MatrixSpec(f"{module}.kv_a_proj_with_mqa", self._kv_a_width, hidden_size, bias=bias)
+        mlx_kv_b = (  # MLX stores the key half and the value half as two modules
+            MatrixSpec(f"{module}.embed_q", kv_rank, nope_dim, stack=num_heads, unsplittable=True),
+            MatrixSpec(f"{module}.unembed_out", value_dim, kv_rank, stack=num_heads, unsplittable=True),
+        )
+        kv_b_rows = num_heads * (nope_dim + value_dim)
+        kv_b = MatrixSpec(f"{module}.kv_b_proj", kv_b_rows, kv_rank, unsplittable=True, fallback=mlx_kv_b)
+        out = MatrixSpec(f"{module}.o_proj", hidden_size, value_width, bias=bias)
+
+        # Linears are declared in the order of their use, since that is the order in which they are prefetched.
+        self.needs = BlockNeeds(linears={"a": (q_a, kv_a)})
+        self.needs |= q_b_needs
+        self.needs |= BlockNeeds(linears={"kv_b": (kv_b,), "out": (out,)}, heads=heads)
+        self.needs |= self._kv_a_norm.needs
+        self.needs |= scratch_needs(
+            hidden_size,
+            activation_widths=(q_a.rows + kv_a.rows, query_width, heads.inputs, heads.outputs, value_width),
+            widest_matmul_input=max(q_a.rows, nope_dim, kv_rank, value_width),
         )
 
     def __call__(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> ops.Activation:
-        both = weights.linear("a", x)
-        queries, latents = (
-            ops.columns(both, 0, self.query_width),
-            ops.columns(both, self.query_width, self.latent_width),
-        )
-        if self.query_norm:
-            queries = weights.linear("q_b", self.query_norm.in_place(queries, weights))
-        self.latent_norm.in_place(ops.columns(latents, 0, self.rank), weights)
+        projected = weights.linear("a", x)  # [tokens, queries or their latent | KV latent | rotary key]
+        queries = ops.columns(projected, 0, self._q_a_width)
+        latents = ops.columns(projected, self._q_a_width, self._kv_a_width)
+        if self._q_a_norm:
+            queries = weights.linear("q_b", self._q_a_norm.in_place(queries, weights))
+        self._kv_a_norm.in_place(ops.columns(latents, 0, self._kv_rank), weights)
 
-        def attend(folded: ops.Activation) -> ops.Activation:
-            return forward_context.kv_cache.attend(weights.state_index, folded)
+        def attend(queries_and_latents: ops.Activation) -> ops.Activation:
+            return forward_context.kv_cache.attend(weights.state_index, queries_and_latents)
 
-        return weights.linear("out", weights.latent("kv_b", self.shape, queries, latents, attend))
+        attended = weights.latent("kv_b", self._op, queries, latents, attend)
+        return weights.linear("out", attended)

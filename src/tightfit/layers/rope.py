@@ -1,21 +1,31 @@
-"""Rotary position embedding: the frequency that each pair of a head's dimensions turns at."""
+"""Reads a config's rotary position embedding (RoPE): its frequencies, its scaling, and the context that it allows.
+
+The rotation itself is part of the attention operation.
+"""
 
 import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tightfit.checkpoint.config import Config
 from tightfit.errors import CheckpointError
 
-ASKED_CONTEXT = "the context that was asked for"
-"""A key that is added to the config. A context that the budget chose may not change the arithmetic; this one may."""
+REQUESTED_CONTEXT = "the context that was asked for"
+"""The key under which the user's `context` is added to the config.
 
-_ORIGINAL = "original_max_position_embeddings"
-_ALSO_OUTSIDE = ("rope_theta", "partial_rotary_factor", _ORIGINAL)
-_OTHER_NAMES = {"deepseek_yarn": "yarn", "mrope": "default"}
-# Multimodal rope gives text the same position in each of its sections.
-_ALWAYS_ACCEPTED = {
-    _ORIGINAL,
-    ASKED_CONTEXT,
+That context may change the arithmetic, as it does with longrope. One that the budget chose must not, and is left out.
+"""
+
+_DEFAULT_THETA = 10000.0
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+_TYPE_KEYS = ("type", "rope_type")
+_TOP_LEVEL_KEYS = ("rope_theta", "partial_rotary_factor", _ORIGINAL_CONTEXT)
+"""RoPE settings that a config may also have outside `rope_parameters` and `rope_scaling`."""
+# Multimodal RoPE gives text the same position in each of its sections, so for text it is ordinary RoPE.
+_TYPE_ALIASES = {"deepseek_yarn": "yarn", "mrope": "default"}
+_ACCEPTED_WITH_ANY_TYPE = {
+    _ORIGINAL_CONTEXT,
+    REQUESTED_CONTEXT,
     "max_position_embeddings",
     "finetuned",
     "mrope_section",
@@ -24,79 +34,117 @@ _ALWAYS_ACCEPTED = {
 
 
 class Rope(NamedTuple):
+    """The parameters of a rotary embedding, after scaling."""
+
     frequencies: list[float]
+    """Radians for each position, for each rotated pair of a head's dimensions. transformers calls them `inv_freq`."""
     amplitude: float = 1.0
+    """The factor on the cosines and sines."""
 
 
-def read_rope(config: Config, head_dim: int, partial: bool = False) -> Rope:
-    """Returns the frequencies and the amplitude. `partial` says that the family may rotate only a head's first part."""
+def read_rope(config: Config, head_dim: int, *, partial: bool = False) -> Rope:
+    """Returns the config's RoPE for heads of `head_dim`, and refuses any setting that its type does not use.
+
+    `partial` says that the family may rotate only the first part of a head.
+    """
     settings = _rope_settings(config)
-    scaling = _SCALINGS.get(settings.text("rope_type"))
+    rope_type = settings.text("rope_type")
+    scaling = _SCALINGS.get(rope_type)
     if scaling is None:
-        raise settings.unsupported("rope_type", f"These types are: {', '.join(_SCALINGS)}.")
-    fraction, theta = settings.number("partial_rotary_factor", 1.0), settings.number("rope_theta", 10000.0)
-    config.used.update(partial_rotary_factor=fraction, rope_theta=theta)
-    turned = int(head_dim * fraction)
-    if turned != head_dim and not partial:
+        raise settings.unsupported("rope_type", f"The supported types are: {', '.join(_SCALINGS)}.")
+    rotary_fraction = settings.number("partial_rotary_factor", 1.0)
+    theta = settings.number("rope_theta", _DEFAULT_THETA)
+    config.used.update(partial_rotary_factor=rotary_fraction, rope_theta=theta)
+
+    rotary_dim = int(head_dim * rotary_fraction)
+    if rotary_dim != head_dim and not partial:
         raise settings.unsupported("partial_rotary_factor", "This architecture supports only 1.0.")
-    if turned % 2 or not 0 < turned <= head_dim:
-        raise settings.unsupported("partial_rotary_factor", f"It must leave an even number of a head's {head_dim}.")
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+        raise settings.unsupported(
+            "partial_rotary_factor", f"It must select an even number of a head's {head_dim} dimensions."
+        )
     if theta <= 1:
         raise settings.unsupported("rope_theta", "It must be above 1.")
-    rope = scaling(settings, [theta ** (-pair / turned) for pair in range(0, turned, 2)])
+
+    frequencies = [theta ** (-dimension / rotary_dim) for dimension in range(0, rotary_dim, 2)]
+    rope = scaling(settings, frequencies)
     for key in settings.values:
-        if key in settings and key not in settings.used and key not in _ALWAYS_ACCEPTED:
-            raise settings.unsupported(key, f"The rope type {settings.text('rope_type')} has no such setting.")
+        unread = key in settings and key not in settings.used
+        if unread and key not in _ACCEPTED_WITH_ANY_TYPE:
+            raise settings.unsupported(key, f"The rope type {rope_type} has no such setting.")
     return rope
 
 
-def longest_context(config: Config) -> int:
-    settings, longest = _rope_settings(config), config.integer("max_position_embeddings")
-    scaling, original = _SCALINGS.get(settings.text("rope_type")), settings.integer(_ORIGINAL)
-    if scaling is _yarn:  # often switched on without raising the stated length
-        longest = max(longest, int(settings.number("factor") * original))
-    if scaling is _longrope and ASKED_CONTEXT not in config:
-        longest = min(longest, original)
-    chunks = config.section("dual_chunk_attention_config")
-    if chunks.values:  # within one chunk, it is ordinary attention
-        longest = min(longest, chunks.integer("chunk_size"), chunks.integer(_ORIGINAL, longest))
-    return longest
-
-
-def score_sharpening(config: Config) -> float:
-    """What latent attention multiplies its scores by, under YaRN."""
+def read_max_context(config: Config) -> int:
+    """Returns the longest context, in tokens, that the model's position embedding supports."""
     settings = _rope_settings(config)
-    scaled = settings.text("rope_type") != "default" and settings.values.get("mscale_all_dim")
-    return _sharpening(settings, "mscale_all_dim", 0) ** 2 if scaled else 1.0
+    max_context = config.integer("max_position_embeddings")
+    rope_type = settings.text("rope_type")
+    original_context = settings.integer(_ORIGINAL_CONTEXT)
+    if rope_type == "yarn":  # which is often switched on without raising max_position_embeddings
+        max_context = max(max_context, int(settings.number("factor") * original_context))
+    if rope_type == "longrope" and REQUESTED_CONTEXT not in config:  # its long factors apply only on request
+        max_context = min(max_context, original_context)
+
+    dual_chunk = config.section("dual_chunk_attention_config")
+    if dual_chunk.values:  # within one chunk, it is ordinary attention
+        chunk_size = dual_chunk.integer("chunk_size")
+        max_context = min(max_context, chunk_size, dual_chunk.integer(_ORIGINAL_CONTEXT, max_context))
+    return max_context
+
+
+def mla_score_multiplier(config: Config) -> float:
+    """Returns the extra factor on MLA's attention scores under YaRN, or 1 without it."""
+    settings = _rope_settings(config)
+    if settings.text("rope_type") == "default" or not settings.values.get("mscale_all_dim"):
+        return 1.0
+    return _yarn_mscale(settings, "mscale_all_dim", default=0) ** 2
 
 
 def _rope_settings(config: Config) -> Config:
-    """Merges `rope_parameters` with its old spelling: `rope_scaling`, with `type`, beside `rope_theta`."""
-    old, new = config.section("rope_scaling"), config.section("rope_parameters")
+    """Returns all of the config's RoPE settings as one section. Refuses a setting that is given two values.
+
+    It merges `rope_parameters` with the older spelling: `rope_scaling`, with a `type`, and a top-level `rope_theta`.
+    """
+    old = config.section("rope_scaling")
+    new = config.section("rope_parameters")
     name = old.name if old.values else new.name
     if old.sections() or new.sections():
         raise CheckpointError(f"{name}: this architecture does not take rope settings by layer type.")
-    if "type" in old or "rope_type" in old:  # scaling that is added to a config without any
-        unscaled = {key: None for key in ("type", "rope_type") if new.values.get(key) == "default"}
-        new = new.with_values(**unscaled)
+    if any(key in old for key in _TYPE_KEYS):
+        # Users add `rope_scaling` to a config whose `rope_parameters` say "default". That is not a conflict.
+        cleared = {key: None for key in _TYPE_KEYS if new.values.get(key) == "default"}
+        new = new.with_values(**cleared)
 
-    stated = [(f"rope_scaling's {key}", key, old.values[key]) for key in old.values if key in old]
-    stated += [(f"rope_parameters' {key}", key, new.values[key]) for key in new.values if key in new]
-    stated += [(key, key, config.values[key]) for key in _ALSO_OUTSIDE if config.states(key)]
-    merged: dict[str, object] = {}
-    places: dict[str, str] = {}
-    for place, key, value in stated:
-        if key in ("type", "rope_type"):
-            key, value = "rope_type", _OTHER_NAMES.get(str(value), value)
-        if merged.setdefault(key, value) != value:
-            raise Config({place: value}, config.name).conflict(place, places[key], merged[key])
-        places.setdefault(key, place)
+    stated: dict[str, object] = {}
+    first_label: dict[str, str] = {}
+    for label, key, value in _stated_settings(config, old, new):
+        if key in _TYPE_KEYS:
+            key = "rope_type"
+            value = _TYPE_ALIASES.get(str(value), value)
+        stated.setdefault(key, value)
+        if stated[key] != value:
+            raise Config({label: value}, config.name).conflict(label, first_label[key], stated[key])
+        first_label.setdefault(key, label)
 
-    longest = config.integer("max_position_embeddings")
-    defaults = {"rope_type": "default", _ORIGINAL: longest, "max_position_embeddings": longest}
-    defaults |= {key: config.values[key] for key in (*_ALSO_OUTSIDE, ASKED_CONTEXT) if key in config}
-    config.used.update({key: (defaults | merged).get(key) for key in _ALSO_OUTSIDE if key not in config.used})
-    return Config(defaults | merged, name)
+    max_positions = config.integer("max_position_embeddings")
+    defaults = {"rope_type": "default", _ORIGINAL_CONTEXT: max_positions, "max_position_embeddings": max_positions}
+    defaults |= {key: config.values[key] for key in (*_TOP_LEVEL_KEYS, REQUESTED_CONTEXT) if key in config}
+    merged = defaults | stated
+    for key in _TOP_LEVEL_KEYS:
+        config.used.setdefault(key, merged.get(key))
+    return Config(merged, name)
+
+
+def _stated_settings(config: Config, old: Config, new: Config) -> Iterator[tuple[str, str, object]]:
+    """Yields each RoPE setting that the config states: the label that a message gives it, its key and its value."""
+    for owner, section in (("rope_scaling's", old), ("rope_parameters'", new)):
+        for key, value in section.values.items():
+            if value is not None:
+                yield f"{owner} {key}", key, value
+    for key in _TOP_LEVEL_KEYS:
+        if config.states(key):
+            yield key, key, config.values[key]
 
 
 def _unscaled(settings: Config, frequencies: list[float]) -> Rope:
@@ -105,38 +153,95 @@ def _unscaled(settings: Config, frequencies: list[float]) -> Rope:
 
 
 def _dynamic(settings: Config, frequencies: list[float]) -> Rope:
-    """Changes nothing until past max_position_embeddings, and no context may be longer than that."""
+    """Scales nothing. Dynamic NTK scaling begins past max_position_embeddings, and no context is longer than that."""
     settings.ignore("factor")
     return Rope(frequencies)
 
 
 def _linear(settings: Config, frequencies: list[float]) -> Rope:
-    return Rope([frequency / settings.number("factor") for frequency in frequencies])
-
-
-def _slow_down(frequency: float, factor: float, share: float) -> float:
-    """Between the frequency itself, at a `share` of 0 or less, and its `factor`th part, at 1 or more."""
-    share = min(max(share, 0), 1)
-    return frequency * (1 - share + share / factor)
+    factor = settings.number("factor")
+    return Rope([frequency / factor for frequency in frequencies])
 
 
 def _llama3(settings: Config, frequencies: list[float]) -> Rope:
-    """Pairs that turned only a few times in the original context are slowed."""
-    factor, low, high = (settings.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
-    turns = settings.integer("original_max_position_embeddings") / math.tau
-    return Rope([_slow_down(f, factor, (high - f * turns) / max(high - low, 1e-9)) for f in frequencies])
+    """Slows the pairs that made only a few full rotations within the original context."""
+    factor = settings.number("factor")
+    low = settings.number("low_freq_factor")
+    high = settings.number("high_freq_factor")
+    rotations_per_frequency = settings.integer(_ORIGINAL_CONTEXT) / math.tau
+    ramp_length = max(high - low, 1e-9)  # never 0
+
+    scaled = []
+    for frequency in frequencies:
+        rotations = frequency * rotations_per_frequency
+        scaled.append(_interpolate(frequency, factor, ramp=(high - rotations) / ramp_length))
+    return Rope(scaled)
 
 
-def _sharpening(settings: Config, key: str, default: float) -> float:
+def _yarn(settings: Config, frequencies: list[float]) -> Rope:
+    """Slows pairs as `_llama3` does, with a ramp over their indices, and sharpens attention (arXiv 2309.00071)."""
+    settings.require(extrapolation_factor=1.0)
+    factor = settings.number("factor")
+    num_pairs = len(frequencies)
+
+    def pair_index(rotations: float) -> float:
+        """Returns the fractional index of the pair that makes this many rotations within the original context."""
+        original_context = settings.integer(_ORIGINAL_CONTEXT)
+        theta = settings.number("rope_theta", _DEFAULT_THETA)
+        return num_pairs * math.log(original_context / (rotations * math.tau), theta)
+
+    low = pair_index(settings.number("beta_fast", 32))
+    high = pair_index(settings.number("beta_slow", 1))
+    if settings.flag("truncate", default=True):
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * num_pairs - 1)
+    ramp_length = (high - low) or 0.001  # never 0, as in transformers
+
+    scaled = [
+        _interpolate(frequency, factor, ramp=(index - low) / ramp_length) for index, frequency in enumerate(frequencies)
+    ]
+    amplitude = _yarn_mscale(settings, "mscale", default=1) / _yarn_mscale(settings, "mscale_all_dim", default=0)
+    return Rope(scaled, _override_amplitude(settings, amplitude))
+
+
+def _longrope(settings: Config, frequencies: list[float]) -> Rope:
+    """Divides each frequency by a factor of its own.
+
+    The factors are the long ones if the user asked for more than the original context, and otherwise the short ones.
+    """
+    original_context = settings.integer(_ORIGINAL_CONTEXT, least=2)
+    requested_context = settings.integer(REQUESTED_CONTEXT, original_context)
+    variant = "long" if requested_context > original_context else "short"
+    settings.ignore("long_factor", "short_factor", "long_mscale", "short_mscale")  # the other variant's are not read
+    factors = settings.numbers(f"{variant}_factor", len(frequencies))
+    scaled = [frequency / factor for frequency, factor in zip(frequencies, factors, strict=True)]
+
+    extension = settings.number("factor", settings.integer("max_position_embeddings") / original_context)
+    amplitude = _override_amplitude(settings, math.sqrt(1 + math.log(max(extension, 1), original_context)))
+    mscale = settings.number(f"{variant}_mscale", amplitude)
+    if mscale != amplitude and "attention_factor" in settings:
+        raise settings.conflict("attention_factor", f"{variant}_mscale", mscale)
+    return Rope(scaled, mscale)
+
+
+def _interpolate(frequency: float, factor: float, *, ramp: float) -> float:
+    """Blends from `frequency`, at a `ramp` of 0 or less, to `frequency / factor`, at a `ramp` of 1 or more."""
+    ramp = min(max(ramp, 0), 1)
+    return frequency * (1 - ramp + ramp / factor)
+
+
+def _yarn_mscale(settings: Config, key: str, *, default: float) -> float:
     """Returns YaRN's attention temperature, with the coefficient that `key` names."""
-    if settings.values.get(key) == 0:  # which `number` refuses
+    if settings.values.get(key) == 0:  # a valid coefficient, which `number` would refuse
         settings.ignore(key)
         return 1.0
     return 1 + 0.1 * settings.number(key, default) * math.log(max(settings.number("factor"), 1))
 
 
-def _amplitude(settings: Config, computed: float) -> float:
-    """Returns the factor on the cosines and sines. `attention_factor` replaces it, and `attn_factor` multiplies it."""
+def _override_amplitude(settings: Config, computed: float) -> float:
+    """Returns the final amplitude. `attention_factor` replaces the `computed` one, and `attn_factor` multiplies it."""
     multiplier = settings.number("attn_factor", 1.0)
     amplitude = settings.number("attention_factor", computed * multiplier)
     if multiplier != 1 and not math.isclose(amplitude, computed * multiplier, rel_tol=1e-4):
@@ -144,39 +249,7 @@ def _amplitude(settings: Config, computed: float) -> float:
     return amplitude
 
 
-def _yarn(settings: Config, frequencies: list[float]) -> Rope:
-    """The same with a ramp over the pairs' numbers, and with sharper attention (arXiv 2309.00071)."""
-    settings.require(extrapolation_factor=1.0)
-    factor, pairs = settings.number("factor"), len(frequencies)
-
-    def pair_that_turns(times: float) -> float:
-        length = settings.integer("original_max_position_embeddings")
-        return pairs * math.log(length / (times * math.tau), settings.number("rope_theta", 10000.0))
-
-    low, high = pair_that_turns(settings.number("beta_fast", 32)), pair_that_turns(settings.number("beta_slow", 1))
-    if settings.flag("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * pairs - 1)
-    amplitude = _sharpening(settings, "mscale", 1) / _sharpening(settings, "mscale_all_dim", 0)
-    slowed = [_slow_down(f, factor, (pair - low) / (high - low or 0.001)) for pair, f in enumerate(frequencies)]
-    return Rope(slowed, _amplitude(settings, amplitude))
-
-
-def _longrope(settings: Config, frequencies: list[float]) -> Rope:
-    """A factor for each pair, from one list within the original length and from another beyond it."""
-    original = settings.integer("original_max_position_embeddings", least=2)
-    length = "long" if settings.integer(ASKED_CONTEXT, original) > original else "short"
-    settings.ignore("long_factor", "short_factor", "long_mscale", "short_mscale")  # those of the other length
-    factors = settings.numbers(f"{length}_factor", len(frequencies))
-    stretch = settings.number("factor", settings.integer("max_position_embeddings") / original)
-    amplitude = _amplitude(settings, math.sqrt(1 + math.log(max(stretch, 1), original)))
-    mscale = settings.number(f"{length}_mscale", amplitude)
-    if mscale != amplitude and "attention_factor" in settings:
-        raise settings.conflict("attention_factor", f"{length}_mscale", mscale)
-    return Rope([frequency / factor for frequency, factor in zip(frequencies, factors, strict=True)], mscale)
-
-
-_SCALINGS = {
+_SCALINGS: dict[str, Callable[[Config, list[float]], Rope]] = {
     "default": _unscaled,
     "dynamic": _dynamic,
     "linear": _linear,
@@ -184,3 +257,4 @@ _SCALINGS = {
     "longrope": _longrope,
     "yarn": _yarn,
 }
+"""For each `rope_type`, the function that scales the base frequencies."""

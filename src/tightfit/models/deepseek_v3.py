@@ -1,10 +1,11 @@
-"""DeepSeek-V3 and Kimi K2: latent attention, and after a few dense layers, sigmoid-routed and shared experts."""
+"""DeepSeek-V3 and Kimi K2: MLA, and after a few dense layers, an MoE with a sigmoid router and shared experts."""
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
 from tightfit.layers.block import MlpBlock
 from tightfit.layers.mla import LatentAttention
-from tightfit.layers.mlp import GatedMlp, MixtureOfExperts
+from tightfit.layers.mlp import GatedMlp
+from tightfit.layers.moe import MoeBlock
 from tightfit.models.decoder import DecoderLayer, DecoderModel
 
 _DEFAULTS = {
@@ -34,22 +35,27 @@ def build(config: Config) -> DecoderModel:
 
 
 def mlp(config: Config, index: int) -> MlpBlock:
+    """Returns a dense MLP for the first `first_k_dense_replace` layers, and an MoE for the rest."""
     if index < config.integer("first_k_dense_replace", 0, least=0):
         return GatedMlp(config, index)
     config.require(scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
-    count, width = config.integer("n_routed_experts"), config.integer("moe_intermediate_size")
+    num_experts = config.integer("n_routed_experts")
+    width = config.integer("moe_intermediate_size")
+    router = _grouped_router(config, num_experts)
+    shared_width = width * config.integer("n_shared_experts", 1, least=0)
+    shared = GatedMlp(config, index, "mlp.shared_experts", width=shared_width) if shared_width else None
+    return MoeBlock(
+        config, index, num_experts=num_experts, width=width, router=router, correction_bias=True, shared_expert=shared
+    )
+
+
+def _grouped_router(config: Config, num_experts: int) -> ops.Router:
+    """Returns the sigmoid router, which picks the best groups of experts first, and then the top k within them."""
     groups = config.integer("n_group", 1)
     top_groups = config.integer("topk_group", groups, most=groups)
-    if top_groups < groups and (count % groups or count < 2 * groups):
-        raise config.unsupported("n_group", f"It must divide the {count} experts into groups of two or more.")
-    top = config.integer("num_experts_per_tok", 8, most=count * top_groups // groups)
-    scale, shared = config.number("routed_scaling_factor"), config.integer("n_shared_experts", 1, least=0)
-    return MixtureOfExperts(
-        config,
-        index,
-        count=count,
-        width=width,
-        router=ops.Router(top, config.flag("norm_topk_prob", True), True, scale, groups, top_groups),
-        choice_bias=True,
-        shared=GatedMlp(config, index, "mlp.shared_experts", width=shared * width) if shared else None,
-    )
+    if top_groups < groups and (num_experts % groups or num_experts < 2 * groups):
+        raise config.unsupported("n_group", f"It must divide the {num_experts} experts into groups of two or more.")
+    top_k = config.integer("num_experts_per_tok", 8, most=num_experts * top_groups // groups)
+    scale = config.number("routed_scaling_factor")
+    renormalize = config.flag("norm_topk_prob", default=True)
+    return ops.Router(top_k, renormalize=renormalize, sigmoid=True, scale=scale, groups=groups, top_groups=top_groups)

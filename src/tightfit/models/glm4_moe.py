@@ -1,4 +1,4 @@
-"""GLM-4.5: DeepSeek-V3's experts, with grouped-query attention whose heads turn in part."""
+"""GLM-4.5: DeepSeek-V3's MoE, with grouped-query attention and partial RoPE."""
 
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention
@@ -17,10 +17,11 @@ def build(config: Config) -> DecoderModel:
         moe_intermediate_size=1408,
         routed_scaling_factor=1.0,
     )
-    bias, normed = config.flag("attention_bias"), config.flag("use_qk_norm")
+    bias = config.flag("attention_bias")
+    use_qk_norm = config.flag("use_qk_norm")
 
     def layer(index: int) -> DecoderLayer:
-        attention = Attention(config, index, qkv_bias=bias, norms="head" if normed else None, partial_rope=True)
+        attention = Attention(config, index, qkv_bias=bias, qk_norm="head" if use_qk_norm else None, partial_rope=True)
         return DecoderLayer(config, index, attention, deepseek_v3.mlp(config, index))
 
     return DecoderModel(config, layer)

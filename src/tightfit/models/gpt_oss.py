@@ -1,10 +1,9 @@
-"""gpt-oss: biases everywhere, a sink in each head's softmax, a window on every other layer, and clamped experts."""
+"""gpt-oss: biases everywhere, attention sinks, a sliding window on every other layer, and clamped SwiGLU experts."""
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.layers.attention import Attention
-from tightfit.layers.block import is_full_attention
-from tightfit.layers.mlp import MixtureOfExperts, softmax_router
+from tightfit.layers.attention import Attention, is_full_attention
+from tightfit.layers.moe import MoeBlock, softmax_router
 from tightfit.models.decoder import DecoderLayer, DecoderModel
 
 _DEFAULTS = {
@@ -16,31 +15,33 @@ _DEFAULTS = {
     "rope_theta": 150000.0,
     "num_experts_per_tok": 4,
 }
-_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+_DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 
 def build(config: Config) -> DecoderModel:
     config = config.with_defaults(**_DEFAULTS)
     if "rope_parameters" not in config and not config.section("rope_scaling").values:
-        config = config.with_values(rope_parameters=_YARN)
+        config = config.with_values(rope_parameters=_DEFAULT_ROPE)
     config.require(hidden_act="silu")
-    bias, count = config.flag("attention_bias", True), config.integer("num_local_experts", 128)
-    gate = ops.Gate(ops.GateKind.clamped, config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7.0))
+    bias = config.flag("attention_bias", default=True)
+    num_experts = config.integer("num_local_experts", 128)
+    alpha = config.number("swiglu_alpha", 1.702)
+    act_fn = ops.Gate(ops.GateKind.clamped, alpha, limit=config.number("swiglu_limit", 7.0))
 
     def layer(index: int) -> DecoderLayer:
-        slides = not is_full_attention(config, index, period=2)
-        attention = Attention(config, index, qkv_bias=bias, out_bias=bias, slides=slides, sinks=True)
-        experts = MixtureOfExperts(
+        sliding = not is_full_attention(config, index, period=2)
+        attention = Attention(config, index, qkv_bias=bias, out_bias=bias, sliding=sliding, sinks=True)
+        moe = MoeBlock(
             config,
             index,
-            count=count,
+            num_experts=num_experts,
             width=config.integer("intermediate_size"),
-            router=softmax_router(config, count),
+            router=softmax_router(config, num_experts),
             router_name="router",
             bias=True,
             interleaved=True,
-            gate=gate,
+            act_fn=act_fn,
         )
-        return DecoderLayer(config, index, attention, experts)
+        return DecoderLayer(config, index, attention, moe)
 
     return DecoderModel(config, layer)

@@ -1,4 +1,4 @@
-"""Granite: Llama with multipliers on the embedding, the attention scores, the branches and the logits."""
+"""Granite: Llama with multipliers on the embedding, the attention scores, the residual branches and the logits."""
 
 from collections.abc import Callable
 
@@ -10,16 +10,19 @@ from tightfit.models.decoder import DecoderLayer, DecoderModel
 
 
 def build(config: Config) -> DecoderModel:
-    return build_with(config, lambda index: GatedMlp(config, index, bias=config.flag("mlp_bias")))
+    return build_with_mlp(config, lambda index: GatedMlp(config, index, bias=config.flag("mlp_bias")))
 
 
-def build_with(config: Config, mlp: Callable[[int], MlpBlock]) -> DecoderModel:
+def build_with_mlp(config: Config, mlp: Callable[[int], MlpBlock]) -> DecoderModel:
+    """Builds Granite with the MLP block that `mlp` returns for each layer's index."""
     config = config.with_defaults(max_position_embeddings=2048, rms_norm_eps=1e-6)
-    bias, scale = config.flag("attention_bias"), config.number("attention_multiplier", 1.0)
+    bias = config.flag("attention_bias")
+    scale = config.number("attention_multiplier", 1.0)
+    residual_scale = config.number("residual_multiplier", 1.0)
 
     def layer(index: int) -> DecoderLayer:
         attention = Attention(config, index, qkv_bias=bias, out_bias=bias, scale=scale)
-        return DecoderLayer(config, index, attention, mlp(index), config.number("residual_multiplier", 1.0))
+        return DecoderLayer(config, index, attention, mlp(index), residual_scale=residual_scale)
 
     return DecoderModel(
         config,

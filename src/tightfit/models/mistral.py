@@ -1,4 +1,4 @@
-"""Mistral: Llama without biases, and perhaps with a sliding window on every layer."""
+"""Mistral: Llama without biases, and with an optional sliding window on every layer."""
 
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention

@@ -1,11 +1,11 @@
-"""Phi-3 and Phi-4: Llama with fused projections, heads that may turn in part, and longrope."""
+"""Phi-3 and Phi-4: Llama with fused projections, partial RoPE and longrope."""
 
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention
 from tightfit.layers.mlp import GatedMlp
 from tightfit.models.decoder import DecoderLayer, DecoderModel
 
-_EARLY_NAMES = ("su", "yarn")  # of longrope
+_LONGROPE_ALIASES = ("su", "yarn")  # what early Phi-3 configs call longrope
 
 
 def build(config: Config) -> DecoderModel:
@@ -14,11 +14,11 @@ def build(config: Config) -> DecoderModel:
     )
     for key in ("rope_scaling", "rope_parameters"):
         rope = config.section(key).values
-        renamed = {name: "longrope" for name in ("type", "rope_type") if rope.get(name) in _EARLY_NAMES}
+        renamed = {name: "longrope" for name in ("type", "rope_type") if rope.get(name) in _LONGROPE_ALIASES}
         config = config.with_values(**{key: {**rope, **renamed}})
 
     def layer(index: int) -> DecoderLayer:
-        attention = Attention(config, index, fused=True, partial_rope=True)
-        return DecoderLayer(config, index, attention, GatedMlp(config, index, fused=True))
+        attention = Attention(config, index, fused_qkv=True, partial_rope=True)
+        return DecoderLayer(config, index, attention, GatedMlp(config, index, fused_gate_up=True))
 
     return DecoderModel(config, layer)

@@ -8,8 +8,9 @@ from tightfit.models.decoder import DecoderLayer, DecoderModel
 
 
 def attention(config: Config, index: int) -> Attention:
+    """Returns Qwen3's attention block, which Qwen3-MoE has too."""
     bias = config.flag("attention_bias")
-    return Attention(config, index, qkv_bias=bias, out_bias=bias, norms="head")
+    return Attention(config, index, qkv_bias=bias, out_bias=bias, qk_norm="head")
 
 
 def build(config: Config) -> DecoderModel:

@@ -1,10 +1,10 @@
-"""Qwen3.5: Gated DeltaNet in most layers and gated attention in the rest, with norms that scale by 1 + w."""
+"""Qwen3.5: Gated DeltaNet in most layers and gated attention in the rest, with norms that scale by 1 + weight."""
 
 from collections.abc import Callable
 
 from tightfit.checkpoint.config import Config
-from tightfit.layers.attention import Attention
-from tightfit.layers.block import AttentionBlock, MlpBlock, is_full_attention
+from tightfit.layers.attention import Attention, is_full_attention
+from tightfit.layers.block import AttentionBlock, MlpBlock
 from tightfit.layers.delta_net import GatedDeltaNet
 from tightfit.layers.mlp import GatedMlp
 from tightfit.models.decoder import DecoderLayer, DecoderModel
@@ -23,24 +23,32 @@ _DEFAULTS = {
 
 
 def build(config: Config) -> DecoderModel:
-    return build_with(config.with_defaults(num_key_value_heads=4), lambda index: GatedMlp(config, index))
+    return build_with_mlp(config.with_defaults(num_key_value_heads=4), lambda index: GatedMlp(config, index))
 
 
-def build_with(config: Config, mlp: Callable[[int], MlpBlock]) -> DecoderModel:
+def build_with_mlp(config: Config, mlp: Callable[[int], MlpBlock]) -> DecoderModel:
+    """Builds Qwen3.5 with the MLP block that `mlp` returns for each layer's index."""
     config = config.with_defaults(**_DEFAULTS)
     config.require(hidden_act="silu", attn_output_gate=True, output_gate_type="swish")
-    if config.flag("use_sliding_window", True):
+    if config.flag("use_sliding_window", default=True):
         config.require(sliding_window=None)
     bias = config.flag("attention_bias")
 
-    def mixer(index: int) -> AttentionBlock:
+    def attention(index: int) -> AttentionBlock:
         if not is_full_attention(config, index, period=4, period_key="full_attention_interval"):
             return GatedDeltaNet(config, index)
         return Attention(
-            config, index, qkv_bias=bias, out_bias=bias, norms="head", plus_one=True, partial_rope=True, gated=True
+            config,
+            index,
+            qkv_bias=bias,
+            out_bias=bias,
+            qk_norm="head",
+            plus_one=True,
+            partial_rope=True,
+            output_gate=True,
         )
 
     def layer(index: int) -> DecoderLayer:
-        return DecoderLayer(config, index, mixer(index), mlp(index), plus_one=True)
+        return DecoderLayer(config, index, attention(index), mlp(index), plus_one=True)
 
     return DecoderModel(config, layer, plus_one=True, layer_types=("full_attention", "linear_attention"))

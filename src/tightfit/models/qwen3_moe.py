@@ -1,27 +1,33 @@
-"""Qwen3 with a mixture of experts in most layers."""
+"""Qwen3-MoE: Qwen3 with an MoE in most layers."""
 
 from tightfit.checkpoint.config import Config
 from tightfit.layers.block import MlpBlock
-from tightfit.layers.mlp import GatedMlp, MixtureOfExperts, softmax_router
+from tightfit.layers.mlp import GatedMlp
+from tightfit.layers.moe import MoeBlock, softmax_router
 from tightfit.models import qwen2, qwen3
 from tightfit.models.decoder import DecoderLayer, DecoderModel
 
+_DEFAULTS = qwen2.DEFAULTS | {"num_key_value_heads": 4, "num_experts_per_tok": 8, "max_window_layers": 0}
+
 
 def build(config: Config) -> DecoderModel:
-    config = config.with_defaults(
-        **qwen2.DEFAULTS | {"num_key_value_heads": 4, "num_experts_per_tok": 8, "max_window_layers": 0}
-    )
+    config = config.with_defaults(**_DEFAULTS)
     width = config.integer("moe_intermediate_size", 768)
-    count = config.integer("num_local_experts", config.integer("num_experts", 128, least=0), least=0)
+    num_experts = config.integer("num_experts", 128, least=0)
+    num_experts = config.integer("num_local_experts", num_experts, least=0)  # another spelling, which wins
+
+    def is_dense(index: int) -> bool:
+        if not num_experts or index in config.list_of("mlp_only_layers", int):
+            return True
+        return (index + 1) % config.integer("decoder_sparse_step", 1) != 0
 
     def mlp(index: int) -> MlpBlock:
-        if (
-            not count
-            or index in config.list_of("mlp_only_layers", int)
-            or (index + 1) % config.integer("decoder_sparse_step", 1)
-        ):
+        if is_dense(index):
             return GatedMlp(config, index)
-        router = softmax_router(config, count, renormalize=False)
-        return MixtureOfExperts(config, index, count=count, width=width, router=router)
+        router = softmax_router(config, num_experts, renormalize=False)
+        return MoeBlock(config, index, num_experts=num_experts, width=width, router=router)
 
-    return DecoderModel(config, lambda index: DecoderLayer(config, index, qwen3.attention(config, index), mlp(index)))
+    def layer(index: int) -> DecoderLayer:
+        return DecoderLayer(config, index, qwen3.attention(config, index), mlp(index))
+
+    return DecoderModel(config, layer)

@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from tightfit.checkpoint.config import Config
-from tightfit.layers.rope import ASKED_CONTEXT
+from tightfit.layers.rope import REQUESTED_CONTEXT
 from tightfit.models.decoder import DecoderModel
 from tightfit.models.unread_settings import refuse_misplaced, refuse_unread
 
@@ -34,22 +34,35 @@ FAMILIES = {
 """The module in this package for each `model_type`."""
 
 
+_GENERATIVE_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration")
+
+
 def other_task(config: Config) -> str | None:
-    """The checkpoint's architecture, if that is one which does not generate text."""
-    names = config.list_of("architectures", str)
-    generating = ("ForCausalLM", "ForConditionalGeneration")
-    return next((str(name) for name in names if "For" in name and not name.endswith(generating)), None)
+    """Returns the checkpoint's architecture if its head does not generate text, as a classifier's does not."""
+    architectures: list[str] = config.list_of("architectures", str)
+    for name in architectures:
+        names_a_task = "For" in name
+        if names_a_task and not name.endswith(_GENERATIVE_SUFFIXES):
+            return name
+    return None
 
 
 def build_decoder(config: Config, context: int | None = None) -> DecoderModel:
-    """`context` is the one that the user asked for, if any."""
-    text, outer = config.text_model(), config.text("model_type")
-    for level in (config, text):
-        if level.text("model_type", outer) not in FAMILIES:
-            raise level.unsupported("model_type", f"These architectures are: {', '.join(FAMILIES)}.")
-    model_type = text.text("model_type", outer)
-    text = Config({**text.values, ASKED_CONTEXT: context}, text.name)  # with its own record of what is read
-    decoder: DecoderModel = import_module(f"tightfit.models.{FAMILIES[model_type]}").build(text)
-    refuse_unread(text, model_type=model_type, routed=decoder.is_moe)
-    refuse_misplaced(config, {**text.used, **text.values})
+    """Builds the text decoder that `config` describes, and refuses any setting that it would get wrong by ignoring.
+
+    `context` is the context length that the user asked for, if any.
+    """
+    text_config = config.text_model()
+    outer_type = config.text("model_type")
+    for level in (config, text_config):
+        if level.text("model_type", outer_type) not in FAMILIES:
+            raise level.unsupported("model_type", f"The supported architectures are: {', '.join(FAMILIES)}.")
+    model_type = text_config.text("model_type", outer_type)
+
+    # A new `Config` has its own record of which settings are read, so that record is the family's alone.
+    text_config = Config({**text_config.values, REQUESTED_CONTEXT: context}, text_config.name)
+    family = import_module(f"tightfit.models.{FAMILIES[model_type]}")
+    decoder: DecoderModel = family.build(text_config)
+    refuse_unread(text_config, model_type=model_type, is_moe=decoder.is_moe)
+    refuse_misplaced(config, {**text_config.used, **text_config.values})
     return decoder
