@@ -1,4 +1,7 @@
-"""For people who use torch and transformers: see docs/integrations.md. Importing this package imports neither."""
+"""A KV cache and an attention layer for torch and transformers. See docs/integrations.md.
+
+Importing this package imports neither library. Each public name is imported on its first use.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -12,12 +15,13 @@ if TYPE_CHECKING:
 __all__ = ["PhaseAttention", "TightfitCache"]
 
 IMPORT_BYTES = 240_000_000
-"""What importing and using torch for `phase_profile` adds to the resident size: 228 MB with its CPU build."""
-_MODULES = {"PhaseAttention": "phase", "TightfitCache": "cache"}
+"""What importing and using torch for `phase_profile` adds to the resident size. Its CPU build measured 228 MB."""
+_MODULE_BY_NAME = {"PhaseAttention": "phase", "TightfitCache": "cache"}
 
 
 def __getattr__(name: str) -> object:
-    if name not in _MODULES:
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with needs_extra(name):
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        module = import_module(f"{__name__}.{_MODULE_BY_NAME[name]}")
+        return getattr(module, name)

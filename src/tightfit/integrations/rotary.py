@@ -1,6 +1,10 @@
-"""A transformers model's rotary frequencies, with which a cache of constant size moves its pages."""
+"""Reads a transformers model's RoPE frequencies, and rotates queries and keys with them.
+
+A cache with a `kv_limit` needs both, since positions count within the cache and so change when pages are evicted.
+"""
 
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,30 +16,53 @@ FAMILIES = (
     "gemma3_text", "glm4_moe", "gpt_oss", "granite", "granitemoe", "llama", "mistral", "mixtral", "olmoe", "phi3",
     "qwen2", "qwen3", "qwen3_moe",
 )  # fmt: skip
-"""They turn every layer, and pair the two halves of a head's turned part. No config says so, and others differ."""
+"""The model types that apply RoPE in every layer, and pair the two halves of a head's rotated part (`rotate_half`).
+
+No config says so, and other types differ, so they have to be listed.
+"""
 
 
 def frequencies(model: PreTrainedModel | None, config: PreTrainedConfig, layer_types: list[str]) -> list[Tensor]:
-    """Radians a token, for each layer."""
+    """Returns each layer's `inv_freq`, in radians for each position, as float64 on the CPU."""
     if config.model_type not in FAMILIES:
-        raise TightfitError(f"kv_limit does not know {config.model_type}'s positions. It knows: {', '.join(FAMILIES)}.")
-    if model is None:
-        source = vars(import_module(type(config).__module__.replace("configuration_", "modeling_")))
-        rotary = next(value for name, value in source.items() if name.endswith("RotaryEmbedding"))(config)
-    else:  # its own may have been rounded along with its weights
-        rotary = model.get_decoder().rotary_emb  # type: ignore[no-untyped-call]
-    by_layer_type = isinstance(rotary.rope_type, dict)
-    for kind in rotary.rope_type.values() if by_layer_type else [rotary.rope_type]:
-        if "dynamic" in kind or kind == "longrope":
-            raise TightfitError(f"kv_limit cannot follow {kind} RoPE, whose frequencies change as the text grows.")
-    names = [f"{kind}_inv_freq" if by_layer_type else "inv_freq" for kind in layer_types]
-    return [getattr(rotary, name).cpu().double() for name in names]
+        raise TightfitError(
+            f"kv_limit cannot shift {config.model_type}'s positions. It supports: {', '.join(FAMILIES)}."
+        )
+    embedding = _rotary_embedding(model, config)
+    by_layer_type = isinstance(embedding.rope_type, dict)
+    rope_types = embedding.rope_type.values() if by_layer_type else [embedding.rope_type]
+    for rope_type in rope_types:
+        if "dynamic" in rope_type or rope_type == "longrope":
+            raise TightfitError(
+                f"kv_limit cannot follow {rope_type} RoPE, whose frequencies change as the text grows. "
+                "Use the cache without a limit."
+            )
+    buffer_names = [f"{layer_type}_inv_freq" if by_layer_type else "inv_freq" for layer_type in layer_types]
+    return [getattr(embedding, name).cpu().double() for name in buffer_names]
 
 
 def turned(x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
-    """`x` [..., dim], moved on by `positions` [...]. Those stay on the CPU, since not every device has float64."""
-    angles, half = positions[..., None] * frequencies, len(frequencies)
-    cos, sin = angles.cos().to(x), angles.sin().to(x)
-    first, second = x[..., :half], x[..., half : 2 * half]
-    first, second = first * cos - second * sin, second * cos + first * sin
-    return torch.cat([first, second, x[..., 2 * half :].expand(*first.shape[:-1], -1)], -1)
+    """Returns `x` [..., dim] rotated forward by `positions` [...].
+
+    `positions` and `frequencies` stay on the CPU, since not every device has float64.
+    """
+    angles = positions[..., None] * frequencies
+    cos = angles.cos().to(x)
+    sin = angles.sin().to(x)
+
+    half = len(frequencies)
+    first = x[..., :half]
+    second = x[..., half : 2 * half]
+    new_first = first * cos - second * sin
+    new_second = second * cos + first * sin
+    unrotated = x[..., 2 * half :].expand(*new_first.shape[:-1], -1)
+    return torch.cat([new_first, new_second, unrotated], dim=-1)
+
+
+def _rotary_embedding(model: PreTrainedModel | None, config: PreTrainedConfig) -> Any:
+    """Returns the model's rotary embedding module or, without a model, builds one from the config."""
+    if model is not None:  # its frequencies may have been rounded along with its weights
+        return model.get_decoder().rotary_emb  # type: ignore[no-untyped-call]
+    modeling = import_module(type(config).__module__.replace("configuration_", "modeling_"))
+    embedding_class = next(value for name, value in vars(modeling).items() if name.endswith("RotaryEmbedding"))
+    return embedding_class(config)
