@@ -1,4 +1,4 @@
-"""Every family against transformers, in prefill and token by token."""
+"""Compares every family with transformers, in prefill and token by token."""
 
 import json
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from comparisons import assert_close
+from comparisons import assert_close, assert_tokens_close
 
 import tightfit
 from tightfit.models.registry import FAMILIES
@@ -22,6 +22,7 @@ def test_every_family_has_a_tiny_model():
 
 
 def with_yarn(family):
+    """Returns the settings that give a family's tiny model YaRN scaling."""
     if family.startswith("gemma3"):
         return {"rope_parameters": {"full_attention": tiny.YARN, "sliding_attention": {"rope_theta": 300.0}}}
     stated = {"head_dim": 24} if family == "mixtral" else {}  # or transformers fails
@@ -35,12 +36,12 @@ def with_yarn(family):
 def test_prefill_and_decode_match_transformers(family, yarn, tmp_path):
     folder = tiny.save(tmp_path, family, torch.float32, shard_size="300KB", **with_yarn(family) if yarn else {})
     reference = tiny.oracle_logits(tiny.oracle(folder), TOKENS)
-    assert_close(reference, tiny.logits(folder, TOKENS))
+    assert_close(reference, tiny.logits(folder, TOKENS), folder)
 
     blueprint = tiny.blueprint(folder)
     stage = blueprint.stage(blueprint.plan(256))
     batches = (Batch([Segment(0, at, 1)], [True], [id], logits_for=[0]) for at, id in enumerate(TOKENS))
-    assert_close(reference, np.concatenate([stage.run(batch).logits for batch in batches]))
+    assert_close(reference, np.concatenate([stage.run(batch).logits for batch in batches]), folder)
     stage.store.close()
 
 
@@ -71,7 +72,7 @@ def test_rope_scaling(rope, spelling, tmp_path):
     if spelling == "old":
         scaling = {"type" if key == "rope_type" else key: value for key, value in rope.items()}
         tiny.edit_json(folder / "config.json", rope_parameters=None, rope_scaling=scaling, rope_theta=500)
-    assert_close(reference, tiny.logits(folder, TOKENS))
+    assert_close(reference, tiny.logits(folder, TOKENS), folder)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def test_rope_scaling(rope, spelling, tmp_path):
 )
 def test_variations(family, settings, tmp_path):
     folder = tiny.save(tmp_path, family, torch.float32, **settings)
-    assert_close(tiny.oracle_logits(tiny.oracle(folder), TOKENS), tiny.logits(folder, TOKENS))
+    assert_close(tiny.oracle_logits(tiny.oracle(folder), TOKENS), tiny.logits(folder, TOKENS), folder)
 
 
 @pytest.mark.parametrize("spelling", ["longrope", "su"])
@@ -102,17 +103,17 @@ def test_longrope_is_chosen_by_the_context_that_is_asked_for(spelling, tmp_path)
     oracle = tiny.oracle(folder)
     old = {"rope_parameters": None, "rope_scaling": {"type": spelling, **factors}, "rope_theta": 500}
     tiny.edit_json(folder / "config.json", **old, partial_rotary_factor=0.75)
-    assert_close(tiny.oracle_logits(oracle, TOKENS), tiny.logits(folder, TOKENS, context=150))
+    assert_close(tiny.oracle_logits(oracle, TOKENS), tiny.logits(folder, TOKENS, context=150), folder)
     with tightfit.load(folder, memory="4GB") as model:  # however large the budget, it does not choose the long ones
         assert model.context == 100
-        assert_close(tiny.oracle_logits(oracle, TOKENS[:100]), model.logits(TOKENS[:100]))
+        assert_close(tiny.oracle_logits(oracle, TOKENS[:100]), model.logits(TOKENS[:100]), folder)
 
 
 def test_gemma3_in_its_published_spelling(tmp_path):
     folder = tiny.save(tmp_path, "gemma3_text", torch.float32)
     scaling = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 900, "rope_local_base_freq": 200}
     tiny.edit_json(folder / "config.json", rope_parameters=None, layer_types=None, sliding_window_pattern=3, **scaling)
-    assert_close(tiny.oracle_logits(tiny.oracle(folder), TOKENS), tiny.logits(folder, TOKENS))
+    assert_close(tiny.oracle_logits(tiny.oracle(folder), TOKENS), tiny.logits(folder, TOKENS), folder)
 
 
 def test_latent_attention_caches_the_latent_only(checkpoints):
@@ -129,7 +130,7 @@ def test_a_checkpoint_without_a_head_gives_hidden_states(family, tmp_path):
         expected = oracle(torch.tensor([TOKENS])).last_hidden_state[0].numpy()
     with tightfit.load(tmp_path / "body") as body, tightfit.load(tmp_path / "whole") as whole:
         states = body.hidden_states(TOKENS)
-        assert np.quantile(np.abs(states - expected).max(axis=1), 0.95) < 0.01 * expected.std()
+        assert_tokens_close(expected, states, tmp_path / "whole")
         assert np.array_equal(states, whole.hidden_states(TOKENS))
         for call in (body.logits, body.generate):
             with pytest.raises(tightfit.CheckpointError, match=r"no language-model head.*hidden_states"):
@@ -154,7 +155,7 @@ def test_omitted_settings_take_transformers_defaults(family, tmp_path):
         config["full_attention_interval"] = 2
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in omitted}))
     oracle = tiny.oracle(folder)
-    assert_close(tiny.oracle_logits(oracle, TOKENS), tiny.logits(folder, TOKENS))
+    assert_close(tiny.oracle_logits(oracle, TOKENS), tiny.logits(folder, TOKENS), folder)
     decoder = tiny.blueprint(folder).decoder
     assert decoder.max_context == oracle.config.max_position_embeddings
     assert decoder.layers[0].attention_norm.eps == oracle.config.rms_norm_eps

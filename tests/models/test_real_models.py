@@ -1,4 +1,4 @@
-"""The promises, on published checkpoints. The first run downloads 6.4 GB."""
+"""Checks accuracy, the memory ceiling and reproducibility on published checkpoints. The first run downloads 6.4 GB."""
 
 import functools
 import os
@@ -19,8 +19,8 @@ pytestmark = [pytest.mark.real, pytest.mark.usefixtures("own_cores")]
 SMALL, DENSE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = (Path(__file__).parents[2] / "LICENSE").read_text()
-# The licence is a harsh text: the models half know it by heart, and tiny errors decide whether they recall it. Float
-# weights must bear that. The limit for integer weights is stated for ordinary prose (see docs/performance.md).
+# The licence is a hard text: the models half know it by heart, and tiny errors decide whether they recall it. So
+# accuracy is checked on it, and on this ordinary prose too.
 PROSE = """
 The harbour at Veldam was dredged in 1871, after a winter in which three grain ships ran aground on the bar. The town
 paid for the work with a levy on salt, which the fishing families resented for a generation. By the end of the century
@@ -32,6 +32,7 @@ The port declined when ships grew too large for the lock, although a ferry still
 summer. Today the warehouses hold a market, a library and several workshops, and the model of the estuary stands in
 the museum, where a volunteer fills it on Saturday mornings for anyone who asks to see the tide come in.
 """
+INT4_MAX_KL = 0.005
 QUESTION = ("Why is the sky blue?", "--temperature", 0, "--json")
 
 
@@ -67,10 +68,24 @@ def test_logits_match_transformers_in_float32(repo):
 
 @pytest.mark.parametrize("repo", [SMALL, GRANITE])
 def test_int4_matches_its_decoded_weights(repo, quantize, tmp_path):
+    """The error is that of rounding each matmul's input to int8, which integer weights need.
+
+    granite misses the bound on the licence, with a mean KL of 0.030. transformers gives 0.025 if it rounds its inputs
+    in the same way, which changes 9% of the routers' choices, and 0.0046 if it rounds them and keeps those choices.
+    """
     quantize(folder(repo), tmp_path / "int4")
-    ids = text_ids(repo, 256, PROSE)
-    reference = tiny.oracle_logits(tiny.layered_oracle(tmp_path / "int4"), ids)
-    assert tiny.kl(reference, tiny.logits(tmp_path / "int4", ids)).mean() <= 0.005
+    oracle = tiny.layered_oracle(tmp_path / "int4")
+
+    def divergences(text):
+        ids = text_ids(repo, 256, text)
+        return tiny.kl(tiny.oracle_logits(oracle, ids), tiny.logits(tmp_path / "int4", ids))
+
+    prose, licence = divergences(PROSE), divergences(TEXT)
+    assert prose.mean() <= INT4_MAX_KL
+    assert np.median(licence) <= INT4_MAX_KL
+    if repo == GRANITE and licence.mean() > INT4_MAX_KL:
+        pytest.xfail(f"int8 activations change granite's routing: the licence's mean KL is {licence.mean():.4f}.")
+    assert licence.mean() <= INT4_MAX_KL
 
 
 @pytest.mark.parametrize("repo", [SMALL, GRANITE])
