@@ -1,4 +1,9 @@
-"""A conversation in OpenAI's shape, put as one chat template takes it. What that would drop is written as text."""
+"""Renders a conversation in OpenAI's format with any chat template.
+
+Templates differ in the roles and fields that they support, and silently drop the rest. So the messages are first
+adapted to the template, and whatever it would drop (tools, calls, results, names, system messages) is written into
+their content as text.
+"""
 
 import hashlib
 import json
@@ -6,20 +11,24 @@ import re
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby, takewhile
 from typing import Any
 
 from tightfit.errors import TightfitError
-from tightfit.text import assistant_prefill, reasoning, tool_calls, typescript
+from tightfit.text import assistant_prefill, typescript
 from tightfit.text.chat_template import ChatTemplate, Message, map_texts
-from tightfit.text.tool_calls import FunctionCall
+from tightfit.text.reasoning import REASONING_FIELDS, extract_reasoning, nearest_effort
+from tightfit.text.template_capabilities import PROBE_WORD, TemplateCapabilities
 from tightfit.text.tool_formats import HARMONY, HERMES, THINK
-from tightfit.text.tools import Tool, function_of
+from tightfit.text.tool_parser import FunctionCall, format_calls
+from tightfit.text.tools import Tool, get_function
 
-Draft = dict[str, Any]
+MessageDict = dict[str, Any]
+"""Our own copy of a message, which may be changed in place."""
 
-_INSTRUCTIONS = """\
+_SYSTEM_ROLES = ("system", "developer")
+_TOOL_INSTRUCTIONS = """\
 You can call these tools:
 
 {tools}
@@ -28,33 +37,47 @@ To call one, answer in this form:
 {example}
 Once you have its result, or if no tool helps, answer in plain words."""
 
-_PROBE = "xylophone"
-_INSTRUCTING = ("system", "developer")
-_USER = {"role": "user", "content": "Hello"}
+
+def parse_messages(messages: Sequence[Message]) -> list[MessageDict]:
+    """Validates the reasoning and the tool calls in messages, and returns copies in one canonical form.
+
+    The copies have no empty fields, and hold their reasoning in `reasoning_content`. Each call's arguments are
+    decoded to an object, because a JSON escape sequence could hide a special token from `Tokenizer.escape`.
+    """
+    return [_parse_message(message) for message in messages]
 
 
-def parse_messages(messages: Sequence[Message]) -> list[Draft]:
-    """Without empty fields, and with each call's arguments as an object: an escape in them could hide a control."""
-    drafts = [{key: value for key, value in message.items() if value is not None} for message in messages]
-    for draft in drafts:
-        for text in [draft.pop(name) for name in reasoning.FIELDS if name in draft]:
-            if not isinstance(text, str):
-                raise TightfitError(f"A message's reasoning must be text, not {text!r:.80}.")
-            if text and draft.setdefault("reasoning_content", text) != text:
-                raise TightfitError(f"A message has different texts in two of {', '.join(reasoning.FIELDS)}.")
-        if not isinstance(listed := draft.pop("tool_calls", []), list | tuple):
-            raise TightfitError(f"tool_calls must be a list, not {listed!r:.80}.")
-        if listed:
-            draft["tool_calls"] = [_parsed_call(call) for call in listed]
-    return drafts
+def _parse_message(message: Message) -> MessageDict:
+    parsed = {key: value for key, value in message.items() if value is not None}
+
+    reasoning_texts = [parsed.pop(field) for field in REASONING_FIELDS if field in parsed]
+    for text in reasoning_texts:
+        if not isinstance(text, str):
+            raise TightfitError(f"A message's reasoning must be text, not {text!r:.80}.")
+        if not text:
+            continue
+        if parsed.get("reasoning_content", text) != text:
+            raise TightfitError(
+                f"A message has different texts in two of {', '.join(REASONING_FIELDS)}. Send only one of them."
+            )
+        parsed["reasoning_content"] = text
+
+    calls = parsed.pop("tool_calls", [])
+    if not isinstance(calls, list | tuple):
+        raise TightfitError(f"tool_calls must be a list, not {calls!r:.80}.")
+    if calls:
+        parsed["tool_calls"] = [_parse_earlier_call(call) for call in calls]
+    return parsed
 
 
-def _parsed_call(call: Any) -> Draft:
-    function = function_of(call)
-    name, arguments = function["name"], function.get("arguments") or {}
+def _parse_earlier_call(call: Any) -> dict[str, Any]:
+    function = get_function(call)
+    name = function["name"]
+    arguments = function.get("arguments") or {}
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        json.dumps(arguments, allow_nan=False)
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments)
+        json.dumps(arguments, allow_nan=False)  # raises for a value that JSON cannot hold
     except (TypeError, ValueError, RecursionError):
         arguments = None
     if not isinstance(arguments, dict):
@@ -63,256 +86,271 @@ def _parsed_call(call: Any) -> Draft:
 
 
 def leading_instructions(messages: Sequence[Message]) -> list[Message]:
-    """The instructions before the first user's words."""
-    return list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
+    """Returns the system and developer messages that the conversation begins with."""
+    return list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
 
 
 class ChatRenderer:
-    """What a template can write is found by trying it, since its source may mention what it then ignores."""
+    """A chat template, with the steps that adapt a conversation to what the template supports."""
 
     def __init__(self, template: ChatTemplate) -> None:
-        self.template, self.tool_format = template, template.tool_format or HERMES
+        self.template = template
+        self.tool_format = template.tool_format or HERMES
+        """A model whose template has no tool format is asked to write calls in the Hermes format."""
+        self._capabilities = TemplateCapabilities(template)
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any], continue_final: bool
     ) -> str:
-        """`messages` come from `parsed`. Shields go on first: the marks that are added after that are ours.
+        """Renders messages from `parse_messages`, and returns text for `Tokenizer.encode_rendered`.
 
         With `continue_final`, a last message of the assistant's is left open. Otherwise a new turn begins.
+        The messages are escaped before they are adapted, so that the markers that we add stay special tokens.
         """
-        render = partial(self._render, tools=tools, variables=self._with_known_effort(variables))
+        render_escaped = partial(self._adapt_and_render, tools=tools, variables=self._adapt_effort(variables))
         if continue_final and assistant_prefill.can_continue(messages[-1]):
-            shielded = self.template.escape([*map(self._with_reasoning_apart, messages[:-1]), messages[-1]])
-            return assistant_prefill.render_open(shielded, self.template, render)
-        return render(self.template.escape([*map(self._with_reasoning_apart, messages)]), finished=False)
+            earlier = [self._extract_reasoning(message) for message in messages[:-1]]
+            escaped = self.template.escape([*earlier, messages[-1]])
+            return assistant_prefill.render_prefill(escaped, self.template, render_escaped)
+        escaped = self.template.escape([self._extract_reasoning(message) for message in messages])
+        return render_escaped(escaped, finished=False)
 
-    def _render(
+    def _adapt_and_render(
         self, messages: Sequence[Message], *, tools: Sequence[Tool], variables: Mapping[str, Any], finished: bool
     ) -> str:
-        shield = self.template.tokenizer.escape
-        drafts = self._with_known_roles([dict(message) for message in messages])
-        drafts = self._with_speakers_named(drafts)
-        if any("tool_calls" in draft or draft["role"] == "tool" for draft in drafts):
-            self._rename_calls(drafts)
-            drafts = list(_in_order(drafts, self.tool_format.parallel))
-            drafts = self._with_own_calls(drafts) if self._arguments_as else self._with_calls_as_text(drafts)
-        drafts = [self._with_own_reasoning_field(draft) for draft in drafts]
-        declared = map_texts([tool.declaration for tool in tools], shield)
-        if declared and not self._takes_tools:
-            drafts, declared = self._with_tools([each["function"] for each in declared], drafts), []
-        if declared and typescript.TEMPLATE_VARIABLE in self.template.source:
-            variables = {typescript.TEMPLATE_VARIABLE: typescript.declare(tools), **variables}
-        run = partial(self.template.run, tools=declared, variables=map_texts(variables, shield), finished=finished)
-        return run(_with_instructions_kept(drafts, run))
+        """Adapts escaped messages to the template, and renders them. The tools and variables are escaped here."""
+        adapted = self._adapt_developer_role([dict(message) for message in messages])
+        self._write_speaker_names(adapted)
+        if any("tool_calls" in message or message["role"] == "tool" for message in adapted):
+            adapted = self._adapt_tool_history(adapted)
+        adapted = [self._adapt_reasoning_field(message) for message in adapted]
 
-    def _with_known_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+        escape = self.template.tokenizer.escape
+        declarations = map_texts([tool.declaration for tool in tools], escape)
+        if declarations and not self._capabilities.supports_tools:
+            adapted = self._put_tools_in_system_message(adapted, declarations)
+            declarations = []
+        if declarations and typescript.TEMPLATE_VARIABLE in self.template.source:
+            variables = {typescript.TEMPLATE_VARIABLE: typescript.declare(tools), **variables}
+
+        render = partial(
+            self.template.run, tools=declarations, variables=map_texts(variables, escape), finished=finished
+        )
+        return render(_arrange_system_messages(adapted, render))
+
+    # Reasoning
+
+    def _adapt_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Replaces `reasoning_effort` with the nearest level that the template accepts."""
         if "reasoning_effort" not in variables:
             return variables
-        effort = reasoning.nearest_effort(
-            variables["reasoning_effort"], lambda name: bool(self._try(_USER, variables={"reasoning_effort": name}))
-        )
+        effort = nearest_effort(variables["reasoning_effort"], self._capabilities.accepts_reasoning_effort)
         return {**variables, "reasoning_effort": effort}
 
-    def _with_reasoning_apart(self, message: Message) -> Message:
-        """A template that has a field for reasoning would write reasoning in the content as part of the answer."""
-        if message["role"] != "assistant" or self._reasoning_field is None:
+    def _extract_reasoning(self, message: Message) -> Message:
+        """Moves reasoning out of an assistant's content, if the template has a field for it.
+
+        Such a template would otherwise render that reasoning as part of the answer.
+        """
+        if message["role"] != "assistant" or self._capabilities.reasoning_field is None:
             return message
-        return reasoning.move_out_of_content(
-            dict(message), self.template.reasoning_format or THINK, self._opens_reasoning
+        return extract_reasoning(
+            dict(message),
+            self.template.reasoning_format or THINK,
+            prompt_opens_reasoning=self._capabilities.prompt_opens_reasoning,
         )
 
-    def _with_own_reasoning_field(self, draft: Draft) -> Draft:
-        if "reasoning_content" not in draft or self._reasoning_field is None:
-            return draft
-        text = draft["reasoning_content"]
-        if self.tool_format is HARMONY and "tool_calls" in draft:
-            # gpt-oss's template writes the content before a call as reasoning, and refuses to be given both.
-            return {**draft, "content": "", self._reasoning_field: _joined([{"content": text}, draft])}
-        return {**draft, self._reasoning_field: text}
+    def _adapt_reasoning_field(self, message: MessageDict) -> MessageDict:
+        """Copies `reasoning_content` to the field from which the template reads reasoning."""
+        if "reasoning_content" not in message:
+            return message
+        field = self._capabilities.reasoning_field
+        if field is None:
+            return message
+        reasoning = message["reasoning_content"]
+        if self.tool_format is HARMONY and "tool_calls" in message:
+            # gpt-oss's template renders the content before a call as reasoning, and refuses to be given both.
+            return {**message, "content": "", field: _join_paragraphs([reasoning, message["content"]])}
+        return {**message, field: reasoning}
 
-    def _with_known_roles(self, drafts: list[Draft]) -> list[Draft]:
-        """Many templates take one system message and no more, so a developer's joins it."""
-        first = leading_instructions(drafts)
-        if len({draft["role"] for draft in first}) > 1:
-            drafts = [{"role": "system", "content": _joined(first)}, *drafts[len(first) :]]
+    # Roles and names
+
+    def _adapt_developer_role(self, messages: list[MessageDict]) -> list[MessageDict]:
+        """Turns developer messages into system messages, unless the template knows that role.
+
+        A conversation that begins with both roles gets one system message, since many templates take no more.
+        """
+        leading = leading_instructions(messages)
+        if len({message["role"] for message in leading}) > 1:
+            messages = [{"role": "system", "content": _join_contents(leading)}, *messages[len(leading) :]]
         if "'developer'" in self.template.source.replace('"', "'"):
-            return drafts
-        return [{**draft, "role": "system"} if draft["role"] == "developer" else draft for draft in drafts]
+            return messages
+        return _replace_role(messages, old="developer", new="system")
 
-    def _with_speakers_named(self, drafts: list[Draft]) -> list[Draft]:
-        """Puts a message's `name` before its text, unless the template writes it.
+    def _write_speaker_names(self, messages: list[MessageDict]) -> None:
+        """Puts each message's `name` before its content, unless the template renders names itself.
 
         A lone assistant is not named, since the model would then begin its own answers with that name.
         """
-        assistants = {str(draft["name"]) for draft in drafts if draft["role"] == "assistant" and draft.get("name")}
-        roles = ("user", "assistant") if len(assistants) > 1 else ("user",)
-        for draft in drafts:
-            if draft["role"] in roles and draft.get("name") and draft["content"] and not self._writes_names:
-                draft["content"] = f"{draft['name']}: {draft['content']}"
-        return drafts
+        named = [message for message in messages if message.get("name")]
+        assistant_names = {str(message["name"]) for message in named if message["role"] == "assistant"}
+        roles = ("user", "assistant") if len(assistant_names) > 1 else ("user",)
+        for message in named:
+            if message["role"] in roles and message["content"] and not self._capabilities.supports_names:
+                message["content"] = f"{message['name']}: {message['content']}"
 
-    def _rename_calls(self, drafts: list[Draft]) -> None:
-        """A client may bring ids from another model, and Mistral's templates refuse those."""
-        if self.tool_format.id == HERMES.id:
+    # Tools
+
+    def _adapt_tool_history(self, messages: list[MessageDict]) -> list[MessageDict]:
+        """Puts earlier tool calls and their results in a form that the template renders."""
+        self._rewrite_call_ids(messages)
+        messages = list(_order_tool_results(messages, parallel=self.tool_format.parallel))
+        arguments_type = self._capabilities.arguments_type
+        if arguments_type is None:
+            return self._write_calls_as_text(messages)
+        if arguments_type is str:
+            for message in messages:
+                for call in message.get("tool_calls", ()):
+                    call["function"]["arguments"] = FunctionCall(**call["function"]).arguments_json
+        return messages
+
+    def _rewrite_call_ids(self, messages: list[MessageDict]) -> None:
+        """Gives earlier calls and their results ids in the model's own format, if it has one.
+
+        A client may bring ids from another model, and Mistral's templates refuse those.
+        """
+        if self.tool_format.id_format == HERMES.id_format:
             return
-        renamed: dict[str, str] = {}
-        number = 0
-        for draft in drafts:
-            for call in draft.get("tool_calls", ()):
-                noise = hashlib.sha256(str(number).encode()).hexdigest()
-                id = self.tool_format.id.format(name=call["function"]["name"], number=number, noise=noise)
-                renamed[call["id"]], call["id"], number = id, id, number + 1
-            if "tool_call_id" in draft:
-                draft["tool_call_id"] = renamed.get(str(draft["tool_call_id"]), draft["tool_call_id"])
+        new_ids: dict[str, str] = {}
+        index = 0
+        for message in messages:
+            for call in message.get("tool_calls", ()):
+                digest = hashlib.sha256(str(index).encode()).hexdigest()
+                new_id = self.tool_format.call_id(name=call["function"]["name"], index=index, hex_digits=digest)
+                new_ids[call["id"]] = new_id
+                call["id"] = new_id
+                index += 1
+            if "tool_call_id" in message:
+                old_id = message["tool_call_id"]
+                message["tool_call_id"] = new_ids.get(str(old_id), old_id)
 
-    def _with_own_calls(self, drafts: list[Draft]) -> list[Draft]:
-        for draft in drafts:
-            for call in draft.get("tool_calls", ()) if self._arguments_as is str else ():
-                call["function"]["arguments"] = FunctionCall(**call["function"]).json
-        return drafts
+    def _write_calls_as_text(self, messages: list[MessageDict]) -> list[MessageDict]:
+        """Writes earlier calls into their message's content, and gives results a role that the template renders."""
+        for message in messages:
+            if calls := message.pop("tool_calls", None):
+                text = format_calls(self.tool_format, [FunctionCall(**call["function"]) for call in calls])
+                message["content"] = f"{message['content']}\n{text}" if message["content"] else text
+        if result_role := self._capabilities.tool_result_role:
+            return _replace_role(messages, old="tool", new=result_role)
+        return list(_results_as_user_messages(messages))
 
-    def _with_calls_as_text(self, drafts: list[Draft]) -> list[Draft]:
-        for draft in drafts:
-            if listed := draft.pop("tool_calls", None):
-                text = tool_calls.write(self.tool_format, [FunctionCall(**call["function"]) for call in listed])
-                draft["content"] = f"{draft['content']}\n{text}" if draft["content"] else text
-        if self._result_role:
-            return [{**draft, "role": self._result_role} if draft["role"] == "tool" else draft for draft in drafts]
-        return list(_results_as_users(drafts))
-
-    def _with_tools(self, functions: list[Draft], drafts: list[Draft]) -> list[Draft]:
-        system, rest = (
-            (drafts[0], drafts[1:]) if leading_instructions(drafts) else ({"role": "system", "content": ""}, drafts)
-        )
-        if self._system_holds_tools:
+    def _put_tools_in_system_message(
+        self, messages: list[MessageDict], declarations: list[dict[str, Any]]
+    ) -> list[MessageDict]:
+        """Describes the tools in the first system message, for a template that does not render `tools`."""
+        if not leading_instructions(messages):
+            messages = [{"role": "system", "content": ""}, *messages]
+        system, *rest = messages
+        functions = [declaration["function"] for declaration in declarations]
+        if self._capabilities.supports_tools_in_system_message:
             content = system["content"] or "You are an assistant that has tools."
             return [{**system, "content": content, "tools": json.dumps(functions, ensure_ascii=False)}, *rest]
-        text = _INSTRUCTIONS.format(
+        instructions = _TOOL_INSTRUCTIONS.format(
             tools="\n".join(json.dumps(function, ensure_ascii=False) for function in functions),
-            example=tool_calls.write(self.tool_format, [FunctionCall("tool_name", {"parameter": "value"})]),
+            example=format_calls(self.tool_format, [FunctionCall("tool_name", {"parameter": "value"})]),
         )
-        return [{**system, "content": _joined([system, {"content": text}])}, *rest]
-
-    def _try(self, *messages: Message, tools: Sequence[Draft] = (), variables: Draft | None = None) -> str:
-        try:
-            return self.template.run(messages, tools, variables)
-        except TightfitError:
-            return ""
-
-    @cached_property
-    def _takes_tools(self) -> bool:
-        """A template that would ask for calls in a format that we cannot read is not given them."""
-        return self.template.tool_format is not None and _PROBE in self._try(_USER, tools=[_tool(_PROBE)])
-
-    @cached_property
-    def _writes_names(self) -> bool:
-        return _PROBE in self._try({**_USER, "name": _PROBE})
-
-    @cached_property
-    def _system_holds_tools(self) -> bool:
-        return _PROBE in self._try({"role": "system", "content": "", "tools": _PROBE}, _USER)
-
-    @cached_property
-    def _arguments_as(self) -> type | None:
-        """The type of arguments that the template writes properly, if it writes calls at all."""
-        for arguments in ({"key": _PROBE}, json.dumps({"key": _PROBE})) if self.template.tool_format else ():
-            if (_PROBE if self.tool_format.parameter else f'"{_PROBE}"') in self._try_call(arguments):
-                return type(arguments)
-        return None
-
-    def _try_call(self, arguments: object, **fields: str) -> str:
-        """Renders a call with its result. `fields` go into the assistant's message."""
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "tool", "arguments": arguments}}
-        return self._try(
-            _USER,
-            {"role": "assistant", "content": "", "tool_calls": [call], **fields},
-            {"role": "tool", "content": "", "tool_call_id": call["id"]},
-            tools=[_tool("tool")],
-        )
-
-    @cached_property
-    def _reasoning_field(self) -> str | None:
-        """The field from which the template writes earlier reasoning. Some write it only before a call."""
-        arguments = "{}" if self._arguments_as is str else {}
-        for name in reasoning.FIELDS:
-            before_call = self._try_call(arguments, **{name: _PROBE})
-            before_answer = self._try(_USER, {"role": "assistant", "content": "Yes", name: _PROBE})
-            if _PROBE in before_call or _PROBE in before_answer:
-                return name
-        return None
-
-    @cached_property
-    def _opens_reasoning(self) -> bool:
-        """Whether the generation prompt ends with the mark that opens reasoning."""
-        return self._try(_USER).rstrip().endswith((self.template.reasoning_format or THINK).opening)
-
-    @cached_property
-    def _result_role(self) -> str | None:
-        role, answer = self.tool_format.result_role, {"role": "assistant", "content": "Wait"}
-        return role if role and _PROBE in self._try(_USER, answer, {"role": role, "content": _PROBE}) else None
+        return [{**system, "content": _join_paragraphs([system["content"], instructions])}, *rest]
 
 
-def _tool(name: str) -> Draft:
-    return Tool.parse({"function": {"name": name}}).declaration
+def _join_paragraphs(texts: Sequence[str]) -> str:
+    return "\n\n".join(text for text in texts if text)
 
 
-def _joined(messages: Sequence[Message]) -> str:
-    return "\n\n".join(message["content"] for message in messages if message["content"])
+def _join_contents(messages: Sequence[Message]) -> str:
+    return _join_paragraphs([message["content"] for message in messages])
 
 
-def _with_instructions_kept(drafts: list[Draft], run: Callable[[list[Draft]], str]) -> list[Draft]:
-    """Returns the first arrangement in which the template writes every system message.
+def _replace_role(messages: list[MessageDict], old: str, new: str) -> list[MessageDict]:
+    return [{**message, "role": new} if message["role"] == old else message for message in messages]
 
-    They stay where they are, or are joined at the start, or else go in front of the first user's words.
+
+def _arrange_system_messages(
+    messages: list[MessageDict], render: Callable[[list[MessageDict]], str]
+) -> list[MessageDict]:
+    """Returns the first arrangement in which the template renders every system message.
+
+    They stay where they are, or are joined into one at the start, or else go in front of the first user's content.
     """
-    instructions = [draft for draft in drafts if draft["role"] in _INSTRUCTING]
-    if not instructions or _writes_all(drafts, instructions, run):
-        return drafts
-    rest = [draft for draft in drafts if draft["role"] not in _INSTRUCTING]
-    system = {**instructions[0], "content": _joined(instructions)}
-    if "tools" in system or _writes_all([system, *rest], [system], run):
+    system_messages = [message for message in messages if message["role"] in _SYSTEM_ROLES]
+    if not system_messages or _renders_all(messages, system_messages, render):
+        return messages
+
+    rest = [message for message in messages if message["role"] not in _SYSTEM_ROLES]
+    system = {**system_messages[0], "content": _join_contents(system_messages)}
+    if "tools" in system or _renders_all([system, *rest], [system], render):
         return [system, *rest]
+
     if rest and rest[0]["role"] == "user":
-        return [{**rest[0], "content": _joined([system, rest[0]])}, *rest[1:]]
+        return [{**rest[0], "content": _join_contents([system, rest[0]])}, *rest[1:]]
     return [{"role": "user", "content": system["content"]}, *rest]
 
 
-def _writes_all(drafts: list[Draft], wanted: list[Draft], run: Callable[[list[Draft]], str]) -> bool:
-    """Tries the template on the conversation, with a word added to each `wanted` message."""
-    word = f"{_PROBE}{secrets.token_hex(8)}"
-    words = {id(draft): f"{word}x{number}x" for number, draft in enumerate(wanted)}
+def _renders_all(
+    messages: list[MessageDict], wanted: list[MessageDict], render: Callable[[list[MessageDict]], str]
+) -> bool:
+    """Returns whether the template renders each `wanted` message, by appending a unique tag to each and looking."""
+    tag_prefix = f"{PROBE_WORD}{secrets.token_hex(8)}"
+    tags = {id(message): f"{tag_prefix}x{index}x" for index, message in enumerate(wanted)}
+    tagged = [{**message, "content": message["content"] + tags.get(id(message), "")} for message in messages]
     try:
-        text = run([{**draft, "content": draft["content"] + words.get(id(draft), "")} for draft in drafts])
+        text = render(tagged)
     except TightfitError:
         return False
-    return set(re.findall(rf"{word}x\d+x", text)) == set(words.values())
+    return set(re.findall(rf"{tag_prefix}x\d+x", text)) == set(tags.values())
 
 
-def _in_order(drafts: list[Draft], parallel: bool) -> Iterator[Draft]:
-    """Most templates write no ids, so results must keep their calls' order, or each follow its own call."""
-    waiting = deque(drafts)
-    while waiting:
-        draft, results = waiting.popleft(), []
-        listed = draft.get("tool_calls", ())
-        while listed and waiting and waiting[0]["role"] == "tool":
-            results.append(waiting.popleft())
-        places = {call["id"]: place for place, call in enumerate(listed)}
-        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
-        if parallel or not listed:
-            yield from (draft, *results)
+def _order_tool_results(messages: list[MessageDict], parallel: bool) -> Iterator[MessageDict]:
+    """Yields the messages with tool results in the order of their calls, since most templates render no call ids.
+
+    Without `parallel`, each call gets a message of its own, which its result follows.
+    """
+    remaining = deque(messages)
+    while remaining:
+        message = remaining.popleft()
+        calls = message.get("tool_calls", ())
+        if not calls:
+            yield message
             continue
-        for place, call in enumerate(listed):
-            yield {**({"role": "assistant", "content": ""} if place else draft), "tool_calls": [call]}
-            yield from results[place : place + 1]
-        yield from results[len(listed) :]
+
+        results = []
+        while remaining and remaining[0]["role"] == "tool":
+            results.append(remaining.popleft())
+        call_indices = {call["id"]: index for index, call in enumerate(calls)}
+        results.sort(key=lambda result: call_indices.get(str(result.get("tool_call_id")), len(call_indices)))
+
+        if parallel:
+            yield message
+            yield from results
+            continue
+        for index, call in enumerate(calls):
+            fields = message if index == 0 else {"role": "assistant", "content": ""}
+            yield {**fields, "tool_calls": [call]}
+            if index < len(results):
+                yield results[index]
+        yield from results[len(calls) :]
 
 
-def _results_as_users(drafts: list[Draft]) -> Iterator[Draft]:
-    """Results join each other and a user's words beside them, since some templates want the roles to alternate."""
-    for _, run in groupby(drafts, key=lambda draft: draft["role"] in ("tool", "user")):
-        group = list(run)
-        if results := [draft for draft in group if draft["role"] == "tool"]:
-            for result in results:
-                result["content"] = f"The tool returned: {result['content']}"  # small models echo a tag
-            group = [{"role": "user", "content": _joined(group)}]
-        yield from group
+def _results_as_user_messages(messages: list[MessageDict]) -> Iterator[MessageDict]:
+    """Yields the messages with tool results turned into user messages.
+
+    Adjacent results and user messages are merged into one, since some templates require the roles to alternate.
+    """
+    for _, adjacent in groupby(messages, key=lambda message: message["role"] in ("tool", "user")):
+        group = list(adjacent)
+        results = [message for message in group if message["role"] == "tool"]
+        if not results:
+            yield from group
+            continue
+        for result in results:
+            result["content"] = f"The tool returned: {result['content']}"  # not a tag, which small models echo
+        yield {"role": "user", "content": _join_contents(group)}

@@ -1,9 +1,8 @@
-"""A checkpoint's chat template, rendered in a sandbox with the helpers that transformers gives it."""
+"""A checkpoint's Jinja chat template, rendered in a sandbox with the helpers that transformers gives it."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from itertools import takewhile
 from typing import Any, NoReturn
 
 import jinja2
@@ -20,88 +19,118 @@ from tightfit.text.tool_formats import HERMES, THINK, find_reasoning_format, fin
 
 Message = Mapping[str, Any]
 
-_MEDIA = ("image", "images", "image_url", "audio", "video", "videos")
-_DEEPEST = 32
+_MEDIA_KEYS = ("image", "images", "image_url", "audio", "video", "videos")
+_MAX_DEPTH = 32
 
 
 def normalize_messages(messages: object) -> list[Message]:
-    """Checks messages, and makes each one's content one text, with its parts on separate lines."""
+    """Validates messages, and returns copies whose content is one string, with its parts on separate lines."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise TightfitError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
-    return [{**message, "content": content} for message, content in zip(messages, map(_content, messages), strict=True)]
+    normalized: list[Message] = []
+    for message in messages:
+        content = _content_as_text(message)
+        if content is None:
+            raise TightfitError(f"Each message needs a role and a content, both text, unlike {message!r:.80}.")
+        normalized.append({**message, "content": content})
+    return normalized
 
 
-def _content(message: object) -> str:
-    if isinstance(message, Mapping) and isinstance(message.get("role"), str):
-        content = message.get("content")
-        if content is None and message["role"] == "assistant":  # it only called tools, or only reasoned
-            content = ""
-        _refuse_media(message)
-        parts = content if isinstance(content, list | tuple) else [content]
-        texts = list(takewhile(lambda text: isinstance(text, str), map(_text, parts)))
-        if len(texts) == len(parts):
-            return "\n".join(texts)
-    raise TightfitError(f"Each message needs a role and a content, both text, unlike {message!r:.80}.")
+def _content_as_text(message: object) -> str | None:
+    """Returns a message's content as one string, or None if the message is malformed."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        return None
+    _refuse_media(message)
+    content = message.get("content")
+    if content is None and message["role"] == "assistant":  # it only called tools, or only reasoned
+        return ""
+    parts = content if isinstance(content, list | tuple) else [content]
+    texts = []
+    for part in parts:
+        text = part
+        if isinstance(part, Mapping):
+            _refuse_media(part, declared_type=part.get("type", "text"))
+            text = part.get("text")
+        if not isinstance(text, str):
+            return None
+        texts.append(text)
+    return "\n".join(texts)
 
 
-def _text(part: Any) -> Any:
-    if not isinstance(part, Mapping):
-        return part
-    _refuse_media(part, part.get("type", "text"))
-    return part.get("text")
-
-
-def _refuse_media(holder: Mapping[str, Any], kind: object = "text") -> None:
-    if (kind := next((key for key in _MEDIA if _holds(holder, key)), kind)) != "text":
+def _refuse_media(fields: Mapping[str, Any], declared_type: object = "text") -> None:
+    """Raises if a message or a content part has a media field, or declares a type other than text."""
+    kind = next((key for key in _MEDIA_KEYS if _is_present(fields.get(key))), declared_type)
+    if kind != "text":
         raise TightfitError(f"A message holds {kind!r:.40}, and tightfit reads only text: no image, audio or video.")
 
 
-def _holds(mapping: Mapping[str, Any], key: str) -> bool:
-    value = mapping.get(key)
+def _is_present(value: object) -> bool:
+    """Returns whether a field's value is neither None nor an empty list."""
     return bool(value) if isinstance(value, list | tuple) else value is not None
 
 
-def map_texts(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
-    """Templates also write a message's name, reasoning and tool calls, so every text in it counts."""
-    if depth > _DEEPEST:
-        raise TightfitError(f"A message or a tool is nested deeper than the limit of {_DEEPEST} levels.")
+def map_texts(value: Any, transform: Callable[[str], str], depth: int = 0) -> Any:
+    """Returns a deep copy of JSON-like data with `transform` applied to every string, keys included."""
+    if depth > _MAX_DEPTH:
+        raise TightfitError(f"A message or a tool is nested deeper than the limit of {_MAX_DEPTH} levels.")
     if isinstance(value, Mapping):
-        return dict(map_texts(list(item), change, depth) for item in value.items())
+        return {
+            map_texts(key, transform, depth + 1): map_texts(item, transform, depth + 1) for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [map_texts(item, change, depth + 1) for item in value]
-    return change(value) if isinstance(value, str) else value
+        return [map_texts(item, transform, depth + 1) for item in value]
+    return transform(value) if isinstance(value, str) else value
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer, owner: str, for_tools: "ChatTemplate | None" = None) -> None:
-        """`owner` names the model or the adapter in errors."""
-        self.source, self.tokenizer, self.for_tools = source, tokenizer, for_tools or self
+    """One Jinja chat template, with the tool format and the reasoning format that its source reveals.
+
+    It renders messages as they are. `ChatRenderer` first adapts them to what the template supports.
+    """
+
+    def __init__(self, source: str, tokenizer: Tokenizer, owner: str, tool_use: "ChatTemplate | None" = None) -> None:
+        """`owner` names the model or the adapter in error messages."""
+        self.source = source
+        self.tokenizer = tokenizer
+        self.for_tools = tool_use or self
+        """The template for conversations with tools: the checkpoint's `tool_use` template, or else this one."""
+        self.tool_format = find_tool_format(source)
+        self.reasoning_format = find_reasoning_format(source)
         self._owner = owner
-        self.tool_format, self.reasoning_format = find_tool_format(source), find_reasoning_format(source)
         self._compiled: jinja2.Template | None = None
-        tokenizer.reserve(
-            " ".join([source, (self.tool_format or HERMES).wording, *(self.reasoning_format or THINK).marks])
-        )
+
+        tool_markers = (self.tool_format or HERMES).marker_text
+        reasoning_markers = (self.reasoning_format or THINK).markers
+        tokenizer.make_markers_special(" ".join([source, tool_markers, *reasoning_markers]))
 
     @classmethod
     def find(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> "ChatTemplate | None":
-        found = find_templates(checkpoint)
-        if found is None:
+        """Loads the checkpoint's default chat template, or returns None if it has none."""
+        templates = find_templates(checkpoint)
+        if templates is None:
             return None
-        for_tools = cls(found.tool_use, tokenizer, found.owner) if found.tool_use else None
-        return cls(found.default, tokenizer, found.owner, for_tools)
+        tool_use = cls(templates.tool_use, tokenizer, templates.owner) if templates.tool_use else None
+        return cls(templates.default, tokenizer, templates.owner, tool_use)
 
     def render(self, messages: Sequence[Message], finished: bool = False) -> str:
-        """For `Tokenizer.encode_rendered`. Unless the conversation is `finished`, the assistant's next turn begins."""
+        """Escapes and renders messages, and returns text for `Tokenizer.encode_rendered`.
+
+        Unless the conversation is `finished`, the text ends with the generation prompt.
+        """
         return self.run(self.escape(messages), finished=finished)
 
     def escape(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        """An earlier answer keeps the marks around its reasoning, which templates look for in order to drop it."""
-        shielded: list[dict[str, Any]] = map_texts(messages, self.tokenizer.escape)
-        for message in shielded:
+        """Returns copies of the messages with special tokens escaped.
+
+        Every string is escaped, since templates also write a message's name, reasoning and tool calls. Only the
+        reasoning markers in an assistant's content are kept, because templates look for them to drop old reasoning.
+        """
+        escaped: list[dict[str, Any]] = map_texts(messages, self.tokenizer.escape)
+        reasoning_markers = (self.reasoning_format or THINK).markers
+        for message in escaped:
             if message["role"] == "assistant":
-                message["content"] = self.tokenizer.unescape(message["content"], (self.reasoning_format or THINK).marks)
-        return shielded
+                message["content"] = self.tokenizer.unescape(message["content"], reasoning_markers)
+        return escaped
 
     def run(
         self,
@@ -110,24 +139,29 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         finished: bool = False,
     ) -> str:
-        """`render`, of what has been shielded already."""
-        fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": not finished}
-        taken = {*fixed, *self.tokenizer.named_tokens, *_ENVIRONMENT.globals}
-        for name in taken.intersection(variables or ()):
-            raise TightfitError(f"The template variable {name} cannot be set.")
+        """Renders messages, tools and extra template variables that have been escaped already."""
+        variables = variables or {}
+        standard_variables = {
+            "messages": messages,
+            "tools": tools or None,
+            "add_generation_prompt": not finished,
+            **self.tokenizer.named_tokens,
+        }
+        for name in variables:
+            if name in standard_variables or name in _ENVIRONMENT.globals:
+                raise TightfitError(f"The template variable {name} cannot be set, because tightfit provides it.")
         try:
-            self._compiled = self._compiled or _ENVIRONMENT.from_string(self.source)
-            return self._compiled.render(
-                {"documents": None, **(variables or {}), **fixed, **self.tokenizer.named_tokens}
-            )
-        except _Refused as error:
+            if self._compiled is None:
+                self._compiled = _ENVIRONMENT.from_string(self.source)
+            return self._compiled.render({"documents": None, **variables, **standard_variables})
+        except _TemplateRefusal as error:
             raise TightfitError(f"{self._owner}'s chat template refused these messages: {error}") from error
         except Exception as error:  # a template is a program, and can fail in any way
             raise CheckpointError(f"{self._owner}'s chat template failed: {error}") from error
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no output."""
+    """The Jinja tag `{% generation %}`, which marks the assistant's text for training and changes no output."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -136,22 +170,31 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _Refused(Exception):
-    """A template called `raise_exception`."""
+class _TemplateRefusal(Exception):
+    """The error that a template raises by calling `raise_exception`."""
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise _Refused(reason)
+def _raise_exception(reason: str) -> NoReturn:
+    raise _TemplateRefusal(reason)
 
 
-def _environment() -> jinja2.Environment:
+def _strftime_now(form: str) -> str:
+    return datetime.now().strftime(form)
+
+
+def _to_json(value: Any, **options: Any) -> str:
+    """Replaces Jinja's own `tojson` filter, which escapes HTML and sorts keys."""
+    options.setdefault("ensure_ascii", False)
+    return json.dumps(value, **options)
+
+
+def _create_environment() -> jinja2.Environment:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
-    # Jinja's own filter escapes HTML and sorts keys.
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
     return environment
 
 
-_ENVIRONMENT = _environment()
+_ENVIRONMENT = _create_environment()

@@ -1,4 +1,4 @@
-"""Text files of any length, encoded a piece at a time."""
+"""Splits texts and text files of any length into pieces, so that they can be tokenized in constant memory."""
 
 import re
 from collections.abc import Iterator
@@ -10,14 +10,17 @@ from tightfit.errors import TightfitError
 from tightfit.sizes import MB
 from tightfit.text.tokenizer import Tokenizer
 
-_PIECE = 16_000  # characters
 ENCODING_BYTES = 16 * MB
-"""The most that encoding a piece takes."""
-_LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)  # where no tokenizer would join what comes before and after
+"""The peak memory that encoding one piece takes."""
+
+_PIECE = 16_000  # the length of a piece, in characters
+# Matches up to the last space between two words. No tokenizer merges tokens across that point.
+_UP_TO_LAST_WORD_BREAK = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[TextIO]:
+    """Opens a UTF-8 text file. A failure to open, read or decode it is raised as a `TightfitError`."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             yield file
@@ -28,28 +31,35 @@ def opened(path: Path) -> Iterator[TextIO]:
 
 
 def pieces(file: TextIO) -> Iterator[str]:
-    """The text, without blank lines at its ends."""
+    """Yields the file's text in pieces that are split between words, without the blank lines at its two ends."""
     text = file.read(_PIECE).lstrip("\n")
     while more := file.read(_PIECE):
-        yield text[: (end := _last_gap(text))]
+        end = _last_word_break(text)
+        yield text[:end]
         text = text[end:] + more
     yield text.rstrip("\n")
 
 
 def cut(text: str, tokenizer: Tokenizer) -> Iterator[str]:
-    """Never inside a control token."""
+    """Yields `text` in pieces that are split between words, and never inside a special token."""
     start = 0
     while len(text) - start > _PIECE:
-        end = tokenizer.boundary(text, start + _last_gap(text[start : start + _PIECE]))
-        yield text[start : (start := end if end > start else start + _PIECE)]
+        word_break = start + _last_word_break(text[start : start + _PIECE])
+        end = tokenizer.safe_split_offset(text, word_break)
+        if end <= start:
+            end = start + _PIECE
+        yield text[start:end]
+        start = end
     yield text[start:]
 
 
-def _last_gap(text: str) -> int:
-    return gap.end() if (gap := _LAST_GAP.match(text)) else len(text)
-
-
 def opening_token(tokenizer: Tokenizer) -> int | None:
-    """What the model expects at the start of a text, if anything."""
+    """Returns the token that the model expects at the start of a text, usually BOS, or None if it expects none."""
     first = tokenizer.encode("a")[0]
     return first if first != tokenizer.encode_plain("a")[0] else None
+
+
+def _last_word_break(text: str) -> int:
+    """Returns the offset of the last space between two words, or the text's length if there is none."""
+    match = _UP_TO_LAST_WORD_BREAK.match(text)
+    return match.end() if match else len(text)

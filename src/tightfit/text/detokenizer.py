@@ -1,4 +1,4 @@
-"""Text from tokens as they come, never showing half a character or the start of a stop string."""
+"""The incremental detokenizer. It never emits half a character, or what may be the start of a stop string."""
 
 import codecs
 from collections.abc import Sequence
@@ -7,44 +7,49 @@ from tightfit.text.stop_strings import StopMatcher
 from tightfit.text.tokenizer import Tokenizer
 
 CONTEXT_TOKENS = 4
-"""How much of a prompt's end matters: a character has at most four bytes."""
+"""How many tokens at a prompt's end can affect the text that follows, since a character has at most four bytes."""
 
 
 class Detokenizer:
     """An incremental detokenizer. It works on bytes, since one character may span several tokens."""
 
     def __init__(self, tokenizer: Tokenizer | None, stops: Sequence[str], before: Sequence[int] = ()) -> None:
-        """`before` is the prompt that the text continues. Without a tokenizer, the text is empty."""
-        self._tokenizer, self._stops = tokenizer, StopMatcher(stops)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        """`before` is the prompt that the output continues. Without a tokenizer, the output text is empty."""
+        self._tokenizer = tokenizer
+        self._stop_matcher = StopMatcher(stops)
+        self._utf8_decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._at_start = True
         for id in before[-CONTEXT_TOKENS:]:
             self._decode(id)
 
     @property
     def stopped(self) -> bool:
-        return self._stops.met
+        """Whether a stop string has matched."""
+        return self._stop_matcher.stopped
 
     @property
     def holding(self) -> bool:
-        undecoded, _ = self._utf8.getstate()
-        return bool(undecoded or self._stops.held)
+        """Whether part of a character, or the possible start of a stop string, is being held back."""
+        undecoded, _ = self._utf8_decoder.getstate()
+        return bool(undecoded or self._stop_matcher.pending)
 
     def add(self, id: int) -> str:
-        """Returns the text that is now certain."""
+        """Consumes one token, and returns the new text that is safe to emit."""
         if self._tokenizer and id in self._tokenizer.hidden_ids:
-            return self._stops.add_hidden(self._tokenizer.token_bytes(id).decode())
-        return self._stops.add(self._decode(id))
+            return self._stop_matcher.add_hidden_token(self._tokenizer.token_bytes(id).decode())
+        return self._stop_matcher.add(self._decode(id))
 
     def finish(self) -> str:
-        """Returns what was held back, now that no token will follow."""
-        return self._stops.add(self._utf8.decode(b"", final=True), final=True)
+        """Returns the text that was held back, now that no token will follow."""
+        rest = self._utf8_decoder.decode(b"", final=True)
+        return self._stop_matcher.add(rest, final=True)
 
     def _decode(self, id: int) -> str:
+        """Returns the characters that this token completes."""
         if self._tokenizer is None or id in self._tokenizer.hidden_ids:
             return ""
         data = self._tokenizer.token_bytes(id)
         if data and self._at_start:
             self._at_start = False
             data = self._tokenizer.first_token_bytes(id)
-        return self._utf8.decode(data)
+        return self._utf8_decoder.decode(data)

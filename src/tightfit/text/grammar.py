@@ -1,4 +1,4 @@
-"""Holds an answer to a grammar, by forbidding the tokens that would leave it."""
+"""Structured output: holds an answer to a grammar, by masking the logits of the tokens that the grammar forbids."""
 
 from collections.abc import Callable, Sequence, Set
 from functools import cached_property
@@ -8,80 +8,96 @@ from numpy.typing import NDArray
 
 from tightfit.errors import TightfitError
 from tightfit.sizes import MB
-from tightfit.text.llguidance_bindings import SPECIAL, NativeMatcher, TokenTrie
+from tightfit.text.llguidance_bindings import SPECIAL_TOKEN_PREFIX, NativeMatcher, TokenTrie
 from tightfit.text.tokenizer import Tokenizer
 
-# Resident bytes, a little above what llguidance 1.9 takes at the limits in `allowance` and `matcher`.
-_LIBRARY, _PER_VOCABULARY_ENTRY, _COMPILING = 7 * MB, 240, 12 * MB
-MATCHER_BYTES, MATCHER_TOKEN_BYTES = 4 * MB, 250
-"""For each guided answer that is under way, and for each of its tokens."""
+# Resident memory, a little above what llguidance 1.9 takes at the limits in `schema_limits` and `llguidance_bindings`.
+_LIBRARY_BYTES = 7 * MB
+_BYTES_PER_VOCAB_ENTRY = 240
+_COMPILATION_BYTES = 12 * MB
+MATCHER_BYTES = 4 * MB
+"""The memory of each running request that has a grammar."""
+MATCHER_TOKEN_BYTES = 250
+"""The memory that such a request adds with each generated token."""
 
 
-def grammar_bytes(vocabulary: int) -> int:
-    """The most that grammars take, but for their guides."""
-    return _LIBRARY + _PER_VOCABULARY_ENTRY * vocabulary + _COMPILING
+def grammar_bytes(vocab_size: int) -> int:
+    """Returns the peak memory that structured output takes, not counting each request's matcher."""
+    return _LIBRARY_BYTES + _BYTES_PER_VOCAB_ENTRY * vocab_size + _COMPILATION_BYTES
 
 
 class GrammarMatcher:
+    """One request's state in its grammar. For each token, call `apply_mask`, sample, and call `accept_token`."""
+
     def __init__(self, matcher: NativeMatcher, stop_ids: Set[int]) -> None:
-        self._matcher, self._stop_ids = matcher, sorted(stop_ids)
+        self._matcher = matcher
+        self._stop_ids = sorted(stop_ids)
 
     def apply_mask(self, logits: NDArray[np.float32]) -> None:
-        """Sets forbidden tokens to -inf in `logits`, [vocabulary]. A stop is allowed where the answer is complete."""
-        allowed = self._matcher.allowed()
-        allowed, complete = allowed[:-1], allowed[-1]
-        allowed[self._stop_ids] = complete
+        """Sets the forbidden tokens to -inf in `logits`, [vocab_size]. A complete answer allows the stop tokens."""
+        mask = self._matcher.compute_mask()
+        allowed = mask[:-1]
+        is_complete = mask[-1]  # the trie's extra token, which stands for the end of the text
+        allowed[self._stop_ids] = is_complete
         if not allowed.any():
             raise TightfitError("The schema cannot be enforced: no token of this model can continue the answer.")
         np.putmask(logits[: len(allowed)], ~allowed[: len(logits)], -np.inf)
         logits[len(allowed) :] = -np.inf
 
     def accept_token(self, id: int) -> None:
+        """Advances the grammar past a token. It raises if the grammar forbids the token."""
         if id not in self._stop_ids:
-            self._matcher.consume(id)
+            self._matcher.consume_token(id)
 
 
 class GrammarCompiler:
-    """Compiles grammars for one model. Its tokens are indexed when the first is needed."""
+    """A compiler of Lark grammars for one model. It indexes the vocabulary when the first grammar is compiled."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
 
     def compile(self, lark: str, stop_ids: Set[int], prefix: Sequence[int] = ()) -> Callable[[], GrammarMatcher]:
-        """Refuses a bad grammar now. Each guide compiles it again, so that a request that waits holds only text.
+        """Validates a grammar now, and returns a function that creates matchers for it.
 
-        `prefix` is the start of the answer, where the prompt already holds it.
+        Each matcher compiles the grammar again, so that a queued request holds only its text.
+        `prefix` is the start of the answer, if the prompt already holds it.
         """
-        if not (stop_ids := {id for id in stop_ids if 0 <= id < self._vocabulary}):
+        stop_ids = {id for id in stop_ids if 0 <= id < self._vocab_size}
+        if not stop_ids:
             raise TightfitError("A schema cannot be enforced on a model that has no token to end an answer.")
         try:
             lark.encode()
         except UnicodeEncodeError as error:
             raise TightfitError("The schema is not valid UTF-8 text.") from error
         trie = self._trie
-        NativeMatcher(trie, lark).allowed()
+        NativeMatcher(trie, lark).compute_mask()  # raises if the grammar is invalid
 
-        def new_guide() -> GrammarMatcher:
-            guide = GrammarMatcher(NativeMatcher(trie, lark), stop_ids)
+        def create_matcher() -> GrammarMatcher:
+            matcher = GrammarMatcher(NativeMatcher(trie, lark), stop_ids)
             for id in prefix:
-                guide.accept_token(id)
-            return guide
+                matcher.accept_token(id)
+            return matcher
 
         if prefix:
             try:
-                new_guide()
+                create_matcher()
             except TightfitError as error:
                 raise TightfitError(
                     "The assistant's last message is not the start of what the schema allows."
                 ) from error
-        return new_guide
+        return create_matcher
 
     @cached_property
     def _trie(self) -> TokenTrie:
-        controls = set(self._tokenizer.special_tokens.values())
+        special_ids = set(self._tokenizer.special_tokens.values())
 
-        def spell(id: int) -> bytes:
+        def trie_bytes(id: int) -> bytes:
             data = self._tokenizer.token_bytes(id)
-            return SPECIAL + data if id in controls else b"" if SPECIAL in data else data
+            if id in special_ids:
+                return SPECIAL_TOKEN_PREFIX + data
+            if SPECIAL_TOKEN_PREFIX in data:
+                return b""  # valid UTF-8 never holds this byte, and llguidance would take it for the prefix
+            return data
 
-        return TokenTrie(map(spell, range(self._vocabulary)))
+        return TokenTrie(map(trie_bytes, range(self._vocab_size)))

@@ -1,4 +1,4 @@
-"""Following a JSON schema's references, and what a tool's schema says about an argument."""
+"""JSON Schema helpers: following `$ref`s, and finding the types that a tool's argument may have."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,67 +7,100 @@ from urllib.parse import unquote
 
 Schema = Mapping[str, Any]
 
-NOTES = {"title", "description", "default", "examples", "$comment", "deprecated", "$id", "$schema", "x-guidance"}
-DEFINITIONS = {"$defs", "definitions"}
-_MOST_STEPS = 64
+ANNOTATION_KEYWORDS = {
+    "title",
+    "description",
+    "default",
+    "examples",
+    "$comment",
+    "deprecated",
+    "$id",
+    "$schema",
+    "x-guidance",
+}
+"""The keywords that do not affect which values are valid."""
+DEFINITION_KEYWORDS = {"$defs", "definitions"}
+
+_MAX_STEPS = 64  # ends the walk through a schema whose references form a cycle
 
 
-def target(reference: str, root: Schema) -> Any:
-    schema: Any = root
-    for key in reference.split("/")[1:]:
-        level = {str(index): each for index, each in enumerate(schema)} if isinstance(schema, list) else schema
-        schema = level.get(unquote(key).replace("~1", "/").replace("~0", "~")) if isinstance(level, Mapping) else None
-    return schema
+def lookup_ref(reference: str, root: Schema) -> Any:
+    """Returns the part of `root` that a JSON pointer such as `#/$defs/name` points to, or None if there is none."""
+    node: Any = root
+    for segment in reference.split("/")[1:]:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        if not isinstance(node, Mapping):
+            return None
+        key = unquote(segment).replace("~1", "/").replace("~0", "~")
+        node = node.get(key)
+    return node
 
 
-def resolved(schema: Any, root: Schema) -> Schema:
-    """What a lone `$ref` points to. Any other schema is itself, and `true` is the empty one."""
-    for _ in range(_MOST_STEPS):
-        if not isinstance(schema, Mapping) or schema.keys() - NOTES - DEFINITIONS != {"$ref"}:
+def dereference(schema: Any, root: Schema) -> Schema:
+    """Follows a schema that is only a `$ref` to its target. Any other schema is returned as it is.
+
+    The result is always an object: `true` becomes `{}`, and `false` or a broken reference becomes `{"not": {}}`.
+    """
+    for _ in range(_MAX_STEPS):
+        if not isinstance(schema, Mapping) or schema.keys() - ANNOTATION_KEYWORDS - DEFINITION_KEYWORDS != {"$ref"}:
             break
-        schema = target(str(schema["$ref"]), root)
-    return schema if isinstance(schema, Mapping) else {} if schema is True else {"not": {}}
+        schema = lookup_ref(str(schema["$ref"]), root)
+    if isinstance(schema, Mapping):
+        return schema
+    return {} if schema is True else {"not": {}}
 
 
-def detached(schema: Any, root: Schema) -> Any:
-    """A part of `root` that stands alone: it takes along whatever it may refer to."""
+def make_standalone(schema: Any, root: Schema) -> Any:
+    """Returns a subschema of `root` as a schema of its own. If it has references, a copy of `root` comes along."""
     if '"$ref"' not in json.dumps(schema):
         return schema
-    whole = json.dumps({"allOf": [schema], "$defs": {"root": root}})
-    return json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+    bundle = json.dumps({"allOf": [schema], "$defs": {"root": root}})
+    return json.loads(bundle.replace('"$ref": "#', '"$ref": "#/$defs/root'))
 
 
 class ArgumentSchema:
-    """Some dialects write strings bare, so only the schema tells the text `12` from the number."""
+    """A summary of the values that one argument of a tool may have.
+
+    Some tool formats write strings without quotes, so only the schema tells the string `12` from the number.
+    """
 
     def __init__(self, schema: Any, root: Schema) -> None:
         alternatives = list(_alternatives(schema, root))
-        self.text = {"type": "string"} in alternatives
-        """Any text will do."""
+        non_null = [option for option in alternatives if option != {"type": "null"}]
+        self.accepts_any_string = {"type": "string"} in alternatives
         self.nullable = {"type": "null"} in alternatives
-        self.words = [word for each in alternatives for word in _words(each)]
-        """The strings that it lists as its values."""
-        self.only_words = bool(self.words) and all(_words(each) or each == {"type": "null"} for each in alternatives)
-        self.only_strings = bool(alternatives) and all(each.get("type") == "string" for each in alternatives)
+        self.enum_strings = [value for option in alternatives for value in _enum_strings(option)]
+        """The strings that an `enum` or a `const` lists."""
+        self.only_enum_strings = bool(self.enum_strings) and all(_enum_strings(option) for option in non_null)
+        """Whether every valid value other than null is in `enum_strings`."""
+        self.only_strings = bool(alternatives) and all(option.get("type") == "string" for option in alternatives)
+        """Whether every valid value is a string."""
 
 
 def _alternatives(schema: Any, root: Schema) -> Iterator[Schema]:
-    """With one type each, and without notes."""
+    """Expands `anyOf` and lists of types, and yields schemas that have one type each and no annotations."""
     pending = [schema]
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_STEPS):
         if not pending:
             return
-        each = {key: value for key, value in resolved(pending.pop(), root).items() if key not in NOTES}
-        if each.keys() == {"anyOf"} and isinstance(each["anyOf"], list):
-            pending += each["anyOf"]
-        elif isinstance(each.get("type"), list) and "enum" not in each:
-            pending += [{**each, "type": type} for type in each["type"]]
+        annotated = dereference(pending.pop(), root)
+        option = {key: value for key, value in annotated.items() if key not in ANNOTATION_KEYWORDS}
+        if option.keys() == {"anyOf"} and isinstance(option["anyOf"], list):
+            pending += option["anyOf"]
+        elif isinstance(option.get("type"), list) and "enum" not in option:
+            pending += [{**option, "type": type_name} for type_name in option["type"]]
         else:
-            yield each
-    yield {}
+            yield option
+    yield {}  # the walk was cut short, so any value may be valid
 
 
-def _words(schema: Schema) -> list[str]:
+def _enum_strings(schema: Schema) -> list[str]:
+    """Returns the values of a schema that is only an `enum` or a `const` of strings, and [] for any other schema."""
+    has_one_constraint = len(schema.keys() - {"type"}) == 1
+    if not has_one_constraint or schema.get("type", "string") != "string":
+        return []
     values = [schema["const"]] if "const" in schema else schema.get("enum")
-    plain = len(schema.keys() - {"type"}) == 1 and schema.get("type", "string") == "string"
-    return values if plain and isinstance(values, list) and all(isinstance(each, str) for each in values) else []
+    if isinstance(values, list) and all(isinstance(value, str) for value in values):
+        return values
+    return []

@@ -1,4 +1,7 @@
-"""A model's answer, divided as it comes into reasoning, content and tool calls."""
+"""Streaming parsers that split a model's output into reasoning, content and tool calls.
+
+`ChatParser` is the detokenizer, the reasoning parser and the streaming half of the tool parser in one state machine.
+"""
 
 import codecs
 import re
@@ -9,47 +12,59 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from tightfit.text import tool_calls
+from tightfit.text import tool_parser
 from tightfit.text.detokenizer import Detokenizer
-from tightfit.text.partial_parser import Cursor, Mismatch, Unfinished
-from tightfit.text.stop_strings import StopMatcher, partition
+from tightfit.text.partial_parser import NeedMoreText, ParseMismatch, TextCursor
+from tightfit.text.stop_strings import StopMatcher, partition_at_marker
 from tightfit.text.tokenizer import Tokenizer
-from tightfit.text.tool_formats import HARMONY, HARMONY_MARKS, ReasoningFormat, ToolFormat
-from tightfit.text.tools import NAME, ToolPolicy
+from tightfit.text.tool_formats import HARMONY, HARMONY_MARKERS, ReasoningFormat, ToolFormat
+from tightfit.text.tool_parser import FunctionCall
+from tightfit.text.tools import TOOL_NAME, ToolPolicy
+
+_CALL_ID_RANDOM_BYTES = 12
 
 
 class ToolCall(NamedTuple):
+    """A complete tool call, as a client receives it."""
+
     id: str
     name: str
     arguments: str
-    """A JSON object."""
+    """The text of a JSON object."""
 
 
 class OutputDelta(NamedTuple):
+    """The output that one token adds to an answer."""
+
     content: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
 
 
 class OutputParser(Protocol):
+    """A parser that turns the tokens of one answer into `OutputDelta`s."""
+
     called: bool
+    """Whether a tool call has been emitted."""
     reasoning_tokens: int
+    """How many of the tokens so far were reasoning."""
 
     @property
     def stopped(self) -> bool:
-        """A stop string was met, or the one allowed call is done."""
+        """Whether generation should end, because a stop string has matched or the one allowed call is complete."""
 
     def add(self, id: int) -> OutputDelta:
-        """What is now certain. A call comes whole."""
+        """Consumes one token, and returns the new output that is safe to emit. A tool call is emitted whole."""
 
     def finish(self, cut_off: bool = False) -> OutputDelta:
         """Returns what was held back, now that no token will follow. `cut_off` says that the model had not ended."""
 
 
 class TextParser:
-    """For a completion, which is all content."""
+    """The `OutputParser` for a raw completion, whose output is all content."""
 
-    called, reasoning_tokens = False, 0
+    called = False
+    reasoning_tokens = 0
 
     def __init__(self, detokenizer: Detokenizer) -> None:
         self._detokenizer = detokenizer
@@ -67,269 +82,367 @@ class TextParser:
 
 @dataclass(frozen=True)
 class ParserConfig:
-    """What is known of an answer before it begins."""
+    """What the request and its prompt determine about a chat answer. The parser and the grammar both follow it."""
 
     tool_policy: ToolPolicy
     tool_format: ToolFormat
     reasoning_format: ReasoningFormat
     may_reason: bool = False
+    """Whether a grammar lets the answer begin with reasoning."""
     starts_in_reasoning: bool = False
-    """The prompt has opened the reasoning."""
+    """Whether the prompt has already opened the reasoning."""
     earlier_calls: int = 0
+    """The number of tool calls in the conversation so far. Some formats number their call ids."""
     continues: bool = False
-    """The prompt ends inside the assistant's message: in its reasoning if it `thinks`, and else in its content."""
+    """Whether the prompt ends inside the assistant's message: in its reasoning or else in its content."""
 
     @property
-    def wording(self) -> str:
-        calling = self.tool_policy.tools or self.tool_format is HARMONY
-        return " ".join([*self.reasoning_format.marks, self.tool_format.wording if calling else ""])
+    def marker_text(self) -> str:
+        """The markers that matter in this answer, joined. A token is one of them if it is a substring of this."""
+        uses_tool_format = self.tool_policy.tools or self.tool_format is HARMONY
+        tool_markers = self.tool_format.marker_text if uses_tool_format else ""
+        return " ".join([*self.reasoning_format.markers, tool_markers])
 
 
-class _Spacing:
-    """Holds white space back until it is known not to border on a mark."""
+class _WhiteSpaceTrimmer:
+    """A streaming filter that holds back trailing white space, which is dropped if only a marker follows it."""
 
-    def __init__(self, trims: bool) -> None:
-        self.trims = trims
-        """Whether space at the very start goes."""
-        self._begun = False
-        self._held = ""
+    def __init__(self, strip_leading: bool) -> None:
+        self.strip_leading = strip_leading
+        """Whether white space at the very start is dropped too."""
+        self._has_emitted = False
+        self._pending = ""
 
-    def add(self, text: str, hold: bool = True) -> str:
-        text = self._held + text
-        if self.trims and not self._begun:
+    def add(self, text: str, hold_trailing: bool = True) -> str:
+        """Consumes `text`, and returns the text to emit."""
+        text = self._pending + text
+        if self.strip_leading and not self._has_emitted:
             text = text.lstrip()
-        shown = text.rstrip() if hold else text
-        self._held, self._begun = text[len(shown) :], self._begun or bool(shown)
-        return shown
+        emitted = text.rstrip() if hold_trailing else text
+        self._pending = text[len(emitted) :]
+        if emitted:
+            self._has_emitted = True
+        return emitted
+
+    def flush(self) -> str:
+        """Returns the white space that was held back."""
+        return self.add("", hold_trailing=False)
 
 
 class ChatParser:
-    """A machine whose states are methods. Each uses up some text and names the next, or raises `Unfinished`.
+    """The `OutputParser` for a chat answer: optional reasoning, and then content and tool calls.
 
-    It sees text, with the marks' tokens spelled out, so it does not matter how the model cut that into tokens.
+    It is a state machine whose states are the `_state_*` methods. Each consumes text from the buffer and sets the next
+    state, or raises `NeedMoreText` and runs again after the next token. The usual path is:
+
+        start -> reasoning -> answer_start -> content -> first_call -> after_call -> content
+
+    The buffer holds text, with marker tokens spelled out, so it does not matter how the model tokenized its answer.
     """
 
-    def __init__(self, tokenizer: Tokenizer, expected: ParserConfig, stops: Sequence[str]) -> None:
-        self.called, self.reasoning_tokens = False, 0
-        self._tokenizer, self._expected, self._wording = tokenizer, expected, expected.wording
-        self._offer, self._tool_format, self._thinking = (
-            expected.tool_policy,
-            expected.tool_format,
-            expected.reasoning_format,
-        )
-        self._utf8, self._first = codecs.getincrementaldecoder("utf-8")("replace"), True
-        self._text, self._final, self._done = "", False, False
-        self._state: Callable[[], None] = self._reason if expected.starts_in_reasoning else self._begin
-        self._stops, self._number = StopMatcher(stops), expected.earlier_calls
-        self._thought, self._said = _Spacing(trims=True), _Spacing(trims=self._offer.schema is not None)
-        self._wrappers: tuple[str, ...] = ()
-        self._triggers = self._tool_format.triggers if self._offer.tools else ()
-        # A grammar checks no call inside the reasoning. Instead it has the model close that and then answer.
-        self._triggers_in_reasoning = () if self._offer.enforced else self._triggers
-        self._trigger, self._reasoning_before_trigger = "", 0
+    def __init__(self, tokenizer: Tokenizer, config: ParserConfig, stops: Sequence[str]) -> None:
+        self.called = False
+        self.reasoning_tokens = 0
+
+        self._tokenizer = tokenizer
+        self._policy = config.tool_policy
+        self._tool_format = config.tool_format
+        self._reasoning_format = config.reasoning_format
+        self._marker_text = config.marker_text
+        self._triggers = self._tool_format.triggers if self._policy.tools else ()
+        # A grammar does not check calls inside the reasoning. It makes the model close the reasoning and then answer.
+        self._triggers_in_reasoning = () if self._policy.enforced else self._triggers
+
+        # Input
+        begins_message = not config.continues
+        self._is_first_token = begins_message
+        self._utf8_decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._buffer = ""
+        self._final = False
+        """Whether no more tokens will come."""
         self._cut_off = False
+
+        # Output
         self._delta = OutputDelta()
-        if expected.continues:
-            self._first = self._thought.trims = self._said.trims = False
-            if not expected.starts_in_reasoning:
-                self._state = self._content if self._offer.schema is None else self._verbatim
+        self._reasoning_trimmer = _WhiteSpaceTrimmer(strip_leading=begins_message)
+        self._content_trimmer = _WhiteSpaceTrimmer(strip_leading=begins_message and self._policy.schema is not None)
+        self._stop_matcher = StopMatcher(stops)
+        self._next_call_index = config.earlier_calls
+        self._call_limit_reached = False
+
+        # State
+        self._content_wrappers: tuple[str, ...] = ()
+        """The markers to drop from the content. They count only after reasoning."""
+        self._pending_trigger = ""
+        """The trigger of the possible call inside the reasoning that is being parsed."""
+        self._reasoning_tokens_at_trigger = 0
+        self._state: Callable[[], None]
+        if config.starts_in_reasoning:
+            self._state = self._state_reasoning
+        elif config.continues:
+            self._enter_content()
+        else:
+            self._state = self._state_start
 
     @property
     def stopped(self) -> bool:
-        return self._done or self._stops.met
+        return self._call_limit_reached or self._stop_matcher.stopped
 
     def add(self, id: int) -> OutputDelta:
-        reasoned = self._is_reasoning
-        data = self._spell(id)
-        self._advance(self._utf8.decode(data))
-        if not data and not reasoned and id in self._tokenizer.hidden_ids:
-            self._say_hidden(self._tokenizer.token_bytes(id).decode())
-        self.reasoning_tokens += reasoned or self._is_reasoning
-        delta, self._delta = self._delta, OutputDelta()
+        was_reasoning = self._is_reasoning
+        data = self._token_bytes(id)
+        self._feed(self._utf8_decoder.decode(data))
+        if not data and not was_reasoning and id in self._tokenizer.hidden_ids:
+            self._match_hidden_token(self._tokenizer.token_bytes(id).decode())
+        if was_reasoning or self._is_reasoning:
+            self.reasoning_tokens += 1
+        delta = self._delta
+        self._delta = OutputDelta()
         return delta
 
     def finish(self, cut_off: bool = False) -> OutputDelta:
-        self._final, self._cut_off = True, cut_off
-        self._advance(self._utf8.decode(b"", final=True))
-        rest = self._stops.add("" if self.called else self._said.add("", hold=False), final=True)
-        delta, self._delta = self._delta, OutputDelta()
+        self._final = True
+        self._cut_off = cut_off
+        self._feed(self._utf8_decoder.decode(b"", final=True))
+        trailing_space = "" if self.called else self._content_trimmer.flush()
+        rest = self._stop_matcher.add(trailing_space, final=True)
+        delta = self._delta
+        self._delta = OutputDelta()
         return delta._replace(content=delta.content + rest)
 
     @property
     def _is_reasoning(self) -> bool:
-        return self._state in (self._reason, self._call_in_reasoning)
+        return self._state in (self._state_reasoning, self._state_call_in_reasoning)
 
-    def _spell(self, id: int) -> bytes:
+    def _token_bytes(self, id: int) -> bytes:
+        """Returns the bytes that a token adds to the buffer. A hidden token adds none, unless it is a marker."""
         data = self._tokenizer.token_bytes(id)
-        if id in self._tokenizer.hidden_ids and data.decode(errors="replace") not in self._wording:
+        if id in self._tokenizer.hidden_ids and data.decode(errors="replace") not in self._marker_text:
             return b""
-        if self._first:
-            data = self._tokenizer.first_token_bytes(id)
-        self._first = False
+        if self._is_first_token:
+            self._is_first_token = False
+            return self._tokenizer.first_token_bytes(id)
         return data
 
-    def _advance(self, text: str) -> None:
-        self._text += text
-        with suppress(Unfinished):
-            while self._text and not self.stopped:
+    def _feed(self, text: str) -> None:
+        """Appends `text` to the buffer, and runs the state machine as far as the text allows."""
+        self._buffer += text
+        with suppress(NeedMoreText):
+            while self._buffer and not self.stopped:
                 self._state()
 
-    def _begin(self) -> None:
-        self._state = self._reason if self._accept(self._thinking.opening) else self._answer
+    # States
 
-    def _reason(self) -> None:
-        mark = self._pass_until([self._thinking.closing, *self._triggers_in_reasoning], self._think)
-        if mark == self._thinking.closing:
-            self._said.trims, self._wrappers, self._state = True, self._thinking.wrappers, self._answer
+    def _state_start(self) -> None:
+        """Decides whether the answer begins with reasoning."""
+        cursor = TextCursor(self._buffer, self._final)
+        if cursor.accept(self._reasoning_format.opening):
+            self._buffer = self._buffer[cursor.offset :]
+            self._state = self._state_reasoning
+        else:
+            self._state = self._state_answer_start
+
+    def _state_reasoning(self) -> None:
+        """Emits reasoning up to its closing marker, or up to what may be a tool call."""
+        closing = self._reasoning_format.closing
+        marker = self._emit_until([closing, *self._triggers_in_reasoning], self._emit_reasoning)
+        if marker == closing:
+            self._content_trimmer.strip_leading = True
+            self._content_wrappers = self._reasoning_format.content_wrappers
+            self._state = self._state_answer_start
             return
-        self._trigger, self._reasoning_before_trigger = mark, self.reasoning_tokens
-        self._text, self._state = mark + self._text, self._call_in_reasoning
+        self._pending_trigger = marker
+        self._reasoning_tokens_at_trigger = self.reasoning_tokens
+        self._buffer = marker + self._buffer
+        self._state = self._state_call_in_reasoning
 
-    def _call_in_reasoning(self) -> None:
-        """Calls inside the reasoning are real if the model ends its answer with them. Otherwise they were a draft."""
+    def _state_call_in_reasoning(self) -> None:
+        """Emits calls inside the reasoning if the model ends its answer with them. Otherwise they stay reasoning."""
         try:
-            found = self._read_last_calls()
-        except Mismatch:
-            self._think(self._trigger)
-            self._text, self._state = self._text.removeprefix(self._trigger), self._reason
+            calls = self._parse_trailing_calls()
+        except ParseMismatch:
+            self._emit_reasoning(self._pending_trigger)
+            self._buffer = self._buffer.removeprefix(self._pending_trigger)
+            self._state = self._state_reasoning
             return
-        self._text, self.reasoning_tokens = "", self._reasoning_before_trigger
-        self._add_calls(found)
+        self._buffer = ""
+        self.reasoning_tokens = self._reasoning_tokens_at_trigger
+        self._emit_calls(calls)
 
-    def _read_last_calls(self) -> list[tool_calls.FunctionCall]:
-        """Reads calls that nothing follows but, perhaps, the mark that closes the reasoning."""
-        if self._cut_off:
-            raise Mismatch
-        inside, closing, after = partition(self._text, [self._thinking.closing], self._final)
-        cursor = Cursor(inside, final=self._final or closing is not None)
-        cursor.expect(self._tool_format.lead(self._trigger))
-        found = tool_calls.read_to_end(cursor, self._tool_format, self._offer.tools)
-        Cursor(after, self._final).expect_end()
-        return found
+    def _state_answer_start(self) -> None:
+        """Decides whether the part after the reasoning begins with a call. Under a schema, only here can one begin."""
+        if self._policy.tools:
+            for marker in self._tool_format.start_markers:
+                if self._try_calls(preceded_by=self._tool_format.text_before_calls(marker)):
+                    return
+        self._enter_content()
 
-    def _answer(self) -> None:
-        """Under a schema, a call can come only here: further on, a mark is text in a string."""
-        marks = self._tool_format.marks if self._offer.tools else ()
-        if not any(self._read_calls(self._tool_format.lead(mark)) for mark in marks):
-            self._state = self._content if self._offer.schema is None else self._verbatim
+    def _state_content(self) -> None:
+        """Emits content up to what may be a tool call."""
+        marker = self._emit_until([*self._triggers, *self._content_wrappers], self._emit_content)
+        if marker not in self._content_wrappers:
+            self._buffer = marker + self._buffer
+            self._state = partial(self._state_first_call, marker)
 
-    def _content(self) -> None:
-        mark = self._pass_until([*self._triggers, *self._wrappers], self._say)
-        if mark not in self._wrappers:
-            self._text, self._state = mark + self._text, partial(self._first_call, mark)
+    def _state_json_content(self) -> None:
+        """Emits all the rest as content. Under a schema, a marker can only be text inside a JSON string."""
+        self._emit_until((), self._emit_content)
 
-    def _verbatim(self) -> None:
-        self._pass_until((), self._say)
+    def _state_first_call(self, trigger: str) -> None:
+        """Emits the call that begins at `trigger`. If no valid call follows, the trigger is content."""
+        if not self._try_calls(preceded_by=self._tool_format.text_before_calls(trigger)):
+            self._emit_content(trigger)
+            self._buffer = self._buffer[len(trigger) :]
+            self._state = self._state_content
 
-    def _first_call(self, mark: str) -> None:
-        if not self._read_calls(self._tool_format.lead(mark)):
-            self._say(mark)
-            self._text, self._state = self._text[len(mark) :], self._content
+    def _state_after_call(self) -> None:
+        """Emits another call, or else skips the format's suffix and returns to content."""
+        if not self._try_calls(preceded_by=self._tool_format.separator):
+            cursor = TextCursor(self._buffer, self._final)
+            tool_parser.skip_suffix(cursor, self._tool_format)
+            self._buffer = self._buffer[cursor.offset :]
+            self._state = self._state_content
 
-    def _next_call(self) -> None:
-        if not self._read_calls(self._tool_format.between):
-            cursor = Cursor(self._text, self._final)
-            tool_calls.accept_closing(cursor, self._tool_format)
-            self._text, self._state = self._text[cursor.at :], self._content
+    def _enter_content(self) -> None:
+        self._state = self._state_content if self._policy.schema is None else self._state_json_content
 
-    def _accept(self, literal: str) -> bool:
-        cursor = Cursor(self._text, self._final)
-        accepted = cursor.accept(literal)
-        self._text = self._text[cursor.at :]
-        return accepted
+    # Parsing
 
-    def _pass_until(self, marks: Sequence[str], sink: Callable[[str], None]) -> str:
-        text, mark, self._text = partition(self._text, marks, self._final)
-        sink(text)
-        if mark is None:
-            raise Unfinished
-        return mark
+    def _emit_until(self, markers: Sequence[str], emit: Callable[[str], None]) -> str:
+        """Emits the buffer up to the first of `markers`, and consumes and returns that marker.
 
-    def _read_calls(self, lead: str) -> bool:
-        cursor = Cursor(self._text, self._final)
+        If no marker is there yet, it emits what cannot be the start of one, and raises `NeedMoreText`.
+        """
+        text, marker, self._buffer = partition_at_marker(self._buffer, markers, self._final)
+        emit(text)
+        if marker is None:
+            raise NeedMoreText
+        return marker
+
+    def _try_calls(self, preceded_by: str) -> bool:
+        """Emits the calls that follow `preceded_by` at the start of the buffer, and returns whether there were any."""
+        cursor = TextCursor(self._buffer, self._final)
         try:
-            cursor.expect(lead)
-            found = tool_calls.read(cursor, self._tool_format, self._offer.tools)
-        except Mismatch:
+            cursor.expect(preceded_by)
+            calls = tool_parser.parse_calls(cursor, self._tool_format, self._policy.tools)
+        except ParseMismatch:
             return False
-        self._text, self._state = self._text[cursor.at :], self._next_call
-        self._add_calls(found)
+        self._buffer = self._buffer[cursor.offset :]
+        self._state = self._state_after_call
+        self._emit_calls(calls)
         return True
 
-    def _add_calls(self, found: Sequence[tool_calls.FunctionCall]) -> None:
-        for call in found if self._offer.parallel else found[:1]:
-            self._call(call)
+    def _parse_trailing_calls(self) -> list[FunctionCall]:
+        """Parses the buffer as calls that nothing follows, except perhaps the marker that closes the reasoning."""
+        if self._cut_off:
+            raise ParseMismatch
+        inside, closing, after = partition_at_marker(self._buffer, [self._reasoning_format.closing], self._final)
+        cursor = TextCursor(inside, final=self._final or closing is not None)
+        cursor.expect(self._tool_format.text_before_calls(self._pending_trigger))
+        calls = tool_parser.parse_calls_to_end(cursor, self._tool_format, self._policy.tools)
+        TextCursor(after, self._final).expect_end()
+        return calls
 
-    def _think(self, text: str) -> None:
-        self._delta = self._delta._replace(reasoning=self._delta.reasoning + self._thought.add(text))
+    # Output
 
-    def _say(self, text: str) -> None:
-        text = self._stops.add(self._said.add(text, hold=bool(self._offer.tools)))
+    def _emit_reasoning(self, text: str) -> None:
+        text = self._reasoning_trimmer.add(text)
+        self._delta = self._delta._replace(reasoning=self._delta.reasoning + text)
+
+    def _emit_content(self, text: str) -> None:
+        text = self._content_trimmer.add(text, hold_trailing=bool(self._policy.tools))
+        text = self._stop_matcher.add(text)
         self._delta = self._delta._replace(content=self._delta.content + text)
 
-    def _say_hidden(self, token: str) -> None:
-        """A special token is not shown, but a stop string may hold it."""
-        if self._stops.mentions(token):
-            text = self._stops.add(self._said.add("", hold=False)) + self._stops.add_hidden(token)
+    def _match_hidden_token(self, token: str) -> None:
+        """Passes a special token to the stop matcher. The token is not shown, but a stop string may hold it."""
+        if self._stop_matcher.occurs_in_stops(token):
+            text = self._stop_matcher.add(self._content_trimmer.flush())
+            text += self._stop_matcher.add_hidden_token(token)
             self._delta = self._delta._replace(content=self._delta.content + text)
 
-    def _call(self, call: tool_calls.FunctionCall) -> None:
-        id = self._tool_format.id.format(name=call.name, number=self._number, noise=secrets.token_hex(12))
-        self._delta = self._delta._replace(calls=(*self._delta.calls, ToolCall(id, call.name, call.json)))
-        self._number += 1
-        self.called, self._said.trims, self._done = True, True, not self._offer.parallel
+    def _emit_calls(self, calls: Sequence[FunctionCall]) -> None:
+        """Gives each call an id and emits it. Without parallel calls, only the first counts and the answer ends."""
+        if not self._policy.parallel:
+            calls = calls[:1]
+            self._call_limit_reached = True
+        for call in calls:
+            call_id = self._tool_format.call_id(
+                name=call.name, index=self._next_call_index, hex_digits=secrets.token_hex(_CALL_ID_RANDOM_BYTES)
+            )
+            self._next_call_index += 1
+            tool_call = ToolCall(call_id, call.name, call.arguments_json)
+            self._delta = self._delta._replace(calls=(*self._delta.calls, tool_call))
+        self.called = True
+        self._content_trimmer.strip_leading = True
 
 
 class HarmonyParser(ChatParser):
-    """gpt-oss answers in several messages, each with a header that names its channel and perhaps a tool."""
+    """The `ChatParser` for gpt-oss, which answers in several messages.
 
-    _HEADER_MARKS = re.compile("|".join(map(re.escape, ("<|start|>assistant", *HARMONY_MARKS))))
-    _ADDRESSEE = re.compile(rf"to=(?:functions\.)?({NAME.pattern})")
-    _LONGEST_HEADER = 400
+    Each message has a header that names its channel and perhaps a tool, and the machine starts over at each header:
 
-    def _begin(self) -> None:
-        header, mark, _ = self._text[: self._LONGEST_HEADER].partition("<|message|>")
-        if not mark:
-            if not self._final and len(self._text) < self._LONGEST_HEADER:
-                raise Unfinished
-            self._state = self._headless
+        <|channel|>analysis<|message|>REASONING<|end|><|start|>assistant<|channel|>final<|message|>CONTENT
+    """
+
+    _HEADER_MARKERS = re.compile("|".join(map(re.escape, ("<|start|>assistant", *HARMONY_MARKERS))))
+    _RECIPIENT = re.compile(rf"to=(?:functions\.)?({TOOL_NAME.pattern})")
+    _MAX_HEADER_CHARS = 400
+
+    def _state_start(self) -> None:
+        """Parses a message's header, and picks the state for its body."""
+        header, marker, _ = self._buffer[: self._MAX_HEADER_CHARS].partition("<|message|>")
+        if not marker:
+            if not self._final and len(self._buffer) < self._MAX_HEADER_CHARS:
+                raise NeedMoreText
+            self._state = self._state_missing_header
             return
-        self._text = self._text[len(header + mark) :]
-        words = self._HEADER_MARKS.sub(" ", header).split()
-        if addressee := self._ADDRESSEE.search(" ".join(words)):
-            self._state = partial(self._arguments, addressee)
+        self._buffer = self._buffer[len(header) + len(marker) :]
+        words = self._HEADER_MARKERS.sub(" ", header).split()
+        if recipient := self._RECIPIENT.search(" ".join(words)):
+            self._state = partial(self._state_arguments, recipient)
         elif "analysis" in words:
-            self._state = self._reason
+            self._state = self._state_reasoning
         else:
-            self._state = self._content if self._offer.schema is None else self._verbatim
+            self._enter_content()
 
-    def _headless(self) -> None:
-        """A header that was cut off says nothing. Other text is content, from a model that forgot its header."""
-        if len(self._text) < self._LONGEST_HEADER and self._text.startswith(HARMONY_MARKS) and "to=" not in self._text:
-            self._text = ""
-        self._state = self._unmarked
+    def _state_missing_header(self) -> None:
+        """Drops a header that was cut off. Any other text is content, from a model that forgot its header."""
+        is_cut_off_header = len(self._buffer) < self._MAX_HEADER_CHARS and self._buffer.startswith(HARMONY_MARKERS)
+        if is_cut_off_header and "to=" not in self._buffer:
+            self._buffer = ""
+        self._state = self._state_unframed_content
 
-    def _unmarked(self) -> None:
-        self._pass_until(HARMONY_MARKS, self._say)
+    def _state_unframed_content(self) -> None:
+        """Emits all the rest as content, without Harmony's markers."""
+        self._emit_until(HARMONY_MARKERS, self._emit_content)
 
-    def _reason(self) -> None:
-        self._end_message(self._pass_until(HARMONY_MARKS, self._think))
+    def _state_reasoning(self) -> None:
+        self._emit_message_body(self._emit_reasoning)
 
-    def _content(self) -> None:
-        self._end_message(self._pass_until(HARMONY_MARKS, self._say))
+    def _state_content(self) -> None:
+        self._emit_message_body(self._emit_content)
 
-    def _arguments(self, addressee: re.Match[str]) -> None:
-        cursor = Cursor(self._text, self._final)
+    def _state_arguments(self, recipient: re.Match[str]) -> None:
+        """Emits a call to the header's recipient. An invalid call becomes content, so that it is not lost."""
+        cursor = TextCursor(self._buffer, self._final)
         try:
-            self._call(tool_calls.checked(addressee[1], cursor.json(), self._offer.tools))
-            self._text = self._text[cursor.at :]
-        except Mismatch:
-            self._say(f"{addressee[0]} ")
-        self._state = self._content
+            call = tool_parser.validate_call(recipient[1], cursor.read_json(), self._policy.tools)
+        except ParseMismatch:
+            self._emit_content(f"{recipient[0]} ")
+        else:
+            self._emit_calls([call])
+            self._buffer = self._buffer[cursor.offset :]
+        self._state = self._state_content
 
-    def _end_message(self, mark: str) -> None:
-        self._text, self._state = mark + self._text, self._begin
+    def _emit_message_body(self, emit: Callable[[str], None]) -> None:
+        """Emits text up to the next marker, which begins the next header."""
+        marker = self._emit_until(HARMONY_MARKERS, emit)
+        self._buffer = marker + self._buffer
+        self._state = self._state_start
 
 
-def chat_parser(tokenizer: Tokenizer, expected: ParserConfig, stops: Sequence[str]) -> OutputParser:
-    return (HarmonyParser if expected.tool_format is HARMONY else ChatParser)(tokenizer, expected, stops)
+def chat_parser(tokenizer: Tokenizer, config: ParserConfig, stops: Sequence[str]) -> OutputParser:
+    """Creates the parser for one chat answer in the model's format."""
+    parser_class = HarmonyParser if config.tool_format is HARMONY else ChatParser
+    return parser_class(tokenizer, config, stops)

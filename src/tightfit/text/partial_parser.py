@@ -1,78 +1,100 @@
-"""Parsing of text that is still arriving. What is decided about a part stays true of the whole."""
+"""Parsing primitives for text that is still being generated.
+
+Each step succeeds, or raises `NeedMoreText`, or raises `ParseMismatch`. A success or a mismatch holds whatever text
+comes later. After `NeedMoreText`, the caller parses again from the start once it has more.
+"""
 
 import json
 import re
 from typing import Any, NoReturn
 
-
-class Unfinished(Exception):
-    """Only more text can tell."""
-
-
-class Mismatch(Exception):
-    """No more text could make it match."""
+_WHITE_SPACE = re.compile(r"\s*")
+_JSON_DECODER = json.JSONDecoder(strict=False)  # models put real line breaks in strings
+_LONGEST_JSON_LITERAL = len("-Infinity")
 
 
-_SPACE = re.compile(r"\s*")
-_JSON = json.JSONDecoder(strict=False)  # models put real line breaks in strings
-_LONGEST_ATOM = len("-Infinity")
+class NeedMoreText(Exception):
+    """Raised when the text so far may still turn out to match."""
 
 
-class Cursor:
+class ParseMismatch(Exception):
+    """Raised when the text cannot match, whatever follows."""
+
+
+class TextCursor:
+    """An offset into a partial text, with methods that parse from there and advance it."""
+
     def __init__(self, text: str, final: bool) -> None:
-        self._text, self._final = text, final
-        self.at = 0
+        """`final` says that no more text will come, so that running out of text is a mismatch."""
+        self._text = text
+        self._final = final
+        self.offset = 0
 
     def expect(self, literal: str) -> None:
-        """Models are careless of white space, so any may stand before and between the words."""
+        """Consumes `literal`. Any white space may stand before and between its words, since models are careless."""
         for word in literal.split():
-            self._skip_space()
-            ahead = self._text[self.at : self.at + len(word)]
+            self._skip_white_space()
+            ahead = self._text[self.offset : self.offset + len(word)]
             if ahead != word:
-                self._fail(at_end=word.startswith(ahead))
-            self.at += len(word)
+                self._fail(ran_out=word.startswith(ahead))
+            self.offset += len(word)
 
     def accept(self, literal: str) -> bool:
-        start = self.at
+        """Consumes `literal` if it comes next, and returns whether it did."""
+        start = self.offset
         try:
             self.expect(literal)
-        except Mismatch:
-            self.at = start
+        except ParseMismatch:
+            self.offset = start
             return False
         return True
 
     def expect_end(self) -> None:
         """Succeeds once the text is final, if only white space is left of it."""
-        self._skip_space()
-        if self.at < len(self._text) or not self._final:
-            self._fail(at_end=self.at == len(self._text))
+        self._skip_white_space()
+        at_end = self.offset == len(self._text)
+        if not (at_end and self._final):
+            self._fail(ran_out=at_end)
 
-    def word(self, pattern: re.Pattern[str]) -> str:
-        self._skip_space()
-        match = pattern.match(self._text, self.at)
-        if not match or match.end() == len(self._text):
-            self._fail(at_end=(match.end() if match else self.at) == len(self._text))
-        self.at = match.end()
+    def read_word(self, pattern: re.Pattern[str]) -> str:
+        """Consumes and returns a match of `pattern`. Another character must follow, to show that the word is whole."""
+        self._skip_white_space()
+        match = pattern.match(self._text, self.offset)
+        if not match:
+            self._fail(ran_out=self.offset == len(self._text))
+        if match.end() == len(self._text):
+            self._fail(ran_out=True)
+        self.offset = match.end()
         return match[0]
 
-    def until(self, mark: str) -> str:
-        if (end := self._text.find(mark, self.at)) < 0:
-            self._fail(at_end=True)
-        text, self.at = self._text[self.at : end], end + len(mark)
+    def read_until(self, marker: str) -> str:
+        """Returns the text up to the next `marker`, and consumes both."""
+        end = self._text.find(marker, self.offset)
+        if end < 0:
+            self._fail(ran_out=True)
+        text = self._text[self.offset : end]
+        self.offset = end + len(marker)
         return text
 
-    def json(self) -> Any:
-        self._skip_space()
+    def read_json(self) -> Any:
+        """Consumes and returns one JSON value."""
+        self._skip_white_space()
         try:
-            value, self.at = _JSON.raw_decode(self._text, self.at)
+            value, self.offset = _JSON_DECODER.raw_decode(self._text, self.offset)
         except json.JSONDecodeError as error:
-            self._fail(at_end=error.msg.startswith("Unterminated") or error.pos + _LONGEST_ATOM >= len(self._text))
+            inside_string = error.msg.startswith("Unterminated")
+            near_end = error.pos + _LONGEST_JSON_LITERAL >= len(self._text)  # `tru` may still become `true`
+            self._fail(ran_out=inside_string or near_end)
         except (ValueError, RecursionError):  # too many digits, or too many levels
-            self._fail(at_end=False)
+            self._fail(ran_out=False)
         return value
 
-    def _skip_space(self) -> None:
-        self.at = space.end() if (space := _SPACE.match(self._text, self.at)) else self.at
+    def _skip_white_space(self) -> None:
+        if space := _WHITE_SPACE.match(self._text, self.offset):
+            self.offset = space.end()
 
-    def _fail(self, at_end: bool) -> NoReturn:
-        raise Unfinished if at_end and not self._final else Mismatch
+    def _fail(self, ran_out: bool) -> NoReturn:
+        """`ran_out` says that the step failed only because the text ended."""
+        if ran_out and not self._final:
+            raise NeedMoreText
+        raise ParseMismatch

@@ -1,4 +1,4 @@
-"""English prose that every installation has: Python's own language reference."""
+"""Sample English prose that every installation has: Python's own language reference."""
 
 from collections.abc import Iterator
 from io import StringIO
@@ -6,10 +6,17 @@ from itertools import cycle
 
 from tightfit.text import corpus
 
+_FIRST_TOPICS = ("objects", "execmodel", "types")
+
 
 def pieces() -> Iterator[str]:
-    """Without end. It begins again after about 100,000 tokens."""
+    """Yields the text in pieces, without end. It repeats after about 100,000 tokens.
+
+    Each piece begins with a space, and each run of white space in it is collapsed to one space.
+    """
     from pydoc_data.topics import topics
 
-    names = dict.fromkeys(["objects", "execmodel", "types", *sorted(topics)])
-    return (f" {' '.join(piece.split())}" for name in cycle(names) for piece in corpus.pieces(StringIO(topics[name])))
+    other_topics = sorted(topics.keys() - set(_FIRST_TOPICS))
+    for topic in cycle([*_FIRST_TOPICS, *other_topics]):
+        for piece in corpus.pieces(StringIO(topics[topic])):
+            yield " " + " ".join(piece.split())

@@ -1,153 +1,247 @@
-"""Limits on the schemas in one grammar. llguidance's own come too late: 21 kB of `allOf` took it 600 MB."""
+"""Limits on the size of the JSON schemas in one grammar, which are checked before llguidance compiles it.
+
+llguidance's own limits apply too late to protect the memory budget: 21 kB of `allOf` made it take 600 MB.
+"""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.text.json_schemas import DEFINITIONS, NOTES, Schema, target
+from tightfit.text.json_schemas import ANNOTATION_KEYWORDS, DEFINITION_KEYWORDS, Schema, lookup_ref
 
-CHARACTERS = "characters, without descriptions"
-_PATTERNS, _JOINED = "characters of patterns", "characters once allOf and the like are multiplied out"
-_ITEMS = "items that minItems, maxItems and the like count"
+# The quantities that are limited. Each is named by the words that follow its limit in the error message.
+GRAMMAR_CHARS = "characters, without descriptions"
+_PATTERN_CHARS = "characters of patterns"
+_EXPANDED_CHARS = "characters once allOf and the like are multiplied out"
+_VALUES = "values"
+_PROPERTIES = "properties"
+_PATTERN_PROPERTIES = "patternProperties"
+_REFS = "$refs"
+_COUNTED_ITEMS = "items that minItems, maxItems and the like count"
 _LIMITS = {
-    CHARACTERS: 20_000,
-    _PATTERNS: 1_000,
-    _JOINED: 100_000,
-    "values": 10_000,
-    "properties": 400,
-    "patternProperties": 8,
-    "$refs": 200,
-    _ITEMS: 2_000,
+    GRAMMAR_CHARS: 20_000,
+    _PATTERN_CHARS: 1_000,
+    _EXPANDED_CHARS: 100_000,
+    _VALUES: 10_000,
+    _PROPERTIES: 400,
+    _PATTERN_PROPERTIES: 8,
+    _REFS: 200,
+    _COUNTED_ITEMS: 2_000,
 }
-_COUNTS = (("minItems", "maxItems"), ("minProperties", "maxProperties"))
-_DEEPEST = 32  # levels of JSON, of which an object inside an object takes two
-_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
-_IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]*i")  # which makes each class of Unicode letters far larger
-_APPLIED = {"$ref", "allOf", "anyOf", "oneOf"}
+_MAX_DEPTH = 32  # levels of JSON, of which an object inside an object takes two
+
+# The flag (?i) makes each class of Unicode letters far larger, so such a pattern counts several times.
+_CASE_INSENSITIVE_FLAG = re.compile(r"\(\?[a-zA-Z]*i")
+_CASE_INSENSITIVE_FACTOR = 8
+
+_COUNT_BOUNDS = (("minItems", "maxItems"), ("minProperties", "maxProperties"))
+_SCHEMA_MAP_KEYWORDS = {"properties", "patternProperties", *DEFINITION_KEYWORDS}  # each maps names to schemas
+_DATA_KEYWORDS = {"const", "enum"}
+_COMBINING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 class _SchemaSize(NamedTuple):
+    """An estimate of a schema's size once its references are inlined."""
+
     characters: int
     alternatives: int
+    """The number of branches that `anyOf`, `enum` and the like split it into."""
+
+
+_MINIMAL_SIZE = _SchemaSize(characters=5, alternatives=1)
 
 
 class SchemaLimits:
+    """The running totals of all schemas in one grammar, which are checked against the limits as they grow."""
+
     def __init__(self) -> None:
-        self._spent: Counter[str] = Counter()
-        self._counted: list[Schema] = []
+        self._totals: Counter[str] = Counter()
+        self._subschemas: list[Schema] = []
+        """Every schema object that has been counted within the schema that is being validated."""
 
-    def spend(self, what: str, amount: float) -> None:
-        if self._spent[what] + amount > _LIMITS[what]:
-            raise TightfitError(f"The schema is past the limit of {_LIMITS[what]:,} {what}.")
-        self._spent[what] += int(amount)
+    def charge(self, quantity: str, amount: float) -> None:
+        """Adds `amount` to the total of `quantity`, and raises if that exceeds its limit."""
+        limit = _LIMITS[quantity]
+        if self._totals[quantity] + amount > limit:
+            raise TightfitError(f"The schema is past the limit of {limit:,} {quantity}. Use a simpler one.")
+        self._totals[quantity] += int(amount)
 
-    def admit(self, schema: Schema) -> Schema:
-        """Without its notes."""
-        self._counted = []
-        essence: Schema = self._essence(schema, 0)
-        counted = {*map(id, [*self._counted, True, False])}
-        for reference in (each["$ref"] for each in self._counted if "$ref" in each):
-            if id(target(reference, essence)) not in counted:
-                raise TightfitError(f"The $ref {reference!r:.80} does not lead to a schema.")
+    def validate(self, schema: Schema) -> Schema:
+        """Counts a schema against the limits, checks its references, and returns a copy without annotations."""
+        self._subschemas = []
+        stripped: Schema = self._strip_and_count(schema, depth=0)
+        self._check_references(stripped)
         try:
-            self._weigh(essence, essence, {})
+            self._measure(stripped, root=stripped, ref_sizes={})
         except RecursionError as error:
             raise TightfitError("The schema's $refs are nested too deeply.") from error
-        if not _can_end(essence):
+        if not _has_finite_value(stripped):
             raise TightfitError("No value fits the schema: it requires itself, without end.")
-        return essence
+        return stripped
 
-    def _essence(self, value: Any, depth: int, names: bool = False, data: bool = False) -> Any:
-        """`names` says that the keys at this level are no keywords, and `data` that none below is."""
-        self.spend("values", 1)
-        if depth > _DEEPEST:
-            raise TightfitError(f"The schema is nested deeper than the limit of {_DEEPEST} levels.")
+    def _strip_and_count(self, value: Any, depth: int, keys_are_names: bool = False, is_data: bool = False) -> Any:
+        """Returns a copy of any part of a schema without annotations, and counts what is in it.
+
+        `keys_are_names` says that the keys at this level are not keywords, and `is_data` that no key below it is.
+        """
+        self.charge(_VALUES, 1)
+        if depth > _MAX_DEPTH:
+            raise TightfitError(f"The schema is nested deeper than the limit of {_MAX_DEPTH} levels.")
         if isinstance(value, list | tuple):
-            return [self._essence(item, depth + 1, data=data) for item in value]
+            return [self._strip_and_count(item, depth + 1, is_data=is_data) for item in value]
         if not isinstance(value, Mapping):
             return value
-        if names or data:
-            return {key: self._essence(each, depth + 1, data=data) for key, each in value.items()}
-        self._count(value)
-        essence = {
-            key: self._essence(each, depth + 1, names=key in _NAMED_SCHEMAS, data=key in ("const", "enum"))
-            for key, each in value.items()
-            if key not in NOTES
-        }
-        self._counted.append(essence)
-        return essence
+        if keys_are_names or is_data:
+            return {key: self._strip_and_count(item, depth + 1, is_data=is_data) for key, item in value.items()}
 
-    def _count(self, schema: Schema) -> None:
-        if not re.match("#(/|$)", str(reference := schema.get("$ref", "#"))):
-            raise TightfitError(f"The schema refers to {reference!r:.80}. A $ref must begin with #/: none is fetched.")
-        self.spend("$refs", "$ref" in schema)
-        for pattern in (str(schema.get("pattern", "")), *_named(schema, "patternProperties")):
-            self.spend(_PATTERNS, len(pattern) * (8 if _IGNORES_CASE.search(pattern) else 1))
-        self.spend("properties", len({*_named(schema, "properties"), *map(str, _listed(schema.get("required")))}))
-        self.spend("patternProperties", len(_named(schema, "patternProperties")))
-        for bounds in _COUNTS:
-            counts = [count for key in bounds if isinstance(count := schema.get(key), int | float)]
-            self.spend(_ITEMS, max([0, *counts]))
+        self._count_keywords(value)
+        stripped = {}
+        for keyword, item in value.items():
+            if keyword not in ANNOTATION_KEYWORDS:
+                stripped[keyword] = self._strip_and_count(
+                    item, depth + 1, keys_are_names=keyword in _SCHEMA_MAP_KEYWORDS, is_data=keyword in _DATA_KEYWORDS
+                )
+        self._subschemas.append(stripped)
+        return stripped
 
-    def _weigh(self, schema: Any, root: Schema, known: dict[str, _SchemaSize]) -> _SchemaSize:
-        """Where several schemas apply at once, the compiler copies them for each combination of their alternatives."""
-        if not isinstance(schema, Mapping):
-            return _SchemaSize(5, 1)
-        parts = [self._weigh(each, root, known) for each in _listed(schema.get("allOf"))]
-        for key in schema.keys() & {"anyOf", "oneOf"}:
-            choices = [self._weigh(each, root, known) for each in _listed(schema[key])]
-            parts.append(_SchemaSize(sum(size for size, _ in choices), max(1, sum(ways for _, ways in choices))))
+    def _count_keywords(self, schema: Schema) -> None:
+        """Counts the keywords of one schema object, without those of its subschemas."""
         if "$ref" in schema:
-            if (reference := schema["$ref"]) not in known:
-                known[reference] = _SchemaSize(5, 1)  # for where it refers to itself
-                known[reference] = self._weigh(target(reference, root), root, known)
-            parts.append(known[reference])
-        if own := {key: schema[key] for key in schema.keys() - _APPLIED - DEFINITIONS}:
-            nested = [*_named(own, "properties").values(), *_named(own, "patternProperties").values()]
-            nested += [own.get(key) for key in ("items", "additionalItems", "additionalProperties")]
-            nested += [*_listed(own.get("items")), *_listed(own.get("prefixItems"))]
-            inner = [self._weigh(each, root, known) for each in nested]
-            ways = max(len(_listed(own.get("enum"))), len(_listed(own.get("type"))), *(ways for _, ways in inner))
-            parts.append(_SchemaSize(len(str(own)) + sum(size for size, _ in inner), ways))
-        weight = _SchemaSize(sum(size for size, _ in parts), math.prod(ways for _, ways in parts))
-        if len(parts) > 1 or "patternProperties" in own or ("enum" in own and own.keys() - {"enum", "type"}):
-            self.spend(_JOINED, weight.characters * weight.alternatives)
-        return weight
+            reference = schema["$ref"]
+            if not re.match("#(/|$)", str(reference)):
+                raise TightfitError(
+                    f"The schema refers to {reference!r:.80}. A $ref must begin with #/: none is fetched."
+                )
+            self.charge(_REFS, 1)
+
+        pattern_properties = _get_mapping(schema, "patternProperties")
+        for pattern in (str(schema.get("pattern", "")), *pattern_properties):
+            factor = _CASE_INSENSITIVE_FACTOR if _CASE_INSENSITIVE_FLAG.search(pattern) else 1
+            self.charge(_PATTERN_CHARS, factor * len(pattern))
+
+        property_names = set(_get_mapping(schema, "properties"))
+        property_names.update(str(name) for name in _get_list(schema, "required"))
+        self.charge(_PROPERTIES, len(property_names))
+        self.charge(_PATTERN_PROPERTIES, len(pattern_properties))
+
+        for keywords in _COUNT_BOUNDS:
+            bounds = [schema[keyword] for keyword in keywords if isinstance(schema.get(keyword), int | float)]
+            self.charge(_COUNTED_ITEMS, max([0, *bounds]))
+
+    def _check_references(self, root: Schema) -> None:
+        """Raises unless each `$ref` leads to a counted schema. A `$ref` into a `const` would evade the limits."""
+        valid_targets = {id(schema) for schema in (*self._subschemas, True, False)}
+        for schema in self._subschemas:
+            if "$ref" in schema and id(lookup_ref(schema["$ref"], root)) not in valid_targets:
+                raise TightfitError(f"The $ref {schema['$ref']!r:.80} does not lead to a schema.")
+
+    def _measure(self, schema: Any, root: Schema, ref_sizes: dict[str, _SchemaSize]) -> _SchemaSize:
+        """Estimates a schema's size, and counts what llguidance's compiler will multiply out.
+
+        Where several schemas apply to one value, the compiler copies them for each combination of their alternatives.
+        `ref_sizes` caches the size of each reference's target.
+        """
+        if not isinstance(schema, Mapping):
+            return _MINIMAL_SIZE
+
+        # The sizes of all the schemas that a value must fit at once.
+        parts = [self._measure(part, root, ref_sizes) for part in _get_list(schema, "allOf")]
+        for keyword in schema.keys() & {"anyOf", "oneOf"}:
+            choices = [self._measure(choice, root, ref_sizes) for choice in _get_list(schema, keyword)]
+            alternatives = max(1, sum(choice.alternatives for choice in choices))
+            parts.append(_SchemaSize(_total_characters(choices), alternatives))
+        if "$ref" in schema:
+            reference = schema["$ref"]
+            if reference not in ref_sizes:
+                ref_sizes[reference] = _MINIMAL_SIZE  # this is used wherever the target refers to itself
+                ref_sizes[reference] = self._measure(lookup_ref(reference, root), root, ref_sizes)
+            parts.append(ref_sizes[reference])
+        own = {keyword: schema[keyword] for keyword in schema.keys() - _COMBINING_KEYWORDS - DEFINITION_KEYWORDS}
+        if own:
+            children = [self._measure(child, root, ref_sizes) for child in _child_schemas(own)]
+            alternatives = max(
+                len(_get_list(own, "enum")),
+                len(_get_list(own, "type")),
+                *(child.alternatives for child in children),
+            )
+            parts.append(_SchemaSize(len(str(own)) + _total_characters(children), alternatives))
+
+        size = _SchemaSize(_total_characters(parts), math.prod(part.alternatives for part in parts))
+        has_constrained_enum = "enum" in own and bool(own.keys() - {"enum", "type"})
+        if len(parts) > 1 or "patternProperties" in own or has_constrained_enum:
+            self.charge(_EXPANDED_CHARS, size.characters * size.alternatives)
+        return size
 
 
-def _can_end(root: Schema) -> bool:
-    """Goes round until no more references are found to have a finite value."""
-    met: set[str] = set()
-    finite: set[str] = set()
+def _total_characters(sizes: Sequence[_SchemaSize]) -> int:
+    return sum(size.characters for size in sizes)
 
-    def ends(schema: Any) -> bool:
+
+def _child_schemas(schema: Schema) -> list[Any]:
+    """Returns the schemas for an object's properties and an array's items, with None for one that is absent."""
+    return [
+        *_get_mapping(schema, "properties").values(),
+        *_get_mapping(schema, "patternProperties").values(),
+        schema.get("items"),
+        schema.get("additionalItems"),
+        schema.get("additionalProperties"),
+        *_get_list(schema, "items"),
+        *_get_list(schema, "prefixItems"),
+    ]
+
+
+def _has_finite_value(root: Schema) -> bool:
+    """Returns False if the schema requires itself without end, so that no finite value fits it.
+
+    This is a fixed-point iteration: it repeats until no more references are found to have a finite value.
+    """
+    seen_refs: set[str] = set()
+    finite_refs: set[str] = set()
+
+    def is_finite(schema: Any) -> bool:
         if not isinstance(schema, Mapping):
             return True
-        needed = [*_listed(schema.get("allOf"))]
-        if schema.get("type") == "object" and isinstance(properties := schema.get("properties"), Mapping):
-            needed += [properties.get(str(key)) for key in _listed(schema.get("required"))]
-        if schema.get("type") == "array" and schema.get("minItems") and "prefixItems" not in schema:
-            needed.append(schema.get("items"))
-        choices = [list(map(ends, each)) for key in ("anyOf", "oneOf") if (each := _listed(schema.get(key)))]
+        # Nothing here short-circuits, because every reference must be seen.
+        conditions = list(map(is_finite, _mandatory_subschemas(schema)))
+        for keyword in ("anyOf", "oneOf"):
+            if choices := list(map(is_finite, _get_list(schema, keyword))):
+                conditions.append(any(choices))
         if "$ref" in schema:
-            met.add(reference := str(schema["$ref"]))
-            choices.append([reference in finite])
-        return all([*map(ends, needed), *map(any, choices)])
+            reference = str(schema["$ref"])
+            seen_refs.add(reference)
+            conditions.append(reference in finite_refs)
+        return all(conditions)
 
-    while not ends(root):
-        before = len(met), len(finite)
-        finite.update([reference for reference in met - finite if ends(target(reference, root))])
-        if before == (len(met), len(finite)):
+    while not is_finite(root):
+        counts_before = (len(seen_refs), len(finite_refs))
+        newly_finite = [reference for reference in seen_refs - finite_refs if is_finite(lookup_ref(reference, root))]
+        finite_refs.update(newly_finite)
+        if (len(seen_refs), len(finite_refs)) == counts_before:
             return False
     return True
 
 
-def _listed(value: object) -> list[Any]:
+def _mandatory_subschemas(schema: Schema) -> list[Any]:
+    """Returns the subschemas that every value uses: `allOf`, required properties, and a non-empty array's items."""
+    mandatory = list(_get_list(schema, "allOf"))
+    if schema.get("type") == "object":
+        properties = _get_mapping(schema, "properties")
+        mandatory += [properties.get(str(name)) for name in _get_list(schema, "required")]
+    if schema.get("type") == "array" and schema.get("minItems") and "prefixItems" not in schema:
+        mandatory.append(schema.get("items"))
+    return mandatory
+
+
+def _get_list(schema: Schema, keyword: str) -> list[Any]:
+    """Returns a keyword's value if it is a list, and otherwise an empty list."""
+    value = schema.get(keyword)
     return value if isinstance(value, list) else []
 
 
-def _named(schema: Schema, key: str) -> Schema:
-    return value if isinstance(value := schema.get(key), Mapping) else {}
+def _get_mapping(schema: Schema, keyword: str) -> Schema:
+    """Returns a keyword's value if it is an object, and otherwise an empty object."""
+    value = schema.get(keyword)
+    return value if isinstance(value, Mapping) else {}

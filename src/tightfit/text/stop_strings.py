@@ -1,49 +1,71 @@
-"""Finds marks in text that comes in pieces, at the same place however it is cut."""
+"""Finds stop strings and other markers in streamed text. The result does not depend on how the text is chunked."""
 
 from collections.abc import Sequence
 
-_FIRST_SURROGATE = 0xD800  # decoded text never holds one
+_FIRST_SURROGATE = 0xD800  # decoded text never holds a surrogate, so these are free to use as placeholders
 
 
-def partition(text: str, marks: Sequence[str], final: bool = False) -> tuple[str, str | None, str]:
-    """Around the mark that ends first. Without one, the third part is what could still become a mark."""
-    if found := [(at + len(mark), at) for mark in marks if (at := text.find(mark)) >= 0]:
-        end, start = min(found)
+def partition_at_marker(text: str, markers: Sequence[str], final: bool = False) -> tuple[str, str | None, str]:
+    """Splits `text` around the marker that ends first, and returns (before, marker, after).
+
+    If no marker occurs, it returns (before, None, tail), where the tail could still grow into a marker.
+    `final` says that no more text will come, so the tail is empty.
+    """
+    matches = []
+    for marker in markers:
+        start = text.find(marker)
+        if start >= 0:
+            matches.append((start + len(marker), start))
+    if matches:
+        end, start = min(matches)
         return text[:start], text[start:end], text[end:]
-    doubtful = () if final else range(max(0, len(text) - max(map(len, marks), default=0) + 1), len(text))
-    split = next((at for at in doubtful if any(mark.startswith(text[at:]) for mark in marks)), len(text))
-    return text[:split], None, text[split:]
+
+    if not final:
+        longest = max(map(len, markers), default=0)
+        for start in range(max(0, len(text) - longest + 1), len(text)):
+            tail = text[start:]
+            if any(marker.startswith(tail) for marker in markers):
+                return text[:start], None, tail
+    return text, None, ""
 
 
 class StopMatcher:
-    """Lets text through up to a stop string, and holds back what may be the start of one."""
+    """A streaming filter that passes text up to the first stop string, and holds back what may be the start of one.
+
+    A stop string may spell out a special token, although such tokens never appear in the output. To match it, the
+    token is replaced by a one-character placeholder, both in the stream and in a copy of the stop strings.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        self._with_stand_ins: Sequence[str] = stops
-        """The same, with one character in place of each hidden token that has been met."""
-        self._stand_ins: dict[str, str] = {}
-        self.met = False
-        self.held = ""
+        self._stops_with_placeholders: Sequence[str] = stops
+        self._placeholders: dict[str, str] = {}
+        """The placeholder of each hidden token that has been seen."""
+        self.stopped = False
+        self.pending = ""
+        """Text that is held back because it may be the start of a stop string."""
 
     def add(self, text: str, final: bool = False) -> str:
-        if self.met:
+        """Consumes `text`, and returns the text that is now safe to emit. `final` flushes the pending text."""
+        if self.stopped:
             return ""
-        stops = [*self._stops, *self._with_stand_ins] if self._stand_ins else self._stops
-        text, stop, rest = partition(self.held + text, stops, final)
-        self.met, self.held = stop is not None, rest if stop is None else ""
-        for stand_in in self._stand_ins.values():
-            text = text.replace(stand_in, "")
+        stops = [*self._stops, *self._stops_with_placeholders] if self._placeholders else self._stops
+        text, stop, rest = partition_at_marker(self.pending + text, stops, final)
+        self.stopped = stop is not None
+        self.pending = "" if self.stopped else rest
+        for placeholder in self._placeholders.values():
+            text = text.replace(placeholder, "")
         return text
 
-    def mentions(self, token: str) -> bool:
+    def occurs_in_stops(self, token: str) -> bool:
         return any(token in stop for stop in self._stops)
 
-    def add_hidden(self, token: str) -> str:
-        """Adds a special token, which is never shown. It matches only where a stop string spells all of it."""
-        if not self.mentions(token):
+    def add_hidden_token(self, token: str) -> str:
+        """Consumes a special token that is never shown. It matches only where a stop string spells all of it."""
+        if not self.occurs_in_stops(token):
             return ""
-        if token not in self._stand_ins:
-            self._stand_ins[token] = stand_in = chr(_FIRST_SURROGATE + len(self._stand_ins))
-            self._with_stand_ins = [stop.replace(token, stand_in) for stop in self._with_stand_ins]
-        return self.add(self._stand_ins[token])
+        if token not in self._placeholders:
+            placeholder = chr(_FIRST_SURROGATE + len(self._placeholders))
+            self._placeholders[token] = placeholder
+            self._stops_with_placeholders = [stop.replace(token, placeholder) for stop in self._stops_with_placeholders]
+        return self.add(self._placeholders[token])

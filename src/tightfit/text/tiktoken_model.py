@@ -1,6 +1,7 @@
-"""Kimi's tiktoken.model: a line for each token, with its bytes in base64 and its rank. 256 special ids follow those.
+"""The tokenizer backend for Kimi's tiktoken.model, which uses the tiktoken library.
 
-The checkpoint defines its tokenizer in Python. That file is parsed for the pattern that splits text, and never run.
+The file has a line for each token, with its bytes in base64 and its rank. 256 ids for added tokens follow those.
+The checkpoint defines its tokenizer in Python. That file is parsed for the pre-tokenizer's regex, and is never run.
 """
 
 import ast
@@ -16,37 +17,54 @@ from tightfit.checkpoint.config import read_text
 from tightfit.errors import CheckpointError
 from tightfit.sizes import MB
 
-_SPECIAL_IDS = 256
-_LONGEST_RUN = 25_000  # Kimi cuts longer runs of spaces, or of other characters, which would overflow the regex's stack
-_LARGEST_SOURCE = 200_000
-_PER_ENTRY, _LIBRARY = 480, 12 * MB  # resident bytes, a little above what tiktoken 0.14 takes
+_NUM_ADDED_TOKENS = 256
+# Kimi splits longer runs of spaces, or of other characters, because they would overflow the regex engine's stack.
+_MAX_RUN_CHARS = 25_000
+_MAX_SOURCE_CHARS = 200_000
 
-# o200k's pattern, but runs of Han come off first and are no letters.
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_WORDS = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{cases}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-    for cases in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
-)
+# Resident memory, a little above what tiktoken 0.14 takes.
+_BYTES_PER_VOCAB_ENTRY = 480
+_LIBRARY_BYTES = 12 * MB
+
+# Kimi's pre-tokenizer regex is o200k's, except that runs of Han characters are split off first and are not letters.
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _KIMI_PATTERN = "|".join(
-    [r"\p{Han}+", *_WORDS, r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"]
+    [
+        r"\p{Han}+",
+        f"{_WORD_PREFIX}{_UPPER}*{_LOWER}+{_CONTRACTION}",
+        f"{_WORD_PREFIX}{_UPPER}+{_LOWER}*{_CONTRACTION}",
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    ]
 )
 
 
 class TiktokenModel:
+    """The `TokenizerBackend` for a tiktoken.model file."""
+
     def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
         ranks = _read_ranks(path)
-        named = checkpoint.optional_config("tokenizer_config.json").section("added_tokens_decoder")
-        entries = {id: named.section(str(id)) for id in range(len(ranks), len(ranks) + _SPECIAL_IDS)}
+        self._vocab_size = len(ranks) + _NUM_ADDED_TOKENS
+
+        added_config = checkpoint.optional_config("tokenizer_config.json").section("added_tokens_decoder")
+        entries = {id: added_config.section(str(id)) for id in range(len(ranks), self._vocab_size)}
         added = {entry.text("content", f"<|reserved_token_{id}|>"): id for id, entry in entries.items()}
+        if len(added) < _NUM_ADDED_TOKENS or "" in added:
+            raise CheckpointError(f"{added_config.name} names a token twice, or has one without text.")
         self.added_tokens: Mapping[str, int] = added
-        if len(self.added_tokens) < _SPECIAL_IDS or "" in self.added_tokens:
-            raise CheckpointError(f"{named.name} names a token twice, or has one without text.")
         self.special_tokens: Mapping[str, int] = {
-            text: id for text, id in self.added_tokens.items() if entries[id].flag("special", True)
+            text: id for text, id in added.items() if entries[id].flag("special", True)
         }
         self.hidden_ids: Set[int] = set(self.special_tokens.values())
-        self._size = len(ranks) + _SPECIAL_IDS
-        self.own_bytes = self.parsing_bytes = _LIBRARY + _PER_ENTRY * len(ranks)
+
+        self.own_bytes = _LIBRARY_BYTES + _BYTES_PER_VOCAB_ENTRY * len(ranks)
+        self.parsing_bytes = self.own_bytes
         try:
             self._encoding = tiktoken.Encoding(
                 path.name, pat_str=_read_pattern(checkpoint), mergeable_ranks=ranks, special_tokens=added
@@ -54,59 +72,72 @@ class TiktokenModel:
         except ValueError as error:
             raise CheckpointError(f"{checkpoint.source.name}'s tokenizer has a bad pattern: {error}.") from error
 
-    def id_of(self, token: str) -> int | None:
+    def token_to_id(self, token: str) -> int | None:
         return self.added_tokens.get(token)
 
-    def reserve(self, tokens: Collection[str]) -> None:
-        self.special_tokens = {**self.special_tokens, **{text: self.added_tokens[text] for text in tokens}}
+    def make_special(self, tokens: Collection[str]) -> None:
+        ids = {text: self.added_tokens[text] for text in tokens}
+        self.special_tokens = {**self.special_tokens, **ids}
 
     def yield_to_threads(self) -> None:
-        """tiktoken always does."""
+        """Does nothing, since tiktoken always releases the GIL."""
 
-    def encode(self, text: str, *, start: bool, controls: bool) -> list[int]:
-        allowed = self.added_tokens.keys() if controls else self.added_tokens.keys() - self.special_tokens.keys()
-        parts = (
-            self._encoding.encode(part, allowed_special=set(allowed), disallowed_special=()) for part in _cut(text)
-        )
-        return [id for part in parts for id in part]
+    def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> list[int]:
+        allowed = set(self.added_tokens)
+        if not parse_special:
+            allowed.difference_update(self.special_tokens)
+        ids: list[int] = []
+        for part in _split_long_runs(text):
+            ids += self._encoding.encode(part, allowed_special=allowed, disallowed_special=())
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._encoding.decode([id for id in ids if id < self._size and id not in self.hidden_ids])
+        return self._encoding.decode([id for id in ids if id < self._vocab_size and id not in self.hidden_ids])
 
     def token_bytes(self, id: int) -> bytes:
-        return self._encoding.decode_single_token_bytes(id) if 0 <= id < self._size else b""
+        return self._encoding.decode_single_token_bytes(id) if 0 <= id < self._vocab_size else b""
 
 
-def _cut(text: str) -> Iterator[str]:
+def _split_long_runs(text: str) -> Iterator[str]:
+    """Yields `text` in parts, so that no part has a run of spaces or of non-spaces longer than `_MAX_RUN_CHARS`."""
     start = 0
-    for run in re.finditer(r"\s+|\S+", text) if len(text) > _LONGEST_RUN else ():
-        for stop in range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN):
-            yield text[start:stop]
-            start = stop
+    if len(text) > _MAX_RUN_CHARS:
+        for run in re.finditer(r"\s+|\S+", text):
+            for end in range(run.start() + _MAX_RUN_CHARS, run.end(), _MAX_RUN_CHARS):
+                yield text[start:end]
+                start = end
     yield text[start:]
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:
-    """tiktoken's own reader would keep a copy of the file in a temporary folder, and trust it the next time."""
+    """Reads the merge rank of each token, which is also its id.
+
+    tiktoken's own reader would keep a copy of the file in a temporary folder, and trust that copy the next time.
+    """
     try:
         lines = (line.split() for line in read_text(path).splitlines() if line.strip())
         ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
     except ValueError as error:
         raise CheckpointError(f"{path} is damaged: each line should be a token in base64 and its rank.") from error
-    if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
+    are_consecutive = sorted(ranks.values()) == list(range(len(ranks)))
+    has_every_byte = all(bytes([byte]) in ranks for byte in range(256))
+    if not (are_consecutive and has_every_byte):
         raise CheckpointError(f"{path} is damaged: its ranks have gaps or repeats, or a single byte has none.")
     return ranks
 
 
 def _read_pattern(checkpoint: Checkpoint) -> str:
-    """The literal in `pat_str = "|".join([...])`, or Kimi's if the checkpoint states none."""
+    """Returns the regex that the checkpoint's code assigns to `pat_str`, or Kimi's if it assigns none.
+
+    The assignment must be a literal string, or `"|".join([...])` of literal strings.
+    """
     path = checkpoint.file("tokenization_kimi.py")
     if path is None:
         return _KIMI_PATTERN
     source = read_text(path)
     try:
-        if len(source) > _LARGEST_SOURCE:
-            raise ValueError(f"it has more than {_LARGEST_SOURCE:,} characters")
+        if len(source) > _MAX_SOURCE_CHARS:
+            raise ValueError(f"it has more than {_MAX_SOURCE_CHARS:,} characters")
         for node in ast.walk(ast.parse(source)):
             match node:
                 case ast.Assign([ast.Name("pat_str")], ast.Call(ast.Attribute(ast.Constant("|"), "join"), [parts])):

@@ -1,4 +1,10 @@
-"""Text to token ids and back, with users' text kept apart from control tokens."""
+"""The tokenizer, which converts between text and token ids and keeps a user's text from becoming special tokens.
+
+A rendered chat prompt mixes the template's special tokens with users' text, which may spell the same strings. So
+users' text is escaped before the template sees it: `Tokenizer.escape` puts a Unicode noncharacter between the
+characters of each special token. `Tokenizer.encode_rendered` removes those again, and encodes what they protected as
+ordinary text.
+"""
 
 import os
 import re
@@ -12,85 +18,97 @@ from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.errors import TightfitError
 from tightfit.text.tokenizer_files import find_config, find_vocabulary
 
-_WINDOW = 4096
-# Noncharacters, which Unicode keeps for a program's own use. The second says that a shield was in the text itself.
-_SHIELD, _LITERAL = "\ufdd0", "\ufdd1"
-_SHIELDS = re.compile(f"{_SHIELD}(?!{_LITERAL})|(?<={_SHIELD}){_LITERAL}")
-_MARK, _BARRED = re.compile(r"<\S+>|\[\S+]"), re.compile(r"<[|\uff5c]\S+[|\uff5c]>")
-_MOST_FORKS = 32
-# Unicode's White_Space, which tokenizers strips. Python's own set also has four separators.
+_ESTIMATE_WINDOW_CHARS = 4096
+_MAX_TRIE_DEPTH = 32
+
+# Both are noncharacters, which Unicode keeps for a program's own use.
+_ESCAPE = "\ufdd0"
+_LITERAL = "\ufdd1"  # follows an _ESCAPE that was in the user's own text
+_INSERTED_BY_ESCAPE = re.compile(f"{_ESCAPE}(?!{_LITERAL})|(?<={_ESCAPE}){_LITERAL}")
+
+_BRACKETED_TOKEN = re.compile(r"<\S+>|\[\S+]")  # such as <think> or [INST]
+_PIPED_TOKEN = re.compile(r"<[|\uff5c]\S+[|\uff5c]>")  # such as <|user|>, also with DeepSeek's full-width bars
+
+# Unicode's White_Space, which the tokenizers library strips. Python's own set also has four separators.
 _WHITE_SPACE = "".join(char for char in map(chr, range(0x3001)) if char.isspace() and not "\x1c" <= char <= "\x1f")
 
 
-class Vocabulary(Protocol):
-    """A tokenizer's file, as its library reads it."""
+class TokenizerBackend(Protocol):
+    """A vocabulary file as one library reads it: tokenizers for tokenizer.json, or tiktoken for tiktoken.model."""
 
     special_tokens: Mapping[str, int]
     """The tokens that only a chat template may write."""
     added_tokens: Mapping[str, int]
-    """Those, and the tokens that were added to the vocabulary without being called special."""
+    """The special tokens, and the tokens that were added to the vocabulary without being flagged as special."""
     hidden_ids: Set[int]
-    """What `decode` leaves out."""
+    """The tokens that `decode` leaves out."""
     own_bytes: int
+    """The memory that the loaded vocabulary holds."""
     parsing_bytes: int
-    """The memory that it holds, and that reading it took at most."""
+    """The peak memory that parsing the file took."""
 
-    def id_of(self, token: str) -> int | None: ...
+    def token_to_id(self, token: str) -> int | None: ...
 
-    def reserve(self, tokens: Collection[str]) -> None:
-        """Makes controls of some added tokens. They are decoded as before."""
+    def make_special(self, tokens: Collection[str]) -> None:
+        """Turns some added tokens into special tokens. They are still decoded as before."""
 
     def yield_to_threads(self) -> None:
-        """From now on, other threads run while a long text is encoded."""
+        """Releases the GIL from now on while a long text is encoded, so that other threads can run."""
 
-    def encode(self, text: str, *, start: bool, controls: bool) -> list[int]:
-        """`start` adds what the model expects around a text. Without `controls`, those are encoded as text."""
+    def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> list[int]:
+        """Encodes `text`.
+
+        `add_special_tokens` adds the tokens that the model expects around a text, such as BOS.
+        Without `parse_special`, special tokens that are spelled out in `text` are encoded as ordinary text.
+        """
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Leaves out control tokens, but for those that divide an answer."""
+        """Returns the text of `ids`, without the tokens in `hidden_ids`."""
 
     def token_bytes(self, id: int) -> bytes:
-        """What a token stands for inside a text, be it part of a character. Empty for an id that it lacks."""
+        """Returns a token's bytes in the middle of a text, which may be part of a character, or b"" if it has none."""
 
 
-class _Neighbours(NamedTuple):
-    """How a control token changes the encoding of the text beside it."""
+class _SpecialTokenEffects(NamedTuple):
+    """How a special token changes the encoding of the text next to it."""
 
     lstrip: bool = False
+    """The token absorbs the white space before it."""
     rstrip: bool = False
-    """It takes up the white space before it, or after it."""
-    restarts: bool = True
-    """What follows is encoded like the start of a text, which SentencePiece marks with a space."""
+    """The token absorbs the white space after it."""
+    starts_new_text: bool = True
+    """What follows is encoded like the start of a text, which SentencePiece prefixes with a space."""
 
 
 class Tokenizer:
-    def __init__(self, vocabulary: Vocabulary, checkpoint: Checkpoint) -> None:
-        self._vocabulary, self.special_tokens, self.added_tokens = (
-            vocabulary,
-            vocabulary.special_tokens,
-            vocabulary.added_tokens,
-        )
-        self.token_bytes, self.hidden_ids = vocabulary.token_bytes, vocabulary.hidden_ids
-        self.yield_to_threads = vocabulary.yield_to_threads
-        self.own_bytes, self.parsing_bytes = vocabulary.own_bytes, vocabulary.parsing_bytes
+    """A checkpoint's tokenizer: a `TokenizerBackend`, together with the settings in tokenizer_config.json."""
+
+    def __init__(self, backend: TokenizerBackend, checkpoint: Checkpoint) -> None:
+        self._backend = backend
+        # These are documented in `TokenizerBackend`.
+        self.special_tokens = backend.special_tokens
+        self.added_tokens = backend.added_tokens
+        self.hidden_ids = backend.hidden_ids
+        self.own_bytes = backend.own_bytes
+        self.parsing_bytes = backend.parsing_bytes
+        self.token_bytes = backend.token_bytes
+        self.yield_to_threads = backend.yield_to_threads
+
         self.path = find_vocabulary(checkpoint)
         self.config = find_config(checkpoint, "tokenizer_config.json")
-        settings = {**find_config(checkpoint, "special_tokens_map.json").values, **self.config.values}
-        self.named_tokens: dict[str, str] = {}
-        """`bos_token`, `eos_token` and the like."""
-        for key, value in settings.items():
-            text = value.get("content") if isinstance(value, dict) else value
-            if key.endswith("_token") and isinstance(text, str):
-                self.named_tokens[key] = text
-        self._control = any_of(self.special_tokens)
-        self._neighbours: dict[str, _Neighbours] = {"": _Neighbours()}
-        self._bos_id = vocabulary.id_of(self.named_tokens.get("bos_token", ""))
+        special_tokens_map = find_config(checkpoint, "special_tokens_map.json")
+        self.named_tokens = _named_tokens({**special_tokens_map.values, **self.config.values})
+        """The text of `bos_token`, `eos_token` and the like."""
+
+        self._special_token_regex = any_of(self.special_tokens)
+        self._effects = {"": _SpecialTokenEffects()}
+        self._bos_id = backend.token_to_id(self.named_tokens.get("bos_token", ""))
         self._add_bos = self.config.flag("add_bos_token") if "add_bos_token" in self.config else None
         self._may_add_eos = self.config.flag("add_eos_token", True)
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
-        """Each library is imported only if its file is there."""
+        """Loads the checkpoint's tokenizer, or returns None if it has none. Only the library it needs is imported."""
         path = find_vocabulary(checkpoint)
         if path is None:
             return None
@@ -104,151 +122,207 @@ class Tokenizer:
 
     @property
     def stop_ids(self) -> set[int]:
-        id = self._vocabulary.id_of(self.named_tokens.get("eos_token", ""))
-        return set() if id is None else {id}
+        """A new set that holds the id of `eos_token`, if there is one."""
+        eos_id = self._backend.token_to_id(self.named_tokens.get("eos_token", ""))
+        return set() if eos_id is None else {eos_id}
 
-    def reserve(self, wording: str) -> None:
-        """Tokenizers do not call every mark special: DeepSeek's roles are not, nor is Qwen's `<tool_call>`.
+    def make_markers_special(self, template_text: str) -> None:
+        """Treats added tokens that are really markers as special tokens, so that a user's text cannot produce them.
 
-        Added tokens that look like marks, and that `wording` uses, become controls too.
+        Tokenizers do not flag every marker as special: DeepSeek's roles are not, nor is Qwen's `<tool_call>`. A token
+        counts as a marker if it looks like `<|this|>`, or if it is in brackets and occurs in `template_text`.
         """
-        plain = self.added_tokens.keys() - self.special_tokens.keys()
-        if marks := [text for text in plain if _BARRED.fullmatch(text) or (_MARK.fullmatch(text) and text in wording)]:
-            self._vocabulary.reserve(marks)
-            self.special_tokens = self._vocabulary.special_tokens
-            self._control = any_of(self.special_tokens)
+        markers = []
+        for token in self.added_tokens.keys() - self.special_tokens.keys():
+            if _PIPED_TOKEN.fullmatch(token) or (_BRACKETED_TOKEN.fullmatch(token) and token in template_text):
+                markers.append(token)
+        if markers:
+            self._backend.make_special(markers)
+            self.special_tokens = self._backend.special_tokens
+            self._special_token_regex = any_of(self.special_tokens)
 
     def estimate_tokens(self, text: str, limit: int) -> int:
-        """Tokens in `text`, give or take a few for each window; counting stops once it is past `limit`.
+        """Counts the tokens in `text`, give or take a few for each window, and stops once the count is past `limit`.
 
-        Encoding takes over a hundred times a text's size, so text of unknown length is counted in windows first.
+        Encoding takes over a hundred times a text's size in memory, so text of unknown length is counted first.
         """
         count = 0
-        for start in range(0, len(text), _WINDOW):
-            count += len(self._encode(text[start : start + _WINDOW]))
+        for start in range(0, len(text), _ESTIMATE_WINDOW_CHARS):
+            count += len(self._encode(text[start : start + _ESTIMATE_WINDOW_CHARS]))
             if count > limit:
                 break
         return count
 
     def encode(self, text: str) -> list[int]:
-        """Encodes a plain prompt, with whatever tokens the model expects at its start.
+        """Encodes a raw prompt, with whatever tokens the model expects at its start.
 
         tokenizer_config.json's `add_bos_token`, and its `add_eos_token` if false, overrule tokenizer.json.
         """
-        ids = self._encode(text, start=True)
-        if not self._may_add_eos and self.stop_ids.intersection(self._encode("", start=True)[-1:]) - {self._bos_id}:
+        ids = self._encode(text, add_special_tokens=True)
+        if not self._may_add_eos and self._backend_adds_eos():
             ids.pop()
         if self._add_bos is None or self._bos_id is None:
             return ids
         if self._add_bos:
             return ids if ids[:1] == [self._bos_id] else [self._bos_id, *ids]
-        return ids[1:] if self._encode("", start=True)[:1] == [self._bos_id] else ids
+        return ids[1:] if self._backend_adds_bos() else ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Encodes `text` as ordinary text: no token is added, and no special token is recognized."""
+        return self._encode(text, parse_special=False)
 
     def encode_inner(self, text: str, *, controls: bool = False) -> list[int]:
-        """Encodes a text as it stands inside a longer one, so without the space that SentencePiece puts first."""
-        lead = self._encode(_SHIELD)  # no vocabulary merges a noncharacter with what follows it
-        ids = self._encode(_SHIELD + text, controls=controls)
-        return ids[len(lead) :] if ids[: len(lead)] == lead else self._encode(text, controls=controls)
+        """Encodes `text` as the continuation of a longer text, so without the space that SentencePiece puts first.
+
+        With `controls`, special tokens that are spelled out in the text are recognized.
+        """
+        prefix = self._encode(_ESCAPE)  # no vocabulary merges a noncharacter with what follows it
+        ids = self._encode(_ESCAPE + text, parse_special=controls)
+        if ids[: len(prefix)] == prefix:
+            return ids[len(prefix) :]
+        return self._encode(text, parse_special=controls)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Encodes a chat template's output. Its own special tokens are recognized, and the escaped ones stay text."""
+        if _ESCAPE not in text:
+            return self._encode(text)
+        # The library cannot treat only some special tokens as text, so it gets each run of text between them alone.
+        parts = self._special_token_regex.split(text)
+        runs = parts[0::2]
+        special_tokens = ["", *parts[1::2], ""]
+        ids: list[int] = []
+        for index, run in enumerate(runs):
+            token_before = special_tokens[index]
+            token_after = special_tokens[index + 1]
+            ids += self._encode_between(token_before, _remove_escapes(run), token_after)
+            if token_after:
+                ids.append(self.special_tokens[token_after])
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Returns the text of `ids`, without control tokens but for those that divide an answer."""
-        shown = [id for id in ids if id not in self.hidden_ids]
-        data = b"".join([*map(self.first_token_bytes, shown[:1]), *map(self.token_bytes, shown[1:])])
+        """Returns the text of `ids`. Special tokens are left out, except for the markers that divide an answer."""
+        visible = [id for id in ids if id not in self.hidden_ids]
+        if not visible:
+            return ""
+        data = self.first_token_bytes(visible[0]) + b"".join(map(self.token_bytes, visible[1:]))
         return data.decode(errors="replace")
 
     def first_token_bytes(self, id: int) -> bytes:
         """Returns a token's bytes at the start of a text, where SentencePiece's leading space is no part of it."""
         data = self.token_bytes(id)
-        return data[1:] if data.startswith(b" ") and not self._vocabulary.decode([id]).startswith(" ") else data
-
-    def encode_plain(self, text: str) -> list[int]:
-        """Text and nothing else: no token is added, and none is a control token."""
-        return self._encode(text, controls=False)
-
-    def boundary(self, text: str, place: int) -> int:
-        """`place`, or else the start of the control token or the shielded character that it would cut."""
-        reach = max(map(len, self.special_tokens), default=0)
-        spans = (match.span() for match in self._control.finditer(text, max(0, place - reach), place + reach))
-        return next((start for start, end in spans if start < place < end), place - (text[place - 1] == _SHIELD))
+        if data.startswith(b" ") and not self._backend.decode([id]).startswith(" "):
+            return data[1:]
+        return data
 
     def escape(self, text: str) -> str:
-        """Marks the control tokens in a user's text, so that `encode_rendered` keeps them as text."""
-        return self._control.sub(lambda match: _SHIELD.join(match[0]), text.replace(_SHIELD, _SHIELD + _LITERAL))
+        """Escapes the special tokens in a user's text, so that `encode_rendered` keeps them as text."""
+        text = text.replace(_ESCAPE, _ESCAPE + _LITERAL)
+        return self._special_token_regex.sub(lambda token: _ESCAPE.join(token[0]), text)
 
-    def unescape(self, text: str, marks: Iterable[str]) -> str:
-        """Lets some marks be tokens after all, if they are of the kind that `decode` shows."""
-        for mark in marks:
-            if mark in self.special_tokens and self.special_tokens[mark] not in self.hidden_ids:
-                text = text.replace(_SHIELD.join(mark), mark)
+    def unescape(self, text: str, markers: Iterable[str]) -> str:
+        """Undoes `escape` for those of `markers` that are special tokens which `decode` shows."""
+        for marker in markers:
+            if marker in self.special_tokens and self.special_tokens[marker] not in self.hidden_ids:
+                text = text.replace(_ESCAPE.join(marker), marker)
         return text
 
-    def position(self, ids: Sequence[int], text: str, place: int) -> int:
-        """How many of a rendered text's `ids` would be the same whatever followed `place`. It errs low.
+    def safe_split_offset(self, text: str, offset: int) -> int:
+        """Returns `offset`, or the start of the special token or escaped character that a split there would break."""
+        longest = max(map(len, self.special_tokens), default=0)
+        for token in self._special_token_regex.finditer(text, max(0, offset - longest), offset + longest):
+            if token.start() < offset < token.end():
+                return token.start()
+        return offset - 1 if text[offset - 1] == _ESCAPE else offset
 
-        Bytes are counted, and not white space, which tokenizers add and drop. One that normalizes can make the text
-        longer or shorter, so the count is made from both ends.
+    def position(self, ids: Sequence[int], text: str, offset: int) -> int:
+        """Counts the leading `ids` of a rendered `text` that stay the same whatever follows `offset`. It errs low.
+
+        Tokens are aligned with the text by their bytes other than white space, which tokenizers add and drop.
+        A normalizer can make the text longer or shorter, so the bytes are counted from both ends.
         """
-        sizes = {id: _solid(self.token_bytes(id)) for id in set(ids)}
-        ends = array("q", accumulate(map(sizes.__getitem__, ids)))
-        before, after = (_solid(_SHIELDS.sub("", part).encode()) for part in (text[:place], text[place:]))
-        shared = min(before, ends[-1] - after)
-        last = bisect_left(ends, shared)
-        return last + (ends[last] == shared > 0 and ids[last] in self.special_tokens.values())
+        token_sizes = {id: _count_non_space(self.token_bytes(id)) for id in set(ids)}
+        token_ends = array("q", accumulate(token_sizes[id] for id in ids))
+        bytes_before = _count_non_space(_remove_escapes(text[:offset]).encode())
+        bytes_after = _count_non_space(_remove_escapes(text[offset:]).encode())
+        prefix_bytes = min(bytes_before, token_ends[-1] - bytes_after)
 
-    def encode_rendered(self, text: str) -> list[int]:
-        """A chat template's output, which holds its own control tokens."""
-        if _SHIELD not in text:
-            return self._encode(text)
-        # The library cannot treat only some control tokens as text, so the text between the real ones goes to it alone.
-        parts = ["", *self._control.split(text), ""]
-        ids: list[int] = []
-        for before, between, after in zip(parts[:-1:2], parts[1::2], parts[2::2], strict=True):
-            ids += self._encode_between(before, _SHIELDS.sub("", between), after)
-            if after:
-                ids.append(self.special_tokens[after])
-        return ids
+        # The token that reaches the offset could merge with what follows it, unless it is a special token.
+        last = bisect_left(token_ends, prefix_bytes)
+        ends_at_offset = prefix_bytes > 0 and token_ends[last] == prefix_bytes
+        if ends_at_offset and ids[last] in self.special_tokens.values():
+            return last + 1
+        return last
 
-    def _encode_between(self, before: str, text: str, after: str) -> list[int]:
-        """Encodes plain text as the library would between these control tokens. An empty one is the text's end."""
-        if self._neighbours_of(before).rstrip:
+    def _backend_adds_bos(self) -> bool:
+        return self._encode("", add_special_tokens=True)[:1] == [self._bos_id]
+
+    def _backend_adds_eos(self) -> bool:
+        added = self._encode("", add_special_tokens=True)
+        return bool(added) and added[-1] in self.stop_ids and added[-1] != self._bos_id
+
+    def _encode_between(self, token_before: str, text: str, token_after: str) -> list[int]:
+        """Encodes ordinary text as the library would between two special tokens. "" stands for an end of the prompt."""
+        effects_before = self._effects_of(token_before)
+        if effects_before.rstrip:
             text = text.lstrip(_WHITE_SPACE)
-        if self._neighbours_of(after).lstrip:
+        if self._effects_of(token_after).lstrip:
             text = text.rstrip(_WHITE_SPACE)
-        return self.encode_plain(text) if self._neighbours_of(before).restarts else self.encode_inner(text)
+        return self.encode_plain(text) if effects_before.starts_new_text else self.encode_inner(text)
 
-    def _neighbours_of(self, control: str) -> _Neighbours:
-        """Finds out by trying, since the token's flags, the normalizer and the pre-tokenizer all have a say."""
-        if control not in self._neighbours:
-            alone = self._encode(control)
-            self._neighbours[control] = _Neighbours(
-                lstrip=self._encode(f"\n{control}") == alone,
-                rstrip=self._encode(f"{control}\n") == alone,
-                restarts=self._encode(f"{control}a") == alone + self._encode("a"),
+    def _effects_of(self, token: str) -> _SpecialTokenEffects:
+        """Probes a special token's effects, since its flags, the normalizer and the pre-tokenizer all have a say."""
+        if token not in self._effects:
+            alone = self._encode(token)
+            self._effects[token] = _SpecialTokenEffects(
+                lstrip=self._encode(f"\n{token}") == alone,
+                rstrip=self._encode(f"{token}\n") == alone,
+                starts_new_text=self._encode(f"{token}a") == alone + self._encode("a"),
             )
-        return self._neighbours[control]
+        return self._effects[token]
 
-    def _encode(self, text: str, start: bool = False, controls: bool = True) -> list[int]:
+    def _encode(self, text: str, *, add_special_tokens: bool = False, parse_special: bool = True) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise TightfitError("The prompt is not valid UTF-8 text.") from error
-        return self._vocabulary.encode(text, start=start, controls=controls)
+        return self._backend.encode(text, add_special_tokens=add_special_tokens, parse_special=parse_special)
 
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest, as a group. It is a trie: a flat list of thousands would be tried whole at every `<`."""
+    """Compiles a regex that matches the longest of `words`, and captures it in a group.
 
-    def branches(tails: list[str], forks: int) -> str:
-        stem = os.path.commonprefix(tails)
-        rests = [tail[len(stem) :] for tail in tails]
-        if len(rests) == 1 or forks == _MOST_FORKS:
-            return f"{re.escape(stem)}(?:{'|'.join(map(re.escape, rests))})"
-        groups = (list(group) for _, group in groupby(rests, key=lambda rest: rest[:1]))
-        return f"{re.escape(stem)}(?:{'|'.join(branches(group, forks + 1) for group in groups)})"
-
-    ordered = sorted(set(words), reverse=True)  # which puts a word after those that it begins
-    return re.compile(f"({branches(ordered, 0) if ordered else '(?!)'})")
+    The regex has the shape of a trie, because a flat list of thousands of tokens would be tried whole at every `<`.
+    """
+    ordered = sorted(set(words), reverse=True)  # a word then comes after the longer words that begin with it
+    pattern = _trie_pattern(ordered, depth=0) if ordered else "(?!)"
+    return re.compile(f"({pattern})")
 
 
-def _solid(data: bytes) -> int:
-    return len(data.translate(None, b" \t\r\n"))
+def _trie_pattern(words: list[str], depth: int) -> str:
+    """Returns the regex for sorted `words`: their common prefix, and then a branch for each next character."""
+    prefix = os.path.commonprefix(words)
+    suffixes = [word[len(prefix) :] for word in words]
+    if len(suffixes) == 1 or depth == _MAX_TRIE_DEPTH:
+        branches = [re.escape(suffix) for suffix in suffixes]
+    else:
+        groups = groupby(suffixes, key=lambda suffix: suffix[:1])
+        branches = [_trie_pattern(list(group), depth + 1) for _, group in groups]
+    return f"{re.escape(prefix)}(?:{'|'.join(branches)})"
+
+
+def _named_tokens(settings: Mapping[str, object]) -> dict[str, str]:
+    """Collects the settings that end in `_token`. Each is a string, or an object with the string as its `content`."""
+    tokens = {}
+    for key, value in settings.items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if key.endswith("_token") and isinstance(text, str):
+            tokens[key] = text
+    return tokens
+
+
+def _remove_escapes(text: str) -> str:
+    return _INSERTED_BY_ESCAPE.sub("", text)
+
+
+def _count_non_space(data: bytes) -> int:
+    return len(data.translate(None, delete=b" \t\r\n"))

@@ -1,4 +1,4 @@
-"""Finds a model's tokenizer, chat templates and generation settings. An adapter's own come before the model's."""
+"""Finds a model's tokenizer, chat templates and generation settings. An adapter's files take precedence."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -16,16 +16,20 @@ _JSON_FILES = ("tokenizer_config.json", "chat_template.json")
 
 
 class Templates(NamedTuple):
+    """The Jinja source of the chat templates of one model or adapter."""
+
     owner: str
-    """How an error names the model or adapter that they come from."""
+    """How an error message names the model or adapter that they come from."""
     default: str
     tool_use: str | None
+    """The template for conversations with tools, if there is a separate one."""
 
 
 def find_file(checkpoint: Checkpoint, name: str) -> Path | None:
     """Returns the adapter's file of this name, or else the model's."""
     adapter = checkpoint.asked_adapter
-    return (_path(adapter, name) if adapter else None) or checkpoint.file(name)
+    adapter_path = _path_if_present(adapter, name) if adapter else None
+    return adapter_path or checkpoint.file(name)
 
 
 def find_vocabulary(checkpoint: Checkpoint) -> Path | None:
@@ -46,32 +50,38 @@ def find_config(checkpoint: Checkpoint, name: str) -> Config:
 
 def find_templates(checkpoint: Checkpoint) -> Templates | None:
     """Returns the adapter's chat templates, or else the model's. The two are never mixed."""
-    if (adapter := checkpoint.asked_adapter) and (own := read_templates(adapter, owner=f"The adapter {adapter.name}")):
-        return own
-    return read_templates(checkpoint.source)
+    adapter = checkpoint.asked_adapter
+    adapter_templates = read_templates(adapter, owner=f"The adapter {adapter.name}") if adapter else None
+    return adapter_templates or read_templates(checkpoint.source)
 
 
 def read_templates(source: CheckpointSource, owner: str = "The model") -> Templates | None:
     """Reads the templates of one model or adapter. As in transformers, a Jinja file wins over a template in JSON."""
-    named: dict[str, str] = {}
+    templates: dict[str, str] = {}
     for name, files in _JINJA_FILES.items():
         for file in files:
-            if (path := _path(source, file)) and (text := read_text(path)):
-                named.setdefault(name, text)
+            path = _path_if_present(source, file)
+            text = read_text(path) if path else ""
+            if text:
+                templates.setdefault(name, text)
     for file in _JSON_FILES:
-        if "default" not in named and (path := _path(source, file)):
-            named = _named_templates(Config.read(path)) | named
-    return Templates(owner, named["default"], named.get("tool_use")) if "default" in named else None
+        if "default" in templates:
+            break
+        if path := _path_if_present(source, file):
+            templates = _templates_in_config(Config.read(path)) | templates
+    if "default" not in templates:
+        return None
+    return Templates(owner, templates["default"], templates.get("tool_use"))
 
 
-def _named_templates(config: Config) -> dict[str, str]:
+def _templates_in_config(config: Config) -> dict[str, str]:
     """Reads `chat_template`, which is one template, a list of names and templates, or an object of them."""
     value = config.values.get("chat_template")
     if isinstance(value, list):
         value = {str(entry.get("name")): entry.get("template") for entry in value if isinstance(entry, dict)}
-    named = value if isinstance(value, dict) else {"default": value}
-    return {name: text for name, text in named.items() if text and isinstance(text, str)}
+    by_name = value if isinstance(value, dict) else {"default": value}
+    return {name: text for name, text in by_name.items() if text and isinstance(text, str)}
 
 
-def _path(source: CheckpointSource, name: str) -> Path | None:
+def _path_if_present(source: CheckpointSource, name: str) -> Path | None:
     return None if source.size(name) is None else source.paths([name])[0]

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer.json."""
+"""The tokenizer backend for tokenizer.json, which uses Hugging Face's tokenizers library."""
 
 import os
 import re
@@ -10,76 +10,104 @@ import tokenizers
 from tightfit.checkpoint.config import read_text
 from tightfit.errors import CheckpointError
 
-# Resident bytes, a little above what tokenizers 0.23 takes.
-_PER_ENTRY, _PER_PARSED_STRING, _PER_PARSED_BYTE = 560, 280, 2
-# gpt-oss reasons in one channel and answers in another. Without their marks, the two would run together.
-_CHANNEL_MARKS = ("<|channel|>", "<|message|>", "<|start|>", "<|end|>")
-_BRIEF = 512  # characters that are encoded in a few milliseconds
-# A byte-level vocabulary spells a printable byte as itself, and the others with the characters from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 0x100)
-}
-_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+# Resident memory, a little above what tokenizers 0.23 takes.
+_BYTES_PER_VOCAB_ENTRY = 560
+_PARSING_BYTES_PER_STRING = 280
+_PARSING_BYTES_PER_FILE_BYTE = 2
+
+# gpt-oss reasons in one channel and answers in another. If these tokens were hidden, the two would run together.
+_CHANNEL_MARKERS = ("<|channel|>", "<|message|>", "<|start|>", "<|end|>")
+_MAX_CHARS_WITH_GIL = 512  # a text of this length is encoded in a few milliseconds
+_ID_LIMIT = 2**32  # the library takes ids as uint32
+_BYTE_FALLBACK_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Returns the byte that each character of a byte-level BPE vocabulary stands for, as in GPT-2.
+
+    A printable byte is spelled as itself, and the other bytes as the characters from U+0100 on.
+    """
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    unprintable = [byte for byte in range(256) if byte not in printable]
+    alphabet = {chr(byte): byte for byte in printable}
+    for index, byte in enumerate(unprintable):
+        alphabet[chr(0x100 + index)] = byte
+    return alphabet
+
+
+_CHAR_TO_BYTE = _byte_level_alphabet()
 
 
 class TokenizerJson:
+    """The `TokenizerBackend` for a tokenizer.json file."""
+
     def __init__(self, path: Path) -> None:
         data = read_text(path).encode()
         try:
-            self._backend = backend = tokenizers.Tokenizer.from_buffer(data)
+            tokenizer = tokenizers.Tokenizer.from_buffer(data)
         except Exception as error:  # the library raises nothing narrower
             raise CheckpointError(f"{path} is not a valid tokenizer: {error}.") from error
-        backend.no_truncation()
-        backend.no_padding()
-        added = backend.get_added_tokens_decoder()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer = tokenizer
+        self._releases_gil = False
+
+        added = tokenizer.get_added_tokens_decoder()
         self.added_tokens: Mapping[str, int] = {token.content: id for id, token in added.items()}
         self.special_tokens: Mapping[str, int] = {token.content: id for id, token in added.items() if token.special}
-        # Counting the added tokens too would copy the whole vocabulary.
-        self.own_bytes = _PER_ENTRY * int(backend.get_vocab_size(with_added_tokens=False))
-        self.parsing_bytes = _PER_PARSED_STRING * data.count(b'"') // 2 + _PER_PARSED_BYTE * len(data)
-        shown = _CHANNEL_MARKS if _CHANNEL_MARKS[0] in self.special_tokens else ()
-        self.hidden_ids: Set[int] = {id for text, id in self.special_tokens.items() if text not in shown}
-        decoder = backend.decoder.__getstate__() if backend.decoder else b""
-        self._byte_level, self._byte_fallback = b'"ByteLevel"' in decoder, b'"ByteFallback"' in decoder
-        self._yields = False
+        visible = _CHANNEL_MARKERS if "<|channel|>" in self.special_tokens else ()
+        self.hidden_ids: Set[int] = {id for text, id in self.special_tokens.items() if text not in visible}
 
-    def id_of(self, token: str) -> int | None:
-        id: int | None = self._backend.token_to_id(token)
+        # Counting the added tokens too would copy the whole vocabulary.
+        self.own_bytes = _BYTES_PER_VOCAB_ENTRY * int(tokenizer.get_vocab_size(with_added_tokens=False))
+        quotes = data.count(b'"')
+        self.parsing_bytes = _PARSING_BYTES_PER_STRING * quotes // 2 + _PARSING_BYTES_PER_FILE_BYTE * len(data)
+
+        decoder_json = tokenizer.decoder.__getstate__() if tokenizer.decoder else b""
+        self._is_byte_level = b'"ByteLevel"' in decoder_json
+        self._has_byte_fallback = b'"ByteFallback"' in decoder_json
+
+    def token_to_id(self, token: str) -> int | None:
+        id: int | None = self._tokenizer.token_to_id(token)
         return id
 
-    def reserve(self, tokens: Collection[str]) -> None:
-        added = self._backend.get_added_tokens_decoder()
-        marks = [added[self.added_tokens[text]] for text in tokens]
-        for mark in marks:
-            mark.special = True
-        self._backend.add_special_tokens(marks)
-        self.special_tokens = {**self.special_tokens, **{text: self.added_tokens[text] for text in tokens}}
+    def make_special(self, tokens: Collection[str]) -> None:
+        ids = {text: self.added_tokens[text] for text in tokens}
+        added = self._tokenizer.get_added_tokens_decoder()
+        entries = [added[id] for id in ids.values()]
+        for entry in entries:
+            entry.special = True
+        self._tokenizer.add_special_tokens(entries)
+        self.special_tokens = {**self.special_tokens, **ids}
 
     def yield_to_threads(self) -> None:
-        """Only a batch is encoded without the GIL, and it would start a thread a core unless the process says no."""
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        self._yields = True
+        """Switches long texts to the library's batch call, which is the only one that releases the GIL."""
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or that call starts a thread for each core
+        self._releases_gil = True
 
-    def encode(self, text: str, *, start: bool, controls: bool) -> list[int]:
-        self._backend.encode_special_tokens = not controls
-        if self._yields and len(text) > _BRIEF:
-            return list(self._backend.encode_batch_fast([text], add_special_tokens=start)[0].ids)
-        return list(self._backend.encode(text, add_special_tokens=start).ids)
+    def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> list[int]:
+        self._tokenizer.encode_special_tokens = not parse_special
+        if self._releases_gil and len(text) > _MAX_CHARS_WITH_GIL:
+            return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._decode([id for id in ids if id not in self.hidden_ids])
+        return self._decode_all([id for id in ids if id not in self.hidden_ids])
 
     def token_bytes(self, id: int) -> bytes:
-        token: str = (self._backend.id_to_token(id) if 0 <= id < 2**32 else None) or ""
-        if not token or token in self.special_tokens:
+        token: str | None = self._tokenizer.id_to_token(id) if 0 <= id < _ID_LIMIT else None
+        if not token:
+            return b""
+        if token in self.special_tokens:
             return token.encode()
-        if self._byte_level:
-            plain = token in self.added_tokens or not _BYTES.keys() >= set(token)
-            return token.encode() if plain else bytes(map(_BYTES.__getitem__, token))
-        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
+        if self._is_byte_level:
+            is_verbatim = token in self.added_tokens or not _CHAR_TO_BYTE.keys() >= set(token)
+            return token.encode() if is_verbatim else bytes(map(_CHAR_TO_BYTE.__getitem__, token))
+        if self._has_byte_fallback and (byte := _BYTE_FALLBACK_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
-        return self._decode([id, id])[len(self._decode([id])) :].encode()  # the first loses its leading space
+        # The decoder strips the leading space of the first token, so decode the token twice and keep the second.
+        first_length = len(self._decode_all([id]))
+        return self._decode_all([id, id])[first_length:].encode()
 
-    def _decode(self, ids: Sequence[int]) -> str:
-        return str(self._backend.decode(ids, skip_special_tokens=False))
+    def _decode_all(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))

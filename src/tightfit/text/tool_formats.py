@@ -1,4 +1,7 @@
-"""How each family writes tool calls and reasoning. One row serves for reading, for writing and for the grammar."""
+"""The table of formats in which model families write tool calls and reasoning, and their detection in a template.
+
+One entry drives the parser, the rendering of earlier calls, and the grammar. A new format needs only a new entry.
+"""
 # ruff: noqa: RUF001 (DeepSeek's bars are full-width)
 
 from dataclasses import dataclass, replace
@@ -7,123 +10,147 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Calls are written as: a mark, `opening`, the calls with `between` them, and `closing`."""
+    """The syntax in which one model family writes tool calls:
 
-    marks: tuple[str, ...]
-    """The first is the family's own, and the others are met too. An empty one counts only as an answer begins."""
-    calls: tuple[str, ...]
-    """The same for one call, around NAME, ID and ARGUMENTS."""
-    opening: str = ""
-    between: str = ""
-    closing: str = ""
-    parameter: str = ""
-    """An argument, around KEY and VALUE. Without it, the arguments are a JSON object."""
+    START_MARKER PREFIX CALL (SEPARATOR CALL)* SUFFIX
+    """
+
+    start_markers: tuple[str, ...]
+    """The first is the family's own, and the parser accepts the others too. "" counts only at an answer's start."""
+    call_patterns: tuple[str, ...]
+    """One call, with the placeholders NAME, ID and ARGUMENTS. Here too, the first is the family's own."""
+    prefix: str = ""
+    separator: str = ""
+    suffix: str = ""
+    parameter_pattern: str = ""
+    """One argument, with the placeholders KEY and VALUE. If this is empty, the arguments are one JSON object."""
     call_start: str = ""
-    """The first words of every call. They begin one even where the model has left out the mark before them."""
+    """The text that every call begins with. It starts a call even where the model has left out the start marker."""
     parallel: bool = True
-    id: str = "call_{noise:.24}"
-    id_pattern: str = ""
+    """Whether one message may hold several calls."""
+    id_format: str = "call_{hex_digits:.24}"
+    """The format string for the ids that we give to calls. It may use the arguments of `call_id`."""
+    id_regex: str = ""
+    """What the grammar lets the model write for the placeholder ID."""
     result_role: str | None = None
-    """For a template that writes no calls itself."""
+    """The role of a tool's result, for a template that does not render calls itself."""
     stop_tokens: tuple[str, ...] = ()
+    """Tokens that end an answer, in addition to the model's EOS tokens."""
 
     @property
     def triggers(self) -> tuple[str, ...]:
         """The texts at which a call may begin in the middle of an answer."""
-        return tuple(filter(None, (*self.marks, self.call_start)))
-
-    def lead(self, trigger: str) -> str:
-        """Returns what stands before the first call, when this mark or `call_start` begins it."""
-        return trigger + self.opening if trigger in self.marks else ""
+        return tuple(text for text in (*self.start_markers, self.call_start) if text)
 
     @property
-    def wording(self) -> str:
-        """Holds every token that the dialect may use."""
-        return " ".join([*self.marks, *self.calls, self.opening, self.between, self.closing, self.parameter])
+    def marker_text(self) -> str:
+        """All of the format's literal text. A token that the format may use is a substring of this."""
+        return " ".join(
+            [*self.start_markers, *self.call_patterns, self.prefix, self.separator, self.suffix, self.parameter_pattern]
+        )
+
+    def text_before_calls(self, trigger: str) -> str:
+        """Returns the text that precedes the first call, when `trigger` (a start marker or `call_start`) begins it."""
+        return trigger + self.prefix if trigger in self.start_markers else ""
+
+    def call_id(self, name: str, index: int, hex_digits: str) -> str:
+        """Returns an id for the conversation's call number `index`. `hex_digits` (24 or more) makes it unique."""
+        return self.id_format.format(name=name, index=index, hex_digits=hex_digits)
 
 
-_OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
-_LIST = ToolFormat(marks=(), calls=(_OBJECT,), opening="[", between=", ", closing="]")
+_JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
+_JSON_LIST = ToolFormat(start_markers=(), call_patterns=(_JSON_CALL,), prefix="[", separator=", ", suffix="]")
 
 HERMES = ToolFormat(
-    marks=("<tool_call>",),
-    calls=(_OBJECT,),
-    opening="\n",
-    between="\n</tool_call>\n<tool_call>\n",
-    closing="\n</tool_call>",
+    start_markers=("<tool_call>",),
+    call_patterns=(_JSON_CALL,),
+    prefix="\n",
+    separator="\n</tool_call>\n<tool_call>\n",
+    suffix="\n</tool_call>",
 )
 QWEN_XML = replace(
     HERMES,
-    calls=("<function=NAME>\nARGUMENTS</function>",),
-    parameter="<parameter=KEY>\nVALUE\n</parameter>\n",
+    call_patterns=("<function=NAME>\nARGUMENTS</function>",),
+    parameter_pattern="<parameter=KEY>\nVALUE\n</parameter>\n",
     call_start="<function=",
 )
 GLM = ToolFormat(
-    marks=("<tool_call>",),
-    calls=("NAME\nARGUMENTS</tool_call>",),
-    between="\n<tool_call>",
-    parameter="<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n",
+    start_markers=("<tool_call>",),
+    call_patterns=("NAME\nARGUMENTS</tool_call>",),
+    separator="\n<tool_call>",
+    parameter_pattern="<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n",
     stop_tokens=("<|observation|>",),
 )
 GLM_COMPACT = replace(
-    GLM, calls=("NAMEARGUMENTS</tool_call>",), between="<tool_call>", parameter=GLM.parameter.replace("\n", "")
+    GLM,
+    call_patterns=("NAMEARGUMENTS</tool_call>",),
+    separator="<tool_call>",
+    parameter_pattern="<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>",
 )
 LLAMA = ToolFormat(
-    marks=("", "<|python_tag|>"),
-    calls=('{"name": "NAME", "parameters": ARGUMENTS}',),
-    between="; ",
+    start_markers=("", "<|python_tag|>"),
+    call_patterns=('{"name": "NAME", "parameters": ARGUMENTS}',),
+    separator="; ",
     parallel=False,
     stop_tokens=("<|eom_id|>",),
 )
-MISTRAL_LIST = replace(_LIST, marks=("[TOOL_CALLS]",), id="{noise:.9}")
+MISTRAL_LIST = replace(_JSON_LIST, start_markers=("[TOOL_CALLS]",), id_format="{hex_digits:.9}")
+MISTRAL_SPACED_LIST = replace(MISTRAL_LIST, prefix=" [")
 MISTRAL = ToolFormat(
-    marks=("[TOOL_CALLS]",),
-    calls=("NAME[ARGS]ARGUMENTS", "NAME[CALL_ID]ID[ARGS]ARGUMENTS"),
-    between="[TOOL_CALLS]",
-    id="{noise:.9}",
-    id_pattern="[A-Za-z0-9]{9}",
+    start_markers=("[TOOL_CALLS]",),
+    call_patterns=("NAME[ARGS]ARGUMENTS", "NAME[CALL_ID]ID[ARGS]ARGUMENTS"),
+    separator="[TOOL_CALLS]",
+    id_format="{hex_digits:.9}",
+    id_regex="[A-Za-z0-9]{9}",
 )
+MISTRAL_WITH_IDS = replace(MISTRAL, call_patterns=("NAME[CALL_ID]ID[ARGS]ARGUMENTS", "NAME[ARGS]ARGUMENTS"))
 DEEPSEEK = ToolFormat(
-    marks=("<｜tool▁calls▁begin｜>",),
-    calls=("<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>ARGUMENTS<｜tool▁call▁end｜>",),
-    closing="<｜tool▁calls▁end｜>",
+    start_markers=("<｜tool▁calls▁begin｜>",),
+    call_patterns=("<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>ARGUMENTS<｜tool▁call▁end｜>",),
+    suffix="<｜tool▁calls▁end｜>",
     call_start="<｜tool▁call▁begin｜>",
     result_role="tool",
 )
 DEEPSEEK_FENCED = replace(
     DEEPSEEK,
-    calls=("<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```<｜tool▁call▁end｜>",),
-    between="\n",
+    call_patterns=("<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```<｜tool▁call▁end｜>",),
+    separator="\n",
 )
 KIMI = ToolFormat(
-    marks=("<|tool_calls_section_begin|>",),
-    calls=("<|tool_call_begin|>functions.NAME:ID<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",),
-    closing="<|tool_calls_section_end|>",
+    start_markers=("<|tool_calls_section_begin|>",),
+    call_patterns=("<|tool_call_begin|>functions.NAME:ID<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",),
+    suffix="<|tool_calls_section_end|>",
     call_start="<|tool_call_begin|>",
-    id="functions.{name}:{number}",
-    id_pattern="[0-9]{1,4}",
+    id_format="functions.{name}:{index}",
+    id_regex="[0-9]{1,4}",
     result_role="tool",
 )
-GRANITE = replace(_LIST, marks=("<|tool_call|>", "<tool_call>", ""), result_role="tool_response")
-PHI = replace(_LIST, marks=("<|tool_call|>", "functools", ""), closing="]<|/tool_call|>", result_role="tool_response")
-HARMONY_MARKS = ("<|end|>", "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+GRANITE = replace(_JSON_LIST, start_markers=("<|tool_call|>", "<tool_call>", ""), result_role="tool_response")
+PHI = replace(
+    _JSON_LIST,
+    start_markers=("<|tool_call|>", "functools", ""),
+    suffix="]<|/tool_call|>",
+    result_role="tool_response",
+)
 HARMONY = ToolFormat(
-    marks=("<|channel|>",),
-    calls=("commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",),
-    between="<|end|><|start|>assistant<|channel|>",
+    start_markers=("<|channel|>",),
+    call_patterns=("commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",),
+    separator="<|end|><|start|>assistant<|channel|>",
     parallel=False,
     stop_tokens=("<|call|>", "<|return|>"),
 )
+HARMONY_MARKERS = ("<|end|>", "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+"""The tokens that frame a message in Harmony, which is gpt-oss's format."""
 
-# The first row whose texts are all in a chat template names its dialect.
-_DIALECTS = {
+# A chat template has the format of the first entry whose texts all occur in its source.
+_TOOL_FORMAT_SIGNATURES = {
     ("<|channel|>", "<|message|>"): HARMONY,
-    KIMI.marks: KIMI,
-    (*DEEPSEEK.marks, "```json"): DEEPSEEK_FENCED,
-    DEEPSEEK.marks: DEEPSEEK,
-    ("[CALL_ID]",): replace(MISTRAL, calls=MISTRAL.calls[::-1]),
+    KIMI.start_markers: KIMI,
+    (*DEEPSEEK.start_markers, "```json"): DEEPSEEK_FENCED,
+    DEEPSEEK.start_markers: DEEPSEEK,
+    ("[CALL_ID]",): MISTRAL_WITH_IDS,
     ("[TOOL_CALLS]", "[ARGS]"): MISTRAL,
-    ("[TOOL_CALLS] [",): replace(MISTRAL_LIST, opening=" ["),
+    ("[TOOL_CALLS] [",): MISTRAL_SPACED_LIST,
     ("[TOOL_CALLS]",): MISTRAL_LIST,
     ("<|/tool|>",): PHI,
     ("<|tool_call|>", "<|start_of_role|>"): GRANITE,
@@ -136,33 +163,40 @@ _DIALECTS = {
 
 
 class ReasoningFormat(NamedTuple):
-    """The marks around reasoning, which comes before all else."""
+    """The markers around a model's reasoning, which is the first part of its answer."""
 
     opening: str
     closing: str
-    wrappers: tuple[str, ...] = ()
-    """Marks around the answer that follows."""
+    content_wrappers: tuple[str, ...] = ()
+    """Markers around the content that follows the reasoning. The parser drops them."""
 
     @property
-    def marks(self) -> tuple[str, ...]:
-        return (self.opening, self.closing, *self.wrappers)
+    def markers(self) -> tuple[str, ...]:
+        return (self.opening, self.closing, *self.content_wrappers)
 
 
 THINK = ReasoningFormat("<think>", "</think>")
-_THINKINGS = {
+
+_REASONING_FORMAT_SIGNATURES = {
     ("[THINK]",): ReasoningFormat("[THINK]", "[/THINK]"),
     ("Here is my thought process:",): ReasoningFormat("Here is my thought process:", "Here is my response:"),
-    ("</think>", "<response>"): THINK._replace(wrappers=("<response>", "</response>")),
+    ("</think>", "<response>"): THINK._replace(content_wrappers=("<response>", "</response>")),
     ("</think>",): THINK,
     ("<think>",): THINK,
 }
 
 
 def find_tool_format(template: str) -> ToolFormat | None:
-    return next(
-        (tool_format for signs, tool_format in _DIALECTS.items() if all(sign in template for sign in signs)), None
-    )
+    """Detects the tool format from a chat template's source. Returns None if it shows no known format."""
+    for signature, tool_format in _TOOL_FORMAT_SIGNATURES.items():
+        if all(text in template for text in signature):
+            return tool_format
+    return None
 
 
 def find_reasoning_format(template: str) -> ReasoningFormat | None:
-    return next((marks for signs, marks in _THINKINGS.items() if all(sign in template for sign in signs)), None)
+    """Detects the reasoning format from a chat template's source. Returns None if it shows no known format."""
+    for signature, reasoning_format in _REASONING_FORMAT_SIGNATURES.items():
+        if all(text in template for text in signature):
+            return reasoning_format
+    return None

@@ -1,4 +1,4 @@
-"""Tools as the TypeScript declarations that Kimi-K2.5 was trained on. Its template takes them as `tools_ts_str`.
+"""Writes tools as the TypeScript declarations that Kimi-K2.5 was trained on. Its template takes them as `tools_ts_str`.
 
 The checkpoint writes them with Python code of its own, which is never run. The layout here is the same, down to
 Python's spelling of `True` and `None`.
@@ -14,10 +14,11 @@ from tightfit.text.tools import Tool
 TEMPLATE_VARIABLE = "tools_ts_str"
 
 _INDENT = "  "
-_ROOT_NAME = "parameters"  # of a tool's parameters, where they refer to themselves
-_SCALARS = {"string": "string", "number": "number", "integer": "number", "boolean": "boolean", "null": "null"}
-_UNION_MEMBERS = _SCALARS | {"object": "{}", "array": "Array<any>"}
-_CONSTRAINTS = {
+_ROOT_INTERFACE = "parameters"  # the name that a tool's parameters get if they refer to themselves
+_SCALAR_TYPES = {"string": "string", "number": "number", "integer": "number", "boolean": "boolean", "null": "null"}
+_UNION_MEMBER_TYPES = _SCALAR_TYPES | {"object": "{}", "array": "Array<any>"}
+# The keywords of each type that are written as a comment.
+_CONSTRAINT_KEYWORDS = {
     "string": ("maxLength", "minLength", "pattern"),
     "number": ("maximum", "minimum"),
     "integer": ("maximum", "minimum"),
@@ -28,100 +29,117 @@ _CONSTRAINTS = {
 def declare(tools: Sequence[Tool]) -> str | None:
     """Writes the tools as TypeScript. If a schema has no such form it returns None, and the template writes JSON."""
     try:
-        functions = "\n".join(_Declaration(tool).text() for tool in tools)
+        functions = "\n".join(_DeclarationWriter(tool).write() for tool in tools)
     except (LookupError, TypeError, AttributeError):  # a keyword is missing, or has a value of the wrong type
         return None
     return f"# Tools\n\n## functions\nnamespace functions {{\n{functions}\n}}\n"
 
 
-class _Declaration:
-    """Writes one tool: an interface for each of its definitions, and then its function type."""
+class _DeclarationWriter:
+    """A writer of one tool's declaration: an interface for each of its `$defs`, and then its function type."""
 
     def __init__(self, tool: Tool) -> None:
-        self._tool, self._root = tool, tool.parameters
+        self._tool = tool
+        self._root = tool.parameters
+        # Both of these are found while the types are written.
         self._definitions: dict[str, Schema] = {}
         self._is_recursive = False
 
-    def text(self) -> str:
-        argument, lines = self._object(self._root, ""), []
+    def write(self) -> str:
+        lines = []
+        argument_type = self._object_type(self._root, indent="")
         if self._is_recursive:
-            fields = [self._field(self._root, name, _INDENT) for name in sorted(self._root.get("properties", {}))]
-            lines.append(f"interface {_ROOT_NAME} {_braced(fields, '')}")
-            argument = _ROOT_NAME
+            names = sorted(self._root.get("properties", {}))
+            fields = [self._field(self._root, name, _INDENT) for name in names]
+            lines.append(f"interface {_ROOT_INTERFACE} {_in_braces(fields, indent='')}")
+            argument_type = _ROOT_INTERFACE
         for name, schema in list(self._definitions.items()):
-            lines.append(f"{_comment(schema.get('description'), '')}interface {name} {self._type(schema, '')}")
-        lines.append(f"{_comment(self._tool.description, '')}type {self._tool.name} = (_: {argument}) => any;")
+            comment = _comment(schema.get("description"), indent="")
+            lines.append(f"{comment}interface {name} {self._type(schema, indent='')}")
+        comment = _comment(self._tool.description, indent="")
+        lines.append(f"{comment}type {self._tool.name} = (_: {argument_type}) => any;")
         return "\n".join(lines)
 
     def _type(self, schema: Any, indent: str) -> str:
+        """Returns the TypeScript type for a schema. `indent` is that of the line on which the type begins."""
         if schema is True or schema == {}:
             return "any"
         if schema is False:
             return "null"
         if "$ref" in schema:
-            return self._reference(schema["$ref"])
+            return self._interface_name(schema["$ref"])
         if "anyOf" in schema:
-            return " | ".join(self._type(each, indent) for each in schema["anyOf"])
+            return " | ".join(self._type(choice, indent) for choice in schema["anyOf"])
         if "enum" in schema:
-            return " | ".join(f'"{each}"' if isinstance(each, str) else str(each) for each in schema["enum"])
+            return " | ".join(f'"{value}"' if isinstance(value, str) else str(value) for value in schema["enum"])
         if isinstance(schema["type"], list):
-            return " | ".join(_UNION_MEMBERS[each] for each in schema["type"])
+            return " | ".join(_UNION_MEMBER_TYPES[type_name] for type_name in schema["type"])
         if schema["type"] == "object":
-            return self._object(schema, indent)
+            return self._object_type(schema, indent)
         if schema["type"] == "array":
-            return self._array(schema.get("items") or True, indent)
-        return _SCALARS[schema["type"]]
+            return self._array_type(schema.get("items") or True, indent)
+        return _SCALAR_TYPES[schema["type"]]
 
-    def _reference(self, reference: str) -> str:
+    def _interface_name(self, reference: str) -> str:
+        """Returns the name of the interface that a `$ref` points to."""
         if reference == "#":
             self._is_recursive = True
-            return _ROOT_NAME
+            return _ROOT_INTERFACE
         name = reference.removeprefix("#/$defs/")
         if name not in self._definitions:
             raise LookupError(reference)
         return name
 
-    def _object(self, schema: Schema, indent: str) -> str:
+    def _object_type(self, schema: Schema, indent: str) -> str:
+        """Returns an object type, with its required fields first and each group in alphabetical order."""
         self._definitions.update(sorted(schema.get("$defs", {}).items()))
-        inner, required = indent + _INDENT, set(schema.get("required", ()))
+        field_indent = indent + _INDENT
+        required = set(schema.get("required", ()))
         names = sorted(schema.get("properties", {}), key=lambda name: (name not in required, name))
-        fields = [self._field(schema, name, inner) for name in names]
-        if (others := schema.get("additionalProperties")) is not None:
-            fields.append(f"{inner}[k: string]: {'never' if others is False else self._type(others, inner)}")
-        return _braced(fields, indent)
+        fields = [self._field(schema, name, field_indent) for name in names]
+        additional = schema.get("additionalProperties")
+        if additional is not None:
+            value_type = "never" if additional is False else self._type(additional, field_indent)
+            fields.append(f"{field_indent}[k: string]: {value_type}")
+        return _in_braces(fields, indent)
 
     def _field(self, parent: Schema, name: str, indent: str) -> str:
+        """Returns one property of the object schema `parent`, with its comment lines."""
         schema = parent["properties"][name]
-        comments = _notes(schema, indent)
-        if isinstance(schema, dict) and (default := schema.get("default")) is not None:
-            shown = default if isinstance(default, bool) else json.dumps(default, ensure_ascii=False, sort_keys=True)
-            comments += _comment(f"Default: {shown}", indent)
+        comments = _schema_comments(schema, indent)
+        default = schema.get("default") if isinstance(schema, dict) else None
+        if default is not None:
+            text = default if isinstance(default, bool) else json.dumps(default, ensure_ascii=False, sort_keys=True)
+            comments += _comment(f"Default: {text}", indent)
         optional = "" if name in parent.get("required", ()) else "?"
         return f"{comments}{indent}{name}{optional}: {self._type(schema, indent)}"
 
-    def _array(self, item: Any, indent: str) -> str:
-        inner = indent + _INDENT
-        if comments := _notes(item, inner):
-            return f"Array<\n{comments}{inner}{self._type(item, inner)}\n{indent}>"
-        return f"Array<{self._type(item, indent)}>"
+    def _array_type(self, item_schema: Any, indent: str) -> str:
+        item_indent = indent + _INDENT
+        if comments := _schema_comments(item_schema, item_indent):
+            return f"Array<\n{comments}{item_indent}{self._type(item_schema, item_indent)}\n{indent}>"
+        return f"Array<{self._type(item_schema, indent)}>"
 
 
-def _notes(schema: Any, indent: str) -> str:
-    """Comment lines with a schema's description, and with the limits of a plain type."""
+def _schema_comments(schema: Any, indent: str) -> str:
+    """Returns comment lines with a schema's description, and with its constraints if it has one simple type."""
     if isinstance(schema, bool):
         return ""
-    is_plain = isinstance(schema.get("type"), str) and not schema.keys() & {"$ref", "anyOf", "enum"}
-    keys = _CONSTRAINTS.get(schema["type"], ()) if is_plain else ()
-    limits = ", ".join(f"{key}: {schema[key]}" for key in keys if key in schema)
-    return _comment(schema.get("description"), indent) + _comment(limits, indent)
+    has_simple_type = isinstance(schema.get("type"), str) and not schema.keys() & {"$ref", "anyOf", "enum"}
+    keywords = _CONSTRAINT_KEYWORDS.get(schema["type"], ()) if has_simple_type else ()
+    constraints = ", ".join(f"{keyword}: {schema[keyword]}" for keyword in keywords if keyword in schema)
+    return _comment(schema.get("description"), indent) + _comment(constraints, indent)
 
 
 def _comment(text: str | None, indent: str) -> str:
+    """Returns `text` as `//` comment lines, each with its line break. An empty line stays empty."""
     if not text:
         return ""
     return "".join(f"{indent}// {line}\n" if line else "\n" for line in text.split("\n"))
 
 
-def _braced(fields: Sequence[str], indent: str) -> str:
+def _in_braces(fields: Sequence[str], indent: str) -> str:
+    if not fields:
+        return "{}"
     body = ",\n".join(fields)
-    return f"{{\n{body}\n{indent}}}" if fields else "{}"
+    return f"{{\n{body}\n{indent}}}"
