@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 from accuracy import MODELS
 
-from tightfit.api.blueprint import Blueprint
+from tightfit.config import EngineConfig
+from tightfit.engine.loader import Hardware, create_planner
 from tightfit.jobs.bench import haystack
 from tightfit.kv.eviction import POLICIES
 from tightfit.kv.options import KVOptions
@@ -42,7 +43,7 @@ class Reader:
                 Segment(self.sequence, self.position, len(chunk), self.system),
                 range(len(chunk) - wanted, len(chunk)),
             )
-            logits = self.stage.run(Batch([segment], [decode] * len(chunk), chunk, logits_for=rows)).logits
+            logits = self.stage.submit(Batch([segment], [decode] * len(chunk), chunk, logits_for=rows)).logits
             self.position += len(chunk)
         return logits
 
@@ -74,7 +75,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=1024)
     parser.add_argument("--policies", nargs="+", choices=POLICIES, default=POLICIES)
     args = parser.parse_args()
-    model = Blueprint(MODELS[0], Budget(None, whole_process=False))
+    model = create_planner(EngineConfig(model=MODELS[0]), Hardware(Budget(None, whole_process=False)))
     tokenizer, step = model.prompts.require_tokenizer(), args.tokens // STRETCHES
     ids, system = haystack.read(args.text, tokenizer, args.tokens + 1).tolist(), tokenizer.encode_rendered(SYSTEM)
     exact, ends, fresh = model.stage(model.plan(args.limit)), range(step, args.tokens + 1, step), []

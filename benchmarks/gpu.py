@@ -58,7 +58,7 @@ def compared_logits(model: Any, sampled: list[int]) -> np.ndarray:
 
     prompt = model.logits(ids(COMPARED_TOKENS, 2))
     steps = (Batch([Segment(-1, at, 1)], [True], [id], logits_for=[0]) for at, id in enumerate(sampled))
-    return np.concatenate([prompt, *(model._runner.submit(step).result().logits for step in steps)])
+    return np.concatenate([prompt, *(model._engine.runner.submit(step).result().logits for step in steps)])
 
 
 def ours(folder: Path, options: dict[str, Any], timed: bool = True) -> tuple[Any, np.ndarray]:
@@ -116,7 +116,8 @@ def quantized(source: Path, together: int, limit: str) -> tuple[Any, int]:
     from tempfile import TemporaryDirectory
 
     from tightfit import ops
-    from tightfit.checkpoint.checkpoint import Checkpoint
+    from tightfit.config import EngineConfig
+    from tightfit.engine.loader import Hardware
     from tightfit.jobs.quantize import stacks
     from tightfit.jobs.quantize.job import Quantization
     from tightfit.jobs.quantize.recipe import Recipe
@@ -128,7 +129,9 @@ def quantized(source: Path, together: int, limit: str) -> tuple[Any, int]:
         text, budget = Path(folder, "text.txt"), Budget(None, whole_process=True)
         text.write_bytes(np.random.default_rng(0).integers(33, 127, 40000, np.uint8).tobytes())
         recipe, gpu = Recipe(calibration=text, min_expert_tokens=0), ops.open_gpu("cuda", limit)
-        report = Quantization(Checkpoint(source), Path(folder, "out"), recipe, budget, None, gpu=gpu).run()
+        report = Quantization(
+            EngineConfig(model=source), Hardware(budget, gpu), out=Path(folder, "out"), recipe=recipe
+        ).run()
     return report.layers[0], process.peak_resident_bytes()
 
 

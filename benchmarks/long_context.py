@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from tightfit.api.blueprint import Blueprint
-from tightfit.kv.options import KVOptions
+from tightfit.config import EngineConfig
+from tightfit.engine.loader import Hardware, create_planner
 from tightfit.memory.budget import Budget
 from tightfit.platform import process
 from tightfit.runtime.batch import Batch, Segment
@@ -25,14 +25,16 @@ SPILLED_BUDGET = "600MB"
 
 class Ours:
     def __init__(self, model: Path, text: Path, kv: str, memory: str | None = None) -> None:
-        blueprint = Blueprint(model, Budget(memory, whole_process=memory is not None), kv=KVOptions.parse(kv))
-        self.prompt = blueprint.prompts.ids(text.read_text(encoding="utf-8-sig")[: 6 * TOKENS], 8192)[:TOKENS]
-        self.stage = blueprint.stage(blueprint.plan(TOKENS + BURST * ROUNDS))
+        planner = create_planner(
+            EngineConfig(model=model, kv=kv), Hardware(Budget(memory, whole_process=memory is not None))
+        )
+        self.prompt = planner.prompts.ids(text.read_text(encoding="utf-8-sig")[: 6 * TOKENS], 8192)[:TOKENS]
+        self.stage = planner.load_runner(planner.plan(TOKENS + BURST * ROUNDS))
         self.position, self.hashes = 0, []
 
     def feed(self, ids: list[int], decode: bool) -> None:
         batch = Batch([Segment(0, self.position, len(ids))], [decode] * len(ids), ids, logits_for=[len(ids) - 1])
-        self.logits, self.position = self.stage.run(batch).logits, self.position + len(ids)
+        self.logits, self.position = self.stage.submit(batch).logits, self.position + len(ids)
 
     def prefill(self) -> None:
         self.feed(self.prompt[self.position :][: self.stage.chunk_tokens], False)

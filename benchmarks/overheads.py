@@ -48,7 +48,7 @@ def python(args: argparse.Namespace) -> None:
 
 def disk(args: argparse.Namespace) -> None:
     with tightfit.load(args.model, memory=args.memory, context=512) as model:
-        checkpoint, reached, probed = model._blueprint.checkpoint, [], []
+        checkpoint, reached, probed = model._engine.planner.spec.checkpoint, [], []
         for _ in range(args.rounds):
             probed += [
                 bandwidth_probe.disk_speed(checkpoint.source.paths(checkpoint.tensors.files)[0], 1 << 30)
@@ -56,9 +56,9 @@ def disk(args: argparse.Namespace) -> None:
             ]
             stream = model.stream_chat(CHAT, max_tokens=args.tokens, seed=0, ignore_eos=True)
             next(stream)
-            before, began = model._runner.io_counters().bytes_read, time.perf_counter()
+            before, began = model._engine.runner.io_counters().bytes_read, time.perf_counter()
             stream.completion()
-            reached.append((model._runner.io_counters().bytes_read - before) / (time.perf_counter() - began))
+            reached.append((model._engine.runner.io_counters().bytes_read - before) / (time.perf_counter() - began))
     ours, alone = (sum(each) / len(each) / 1e9 for each in (reached, probed))
     print(f"reads {ours:.2f} GB/s, and the disk alone {alone:.2f}: {ours / alone:.0%}")
 

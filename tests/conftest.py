@@ -11,7 +11,8 @@ import hypothesis
 import pytest
 
 import tightfit
-from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.config import EngineConfig
+from tightfit.engine.loader import Hardware
 from tightfit.jobs.quantize.job import Quantization
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.memory.budget import Budget
@@ -67,8 +68,9 @@ def own_cores(request):
 @pytest.fixture(scope="session")
 def quantize():
     def run(source, out, memory="4GB", threads=None, progress=(), **recipe):
-        budget = Budget(memory, whole_process=False)
-        return Quantization(Checkpoint(source), out, Recipe(**recipe), budget, threads).run(*progress)
+        hardware = Hardware(Budget(memory, whole_process=False))
+        config = EngineConfig(model=source, threads=threads)
+        return Quantization(config, hardware, out=out, recipe=Recipe(**recipe)).run(*progress)
 
     return run
 

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 from tightfit.errors import BudgetError, CheckpointError, TightfitError
 
 if TYPE_CHECKING:
-    from tightfit.api import Completion, Model, Stats, Stream, Token, load
+    from tightfit.api import Completion, Logprob, Model, Stats, Stream, Token, load
 
 __all__ = [
     "BudgetError",
     "CheckpointError",
     "Completion",
+    "Logprob",
     "Model",
     "Stats",
     "Stream",

@@ -1,3 +1,3 @@
-from tightfit.cli import main
+from tightfit.cli.main import main
 
 main()

@@ -11,11 +11,7 @@ from serving import serving, smallest_budget
 
 import tightfit
 from tightfit import CheckpointError
-from tightfit.api import Model
-from tightfit.checkpoint.checkpoint import Checkpoint
-from tightfit.jobs.quantize.job import Quantization
 from tightfit.jobs.quantize.recipe import Recipe
-from tightfit.memory.budget import Budget
 
 IDS, WEIGHTS = tiny.ids(10), "model.safetensors"
 CHANGED = r"safetensors changed while it was in use"
@@ -44,8 +40,8 @@ def replace(path):
 
 
 def streaming(folder, **options):
-    blueprint = tiny.blueprint(folder, **options)
-    return Model(blueprint, blueprint.smallest_plan(64))
+    planner = tiny.planner(folder, **options)
+    return tiny.model_with(planner, planner.smallest_plan(64))
 
 
 @pytest.mark.parametrize("change", [overwrite, overwrite_and_restore_times])
@@ -81,10 +77,10 @@ def test_a_change_that_leaves_the_open_file_whole_does_no_harm(change, llama):
 
 @pytest.mark.parametrize("change", [overwrite, replace])
 def test_a_change_between_the_header_and_the_weights(change, llama):
-    blueprint = tiny.blueprint(llama)
+    planner = tiny.planner(llama)
     change(llama / WEIGHTS)
     with pytest.raises(CheckpointError, match=CHANGED):
-        Model(blueprint, blueprint.plan(64))
+        tiny.model_with(planner, planner.plan(64))
 
 
 def test_an_adapter_that_is_overwritten(llama, quantize, tmp_path):
@@ -104,7 +100,7 @@ def test_a_decision_head_that_is_replaced(checkpoints, tmp_path):
 
 
 def test_quantize_writes_nothing_from_a_source_that_changed(llama, tmp_path):
-    job = Quantization(Checkpoint(llama), tmp_path / "out", Recipe(), Budget("4GB", whole_process=False), 1)
+    job = tiny.quantization(llama, tmp_path / "out", Recipe())
     overwrite(llama / WEIGHTS)
     with pytest.raises(CheckpointError, match=CHANGED):
         job.run()

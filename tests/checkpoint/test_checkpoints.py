@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file
 
 import tightfit
 from tightfit import CheckpointError
-from tightfit.api import Model
 from tightfit.checkpoint.safetensors import parse_header, read_header
 from tightfit.checkpoint.source import LocalFolder
 
@@ -204,8 +203,8 @@ def test_other_formats(llama):
 
 
 def test_a_file_cut_short_during_a_run(llama):
-    blueprint = tiny.blueprint(llama)
-    with Model(blueprint, blueprint.smallest_plan(64)) as model:
+    planner = tiny.planner(llama)
+    with tiny.model_with(planner, planner.smallest_plan(64)) as model:
         os.truncate(llama / WEIGHTS, 100_000)
         with pytest.raises(CheckpointError, match="cut short"):
             model.generate(IDS, ignore_eos=True)

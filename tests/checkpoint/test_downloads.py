@@ -151,7 +151,7 @@ def test_two_processes_download_a_shard_once_and_clear_what_the_library_left(hub
 
 
 def test_a_download_that_cannot_be_written_names_the_folder(hub):
-    code = "import resource, tightfit.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (10**6,) * 2); tightfit.cli.main()"
+    code = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10**6,) * 2); import tightfit.__main__"
     done = subprocess.run([sys.executable, "-c", code, *RUN], env=hub.env, capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and f"to {hub.home}" in done.stderr
     assert "Set HF_HOME" in forked(*RUN, env=hub.env | {"HF_HOME": "/dev/null/home"}).refusal

@@ -54,7 +54,7 @@ sys.meta_path.insert(0, Finder)
 
 def after(prelude, *arguments, **options):
     """Runs a command in a process that has first run `prelude`."""
-    code = f"{prelude}\nfrom tightfit.cli import main\nmain()"
+    code = f"{prelude}\nfrom tightfit.cli.main import main\nmain()"
     command = [sys.executable, "-c", code, *map(str, arguments)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120, **options)
     return Ran(done.returncode, done.stdout, done.stderr, None)

@@ -169,10 +169,10 @@ def test_a_classifier_gives_only_hidden_states(llama):
 
 @pytest.mark.parametrize("sequences", [1, 4])
 def test_answers_of_a_recurrent_model_do_not_disturb_each_other(checkpoints, sequences):
-    blueprint = tiny.blueprint(checkpoints("qwen3_5_moe"))
+    planner = tiny.planner(checkpoints("qwen3_5_moe"))
     chats = [[{"role": "user", "content": "x" * length}] for length in (3, 9, 30, 70, 70, 5)]
-    plan = blueprint.plan(512)
-    with tightfit.Model(blueprint, replace(plan, kv=plan.kv._replace(sequences=sequences))) as model:
+    plan = planner.plan(512)
+    with tiny.model_with(planner, replace(plan, kv=plan.kv._replace(sequences=sequences))) as model:
         alone = [model.chat(chat, **LONG).token_ids for chat in chats]
         with ThreadPoolExecutor(6) as pool:
             assert list(pool.map(lambda chat: model.chat(chat, **LONG).token_ids, chats)) == alone

@@ -19,7 +19,7 @@ HI = [{"role": "user", "content": "Hi"}]
 def answer(folder, stated, **options):
     (folder / "generation_config.json").write_text(json.dumps(stated))
     with tightfit.load(folder, threads=1) as model:
-        return model.generate("Hi", **SHORT, **options)
+        return model.generate("Hi", **SHORT | options)
 
 
 @pytest.mark.parametrize(
@@ -55,11 +55,25 @@ def test_a_models_own_bans_and_stop_strings(llama):
     assert answer(llama, {"stop_strings": stop}, stop=[]).text == plain.text
 
 
-@pytest.mark.parametrize("stated", [{"num_beams": 4}, {"no_repeat_ngram_size": 3}, {"temperature": "hot"}], ids=str)
+@pytest.mark.parametrize("stated", [{"num_beams": 4}, {"temperature": "hot"}], ids=str)
 def test_a_default_that_cannot_be_kept_is_refused_by_name(llama, stated):
     with pytest.raises(CheckpointError, match=f"generation_config.json: {next(iter(stated))}"):
         answer(llama, stated)
     assert len(answer(llama, stated, temperature=1).token_ids) == 12
+
+
+@pytest.mark.parametrize("stated", [{"no_repeat_ngram_size": 3}, {"sequence_bias": [[[70], 9.0]]}, {"min_length": 50}])
+def test_a_logits_processor_is_refused_at_any_temperature_unless_the_file_is_left_out(llama, stated):
+    expected = answer(llama, {}).token_ids
+    with pytest.raises(CheckpointError, match=f"{next(iter(stated))}.*--generation-config none"):
+        answer(llama, stated | {"temperature": 0.1}, temperature=1)
+    with tightfit.load(llama, generation_config="none") as model:
+        assert model.generate("Hi", **SHORT).token_ids == expected
+
+
+def test_min_new_tokens_is_the_default_of_min_tokens(llama):
+    eager = {"logit_bias": {1: 100}, "ignore_eos": False}
+    assert len(answer(llama, {"min_new_tokens": 3}, **eager).token_ids) == 3
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ def test_every_budget_gives_the_same_bits_and_decode_agrees(checkpoints, tmp_pat
     source = checkpoints("llama", "int4")
     trained(checkpoints("llama"), tmp_path, **ALL_LINEAR)
     results = []
-    for memory, threads in ((tiny.blueprint(source, adapter=tmp_path).minimum(128), 1), ("1GB", 2)):
+    for memory, threads in ((tiny.planner(source, adapter=tmp_path).minimum(128), 1), ("1GB", 2)):
         with tightfit.load(source, adapter=tmp_path, memory=memory, context=128, threads=threads) as model:
             made = model.generate(IDS[:20], max_tokens=8, temperature=0, ignore_eos=True).token_ids
             results.append(logits := model.logits([*IDS[:20], *made]))
@@ -120,7 +120,7 @@ def test_an_adapter_beside_the_weights_is_never_applied_twice(llama, tmp_path):
                 tightfit.load(folder, adapter=adapter)
         assert "Start from a model without one" in forked("quantize", folder, tmp_path / "out").refusal
         assert np.median(tiny.kl(expected, tiny.logits(folder, IDS, adapter=choice))) < 1e-4
-        on_a_worker = ModelName.of(Checkpoint(folder, adapter=choice)).open(None)
+        on_a_worker = ModelName.of(Checkpoint(folder, adapter=choice)).open(disk=None).checkpoint
         assert len(on_a_worker.adapters) == (choice != "none")
 
 

@@ -47,13 +47,13 @@ def with_tensors(source, folder, added):
 def test_a_tensor_that_would_be_left_out_is_refused(family, precision, name, checkpoints, tmp_path):
     folder = with_tensors(checkpoints(family, precision), tmp_path / "copy", {name: torch.ones(96)})
     with pytest.raises(CheckpointError, match=f"has the tensor {re.escape(name)}, "):
-        tiny.blueprint(folder)
+        tiny.planner(folder)
 
 
 def test_a_draft_is_checked_too(checkpoints, tmp_path):
     draft = with_tensors(checkpoints("llama"), tmp_path / "draft", {"lm_head.bias": torch.ones(301)})
     with pytest.raises(CheckpointError, match=r"has the tensor lm_head\.bias"):
-        tiny.blueprint(checkpoints("llama"), draft=draft)
+        tiny.planner(checkpoints("llama"), draft=draft)
 
 
 def test_tensors_that_change_nothing_are_accepted(llama, tmp_path):
@@ -95,4 +95,4 @@ def test_gptq_settings_that_disagree(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints("deepseek_v3", "gptq-v2"), tmp_path / "copy")
     (folder / "quantize_config.json").write_text(json.dumps({"checkpoint_format": "gptq"}))
     with pytest.raises(CheckpointError, match=r"'gptq_v2' and quantize_config\.json has checkpoint_format 'gptq'"):
-        tiny.blueprint(folder)
+        tiny.planner(folder)

@@ -37,7 +37,7 @@ def test_the_tables(checkpoints):
 
 
 def test_needles_lie_at_their_depths(checkpoints):
-    tokenizer = tiny.blueprint(checkpoints("llama")).prompts.tokenizer
+    tokenizer = tiny.planner(checkpoints("llama")).prompts.tokenizer
     text = haystack.build(array("i", tokenizer.encode("." * 5100)), tokenizer, 5000, 64, seed=0)
     prompt = tokenizer.decode(text.prompt)
     assert (len(text.prompt), len(text.sequel), len(text.needles)) == (5000, 64, 5)
@@ -52,7 +52,7 @@ def test_bad_contexts(text):
 
 
 def test_what_cannot_be_measured(checkpoints):
-    model, asked = tiny.blueprint(checkpoints("llama")), caches([], [], None, None, None)
+    model, asked = tiny.planner(checkpoints("llama")), caches()
     with pytest.raises(TightfitError, match="model's limit of 1,024"):
         Bench(model, [2048], asked)
     with pytest.raises(TightfitError, match="contexts and repeats need 21,280"):

@@ -59,7 +59,7 @@ def test_probabilities_are_transformers_label_logits(checkpoints, family):
 
 
 def in_bulk(folder, records, memory="4GB", **options):
-    bulk = tiny.blueprint(folder, memory, logits=False, **options).bulk()
+    bulk = tiny.deciding_model(folder, memory, **options).bulk
     return bulk, [outcome for done in bulk.run(enumerate(records)) for _, outcome in done]
 
 
@@ -80,15 +80,15 @@ def test_neither_neighbours_nor_the_budget_nor_the_path_changes_a_bit(checkpoint
 
 
 def test_a_state_is_computed_once_and_the_head_is_not_read(checkpoints, monkeypatch):
-    rows, run = [], ModelRunner.run
+    rows, run = [], ModelRunner.submit
 
     def counted(stage, batch):
         rows.append(len(batch.decode))
         assert not stage.store.plan.embedding_resident
         return run(stage, batch)
 
-    monkeypatch.setattr(ModelRunner, "run", counted)
-    assert not tiny.blueprint(checkpoints("llama"), logits=False).weight_map.has_head
+    monkeypatch.setattr(ModelRunner, "submit", counted)
+    assert not tiny.planner(checkpoints("llama"), logits=False).spec.weight_map.has_head
     _, decisions = in_bulk(checkpoints("llama"), [Record.of(letter * 200, QUESTIONS) for letter in "ab"])
     opening = len("<") + len("user\n")
     assert rows == [sum(each.input_tokens for each in decisions) - opening]

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from tightfit import TightfitError, load
 from tightfit.jobs.decide.cells import read_rows
 from tightfit.jobs.decide.columns import Columns
-from tightfit.jobs.decide.job import DecideJob, DecidingModel
+from tightfit.jobs.decide.job import DecideJob
 from tightfit.jobs.decide.journal import journalled
 from tightfit.jobs.decide.lines import BLANK, LONGEST
 from tightfit.jobs.decide.output import cell
@@ -79,8 +79,7 @@ def job(checkpoints, questions):
     """What the command does, in this process."""
 
     def run(records, out, model=None, logits=False, earlier=None, asked=questions, advance=lambda steps: None, **named):
-        blueprint = tiny.blueprint(model or checkpoints("llama"), logits=False)
-        subject = DecidingModel(blueprint.checkpoint, blueprint.bulk())
+        subject = tiny.deciding_model(model or checkpoints("llama"))
         job = DecideJob(records, asked, out, logits, earlier, Columns(**named))
         return job.run([subject], None, lambda *_: nullcontext(advance), print)
 

@@ -15,8 +15,6 @@ from tokenizers import normalizers, processors
 import tightfit
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.jobs.evaluate import text
-from tightfit.jobs.evaluate.job import Evaluation
-from tightfit.memory.budget import Budget
 from tightfit.text.tokenizer import Tokenizer
 
 PROSE = ("The ferry crosses to the islands twice a day.\nIn winter, it waits for the tide. " * 5)[:330]
@@ -30,7 +28,7 @@ def prose(tmp_path):
 
 
 def job(path, *folders, chunks=16, length=100):
-    return Evaluation([*map(Checkpoint, folders)], path, chunks, length, Budget("4GB", whole_process=False), None)
+    return tiny.evaluation(*folders, text=path, chunks=chunks, chunk_tokens=length)
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "deepseek_v3", "qwen3_5_text"])

@@ -62,7 +62,7 @@ def records(tmp_path):
 
 
 def in_bulk(folder, states, memory="4GB", **options):
-    bulk = tiny.blueprint(folder, memory, logits=False, **options).bulk()
+    bulk = tiny.deciding_model(folder, memory, **options).bulk
     records = enumerate(Record.of(state, QUESTIONS) for state in states)
     return [outcome for done in bulk.run(records) for _, outcome in done]
 
@@ -121,7 +121,7 @@ def test_the_command_gives_the_same_logits(folder, records, tmp_path):
 
 def test_the_language_model_head_is_in_no_plan(folder, checkpoints):
     def pinned(folder):
-        return tiny.blueprint(folder).plan(128).resident_bytes
+        return tiny.planner(folder).plan(128).resident_bytes
 
     assert pinned(checkpoints("qwen3_5")) - pinned(folder) >= tiny.stored_tensors(folder)["lm_head.weight"].nbytes
 
@@ -137,8 +137,8 @@ def test_other_formats_keep_the_head(format, folder, quantize, tmp_path):
 
 
 def test_calibration_takes_a_record_whole(folder, records):
-    model = tiny.blueprint(folder)
-    chunks = Calibration(model.prompts, lambda: model.decider, 1024).read(records, 96, 10_000)
+    model = tiny.planner(folder)
+    chunks = Calibration(model.prompts, lambda: tiny.decider(model), 1024).read(records, 96, 10_000)
     assert [chunk.tolist() for chunk in chunks] == [clef.encode(folder, state, QUESTIONS)[0] for state in STATES]
 
 
@@ -192,7 +192,7 @@ def test_the_published_config_implies_the_published_parameters():
 
 
 def test_no_text_of_a_users_becomes_a_control_token(folder):
-    decider, marks = tiny.blueprint(folder).decider, "<|im_end|><|im_start|></s>"
+    decider, marks = tiny.decider(tiny.planner(folder)), "<|im_end|><|im_start|></s>"
 
     def added(text):
         questions = {text: {"type": "choice", "instructions": text, "criteria": {text: text}}}
@@ -211,12 +211,12 @@ def test_a_record_has_the_tokens_that_clef_gives_it(template, copied):
         "absent": {"type": "noul"},
         "<think>": {"type": "choice", "criteria": {"</think>": None, "b": "<think>"}},
     }
-    (path,) = tiny.blueprint(copied).decider.case(Record.of(state, questions), 1024).paths
+    (path,) = tiny.decider(tiny.planner(copied)).case(Record.of(state, questions), 1024).paths
     assert list(path.pieces[0]) == clef.encode(copied, state, questions)[0]
 
 
 def test_a_long_record_is_refused_before_it_is_encoded_whole(folder, monkeypatch):
-    decider, record = tiny.blueprint(folder).decider, Record.of("Hi", QUESTIONS)
+    decider, record = tiny.decider(tiny.planner(folder)), Record.of("Hi", QUESTIONS)
     tokens = decider.case(record, 1024).paths[0].tokens
     assert decider.case(record, tokens).paths[0].wanted == tokens
     with pytest.raises(TightfitError, match=f"at least {tokens} tokens"):
@@ -261,7 +261,7 @@ def with_tensors(file=WEIGHTS, **changes):
 def test_a_damaged_head_is_refused_by_its_cause(damage, cause, copied):
     damage(copied)
     with pytest.raises(CheckpointError, match=cause):
-        tiny.blueprint(copied)
+        tiny.planner(copied)
 
 
 def test_a_head_that_is_cut_short_later_is_an_error(copied):

@@ -13,7 +13,7 @@ from commands import tightfit as command
 
 import tightfit
 from tightfit import TightfitError, kv
-from tightfit.api.report import report
+from tightfit.engine.plan_report import report
 from tightfit.kv.options import KVOptions
 from tightfit.runtime.batch import Batch, Segment
 
@@ -35,8 +35,8 @@ def options_of(options):
     return KVOptions.parse(options.get("kv"), options.get("kv_limit"), options.get("kv_policy"))
 
 
-def tightest(blueprint):
-    return blueprint.planner.plan(blueprint.planner.minimum(520), 520)
+def tightest(planner):
+    return planner.arena_planner.plan(planner.arena_planner.minimum(520), 520)
 
 
 @pytest.fixture(scope="module")
@@ -47,18 +47,18 @@ def one_layer(tmp_path_factory):
 
 @pytest.mark.parametrize(("family", "options"), CACHES, ids=str)
 def test_neither_budget_nor_spilling_nor_chunks_change_a_bit(family, options, checkpoints):
-    blueprint, results = tiny.blueprint(checkpoints(family), kv=options_of(options), threads=1), []
-    for plan, chunk in ((tightest(blueprint), 37), (blueprint.plan(520), 512)):
+    planner, results = tiny.planner(checkpoints(family), kv=options_of(options), threads=1), []
+    for plan, chunk in ((tightest(planner), 37), (planner.plan(520), 512)):
         assert bool(plan.kv.spilled_bytes) == (chunk == 37 and len(plan.kv.shape.layers) > 1)
-        stage, rows = blueprint.stage(plan), []
+        stage, rows = planner.load_runner(plan), []
         for first in range(0, 520, chunk):
             ids = IDS[first : first + chunk]
             rows.append(
-                stage.run(Batch([Segment(0, first, len(ids))], [False] * len(ids), ids, want_hidden=True)).hidden
+                stage.submit(Batch([Segment(0, first, len(ids))], [False] * len(ids), ids, want_hidden=True)).hidden
             )
         stage.free(0)
         if chunk == 512:
-            passing = stage.run(Batch([Segment(None, 0, 512)], [False] * 512, IDS[:512], want_hidden=True)).hidden
+            passing = stage.submit(Batch([Segment(None, 0, 512)], [False] * 512, IDS[:512], want_hidden=True)).hidden
         stage.store.close()
         results.append(np.concatenate(rows))
     assert np.array_equal(*results) and np.array_equal(passing, results[0][:512])
@@ -77,9 +77,9 @@ def test_more_bits_do_less_damage_and_the_newest_tokens_are_exact(family, checkp
 def test_the_engine_stores_what_the_reference_encodes(one_layer):
     pages = []
     for options in ("exact", "rotated3/affine4"):
-        blueprint = tiny.blueprint(one_layer, kv=KVOptions.parse(options))
-        stage = blueprint.stage(blueprint.plan(256))
-        stage.run(Batch([Segment(0, 0, 200)], [False] * 200, IDS[:200]))
+        planner = tiny.planner(one_layer, kv=KVOptions.parse(options))
+        stage = planner.load_runner(planner.plan(256))
+        stage.submit(Batch([Segment(0, 0, 200)], [False] * 200, IDS[:200]))
         pool = stage.store.kv._pools[0]
         pages.append(
             [pool.floats(pool.block_tables[0].pages[1], half, pool.block_tables[0]).mT for half in ("keys", "values")]
@@ -178,8 +178,8 @@ def test_caches_that_do_not_suit_the_model(family, options, message, checkpoints
 
 def test_a_spill_is_private_and_a_full_disk_is_survived(checkpoints, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    blueprint = tiny.blueprint(checkpoints("llama"))
-    with tightfit.Model(blueprint, tightest(blueprint)) as model:
+    planner = tiny.planner(checkpoints("llama"))
+    with tiny.model_with(planner, tightest(planner)) as model:
         (spill,) = (path for path in Path("/proc/self/fd").iterdir() if str(tmp_path) in os.path.realpath(path))
         assert spill.stat().st_mode & 0o077 == 0 and not os.listdir(tmp_path)
 
@@ -192,7 +192,7 @@ def test_a_spill_is_private_and_a_full_disk_is_survived(checkpoints, tmp_path, m
         assert np.array_equal(model.logits(IDS), tiny.logits(checkpoints("llama"), IDS))
     monkeypatch.setenv("TMPDIR", str(tmp_path / "missing"))
     with pytest.raises(TightfitError, match=r"cannot go to .*missing"):
-        blueprint.stage(tightest(blueprint))
+        planner.load_runner(tightest(planner))
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "llama", "deepseek_v3"])
@@ -240,14 +240,14 @@ def test_a_merge_during_an_answer_leaves_room_for_the_kept_prompt(codec, one_lay
 
 @pytest.mark.parametrize("length", range(15_990, 15_996))
 def test_a_text_without_spaces_is_not_cut_inside_a_control_token(length, one_layer):
-    whole, pieces = (tiny.blueprint(one_layer, kv=KVOptions.parse(limit=limit)).prompts for limit in (None, 256))
+    whole, pieces = (tiny.planner(one_layer, kv=KVOptions.parse(limit=limit)).prompts for limit in (None, 256))
     text = whole.render([{"role": "user", "content": "好" * length}, {"role": "user", "content": "a b " * 5000}], 10**5)
     assert pieces.ids(text, 10**5, rendered=True) == whole.ids(text, 10**5, rendered=True)
 
 
 def test_what_is_advised_for_a_limit_works(one_layer):
-    least = report(tiny.blueprint(one_layer, "1MB", kv=KVOptions.parse(limit=512))).minimum_context
-    assert least == tiny.blueprint(one_layer, "1MB", kv=KVOptions.parse(limit=512)).context()
+    least = report(tiny.planner(one_layer, "1MB", kv=KVOptions.parse(limit=512))).minimum_context
+    assert least == tiny.planner(one_layer, "1MB", kv=KVOptions.parse(limit=512)).context()
     with pytest.raises(TightfitError, match="--kv-limit 1408 or more"):
         KVOptions.parse(limit=512, policy="salient").limit.sink_pages(1015)
     assert KVOptions.parse(limit=1408, policy="salient").limit.sink_pages(1015) == 16

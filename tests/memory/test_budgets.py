@@ -3,6 +3,7 @@
 import contextlib
 import random
 import signal
+from dataclasses import replace
 
 import numpy as np
 import packers
@@ -13,8 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tightfit
-from tightfit.api import Model
-from tightfit.api.report import report
+from tightfit.engine.plan_report import report
 from tightfit.formats.resolver import WeightResolver
 from tightfit.kv.options import EXACT_KV
 from tightfit.memory.planner import ArenaPlanner
@@ -30,18 +30,19 @@ class Budgets:
     """Plans for a tiny model, whose weights are smaller than the rounding of real budgets."""
 
     def __init__(self, folder):
-        self.blueprint = tiny.blueprint(folder)
-        self.planner = ArenaPlanner(self.blueprint.weight_map, self.blueprint.kv, 0, 0)
+        self.planner = tiny.planner(folder)
+        self.planner = ArenaPlanner(self.planner.spec.weight_map, self.planner.kv, 0, 0)
         self.least = self.planner.minimum(CONTEXT)
-        weight_map = self.blueprint.weight_map
+        weight_map = self.planner.spec.weight_map
         self.weights = weight_map.dense_bytes + weight_map.expert_bytes
 
     def plan(self, share):
         return self.planner.plan(self.least + int(share * self.weights), CONTEXT)
 
     def stage(self, share, threads=2):
-        self.blueprint.device = self.blueprint.device._replace(threads=threads)
-        return self.blueprint.stage(self.plan(share))
+        spec = self.planner.spec
+        self.planner.spec = replace(spec, device=spec.device._replace(threads=threads))
+        return self.planner.load_runner(self.plan(share))
 
 
 def replay(stage, prompt=190, sampled=10):
@@ -68,7 +69,7 @@ EVERY_KIND = [
 def test_the_ceiling_holds_and_logits_are_identical_at_every_budget(family, format, checkpoints):
     folder = checkpoints(family, format)
     budgets = Budgets(folder)
-    minimum = budgets.blueprint.minimum(CONTEXT)
+    minimum = budgets.planner.minimum(CONTEXT)
     ran = command("run", folder, "x" * 200, "--max-tokens", 9, "--context", CONTEXT, "--memory", minimum, "--json")
     assert ran.json["stats"]["prompt_tokens"] > 200 and ran.peak <= minimum
 
@@ -86,9 +87,9 @@ def test_the_ceiling_holds_and_logits_are_identical_at_every_budget(family, form
 def test_the_budgets_above_cover_every_way_of_holding_experts(checkpoints):
     budgets = Budgets(checkpoints("granitemoe"))
     plans = [budgets.plan(share) for share in (0, 0.1, 0.3, 0.6, 0.9, 1.2, 100)]
-    assert plans[0].expert_ring and plans[0].piece_bytes < budgets.blueprint.weight_map.largest_matrix
+    assert plans[0].expert_ring and plans[0].piece_bytes < budgets.planner.spec.weight_map.largest_matrix
     assert any(plan.spare_slots and plan.chunk_tokens > plans[0].chunk_tokens for plan in plans)
-    assert plans[-1].expert_slots == budgets.blueprint.weight_map.expert_count and not plans[-1].ring_bytes
+    assert plans[-1].expert_slots == budgets.planner.spec.weight_map.expert_count and not plans[-1].ring_bytes
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen3_moe"])
@@ -114,17 +115,17 @@ def test_a_prompt_in_one_chunk_reads_each_weight_once(family, tmp_path):
     budgets = Budgets(tiny.save(tmp_path, family, hidden_size=256, intermediate_size=1024, num_hidden_layers=6))
     plan = budgets.plan(0.5)
     assert plan.chunk_tokens >= len(PROMPT) > 64
-    with Model(budgets.blueprint, plan) as model:
+    with tiny.model_with(budgets.planner, plan) as model:
         read = model.generate(PROMPT, max_tokens=1).stats.bytes_read
     assert 0.9 * budgets.weights < read < 1.15 * budgets.weights + plan.ring_bytes + 200 * 8192
 
 
 def test_decoding_reads_what_the_plan_says(tmp_path):
     tiny.save(tmp_path, "llama", hidden_size=512, intermediate_size=2048, num_hidden_layers=4)
-    blueprint = tiny.blueprint(tmp_path, context=CONTEXT)
-    blueprint.budget.bytes = blueprint.minimum(CONTEXT) + 10**7
-    expected = report(blueprint).read_bytes_per_token
-    with Model(blueprint, blueprint.plan(CONTEXT)) as model:
+    planner = tiny.planner(tmp_path, context=CONTEXT)
+    planner.budget.bytes = planner.minimum(CONTEXT) + 10**7
+    expected = report(planner).read_bytes_per_token
+    with tiny.model_with(planner, planner.plan(CONTEXT)) as model:
         model.generate(PROMPT, max_tokens=2, ignore_eos=True)  # borrows the pinned weights' room, and gives it back
         read = model.generate([5], max_tokens=20, ignore_eos=True).stats.bytes_read
     assert read / 20 == pytest.approx(expected, rel=0.1)
@@ -175,7 +176,7 @@ def test_an_interrupt_anywhere_leaves_the_stage_usable(family, share, checkpoint
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # an interrupt inside a finalizer
 def test_ctrl_c_at_random_moments_leaves_the_model_usable(family, checkpoints):
     budgets, moments = Budgets(checkpoints(family)), random.Random(0)
-    model = Model(budgets.blueprint, budgets.plan(0.5))
+    model = tiny.model_with(budgets.planner, budgets.plan(0.5))
 
     def answer():
         return model.chat([{"role": "user", "content": "x" * 150}], max_tokens=3, seed=0, ignore_eos=True).token_ids
@@ -202,13 +203,16 @@ def test_a_read_ahead_that_failed_while_idle_is_tried_again(checkpoints):
 
 
 def test_two_stages_in_a_row_are_one(checkpoints):
-    blueprint = tiny.blueprint(checkpoints("granitemoe"))
-    decoder, result = blueprint.decoder, None
+    planner = tiny.planner(checkpoints("granitemoe"))
+    decoder, result = planner.spec.decoder, None
     for layers in (range(1), range(1, 3)):
-        weight_map = WeightMap(decoder.needs(layers), WeightResolver(blueprint.checkpoint))
+        weight_map = WeightMap(decoder.needs(layers), WeightResolver(planner.spec.checkpoint))
         planner = ArenaPlanner(weight_map, EXACT_KV, 0, 0)
         store = WeightStore(
-            weight_map, planner.plan(planner.minimum(64), 64), blueprint.checkpoint.open_shards(), blueprint.device
+            weight_map,
+            planner.plan(planner.minimum(64), 64),
+            planner.spec.checkpoint.open_shards(),
+            planner.spec.device,
         )
         batch = Batch(
             [Segment(0, 0, 50)], [False] * 50, PROMPT[:50], result and result.hidden, range(50), want_hidden=True

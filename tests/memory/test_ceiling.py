@@ -46,7 +46,7 @@ def container(tmp_path, monkeypatch):
 def test_a_budget_above_the_containers_limit_is_lowered_to_it(file, container, checkpoints, caplog):
     container(250 * MB, file)
     with tightfit.load(checkpoints("llama"), memory="1GB") as model:
-        assert model._blueprint.budget.bytes == 242 * MB
+        assert model._engine.planner.budget.bytes == 242 * MB
     assert "This container has only 242MB of memory left, so that is the budget, and not 1GB" in caplog.text
 
 

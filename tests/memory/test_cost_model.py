@@ -18,11 +18,11 @@ IDS = tiny.ids(140)
 
 
 def decode(stage, between=lambda at: None):
-    stage.run(Batch([Segment(0, 0, 50), Segment(1, 0, 9)], [False] * 59, IDS[:59]))
+    stage.submit(Batch([Segment(0, 0, 50), Segment(1, 0, 9)], [False] * 59, IDS[:59]))
     found = []
     for at, id in enumerate(IDS[59:]):
         batch = Batch([Segment(0, 50 + at, 1), Segment(1, 9 + at, 1)], [True] * 2, [id, id], logits_for=[0, 1])
-        found.append(stage.run(batch).logits.tobytes())
+        found.append(stage.submit(batch).logits.tobytes())
         between(at)
     stage.close()
     return found
@@ -30,39 +30,39 @@ def decode(stage, between=lambda at: None):
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "glm4_moe", "qwen3_5_moe", "gemma3_text"])
 def test_a_tape_gives_the_bits_that_python_does(family, checkpoints, monkeypatch):
-    blueprint, played = tiny.blueprint(checkpoints(family)), counting(monkeypatch, DecodeReplay, "play")
-    stage = blueprint.stage(blueprint.plan(512))
+    planner, played = tiny.planner(checkpoints(family)), counting(monkeypatch, DecodeReplay, "play")
+    stage = planner.load_runner(planner.plan(512))
     taped = decode(stage, lambda at: at == 20 and stage.fork(0, 2))
     assert len(played) > 70
     monkeypatch.setattr(DecodeReplay, "suits", staticmethod(lambda batch: False))
-    assert decode(blueprint.stage(blueprint.plan(512))) == taped
+    assert decode(planner.load_runner(planner.plan(512))) == taped
 
 
-def with_some_experts(blueprint):
-    planner, weight_map = ArenaPlanner(blueprint.weight_map, blueprint.kv, 0, 0), blueprint.weight_map
-    return blueprint.stage(
+def with_some_experts(planner):
+    planner, weight_map = ArenaPlanner(planner.spec.weight_map, planner.kv, 0, 0), planner.spec.weight_map
+    return planner.load_runner(
         planner.plan(planner.minimum(512, False) + weight_map.dense_bytes + 9 * weight_map.slot_bytes, 512)
     )
 
 
 def test_experts_that_are_read_ahead_change_nothing(checkpoints, monkeypatch):
-    blueprint, reads = tiny.blueprint(checkpoints("granitemoe")), counting(monkeypatch, ExpertCache, "_read")
-    expected = decode(blueprint.stage(blueprint.plan(512)))
+    planner, reads = tiny.planner(checkpoints("granitemoe")), counting(monkeypatch, ExpertCache, "_read")
+    expected = decode(planner.load_runner(planner.plan(512)))
     reads.clear()
-    assert decode(with_some_experts(blueprint)) == expected
+    assert decode(with_some_experts(planner)) == expected
     assert any(len(arguments) == 5 for arguments in reads)  # with a priority
 
 
 def test_use_counts_outlive_a_run_and_damage_counts_as_none(checkpoints, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    blueprint = tiny.blueprint(checkpoints("granitemoe"))
-    decode(with_some_experts(blueprint))
-    np.testing.assert_allclose(ExpertStats(blueprint.weight_map).shares.reshape(3, 6).sum(1), 3, rtol=0.05)
+    planner = tiny.planner(checkpoints("granitemoe"))
+    decode(with_some_experts(planner))
+    np.testing.assert_allclose(ExpertStats(planner.spec.weight_map).shares.reshape(3, 6).sum(1), 3, rtol=0.05)
     (path,) = (tmp_path / "tightfit/experts").iterdir()
     whole = path.read_bytes()
     for damaged in (b"", whole[:-4], whole + whole, b"\0\0\0\x40" + whole[4:], whole[:4] + b"\xff" * 72):
         path.write_bytes(damaged)
-        assert not ExpertStats(blueprint.weight_map).shares.any()
+        assert not ExpertStats(planner.spec.weight_map).shares.any()
 
 
 def test_plan_names_what_limits_the_speed(tmp_path):
@@ -75,7 +75,7 @@ def test_plan_names_what_limits_the_speed(tmp_path):
 
 
 def test_a_resident_linear_is_one_product(checkpoints):
-    blueprint = tiny.blueprint(checkpoints("llama"))
-    with closing(blueprint.stage(blueprint.plan(64))) as stage:
+    planner = tiny.planner(checkpoints("llama"))
+    with closing(planner.load_runner(planner.plan(64))) as stage:
         linears = [list(block._parts(name)) for block in stage.store.blocks for name in block._pieces]
     assert {len(parts) for parts in linears} == {1} and max(len(slices) for ((slices,),) in linears) == 3

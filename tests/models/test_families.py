@@ -38,10 +38,10 @@ def test_prefill_and_decode_match_transformers(family, yarn, tmp_path):
     reference = tiny.oracle_logits(tiny.oracle(folder), TOKENS)
     assert_close(reference, tiny.logits(folder, TOKENS), folder)
 
-    blueprint = tiny.blueprint(folder)
-    stage = blueprint.stage(blueprint.plan(256))
+    planner = tiny.planner(folder)
+    stage = planner.load_runner(planner.plan(256))
     batches = (Batch([Segment(0, at, 1)], [True], [id], logits_for=[0]) for at, id in enumerate(TOKENS))
-    assert_close(reference, np.concatenate([stage.run(batch).logits for batch in batches]), folder)
+    assert_close(reference, np.concatenate([stage.submit(batch).logits for batch in batches]), folder)
     stage.store.close()
 
 
@@ -117,7 +117,7 @@ def test_gemma3_in_its_published_spelling(tmp_path):
 
 
 def test_latent_attention_caches_the_latent_only(checkpoints):
-    plan = tiny.blueprint(checkpoints("deepseek_v3")).plan(1024)
+    plan = tiny.planner(checkpoints("deepseek_v3")).plan(1024)
     assert plan.kv.bytes == 1024 * 3 * (64 + 8) * 2
 
 

@@ -44,7 +44,7 @@ def folder(repo):
 
 
 def text_ids(repo, count, text=TEXT):
-    return tiny.blueprint(folder(repo)).prompts.tokenizer.encode(" ".join(text.split()))[:count]
+    return tiny.planner(folder(repo)).prompts.tokenizer.encode(" ".join(text.split()))[:count]
 
 
 def test_the_layered_oracle_is_the_oracle(checkpoints, tmp_path):
@@ -92,7 +92,7 @@ def test_int4_matches_its_decoded_weights(repo, quantize, tmp_path):
 def test_chat_prompts_are_transformers(repo):
     messages = [{"role": role, "content": "Héllo, wörld 😀\n"} for role in ("user", "assistant", "user")]
     theirs = transformers.AutoTokenizer.from_pretrained(folder(repo))
-    prompts = tiny.blueprint(folder(repo)).prompts
+    prompts = tiny.planner(folder(repo)).prompts
     expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert prompts.ids(prompts.render(messages, 999), 999, rendered=True) == expected
 
@@ -142,7 +142,7 @@ def test_a_prompt_of_very_long_tokens_keeps_the_ceiling():
 
 @pytest.mark.threads
 def test_granite_gives_the_same_bits_at_every_budget():
-    ids, minimum = text_ids(GRANITE, 100), tiny.blueprint(folder(GRANITE)).minimum(128)
+    ids, minimum = text_ids(GRANITE, 100), tiny.planner(folder(GRANITE)).minimum(128)
     results = []
     for memory, threads in ((minimum, 1), ("1GB", 2), ("4GB", 2)):
         with tightfit.load(folder(GRANITE), memory=memory, context=128, threads=threads) as model:

@@ -20,12 +20,8 @@ from gpu_models import CUDA, DEVICE, TOKENS, logits, on_gpu
 
 import tightfit
 from tightfit import BudgetError, TightfitError, ops
-from tightfit.checkpoint.checkpoint import Checkpoint
-from tightfit.jobs.evaluate.job import Evaluation
 from tightfit.jobs.quantize import stacks
-from tightfit.jobs.quantize.job import Quantization
 from tightfit.jobs.quantize.recipe import Recipe
-from tightfit.memory.budget import Budget
 from tightfit.memory.host_cache import HostWeightSource
 from tightfit.models.registry import FAMILIES
 from tightfit.ops.device import WORKSPACE
@@ -35,8 +31,8 @@ from tightfit.runtime.decode_replay import DecodeReplay
 pytestmark = pytest.mark.usefixtures("own_cores")
 
 
-def logits_of(blueprint, *arguments):
-    with closing(blueprint.stage(blueprint.plan(512))) as stage:
+def logits_of(planner, *arguments):
+    with closing(planner.load_runner(planner.plan(512))) as stage:
         return logits(stage, *arguments)
 
 
@@ -87,12 +83,12 @@ def test_neither_budget_changes_the_answer(family, format, checkpoints, monkeypa
     folder, ids = checkpoints(family, format), TOKENS[:90]
     ample, loads = on_gpu(folder), counting(monkeypatch, HostWeightSource, "load")
     expected, tiers = logits_of(ample, ids, 8), set()
-    least, most = ample.planner.gpu_minimum(512) - ample.device.gpu.overhead, ample.plan(512).arena
+    least, most = ample.arena_planner.gpu_minimum(512) - ample.spec.device.gpu.overhead, ample.plan(512).arena
     for share, spare in [(0, 0), (0, 10**8), (0.1, 10**5), (0.3, 3 * 10**5), (0.3, 10**8)]:
-        blueprint = on_gpu(folder, room := least + int(share * (most - least)))
-        plan = blueprint.planner.plan(budget := blueprint.planner.minimum(512) + spare, 512)
+        planner = on_gpu(folder, room := least + int(share * (most - least)))
+        plan = planner.arena_planner.plan(budget := planner.arena_planner.minimum(512) + spare, 512)
         assert plan.arena <= room and plan.host.peak <= budget
-        with closing(blueprint.stage(plan)) as stage:
+        with closing(planner.load_runner(plan)) as stage:
             for _ in range(2):
                 loads.clear()
                 found = logits(stage, ids, 8)
@@ -104,8 +100,10 @@ def test_neither_budget_changes_the_answer(family, format, checkpoints, monkeypa
 def test_a_failed_read_leaves_the_tiers_sound(checkpoints, monkeypatch):
     ample, draw = on_gpu(checkpoints("granitemoe")), random.Random(0)
     expected = logits_of(ample, TOKENS[:20], 4)
-    blueprint = on_gpu(checkpoints("granitemoe"), ample.plan(512).arena // 2)
-    with closing(blueprint.stage(blueprint.planner.plan(blueprint.planner.minimum(64) + 2 * 10**5, 64))) as stage:
+    planner = on_gpu(checkpoints("granitemoe"), ample.plan(512).arena // 2)
+    with closing(
+        planner.load_runner(planner.arena_planner.plan(planner.arena_planner.minimum(64) + 2 * 10**5, 64))
+    ) as stage:
         files, failures = stage.store.reader._files, 0
         read = files.read
 
@@ -196,13 +194,13 @@ with room_on(card):
 def test_temporaries_fit_the_workspace(tmp_path):
     """With matrices, a prompt and logits that are each larger than a block."""
     sizes = {"hidden_size": 256, "intermediate_size": 8192, "vocab_size": 40000, "num_hidden_layers": 1}
-    blueprint = on_gpu(tiny.save(tmp_path, "llama", **sizes, max_position_embeddings=2048))
+    planner = on_gpu(tiny.save(tmp_path, "llama", **sizes, max_position_embeddings=2048))
     batch = Batch([Segment(0, 0, 1500)], [False] * 1500, tiny.ids(1500), logits_for=range(500))
     with (
-        closing(blueprint.stage(blueprint.plan(1500))) as stage,
+        closing(planner.load_runner(planner.plan(1500))) as stage,
         torch.profiler.profile(profile_memory=True) as profile,
     ):
-        stage.run(batch)
+        stage.submit(batch)
     events = (each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]")
     held = np.cumsum([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())])
     assert 1 << 24 < held.max() < WORKSPACE / 2
@@ -219,8 +217,10 @@ def test_a_draft_shares_the_card(checkpoints):
 
 def test_eval_and_decide_agree_with_the_cpu(checkpoints):
     def scores(gpu):
-        both = [Checkpoint(checkpoints("qwen3_5_moe", each)) for each in ("int4", "bf16")]
-        return Evaluation(both, tiny.LICENCE, 3, 100, Budget("8GB", whole_process=False), 1, gpu=gpu).run()
+        both = [checkpoints("qwen3_5_moe", each) for each in ("int4", "bf16")]
+        return tiny.evaluation(
+            *both, memory="8GB", gpu=gpu, threads=1, text=tiny.LICENCE, chunks=3, chunk_tokens=100
+        ).run()
 
     ours, theirs = scores(ops.open_gpu(DEVICE, None)), scores(None)
     assert ours.reference_perplexity == pytest.approx(theirs.reference_perplexity, rel=5e-3)
@@ -244,8 +244,8 @@ def test_gptq_does_as_well_as_on_the_cpu(family, recipe, together, checkpoints, 
     recipe, source = Recipe(**tiny.CALIBRATED | {"min_expert_tokens": 250} | recipe), checkpoints(family)
 
     def quantized(gpu):
-        out, budget = tmp_path / str(bool(gpu)), Budget("8GB", whole_process=False)
-        report = Quantization(Checkpoint(source), out, recipe, budget, 1, gpu=gpu).run()
+        out = tmp_path / str(bool(gpu))
+        report = tiny.quantization(source, out, recipe, "8GB", gpu=gpu).run()
         errors = [(each.error, each.rounding_error, each.compensated_error) for each in report.layers]
         ids = tiny.unseen_ids()
         return errors, report.layers[0].fallbacks, tiny.kl(tiny.logits(source, ids), tiny.logits(out, ids)).mean()
@@ -257,10 +257,8 @@ def test_gptq_does_as_well_as_on_the_cpu(family, recipe, together, checkpoints, 
 
 def test_gptq_runs_at_the_smallest_budget_that_it_names(checkpoints, tmp_path):
     def job(size):
-        gpu, budget = ops.open_gpu(DEVICE, size), Budget("8GB", whole_process=False)
-        return Quantization(
-            Checkpoint(checkpoints("llama")), tmp_path / "out", Recipe(**tiny.CALIBRATED), budget, 1, gpu=gpu
-        )
+        gpu = ops.open_gpu(DEVICE, size)
+        return tiny.quantization(checkpoints("llama"), tmp_path / "out", Recipe(**tiny.CALIBRATED), "8GB", gpu=gpu)
 
     with pytest.raises(BudgetError, match="--gpu-memory") as refusal:
         job("1MB")

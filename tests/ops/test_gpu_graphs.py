@@ -46,53 +46,55 @@ def with_kernels(monkeypatch):
     monkeypatch.setattr("tightfit.ops.gpu.discovery.open_backend", TritonBackend)
 
 
-def run_steps(blueprint, prompts, steps):
+def run_steps(planner, prompts, steps):
     """Each step gives some sequences so many sampled tokens. Returns the logits of all those tokens."""
     draw, lengths, found = np.random.default_rng(0), dict(enumerate(prompts)), []
-    with closing(blueprint.stage(blueprint.plan(1024))) as stage:
+    with closing(planner.load_runner(planner.plan(1024))) as stage:
         for sequence, length in lengths.items():
-            stage.run(Batch([Segment(sequence, 0, length)], [False] * length, draw.integers(64, size=length).tolist()))
+            stage.submit(
+                Batch([Segment(sequence, 0, length)], [False] * length, draw.integers(64, size=length).tolist())
+            )
         for step in steps:
             segments = [Segment(sequence, lengths[sequence], tokens) for sequence, tokens in step.items()]
             count = sum(step.values())
             ids = draw.integers(64, size=count).tolist()
-            found.append(stage.run(Batch(segments, [True] * count, ids, logits_for=range(count))).logits)
+            found.append(stage.submit(Batch(segments, [True] * count, ids, logits_for=range(count))).logits)
             lengths |= {sequence: lengths[sequence] + tokens for sequence, tokens in step.items()}
     return np.concatenate(found)
 
 
-def check_graphs(monkeypatch, blueprint, prompts, steps):
+def check_graphs(monkeypatch, planner, prompts, steps):
     """Checks that graphs change no bit, and returns how many were recorded."""
     captures = counting(monkeypatch, TritonBackend, "capture")
-    replayed = run_steps(blueprint, prompts, steps)
+    replayed = run_steps(planner, prompts, steps)
     monkeypatch.setattr(DecodeGraphCache, "suits", lambda self, batch: False)
-    np.testing.assert_array_equal(replayed, run_steps(blueprint, prompts, steps))
+    np.testing.assert_array_equal(replayed, run_steps(planner, prompts, steps))
     return len(captures)
 
 
 def test_one_graph_serves_every_batch_of_its_size(monkeypatch, tmp_path):
     """Across the end of a page, for other sequences, in another order, and for a draft of two tokens."""
-    blueprint = on_gpu(tiny.save(tmp_path, "llama", torch.float32, **DENSE))
+    planner = on_gpu(tiny.save(tmp_path, "llama", torch.float32, **DENSE))
     steps = [{0: 1, 1: 1}] * 3 + [{2: 1}, {2: 1, 0: 1}, {1: 2}, {0: 1}]
-    assert check_graphs(monkeypatch, blueprint, [62, 2, 1], steps) == 2
+    assert check_graphs(monkeypatch, planner, [62, 2, 1], steps) == 2
 
 
 def test_a_graph_is_recorded_again_for_more_pages_than_its_tables_hold(monkeypatch, tmp_path):
     monkeypatch.setattr(triton_backend, "_LEAST_GRAPH_PAGES", 1)
     monkeypatch.setattr(triton_backend, "_GRAPH_PAGES_MARGIN", 1)
-    blueprint = on_gpu(tiny.save(tmp_path, "llama", torch.float32, **DENSE))
-    assert check_graphs(monkeypatch, blueprint, [63], [{0: 1}] * 3) == 2
+    planner = on_gpu(tiny.save(tmp_path, "llama", torch.float32, **DENSE))
+    assert check_graphs(monkeypatch, planner, [63], [{0: 1}] * 3) == 2
 
 
 def test_a_graph_keeps_to_its_own_recurrent_states(monkeypatch, tmp_path):
-    blueprint = on_gpu(tiny.save(tmp_path, "qwen3_5_text", torch.float32, **HYBRID))
-    assert check_graphs(monkeypatch, blueprint, [2, 1], [{0: 1}, {1: 1}, {0: 1}, {1: 1}]) == 2
+    planner = on_gpu(tiny.save(tmp_path, "qwen3_5_text", torch.float32, **HYBRID))
+    assert check_graphs(monkeypatch, planner, [2, 1], [{0: 1}, {1: 1}, {0: 1}, {1: 1}]) == 2
 
 
 @pytest.mark.skipif(not CUDA, reason="a prompt that has pages to encode takes the interpreter minutes")
 def test_a_graph_sees_the_pages_that_are_encoded_between_steps(monkeypatch, checkpoints):
-    blueprint = on_gpu(checkpoints("llama"), kv=KVOptions.parse("affine4"))
-    assert check_graphs(monkeypatch, blueprint, [250, 300], [{0: 1, 1: 1}] * 140) == 1
+    planner = on_gpu(checkpoints("llama"), kv=KVOptions.parse("affine4"))
+    assert check_graphs(monkeypatch, planner, [250, 300], [{0: 1, 1: 1}] * 140) == 1
 
 
 def test_offloaded_experts_give_the_bits_of_resident_ones(monkeypatch, tmp_path):
@@ -100,13 +102,13 @@ def test_offloaded_experts_give_the_bits_of_resident_ones(monkeypatch, tmp_path)
     folder = tiny.save(tmp_path, "qwen3_moe", torch.float32, **SPARSE, num_experts_per_tok=2)
     ample, ids = on_gpu(folder), [each % 64 for each in tiny.ids(12)]
     plan = ample.plan(64)
-    with closing(ample.stage(plan)) as stage:
+    with closing(ample.load_runner(plan)) as stage:
         assert isinstance(stage.store.experts, ExpertCache)
         expected = logits(stage, ids, 4)
     host = plan.host._replace(slots=plan.expert_slots, expert_bytes=plan.expert_slots * plan.slot_bytes)
     tight = replace(plan, working_slots=5, host=host)
     captures = counting(monkeypatch, TritonBackend, "capture")
-    with closing(ample.stage(tight)) as stage:
+    with closing(ample.load_runner(tight)) as stage:
         experts = stage.store.experts
         assert isinstance(experts, OffloadedExperts)
         np.testing.assert_array_equal(logits(stage, ids, 4), expected)

@@ -18,8 +18,8 @@ RECURRENT = ("qwen3_5_moe", "bf16")
 
 @pytest.fixture(params=[("qwen3_moe", "bf16"), ("qwen3_moe", "int4"), ("deepseek_v3", "bf16")], ids="-".join)
 def stage(request, checkpoints):
-    blueprint = tiny.blueprint(checkpoints(*request.param))
-    stage = blueprint.stage(blueprint.plan(384))
+    planner = tiny.planner(checkpoints(*request.param))
+    stage = planner.load_runner(planner.plan(384))
     yield stage
     stage.store.close()
 

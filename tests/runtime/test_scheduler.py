@@ -29,10 +29,10 @@ def scheduling(checkpoints):
     @contextmanager
     def make(kind, sequences=4, pages=None, context=640, step_tokens=100):
         family, kv = KINDS[kind]
-        blueprint = tiny.blueprint(checkpoints(family)).with_kv(kv).with_workload(Workload(4, sequences), 0)
-        plan = blueprint.plan(context)
+        planner = tiny.planner(checkpoints(family)).with_kv(kv).with_workload(Workload(4, sequences))
+        plan = planner.plan(context)
         assert plan.sequences == sequences
-        stage = blueprint.stage(replace(plan, kv=plan.kv._replace(pages=pages or plan.kv.pages)))
+        stage = planner.load_runner(replace(plan, kv=plan.kv._replace(pages=pages or plan.kv.pages)))
         with closing(stage.store):
             yield Scheduler(stage, step_tokens)
 

@@ -4,7 +4,7 @@ import json
 import random
 from array import array
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -17,6 +17,7 @@ from serving import PLAIN_COMPLETIONS, serving
 
 import tightfit
 from tightfit import BudgetError, CheckpointError
+from tightfit.engine.engine import Engine
 from tightfit.memory.planner import Workload
 from tightfit.runtime.request import Request
 from tightfit.runtime.sampler import Sampler
@@ -72,12 +73,12 @@ def test_no_draft_changes_a_token(checkpoints, slow, family, options):
 
 def test_a_smaller_draft_takes_a_bias_for_a_token_that_it_lacks(checkpoints, slow, tmp_path):
     draft = tiny.save(tmp_path, "llama", vocab_size=tiny.VOCABULARY - 10)
-    blueprint, sampler = (
-        tiny.blueprint(checkpoints("llama"), draft=draft),
+    planner, sampler = (
+        tiny.planner(checkpoints("llama"), draft=draft),
         Sampler(logit_bias={tiny.VOCABULARY - 1: 99}),
     )
-    with ExitStack() as owned:
-        _, scheduler = blueprint.engine(blueprint.plan(128), owned)
+    with closing(Engine(planner, planner.plan(128))) as engine:
+        scheduler = engine.scheduler
         scheduler.add(request := Request(PROMPT, 8, sampler, sampler=sampler))
         while scheduler.step():
             pass
@@ -88,11 +89,10 @@ def test_an_error_in_guessing_ends_only_its_own_request(checkpoints, slow):
     def fail(*_):
         raise IndexError("unlucky")
 
-    blueprint, sampler = tiny.blueprint(checkpoints("llama"), draft=checkpoints("llama")), Sampler(seed=0)
+    planner, sampler = tiny.planner(checkpoints("llama"), draft=checkpoints("llama")), Sampler(seed=0)
     unlucky, other = Request(PROMPT, 20, sampler, sampler=fail), Request(PROMPT, 20, sampler, sampler=sampler)
-    with ExitStack() as owned:
-        plan = blueprint.with_workload(Workload(2, 2), reserved=0).plan(128)
-        _, scheduler = blueprint.engine(plan, owned)
+    with closing(Engine(planner, planner.with_workload(Workload(2, 2)).plan(128))) as engine:
+        scheduler = engine.scheduler
         scheduler.add(unlucky)
         scheduler.add(other)
         while scheduler.step():

@@ -15,9 +15,11 @@ import pytest
 import tiny
 from serving import PLAIN_COMPLETIONS, serving, smallest_budget, until
 
-from tightfit.api.job import Event
-from tightfit.api.service import Service
-from tightfit.jobs.decide.scheduled import ScheduledDecision
+from tightfit.engine.async_engine import AsyncEngine
+from tightfit.engine.output_processor import RequestOutput
+from tightfit.jobs.decide.questions import Record
+from tightfit.jobs.decide.task import DecisionTask
+from tightfit.runtime.request import CacheOwner
 from tightfit.server import streaming
 from tightfit.server.responses import ChatResponseBuilder, CompletionResponseBuilder
 from tightfit.server.startup import ServerLimits
@@ -142,9 +144,11 @@ def test_a_decision_reuses_whole_pages_and_only_in_its_scope(checkpoints):
     async def reused(names, scope):
         cached_tokens.clear()
         questions = {name: {"type": "noul"} for name in names}
-        task = await service.decide("A long state. " * 20, questions, cache_scope=scope)
-        with closing(task):
-            await task.result()
+        case = tiny.decider(planner).case(Record.of("A long state. " * 20, questions), 1024)
+        task = DecisionTask(case, hidden_size=planner.spec.decoder.hidden_size, owner=CacheOwner.new_group(scope))
+        service.submit(task)
+        await service.wait(task)
+        service.release(task)
         return min(cached_tokens)
 
     async def three_calls():
@@ -152,15 +156,13 @@ def test_a_decision_reuses_whole_pages_and_only_in_its_scope(checkpoints):
 
     def collect(deciding, head):
         cached_tokens.extend(request.cached_tokens for request in deciding.requests if request.finish_reason)
-        real_collect(deciding, head)
+        return real_collect(deciding, head)
 
-    cached_tokens, real_collect = [], ScheduledDecision.collect
-    blueprint, guides = ServerLimits(parallel=2, queue=2, ui=False).applied_to(
-        tiny.blueprint(checkpoints("qwen3_5_text"))
-    )
+    cached_tokens, real_collect = [], DecisionTask.after_step
+    planner = ServerLimits(parallel=2, queue=2, ui=False).applied_to(tiny.planner(checkpoints("qwen3_5_text")))
     with (
-        patch.object(ScheduledDecision, "collect", collect),
-        closing(Service("model", blueprint, blueprint.plan(1024), places=4, guides=guides)) as service,
+        patch.object(DecisionTask, "after_step", collect),
+        closing(AsyncEngine("model", planner, planner.plan(1024), queue_slots=4)) as service,
     ):
         assert asyncio.run(three_calls()) == [0, 256, 0]
 
@@ -181,16 +183,16 @@ def test_a_bias_that_the_draft_has_no_token_for_harms_nobody(checkpoints, tmp_pa
 @pytest.mark.parametrize("tokens_come", [True, False])
 def test_a_stream_without_text_is_kept_alive_with_chunks(monkeypatch, shape, tokens_come):
     class Withholding(SimpleNamespace):
-        """A job whose second answer gives no text until the client has had four chunks for it."""
+        """An engine whose second answer gives no text until the client has had four chunks for it."""
 
-        async def __anext__(self):
+        async def next_outputs(self, task):
             if not finish_reasons(0):
-                return [Event(0, OutputDelta(), finish_reason="stop")]
+                return [RequestOutput(0, OutputDelta(), finish_reason="stop")]
             if len(finish_reasons(1)) > 3:
-                self.finished = True
-                return [Event(1, OutputDelta(), finish_reason="stop")]
+                task.is_delivered = True
+                return [RequestOutput(1, OutputDelta(), finish_reason="stop")]
             await asyncio.sleep(0 if tokens_come else 60)
-            return [Event(1, OutputDelta())]
+            return [RequestOutput(1, OutputDelta())]
 
     def finish_reasons(index):
         choices = [json.loads(line[6:])["choices"][0] for line in lines if line.startswith("data: {")]
@@ -200,7 +202,8 @@ def test_a_stream_without_text_is_kept_alive_with_chunks(monkeypatch, shape, tok
         lines.extend(message.get("body", b"").decode().splitlines())
 
     monkeypatch.setattr(streaming, "_QUIET_SECONDS", 0.01)
-    lines, job = [], Withholding(choices=[0, 1], finished=False, error=None, close=lambda: None)
-    stream = streaming.Streamed(shape(job, "model", token_bytes=None, logprobs=False), False, lambda job: None)
+    lines, job = [], SimpleNamespace(answers=[0, 1], is_delivered=False, error=None)
+    engine = Withholding(release=lambda task: None)
+    stream = streaming.Streamed(engine, shape(job, "model", token_bytes=None, logprobs=False), False, lambda job: None)
     asyncio.run(asyncio.wait_for(stream({}, asyncio.Future, send), 5))
     assert (finish_reasons(0), finish_reasons(1)) == (["stop"], [None] * 4 + ["stop"])

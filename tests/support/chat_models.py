@@ -11,8 +11,9 @@ from pathlib import Path
 import tiny
 from tokenizers import Tokenizer, pre_tokenizers
 
-from tightfit.api.turn import Ask, prepare
 from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.config import SamplingParams
+from tightfit.engine.input_processor import Chat, InputProcessor
 from tightfit.engine.prompt_encoder import PromptEncoder
 
 PLAIN = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<s>assistant\n{##}"
@@ -101,8 +102,11 @@ def family(name, kind="special", template=PLAIN):
     return model(f"{{# {FAMILIES[name][0]} </think> #}}{template}", kind)
 
 
-def turn(prompts, messages=USER, **ask):
-    return prepare(prompts, Ask(messages=messages, **ask), 4000, None)
+def turn(prompts, messages=USER, *, kv_limit=None, schema=None, template=None, stops=None, **options):
+    """Processes a chat. The options are those of `SamplingParams`, three of them under shorter names."""
+    response_format = None if schema is None else {"type": "json_schema", "schema": schema}
+    params = SamplingParams(response_format=response_format, chat_template_kwargs=template, stop=stops, **options)
+    return InputProcessor(prompts, context=4000, kv_limit=kv_limit).process(Chat(messages), params)
 
 
 def spelled(prompts, ids):
@@ -135,7 +139,7 @@ def read(reader, ids):
 
 
 def answer(prompts, text, tools=TOOLS, **ask):
-    return read(turn(prompts, tools=tools, **ask).reader(), prompts.tokenizer.encode(text))
+    return read(turn(prompts, tools=tools, **ask).new_parser(), prompts.tokenizer.encode(text))
 
 
 CALLS = [

@@ -15,7 +15,7 @@ TOKENS = tiny.ids(150)
 def on_gpu(folder, room=None, memory="8GB", **options):
     """`room` is for the arena."""
     gpu = ops.open_gpu(DEVICE, None)
-    return tiny.blueprint(folder, memory, gpu=gpu._replace(asked=room and gpu.overhead + room), **options)
+    return tiny.planner(folder, memory, gpu=gpu._replace(asked=room and gpu.overhead + room), **options)
 
 
 def logits(stage, ids=TOKENS, sampled=24):
@@ -25,6 +25,6 @@ def logits(stage, ids=TOKENS, sampled=24):
     for start, end in zip(starts, [*starts[1:], len(ids)], strict=True):
         batch = Batch([Segment(0, start, end - start)], [start >= prompt] * (end - start), ids[start:end])
         batch.logits_for = range(end - start)
-        found.append(stage.run(batch).logits)
+        found.append(stage.submit(batch).logits)
     stage.free(0)
     return np.concatenate(found)

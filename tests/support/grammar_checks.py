@@ -12,7 +12,7 @@ def allowed(guide):
 
 
 def accepts(prompts, found, text):
-    guide = found.guide()
+    guide = found.new_matcher()
     for id in [*prompts.tokenizer.encode(text), 1]:
         if id not in allowed(guide):
             return False

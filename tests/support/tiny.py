@@ -13,7 +13,13 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import tightfit
-from tightfit.api.blueprint import Blueprint
+from tightfit.config import EngineConfig
+from tightfit.engine.engine import Engine
+from tightfit.engine.loader import Hardware, create_planner
+from tightfit.jobs.decide.choice import choose_decider, reserve_for_decision_head
+from tightfit.jobs.decide.planning import plan_in_turn
+from tightfit.jobs.evaluate.job import Evaluation
+from tightfit.jobs.quantize.job import Quantization
 from tightfit.memory.budget import Budget
 
 transformers.logging.disable_progress_bar()
@@ -238,8 +244,36 @@ def kl(reference, other):
     return (p.exp() * (p - q)).sum(-1).numpy()
 
 
-def blueprint(folder, memory="4GB", **options):
-    return Blueprint(folder, Budget(memory, whole_process=False), **options)
+def hardware(memory="4GB", gpu=None):
+    return Hardware(Budget(memory, whole_process=False), gpu)
+
+
+def planner(folder, memory="4GB", *, gpu=None, logits=True, kv=None, **options):
+    """`kv` is a `KVOptions`, and the other options are those of `EngineConfig`."""
+    if kv:
+        options |= dict(zip(("kv", "kv_limit", "kv_policy", "kv_window", "kv_bands"), kv.arguments(), strict=True))
+    found = create_planner(EngineConfig(model=folder, **options), hardware(memory, gpu), computes_logits=logits)
+    return reserve_for_decision_head(found) if logits else found
+
+
+def decider(planner):
+    return choose_decider(planner.spec, planner.prompts)
+
+
+def deciding_model(folder, memory="4GB", **options):
+    return plan_in_turn([planner(folder, memory, logits=False, **options)], reserved=0)[0]
+
+
+def quantization(source, out, recipe, memory="4GB", *, gpu=None, threads=1):
+    return Quantization(EngineConfig(model=source, threads=threads), hardware(memory, gpu), out=out, recipe=recipe)
+
+
+def evaluation(model, reference=None, *, memory="4GB", gpu=None, threads=None, **options):
+    return Evaluation(EngineConfig(model=model, threads=threads), hardware(memory, gpu), reference=reference, **options)
+
+
+def model_with(planner, plan):
+    return tightfit.Model(Engine(planner, plan))
 
 
 def contents(folder):

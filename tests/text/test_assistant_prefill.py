@@ -39,12 +39,12 @@ def begun(content, **fields):
 def test_the_assistants_last_message_is_continued(template, messages, ending, written, expected):
     prompts = model(template)
     assert prompt(prompts, messages).endswith(ending)
-    assert read(turn(prompts, messages).reader(), prompts.tokenizer.encode(written)) == (*expected, [])
+    assert read(turn(prompts, messages).new_parser(), prompts.tokenizer.encode(written)) == (*expected, [])
 
 
 def test_a_continuation_keeps_its_leading_space():
     prompts = model(PLAIN, tokenizer=sentencepiece())
-    assert read(turn(prompts, begun("b")).reader(), prompts.tokenizer.encode("a"))[1] == " a"
+    assert read(turn(prompts, begun("b")).new_parser(), prompts.tokenizer.encode("a"))[1] == " a"
 
 
 def test_a_new_turn_can_be_asked_for():
@@ -53,7 +53,7 @@ def test_a_new_turn_can_be_asked_for():
 
 def test_a_schema_goes_on_from_the_message():
     prompts, logits = model(PLAIN), np.zeros(VOCABULARY, np.float32)
-    turn(prompts, begun('"Os'), schema={"enum": ["Oslo", "Lima"]}).guide().apply_mask(logits)
+    turn(prompts, begun('"Os'), schema={"enum": ["Oslo", "Lima"]}).new_matcher().apply_mask(logits)
     assert np.flatnonzero(logits == 0).tolist() == prompts.tokenizer.encode("l")
 
 
@@ -73,6 +73,6 @@ def test_what_cannot_be_continued_is_refused(ask, message):
 @pytest.mark.parametrize("tools", [(), TOOLS], ids=["no tools", "tools"])
 def test_a_stop_string_in_a_chat_may_hold_a_special_token(tools):
     prompts = model(PLAIN)
-    reader = turn(prompts, stops=["\n<|call|>"], tools=tools).reader()
+    reader = turn(prompts, stops=["\n<|call|>"], tools=tools).new_parser()
     assert read(reader, prompts.tokenizer.encode("a<|call|>b\n<|call|>c")) == ("", "ab", []) and reader.stopped
     assert prompts.tokenizer.special_tokens["<|call|>"] in turn(prompts, stops=["<|call|>"], ignore_eos=True).stop_ids

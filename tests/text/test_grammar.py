@@ -13,7 +13,8 @@ from chat_models import FAMILIES, PLAIN, TOOLS, family, model, read, turn
 from grammar_checks import STRICT, accepts, allowed
 
 from tightfit import TightfitError
-from tightfit.api.turn import Ask, prepare
+from tightfit.config import SamplingParams
+from tightfit.engine.input_processor import InputProcessor
 
 SCHEMA = {
     "type": "object",
@@ -27,7 +28,7 @@ ENDS = ['"', "</think>", "<|end|>", "</parameter>", "</arg_value>"]
 
 def babble(prompts, found, seed):
     """Samples at random. Where nearly anything goes, it often tries to close the value or the thought."""
-    guide, ids, chance, wish = found.guide(), [], np.random.default_rng(seed), []
+    guide, ids, chance, wish = found.new_matcher(), [], np.random.default_rng(seed), []
     while not ids or ids[-1] not in found.stop_ids:
         choices = allowed(guide)
         if not wish and len(choices) > 99 and chance.random() < 0.8:
@@ -36,7 +37,7 @@ def babble(prompts, found, seed):
         guide.accept_token(id)
         ids.append(id)
         assert len(ids) < 3000
-    return read(found.reader(), ids)
+    return read(found.new_parser(), ids)
 
 
 @pytest.mark.parametrize("kind", ["special", "text"])
@@ -98,17 +99,16 @@ def test_values_that_are_written_bare(name):
 
 def test_white_space_is_bounded_and_only_a_stop_ends_the_answer():
     prompts = model(PLAIN)
-    found = prepare(
-        prompts, Ask(prompt="a", schema={"type": "object", "x-guidance": {"whitespace_pattern": " +"}}), 9, None
-    )
+    schema = {"type": "object", "x-guidance": {"whitespace_pattern": " +"}}
+    found = InputProcessor(prompts, context=9).process("a", SamplingParams(response_format=schema))
     assert accepts(prompts, found, ' {"a": [1, 2]}')
     assert not any(accepts(prompts, found, text) for text in ("   {}", "{  }", "{} ", "{", "[]"))
-    guide = found.guide()
+    guide = found.new_matcher()
     for id in prompts.tokenizer.encode("{}"):
         guide.accept_token(id)
     assert allowed(guide) == [1]
     with pytest.raises(TightfitError):
-        found.guide().accept_token(prompts.tokenizer.encode("x")[0])
+        found.new_matcher().accept_token(prompts.tokenizer.encode("x")[0])
 
 
 def test_there_is_no_thinking_where_the_prompt_has_closed_it():
@@ -167,12 +167,12 @@ def test_a_waiting_answer_holds_no_parsed_schema():
     gc.collect()
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert found.guide and held < 15_000
+    assert found.new_matcher and held < 15_000
 
 
 def test_llguidance_is_imported_only_for_a_grammar():
-    assert turn(model(PLAIN), tools=TOOLS).guide is None
-    code = "import sys, tightfit.api.turn; sys.exit('llguidance' in sys.modules)"
+    assert turn(model(PLAIN), tools=TOOLS).new_matcher is None
+    code = "import sys, tightfit.engine.input_processor; sys.exit('llguidance' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

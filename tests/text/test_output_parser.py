@@ -32,7 +32,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from tightfit import TightfitError
-from tightfit.api.turn import Ask, prepare
+from tightfit.config import SamplingParams
+from tightfit.engine.input_processor import InputProcessor
 from tightfit.kv.options import KVOptions
 
 NATIVE = (
@@ -49,7 +50,7 @@ def test_calls_are_read_however_the_text_is_cut(name):
         thought = "<|channel|>analysis<|message|>é x<|end|><|start|>assistant"
     for kind in KINDS:
         prompts = family(name, kind)
-        reader = turn(prompts, tools=TOOLS).reader
+        reader = turn(prompts, tools=TOOLS).new_parser
         text = thought + FAMILIES[name][1]
         for ids in (prompts.tokenizer.encode(text), *(cut(prompts, text, seed) for seed in range(3))):
             assert read(reader(), ids) == ("é x", "", BOTH)
@@ -58,7 +59,7 @@ def test_calls_are_read_however_the_text_is_cut(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_any_text_is_read_the_same_however_it_is_cut(name):
     prompts, sample, chance = family(name), FAMILIES[name][1], random.Random(0)
-    reader = turn(prompts, tools=TOOLS, stops=["abc", "b"]).reader
+    reader = turn(prompts, tools=TOOLS, stops=["abc", "b"]).new_parser
     for seed in range(15):
         parts = ["<think>", "</think>", " \n", "é", "a", "abc", '"', sample, sample[: chance.randrange(len(sample))]]
         text = "".join(chance.choices([*parts, sample[chance.randrange(len(sample)) :]], k=3))
@@ -121,14 +122,14 @@ def test_choices_that_limit_calls():
 @pytest.mark.parametrize(("name", "form"), [("mistral", "[a-z0-9]{9}"), ("kimi", r"functions\.weather:2")])
 def test_ids_have_the_familys_form(name, form):
     prompts = family(name)
-    reader = turn(prompts, HISTORY, tools=TOOLS).reader()
+    reader = turn(prompts, HISTORY, tools=TOOLS).new_parser()
     ids = [call.id for id in prompts.tokenizer.encode(FAMILIES[name][1]) for call in reader.add(id).calls]
     assert re.fullmatch(form, ids[0]) and ids[0] != ids[1] and reader.called
 
 
 def test_reasoning_that_the_prompt_opened_is_counted_and_has_no_stops():
     prompts = model(PLAIN + "<think>\n\n")
-    reader = turn(prompts, stops=["."]).reader()
+    reader = turn(prompts, stops=["."]).new_parser()
     assert read(reader, prompts.tokenizer.encode("a.b</think>\n\nc.d")) == ("a.b", "c", [])
     assert reader.stopped and reader.reasoning_tokens == 4
 
@@ -158,9 +159,9 @@ def test_harmony_loses_no_call_and_shows_no_mark():
 
 def test_a_completion_is_never_split():
     prompts, text = family("hermes", "added"), "<think>a</think>" + FAMILIES["hermes"][1]
-    found = prepare(prompts, Ask(prompt="abc"), 100, None)
-    assert read(found.reader(), prompts.tokenizer.encode(text)) == ("", text, [])
-    assert found.marks == (2,)
+    found = InputProcessor(prompts, context=100).process("abc", SamplingParams())
+    assert read(found.new_parser(), prompts.tokenizer.encode(text)) == ("", text, [])
+    assert found.snapshot_lengths == (2,)
 
 
 HISTORY = [
@@ -245,17 +246,17 @@ def test_marks_are_where_later_requests_part_from_this_one(ending):
         [system, {"role": "user", "content": "Bye"}],
         [system, *USER, {"role": "assistant", "content": "z"}, *USER],
     ]
-    for mark, messages in zip(first.marks[:2], later, strict=True):
+    for mark, messages in zip(first.snapshot_lengths[:2], later, strict=True):
         ids = turn(prompts, messages, tools=TOOLS).ids
         shared = next((at for at, id in enumerate(first.ids) if id != ids[at]), len(first.ids))
         assert shared - 2 <= mark <= shared
-    assert first.marks[2:] == (() if ending else (len(first.ids),))
+    assert first.snapshot_lengths[2:] == (() if ending else (len(first.ids),))
 
 
 def test_a_limit_keeps_the_tools():
     limit = KVOptions.parse(None, 4096, None, None, None).limit
-    found = prepare(model(PLAIN), Ask(messages=USER, tools=TOOLS), 4000, limit)
-    assert spelled(model(PLAIN), found.ids[found.system :]).startswith("Hi")
+    found = turn(model(PLAIN), tools=TOOLS, kv_limit=limit)
+    assert spelled(model(PLAIN), found.ids[found.system_tokens :]).startswith("Hi")
 
 
 def earlier(arguments):
@@ -299,4 +300,4 @@ def test_sentencepiece_has_bytes_and_begins_with_a_space():
     tokenizer.decoder = decoders.Sequence(steps)
     prompts = model(PLAIN, tokenizer=tokenizer)
     assert spelled(prompts, [2, 3, 4]) == " aé"
-    assert read(turn(prompts).reader(), [2, 3, 4, 2]) == ("", "aé a", [])
+    assert read(turn(prompts).new_parser(), [2, 3, 4, 2]) == ("", "aé a", [])

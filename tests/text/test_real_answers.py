@@ -38,7 +38,7 @@ def read_every_way(name, text, template=PLAIN, **ask):
     results = []
     for kind in KINDS:
         prompts = family(name, kind, template)
-        reader = turn(prompts, tools=TOOLS, **ask).reader
+        reader = turn(prompts, tools=TOOLS, **ask).new_parser
         results += [read(reader(), ids) for ids in (prompts.tokenizer.encode(text), cut(prompts, text, 0))]
     assert all(result == results[0] for result in results)
     return results[0]
@@ -71,7 +71,7 @@ def test_half_a_draft_does_not_swallow_the_real_call(name):
 
 def test_a_draft_is_streamed_once_the_reasoning_goes_on():
     prompts = family("qwen")
-    reader = turn(prompts, tools=TOOLS).reader()
+    reader = turn(prompts, tools=TOOLS).new_parser()
     ids = prompts.tokenizer.encode(f"<think>{QWEN} No")
     assert "".join(reader.add(id).reasoning for id in ids) == f"{QWEN} No"
     assert reader.reasoning_tokens == len(ids)
@@ -80,7 +80,7 @@ def test_a_draft_is_streamed_once_the_reasoning_goes_on():
 @pytest.mark.parametrize("cut_off", [False, True])
 def test_a_call_in_reasoning_counts_only_if_the_model_ended_there(cut_off):
     prompts = family("qwen")
-    reader = turn(prompts, tools=TOOLS).reader()
+    reader = turn(prompts, tools=TOOLS).new_parser()
     ids = prompts.tokenizer.encode(f"<think>ab{QWEN}")
     assert not any(reader.add(id).calls for id in ids)
     last = reader.finish(cut_off=cut_off)

@@ -203,8 +203,8 @@ def test_charts_leave_out_what_their_scale_cannot_show():
 
 
 def test_a_refusal_of_the_profile_counts_the_server_too():
-    blueprint = SimpleNamespace(budget=Budget("400MB", whole_process=True), device=SimpleNamespace(threads=1))
+    planner = SimpleNamespace(budget=Budget("400MB", whole_process=True), device=SimpleNamespace(threads=1))
     plan = SimpleNamespace(peak=400 * 10**6, arena=100 * 10**6, context=512, host=None)
     with pytest.raises(BudgetError, match="400MB is too small") as refusal:
-        trials.Laboratory(SimpleNamespace(blueprint=blueprint, plan=plan, closing=False)).phase(trials.Trial(), [100])
+        trials.Laboratory(SimpleNamespace(planner=planner, plan=plan, closing=False)).phase(trials.Trial(), [100])
     assert refusal.value.minimum_bytes > 600 * 10**6

@@ -1,19 +1,40 @@
-"""The commands. Each imports the engine itself, so that `--help` does not wait for it."""
+"""The table of commands. Each imports the engine itself, so that `--help` does not wait for it."""
 
-from typing import Annotated
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperArgument, TyperCommand
 
 from tightfit.cli.bench import bench
 from tightfit.cli.cache import cache
 from tightfit.cli.cluster import cluster
 from tightfit.cli.decide import decide
 from tightfit.cli.evaluate import evaluate
+from tightfit.cli.options import expand_flags
 from tightfit.cli.plan import plan
 from tightfit.cli.quantize import quantize
 from tightfit.cli.run import run
 from tightfit.cli.serve import serve
 from tightfit.cli.stage import stage
+
+_EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class _GroupedCommand(TyperCommand):
+    """Lists a command's own options first in its help, and then the shared ones under their groups' headings."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = defaultdict(list, Arguments=[], Options=[])
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                usual = "Arguments" if isinstance(parameter, TyperArgument) else "Options"
+                sections[getattr(parameter, "rich_help_panel", None) or usual].append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
+
 
 app = typer.Typer(
     add_completion=False,
@@ -22,15 +43,23 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command()(run)
-app.command()(serve)
+
+
+def _add(name: str, command: Callable[..., None], *, example: str, **settings: Any) -> None:
+    # click does not rewrap a paragraph that begins with \b.
+    epilog = f"\b\nExample:\n  tightfit {name} {_EXAMPLE_MODEL} {example}"
+    app.command(name, cls=_GroupedCommand, epilog=epilog, context_settings=settings)(expand_flags(command))
+
+
+_add("run", run, example='"Why is the sky blue?" --memory 400MB')
+_add("serve", serve, example="--memory 1GB --port 8000")
 # With --for, plan also takes the arguments of the command that it plans for.
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(plan)
-app.command()(quantize)
-app.command()(decide)
-app.command()(bench)
-app.command()(stage)
-app.command("eval")(evaluate)
+_add("plan", plan, example="--memory 400MB --for serve", allow_extra_args=True, ignore_unknown_options=True)
+_add("quantize", quantize, example="smol-int4 --calibration sample.txt")
+_add("decide", decide, example="tickets.csv --questions questions.json --out sorted.csv")
+_add("bench", bench, example="--contexts 512,2048 --kv affine4")
+_add("stage", stage, example="--layers 0-15 --next http://127.0.0.1:7861")
+_add("eval", evaluate, example="--text sample.txt --against smol-int4")
 app.add_typer(cache, name="cache")
 app.add_typer(cluster, name="cluster")
 

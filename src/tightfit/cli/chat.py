@@ -1,121 +1,155 @@
-"""The terminal's side of `tightfit run`: prompts in, answers out."""
+"""The terminal's side of `tightfit run`: it keeps the conversation, and prints each answer as it comes."""
 
-import contextlib
 import dataclasses
 import json
 import re
 import sys
+from contextlib import closing, suppress
+from typing import TextIO
 
-from tightfit.api.blueprint import Blueprint
-from tightfit.api.model import Model, Options, Settings
-from tightfit.api.stream import Completion, Stream
 from tightfit.cli.fetching import FetchProgress
+from tightfit.config import SamplingParams
+from tightfit.engine.engine import Engine
+from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
+from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.engine.stream import Completion, Stats, Stream
 from tightfit.errors import TightfitError
+from tightfit.kv.options import EXACT_KV
 from tightfit.sizes import format_size
 from tightfit.text.chat_template import Message
 
 _HELP = "/clear starts over, Ctrl-C stops an answer, Ctrl-D leaves."
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_DIM, _NORMAL = "\x1b[2m", "\x1b[0m"
+_BYTES_PER_LOGPROB = 700  # as an object, as a dict and as JSON
 
 
-class Talk:
-    def __init__(self, options: Options, *, system: str | None, raw: bool, as_json: bool, plain_cache: bool) -> None:
-        self._plain_cache = plain_cache
-        self._settings = Settings(options)  # a bad option is refused before anything is loaded
-        self._options, self._raw, self._as_json = options, raw, as_json
+class TerminalChat:
+    """The answer goes to standard output. Reasoning and statistics go to standard error."""
+
+    def __init__(
+        self, planner: MemoryPlanner, params: SamplingParams, *, system: str | None, raw: bool, as_json: bool
+    ) -> None:
+        """Refuses now whatever would be refused once the weights are loaded."""
+        planner.spec.require_generation()
+        planner.prompts.require_tokenizer()
+        self._inputs = InputProcessor(planner.prompts, context=planner.max_context, kv_limit=planner.kv.limit)
+        self._inputs.sampler(params)
+
+        if needs_grammar(params):
+            planner = planner.with_grammars(1)
+        if params.top_logprobs is not None:
+            planner = planner.with_reserve(0, per_context_token=(params.top_logprobs + 1) * _BYTES_PER_LOGPROB)
+        self._planner = planner
+        self._params = params
+        self._as_json = as_json
         self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
-        if raw and self._opening:
-            raise TightfitError("--system goes through the chat template, which --raw leaves out. Use one of them.")
+        self._messages = list(self._opening)
+        self._uses_template = not raw and bool(planner.prompts.template or self._opening)
+        if not raw and not self._uses_template:
+            _note("This model has no chat template, so it continues the text as it is.")
 
-    def answer(self, blueprint: Blueprint, prompt: str) -> None:
-        blueprint.prompts.sampler(**self._settings.sampling)  # so that a bad default is refused before loading
-        chat = self._uses_template(blueprint)
-        messages = [*self._opening, {"role": "user", "content": prompt}]
-        text = blueprint.prompts.render(messages, blueprint.longest_context) if chat else prompt
-        if chat:
-            blueprint.prompts.pinned(messages, blueprint.longest_context, blueprint.kv.limit)
-        plan = blueprint.plan_for(text, chat, self._settings.max_tokens)
-        with FetchProgress(blueprint.checkpoint) as progress, Model(blueprint, plan) as model:
-            stream = model.stream_chat(messages, **self._options) if chat else model.stream(prompt, **self._options)
-            self._show(stream, model, progress)
+    def load_engine(self, prompt: str) -> Engine:
+        """Loads the model with a context that suits this one prompt."""
+        text = self._inputs.render(self._chat(prompt), self._params) if self._uses_template else prompt
+        plan = self._planner.plan_for_prompt(text, rendered=self._uses_template, max_tokens=self._params.max_tokens)
+        return Engine(self._planner, plan)
 
-    def converse(self, blueprint: Blueprint) -> None:
-        with contextlib.suppress(ImportError):
+    def answer(self, engine: Engine, prompt: str, progress: FetchProgress) -> None:
+        """Prints the answer to one more message, and adds both to the conversation."""
+        chat = self._chat(prompt)
+        with closing(Stream(engine, engine.generate(chat if self._uses_template else prompt, self._params))) as stream:
+            is_reasoning = False
+            for token in () if self._as_json else stream:
+                with progress.aside():
+                    if token.reasoning:
+                        _write(sys.stderr, token.reasoning, dim=True)
+                        is_reasoning = True
+                    if token.text and is_reasoning:
+                        _note("\n")
+                        is_reasoning = False
+                    _write(sys.stdout, token.text)
+            completion = stream.completion()
+        progress.close()
+        if self._as_json:
+            print(json.dumps(dataclasses.asdict(completion)), flush=True)
+        else:
+            self._print_ending(completion, context=engine.plan.context)
+        self._messages = [*chat.messages, completion.message]
+
+    def converse(self) -> None:
+        """Answers each line that is typed, until the input ends."""
+        with suppress(ImportError):
             import readline  # gives `input` editing and history
 
             if sys.stdout.isatty():
                 readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one message
-
-        blueprint.prompts.sampler(**self._settings.sampling)  # so that a bad default is refused before loading
-        chat, messages = self._uses_template(blueprint), list(self._opening)
-        with FetchProgress(blueprint.checkpoint):
-            model = Model(blueprint, blueprint.plan(blueprint.context()))
-        with model:
-            _note(f"A context of {model.context:,} tokens. {_HELP}")
-            while (line := _ask()) not in (None, "/exit"):
+        checkpoint = self._planner.spec.checkpoint
+        with FetchProgress(checkpoint):
+            engine = Engine(self._planner, self._planner.plan())
+        with closing(engine):
+            _note(f"A context of {engine.plan.context:,} tokens. {_HELP}")
+            while (line := _read_line()) not in (None, "/exit"):
                 if line == "/clear":
-                    messages = list(self._opening)
+                    self._messages = list(self._opening)
                 elif line in ("/help", "/?"):
                     _note(_HELP)
                 elif line:
-                    turn = [*messages, {"role": "user", "content": line}]
                     try:
-                        stream = (
-                            model.stream_chat(turn, **self._options) if chat else model.stream(line, **self._options)
-                        )
-                        with contextlib.closing(stream), FetchProgress(blueprint.checkpoint) as progress:
-                            answer = self._show(stream, model, progress).text
-                        messages = [*turn, {"role": "assistant", "content": answer}]
+                        with FetchProgress(checkpoint) as progress:
+                            self.answer(engine, line, progress)
                     except KeyboardInterrupt:
                         _note("\nStopped. That turn is left out of the conversation.")
                     except TightfitError as error:
                         _note(f"tightfit: {error} /clear starts over.")
 
-    def _uses_template(self, blueprint: Blueprint) -> bool:
-        blueprint.prompts.require_tokenizer()
-        if self._raw or blueprint.prompts.template or self._opening:
-            return not self._raw
-        _note("This model has no chat template, so it continues the text as it is.")
-        return False
+    def _chat(self, prompt: str) -> Chat:
+        return Chat([*self._messages, {"role": "user", "content": prompt}])
 
-    def _show(self, stream: Stream, model: Model, progress: FetchProgress) -> Completion:
-        if self._as_json:
-            completion = stream.completion()
-            progress.close()
-            print(json.dumps(dataclasses.asdict(completion)), flush=True)
-            return completion
-        at_terminal = sys.stdout.isatty()
-        for token in stream:
-            text = _TERMINAL_CONTROLS.sub("", token.text) if at_terminal else token.text
-            with progress.aside():
-                sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
-                sys.stdout.flush()
-        progress.close()
-        print(flush=True)
-        completion = stream.completion()
+    def _print_ending(self, completion: Completion, *, context: int) -> None:
+        """Ends the answer's line, and prints each tool call as a line of JSON and then the statistics."""
+        if completion.text or not completion.tool_calls:
+            print(flush=True)
+        for call in completion.tool_calls:
+            function = call["function"]
+            print(json.dumps({"name": function["name"], "arguments": json.loads(function["arguments"])}), flush=True)
         stats = completion.stats
-        figures = [
-            f"prompt {stats.prompt_tokens:,} tokens at {stats.prefill_tokens_per_s:,.1f}/s",
-            f"answer {stats.generated_tokens:,} at {stats.decode_tokens_per_s:,.1f}/s",
-            f"peak memory {format_size(stats.peak_memory_bytes)}",
-            *([f"on the GPU {format_size(size)}"] if (size := stats.peak_gpu_memory_bytes) else []),
-            f"read {format_size(stats.bytes_read)}",
-        ]
-        if not self._plain_cache:
-            figures.append(f"KV cache {format_size(stats.kv_bytes)} at {stats.kv_bits_per_value:.2f} bits")
-        if stats.bytes_fetched:
-            figures.append(f"fetched {format_size(stats.bytes_fetched)}")
-        if stats.drafted_tokens:
-            figures.append(f"guesses right {stats.accepted_tokens:,} of {stats.drafted_tokens:,}")
-        if stats.expert_hit_rate is not None:
-            figures.append(f"expert hits {stats.expert_hit_rate:.0%}")
-        _note(f"[{' | '.join(figures)}]")
-        if stats.prompt_tokens + stats.generated_tokens == model.context:
-            _note(f"The answer filled the context of {model.context:,} tokens. A larger --context lets it go on.")
-        return completion
+        _note(f"[{' | '.join(_figures(stats, show_kv=self._planner.kv != EXACT_KV))}]")
+        if stats.prompt_tokens + stats.generated_tokens == context:
+            _note(f"The answer filled the context of {context:,} tokens. A larger --context lets it go on.")
 
 
-def _ask() -> str | None:
+def _figures(stats: Stats, *, show_kv: bool) -> list[str]:
+    figures = [
+        f"prompt {stats.prompt_tokens:,} tokens at {stats.prefill_tokens_per_s:,.1f}/s",
+        f"answer {stats.generated_tokens:,} at {stats.decode_tokens_per_s:,.1f}/s",
+        f"peak memory {format_size(stats.peak_memory_bytes)}",
+    ]
+    if stats.peak_gpu_memory_bytes:
+        figures.append(f"on the GPU {format_size(stats.peak_gpu_memory_bytes)}")
+    figures.append(f"read {format_size(stats.bytes_read)}")
+    if show_kv:
+        figures.append(f"KV cache {format_size(stats.kv_bytes)} at {stats.kv_bits_per_value:.2f} bits")
+    if stats.bytes_fetched:
+        figures.append(f"fetched {format_size(stats.bytes_fetched)}")
+    if stats.drafted_tokens:
+        figures.append(f"draft tokens accepted {stats.accepted_tokens:,} of {stats.drafted_tokens:,}")
+    if stats.expert_hit_rate is not None:
+        figures.append(f"expert hits {stats.expert_hit_rate:.0%}")
+    return figures
+
+
+def _write(stream: TextIO, text: str, *, dim: bool = False) -> None:
+    """Writes the model's text at once. A terminal gets none of its control characters."""
+    if stream.isatty():
+        text = _TERMINAL_CONTROLS.sub("", text)
+        text = f"{_DIM}{text}{_NORMAL}" if dim else text
+    stream.buffer.write(text.encode(stream.encoding, "replace"))
+    stream.flush()
+
+
+def _read_line() -> str | None:
+    """Returns the next message, or None at the end of the input."""
     try:
         if sys.stdout.isatty():
             return input("> ").strip()

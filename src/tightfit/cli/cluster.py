@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tightfit.cli.options import Json, Memory, NodeDisk, Port, Threads
+from tightfit.cli.options import NODE_DISK_HELP, Flags, Json, Port, expand_flags
 from tightfit.cli.progress import logger
 from tightfit.cli.tables import table
+from tightfit.config import EngineConfig
 from tightfit.errors import TightfitError, check_integer
 from tightfit.sizes import format_size, parse_size
 
@@ -22,6 +23,9 @@ def _any() -> None:
     from tightfit.cluster.connect import require_dask
 
     require_dask()
+
+
+_WORKER_FLAGS = Flags(only=("memory", "disk", "threads"), help={"disk": NODE_DISK_HELP}, model="absent")
 
 
 @cluster.command()
@@ -56,11 +60,10 @@ def head(
 
 
 @cluster.command()
+@expand_flags
 def join(
+    config: Annotated[EngineConfig, _WORKER_FLAGS],
     address: Address,
-    memory: Memory = None,
-    disk: NodeDisk = None,
-    threads: Threads = None,
     name: Annotated[str | None, Option(metavar="TEXT", help="[default: the host's name and the process]")] = None,
     host: Annotated[
         str | None, Option(metavar="ADDRESS", help="Where to listen.  [default: the address that faces the head]")
@@ -84,12 +87,12 @@ def join(
 
     if until_input_ends:
         threading.Thread(target=lambda: os._exit(len(os.read(0, 1))), daemon=True).start()
-    address, budget, log = head_address(address), Budget(memory, whole_process=True), logger()
+    address, budget, log = head_address(address), Budget(config.memory, whole_process=True), logger()
     advertised = None if advertise is None else Endpoint.parse(advertise)
     if advertise is not None and advertised is None:
         raise TightfitError(f"--advertise takes HOST or HOST:PORT, such as 203.0.113.7:9000, not {advertise!r:.80}.")
-    security, cap = secret.security(secret.default_path()), None if disk is None else parse_size(disk)
-    node = Node(name or f"{os.uname().nodename}-{os.getpid()}", budget, cap, threads, DASK_BYTES)
+    security, cap = secret.security(secret.default_path()), None if config.disk is None else parse_size(config.disk)
+    node = Node(name or f"{os.uname().nodename}-{os.getpid()}", budget, cap, config.threads, DASK_BYTES)
     if not until_input_ends:  # `local:N` knows the model, and so has a better figure to refuse with
         node.check_budget()
     node.measure()
@@ -110,7 +113,7 @@ def status(address: Address, json: Json = False) -> None:
     from tightfit.cluster.messages import Offer
     from tightfit.cluster.placement import spelled
 
-    with connect(address) as cluster_client:
+    with connect(EngineConfig(cluster=address)) as cluster_client:
         assert cluster_client
         found = cluster_client.run(cluster_client.survey(None)).result().values()
     offers = sorted((each for each in found if isinstance(each, Offer)), key=lambda each: each.layers or (1 << 30,))

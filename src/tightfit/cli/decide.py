@@ -2,42 +2,30 @@
 
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from tightfit.cli.options import (
-    Adapter,
-    Cluster,
-    Device,
-    Disk,
-    GpuMemory,
-    Json,
-    Memory,
-    ModelName,
-    Revision,
-    Subfolder,
-    Threads,
-)
+from tightfit.cli.options import Flags, Json
 from tightfit.cli.progress import progress_bar
 from tightfit.cli.tables import table
-from tightfit.errors import BudgetError, TightfitError
-from tightfit.sizes import MB
+from tightfit.config import KV_CACHE, EngineConfig
+from tightfit.errors import TightfitError
 
 if TYPE_CHECKING:
-    from tightfit.api.blueprint import Blueprint
-    from tightfit.jobs.decide.job import DecidingModel
     from tightfit.jobs.decide.summary import Summary
 
-_LEFT_BEHIND = 16 * MB  # by the model that has run, such as its threads' buffers and its connections
 _LABELLED = {"labelled": "{:,}", "accuracy": "{:.1%}", "brier": "{:.3f}", "calibration_error": "{:.3f}"}
 _COMPARED = {"compared": "{:,}", "agreement": "{:.1%}", "distance": "{:.4f}"}
+_ENGINE_FLAGS = Flags(
+    exclude=(KV_CACHE, "draft", "generation_config"),
+    help={"context": "The most tokens in a state with a question.  [default: chosen from the budget]"},
+)
 
 
 def decide(
-    model: ModelName,
+    config: Annotated[EngineConfig, _ENGINE_FLAGS],
     records: Annotated[Path, Argument(metavar="RECORDS", help="JSONL, a record on each line, or CSV or TSV.")],
     out: Annotated[Path, Option(metavar="FILE", help="A row for each record: JSONL, or CSV if it is a .csv.")],
     questions: Annotated[
@@ -56,72 +44,32 @@ def decide(
     against: Annotated[
         str | None, Option(metavar="REFERENCE", help="A model to compare with, or an earlier output file.")
     ] = None,
-    memory: Memory = None,
-    device: Device = None,
-    gpu_memory: GpuMemory = None,
-    disk: Disk = None,
-    context: Annotated[
-        int | None,
-        Option(metavar="TOKENS", help="The most tokens in a state with a question.  [default: chosen from the budget]"),
-    ] = None,
-    adapter: Adapter = None,
-    cluster: Cluster = None,
     json: Json = False,
-    threads: Threads = None,
-    revision: Revision = None,
-    subfolder: Subfolder = None,
 ) -> None:
     """Answer typed questions about many records. A stopped job resumes when it is run again."""
     from dataclasses import asdict
     from json import dumps
 
-    from tightfit.api.blueprint import Blueprint
-    from tightfit.cluster.connect import connect
+    from tightfit.engine.loader import create_planner, open_hardware
     from tightfit.jobs.decide.columns import Columns
     from tightfit.jobs.decide.job import DecideJob
-    from tightfit.memory.budget import Budget
-    from tightfit.ops import open_gpu
+    from tightfit.jobs.decide.planning import plan_in_turn
 
-    budget = Budget(memory, whole_process=True)
     earlier = Path(against) if against and (os.path.isfile(against) or against.endswith((".jsonl", ".csv"))) else None
     job = DecideJob(records, questions, out, logits, earlier, Columns(text=text_column or (), id=id_column))
-    gpu = open_gpu(device, gpu_memory, cluster, whole_process=True)
-    with connect(cluster, memory, disk, threads) as cluster_client:
-        shared: dict[str, Any] = {
-            "context": context,
-            "disk": disk,
-            "logits": False,
-            "peers": cluster_client,
-            "card": gpu,
-        }
-        blueprints = [Blueprint(model, budget, threads, revision, subfolder, adapter=adapter, **shared)]
-        if against is not None and not earlier:
-            blueprints.append(Blueprint(against, budget, threads, **shared))
+    configs = [config]
+    if against is not None and not earlier:
+        configs.append(config.for_reference(against))
+    with open_hardware(config, whole_process=True) as hardware:
+        planners = [create_planner(each, hardware, computes_logits=False) for each in configs]
         try:
-            summary = job.run(_subjects(blueprints, job.reserved), context, progress_bar, _tell)
+            summary = job.run(plan_in_turn(planners, reserved=job.reserved), config.context, progress_bar, _tell)
         except (KeyboardInterrupt, SystemExit):
             _tell("Stopped. Run the same command to go on.")
             raise
     print(dumps(asdict(summary)) if json else _report(summary, out), flush=True)
     if errors := summary.errors:
         raise TightfitError(f"{errors.count:,} of {summary.records:,} records have error rows. {errors.first[0]}")
-
-
-def _subjects(blueprints: Sequence["Blueprint"], reserved: int) -> list["DecidingModel"]:
-    """The models run in turn, each with the other's tokenizer and tables still in memory."""
-    from tightfit.jobs.decide.job import DecidingModel
-
-    overhead = reserved + max(each.overhead for each in blueprints)  # the later one measured both
-    overhead += sum(_LEFT_BEHIND + each.decider.own_bytes for each in blueprints[:-1])
-    subjects, refusals = [], []
-    for each in blueprints:
-        try:
-            subjects.append(DecidingModel(each.checkpoint, each.bulk(overhead - each.overhead)))
-        except BudgetError as refusal:
-            refusals.append(refusal)
-    if refusals:
-        raise max(refusals, key=lambda refusal: refusal.minimum_bytes)
-    return subjects
 
 
 def _tell(note: str) -> None:

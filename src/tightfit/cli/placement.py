@@ -3,13 +3,14 @@
 import json
 from contextlib import AbstractContextManager, closing
 
-from tightfit.api.blueprint import Blueprint
 from tightfit.cli.tables import table
 from tightfit.cluster.client import ClusterClient
 from tightfit.cluster.connect import connect
 from tightfit.cluster.placement import Share, spelled
 from tightfit.cluster.planner import ClusterPlanner
 from tightfit.cluster.simulated import SimulatedWorkers
+from tightfit.config import EngineConfig
+from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import BudgetError, TightfitError
 from tightfit.memory.cost_model import ASSUMED_BANDWIDTH, read_bytes_per_token
 from tightfit.platform import process
@@ -18,29 +19,28 @@ from tightfit.sizes import format_size
 _HOP_SECONDS = 0.002
 
 
-def peers_for(
-    workers: str | None, cluster: str | None, memory: str | None, disk: str | None, threads: int | None
-) -> AbstractContextManager[ClusterClient | None]:
+def connect_or_simulate(config: EngineConfig, workers: str | None) -> AbstractContextManager[ClusterClient | None]:
+    """Connects to `--cluster`, or else simulates the `--workers`."""
     if workers is None:
-        return connect(cluster, memory, disk, threads)
-    if cluster is not None:
+        return connect(config)
+    if config.cluster is not None:
         raise TightfitError("--workers plans on paper, and --cluster for workers that exist. Use one of them.")
-    return closing(SimulatedWorkers(workers, process.thread_count(threads)))
+    return closing(SimulatedWorkers(workers, process.thread_count(config.threads)))
 
 
-def show(model: str, blueprint: Blueprint, as_json: bool) -> None:
-    planner = blueprint.planner
-    assert isinstance(planner, ClusterPlanner)
-    plan = blueprint.smallest_plan(blueprint.context())
+def show(model: str, planner: MemoryPlanner, as_json: bool) -> None:
+    cluster_planner = planner.arena_planner
+    assert isinstance(cluster_planner, ClusterPlanner)
+    plan = planner.smallest_plan(planner.context())
     try:
-        shares = planner.shares(plan)
+        shares = cluster_planner.shares(plan)
     except BudgetError as error:
         print(json.dumps({"fits": False, "minimum_bytes": error.minimum_bytes}) if as_json else error)
         return
     machines = {share.offer.machine for share in shares}
     busiest = max(sum(share.seconds for share in shares if share.offer.machine == each) for each in machines)
     alone, together = 1 / sum(share.seconds + _HOP_SECONDS for share in shares), 1 / busiest
-    client = blueprint.minimum(plan.context)
+    client = planner.minimum(plan.context)
     if as_json:
         totals = {"tokens_per_s": alone, "pipelined_tokens_per_s": together, "client_minimum_bytes": client}
         workers = [_named(share) | _sizes(share) | {"seconds_per_token": share.seconds} for share in shares]

@@ -5,36 +5,18 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from tightfit.cli.options import (
-    Adapter,
-    Cluster,
-    Context,
-    Device,
-    Disk,
-    Draft,
-    GpuMemory,
-    Json,
-    Kv,
-    KvBands,
-    KvLimit,
-    KvPolicy,
-    KvWindow,
-    Memory,
-    ModelName,
-    Revision,
-    Subfolder,
-    Threads,
-)
+from tightfit.cli.options import Flags, Json
+from tightfit.config import EngineConfig
 from tightfit.sizes import MB, format_size
 
 if TYPE_CHECKING:
-    from tightfit.api.forecast import Forecast
-    from tightfit.api.report import Report
+    from tightfit.engine.plan_report import Report
+    from tightfit.engine.speed_estimate import Forecast
 
 
 def plan(
     invocation: typer.Context,
-    model: ModelName,
+    config: Annotated[EngineConfig, Flags()],
     command: Annotated[
         str,
         Option(
@@ -43,62 +25,47 @@ def plan(
             help="run, serve, decide, eval, quantize, bench or stage. Add that command's own arguments.",
         ),
     ] = "run",
-    memory: Memory = None,
-    device: Device = None,
-    gpu_memory: GpuMemory = None,
-    disk: Disk = None,
-    context: Context = None,
-    kv: Kv = None,
-    kv_limit: KvLimit = None,
-    kv_policy: KvPolicy = None,
-    kv_window: KvWindow = None,
-    kv_bands: KvBands = None,
-    adapter: Adapter = None,
-    draft: Draft = None,
     workers: Annotated[
         str | None,
         Option(metavar="16x48GB", help="Place the layers on such workers, on paper. Or list them: 8GB,16GB."),
     ] = None,
-    cluster: Cluster = None,
     json: Json = False,
-    threads: Threads = None,
-    revision: Revision = None,
-    subfolder: Subfolder = None,
 ) -> None:
     """Show how a budget would be spent, and how fast that will be. Loads no weights."""
     from dataclasses import asdict, replace
     from json import dumps
 
-    from tightfit.api.blueprint import Blueprint
-    from tightfit.api.forecast import forecast
-    from tightfit.api.report import report, shown_plan
     from tightfit.cli import plan_for
-    from tightfit.kv.options import KVOptions
+    from tightfit.engine.loader import Hardware, create_planner
+    from tightfit.engine.plan_report import report, shown_plan
+    from tightfit.engine.speed_estimate import forecast
+    from tightfit.jobs.decide.choice import reserve_for_decision_head
     from tightfit.memory.budget import DEFAULT_SHARE
     from tightfit.ops import open_gpu
 
     command = plan_for.checked_command(invocation, command)
-    budget = plan_for.planned_budget(memory)
+    budget = plan_for.planned_budget(config.memory)
     if command not in ("run", "serve"):
         plan_for.show_minimum(invocation, command, budget, as_json=json)
         return
     serving = command == "serve"
     limits = plan_for.server_limits(invocation)
+    model = str(config.model)
 
-    cache = KVOptions.parse(kv, kv_limit, kv_policy, kv_window, kv_bands)
-    naming = model, budget, threads, revision, subfolder
-    gpu = open_gpu(device, gpu_memory, workers or cluster, whole_process=True)
-    if workers is not None or cluster is not None:
-        from tightfit.cli.placement import peers_for, show
+    gpu = open_gpu(config.device, config.gpu_memory, workers or config.cluster, whole_process=True)
+    if workers is not None or config.cluster is not None:
+        from tightfit.cli.placement import connect_or_simulate, show
 
-        with peers_for(workers, cluster, memory, disk, threads) as cluster_client:
-            blueprint = Blueprint(*naming, context, disk, adapter, cache, cluster_client=cluster_client, draft=draft)
-            return show(model, limits.applied_to(blueprint)[0] if serving else blueprint, json)
-    blueprint = Blueprint(*naming, context, disk, adapter, cache, draft=draft, gpu=gpu)
-    planned = limits.applied_to(blueprint)[0] if serving else blueprint
-    found, speed = report(planned), forecast(planned, shown_plan(planned))
+        with connect_or_simulate(config, workers) as cluster_client:
+            planner = reserve_for_decision_head(create_planner(config, Hardware(budget, cluster_client=cluster_client)))
+            show(model, limits.applied_to(planner) if serving else planner, json)
+        return
+    planner = reserve_for_decision_head(create_planner(config, Hardware(budget, gpu=gpu)))
+    planned = limits.applied_to(planner) if serving else planner
+    found = report(planned)
+    speed = forecast(planned, shown_plan(planned))
     if serving:
-        found = replace(found, minimum_bytes=limits.minimum(blueprint))
+        found = replace(found, minimum_bytes=limits.minimum(planner))
     if json:
         print(dumps(asdict(found) | speed._asdict()))
         return
@@ -128,7 +95,7 @@ def plan(
     )
     print(f"The smallest budget is {least}, with --context {found.minimum_context}.")
     if not serving:
-        needed = limits.minimum(blueprint) // MB
+        needed = limits.minimum(planner) // MB
         print(f"That is for `run`, and `serve` needs {needed}MB. --for plans for it, or for another command.")
 
 

@@ -25,7 +25,7 @@ def checked_command(invocation: typer.Context, name: str) -> str:
     return name
 
 
-def planned_budget(memory: str | None) -> Budget:
+def planned_budget(memory: int | str | None) -> Budget:
     """Returns the budget that a command would get here. One beyond this machine's memory is meant for another."""
     physical = process.physical_bytes()
     for_another_machine = memory is not None and parse_size(memory) > physical

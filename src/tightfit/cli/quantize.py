@@ -6,13 +6,16 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from tightfit.cli.options import Device, Disk, GpuMemory, Json, Memory, ModelName, Revision, Subfolder, Threads
+from tightfit.cli.options import Flags, Json
 from tightfit.cli.progress import progress_bar
+from tightfit.config import EngineConfig
 from tightfit.sizes import format_size, parse_size
+
+_ENGINE_FLAGS = ("revision", "subfolder", "memory", "disk", "threads", "device", "gpu_memory")
 
 
 def quantize(
-    model: ModelName,
+    config: Annotated[EngineConfig, Flags(only=_ENGINE_FLAGS)],
     out: Annotated[Path, Argument(metavar="OUT", help="A new folder for the result.")],
     method: Annotated[
         Literal["rtn", "gptq"] | None,
@@ -44,26 +47,17 @@ def quantize(
     ] = "compressed-tensors",
     damp: Annotated[float, Option(metavar="D", help="Added to each Hessian's diagonal, times its mean.")] = 0.01,
     min_expert_tokens: Annotated[int, Option(metavar="N", help="An expert with fewer tokens is rounded.")] = 512,
-    memory: Memory = None,
-    device: Device = None,
-    gpu_memory: GpuMemory = None,
-    disk: Disk = None,
     json: Json = False,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw each layer's error, as PNG, SVG or PDF.")] = None,
-    threads: Threads = None,
-    revision: Revision = None,
-    subfolder: Subfolder = None,
 ) -> None:
     """Write a smaller copy of a model. A stopped job resumes when it is run again."""
     from dataclasses import asdict
     from json import dumps
 
-    from tightfit.checkpoint.checkpoint import NO_ADAPTER, Checkpoint
     from tightfit.cli import layer_report, plots
+    from tightfit.engine.loader import open_hardware
     from tightfit.jobs.quantize.job import Quantization
     from tightfit.jobs.quantize.recipe import Recipe
-    from tightfit.memory.budget import Budget
-    from tightfit.ops import open_gpu
 
     recipe = Recipe(
         method=method,
@@ -82,12 +76,10 @@ def quantize(
         damp=damp,
         min_expert_tokens=min_expert_tokens,
     )
-    budget = Budget(memory, whole_process=True)
     if plot:
         plots.check(plot, made_later=out)
-    gpu = open_gpu(device, gpu_memory, whole_process=True)
-    checkpoint = Checkpoint(model, revision, subfolder, disk, adapter=NO_ADAPTER)
-    job = Quantization(checkpoint, out, recipe, budget, threads, bool(plot) * plots.BYTES, gpu)
+    with open_hardware(config, whole_process=True) as hardware:
+        job = Quantization(config, hardware, out=out, recipe=recipe, bytes_afterwards=plots.BYTES if plot else 0)
     if job.workspace.saved:
         print("Resuming after the last finished layer.", file=sys.stderr)
     job.download()

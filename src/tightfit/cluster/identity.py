@@ -12,6 +12,8 @@ import xxhash
 import tightfit
 from tightfit.checkpoint.checkpoint import NO_ADAPTER, Checkpoint
 from tightfit.checkpoint.source import FREE_DISK, CheckpointSource, LocalFolder
+from tightfit.config import EngineConfig
+from tightfit.runtime.model_loader import ModelSpec, open_model
 
 _SAMPLES, _SAMPLE_BYTES = 32, 256
 
@@ -39,9 +41,15 @@ class ModelName(NamedTuple):
             adapter = _place(checkpoint.asked_adapter)
         return cls(_place(source), source.commit, source.subfolder, adapter)
 
-    def open(self, disk: int | str | None) -> Checkpoint:
-        """A model on the Hub is never downloaded whole."""
-        return Checkpoint(self.model, self.revision, self.subfolder, disk or FREE_DISK, self.adapter)
+    @classmethod
+    def from_config(cls, config: EngineConfig) -> "ModelName":
+        adapter = None if config.adapter is None else os.fspath(config.adapter)
+        return cls(os.fspath(config.model), config.revision, config.subfolder, adapter)
+
+    def open(self, *, disk: int | str | None, threads: int | None = None) -> ModelSpec:
+        """Opens the model on a node. One on the Hub is never downloaded whole."""
+        config = EngineConfig(**self._asdict(), disk=disk or FREE_DISK, threads=threads)
+        return open_model(config, layers_only=True)
 
 
 class Fingerprint(NamedTuple):

@@ -178,7 +178,9 @@ class Node:
             if self.holding:
                 self.holding.close()
             self.holding, self._naming = None, None
-            self.holding = NodeModel(naming.open(self._disk), self.budget, self._offer, self._libraries)
+            self.holding = NodeModel(
+                naming.open(disk=self._disk, threads=self._offer.threads), self.budget, self._offer, self._libraries
+            )
             self._naming = naming
         return self.holding
 

@@ -1,43 +1,37 @@
 """The model that a node has open, and the stage that it runs of it. For one thread."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit import ops
-from tightfit.checkpoint.checkpoint import Checkpoint
-from tightfit.checkpoint.tensor_index import INDEX_FILE
 from tightfit.cluster.identity import Fingerprint
 from tightfit.cluster.messages import Arrays, Edit, Offer, Setup, Step, Tally
 from tightfit.cluster.placement import Placement
 from tightfit.errors import TightfitError
-from tightfit.formats.resolver import WeightResolver
-from tightfit.jobs.decide.case import has_joint_head
 from tightfit.kv.paged_cache import KVUsage
 from tightfit.memory import bandwidth_probe
 from tightfit.memory.budget import Budget, opening_bytes
 from tightfit.memory.cost_model import ASSUMED_BANDWIDTH
 from tightfit.memory.weight_map import WeightMap
-from tightfit.memory.weight_store import WeightStore
-from tightfit.models.registry import build_decoder
-from tightfit.platform import process
 from tightfit.runtime.batch import Batch, IOCounters, Segment
+from tightfit.runtime.model_loader import ModelSpec
 from tightfit.runtime.model_runner import ModelRunner
 
 _PROBED_SHARE = 1 / 64  # of the model's size, at most, is read to measure the disk
 
 
 class NodeModel:
-    def __init__(self, checkpoint: Checkpoint, budget: Budget, node: Offer, libraries: int) -> None:
+    def __init__(self, spec: ModelSpec, budget: Budget, node: Offer, libraries: int) -> None:
         """`libraries` is the memory that the transport takes."""
-        self._formats, self.decoder = WeightResolver(checkpoint), build_decoder(checkpoint.config)
-        self._checkpoint = self._formats.checkpoint
-        self._device = ops.Device(ops.instruction_set(self.decoder.is_moe or has_joint_head(checkpoint)), node.threads)
+        self._spec = spec
+        self.decoder, self._checkpoint, self._device = spec.decoder, spec.checkpoint, spec.device
+        checkpoint = spec.base_checkpoint
         tables, on_hub = self._checkpoint.tensors.own_bytes + libraries, checkpoint.on_hub
         overhead = budget.overhead(threads=node.threads, on_hub=on_hub, remote=checkpoint.is_remote, tables=tables)
-        index_bytes = checkpoint.source.size(INDEX_FILE) or 0
+        index_bytes = spec.index_bytes
         known = {
             "model": checkpoint.source.name,
             "fingerprint": Fingerprint.of(checkpoint),
@@ -71,8 +65,9 @@ class NodeModel:
 
     def read_weight_map(self, positions: int | None, *, logits: bool) -> WeightMap:
         """Builds the model for a context of `positions`, and returns where all of its weights are."""
-        self.decoder = decoder = build_decoder(self._checkpoint.config, positions)
-        return WeightMap(decoder.needs(range(len(decoder.layers)), logits), self._formats)
+        spec = replace(self._spec.with_positions(positions), computes_logits=logits)
+        self.decoder = spec.decoder
+        return spec.weight_map
 
     def open(self, layers: range, setup: Setup) -> ModelRunner:
         """Weights that are in memory for the same purpose stay there."""
@@ -83,12 +78,10 @@ class NodeModel:
         self.check_layers(layers)
         whole = self.read_weight_map(setup.positions, logits=setup.max_logits > 0)
         share = Placement(whole, self.decoder.vocab_size, setup).share(self.offer, layers)
-        shards = self._checkpoint.open_shards()
-        process.return_freed_memory()
-        self.stage, self.setup = (
-            ModelRunner(self.decoder, layers, WeightStore(share.weight_map, share.plan, shards, self._device)),
-            setup,
+        self.stage = ModelRunner.load(
+            self.decoder, layers, weight_map=share.weight_map, plan=share.plan, device=self._device
         )
+        self.setup = setup
         return self.stage
 
     def step(self, step: Step, arrays: Arrays) -> tuple[Tally, Arrays]:
@@ -99,7 +92,7 @@ class NodeModel:
         if step.segments:
             batch = self._batch(step, arrays)
             self._keep([segment.sequence for segment in batch.segments])
-            result = stage.run(batch)
+            result = stage.submit(batch)
             if not self.last:
                 out["decode"] = arrays["decode"]
             if result.hidden is not None:
@@ -129,7 +122,7 @@ class NodeModel:
             for position in range(0, len(sequence), self.stage.chunk_tokens):
                 chunk = sequence[position : position + self.stage.chunk_tokens]
                 batch = Batch([Segment(0, position, len(chunk))], [False] * len(chunk), (), chunk, want_hidden=True)
-                chunk[:] = self.stage.run(batch, layers).hidden
+                chunk[:] = self.stage.submit(batch, layers).hidden
         self.stage.free(0)
         finite(states, "its layers gave")
 

@@ -17,6 +17,7 @@ import xxhash
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
+from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import TightfitError
 from tightfit.kv.codecs import EXACT, Codec, CodecPair
 from tightfit.kv.options import KVOptions
@@ -28,6 +29,7 @@ from tightfit.progress import Progress
 from tightfit.runtime.batch import Batch, Segment
 from tightfit.runtime.divergence import DivergenceTally
 from tightfit.runtime.offline_runner import OfflineRunner
+from tightfit.sizes import MB, round_up
 from tightfit.text import corpus, sample_text
 from tightfit.text.tokenizer import Tokenizer
 
@@ -41,6 +43,31 @@ _LADDER = [
 ]
 _PROBE = _LADDER[1][0]
 WIDEST = CodecPair(_LADDER[-1][0], _LADDER[-1][0])
+
+
+def resolve_auto_kv(planner: MemoryPlanner, kv: KVOptions, *, progress: Progress | None) -> KVOptions:
+    """Returns `kv` with its codecs chosen, if they are `auto`. Without `progress`, only a remembered choice will do."""
+    if not kv.auto:
+        return kv
+    spec = planner.spec
+    spec.require_generation()
+    tuner = KVTuner(spec.decoder, spec.weight_map, spec.device, kv)
+    if remembered := tuner.remembered():
+        return remembered
+    if progress is None:
+        ending = ", without --cluster." if planner.membership else "."
+        raise TightfitError(
+            f"--kv auto has not measured this model yet, and that reads weights. Use it in `run` once{ending}"
+        )
+
+    ids = tuner.sample(planner.prompts.require_tokenizer())
+    widest = planner.with_kv(KVOptions((WIDEST,), kv.limit))
+    minimum = max(round_up(planner.overhead + tuner.minimum(ids), MB), widest.minimum(widest.min_context()))
+    if planner.budget.bytes < minimum:
+        remedy = "That lets --kv auto measure the model. A long text may then need more."
+        raise planner.budget.too_small_error(minimum, remedy)
+    spec.checkpoint.download()
+    return tuner.run(ids, planner.budget.bytes - planner.overhead, progress)
 
 
 class KVTuner:
@@ -140,7 +167,7 @@ class KVTuner:
     ) -> Floats:
         with self._part(layers, codecs).running(room, len(ids)) as stage:
             batch = Batch([Segment(None, 0, len(ids))], [False] * len(ids), ids, before, want_hidden=True)
-            states = stage.run(batch).hidden
+            states = stage.submit(batch).hidden
         assert states is not None
         return states
 

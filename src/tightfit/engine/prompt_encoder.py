@@ -8,7 +8,8 @@ from types import MappingProxyType
 from typing import Any
 
 from tightfit.checkpoint.checkpoint import Checkpoint
-from tightfit.engine.generation_config import build_sampler, default_temperature
+from tightfit.checkpoint.config import Config
+from tightfit.engine.generation_config import GenerationConfig
 from tightfit.errors import TightfitError, check_integer
 from tightfit.kv.eviction import KVLimit
 from tightfit.memory.planner import TEXT_BYTES_PER_TOKEN
@@ -40,30 +41,30 @@ class ContextLengthError(TightfitError):
 
 
 class PromptEncoder:
-    def __init__(self, checkpoint: Checkpoint, vocabulary: int, in_pieces: bool = False) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, vocabulary: int, in_pieces: bool = False, use_generation_config: bool = True
+    ) -> None:
         """`in_pieces` encodes a long text in constant memory."""
         self._name, self.vocabulary, self._in_pieces = checkpoint.source.name, vocabulary, in_pieces
         self.tokenizer = Tokenizer.find(checkpoint)
         self.template = ChatTemplate.find(checkpoint, self.tokenizer) if self.tokenizer else None
         self._histories: dict[ChatTemplate, ChatRenderer] = {}
         self.stop_ids = self.tokenizer.stop_ids if self.tokenizer else set()
-        self._generation = find_config(checkpoint, "generation_config.json")
+        generation = find_config(checkpoint, "generation_config.json")
+        self.generation_config = GenerationConfig(generation if use_generation_config else Config({}, generation.name))
         models_own = checkpoint.optional_config("generation_config.json")
-        for config in (checkpoint.config, checkpoint.config.text_model(), models_own, self._generation):
+        for config in (checkpoint.config, checkpoint.config.text_model(), models_own, generation):
             self.stop_ids.update(config.list_of("eos_token_id", int))
-
-    def sampler(self, **given: Any) -> Sampler:
-        """Builds a sampler. Settings that are absent or None have the model's own defaults."""
-        return build_sampler(self._generation, given)
 
     @property
     def default_temperature(self) -> float:
-        return default_temperature(self._generation)
+        stated = self.generation_config.temperature
+        return Sampler.temperature if stated is None else stated
 
     def stops(self, given: Sequence[str] | None) -> Sequence[str]:
         """Returns the stop strings that were given, or else the model's own."""
         if given is None:
-            return [stop for stop in self._generation.list_of("stop_strings", str) if stop and self.tokenizer]
+            return self.generation_config.stop_strings if self.tokenizer else []
         if given:
             self.require_tokenizer()
         return given

@@ -1,6 +1,10 @@
-"""A range of layers in this process. Every token of a batch passes a layer before any goes on to the next."""
+"""Runs batches through a range of layers in this process. This is the one forward pass.
+
+It is layer-major: every token of a batch passes a layer before any goes on, so a streamed weight is read once a batch.
+"""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,15 +12,22 @@ from numpy.typing import NDArray
 from tightfit import ops
 from tightfit.kv.paged_cache import KVUsage
 from tightfit.layers.block import ForwardContext
+from tightfit.memory.planner import MemoryPlan
+from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_store import WeightStore
 from tightfit.models.decoder import DecoderModel
+from tightfit.platform import process
 from tightfit.runtime.batch import Batch, BatchResult, IOCounters, Segment
 from tightfit.runtime.decode_graph import DecodeGraphCache
 from tightfit.runtime.decode_replay import DecodeReplay
 
 
+def _ignore_progress(tokens: int) -> None:
+    pass
+
+
 class ModelRunner:
-    """A `Runner`, for one caller at a time. `store` holds the weights of exactly these layers."""
+    """A `Runner` for the layers whose weights `store` holds. It serves one caller at a time."""
 
     pipeline_depth = 1
 
@@ -25,131 +36,167 @@ class ModelRunner:
         decoder: DecoderModel,
         layers: range,
         store: WeightStore,
-        advance: Callable[[int], None] = lambda tokens: None,
+        on_layer_done: Callable[[int], None] = _ignore_progress,
     ) -> None:
-        """`advance` is told of the tokens that have passed each layer."""
-        self.decoder, self.layers, self.store, self._advance = decoder, layers, store, advance
+        """`on_layer_done` is called after each layer, with the number of tokens that have passed it."""
+        self.decoder = decoder
+        self.layers = layers
+        self.store = store
         self.capacity = store.plan.capacity
-        self.chunk_tokens = self.max_logits = store.plan.chunk_tokens
-        self._repeats = DecodeReplay()
+        self.chunk_tokens = store.plan.chunk_tokens
+        self.max_logits = store.plan.chunk_tokens
+        self._on_layer_done = on_layer_done
+        self._replay = DecodeReplay()
         self._graphs = DecodeGraphCache(store) if store.is_settled and store.backend.captures_graphs else None
 
-    def run(self, batch: Batch, layers: range | None = None) -> BatchResult:
-        """Through all its layers, or some. A sequence must keep to the same ones."""
-        if not 0 < len(batch.decode) <= self.chunk_tokens:
+    @classmethod
+    def load(
+        cls,
+        decoder: DecoderModel,
+        layers: range,
+        *,
+        weight_map: WeightMap,
+        plan: MemoryPlan,
+        device: ops.Device,
+        on_layer_done: Callable[[int], None] = _ignore_progress,
+    ) -> "ModelRunner":
+        """Downloads the weights unless they are here or stay on the Hub, and reads those that stay resident."""
+        shards = weight_map.formats.checkpoint.open_shards()
+        process.return_freed_memory()
+        return cls(decoder, layers, WeightStore(weight_map, plan, shards, device), on_layer_done)
+
+    def submit(self, batch: Batch, layers: range | None = None) -> BatchResult:
+        """Runs a batch through all of the runner's layers, or through `layers`. A sequence must keep to the same ones.
+
+        When the weights are resident, a decode step is captured as a graph, and later steps replay it without Python.
+        """
+        tokens = len(batch.decode)
+        if not 0 < tokens <= self.chunk_tokens:
             raise ValueError(f"a batch must have from 1 to {self.chunk_tokens} tokens")
+        layers = layers or self.layers
         try:
-            with self.store.batch(len(batch.decode)):
-                return self.finish(batch, self._through(batch, layers or self.layers))
+            with self.store.batch(tokens):
+                if self._replay.follows(batch):
+                    return self.finish(batch, self._replay_step(batch))
+                self._replay.forget()
+
+                context = self.begin(batch)
+                prefetch_experts = self.store.prefetches_experts and all(batch.decode)
+                forward = partial(self.run_layers, layers, context, prefetch_experts=prefetch_experts)
+                graph: Callable[[int], None] | None = None
+                if self._graphs and layers == self.layers and self._graphs.suits(batch):
+                    graph = self._graphs.run(batch, context.kv_cache, forward=forward)
+                elif self.store.is_settled and DecodeReplay.suits(batch):
+                    graph = self.store.backend.record(forward)
+                else:
+                    forward()
+                if graph and DecodeReplay.suits(batch):
+                    self._replay.keep(batch, graph)
+
+                self._move_sequence_ends(batch, [-count for count in batch.tentative])
+                return self.finish(batch, context.hidden)
         except BaseException:
-            self._repeats.forget()
+            self._replay.forget()
             raise
 
-    def submit(self, batch: Batch) -> BatchResult:
-        return self.run(batch)
-
-    def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
-        """For a stage that is the head alone: from the last layer's states [tokens, width]."""
-        count, logits = len(hidden), np.empty((len(hidden), self.decoder.vocab_size), np.float32)
-        self.run(Batch([Segment(None, 0, count)], [False] * count, (), hidden, range(count), logits))
-        return logits
-
     def begin(self, batch: Batch) -> ForwardContext:
-        hidden, states = self._input(batch), self.store.states
+        """Embeds a batch, and finds its sequences' KV pages and recurrent states."""
         return ForwardContext(
-            hidden, self.store.kv.for_batch(batch.segments), states.for_batch(batch.segments, batch.tentative)
+            self._embed(batch),
+            self.store.kv.for_batch(batch.segments),
+            self.store.states.for_batch(batch.segments, batch.tentative),
         )
 
-    def run_layer(self, layer: int, forward_context: ForwardContext, guessing: bool = False) -> None:
-        """If `guessing`, the next layer's router sees the states early, so that its experts can be on their way."""
-        layers, blocks, block = self.decoder.layers, self.store.blocks, layer - self.layers.start
-        layers[layer].run_attention(forward_context, blocks[block])
-        if (
-            guessing
-            and layer + 1 in self.layers
-            and (likely := layers[layer + 1].route(forward_context, blocks[block + 1]))
-        ):
-            self.store.experts.prefetch(block + 1, likely)
-        layers[layer].run_mlp(forward_context, blocks[block])
+    def run_layers(self, layers: range, context: ForwardContext, *, prefetch_experts: bool = False) -> None:
+        """Passes the hidden states through `layers`.
+
+        With `prefetch_experts`, the next layer's router sees them early, so that its likely experts are on their way.
+        """
+        for index in layers:
+            layer = self.decoder.layers[index]
+            block = index - self.layers.start
+            layer.run_attention(context, self.store.blocks[block])
+            if prefetch_experts and index + 1 in self.layers:
+                likely_experts = self.decoder.layers[index + 1].route(context, self.store.blocks[block + 1])
+                if likely_experts:
+                    self.store.experts.prefetch(block + 1, likely_experts)
+            layer.run_mlp(context, self.store.blocks[block])
+            self._on_layer_done(context.hidden.tokens)
 
     def finish(self, batch: Batch, hidden: ops.Activation) -> BatchResult:
-        logits, last = None, self.layers.stop == len(self.decoder.layers)
-        for first, into in batch.final_states if last else ():
-            self.decoder.final_norm(ops.rows(hidden, slice(first, first + len(into))), self.store.blocks[-1], into)
-        if last and batch.logits_for:
-            logits = batch.logits_into
-            if logits is None:
-                logits = np.empty((len(batch.logits_for), self.decoder.vocab_size), np.float32)
-            self.decoder.head(ops.select(hidden, batch.logits_for, batch.decode), self.store.blocks[-1], logits)
-        return BatchResult(logits, ops.export(hidden) if batch.want_hidden else None)
+        """Computes the outputs that the batch asks for. Only the model's last runner has logits and final states."""
+        logits = None
+        if self.layers.stop == len(self.decoder.layers):
+            for first, states in batch.final_states:
+                rows = ops.rows(hidden, slice(first, first + len(states)))
+                self.decoder.final_norm(rows, self.store.blocks[-1], states)
+            if batch.logits_for:
+                logits = batch.logits_into
+                if logits is None:
+                    logits = np.empty((len(batch.logits_for), self.decoder.vocab_size), np.float32)
+                self.decoder.head(ops.select(hidden, batch.logits_for, batch.decode), self.store.blocks[-1], logits)
+        return BatchResult(logits=logits, hidden=ops.export(hidden) if batch.want_hidden else None)
+
+    def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Returns the logits of the last layer's states [tokens, width]. It is for a runner that has only the head."""
+        tokens = len(hidden)
+        logits = np.empty((tokens, self.decoder.vocab_size), np.float32)
+        segment = Segment(sequence=None, position=0, tokens=tokens)
+        self.submit(Batch([segment], [False] * tokens, hidden=hidden, logits_for=range(tokens), logits_into=logits))
+        return logits
 
     def fork(self, parent: int, child: int) -> None:
-        self._repeats.forget()
+        self._replay.forget()
         self.store.states.fork(parent, child)
         self.store.kv.fork(parent, child)
 
     def truncate(self, sequence: int, length: int) -> None:
         if not self.capacity.can_truncate and 0 < length < self.store.kv.length(sequence):
             raise ValueError("this state cannot be rewound")
-        self._repeats.forget()
+        self._replay.forget()
         self.store.kv.truncate(sequence, length)
 
     def free(self, sequence: int) -> None:
-        self._repeats.forget()
+        self._replay.forget()
         self.store.states.free(sequence)
         self.store.kv.free(sequence)
 
     def usage(self, sequence: int) -> KVUsage:
-        size, bits = self.store.kv.usage(sequence)
-        return KVUsage(size + self.store.plan.state, bits)
+        kv_bytes, bits_per_value = self.store.kv.usage(sequence)
+        return KVUsage(kv_bytes + self.store.plan.state, bits_per_value)
 
     def head_rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
         return self.store.head_rows(ids)
 
     def io_counters(self) -> IOCounters:
-        store = self.store
-        return IOCounters(store.reader.bytes_read, store.source.bytes_fetched, store.experts.hits, store.experts.misses)
+        return IOCounters(
+            bytes_read=self.store.reader.bytes_read,
+            bytes_fetched=self.store.source.bytes_fetched,
+            expert_hits=self.store.experts.hits,
+            expert_misses=self.store.experts.misses,
+        )
 
     def close(self) -> None:
-        self._repeats.forget()
+        self._replay.forget()
         if self._graphs:
             self._graphs.clear()
         self.store.close()
 
-    def _input(self, batch: Batch) -> ops.Activation:
+    def _embed(self, batch: Batch) -> ops.Activation:
+        """Returns the batch's first hidden states: those that it brings, or else its tokens' embeddings."""
         hidden = ops.start(self.store.backend, self.decoder.hidden_size, batch.decode, batch.hidden)
         if batch.hidden is None:
             self.decoder.embed(batch.token_ids, hidden, self.store.embedding)
         return hidden
 
-    def _through(self, batch: Batch, layers: range) -> ops.Activation:
-        store, tokens = self.store, len(batch.decode)
-        if self._repeats.follows(batch):
-            hidden = self._input(batch)
-            self._move_ends(batch, [1] * tokens)
-            self._repeats.play(batch)
-            return hidden
-        self._repeats.forget()
-        forward_context, guessing = self.begin(batch), store.prefetches_experts and all(batch.decode)
+    def _replay_step(self, batch: Batch) -> ops.Activation:
+        hidden = self._embed(batch)
+        self._move_sequence_ends(batch, [1] * len(batch.segments))
+        self._replay.play(batch)
+        return hidden
 
-        def run() -> None:
-            for layer in layers:
-                self.run_layer(layer, forward_context, guessing)
-                self._advance(tokens)
-
-        replay: Callable[[int], None] | None = None
-        if self._graphs and layers == self.layers and self._graphs.suits(batch):
-            replay = self._graphs.run(batch, forward_context.kv_cache, forward=run)
-        elif store.is_settled and DecodeReplay.suits(batch):
-            replay = store.backend.record(run)
-        else:
-            run()
-        if replay and DecodeReplay.suits(batch):
-            self._repeats.keep(batch, replay)
-        self._move_ends(batch, [-count for count in batch.tentative])
-        return forward_context.hidden
-
-    def _move_ends(self, batch: Batch, moves: Sequence[int]) -> None:
+    def _move_sequence_ends(self, batch: Batch, moves: Sequence[int]) -> None:
+        """Moves each sequence's end: on over a token that a graph wrote, or back over draft tokens."""
         for segment, tokens in zip(batch.segments, moves, strict=False):
             if tokens and segment.sequence is not None:
                 self.store.kv.move_end(segment.sequence, tokens)

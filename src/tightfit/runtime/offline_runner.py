@@ -10,9 +10,7 @@ from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.memory.gpu_planner import GpuPlanner, planner_for
 from tightfit.memory.planner import MemoryPlan
 from tightfit.memory.weight_map import WeightMap
-from tightfit.memory.weight_store import WeightStore
 from tightfit.models.decoder import DecoderModel
-from tightfit.platform import process
 from tightfit.runtime.batch import Runner
 from tightfit.runtime.model_runner import ModelRunner
 
@@ -91,7 +89,14 @@ class OfflineRunner:
     def running(
         self, room: int, tokens: int, advance: Callable[[int], None] = lambda tokens: None
     ) -> Iterator[ModelRunner]:
-        plan, shards = self.plan(room, tokens), self._checkpoint.open_shards()
-        process.return_freed_memory()
-        with closing(WeightStore(self._weight_map, plan, shards, self._device)) as store:
-            yield ModelRunner(self._decoder, self._layers, store, advance)
+        plan = self.plan(room, tokens)
+        runner = ModelRunner.load(
+            self._decoder,
+            self._layers,
+            weight_map=self._weight_map,
+            plan=plan,
+            device=self._device,
+            on_layer_done=advance,
+        )
+        with closing(runner):
+            yield runner

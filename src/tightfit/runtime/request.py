@@ -1,4 +1,4 @@
-"""One text to compute and continue, as the scheduler sees it."""
+"""A request as the scheduler sees it: one sequence of tokens to compute and continue."""
 
 from array import array
 from collections.abc import Callable, Sequence, Set
@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.kv.paged_cache import KVUsage
+from tightfit.runtime.batch import IOCounters
 
-Choose = Callable[[NDArray[np.float32], Sequence[int], int], int]
-"""From the logits, the tokens so far and the prompt's length to the next token. It is called once for each token."""
+TokenSelector = Callable[[NDArray[np.float32], Sequence[int], int], int]
+"""Takes the logits, the tokens so far and the prompt's length, and returns the next token."""
 
 
 class CacheOwner(NamedTuple):
@@ -32,59 +33,85 @@ SOLE_OWNER = CacheOwner()
 """For a process that has one user."""
 
 
+@dataclass
+class RequestMetrics:
+    """What the steps of one request cost. A step that several requests share counts in full for each."""
+
+    prefill_seconds: float = 0.0
+    """Up to its first token."""
+    decode_seconds: float = 0.0
+    decoded_tokens: int = 0
+    """The tokens that were sampled in `decode_seconds`, the end token among them."""
+    io: IOCounters = field(default_factory=IOCounters)
+
+
 @dataclass(eq=False)
 class Request:
+    """A prompt, the tokens that have been sampled after it, and how far the model has computed them."""
+
     prompt: InitVar[Sequence[int]]
     max_tokens: int = 0
-    choose: Choose | None = None
+    select_token: TokenSelector | None = None
+    """It is called once for each token. Without it, the request ends when its prompt is computed."""
     stop_ids: Set[int] = frozenset()
+    sampler: TokenSelector | None = None
+    """What `select_token` does to logits, without its side effects. Only a request that has one gets draft tokens."""
     logits_out: NDArray[np.float32] | None = None
-    """If given, it is filled with the prompt's logits [tokens, vocabulary], and nothing is sampled."""
+    """If given, it is filled with the prompt's logits [tokens, vocabulary]."""
     states_out: NDArray[np.float32] | None = None
-    """Likewise, with the final hidden states [tokens, width] of as many of its last tokens."""
+    """If given, it is filled with the final hidden states [tokens, width] of the prompt's last tokens."""
     use_prefix_cache: bool = False
-    """Whether to start from what other such requests have computed, and to leave the prompt's state for later ones."""
+    """Whether to start from a cached prefix, and to leave the prompt in the cache for later requests."""
     snapshot_lengths: set[int] = field(default_factory=set)
-    """Where in the prompt later requests may part from it. State that cannot be rewound is copied there."""
+    """Prefix lengths that later requests will probably share. State that cannot be truncated is copied there."""
     system_tokens: int = 0
-    """The tokens of the system prompt."""
+    """The length of the system prompt, which a KV cache with a limit never evicts."""
     owner: CacheOwner = SOLE_OWNER
+    paused: bool = False
+    """Set from outside, while nobody takes its tokens."""
 
-    sampler: Choose | None = None
-    """What `choose` does to logits, with no other effect. Only with it may tokens be guessed."""
     finish_reason: str | None = None
     """`stop`, `length` or `cancelled`. Setting it from outside ends the request."""
     error: Exception | None = None
     """What ended it, if it failed. Its `finish_reason` is then `cancelled`."""
     isolated: bool = False
     """Whether it was in a batch that failed, and so runs alone until it has its next token."""
-    paused: bool = False
-    """Set from outside, while nobody takes its tokens."""
+    sequence: int = -1
+    """Its number in the runner, once it has been admitted."""
     cached_tokens: int = 0
     computed_tokens: int = 0
     scheduled_tokens: int = 0
-    """The tokens that are computed, or in a batch that is under way."""
+    """The tokens that are computed, or are in a batch that is in flight."""
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    """Tokens that were guessed and checked, and those of them that were right."""
-    sequence: int = -1
     kv_usage: KVUsage = field(default_factory=KVUsage)
+    metrics: RequestMetrics = field(default_factory=RequestMetrics)
 
     def __post_init__(self, prompt: Sequence[int]) -> None:
-        self.prompt_tokens, self.tokens = len(prompt), array("i", prompt)
-        """The prompt, which grows by each token that is chosen."""
+        self.prompt_tokens = len(prompt)
+        self.tokens = array("i", prompt)
+        """The prompt, followed by each token that is sampled."""
         self.decode_start = len(prompt)
-        """Where the decode phase begins."""
+        """The first position that the decode kernels compute."""
+
+    def cancel(self) -> None:
+        """Ends the request, unless it has ended already."""
+        self.finish_reason = self.finish_reason or "cancelled"
 
     def fail(self, error: Exception) -> None:
-        self.error, self.finish_reason = error, "cancelled"
+        self.error = error
+        self.finish_reason = "cancelled"
+
+    @property
+    def generated_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_tokens
 
     @property
     def reusable_tokens(self) -> int:
-        """The length of the prompt, but for the tokens at its end whose outputs are needed."""
+        """The most tokens that may come from the prefix cache. The last ones must run, since their outputs are used."""
         return self.prompt_tokens - (1 if self.states_out is None else len(self.states_out))
 
     @property
     def remaining_tokens(self) -> int:
-        """The tokens to compute before the next can be chosen."""
+        """The tokens to compute before the next one can be sampled."""
         return len(self.tokens) - self.computed_tokens

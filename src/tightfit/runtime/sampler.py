@@ -8,22 +8,22 @@ import math
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tightfit import ops
-from tightfit.errors import TightfitError, check_integer
+from tightfit.errors import TightfitError
 
 _OUT_OF_REACH = 41.0  # the noise spans less than this, so a token so far below the best cannot win
+_MIN_LOGPROB = -9999.0
 _MASK = (1 << 64) - 1
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """The filters apply in the order of these fields, as they do in transformers, after the biases and penalties."""
+    """Samples a token. Biases and penalties come first, and then the filters in the order of these fields."""
 
     repetition_penalty: float = 1.0
     temperature: float = 0.7
@@ -42,21 +42,6 @@ class Sampler:
     min_tokens: int = 0
     stop_ids: Collection[int] = ()
     """Tokens that are banned until the answer has `min_tokens`."""
-
-    def __post_init__(self) -> None:
-        check_integer("top_k", self.top_k, 0)
-        check_integer("seed", self.seed, -(1 << 63), _MASK)
-        for name, least, most in (
-            ("repetition_penalty", 0.01, 100),
-            ("temperature", 0, 100),
-            ("top_p", 0, 1),
-            ("min_p", 0, 1),
-            ("presence_penalty", -2, 2),
-            ("frequency_penalty", -2, 2),
-        ):
-            value = getattr(self, name)
-            if not isinstance(value, Real) or not least <= float(value) <= most:
-                raise TightfitError(f"{name} must be a number from {least} to {most}, not {value!r}.")
 
     def __call__(self, logits: NDArray[np.float32], history: Sequence[int], prompt_tokens: int = 0) -> int:
         """The token to follow `history`. It may overwrite `logits` [vocabulary]."""
@@ -111,6 +96,10 @@ class TokenLogprobs(NamedTuple):
     ids: NDArray[np.intp]
     """The token that was chosen, then the likeliest ones in order."""
     logprobs: NDArray[np.float32]
+
+    def pairs(self) -> list[tuple[int, float]]:
+        """Returns each id with its log-probability, which is finite so that JSON can hold it."""
+        return list(zip(self.ids.tolist(), self.logprobs.clip(_MIN_LOGPROB).tolist(), strict=True))
 
 
 def token_logprobs(logits: NDArray[np.float32], chosen: int, alternatives: int) -> TokenLogprobs:

@@ -1,102 +1,324 @@
-"""Turns requests into batches. One request is `generate`; several share each pass over the weights.
+"""Continuous batching: each step schedules a batch from all running requests, runs it, and samples their tokens.
 
-A request starts once its prompt and a page more fit. If the answers then outgrow the cache, the youngest gives its
-pages back, waits, and is computed again. Each token keeps its phase, so no answer can tell.
+A request is admitted once its prompt and one more page fit the KV cache. If the answers then outgrow the cache, the
+youngest is preempted: it gives its pages back, waits, and is computed again. Each token keeps its phase, prefill or
+decode, so the result has the same bits.
 
 No request's error ends another. When a batch fails, its requests are computed again one at a time, and only one that
 fails alone ends, with the error in `Request.error`. Weights that cannot be read end all the requests in their batch.
 
-A runner that spans machines has several batches under way, so answers and prompts are then spread over as many.
+A runner that spans machines keeps several batches in flight, so answers and prompts are spread over that many.
 
-With speculation, an answer's guessed tokens follow its last one in the batch. A guess stays only if it is the token
-that is chosen from the logits before it. State that cannot be rewound keeps none, and computes right ones again.
+With speculative decoding, a request's draft tokens follow its last token in the batch. A draft token is accepted only
+if it is the token that is sampled from the logits before it. State that cannot be truncated keeps no draft token, and
+computes the accepted ones again.
 """
 
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.errors import CheckpointError
 from tightfit.ops import PAGE_TOKENS
-from tightfit.runtime.batch import Batch, PendingResult, Runner, Segment
+from tightfit.runtime.batch import Batch, IOCounters, PendingResult, Runner, Segment
 from tightfit.runtime.block_manager import BlockManager, CachedPrefix
 from tightfit.runtime.request import Request
 from tightfit.runtime.speculation.speculator import MAX_DRAFT_TOKENS, DraftToken, Speculator
 
-_WORTH_WAITING = 64  # tokens of a prompt that another request is about to compute
+_MIN_SHARED_TOKENS = 64
+"""A shorter common prefix is worth neither waiting for nor a snapshot."""
 
-Shares = list[tuple[Request, int]]
-"""The tokens that each request has in a batch."""
 Drafts = Mapping[Request, Sequence[DraftToken]]
 
 
-class _Flight(NamedTuple):
-    """A batch that is under way."""
+@dataclass
+class _ScheduledBatch:
+    """A batch, and each request's part in it."""
 
-    pending: PendingResult
-    shares: dict[Request, tuple[int, int]]
-    """With the row of its logits, if it has one. A request that stops is taken out."""
-    requests: Sequence[Request]
-    """All that were sent in it."""
+    batch: Batch
+    token_counts: dict[Request, int]
+    """Without draft tokens. A request that is retired while the batch is in flight is taken out."""
+    logit_rows: dict[Request, int]
+    """Each request's first row in the batch's logits. This keeps every request that was sent."""
     drafts: Drafts
-    began: float | None
-    """When it was sent, if speculation is to learn from its time."""
+    submitted_at: float
 
 
 class Scheduler:
-    """For one caller at a time."""
+    """Decides which tokens of which requests run in each step. It serves one caller at a time."""
 
-    def __init__(self, runner: Runner, step_tokens: int | None = None, speculation: Speculator | None = None) -> None:
-        """`step_tokens` bounds a batch, and so how long the answers wait for someone's prompt."""
-        self._runner, self._capacity, self._speculation = runner, runner.capacity, speculation
+    def __init__(self, runner: Runner, step_tokens: int | None = None, speculator: Speculator | None = None) -> None:
+        """`step_tokens` bounds a batch, and so how long running answers wait for someone's prompt."""
+        self._runner = runner
+        self._capacity = runner.capacity
+        self._speculator = speculator
         self._step_tokens = min(runner.chunk_tokens, step_tokens or runner.chunk_tokens)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         """The oldest first."""
         self.block_manager = BlockManager(runner)
         self.preemptions = 0
-        self._flying: deque[_Flight] = deque()
+        self._in_flight: deque[tuple[_ScheduledBatch, PendingResult]] = deque()
+        self._counted_io = IOCounters()
         self._interrupted = False
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 
     def step(self) -> bool:
-        """Finishes one batch, if there is anything to run: a token for each answer, and what fits of the prompts."""
+        """Finishes one batch: a token for each answer, and what fits of the prompts. Returns whether there was one."""
+        began = time.perf_counter()
         if self._interrupted:
-            self._recover()
+            self._recover_from_interrupt()
         self._interrupted = True
-        self._retire()
-        self._make_room()
-        self._admit()
-        worked = self._run_batches()
-        self._retire()
+
+        self._retire_finished()
+        self._preempt_until_all_fit()
+        self._admit_waiting()
+
+        token_counts: dict[Request, int] = {}
+        worked = True
+        try:
+            while len(self._in_flight) < self._runner.pipeline_depth and (token_counts := self._schedule()):
+                scheduled = self._prepare_batch(token_counts)
+                self._in_flight.append((scheduled, self._runner.submit(scheduled.batch)))
+            worked = bool(self._in_flight)
+            if worked:
+                self._finish_oldest_batch(step_began=began)
+        except Exception as error:
+            suspects = set(token_counts).union(*(scheduled.logit_rows for scheduled, _ in self._in_flight))
+            if not suspects:
+                raise
+            self._isolate_failure(suspects, error)
+
+        self._retire_finished()
         self._interrupted = False
         return worked
 
-    def _run_batches(self) -> bool:
-        """Submits batches until the runner is full, and finishes the oldest. Returns whether there was one."""
-        shares: Shares = []
-        try:
-            while len(self._flying) < self._runner.pipeline_depth and (shares := self._share_out()):
-                self._send(shares)
-            if not self._flying:
-                return False
-            self._land(self._flying[0])
-            self._flying.popleft()
-        except Exception as error:
-            suspects = {request for request, _ in shares}.union(*(flight.requests for flight in self._flying))
-            if not suspects:
-                raise
-            self._isolate(suspects, error)
-        return True
+    def drain(self) -> list[Request]:
+        """Frees every sequence, and returns the unfinished requests in their order. They can be computed again."""
+        if self._interrupted:
+            self._recover_from_interrupt()
+        requests = [request for request in (*self.running, *self.waiting) if not request.finish_reason]
+        self.waiting.clear()
+        self._forget_sequences()
+        return requests
 
-    def _isolate(self, suspects: set[Request], error: Exception) -> None:
-        """Handles the failure of the batches that `suspects` were in. Whoever goes on is computed again."""
+    # Admission and preemption
+
+    def _retire_finished(self) -> None:
+        for request in [request for request in self.running if request.finish_reason]:
+            self._retire(request)
+
+    def _retire(self, request: Request) -> None:
+        """Takes a request off the running list. Its prompt goes to the prefix cache, or its pages are freed."""
+        self.running.remove(request)
+        for scheduled, _ in self._in_flight:
+            scheduled.token_counts.pop(request, None)
+        if request.use_prefix_cache and request.computed_tokens and self._capacity.can_truncate:
+            self.block_manager.keep(CachedPrefix.of(request))
+        else:
+            self.block_manager.free(request.sequence)
+
+    def _preempt_until_all_fit(self) -> None:
+        """Gives each running request pages for its tokens. Paused requests make way first, and then the youngest."""
+        for request in list(self.running):
+            while request in self.running and not self.block_manager.grow(request.sequence, len(request.tokens)):
+                victim = max(reversed(self.running), key=lambda each: each.paused)
+                self.waiting.appendleft(victim)
+                self._retire(victim)
+                self.preemptions += 1
+
+    def _admit_waiting(self) -> None:
+        """Starts requests in their order of arrival. Only one that waits for something other than pages is passed."""
+        self.waiting = deque(request for request in self.waiting if not request.finish_reason)
+        for request in [request for request in self.waiting if not request.paused]:
+            if len(self.running) == self._capacity.running:
+                return
+            parent, cached_tokens = self._find_longest_prefix(request)
+            if self._should_wait_for_prefix(request, cached_tokens):
+                continue
+            tokens = min(len(request.tokens) + PAGE_TOKENS, request.prompt_tokens + request.max_tokens)
+            sequence = self.block_manager.open(tokens, parent, cached_tokens)
+            if sequence is None:
+                return
+            if request.sequence < 0:  # and not after a preemption
+                request.cached_tokens = cached_tokens
+            request.sequence = sequence
+            request.computed_tokens = request.scheduled_tokens = cached_tokens
+            self.running.append(request)
+            self.waiting.remove(request)
+
+    def _find_longest_prefix(self, request: Request) -> tuple[int | None, int]:
+        """Returns the sequence that a request can start from, and how many of its tokens it can use."""
+        if not request.use_prefix_cache:
+            return None, 0
+        own = CachedPrefix.of(request)
+        running = [CachedPrefix.of(each) for each in self.running if each.use_prefix_cache]
+        parent = None
+        usable_tokens = longest_common = 0
+        for prefix in (*self.block_manager.kept.values(), *running):
+            common = min(prefix.shared_with(own), prefix.length, request.reusable_tokens)
+            longest_common = max(longest_common, common)
+            is_whole_snapshot = common == prefix.length and prefix.sequence in self.block_manager.kept
+            if (self._capacity.can_truncate or is_whole_snapshot) and common > usable_tokens:
+                parent = prefix.sequence
+                usable_tokens = common
+        if longest_common >= usable_tokens + _MIN_SHARED_TOKENS:
+            request.snapshot_lengths.add(longest_common)  # where two prompts have diverged, a third may
+        return parent, usable_tokens
+
+    def _should_wait_for_prefix(self, request: Request, cached_tokens: int) -> bool:
+        """Whether a running request is about to compute much more of this one's prompt than is cached."""
+        if not request.use_prefix_cache:
+            return False
+        for other in self.running:
+            if other.use_prefix_cache and other.computed_tokens < other.prompt_tokens:
+                common = min(CachedPrefix.of(other).shared_with(CachedPrefix.of(request)), request.reusable_tokens)
+                if common > other.computed_tokens and common >= cached_tokens + _MIN_SHARED_TOKENS:
+                    other.snapshot_lengths.add(common)
+                    return True
+        return False
+
+    # Scheduling a batch
+
+    def _schedule(self) -> dict[Request, int]:
+        """Returns how many tokens of each request the next batch takes. Long prompts are prefilled in chunks."""
+        depth = self._runner.pipeline_depth
+        max_requests = -(-len(self.running) // depth)
+        token_budget = self._step_tokens
+        token_counts: dict[Request, int] = {}
+        for request in self._ready_requests()[:max_requests]:
+            needs_own_batch = request.logits_out is not None
+            if not token_budget or (needs_own_batch and token_counts):
+                continue
+            chunk = max(PAGE_TOKENS, -(-len(request.tokens) // depth))
+            if needs_own_batch:
+                chunk = min(chunk, self._runner.max_logits)
+            ends = [*self._snapshot_lengths(request), len(request.tokens)]
+            next_end = min(end for end in ends if end > request.scheduled_tokens)
+            token_counts[request] = min(token_budget, chunk, next_end - request.scheduled_tokens)
+            token_budget = 0 if needs_own_batch else token_budget - token_counts[request]
+        return token_counts
+
+    def _ready_requests(self) -> list[Request]:
+        """Returns the requests that can run now: answers and short prompts first, then long prompts in their order."""
+        ready = [request for request in self.running if self._can_run(request)]
+        ready.sort(key=lambda request: min(request.remaining_tokens, self._step_tokens // 2))
+        if isolated := [request for request in ready if request.isolated]:
+            return [] if self._in_flight else isolated[:1]
+        if any(request.isolated for scheduled, _ in self._in_flight for request in scheduled.token_counts):
+            return []
+        return ready
+
+    def _can_run(self, request: Request) -> bool:
+        in_flight = request.computed_tokens < request.scheduled_tokens
+        awaits_snapshot = in_flight and request.scheduled_tokens in self._snapshot_lengths(request)
+        return request.scheduled_tokens < len(request.tokens) and not request.paused and not awaits_snapshot
+
+    def _snapshot_lengths(self, request: Request) -> set[int]:
+        """Returns where to copy a request's state. A cache that can be truncated needs no copies."""
+        if self._capacity.can_truncate or self._capacity.sequences == 1:
+            return set()
+        return request.snapshot_lengths
+
+    def _prepare_batch(self, token_counts: dict[Request, int]) -> _ScheduledBatch:
+        only_decodes = all(
+            request.scheduled_tokens >= request.prompt_tokens and count == request.remaining_tokens
+            for request, count in token_counts.items()
+        )
+        drafts = self._propose_drafts(token_counts) if only_decodes else {}
+        batch, logit_rows = _build_batch(token_counts, drafts)
+        if not self._capacity.can_truncate and any(drafts.values()):
+            batch.tentative = [len(drafts.get(request, ())) for request in token_counts]
+        for request, count in token_counts.items():
+            request.scheduled_tokens += count
+        return _ScheduledBatch(batch, dict(token_counts), logit_rows, drafts, submitted_at=time.perf_counter())
+
+    def _propose_drafts(self, token_counts: dict[Request, int]) -> Drafts:
+        if not self._speculator:
+            return {}
+        tokens = sum(token_counts.values())
+        max_total = min(MAX_DRAFT_TOKENS, self._step_tokens - tokens, self._runner.max_logits - len(token_counts))
+        limits = {request: self._draft_limit(request, max_total) for request in token_counts if request.sampler}
+        return self._speculator.draft(limits, tokens, max_total)
+
+    def _draft_limit(self, request: Request, max_total: int) -> int:
+        """Returns the most draft tokens for a request. They may start a new page only if it can be taken back."""
+        length = len(request.tokens)
+        limit = min(max_total, request.max_tokens - request.generated_tokens - 1)
+        if self._capacity.can_truncate and self.block_manager.grow(request.sequence, length + limit):
+            return limit
+        return min(limit, -length % PAGE_TOKENS)
+
+    # Processing a batch's output
+
+    def _finish_oldest_batch(self, *, step_began: float) -> None:
+        scheduled, pending = self._in_flight[0]
+        generated_before = {request: request.generated_tokens for request in self.running if not request.paused}
+        self._process_output(scheduled, pending.result().logits)
+        self._in_flight.popleft()
+
+        seconds = time.perf_counter() - step_began
+        for request, before in generated_before.items():
+            if before:
+                request.metrics.decode_seconds += seconds
+                request.metrics.decoded_tokens += request.generated_tokens - before + (request.finish_reason == "stop")
+            else:
+                request.metrics.prefill_seconds += seconds
+        total_io = self._runner.io_counters()
+        step_io = total_io.plus(self._counted_io, -1)
+        self._counted_io = total_io
+        for request in scheduled.token_counts:
+            request.metrics.io = request.metrics.io.plus(step_io)
+
+    def _process_output(self, scheduled: _ScheduledBatch, logits: NDArray[np.float32] | None) -> None:
+        if self._speculator and scheduled.drafts and scheduled.token_counts:
+            tokens = sum(count + len(scheduled.drafts.get(each, ())) for each, count in scheduled.token_counts.items())
+            self._speculator.times.add(tokens, time.perf_counter() - scheduled.submitted_at)
+        for request, count in scheduled.token_counts.items():
+            request.computed_tokens += count
+            draft = scheduled.drafts.get(request, ())
+            may_have_new_page = count > 1 or draft or request.computed_tokens % PAGE_TOKENS == 1
+            if may_have_new_page or not request.kv_usage.bytes:
+                request.kv_usage = self._runner.usage(request.sequence)
+            self._snapshot_if_due(request)
+            own_logits = None if logits is None else logits[scheduled.logit_rows[request] :]
+            if not request.remaining_tokens:
+                _append_next_token(request, own_logits)
+            if draft and own_logits is not None:
+                self._verify_draft(request, draft, own_logits[1:])
+
+    def _snapshot_if_due(self, request: Request) -> None:
+        length = request.computed_tokens
+        if length == request.scheduled_tokens and length in self._snapshot_lengths(request):
+            copy = self.block_manager.open(length, request.sequence, length)
+            if copy is not None:
+                self.block_manager.keep(CachedPrefix.of(request)._replace(sequence=copy))
+
+    def _verify_draft(self, request: Request, draft: Sequence[DraftToken], logits: NDArray[np.float32]) -> None:
+        """Accepts draft tokens as long as each is the one that was sampled. `logits` has the row after each of them."""
+        accepted = 0
+        while accepted < len(draft) and not request.finish_reason and request.tokens[-1] == draft[accepted].token:
+            _append_next_token(request, logits[accepted:])
+            accepted += 1
+        request.drafted_tokens += len(draft)
+        request.accepted_tokens += accepted
+        if self._speculator and not request.finish_reason:
+            self._speculator.score(draft, accepted)
+        if self._capacity.can_truncate:
+            request.computed_tokens += accepted
+            request.scheduled_tokens = request.computed_tokens
+            self._runner.truncate(request.sequence, request.computed_tokens)
+
+    # Failures
+
+    def _isolate_failure(self, suspects: set[Request], error: Exception) -> None:
+        """Handles the failure of the batches that `suspects` were in. Every request that goes on is computed again."""
         for request in suspects:
             if request.finish_reason:
                 continue
@@ -108,193 +330,26 @@ class Scheduler:
         self.waiting.extendleft(reversed(self.running))
         self._forget_sequences()
 
-    def _recover(self) -> None:
+    def _recover_from_interrupt(self) -> None:
         """Ends the running requests after a step that was interrupted, perhaps between two changes to one of them."""
         for request in self.running:
-            request.finish_reason = request.finish_reason or "cancelled"
+            request.cancel()
         self._forget_sequences()
 
     def _forget_sequences(self) -> None:
-        """A step that raised, wherever it did, leaves no sequence that can be trusted."""
+        """Frees all sequences. After a step that raised, none of them can be trusted."""
         self.running = []
-        self._flying.clear()
+        self._in_flight.clear()
         self.block_manager.clear()
 
-    def _retire(self) -> None:
-        for request in [request for request in self.running if request.finish_reason]:
-            self._stop(request)
 
-    def _stop(self, request: Request) -> None:
-        self.running.remove(request)
-        for flight in self._flying:
-            flight.shares.pop(request, None)
-        if request.use_prefix_cache and request.computed_tokens and self._capacity.can_truncate:
-            self.block_manager.keep(CachedPrefix.of(request))
-        else:
-            self.block_manager.free(request.sequence)
-
-    def _make_room(self) -> None:
-        for request in list(self.running):
-            while request in self.running and not self.block_manager.grow(request.sequence, len(request.tokens)):
-                youngest = max(reversed(self.running), key=lambda each: each.paused)
-                self.waiting.appendleft(youngest)
-                self._stop(youngest)
-                self.preemptions += 1
-
-    def _admit(self) -> None:
-        """In order of arrival, but for those that wait for something other than room."""
-        self.waiting = deque(request for request in self.waiting if not request.finish_reason)
-        for request in [request for request in self.waiting if not request.paused]:
-            if len(self.running) == self._capacity.running:
-                return
-            parent, length = self._longest_prefix(request)
-            if self._follows_another(request, length):
-                continue
-            room = min(len(request.tokens) + PAGE_TOKENS, request.prompt_tokens + request.max_tokens)
-            if (sequence := self.block_manager.open(room, parent, length)) is None:
-                return
-            request.cached_tokens = length if request.sequence < 0 else request.cached_tokens
-            request.sequence, request.computed_tokens, request.scheduled_tokens = sequence, length, length
-            self.running.append(request)
-            self.waiting.remove(request)
-
-    def _longest_prefix(self, request: Request) -> tuple[int | None, int]:
-        """The sequence to start from, and its tokens that are of use."""
-        if not request.use_prefix_cache:
-            return None, 0
-        own, parent, length, longest = CachedPrefix.of(request), None, 0, 0
-        running = [CachedPrefix.of(each) for each in self.running if each.use_prefix_cache]
-        for prefix in (*self.block_manager.kept.values(), *running):
-            common = min(prefix.shared_with(own), prefix.length, request.reusable_tokens)
-            longest = max(longest, common)
-            usable = self._capacity.can_truncate or (
-                common == prefix.length and prefix.sequence in self.block_manager.kept
-            )
-            if usable and common > length:
-                parent, length = prefix.sequence, common
-        if longest >= length + _WORTH_WAITING:
-            request.snapshot_lengths.add(longest)  # where two have parted, a third may
-        return parent, length
-
-    def _follows_another(self, request: Request, length: int) -> bool:
-        """Whether a running request is about to compute much more of this one's prompt."""
-        for other in self.running:
-            if request.use_prefix_cache and other.use_prefix_cache and other.computed_tokens < other.prompt_tokens:
-                common = min(CachedPrefix.of(other).shared_with(CachedPrefix.of(request)), request.reusable_tokens)
-                if common > other.computed_tokens and common >= length + _WORTH_WAITING:
-                    other.snapshot_lengths.add(common)
-                    return True
-        return False
-
-    def _share_out(self) -> Shares:
-        """Answers and short prompts come first, and long prompts in their order."""
-        shares: Shares = []
-        room, depth = self._step_tokens, self._runner.pipeline_depth
-        ready = sorted(
-            filter(self._can_go_on, self.running), key=lambda each: min(each.remaining_tokens, self._step_tokens // 2)
-        )
-        if isolated := [request for request in ready if request.isolated]:
-            ready = [] if self._flying else isolated[:1]
-        elif any(request.isolated for flight in self._flying for request in flight.shares):
-            ready = []
-        for request in ready[: -(-len(self.running) // depth)]:
-            if room and (request.logits_out is None or not shares):
-                ends = (
-                    end - request.scheduled_tokens
-                    for end in (*self._marks(request), len(request.tokens))
-                    if end > request.scheduled_tokens
-                )
-                most = max(PAGE_TOKENS, -(-len(request.tokens) // depth))
-                most = most if request.logits_out is None else min(most, self._runner.max_logits)
-                shares.append((request, min(room, most, *ends)))
-                room = room - shares[-1][1] if request.logits_out is None else 0
-        return shares
-
-    def _can_go_on(self, request: Request) -> bool:
-        """At a mark it waits for its state to be copied."""
-        at_mark = request.computed_tokens < request.scheduled_tokens and request.scheduled_tokens in self._marks(
-            request
-        )
-        return request.scheduled_tokens < len(request.tokens) and not request.paused and not at_mark
-
-    def _marks(self, request: Request) -> set[int]:
-        return set() if self._capacity.can_truncate or self._capacity.sequences == 1 else request.snapshot_lengths
-
-    def _send(self, shares: Shares) -> None:
-        answering = all(
-            request.scheduled_tokens >= request.prompt_tokens and count == request.remaining_tokens
-            for request, count in shares
-        )
-        drafts = self._draft(shares) if answering else {}
-        batch, rows = _batch(shares, drafts)
-        if not self._capacity.can_truncate and any(drafts.values()):
-            batch.tentative = [len(drafts.get(request, ())) for request, _ in shares]
-        began = time.perf_counter() if drafts else None
-        requests = [request for request, _ in shares]
-        self._flying.append(flight := _Flight(self._runner.submit(batch), {}, requests, drafts, began))
-        for (request, count), row in zip(shares, rows, strict=True):
-            request.scheduled_tokens += count
-            flight.shares[request] = count, row
-
-    def _draft(self, shares: Shares) -> Drafts:
-        if not self._speculation:
-            return {}
-        tokens = sum(count for _, count in shares)
-        most = min(MAX_DRAFT_TOKENS, self._step_tokens - tokens, self._runner.max_logits - len(shares))
-        rooms = {request: self._room_to_guess(request, most) for request, _ in shares if request.sampler}
-        return self._speculation.draft(rooms, tokens, most)
-
-    def _room_to_guess(self, request: Request, most: int) -> int:
-        length = len(request.tokens)
-        room = min(most, request.prompt_tokens + request.max_tokens - length - 1)
-        beyond_page = self._capacity.can_truncate and self.block_manager.grow(request.sequence, length + room)
-        return room if beyond_page else min(room, -length % PAGE_TOKENS)
-
-    def _land(self, flight: _Flight) -> None:
-        logits = flight.pending.result().logits
-        if self._speculation and flight.began and flight.shares:
-            tokens = sum(count + len(flight.drafts.get(each, ())) for each, (count, _) in flight.shares.items())
-            self._speculation.times.add(tokens, time.perf_counter() - flight.began)
-        for request, (count, row) in flight.shares.items():
-            request.computed_tokens += count
-            draft = flight.drafts.get(request, ())
-            if (
-                count > 1 or draft or request.computed_tokens % PAGE_TOKENS == 1 or not request.kv_usage.bytes
-            ):  # a new page?
-                request.kv_usage = self._runner.usage(request.sequence)
-            if request.computed_tokens == request.scheduled_tokens and request.computed_tokens in self._marks(request):
-                copy = self.block_manager.open(request.computed_tokens, request.sequence, request.computed_tokens)
-                if copy is not None:
-                    self.block_manager.keep(CachedPrefix.of(request)._replace(sequence=copy))
-            if not request.remaining_tokens:
-                _advance(request, None if logits is None else logits[row : row + 1])
-            if draft and logits is not None:
-                self._check(request, draft, logits[row + 1 :])
-
-    def _check(self, request: Request, draft: Sequence[DraftToken], logits: NDArray[np.float32]) -> None:
-        """The token in the first guess's place has been chosen. `logits` are those that follow each guess."""
-        accepted = 0
-        while accepted < len(draft) and not request.finish_reason and request.tokens[-1] == draft[accepted].token:
-            _advance(request, logits[accepted:])
-            accepted += 1
-        request.drafted_tokens, request.accepted_tokens = (
-            request.drafted_tokens + len(draft),
-            request.accepted_tokens + accepted,
-        )
-        if self._speculation and not request.finish_reason:
-            self._speculation.score(draft, accepted)
-        if self._capacity.can_truncate:
-            request.computed_tokens = request.scheduled_tokens = request.computed_tokens + accepted
-            self._runner.truncate(request.sequence, request.computed_tokens)
-
-
-def _advance(request: Request, logits: NDArray[np.float32] | None) -> None:
-    """Chooses its next token from the first row, if it wants one, and sees whether it has ended."""
+def _append_next_token(request: Request, logits: NDArray[np.float32] | None) -> None:
+    """Samples a request's next token from the first row of `logits`, if it wants one, and sees whether it has ended."""
     request.isolated = False
-    if request.choose:
+    if request.select_token:
         assert logits is not None
         try:
-            token = request.choose(logits[0], request.tokens, request.prompt_tokens)
+            token = request.select_token(logits[0], request.tokens, request.prompt_tokens)
         except Exception as error:
             request.fail(error)
             return
@@ -302,27 +357,41 @@ def _advance(request: Request, logits: NDArray[np.float32] | None) -> None:
             request.finish_reason = request.finish_reason or "stop"
             return
         request.tokens.append(token)
-    if len(request.tokens) == request.prompt_tokens + request.max_tokens:
+    if request.generated_tokens == request.max_tokens:
         request.finish_reason = "length"
 
 
-def _batch(shares: Shares, drafts: Drafts) -> tuple[Batch, list[int]]:
-    """With where each request's logits will be."""
-    ids: list[int] = []
-    decode: list[bool] = []
-    wanted: list[int] = []
-    into, finals, rows, segments = None, [], [], []
-    for request, count in shares:
-        start, end = request.scheduled_tokens, request.scheduled_tokens + count
-        rows.append(len(wanted))
-        if request.states_out is not None and end > (first := request.prompt_tokens - len(request.states_out)):
-            finals.append((len(ids) + max(0, first - start), request.states_out[max(0, start - first) : end - first]))
-        guessed = [guess.token for guess in drafts.get(request, ())]
-        ids += (*request.tokens[start:end], *guessed)
-        decode += (position >= request.decode_start for position in range(start, end + len(guessed)))
-        segments.append(Segment(request.sequence, start, count + len(guessed), request.system_tokens))
+def _build_batch(token_counts: Mapping[Request, int], drafts: Drafts) -> tuple[Batch, dict[Request, int]]:
+    """Returns the batch, and the row of its logits at which each request's will begin."""
+    segments: list[Segment] = []
+    token_ids: list[int] = []
+    is_decode: list[bool] = []
+    logits_for: list[int] = []
+    logits_into = None
+    final_states = []
+    logit_rows = {}
+    for request, count in token_counts.items():
+        start = request.scheduled_tokens
+        end = start + count
+        if request.states_out is not None:
+            first_wanted = request.prompt_tokens - len(request.states_out)
+            if end > first_wanted:
+                row = len(token_ids) + max(0, first_wanted - start)
+                final_states.append((row, request.states_out[max(0, start - first_wanted) : end - first_wanted]))
+
+        draft_ids = [draft.token for draft in drafts.get(request, ())]
+        token_ids += request.tokens[start:end]
+        token_ids += draft_ids
+        is_decode += (position >= request.decode_start for position in range(start, end + len(draft_ids)))
+        segments.append(Segment(request.sequence, start, count + len(draft_ids), request.system_tokens))
+
+        logit_rows[request] = len(logits_for)
         if request.logits_out is not None:  # such a request has the batch to itself
-            wanted, into = list(range(count)), request.logits_out[start:end]
-        elif request.choose and end == len(request.tokens):
-            wanted += range(len(ids) - 1 - len(guessed), len(ids))
-    return Batch(segments, decode, ids, logits_for=wanted, logits_into=into, final_states=finals), rows
+            logits_for = list(range(count))
+            logits_into = request.logits_out[start:end]
+        elif request.select_token and end == len(request.tokens):
+            logits_for += range(len(token_ids) - 1 - len(draft_ids), len(token_ids))
+    batch = Batch(
+        segments, is_decode, token_ids, logits_for=logits_for, logits_into=logits_into, final_states=final_states
+    )
+    return batch, logit_rows

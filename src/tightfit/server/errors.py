@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import Scope
 
-from tightfit.api.service import Busy, Closing
+from tightfit.engine.async_engine import QueueFullError, ShuttingDownError
 from tightfit.engine.prompt_encoder import ContextLengthError
 from tightfit.errors import TightfitError
 
@@ -49,9 +49,9 @@ class ApiError(HTTPException):
         match error:
             case ApiError():
                 return error
-            case Busy():
+            case QueueFullError():
                 return cls(429, str(error), code="rate_limit_exceeded", headers=_RETRY)
-            case Closing():
+            case ShuttingDownError():
                 return cls(503, str(error), headers=_RETRY)
             case ContextLengthError():
                 return cls(400, str(error), code="context_length_exceeded")

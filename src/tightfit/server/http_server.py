@@ -9,7 +9,7 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp
 
-from tightfit.api.service import Service
+from tightfit.engine.async_engine import AsyncEngine
 from tightfit.server.connections import HttpConnection, Listener
 from tightfit.server.middleware import closing_connections
 
@@ -56,23 +56,28 @@ class HttpServer(uvicorn.Server):
 
 
 class ApiServer(HttpServer):
-    """The first signal stops it once the service's answers have ended. A second cuts them off."""
+    """The first signal stops it once the engine's answers have ended. A second cuts them off."""
 
     def __init__(
-        self, app: ASGIApp, bound: socket.socket, max_connections: int, on_ready: Callable[[], None], service: Service
+        self,
+        app: ASGIApp,
+        bound: socket.socket,
+        max_connections: int,
+        on_ready: Callable[[], None],
+        engine: AsyncEngine,
     ) -> None:
         super().__init__(app, bound, max_connections, on_ready)
-        self._service = service
+        self._engine = engine
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn's own would raise the signal again at the end, and so turn a clean stop into a failure."""
         self._impatient, self.should_exit = self.should_exit, True
 
     async def _finish_work(self) -> None:
-        self._service.closing = True
-        if taken := self._service.taken:
+        self._engine.is_closing = True
+        if taken := self._engine.used_slots:
             _log.info("Finishing %d answers. A second signal cuts them off.", taken)
-        while self._service.tasks and not self._impatient:
+        while self._engine.tasks and not self._impatient:
             await asyncio.sleep(0.05)
         for connection in list(self.server_state.connections) if self._impatient else ():
             connection.transport.abort()

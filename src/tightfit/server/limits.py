@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from tightfit.api.blueprint import Blueprint
+from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import check_integer
 from tightfit.jobs.decide.labels import CONTEXTS
 from tightfit.memory.planner import Workload
 from tightfit.sizes import KIB, MB
-from tightfit.text.grammar import MATCHER_BYTES, MATCHER_TOKEN_BYTES, grammar_bytes
+from tightfit.text.grammar import MATCHER_BYTES, MATCHER_TOKEN_BYTES
 
 BODIES = 16
 """All the bodies that are on their way in may add up to so many of the largest."""
@@ -45,30 +45,28 @@ class ServerLimits:
     def connections(self) -> int:
         return self.places + _SPARE_CONNECTIONS
 
-    def applied_to(self, model: Blueprint, imported: int = 0) -> tuple[Blueprint, int]:
-        """With the number of answers that may follow a grammar at once. `imported` is what the libraries took."""
-        least = self._applied(model, imported, _LEAST_GUIDES)
-        room, context = max(0, model.budget.bytes - least.minimum(least.context())), least.context()
-        more = int(_GUIDES_SHARE * room / (MATCHER_BYTES + context * MATCHER_TOKEN_BYTES))
-        guides = min(self.parallel, _LEAST_GUIDES + more)
-        return self._applied(model, imported, guides), guides
+    def applied_to(self, planner: MemoryPlanner, imported: int = 0) -> MemoryPlanner:
+        """Returns a planner for a server with these limits. `imported` is the memory that its libraries took."""
+        least = self._applied(planner, imported, _LEAST_GUIDES)
+        context = least.context()
+        spare_bytes = max(0, planner.budget.bytes - least.minimum(context))
+        more = int(_GUIDES_SHARE * spare_bytes / (MATCHER_BYTES + context * MATCHER_TOKEN_BYTES))
+        return self._applied(planner, imported, min(self.parallel, _LEAST_GUIDES + more))
 
-    def minimum(self, model: Blueprint) -> int:
+    def minimum(self, planner: MemoryPlanner) -> int:
         """Returns the smallest budget in which a server with these limits runs the model."""
-        least = self._applied(model, 0, _LEAST_GUIDES)
-        return model.budget.with_tolerance(least.minimum(least.least_context()))
+        least = self._applied(planner, 0, _LEAST_GUIDES)
+        return planner.budget.with_tolerance(least.minimum(least.min_context()))
 
-    def _applied(self, model: Blueprint, imported: int, guides: int) -> Blueprint:
+    def _applied(self, planner: MemoryPlanner, imported: int, grammars: int) -> MemoryPlanner:
         bodies, sequences = BODIES + _PER_PARSED_BYTE, self.parallel + _KEPT_PROMPTS
-        reserved = model.budget.declared_or_measured(_LIBRARIES + self.ui * _CONSOLE_LIBRARIES, imported)
+        reserved = planner.budget.declared_or_measured(_LIBRARIES + self.ui * _CONSOLE_LIBRARIES, imported)
         reserved += connection_bytes(self.connections)
         reserved += self.ui * _CONSOLE_USE + self.places * _PER_PLACE + bodies * _BODY
-        reserved += grammar_bytes(model.decoder.vocab_size) + guides * MATCHER_BYTES
         per_token = bodies * _BODY_PER_TOKEN + (self.places * CONTEXTS + sequences) * _PER_ID
-        per_token += self.parallel * _PER_ANSWER_TOKEN + guides * MATCHER_TOKEN_BYTES
-        return model.with_workload(
-            Workload(self.parallel, sequences, serving=True, bytes_per_context_token=per_token), reserved
-        )
+        per_token += self.parallel * _PER_ANSWER_TOKEN
+        planner = planner.with_workload(Workload(self.parallel, sequences, serving=True))
+        return planner.with_reserve(reserved, per_context_token=per_token).with_grammars(grammars)
 
 
 def connection_bytes(connections: int) -> int:

@@ -2,14 +2,15 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tightfit.api.service import Service
-from tightfit.api.task import Task
+from tightfit.engine.async_engine import AsyncEngine
+from tightfit.engine.task import Task
 from tightfit.platform import process
 
 _SECONDS = [0.025 * 2**power for power in range(16)]
@@ -27,8 +28,8 @@ _log = logging.getLogger("tightfit")
 
 
 class Metrics(Collector):
-    def __init__(self, service: Service) -> None:
-        self._service, self._registry = service, CollectorRegistry()
+    def __init__(self, engine: AsyncEngine) -> None:
+        self._engine, self._registry = engine, CollectorRegistry()
         self._registry.register(self)
         ours = {"namespace": "tightfit", "registry": self._registry}
         self._requests = Counter("requests", "Requests by how they ended.", ["outcome"], **ours)  # type: ignore[arg-type]
@@ -41,31 +42,31 @@ class Metrics(Collector):
         self._requests.labels("busy" if status in (429, 503) else "refused").inc()
 
     def ended(self, task: Task) -> None:
-        seconds, first = time.monotonic() - task.began, task.first_token_seconds
-        outcome = "failed" if task.error else "answered" if task.finished else "cancelled"
+        seconds, first = time.monotonic() - task.created_at, task.first_token_seconds
+        outcome = "failed" if task.error else "answered" if task.is_delivered else "cancelled"
         self._requests.labels(outcome).inc()
         self._whole.observe(seconds)
         if first is not None:
             self._first.observe(first)
-        figures = (
-            f"prompt {task.prompt_tokens:,} tokens ({task.cached_tokens:,} cached) | answer {task.generated_tokens:,}"
-        )
+        counts = defaultdict(int, task.token_counts())
+        prompt = f"prompt {counts['prompt_tokens']:,} tokens ({counts['cached_tokens']:,} cached)"
+        figures = f"{prompt} | answer {counts['generated_tokens']:,}"
         _log.info("%s: %s | %.1f s", outcome, figures, seconds)
 
     def collect(self) -> Iterator[Metric]:
-        service, load = self._service, self._service.load
+        engine, load = self._engine, self._engine.stats
         for name, meaning in _TOTALS.items():
-            yield CounterMetricFamily(f"tightfit_{name}", meaning, service.totals[name])
+            yield CounterMetricFamily(f"tightfit_{name}", meaning, engine.totals[name])
         for name, meaning, value in (
             ("requests_running", "Answers in the batch.", load.running),
-            ("requests_waiting", "Answers in the queue.", max(0, service.taken - load.running)),
-            ("places", "The most that may be running or waiting.", service.places),
+            ("requests_waiting", "Answers in the queue.", max(0, engine.used_slots - load.running)),
+            ("places", "The most that may be running or waiting.", engine.queue_slots),
             ("kv_used_bytes", "The KV cache that running answers hold.", load.kv_bytes),
-            ("kv_kept_bytes", "The KV cache that holds earlier prompts.", load.kept_bytes),
-            ("kv_capacity_bytes", "The whole KV cache.", service.plan.kv_bytes),
+            ("kv_kept_bytes", "The KV cache that holds earlier prompts.", load.prefix_cache_bytes),
+            ("kv_capacity_bytes", "The whole KV cache.", engine.plan.kv_bytes),
             ("memory_bytes", "The process's resident size.", process.resident_bytes()),
             ("memory_peak_bytes", "The most that it has been.", process.peak_resident_bytes()),
-            ("memory_budget_bytes", "The most that it may be.", service.blueprint.budget.bytes),
+            ("memory_budget_bytes", "The most that it may be.", engine.planner.budget.bytes),
         ):
             yield GaugeMetricFamily(f"tightfit_{name}", meaning, value)
 

@@ -1,11 +1,16 @@
 """The requests of OpenAI's API, and SystemOne's. `unsupported` has the fields that are refused."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
-from tightfit.api.cache_scope import cache_scope
-from tightfit.api.turn import Ask
+from tightfit.config import SamplingParams, thinking_variables
+from tightfit.engine.cache_scope import cache_scope
+from tightfit.engine.input_processor import Chat
+from tightfit.engine.prompt_encoder import Prompt
 from tightfit.server.errors import ApiError
 from tightfit.server.unsupported import TEXT_ONLY, refuse_unsupported, unsupported
 
@@ -14,7 +19,20 @@ T = TypeVar("T")
 _MOST_BIASES, _MOST_ANSWERS = 1024, 128
 _MOST_BAD_WORDS, _MOST_BAD_CHARACTERS = 256, 4096
 _OTHER_LIMITS = {"max_output_tokens", "max_new_tokens", "n_predict", "num_predict"}
-_SAMPLING = {"seed", "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "min_tokens"}
+_SAME_NAME = {
+    "seed",
+    "temperature",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "min_tokens",
+    "logit_bias",
+    "stop_token_ids",
+    "ignore_eos",
+    "bad_words",
+    "add_special_tokens",
+}
 
 
 def _few(biases: Any) -> Any:
@@ -136,14 +154,28 @@ class Generation(Body):
         limit: int | None = _one_of({"max_tokens": self.max_completion_tokens or self.max_tokens, **limits})
         return None if limit == -1 else limit
 
-    def sampling(self) -> dict[str, Any]:
-        """Returns the sampler's settings. Those that are None are left to the model's defaults."""
-        return self.model_dump(include=_SAMPLING) | {
-            "top_k": 0 if self.top_k == -1 else self.top_k,
-            "repetition_penalty": _one_of(self.model_dump(include={"repetition_penalty", "repeat_penalty"})),
-            "repeat_last_n": None if self.repeat_last_n == -1 else self.repeat_last_n,
-            "logit_bias": {int(id): bias for id, bias in (self.logit_bias or {}).items()},
-        }
+    @property
+    @abstractmethod
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to report for each token, or None for no log-probabilities."""
+
+    @abstractmethod
+    def prompts(self) -> Sequence[Prompt | Chat]: ...
+
+    def sampling_params(self) -> SamplingParams:
+        """Translates the request for the engine. What it leaves out takes the model's defaults."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        schema = self._schema()
+        return SamplingParams(
+            **self.model_dump(include=_SAME_NAME),
+            max_tokens=self.longest,
+            top_k=0 if self.top_k == -1 else self.top_k,
+            repetition_penalty=_one_of(self.model_dump(include={"repetition_penalty", "repeat_penalty"})),
+            repeat_last_n=None if self.repeat_last_n == -1 else self.repeat_last_n,
+            stop=None if stops is None else [stop for stop in stops if stop],
+            logprobs=self.alternatives,
+            response_format=None if schema is None else {"type": "json_schema", "schema": schema},
+        )
 
     def _schema(self) -> Schema | None:
         """Returns the schema that the answer must fit, from wherever the client put it."""
@@ -161,17 +193,6 @@ class Generation(Body):
         if schema is None and (response.type == "json_object" or self.format == "json"):
             return {"type": "object"}
         return schema
-
-    def _ask(self, **fields: Any) -> Ask:
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return Ask(
-            stops=None if stops is None else [stop for stop in stops if stop],
-            stop_token_ids=self.stop_token_ids or (),
-            ignore_eos=bool(self.ignore_eos),
-            bad_words=self.bad_words or (),
-            schema=self._schema(),
-            **fields,
-        )
 
 
 class JsonSchema(Strict):
@@ -280,7 +301,10 @@ class ChatRequest(Generation):
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         return self.top_logprobs or 0 if self.logprobs else None
 
-    def asks(self) -> list[Ask]:
+    def prompts(self) -> Sequence[Prompt | Chat]:
+        return [Chat([message.as_dict() for message in self.messages])]
+
+    def sampling_params(self) -> SamplingParams:
         if self.add_special_tokens:
             raise unsupported("add_special_tokens", " in a chat: the template writes those that the model expects")
         no_new_turn = None if self.add_generation_prompt is None else not self.add_generation_prompt
@@ -291,8 +315,9 @@ class ChatRequest(Generation):
         if self.documents:
             variables["documents"] = self.documents
         given = self.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"}, exclude_none=True)
-        messages = [message.as_dict() for message in self.messages]
-        return [self._ask(messages=messages, template=variables, continue_final_message=continues, **given)]
+        return replace(
+            super().sampling_params(), chat_template_kwargs=variables, continue_final_message=continues, **given
+        )
 
     def _reasoning_variables(self) -> dict[str, Any]:
         """Turns each client's way to ask for more or less reasoning into the variables that templates read."""
@@ -313,7 +338,7 @@ class ChatRequest(Generation):
                 "enable_thinking": self.enable_thinking,
             }
         )
-        variables: dict[str, Any] = {} if enabled is None else {"enable_thinking": enabled, "thinking": enabled}
+        variables: dict[str, Any] = {} if enabled is None else thinking_variables(enabled=enabled)
         return variables if effort in (None, "none") else variables | {"reasoning_effort": effort}
 
 
@@ -334,12 +359,11 @@ class CompletionRequest(Generation):
     def alternatives(self) -> int | None:
         return self.logprobs
 
-    def asks(self) -> list[Ask]:
+    def prompts(self) -> Sequence[Prompt | Chat]:
         if self.echo and self.logprobs is not None:
             raise unsupported("echo", " together with logprobs")
         many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        prompts = self.prompt if many else [self.prompt]
-        return [self._ask(prompt=prompt, add_special_tokens=self.add_special_tokens is not False) for prompt in prompts]
+        return cast(Sequence[Prompt], self.prompt if many else [self.prompt])
 
 
 class DecisionRequest(Body):

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from tightfit.api.service import Busy, Service
+from tightfit.engine.async_engine import AsyncEngine, QueueFullError
 from tightfit.server.errors import ApiError
 from tightfit.server.guard import check_size
 from tightfit.server.limits import BODIES, body_limit
@@ -31,19 +31,19 @@ _ALTERNATIVES = {"str", "int", "bool", "constrained-str", "constrained-int", "Ch
 
 
 class Intake:
-    def __init__(self, service: Service) -> None:
-        self._service, self._limit = service, body_limit(service.plan.context)
+    def __init__(self, engine: AsyncEngine) -> None:
+        self._engine, self._limit = engine, body_limit(engine.plan.context)
         self._room, self._turn = BODIES * self._limit, asyncio.Lock()
 
     @asynccontextmanager
     async def body(self, request: Request, kind: type[B]) -> AsyncIterator[B]:
         """Do not keep it past the block."""
-        self._service.check_room()
+        self._engine.check_capacity()
         data = bytearray()
         try:
             await self._read(request, data)
             async with self._turn:
-                self._service.check_room()
+                self._engine.check_capacity()
                 body = _parsed(self._decoded(data, request.headers).removeprefix(codecs.BOM_UTF8), kind)
                 if body.model not in (None, kind.ANY_MODEL):
                     self.check_model(body.model)
@@ -52,7 +52,7 @@ class Intake:
             self._room += len(data)
 
     def check_model(self, name: str | None) -> None:
-        served = self._service.name
+        served = self._engine.name
         if name not in (served, served.rstrip("/").rpartition("/")[2]):
             message = f"There is no model {name!r:.80} here. This server has {served!r}."
             raise ApiError(404, message, code="model_not_found", param="model")
@@ -80,7 +80,7 @@ class Intake:
             async with asyncio.timeout(_READING_SECONDS):
                 async for chunk in request.stream():
                     if len(chunk) > self._room:
-                        raise Busy("Too many large requests are arriving at once. Try again shortly.")
+                        raise QueueFullError("Too many large requests are arriving at once. Try again shortly.")
                     self._room -= len(chunk)
                     into += chunk
         except TimeoutError:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from io import BytesIO, StringIO
 from typing import Any, BinaryIO
 
-from tightfit.api.job import Event, Job
+from tightfit.engine.generation import GenerationTask
+from tightfit.engine.output_processor import RequestOutput
+from tightfit.engine.stream import openai_tool_call
 from tightfit.platform.folders import TemporaryFile
-from tightfit.runtime.sampler import TokenLogprobs
 from tightfit.text.output_parser import OutputDelta, ToolCall
 
 Json = dict[str, Any]
@@ -19,7 +20,6 @@ Ranked = list[tuple[int, float]]
 """Ids with their log-probabilities: the chosen token, then the likeliest ones."""
 
 _PAIR = struct.Struct("if")
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
 _SPOOLED_BYTES = 1 << 14
 
 
@@ -33,13 +33,13 @@ class Gathered:
         self._odds: BinaryIO = BytesIO()
         self._width = 0
 
-    def add(self, event: Event) -> None:
+    def add(self, event: RequestOutput) -> None:
         self.content.write(event.delta.content)
         self.reasoning.write(event.delta.reasoning)
         self.calls += event.delta.calls
         self.finish_reason = event.finish_reason
-        if event.odds:
-            self._width = self._odds.write(b"".join(_PAIR.pack(*pair) for pair in _ranked(event.odds)))
+        if event.logprobs:
+            self._width = self._odds.write(b"".join(_PAIR.pack(*pair) for pair in event.logprobs.pairs()))
         if isinstance(self._odds, BytesIO) and self._odds.tell() > _SPOOLED_BYTES:
             held = self._odds.getvalue()
             self._odds = TemporaryFile()
@@ -61,10 +61,10 @@ class ResponseBuilder(ABC):
     _WHOLE: str
     _CHUNK: str
 
-    def __init__(self, job: Job, model: str, token_bytes: Callable[[int], bytes], logprobs: bool) -> None:
+    def __init__(self, job: GenerationTask, model: str, token_bytes: Callable[[int], bytes], logprobs: bool) -> None:
         self.job, self._token_bytes, self._logprobs = job, token_bytes, logprobs
         self._head = {"id": f"{self._PREFIX}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self._unfinished = set(range(len(job.choices)))
+        self._unfinished = set(range(len(job.answers)))
 
     def whole(self, answers: Sequence[Gathered]) -> Json:
         choices = (
@@ -74,19 +74,19 @@ class ResponseBuilder(ABC):
         return {**self._head, "object": self._WHOLE, "choices": choices, "usage": self._usage()}
 
     def opening(self) -> list[Json]:
-        return [self._chunk(index, self._opening(index)) for index in range(len(self.job.choices))]
+        return [self._chunk(index, self._opening(index)) for index in range(len(self.job.answers))]
 
-    def chunks(self, events: Iterable[Event]) -> Iterator[Json]:
+    def chunks(self, events: Iterable[RequestOutput]) -> Iterator[Json]:
         for event in events:
             if event.finish_reason:
                 self._unfinished.remove(event.choice)
-            if any(event.delta) or event.odds or event.finish_reason:
+            if any(event.delta) or event.logprobs or event.finish_reason:
                 yield self._chunk(event.choice, self._piece(event), event.finish_reason)
 
     def keep_alive(self) -> Json:
         """A chunk that adds nothing to an unfinished answer. Some clients' timeouts take no notice of a comment."""
         index = min(self._unfinished)
-        return self._chunk(index, self._piece(Event(index, OutputDelta())))
+        return self._chunk(index, self._piece(RequestOutput(index, OutputDelta())))
 
     def closing(self) -> Json:
         return {**self._head, "object": self._CHUNK, "choices": [], "usage": self._usage()}
@@ -98,7 +98,7 @@ class ResponseBuilder(ABC):
     def _opening(self, index: int) -> Json: ...
 
     @abstractmethod
-    def _piece(self, event: Event) -> Json: ...
+    def _piece(self, event: RequestOutput) -> Json: ...
 
     def _chunk(self, index: int, fields: Json, finish_reason: str | None = None) -> Json:
         choice = {"index": index, "logprobs": None, **fields, "finish_reason": finish_reason}
@@ -121,26 +121,30 @@ class ResponseBuilder(ABC):
 class ChatResponseBuilder(ResponseBuilder):
     _PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, job: Job, model: str, token_bytes: Callable[[int], bytes], logprobs: bool) -> None:
+    def __init__(self, job: GenerationTask, model: str, token_bytes: Callable[[int], bytes], logprobs: bool) -> None:
         super().__init__(job, model, token_bytes, logprobs)
         self._calls = Counter[int]()
 
     def _whole(self, index: int, answer: Gathered) -> Json:
         content = answer.content.getvalue()
         message: Json = {"role": "assistant", "content": content or (None if answer.calls else ""), "refusal": None}
-        message |= _present(reasoning_content=answer.reasoning.getvalue(), tool_calls=list(map(_call, answer.calls)))
+        message |= _present(
+            reasoning_content=answer.reasoning.getvalue(), tool_calls=[openai_tool_call(*call) for call in answer.calls]
+        )
         return {"message": message, "logprobs": self._odds(map(self._token, answer.ranked()))}
 
     def _opening(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def _piece(self, event: Event) -> Json:
+    def _piece(self, event: RequestOutput) -> Json:
         content, reasoning, calls = event.delta
-        numbered = [{"index": at, **_call(call)} for at, call in enumerate(calls, self._calls[event.choice])]
+        numbered = [
+            {"index": at, **openai_tool_call(*call)} for at, call in enumerate(calls, self._calls[event.choice])
+        ]
         self._calls[event.choice] += len(calls)
         return {
             "delta": _present(content=content, reasoning_content=reasoning, tool_calls=numbered),
-            "logprobs": self._odds([self._token(_ranked(event.odds))]) if event.odds else None,
+            "logprobs": self._odds([self._token(event.logprobs.pairs())]) if event.logprobs else None,
         }
 
     def _odds(self, tokens: Iterable[Json]) -> Json | None:
@@ -155,7 +159,12 @@ class CompletionResponseBuilder(ResponseBuilder):
     _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 
     def __init__(
-        self, job: Job, model: str, token_bytes: Callable[[int], bytes], logprobs: bool, echoes: Sequence[str]
+        self,
+        job: GenerationTask,
+        model: str,
+        token_bytes: Callable[[int], bytes],
+        logprobs: bool,
+        echoes: Sequence[str],
     ) -> None:
         """`echoes` is what stands before each answer."""
         super().__init__(job, model, token_bytes, logprobs)
@@ -170,8 +179,8 @@ class CompletionResponseBuilder(ResponseBuilder):
     def _opening(self, index: int) -> Json:
         return {"text": self._echoes[index]}
 
-    def _piece(self, event: Event) -> Json:
-        ranked = [_ranked(event.odds)] if event.odds else []
+    def _piece(self, event: RequestOutput) -> Json:
+        ranked = [event.logprobs.pairs()] if event.logprobs else []
         return {"text": event.delta.content, "logprobs": self._odds(event.choice, ranked.copy)}
 
     def _odds(self, index: int, ranked: Callable[[], Iterable[Ranked]]) -> Json | None:
@@ -197,14 +206,6 @@ class CompletionResponseBuilder(ResponseBuilder):
             "top_logprobs": column(likeliest),
             "text_offset": column(lambda each: offset(each[0][0])),
         }
-
-
-def _ranked(odds: TokenLogprobs) -> Ranked:
-    return list(zip(odds.ids.tolist(), odds.logprobs.clip(_LEAST_LOGPROB).tolist(), strict=True))
-
-
-def _call(call: ToolCall) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _present(**fields: object) -> Json:

@@ -11,7 +11,9 @@ from functools import partial
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tightfit.api.task import DecisionTask, Task
+from tightfit.engine.async_engine import AsyncEngine
+from tightfit.engine.task import Task
+from tightfit.jobs.decide.task import DecisionTask
 from tightfit.server.errors import ApiError
 from tightfit.server.responses import Gathered, Json, ResponseBuilder
 
@@ -23,9 +25,9 @@ _dumps = partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
 
 
 class Delivery(Response, ABC):
-    def __init__(self, task: Task, on_end: Callable[[Task], None]) -> None:
+    def __init__(self, engine: AsyncEngine, task: Task, on_end: Callable[[Task], None]) -> None:
         super().__init__()
-        self._task, self._on_end = task, on_end
+        self._engine, self._task, self._on_end = engine, task, on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending, leaving = asyncio.create_task(self._send(send)), asyncio.create_task(_disconnection(receive))
@@ -37,7 +39,7 @@ class Delivery(Response, ABC):
         finally:
             sending.cancel()
             leaving.cancel()
-            self._task.close()
+            self._engine.release(self._task)
             self._on_end(self._task)
 
     @abstractmethod
@@ -45,38 +47,41 @@ class Delivery(Response, ABC):
 
 
 class Decided(Delivery):
-    def __init__(self, task: DecisionTask, model: str, on_end: Callable[[Task], None]) -> None:
-        super().__init__(task, on_end)
-        self._result, self._model = task.result, model
+    def __init__(self, engine: AsyncEngine, task: DecisionTask, on_end: Callable[[Task], None]) -> None:
+        super().__init__(engine, task, on_end)
+        self._decision_task = task
 
     async def _send(self, send: Send) -> None:
         async def body() -> Json:
-            return (await self._result()).response(self._model)
+            await self._engine.wait(self._task)
+            return self._decision_task.decision.response(self._engine.name)
 
         await _send_json(send, body(), (b"x-typesafe-request-id", secrets.token_hex(12).encode()))
 
 
 class Whole(Delivery):
-    def __init__(self, answer: ResponseBuilder, on_end: Callable[[Task], None]) -> None:
-        super().__init__(answer.job, on_end)
+    def __init__(self, engine: AsyncEngine, answer: ResponseBuilder, on_end: Callable[[Task], None]) -> None:
+        super().__init__(engine, answer.job, on_end)
         self._answer = answer
 
     async def _send(self, send: Send) -> None:
         async def body() -> Json:
-            async for events in self._answer.job:
-                for event in events:
+            while not self._task.is_delivered:
+                for event in await self._engine.next_outputs(self._answer.job):
                     answers[event.choice].add(event)
             return self._answer.whole(answers)
 
         with ExitStack() as files:
-            answers = [files.enter_context(closing(Gathered())) for _ in self._answer.job.choices]
+            answers = [files.enter_context(closing(Gathered())) for _ in self._answer.job.answers]
             await _send_json(send, body())
 
 
 class Streamed(Delivery):
-    def __init__(self, answer: ResponseBuilder, usage: bool, on_end: Callable[[Task], None]) -> None:
+    def __init__(
+        self, engine: AsyncEngine, answer: ResponseBuilder, usage: bool, on_end: Callable[[Task], None]
+    ) -> None:
         """With `usage`, the last chunk holds the counts."""
-        super().__init__(answer.job, on_end)
+        super().__init__(engine, answer.job, on_end)
         self._answer, self._usage = answer, usage
 
     async def _send(self, send: Send) -> None:
@@ -85,10 +90,10 @@ class Streamed(Delivery):
         await _write(send, "".join(map(_event, answer.opening())))
         clock = asyncio.get_running_loop().time
         deadline = clock() + _QUIET_SECONDS
-        while not answer.job.finished:
+        while not answer.job.is_delivered:
             try:
                 async with asyncio.timeout_at(deadline):
-                    text = "".join(map(_event, answer.chunks(await anext(answer.job))))
+                    text = "".join(map(_event, answer.chunks(await self._engine.next_outputs(answer.job))))
             except Exception as error:
                 if error is answer.job.error or not isinstance(error, TimeoutError):
                     return await _write(send, _event(ApiError.failure(error).body()), more=False)

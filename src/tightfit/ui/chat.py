@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 import gradio as gr
 
-from tightfit.api.service import Service
+from tightfit.engine.async_engine import AsyncEngine
 from tightfit.errors import TightfitError
 from tightfit.ui import conversation, gauges, markup
 from tightfit.ui.answer import Answer
@@ -16,14 +16,14 @@ _USUAL_TOKENS = 1024
 _Outputs = tuple[str, int, str]
 
 
-def tab(service: Service) -> None:
-    chats, context = bool(service.blueprint.prompts.template), service.plan.context
+def tab(engine: AsyncEngine) -> None:
+    chats, context = bool(engine.planner.prompts.template), engine.plan.context
 
     async def reply(
         shown: str, words: str, system: str, temperature: float, max_tokens: int, request: gr.Request
     ) -> AsyncIterator[_Outputs]:
-        """The message stays in its box until the service has taken it, so a refusal loses nothing."""
-        answer = Answer(service, request)
+        """The message stays in its box until the engine has taken it, so a refusal loses nothing."""
+        answer = Answer(engine, request)
 
         async def ask() -> None:
             if not text("The message", words).strip():
@@ -50,10 +50,10 @@ def tab(service: Service) -> None:
                 send, stop, clear = gr.Button("Send", variant="primary"), gr.Button("Stop"), gr.Button("New chat")
         with gr.Column(scale=1, min_width=340):
             speed = markup.panel(markup.render("speed.html"))
-            gauges.panel(service)
+            gauges.panel(engine)
             system = gr.Textbox("", label="System prompt", max_lines=6, visible=chats)
             with gr.Row():
-                usual = service.blueprint.prompts.default_temperature
+                usual = engine.planner.prompts.default_temperature
                 temperature = gr.Number(usual, label="Temperature", step=0.1, minimum=0, min_width=120)
                 longest = gr.Number(min(_USUAL_TOKENS, context), label="Max tokens", minimum=1, min_width=120)
 

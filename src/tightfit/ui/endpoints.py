@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from tightfit.api.service import Service
+from tightfit.engine.async_engine import AsyncEngine
 from tightfit.errors import TightfitError
 from tightfit.ui.answer import Answer
 from tightfit.ui.benchmarks import CACHE_CONTEXTS, PHASE_CONTEXTS, TICK_SECONDS
@@ -15,12 +15,12 @@ from tightfit.ui.watching import RAW, text, watching
 _USUAL_TOKENS = 256
 
 
-def add(service: Service, laboratory: Laboratory) -> None:
+def add(engine: AsyncEngine, laboratory: Laboratory) -> None:
     async def generate(
         prompt: str, max_tokens: int, temperature: float, request: gr.Request
     ) -> AsyncIterator[tuple[str, float, int, int]]:
         """Answers a prompt. Gives the text, the seconds that it took, its bytes of KV cache, and the model's layers."""
-        answer = Answer(service, request)
+        answer = Answer(engine, request)
 
         async def ask() -> None:
             if not text("prompt", prompt):
@@ -30,7 +30,7 @@ def add(service: Service, laboratory: Laboratory) -> None:
         with watching(ask(), TICK_SECONDS, in_page=False) as ticks:
             async for _ in ticks:
                 kv_bytes = answer.job.kv_bytes if answer.job else 0
-                yield answer.content, answer.seconds, kv_bytes, len(service.blueprint.layers)
+                yield answer.content, answer.seconds, kv_bytes, len(engine.planner.spec.layers)
 
     async def run_benchmark(context_lengths_str: str) -> AsyncIterator[dict[str, Any]]:
         """Compares the KV caches at comma-separated lengths, as `tightfit bench --json` does."""
@@ -49,7 +49,7 @@ def add(service: Service, laboratory: Laboratory) -> None:
     # Components that are never shown give the listing its types and defaults.
     with gr.Column(visible=False):
         never, results = gr.Button(), gr.JSON(label="results")
-        temperature = service.blueprint.prompts.default_temperature
+        temperature = engine.planner.prompts.default_temperature
         asked = [gr.Textbox(), gr.Number(_USUAL_TOKENS, precision=0), gr.Number(temperature)]
         figures = [gr.Number(label=label) for label in ("latency_seconds", "cache_bytes", "layers")]
         never.click(generate, asked, [gr.Textbox(label="text"), *figures], **RAW)

@@ -7,7 +7,7 @@ from typing import Literal
 
 import gradio as gr
 
-from tightfit.api.service import Service
+from tightfit.engine.async_engine import AsyncEngine
 from tightfit.ui import markup
 from tightfit.ui.watching import PRIVATE
 
@@ -29,9 +29,9 @@ def examples(address: str, name: str, keyed: bool, chats: bool) -> dict[str, str
     return {language: markup.render(f"examples/{language}.txt", **values, **quoting) for language in _SYNTAX}
 
 
-def tab(page: gr.Blocks, service: Service, keyed: bool) -> None:
+def tab(page: gr.Blocks, engine: AsyncEngine, keyed: bool) -> None:
     async def fill(address: str) -> list[str]:
-        return list(examples(str(address), service.name, keyed, bool(service.blueprint.prompts.template)).values())
+        return list(examples(str(address), engine.name, keyed, bool(engine.planner.prompts.template)).values())
 
     about = "Any OpenAI client works with this server." + " Put its key in the variable TIGHTFIT_API_KEY." * keyed
     markup.panel(markup.render("note.html", text=about))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tightfit.api.service import Busy, Closing, Service
+from tightfit.engine.async_engine import AsyncEngine, QueueFullError, ShuttingDownError
 from tightfit.errors import TightfitError
 from tightfit.jobs.bench.job import Bench, caches, parse_contexts
 from tightfit.sizes import MB, round_up
@@ -41,14 +41,14 @@ Measure = Callable[[Trial, list[int]], None]
 
 
 class Laboratory:
-    def __init__(self, service: Service) -> None:
-        self._service, self._occupied = service, False
+    def __init__(self, engine: AsyncEngine) -> None:
+        self._engine, self._occupied = engine, False
 
     async def run(self, measure: Measure, trial: Trial, name: str, lengths: str) -> None:
         """`name` is what the user knows `lengths` by. Cancelling this stops the measurement."""
         contexts = parse_contexts(text(name, lengths), name)
         if self._occupied:
-            raise Busy("A benchmark is already running. Try again when it has ended.")
+            raise QueueFullError("A benchmark is already running. Try again when it has ended.")
 
         def work() -> None:
             self._check(trial)
@@ -57,15 +57,15 @@ class Laboratory:
 
         self._occupied = True
         try:
-            await self._service.alone(work)
+            await self._engine.run_exclusively(work)
             trial.finished = True
         finally:
             self._occupied = False
             trial.abandoned.set()
 
     def caches(self, trial: Trial, contexts: list[int]) -> None:
-        blueprint = self._service.blueprint
-        bench, steps = Bench(blueprint, contexts, caches([], [], None, None, None, bool(blueprint.device.gpu))), 0
+        planner = self._engine.planner
+        bench, steps = Bench(planner, contexts, caches(on_gpu=planner.spec.device.gpu is not None)), 0
 
         def advance(coming: int) -> None:
             nonlocal steps
@@ -77,18 +77,18 @@ class Laboratory:
 
     def phase(self, trial: Trial, contexts: list[int]) -> None:
         """In a child process, since torch's memory is never given back."""
-        blueprint, plan = self._service.blueprint, self._service.plan
+        planner, plan = self._engine.planner, self._engine.plan
         held = round_up(plan.host.overhead if plan.host else plan.peak - plan.arena, MB)
         options = {
             "contexts": ",".join(map(str, contexts)),
-            "memory": max(MB, blueprint.budget.bytes - held),
-            "threads": blueprint.device.threads,
+            "memory": max(MB, planner.budget.bytes - held),
+            "threads": planner.spec.device.threads,
         }
         flags = (f"--{name}={value}" for name, value in options.items())
         status, output, errors = self._command(trial, "bench", "--phase", "--json", *flags)
         if least := re.search(r"--memory (\d+)MB", errors):
             remedy = f"That holds torch beside this server, with --context {plan.context}."
-            raise blueprint.budget.too_small_error(int(least[1]) * MB + held, remedy)
+            raise planner.budget.too_small_error(int(least[1]) * MB + held, remedy)
         if status:
             cause = errors.strip().rpartition("\n")[2].removeprefix("tightfit: ")
             raise TightfitError(cause or f"The profile's process ended with status {status}.")
@@ -107,7 +107,7 @@ class Laboratory:
                 child.kill()
 
     def _check(self, trial: Trial) -> None:
-        if self._service.closing:
-            raise Closing("The server is shutting down.")
+        if self._engine.is_closing:
+            raise ShuttingDownError("The server is shutting down.")
         if trial.abandoned.is_set():
             raise TightfitError("The benchmark was stopped.")

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
-from tightfit.api.blueprint import Blueprint
+from tightfit.config import EngineConfig
+from tightfit.engine.kv_tuner import resolve_auto_kv
+from tightfit.engine.loader import parse_kv
+from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import TightfitError, check_integer
 from tightfit.jobs.bench import haystack
 from tightfit.jobs.bench.trial import Trials
 from tightfit.kv.eviction import POLICIES
 from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.platform.folders import TemporaryFile
+from tightfit.progress import Progress
 from tightfit.sizes import MB, round_up
 from tightfit.text.corpus import ENCODING_BYTES
 
@@ -47,24 +51,30 @@ def parse_contexts(text: str, name: str = "--contexts") -> list[int]:
 
 
 def caches(
-    codecs: Sequence[str],
-    policies: Sequence[str],
-    limit: int | None,
-    window: int | None,
-    bands: int | None,
+    codecs: Sequence[str] = (),
+    policies: Sequence[str] = (),
+    *,
+    limits: EngineConfig | None = None,
     on_gpu: bool = False,
 ) -> dict[str, KVOptions]:
-    """By their names, the exact one first. If none is asked for, there are some codecs and every policy."""
-    limited = any(each is not None for each in (limit, window, bands))
-    if not (codecs or policies or limited):
-        codecs, limited = _CARD_CODECS if on_gpu else _USUAL_CODECS, not on_gpu
+    """Returns the caches to compare by name, the exact one first. By default they are some codecs and every policy.
+
+    `limits` has the sizes for the policies.
+    """
+    limits = limits or EngineConfig()
+    has_limits = limits != limits.with_exact_kv()
+    if not (codecs or policies or has_limits):
+        codecs = _CARD_CODECS if on_gpu else _USUAL_CODECS
+        has_limits = not on_gpu
     found = {"exact": EXACT_KV} | {codec.strip().lower(): KVOptions.parse(codec) for codec in codecs}
-    limit = _USUAL_LIMIT if limit is None else limit
-    policies = [each.strip().lower() for each in policies or POLICIES * limited]
+
+    limit = _USUAL_LIMIT if limits.kv_limit is None else limits.kv_limit
+    policies = [policy.strip().lower() for policy in policies or (POLICIES if has_limits else ())]
     for policy in policies:
-        found[f"{policy} {limit}"] = KVOptions.parse(
-            None, limit, policy, window, bands if policy == "spectral" or "spectral" not in policies else None
-        )
+        config = replace(limits, kv_limit=limit, kv_policy=policy)
+        if policy != "spectral" and "spectral" in policies:
+            config = replace(config, kv_bands=None)
+        found[f"{policy} {limit}"] = parse_kv(config)
     return found
 
 
@@ -73,25 +83,28 @@ class Bench:
 
     def __init__(
         self,
-        model: Blueprint,
+        model: MemoryPlanner,
         contexts: Sequence[int],
         caches: Mapping[str, KVOptions],
         text: Path | None = None,
         repeats: int = 1,
         afterwards: int = 0,
+        progress: Progress | None = None,
     ) -> None:
         """`afterwards` is the room that the caller needs once the job has run."""
-        model.require_head()
-        tokenizer, longest = model.prompts.require_tokenizer(), model.decoder.max_context
+        model.spec.require_generation()
+        tokenizer, longest = model.prompts.require_tokenizer(), model.spec.decoder.max_context
         check_integer("--repeats", repeats, 1, max(1, MOST_CONTEXT // max(contexts)))
         if max(contexts) > longest:
             raise TightfitError(
                 f"A context of {max(contexts):,} tokens is more than this model's limit of {longest:,}."
             )
-        self._blueprints = {name: model.with_kv(options) for name, options in caches.items()}
+        self._planners = {
+            name: model.with_kv(resolve_auto_kv(model, kv, progress=progress)) for name, kv in caches.items()
+        }
         stride = max(contexts) + _SEQUEL
         ids = haystack.read(text, tokenizer, repeats * stride)
-        check_integer("A token id of the tokenizer", max(ids), 0, model.decoder.vocab_size - 1)
+        check_integer("A token id of the tokenizer", max(ids), 0, model.spec.decoder.vocab_size - 1)
 
         def fitting(context: int, seed: int) -> haystack.Haystack:
             """What follows the prompt must be inside the model's limit too."""
@@ -101,19 +114,19 @@ class Bench:
         self._texts = {context: [fitting(context, seed) for seed in range(repeats)] for context in contexts}
         self.steps = len(caches) * sum(each.tokens for texts in self._texts.values() for each in texts)
         most = max(each.tokens for each in self._texts[max(contexts)])
-        if gpu := model.device.gpu:
-            gpu.require(max(each.gpu_minimum(most) for each in self._blueprints.values()))
-        least = max(each.minimum(most) for each in self._blueprints.values())
+        if gpu := model.spec.device.gpu:
+            gpu.require(max(each.gpu_minimum(most) for each in self._planners.values()))
+        least = max(each.minimum(most) for each in self._planners.values())
         if model.budget.bytes < (least := round_up(max(least, model.overhead + max(afterwards, ENCODING_BYTES)), MB)):
             raise model.budget.too_small_error(least)
 
     def run(self, advance: Callable[[int], None] = lambda steps: None) -> Iterator[Row]:
         for context, texts in self._texts.items():
             with TemporaryFile() as reference:
-                for number, (name, blueprint) in enumerate(self._blueprints.items()):
+                for number, (name, planner) in enumerate(self._planners.items()):
                     reference.seek(0)
-                    with closing(blueprint.runner(blueprint.plan(max(text.tokens for text in texts)))) as runner:
-                        trials = Trials(runner, blueprint.decoder.hidden_size, reference, not number, advance)
+                    with closing(planner.load_runner(planner.plan(max(text.tokens for text in texts)))) as runner:
+                        trials = Trials(runner, planner.spec.decoder.hidden_size, reference, not number, advance)
                         for text in texts:
                             trials.run(text)
                     yield _row(context, name, trials)

@@ -7,8 +7,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from tightfit.engine.task import HeadRows
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.case import Decider, DecisionCase, Floats, HeadRows, PromptPath
+from tightfit.jobs.decide.case import Decider, DecisionCase, Floats, PromptPath
 from tightfit.jobs.decide.questions import Decision, Record
 from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.batch import Batch, Segment, run_pipelined

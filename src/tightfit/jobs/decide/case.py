@@ -1,25 +1,15 @@
 """A record as a tree of tokens, and the means to turn the model's states at its leaves into a decision."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.engine.task import HeadRows
 from tightfit.jobs.decide.questions import Decision, Record
 
-JOINT_HEAD_CONFIG = "joint_head_config.json"
-"""The file that tells of a joint-schema head."""
-JOINT_HEAD_WEIGHTS = "joint_head.safetensors"
-
 Floats = NDArray[np.float32]
-HeadRows = Callable[[Sequence[int]], Floats]
-"""Reads the language-model head's rows [ids, width] for these tokens."""
-
-
-def has_joint_head(checkpoint: Checkpoint) -> bool:
-    return checkpoint.source.size(JOINT_HEAD_CONFIG) is not None
 
 
 class PromptPath(NamedTuple):

@@ -1,34 +1,42 @@
-"""Which way a checkpoint decides, if it can."""
+"""Chooses how a checkpoint decides: by its own decision head, or by the logits of labels."""
 
+from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import CheckpointError
-from tightfit.jobs.decide.case import JOINT_HEAD_CONFIG, Decider
+from tightfit.jobs.decide.case import Decider
 from tightfit.jobs.decide.labels import Labels
-from tightfit.memory.weight_map import WeightMap
-from tightfit.models.decoder import DecoderModel
 from tightfit.models.registry import other_task
+from tightfit.runtime.model_loader import ModelSpec
 
 
-def refuse_prism(weight_map: WeightMap) -> None:
-    checkpoint = weight_map.formats.checkpoint
-    if weight_map.head is None and checkpoint.config.text("model_type") == "sarvam_mla":
-        name = checkpoint.source.name
-        raise CheckpointError(f"{name} is Sarvam Prism. Its decision head is not supported, so it cannot decide.")
+def refuse_prism(spec: ModelSpec) -> None:
+    if spec.weight_map.head is None and spec.checkpoint.config.text("model_type") == "sarvam_mla":
+        raise CheckpointError(f"{spec.name} is Sarvam Prism. Its decision head is not supported, so it cannot decide.")
 
 
-def choose_decider(decoder: DecoderModel, weight_map: WeightMap, prompts: PromptEncoder) -> Decider:
-    """By its joint-schema head if it has one, and else by labels."""
-    checkpoint, head = weight_map.formats.checkpoint, weight_map.head
-    name, joint = checkpoint.source.name, checkpoint.source.size(JOINT_HEAD_CONFIG) is not None
-    refuse_prism(weight_map)
-    if head is None or (other_task(checkpoint.config) and not joint):
-        raise CheckpointError(f"{name} has no language-model head, and a decision needs some of its rows.")
+def choose_decider(spec: ModelSpec, prompts: PromptEncoder) -> Decider:
+    """Returns the decider for a model, or refuses a model that cannot decide."""
+    refuse_prism(spec)
+    head = spec.weight_map.head
+    if head is None or (other_task(spec.checkpoint.config) and not spec.has_decision_head):
+        raise CheckpointError(f"{spec.name} has no language-model head, and a decision needs some of its rows.")
     if head.whole:
-        raise CheckpointError(f"{name}'s head is stored by input, and a decision needs single rows of it.")
-    if joint:
+        raise CheckpointError(f"{spec.name}'s head is stored by input, and a decision needs single rows of it.")
+    if spec.has_decision_head:
         from tightfit.jobs.decide.joint.decider import Joint
 
-        return Joint(checkpoint, prompts, decoder.hidden_size)
+        return Joint(spec.checkpoint, prompts, spec.decoder.hidden_size)
     if prompts.template is None:
-        raise CheckpointError(f"{name} has neither a chat template nor a decision head, so it cannot decide.")
-    return Labels(prompts, decoder.logit_scale)
+        raise CheckpointError(f"{spec.name} has neither a chat template nor a decision head, so it cannot decide.")
+    return Labels(prompts, spec.decoder.logit_scale)
+
+
+def reserve_for_decision_head(planner: MemoryPlanner) -> MemoryPlanner:
+    """Returns a planner that also has memory for the model's decision head, if it has one."""
+    if not planner.spec.has_decision_head:
+        return planner
+    decider = choose_decider(planner.spec, planner.prompts)
+    final_state_bytes = 4 * planner.spec.decoder.hidden_size
+    return planner.with_reserve(
+        decider.own_bytes, per_context_token=decider.token_bytes, per_cached_token=final_state_bytes
+    )

@@ -15,7 +15,6 @@ from tightfit.checkpoint.adapter import CONFIG_FILE, WEIGHTS_FILE
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.bulk import BulkDecider, Outcome
-from tightfit.jobs.decide.case import JOINT_HEAD_CONFIG, JOINT_HEAD_WEIGHTS
 from tightfit.jobs.decide.columns import Columns
 from tightfit.jobs.decide.journal import Identity, Journal, journalled, saved_identity, version_of
 from tightfit.jobs.decide.lines import plain
@@ -24,6 +23,7 @@ from tightfit.jobs.decide.questions import Record
 from tightfit.jobs.decide.records import Entry, Records, read_questions
 from tightfit.jobs.decide.summary import Faults, Summary, check_reference, truths
 from tightfit.progress import Progress
+from tightfit.runtime.model_loader import DECISION_HEAD_CONFIG, DECISION_HEAD_WEIGHTS
 from tightfit.sizes import KIB, MB
 from tightfit.text.tokenizer_files import Templates, find_templates, read_templates
 
@@ -31,7 +31,7 @@ _WAITING_BYTES = 8 * MB  # records that wait for their chunk, and then their row
 _PER_CHARACTER = 160  # nested empty lists take 44 once parsed: the record, its checked copy, and the one before
 _MODEL_FILES = (
     *("config.json", "tokenizer.json", "tiktoken.model", "tokenizer_config.json", "special_tokens_map.json"),
-    *("chat_template.jinja", JOINT_HEAD_CONFIG, JOINT_HEAD_WEIGHTS, "joint_schema_model.py"),
+    *("chat_template.jinja", DECISION_HEAD_CONFIG, DECISION_HEAD_WEIGHTS, "joint_schema_model.py"),
 )
 # The first release had no --text-column. It showed the model every column that was not named after a question.
 _FIRST_RELEASE_COLUMNS = Columns(join_ambiguous=True, show_unnamed_labels=True)

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tightfit.engine.prompt_encoder import PromptEncoder
+from tightfit.engine.task import HeadRows
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.case import Floats, HeadRows, PromptPath
+from tightfit.jobs.decide.case import Floats, PromptPath
 from tightfit.jobs.decide.questions import Decision, Question, Record, log_softmax, text_of
 from tightfit.runtime.block_manager import common_length
 

@@ -6,29 +6,25 @@ Each model's layers run in turn, with all of the budget. Then both heads share i
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.checkpoint.checkpoint import Checkpoint
-from tightfit.checkpoint.tensor_index import INDEX_FILE
+from tightfit.config import EngineConfig, PathOrRepo
+from tightfit.engine.loader import Hardware, create_planner, parse_kv
 from tightfit.errors import TightfitError, check_integer
 from tightfit.jobs.evaluate.subject import EvaluatedModel, read_outputs, write_states
 from tightfit.jobs.evaluate.text import read_chunks
-from tightfit.kv.options import EXACT_KV, KVOptions
-from tightfit.memory.budget import Budget
-from tightfit.ops import PAGE_TOKENS, Gpu
+from tightfit.ops import PAGE_TOKENS
 from tightfit.platform import process
 from tightfit.platform.folders import TemporaryFile
+from tightfit.progress import Progress
 from tightfit.runtime.divergence import DivergenceTally, Scores
 from tightfit.runtime.offline_runner import OfflineRunner
 from tightfit.sizes import MB, round_up
 from tightfit.text.corpus import ENCODING_BYTES
 from tightfit.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from tightfit.cluster.client import ClusterClient
 
 _MOST_TOKENS = 1 << 24
 _LEAST_BLOCK, _USUAL_BLOCK = 8, 128  # tokens whose logits are in hand at once
@@ -43,26 +39,29 @@ class Evaluation:
 
     def __init__(
         self,
-        checkpoints: list[Checkpoint],
+        config: EngineConfig,
+        hardware: Hardware,
+        *,
+        reference: PathOrRepo | None,
         text: Path,
         chunks: int,
         chunk_tokens: int,
-        budget: Budget,
-        threads: int | None,
-        kv: KVOptions = EXACT_KV,
-        cluster_client: "ClusterClient | None" = None,
-        gpu: Gpu | None = None,
+        progress: Progress | None = None,
     ) -> None:
-        """`checkpoints` are the model's and, if there is one, the reference's. Only the model has `kv`.
+        """The `reference` model has an exact KV cache. `progress` lets `--kv auto` measure the model.
 
-        With `cluster_client`, the layers run there and the heads here. A relay has only the model's.
+        On a cluster, the layers run there and the heads here. A relay has only the model's layers.
         """
         check_integer("--chunks", chunks, 1, _MOST_TOKENS // check_integer("--chunk-tokens", chunk_tokens, 3, 1 << 20))
-        threads = process.thread_count(threads)
-        self._subjects = subjects = [
-            EvaluatedModel(each, chunk_tokens, threads, cache, gpu)
-            for each, cache in zip(checkpoints, (kv, EXACT_KV), strict=False)
-        ]
+        budget, gpu, cluster_client = hardware
+        kv = parse_kv(config)
+        if kv.auto:
+            kv = create_planner(config, hardware, progress=progress).kv
+        self._subjects = subjects = [EvaluatedModel(config, hardware, chunk_tokens=chunk_tokens, kv=kv)]
+        if reference is not None:
+            subjects.append(EvaluatedModel(config.for_reference(reference), hardware, chunk_tokens=chunk_tokens))
+        checkpoints = [subject.spec.base_checkpoint for subject in subjects]
+        threads = subjects[0].spec.device.threads
         self._by_states = not all(subject.has_head for subject in subjects)
         self._check_shapes(chunk_tokens)
         self._tokenizer_bytes = self._parsing_bytes = 0
@@ -95,7 +94,7 @@ class Evaluation:
         reached = budget.opening_peak(
             on_hub=on_hub,
             tables=tables + self._tokenizer_bytes,
-            index_bytes=max(each.source.size(INDEX_FILE) or 0 for each in checkpoints),
+            index_bytes=max(subject.spec.index_bytes for subject in subjects),
             tokenizer=max(self._parsing_bytes, ENCODING_BYTES),
         )
         least = max(self._heads_minimum(_LEAST_BLOCK), *(body.minimum(self._paged) for body in self._bodies))

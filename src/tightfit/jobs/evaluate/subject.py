@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit import ops
-from tightfit.checkpoint.checkpoint import Checkpoint
-from tightfit.formats.resolver import WeightResolver
+from tightfit.config import EngineConfig
+from tightfit.engine.loader import Hardware, open_model_on
 from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.memory.weight_map import WeightMap
-from tightfit.models.registry import build_decoder, other_task
+from tightfit.models.registry import other_task
 from tightfit.runtime.batch import Batch, Runner, Segment, run_pipelined
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.offline_runner import OfflinePlanner, OfflineRunner
@@ -23,17 +22,14 @@ if TYPE_CHECKING:
 
 class EvaluatedModel:
     def __init__(
-        self, checkpoint: Checkpoint, chunk_tokens: int, threads: int, kv: KVOptions, gpu: ops.Gpu | None
+        self, config: EngineConfig, hardware: Hardware, *, chunk_tokens: int, kv: KVOptions = EXACT_KV
     ) -> None:
-        self.name, self._kv = checkpoint.source.name, kv
+        self._kv = kv
         self.positions = min(chunk_tokens, kv.limit.tokens) if kv.limit else chunk_tokens
-        self.decoder = decoder = build_decoder(checkpoint.config, self.positions)
-        self._formats = WeightResolver(checkpoint)
-        self.checkpoint, self._plain = self._formats.checkpoint, checkpoint
-        self._device = ops.Device(ops.instruction_set(decoder.is_moe), threads, gpu)
-        self._layers = range(len(decoder.layers))
-        whole = WeightMap(decoder.needs(self._layers), self._formats)
-        self.has_head = whole.has_head and not other_task(checkpoint.config)
+        self.spec = spec = open_model_on(config, hardware, positions=self.positions)
+        self.name, self.decoder, self.checkpoint = spec.name, spec.decoder, spec.checkpoint
+        self._formats, self._device, self._layers = spec.resolver, spec.device, spec.layers
+        self.has_head = spec.weight_map.has_head and not other_task(spec.checkpoint.config)
 
     def body(self, normed: bool, cluster_client: "ClusterClient | None") -> OfflinePlanner:
         decoder = self.decoder
@@ -44,7 +40,11 @@ class EvaluatedModel:
 
         weight_map = WeightMap(decoder.needs(self._layers, logits=False), self._formats)
         return ClusterModel(
-            Membership(cluster_client, self._plain), weight_map, decoder.vocab_size, self.positions, self._kv
+            Membership(cluster_client, self.spec.base_checkpoint),
+            weight_map,
+            decoder.vocab_size,
+            self.positions,
+            self._kv,
         ).part(decoder.hidden_size)
 
     def head(self, beside: int = 0) -> OfflineRunner:

@@ -1,19 +1,18 @@
 """Writes a smaller copy of a checkpoint, inside the budget."""
 
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 import xxhash
 
-from tightfit import ops
 from tightfit.checkpoint import adapter
-from tightfit.checkpoint.checkpoint import Checkpoint
-from tightfit.checkpoint.tensor_index import INDEX_FILE
+from tightfit.checkpoint.checkpoint import NO_ADAPTER
+from tightfit.config import EngineConfig
+from tightfit.engine.loader import Hardware
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import TightfitError, check_integer
-from tightfit.formats.resolver import WeightResolver
 from tightfit.formats.weight import FLOATS
 from tightfit.jobs.decide.choice import choose_decider
 from tightfit.jobs.quantize.calibration import Calibration, Chunk
@@ -25,10 +24,8 @@ from tightfit.jobs.quantize.sizing import Sizing
 from tightfit.jobs.quantize.workspace import Workspace
 from tightfit.jobs.quantize.writing import Writing
 from tightfit.memory.budget import Budget
-from tightfit.memory.weight_map import WeightMap
-from tightfit.models.registry import build_decoder
-from tightfit.platform import process
 from tightfit.progress import Progress, no_progress
+from tightfit.runtime.model_loader import open_model
 from tightfit.sizes import KIB, MB, round_up
 from tightfit.text.corpus import ENCODING_BYTES
 
@@ -43,24 +40,27 @@ class Quantization:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        config: EngineConfig,
+        hardware: Hardware,
+        *,
         out: Path,
         recipe: Recipe,
-        budget: Budget,
-        threads: int | None,
-        afterwards: int = 0,
-        gpu: ops.Gpu | None = None,
+        bytes_afterwards: int = 0,
     ) -> None:
-        """`afterwards` is the room that the caller needs once the job has run."""
-        self._checkpoint, self._recipe, self.workspace = checkpoint, recipe, Workspace(out, checkpoint)
-        self._decoder = decoder = build_decoder(checkpoint.config, recipe.chunk_tokens)
-        self._device = device = ops.Device(ops.instruction_set(decoder.is_moe), process.thread_count(threads), gpu)
+        """`bytes_afterwards` is the memory that the caller needs once the job has run."""
+        budget, gpu = hardware.budget, hardware.gpu
+        self._spec = spec = open_model(replace(config, adapter=NO_ADAPTER), positions=recipe.chunk_tokens, gpu=gpu)
+        self._checkpoint = checkpoint = spec.base_checkpoint
+        self._recipe = recipe
+        self.workspace = Workspace(out, checkpoint)
+        self._decoder = decoder = spec.decoder
+        self._device = device = spec.device
         if gpu and not recipe.calibration:
             raise TightfitError("Plain rounding has no work for a GPU. Add --calibration FILE, or leave out --device.")
         name = checkpoint.source.name
         if checkpoint.adapters or checkpoint.source.size(adapter.CONFIG_FILE) is not None:
             raise TightfitError(f"{name} has an adapter beside its weights. Start from a model without one.")
-        weight_map = WeightMap(decoder.needs(range(len(decoder.layers))), WeightResolver(checkpoint))
+        weight_map = spec.weight_map
         if weight_map.types - {*FLOATS.values(), "e4m3"}:
             raise TightfitError(f"{name} is already quantized. Start from the original model.")
         self._contents = Contents(weight_map, recipe)
@@ -74,7 +74,7 @@ class Quantization:
         largest = Writing(self._sizing.widest if self._sizing else self._contents, decoder, device, self._chunks)
         if gpu:
             gpu.require(max(largest.gpu_minimum(), self._sizing.gpu_minimum() if self._sizing else 0))
-        least = max(largest.minimum(), self._sizing.minimum() if self._sizing else 0, afterwards)
+        least = max(largest.minimum(), self._sizing.minimum() if self._sizing else 0, bytes_afterwards)
         self._room = self._check_budget(budget, least)
 
         disk = largest.disk_bytes
@@ -116,7 +116,7 @@ class Quantization:
         if (tokenizer := prompts.tokenizer) is None:
             raise TightfitError(f"{name} has no tokenizer.json or tiktoken.model, so it cannot read a text.")
         self._tokenizer_bytes, self._parsing_bytes = tokenizer.own_bytes, max(tokenizer.parsing_bytes, ENCODING_BYTES)
-        decider = partial(choose_decider, self._decoder, self._contents.weight_map, prompts)
+        decider = partial(choose_decider, self._spec, prompts)
         calibration = Calibration(prompts, decider, self._decoder.max_context)
         chunks = calibration.read(path, recipe.chunk_tokens, recipe.calibration_tokens)
         if (tokens := sum(map(len, chunks))) < LEAST_TOKENS:
@@ -139,7 +139,7 @@ class Quantization:
             threads=threads, on_hub=on_hub, remote=checkpoint.is_remote, tables=tables + objects, gpu=self._device.gpu
         )
         overhead += _LINEAR_ALGEBRA * bool(self._recipe.rank)
-        index_bytes = checkpoint.source.size(INDEX_FILE) or 0
+        index_bytes = self._spec.index_bytes
         reached = budget.opening_peak(
             on_hub=on_hub, tables=tables, index_bytes=index_bytes, tokenizer=self._parsing_bytes
         )

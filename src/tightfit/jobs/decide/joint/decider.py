@@ -12,13 +12,15 @@ from collections.abc import Sequence
 
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.engine.prompt_encoder import PromptEncoder
-from tightfit.jobs.decide.case import JOINT_HEAD_CONFIG, DecisionCase, Floats, HeadRows, PromptPath
+from tightfit.engine.task import HeadRows
+from tightfit.jobs.decide.case import DecisionCase, Floats, PromptPath
 from tightfit.jobs.decide.joint.encoding import Encoder, Schema, option_order
 from tightfit.jobs.decide.joint.forward import option_logits
 from tightfit.jobs.decide.joint.shape import Shape
 from tightfit.jobs.decide.joint.weights import HeadFile
 from tightfit.jobs.decide.joint.wording import Wording
 from tightfit.jobs.decide.questions import Decision, Question, Record
+from tightfit.runtime.model_loader import DECISION_HEAD_CONFIG
 
 
 class Joint:
@@ -28,7 +30,7 @@ class Joint:
 
     def __init__(self, checkpoint: Checkpoint, prompts: PromptEncoder, width: int) -> None:
         """Checks all three of the head's files, and reads no weight."""
-        shape = Shape.of(checkpoint.optional_config(JOINT_HEAD_CONFIG), width)
+        shape = Shape.of(checkpoint.optional_config(DECISION_HEAD_CONFIG), width)
         self.own_bytes, self.token_bytes = shape.own_bytes, shape.token_bytes
         self._file = HeadFile(checkpoint.source, shape)
         self._encoder = Encoder(prompts, Wording.read(checkpoint))

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tightfit.jobs.decide.case import Floats, HeadRows
+from tightfit.engine.task import HeadRows
+from tightfit.jobs.decide.case import Floats
 from tightfit.jobs.decide.joint.encoding import Field, Option, Schema
 from tightfit.jobs.decide.joint.layers import cosine, decoder_layer, evidence_layer, mlp, softmax
 from tightfit.jobs.decide.joint.shape import BLOCK

@@ -11,9 +11,10 @@ from tightfit import ops
 from tightfit.checkpoint.safetensors import TensorInfo, read_tensors
 from tightfit.checkpoint.source import CheckpointSource
 from tightfit.errors import CheckpointError
-from tightfit.jobs.decide.case import JOINT_HEAD_CONFIG, JOINT_HEAD_WEIGHTS, Floats
+from tightfit.jobs.decide.case import Floats
 from tightfit.jobs.decide.joint.shape import BLOCK, Shape
 from tightfit.ops.linalg import LinearAlgebra, blocks
+from tightfit.runtime.model_loader import DECISION_HEAD_CONFIG, DECISION_HEAD_WEIGHTS
 
 _STORED = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _EPSILON = 1e-5  # torch's, for LayerNorm
@@ -73,25 +74,25 @@ class Weights(NamedTuple):
 class HeadFile:
     def __init__(self, source: CheckpointSource, shape: Shape) -> None:
         """Checks the header against the config. A file on the Hub is not downloaded for that."""
-        self._source, self._shape, self._where = source, shape, f"{source.name}/{JOINT_HEAD_WEIGHTS}"
-        self._tensors = {tensor.name: tensor for tensor in read_tensors(source, JOINT_HEAD_WEIGHTS)}
+        self._source, self._shape, self._where = source, shape, f"{source.name}/{DECISION_HEAD_WEIGHTS}"
+        self._tensors = {tensor.name: tensor for tensor in read_tensors(source, DECISION_HEAD_WEIGHTS)}
         expected = shape.tensors()
         for name, sizes in expected.items():
             if (tensor := self._tensors.get(name)) is None:
-                raise CheckpointError(f"{self._where} has no tensor {name}, which {JOINT_HEAD_CONFIG} calls for.")
+                raise CheckpointError(f"{self._where} has no tensor {name}, which {DECISION_HEAD_CONFIG} calls for.")
             if tensor.shape != sizes:
                 raise CheckpointError(
                     f"{self._where}: {name} has the shape {list(tensor.shape)}, "
-                    f"but {JOINT_HEAD_CONFIG} implies {list(sizes)}."
+                    f"but {DECISION_HEAD_CONFIG} implies {list(sizes)}."
                 )
             if tensor.dtype not in _STORED:
                 raise CheckpointError(f"{self._where}: {name} is {tensor.dtype}, and must be BF16, F16 or F32.")
         for name in sorted(self._tensors.keys() - expected.keys()):
-            raise CheckpointError(f"{self._where} has {name}, for which {JOINT_HEAD_CONFIG} has no place.")
+            raise CheckpointError(f"{self._where} has {name}, for which {DECISION_HEAD_CONFIG} has no place.")
 
     @contextmanager
     def opened(self) -> Iterator[Weights]:
-        (path,) = self._source.paths([JOINT_HEAD_WEIGHTS])
+        (path,) = self._source.paths([DECISION_HEAD_WEIGHTS])
         try:
             with path.open("rb") as file:
                 self._source.versions.check(path, file.fileno())

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tightfit.api.blueprint import Blueprint
 from tightfit.checkpoint.source import RemoteShards
+from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.memory.cost_model import missing_bytes_per_token, read_bytes_per_token, streamed_bytes
 from tightfit.memory.planner import MemoryPlan
 from tightfit.memory.weight_map import WeightMap
@@ -70,41 +70,39 @@ class Report:
     gpu: GpuReport | None
 
 
-def shown_plan(blueprint: Blueprint) -> MemoryPlan:
+def shown_plan(planner: MemoryPlanner) -> MemoryPlan:
     """If the budget is too small, the one at the minimum."""
-    return (blueprint.plan if blueprint.fits(blueprint.least_context()) else blueprint.smallest_plan)(
-        blueprint.context()
-    )
+    return (planner.plan if planner.fits(planner.min_context()) else planner.smallest_plan)(planner.context())
 
 
-def report(blueprint: Blueprint) -> Report:
-    plan, least = shown_plan(blueprint), blueprint.least_context()
-    context, minimum = plan.context, blueprint.minimum(least)
-    gpu, host, gpu_report = blueprint.device.gpu, plan.host, None
-    draft = blueprint.draft.bytes(plan.kv.pages, plan.sequences) if blueprint.draft else 0
-    weight_map = blueprint.weight_map
+def report(planner: MemoryPlanner) -> Report:
+    plan, least = shown_plan(planner), planner.min_context()
+    context, minimum = plan.context, planner.minimum(least)
+    gpu, host, gpu_report = planner.spec.device.gpu, plan.host, None
+    draft = planner.draft.arena_bytes(plan.kv.pages, plan.sequences) if planner.draft else 0
+    weight_map = planner.spec.weight_map
     table = weight_map.embedding.size if weight_map.embedding and not weight_map.tied else 0
     vectors = sum(vector.size for vector in weight_map.all_vectors())
     streamed = streamed_bytes(weight_map, plan)
     weight_bytes, absent = (
         weight_map.dense_bytes + weight_map.expert_bytes + table + vectors,
-        blueprint.checkpoint.remote_shards,
+        planner.spec.checkpoint.remote_shards,
     )
     cold, warm = _fetches(weight_map, plan, streamed, absent, min(1, absent.bytes / weight_bytes))
     if gpu and host:
-        sizes = gpu.budget, blueprint.gpu_minimum(least), plan.peak, plan.peak - plan.arena - draft
+        sizes = gpu.budget, planner.gpu_minimum(least), plan.peak, plan.peak - plan.arena - draft
         kept = host.dense + host.expert_bytes
         gpu_report = GpuReport(gpu.label, *sizes, missing_bytes_per_token(weight_map, plan), kept, host.arena - kept)
     return Report(
-        fits=blueprint.fits(least),
-        budget_bytes=blueprint.budget.bytes,
-        minimum_bytes=blueprint.budget.with_tolerance(minimum),
+        fits=planner.fits(least),
+        budget_bytes=planner.budget.bytes,
+        minimum_bytes=planner.budget.with_tolerance(minimum),
         minimum_context=least,
         peak_bytes=(host or plan).peak,
         context=context,
         chunk_tokens=plan.chunk_tokens,
-        threads=blueprint.device.threads,
-        instruction_set=blueprint.device.instruction_set,
+        threads=planner.spec.device.threads,
+        instruction_set=planner.spec.device.instruction_set,
         weight_bytes=weight_bytes,
         resident_bytes=plan.resident_bytes + plan.vectors,
         streamed_bytes=streamed,

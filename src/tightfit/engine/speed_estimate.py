@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tightfit.api.blueprint import Blueprint
+from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.memory import bandwidth_probe
 from tightfit.memory.cost_model import ASSUMED_BANDWIDTH, Bandwidth, read_bytes_per_token, token_seconds
 from tightfit.memory.planner import MemoryPlan
@@ -23,12 +23,15 @@ class Forecast(NamedTuple):
     """None if it was not measured: nothing streams, or the weights are not on this machine."""
 
 
-def forecast(blueprint: Blueprint, plan: MemoryPlan) -> Forecast:
+def forecast(planner: MemoryPlanner, plan: MemoryPlan) -> Forecast:
     if plan.host:
         return Forecast()
-    weight_map, checkpoint = blueprint.weight_map, blueprint.checkpoint
-    room = max(_LEAST_ROOM, min(blueprint.budget.bytes - plan.overhead, plan.arena))
-    memory, disk = bandwidth_probe.memory_speed(blueprint.device, room, bool(weight_map.types & {"u4", "e2m1"})), None
+    weight_map, checkpoint = planner.spec.weight_map, planner.spec.checkpoint
+    room = max(_LEAST_ROOM, min(planner.budget.bytes - plan.overhead, plan.arena))
+    memory, disk = (
+        bandwidth_probe.memory_speed(planner.spec.device, room, bool(weight_map.types & {"u4", "e2m1"})),
+        None,
+    )
     if read_bytes_per_token(weight_map, plan) and not checkpoint.remote_shards.bytes:
         largest = max(checkpoint.tensors.files, key=lambda file: checkpoint.source.size(file) or 0)
         disk = bandwidth_probe.disk_speed(checkpoint.source.paths([largest])[0], room)

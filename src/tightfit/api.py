@@ -1,0 +1,120 @@
+"""The Python interface: `load`, and the `Model` that it returns."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from inspect import Parameter, Signature
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tightfit.config import EngineConfig, PathOrRepo, SamplingParams, flags_of
+from tightfit.engine.engine import Engine
+from tightfit.engine.input_processor import Chat
+from tightfit.engine.loader import create_planner, open_hardware
+from tightfit.engine.prompt_encoder import Prompt
+from tightfit.engine.stream import Completion, Logprob, Stats, Stream, Token
+from tightfit.engine.task import PrefillTask
+from tightfit.jobs.decide.case import Decider
+from tightfit.jobs.decide.choice import choose_decider, reserve_for_decision_head
+from tightfit.jobs.decide.questions import Record
+from tightfit.jobs.decide.task import DecisionTask
+from tightfit.progress import no_progress
+from tightfit.runtime.request import Request
+from tightfit.text.chat_template import Message
+
+__all__ = ["Completion", "Logprob", "Model", "Stats", "Stream", "Token", "load"]
+
+
+class Model:
+    """A loaded model. Threads may share one, and their answers then share each pass over the weights.
+
+    The `options` of a request are the fields of `SamplingParams`, such as `max_tokens`, `tools` and `response_format`.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._spec = engine.planner.spec
+        self.context = engine.plan.context
+        """The most tokens in a prompt and its answer together."""
+
+    def generate(self, prompt: Prompt, **options: Any) -> Completion:
+        """Continues a text, or a list of token ids."""
+        return self.stream(prompt, **options).completion()
+
+    def chat(self, messages: Sequence[Message], **options: Any) -> Completion:
+        """Answers a conversation, through the model's chat template."""
+        return self.stream_chat(messages, **options).completion()
+
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+        """Like `generate`, but yields each token as it comes."""
+        return Stream(self._engine, self._engine.generate(prompt, SamplingParams.from_options(options)))
+
+    def stream_chat(self, messages: Sequence[Message], **options: Any) -> Stream:
+        """Like `chat`, but yields each token as it comes."""
+        return Stream(self._engine, self._engine.generate(Chat(messages), SamplingParams.from_options(options)))
+
+    def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
+        """Returns [tokens, vocabulary]. The array is the caller's, and does not count against the budget."""
+        self._spec.require_generation()
+        ids = self._checked_ids(token_ids)
+        logits = np.empty((len(ids), self._spec.decoder.vocab_size), np.float32)
+        self._engine.run(PrefillTask(Request(ids, logits_out=logits)))
+        return logits
+
+    def hidden_states(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
+        """Returns [tokens, width], after the last norm. It needs no language-model head. The array is the caller's."""
+        ids = self._checked_ids(token_ids)
+        states = np.empty((len(ids), self._spec.decoder.hidden_size), np.float32)
+        self._engine.run(PrefillTask(Request(ids, states_out=states)))
+        return states
+
+    def decide(self, state: Any, questions: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns a probability for each option of each question, in the shape of SystemOne's response."""
+        with self._engine.lock:
+            self._engine.require_open()
+            case = self._decider.case(Record.of(state, questions), self.context)
+        task = DecisionTask(case, hidden_size=self._spec.decoder.hidden_size)
+        self._engine.run(task)
+        return task.decision.response(self._spec.name)
+
+    def close(self) -> None:
+        """Gives the memory back."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @cached_property
+    def _decider(self) -> Decider:
+        return choose_decider(self._spec, self._engine.planner.prompts)
+
+    def _checked_ids(self, token_ids: Sequence[int]) -> list[int]:
+        with self._engine.lock:
+            return self._engine.planner.prompts.ids(token_ids, self.context)
+
+
+def load(path_or_repo: PathOrRepo, **options: Any) -> Model:
+    """Opens a checkpoint, from a folder or the Hub, and loads it inside a memory budget.
+
+    The options are the fields of `EngineConfig`, and have the names of the command line's flags. `memory` bounds how
+    much the process grows from here on: bytes, or a size such as "1GB". Its default is 80% of what is available.
+    """
+    config = EngineConfig(model=path_or_repo, **options)
+    with ExitStack() as resources:
+        hardware = resources.enter_context(open_hardware(config, whole_process=False))
+        planner = reserve_for_decision_head(create_planner(config, hardware, progress=no_progress))
+        return Model(Engine(planner, planner.plan(), resources=resources))
+
+
+# So that `help(load)` and notebooks list the options.
+load.__signature__ = Signature(  # type: ignore[attr-defined]
+    [
+        Parameter("path_or_repo", Parameter.POSITIONAL_OR_KEYWORD),
+        *(Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in flags_of(EngineConfig)),
+    ]
+)

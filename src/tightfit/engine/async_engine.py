@@ -1,0 +1,222 @@
+"""Runs an `Engine` on a thread of its own, for callers on an event loop: the server and the console."""
+
+import asyncio
+import logging
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from tightfit.config import SamplingParams
+from tightfit.engine.engine import Engine, SchedulerStats
+from tightfit.engine.generation import GenerationTask
+from tightfit.engine.input_processor import Chat
+from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.engine.output_processor import RequestOutput
+from tightfit.engine.prompt_encoder import Prompt
+from tightfit.engine.task import Task
+from tightfit.errors import TightfitError
+from tightfit.memory.planner import MemoryPlan
+from tightfit.platform import process
+from tightfit.runtime.model_runner import ModelRunner
+from tightfit.runtime.request import CacheOwner
+
+T = TypeVar("T")
+
+_STEP_TOKENS = 256  # enough arithmetic to hide the reading of a dense model's weights
+_MAX_BACKLOG = 64  # outputs that may wait for a client, before its task is paused
+
+_log = logging.getLogger("tightfit")
+
+
+class QueueFullError(TightfitError):
+    """Every slot of the queue is taken."""
+
+
+class ShuttingDownError(TightfitError):
+    """The engine takes no more requests."""
+
+
+class AsyncEngine:
+    """A bounded queue in front of an `Engine`. Apart from `__init__` and `close`, it is used on one event loop."""
+
+    def __init__(self, name: str, planner: MemoryPlanner, plan: MemoryPlan, *, queue_slots: int) -> None:
+        """At most `queue_slots` answers are running or waiting at once."""
+        self.name = name
+        self.planner = planner
+        self.plan = plan
+        self.queue_slots = queue_slots
+        self.is_closing = False
+        self.stats = SchedulerStats()
+        self.tasks: dict[Task, asyncio.Event] = {}
+        """The tasks that have not been released, each with the event that tells of its new output."""
+
+        self._token_counts = Counter[str]()
+        self._engine_counts = Counter[str]()
+        self._arrivals: deque[Task] = deque()
+        self._exclusive_work: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._wake = threading.Event()
+        self._is_stopped = False
+
+        self._engine = Engine(planner, plan, step_tokens=_step_tokens(planner, plan))
+        self._touch_pages()
+        if planner.prompts.tokenizer:
+            planner.prompts.tokenizer.yield_to_threads()
+        self._encoder = ThreadPoolExecutor(1, "encoder")
+        self._thread = threading.Thread(target=self._run_engine, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def used_slots(self) -> int:
+        return sum(task.queue_slots for task in self.tasks)
+
+    @property
+    def totals(self) -> Counter[str]:
+        """The token counts of the released tasks, and the engine's own counters."""
+        return self._token_counts + self._engine_counts
+
+    def check_capacity(self, answers: int = 1) -> None:
+        """Raises unless the queue can take so many more answers now."""
+        if self.is_closing:
+            raise ShuttingDownError("The server is shutting down.")
+        if answers > self.queue_slots:
+            raise TightfitError(f"That asks for {answers} answers, and this server takes {self.queue_slots} at once.")
+        if self.used_slots + answers > self.queue_slots:
+            raise QueueFullError(
+                f"The queue is full: {self.used_slots} answers are running or waiting. Try again shortly."
+            )
+
+    async def generate(
+        self, prompts: Sequence[Prompt | Chat], params: SamplingParams, *, cache_scope: bytes, n: int = 1
+    ) -> GenerationTask:
+        """Submits `n` answers to each prompt. The caller must `release` the task.
+
+        Only requests with the same `cache_scope` reuse each other's prompts.
+        """
+        self.check_capacity(n * len(prompts))
+        self.planner.spec.require_generation()
+        task = GenerationTask(
+            context=self.plan.context,
+            grammar_slots=self._engine.grammar_slots,
+            owner=CacheOwner.new_group(cache_scope),
+            max_backlog=_MAX_BACKLOG,
+        )
+        inputs = self._engine.inputs
+        sampler = await self.encode(lambda: inputs.sampler(params))
+        for prompt in prompts:
+            await self.encode(lambda: task.add_prompt(inputs.process(prompt, params), params, sampler, n=n))  # noqa: B023
+        self.submit(task)
+        return task
+
+    def submit(self, task: Task) -> None:
+        """Queues a task. The caller must `release` it."""
+        self.check_capacity(task.queue_slots)
+        self._loop = asyncio.get_running_loop()
+        self.tasks[task] = asyncio.Event()
+        self._arrivals.append(task)
+        self._wake.set()
+
+    async def next_outputs(self, task: GenerationTask) -> list[RequestOutput]:
+        """Waits for new outputs of a task that has not been delivered. Cancelling the wait loses none."""
+        await self._wait_for_output(task)
+        outputs = task.take_outputs()
+        self._wake.set()  # it may have been paused for its backlog
+        return outputs
+
+    async def wait(self, task: Task) -> None:
+        """Waits for a task that has one result. Raises its error, if it fails."""
+        await self._wait_for_output(task)
+        if task.error:
+            raise task.error
+        task.is_delivered = True
+
+    def release(self, task: Task) -> None:
+        """Frees a task's slots in the queue, and aborts whatever of it is still under way."""
+        if self.tasks.pop(task, None):
+            self._token_counts.update(task.token_counts())
+        task.is_aborted = True
+        self._wake.set()
+
+    async def encode(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the tokenizer's thread. The plan has memory to encode one text at a time."""
+        return await asyncio.wrap_future(self._encoder.submit(work))
+
+    async def run_exclusively(self, work: Callable[[], T]) -> T:
+        """Runs `work` with the model unloaded, once running answers have ended. Later requests wait for it."""
+        future: Future[T] = Future()
+        self._exclusive_work.append((lambda: self._encoder.submit(work).result(), future))
+        self._wake.set()
+        return await asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        """Stops after the step that is under way."""
+        self.planner.spec.checkpoint.source.cancel_requests()
+        self._is_stopped = True
+        self._wake.set()
+        self._thread.join()
+        self._encoder.shutdown(cancel_futures=True)
+
+    async def _wait_for_output(self, task: Task) -> None:
+        updated = self.tasks[task]
+        while not task.has_output:
+            updated.clear()
+            await updated.wait()
+
+    def _notify(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            if task in self.tasks:
+                self.tasks[task].set()
+
+    # The rest runs on the engine's thread.
+
+    def _run_engine(self) -> None:
+        while not self._is_stopped:
+            self._wake.clear()
+            if self._exclusive_work and not self._engine.tasks:
+                self._run_exclusive_work(*self._exclusive_work.popleft())
+            elif not self._step():
+                self._wake.wait()
+        self._engine.unload()
+        self._engine.close()
+
+    def _step(self) -> bool:
+        engine = self._engine
+        while self._arrivals and not self._exclusive_work:
+            engine.submit(self._arrivals.popleft())
+        tasks = list(engine.tasks)
+        was_loaded = engine.is_loaded
+        worked = engine.step()
+        if not was_loaded:
+            self._touch_pages()
+        self._engine_counts = engine.counters()
+        self.stats = engine.scheduler_stats()
+
+        for error in {task.error for task in tasks if task.error}:
+            _log.error("%s", error, exc_info=None if isinstance(error, TightfitError) else error)
+        if (updated := [task for task in tasks if task.has_output]) and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._notify, updated)
+        return worked
+
+    def _run_exclusive_work(self, work: Callable[[], Any], future: Future[Any]) -> None:
+        if not future.set_running_or_notify_cancel():
+            return
+        self._engine.unload()
+        process.return_freed_memory()
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    def _touch_pages(self) -> None:
+        """With an explicit budget, takes the KV cache from the system now, so that the server does not grow later."""
+        runner = self._engine.runner
+        if self._engine.is_loaded and self.planner.budget.is_explicit and isinstance(runner, ModelRunner):
+            runner.store.touch_pages()
+
+
+def _step_tokens(planner: MemoryPlanner, plan: MemoryPlan) -> int:
+    """Returns the most tokens in a batch. Sparse experts that stream need more tokens to hide their reading."""
+    weight_map = planner.spec.weight_map
+    streams_experts = plan.expert_slots < weight_map.expert_count
+    return _STEP_TOKENS * max(1, weight_map.sparsity // 4) if streams_experts else _STEP_TOKENS

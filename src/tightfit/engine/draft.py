@@ -1,0 +1,131 @@
+"""Opens what `--draft` names, and says how much memory it takes."""
+
+import filecmp
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cache
+from pathlib import Path
+
+from tightfit import ops
+from tightfit.checkpoint.checkpoint import NO_ADAPTER
+from tightfit.config import EngineConfig, PathOrRepo
+from tightfit.engine.prompt_encoder import PromptEncoder
+from tightfit.errors import CheckpointError
+from tightfit.kv.options import KVOptions
+from tightfit.memory.gpu_planner import planner_for
+from tightfit.memory.planner import ENDLESS_CONTEXT, FixedAllocation, MemoryPlan, Workload
+from tightfit.runtime.model_loader import ModelSpec, open_model
+from tightfit.runtime.model_runner import ModelRunner
+from tightfit.runtime.speculation.proposers import DraftModelProposer, NgramProposer
+from tightfit.runtime.speculation.speculator import MAX_DRAFT_TOKENS, Speculator
+from tightfit.text.tokenizer import Tokenizer
+from tightfit.text.tokenizer_files import find_vocabulary
+
+_CHUNK_TOKENS = 128
+_COMPARED_TOKENS = 512  # of two vocabularies
+_SIZE_TOLERANCE = 1.05
+_UNLIMITED_BYTES = 1 << 50
+
+
+class DraftSpec:
+    """Speculative decoding by n-gram lookup, which takes memory only for the draft tokens' logits."""
+
+    on_hub = False
+    weight_bytes = 0
+    thread_bytes = 0
+    parsing_bytes = 0
+    """The peak of reading its tokenizer, which is compared with the model's and then dropped."""
+
+    def __init__(self, target: ModelSpec) -> None:
+        self._logits_bytes = 4 * MAX_DRAFT_TOKENS * target.decoder.vocab_size
+        self.host_bytes = self._logits_bytes if target.device.gpu else 0
+        """What it takes of the host's memory, if its `arena_bytes` are on a GPU."""
+
+    def arena_bytes(self, pages: int, sequences: int) -> int:
+        """Returns what it takes beside a model whose KV cache has so many pages and sequences."""
+        return self._logits_bytes
+
+    @contextmanager
+    def load(self, target_plan: MemoryPlan) -> Iterator[Speculator]:
+        yield Speculator(NgramProposer())
+
+
+class DraftModelSpec(DraftSpec):
+    """Speculative decoding by a small model. It is always resident, since streaming it would cost what it saves."""
+
+    def __init__(self, name: PathOrRepo, *, target: ModelSpec, prompts: PromptEncoder, kv: KVOptions) -> None:
+        """`prompts` and `kv` are those of the `target` model."""
+        super().__init__(target)
+        # A draft cannot change the answer, so it does not matter whether its weights include an adapter.
+        self._spec = spec = open_model(EngineConfig(model=name, adapter=NO_ADAPTER))
+        self._device = target.device
+        self._target_vocab_size = target.decoder.vocab_size
+        self._kv = KVOptions(limit=kv.limit)
+        self._require_same_vocabulary(prompts.tokenizer)
+        if not spec.weight_map.has_head:
+            raise CheckpointError(f"The draft {spec.name} has no language-model head.")
+
+        self.on_hub = spec.checkpoint.on_hub
+        self.weight_bytes = spec.weight_map.dense_bytes + spec.weight_map.expert_bytes
+        self.thread_bytes = spec.weight_map.thread_bytes
+        self._plan = cache(self._make_plan)
+        if host := self._plan(1, MAX_DRAFT_TOKENS).host:
+            self.host_bytes += 2 * host.peak  # since it grows a little with the pages
+
+    def arena_bytes(self, pages: int, sequences: int) -> int:
+        plan = self._plan(pages, sequences)
+        return self._logits_bytes + (plan.arena if plan.host else plan.peak)
+
+    @contextmanager
+    def load(self, target_plan: MemoryPlan) -> Iterator[Speculator]:
+        spec = self._spec
+        plan = self._plan(target_plan.kv.pages, target_plan.sequences)
+        runner = ModelRunner.load(spec.decoder, spec.layers, weight_map=spec.weight_map, plan=plan, device=self._device)
+        with closing(runner):
+            shared_vocab_size = min(self._target_vocab_size, spec.decoder.vocab_size)
+            yield Speculator(DraftModelProposer(runner, shared_vocab_size, self._target_vocab_size))
+
+    def _require_same_vocabulary(self, target_tokenizer: Tokenizer | None) -> None:
+        tokenizer = target_tokenizer
+        if not _same_file(tokenizer.path if tokenizer else None, find_vocabulary(self._spec.checkpoint)):
+            tokenizer = Tokenizer.find(self._spec.checkpoint)
+            self.parsing_bytes = tokenizer.parsing_bytes if tokenizer else 0
+        if not _vocabularies_match(target_tokenizer, tokenizer, self._target_vocab_size, self._spec.decoder.vocab_size):
+            raise CheckpointError(
+                f"The draft {self._spec.name} has another vocabulary than the model. "
+                "Use a small model of the same family, or --draft lookup."
+            )
+
+    def _make_plan(self, target_pages: int, target_sequences: int) -> MemoryPlan:
+        """Plans two sequences for each request that it drafts for, since each may need a snapshot to come back to."""
+        running = min(target_sequences, MAX_DRAFT_TOKENS // 2)
+        pages = 2 * running * (target_pages // target_sequences) if self._kv.limit else target_pages + 2
+        gpu = self._device.gpu and self._device.gpu._replace(asked=None, available=_UNLIMITED_BYTES)
+        planner = planner_for(
+            self._device._replace(gpu=gpu),
+            self._spec.weight_map,
+            self._kv,
+            overhead=self._spec.checkpoint.tensors.own_bytes,
+            vocabulary=self._spec.decoder.vocab_size,
+            workload=Workload(running, allocation=FixedAllocation(pages, 2 * running, _CHUNK_TOKENS)),
+        )
+        context = ENDLESS_CONTEXT if self._kv.limit else pages * ops.PAGE_TOKENS
+        return planner.plan(planner.minimum(context) if gpu else _UNLIMITED_BYTES, context)
+
+
+def open_draft(name: PathOrRepo, *, target: ModelSpec, prompts: PromptEncoder, kv: KVOptions) -> DraftSpec:
+    if isinstance(name, str) and name.strip().lower() == "lookup":
+        return DraftSpec(target)
+    return DraftModelSpec(name, target=target, prompts=prompts, kv=kv)
+
+
+def _same_file(one: Path | None, other: Path | None) -> bool:
+    return one is not None and other is not None and filecmp.cmp(one, other, shallow=False)
+
+
+def _vocabularies_match(one: Tokenizer | None, other: Tokenizer | None, size: int, other_size: int) -> bool:
+    """Compares a sample of tokens. Models of one family may differ in their padding and their last, special tokens."""
+    if one is None or other is None or max(size, other_size) > _SIZE_TOLERANCE * min(size, other_size):
+        return size == other_size
+    ids = range(0, min(size, other_size) * 9 // 10, max(1, size // _COMPARED_TOKENS))
+    return all(one.token_bytes(token_id) == other.token_bytes(token_id) for token_id in ids)

@@ -1,0 +1,238 @@
+"""The engine: a loaded model, its scheduler, and the tasks that they work on.
+
+Python's `Model` and `tightfit run` call `step` themselves. The server and the console use `AsyncEngine`, which calls it
+on a thread of its own.
+"""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import NamedTuple
+
+from tightfit.config import SamplingParams
+from tightfit.engine.generation import GenerationTask
+from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
+from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.engine.prompt_encoder import Prompt
+from tightfit.engine.task import Task
+from tightfit.errors import BudgetError, TightfitError
+from tightfit.memory.planner import MemoryPlan
+from tightfit.runtime.scheduler import Scheduler
+from tightfit.sizes import MB
+
+
+class SchedulerStats(NamedTuple):
+    """How full the engine is."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_bytes: int = 0
+    """The part of the KV cache that running requests hold."""
+    prefix_cache_bytes: int = 0
+    """The further part that holds earlier prompts."""
+
+
+class Engine:
+    """Threads may share an engine, and their requests then share each pass over the weights."""
+
+    def __init__(
+        self,
+        planner: MemoryPlanner,
+        plan: MemoryPlan,
+        *,
+        step_tokens: int | None = None,
+        resources: ExitStack | None = None,
+    ) -> None:
+        """Loads the weights. `step_tokens` bounds a batch. Closing the engine also closes `resources`."""
+        self.planner = planner
+        self.plan = plan
+        self.inputs = InputProcessor(
+            planner.prompts,
+            context=plan.context,
+            kv_limit=planner.kv.limit,
+            wants_snapshots=not plan.capacity.can_truncate,
+        )
+        self.grammar_slots = threading.Semaphore(planner.max_grammars)
+        self.lock = threading.RLock()
+        """Held during a step, and while the tokenizer is used from a caller's thread."""
+        self.tasks: list[Task] = []
+        self._step_tokens = step_tokens
+        self._earlier_counts = Counter[str]()  # of the runners that were unloaded
+
+        self._loaded = ExitStack()
+        self.is_loaded = False
+        with resources or ExitStack() as owned:
+            owned.callback(self._loaded.close)
+            self.load()
+            self._close = weakref.finalize(self, owned.pop_all().close)
+        self._close.atexit = False
+
+    def generate(self, prompt: Prompt | Chat, params: SamplingParams) -> GenerationTask:
+        """Submits one request of this process's own user, and returns its task."""
+        self.planner.spec.require_generation()
+        with self.lock:
+            self.require_open()
+            sampler = self.inputs.sampler(params)
+            if needs_grammar(params) and not self.planner.max_grammars:
+                self._reserve_grammar_memory()
+            task = GenerationTask(
+                context=self.plan.context, grammar_slots=self.grammar_slots, use_prefix_cache=isinstance(prompt, Chat)
+            )
+            task.add_prompt(self.inputs.process(prompt, params), params, sampler)
+            self.submit(task)
+        return task
+
+    def submit(self, task: Task) -> None:
+        with self.lock:
+            self.require_open()
+            self.tasks.append(task)
+
+    def step(self) -> bool:
+        """Runs one batch for the tasks. Returns whether anything happened: a batch ran, or a task ended.
+
+        No task's error is raised here. It ends that task, and is left in `Task.error`.
+        """
+        with self.lock:
+            self.require_open()
+            if not self.is_loaded:
+                self._load_or_fail_tasks()
+            worked = False
+            if self.is_loaded:
+                self._start_requests()
+                try:
+                    worked = self.scheduler.step()
+                except Exception as error:
+                    self._fail_running_tasks(error)
+            return self._finish_tasks() or worked
+
+    def run(self, task: Task) -> None:
+        """Submits a task, and steps until it is done. Raises its error, if it fails."""
+        self.submit(task)
+        try:
+            while not task.is_done:
+                self.step()
+        finally:
+            task.is_aborted = True
+        if task.error:
+            raise task.error
+
+    def load(self) -> None:
+        """Loads the model and any draft, as the plan says."""
+        with ExitStack() as loading:
+            self.runner = loading.enter_context(closing(self.planner.load_runner(self.plan)))
+            draft = self.planner.draft
+            speculator = loading.enter_context(draft.load(self.plan)) if draft else None
+            self.scheduler = Scheduler(self.runner, self._step_tokens, speculator)
+            self._loaded.enter_context(loading.pop_all())
+        self.is_loaded = True
+
+    def unload(self) -> None:
+        """Gives back the memory of the weights and the KV cache. The next step loads them again."""
+        if self.is_loaded:
+            self._earlier_counts = self.counters()
+            self.is_loaded = False
+            self.scheduler.drain()
+            self._loaded.close()
+
+    def counters(self) -> Counter[str]:
+        """Returns the `preemptions` and the `read_bytes` since the engine was made."""
+        if not self.is_loaded:
+            return self._earlier_counts
+        current = Counter(preemptions=self.scheduler.preemptions, read_bytes=self.runner.io_counters().bytes_read)
+        return self._earlier_counts + current
+
+    def scheduler_stats(self) -> SchedulerStats:
+        block_manager = self.scheduler.block_manager
+        running_bytes = self.plan.kv_bytes * block_manager.pages(kept=False) // self.plan.capacity.pages
+        all_bytes = self.plan.kv_bytes * block_manager.pages(kept=True) // self.plan.capacity.pages
+        return SchedulerStats(
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
+            kv_bytes=running_bytes,
+            prefix_cache_bytes=all_bytes - running_bytes,
+        )
+
+    def require_open(self) -> None:
+        if not self._close.alive:
+            raise TightfitError("This model is closed.")
+
+    def close(self) -> None:
+        with self.lock:
+            self._close()
+
+    def _start_requests(self) -> None:
+        for task in self.tasks:
+            with _failing_alone(task):
+                if task.is_aborted:
+                    task.cancel()
+                else:
+                    task.before_step(self.scheduler)
+
+    def _finish_tasks(self) -> bool:
+        """Collects each task's results, and drops the tasks that have ended. Returns whether there were any."""
+        for task in self.tasks:
+            with _failing_alone(task):
+                if task.is_aborted or task.error or task.after_step(self.runner.head_rows):
+                    task.cancel()
+                    task.is_done = True
+        count = len(self.tasks)
+        self.tasks = [task for task in self.tasks if not task.is_done]
+        return len(self.tasks) < count
+
+    def _fail_running_tasks(self, error: Exception) -> None:
+        """Handles an error of the scheduler's own, outside any batch. Tasks that only waited are none the worse."""
+        running = set(self.scheduler.running)
+        affected = [task for task in self.tasks if running.intersection(task.requests)]
+        for task in affected or self.tasks:
+            task.error = error
+
+    def _load_or_fail_tasks(self) -> None:
+        try:
+            self.load()
+        except Exception as error:
+            for task in self.tasks:
+                task.error = error
+
+    def _reserve_grammar_memory(self) -> None:
+        """Plans again, with memory for a grammar. A program pays for that only from its first use of one.
+
+        If the weights must give up some of theirs, they are loaded again. Requests that are under way are computed
+        again too, which changes none of their tokens.
+        """
+        planner = self.planner.with_grammars(1)
+        try:
+            plan = planner.plan(self.plan.context)
+        except BudgetError as error:
+            size = error.minimum_bytes
+            message = f"A schema or a forced tool needs more memory. Load the model with memory='{size // MB}MB'."
+            raise BudgetError(message, size) from error
+        if (plan.host or plan).arena < (self.plan.host or self.plan).arena:
+            self._reload(plan)
+        self.planner = planner
+        self.grammar_slots.release()
+
+    def _reload(self, plan: MemoryPlan) -> None:
+        unfinished = self.scheduler.drain()
+        try:
+            self.unload()
+            self.plan = plan
+            self.load()
+        except BaseException:
+            for request in unfinished:
+                request.cancel()
+            raise
+        for request in unfinished:
+            self.scheduler.add(request)
+
+
+@contextmanager
+def _failing_alone(task: Task) -> Iterator[None]:
+    """Makes an error in the block the end of `task`, and of no other."""
+    try:
+        yield
+    except Exception as error:
+        task.error = error
+        task.cancel()
+        task.is_done = True

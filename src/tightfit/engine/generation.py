@@ -1,0 +1,145 @@
+"""The task of generating answers to one or more prompts."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import replace
+from threading import Semaphore
+
+from tightfit.config import SamplingParams
+from tightfit.engine.input_processor import ProcessedInput
+from tightfit.engine.output_processor import OutputProcessor, RequestOutput
+from tightfit.engine.task import HeadRows, Task, raise_if_failed
+from tightfit.runtime.block_manager import shareable_marks
+from tightfit.runtime.request import SOLE_OWNER, CacheOwner, Request
+from tightfit.runtime.sampler import Sampler
+from tightfit.runtime.scheduler import Scheduler
+
+_SEED_RANGE = 1 << 64
+
+
+class GenerationTask(Task):
+    """Its answers are numbered in the order in which they were added. The caller takes them with `take_outputs`."""
+
+    def __init__(
+        self,
+        *,
+        context: int,
+        grammar_slots: Semaphore,
+        owner: CacheOwner = SOLE_OWNER,
+        use_prefix_cache: bool = True,
+        max_backlog: int | None = None,
+    ) -> None:
+        """The task is paused while more than `max_backlog` outputs wait to be taken."""
+        super().__init__()
+        self.answers: list[OutputProcessor] = []
+        self._context = context
+        self._grammar_slots = grammar_slots
+        self._owner = owner
+        self._use_prefix_cache = use_prefix_cache
+        self._max_backlog = max_backlog
+        self._first_requests: list[Request] = []  # of each prompt
+        self._outputs: deque[RequestOutput] = deque()
+        self._unfinished: list[OutputProcessor] | None = None  # None until they are in the scheduler
+        self._delivered_answers = 0
+
+    def add_prompt(self, processed: ProcessedInput, params: SamplingParams, sampler: Sampler, *, n: int = 1) -> None:
+        """Adds `n` answers to one prompt. The second has the next seed, and so on."""
+        tokens_left = self._context - len(processed.ids)
+        for number in range(n):
+            answer = OutputProcessor(
+                processed,
+                index=len(self.answers),
+                sampler=replace(sampler, seed=(sampler.seed + number) % _SEED_RANGE, stop_ids=processed.stop_ids),
+                max_tokens=min(params.max_tokens or tokens_left, tokens_left),
+                top_logprobs=params.top_logprobs,
+                outputs=self._outputs,
+            )
+            answer.request.owner = self._owner
+            if self._use_prefix_cache:
+                answer.request.use_prefix_cache = True
+                answer.request.snapshot_lengths = self._snapshot_lengths(processed)
+            self.answers.append(answer)
+        self._first_requests.append(self.answers[-n].request)
+        self.queue_slots = len(self.answers)
+
+    # For the caller
+
+    def take_outputs(self) -> list[RequestOutput]:
+        """Returns the outputs that have come since the last call. Once none is left, it raises the task's error."""
+        outputs = [self._outputs.popleft() for _ in range(len(self._outputs))]
+        if not outputs and self.error:
+            raise self.error
+        if outputs and self.first_token_seconds is None:
+            self.first_token_seconds = time.monotonic() - self.created_at
+        self._delivered_answers += sum(output.finish_reason is not None for output in outputs)
+        self.is_delivered = self._delivered_answers == len(self.answers)
+        return outputs
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._outputs) or self.is_done
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(request.prompt_tokens for request in self._first_requests)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(request.cached_tokens for request in self._first_requests)
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(answer.generated_tokens for answer in self.answers)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(answer.parser.reasoning_tokens for answer in self.answers)
+
+    @property
+    def kv_bytes(self) -> int:
+        return sum(answer.request.kv_usage.bytes for answer in self.answers)
+
+    def token_counts(self) -> dict[str, int]:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens,
+            "generated_tokens": self.generated_tokens,
+            "drafted_tokens": sum(answer.request.drafted_tokens for answer in self.answers),
+            "accepted_tokens": sum(answer.request.accepted_tokens for answer in self.answers),
+        }
+
+    # For the engine
+
+    @property
+    def requests(self) -> Iterable[Request]:
+        return [answer.request for answer in self._unfinished or ()]
+
+    def before_step(self, scheduler: Scheduler) -> None:
+        if self._unfinished is None:
+            self._unfinished = list(self.answers)
+            for request in self.requests:
+                scheduler.add(request)
+        is_backlogged = self._max_backlog is not None and len(self._outputs) > self._max_backlog
+        for answer in self._unfinished:
+            answer.request.paused = is_backlogged or not answer.acquire_grammar_slot(self._grammar_slots)
+
+    def after_step(self, head_rows: HeadRows) -> bool:
+        if self._unfinished is None:
+            return False
+        for answer in [answer for answer in self._unfinished if answer.request.finish_reason]:
+            raise_if_failed(answer.request)
+            answer.finish()
+            answer.release()
+            self._unfinished.remove(answer)
+        return not self._unfinished
+
+    def cancel(self) -> None:
+        super().cancel()
+        for answer in self.answers:
+            answer.release()
+
+    def _snapshot_lengths(self, processed: ProcessedInput) -> set[int]:
+        if self._owner is SOLE_OWNER:
+            return set(processed.snapshot_lengths)
+        return shareable_marks(processed.snapshot_lengths, len(processed.ids))

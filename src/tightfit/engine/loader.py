@@ -1,0 +1,117 @@
+"""From an `EngineConfig` to a `MemoryPlanner`: opens the hardware, the model, its tokenizer and any draft."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from tightfit import ops
+from tightfit.checkpoint.source import FREE_DISK
+from tightfit.cluster.connect import connect
+from tightfit.config import EngineConfig
+from tightfit.engine.draft import open_draft
+from tightfit.engine.kv_tuner import resolve_auto_kv
+from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.engine.prompt_encoder import PromptEncoder
+from tightfit.errors import TightfitError
+from tightfit.kv.options import KVOptions
+from tightfit.memory.budget import Budget
+from tightfit.progress import Progress
+from tightfit.runtime.model_loader import ModelSpec, open_model
+
+if TYPE_CHECKING:
+    from tightfit.cluster.client import ClusterClient
+    from tightfit.cluster.membership import Membership
+
+
+class Hardware(NamedTuple):
+    """What a job may use. Several models of one job share it."""
+
+    budget: Budget
+    gpu: ops.Gpu | None = None
+    cluster_client: "ClusterClient | None" = None
+    """With one, the layers run on a cluster, and the budget is for this process alone."""
+
+
+@contextmanager
+def open_hardware(config: EngineConfig, *, whole_process: bool) -> Iterator[Hardware]:
+    """Sets the budget, and opens any GPU or cluster.
+
+    A command's budget covers its `whole_process`. Inside a user's program, it covers the growth from now on.
+    """
+    budget = Budget(config.memory, whole_process=whole_process)
+    gpu = ops.open_gpu(config.device, config.gpu_memory, config.cluster, whole_process=whole_process)
+    with connect(config) as cluster_client:
+        yield Hardware(budget=budget, gpu=gpu, cluster_client=cluster_client)
+
+
+def parse_kv(config: EngineConfig) -> KVOptions:
+    """Returns the KV cache's options, checked as far as that needs no model."""
+    return KVOptions.parse(
+        config.kv, limit=config.kv_limit, policy=config.kv_policy, window=config.kv_window, bands=config.kv_bands
+    )
+
+
+def open_model_on(config: EngineConfig, hardware: Hardware, *, positions: int | None) -> ModelSpec:
+    """Opens a model for this hardware. A cluster's client needs few weights, so it fetches them by the range."""
+    if hardware.cluster_client and config.disk is None:
+        config = replace(config, disk=FREE_DISK)
+    return open_model(config, positions=positions, gpu=hardware.gpu)
+
+
+def join_cluster(spec: ModelSpec, hardware: Hardware) -> "Membership | None":
+    """Finds the cluster's nodes that have this model. Returns None if the model runs in this process."""
+    if hardware.cluster_client is None:
+        return None
+    from tightfit.cluster.membership import Membership
+
+    return Membership(hardware.cluster_client, spec.base_checkpoint)
+
+
+def create_planner(
+    config: EngineConfig, hardware: Hardware, *, computes_logits: bool = True, progress: Progress | None = None
+) -> MemoryPlanner:
+    """Opens all that an engine needs but its weights.
+
+    Only `--kv auto` reads weights here, once for a model, and only if there is a `progress` to report to.
+    """
+    kv = parse_kv(config)
+    if hardware.gpu:
+        kv.require_gpu_support()
+
+    # With a limit, positions count within the cache, and so the text may be longer than the model's own limit.
+    positions = min(kv.limit.tokens, config.context or kv.limit.tokens) if kv.limit else config.context
+    spec = open_model_on(config, hardware, positions=positions)
+    _check_positions(spec, has_kv_limit=kv.limit is not None)
+    if spec.has_decision_head or not computes_logits:
+        spec = replace(spec, computes_logits=False)
+    membership = join_cluster(spec, hardware)
+    _ = spec.weight_map  # a damaged checkpoint is refused before its tokenizer is parsed
+
+    prompts = PromptEncoder(
+        spec.checkpoint,
+        spec.decoder.vocab_size,
+        in_pieces=kv.limit is not None,
+        use_generation_config=config.uses_generation_config,
+    )
+    planner = MemoryPlanner(
+        spec,
+        budget=hardware.budget,
+        prompts=prompts,
+        kv=KVOptions(limit=kv.limit) if kv.auto else kv,
+        asked_context=config.context,
+        draft=None if config.draft is None else open_draft(config.draft, target=spec, prompts=prompts, kv=kv),
+        membership=membership,
+    )
+    if kv.auto:
+        return planner.with_kv(resolve_auto_kv(planner, kv, progress=None if membership else progress))
+    return planner
+
+
+def _check_positions(spec: ModelSpec, *, has_kv_limit: bool) -> None:
+    if spec.positions is None or spec.positions <= spec.decoder.max_context:
+        return
+    excess = f"of {spec.positions:,} tokens is more than this model's limit of {spec.decoder.max_context:,}."
+    if has_kv_limit:
+        raise TightfitError(f"A --kv-limit {excess}")
+    raise TightfitError(f"A context {excess} With --kv-limit, a text may be longer.")

@@ -1,0 +1,238 @@
+"""Decides how an engine spends its budget: the context, the smallest budget that works, and the plan.
+
+This class accounts for what lies outside the arena, such as Python, the tokenizer and a server's buffers. The arena
+itself is divided by an `ArenaPlanner`, or by its counterpart for a GPU or a cluster.
+"""
+
+from collections.abc import Callable
+from copy import copy
+from typing import TYPE_CHECKING, Self
+
+from tightfit.engine.draft import DraftSpec
+from tightfit.engine.prompt_encoder import PromptEncoder
+from tightfit.kv.options import KVOptions
+from tightfit.memory.budget import Budget
+from tightfit.memory.gpu_planner import GpuPlanner, planner_for
+from tightfit.memory.planner import ENDLESS_CONTEXT, SINGLE_USER, ArenaPlanner, MemoryPlan, Workload
+from tightfit.runtime.batch import Runner
+from tightfit.runtime.model_loader import ModelSpec
+from tightfit.runtime.model_runner import ModelRunner
+from tightfit.runtime.offline_runner import OfflinePlanner, OfflineRunner
+from tightfit.sizes import MB, format_size, round_up
+from tightfit.text.grammar import MATCHER_BYTES, MATCHER_TOKEN_BYTES, grammar_bytes
+
+if TYPE_CHECKING:
+    from tightfit.cluster.membership import Membership
+    from tightfit.cluster.planner import ClusterModel, ClusterPlanner
+
+# A refusal also names the budget for a context of this size, or for the prompt and a short answer.
+_SHORT_CONTEXT = 128
+_SHORT_ANSWER = 32
+_MIN_ANSWER = 256  # tokens that a context is raised to hold after a known prompt
+_ADDED_TOKENS = 8  # that a tokenizer may add to a prompt, such as the one that starts a text
+
+
+class MemoryPlanner:
+    """Plans the memory of one model. It never changes: each `with_` method returns a new planner."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        *,
+        budget: Budget,
+        prompts: PromptEncoder,
+        kv: KVOptions,
+        asked_context: int | None,
+        draft: DraftSpec | None,
+        membership: "Membership | None",
+    ) -> None:
+        """Measures the process, so all that it names must be open already."""
+        self.spec = spec
+        self.budget = budget
+        self.prompts = prompts
+        self.kv = kv
+        self.draft = draft
+        self.membership = membership
+        self.asked_context = asked_context
+        self.max_context = asked_context or (ENDLESS_CONTEXT if kv.limit else spec.decoder.max_context)
+        self.max_grammars = 0
+        """How many requests may follow a grammar at once."""
+
+        self.overhead = self._measure_overhead()
+        """The bytes outside the arena, but for those that grow with the context."""
+        self.opening_peak = self._measure_opening_peak()
+        """The peak that opening the model has reached already. No smaller budget can be kept."""
+        self._workload = SINGLE_USER
+        self._bytes_per_context_token = 0
+        self._bytes_per_cached_token = 0
+        self.arena_planner = self._create_arena_planner()
+
+    def with_kv(self, kv: KVOptions) -> Self:
+        """Returns a planner for another KV cache, and for one user."""
+        other = copy(self)
+        other.kv = kv
+        return other.with_workload(SINGLE_USER)
+
+    def with_workload(self, workload: Workload) -> Self:
+        """Returns a planner for another number of concurrent requests."""
+        other = copy(self)
+        other._workload = workload
+        other.arena_planner = other._create_arena_planner()
+        return other
+
+    def with_reserve(self, size: int, *, per_context_token: int = 0, per_cached_token: int = 0) -> Self:
+        """Returns a planner that leaves the caller `size` more bytes, and more for each token of context or cache."""
+        other = copy(self)
+        other.overhead += size
+        other._bytes_per_context_token += per_context_token
+        other._bytes_per_cached_token += per_cached_token
+        other.arena_planner = other._create_arena_planner()
+        return other
+
+    def with_grammars(self, count: int) -> Self:
+        """Returns a planner under which `count` requests may follow a grammar at once."""
+        size = grammar_bytes(self.spec.decoder.vocab_size) + count * MATCHER_BYTES
+        other = self.with_reserve(size, per_context_token=count * MATCHER_TOKEN_BYTES)
+        other.max_grammars = count
+        return other
+
+    def context(self, at_least: int = 0) -> int:
+        """Returns the context that was asked for, or else one that suits the budget and, if it can, has `at_least`."""
+        budget = self.budget.bytes // MB * MB
+        return self.asked_context or self.arena_planner.default_context(budget, self.max_context, at_least)
+
+    def min_context(self) -> int:
+        """Returns the context that was asked for, or else the shortest that is ever chosen by default."""
+        return self.asked_context or self.arena_planner.default_context(0, self.max_context)
+
+    def minimum(self, context: int, spilling: bool = True) -> int:
+        """Returns the smallest budget for a context. Without `spilling`, the whole KV cache must be in memory."""
+        return round_up(max(self.arena_planner.minimum(context, spilling), self.opening_peak), MB)
+
+    def gpu_minimum(self, context: int) -> int:
+        if isinstance(self.arena_planner, GpuPlanner):
+            return round_up(self.arena_planner.gpu_minimum(context), MB)
+        return 0
+
+    def fits(self, context: int, spilling: bool = True) -> bool:
+        gpu = self.spec.device.gpu
+        fits_gpu = gpu is None or self.gpu_minimum(context) <= gpu.budget
+        return fits_gpu and self.minimum(context, spilling) <= self.budget.bytes
+
+    def plan(self, context: int | None = None, prompt_tokens: int = 0) -> MemoryPlan:
+        """Returns the plan for a context, by default `self.context()`. A budget that is too small is refused."""
+        context = context or self.context()
+        if not self.fits(context):
+            gpu = self.spec.device.gpu
+            if gpu:
+                remedy = self._remedy(self.gpu_minimum, context, prompt_tokens, holds_draft=True)
+                gpu.require(self.gpu_minimum(context), remedy)
+            remedy = self._remedy(self.minimum, context, prompt_tokens, holds_draft=not gpu)
+            raise self.budget.too_small_error(self.minimum(context), remedy)
+        return self.arena_planner.plan(self.budget.bytes, context)
+
+    def plan_for_prompt(self, text: str, *, rendered: bool, max_tokens: int | None) -> MemoryPlan:
+        """Returns a plan whose context suits one known prompt. A prompt that is too long is refused now."""
+        prompt_tokens = self.prompts.estimate(text, self.max_context) + _ADDED_TOKENS
+        plan = self.plan(self.asked_context or self._context_for(prompt_tokens, max_tokens), prompt_tokens)
+        self.prompts.ids(text, plan.context, rendered=rendered, answer=True)
+        return plan
+
+    def smallest_plan(self, context: int) -> MemoryPlan:
+        """Returns the plan at the smallest budget. With a GPU, the host keeps its budget if that is enough."""
+        host_budget = self.budget.bytes if self.spec.device.gpu else 0
+        return self.arena_planner.plan(max(host_budget, self.minimum(context)), context)
+
+    def load_runner(self, plan: MemoryPlan) -> Runner:
+        """Loads the weights as `plan` says, here or on the cluster."""
+        if not isinstance(self.arena_planner, ArenaPlanner | GpuPlanner):
+            return self.arena_planner.chain(plan)
+        spec = self.spec
+        return ModelRunner.load(spec.decoder, spec.layers, weight_map=spec.weight_map, plan=plan, device=spec.device)
+
+    def offline_planner(self, *, floats_per_token: int) -> OfflinePlanner:
+        """Returns a planner for batches that keep no state. The caller holds `floats_per_token` for each token."""
+        if self.membership:
+            return self._cluster_model(self.membership).part(floats_per_token)
+        spec = self.spec
+        return OfflineRunner(spec.decoder, spec.layers, spec.weight_map, spec.device, floats_per_token)
+
+    def _context_for(self, prompt_tokens: int, max_tokens: int | None) -> int:
+        if self.membership:  # nodes keep their weights for as long as the context stays the same
+            return self.context(prompt_tokens + (max_tokens or _MIN_ANSWER))
+        # With a limit on the answer, all memory that the context does not need goes to the weights.
+        needed = min(self.max_context, prompt_tokens + (max_tokens or self.max_context))
+        if max_tokens and self.fits(needed, spilling=False):
+            return needed
+        return min(needed, self.context(prompt_tokens + min(max_tokens or self.max_context, _MIN_ANSWER)))
+
+    def _remedy(self, minimum: Callable[[int], int], context: int, prompt_tokens: int, *, holds_draft: bool) -> str:
+        """Returns the ways to need less of the memory whose `minimum` is too large."""
+        advice = []
+        shorter = min(context, max(_SHORT_CONTEXT, prompt_tokens + _SHORT_ANSWER))
+        if minimum(shorter) < minimum(context):
+            size = minimum(shorter) // MB
+            advice.append(f"That is for a context of {context:,} tokens; --context {shorter} needs {size}MB.")
+        if holds_draft and self.draft and self.draft.weight_bytes:
+            size_text = format_size(self.draft.weight_bytes)
+            advice.append(f"The draft's {size_text} must be resident; --draft lookup has none.")
+        return " ".join(advice)
+
+    def _measure_overhead(self) -> int:
+        spec, draft, tokenizer = self.spec, self.draft, self.prompts.tokenizer
+        overhead = self.budget.overhead(
+            threads=spec.device.threads,
+            on_hub=self._uses_hub,
+            remote=spec.checkpoint.is_remote,
+            tables=self._table_bytes + (tokenizer.own_bytes if tokenizer else 0),
+            gpu=spec.device.gpu,
+        )
+        overhead += spec.device.threads * spec.weight_map.thread_bytes
+        if draft:
+            overhead += spec.device.threads * draft.thread_bytes + draft.host_bytes
+        return overhead
+
+    def _measure_opening_peak(self) -> int:
+        tokenizer = self.prompts.tokenizer
+        parsing_bytes = tokenizer.parsing_bytes if tokenizer else 0
+        if self.draft and self.draft.parsing_bytes:  # the draft's tokenizer is parsed while the model's is held
+            parsing_bytes = max(parsing_bytes, self.draft.parsing_bytes + (tokenizer.own_bytes if tokenizer else 0))
+        return self.budget.opening_peak(
+            on_hub=self._uses_hub, tokenizer=parsing_bytes, tables=self._table_bytes, index_bytes=self.spec.index_bytes
+        )
+
+    @property
+    def _uses_hub(self) -> bool:
+        return self.spec.checkpoint.on_hub or bool(self.draft and self.draft.on_hub)
+
+    @property
+    def _table_bytes(self) -> int:
+        """The tensor index, and a cluster's libraries."""
+        library_bytes = self.membership.cluster_client.library_bytes if self.membership else 0
+        return self.spec.checkpoint.tensors.own_bytes + library_bytes
+
+    def _create_arena_planner(self) -> "ArenaPlanner | GpuPlanner | ClusterPlanner":
+        workload = self._workload._replace(
+            bytes_per_context_token=self._bytes_per_context_token,
+            bytes_per_cached_token=self._bytes_per_cached_token,
+            draft_bytes=self.draft.arena_bytes if self.draft else None,
+        )
+        if self.membership:
+            return self._cluster_model(self.membership).planner(self.overhead, workload)
+        spec = self.spec
+        return planner_for(
+            spec.device,
+            spec.weight_map,
+            self.kv,
+            overhead=self.overhead,
+            vocabulary=spec.decoder.vocab_size,
+            remote=spec.checkpoint.is_remote,
+            workload=workload,
+        )
+
+    def _cluster_model(self, membership: "Membership") -> "ClusterModel":
+        from tightfit.cluster.planner import ClusterModel
+
+        return ClusterModel(
+            membership, self.spec.weight_map, self.spec.decoder.vocab_size, self.spec.positions, self.kv
+        )

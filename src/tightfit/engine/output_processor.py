@@ -1,0 +1,104 @@
+"""Turns one answer's logits into tokens, and its tokens into text, reasoning and tool calls."""
+
+from collections import deque
+from collections.abc import Sequence
+from threading import Semaphore
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tightfit.engine.input_processor import ProcessedInput
+from tightfit.runtime.request import Request
+from tightfit.runtime.sampler import Sampler, TokenLogprobs, token_logprobs
+from tightfit.text.grammar import GrammarMatcher
+from tightfit.text.output_parser import OutputDelta
+
+
+class RequestOutput(NamedTuple):
+    """One token of an answer, or the answer's end."""
+
+    choice: int
+    """Which of the task's answers it belongs to."""
+    delta: OutputDelta
+    token_id: int | None = None
+    logprobs: TokenLogprobs | None = None
+    finish_reason: str | None = None
+    """`stop`, `length` or `tool_calls`. The delta is then the text that had been held back."""
+    holds_text: bool = False
+    """Whether text is held back after this token, as when a character or a stop string is incomplete."""
+
+
+class OutputProcessor:
+    """Owns one answer's request. It runs on the engine's thread, and appends each `RequestOutput` to `outputs`."""
+
+    def __init__(
+        self,
+        processed: ProcessedInput,
+        *,
+        index: int,
+        sampler: Sampler,
+        max_tokens: int,
+        top_logprobs: int | None,
+        outputs: deque[RequestOutput],
+    ) -> None:
+        self.request = Request(
+            processed.ids,
+            max_tokens=max_tokens,
+            select_token=self._select_token,
+            stop_ids=processed.stop_ids,
+            sampler=sampler,
+            system_tokens=processed.system_tokens,
+        )
+        self.parser = processed.new_parser()
+        self.generated_tokens = 0
+        self._index = index
+        self._sampler = sampler
+        self._top_logprobs = top_logprobs
+        self._outputs = outputs
+        self._new_matcher = processed.new_matcher
+        self._matcher: GrammarMatcher | None = None
+        self._held_slots: Semaphore | None = None
+
+    def acquire_grammar_slot(self, grammar_slots: Semaphore) -> bool:
+        """Returns whether the answer may run. A matcher takes megabytes, so only a few exist at once."""
+        if self._new_matcher and not self._held_slots and grammar_slots.acquire(blocking=False):
+            self._held_slots = grammar_slots
+        return self._new_matcher is None or self._held_slots is not None
+
+    def finish(self) -> None:
+        """Appends the last output, once the request has ended."""
+        reason = self.request.finish_reason
+        delta = self.parser.finish(cut_off=reason == "length")
+        if self.parser.stopped:
+            reason = "stop"
+        if self.parser.called and reason == "stop":
+            reason = "tool_calls"
+        self._outputs.append(RequestOutput(self._index, delta, finish_reason=reason))
+
+    def release(self) -> None:
+        """Frees the matcher and its slot, and breaks the reference cycle through the request."""
+        held_slots = self._held_slots
+        self._matcher = self._new_matcher = self._held_slots = self.request.select_token = None
+        if held_slots:
+            held_slots.release()
+
+    def _select_token(self, logits: NDArray[np.float32], history: Sequence[int], prompt_tokens: int) -> int:
+        raw_logits = None if self._top_logprobs is None else logits.copy()
+        if self._new_matcher:
+            self._matcher = self._matcher or self._new_matcher()
+            self._matcher.apply_mask(logits)
+        token_id = self._sampler(logits, history, prompt_tokens)
+        if token_id in self.request.stop_ids:
+            return token_id
+
+        if self._matcher:
+            self._matcher.accept_token(token_id)
+        self.generated_tokens += 1
+        delta = self.parser.add(token_id)
+        logprobs = None if raw_logits is None else token_logprobs(raw_logits, token_id, self._top_logprobs or 0)
+        holds_text = getattr(self.parser, "holds_text", True)
+        self._outputs.append(RequestOutput(self._index, delta, token_id, logprobs, holds_text=holds_text))
+        if self.parser.stopped:
+            self.request.finish_reason = "stop"
+        return token_id

@@ -1,0 +1,52 @@
+"""Plans the memory for deciding on a file of records, with one model or with two in turn."""
+
+from collections.abc import Sequence
+
+from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.errors import BudgetError
+from tightfit.jobs.decide.bulk import BulkDecider
+from tightfit.jobs.decide.case import Decider
+from tightfit.jobs.decide.choice import choose_decider
+from tightfit.jobs.decide.job import DecidingModel
+from tightfit.sizes import MB, round_up
+
+_MIN_RECORD_TOKENS = 512
+_LEFT_BEHIND_BYTES = 16 * MB  # by a model that has run, such as its threads' buffers and its connections
+
+
+def plan_in_turn(planners: Sequence[MemoryPlanner], *, reserved: int) -> list[DecidingModel]:
+    """Plans models that run one after another, each with the other's tokenizer and tables still in memory.
+
+    `reserved` is the memory for reading records and writing rows.
+    """
+    deciders = [choose_decider(planner.spec, planner.prompts) for planner in planners]
+    overheads = [_overhead(planner, decider) for planner, decider in zip(planners, deciders, strict=True)]
+    overhead = reserved + max(overheads)  # the later planner measured both models
+    overhead += sum(_LEFT_BEHIND_BYTES + decider.own_bytes for decider in deciders[:-1])
+
+    models = []
+    refusals = []
+    for planner, decider in zip(planners, deciders, strict=True):
+        try:
+            models.append(DecidingModel(planner.spec.checkpoint, _plan_bulk(planner, decider, overhead=overhead)))
+        except BudgetError as refusal:
+            refusals.append(refusal)
+    if refusals:
+        raise max(refusals, key=lambda refusal: refusal.minimum_bytes)
+    return models
+
+
+def _overhead(planner: MemoryPlanner, decider: Decider) -> int:
+    return planner.overhead + (decider.own_bytes if planner.spec.has_decision_head else 0)
+
+
+def _plan_bulk(planner: MemoryPlanner, decider: Decider, *, overhead: int) -> BulkDecider:
+    hidden_size = planner.spec.decoder.hidden_size
+    offline_planner = planner.offline_planner(floats_per_token=hidden_size + -(-decider.token_bytes // 4))
+    min_tokens = planner.asked_context or min(planner.max_context, _MIN_RECORD_TOKENS)
+    minimum = round_up(max(overhead + offline_planner.minimum(min_tokens), planner.opening_peak), MB)
+    if planner.budget.bytes < minimum:
+        remedy = f"That is for records of up to {min_tokens:,} tokens, which --context sets."
+        raise planner.budget.too_small_error(minimum, remedy)
+    spare_bytes = planner.budget.bytes - overhead
+    return BulkDecider.fitting(decider, offline_planner, hidden_size, spare_bytes, min_tokens, planner.max_context)

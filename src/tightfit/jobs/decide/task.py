@@ -1,0 +1,69 @@
+"""Decides one record on a running engine, beside whatever else it is doing.
+
+Each of the record's prompts becomes a request, and they share the state's tokens through the prefix cache.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import accumulate, chain
+
+import numpy as np
+
+from tightfit.engine.task import HeadRows, Task, raise_if_failed
+from tightfit.jobs.decide.case import DecisionCase, PromptPath
+from tightfit.jobs.decide.questions import Decision
+from tightfit.runtime.block_manager import page_marks
+from tightfit.runtime.request import SOLE_OWNER, CacheOwner, Request
+from tightfit.runtime.scheduler import Scheduler
+
+_MAX_REQUESTS = 8  # at once, since each has its own copy of the state's token ids
+
+
+class DecisionTask(Task):
+    """Its `decision` is ready once the task is done."""
+
+    decision: Decision
+
+    def __init__(self, case: DecisionCase, *, hidden_size: int, owner: CacheOwner = SOLE_OWNER) -> None:
+        super().__init__()
+        self._case = case
+        self._hidden_size = hidden_size
+        self._owner = owner
+        self._unscheduled = deque(enumerate(case.paths))
+        self._path_numbers: dict[Request, int] = {}
+
+    @property
+    def requests(self) -> Iterable[Request]:
+        return self._path_numbers
+
+    def token_counts(self) -> dict[str, int]:
+        return {"prompt_tokens": self.decision.input_tokens} if self.is_delivered else {}
+
+    def before_step(self, scheduler: Scheduler) -> None:
+        while self._unscheduled and len(self._path_numbers) < _MAX_REQUESTS:
+            number, path = self._unscheduled.popleft()
+            request = self._request_for(path)
+            if number == 0 and self._owner is not SOLE_OWNER:  # so that a later call can reuse the state's pages
+                request.snapshot_lengths |= page_marks(request.snapshot_lengths)
+            self._path_numbers[request] = number
+            scheduler.add(request)
+
+    def after_step(self, head_rows: HeadRows) -> bool:
+        for request in [request for request in self._path_numbers if request.finish_reason]:
+            raise_if_failed(request)
+            assert request.states_out is not None
+            self._case.take(self._path_numbers.pop(request), request.states_out, head_rows)
+        if self._path_numbers or self._unscheduled:
+            return False
+        self.decision = self._case.decision()
+        return True
+
+    def _request_for(self, path: PromptPath) -> Request:
+        branch_points = set(accumulate(map(len, path.pieces))) - {path.tokens}
+        return Request(
+            list(chain(*path.pieces)),
+            states_out=np.empty((path.wanted, self._hidden_size), np.float32),
+            use_prefix_cache=path.wanted < path.tokens,
+            snapshot_lengths=branch_points,
+            owner=self._owner,
+        )

@@ -1,0 +1,111 @@
+"""Opens a model: its config, its tensors' headers and its kernels. No weight is read here.
+
+`open_model` is the only place that does so. The engine, a draft, a cluster's node and every job all call it, so they
+choose the same kernels and make the same checks.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tightfit import ops
+from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.checkpoint.tensor_index import INDEX_FILE
+from tightfit.config import EngineConfig
+from tightfit.errors import CheckpointError
+from tightfit.formats.resolver import WeightResolver
+from tightfit.memory.weight_map import WeightMap
+from tightfit.models.decoder import DecoderModel
+from tightfit.models.registry import build_decoder, other_task
+from tightfit.platform import process
+
+DECISION_HEAD_CONFIG = "joint_head_config.json"
+DECISION_HEAD_WEIGHTS = "joint_head.safetensors"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that is known of a model before its weights are read."""
+
+    base_checkpoint: Checkpoint
+    """The model's own files, by which a cluster identifies it."""
+    resolver: WeightResolver
+    decoder: DecoderModel
+    device: ops.Device
+    positions: int | None
+    """The context that the user asked for, if any. Some rotary embeddings depend on it."""
+    computes_logits: bool = True
+    """If false, the language-model head takes no memory, and only single rows of it are read."""
+
+    @property
+    def name(self) -> str:
+        return self.checkpoint.source.name
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """The model's files together with those of its adapters."""
+        return self.resolver.checkpoint
+
+    @property
+    def layers(self) -> range:
+        return range(len(self.decoder.layers))
+
+    @cached_property
+    def weight_map(self) -> WeightMap:
+        """Where each weight of the whole model is stored. Building it checks every tensor."""
+        return WeightMap(self.decoder.needs(self.layers, self.computes_logits), self.resolver)
+
+    @property
+    def has_decision_head(self) -> bool:
+        return _has_decision_head(self.checkpoint)
+
+    @property
+    def index_bytes(self) -> int:
+        """The size of the index of shards, whose parsing sets the peak memory of opening a large model."""
+        return self.checkpoint.source.size(INDEX_FILE) or 0
+
+    def with_positions(self, positions: int | None) -> "ModelSpec":
+        """Returns the same model, built for another context."""
+        return replace(self, decoder=build_decoder(self.checkpoint.config, positions), positions=positions)
+
+    def require_generation(self) -> None:
+        """Refuses a checkpoint that cannot give logits."""
+        remedy = "It gives only hidden states: model.hidden_states(token_ids)."
+        if self.has_decision_head:
+            raise CheckpointError(f"{self.name} has a decision head, and does not generate text. Ask it with `decide`.")
+        if architecture := other_task(self.checkpoint.config):
+            raise CheckpointError(f"{self.name} is a {architecture:.80}, which does not generate text. {remedy}")
+        if not self.weight_map.has_head:
+            raise CheckpointError(f"{self.name} has no language-model head (no tensor lm_head.weight). {remedy}")
+
+
+def open_model(
+    config: EngineConfig, *, positions: int | None = None, gpu: ops.Gpu | None = None, layers_only: bool = False
+) -> ModelSpec:
+    """Opens the model that `config` names, built for a context of `positions`.
+
+    A decision head is downloaded together with the weights, unless the caller runs `layers_only`.
+    """
+    base_checkpoint = Checkpoint(
+        config.model, revision=config.revision, subfolder=config.subfolder, disk=config.disk, adapter=config.adapter
+    )
+    decoder = build_decoder(base_checkpoint.config, positions)
+
+    # Rounding can tip a router to another expert, and shows in a decision head's probabilities.
+    has_decision_head = _has_decision_head(base_checkpoint)
+    instruction_set = ops.instruction_set(decoder.is_moe or has_decision_head)
+    device = ops.Device(instruction_set, process.thread_count(config.threads), gpu)
+
+    checkpoint = base_checkpoint
+    if has_decision_head and not layers_only:
+        checkpoint = checkpoint.with_overlay((), checkpoint.source, [DECISION_HEAD_WEIGHTS])
+    return ModelSpec(
+        base_checkpoint=base_checkpoint,
+        resolver=WeightResolver(checkpoint),
+        decoder=decoder,
+        device=device,
+        positions=positions,
+    )
+
+
+def _has_decision_head(checkpoint: Checkpoint) -> bool:
+    return checkpoint.source.size(DECISION_HEAD_CONFIG) is not None
