@@ -35,7 +35,7 @@ def test_every_public_class_has_a_docstring():
     assert bare == []
 
 
-@pytest.mark.parametrize("name", ["build_decoder", "WeightResolver"])
+@pytest.mark.parametrize("name", ["build_decoder", "ModelSpec"])
 def test_one_module_opens_a_model(name):
     def calls_it(tree):
         return any(isinstance(node, ast.Call) and getattr(node.func, "id", None) == name for node in ast.walk(tree))

@@ -39,7 +39,7 @@ def logits_of(planner, *arguments):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_transformers(family, tmp_path):
     folder = tiny.save(tmp_path, family, torch.float32)
-    assert_close(tiny.oracle_logits(tiny.oracle(folder), TOKENS), logits_of(on_gpu(folder)))
+    assert_close(tiny.oracle_logits(tiny.oracle(folder), TOKENS), logits_of(on_gpu(folder)), folder)
 
 
 @pytest.mark.parametrize("format", packers.FORMATS)
@@ -73,7 +73,7 @@ def test_the_kernels_replay_a_step(monkeypatch, tmp_path):
     played, play = [], DecodeReplay.play
     monkeypatch.setattr(DecodeReplay, "play", lambda *arguments: played.append(play(*arguments)))
     monkeypatch.setattr("tightfit.ops.gpu.discovery.open_backend", TritonBackend)
-    assert_close(tiny.oracle_logits(tiny.oracle(folder), TOKENS[:5]), logits_of(on_gpu(folder), TOKENS[:5], 3))
+    assert_close(tiny.oracle_logits(tiny.oracle(folder), TOKENS[:5]), logits_of(on_gpu(folder), TOKENS[:5], 3), folder)
     assert len(played) == 2
 
 

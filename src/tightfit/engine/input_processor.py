@@ -191,7 +191,7 @@ class InputProcessor:
         """Encodes each word with and without a space before it, as vLLM does."""
         texts = {lead + word.lstrip() for word in words if word.strip() for lead in ("", " ")}
         texts |= {word for word in words if word.isspace()}
-        return [array("i", self._prompts.require_tokenizer().encode_inner(text, controls=True)) for text in texts]
+        return [array("i", self._prompts.require_tokenizer().encode_inner(text, parse_special=True)) for text in texts]
 
     def _check_id(self, token_id: int, option: str) -> int:
         return check_integer(f"A token id in {option}", token_id, 0, self._prompts.vocabulary - 1)

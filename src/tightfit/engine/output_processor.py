@@ -97,8 +97,7 @@ class OutputProcessor:
         self.generated_tokens += 1
         delta = self.parser.add(token_id)
         logprobs = None if raw_logits is None else token_logprobs(raw_logits, token_id, self._top_logprobs or 0)
-        holds_text = getattr(self.parser, "holds_text", True)
-        self._outputs.append(RequestOutput(self._index, delta, token_id, logprobs, holds_text=holds_text))
+        self._outputs.append(RequestOutput(self._index, delta, token_id, logprobs, holds_text=self.parser.holds_text))
         if self.parser.stopped:
             self.request.finish_reason = "stop"
         return token_id

@@ -53,6 +53,10 @@ class OutputParser(Protocol):
     def stopped(self) -> bool:
         """Whether generation should end, because a stop string has matched or the one allowed call is complete."""
 
+    @property
+    def holds_text(self) -> bool:
+        """Whether some text is held back, which `finish` may still return."""
+
     def add(self, id: int) -> OutputDelta:
         """Consumes one token, and returns the new output that is safe to emit. A tool call is emitted whole."""
 
@@ -72,6 +76,10 @@ class TextParser:
     @property
     def stopped(self) -> bool:
         return self._detokenizer.stopped
+
+    @property
+    def holds_text(self) -> bool:
+        return self._detokenizer.holding
 
     def add(self, id: int) -> OutputDelta:
         return OutputDelta(self._detokenizer.add(id))
@@ -111,15 +119,15 @@ class _WhiteSpaceTrimmer:
         self.strip_leading = strip_leading
         """Whether white space at the very start is dropped too."""
         self._has_emitted = False
-        self._pending = ""
+        self.pending = ""
 
     def add(self, text: str, hold_trailing: bool = True) -> str:
         """Consumes `text`, and returns the text to emit."""
-        text = self._pending + text
+        text = self.pending + text
         if self.strip_leading and not self._has_emitted:
             text = text.lstrip()
         emitted = text.rstrip() if hold_trailing else text
-        self._pending = text[len(emitted) :]
+        self.pending = text[len(emitted) :]
         if emitted:
             self._has_emitted = True
         return emitted
@@ -187,6 +195,11 @@ class ChatParser:
     @property
     def stopped(self) -> bool:
         return self._call_limit_reached or self._stop_matcher.stopped
+
+    @property
+    def holds_text(self) -> bool:
+        partial_character, _ = self._utf8_decoder.getstate()
+        return bool(partial_character or self._buffer or self._content_trimmer.pending or self._stop_matcher.pending)
 
     def add(self, id: int) -> OutputDelta:
         was_reasoning = self._is_reasoning

@@ -171,16 +171,16 @@ class Tokenizer:
         """Encodes `text` as ordinary text: no token is added, and no special token is recognized."""
         return self._encode(text, parse_special=False)
 
-    def encode_inner(self, text: str, *, controls: bool = False) -> list[int]:
+    def encode_inner(self, text: str, *, parse_special: bool = False) -> list[int]:
         """Encodes `text` as the continuation of a longer text, so without the space that SentencePiece puts first.
 
-        With `controls`, special tokens that are spelled out in the text are recognized.
+        With `parse_special`, special tokens that are spelled out in the text are recognized.
         """
         prefix = self._encode(_ESCAPE)  # no vocabulary merges a noncharacter with what follows it
-        ids = self._encode(_ESCAPE + text, parse_special=controls)
+        ids = self._encode(_ESCAPE + text, parse_special=parse_special)
         if ids[: len(prefix)] == prefix:
             return ids[len(prefix) :]
-        return self._encode(text, parse_special=controls)
+        return self._encode(text, parse_special=parse_special)
 
     def encode_rendered(self, text: str) -> list[int]:
         """Encodes a chat template's output. Its own special tokens are recognized, and the escaped ones stay text."""
