@@ -14,12 +14,23 @@ add_compile_options(-ffp-contract=off -fno-math-errno)
 
 # These come first in the link, so any inline function that they share with a kernel is baseline code.
 add_library(operations STATIC
-  csrc/adapter.cpp csrc/algebra.cpp csrc/attention.cpp csrc/dispatch.cpp csrc/encoding.cpp csrc/mixture.cpp
-  csrc/pool.cpp csrc/product.cpp csrc/recurrence.cpp csrc/routing.cpp csrc/rowwise.cpp csrc/sampling.cpp
-  csrc/slice.cpp)
+  csrc/adapter.cpp
+  csrc/attention.cpp
+  csrc/delta_net.cpp
+  csrc/dispatch.cpp
+  csrc/kv_encoding.cpp
+  csrc/linalg.cpp
+  csrc/matmul.cpp
+  csrc/moe.cpp
+  csrc/routing.cpp
+  csrc/rowwise.cpp
+  csrc/sampling.cpp
+  csrc/slice.cpp
+  csrc/thread_pool.cpp)
 target_include_directories(operations PUBLIC csrc)
 target_link_libraries(operations PUBLIC Threads::Threads)
 
+# Compiles all the kernels once more, over the vector layer csrc/simd/${layer}.h. Further arguments are compiler flags.
 function(add_instruction_set isa layer)
   add_library(${isa} OBJECT csrc/kernels/table.cpp)
   target_compile_definitions(${isa} PRIVATE TF_ISA=${isa} TF_LAYER="${layer}.h")

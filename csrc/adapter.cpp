@@ -3,38 +3,40 @@
 #include <algorithm>
 
 namespace tightfit {
-void adapt(const Kernels& kernels, const Adapter& adapter, Phase phase, std::span<const Row> rows) {
+void apply_adapter(const Kernels& kernels, const Adapter& adapter, Phase phase,
+                   std::span<const Row> rows) {
   const auto& [a, b, scale] = adapter;
   const Size count = std::ssize(rows), stride = prepared_bytes(std::max(a.columns, a.rows)) / 64;
-  std::vector<Line> prepared(count * stride);
-  float results[kAdaptedRows][kMaxRank];
-  Row inner[kAdaptedRows];
+  std::vector<CacheLine> prepared(count * stride);
+  float results[kAdapterTileRows][kMaxRank];
+  Row inner[kAdapterTileRows];
   for (Size i = 0; i < count; ++i) {
     auto* to = reinterpret_cast<Byte*>(&prepared[i * stride]);
     kernels.prepare(a, phase, reinterpret_cast<const float*>(rows[i].input), to);
     inner[i] = {to, results[i]};
   }
-  kernels.multiply(a, phase, 0, a.rows, inner, count);
+  kernels.matmul(a, phase, 0, a.rows, inner, count);
   for (Size i = 0; i < count; ++i)
     kernels.prepare(b, phase, results[i], reinterpret_cast<Byte*>(&prepared[i * stride]));
   for (Size first = 0; first < b.rows; first += kMaxRank) {
     const Size outputs = std::min(kMaxRank, b.rows - first);
-    kernels.multiply(b.part(first, outputs), phase, 0, outputs, inner, count);
+    kernels.matmul(b.part(first, outputs), phase, 0, outputs, inner, count);
     for (Size i = 0; i < count; ++i)
       kernels.add_scaled(rows[i].output + first, results[i], scale, outputs);
   }
 }
 
-void adapt_transposed(const Kernels& kernels, const Adapter& adapter, std::span<const Row> rows) {
+void apply_adapter_transposed(const Kernels& kernels, const Adapter& adapter,
+                              std::span<const Row> rows) {
   const Size count = std::ssize(rows);
-  float low[kAdaptedRows][kMaxRank], results[kAdaptedRows][kMaxHeadDim];
-  Row inward[kAdaptedRows], outward[kAdaptedRows];
+  float low[kAdapterTileRows][kMaxRank], results[kAdapterTileRows][kMaxHeadDim];
+  Row through_b[kAdapterTileRows], through_a[kAdapterTileRows];
   for (Size i = 0; i < count; ++i) {
-    inward[i] = {rows[i].input, low[i]};
-    outward[i] = {reinterpret_cast<const Byte*>(low[i]), results[i]};
+    through_b[i] = {rows[i].input, low[i]};
+    through_a[i] = {reinterpret_cast<const Byte*>(low[i]), results[i]};
   }
-  kernels.multiply_transposed(adapter.b, inward, count);
-  kernels.multiply_transposed(adapter.a, outward, count);
+  kernels.matmul_transposed(adapter.b, through_b, count);
+  kernels.matmul_transposed(adapter.a, through_a, count);
   for (Size i = 0; i < count; ++i)
     kernels.add_scaled(rows[i].output, results[i], adapter.scale, adapter.a.columns);
 }

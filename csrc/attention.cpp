@@ -7,15 +7,15 @@ namespace tightfit {
 namespace {
 
 void check(const Heads& heads) {
-  const Size turned = 2 * std::ssize(heads.frequencies);
+  const Size rotated = 2 * std::ssize(heads.frequencies);
   require(heads.kv > 0 && heads.queries % heads.kv == 0 && heads.value_dim() <= kMaxHeadDim &&
-              turned <= kMaxHeadDim && heads.latent >= 0 && heads.latent + turned <= heads.dim,
+              rotated <= kMaxHeadDim && heads.latent >= 0 && heads.latent + rotated <= heads.dim,
           "these heads are not supported");
 }
 
-// All that the kernels will read must be inside the record, a vector's overhang included.
+// Checks that all that the kernels will read is inside the record, a vector's overhang included.
 void check(const Coding& c, Size dim, Size record_bytes, bool keys) {
-  const auto inside = [&](Size place, Size size) { return place + size <= record_bytes; };
+  const auto inside = [&](Size offset, Size size) { return offset + size <= record_bytes; };
   require(c.width > 0 && c.group > 0 && c.segments > 0 && kPageTokens % (16 * c.segments) == 0 &&
               (c.bits == 16 || (c.group % 32 == 0 && c.width % c.group == 0 && c.segments == 1)) &&
               (c.bits == 16 || c.bits == 8 || (2 <= c.bits && c.bits <= 4)) &&
@@ -34,14 +34,15 @@ void check(const Coding& c, Size dim, Size record_bytes, bool keys) {
           "a coding does not fit its record");
 }
 
-// Some queries of one KV head. They count through tokens, and within a token through its heads.
+// Queries [begin, end) of one KV head. They count through tokens, and within a token through the
+// query heads that share the KV head.
 struct Block {
   const Span* span;
   Size head, begin, end;
 };
 
-// The queries of a block share the work of decoding each page. One token's are kept to fewer, so
-// that there are blocks for every thread.
+// Divides the queries into blocks, each of which decodes a page once for all its queries. A single
+// token gets smaller blocks, so that there are enough for every thread.
 std::vector<Block> blocks_of(const Heads& heads, std::span<const Span> spans) {
   std::vector<Block> blocks;
   for (const Span& span : spans) {
@@ -55,22 +56,23 @@ std::vector<Block> blocks_of(const Heads& heads, std::span<const Span> spans) {
   return blocks;
 }
 
-void turn_and_append(const Kernels& kernels, const Pages& pages, Size position, float* row) {
+// Applies RoPE to one token's queries and keys, and writes its keys and values to their page.
+void rotate_and_append(const Kernels& kernels, const Pages& pages, Size position, float* row) {
   const Heads& heads = pages.heads;
   const Rotary rotary = heads.rotary();
-  float turn[kMaxHeadDim];
+  float rotation[kMaxHeadDim];
   for (Size i = 0; i < rotary.pairs; ++i) {
     const float angle = position * heads.frequencies[i];
-    turn[i] = std::cos(angle) * heads.amplitude;
-    turn[rotary.pairs + i] = std::sin(angle) * heads.amplitude;
+    rotation[i] = std::cos(angle) * heads.amplitude;
+    rotation[rotary.pairs + i] = std::sin(angle) * heads.amplitude;
   }
   for (Size head = 0; head < heads.queries; ++head)
-    kernels.rotate(row + head * heads.query_stride(), rotary, turn);
+    kernels.rotate(row + head * heads.query_stride(), rotary, rotation);
   const PageEntry& page = pages.entries[position / kPageTokens];
   for (Size head = 0; head < heads.kv; ++head) {
     float* key = row + heads.queries * heads.query_stride() + head * heads.dim;
-    kernels.rotate(key, rotary, turn);
-    if (page.turn) kernels.rotate(key, rotary, page.turn);
+    kernels.rotate(key, rotary, rotation);
+    if (page.rotation) kernels.rotate(key, rotary, page.rotation);
     Byte* record = page.records + head * pages.exact.record_bytes;
     kernels.append(key, heads.latent ? nullptr : key + heads.kv * heads.dim, heads.dim,
                    position % kPageTokens, reinterpret_cast<std::uint16_t*>(record));
@@ -80,22 +82,23 @@ void turn_and_append(const Kernels& kernels, const Pages& pages, Size position, 
 void attend(const Kernels& kernels, const Block& block, View qkv, const float* sinks, View out) {
   const Pages& pages = *block.span->pages;
   const Heads& heads = pages.heads;
-  const Size sharing = heads.queries / heads.kv, count = block.end - block.begin;
+  const Size group_size = heads.queries / heads.kv, count = block.end - block.begin;
   Query queries[kQueryBlock];
   for (Size i = block.begin; i < block.end; ++i) {
-    const Size row = block.span->first_row + i / sharing;
-    const Size position = block.span->position + i / sharing;
-    const Size head = block.head * sharing + i % sharing;
+    const Size row = block.span->first_row + i / group_size;
+    const Size position = block.span->position + i / group_size;
+    const Size head = block.head * group_size + i % group_size;
     const Size first = heads.window ? std::max<Size>(0, position + 1 - heads.window) : 0;
     queries[i - block.begin] = {qkv[row] + head * heads.query_stride(),
                                 out[row] + head * heads.value_dim(), first, position,
                                 sinks ? sinks + head : nullptr};
   }
-  thread_local std::vector<Line> scratch;
-  scratch.resize(std::max<Size>(std::ssize(scratch), attention_bytes(pages.room) / sizeof(Line)));
-  const History history{pages.entries.data(), block.head,     heads.dim,         heads.value_dim(),
-                        heads.latent > 0,     heads.rotary(), block.span->phase, pages.room};
-  kernels.attend(history, queries, count, heads.scale, scratch[0].bytes);
+  thread_local std::vector<CacheLine> scratch;
+  scratch.resize(
+      std::max<Size>(std::ssize(scratch), attention_bytes(pages.max_dim) / sizeof(CacheLine)));
+  const KVHead kv{pages.entries.data(), block.head,     heads.dim,         heads.value_dim(),
+                  heads.latent > 0,     heads.rotary(), block.span->phase, pages.max_dim};
+  kernels.attend(kv, queries, count, heads.scale, scratch[0].bytes);
   for (const Query& query : std::span(queries, heads.gated ? count : 0))
     kernels.gate({Gate::sigmoid}, query.input + heads.dim, query.output, heads.value_dim(),
                  query.output);
@@ -103,34 +106,35 @@ void attend(const Kernels& kernels, const Block& block, View qkv, const float* s
 
 }  // namespace
 
-Pages::Pages(const Heads& given, Shelf exact_shelf, Shelf encoded_shelf,
-             std::span<const Line> table)
-    : heads(given), exact(exact_shelf), encoded(encoded_shelf), room(padded(heads.dim)) {
+Pages::Pages(const Heads& given, PagePool exact_pool, PagePool encoded_pool,
+             std::span<const TableEntry> table)
+    : heads(given), exact(exact_pool), encoded(encoded_pool), max_dim(padded(heads.dim)) {
   check(heads);
   exact.keys = {16, heads.dim, heads.dim, 1, 0};
-  exact.values = {16, room, room, 1, 2 * kPageTokens * heads.dim};
-  for (const Shelf* shelf : {&exact, &encoded}) {
-    check(shelf->keys, heads.dim, shelf->record_bytes, true);
+  exact.values = {16, max_dim, max_dim, 1, 2 * kPageTokens * heads.dim};
+  for (const PagePool* pool : {&exact, &encoded}) {
+    check(pool->keys, heads.dim, pool->record_bytes, true);
     if (heads.latent)
-      require(shelf->keys.own_basis < 0 && shelf->keys.width >= heads.dim,
-              "a latent is a value too");
+      require(pool->keys.own_basis < 0 && pool->keys.width >= heads.dim, "a latent is a value too");
     else
-      check(shelf->values, heads.dim, shelf->record_bytes, false);
-    room = std::max({room, padded(shelf->keys.segments * shelf->keys.width),
-                     heads.latent ? 0 : shelf->values.width});
+      check(pool->values, heads.dim, pool->record_bytes, false);
+    max_dim = std::max({max_dim, padded(pool->keys.segments * pool->keys.width),
+                        heads.latent ? 0 : pool->values.width});
   }
   std::int32_t shift = 0;
-  for (const Line& line : table) {
-    const Shelf& shelf = line.encoded ? encoded : exact;
-    require(0 <= line.slot && line.slot < shelf.slots, "no such page");
-    if (line.shift != shift) {  // in double precision, since a shift grows without end
-      std::vector<float>& turn = turns_.emplace_back();
-      shift = line.shift;
-      for (double frequency : heads.frequencies) turn.push_back(float(std::cos(frequency * shift)));
-      for (double frequency : heads.frequencies) turn.push_back(float(std::sin(frequency * shift)));
+  for (const TableEntry& entry : table) {
+    const PagePool& pool = entry.encoded ? encoded : exact;
+    require(0 <= entry.slot && entry.slot < pool.slots, "no such page");
+    if (entry.shift != shift) {  // in double precision, since a shift grows without end
+      std::vector<float>& rotation = rotations_.emplace_back();
+      shift = entry.shift;
+      for (double frequency : heads.frequencies)
+        rotation.push_back(float(std::cos(frequency * shift)));
+      for (double frequency : heads.frequencies)
+        rotation.push_back(float(std::sin(frequency * shift)));
     }
-    entries.push_back({&shelf, shelf.records + line.slot * heads.kv * shelf.record_bytes,
-                       shift ? turns_.back().data() : nullptr});
+    entries.push_back({&pool, pool.records + entry.slot * heads.kv * pool.record_bytes,
+                       shift ? rotations_.back().data() : nullptr});
   }
 }
 
@@ -147,15 +151,15 @@ void attention(Machine& machine, View qkv, const float* sinks, std::span<const S
     const Size used = ceil_div(position + rows, kPageTokens);
     require(position >= 0 && used <= std::ssize(pages->entries), "a sequence has too few pages");
     for (Size page = position / kPageTokens; page < used; ++page)
-      require(pages->entries[page].shelf == &pages->exact, "an encoded page cannot be added to");
+      require(pages->entries[page].pool == &pages->exact, "an encoded page cannot be added to");
     starts.push_back(starts.back() + rows);
   }
   each_row(machine, starts.back(), qkv.columns, [&](Size number) {
     const Size index = std::ranges::upper_bound(starts, number) - starts.begin() - 1;
     const Span& span = spans[index];
     const Size token = number - starts[index];
-    turn_and_append(machine.kernels, *span.pages, span.position + token,
-                    qkv[span.first_row + token]);
+    rotate_and_append(machine.kernels, *span.pages, span.position + token,
+                      qkv[span.first_row + token]);
   });
   const std::vector<Block> blocks = blocks_of(spans[0].pages->heads, spans);
   machine.pool.run(std::ssize(blocks), 1, [&](Size begin, Size end) {

@@ -1,4 +1,4 @@
-// A layer's whole attention: turn queries and keys, add keys and values to the pages, attend.
+// Paged attention for one layer: apply RoPE, append keys and values to the KV cache, and attend.
 #pragma once
 
 #include <span>
@@ -8,15 +8,17 @@
 
 namespace tightfit {
 
+// The shape and settings of a layer's attention heads.
 struct Heads {
   Size queries, kv, dim;
   float scale;
   Size window;                     // positions that a query sees, itself included; 0 for all
-  std::vector<float> frequencies;  // rotary, one for each pair of dimensions that turns
-  float amplitude;                 // of the rotary cosines and sines
+  std::vector<float> frequencies;  // RoPE's, one for each pair of rotated dimensions
+  float amplitude;                 // scales RoPE's cosines and sines
   bool adjacent = false;           // whether a pair is neighbours, or one from each half
   bool gated = false;              // whether each query is followed by a gate for its output
-  Size latent = 0;  // if not 0, a key's first so many dimensions are the value, and the rest turn
+  // MLA, if not 0: a key's first `latent` dimensions are also its value, and the rest are rotated.
+  Size latent = 0;
 
   Size value_dim() const { return latent ? latent : dim; }
   Size query_stride() const { return gated ? 2 * dim : dim; }
@@ -25,25 +27,26 @@ struct Heads {
   Rotary rotary() const { return {latent, std::ssize(frequencies), adjacent}; }
 };
 
-// One sequence's pages in one layer, checked once for all the calls until they change.
+// One sequence's block table in one layer, with the pools that it points into. It is validated
+// once, and serves every call until the table changes.
 class Pages {
  public:
-  struct Line {
+  struct TableEntry {
     std::int32_t encoded, slot;
-    std::int32_t shift;  // the positions that its keys were turned by, beyond their place here
+    std::int32_t shift;  // how many positions its keys were rotated beyond their position here
   };
 
-  // The exact shelf's codings are set here: they are what `append` writes.
-  Pages(const Heads& heads, Shelf exact, Shelf encoded, std::span<const Line> table);
+  // The exact pool's codings are set here: they are the float16 layout that `append` writes.
+  Pages(const Heads& heads, PagePool exact, PagePool encoded, std::span<const TableEntry> table);
   Pages(const Pages&) = delete;
 
   const Heads heads;
-  Shelf exact, encoded;
+  PagePool exact, encoded;
   std::vector<PageEntry> entries;
-  Size room;
+  Size max_dim;  // see KVHead
 
  private:
-  std::vector<std::vector<float>> turns_;
+  std::vector<std::vector<float>> rotations_;
 };
 
 // Consecutive rows of the batch, which are consecutive tokens of one sequence and phase.
@@ -53,8 +56,9 @@ struct Span {
   Phase phase = Phase::prefill;
 };
 
-// `qkv` is [tokens, queries | keys | values]. The spans' rows of it are overwritten, and those of
-// `out` filled. `sinks` is null, or has a score for each query head.
+// Runs attention for the rows in `spans`. `qkv` is [tokens, queries | keys | values]. Those rows of
+// it are overwritten, and those of `out` are filled. `sinks` is null, or has an attention sink's
+// score for each query head.
 void attention(Machine& machine, View qkv, const float* sinks, std::span<const Span> spans,
                View out);
 

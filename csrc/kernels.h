@@ -1,5 +1,5 @@
-// The contract between the threaded operations and the single-threaded kernels.
-// kernels/table.cpp is compiled once for each instruction set, and fills one `Kernels` table.
+// The types that the threaded operations and the single-threaded kernels share, and the table of
+// kernels. kernels/table.cpp is compiled once for each instruction set, and fills one `Kernels`.
 #pragma once
 
 #include <cstddef>
@@ -11,6 +11,7 @@ namespace tightfit {
 using Byte = std::uint8_t;
 using Size = std::int64_t;
 
+// How the elements of a weight, or its scales, are stored.
 enum class Type {
   f32,
   f16,
@@ -43,9 +44,10 @@ constexpr Size bits_of(Type type) {
 constexpr Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
 constexpr Size round_up(Size a, Size b) { return ceil_div(a, b) * b; }
 
-// The code for 0 in a matrix without offsets.
+// Returns the code that stands for 0 in a matrix without offsets.
 constexpr int zero_of(Type type) { return type == Type::u4 ? 8 : type == Type::u8 ? 128 : 0; }
 
+// How a quantization group's offset is applied.
 enum class Offset {
   none,
   bias,   // value = code * scale + offset
@@ -60,10 +62,11 @@ struct Matrix {
   Type scale_type = Type::f32;
   Size group = 1;  // columns that share a scale: a multiple of kGroup, or the whole row
   const Byte* scales = nullptr;
-  Size span = 1, skipped = 0;  // rows that share a line of scales; those of the first line not here
+  Size span = 1;     // rows that share a line of scales
+  Size skipped = 0;  // rows that share the first line, but come before this matrix
   Offset offset = Offset::none;
   const Byte* offsets = nullptr;        // typed and laid out as the scales are
-  const std::int32_t* order = nullptr;  // the input that each column meets, if not its own
+  const std::int32_t* order = nullptr;  // act-order: the input column for each stored column
 
   constexpr Size row_bytes() const { return columns * bits_of(type) / 8; }
   constexpr Size groups() const { return ceil_div(columns, group); }
@@ -80,8 +83,8 @@ struct Matrix {
   }
 };
 
-// Steps on the way from other layouts to row-major codes. Each reads `lines` x `width` words.
-enum class Pass {
+// The passes that repack other layouts into row-major codes. Each reads `lines` x `width` words.
+enum class RepackPass {
   copy,
   transpose,
   join_halves,   // two rows of 16-bit values become a line of words, one for each column
@@ -90,7 +93,8 @@ enum class Pass {
   unsplit,       // byte j of each 64 holds codes j and j + 64
 };
 
-struct Words {
+// The source and the destination of a repacking pass, as matrices of 32-bit words.
+struct RepackBuffers {
   const Byte* from;
   Byte* to;
   Size lines, width;
@@ -98,17 +102,18 @@ struct Words {
   const std::int32_t* order;
 };
 
-// One row of a product: an input as `prepare` wrote it, and where the matrix's outputs go.
+// One row of a matmul: an input as `prepare` wrote it, and where the matrix's outputs go.
 struct Row {
   const Byte* input;
   float* output;
 };
 
-// Room for one prepared input. The extra line keeps rows from sharing cache sets.
+// Returns the bytes for one prepared input row. The extra cache line keeps rows from sharing cache
+// sets.
 constexpr Size prepared_bytes(Size columns) { return 4 * round_up(columns, 512) + 64; }
 
-// How one head's keys or values of a page are stored. kv/layout.py writes them, and gives the
-// chain:
+// How one head's keys or values of a page are stored. kv/page_layout.py writes them.
+// They decode as:
 //
 //     page = mean + basis @ (levels[codes] * scales + offsets)
 //
@@ -119,7 +124,7 @@ constexpr Size prepared_bytes(Size columns) { return 4 * round_up(columns, 512) 
 struct Coding {
   int bits;
   Size width, group, segments = 1;
-  Size codes;  // this and the next five are places in the head's record, or -1
+  Size codes;  // this and the next five are byte offsets in the head's record, or -1
   Size mean = -1, own_basis = -1, own_levels = -1, scales = -1, zeros = -1;
   const float* levels = nullptr;  // without these or its own, a code stands for itself
   const float* basis = nullptr;   // [dim, padded(width)]
@@ -129,33 +134,35 @@ struct Coding {
 
 constexpr Size padded(Size dim) { return round_up(dim, 16); }
 
-// The pages of one kind. A latent is stored as a key alone, whose first dimensions are the value.
-struct Shelf {
+// A pool of KV pages that have one coding. An MLA latent is stored as a key alone, whose first
+// dimensions are the value.
+struct PagePool {
   Byte* records;  // [slots, heads, record_bytes]
   Size slots, record_bytes;
   Coding keys, values;
 };
 
+// One page of a sequence's block table.
 struct PageEntry {
-  const Shelf* shelf;
+  const PagePool* pool;
   Byte* records;
-  const float* turn;  // null, or the cosines and then the sines that its keys are ahead by
+  const float* rotation;  // null, or the cosines and sines of the angle that its keys are ahead by
 };
 
-// The dimensions from `first` on that turn with the position.
+// The dimensions that RoPE rotates: `pairs` pairs, from `first` on.
 struct Rotary {
   Size first, pairs;
   bool adjacent;  // whether a pair is neighbours, or one from each half
 };
 
-// One KV head of one sequence.
-struct History {
+// The cached keys and values of one KV head of one sequence.
+struct KVHead {
   const PageEntry* pages;
   Size head, key_dim, value_dim;
   bool latent;
   Rotary rotary;
-  Phase phase;  // of the queries
-  Size room;    // a multiple of 16 that no dimension or width passes
+  Phase phase;   // of the queries
+  Size max_dim;  // a multiple of 16, no less than any dimension or coding's width
 };
 
 // A query, which attends to positions [first, last].
@@ -163,17 +170,19 @@ struct Query {
   const float* input;
   float* output;
   Size first, last;
-  const float* sink;  // if any: a score that takes its share of the softmax, and has no value
+  const float* sink;  // null, or a score that takes its share of the softmax and has no value
 };
 
 constexpr Size kQueryBlock = 48;  // the most queries that `attend` takes at once
 
-constexpr Size attention_bytes(Size room) {
-  return 4 * ((2 * room + room / 16) * kPageTokens + kQueryBlock * (4 * room + kPageTokens + 48));
+// Returns the scratch bytes that `attend` needs.
+constexpr Size attention_bytes(Size max_dim) {
+  return 4 * ((2 * max_dim + max_dim / 16) * kPageTokens +
+              kQueryBlock * (4 * max_dim + kPageTokens + 48));
 }
 
-// Tokens of one sequence on their way through a strip of one head's state, [key_dim, kStrip].
-// The pointers are the first token's, and `stride` leads to the next token's.
+// The arguments of the delta rule for one sequence's tokens and one strip of a head's state,
+// [key_dim, kStrip]. The pointers are the first token's, and `stride` leads to the next token's.
 struct DeltaStrip {
   const float *query, *key, *value, *decay, *rate;
   Size stride, tokens, key_dim, width;
@@ -182,7 +191,7 @@ struct DeltaStrip {
   Size output_stride;
 };
 
-// out = f(gate) * up
+// A gated MLP's activation: out = f(gate) * up.
 struct Gate {
   enum Kind { silu, gelu, sigmoid, clamped };
   Kind kind;
@@ -202,7 +211,7 @@ struct Strided {
 constexpr Size kBlockRows = 192;
 
 // c [rows, columns] += scale * a [rows, depth] b [depth, columns], for at most kBlockRows rows.
-struct Accumulation {
+struct MatmulBlock {
   float* c;
   Size stride;
   Strided a, b;  // b's rows are contiguous
@@ -211,7 +220,7 @@ struct Accumulation {
   Size below;  // entries more than this far under the diagonal may be left out
 };
 
-// The values that a group's codes can stand for.
+// A quantization grid: the values that a group's codes can stand for.
 struct Grid {
   int bits;
   Size group;
@@ -221,46 +230,49 @@ struct Grid {
 
 constexpr Size kRowPanel = 64;  // rows that are rounded together, at most
 
-// Dense matrices: weights and codes [rows, columns], scales and offsets [rows, groups].
-struct Rounding {
+// The arguments of `round_rows`. All matrices are contiguous: weights and codes [rows, columns],
+// scales and offsets [rows, groups].
+struct RoundingJob {
   Grid grid;
   const float* clips;  // the shares of a group's range to try
   Size clip_count;
   float* weights;
   Size columns;
   const float* factor;
-  const std::int32_t *order, *place;  // each the other's inverse
-  Byte* codes;                        // int8: less half their range
-  float *scales, *offsets;            // value = code * scale + offset, for codes from 0
+  const std::int32_t *order, *inverse_order;  // the columns in the factor's order, and back
+  Byte* codes;                                // int8: each code minus half the codes' range
+  float *scales, *offsets;                    // value = code * scale + offset, for codes from 0
 };
 
+// Returns the scratch bytes that `round_rows` needs.
 constexpr Size rounding_bytes(Size columns, Size group) {
   return kRowPanel * (5 * columns + 10 * group);
 }
 
+// Every kernel of one instruction set.
 struct Kernels {
   const char* name;
 
-  // Writes `x` in the form that `multiply` reads for this weight in this phase.
+  // Writes `x` in the form that `matmul` reads for this weight in this phase.
   void (*prepare)(const Matrix& w, Phase phase, const float* x, Byte* out);
-  // Outputs [begin, end) of every row. No output depends on the range or on the other rows.
-  void (*multiply)(const Matrix& w, Phase phase, Size begin, Size end, const Row* rows, Size count);
-  // x @ w, for plain float inputs and at most kMaxHeadDim columns.
-  void (*multiply_transposed)(const Matrix& w, const Row* rows, Size count);
-  // Lines [begin, end) of a pass.
-  void (*rearrange)(Pass pass, const Words& words, Size begin, Size end);
-  void (*expand_row)(const Matrix& w, Size row, float* out);
+  // Computes outputs [begin, end) of every row. No output depends on the range or on the other
+  // rows.
+  void (*matmul)(const Matrix& w, Phase phase, Size begin, Size end, const Row* rows, Size count);
+  // Computes x @ w, for float32 inputs and at most kMaxHeadDim columns.
+  void (*matmul_transposed)(const Matrix& w, const Row* rows, Size count);
+  // Runs a pass on lines [begin, end).
+  void (*repack)(RepackPass pass, const RepackBuffers& words, Size begin, Size end);
+  void (*dequantize_row)(const Matrix& w, Size row, float* out);
 
-  void (*accumulate)(const Accumulation& block);
-  // False if a weight is not finite.
-  bool (*round_rows)(const Rounding& job, Size begin, Size end, Byte* scratch);
+  void (*accumulate)(const MatmulBlock& block);
+  // Quantizes rows [begin, end). Returns false if a weight is not finite.
+  bool (*round_rows)(const RoundingJob& job, Size begin, Size end, Byte* scratch);
 
-  void (*rotate)(float* head, const Rotary& rotary, const float* turn);
-  // A latent has no `value`.
+  void (*rotate)(float* head, const Rotary& rotary, const float* rotation);
+  // Writes one token's key and value to an exact page. `value` is null for an MLA latent.
   void (*append)(const float* key, const float* value, Size head_dim, Size slot,
                  std::uint16_t* page);
-  void (*attend)(const History& history, const Query* queries, Size count, float scale,
-                 Byte* scratch);
+  void (*attend)(const KVHead& kv, const Query* queries, Size count, float scale, Byte* scratch);
 
   // A causal convolution and SiLU, in place, on up to kStrip channels of `x` [tokens, stride].
   // `weights` is [channels, taps], and `past` [taps - 1, kStrip] holds the inputs that came before.
@@ -274,7 +286,7 @@ struct Kernels {
   void (*add_scaled)(float* y, const float* x, float scale, Size size);
 };
 
-// The tables that this CPU can run, the fastest first.
+// Returns the tables that this CPU can run, the fastest first.
 std::vector<const Kernels*> supported_kernels();
 
 }  // namespace tightfit

@@ -1,26 +1,28 @@
-// What every threaded operation takes: the kernels and threads to use, and views of activations.
+// `Machine`, the kernels and threads that every operation runs on, and `View`, a view of
+// activations.
 #pragma once
 
 #include <stdexcept>
 
+#include "decode_graph.h"
 #include "kernels.h"
-#include "pool.h"
-#include "tape.h"
+#include "thread_pool.h"
 
 namespace tightfit {
 
+// One instruction set's kernels and a thread pool, for one caller at a time.
 struct Machine {
   Machine(const Kernels& kernels, int threads) : kernels(kernels), pool(threads) {}
 
   const Kernels& kernels;
-  Pool pool;
-  Tape* recording = nullptr;
+  ThreadPool pool;
+  DecodeGraph* capturing = nullptr;
 
-  // Runs a step now, and adds it to the tape if there is one.
+  // Runs a step now, and adds it to the decode graph that is being captured, if any.
   template <class Step>
-  void perform(Step step) {
+  void run_and_capture(Step step) {
     step(Size{0});
-    if (recording) recording->steps.emplace_back(std::move(step));
+    if (capturing) capturing->steps.emplace_back(std::move(step));
   }
 };
 
@@ -32,14 +34,15 @@ struct View {
   float* operator[](Size row) const { return data + row * stride; }
 };
 
-// A vector of these is scratch that kernels can take as aligned.
-struct alignas(64) Line {
+// A std::vector of these is scratch that kernels can take as aligned.
+struct alignas(64) CacheLine {
   Byte bytes[64];
 };
 
-// The fewest rows of this width that are worth handing to another thread.
+// Returns the fewest rows of this width that are worth handing to another thread.
 inline Size rows_per_range(Size columns) { return 1 + 16384 / (columns + 1); }
 
+// Calls body(row) for each row, in parallel.
 template <class Body>
 void each_row(Machine& machine, Size rows, Size columns, const Body& body) {
   machine.pool.run(rows, rows_per_range(columns), [&](Size begin, Size end) {

@@ -1,4 +1,4 @@
-// The Python face of the operations: tightfit.ops._native. See _native.pyi for what each does.
+// The Python bindings of the operations, as tightfit.ops._native. _native.pyi says what each does.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -7,12 +7,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "algebra.h"
 #include "attention.h"
-#include "encoding.h"
-#include "mixture.h"
-#include "product.h"
-#include "recurrence.h"
+#include "delta_net.h"
+#include "kv_encoding.h"
+#include "linalg.h"
+#include "matmul.h"
+#include "moe.h"
 #include "routing.h"
 #include "rowwise.h"
 #include "sampling.h"
@@ -60,6 +60,7 @@ struct Phases {
 
 using Basis = std::optional<Array<const float, 3>>;  // [1 or heads, lines, padded lanes]
 
+// A `Coding` that keeps its arrays alive.
 struct OwnedCoding : Coding {
   std::optional<Array<const float>> levels_owner;
   Basis basis_owner, back_owner;
@@ -92,22 +93,22 @@ void make_coding(OwnedCoding* self, int bits, Size width, Size group, Size segme
 void make_pages(Pages* self, const Heads& heads, const Array<Byte, 3>& exact,
                 const Array<Byte, 3>& encoded, const OwnedCoding& keys, const OwnedCoding& values,
                 const Array<const std::int32_t, 2>& table) {
-  const auto shelf = [&](const Array<Byte, 3>& records) {
+  const auto pool = [&](const Array<Byte, 3>& records) {
     require(Size(records.shape(1)) == heads.kv && table.shape(1) == 3, "the pages do not fit");
-    return Shelf{records.data(), Size(records.shape(0)), Size(records.shape(2)),
-                 keys.checked(heads), values.checked(heads)};
+    return PagePool{records.data(), Size(records.shape(0)), Size(records.shape(2)),
+                    keys.checked(heads), values.checked(heads)};
   };
-  new (self) Pages(heads, shelf(exact), shelf(encoded),
-                   {reinterpret_cast<const Pages::Line*>(table.data()), table.shape(0)});
+  new (self) Pages(heads, pool(exact), pool(encoded),
+                   {reinterpret_cast<const Pages::TableEntry*>(table.data()), table.shape(0)});
 }
 
 struct States {
   Array<float, 3> pool;  // [slots, layers, floats]
   std::vector<std::tuple<Size, Size, std::optional<Size>, Size>> sequences;
 
-  std::vector<Stretch> stretches(const DeltaHeads& heads, Size layer) const {
+  std::vector<StateSpan> spans(const DeltaHeads& heads, Size layer) const {
     const Size slots = pool.shape(0), layers = pool.shape(1), floats = pool.shape(2);
-    std::vector<Stretch> found;
+    std::vector<StateSpan> found;
     for (const auto& [rows, position, slot, tentative] : sequences) {
       require(!slot || (0 <= *slot && *slot < slots && 0 <= layer && layer < layers &&
                         floats >= heads.state_floats()),
@@ -125,7 +126,7 @@ const float* one_row(const Rows* row, Size columns) {
   return row ? row->data : nullptr;
 }
 
-// A sequence's rows become a span for each run of one phase.
+// Splits each sequence's rows into a span for each run of one phase, and attends.
 void attend(Machine& machine, View qkv, const Phases& phases,
             const std::vector<std::tuple<const Pages*, Size, Size, Size>>& sequences, View out,
             const Rows* sinks) {
@@ -140,45 +141,47 @@ void attend(Machine& machine, View qkv, const Phases& phases,
   }
   require(!spans.empty(), "there are no rows");
   const float* scores = one_row(sinks, spans[0].pages->heads.queries);
-  machine.perform([=, &machine](Size shift) {
+  machine.run_and_capture([=, &machine](Size shift) {
     std::vector<Span> moved = spans;
     for (Span& span : moved) span.position += shift;
     attention(machine, qkv, scores, moved, out);
   });
 }
 
-// An operation that does the same at any position, as one that a tape records.
+// Wraps an operation that does not depend on the position, so that a decode graph captures it.
 template <class... Arguments>
-auto taped(void (*operation)(Machine&, Arguments...)) {
+auto captured(void (*operation)(Machine&, Arguments...)) {
   return [=](Machine& machine, Arguments... arguments) {
-    machine.perform([=, &machine](Size) { operation(machine, arguments...); });
+    machine.run_and_capture([=, &machine](Size) { operation(machine, arguments...); });
   };
 }
 
-struct TapedProduct {
+// A `Matmul` whose calls a decode graph captures.
+struct CapturedMatmul {
   Machine& machine;
   const RowMap& map;
   View input, output;
   std::span<Byte> scratch;
-  Product product{machine, map, input, output, scratch};
+  Matmul matmul{machine, map, input, output, scratch};
 
   void run(const std::vector<std::vector<const Slice*>>& slices) {
-    product.run(slices);
-    if (!machine.recording) return;
-    machine.recording->steps.push_back(
-        [&on = machine, rows = map, x = input, y = output, room = scratch, slices](Size) {
-          Product(on, rows, x, y, room).run(slices);
+    matmul.run(slices);
+    if (!machine.capturing) return;
+    machine.capturing->steps.push_back(
+        [&on = machine, rows = map, x = input, y = output, buffer = scratch, slices](Size) {
+          Matmul(on, rows, x, y, buffer).run(slices);
         });
   }
 };
 
-void route_and_mix(Machine& machine, const Bank& bank, const Router& router, View logits,
-                   const Rows* bias, const Phases& phases, View x, View both, View choices,
-                   const Memory& memory, Size scratch, Size size, View out) {
-  const MixtureBuffers buffers{both, choices, memory.at(scratch, size)};
+void route_and_run_experts(Machine& machine, const ExpertBank& bank, const Router& router,
+                           View logits, const Rows* bias, const Phases& phases, View x,
+                           View gate_up, View choices, const Memory& memory, Size scratch,
+                           Size size, View out) {
+  const MoeBuffers buffers{gate_up, choices, memory.at(scratch, size)};
   const float* added = one_row(bias, logits.columns);
-  machine.perform([=, &machine, &bank, values = phases.values](Size) {
-    mixture(machine, bank, Routing(router, logits, added, values), x, buffers, out);
+  machine.run_and_capture([=, &machine, &bank, values = phases.values](Size) {
+    fused_moe(machine, bank, Routing(router, logits, added, values), x, buffers, out);
   });
 }
 
@@ -188,15 +191,15 @@ void make_machine(Machine* self, const std::string& isa, int threads) {
   require(false, "this CPU does not run that instruction set");
 }
 
-using Place = std::optional<Size>;
+using MaybeOffset = std::optional<Size>;
 
-// Every place is checked against the memory, for the size that the shape implies.
+// Every offset is checked against the memory, for the size that the shape implies.
 void make_slice(Slice* self, const Memory& memory, Type type, Size rows, Size columns, Size data,
-                Size column, Place scales, Type scale_type, Size group, Size span, Size first_row,
-                Place biases, Place bias, Type bias_type, Packing packing, Place zero_points,
-                Place group_of, Size spare) {
-  const auto at = [&](Place place, Size size) {
-    return place ? memory.at(*place, size).data() : nullptr;
+                Size column, MaybeOffset scales, Type scale_type, Size group, Size span,
+                Size first_row, MaybeOffset biases, MaybeOffset bias, Type bias_type,
+                Packing packing, MaybeOffset zero_points, MaybeOffset group_of, Size spare) {
+  const auto at = [&](MaybeOffset offset, Size size) {
+    return offset ? memory.at(*offset, size).data() : nullptr;
   };
   require(rows > 0 && columns > 0 && column >= 0 && group > 0 && span > 0 && first_row >= 0,
           "a slice cannot be empty");
@@ -221,27 +224,28 @@ void make_slice(Slice* self, const Memory& memory, Type type, Size rows, Size co
     require((packing != Packing::awq || type == Type::u4) &&
                 (packing != Packing::split || (type == Type::u4 && columns % 128 == 0)),
             "this packing is for 4 bits");
-    const Size room = (group_of ? 4 * columns : 0) + (zero_points ? w.scale_bytes() : 0);
+    const Size spare_bytes = (group_of ? 4 * columns : 0) + (zero_points ? w.scale_bytes() : 0);
     slice.packed = {packing, at(zero_points, 4 * ceil_div(skipped + rows, codes) * w.groups()),
-                    skipped, at(group_of, 4 * columns), at(spare, room)};
-    require(!room || std::uintptr_t(slice.packed->spare) % 4 == 0, "the spare room is not aligned");
+                    skipped, at(group_of, 4 * columns), at(spare, spare_bytes)};
+    require(!spare_bytes || std::uintptr_t(slice.packed->spare) % 4 == 0,
+            "the spare space is not aligned");
   }
   new (self) Slice(slice);
 }
 
-void expand(Machine& machine, const Slice& slice, Size row, const Rows& out, Size target) {
+void dequantize(Machine& machine, const Slice& slice, Size row, const Rows& out, Size target) {
   require(!slice.packed && 0 <= row && row < slice.matrix.rows && 0 <= target &&
               target < out.rows && out.columns == slice.matrix.columns,
           "the row does not fit");
-  machine.kernels.expand_row(slice.matrix, row, out[target]);
+  machine.kernels.dequantize_row(slice.matrix, row, out[target]);
 }
 
-void expand_rows(Machine& machine, const Slice& slice, Size first, View out) {
+void dequantize_rows(Machine& machine, const Slice& slice, Size first, View out) {
   const Matrix& w = slice.matrix;
   require(!slice.packed && 0 <= first && first + out.rows <= w.rows && out.columns == w.columns,
           "the rows do not fit");
   each_row(machine, out.rows, w.columns,
-           [&](Size row) { machine.kernels.expand_row(w, first + row, out[row]); });
+           [&](Size row) { machine.kernels.dequantize_row(w, first + row, out[row]); });
 }
 
 void add_adapter(Slice& slice, const Memory& memory, Size rank, float scale, Type a_type, Size a,
@@ -307,10 +311,12 @@ NB_MODULE(_native, m) {
   nb::class_<Rows, View>(m, "Rows").def(nb::init<Floats>(), "array"_a.noconvert());
   nb::class_<Memory>(m, "Memory").def(nb::init<Array<Byte>>(), "array"_a.noconvert());
   nb::class_<RowMap>(m, "RowMap");
-  nb::class_<Tape>(m, "Tape").def(nb::init<>()).def("play", &Tape::play, Unlocked());
-  nb::class_<Bank>(m, "Bank").def(
-      nb::init<decltype(Bank::gate_up), decltype(Bank::down), Gate, bool>(), nb::keep_alive<1, 2>(),
-      nb::keep_alive<1, 3>());
+  nb::class_<DecodeGraph>(m, "CpuDecodeGraph")
+      .def(nb::init<>())
+      .def("replay", &DecodeGraph::replay, Unlocked());
+  nb::class_<ExpertBank>(m, "CpuExpertBank")
+      .def(nb::init<decltype(ExpertBank::gate_up), decltype(ExpertBank::down), Gate, bool>(),
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
   nb::class_<Phases>(m, "Phases")
       .def(nb::init<const std::vector<bool>&>())
       .def_ro("identity", &Phases::identity);
@@ -347,14 +353,14 @@ NB_MODULE(_native, m) {
       .def_ro("groups", &Router::groups)
       .def_ro("top_groups", &Router::top_groups);
   nb::class_<Grid>(m, "Grid").def(nb::init<int, Size, Offset, Type>());
-  nb::class_<HeadProduct>(m, "HeadProduct")
+  nb::class_<HeadMatmul>(m, "HeadMatmul")
       .def(nb::init<Size, Size, Size, Size, Size, bool>())
-      .def_ro("heads", &HeadProduct::heads)
-      .def_ro("inputs", &HeadProduct::inputs)
-      .def_ro("outputs", &HeadProduct::outputs)
-      .def_ro("first_row", &HeadProduct::first_row)
-      .def_ro("row_stride", &HeadProduct::row_stride)
-      .def_ro("transposed", &HeadProduct::transposed);
+      .def_ro("heads", &HeadMatmul::heads)
+      .def_ro("inputs", &HeadMatmul::inputs)
+      .def_ro("outputs", &HeadMatmul::outputs)
+      .def_ro("first_row", &HeadMatmul::first_row)
+      .def_ro("row_stride", &HeadMatmul::row_stride)
+      .def_ro("transposed", &HeadMatmul::transposed);
   nb::class_<Heads>(m, "Heads")
       .def(nb::init<Size, Size, Size, float, Size, std::vector<float>, float, bool, bool, Size>(),
            "queries"_a, "kv"_a, "dim"_a, "scale"_a, "window"_a, "frequencies"_a, "amplitude"_a,
@@ -392,17 +398,20 @@ NB_MODULE(_native, m) {
 
   nb::class_<Machine>(m, "Machine")
       .def("__init__", make_machine)
-      .def("rms_norm", taped(rms_norm), Unlocked())
-      .def("add", taped(add), Unlocked())
-      .def("add_gated", taped(add_gated), Unlocked())
-      .def("gate", taped(gate), Unlocked())
-      .def("mixture", route_and_mix, "bank"_a, "router"_a, "logits"_a, "bias"_a.none(), "phases"_a,
-           "x"_a, "both"_a, "choices"_a, "memory"_a, "scratch"_a, "size"_a, "out"_a, Unlocked())
+      .def("rms_norm", captured(rms_norm), Unlocked())
+      .def("add", captured(add), Unlocked())
+      .def("add_gated", captured(add_gated), Unlocked())
+      .def("scale", captured(scale), Unlocked())
+      .def("gate", captured(gate), Unlocked())
+      .def("fused_moe", route_and_run_experts, "bank"_a, "router"_a, "logits"_a, "bias"_a.none(),
+           "phases"_a, "x"_a, "gate_up"_a, "choices"_a, "memory"_a, "scratch"_a, "size"_a, "out"_a,
+           Unlocked())
       .def(
-          "record", [](Machine& machine, Tape* tape) { machine.recording = tape; }, "tape"_a.none())
-      .def("expand", expand)
-      .def("expand_rows", expand_rows, Unlocked())
-      .def("add_product", add_product, Unlocked())
+          "capture", [](Machine& machine, DecodeGraph* graph) { machine.capturing = graph; },
+          "graph"_a.none())
+      .def("dequantize", dequantize)
+      .def("dequantize_rows", dequantize_rows, Unlocked())
+      .def("add_matmul", add_matmul, Unlocked())
       .def("factor", factor, Unlocked())
       .def(
           "round",
@@ -417,15 +426,15 @@ NB_MODULE(_native, m) {
           "codes"_a.noconvert(), "scales"_a, "offsets"_a, Unlocked())
       .def(
           "unpack",
-          [](Machine& machine, Slice& slice, const Memory& memory, Size workshop, Size size) {
-            unpack(machine, slice, memory.at(workshop, size));
+          [](Machine& machine, Slice& slice, const Memory& memory, Size repack_buffer, Size size) {
+            unpack(machine, slice, memory.at(repack_buffer, size));
           },
           Unlocked())
       .def(
-          "multiply_by_head",
-          [](Machine& machine, const HeadProduct& shape, const Slice& slice, const RowMap& map,
+          "matmul_by_head",
+          [](Machine& machine, const HeadMatmul& shape, const Slice& slice, const RowMap& map,
              View input, View output, const Memory& memory, Size scratch, Size size) {
-            multiply_by_head(machine, shape, slice, map, input, output, memory.at(scratch, size));
+            matmul_by_head(machine, shape, slice, map, input, output, memory.at(scratch, size));
           },
           Unlocked())
       .def("attention", attend, "qkv"_a, "phases"_a, "spans"_a, "out"_a, "sinks"_a = nb::none(),
@@ -440,24 +449,23 @@ NB_MODULE(_native, m) {
           "delta_net",
           [](Machine& machine, const DeltaHeads& heads, View x, View convolution, View log_decay,
              View step_bias, View norm, const States& states, Size layer, View out) {
-            machine.perform([=, &machine, stretches = states.stretches(heads, layer)](Size) {
-              delta_net(machine, heads, {convolution, log_decay, step_bias, norm}, x, stretches,
-                        out);
+            machine.run_and_capture([=, &machine, spans = states.spans(heads, layer)](Size) {
+              delta_net(machine, heads, {convolution, log_decay, step_bias, norm}, x, spans, out);
             });
           },
           Unlocked());
 
-  nb::class_<TapedProduct>(m, "Product")
+  nb::class_<CapturedMatmul>(m, "Matmul")
       .def(
           "__init__",
-          [](TapedProduct* self, Machine& machine, const RowMap& map, const Rows& input,
+          [](CapturedMatmul* self, Machine& machine, const RowMap& map, const Rows& input,
              const Rows& output, const Memory& memory, Size scratch, Size size) {
-            new (self) TapedProduct{machine, map, input, output, memory.at(scratch, size)};
+            new (self) CapturedMatmul{machine, map, input, output, memory.at(scratch, size)};
           },
           nb::keep_alive<1, 3>())
-      .def("run", &TapedProduct::run, Unlocked());
+      .def("run", &CapturedMatmul::run, Unlocked());
 
-  nb::class_<Routing>(m, "Routing")
+  nb::class_<Routing>(m, "CpuRouting")
       .def(
           "__init__",
           [](Routing* self, const Router& router, View logits, const Phases& phases,

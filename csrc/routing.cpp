@@ -7,28 +7,31 @@
 namespace tightfit {
 namespace {
 
-// Puts the indices of the `top` highest merits first in `order`, which has room for one more. It
-// is an insertion sort that keeps only the best. Ties go to the lower index.
-void rank(std::span<const float> merits, Size top, std::vector<Size>& order) {
-  for (Size index = 0; index < std::ssize(merits); ++index) {
-    Size place = std::min(index, top);
-    for (; place > 0 && merits[index] > merits[order[place - 1]]; --place)
-      order[place] = order[place - 1];
-    order[place] = index;
+// Puts the indices of the `top` highest scores first in `order`, which must hold one more. It is an
+// insertion sort that keeps only the best. Ties go to the lower index.
+void rank(std::span<const float> selection_scores, Size top, std::vector<Size>& order) {
+  for (Size index = 0; index < std::ssize(selection_scores); ++index) {
+    Size position = std::min(index, top);
+    for (; position > 0 && selection_scores[index] > selection_scores[order[position - 1]];
+         --position)
+      order[position] = order[position - 1];
+    order[position] = index;
   }
 }
 
-void drop_weak_groups(const Router& router, std::span<float> merits, std::vector<Size>& order) {
-  const Size size = std::ssize(merits) / router.groups;
+// Masks the experts outside the `top_groups` groups whose two best scores sum highest.
+void drop_weak_groups(const Router& router, std::span<float> selection_scores,
+                      std::vector<Size>& order) {
+  const Size size = std::ssize(selection_scores) / router.groups;
   std::vector<float> strengths(router.groups);
   for (Size group = 0; group < router.groups; ++group) {
-    const auto members = merits.subspan(group * size, size);
+    const auto members = selection_scores.subspan(group * size, size);
     rank(members, 2, order);
     strengths[group] = members[order[0]] + members[order[1]];
   }
   rank(strengths, router.groups, order);
-  for (Size place = router.top_groups; place < router.groups; ++place)
-    std::ranges::fill(merits.subspan(order[place] * size, size), -INFINITY);
+  for (Size position = router.top_groups; position < router.groups; ++position)
+    std::ranges::fill(selection_scores.subspan(order[position] * size, size), -INFINITY);
 }
 
 }  // namespace
@@ -46,7 +49,7 @@ Routing::Routing(const Router& router, View logits, const float* bias,
   sorted_.resize(tokens_ * top);
   starts_.resize(2 * experts + 1);
   std::vector<Size> buckets(tokens_ * top), order(experts + 1);
-  std::vector<float> merits(experts);
+  std::vector<float> selection_scores(experts);
 
   for (Size token = 0; token < tokens_; ++token) {
     const float* logit = logits[token];
@@ -55,9 +58,10 @@ Routing::Routing(const Router& router, View logits, const float* bias,
                             : std::exp(logit[expert] - logit[order[0]]);
     };
     for (Size expert = 0; expert < experts; ++expert)
-      merits[expert] = router.sigmoid ? score(expert) + (bias ? bias[expert] : 0) : logit[expert];
-    if (router.top_groups < router.groups) drop_weak_groups(router, merits, order);
-    rank(merits, top, order);
+      selection_scores[expert] =
+          router.sigmoid ? score(expert) + (bias ? bias[expert] : 0) : logit[expert];
+    if (router.top_groups < router.groups) drop_weak_groups(router, selection_scores, order);
+    rank(selection_scores, top, order);
     float total = router.sigmoid && !router.renormalize ? 1 : 1e-20f;
     for (Size i = 0; i < (router.renormalize ? top : router.sigmoid ? 0 : experts); ++i)
       total += score(router.renormalize ? order[i] : i);
@@ -90,19 +94,19 @@ std::pair<std::vector<Size>, std::vector<float>> Routing::choices(Size expert) c
 }
 
 std::pair<RowMap, RowMap> Routing::wave(const std::vector<Size>& experts) const {
-  RowMap inward, outward;
+  RowMap gather, scatter;
   for (Size expert : experts) {
     require(0 <= expert && expert < std::ssize(starts_) / 2, "no such expert");
-    const Size *start = &starts_[2 * expert], begin = std::ssize(inward.entries);
-    inward.groups.push_back({begin, begin + start[1] - start[0], begin + start[2] - start[0]});
+    const Size *start = &starts_[2 * expert], begin = std::ssize(gather.entries);
+    gather.groups.push_back({begin, begin + start[1] - start[0], begin + start[2] - start[0]});
     for (Size i = start[0]; i < start[2]; ++i) {
-      const auto row = std::int32_t(inward.entries.size());
-      inward.entries.push_back({std::int32_t(sorted_[i] / top_), row});
-      outward.entries.push_back({row, sorted_[i]});
+      const auto row = std::int32_t(gather.entries.size());
+      gather.entries.push_back({std::int32_t(sorted_[i] / top_), row});
+      scatter.entries.push_back({row, sorted_[i]});
     }
   }
-  outward.groups = inward.groups;
-  return {std::move(inward), std::move(outward)};
+  scatter.groups = gather.groups;
+  return {std::move(gather), std::move(scatter)};
 }
 
 void Routing::combine(Machine& machine, View choices, View out) const {

@@ -1,14 +1,15 @@
-// Which experts each token goes to, and the sum of what comes back.
+// MoE routing: choosing each token's top-k experts, and adding up their weighted outputs.
 #pragma once
 
 #include <span>
 #include <utility>
 #include <vector>
 
-#include "product.h"
+#include "matmul.h"
 
 namespace tightfit {
 
+// How a router turns logits into experts and weights.
 struct Router {
   Size top;
   bool renormalize;      // whether the chosen experts' scores are scaled to sum to 1
@@ -17,22 +18,25 @@ struct Router {
   Size groups = 1, top_groups = 1;  // only the groups whose two best sum highest may be chosen from
 };
 
-// A choice is one of a token's `top` experts; choice number token * top + rank is its row in the
-// experts' output. Experts can so run in any order, and still be added in order of rank.
+// The experts that a batch's tokens chose. A choice is one of a token's `top` experts, and its row
+// in the experts' output is token * top + rank. So experts can run in any order, and still be added
+// in order of rank.
 class Routing {
  public:
   // `bias`, if not null, is added to a sigmoid's scores for the choice, and not for the weights.
   Routing(const Router& router, View logits, const float* bias, std::span<const Phase> phases);
 
-  // (expert, its number of tokens), for each expert that has any.
+  // Returns (expert, its number of tokens) for each expert that has any.
   std::vector<std::pair<Size, Size>> loads() const;
 
-  // The tokens that go to an expert, in the order of a wave's rows, and the weight of each.
+  // Returns the tokens that go to an expert, in the order of a wave's rows, and the weight of each.
   std::pair<std::vector<Size>, std::vector<float>> choices(Size expert) const;
 
-  // Maps for a wave of experts: from tokens to the wave's rows, and from those to choices.
+  // Returns the maps for a wave, which is a set of experts that share one grouped matmul. The first
+  // gathers tokens into the wave's rows, and the second scatters those to their choices' rows.
   std::pair<RowMap, RowMap> wave(const std::vector<Size>& experts) const;
 
+  // Writes each token's weighted sum of its rows of `choices`.
   void combine(Machine& machine, View choices, View out) const;
 
  private:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 namespace tightfit {
 
@@ -21,6 +22,13 @@ void add(Machine& machine, View y, View x, float scale) {
            [&](Size row) { machine.kernels.add_scaled(y[row], x[row], scale, y.columns); });
 }
 
+// One multiplication rounds alike on every instruction set, so this needs no kernel.
+void scale(Machine& machine, View x, float factor) {
+  each_row(machine, x.rows, x.columns, [=](Size row) {
+    for (float& value : std::span(x[row], x.columns)) value *= factor;
+  });
+}
+
 void add_gated(Machine& machine, View y, View x, View gate) {
   require(x.columns == y.columns && x.rows == y.rows && gate.rows == y.rows && gate.columns == 1,
           "the terms do not fit");
@@ -32,15 +40,15 @@ void add_gated(Machine& machine, View y, View x, View gate) {
 void gate(Machine& machine, const Gate& how, bool interleaved, View x) {
   const Size width = x.columns / 2;
   each_row(machine, x.rows, x.columns, [&](Size row) {
-    float* both = x[row];
-    if (!interleaved) return machine.kernels.gate(how, both, both + width, width, both);
+    float* gate_up = x[row];
+    if (!interleaved) return machine.kernels.gate(how, gate_up, gate_up + width, width, gate_up);
     constexpr Size kRun = 256;
     for (Size first = 0; first < width; first += kRun) {
       const Size count = std::min(kRun, width - first);
       float gates[kRun], ups[kRun];
       for (Size i = 0; i < count; ++i)
-        gates[i] = both[2 * (first + i)], ups[i] = both[2 * (first + i) + 1];
-      machine.kernels.gate(how, gates, ups, count, both + first);
+        gates[i] = gate_up[2 * (first + i)], ups[i] = gate_up[2 * (first + i) + 1];
+      machine.kernels.gate(how, gates, ups, count, gate_up + first);
     }
   });
 }

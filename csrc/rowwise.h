@@ -1,4 +1,5 @@
-// The small operations between products, on every row of a batch.
+// The small operations between matmuls (RMS norm, residual add, scaling and gated activations), on
+// every row of a batch.
 #pragma once
 
 #include "machine.h"
@@ -11,11 +12,14 @@ void rms_norm(Machine& machine, View x, View weight, float eps, Size stride, Vie
 // y += scale * x
 void add(Machine& machine, View y, View x, float scale);
 
+// x *= factor
+void scale(Machine& machine, View x, float factor);
+
 // y += sigmoid(gate) * x, with one gate for each row.
 void add_gated(Machine& machine, View y, View x, View gate);
 
-// Overwrites the left half of `x` with f(gate) * up. Those are its halves or, if `interleaved`, its
-// even and odd columns.
+// Overwrites the left half of `x` with f(gate) * up. Gate and up are the two halves of `x` or, if
+// `interleaved`, its even and odd columns.
 void gate(Machine& machine, const Gate& how, bool interleaved, View x);
 
 }  // namespace tightfit

@@ -21,7 +21,7 @@ T read(const Byte* from, Size index) {
 
 constexpr bool by_input(Packing packing) { return packing >= Packing::columns; }
 
-// Sorts the inputs by their group. False if they are in order as they stand.
+// Sorts the inputs by their group. Returns false if they are in order already.
 bool sort_inputs(const Matrix& w, const Packed& packed, std::int32_t* order) {
   const Byte* group_of = packed.group_of;
   bool sorted = true, unset = packed.packing == Packing::rows;
@@ -33,49 +33,50 @@ bool sort_inputs(const Matrix& w, const Packed& packed, std::int32_t* order) {
     if (group < 0 || group >= std::ssize(filled))
       throw std::domain_error("names group " + std::to_string(group) + ", and there are only " +
                               std::to_string(filled.size()));
-    const Size place = group * w.group + filled[group];
-    if (++filled[group] > w.group || place >= w.columns)
+    const Size position = group * w.group + filled[group];
+    if (++filled[group] > w.group || position >= w.columns)
       throw std::domain_error("puts too many columns in group " + std::to_string(group));
-    order[place] = std::int32_t(k), sorted &= place == k;
+    order[position] = std::int32_t(k), sorted &= position == k;
   }
   return !sorted;
 }
 
-// Passes go to and fro between the codes' home and the workshop, and end at home.
-void rearrange(Machine& machine, Packing packing, const Matrix& w, Byte* workshop) {
-  Words words{w.data, workshop, w.rows, w.row_bytes() / 4, bits_of(w.type), w.order};
-  const auto run = [&](Pass pass) {
+// Runs the passes for this packing. They alternate between the codes' own memory and the repack
+// buffer, and end in the former.
+void repack(Machine& machine, Packing packing, const Matrix& w, Byte* repack_buffer) {
+  RepackBuffers words{w.data, repack_buffer, w.rows, w.row_bytes() / 4, bits_of(w.type), w.order};
+  const auto run = [&](RepackPass pass) {
     constexpr Size kLines = 32;
     machine.pool.run(ceil_div(words.lines, kLines), rows_per_range(kLines * words.width),
                      [&](Size begin, Size end) {
-                       machine.kernels.rearrange(pass, words, begin * kLines,
-                                                 std::min(end * kLines, words.lines));
+                       machine.kernels.repack(pass, words, begin * kLines,
+                                              std::min(end * kLines, words.lines));
                      });
     words.to = writable(std::exchange(words.from, words.to));
-    if (pass == Pass::transpose) std::swap(words.lines, words.width);
+    if (pass == RepackPass::transpose) std::swap(words.lines, words.width);
   };
   if (by_input(packing)) std::swap(words.lines, words.width);
-  if (packing == Packing::split) run(Pass::unsplit);
-  if (packing == Packing::awq) run(Pass::join_nibbles);
-  if (packing == Packing::columns && words.bits == 16) run(Pass::join_halves);
-  if (w.order && !by_input(packing)) run(Pass::transpose);
-  if (w.order) run(Pass::reorder);
-  if (w.order || by_input(packing)) run(Pass::transpose);
-  if (words.from != w.data) run(Pass::copy);
+  if (packing == Packing::split) run(RepackPass::unsplit);
+  if (packing == Packing::awq) run(RepackPass::join_nibbles);
+  if (packing == Packing::columns && words.bits == 16) run(RepackPass::join_halves);
+  if (w.order && !by_input(packing)) run(RepackPass::transpose);
+  if (w.order) run(RepackPass::reorder);
+  if (w.order || by_input(packing)) run(RepackPass::transpose);
+  if (words.from != w.data) run(RepackPass::copy);
 }
 
 template <class T>
-void transpose_scales(Machine& machine, const Matrix& w, Byte* workshop) {
+void transpose_scales(Machine& machine, const Matrix& w, Byte* repack_buffer) {
   const Size groups = w.groups();
-  std::memcpy(workshop, w.scales, w.scale_bytes());
+  std::memcpy(repack_buffer, w.scales, w.scale_bytes());
   each_row(machine, w.rows, groups, [&](Size row) {
     for (Size group = 0; group < groups; ++group)
       std::memcpy(writable(w.scales) + (row * groups + group) * sizeof(T),
-                  workshop + (group * w.rows + row) * sizeof(T), sizeof(T));
+                  repack_buffer + (group * w.rows + row) * sizeof(T), sizeof(T));
   });
 }
 
-// A whole number of at most 8 bits, which every float type holds exactly.
+// Returns an integer's bits in a float type. It has at most 8 bits, so every type holds it exactly.
 std::uint32_t bits_as(Type type, int number) {
   const auto bits = std::bit_cast<std::uint32_t>(float(number));
   if (type != Type::f16) return type == Type::f32 ? bits : bits >> 16;
@@ -104,13 +105,13 @@ void write_offsets(Machine& machine, const Matrix& w, const Packed& packed, T* o
 
 }  // namespace
 
-void unpack(Machine& machine, Slice& slice, std::span<Byte> workshop) {
+void unpack(Machine& machine, Slice& slice, std::span<Byte> repack_buffer) {
   if (!slice.packed) return;
   const Packed packed = *slice.packed;
   Matrix& w = slice.matrix;
   const bool moves = packed.packing != Packing::rows || packed.group_of;
-  const Size step = moves ? std::min(w.rows, std::ssize(workshop) / w.row_bytes()) : w.rows;
-  require(step >= (by_input(packed.packing) ? w.rows : 1), "the workshop is too small");
+  const Size step = moves ? std::min(w.rows, std::ssize(repack_buffer) / w.row_bytes()) : w.rows;
+  require(step >= (by_input(packed.packing) ? w.rows : 1), "the repack buffer is too small");
 
   Byte* spare = packed.spare;
   if (packed.group_of) {
@@ -119,11 +120,11 @@ void unpack(Machine& machine, Slice& slice, std::span<Byte> workshop) {
     spare += 4 * w.columns;
   }
   for (Size first = 0; first < w.rows; first += step)
-    rearrange(machine, packed.packing, w.part(first, std::min(step, w.rows - first)),
-              workshop.data());
+    repack(machine, packed.packing, w.part(first, std::min(step, w.rows - first)),
+           repack_buffer.data());
 
   const auto unpack_numbers = [&]<class T>(T* offsets) {
-    if (w.scales && by_input(packed.packing)) transpose_scales<T>(machine, w, workshop.data());
+    if (w.scales && by_input(packed.packing)) transpose_scales<T>(machine, w, repack_buffer.data());
     if (packed.zero_points) write_offsets(machine, w, packed, offsets);
   };
   if (w.scale_type == Type::f32)

@@ -1,26 +1,29 @@
-// Attention on pages of any coding, with one running softmax across them. A query's sums run in an
-// order that only positions and its phase decide, so its result is the same in any company.
+// The attention kernel: an online softmax over KV pages of any coding. The order of a query's sums
+// depends only on positions and on its phase, so its result is the same in any batch.
 //
-// One query meets the codes in registers. More share a panel. Either way the numbers are the same.
+// For a single query, codes are decoded in registers. Several queries share a decoded panel. The
+// numbers are the same either way.
 #pragma once
 
-#include "nibbles.h"
+#include "attention_int4.h"
 
 namespace tightfit {
 namespace {
 
-// What a query carries from page to page. In scratch, four vectors of `room` floats follow it.
-struct alignas(64) Running {
+// A query's online softmax, carried from page to page. In scratch, four vectors of `max_dim` floats
+// follow it.
+struct alignas(64) SoftmaxState {
   float weights[kPageTokens];  // this page's scores, then their exponentials
   F total;
   float peak;
-  float decay[2];  // what each of the two mixtures is still to be multiplied by
+  float decay[2];  // rescaling that is still due to kValueSum and to kBasisSum
 };
-static_assert(sizeof(Running) <= 4 * (kPageTokens + 48));
+static_assert(sizeof(SoftmaxState) <= 4 * (kPageTokens + 48));
 
-// out = out * decay + factors @ matrix, for each query: scoring, mixing and changing basis are all
-// this product. The pointers are the first query's. Without `decay`, `out` starts from 0.
-struct Mixing {
+// out = out * decay + factors @ matrix, for each query. Scoring keys, summing values and changing
+// basis are all this matmul. The pointers are the first query's. Without `decay`, `out` starts from
+// 0.
+struct WeightedSum {
   const float* factors;
   float* out;
   const float* decay;
@@ -34,15 +37,16 @@ struct Mixing {
   }
 };
 
-// [lines, lanes] of float or of float16.
+// A matrix [lines, lanes] of float32 or float16.
 template <class Element>
-struct Plain {
+struct DenseMatrix {
   const Element* data;
   Size stride, lines, lanes, ahead = 0;
 };
 
 template <int Queries, int Vectors, class Element>
-[[gnu::noinline]] void mix_tile(const Mixing& how, const Plain<Element>& matrix, Size lane) {
+[[gnu::noinline]] void weighted_sum_tile(const WeightedSum& how, const DenseMatrix<Element>& matrix,
+                                         Size lane) {
   F sums[Queries][Vectors] = {};
   const Element* data = matrix.data + lane;
   for (Size i = 0; i < matrix.lines; ++i, data += matrix.stride) {
@@ -66,27 +70,28 @@ template <int Queries, int Vectors, class Element>
   }
   TF_UNROLL
   for (int q = 0; q < Queries; ++q) {
-    const Mixing own{nullptr, how.out + q * how.next,
-                     how.decay ? how.decay + q * how.next : nullptr};
+    const WeightedSum own{nullptr, how.out + q * how.next,
+                          how.decay ? how.decay + q * how.next : nullptr};
     TF_UNROLL
     for (int v = 0; v < Vectors; ++v) own.finish(lane + v * kLanes, sums[q][v]);
   }
 }
 
-// For at most kFloatTileTokens queries.
+// Computes a `WeightedSum` for at most kFloatTileTokens queries.
 template <class Element>
-void mix(const Mixing& how, Size queries, const Plain<Element>& matrix) {
+void weighted_sum(const WeightedSum& how, Size queries, const DenseMatrix<Element>& matrix) {
   with_constant<kFloatTileTokens>(queries, [&](auto count) {
     // Few queries leave registers for wider tiles, whose independent sums hide the FMA's latency.
     constexpr int Queries = decltype(count)::value, kVectors = Queries <= 2 ? 4 : kFloatTileVectors;
     in_tiles<kVectors>(ceil_div(matrix.lanes, kLanes), [&](Size vector, auto vectors) {
-      mix_tile<Queries, decltype(vectors)::value>(how, matrix, vector * kLanes);
+      weighted_sum_tile<Queries, decltype(vectors)::value>(how, matrix, vector * kLanes);
     });
   });
 }
 
-// Turns a page's scores into weights. Slots outside [first, last] may hold anything, and get 0.
-TF_INLINE F soften(Running& state, float addend, float scale, Size first, Size last) {
+// Converts a page's scores to softmax weights, and returns their sum by lane. Slots outside [first,
+// last] may hold anything, and get a weight of 0.
+TF_INLINE F update_softmax(SoftmaxState& state, float addend, float scale, Size first, Size last) {
   constexpr int kVectors = kPageTokens / kLanes;
   F scores[kVectors], peaks = splat(state.peak), sums{};
   for (int v = 0; v < kVectors; ++v) {
@@ -112,66 +117,75 @@ TF_INLINE F soften(Running& state, float addend, float scale, Size first, Size l
   return sums;
 }
 
-// A block of queries, in order of position, on its way through one head's pages.
-class Attending {
+// Attention of a block of queries, in order of position, over one KV head's pages.
+class BlockAttention {
  public:
-  Attending(const History& history, const Query* queries, Size count, Byte* scratch)
-      : history_(history),
+  BlockAttention(const KVHead& kv, const Query* queries, Size count, Byte* scratch)
+      : kv_(kv),
         queries_(queries),
         count_(count),
-        room_(history.room),
-        next_(sizeof(Running) / sizeof(float) + 4 * room_),
+        max_dim_(kv.max_dim),
+        next_(sizeof(SoftmaxState) / sizeof(float) + 4 * max_dim_),
         scales_(reinterpret_cast<float*>(scratch)),
-        panel_(scales_ + room_ / 16 * kPageTokens),
-        states_(panel_ + 2 * room_ * kPageTokens) {
+        panel_(scales_ + max_dim_ / 16 * kPageTokens),
+        states_(panel_ + 2 * max_dim_ * kPageTokens) {
     std::memset(states_, 0, count * next_ * sizeof(float));
     for (Size q = 0; q < count; ++q) {
       state(q).total[0] = queries[q].sink ? 1 : 0;
       state(q).peak = queries[q].sink ? *queries[q].sink : -1e30f;
     }
-    turn_queries(nullptr);
+    rotate_queries(nullptr);
   }
 
-  // `later` is a page to fetch meanwhile.
-  void add(const PageEntry& page, const PageEntry& later, Size start, float scale) {
+  // Attends to one more page, whose first position is `start`, and prefetches `next_page`.
+  void add(const PageEntry& page, const PageEntry& next_page, Size start, float scale) {
     const auto record = [&](const PageEntry& of) {
-      return of.records + history_.head * of.shelf->record_bytes;
+      return of.records + kv_.head * of.pool->record_bytes;
     };
-    const Size ahead = record(later) - record(page);
-    const Half keys{page.shelf->keys, record(page), ahead, true};
-    if (page.turn != turn_) turn_queries(page.turn);
+    const Size ahead = record(next_page) - record(page);
+    const PageMatrix keys{page.pool->keys, record(page), ahead, true};
+    if (page.rotation != rotation_) rotate_queries(page.rotation);
     start_ = start;
     score(keys);
     for (Size q = 0; q < count_; ++q) weigh(q, keys, scale);
-    if (history_.latent)
-      mix_latents(keys.coding);
+    if (kv_.latent)
+      accumulate_latents(keys.coding);
     else
-      mix_values({page.shelf->values, record(page), ahead, false});
+      accumulate_values({page.pool->values, record(page), ahead, false});
   }
 
   void finish() {
-    if (based_) {
-      const Size dim = history_.key_dim;
+    if (basis_coding_) {
+      const Size dim = kv_.key_dim;
       for (Size q = 0; q < count_; ++q)
-        for (Size d = 0; d < based_->width; ++d) vector(q, kBased)[d] *= state(q).decay[1];
-      apply(kBased, kMixed, Plain{based_->back, padded(dim), based_->width, history_.value_dim},
+        for (Size d = 0; d < basis_coding_->width; ++d)
+          vector(q, kBasisSum)[d] *= state(q).decay[1];
+      apply(kBasisSum, kValueSum,
+            DenseMatrix{basis_coding_->back, padded(dim), basis_coding_->width, kv_.value_dim},
             true);
     }
     for (Size q = 0; q < count_; ++q) {
       const float inverse = 1.0f / sum_lanes(state(q).total),
-                  decay = based_ ? 1 : state(q).decay[0];
-      for (Size d = 0; d < history_.value_dim; ++d)
-        queries_[q].output[d] = vector(q, kMixed)[d] * decay * inverse;
+                  decay = basis_coding_ ? 1 : state(q).decay[0];
+      for (Size d = 0; d < kv_.value_dim; ++d)
+        queries_[q].output[d] = vector(q, kValueSum)[d] * decay * inverse;
     }
   }
 
  private:
-  // A query's vectors: itself, as this page needs it turned; that on the keys' basis, or as digits;
-  // the mixture of plain values; and that of values on a basis, which is undone once at the end.
-  enum Part { kTurned, kProjected, kMixed, kBased };
+  // A query's four vectors in scratch:
+  //   kRotated    the query, rotated as this page needs it
+  //   kProjected  that query in the keys' basis, or as integer digits
+  //   kValueSum   the weighted sum of the values that have no basis
+  //   kBasisSum   that of the values that have one, which is undone once at the end
+  enum Part { kRotated, kProjected, kValueSum, kBasisSum };
 
-  Running& state(Size q) const { return *reinterpret_cast<Running*>(states_ + q * next_); }
-  float* vector(Size q, Part part) const { return states_ + (q + 1) * next_ - (4 - part) * room_; }
+  SoftmaxState& state(Size q) const {
+    return *reinterpret_cast<SoftmaxState*>(states_ + q * next_);
+  }
+  float* vector(Size q, Part part) const {
+    return states_ + (q + 1) * next_ - (4 - part) * max_dim_;
+  }
 
   // Calls body(first, queries, the slots that they see) for each tile of queries that sees the
   // page.
@@ -185,140 +199,140 @@ class Attending {
   }
 
   template <class Element>
-  void apply(Part from, Part to, const Plain<Element>& matrix, bool adding = false) {
+  void apply(Part from, Part to, const DenseMatrix<Element>& matrix, bool adding = false) {
     for (Size q = 0; q < count_; q += kFloatTileTokens)
-      mix({vector(q, from), vector(q, to), adding ? state(q).decay : nullptr, next_},
-          lesser(kFloatTileTokens, count_ - q), matrix);
+      weighted_sum({vector(q, from), vector(q, to), adding ? state(q).decay : nullptr, next_},
+                   lesser(kFloatTileTokens, count_ - q), matrix);
   }
 
-  void turn_queries(const float* turn) {
-    turn_ = turn, projected_ = false;
+  void rotate_queries(const float* rotation) {
+    rotation_ = rotation, projected_ = false;
     for (Size q = 0; q < count_; ++q) {
-      std::memcpy(vector(q, kTurned), queries_[q].input, history_.key_dim * sizeof(float));
-      if (turn) rotate(vector(q, kTurned), history_.rotary, turn);
+      std::memcpy(vector(q, kRotated), queries_[q].input, kv_.key_dim * sizeof(float));
+      if (rotation) rotate(vector(q, kRotated), kv_.rotary, rotation);
     }
   }
 
   bool in_integers(const Coding& c) const {
-    return history_.phase == Phase::decode && !history_.latent && has_nibbles(c);
+    return kv_.phase == Phase::decode && !kv_.latent && is_uniform_int4(c);
   }
 
   bool in_registers(const Coding& c) const {
-    return !history_.latent && c.segments == 1 && count_ <= (c.bits < 16 ? 1 : kFloatTileTokens);
+    return !kv_.latent && c.segments == 1 && count_ <= (c.bits < 16 ? 1 : kFloatTileTokens);
   }
 
-  static Plain<std::uint16_t> halves(const Half& half, Size place, Size stride, Size lines,
-                                     Size lanes) {
-    return {reinterpret_cast<const std::uint16_t*>(half.at(place)), stride, lines, lanes,
+  static DenseMatrix<std::uint16_t> halves(const PageMatrix& half, Size offset, Size stride,
+                                           Size lines, Size lanes) {
+    return {reinterpret_cast<const std::uint16_t*>(half.at(offset)), stride, lines, lanes,
             half.ahead};
   }
 
-  void score(const Half& keys) {
+  void score(const PageMatrix& keys) {
     const Coding& c = keys.coding;
-    const Size dim = history_.key_dim, lines = c.segments * c.width;
+    const Size dim = kv_.key_dim, lines = c.segments * c.width;
     if (in_integers(c)) {
       for (Size q = 0; q < count_; ++q) {
         auto* digits = reinterpret_cast<Digits<32>*>(vector(q, kProjected));
-        if (!projected_) query_digits(vector(q, kTurned), c.width, digits);
-        score_nibbles(keys, digits, state(q).weights);
+        if (!projected_) query_digits(vector(q, kRotated), c.width, digits);
+        score_int4_keys(keys, digits, state(q).weights);
       }
       projected_ = true;
       return;
     }
-    if (c.own_basis >= 0) apply(kTurned, kProjected, halves(keys, c.own_basis, lines, dim, lines));
+    if (c.own_basis >= 0) apply(kRotated, kProjected, halves(keys, c.own_basis, lines, dim, lines));
     if (c.basis && !projected_) {
-      apply(kTurned, kProjected,
-            Plain{c.basis + history_.head * c.basis_stride, padded(lines), dim, lines});
+      apply(kRotated, kProjected,
+            DenseMatrix{c.basis + kv_.head * c.basis_stride, padded(lines), dim, lines});
       projected_ = true;
     }
-    const Part query = c.basis || c.own_basis >= 0 ? kProjected : kTurned;
+    const Part query = c.basis || c.own_basis >= 0 ? kProjected : kRotated;
     if (!in_registers(c)) fill_panel<true>(keys, scales_, panel_);
     each_tile([&](Size q, Size count, Size filled) {
-      const Mixing how{vector(q, query), state(q).weights, nullptr, next_};
+      const WeightedSum how{vector(q, query), state(q).weights, nullptr, next_};
       if (!in_registers(c))
-        mix(how, count, Plain<float>{panel_, kPageTokens, lines, filled});
+        weighted_sum(how, count, DenseMatrix<float>{panel_, kPageTokens, lines, filled});
       else if (c.bits == 16)
-        mix(how, count, halves(keys, c.codes, kPageTokens, lines, filled));
+        weighted_sum(how, count, halves(keys, c.codes, kPageTokens, lines, filled));
       else
         decode_codes<true>(keys, scales_, how);
     });
   }
 
   // The page's mean key adds the same to every score and, if it is a latent, to every value.
-  void weigh(Size q, const Half& keys, float scale) {
-    const Size mean = keys.coding.mean, dim = mean < 0 ? 0 : history_.key_dim;
-    const float* query = vector(q, kTurned);
+  void weigh(Size q, const PageMatrix& keys, float scale) {
+    const Size mean = keys.coding.mean, dim = mean < 0 ? 0 : kv_.key_dim;
+    const float* query = vector(q, kRotated);
     F dot{};
     for (Size d = 0; d < dim; d += kLanes)
       dot = fma(load<F>(query + d), load_f16(keys.at(mean + 2 * d)), dot);
-    const F weights = soften(state(q), dim ? sum_lanes(dot) : 0, scale, queries_[q].first - start_,
-                             queries_[q].last - start_);
-    if (!dim || !history_.latent) return;
-    const Mixing how{nullptr, vector(q, kMixed), state(q).decay};
+    const F weights = update_softmax(state(q), dim ? sum_lanes(dot) : 0, scale,
+                                     queries_[q].first - start_, queries_[q].last - start_);
+    if (!dim || !kv_.latent) return;
+    const WeightedSum how{nullptr, vector(q, kValueSum), state(q).decay};
     const float weight = sum_lanes(weights);
-    for (Size d = 0; d < history_.value_dim; d += kLanes)
+    for (Size d = 0; d < kv_.value_dim; d += kLanes)
       how.finish(d, load_f16(keys.at(mean + 2 * d)) * weight);
     state(q).decay[0] = 1;
   }
 
-  // Calls body(how, queries, slots, dimensions) to add each tile's share to the right mixture.
+  // Calls body(how, queries, slots, dimensions) to add each tile's values to the right sum.
   template <class Body>
   void add_values(const Coding& c, Body body) {
-    const bool based = c.basis;
-    if (based) based_ = &c;
+    const bool has_basis = c.basis;
+    if (has_basis) basis_coding_ = &c;
     each_tile([&](Size q, Size count, Size filled) {
-      body(Mixing{state(q).weights, vector(q, based ? kBased : kMixed), state(q).decay + based,
-                  next_},
-           count, filled, based ? c.width : history_.value_dim);
-      for (Size i = q; i < q + count; ++i) state(i).decay[based] = 1;
+      body(WeightedSum{state(q).weights, vector(q, has_basis ? kBasisSum : kValueSum),
+                       state(q).decay + has_basis, next_},
+           count, filled, has_basis ? c.width : kv_.value_dim);
+      for (Size i = q; i < q + count; ++i) state(i).decay[has_basis] = 1;
     });
   }
 
-  void mix_values(const Half& values) {
+  void accumulate_values(const PageMatrix& values) {
     const Coding& c = values.coding;
     if (in_integers(c)) {
       for (Size q = 0; q < count_; ++q) {
-        mix_nibbles(values, state(q).weights, Mixing{nullptr, vector(q, kMixed), state(q).decay});
+        accumulate_int4_values(values, state(q).weights,
+                               WeightedSum{nullptr, vector(q, kValueSum), state(q).decay});
         state(q).decay[0] = 1;
       }
       return;
     }
     if (!in_registers(c)) fill_panel<false>(values, scales_, panel_);
-    add_values(c, [&](const Mixing& how, Size count, Size filled, Size dim) {
+    add_values(c, [&](const WeightedSum& how, Size count, Size filled, Size dim) {
       if (!in_registers(c))
-        mix(how, count, Plain<float>{panel_, c.width, filled, dim});
+        weighted_sum(how, count, DenseMatrix<float>{panel_, c.width, filled, dim});
       else if (c.bits == 16)
-        mix(how, count, halves(values, c.codes, c.width, filled, dim));
+        weighted_sum(how, count, halves(values, c.codes, c.width, filled, dim));
       else
         decode_codes<false>(values, scales_, how);
     });
   }
 
-  void mix_latents(const Coding& c) {
-    float* values = panel_ + room_ * kPageTokens;
+  void accumulate_latents(const Coding& c) {
+    float* values = panel_ + max_dim_ * kPageTokens;
     latents_as_values(panel_, lesser(kPageTokens, queries_[count_ - 1].last + 1 - start_),
-                      c.basis ? c.width : history_.value_dim, values);
-    add_values(c, [&](const Mixing& how, Size count, Size filled, Size dim) {
-      mix(how, count, Plain<float>{values, padded(dim), filled, dim});
+                      c.basis ? c.width : kv_.value_dim, values);
+    add_values(c, [&](const WeightedSum& how, Size count, Size filled, Size dim) {
+      weighted_sum(how, count, DenseMatrix<float>{values, padded(dim), filled, dim});
     });
   }
 
-  const History& history_;
+  const KVHead& kv_;
   const Query* queries_;
-  const Size count_, room_, next_;
+  const Size count_, max_dim_, next_;
   float *const scales_, *const panel_, *const states_;
-  const float* turn_ = nullptr;
-  const Coding* based_ = nullptr;  // of the values, once some have had a basis
+  const float* rotation_ = nullptr;
+  const Coding* basis_coding_ = nullptr;  // of the values, once some have had a basis
   bool projected_ = false;
   Size start_ = 0;  // the page's first position
 };
 
-void attend(const History& history, const Query* queries, Size count, float scale, Byte* scratch) {
-  Attending block(history, queries, count, scratch);
+void attend(const KVHead& kv, const Query* queries, Size count, float scale, Byte* scratch) {
+  BlockAttention block(kv, queries, count, scratch);
   const Size last = queries[count - 1].last / kPageTokens;
   for (Size page = queries[0].first / kPageTokens; page <= last; ++page)
-    block.add(history.pages[page], history.pages[lesser(page + 1, last)], page * kPageTokens,
-              scale);
+    block.add(kv.pages[page], kv.pages[lesser(page + 1, last)], page * kPageTokens, scale);
   block.finish();
 }
 

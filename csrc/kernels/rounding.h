@@ -1,4 +1,4 @@
-// Weights to integer codes: by rounding alone, or with GPTQ's feedback of each column's error.
+// The weight quantization kernel: round-to-nearest, or GPTQ's feedback of each column's error.
 //
 // With H = U' D U for a unit upper triangle U, a row's loss e H e' is the sum over columns k of
 // D[k] (t[k] - q[k])^2, where t[k] = w[k] + the sum over j > k of U[k, j] e[j], and e = w - q. So
@@ -6,14 +6,15 @@
 // result (see QuIP, arXiv 2307.13304), with no inverse. Each lane of a vector has a row of its own.
 #pragma once
 
-#include "algebra.h"
+#include "linalg.h"
 
 namespace tightfit {
 namespace {
 
-constexpr int kTogether = 6;  // grids tried at once, which hides each one's chain of dependencies
+constexpr int kGridsAtOnce =
+    6;  // grids tried at once, which hides each one's chain of dependencies
 
-// What a reader will find if `values` are stored as `type`.
+// Returns `values` as they will read back once stored as `type`.
 TF_INLINE F as_stored(F values, Type type) {
   if (type == Type::f32) return values;
   if (type == Type::bf16) return (F)(((U)values + 0x7fff + ((U)values >> 16 & 1)) & 0xffff0000);
@@ -52,7 +53,7 @@ struct Group {
   F* errors;       // [size, kTogether]
 };
 
-// Rounds the group on each grid, and gives their losses. If Keep, the weights become their errors.
+// Rounds the group on each grid, and writes their losses. If Keep, errors overwrite the weights.
 template <int Grids, bool Keep>
 TF_INLINE void sweep(const Group& group, const Grid& grid, const Levels* levels, F* losses) {
   const float top = float((1 << grid.bits) - 1);
@@ -94,13 +95,13 @@ Levels round_group(const Group& group, const Grid& grid, const float* clips, Siz
     low = min(low, values), high = max(high, values);
   }
   Levels best = Levels::covering(low, high, clips[0], grid);
-  F least = splat(__builtin_inff()), losses[kTogether];
-  for (Size first = 0; first < count; first += kTogether) {
-    Levels levels[kTogether];
-    for (int g = 0; g < kTogether; ++g)
+  F least = splat(__builtin_inff()), losses[kGridsAtOnce];
+  for (Size first = 0; first < count; first += kGridsAtOnce) {
+    Levels levels[kGridsAtOnce];
+    for (int g = 0; g < kGridsAtOnce; ++g)
       levels[g] = Levels::covering(low, high, clips[lesser(first + g, count - 1)], grid);
-    sweep<kTogether, false>(group, grid, levels, losses);
-    for (int g = 0; g < kTogether; ++g) {
+    sweep<kGridsAtOnce, false>(group, grid, levels, losses);
+    for (int g = 0; g < kGridsAtOnce; ++g) {
       const I better = losses[g] < least;
       best = {better ? levels[g].scale : best.scale, better ? levels[g].offset : best.offset};
       least = better ? losses[g] : least;
@@ -118,15 +119,15 @@ TF_INLINE void in_squares(Size rows, Size columns, Body body) {
       body(row, column, lesser(kLanes, rows - row));
 }
 
-bool round_tile(const Rounding& job, Size first, Size rows, Byte* scratch) {
+bool round_tile(const RoundingJob& job, Size first, Size rows, Byte* scratch) {
   const Grid& grid = job.grid;
   const Size columns = job.columns, groups = columns / grid.group;
   float* panel = reinterpret_cast<float*>(scratch);  // [columns, kTileWidth], in the factor's order
   float* targets = panel + columns * kTileWidth;
   F* errors = reinterpret_cast<F*>(targets + grid.group * kTileWidth);
-  Byte* codes = reinterpret_cast<Byte*>(errors + grid.group * kTogether);
+  Byte* codes = reinterpret_cast<Byte*>(errors + grid.group * kGridsAtOnce);
   const auto weights = [&](Size row) { return job.weights + (first + row) * columns; };
-  const auto line = [&](Size column) { return job.place[column] * kTileWidth; };
+  const auto line = [&](Size column) { return job.inverse_order[column] * kTileWidth; };
 
   F poison{};
   in_squares(rows, columns, [&](Size row, Size column, Size lanes) {
@@ -177,7 +178,7 @@ bool round_tile(const Rounding& job, Size first, Size rows, Byte* scratch) {
   return true;
 }
 
-bool round_rows(const Rounding& job, Size begin, Size end, Byte* scratch) {
+bool round_rows(const RoundingJob& job, Size begin, Size end, Byte* scratch) {
   for (Size first = begin; first < end; first += kTileWidth)
     if (!round_tile(job, first, lesser(kTileWidth, end - first), scratch)) return false;
   return true;

@@ -1,4 +1,4 @@
-// The small operations between products, each on one row.
+// The kernels for RMS norm, gated activations and scaled addition, each on one row.
 #pragma once
 
 #include "../simd/simd.h"

@@ -1,12 +1,12 @@
 // Every kernel, for the instruction set that the build names in TF_ISA and TF_LAYER.
 // All else here has internal linkage, so that no set's code can stand in for another's.
 #include "attention.h"
-#include "decode.h"
-#include "expand.h"
-#include "pages.h"
-#include "prefill.h"
-#include "rearrange.h"
-#include "recurrence.h"
+#include "delta_net.h"
+#include "dequantize.h"
+#include "kv_pages.h"
+#include "matmul_decode.h"
+#include "matmul_prefill.h"
+#include "repack.h"
 #include "rounding.h"
 #include "rowwise.h"
 
@@ -20,13 +20,13 @@ namespace tightfit {
 extern const Kernels TF_TABLE(TF_ISA) = {
     .name = TF_NAME(TF_ISA),
     .prepare = prepare,
-    .multiply =
+    .matmul =
         [](const Matrix& w, Phase phase, Size begin, Size end, const Row* rows, Size count) {
           (phase == Phase::decode ? decode : prefill)(w, begin, end, rows, count);
         },
-    .multiply_transposed = multiply_transposed,
-    .rearrange = rearrange,
-    .expand_row = expand_row,
+    .matmul_transposed = matmul_transposed,
+    .repack = repack,
+    .dequantize_row = dequantize_row,
     .accumulate = accumulate,
     .round_rows = round_rows,
     .rotate = rotate,

@@ -1,4 +1,4 @@
-// The vector layer in plain loops. It says what every other instruction set's layer must do.
+// The vector layer in portable C++. It defines what every other instruction set's layer must do.
 #pragma once
 
 #include <cmath>
@@ -37,7 +37,7 @@ TF_INLINE F permute(F v, I index) {
   return each_lane<F>([&](int lane) { return v[index[lane] & 3]; });
 }
 
-// The first two, or the last two, of every four lanes of `a` and `b`, in turns.
+// The first two, or the last two, of every four lanes of `a` and `b`, interleaved.
 TF_INLINE I zip_low(I a, I b) { return I{a[0], b[0], a[1], b[1]}; }
 TF_INLINE I zip_high(I a, I b) { return I{a[2], b[2], a[3], b[3]}; }
 

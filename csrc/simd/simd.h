@@ -1,4 +1,4 @@
-// The vector layer that the build chose, and what every layer gets on top of it.
+// The vector layer that the build chose, and the helpers that are written once on top of any layer.
 #pragma once
 
 #include <type_traits>

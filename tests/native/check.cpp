@@ -1,4 +1,4 @@
-// Checks every kernel against plain loops in double precision, on each instruction set that runs.
+// Checks every kernel against simple loops in double precision, on each instruction set that runs.
 // It needs no Python, so it also runs under an emulator. Every buffer is its own allocation of the
 // exact size, so that AddressSanitizer sees any access past an end.
 #include <algorithm>
@@ -10,11 +10,11 @@
 #include <random>
 
 #include "adapter.h"
-#include "algebra.h"
 #include "attention.h"
-#include "encoding.h"
-#include "product.h"
-#include "recurrence.h"
+#include "delta_net.h"
+#include "kv_encoding.h"
+#include "linalg.h"
+#include "matmul.h"
 #include "routing.h"
 
 using namespace tightfit;
@@ -99,10 +99,10 @@ void multiply(Machine& machine, const Matrix& matrix, std::span<const Phase> pha
   std::vector<Byte> scratch(x.rows * prepared_bytes(x.columns), 0xff);
   const RowMap map = RowMap::identity(phases);
   const Slice slice{matrix, 0};
-  Product(machine, map, x, y, scratch).run({{&slice}});
+  Matmul(machine, map, x, y, scratch).run({{&slice}});
 }
 
-void check_product(Machine& machine, Type type) {
+void check_matmul(Machine& machine, Type type) {
   const Size group = kGroup * between(1, 4), rows = between(1, 80), tokens = between(1, 15);
   const Size columns = is_integer(type) ? group * between(1, 14) : between(1, 1200);
   const Weights w(type, Type(between(0, 2)), rows, columns, group, zero_of(type) && between(0, 1));
@@ -122,22 +122,23 @@ void check_product(Machine& machine, Type type) {
         const double term = w.values[n * columns + k] * x.view[t][k];
         sum += term, size += std::abs(term);
       }
-      expect(std::abs(y.view[t][n] - sum) <= 1e-5 * size, "a product is right");
+      expect(std::abs(y.view[t][n] - sum) <= 1e-5 * size, "a matmul is right");
     }
     multiply(machine, w.matrix, {&phases[t], 1}, {x.view[t], 1, columns, columns}, alone.view);
-    expect(!std::memcmp(alone.view[0], y.view[t], 4 * rows), "a token's product is the same alone");
+    expect(!std::memcmp(alone.view[0], y.view[t], 4 * rows), "a token's matmul is the same alone");
   }
-  machine.kernels.expand_row(w.matrix, rows - 1, expanded.view[0]);
-  expect(std::ranges::equal(expanded.values, std::span(w.values).last(columns)), "a row expands");
+  machine.kernels.dequantize_row(w.matrix, rows - 1, expanded.view[0]);
+  expect(std::ranges::equal(expanded.values, std::span(w.values).last(columns)),
+         "a row is dequantized");
 }
 
-void check_transposed_product(Machine& machine, Type type) {
+void check_transposed_matmul(Machine& machine, Type type) {
   const Size heads = between(1, 3), rows = between(1, 40), tokens = between(1, 9);
   const Size columns = is_integer(type) ? kGroup * between(1, 4) : between(1, 130);
   const Weights w(type, Type::f32, heads * rows, columns, kGroup);
   Floats x(tokens, heads * rows), y(tokens, heads * columns);
-  multiply_by_head(machine, {heads, rows, columns, 0, rows, true}, {w.matrix}, {}, x.view, y.view,
-                   {});
+  matmul_by_head(machine, {heads, rows, columns, 0, rows, true}, {w.matrix}, {}, x.view, y.view,
+                 {});
   for (Size t = 0; t < tokens; ++t) {
     for (Size k = 0; k < heads * columns; ++k) {
       double sum = 0, size = 0;
@@ -145,7 +146,7 @@ void check_transposed_product(Machine& machine, Type type) {
         const double term = w.values[n * columns + k % columns] * x.view[t][n];
         sum += term, size += std::abs(term);
       }
-      expect(std::abs(y.view[t][k] - sum) <= 1e-5 * size, "a transposed product is right");
+      expect(std::abs(y.view[t][k] - sum) <= 1e-5 * size, "a transposed matmul is right");
     }
   }
 }
@@ -168,7 +169,7 @@ void check_unpacking(Machine& machine, Packing packing) {
   for (Size k = 0; k < columns; ++k) group_of[k] = std::int32_t(k / group);
   if (orders) std::ranges::shuffle(group_of, generator);
   std::vector<Byte> data(rows * columns * bits / 8), zeros(rows * groups * bits / 8),
-      workshop(data.size());
+      repack_buffer(data.size());
   std::vector<float> scales(rows * groups), values(rows * columns), back(columns);
   for (Size n = 0; n < rows; ++n) {
     std::vector<int> zero(groups, 8);
@@ -195,9 +196,9 @@ void check_unpacking(Machine& machine, Packing packing) {
                floats ? nullptr : (Byte*)scales.data()}};
   slice.packed = {packing, floats || packing == Packing::split ? nullptr : zeros.data(), 0,
                   orders ? (Byte*)group_of.data() : nullptr, (Byte*)spare.data()};
-  unpack(machine, slice, workshop);
+  unpack(machine, slice, repack_buffer);
   for (Size n = 0; n < rows; ++n) {
-    machine.kernels.expand_row(slice.matrix, n, back.data());
+    machine.kernels.dequantize_row(slice.matrix, n, back.data());
     expect(std::ranges::equal(back, std::span(values).subspan(n * columns, columns)),
            "a row is unpacked");
   }
@@ -211,7 +212,7 @@ void check_delta_net(Machine& machine) {
   Floats x(tokens, width), out(tokens, dv), taps(1, 2 * channels), one(1, 1), norm(1, dv);
   const std::vector<double> given(x.values.begin(), x.values.end());
   std::vector<float> kept(heads.state_floats(), NAN);
-  for (const Stretch part : {Stretch{1, 0, kept.data()}, Stretch{tokens - 1, 1, kept.data()}})
+  for (const StateSpan part : {StateSpan{1, 0, kept.data()}, StateSpan{tokens - 1, 1, kept.data()}})
     delta_net(machine, heads, {taps.view, one.view, one.view, norm.view},
               {x.view[part.position], part.rows, width, width}, {&part, 1},
               {out.view[part.position], part.rows, dv, dv});
@@ -254,7 +255,7 @@ void check_rounding(Machine& machine, bool feedback) {
   Floats x(between(1, 20), columns), h(columns, columns), w(rows, columns);
   Floats scales(rows, groups), offsets(rows, groups);
   for (Size i = 0; i < columns * columns; ++i) h.values[i] = i % (columns + 1) ? 0 : 50;
-  add_product(machine, h.view, x.view, x.view, 1, true, true);
+  add_matmul(machine, h.view, x.view, x.view, 1, true, true);
   const Size i = between(0, columns - 2), j = between(i + 1, columns - 1);
   expect(factor(machine, h.view), "a definite matrix is factored");
   double entry = h.view[i][i] * h.view[i][j];
@@ -291,7 +292,7 @@ void check_adapter(Machine& machine) {
   Floats x(1, columns), y(1, rows);
   const std::vector<float> before = y.values;
   const Row row{reinterpret_cast<const Byte*>(x.view[0]), y.view[0]};
-  adapt(machine.kernels, {a.matrix, b.matrix, 0.5f}, Phase::decode, {&row, 1});
+  apply_adapter(machine.kernels, {a.matrix, b.matrix, 0.5f}, Phase::decode, {&row, 1});
   for (Size n = 0; n < rows; ++n) {
     double sum = before[n], size = 1;
     for (Size k = 0; k < rank * columns; ++k) {
@@ -311,37 +312,37 @@ void check_attention(Machine& machine) {
                     1,       latent > 0, false, latent};
   const Size width = heads.inputs(), values = heads.value_dim();
   Floats qkv(tokens, width), out(tokens, heads.outputs()), sinks(1, queries);
-  std::vector<double> turned(qkv.values.begin(), qkv.values.end());
+  std::vector<double> rotated(qkv.values.begin(), qkv.values.end());
   for (Size t = 0; t < tokens; ++t) {
     for (Size i = 0; i < (queries + kv) * pairs; ++i) {
-      double* at = &turned[t * width + i / pairs * dim + latent + i % pairs * (latent ? 2 : 1)];
+      double* at = &rotated[t * width + i / pairs * dim + latent + i % pairs * (latent ? 2 : 1)];
       const Size other = latent ? 1 : pairs;
       const double a = at[0], b = at[other], cos = std::cos(0.25 * t), sin = std::sin(0.25 * t);
       at[0] = a * cos - b * sin, at[other] = b * cos + a * sin;
     }
   }
   const Size record = 2 * kPageTokens * (dim + (latent ? 0 : padded(dim)));
-  std::vector<Byte> pool(3 * kv * record, 0xff);  // NaNs
-  const Shelf shelf{pool.data(), 3, record, {16, dim, dim, 1, 0}, {16, padded(dim), 16, 1, 0}};
-  const Pages::Line table[] = {{0, 2, 0}, {0, 0, 7}, {0, 1, 64}};
-  const Pages pages(heads, shelf, shelf, table);
+  std::vector<Byte> records(3 * kv * record, 0xff);  // NaNs
+  const PagePool pool{records.data(), 3, record, {16, dim, dim, 1, 0}, {16, padded(dim), 16, 1, 0}};
+  const Pages::TableEntry table[] = {{0, 2, 0}, {0, 0, 7}, {0, 1, 64}};
+  const Pages pages(heads, pool, pool, table);
   for (const Span span : {Span{&pages, 0, split, 0}, Span{&pages, split, tokens - split, split}})
     attention(machine, qkv.view, window ? sinks.view[0] : nullptr, {&span, 1}, out.view);
 
   for (Size t = 0; t < tokens; t += 5) {
     for (Size head = 0; head < queries; ++head) {
-      std::vector<double> mixed(values);
+      std::vector<double> weighted(values);
       double total = window ? std::exp(sinks.values[head]) : 0;
       for (Size s = heads.window ? std::max<Size>(0, t + 1 - heads.window) : 0; s <= t; ++s) {
-        const double* key = &turned[s * width + (queries + head * kv / queries) * dim];
+        const double* key = &rotated[s * width + (queries + head * kv / queries) * dim];
         double score = 0;
-        for (Size d = 0; d < dim; ++d) score += turned[t * width + head * dim + d] * key[d];
+        for (Size d = 0; d < dim; ++d) score += rotated[t * width + head * dim + d] * key[d];
         const double weight = std::exp(score * heads.scale);
         total += weight;
-        for (Size d = 0; d < values; ++d) mixed[d] += weight * key[(latent ? 0 : kv * dim) + d];
+        for (Size d = 0; d < values; ++d) weighted[d] += weight * key[(latent ? 0 : kv * dim) + d];
       }
       for (Size d = 0; d < values; ++d)
-        expect(std::abs(out.view[t][head * values + d] - mixed[d] / total) < 6e-3,
+        expect(std::abs(out.view[t][head * values + d] - weighted[d] / total) < 6e-3,
                "attention is right");
     }
   }
@@ -379,7 +380,7 @@ void check_codes(Machine& machine, int bits) {
   record.shrink_to_fit();
   const Heads heads{1, 1, dim, 0.5f / (1 << bits), 0, {}, 1};
   std::vector<Byte> exact(2 * kPageTokens * (dim + padded(dim)), 0xff);
-  const Pages::Line table[] = {{1, 0, 0}, {0, 0, 0}};
+  const Pages::TableEntry table[] = {{1, 0, 0}, {0, 0, 0}};
   const Pages pages(heads, {exact.data(), 1, std::ssize(exact)},
                     {record.data(), 1, std::ssize(record), codings[0], codings[1]}, table);
   Floats qkv(tokens, 3 * dim), out(tokens, dim);
@@ -387,17 +388,17 @@ void check_codes(Machine& machine, int bits) {
   const Span span{&pages, 0, tokens, kPageTokens, Phase(between(0, 1))};
   attention(machine, qkv.view, nullptr, {&span, 1}, out.view);
   for (Size t = 0; t < tokens; ++t) {
-    std::vector<double> mixed(dim);
+    std::vector<double> weighted(dim);
     double total = 0;
     for (Size s = 0; s < kPageTokens; ++s) {
       double score = 0;
       for (Size d = 0; d < dim; ++d) score += qkv.view[t][d] * numbers[0][s * width + d];
       total += std::exp(score * heads.scale);
       for (Size d = 0; d < dim; ++d)
-        mixed[d] += std::exp(score * heads.scale) * numbers[1][s * width + d];
+        weighted[d] += std::exp(score * heads.scale) * numbers[1][s * width + d];
     }
     for (Size d = 0; d < dim; ++d)
-      expect(std::abs(out.view[t][d] - mixed[d] / total) <
+      expect(std::abs(out.view[t][d] - weighted[d] / total) <
                  (span.phase == Phase::decode ? 1e-4 : 1e-5) * (1 << bits),
              "attention on codes is right");
   }
@@ -412,10 +413,10 @@ void check_encoding(Machine& machine, int bits) {
   };
   const Heads heads{1, 1, dim, 1, 0, {}, 1};
   std::vector<Byte> exact(2 * kPageTokens * (dim + padded(dim))), record(bytes);
-  const Shelf plain{exact.data(), 1, std::ssize(exact)};
-  const Shelf encoded{record.data(), 1, bytes, coding(mean, 0), coding(mean + half, -1)};
-  const Pages::Line before[] = {{0, 0, 0}}, after[] = {{1, 0, 0}, {0, 0, 0}};
-  const Pages first(heads, plain, encoded, before), second(heads, plain, encoded, after);
+  const PagePool exact_pool{exact.data(), 1, std::ssize(exact)};
+  const PagePool encoded{record.data(), 1, bytes, coding(mean, 0), coding(mean + half, -1)};
+  const Pages::TableEntry before[] = {{0, 0, 0}}, after[] = {{1, 0, 0}, {0, 0, 0}};
+  const Pages first(heads, exact_pool, encoded, before), second(heads, exact_pool, encoded, after);
   Floats qkv(kPageTokens, 3 * dim), out(kPageTokens, dim);
   for (Size t = 0; t < kPageTokens; ++t) std::fill_n(qkv.view[t] + dim, 2 * dim, -0.75f);
   for (const Span span : {Span{&first, 0, kPageTokens, 0}, Span{&second, 0, 1, kPageTokens}}) {
@@ -460,16 +461,16 @@ void check_rowwise(Machine& machine) {
   expect_each("add_scaled", [](double a, double b) { return a + b / 2; });
 }
 
-// Each expert hands back its input, so the renormalized mixture must too.
+// Each expert hands back its input, so the renormalized sum must too.
 void check_routing(Machine& machine) {
   const Size tokens = between(1, 40), experts = between(1, 12), top = between(1, experts);
   Floats logits(tokens, experts), x(tokens, 9), choices(tokens * top, 9), out(tokens, 9);
   const Routing routing({top, true, between(0, 1) == 1}, logits.view, nullptr,
                         std::vector(tokens, Phase::prefill));
   for (const auto& [expert, load] : routing.loads()) {
-    const auto [inward, outward] = routing.wave({expert});
+    const auto [gather, scatter] = routing.wave({expert});
     for (Size row = 0; row < load; ++row)
-      std::copy_n(x.view[inward.entries[row].source], 9, choices.view[outward.entries[row].target]);
+      std::copy_n(x.view[gather.entries[row].source], 9, choices.view[scatter.entries[row].target]);
   }
   routing.combine(machine, choices.view, out.view);
   for (Size i = 0; i < tokens * 9; ++i)
@@ -485,8 +486,8 @@ int main() {
     for (int round = 0; round < 12; ++round) {
       for (Type type : {Type::f32, Type::f16, Type::bf16, Type::e4m3, Type::u4, Type::u8, Type::i8,
                         Type::e2m1}) {
-        check_product(machine, type);
-        check_transposed_product(machine, type);
+        check_matmul(machine, type);
+        check_transposed_matmul(machine, type);
       }
       for (Packing packing :
            {Packing::rows, Packing::split, Packing::columns, Packing::gptq, Packing::awq})

@@ -11,16 +11,20 @@ from tightfit.kv.cache_shape import PageShape
 from tightfit.kv.codecs import EXACT
 from tightfit.ops import _native as native
 
-ZEROS = {"u4": 8, "u8": 128, "i8": 0}
+ZERO_CODES = {"u4": 8, "u8": 128, "i8": 0}
 
 
-class Stored:
+class RandomWeight:
     """A random matrix at an odd address, with the values that it stands for."""
 
     def __init__(self, rng, type, rows, columns, scale_type="bf16", group=32):
-        self.type, self.columns, self.scale_type, self.groups = type, columns, scale_type, columns // group
+        self.type = type
+        self.columns = columns
+        self.scale_type = scale_type
+        self.groups = columns // group
         if type in FLOATS:
-            data, scales = rng.normal(size=(rows, columns)).astype(FLOATS[type]), np.empty((rows, 0), np.uint8)
+            data = rng.normal(size=(rows, columns)).astype(FLOATS[type])
+            scales = np.empty((rows, 0), np.uint8)
         else:
             data = rng.integers(0, 256, (rows, columns // 2 if type == "u4" else columns), np.uint8)
             scales = rng.normal(size=(rows, self.groups)).astype(FLOATS[scale_type])
@@ -36,34 +40,51 @@ class Stored:
         if self.type == "u4":
             codes = np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1)
         scales = self.scales.astype(np.float64).repeat(self.columns // self.groups, 1)
-        return (codes.astype(int) - ZEROS[self.type]) * scales
+        return (codes.astype(int) - ZERO_CODES[self.type]) * scales
 
     def slice(self, start=0, stop=None):
-        data, scales = 1 + self.data[:start].nbytes, 1 + self.data.nbytes + self.scales[:start].nbytes
-        type, scale_type, rows = native.Type[self.type], native.Type[self.scale_type], len(self.data[start:stop])
-        memory = native.Memory(self.bytes)
-        scaled = {"scales": scales, "scale_type": scale_type, "group": self.columns // max(self.groups, 1)}
-        return native.Slice(memory, type, rows, self.columns, data, start, **{} if self.type in FLOATS else scaled)
+        """Returns rows [start, stop) as a slice that fills the same columns of the output."""
+        quantization = {}
+        if self.type not in FLOATS:
+            quantization = {
+                "scales": 1 + self.data.nbytes + self.scales[:start].nbytes,
+                "scale_type": native.Type[self.scale_type],
+                "group": self.columns // self.groups,
+            }
+        return native.Slice(
+            native.Memory(self.bytes),
+            native.Type[self.type],
+            rows=len(self.data[start:stop]),
+            columns=self.columns,
+            data=1 + self.data[:start].nbytes,
+            column=start,
+            **quantization,
+        )
 
 
 @st.composite
-def matrices(draw, types=(*FLOATS, *ZEROS)):
-    type, group = draw(st.sampled_from(types)), draw(st.sampled_from([32, 64, 96, 128, 1056]))
+def matrices(draw, types=(*FLOATS, *ZERO_CODES)):
+    type = draw(st.sampled_from(types))
+    group = draw(st.sampled_from([32, 64, 96, 128, 1056]))
     columns = draw(st.integers(1, 1300)) if type in FLOATS else group * draw(st.integers(1, 2400 // group))
-    return Stored(draw(seeds), type, draw(st.integers(2, 150)), columns, draw(st.sampled_from(list(FLOATS))), group)
+    return RandomWeight(
+        draw(seeds), type, draw(st.integers(2, 150)), columns, draw(st.sampled_from(list(FLOATS))), group
+    )
 
 
-def multiply(machine, x, decode, calls, width):
+def matmul(machine, x, decode, calls, width):
+    """Multiplies `x` by each list of slices in `calls`. The output and the scratch start as NaNs."""
     out = np.full((len(x), width), np.nan, np.float32)
     scratch = np.full(len(x) * native.prepared_bytes(x.shape[1]), 255, np.uint8)
     rows = native.Phases(decode).identity
-    product = native.Product(machine, rows, native.Rows(x), native.Rows(out), native.Memory(scratch), 0, len(scratch))
+    operation = native.Matmul(machine, rows, native.Rows(x), native.Rows(out), native.Memory(scratch), 0, len(scratch))
     for slices in calls:
-        product.run([slices])
+        operation.run([slices])
     return out
 
 
 def as_int8_groups(x):
+    """Returns `x` as the integer kernels see it: rounded to int8, with a scale for each 32 columns."""
     groups = x.reshape(len(x), -1, 32)
     peak = np.maximum(np.abs(groups).max(-1, keepdims=True), np.float32(1e-20))
     return (np.rint(groups * (np.float32(127) / peak)) * (peak / np.float32(127))).reshape(x.shape)
@@ -71,42 +92,43 @@ def as_int8_groups(x):
 
 @each_isa
 @given(matrices(), st.lists(st.booleans(), min_size=1, max_size=20), seeds)
-def test_a_product_is_right_and_does_not_depend_on_how_it_is_divided(name, w, decode, rng):
+def test_a_matmul_is_right_and_does_not_depend_on_how_it_is_divided(name, w, decode, rng):
     x = rng.normal(size=(len(decode), w.columns)) * rng.choice([0, 1, 300], (1, w.columns), p=[0.2, 0.79, 0.01])
     x = x.astype(ml_dtypes.bfloat16).astype(np.float32)
-    one, three = MACHINES[name]
+    one_thread, three_threads = MACHINES[name]
     rows = len(w.data)
-    out = multiply(three, x, decode, [[w.slice()]], rows)
+    out = matmul(three_threads, x, decode, [[w.slice()]], rows)
     seen = x if w.type in FLOATS else as_int8_groups(x)
     assert np.all(
         np.abs(out - seen @ w.values.T) <= 2e-5 * np.abs(seen) @ (np.abs(w.values).T + np.abs(w.values).mean())
     )
 
-    cut, token = rng.integers(1, rows), rng.integers(len(x))
-    alone = multiply(one, x[token : token + 1], decode[token : token + 1], [[w.slice(cut)], [w.slice(0, cut)]], rows)
+    cut = rng.integers(1, rows)
+    token = rng.integers(len(x))
+    alone = matmul(
+        one_thread, x[token : token + 1], decode[token : token + 1], [[w.slice(cut)], [w.slice(0, cut)]], rows
+    )
     assert alone.tobytes() == out[token].tobytes()
 
 
 @each_isa
 def test_the_largest_codes_do_not_overflow(name):
     for type, byte, value in (("u4", 0xFF, 7), ("u8", 0xFF, 127), ("u8", 0, -128), ("i8", 0x80, -128)):
-        w = Stored(np.random.default_rng(0), type, 3, 64, "f32")
+        w = RandomWeight(np.random.default_rng(0), type, 3, 64, "f32")
         w.data[:], w.scales[:] = byte, 1
         x = np.array([[127] * 64, [-127] * 64] * 2, np.float32)
-        out = multiply(MACHINES[name][0], x, [False, False, True, True], [[w.slice()]], 3)
+        out = matmul(MACHINES[name][0], x, [False, False, True, True], [[w.slice()]], 3)
         assert np.array_equal(out, x[:, :3] * 64 * value)
 
 
 @each_isa
-def test_types_can_differ_within_a_product_of_many_tokens(name):
+def test_types_can_differ_within_a_matmul_of_many_tokens(name):
     rng = np.random.default_rng(0)
-    parts, x = (
-        [Stored(rng, type, 70, 64) for type in ("u4", "f16", "i8")],
-        rng.normal(size=(600, 64)).astype(np.float32),
-    )
+    parts = [RandomWeight(rng, type, 70, 64) for type in ("u4", "f16", "i8")]
+    x = rng.normal(size=(600, 64)).astype(np.float32)
     bounds = [(0, 20), (20, 41), (41, 70)]
     slices = [w.slice(*bound) for w, bound in zip(parts, bounds, strict=True)]
-    out = multiply(MACHINES[name][1], x, [False] * 300 + [True] * 300, [slices], 70)
+    out = matmul(MACHINES[name][1], x, [False] * 300 + [True] * 300, [slices], 70)
     for w, (start, stop) in zip(parts, bounds, strict=True):
         seen = x if w.type in FLOATS else as_int8_groups(x)
         np.testing.assert_allclose(out[:, start:stop], seen @ w.values[start:stop].T, atol=2e-3)
@@ -114,18 +136,19 @@ def test_types_can_differ_within_a_product_of_many_tokens(name):
 
 @each_isa
 def test_every_float16_widens_exactly(name):
-    w = Stored(np.random.default_rng(0), "f16", 1, 1 << 16)
+    w = RandomWeight(np.random.default_rng(0), "f16", 1, 1 << 16)
     w.data[0] = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     out = np.empty((1, 1 << 16), np.float32)
-    MACHINES[name][0].expand(w.slice(), 0, native.Rows(out), 0)
+    MACHINES[name][0].dequantize(w.slice(), 0, native.Rows(out), 0)
     np.testing.assert_array_equal(out, w.data.astype(np.float32))
 
 
 @each_isa
 def test_every_fp8_widens_exactly(name):
     codes = np.arange(256, dtype=np.uint8)
-    memory, out = native.Memory(np.concatenate([codes, np.float32([1]).view(np.uint8)])), np.empty((1, 256), np.float32)
-    MACHINES[name][0].expand(
+    memory = native.Memory(np.concatenate([codes, np.float32([1]).view(np.uint8)]))
+    out = np.empty((1, 256), np.float32)
+    MACHINES[name][0].dequantize(
         native.Slice(memory, native.Type.e4m3, 1, 256, 0, scales=256, group=256), 0, native.Rows(out), 0
     )
     expected = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
@@ -137,15 +160,18 @@ def test_the_largest_fp4_codes_do_not_overflow(name):
     memory = native.Memory(np.array([0x77] * 32 + [0xFF] * 32 + [127] * 4, np.uint8))
     w = native.Slice(memory, native.Type.e2m1, 2, 64, 0, scales=64, scale_type=native.Type.e8m0, group=32)
     x = np.array([[127] * 64, [-127] * 64] * 2, np.float32)
-    assert np.array_equal(multiply(MACHINES[name][0], x, [False, False, True, True], [[w]], 2), x[:, :2] * [384, -384])
+    assert np.array_equal(matmul(MACHINES[name][0], x, [False, False, True, True], [[w]], 2), x[:, :2] * [384, -384])
 
 
-def attend(machine, qkv, kv, sharing, dim, window, chunks):
-    heads, shape = native.Heads(kv * sharing, kv, dim, dim**-0.5, window, [], 1.0), PageShape(kv, dim, False, EXACT)
+def attend(machine, qkv, kv, q_per_kv, dim, window, chunks):
+    """Runs attention without RoPE over four shuffled pages, with a new call at each token in `chunks`."""
+    heads = native.Heads(kv * q_per_kv, kv, dim, scale=dim**-0.5, window=window, frequencies=[], amplitude=1.0)
+    shape = PageShape(kv, dim, False, EXACT)
     pool = np.full((4, kv, shape.dtype.itemsize), 0xFF, np.uint8)  # NaNs, where nothing was written
     table = np.array([[0, slot, 0] for slot in (3, 1, 0, 2)], np.int32)
-    pages, rows = native.Pages(heads, pool, pool, *shape.codings, table), native.Rows(qkv.copy())
-    out = np.empty((len(qkv), kv * sharing * dim), np.float32)
+    pages = native.Pages(heads, pool, pool, *shape.codings, table)
+    rows = native.Rows(qkv.copy())
+    out = np.empty((len(qkv), kv * q_per_kv * dim), np.float32)
     for start, stop in zip([0, *chunks], [*chunks, len(qkv)], strict=True):
         machine.attention(
             rows, native.Phases([False] * len(qkv)), [(pages, start, stop - start, start)], native.Rows(out)
@@ -155,21 +181,21 @@ def attend(machine, qkv, kv, sharing, dim, window, chunks):
 
 @each_isa
 @given(st.integers(2, 200), st.integers(1, 2), st.integers(1, 7), st.integers(1, 70), st.integers(0, 99), seeds)
-def test_attention_is_right_and_does_not_depend_on_chunks(name, tokens, kv, sharing, dim, window, rng):
-    qkv = rng.normal(size=(tokens, kv * sharing + 2 * kv, dim)) * rng.choice([1e-6, 1, 4], (tokens, 1, 1))
+def test_attention_is_right_and_does_not_depend_on_chunks(name, tokens, kv, q_per_kv, dim, window, rng):
+    qkv = rng.normal(size=(tokens, kv * q_per_kv + 2 * kv, dim)) * rng.choice([1e-6, 1, 4], (tokens, 1, 1))
     qkv = qkv.astype(np.float32)
-    one, three = MACHINES[name]
-    out = attend(three, qkv.reshape(tokens, -1), kv, sharing, dim, window, [])
-    keys, values = np.split(qkv[:, kv * sharing :].astype(np.float16).astype(float).repeat(sharing, 1), 2, 1)
-    scores = np.einsum("qhd,khd->hqk", qkv[:, : kv * sharing], keys) * dim**-0.5
-    back = np.subtract.outer(range(tokens), range(tokens))
-    scores[:, (back < 0) | (back >= (window or tokens))] = -np.inf
+    one_thread, three_threads = MACHINES[name]
+    out = attend(three_threads, qkv.reshape(tokens, -1), kv, q_per_kv, dim, window, [])
+    keys, values = np.split(qkv[:, kv * q_per_kv :].astype(np.float16).astype(float).repeat(q_per_kv, 1), 2, 1)
+    scores = np.einsum("qhd,khd->hqk", qkv[:, : kv * q_per_kv], keys) * dim**-0.5
+    distance = np.subtract.outer(range(tokens), range(tokens))
+    scores[:, (distance < 0) | (distance >= (window or tokens))] = -np.inf
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values)
     np.testing.assert_allclose(out, expected.reshape(tokens, -1), atol=2e-4)
 
     chunks = sorted({*rng.integers(1, tokens, 6).tolist(), tokens - 1})
-    assert attend(one, qkv.reshape(tokens, -1), kv, sharing, dim, window, chunks).tobytes() == out.tobytes()
+    assert attend(one_thread, qkv.reshape(tokens, -1), kv, q_per_kv, dim, window, chunks).tobytes() == out.tobytes()
 
 
 @each_isa
@@ -180,21 +206,22 @@ def test_values_beyond_float16_saturate(name):
 
 @given(st.integers(1, 30), st.integers(1, 40), st.booleans(), seeds)
 def test_routing_weights_the_top_experts(tokens, experts, renormalize, rng):
-    logits, top = rng.normal(size=(tokens, experts)).astype(np.float32), int(rng.integers(1, experts + 1))
-    routing = native.Routing(native.Router(top, renormalize), native.Rows(logits), native.Phases([False] * tokens))
+    logits = rng.normal(size=(tokens, experts)).astype(np.float32)
+    top = int(rng.integers(1, experts + 1))
+    routing = native.CpuRouting(native.Router(top, renormalize), native.Rows(logits), native.Phases([False] * tokens))
     chosen = np.argsort(-logits)[:, :top]
     assert routing.loads() == list(zip(*np.unique(chosen, return_counts=True), strict=True))
     weights = np.take_along_axis(np.exp(logits) / np.exp(logits).sum(1, keepdims=True), chosen, 1)
-    ranks, out = np.tile(np.eye(top, dtype=np.float32), (tokens, 1)), np.empty((tokens, top), np.float32)
+    ranks = np.tile(np.eye(top, dtype=np.float32), (tokens, 1))  # each choice's output is its rank, one-hot
+    out = np.empty((tokens, top), np.float32)
     routing.combine(MACHINES["portable"][0], native.Rows(ranks), native.Rows(out))
     np.testing.assert_allclose(out, weights / weights.sum(1, keepdims=True) if renormalize else weights, rtol=1e-5)
 
 
 def delta_net(machine, heads, x, vectors, chunks):
-    pool, out = (
-        np.full((2, 1, heads.state_bytes // 4), np.nan, np.float32),
-        np.empty((len(x), heads.outputs), np.float32),
-    )
+    """Runs Gated DeltaNet with a new call at each token in `chunks`. Without any, it keeps no state."""
+    pool = np.full((2, 1, heads.state_bytes // 4), np.nan, np.float32)
+    out = np.empty((len(x), heads.outputs), np.float32)
     vectors = [native.Rows(vector.reshape(1, -1)) for vector in vectors]
     for start, stop in zip([0, *chunks], [*chunks, len(x)], strict=True):
         states = native.States(pool, [(stop - start, start, 1 if chunks else None, 0)])
@@ -212,41 +239,43 @@ def delta_net(machine, heads, x, vectors, chunks):
     st.integers(1, 5),
     seeds,
 )
-def test_the_delta_net_is_right_and_does_not_depend_on_chunks(name, tokens, keyed, sharing, dk, dv, taps, rng):
-    count = keyed * sharing
-    channels = 2 * keyed * dk + count * dv
-    x = rng.normal(size=(tokens, channels + count * dv + 2 * count)).astype(np.float32)
-    vectors = [rng.normal(size=shape).astype(np.float32) for shape in ((channels, taps), count, count, dv)]
-    heads, (one, three) = native.DeltaHeads(keyed, count, dk, dv, taps, 0.01), MACHINES[name]
-    out = delta_net(three, heads, x, vectors, [])
+def test_the_delta_net_is_right_and_does_not_depend_on_chunks(name, tokens, key_heads, repeats, dk, dv, taps, rng):
+    value_heads = key_heads * repeats
+    channels = 2 * key_heads * dk + value_heads * dv
+    x = rng.normal(size=(tokens, channels + value_heads * dv + 2 * value_heads)).astype(np.float32)
+    vectors = [rng.normal(size=shape).astype(np.float32) for shape in ((channels, taps), value_heads, value_heads, dv)]
+    heads = native.DeltaHeads(key_heads, value_heads, dk, dv, taps, 0.01)
+    one_thread, three_threads = MACHINES[name]
+    out = delta_net(three_threads, heads, x, vectors, [])
 
     def sigmoid(values):
         return 1 / (1 + np.exp(-values))
 
     convolution, log_decay, step_bias, norm = vectors
-    qkv, z, b, a = np.split(x.astype(float), np.cumsum([channels, count * dv, count]), 1)
-    qkv = (np.lib.stride_tricks.sliding_window_view(np.pad(qkv, ((taps - 1, 0), (0, 0))), taps, 0) * convolution).sum(
-        -1
-    )
-    qk, v = np.split(qkv * sigmoid(qkv), [2 * keyed * dk], 1)
-    qk = qk.reshape(tokens, 2, keyed, dk).repeat(sharing, 2)
-    state, expected = np.zeros((count, dk, dv)), []
+    qkv, z, b, a = np.split(x.astype(float), np.cumsum([channels, value_heads * dv, value_heads]), 1)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(qkv, ((taps - 1, 0), (0, 0))), taps, 0)
+    qkv = (windows * convolution).sum(-1)
+    qk, v = np.split(qkv * sigmoid(qkv), [2 * key_heads * dk], 1)
+    qk = qk.reshape(tokens, 2, key_heads, dk).repeat(repeats, 2)
+    state = np.zeros((value_heads, dk, dv))
+    expected = []
     for t, (q, k) in enumerate(qk / np.sqrt((qk**2).sum(-1, keepdims=True) + 1e-6)):
         state *= np.exp(-np.exp(log_decay) * np.logaddexp(0, a[t] + step_bias))[:, None, None]
-        change = sigmoid(b[t])[:, None] * (v[t].reshape(count, dv) - np.einsum("hkv,hk->hv", state, k))
+        change = sigmoid(b[t])[:, None] * (v[t].reshape(value_heads, dv) - np.einsum("hkv,hk->hv", state, k))
         state += k[:, :, None] * change[:, None]
         answer = np.einsum("hkv,hk->hv", state, q) / np.sqrt(dk)
         expected.append((answer / np.sqrt((answer**2).mean(-1, keepdims=True) + 0.01) * norm).ravel())
     np.testing.assert_allclose(out, np.array(expected) * z * sigmoid(z), atol=2e-4)
 
     chunks = sorted({*rng.integers(1, tokens, 6).tolist(), tokens - 1})
-    assert delta_net(one, heads, x, vectors, chunks).tobytes() == out.tobytes()
+    assert delta_net(one_thread, heads, x, vectors, chunks).tobytes() == out.tobytes()
 
 
 def test_wrong_shapes_are_refused_before_any_kernel_runs():
-    w, machine = Stored(np.random.default_rng(0), "u4", 4, 64), MACHINES["portable"][0]
+    w = RandomWeight(np.random.default_rng(0), "u4", 4, 64)
+    machine = MACHINES["portable"][0]
     with pytest.raises(ValueError, match="does not fit"):
-        multiply(machine, np.zeros((1, 32), np.float32), [True], [[w.slice()]], 4)
+        matmul(machine, np.zeros((1, 32), np.float32), [True], [[w.slice()]], 4)
     with pytest.raises(ValueError, match="outside the memory"):
         native.Slice(native.Memory(w.bytes), native.Type.f32, 4, 64, 0)
     with pytest.raises(ValueError, match="too few pages"):

@@ -1,7 +1,9 @@
-"""The operations that models are made of. Python decides what to do, and each call does it whole.
+"""The operations that models are made of. Python decides what to run, and a back end runs each operation whole.
 
-Activations live on a stack. Operations push their results, and `add` pops all that is newer than its target, so a
-residual branch cleans up after itself. Shapes are [tokens, width] unless given.
+Activations live on a stack. Operations push their results, and `add` pops everything that is newer than its target, so
+a residual branch cleans up after itself. Shapes are [tokens, width] unless stated.
+
+This module only re-exports. Modules inside the package import from one another, never from here.
 """
 
 from tightfit.ops._native import (
@@ -33,7 +35,8 @@ from tightfit.ops.backend import (
     activation_bytes,
 )
 from tightfit.ops.cpu import CpuBackend
-from tightfit.ops.device import Device, Gpu, instruction_set, open_gpu
+from tightfit.ops.device import Device, Gpu, instruction_set
+from tightfit.ops.device_options import open_gpu
 from tightfit.ops.matmul import linear, matmul_bytes
 from tightfit.ops.moe import ExpertBank, MoeOp, Routing
 from tightfit.ops.rowwise import (
@@ -106,4 +109,4 @@ __all__ = [
     "scale",
     "select",
     "start",
-]  # fmt: skip
+]

@@ -7,32 +7,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_TOKENS: int
+"""The tokens in a KV page."""
 MAX_HEAD_DIM: int
 MAX_TAPS: int
+"""The widest kernel of Gated DeltaNet's convolution."""
 ROW_PANEL: int
+"""The most rows that one thread quantizes together."""
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU runs, the fastest first."""
+    """Returns the instruction sets that this CPU runs, the fastest first."""
 
 def prepared_bytes(columns: int, /) -> int:
-    """Scratch that a product needs for each row of its input."""
+    """Returns the scratch that a matmul needs for each row of its input."""
 
-def attention_bytes(room: int, /) -> int:
-    """What each thread allocates for heads and codings of at most this width."""
+def attention_bytes(max_dim: int, /) -> int:
+    """Returns what each thread allocates for attention, when no head or coding is wider than `max_dim`."""
 
 def adapter_bytes(columns: int, /) -> int:
-    """What each thread allocates while it applies an adapter."""
+    """Returns what each thread allocates while it applies an adapter."""
 
 def rounding_bytes(columns: int, group: int, /) -> int:
-    """What each thread allocates while it rounds."""
+    """Returns what each thread allocates while it quantizes weights."""
 
 def draw(scores: NDArray[np.float32], floor: float, seed: int, position: int, /) -> int:
-    """The index with the largest score + Gumbel noise, among scores of at least `floor`."""
+    """Returns the index with the largest score + Gumbel noise, among the scores of at least `floor`."""
 
 class BadGroups(ValueError):
-    """A weight's `group_of` does not divide its columns into its groups."""
+    """The error for a weight whose `group_of` does not divide its columns into its groups."""
 
 class Type(Enum):
+    """How the elements of a weight, or its scales, are stored. See csrc/kernels.h."""
+
     f32 = 0
     f16 = 1
     bf16 = 2
@@ -44,6 +49,8 @@ class Type(Enum):
     e8m0 = 8
 
 class Packing(Enum):
+    """How a checkpoint lays out a weight's codes. See csrc/slice.h."""
+
     rows = 0
     split = 1
     columns = 2
@@ -52,20 +59,29 @@ class Packing(Enum):
     awq = 5
 
 class Offset(Enum):
+    """How a quantization group's offset is applied. See csrc/kernels.h."""
+
     none = 0
     bias = 1
     steps = 2
 
 class Grid:
+    """A quantization grid: the values that a group's codes can stand for."""
+
     def __init__(self, bits: int, group: int, offset: Offset, scale_type: Type, /) -> None: ...
 
 class GateKind(Enum):
+    """The activation function of a gated MLP."""
+
     silu = 0
     gelu = 1
     clamped = 3
 
 class Gate:
-    """f(gate) * up. `clamped` caps both at `limit`, and is (up + 1) * gate * sigmoid(sharpness * gate)."""
+    """A gated MLP's activation, f(gate) * up.
+
+    The kind `clamped` caps both at `limit`, and computes (up + 1) * gate * sigmoid(sharpness * gate).
+    """
 
     kind: GateKind
     sharpness: float
@@ -73,20 +89,23 @@ class Gate:
     def __init__(self, kind: GateKind, sharpness: float = 1, limit: float = 0) -> None: ...
 
 class Rows:
-    """A float32 matrix whose rows are contiguous."""
+    """A view of a float32 matrix whose rows are contiguous. It keeps the array alive."""
 
     def __init__(self, array: NDArray[np.float32]) -> None: ...
 
 class Memory:
-    """Bytes that slices and scratch are found in, by offset."""
+    """An arena, in which slices and scratch are found by their offsets."""
 
     def __init__(self, array: NDArray[np.uint8]) -> None: ...
 
 class Slice:
-    """Rows of a weight, and the first `column` of a product's output that they fill. See `Weight`."""
+    """Consecutive rows of a weight, and the first `column` of a matmul's output that they fill.
+
+    `data`, `scales`, `biases`, `bias`, `zero_points`, `group_of` and `spare` are offsets in `memory`. See `Weight`.
+    """
 
     reordered: bool
-    """Whether unpacking has sorted the columns, and left their order at the start of the spare room."""
+    """Whether unpacking has sorted the columns, and left their order at the start of the spare bytes."""
     def __init__(
         self,
         memory: Memory,
@@ -111,29 +130,41 @@ class Slice:
     def add_adapter(
         self, memory: Memory, rank: int, scale: float, a_type: Type, a: int, b_type: Type, b: int, /
     ) -> None:
-        """Products with this slice gain scale * (x @ A.T) @ B.T."""
+        """Makes matmuls with this slice add scale * (x @ A.T) @ B.T. `a` and `b` are offsets in `memory`."""
 
 class RowMap:
-    """Which input row goes to which output row, in groups that share their weights."""
+    """Which input row goes to which output row of a matmul, in groups that share their weights."""
 
 class Phases:
-    """For each token, whether it is in the decode phase."""
+    """Whether each token of a batch is in prefill or in decode."""
 
     def __init__(self, decode: Sequence[bool], /) -> None: ...
     @property
-    def identity(self) -> RowMap: ...
+    def identity(self) -> RowMap:
+        """The map of an ordinary matmul: one group, in which every row keeps its number."""
 
 class Heads:
+    """The shape and settings of a layer's attention heads."""
+
     queries: int
-    scale: float
-    window: int
-    amplitude: float
-    gated: bool
+    """The number of query heads."""
     kv: int
+    """The number of KV heads."""
     dim: int
-    latent: int
-    adjacent: bool
+    scale: float
+    """The factor on the attention scores."""
+    window: int
+    """The positions that a query sees, itself included, or 0 for all."""
     frequencies: list[float]
+    """RoPE's frequencies, one for each pair of rotated dimensions."""
+    amplitude: float
+    """The factor on RoPE's cosines and sines."""
+    adjacent: bool
+    """Whether RoPE pairs neighbouring dimensions, rather than one from each half."""
+    gated: bool
+    """Whether each query is followed by a gate for its output."""
+    latent: int
+    """For MLA, the first dimensions of a key that are also its value. Otherwise 0."""
     def __init__(
         self,
         queries: int,
@@ -148,11 +179,14 @@ class Heads:
         latent: int = 0,
     ) -> None: ...
     @property
-    def inputs(self) -> int: ...
+    def inputs(self) -> int:
+        """The width of a token's queries, keys and values together."""
     @property
     def outputs(self) -> int: ...
 
 class DeltaHeads:
+    """The shape of a Gated DeltaNet layer. `taps` is the width of its convolution's kernel."""
+
     key_heads: int
     value_heads: int
     key_dim: int
@@ -165,10 +199,11 @@ class DeltaHeads:
     @property
     def outputs(self) -> int: ...
     @property
-    def state_bytes(self) -> int: ...
+    def state_bytes(self) -> int:
+        """The size of one sequence's state in this layer."""
 
-class HeadProduct:
-    """Head h's weights begin at row first_row + h * row_stride."""
+class HeadMatmul:
+    """The shape of a small matmul for each head. Head h's weights begin at row first_row + h * row_stride."""
 
     heads: int
     inputs: int
@@ -176,16 +211,22 @@ class HeadProduct:
     first_row: int
     row_stride: int
     transposed: bool
+    """Whether a head's weights are [inputs, outputs]."""
     def __init__(
         self, heads: int, inputs: int, outputs: int, first_row: int, row_stride: int, transposed: bool, /
     ) -> None: ...
 
 class Router:
+    """How an MoE router chooses each token's `top` experts from its logits, and weights them."""
+
     renormalize: bool
+    """Whether the chosen experts' scores are scaled to sum to 1."""
     sigmoid: bool
+    """Whether scores are a sigmoid of each logit, rather than a softmax."""
     scale: float
     groups: int
     top_groups: int
+    """The number of `groups` that may be chosen from: those whose two best scores sum highest."""
     def __init__(
         self, top: int, renormalize: bool, sigmoid: bool = False, scale: float = 1, groups: int = 1, top_groups: int = 1
     ) -> None: ...
@@ -193,12 +234,15 @@ class Router:
     def top(self) -> int: ...
 
 class States:
-    """The pool [slots, layers, floats], and each sequence's (rows, first position, slot or None, tentative rows)."""
+    """A batch's recurrent states.
+
+    `pool` is [slots, layers, floats]. Each sequence is (rows, first position, slot or None, tentative rows).
+    """
 
     def __init__(self, pool: NDArray[np.float32], sequences: Sequence[tuple[int, int, int | None, int]], /) -> None: ...
 
 class Coding:
-    """How a head's keys or values of a page are stored. See csrc/kernels.h."""
+    """How one head's keys or values of a KV page are stored. See csrc/kernels.h."""
 
     bits: int
     width: int
@@ -225,7 +269,10 @@ class Coding:
     ) -> None: ...
 
 class Pages:
-    """A sequence's pages in one layer. Pools are [slots, heads, bytes]; the table, [(encoded, slot, shift)]."""
+    """One sequence's KV pages in one layer.
+
+    The pools are [slots, heads, bytes]. The block table has a row of (encoded, slot, shift) for each page.
+    """
 
     def __init__(
         self,
@@ -237,31 +284,44 @@ class Pages:
         table: NDArray[np.int32],
     ) -> None: ...
 
-class Tape:
-    """Operations as they were called. Everything that they were given must outlive it."""
+class CpuDecodeGraph:
+    """The captured operations of a decode step. Everything that they were given must outlive it."""
 
-    def play(self, shift: int, /) -> None:
-        """Runs them again, on tokens that are so many positions further on in the same pages."""
+    def replay(self, shift: int, /) -> None:
+        """Runs them again, for tokens that are `shift` positions further on in the same pages."""
 
-class Bank:
-    """Each expert's slices."""
+class CpuExpertBank:
+    """The weights of all of a layer's experts, as a list of slices for each expert."""
 
     def __init__(
         self, gate_up: Sequence[Sequence[Slice]], down: Sequence[Sequence[Slice]], gate: Gate, interleaved: bool, /
     ) -> None: ...
 
 class Machine:
-    """An instruction set and a pool of threads, for one caller at a time."""
+    """One instruction set's kernels and a thread pool, for one caller at a time."""
 
     def __init__(self, isa: str, threads: int, /) -> None: ...
+    def capture(self, graph: CpuDecodeGraph | None) -> None:
+        """Starts adding operations to `graph` as they run, or stops if it is None.
+
+        Those captured are `Matmul.run` and the methods from `rms_norm` to `delta_net` below. No others are.
+        """
+
     def rms_norm(self, x: Rows, weight: Rows, eps: float, stride: int, out: Rows, /) -> None:
         """Norms as many columns as `weight` has, at every `stride`th column."""
+
     def add(self, y: Rows, x: Rows, scale: float, /) -> None:
-        """y += scale * x"""
+        """Computes y += scale * x."""
+
     def add_gated(self, y: Rows, x: Rows, gate: Rows, /) -> None:
-        """y += sigmoid(gate) * x"""
+        """Computes y += sigmoid(gate) * x."""
+
+    def scale(self, x: Rows, factor: float, /) -> None:
+        """Computes x *= factor, with `factor` rounded to float32."""
+
     def gate(self, how: Gate, interleaved: bool, x: Rows, /) -> None:
-        """Overwrites the left half with f(gate) * up."""
+        """Overwrites the left half of `x` with f(gate) * up."""
+
     def attention(
         self,
         qkv: Rows,
@@ -270,29 +330,28 @@ class Machine:
         out: Rows,
         sinks: Rows | None = None,
     ) -> None:
-        """Each span has its pages, its first row, its rows, and the first one's place in the pages."""
-    def mixture(
+        """Applies RoPE, appends keys and values, and attends.
+
+        A span is (pages, first row, rows, position of the first row in the pages).
+        """
+
+    def fused_moe(
         self,
-        bank: Bank,
+        bank: CpuExpertBank,
         router: Router,
         logits: Rows,
         bias: Rows | None,
         phases: Phases,
         x: Rows,
-        both: Rows,
+        gate_up: Rows,
         choices: Rows,
         memory: Memory,
         scratch: int,
         size: int,
         out: Rows,
     ) -> None:
-        """Routes, runs the experts as one wave, and adds them up."""
+        """Routes, runs the experts as one wave through `gate_up` into `choices`, and adds up their outputs."""
 
-    def record(self, tape: Tape | None) -> None:
-        """From now on, a layer's operations are also added to the tape."""
-
-    def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8], /) -> float:
-        """Encodes an exact page's keys or values as `kv.layout` would, and gives about the squared error."""
     def delta_net(
         self,
         heads: DeltaHeads,
@@ -305,10 +364,15 @@ class Machine:
         layer: int,
         out: Rows,
         /,
-    ) -> None: ...
-    def multiply_by_head(
+    ) -> None:
+        """Runs Gated DeltaNet between its projections, and advances the states. It overwrites `x`."""
+
+    def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8], /) -> float:
+        """Encodes an exact page's keys or values as `kv.page_layout` would, and returns about the squared error."""
+
+    def matmul_by_head(
         self,
-        shape: HeadProduct,
+        shape: HeadMatmul,
         slice: Slice,
         map: RowMap,
         input: Rows,
@@ -317,15 +381,24 @@ class Machine:
         scratch: int,
         size: int,
         /,
-    ) -> None: ...
-    def unpack(self, slice: Slice, memory: Memory, workshop: int, size: int, /) -> None:
-        """Rearranges a packed slice where it lies, unless that is done."""
-    def expand(self, slice: Slice, row: int, out: Rows, target: int, /) -> None:
-        """Decodes one row of a weight."""
-    def expand_rows(self, slice: Slice, first: int, out: Rows, /) -> None: ...
-    def add_product(self, c: Rows, a: Rows, b: Rows, scale: float, transposed: bool, upper: bool, /) -> None:
-        """See csrc/algebra.h, for this and the next two."""
-    def factor(self, hessian: Rows, /) -> bool: ...
+    ) -> None:
+        """Multiplies each head's columns of `input` by that head's rows of `slice`."""
+
+    def unpack(self, slice: Slice, memory: Memory, repack_buffer: int, size: int, /) -> None:
+        """Repacks a packed slice in place, unless that is done."""
+
+    def dequantize(self, slice: Slice, row: int, out: Rows, target: int, /) -> None:
+        """Dequantizes one row of a weight into row `target` of `out`."""
+
+    def dequantize_rows(self, slice: Slice, first: int, out: Rows, /) -> None:
+        """Dequantizes as many rows as `out` has, from row `first` on."""
+
+    def add_matmul(self, c: Rows, a: Rows, b: Rows, scale: float, transposed: bool, upper: bool, /) -> None:
+        """Computes c += scale * a b, or scale * a' b. With `upper`, only the upper triangle is right afterwards."""
+
+    def factor(self, hessian: Rows, /) -> bool:
+        """Factors H = U' D U in place, and returns False if it is not positive definite. See csrc/linalg.h."""
+
     def round(
         self,
         grid: Grid,
@@ -336,23 +409,30 @@ class Machine:
         codes: NDArray[np.int8],
         scales: Rows,
         offsets: Rows,
-    ) -> bool: ...
+    ) -> bool:
+        """Quantizes `weights`, and returns False if any is not finite. See csrc/linalg.h."""
 
-class Product:
-    """A product under way, which must not outlive its machine, its rows or its scratch."""
+class Matmul:
+    """A matmul in progress, whose weights may come in parts. It must not outlive its machine, rows or scratch."""
 
     def __init__(
         self, machine: Machine, map: RowMap, input: Rows, output: Rows, memory: Memory, scratch: int, size: int, /
     ) -> None: ...
     def run(self, slices: Sequence[Sequence[Slice]], /) -> None:
-        """Takes a list of slices for each group of the map."""
+        """Multiplies by more of the weights: a list of slices for each group of the map."""
 
-class Routing:
+class CpuRouting:
+    """The experts that a router chose for each token. It is the CPU's `ExpertChoices`."""
+
     def __init__(self, router: Router, logits: Rows, phases: Phases, bias: Rows | None = None) -> None: ...
     def loads(self) -> list[tuple[int, int]]:
-        """(expert, its number of tokens), for each expert that has any."""
+        """Returns (expert, its number of tokens) for each expert that has any."""
+
     def choices(self, expert: int, /) -> tuple[list[int], list[float]]:
-        """The expert's tokens, in the order of a wave's rows, and the weight of each."""
+        """Returns the expert's tokens, in the order of a wave's rows, and the weight of each."""
+
     def wave(self, experts: Sequence[int], /) -> tuple[RowMap, RowMap]:
-        """Maps from tokens to the wave's rows, and from those to rows token * top + rank."""
-    def combine(self, machine: Machine, choices: Rows, out: Rows, /) -> None: ...
+        """Returns maps from tokens to the wave's rows, and from those to the rows token * top + rank."""
+
+    def combine(self, machine: Machine, choices: Rows, out: Rows, /) -> None:
+        """Writes each token's weighted sum of its rows of `choices`, added in order of rank."""

@@ -1,67 +1,88 @@
-"""The operations through which tokens see earlier tokens."""
+"""The operations through which tokens see earlier tokens: attention, Gated DeltaNet and MLA's projections."""
 
 from collections.abc import Sequence
 
-from tightfit.ops import _native
+from tightfit.ops._native import DeltaHeads, HeadMatmul, Heads
 from tightfit.ops.backend import Activation, Slice, Span, States
 from tightfit.ops.rowwise import columns, rows
 
 
 class AttentionOp:
-    """Fills `out`, some rows at a time, so that the cache can change in between."""
+    """One layer's attention for a batch. It fills `out` some rows at a time, so the KV cache can change in between."""
 
-    def __init__(self, qkv: Activation, heads: _native.Heads, sinks: Activation | None) -> None:
-        self._qkv, self._sinks = qkv, sinks
-        self.out = qkv.backend.new(qkv.tokens, heads.outputs, qkv.phases)
+    def __init__(self, qkv: Activation, heads: Heads, sinks: Activation | None) -> None:
+        self._qkv = qkv
+        self._sinks = sinks
+        self.out = qkv.backend.push(qkv.tokens, heads.outputs, qkv.phases)
 
     def add(self, spans: Sequence[Span]) -> None:
-        """Turns queries and keys, stores them, and attends."""
+        """Applies RoPE to these spans' queries and keys, stores their keys and values, and attends."""
         self._qkv.backend.attend(self._qkv, spans, self._sinks, self.out)
 
 
 class DeltaNetOp:
-    """Gated DeltaNet: fills `out` with the gated and normed heads, some rows at a time."""
+    """One layer's Gated DeltaNet for a batch. It fills `out` with the gated and normed heads, some rows at a time."""
 
-    def __init__(self, x: Activation, heads: _native.DeltaHeads, vectors: Sequence[Activation]) -> None:
-        """`x` has the projections [q | k | v | z | b | a], and is overwritten.
+    def __init__(self, x: Activation, heads: DeltaHeads, vectors: Sequence[Activation]) -> None:
+        """Takes the projections [q | k | v | z | b | a] in `x`, which is then overwritten.
 
-        `vectors` are the convolution, the log of the decay, the bias of the step, and the norm.
+        `vectors` are the convolution's weights, the log of the decay, the bias of the step, and the norm's weight.
         """
-        self._x, self._heads, self._vectors = x, heads, vectors
-        self.out = x.backend.new(x.tokens, heads.outputs, x.phases)
+        self._x = x
+        self._heads = heads
+        self._vectors = vectors
+        self.out = x.backend.push(x.tokens, heads.outputs, x.phases)
 
     def add(self, tokens: slice, states: States, layer: int) -> None:
-        x, out = rows(self._x, tokens), rows(self.out, tokens)
+        """Runs these rows of the batch, and advances their sequences' `states`."""
+        x = rows(self._x, tokens)
+        out = rows(self.out, tokens)
         x.backend.delta_net(x, self._heads, self._vectors, states, layer, out)
 
 
 class MlaOp:
-    """Latent attention's two products. With them every head attends to the same latents, which are never expanded.
+    """The two per-head matmuls of multi-head latent attention, in its absorbed form.
 
-    A `joined` weight is [heads, plain + value, rank]. Otherwise there is one of [heads, rank, plain] for the keys,
-    and one of [heads, value, rank] for the values.
+    The keys' up-projection is absorbed into the queries, and the values' is applied after attention. So every head
+    attends to the same latents, which are never expanded.
+
+    A `joined` weight has both projections, as [heads, nope_dim + value_dim, rank]. Otherwise there is a weight of
+    [heads, rank, nope_dim] for the keys, and one of [heads, value_dim, rank] for the values.
     """
 
-    def __init__(self, heads: int, plain: int, rotary: int, rank: int, value: int) -> None:
-        self._heads, self._plain, self._rank, self._dim, self._value = heads, plain, rank, rank + rotary, value
-        product, both = _native.HeadProduct, plain + value
-        self._keys = product(heads, plain, rank, 0, rank, False), product(heads, plain, rank, 0, both, True)
-        self._values = product(heads, rank, value, 0, value, False), product(heads, rank, value, plain, both, False)
+    def __init__(self, heads: int, nope_dim: int, rope_dim: int, rank: int, value_dim: int) -> None:
+        self._heads = heads
+        self._nope_dim = nope_dim
+        self._rank = rank
+        self._latent_dim = rank + rope_dim
+        self._value_dim = value_dim
+        joined_rows = nope_dim + value_dim
+        # The arguments are: heads, inputs, outputs, first_row, row_stride, transposed.
+        self._separate_keys = HeadMatmul(heads, nope_dim, rank, 0, rank, False)
+        self._joined_keys = HeadMatmul(heads, nope_dim, rank, 0, joined_rows, True)
+        self._separate_values = HeadMatmul(heads, rank, value_dim, 0, value_dim, False)
+        self._joined_values = HeadMatmul(heads, rank, value_dim, nope_dim, joined_rows, False)
 
     def fold(self, queries: Activation, latents: Activation, weight: Slice, joined: bool) -> Activation:
-        """From queries [tokens, heads, plain + rotary] to [tokens, heads + 1, rank + rotary], the latents last."""
-        heads, tokens = self._heads, queries.tokens
-        out = queries.backend.new(tokens, (heads + 1) * self._dim, queries.phases)
-        by_head = out.array.reshape(tokens, heads + 1, -1)
-        out.backend.copy(
-            by_head[:, :heads, self._rank :], queries.array.reshape(tokens, heads, -1)[:, :, self._plain :]
-        )
-        out.backend.copy(by_head[:, heads], latents.array)
-        out.backend.matmul_by_head(queries, self._keys[joined], weight, columns(out, 0, heads * self._dim))
+        """Projects queries [tokens, heads, nope_dim + rope_dim] into the latent space, and appends the latents.
+
+        Returns attention's input, [tokens, heads + 1, rank + rope_dim].
+        """
+        backend = queries.backend
+        heads = self._heads
+        tokens = queries.tokens
+        out = backend.push(tokens, (heads + 1) * self._latent_dim, queries.phases)
+        out_by_head = out.array.reshape(tokens, heads + 1, -1)
+        queries_by_head = queries.array.reshape(tokens, heads, -1)
+        backend.copy(out_by_head[:, :heads, self._rank :], queries_by_head[:, :, self._nope_dim :])
+        backend.copy(out_by_head[:, heads], latents.array)
+        shape = self._joined_keys if joined else self._separate_keys
+        backend.matmul_by_head(queries, shape, weight, columns(out, 0, heads * self._latent_dim))
         return out
 
-    def unfold(self, mixed: Activation, weight: Slice, joined: bool) -> Activation:
-        """From [tokens, heads, rank] to [tokens, heads, value]."""
-        out = mixed.backend.new(mixed.tokens, self._heads * self._value, mixed.phases)
-        out.backend.matmul_by_head(mixed, self._values[joined], weight, out)
+    def unfold(self, attended: Activation, weight: Slice, joined: bool) -> Activation:
+        """Projects attention's output [tokens, heads, rank] to values [tokens, heads, value_dim]."""
+        out = attended.backend.push(attended.tokens, self._heads * self._value_dim, attended.phases)
+        shape = self._joined_values if joined else self._separate_values
+        out.backend.matmul_by_head(attended, shape, weight, out)
         return out

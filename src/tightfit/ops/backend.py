@@ -1,4 +1,4 @@
-"""What a back end must do, and the stack of activations that all of them keep in their memory."""
+"""`Backend`, the operations that every device implements, and `Activation`, the values that they work on."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -8,216 +8,270 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.ops._native import Coding, DeltaHeads, Gate, HeadProduct, Heads, Router
+from tightfit.ops._native import Coding, DeltaHeads, Gate, HeadMatmul, Heads, Router
 from tightfit.platform.arena import Region
 from tightfit.sizes import round_up
 
-# Each of these is of the back end's own making, and opaque to all else.
+# Each back end has its own class for each of these types. They are opaque to everything else.
 Array: TypeAlias = Any
-"""In its memory. It can be indexed and assigned to as numpy's can."""
+"""An array in the back end's memory. It can be indexed and assigned to as a numpy array can."""
 Slice: TypeAlias = Any
-"""Rows of a weight, and the first column of a product's output that they fill."""
+"""Consecutive rows of a weight, and the first column of a matmul's output that they fill."""
 Phases: TypeAlias = Any
-"""Whether each token is in the decode phase. Its `identity` is a `RowMap`."""
+"""Whether each token is in prefill or in decode. Its `identity` is the `RowMap` of an ordinary matmul."""
 RowMap: TypeAlias = Any
-"""Which input row goes to which output row, in groups that share their weights."""
+"""Which input row goes to which output row of a matmul, in groups that share their weights."""
 Pages: TypeAlias = Any
+"""One sequence's KV pages in one layer: its block table, and the pools that the table points into."""
 States: TypeAlias = Any
+"""The recurrent states of a batch's sequences."""
 
 Slices = Sequence[Sequence[Slice]]
-"""For each group of rows, such as an expert's."""
+"""A list of slices for each group of a `RowMap`, such as the rows that go to one expert."""
 Parts = Iterable[Slices]
-"""A product's weights, as they arrive."""
+"""A matmul's weights, in parts as they arrive from disk."""
 Span = tuple[Pages, int, int, int]
-"""A sequence's pages, its first row, its rows, and the first one's position."""
-Stretch = tuple[int, int, int | None, int]
-"""A sequence's rows, their first position, its slot if it is kept, and the rows at the end that are tentative."""
+"""A sequence's share of a batch, for attention: (pages, first row, rows, position of the first row)."""
+StateSpan = tuple[int, int, int | None, int]
+"""A sequence's share of a batch, for a recurrent layer: (rows, position of the first row, slot, tentative rows).
 
-_MOST_VIEWS = 256
+The slot is None if the state is not kept. The tentative rows come last, and leave the state as it was.
+"""
+RouterInputs = tuple[Router, "Activation", "Activation | None"]
+"""The arguments of `Backend.route`: (router, logits, bias)."""
+
+_FLOAT_BYTES = 4
+_ALIGNMENT = 64
+_MAX_CACHED_ACTIVATIONS = 256
 
 
 def activation_bytes(tokens: int, width: int) -> int:
-    return round_up(4 * tokens * width, 64)
+    """Returns the bytes that an activation takes on the stack."""
+    return round_up(_FLOAT_BYTES * tokens * width, _ALIGNMENT)
 
 
 class Activation:
-    """float32 [tokens, width], with each token's phase. Only `ops` looks inside."""
+    """A float32 matrix [tokens, width] on a back end, with each token's phase. Only `ops` looks inside one."""
 
-    __slots__ = ("array", "backend", "end", "phases", "rows", "tokens", "views", "width")
+    __slots__ = ("array", "backend", "column_views", "end", "native", "phases", "tokens", "width")
     phases: Phases
 
     def __init__(self, backend: "Backend", array: Array, end: int = 0) -> None:
-        """`array` may also be a numpy array of the caller's, for the result of a product or a norm."""
+        """Wraps `array`, which ends at the offset `end` on the stack.
+
+        For the result of a matmul or a norm, `array` may also be a numpy array of the caller's.
+        """
         self.backend = backend
         self.array = array
-        self.rows = backend.rows(array)
+        self.native = backend.native_view(array)
         self.tokens, self.width = array.shape
         self.end = end
-        self.views: dict[tuple[int, int], Activation] = {}
+        self.column_views: dict[tuple[int, int], Activation] = {}  # by (first column, columns)
 
 
 class ExpertChoices(Protocol):
-    """Each token's experts. Its choice of a rank is row token * top + rank of the experts' output."""
+    """The experts that a router chose for each token.
 
-    def loads(self) -> list[tuple[int, int]]: ...
+    A token's choice of a given rank is row `token * top_k + rank` of the experts' outputs.
+    """
 
-    def choices(self, expert: int, /) -> tuple[list[int], list[float]]: ...
+    def loads(self) -> list[tuple[int, int]]:
+        """Returns (expert, its number of tokens) for each expert that has any."""
+
+    def choices(self, expert: int, /) -> tuple[list[int], list[float]]:
+        """Returns the tokens that go to an expert, and the routing weight of each."""
 
     def wave(self, experts: Sequence[int], /) -> tuple[RowMap, RowMap]:
-        """Maps from tokens to the wave's rows, and from those to the choices."""
+        """Returns a map that gathers tokens into the wave's rows, and one that scatters those to the outputs."""
 
 
 class FusedMoe(Protocol):
-    """Routes, runs the experts as one wave through `both` into `choices`, and adds them up."""
+    """A whole MoE layer as one operation: it routes, runs the experts as one wave, and adds up their outputs."""
 
-    def suits(self, phases: Phases) -> bool: ...
+    def supports(self, phases: Phases) -> bool:
+        """Returns whether it can run a batch of tokens that have these phases."""
 
     def __call__(
         self,
-        routed: tuple[Router, Activation, Activation | None],
+        router_inputs: RouterInputs,
         x: Activation,
-        both: Activation,
-        choices: Activation,
+        gate_up: Activation,
+        expert_outputs: Activation,
         scratch: Region,
         out: Activation,
-    ) -> None: ...
+    ) -> None:
+        """Fills `out`. `gate_up` and `expert_outputs` are buffers with a row for each (token, expert) pair."""
 
 
 class DecodeGraph(Protocol):
-    """A recorded decode step that can be pointed at other sequences, with as many tokens in all."""
+    """A captured decode step, which can be replayed for any sequences that have as many tokens in all."""
 
     most_pages: int
     """The most KV pages that those sequences may have between them in a layer."""
 
     def bind(self, spans: Sequence[Sequence[Span]]) -> None:
-        """Sets the sequences' pages and positions, for each layer that attends."""
+        """Sets the sequences' pages and positions, for each attention layer."""
 
     def __call__(self, shift: int, /) -> None:
-        """Runs the step, for tokens that are `shift` positions past those that were last bound."""
+        """Replays the step, for tokens that are `shift` positions past those that were last bound."""
 
 
 class Backend(ABC):
-    """csrc/ and `_native.pyi` define the arithmetic of each operation."""
+    """The operations of one device, and a stack of activations in its memory.
+
+    csrc/ and `_native.pyi` define the arithmetic of each operation.
+
+    While a decode step is being captured, each operation on activations must either add itself to the graph or clear
+    `replayable`. Otherwise a replay would silently skip it. `read`, `write` and `encode_evenly` do neither, because
+    the KV cache uses them to maintain its pages, which a replay must not repeat.
+    """
 
     captures_graphs = False
-    """Whether it has `capture`, which then takes the place of `record`."""
+    """Whether the back end implements `capture`, which callers then use instead of `record`."""
 
     def __init__(self) -> None:
-        self.top = self.limit = 0
-        self.repeatable = True
-        """An operation that a tape cannot record clears this."""
-        self._views: dict[tuple[int, int, int], Activation] = {}
+        self.stack_top = 0
+        self.stack_limit = 0
+        self.replayable = True
+        """Whether every operation since the capture began has been captured."""
+        self._activations: dict[tuple[int, int, int], Activation] = {}  # by (offset, tokens, width)
 
     def begin(self, scratch: Region) -> None:
         """Starts a batch, with an empty stack in `scratch`."""
-        self.top, self.limit = scratch
+        self.stack_top, self.stack_limit = scratch
 
-    def new(self, tokens: int, width: int, phases: Phases) -> Activation:
-        """Pushes an uninitialised activation. Every layer asks for the same few, so their objects are kept."""
-        key = (self.top, tokens, width)
-        view = self._views.get(key)
-        if view is None:
-            if len(self._views) > _MOST_VIEWS:
-                self._views.clear()
-            view = self._views[key] = self.place(*key)
-        if view.end > self.limit:
+    def push(self, tokens: int, width: int, phases: Phases) -> Activation:
+        """Pushes an uninitialised activation. Every layer asks for the same few, so their objects are cached."""
+        key = (self.stack_top, tokens, width)
+        activation = self._activations.get(key)
+        if activation is None:
+            if len(self._activations) > _MAX_CACHED_ACTIVATIONS:
+                self._activations.clear()
+            activation = self.place(self.stack_top, tokens, width)
+            self._activations[key] = activation
+        if activation.end > self.stack_limit:
             raise MemoryError("a block used more scratch than it declared")
-        self.top, view.phases = view.end, phases
-        return view
+        self.stack_top = activation.end
+        activation.phases = phases
+        return activation
 
     def place(self, offset: int, tokens: int, width: int) -> Activation:
-        """An activation at a fixed place in the memory."""
-        return Activation(
-            self, self.array(offset, (tokens, width), "float32"), offset + activation_bytes(tokens, width)
-        )
+        """Returns an activation at a fixed offset in the arena, without pushing it."""
+        array = self.array(offset, (tokens, width), "float32")
+        return Activation(self, array, offset + activation_bytes(tokens, width))
 
     def active(self) -> AbstractContextManager[object]:
-        """Surrounds a batch."""
+        """Returns the context that a batch must run in."""
         return nullcontext()
 
     def record(self, work: Callable[[], None]) -> Callable[[int], None] | None:
-        """Does the work and, if it can, gives a way to do it again for tokens that are so many positions further on."""
+        """Runs a decode step, and returns a function that replays it, or None if it cannot be replayed.
+
+        The function takes the number of positions that the same sequences have advanced since, within the same pages.
+        """
         work()
         return None
 
     def capture(self, work: Callable[[], None], pages: int) -> DecodeGraph | None:
-        """Does a decode step over so many KV pages, and returns its graph unless some operation cannot be recorded."""
+        """Runs a decode step over `pages` KV pages, and returns its graph, or None if it cannot be replayed."""
         raise NotImplementedError
 
-    def rows(self, array: Array) -> Any:
-        """An activation's array as the kernels take it."""
+    def native_view(self, array: Array) -> Any:
+        """Returns an activation's array in the form that the kernels take."""
         return array
 
     def bank(self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool) -> FusedMoe | None:
+        """Returns a fused MoE layer over each expert's slices, or None if the back end has none for them."""
         return None
 
     @abstractmethod
     def close(self) -> None: ...
 
     @abstractmethod
-    def array(self, offset: int, shape: tuple[int, ...], type: str) -> Array: ...
+    def array(self, offset: int, shape: tuple[int, ...], type: str) -> Array:
+        """Returns a view of the arena from `offset` on."""
 
     @abstractmethod
-    def write(self, to: Array, values: NDArray[Any]) -> None: ...
+    def write(self, to: Array, values: NDArray[Any]) -> None:
+        """Copies `values` from the host."""
 
     @abstractmethod
     def read(self, array: Array) -> NDArray[Any]:
-        """A copy."""
+        """Returns a copy on the host."""
 
     @abstractmethod
-    def phases(self, decode: Sequence[bool]) -> Phases: ...
+    def copy(self, to: Array, values: Array) -> None:
+        """Copies within the back end's memory."""
 
     @abstractmethod
-    def take(self, x: Activation, rows: Sequence[int], out: Activation) -> None: ...
+    def phases(self, decode: Sequence[bool]) -> Phases:
+        """Returns the phases of a batch, given whether each token is in decode."""
 
     @abstractmethod
-    def expand(self, slice: Slice, rows: Sequence[int], out: Activation, tokens: Sequence[int]) -> None: ...
+    def gather_rows(self, x: Activation, rows: Sequence[int], out: Activation) -> None:
+        """Computes out = x[rows]."""
 
     @abstractmethod
-    def add(self, y: Activation, x: Activation, scale: float) -> None: ...
+    def dequantize_rows(self, slice: Slice, rows: Sequence[int], out: Activation, tokens: Sequence[int]) -> None:
+        """Computes out[tokens] = slice[rows]."""
 
     @abstractmethod
-    def add_gated(self, y: Activation, x: Activation, gate: Activation) -> None: ...
+    def add(self, y: Activation, x: Activation, scale: float) -> None:
+        """Computes y += scale * x."""
 
     @abstractmethod
-    def clip(self, x: Activation, limit: float) -> None: ...
+    def add_gated(self, y: Activation, x: Activation, gate: Activation) -> None:
+        """Computes y += sigmoid(gate) * x, where `gate` is [tokens, 1]."""
 
     @abstractmethod
-    def rms_norm(self, x: Activation, weight: Activation, eps: float, stride: int, out: Activation) -> None: ...
+    def scale(self, x: Activation, factor: float) -> None:
+        """Computes x *= factor, in float32."""
 
     @abstractmethod
-    def gate(self, x: Activation, how: Gate, interleaved: bool) -> None: ...
+    def clip(self, x: Activation, limit: float) -> None:
+        """Clamps `x` to [-limit, limit], in place."""
+
+    @abstractmethod
+    def rms_norm(self, x: Activation, weight: Activation, eps: float, stride: int, out: Activation) -> None:
+        """Norms as many columns as `weight` has, at every `stride`th column."""
+
+    @abstractmethod
+    def gate(self, x: Activation, how: Gate, interleaved: bool) -> None:
+        """Overwrites the left half of `x` with f(gate) * up."""
 
     @abstractmethod
     def matmul(self, x: Activation, rows: RowMap, parts: Parts, out: Activation) -> None:
-        """It may use what is above the stack."""
+        """Multiplies each group of rows by its slices. It may use the memory above the stack as scratch."""
 
     @abstractmethod
-    def matmul_by_head(self, x: Activation, shape: HeadProduct, weight: Slice, out: Activation) -> None: ...
+    def matmul_by_head(self, x: Activation, shape: HeadMatmul, weight: Slice, out: Activation) -> None:
+        """Multiplies each head's columns by that head's rows of `weight`."""
 
     @abstractmethod
-    def copy(self, to: Array, values: Array) -> None: ...
+    def route(self, router: Router, logits: Activation, bias: Activation | None) -> ExpertChoices:
+        """Chooses each token's experts."""
 
     @abstractmethod
-    def route(self, router: Router, logits: Activation, bias: Activation | None) -> ExpertChoices: ...
-
-    @abstractmethod
-    def combine(self, chosen: Any, choices: Activation, out: Activation) -> None:
-        """`chosen` is what `route` gave."""
+    def combine(self, chosen: Any, expert_outputs: Activation, out: Activation) -> None:
+        """Writes each token's weighted sum of its experts' outputs. `chosen` is what `route` returned."""
 
     @abstractmethod
     def pages(
         self, heads: Heads, exact: Array, encoded: Array, keys: Coding, values: Coding, table: NDArray[np.int32]
-    ) -> Pages: ...
+    ) -> Pages:
+        """Returns a sequence's pages. The pools are [slots, heads, bytes], and `table` is [(encoded, slot, shift)]."""
 
     @abstractmethod
-    def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None: ...
+    def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:
+        """Applies RoPE, appends the keys and values to each span's pages, and attends. It may overwrite `qkv`."""
 
     @abstractmethod
-    def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8]) -> float: ...
+    def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8]) -> float:
+        """Quantizes an exact page's keys or values to evenly spaced codes, and returns about the squared error."""
 
     @abstractmethod
-    def states(self, pool: Array, stretches: Sequence[Stretch]) -> States: ...
+    def states(self, pool: Array, spans: Sequence[StateSpan]) -> States:
+        """Returns a batch's recurrent states, which are in `pool` [slots, layers, floats]."""
 
     @abstractmethod
     def delta_net(
@@ -228,4 +282,5 @@ class Backend(ABC):
         states: States,
         layer: int,
         out: Activation,
-    ) -> None: ...
+    ) -> None:
+        """Runs Gated DeltaNet, and advances the sequences' states in `layer`. See `DeltaNetOp`."""

@@ -1,4 +1,4 @@
-"""The CPU back end: each operation is one call into csrc/."""
+"""The CPU back end, on which nearly every operation is one call into csrc/."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,23 +8,46 @@ from numpy.typing import NDArray
 
 from tightfit.errors import CheckpointError
 from tightfit.formats.weight import Weight, WeightTable
-from tightfit.ops import _native
-from tightfit.ops._native import Coding, DeltaHeads, Gate, HeadProduct, Heads, Router
-from tightfit.ops.backend import Activation, Array, Backend, Parts, Slices, Span, Stretch
+from tightfit.ops._native import (
+    BadGroups,
+    Coding,
+    CpuDecodeGraph,
+    CpuExpertBank,
+    CpuRouting,
+    DeltaHeads,
+    Gate,
+    HeadMatmul,
+    Heads,
+    Machine,
+    Matmul,
+    Memory,
+    Packing,
+    Pages,
+    Phases,
+    Router,
+    RowMap,
+    Rows,
+    Slice,
+    States,
+    Type,
+)
+from tightfit.ops.backend import Activation, Array, Backend, Parts, RouterInputs, Slices, Span, StateSpan
 from tightfit.ops.device import Device
 from tightfit.platform.arena import Arena, Region
 from tightfit.platform.files import Extent
 
-_TYPES = {type.name: type for type in _native.Type}
-_PACKINGS = {packing.name: packing for packing in _native.Packing}
-_ABSENT = WeightTable("", "f32", Extent(0, 0, 0))
+_TYPES = {type.name: type for type in Type}
+_PACKINGS = {packing.name: packing for packing in Packing}
+_ABSENT_TABLE = WeightTable("", "f32", Extent(0, 0, 0))
 
 
 class CpuBackend(Backend):
+    """The back end that computes in the host's arena, with the native kernels and a pool of threads."""
+
     def __init__(self, arena: Arena, device: Device) -> None:
         super().__init__()
-        self.machine = _native.Machine(device.instruction_set, device.threads)
-        self.memory = _native.Memory(arena.bytes)
+        self.machine = Machine(device.instruction_set, device.threads)
+        self.memory = Memory(arena.bytes)
         self._bytes = arena.bytes
 
     def close(self) -> None:
@@ -32,52 +55,60 @@ class CpuBackend(Backend):
         del self.machine
 
     def record(self, work: Callable[[], None]) -> Callable[[int], None] | None:
-        tape, self.repeatable = _native.Tape(), True
+        graph = CpuDecodeGraph()
+        self.replayable = True
         try:
-            self.machine.record(tape)
+            self.machine.capture(graph)
             work()
         finally:
-            self.machine.record(None)
-        return tape.play if self.repeatable else None
+            self.machine.capture(None)
+        return graph.replay if self.replayable else None
 
-    def slice(self, weight: Weight, places: Iterator[int], column: int = 0, spare: int = 0) -> _native.Slice:
-        """`weight`, whose extents are at the next `places` in the arena, to fill an output from `column` on."""
-        rows, columns, tables, group, packing, _, first_row, adapters = weight
-        at = dict(zip(tables, places, strict=False))
-        scales, bias = tables.get("scales", _ABSENT), tables.get("bias", _ABSENT)
-        terms = [(at.pop(f"a{number}"), at.pop(f"b{number}")) for number in range(len(adapters))]
-        slice = _native.Slice(
+    def slice(self, weight: Weight, places: Iterator[int], column: int = 0, spare: int = 0) -> Slice:
+        """Returns the slice of a weight that is in the arena, which fills a matmul's output from `column` on.
+
+        The next values of `places` are the offsets of the weight's tables. `spare` is the offset of its spare bytes,
+        where unpacking writes the column order and the zero points.
+        """
+        tables = weight.tables
+        offsets = dict(zip(tables, places, strict=False))
+        scales = tables.get("scales", _ABSENT_TABLE)
+        bias = tables.get("bias", _ABSENT_TABLE)
+        adapter_offsets = [(offsets.pop(f"a{n}"), offsets.pop(f"b{n}")) for n in range(len(weight.adapters))]
+        slice = Slice(
             self.memory,
             _TYPES[weight.type],
-            rows,
-            columns,
+            weight.rows,
+            weight.columns,
             column=column,
             scale_type=_TYPES[scales.type],
-            group=group,
+            group=weight.group,
             span=scales.span,
-            first_row=first_row,
+            first_row=weight.first_row,
             bias_type=_TYPES[bias.type],
-            packing=_PACKINGS[packing],
+            packing=_PACKINGS[weight.packing],
             spare=spare,
-            **at,
+            **offsets,
         )
-        for number, (a, b) in enumerate(terms):
-            a_type, b_type = (_TYPES[tables[f"{half}{number}"].type] for half in "ab")
-            slice.add_adapter(self.memory, *adapters[number], a_type, a, b_type, b)
+        for number, (a_offset, b_offset) in enumerate(adapter_offsets):
+            rank, scale = weight.adapters[number]
+            a_type = _TYPES[tables[f"a{number}"].type]
+            b_type = _TYPES[tables[f"b{number}"].type]
+            slice.add_adapter(self.memory, rank, scale, a_type, a_offset, b_type, b_offset)
         return slice
 
-    def unpack(self, weight: Weight, slice: _native.Slice, workshop: Region) -> None:
-        """Rearranges a packed weight's bytes where they lie, unless that is done."""
+    def unpack(self, weight: Weight, slice: Slice, repack_buffer: Region) -> None:
+        """Repacks a GPTQ, AWQ or other packed weight in place into the kernels' layout, unless that is done."""
         try:
-            self.machine.unpack(slice, self.memory, workshop.start, workshop.size)
-        except _native.BadGroups as error:
+            self.machine.unpack(slice, self.memory, repack_buffer.start, repack_buffer.size)
+        except BadGroups as error:
             raise CheckpointError(f"{weight.tables['group_of'].name} is damaged: it {error}.") from None
 
     def array(self, offset: int, shape: tuple[int, ...], type: str) -> NDArray[Any]:
         return np.ndarray(shape, type, self._bytes.data, offset)
 
-    def rows(self, array: Array) -> _native.Rows:
-        return _native.Rows(array)
+    def native_view(self, array: Array) -> Rows:
+        return Rows(array)
 
     def write(self, to: Array, values: NDArray[Any]) -> None:
         to[:] = values
@@ -86,91 +117,116 @@ class CpuBackend(Backend):
         return np.array(array, order="C")
 
     def copy(self, to: Array, values: Array) -> None:
-        self.repeatable, to[:] = False, values
+        self.replayable = False
+        to[:] = values
 
-    def phases(self, decode: Sequence[bool]) -> _native.Phases:
-        return _native.Phases(decode)
+    def phases(self, decode: Sequence[bool]) -> Phases:
+        return Phases(decode)
 
-    def take(self, x: Activation, rows: Sequence[int], out: Activation) -> None:
+    def gather_rows(self, x: Activation, rows: Sequence[int], out: Activation) -> None:
+        self.replayable = False
         np.take(x.array, rows, axis=0, out=out.array, mode="clip")  # the default mode buffers the result
 
-    def expand(self, slice: _native.Slice, rows: Sequence[int], out: Activation, tokens: Sequence[int]) -> None:
+    def dequantize_rows(self, slice: Slice, rows: Sequence[int], out: Activation, tokens: Sequence[int]) -> None:
+        self.replayable = False
         for row, token in zip(rows, tokens, strict=True):
-            self.machine.expand(slice, row, out.rows, token)
+            self.machine.dequantize(slice, row, out.native, token)
 
     def add(self, y: Activation, x: Activation, scale: float) -> None:
-        self.machine.add(y.rows, x.rows, scale)
+        self.machine.add(y.native, x.native, scale)
 
     def add_gated(self, y: Activation, x: Activation, gate: Activation) -> None:
-        self.machine.add_gated(y.rows, x.rows, gate.rows)
+        self.machine.add_gated(y.native, x.native, gate.native)
+
+    def scale(self, x: Activation, factor: float) -> None:
+        self.machine.scale(x.native, factor)
 
     def clip(self, x: Activation, limit: float) -> None:
-        self.repeatable = False
+        self.replayable = False
         np.clip(x.array, -limit, limit, out=x.array)
 
     def rms_norm(self, x: Activation, weight: Activation, eps: float, stride: int, out: Activation) -> None:
-        self.machine.rms_norm(x.rows, weight.rows, eps, stride, out.rows)
+        self.machine.rms_norm(x.native, weight.native, eps, stride, out.native)
 
     def gate(self, x: Activation, how: Gate, interleaved: bool) -> None:
-        self.machine.gate(how, interleaved, x.rows)
+        self.machine.gate(how, interleaved, x.native)
 
-    def matmul(self, x: Activation, rows: _native.RowMap, parts: Parts, out: Activation) -> None:
-        product = _native.Product(self.machine, rows, x.rows, out.rows, self.memory, self.top, self.limit - self.top)
+    def matmul(self, x: Activation, rows: RowMap, parts: Parts, out: Activation) -> None:
+        scratch_bytes = self.stack_limit - self.stack_top
+        matmul = Matmul(self.machine, rows, x.native, out.native, self.memory, self.stack_top, scratch_bytes)
         for slices in parts:
-            product.run(slices)
+            matmul.run(slices)
 
-    def matmul_by_head(self, x: Activation, shape: HeadProduct, weight: _native.Slice, out: Activation) -> None:
-        self.repeatable, scratch = False, (self.memory, self.top, self.limit - self.top)
-        self.machine.multiply_by_head(shape, weight, x.phases.identity, x.rows, out.rows, *scratch)
+    def matmul_by_head(self, x: Activation, shape: HeadMatmul, weight: Slice, out: Activation) -> None:
+        self.replayable = False
+        scratch_bytes = self.stack_limit - self.stack_top
+        self.machine.matmul_by_head(
+            shape, weight, x.phases.identity, x.native, out.native, self.memory, self.stack_top, scratch_bytes
+        )
 
-    def route(self, router: Router, logits: Activation, bias: Activation | None) -> _native.Routing:
-        self.repeatable = False
-        return _native.Routing(router, logits.rows, logits.phases, bias.rows if bias else None)
+    def route(self, router: Router, logits: Activation, bias: Activation | None) -> CpuRouting:
+        self.replayable = False  # Python reads the choices, and decides what runs next
+        return CpuRouting(router, logits.native, logits.phases, bias.native if bias else None)
 
-    def combine(self, chosen: _native.Routing, choices: Activation, out: Activation) -> None:
-        chosen.combine(self.machine, choices.rows, out.rows)
+    def combine(self, chosen: CpuRouting, expert_outputs: Activation, out: Activation) -> None:
+        # It is not captured, but `route` comes first and has cleared `replayable`.
+        chosen.combine(self.machine, expert_outputs.native, out.native)
 
     def bank(self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool) -> "_CpuFusedMoe":
-        return _CpuFusedMoe(self, _native.Bank(gate_up, down, how, interleaved))
+        return _CpuFusedMoe(self, CpuExpertBank(gate_up, down, how, interleaved))
 
     def pages(
         self, heads: Heads, exact: Array, encoded: Array, keys: Coding, values: Coding, table: NDArray[np.int32]
-    ) -> _native.Pages:
-        return _native.Pages(heads, exact, encoded, keys, values, table)
+    ) -> Pages:
+        return Pages(heads, exact, encoded, keys, values, table)
 
     def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:
-        self.machine.attention(qkv.rows, qkv.phases, spans, out.rows, sinks.rows if sinks else None)
+        self.machine.attention(qkv.native, qkv.phases, spans, out.native, sinks.native if sinks else None)
 
-    def encode_evenly(self, pages: _native.Pages, page: int, keys: bool, records: NDArray[np.uint8]) -> float:
+    def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8]) -> float:
         return self.machine.encode_evenly(pages, page, keys, records)
 
-    def states(self, pool: Array, stretches: Sequence[Stretch]) -> _native.States:
-        return _native.States(pool, stretches)
+    def states(self, pool: Array, spans: Sequence[StateSpan]) -> States:
+        return States(pool, spans)
 
     def delta_net(
         self, x: Activation, heads: DeltaHeads, vectors: Sequence[Activation], states: Any, layer: int, out: Activation
     ) -> None:
-        convolution, log_decay, step_bias, norm = (vector.rows for vector in vectors)
-        self.machine.delta_net(heads, x.rows, convolution, log_decay, step_bias, norm, states, layer, out.rows)
+        convolution, log_decay, step_bias, norm = (vector.native for vector in vectors)
+        self.machine.delta_net(heads, x.native, convolution, log_decay, step_bias, norm, states, layer, out.native)
 
 
 class _CpuFusedMoe:
-    def __init__(self, backend: CpuBackend, native: _native.Bank) -> None:
-        self._backend, self._native = backend, native
+    """The CPU's `FusedMoe`. It routes inside the native call, so a decode graph can capture it."""
 
-    def suits(self, phases: _native.Phases) -> bool:
+    def __init__(self, backend: CpuBackend, experts: CpuExpertBank) -> None:
+        self._backend = backend
+        self._experts = experts
+
+    def supports(self, phases: Phases) -> bool:
         return True
 
     def __call__(
         self,
-        routed: tuple[Router, Activation, Activation | None],
+        router_inputs: RouterInputs,
         x: Activation,
-        both: Activation,
-        choices: Activation,
+        gate_up: Activation,
+        expert_outputs: Activation,
         scratch: Region,
         out: Activation,
     ) -> None:
-        (router, logits, bias), backend = routed, self._backend
-        routing = router, logits.rows, bias.rows if bias else None, x.phases
-        room = backend.memory, scratch.start, scratch.size
-        backend.machine.mixture(self._native, *routing, x.rows, both.rows, choices.rows, *room, out.rows)
+        router, logits, bias = router_inputs
+        self._backend.machine.fused_moe(
+            self._experts,
+            router,
+            logits.native,
+            bias.native if bias else None,
+            x.phases,
+            x.native,
+            gate_up.native,
+            expert_outputs.native,
+            self._backend.memory,
+            scratch.start,
+            scratch.size,
+            out.native,
+        )

@@ -1,26 +1,32 @@
-"""How weights lie on a card: unpacked, and with each table aligned as far as its size is."""
+"""The layout of weights in GPU memory: unpacked, back to back, and with each table aligned as far as its size is."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tightfit.formats.weight import Weight
 
 Run = tuple[int, int, int]
-"""Bytes to copy: from, to, and how many."""
+"""A range of bytes to copy: (source offset, destination offset, size)."""
 
 _BITS = {"f32": 32, "f16": 16, "bf16": 16, "u4": 4, "e2m1": 4}
+_MAX_ALIGNMENT = 256
+_MAX_SPAN = 1 << 30  # so that the kernels' row numbers fit int32
+_ORDER_ENTRY_BYTES = 4
 
 
 class GpuWeightType(NamedTuple):
-    """All that a kernel is compiled for. See `MatrixSpec` in csrc/kernels.h."""
+    """Everything about a weight that a kernel is compiled for. See `Matrix` in csrc/kernels.h."""
 
     type: str
     columns: int
     group: int
+    """The columns that share a scale."""
     span: int
+    """The rows that share a line of scales."""
     scale_type: str | None
     offset: str
+    """How a group's offset is applied: `none`, `bias` or `steps`."""
     bias_type: str | None
 
     @property
@@ -29,76 +35,128 @@ class GpuWeightType(NamedTuple):
 
     @property
     def groups(self) -> int:
+        """The quantization groups in a row."""
         return -(-self.columns // self.group)
 
 
 @dataclass(eq=False, slots=True)
 class GpuWeightLayout:
-    """One weight of an image."""
+    """The shape of one weight of a `GpuWeightPack`, and where its tables are in the pack."""
 
-    kind: GpuWeightType
+    weight_type: GpuWeightType
     rows: int
     column: int
+    """The first column of a matmul's output that it fills."""
     skipped: int
-    """Rows that share the first line of scales, and are not here."""
+    """The rows that share its first line of scales, but come before it."""
     adapters: tuple[tuple[int, float, str, str], ...]
-    """Each one's rank, scale, and the types of A and B."""
-    places: dict[str, int] = field(default_factory=dict)
-    """By role: `data`, `scales`, `offsets`, `order`, `bias`, `a0`, `b0` and so on."""
+    """Each adapter's rank, its scale, and the types of its A and B."""
+    table_starts: dict[str, int] = field(default_factory=dict)
+    """Offsets in the pack, by role: `data`, `scales`, `offsets`, `order`, `bias`, `a0`, `b0` and so on."""
     reordered: bool = False
-    """Whether `order` counts. That is known once the weight is unpacked."""
+    """Whether its columns are permuted by the `order` table. That is known once the weight is unpacked."""
 
 
 class GpuSlice(NamedTuple):
-    form: GpuWeightLayout
+    """The GPU's `Slice`: a weight of the pack that is at `start` in the GPU's arena."""
+
+    layout: GpuWeightLayout
     start: int
 
-    def at(self, role: str) -> int:
-        return self.start + self.form.places.get(role, 0)
+    def offset_of(self, role: str) -> int:
+        """Returns a table's offset in the arena, or the pack's own if the weight has no such table."""
+        return self.start + self.layout.table_starts.get(role, 0)
 
 
 class GpuWeightPack:
-    """It is never larger than the room that its weights are read into."""
+    """The layout of some weights as one range of bytes. It is never larger than the buffer that they are read into."""
 
     __slots__ = ("forms", "size")
 
     def __init__(self, forms: list[GpuWeightLayout], size: int) -> None:
-        self.forms, self.size = forms, size
+        self.forms = forms
+        self.size = size
 
     @classmethod
     def of(
         cls, weights: Sequence[Weight], columns: Sequence[int], places: Iterable[int], spare: int
     ) -> tuple["GpuWeightPack", list[Run]]:
-        """With the runs that make it from unpacked weights, whose extents and spare room are at these places."""
-        forms, tables, found = [], [], iter(places)
+        """Lays out weights, and returns the pack and the copies that build it from the unpacked weights on the host.
+
+        `columns` has each weight's first output column. `places` has the host offset of each table of each weight, and
+        `spare` is the host offset of the first weight's spare bytes.
+        """
+        host_offsets = iter(places)
+        layouts = []
+        tables = []
         for weight, column in zip(weights, columns, strict=True):
-            forms.append(form := _form(weight, column))
-            own = {role: (next(found), table.extent.size) for role, table in weight.tables.items()}
-            if own.pop("group_of", None):
-                own["order"] = spare, 4 * weight.columns
-            if own.pop("zero_points", None):
-                own["offsets"] = spare + 4 * weight.columns * ("order" in own), own["scales"][1]
-            if "biases" in own:
-                own["offsets"] = own.pop("biases")
-            tables += [(size, place, form, role) for role, (place, size) in own.items()]
+            layout = _layout_of(weight, column)
+            layouts.append(layout)
+            for role, (source, size) in _unpacked_tables(weight, host_offsets, spare).items():
+                tables.append((size, source, layout, role))
             spare += weight.spare_bytes
-        runs, end = [], 0
-        for size, place, form, role in sorted(tables, key=lambda table: -min(256, table[0] & -table[0])):
-            runs.append((place, end, size))
-            form.places[role], end = end, end + size
-        return cls(forms, end), runs
+
+        # With the best aligned sizes first, every table is aligned without any padding.
+        tables.sort(key=lambda table: -_alignment(table[0]))
+        copies = []
+        end = 0
+        for size, source, layout, role in tables:
+            copies.append((source, end, size))
+            layout.table_starts[role] = end
+            end += size
+        return cls(layouts, end), copies
 
     def slices(self, start: int) -> list[GpuSlice]:
-        return [GpuSlice(form, start) for form in self.forms]
+        """Returns each weight's slice, for a copy of the pack at `start` in the GPU's arena."""
+        return [GpuSlice(layout, start) for layout in self.forms]
 
 
-def _form(weight: Weight, column: int) -> GpuWeightLayout:
+def _alignment(size: int) -> int:
+    """Returns the largest power of two that divides `size`, up to the most that any kernel needs."""
+    return min(_MAX_ALIGNMENT, size & -size)
+
+
+def _unpacked_tables(weight: Weight, host_offsets: Iterator[int], spare: int) -> dict[str, tuple[int, int]]:
+    """Returns the (host offset, size) of each table that a weight has once it is unpacked, by role.
+
+    Unpacking replaces `group_of` by `order`, and `zero_points` by `offsets`. It writes both to the spare bytes.
+    """
+    tables = {role: (next(host_offsets), table.extent.size) for role, table in weight.tables.items()}
+    if tables.pop("group_of", None):
+        order_bytes = _ORDER_ENTRY_BYTES * weight.columns
+        tables["order"] = (spare, order_bytes)
+        spare += order_bytes
+    if tables.pop("zero_points", None):
+        _, scale_bytes = tables["scales"]
+        tables["offsets"] = (spare, scale_bytes)
+    if "biases" in tables:
+        tables["offsets"] = tables.pop("biases")
+    return tables
+
+
+def _layout_of(weight: Weight, column: int) -> GpuWeightLayout:
+    """Returns a weight's layout, with its `table_starts` still empty."""
     tables = weight.tables
-    scales, bias = tables.get("scales"), tables.get("bias")
-    span = min(scales.span, 1 << 30) if scales else 1
-    offset = "bias" if "biases" in tables else "steps" if "zero_points" in tables else "none"
-    kind = GpuWeightType(
-        weight.type, weight.columns, weight.group, span, scales and scales.type, offset, bias and bias.type
+    scales = tables.get("scales")
+    bias = tables.get("bias")
+    span = min(scales.span, _MAX_SPAN) if scales else 1
+    if "biases" in tables:
+        offset = "bias"
+    elif "zero_points" in tables:
+        offset = "steps"
+    else:
+        offset = "none"
+    weight_type = GpuWeightType(
+        type=weight.type,
+        columns=weight.columns,
+        group=weight.group,
+        span=span,
+        scale_type=scales.type if scales else None,
+        offset=offset,
+        bias_type=bias.type if bias else None,
     )
-    terms = tuple((*term, tables[f"a{n}"].type, tables[f"b{n}"].type) for n, term in enumerate(weight.adapters))
-    return GpuWeightLayout(kind, weight.rows, column, weight.first_row % span, terms)
+    adapters = tuple(
+        (rank, scale, tables[f"a{number}"].type, tables[f"b{number}"].type)
+        for number, (rank, scale) in enumerate(weight.adapters)
+    )
+    return GpuWeightLayout(weight_type, weight.rows, column, skipped=weight.first_row % span, adapters=adapters)

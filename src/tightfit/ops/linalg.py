@@ -1,4 +1,4 @@
-"""Arithmetic on plain float32 matrices, mostly for quantizing. No result depends on threads or on batching."""
+"""Linear algebra on float32 numpy matrices, mostly for GPTQ. No result depends on the threads or on batching."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.ops import _native
-from tightfit.ops._native import ROW_PANEL, Rows, rounding_bytes
+from tightfit.ops._native import ROW_PANEL, Grid, Machine, Offset, Rows, Slice, Type, rounding_bytes
 from tightfit.ops.backend import Activation
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Device
@@ -28,7 +27,7 @@ _BLOCK = 256
 
 
 class QuantGrid(NamedTuple):
-    """The values that a group's codes can stand for. See csrc/kernels.h."""
+    """A quantization grid: the values that a group's codes can stand for. See `Grid` in csrc/kernels.h."""
 
     bits: int
     group: int
@@ -37,67 +36,78 @@ class QuantGrid(NamedTuple):
 
 
 class QuantizedRows(NamedTuple):
-    """value = (code + half the codes' range) * scale + offset"""
+    """Quantized rows of a weight, where value = (code + half the codes' range) * scale + offset."""
 
     codes: NDArray[np.int8]
     """[rows, columns]"""
     scales: Floats
+    """[rows, groups]"""
     offsets: Floats
-    """[rows, groups], like the scales."""
+    """[rows, groups]"""
 
 
 def blocks(size: int, step: int = _BLOCK) -> Iterator[slice]:
+    """Yields consecutive slices of at most `step` items that cover `range(size)`."""
     return (slice(first, min(first + step, size)) for first in range(0, size, step))
 
 
 def add_squares(
     sums: Floats, x: Activation, rows: Sequence[int] | None = None, weights: Sequence[float] | None = None
 ) -> None:
-    """Adds x' x to the upper triangle of `sums`: for all tokens, or for some `rows`, each times its weight."""
-    assert isinstance(x.backend, CpuBackend)
+    """Adds x' x to the upper triangle of a Hessian's `sums`: for all tokens, or for `rows`, each times its weight."""
+    backend = x.backend
+    assert isinstance(backend, CpuBackend)
+    backend.replayable = False
     values = x.array[:, : len(sums)]
-    for block in blocks(len(rows)) if rows is not None else [slice(None)]:
-        part = values if rows is None else values[rows[block]]
+    for block in [slice(None)] if rows is None else blocks(len(rows)):
+        inputs = values if rows is None else values[rows[block]]
         if weights is not None:
-            part *= np.array(weights[block], np.float32)[:, None]
-        x.backend.machine.add_product(Rows(sums), Rows(part), Rows(part), 1, True, True)
+            inputs *= np.array(weights[block], np.float32)[:, None]
+        backend.machine.add_matmul(Rows(sums), Rows(inputs), Rows(inputs), 1, True, True)  # transposed, upper
 
 
 class LinearAlgebra:
-    def __init__(self, machine: _native.Machine) -> None:
+    """Matmul, factorization and quantization of numpy matrices, on the native kernels and their threads."""
+
+    def __init__(self, machine: Machine) -> None:
         self._machine = machine
 
     @classmethod
     def on(cls, device: Device) -> "LinearAlgebra":
-        """For a caller that has no back end."""
-        return cls(_native.Machine(device.instruction_set, device.threads))
+        """Returns one with threads of its own, for a caller that has no back end."""
+        return cls(Machine(device.instruction_set, device.threads))
 
-    def expand(self, slice: _native.Slice, first: int, out: Floats) -> None:
-        """Decodes rows of a weight."""
-        self._machine.expand_rows(slice, first, Rows(out))
+    def expand(self, slice: Slice, first: int, out: Floats) -> None:
+        """Dequantizes as many rows of a weight as `out` has, from row `first` on."""
+        self._machine.dequantize_rows(slice, first, Rows(out))
 
     def add_product(self, c: Floats, a: Floats, b: Floats, scale: float = 1, transposed: bool = False) -> Floats:
-        """c += scale * a b, or scale * a' b."""
-        self._machine.add_product(Rows(c), Rows(a), Rows(b), scale, transposed, False)
+        """Computes c += scale * a b, or scale * a' b if `transposed`, and returns `c`."""
+        self._machine.add_matmul(Rows(c), Rows(a), Rows(b), scale, transposed, False)  # not only the upper half
         return c
 
     def product(self, a: Floats, b: Floats, transposed: bool = False) -> Floats:
-        return self.add_product(np.zeros((a.shape[transposed], b.shape[1]), np.float32), a, b, 1, transposed)
+        """Returns a b, or a' b if `transposed`."""
+        rows = a.shape[1] if transposed else a.shape[0]
+        return self.add_product(np.zeros((rows, b.shape[1]), np.float32), a, b, transposed=transposed)
 
     def quadratic(self, x: Floats, h: Floats | None) -> float:
-        """tr(x H x'), at half the work since H is symmetric. None stands for the identity."""
+        """Returns tr(x H x'), at half the work since H is symmetric. None stands for the identity."""
         if h is None:
-            return float(np.einsum("ij,ij->i", x, x).sum(dtype=np.float64))
+            return _sum_of_products(x, x)
         total = 0.0
         for block in blocks(len(h)):
-            right = self.product(x[:, block], h[block, block])
-            if before := block.start:
-                self.add_product(right, x[:, :before], h[:before, block], 2)
-            total += float(np.einsum("ij,ij->i", right, x[:, block]).sum(dtype=np.float64))
+            weighted = self.product(x[:, block], h[block, block])
+            if block.start:
+                self.add_product(weighted, x[:, : block.start], h[: block.start, block], scale=2)
+            total += _sum_of_products(weighted, x[:, block])
         return total
 
     def factor(self, h: Floats) -> bool:
-        """Replaces the upper triangle of H = U' D U by U, with D on its diagonal. False if H is not definite."""
+        """Factors H = U' D U in place: its upper triangle becomes U, with D on the diagonal.
+
+        Returns False if H is not positive definite.
+        """
         return self._machine.factor(Rows(h))
 
     def round(
@@ -108,17 +118,27 @@ class LinearAlgebra:
         factor: Floats | None = None,
         order: NDArray[np.int32] | None = None,
     ) -> QuantizedRows | None:
-        """Leaves the errors in the weights' place. None if a weight is not finite.
+        """Quantizes `weights`, and overwrites them with their errors. Returns None if a weight is not finite.
 
-        With the `factor` of a Hessian whose columns are in this `order`, each column's error is fed to those before it.
+        `clips` are the shares of a group's range to try. Given the `factor` of a Hessian whose columns are in `order`,
+        this is GPTQ: each column's error is fed to the columns before it.
         """
         rows, columns = weights.shape
+        codes = np.empty(weights.shape, np.int8)
         scales, offsets = np.empty((2, rows, columns // grid.group), np.float32)
-        found = QuantizedRows(np.empty(weights.shape, np.int8), scales, offsets)
-        native = _native.Grid(grid.bits, grid.group, _native.Offset[grid.offset], _native.Type[grid.scale_type])
-        order = np.arange(columns, dtype=np.int32) if order is None else order
-        feedback = None if factor is None else Rows(factor)
         finite = self._machine.round(
-            native, clips, Rows(weights), feedback, order, found.codes, Rows(scales), Rows(offsets)
+            grid=Grid(grid.bits, grid.group, Offset[grid.offset], Type[grid.scale_type]),
+            clips=clips,
+            weights=Rows(weights),
+            factor=None if factor is None else Rows(factor),
+            order=np.arange(columns, dtype=np.int32) if order is None else order,
+            codes=codes,
+            scales=Rows(scales),
+            offsets=Rows(offsets),
         )
-        return found if finite else None
+        return QuantizedRows(codes, scales, offsets) if finite else None
+
+
+def _sum_of_products(a: Floats, b: Floats) -> float:
+    """Returns the sum of a * b: in float32 along each row, and in float64 over the rows."""
+    return float(np.einsum("ij,ij->i", a, b).sum(dtype=np.float64))

@@ -1,88 +1,125 @@
-"""Choosing experts, and running them."""
+"""The operations of an MoE layer: routing, and running the experts, either fused or in waves.
+
+A wave is a set of experts that run together as one grouped matmul. A layer takes several waves when its experts do not
+all fit in memory at once, or when the batch has many tokens.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
 
-from tightfit.ops import _native
-from tightfit.ops.backend import Activation, ExpertChoices, FusedMoe, Parts, activation_bytes
+from tightfit.ops._native import Gate, Router
+from tightfit.ops.backend import Activation, ExpertChoices, FusedMoe, Parts, RouterInputs, activation_bytes
 from tightfit.ops.matmul import matmul_bytes
 from tightfit.ops.rowwise import gate
 from tightfit.platform.arena import Region
 
+_CACHED_WAVE_ROWS = 256  # few enough that a wave's activations stay in the CPU's cache
+
 
 class Routing:
-    """The experts that each token goes to, by its `logits` [tokens, experts]. `bias` counts for the choice only."""
+    """The experts that each token goes to. They are chosen only when asked for, since a fused layer routes itself."""
 
-    def __init__(self, router: _native.Router, logits: Activation, bias: Activation | None = None) -> None:
-        self.routed, self.top_k, self._backend = (router, logits, bias), router.top, logits.backend
+    def __init__(self, router: Router, logits: Activation, bias: Activation | None = None) -> None:
+        """Takes `logits` [tokens, experts]. `bias` affects which experts are chosen, but not their weights."""
+        self.router_inputs: RouterInputs = (router, logits, bias)
+        self.top_k = router.top
+        self._backend = logits.backend
 
     @cached_property
     def chosen(self) -> ExpertChoices:
-        return self._backend.route(*self.routed)
+        return self._backend.route(*self.router_inputs)
 
     @cached_property
     def loads(self) -> list[tuple[int, int]]:
-        """(expert, its number of tokens), for each expert that has any."""
+        """The pair (expert, its number of tokens) for each expert that has any."""
         return self.chosen.loads()
 
     def choices(self, expert: int) -> tuple[list[int], list[float]]:
-        """An expert's tokens, and the weight of each."""
+        """Returns the tokens that go to an expert, and the routing weight of each."""
         return self.chosen.choices(expert)
 
     def ranked(self) -> list[int]:
-        """The experts that have tokens, by their weights' sum."""
-        return sorted((expert for expert, _ in self.loads), key=lambda expert: -sum(self.choices(expert)[1]))
+        """Returns the experts that have tokens, the one with the largest sum of routing weights first."""
+
+        def total_weight(expert: int) -> float:
+            _, weights = self.choices(expert)
+            return sum(weights)
+
+        return sorted((expert for expert, _ in self.loads), key=lambda expert: -total_weight(expert))
 
 
 class ExpertBank:
-    """Runs all of a layer's experts in one call of the back end, for a batch of a single wave."""
+    """Runs all of a layer's experts in one call of the back end, for a batch that fits a single wave."""
 
     def __init__(self, fused: FusedMoe | None, width: int) -> None:
-        self._fused, self._width = fused, width
+        """Takes the back end's fused layer, if it has one, and the experts' intermediate size."""
+        self._fused = fused
+        self._width = width
 
     def __call__(self, x: Activation, routing: Routing) -> Activation | None:
-        """None if the back end has no such call for these tokens."""
-        backend, rows, phases = x.backend, x.tokens * routing.top_k, x.phases
-        if not (self._fused and self._fused.suits(phases)):
+        """Returns the layer's output, or None if the back end has no fused layer for these tokens."""
+        phases = x.phases
+        if not (self._fused and self._fused.supports(phases)):
             return None
-        choices, both = backend.new(rows, x.width, phases), backend.new(rows, 2 * self._width, phases)
-        scratch, backend.top = Region(backend.top, backend.limit), choices.end
-        out = backend.new(x.tokens, x.width, phases)  # over `both`, which is dead by the time that it is written
-        self._fused(routing.routed, x, both, choices, scratch, out)
+        backend = x.backend
+        rows = x.tokens * routing.top_k
+        expert_outputs = backend.push(rows, x.width, phases)
+        gate_up = backend.push(rows, 2 * self._width, phases)
+        scratch = Region(backend.stack_top, backend.stack_limit)
+        # `out` overlaps `gate_up`, which is no longer needed by the time that `out` is written.
+        backend.stack_top = expert_outputs.end
+        out = backend.push(x.tokens, x.width, phases)
+        self._fused(routing.router_inputs, x, gate_up, expert_outputs, scratch, out)
         return out
 
 
 class MoeOp:
-    """One layer's experts at work. They run in waves, in any order, and are added up in order of rank."""
+    """One layer's experts for a batch, run in waves: `up` and `down` for each wave, and then `total`.
 
-    def __init__(self, x: Activation, routing: Routing, width: int, how: _native.Gate, interleaved: bool) -> None:
-        self._x, self._routing, self._width, self._how, self._interleaved = x, routing.chosen, width, how, interleaved
-        self._choices = x.backend.new(x.tokens * routing.top_k, x.width, x.phases)
+    The waves may come in any order. Each token's outputs are added in order of rank, so the result is the same.
+    """
+
+    def __init__(self, x: Activation, routing: Routing, width: int, how: Gate, interleaved: bool) -> None:
+        """Takes the experts' intermediate size as `width`, and their activation function as `how`."""
+        self._x = x
+        self._chosen = routing.chosen
+        self._width = width
+        self._gate = how
+        self._interleaved = interleaved
+        self._expert_outputs = x.backend.push(x.tokens * routing.top_k, x.width, x.phases)
 
     @staticmethod
     def wave_rows(tokens: int, top: int) -> int:
-        """The most (token, expert) pairs in a wave: room for any one expert, and few enough to stay in the cache."""
-        return min(tokens * top, max(tokens, 256))
+        """Returns the most (token, expert) pairs in a wave. That is always enough for any one expert."""
+        return min(tokens * top, max(tokens, _CACHED_WAVE_ROWS))
 
     @classmethod
     def scratch_bytes(cls, tokens: int, top: int, hidden: int, width: int, after: int = 0) -> int:
-        """`after` is what the caller pushes on top of the total."""
-        wave = matmul_bytes(cls.wave_rows(tokens, top), max(hidden, width), 2 * width)
-        return activation_bytes(tokens * top, hidden) + max(wave, activation_bytes(tokens, hidden) + after)
+        """Returns the scratch that the layer needs. `after` is the bytes that the caller pushes above its output."""
+        expert_outputs = activation_bytes(tokens * top, hidden)
+        during_a_wave = matmul_bytes(cls.wave_rows(tokens, top), max(hidden, width), 2 * width)
+        at_the_end = activation_bytes(tokens, hidden) + after
+        return expert_outputs + max(during_a_wave, at_the_end)
 
     def up(self, experts: Sequence[int], rows: int, gate_up: Parts) -> Activation:
-        """A wave's first half. Returns the input of its `down` matrices: [rows, width], by expert and then token."""
-        inward, self._outward = self._routing.wave(experts)
-        both = self._x.backend.new(rows, 2 * self._width, self._x.phases)
-        both.backend.matmul(self._x, inward, gate_up, both)
-        return gate(both, self._how, self._interleaved)
+        """Runs a wave's gate and up projections, and their activation.
+
+        Returns the input of its down projections: [rows, width], sorted by expert and then by token.
+        """
+        x = self._x
+        gather, self._scatter = self._chosen.wave(experts)
+        projected = x.backend.push(rows, 2 * self._width, x.phases)
+        x.backend.matmul(x, gather, gate_up, projected)
+        return gate(projected, self._gate, self._interleaved)
 
     def down(self, inner: Activation, down: Parts) -> None:
-        inner.backend.matmul(inner, self._outward, down, self._choices)
-        inner.backend.top = self._choices.end
+        """Runs the wave's down projections on what `up` returned, and pops the wave's activations."""
+        inner.backend.matmul(inner, self._scatter, down, self._expert_outputs)
+        inner.backend.stack_top = self._expert_outputs.end
 
     def total(self) -> Activation:
+        """Returns each token's weighted sum of its experts' outputs."""
         x = self._x
-        out = x.backend.new(x.tokens, x.width, x.phases)
-        x.backend.combine(self._routing, self._choices, out)
+        out = x.backend.push(x.tokens, x.width, x.phases)
+        x.backend.combine(self._chosen, self._expert_outputs, out)
         return out

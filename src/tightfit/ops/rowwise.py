@@ -1,98 +1,116 @@
-"""Making activations, and the operations that treat each token alone."""
+"""Creating and viewing activations, and the operations that treat each token alone: norms, residuals and gates."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.ops import _native
+from tightfit.ops._native import Gate
 from tightfit.ops.backend import Activation, Backend, Slice
 
 
 def start(
     backend: Backend, width: int, decode: Sequence[bool], values: NDArray[np.float32] | None = None
 ) -> Activation:
-    """A batch's hidden states. `decode` gives each token's phase."""
-    hidden = backend.new(len(decode), width, backend.phases(decode))
+    """Pushes a batch's hidden states, set to `values` if given. `decode` says whether each token is in decode."""
+    hidden = backend.push(len(decode), width, backend.phases(decode))
     if values is not None:
+        backend.replayable = False
         backend.write(hidden.array, values)
     return hidden
 
 
 def select(x: Activation, rows: Sequence[int], decode: Sequence[bool]) -> Activation:
-    """Some of the tokens. `decode` gives the phases of all."""
-    out = x.backend.new(len(rows), x.width, x.backend.phases([decode[row] for row in rows]))
-    x.backend.take(x, rows, out)
+    """Pushes a copy of some rows of `x`. `decode` gives the phases of all its rows."""
+    phases = x.backend.phases([decode[row] for row in rows])
+    out = x.backend.push(len(rows), x.width, phases)
+    x.backend.gather_rows(x, rows, out)
     return out
 
 
 def columns(x: Activation, first: int, count: int) -> Activation:
-    """A view, not a copy."""
-    view = x.views.get((first, count))
+    """Returns a view of `count` columns, from `first` on."""
+    view = x.column_views.get((first, count))
     if view is None:
-        view = x.views[first, count] = Activation(x.backend, x.array[:, first : first + count], x.end)
+        view = Activation(x.backend, x.array[:, first : first + count], x.end)
+        x.column_views[first, count] = view
     view.phases = x.phases
     return view
 
 
 def rows(x: Activation, tokens: slice) -> Activation:
-    """A view of consecutive tokens, for operations that need no phases."""
-    return x if tokens == slice(None) else Activation(x.backend, x.array[tokens], x.end)
+    """Returns a view of consecutive tokens. It is only for operations that need no phases."""
+    if tokens == slice(None):
+        return x
+    return Activation(x.backend, x.array[tokens], x.end)
 
 
 def export(x: Activation) -> NDArray[np.float32]:
+    """Returns a copy as a numpy array."""
+    x.backend.replayable = False
     return x.backend.read(x.array)
 
 
 def fill(out: Activation, token: int, values: NDArray[np.float32]) -> None:
+    """Sets one token's row from a numpy array."""
+    out.backend.replayable = False
     out.backend.write(out.array[token], values)
 
 
 def expand(slice: Slice, rows: Sequence[int], out: Activation, tokens: Sequence[int]) -> None:
-    """Decodes rows of a weight into tokens."""
-    out.backend.expand(slice, rows, out, tokens)
+    """Dequantizes `rows` of a weight into the rows `tokens` of `out`, as an embedding lookup does."""
+    out.backend.dequantize_rows(slice, rows, out, tokens)
 
 
 def add(y: Activation, x: Activation, scale: float = 1.0) -> None:
-    """y += scale * x. Every activation newer than `y` is then gone."""
+    """Computes y += scale * x, and pops every activation that is newer than `y`."""
     y.backend.add(y, x, scale)
-    y.backend.top = y.end
+    y.backend.stack_top = y.end
 
 
 def add_gated(y: Activation, x: Activation, gate: Activation) -> None:
-    """As `add`, where a token's scale is the sigmoid of its `gate` [tokens, 1]."""
+    """Computes y += sigmoid(gate) * x for `gate` [tokens, 1], and pops every activation that is newer than `y`."""
     y.backend.add_gated(y, x, gate)
-    y.backend.top = y.end
+    y.backend.stack_top = y.end
 
 
 def pop(until: Activation) -> None:
-    """Drops every newer activation."""
-    until.backend.top = until.end
+    """Pops every activation that is newer than `until`."""
+    until.backend.stack_top = until.end
 
 
 def scale(x: Activation, factor: float) -> None:
+    """Computes x *= factor."""
     if factor != 1:
-        x.array *= float(factor)
+        x.backend.scale(x, float(factor))
 
 
 def clip(x: Activation, limit: float) -> None:
+    """Clamps `x` to [-limit, limit], in place."""
     x.backend.clip(x, limit)
 
 
 def rms_norm(x: Activation, weight: Activation, eps: float, into: NDArray[np.float32] | None = None) -> Activation:
+    """Returns the RMS norm of each row, on the stack or else `into` an array of the caller's."""
     backend = x.backend
-    out = backend.new(x.tokens, x.width, x.phases) if into is None else Activation(backend, into)
+    out = backend.push(x.tokens, x.width, x.phases) if into is None else Activation(backend, into)
     backend.rms_norm(x, weight, eps, x.width, out)
     return out
 
 
 def norm_in_place(x: Activation, weight: Activation, eps: float, stride: int | None = None) -> Activation:
-    """Norms each head: as many columns as `weight` has, at every `stride`th column or one after another."""
+    """Applies an RMS norm to each head of `x` in place, and returns `x`.
+
+    A head has as many columns as `weight`. Heads start at every `stride`th column, or else follow one another.
+    """
     x.backend.rms_norm(x, weight, eps, stride or weight.width, x)
     return x
 
 
-def gate(x: Activation, how: _native.Gate, interleaved: bool = False) -> Activation:
-    """From [tokens, 2, width], gate first, or else [tokens, width, 2], to f(gate) * up. It overwrites `x`."""
+def gate(x: Activation, how: Gate, interleaved: bool = False) -> Activation:
+    """Returns f(gate) * up, as a view of the left half of `x`, which it overwrites.
+
+    `x` is [tokens, 2, width] with the gate first, or [tokens, width, 2] if `interleaved`.
+    """
     x.backend.gate(x, how, interleaved)
     return columns(x, 0, x.width // 2)

@@ -1,4 +1,4 @@
-"""Launches the attention kernels."""
+"""Builds the index tables that the Triton attention kernels read, and launches the kernels."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,120 +13,211 @@ from triton import next_power_of_2
 
 from tightfit.ops._native import Heads
 from tightfit.ops.backend import Span
-from tightfit.ops.gpu.arena import BLOCK_FLOATS, uploaded
+from tightfit.ops.gpu.arena import BLOCK_FLOATS, to_device
 from tightfit.ops.gpu.graph_recorder import GraphRecorder
 from tightfit.ops.gpu.kernels import attention
-from tightfit.ops.gpu.row_maps import Phases
+from tightfit.ops.gpu.row_maps import GpuPhases
 from tightfit.ops.gpu.torch_attention import PageFormat
 
-_PREFILL_QUERIES, _DECODE_QUERIES = 64, 16
-_SPLITS = 16  # one token has too few queries to fill a card, so its pages are dealt out among so many programs
-_MOST_DIMS = 128
+# The most queries in a block.
+_PREFILL_QUERIES = 64
+_DECODE_QUERIES = 16
+# One token has too few queries to fill a GPU, so in decode its pages are split among this many programs.
+_DECODE_SPLITS = 16
+# The fewest and the most dimensions that a program takes at a time.
+_MIN_TILE_DIMS = 16
+_MAX_TILE_DIMS = 128
+# The integers that describe a token, and a block of queries. See kernels/attention.py.
+_TOKEN_FIELDS = 3
+_BLOCK_FIELDS = 5
+_CACHED_TABLES = 128
+_CACHED_SHAPES = 256
 
 
-class _Tables(NamedTuple):
-    """A layer's tables for the kernels, one after another, as int32."""
+class _AttentionTables(NamedTuple):
+    """A layer's four tables in one int32 tensor: tokens, prefill blocks, decode blocks and block tables."""
 
-    numbers: Tensor
+    entries: Tensor
     sizes: tuple[int, int, int]
-    """Of the tokens, the prefill blocks and the decode blocks. The sequences' pages come after those."""
+    """The lengths of the first three. The sequences' block tables take the rest."""
 
     def split(self) -> Sequence[Tensor]:
-        return self.numbers.split_with_sizes([*self.sizes, len(self.numbers) - sum(self.sizes)])
+        return self.entries.split_with_sizes([*self.sizes, len(self.entries) - sum(self.sizes)])
 
 
-_TablesFor = Callable[[Sequence[Span], Phases], _Tables]
+_TableBuilder = Callable[[Sequence[Span], GpuPhases], _AttentionTables]
 
 
-def _tables(
-    spans: Sequence[tuple[tuple[int, ...], int, int, int]], phases: Phases, sharing: int, device: torch.device
-) -> _Tables:
-    tokens, lines, prefill, decode = list[int](), list[int](), list[int](), list[int]()
-    for own, first, count, position in spans:
-        for sampled, run in groupby(range(first, first + count), phases.decode.__getitem__):
-            starts = [(row, position + row - first, len(lines)) for row in run]
-            tokens += (number for start in starts for number in start)
-            blocks, step = (decode, _DECODE_QUERIES) if sampled else (prefill, _PREFILL_QUERIES)
-            queries = sharing * (1 if sampled else len(starts))
-            for start in starts if sampled else starts[:1]:
-                blocks += (n for begin in range(0, queries, step) for n in (*start, begin, min(begin + step, queries)))
-        lines += own
-    numbers = uploaded(tokens + prefill + decode + lines, np.int32, device)
-    return _Tables(numbers, sizes=(len(tokens), len(prefill), len(decode)))
+def _build_tables(
+    spans: Sequence[tuple[tuple[int, ...], int, int, int]], phases: GpuPhases, group_size: int, device: torch.device
+) -> _AttentionTables:
+    """Returns the tables for spans of (block table, first row, rows, position of the first row).
+
+    `group_size` is the number of query heads that share a KV head.
+    """
+    tokens: list[int] = []
+    prefill_blocks: list[int] = []
+    decode_blocks: list[int] = []
+    block_tables: list[int] = []
+    for block_table, first_row, rows, position in spans:
+        for decode, same_phase in groupby(range(first_row, first_row + rows), phases.decode.__getitem__):
+            entries = [(row, position + row - first_row, len(block_tables)) for row in same_phase]
+            for entry in entries:
+                tokens += entry
+            if decode:  # each token has blocks of its own
+                for entry in entries:
+                    decode_blocks += _query_blocks(entry, group_size, _DECODE_QUERIES)
+            else:
+                prefill_blocks += _query_blocks(entries[0], group_size * len(entries), _PREFILL_QUERIES)
+        block_tables += block_table
+    return _AttentionTables(
+        entries=to_device(tokens + prefill_blocks + decode_blocks + block_tables, np.int32, device),
+        sizes=(len(tokens), len(prefill_blocks), len(decode_blocks)),
+    )
+
+
+def _query_blocks(first_token: tuple[int, int, int], queries: int, block_size: int) -> list[int]:
+    """Returns the fields of the blocks that cover `queries` queries, from a token's first on."""
+    fields: list[int] = []
+    for begin in range(0, queries, block_size):
+        fields += (*first_token, begin, min(begin + block_size, queries))
+    return fields
 
 
 class FixedTables:
-    """Each layer's tables at an address of their own, which a graph can keep while their contents change."""
+    """Each layer's tables at a fixed address, which a CUDA graph can keep while their contents change."""
 
-    def __init__(self, tables_for: _TablesFor, most_pages: int) -> None:
-        self._tables_for, self.most_pages = tables_for, most_pages
-        self._layers: list[tuple[Tensor, Phases]] = []
+    def __init__(self, build_tables: _TableBuilder, max_pages: int) -> None:
+        self.max_pages = max_pages
+        self._build_tables = build_tables
+        self._layers: list[tuple[Tensor, GpuPhases]] = []
 
-    def add_layer(self, spans: Sequence[Span], phases: Phases) -> _Tables:
-        tables = self._tables_for(spans, phases)
-        fixed = tables.numbers.new_empty(sum(tables.sizes) + self.most_pages)
-        fixed[: len(tables.numbers)] = tables.numbers
+    def add_layer(self, spans: Sequence[Span], phases: GpuPhases) -> _AttentionTables:
+        """Returns the next layer's tables, with capacity for `max_pages` pages."""
+        tables = self._build_tables(spans, phases)
+        fixed = tables.entries.new_empty(sum(tables.sizes) + self.max_pages)
+        fixed[: len(tables.entries)] = tables.entries
         self._layers.append((fixed, phases))
-        return tables._replace(numbers=fixed)
+        return tables._replace(entries=fixed)
 
     def bind(self, spans: Sequence[Sequence[Span]]) -> None:
-        for (fixed, phases), own in zip(self._layers, spans, strict=True):
-            numbers = self._tables_for(own, phases).numbers
-            fixed[: len(numbers)] = numbers
+        """Overwrites each layer's tables with those for its new spans."""
+        for (fixed, phases), layer_spans in zip(self._layers, spans, strict=True):
+            entries = self._build_tables(layer_spans, phases).entries
+            fixed[: len(entries)] = entries
 
 
 class AttentionLauncher:
+    """Launches the kernels of paged attention: RoPE and the cache's update, attention, and the merge of splits."""
+
     def __init__(self, device: torch.device, recorder: GraphRecorder) -> None:
-        self._recorder, self._partials = recorder, torch.empty(2 * BLOCK_FLOATS, dtype=torch.float32, device=device)
-        self._tables = lru_cache(128)(partial(_tables, device=device))  # most layers have the same
-        self._frequencies = cache(lambda heads: uploaded(heads.frequencies, np.float32, device))
+        self._recorder = recorder
+        self._partials = torch.empty(2 * BLOCK_FLOATS, dtype=torch.float32, device=device)
+        # Most layers have the same tables.
+        self._cached_tables = lru_cache(_CACHED_TABLES)(partial(_build_tables, device=device))
+        self._frequencies = cache(lambda heads: to_device(heads.frequencies, np.float32, device))
         self._fixed: FixedTables | None = None
 
     @contextmanager
-    def fixed_tables(self, most_pages: int) -> Iterator[FixedTables]:
-        """Collects the tables of the layers that attend inside this block, while a graph is recorded."""
-        self._fixed = FixedTables(self._tables_for, most_pages)
+    def fixed_tables(self, max_pages: int) -> Iterator[FixedTables]:
+        """Collects the tables of the layers that attend inside this block, while a graph is captured."""
+        self._fixed = FixedTables(self._tables_for, max_pages)
         try:
             yield self._fixed
         finally:
             self._fixed = None
 
-    def attend(self, qkv: Tensor, phases: Phases, spans: Sequence[Span], sinks: Tensor | None, out: Tensor) -> None:
-        (heads, (exact, encoded), codings, _), launch, shift = spans[0][0], self._recorder.launch, self._recorder.shift
-        shape, sharing, dim = _shape(heads), heads.queries // heads.kv, next_power_of_2(heads.dim)
+    def attend(self, qkv: Tensor, phases: GpuPhases, spans: Sequence[Span], sinks: Tensor | None, out: Tensor) -> None:
+        """Runs one layer's attention for all the spans, which share their heads, pools and codings."""
+        pages = spans[0][0]
+        heads = pages.heads
+        exact_pool, encoded_pool = pages.pools
+        shape = _kernel_shape(heads)
+        padded_dim = next_power_of_2(heads.dim)
+        launch = self._recorder.launch
+        shift = self._recorder.shift
         tables = self._fixed.add_layer(spans, phases) if self._fixed else self._tables_for(spans, phases)
-        tokens, prefill, decode, lines = tables.split()
-        turning = qkv, tokens, lines, shift, self._frequencies(heads), heads.amplitude, exact
-        grid = len(tokens) // 3, heads.queries + heads.kv
-        launch(attention.turn_and_append, grid, *turning, shape, exact.shape[2], dim, num_warps=1)
+        tokens, prefill_blocks, decode_blocks, block_tables = tables.split()
 
-        halves, records = (
-            (*PageFormat.exact(heads.dim), *map(PageFormat.of, codings)),
-            (exact.shape[2], encoded.shape[2]),
+        launch(
+            attention.turn_and_append,
+            (len(tokens) // _TOKEN_FIELDS, heads.queries + heads.kv),
+            qkv,
+            tokens,
+            block_tables,
+            shift,
+            self._frequencies(heads),
+            heads.amplitude,
+            exact_pool,
+            HEADS=shape,
+            RECORD=exact_pool.shape[2],
+            BLOCK=padded_dim,
+            num_warps=1,
         )
-        shared = lines, shift, heads.scale, exact, encoded if len(encoded) else None, sinks, self._partials, out
-        dims = min(_MOST_DIMS, max(16, dim))
-        stages = 2 if dim <= dims else 1  # two stages of a wider head pass the shared memory of an RTX 30 or 40
 
-        def attend(blocks: Tensor, queries: int, splits: int) -> None:
-            grid = len(blocks) // 5, heads.kv * -(-shape.value_dim // dims), splits
-            settings = shape, *halves, records, queries, dims, splits
-            launch(attention.attend, grid, qkv, blocks, *shared, *settings, num_stages=stages)
+        exact_keys, exact_values = PageFormat.exact(heads.dim)
+        encoded_keys, encoded_values = map(PageFormat.of, pages.codings)
+        tile_dims = min(_MAX_TILE_DIMS, max(_MIN_TILE_DIMS, padded_dim))
+        value_tiles = -(-shape.value_dim // tile_dims)
+        # Two stages of a wider head would pass the shared memory of an RTX 30 or 40.
+        stages = 2 if padded_dim <= tile_dims else 1
 
-        if len(prefill):
-            attend(prefill, _PREFILL_QUERIES, 1)
-        kept = min(_DECODE_QUERIES, sharing)
-        step = 5 * (len(self._partials) // (heads.kv * kept * _SPLITS * (shape.value_dim + 2)))
-        for first in range(0, len(decode), step):
-            attend(blocks := decode[first : first + step], _DECODE_QUERIES, _SPLITS)
-            merging = qkv, blocks, sinks, self._partials, out, shape, _DECODE_QUERIES, next_power_of_2(shape.value_dim)
-            launch(attention.merge, (len(blocks) // 5, heads.kv, kept), *merging, _SPLITS)
+        def launch_attend(blocks: Tensor, queries: int, splits: int) -> None:
+            launch(
+                attention.attend,
+                (len(blocks) // _BLOCK_FIELDS, heads.kv * value_tiles, splits),
+                qkv,
+                blocks,
+                block_tables,
+                shift,
+                heads.scale,
+                exact_pool,
+                encoded_pool if len(encoded_pool) else None,
+                sinks,
+                self._partials,
+                out,
+                HEADS=shape,
+                EXACT_KEYS=exact_keys,
+                EXACT_VALUES=exact_values,
+                KEYS=encoded_keys,
+                VALUES=encoded_values,
+                RECORDS=(exact_pool.shape[2], encoded_pool.shape[2]),
+                QUERIES=queries,
+                DIMS=tile_dims,
+                SPLITS=splits,
+                num_stages=stages,
+            )
 
-    def _tables_for(self, spans: Sequence[Span], phases: Phases) -> _Tables:
+        if len(prefill_blocks):
+            launch_attend(prefill_blocks, _PREFILL_QUERIES, splits=1)
+
+        # Decode takes as many blocks at a time as `_partials` holds. A partial is a query's sums, maximum and total.
+        block_queries = min(_DECODE_QUERIES, heads.queries // heads.kv)
+        floats_per_block = heads.kv * block_queries * _DECODE_SPLITS * (shape.value_dim + 2)
+        step = _BLOCK_FIELDS * (len(self._partials) // floats_per_block)
+        for first in range(0, len(decode_blocks), step):
+            blocks = decode_blocks[first : first + step]
+            launch_attend(blocks, _DECODE_QUERIES, splits=_DECODE_SPLITS)
+            launch(
+                attention.merge,
+                (len(blocks) // _BLOCK_FIELDS, heads.kv, block_queries),
+                qkv,
+                blocks,
+                sinks,
+                self._partials,
+                out,
+                HEADS=shape,
+                QUERIES=_DECODE_QUERIES,
+                DIMS=next_power_of_2(shape.value_dim),
+                SPLITS=_DECODE_SPLITS,
+            )
+
+    def _tables_for(self, spans: Sequence[Span], phases: GpuPhases) -> _AttentionTables:
         heads = spans[0][0].heads
-        return self._tables(tuple((pages.lines, *rest) for pages, *rest in spans), phases, heads.queries // heads.kv)
+        hashable_spans = tuple((pages.block_table, first, rows, position) for pages, first, rows, position in spans)
+        return self._cached_tables(hashable_spans, phases, heads.queries // heads.kv)
 
 
-@lru_cache(256)
-def _shape(heads: Heads) -> attention.AttentionShape:
+@lru_cache(_CACHED_SHAPES)
+def _kernel_shape(heads: Heads) -> attention.AttentionShape:
     return attention.AttentionShape.of(heads)

@@ -1,6 +1,4 @@
-"""The torch back end. Only this package and `integrations` import torch."""
-
-from typing import TYPE_CHECKING
+"""Finds a GPU, measures how much of its memory this process can use, and opens the back end that suits it."""
 
 import psutil
 import torch
@@ -8,42 +6,41 @@ import torch
 from tightfit.errors import TightfitError
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import STAND_IN, Gpu
+from tightfit.ops.gpu.torch_backend import TorchBackend
 from tightfit.sizes import KIB, MB
 
-if TYPE_CHECKING:
-    from tightfit.ops.gpu.torch_backend import TorchBackend
+_MIN_CAPABILITY = (8, 0)  # the first with bfloat16 matmuls
+# The driver takes a fixed amount of GPU memory, and a stack for each thread that the GPU can hold.
+_DRIVER_BYTES = 450 * MB
+_THREAD_STACK_BYTES = KIB
+_SHARE_LEFT_FREE = 0.02  # of the GPU's memory, for a desktop that grows
+# The host memory that the libraries take at first, and what they add as kernels are loaded.
+_CUDA_LIBRARY_BYTES = 800 * MB
+_CUDA_GROWTH_BYTES = 1200 * MB
+_TORCH_LIBRARY_BYTES = 250 * MB
+_TORCH_GROWTH_BYTES = 100 * MB
+_OR_USE_CPU = "Or use --device cpu."
 
-_OLDEST = (8, 0)  # the first with bfloat16 products
-_DRIVER = 450 * MB  # and a stack for each thread that the card can hold
-_LEFT_FREE = 0.02  # of the card, for a desktop that grows
-_CUDA_LIBRARIES, _CUDA_GROWTH = 800 * MB, 1200 * MB
-_PLAIN_LIBRARIES, _PLAIN_GROWTH = 250 * MB, 100 * MB
-_OTHERWISE = "Or use --device cpu."
 
-
-def find_gpu(name: str, asked: int | None) -> Gpu:
+def find_gpu(name: str, requested_bytes: int | None) -> Gpu:
+    """Returns the GPU that is called `cuda`, `cuda:N`, `mps` or `stand-in`, or says why it cannot be used."""
     if name.startswith("cuda"):
-        return _nvidia(int(name.partition(":")[2] or 0), asked)
+        _, _, index = name.partition(":")
+        return _find_nvidia(int(index or 0), requested_bytes)
     if name == STAND_IN:
-        memory = psutil.virtual_memory()
-        return Gpu("cpu", "The stand-in", memory.total, memory.available, asked, 0, _PLAIN_LIBRARIES, _PLAIN_GROWTH)
-    if not torch.backends.mps.is_available():
-        raise TightfitError(f"--device mps needs a Mac with Apple silicon, and torch finds none. {_OTHERWISE}")
-    total = torch.mps.recommended_max_memory()
-    free = total - torch.mps.driver_allocated_memory()
-    return Gpu("mps", "The Apple GPU", total, free, asked, 0, _PLAIN_LIBRARIES, _CUDA_GROWTH)
+        return _stand_in(requested_bytes)
+    return _find_apple(requested_bytes)
 
 
 def cap_allocator(gpu: Gpu) -> None:
     """Makes any allocation fail that would take the process past its budget. The driver's share is outside torch."""
     if gpu.name.startswith("cuda"):
-        torch.cuda.set_per_process_memory_fraction(max(0, gpu.budget - gpu.driver) / gpu.total, gpu.name)
+        torch_bytes = max(0, gpu.budget - gpu.driver)
+        torch.cuda.set_per_process_memory_fraction(torch_bytes / gpu.total, gpu.name)
 
 
-def open_backend(gpu: Gpu, size: int, host: CpuBackend) -> "TorchBackend":
-    """With an arena of so many bytes."""
-    from tightfit.ops.gpu.torch_backend import TorchBackend
-
+def open_backend(gpu: Gpu, size: int, host: CpuBackend) -> TorchBackend:
+    """Returns a back end with an arena of `size` bytes: Triton's on an NVIDIA GPU, and eager torch's on any other."""
     if gpu.name.startswith("cuda"):
         from tightfit.ops.gpu.triton_backend import TritonBackend
 
@@ -51,36 +48,78 @@ def open_backend(gpu: Gpu, size: int, host: CpuBackend) -> "TorchBackend":
     return TorchBackend(gpu, size, host)
 
 
-def peak_bytes(gpu: Gpu) -> int | None:
-    return gpu.driver + torch.cuda.max_memory_reserved(gpu.name) if gpu.name.startswith("cuda") else None
+def _stand_in(requested_bytes: int | None) -> Gpu:
+    memory = psutil.virtual_memory()
+    return Gpu(
+        name="cpu",
+        label="The stand-in",
+        total=memory.total,
+        available=memory.available,
+        asked=requested_bytes,
+        driver=0,
+        libraries=_TORCH_LIBRARY_BYTES,
+        growth=_TORCH_GROWTH_BYTES,
+    )
 
 
-def _nvidia(index: int, asked: int | None) -> Gpu:
+def _find_apple(requested_bytes: int | None) -> Gpu:
+    if not torch.backends.mps.is_available():
+        raise TightfitError(f"--device mps needs a Mac with Apple silicon, and torch finds none. {_OR_USE_CPU}")
+    total = torch.mps.recommended_max_memory()
+    return Gpu(
+        name="mps",
+        label="The Apple GPU",
+        total=total,
+        available=total - torch.mps.driver_allocated_memory(),
+        asked=requested_bytes,
+        driver=0,
+        libraries=_TORCH_LIBRARY_BYTES,
+        growth=_CUDA_GROWTH_BYTES,
+    )
+
+
+def _find_nvidia(index: int, requested_bytes: int | None) -> Gpu:
     if torch.version.cuda is None:
         raise TightfitError(
             f"torch {torch.__version__} was built without CUDA. Install a CUDA build of it, as "
-            f"https://pytorch.org/get-started/locally/ shows. {_OTHERWISE}"
+            f"https://pytorch.org/get-started/locally/ shows. {_OR_USE_CPU}"
         )
     if not torch.cuda.is_available():
         raise TightfitError(
             "torch finds no NVIDIA GPU. See that nvidia-smi shows one, that its driver is new enough for CUDA "
-            f"{torch.version.cuda}, and that CUDA_VISIBLE_DEVICES does not hide it. {_OTHERWISE}"
+            f"{torch.version.cuda}, and that CUDA_VISIBLE_DEVICES does not hide it. {_OR_USE_CPU}"
         )
-    if index >= (count := torch.cuda.device_count()):
-        raise TightfitError(f"There is no cuda:{index}. There are: {', '.join(f'cuda:{n}' for n in range(count))}.")
+    count = torch.cuda.device_count()
+    if index >= count:
+        names = ", ".join(f"cuda:{number}" for number in range(count))
+        raise TightfitError(f"There is no cuda:{index}. There are: {names}.")
     import triton  # noqa: F401  (so that its absence is reported now)
 
-    found = torch.cuda.get_device_properties(index)
-    if (found.major, found.minor) < _OLDEST:
-        raise TightfitError(f"{found.name} is too old: the kernels need an RTX 30, an A100 or later. {_OTHERWISE}")
+    properties = torch.cuda.get_device_properties(index)
+    if (properties.major, properties.minor) < _MIN_CAPABILITY:
+        raise TightfitError(
+            f"{properties.name} is too old: the kernels need an RTX 30, an A100 or later. {_OR_USE_CPU}"
+        )
     try:
         free, total = torch.cuda.mem_get_info(index)
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise TightfitError(
-            f"{found.name} cannot be used ({cause}). Stop the other programs that use it. {_OTHERWISE}"
+            f"{properties.name} cannot be used ({cause}). Stop the other programs that use it. {_OR_USE_CPU}"
         ) from error
-    driver = _DRIVER + KIB * found.multi_processor_count * found.max_threads_per_multi_processor
-    idle = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
-    available = min(total, driver + free + idle) - int(_LEFT_FREE * total)
-    return Gpu(f"cuda:{index}", found.name, total, max(0, available), asked, driver, _CUDA_LIBRARIES, _CUDA_GROWTH)
+
+    max_threads = properties.multi_processor_count * properties.max_threads_per_multi_processor
+    driver = _DRIVER_BYTES + _THREAD_STACK_BYTES * max_threads
+    cached_by_torch = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+    available = min(total, driver + free + cached_by_torch) - int(_SHARE_LEFT_FREE * total)
+    return Gpu(
+        name=f"cuda:{index}",
+        label=properties.name,
+        total=total,
+        available=max(0, available),
+        asked=requested_bytes,
+        driver=driver,
+        libraries=_CUDA_LIBRARY_BYTES,
+        growth=_CUDA_GROWTH_BYTES,
+        allocator_peak=torch.cuda.max_memory_reserved,
+    )

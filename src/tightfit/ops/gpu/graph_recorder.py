@@ -1,4 +1,4 @@
-"""Launches as they were made. With CUDA, the first time that they are wanted again they become a graph."""
+"""Records the launches of a decode step. With CUDA, they become a CUDA graph when they are first replayed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,59 +7,71 @@ from typing import Any
 import torch
 
 Step = Callable[[], object]
-_cuda: Any = torch.cuda
+"""A launch with all its arguments bound."""
+
+_cuda: Any = torch.cuda  # whose streams and graphs have no annotations
 
 
 class GraphRecorder:
+    """The one way by which the Triton back end starts work on the GPU, so that a recorded step misses none of it."""
+
     def __init__(self, device: torch.device) -> None:
         self.shift = torch.zeros(1, dtype=torch.int32, device=device)
-        """Kernels add it to every position. It is 0 but for while a tape plays."""
-        self._steps: list[Step] | None = None
-        self._graph: Any = None
-        self._stream = _cuda.Stream(device) if device.type == "cuda" else None
+        """Kernels add it to every position. It is 0 except during a replay."""
+        self._recorded_steps: list[Step] | None = None
+        self._last_graph: Any = None
+        self._capture_stream = _cuda.Stream(device) if device.type == "cuda" else None
 
-    def do(self, step: Step) -> None:
-        """A step may neither wait for the card nor upload anything."""
+    def run(self, step: Step) -> None:
+        """Runs a step, and records it inside `record`. A step may neither wait for the GPU nor upload anything."""
         step()
-        if self._steps is not None:
-            self._steps.append(step)
+        if self._recorded_steps is not None:
+            self._recorded_steps.append(step)
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> None:
-        self.do(partial(kernel[grid], *arguments, enable_fp_fusion=True, **options))
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **keywords: object) -> None:
+        """Runs a Triton kernel as a step. `keywords` are its constexpr arguments and Triton's launch options."""
+        self.run(partial(kernel[grid], *arguments, enable_fp_fusion=True, **keywords))
 
     def record(self, work: Callable[[], None]) -> Callable[[int], None]:
-        steps = self._steps = list[Step]()
+        """Runs `work`, and returns a function that replays its steps for tokens that are `shift` positions later."""
+        steps: list[Step] = []
+        self._recorded_steps = steps
         try:
             work()
         finally:
-            self._steps = None
+            self._recorded_steps = None
         graph = None
 
-        def play(shift: int) -> None:
+        def replay(shift: int) -> None:
             nonlocal graph
-            graph = graph or (self._capture(steps) if self._stream else None)
+            if not graph and self._capture_stream:
+                graph = self._capture(steps)
             try:
                 self.shift.fill_(shift)
-                for step in [graph.replay] if graph else steps:
-                    step()
+                if graph:
+                    graph.replay()
+                else:
+                    for step in steps:
+                        step()
             finally:
                 self.shift.zero_()
 
-        return play
+        return replay
 
     def close(self) -> None:
-        self._graph = None
+        self._last_graph = None
 
     def _capture(self, steps: list[Step]) -> Any:
-        """Each graph takes over the last one's temporaries."""
-        graph, pool = _cuda.CUDAGraph(), self._graph and self._graph.pool()
+        """Returns a CUDA graph of the steps. It shares the last graph's memory pool, and so reuses its temporaries."""
+        graph = _cuda.CUDAGraph()
+        pool = self._last_graph.pool() if self._last_graph else None
         _cuda.current_blas_handle()  # each thread has its own, which cannot be made during a capture
-        with _cuda.stream(self._stream):
+        with _cuda.stream(self._capture_stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 for step in steps:
                     step()
             finally:
                 graph.capture_end()
-        self._graph = graph
+        self._last_graph = graph
         return graph

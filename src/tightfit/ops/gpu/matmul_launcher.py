@@ -1,4 +1,4 @@
-"""Launches the product kernels."""
+"""Groups slices by the Triton matmul kernel that can take them, chooses tile sizes, and launches the kernels."""
 
 from collections import defaultdict
 from functools import cache, lru_cache, partial
@@ -9,74 +9,101 @@ from torch import Tensor
 from triton import JITFunction
 
 from tightfit.ops.backend import Slices
-from tightfit.ops.gpu.arena import GpuArena, uploaded
+from tightfit.ops.gpu.arena import GpuArena, to_device
 from tightfit.ops.gpu.graph_recorder import GraphRecorder
 from tightfit.ops.gpu.kernels import matmul
-from tightfit.ops.gpu.row_maps import RowEntries
+from tightfit.ops.gpu.row_maps import TILE_FIELDS, RowEntries
 from tightfit.ops.gpu_layout import GpuSlice, GpuWeightType
 
 TILE_TOKENS = 64
-_DECODE_ROWS, _PREFILL_ROWS, _PREPARED_WORDS = 8, 64, 128
-_MOST_TABLES = 2048
+"""The tokens in a tile of the prefill kernel."""
+# The weight rows that one program takes.
+_DECODE_ROWS = 8
+_PREFILL_ROWS = 64
+_PREPARED_WORDS = 128  # the words' worth of columns that one program of `prepare` takes
+_WORDS_PER_WARP = 128  # in decode, each of a warp's 32 threads takes 16 bytes of a row at a step
+_ROW_ALIGNMENT_BITS = 128
+_CACHED_TABLES = 2048
 _INTERPRETED = not isinstance(matmul.prepare, JITFunction)
 
 
 class MatmulLaunch(NamedTuple):
-    """Slices that one kernel takes."""
+    """Slices that one kernel launch can take, because they have the same type and column order."""
 
-    kind: GpuWeightType
+    weight_type: GpuWeightType
     table: Tensor
-    width: int
-    """The most slices of a group."""
-    rows: int
-    """The most of a slice."""
+    """Where each slice is, [groups, max_slices, FIELDS]. See kernels/matmul.py."""
+    max_slices: int
+    """The most slices in any group."""
+    max_rows: int
+    """The most rows in any slice."""
     order: Tensor | None
+    """The input column for each stored column, if the weight is reordered."""
 
 
 class Tiling(NamedTuple):
+    """How a matmul kernel divides its work."""
+
     rows: int
+    """The weight rows that a program takes."""
     step: int
+    """The words of each row that it takes at a time."""
     warps: int
 
 
 @cache
-def tiling(stored: matmul.StoredWeight, decode: bool) -> Tiling:
-    """In decode each thread takes 16 bytes of a row at a step, and few threads should be left over at its end."""
+def _choose_tiling(stored: matmul.StoredWeight, decode: bool) -> Tiling:
+    """Returns a tiling that depends only on the weight's type and width and on the phase, never on the batch."""
     if not decode:
-        return Tiling(_PREFILL_ROWS, 16 if stored.planes > 2 else 32, 4)
-    warps = next(count for count in (4, 2, 1) if -stored.words % (128 * count) <= stored.words // 8 or count == 1)
-    return Tiling(_DECODE_ROWS, 128 * warps, warps)
+        return Tiling(_PREFILL_ROWS, step=16 if stored.planes > 2 else 32, warps=4)
+    # Take the most warps that leave few threads idle at the end of a row.
+    for warps in (4, 2):
+        step = _WORDS_PER_WARP * warps
+        idle_words = -stored.words % step
+        if idle_words <= stored.words // 8:
+            return Tiling(_DECODE_ROWS, step, warps)
+    return Tiling(_DECODE_ROWS, _WORDS_PER_WARP, warps=1)
 
 
-_stored = cache(matmul.StoredWeight.of)
+_stored_weight = cache(matmul.StoredWeight.of)
 
 
 class MatmulLauncher:
-    def __init__(self, memory: GpuArena, recorder: GraphRecorder) -> None:
-        self._memory, self._recorder = memory, recorder
-        self._table = lru_cache(_MOST_TABLES)(partial(uploaded, type=np.int64, device=memory.device))
+    """Launches the Triton matmul kernels on weights in the GPU's arena."""
 
-    def launches(self, slices: Slices, first_column: int = 0) -> list[MatmulLaunch] | None:
-        """None if their rows are not whole multiples of 16 bytes. One with an order of its own goes alone."""
-        kinds: dict[tuple[GpuWeightType, GpuSlice | None], list[list[GpuSlice]]] = defaultdict(
-            lambda: [[] for _ in slices]
-        )
-        for group, own in enumerate(slices):
-            for slice in own:
-                kinds[slice.form.kind, slice if slice.form.reordered else None][group].append(slice)
-        if any(kind.columns * kind.bits % 128 for kind, _ in kinds):
+    def __init__(self, memory: GpuArena, recorder: GraphRecorder) -> None:
+        self._memory = memory
+        self._recorder = recorder
+        self._upload_table = lru_cache(_CACHED_TABLES)(partial(to_device, type=np.int64, device=memory.device))
+
+    def plan(self, slices: Slices, first_column: int = 0) -> list[MatmulLaunch] | None:
+        """Returns the launches that cover the slices, for an output that begins at `first_column`.
+
+        A reordered slice gets a launch of its own. Returns None if some slice's rows are not a multiple of 16 bytes
+        long, which the kernels need.
+        """
+        by_launch: dict[tuple[GpuWeightType, GpuSlice | None], list[list[GpuSlice]]]
+        by_launch = defaultdict(lambda: [[] for _ in slices])
+        for group, group_slices in enumerate(slices):
+            for slice in group_slices:
+                reordered = slice if slice.layout.reordered else None
+                by_launch[slice.layout.weight_type, reordered][group].append(slice)
+        if any(weight_type.columns * weight_type.bits % _ROW_ALIGNMENT_BITS for weight_type, _ in by_launch):
             return None
-        found = []
-        for (kind, alone), groups in kinds.items():
-            width, rows = max(map(len, groups)), max(slice.form.rows for own in groups for slice in own)
-            lines = (
-                matmul.fields(own[at], first_column) if at < len(own) else matmul.ABSENT
-                for own in groups
-                for at in range(width)
-            )
-            order = self._memory.view(alone.at("order"), (kind.columns,), "i32") if alone else None
-            found.append(MatmulLaunch(kind, self._table(tuple(lines)), width, rows, order))
-        return found
+
+        launches = []
+        for (weight_type, reordered), groups in by_launch.items():
+            max_slices = max(map(len, groups))
+            max_rows = max(slice.layout.rows for group_slices in groups for slice in group_slices)
+            table = []
+            for group_slices in groups:
+                table += [matmul.table_entry(slice, first_column) for slice in group_slices]
+                table += [matmul.EMPTY_ENTRY] * (max_slices - len(group_slices))
+            order = None
+            if reordered:
+                order = self._memory.view(reordered.offset_of("order"), (weight_type.columns,), "i32")
+            launches.append(MatmulLaunch(weight_type, self._upload_table(tuple(table)), max_slices, max_rows, order))
+        return launches
 
     def matmul(
         self,
@@ -87,22 +114,66 @@ class MatmulLauncher:
         out: Tensor,
         starts: Tensor | None = None,
     ) -> None:
-        """In decode, `starts` may give each group's place in the arena, from which its slices' places then count."""
-        kind, typed, count = launch.kind, self._memory.typed, len(entries.sources)
-        stored = _stored(kind)
-        rows, step, warps = tiling(stored, entries.decode)
-        # The interpreter gets bfloat16 wrong, and weights that are more exact than it deserve better.
-        narrow = not (entries.decode or _INTERPRETED) and kind.type not in ("f32", "f16")
-        prepared = self._memory.view(scratch, (count * kind.columns,), "bf16" if narrow else "f32")
-        inputs = x, x.stride(0), entries.sources, launch.order, prepared, stored.planes, stored.words, _PREPARED_WORDS
-        for_subnormals = entries.decode and stored.zero > 0
-        self._recorder.launch(matmul.prepare, (count, -(-stored.words // _PREPARED_WORDS)), *inputs, for_subnormals)
+        """Multiplies the rows of `x` that `entries` names. Their prepared copy goes at the arena's offset `scratch`.
 
-        kernel, work, tile = matmul.multiply_decode, entries.groups, [rows, step, starts]
-        if entries.tiles is not None:
-            kernel, work, tile = matmul.multiply_prefill, entries.tiles, [rows, step, TILE_TOKENS]
-            count = len(work) // 3
-        scales, bias = (typed[type] if type else None for type in (kind.scale_type, kind.bias_type))
-        arguments = typed["i32"], scales, bias, launch.table, prepared, entries.targets, work, count, out, out.stride(0)
-        grid = count * -(-launch.rows // rows), launch.width
-        self._recorder.launch(kernel, grid, *arguments, stored, *tile, num_warps=warps)
+        In decode, `starts` may give each group's offset in the arena, from which its slices' offsets then count.
+        """
+        weight_type = launch.weight_type
+        stored = _stored_weight(weight_type)
+        tiling = _choose_tiling(stored, entries.decode)
+        prepared = self._prepare(x, entries, launch, scratch)
+
+        if entries.tiles is None:
+            kernel = matmul.multiply_decode
+            work_items = entries.groups
+            work_count = len(entries.sources)
+            last_argument: Tensor | int | None = starts
+        else:
+            kernel = matmul.multiply_prefill
+            work_items = entries.tiles
+            work_count = len(entries.tiles) // TILE_FIELDS
+            last_argument = TILE_TOKENS
+        arena_as = self._memory.typed
+        row_tiles = -(-launch.max_rows // tiling.rows)
+        self._recorder.launch(
+            kernel,
+            (work_count * row_tiles, launch.max_slices),
+            arena_as["i32"],
+            arena_as[weight_type.scale_type] if weight_type.scale_type else None,
+            arena_as[weight_type.bias_type] if weight_type.bias_type else None,
+            launch.table,
+            prepared,
+            entries.targets,
+            work_items,
+            work_count,
+            out,
+            out.stride(0),
+            stored,
+            tiling.rows,
+            tiling.step,
+            last_argument,
+            num_warps=tiling.warps,
+        )
+
+    def _prepare(self, x: Tensor, entries: RowEntries, launch: MatmulLaunch, scratch: int) -> Tensor:
+        """Gathers the input rows into scratch, in the order and the type that the matmul kernel reads."""
+        weight_type = launch.weight_type
+        stored = _stored_weight(weight_type)
+        count = len(entries.sources)
+        # Prefill is in bfloat16, unless the weights are more precise than that. Triton's interpreter gets it wrong.
+        in_bfloat16 = not (entries.decode or _INTERPRETED) and weight_type.type not in ("f32", "f16")
+        prepared = self._memory.view(scratch, (count * weight_type.columns,), "bf16" if in_bfloat16 else "f32")
+        self._recorder.launch(
+            matmul.prepare,
+            (count, -(-stored.words // _PREPARED_WORDS)),
+            x,
+            x.stride(0),
+            entries.sources,
+            launch.order,
+            prepared,
+            PLANES=stored.planes,
+            WORDS=stored.words,
+            BLOCK=_PREPARED_WORDS,
+            FOR_SUBNORMALS=entries.decode and stored.zero > 0,
+        )
+        return prepared

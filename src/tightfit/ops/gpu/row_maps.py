@@ -1,4 +1,4 @@
-"""Which rows meet which weights: phases, maps, and the choices of a router."""
+"""Which rows of a batch are multiplied by which weights on a GPU: phases, row maps and a router's choices."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -10,101 +10,133 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tightfit.ops._native import Router
-from tightfit.ops.gpu.arena import uploaded
+from tightfit.ops.gpu.arena import to_device
 
-Numbers = NDArray[np.integer]
+Integers = NDArray[np.integer]
+
+TILE_FIELDS = 3
+"""The integers that describe a tile: its group, its first entry, and its number of entries."""
 
 
 class RowEntries(NamedTuple):
-    """Rows of a map that have one phase, as int32 on the card."""
+    """The entries of a row map that have one phase, as int32 on the GPU."""
 
     decode: bool
     sources: Tensor
+    """Each entry's row of the input."""
     targets: Tensor
+    """Each entry's row of the output."""
     groups: Tensor
+    """Each entry's group, which selects its weights."""
     tiles: Tensor | None = None
-    """For prefill, [tiles, 3]: a group, its first entry in the tile, and how many it has there."""
+    """For prefill, runs of entries that have one group: [tiles, TILE_FIELDS], flattened."""
 
 
-class RowMap:
-    """Entries are sorted by their group."""
+class GpuRowMap:
+    """The GPU's `RowMap`: entries of a source row, a target row, a group and a phase, sorted by group."""
 
     def __init__(
-        self, sources: Numbers, targets: Numbers, groups: Numbers, decode: NDArray[np.bool_], device: torch.device
+        self, sources: Integers, targets: Integers, groups: Integers, decode: NDArray[np.bool_], device: torch.device
     ) -> None:
-        self._entries, self._decode, self._device = np.stack([sources, targets, groups]), decode, device
+        self._entries = np.stack([sources, targets, groups])
+        self._decode = decode
+        self._device = device
         self._by_phase: list[RowEntries] = []
 
     @cached_property
     def by_group(self) -> list[tuple[Tensor, Tensor]]:
-        """Each group's sources and targets."""
-        sources, targets = uploaded(self._entries[:2], np.int64, self._device)
-        return [(sources[rows], targets[rows]) for _, rows in _runs(self._entries[2])]
+        """Each group's sources and targets, as eager torch takes them."""
+        sources, targets = to_device(self._entries[:2], np.int64, self._device)
+        return [(sources[run], targets[run]) for _, run in _equal_runs(self._entries[2])]
 
-    def by_phase(self, tile: int) -> list[RowEntries]:
-        for decode in () if self._by_phase else np.unique(self._decode).tolist():
-            entries = self._entries[:, self._decode == decode]
-            tiles = [
-                number
-                for group, rows in (() if decode else _runs(entries[2]))
-                for first in range(rows.start, rows.stop, tile)
-                for number in (group, first, min(tile, rows.stop - first))
-            ]
-            table = uploaded(np.append(entries, tiles), np.int32, self._device)
-            sources, targets, groups, rest = table.split_with_sizes([entries.shape[1]] * 3 + [len(tiles)])
-            self._by_phase.append(RowEntries(decode, sources, targets, groups, None if decode else rest))
+    def by_phase(self, tile_size: int) -> list[RowEntries]:
+        """Returns the entries of each phase that has any, as the Triton kernels take them. The result is cached."""
+        if not self._by_phase:
+            self._by_phase = [self._upload_phase(decode, tile_size) for decode in np.unique(self._decode).tolist()]
         return self._by_phase
 
+    def _upload_phase(self, decode: bool, tile_size: int) -> RowEntries:
+        entries = self._entries[:, self._decode == decode]
+        count = entries.shape[1]
+        tile_fields: list[int] = []
+        if not decode:
+            for group, run in _equal_runs(entries[2]):
+                for first in range(run.start, run.stop, tile_size):
+                    tile_fields += (group, first, min(tile_size, run.stop - first))
+        table = to_device(np.append(entries, tile_fields), np.int32, self._device)
+        sources, targets, groups, tiles = table.split_with_sizes([count, count, count, len(tile_fields)])
+        return RowEntries(decode, sources, targets, groups, tiles=None if decode else tiles)
 
-def _runs(groups: Numbers) -> Iterator[tuple[int, slice]]:
-    found, firsts, counts = np.unique(groups, return_index=True, return_counts=True)
-    return ((group, slice(first, first + count)) for group, first, count in np.c_[found, firsts, counts].tolist())
+
+def _equal_runs(values: Integers) -> Iterator[tuple[int, slice]]:
+    """Yields each distinct value of a sorted array, and the slice that has it."""
+    distinct, firsts, counts = np.unique(values, return_index=True, return_counts=True)
+    for value, first, count in zip(distinct.tolist(), firsts.tolist(), counts.tolist(), strict=True):
+        yield value, slice(first, first + count)
 
 
-class Phases:
+class GpuPhases:
+    """The GPU's `Phases`: whether each token of a batch is in decode."""
+
     def __init__(self, decode: Sequence[bool], device: torch.device) -> None:
-        self.decode, rows = np.array(decode, np.bool_), np.arange(len(decode))
-        self.identity = RowMap(rows, rows, np.zeros_like(rows), self.decode, device)
+        self.decode = np.array(decode, np.bool_)
         self.all_decode = all(decode)
+        rows = np.arange(len(decode))
+        self.identity = GpuRowMap(rows, rows, groups=np.zeros_like(rows), decode=self.decode, device=device)
 
 
 class GpuExpertChoices:
-    """`ExpertChoices`, from each token's `experts` and `weights` [tokens, top]."""
+    """The GPU's `ExpertChoices`. Making one waits for the GPU, since the host must learn the experts."""
 
-    def __init__(self, experts: Tensor, weights: Tensor, phases: Phases) -> None:
-        self.weights, self._phases, self._top = weights, phases, experts.shape[1]
+    def __init__(self, experts: Tensor, weights: Tensor, phases: GpuPhases) -> None:
+        """Takes each token's `experts` and their routing `weights`, both [tokens, top_k]."""
+        self.weights = weights
+        self._phases = phases
+        self._top_k = experts.shape[1]
         chosen = experts.cpu().numpy().ravel()
         order = chosen.argsort(kind="stable")
-        self._choices = {expert: order[rows] for expert, rows in _runs(chosen[order])}
+        # A choice's number is token * top_k + rank.
+        self._choices_by_expert = {expert: order[run] for expert, run in _equal_runs(chosen[order])}
 
     def loads(self) -> list[tuple[int, int]]:
-        return [(expert, len(choices)) for expert, choices in self._choices.items()]
+        return [(expert, len(choices)) for expert, choices in self._choices_by_expert.items()]
 
     def choices(self, expert: int) -> tuple[list[int], list[float]]:
-        choices = self._choices[expert]
-        return (choices // self._top).tolist(), self._weights_here[choices].tolist()
+        choices = self._choices_by_expert[expert]
+        return (choices // self._top_k).tolist(), self._host_weights[choices].tolist()
 
-    def wave(self, experts: Sequence[int]) -> tuple[RowMap, RowMap]:
-        parts = [self._choices[expert] for expert in experts]
-        choices, groups = np.concatenate(parts), np.arange(len(parts)).repeat([len(part) for part in parts])
-        tokens, rows = choices // self._top, np.arange(len(choices))
-        shared = groups, self._phases.decode[tokens], self.weights.device
-        return RowMap(tokens, rows, *shared), RowMap(rows, choices, *shared)
+    def wave(self, experts: Sequence[int]) -> tuple[GpuRowMap, GpuRowMap]:
+        by_expert = [self._choices_by_expert[expert] for expert in experts]
+        choices = np.concatenate(by_expert)
+        groups = np.arange(len(by_expert)).repeat([len(each) for each in by_expert])
+        tokens = choices // self._top_k
+        wave_rows = np.arange(len(choices))
+        decode = self._phases.decode[tokens]
+        device = self.weights.device
+        gather = GpuRowMap(sources=tokens, targets=wave_rows, groups=groups, decode=decode, device=device)
+        scatter = GpuRowMap(sources=wave_rows, targets=choices, groups=groups, decode=decode, device=device)
+        return gather, scatter
 
     @cached_property
-    def _weights_here(self) -> NDArray[np.float32]:
+    def _host_weights(self) -> NDArray[np.float32]:
         return self.weights.cpu().numpy().ravel()
 
 
-def choose(router: Router, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Experts and weights [tokens, top], as csrc/routing.cpp has them."""
-    scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
-    merits = (scores if bias is None else scores + bias) if router.sigmoid else logits
+def choose_experts(router: Router, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Returns each token's experts and their weights, both [tokens, top_k], as csrc/routing.cpp chooses them."""
+    if router.sigmoid:
+        scores = logits.sigmoid()
+        selection_scores = scores if bias is None else scores + bias
+    else:
+        scores = logits.softmax(-1)
+        selection_scores = logits
     if router.top_groups < router.groups:
-        grouped = merits.reshape(len(merits), router.groups, -1)
-        weak = grouped.topk(2).values.sum(-1).argsort(descending=True, stable=True)[:, router.top_groups :]
-        merits = grouped.scatter(1, weak[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
-    experts = merits.argsort(descending=True, stable=True)[:, : router.top]
+        grouped = selection_scores.reshape(len(selection_scores), router.groups, -1)
+        strengths = grouped.topk(2).values.sum(-1)
+        weak_groups = strengths.argsort(descending=True, stable=True)[:, router.top_groups :]
+        weak_experts = weak_groups[..., None].expand(-1, -1, grouped.shape[2])
+        selection_scores = grouped.scatter(1, weak_experts, -torch.inf).flatten(1)
+    experts = selection_scores.argsort(descending=True, stable=True)[:, : router.top]
     weights = scores.gather(1, experts)
     total = weights.sum(1, keepdim=True) + 1e-20 if router.renormalize else 1
     return experts, weights / total * router.scale

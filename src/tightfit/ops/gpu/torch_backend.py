@@ -1,4 +1,4 @@
-"""Every operation in plain torch: the back end for any device, and the twin of each Triton kernel."""
+"""The back end in eager torch. It runs on any device, and is the reference for each Triton kernel."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -11,30 +11,41 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tightfit.ops._native import Coding, DeltaHeads, Gate, GateKind, HeadProduct, Heads, Router
-from tightfit.ops.backend import Activation, Backend, Parts, Slices, Span, Stretch
+from tightfit.ops._native import Coding, DeltaHeads, Gate, GateKind, HeadMatmul, Heads, Router
+from tightfit.ops.backend import Activation, Backend, Parts, Slices, Span, StateSpan
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Gpu
 from tightfit.ops.gpu import torch_attention, torch_delta_net
-from tightfit.ops.gpu.arena import BLOCK_FLOATS, GpuArena, room_on, uploaded
-from tightfit.ops.gpu.row_maps import GpuExpertChoices, Phases, RowMap, choose
+from tightfit.ops.gpu.arena import BLOCK_FLOATS, GpuArena, room_on, rows_per_block, to_device
+from tightfit.ops.gpu.row_maps import GpuExpertChoices, GpuPhases, GpuRowMap, choose_experts
 from tightfit.ops.gpu.torch_attention import GpuPages
 from tightfit.ops.gpu.torch_matmul import TorchMatmul
 from tightfit.ops.gpu.transfers import CudaTransfers, HostTransfers
 from tightfit.ops.gpu_layout import GpuSlice
 from tightfit.ops.linalg import blocks
 
-_LOGIT_FLOATS = 4 * BLOCK_FLOATS
+_LOGIT_BUFFER_FLOATS = 4 * BLOCK_FLOATS
+_CACHED_PHASES = 16
 
 
 class TorchBackend(Backend):
+    """The back end that computes in a GPU's arena with eager torch.
+
+    An activation's array is a tensor in the arena, or a numpy array on the host if the caller gave one for the result.
+    `TritonBackend` overrides the operations that have kernels.
+    """
+
     def __init__(self, gpu: Gpu, size: int, host: CpuBackend) -> None:
-        """The `host` encodes KV pages, so that they are the same bytes on any device."""
+        """Allocates an arena of `size` bytes. The `host` encodes KV pages, so they are the same bytes on any device."""
         super().__init__()
-        self.gpu, self.memory, self._host = gpu, GpuArena(gpu, size), host
-        self.device, self._weights = self.memory.device, TorchMatmul(self.memory)
-        self.link = (CudaTransfers if self.device.type == "cuda" else HostTransfers)(self.memory.bytes)
-        self._phases = lru_cache(16)(partial(Phases, device=self.device))
+        self.gpu = gpu
+        self.memory = GpuArena(gpu, size)
+        self.device = self.memory.device
+        self._host = host
+        self._eager = TorchMatmul(self.memory)
+        transfers_class = CudaTransfers if self.device.type == "cuda" else HostTransfers
+        self.link = transfers_class(self.memory.bytes)
+        self._cached_phases = lru_cache(_CACHED_PHASES)(partial(GpuPhases, device=self.device))
 
     def close(self) -> None:
         self.link.close()
@@ -47,7 +58,8 @@ class TorchBackend(Backend):
         return self.memory.view(offset, shape, type)
 
     def write(self, to: Tensor, values: NDArray[Any]) -> None:
-        to.copy_(torch.from_numpy(np.require(values, requirements=["C", "W"])), non_blocking=to.is_cuda)
+        contiguous_and_writable = np.require(values, requirements=["C", "W"])
+        to.copy_(torch.from_numpy(contiguous_and_writable), non_blocking=to.is_cuda)
 
     def read(self, array: Tensor) -> NDArray[Any]:
         return array.to("cpu", copy=True).numpy()
@@ -55,16 +67,18 @@ class TorchBackend(Backend):
     def copy(self, to: Tensor, values: Tensor) -> None:
         to.copy_(values)
 
-    def phases(self, decode: Sequence[bool]) -> Phases:
-        return self._phases(tuple(decode))
+    def phases(self, decode: Sequence[bool]) -> GpuPhases:
+        return self._cached_phases(tuple(decode))
 
-    def take(self, x: Activation, rows: Sequence[int], out: Activation) -> None:
-        torch.index_select(x.array, 0, uploaded(rows, np.int64, self.device), out=out.array)
+    def gather_rows(self, x: Activation, rows: Sequence[int], out: Activation) -> None:
+        self.replayable = False
+        torch.index_select(x.array, 0, to_device(rows, np.int64, self.device), out=out.array)
 
-    def expand(self, slice: GpuSlice, rows: Sequence[int], out: Activation, tokens: Sequence[int]) -> None:
-        for block in _blocks(len(rows), out.width):
-            sources, targets = uploaded([rows[block], tokens[block]], np.int64, self.device)
-            out.array.index_copy_(0, targets, self._weights.decode(slice, sources))
+    def dequantize_rows(self, slice: GpuSlice, rows: Sequence[int], out: Activation, tokens: Sequence[int]) -> None:
+        self.replayable = False
+        for block in _row_blocks(len(rows), out.width):
+            sources, targets = to_device([rows[block], tokens[block]], np.int64, self.device)
+            out.array.index_copy_(0, targets, self._eager.dequantize(slice, sources))
 
     def add(self, y: Activation, x: Activation, scale: float) -> None:
         y.array.add_(x.array, alpha=scale)
@@ -72,104 +86,142 @@ class TorchBackend(Backend):
     def add_gated(self, y: Activation, x: Activation, gate: Activation) -> None:
         y.array.addcmul_(x.array, gate.array.sigmoid())
 
+    def scale(self, x: Activation, factor: float) -> None:
+        x.array *= factor  # in place, for a tensor and for logits on the host alike
+
     def clip(self, x: Activation, limit: float) -> None:
         x.array.clamp_(-limit, limit)
 
     def rms_norm(self, x: Activation, weight: Activation, eps: float, stride: int, out: Activation) -> None:
         if isinstance(out.array, Tensor):
-            return self._rms_norm(x.array, weight.array, eps, stride, out.array)
-        above = self.array(self.top, (x.tokens, x.width), "float32")
-        self._rms_norm(x.array, weight.array, eps, stride, above)
-        torch.from_numpy(out.array).copy_(above)
+            self._rms_norm(x.array, weight.array, eps, stride, out.array)
+            return
+        self.replayable = False  # a graph cannot wait for a copy to the host
+        above_stack = self.array(self.stack_top, (x.tokens, x.width), "float32")
+        self._rms_norm(x.array, weight.array, eps, stride, above_stack)
+        torch.from_numpy(out.array).copy_(above_stack)
 
     def gate(self, x: Activation, how: Gate, interleaved: bool) -> None:
-        for both in (x.array[rows] for rows in _blocks(x.tokens, x.width)):
-            gate, up = (both[:, ::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)
+        for rows in _row_blocks(x.tokens, x.width):
+            gate_up = x.array[rows]
+            if interleaved:
+                gate = gate_up[:, ::2]
+                up = gate_up[:, 1::2]
+            else:
+                gate, up = gate_up.chunk(2, dim=1)
             if how.kind == GateKind.clamped:
                 gate = gate.clamp(max=how.limit)
-                gate, up = gate * (how.sharpness * gate).sigmoid(), up.clamp(-how.limit, how.limit) + 1
+                gate = gate * (how.sharpness * gate).sigmoid()
+                up = up.clamp(-how.limit, how.limit) + 1
+            elif how.kind == GateKind.silu:
+                gate = functional.silu(gate)
             else:
-                gate = functional.silu(gate) if how.kind == GateKind.silu else functional.gelu(gate, approximate="tanh")
-            both[:, : x.width // 2] = gate * up
+                gate = functional.gelu(gate, approximate="tanh")
+            gate_up[:, : x.width // 2] = gate * up
 
-    def matmul(self, x: Activation, rows: RowMap, parts: Parts, out: Activation) -> None:
+    def matmul(self, x: Activation, rows: GpuRowMap, parts: Parts, out: Activation) -> None:
         for slices in parts:
             if isinstance(out.array, Tensor):
-                self._multiply(x.array, rows, slices, out.array, 0)
+                self._matmul(x.array, rows, slices, out.array, first_column=0)
             else:
-                self._multiply_to_host(x, slices[0], torch.from_numpy(out.array))
+                self._matmul_to_host(x, slices[0], torch.from_numpy(out.array))
 
-    def matmul_by_head(self, x: Activation, shape: HeadProduct, weight: GpuSlice, out: Activation) -> None:
-        self._weights.matmul_by_head(x.array, shape, weight, out.array)
+    def matmul_by_head(self, x: Activation, shape: HeadMatmul, weight: GpuSlice, out: Activation) -> None:
+        self._eager.matmul_by_head(x.array, shape, weight, out.array)
 
     def route(self, router: Router, logits: Activation, bias: Activation | None) -> GpuExpertChoices:
-        self.repeatable = False
-        return GpuExpertChoices(*self._choose(router, logits.array, bias.array if bias else None), logits.phases)
+        self.replayable = False  # Python reads the choices, and decides what runs next
+        experts, weights = self._choose_experts(router, logits.array, bias.array if bias else None)
+        return GpuExpertChoices(experts, weights, logits.phases)
 
-    def combine(self, chosen: GpuExpertChoices, choices: Activation, out: Activation) -> None:
-        self._combine(choices.array, chosen.weights, out.array)
+    def combine(self, chosen: GpuExpertChoices, expert_outputs: Activation, out: Activation) -> None:
+        self._combine(expert_outputs.array, chosen.weights, out.array)
 
     def pages(
         self, heads: Heads, exact: Tensor, encoded: Tensor, keys: Coding, values: Coding, table: NDArray[np.int32]
     ) -> GpuPages:
-        return GpuPages(heads, (exact, encoded), (keys, values), tuple((2 * table[:, 1] + table[:, 0]).tolist()))
+        is_encoded = table[:, 0]
+        slots = table[:, 1]
+        block_table = tuple((2 * slots + is_encoded).tolist())
+        return GpuPages(heads, pools=(exact, encoded), codings=(keys, values), block_table=block_table)
 
     def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:
+        sink_scores = sinks.array if sinks else None
         for pages, first, count, position in spans:
             rows = slice(first, first + count)
-            torch_attention.attend(qkv.array[rows], pages, position, sinks.array if sinks else None, out.array[rows])
+            torch_attention.attend(qkv.array[rows], pages, position, sink_scores, out.array[rows])
 
     def encode_evenly(self, pages: GpuPages, page: int, keys: bool, records: NDArray[np.uint8]) -> float:
-        shelves = self.read(pages.shelves[0][pages.lines[page] // 2])[None], records.reshape(1, pages.heads.kv, -1)
-        alone = self._host.pages(pages.heads, *shelves, *pages.codings, np.zeros((1, 3), np.int32))
-        return self._host.encode_evenly(alone, 0, keys, records)
+        """Copies the page to the host, and encodes it there as the only page of a sequence."""
+        key_coding, value_coding = pages.codings
+        on_host = self._host.pages(
+            heads=pages.heads,
+            exact=self.read(pages.exact_records(page))[None],
+            encoded=records.reshape(1, pages.heads.kv, -1),
+            keys=key_coding,
+            values=value_coding,
+            table=np.zeros((1, 3), np.int32),
+        )
+        return self._host.encode_evenly(on_host, page=0, keys=keys, records=records)
 
-    def states(self, pool: Tensor, stretches: Sequence[Stretch]) -> tuple[Tensor, Sequence[Stretch]]:
-        return pool, stretches
+    def states(self, pool: Tensor, spans: Sequence[StateSpan]) -> tuple[Tensor, Sequence[StateSpan]]:
+        return pool, spans
 
     def delta_net(
         self, x: Activation, heads: DeltaHeads, vectors: Sequence[Activation], states: Any, layer: int, out: Activation
     ) -> None:
-        pool, stretches = states
-        torch_delta_net.delta_net(x.array, heads, [each.array for each in vectors], pool, stretches, layer, out.array)
+        pool, spans = states
+        arrays = [vector.array for vector in vectors]
+        torch_delta_net.delta_net(x.array, heads, arrays, pool=pool, spans=spans, layer=layer, out=out.array)
 
     def _rms_norm(self, x: Tensor, weight: Tensor, eps: float, stride: int, out: Tensor) -> None:
-        size = weight.shape[1]
-        x, out = (each.view(len(x), -1, stride)[..., :size] for each in (x, out))
-        for rows in _blocks(len(x), x[0].numel()):
-            out[rows] = functional.rms_norm(x[rows], [size], weight[0], eps)
+        tokens = len(x)
+        head_dim = weight.shape[1]
+        x_by_head = x.view(tokens, -1, stride)[..., :head_dim]
+        out_by_head = out.view(tokens, -1, stride)[..., :head_dim]
+        for rows in _row_blocks(tokens, x_by_head[0].numel()):
+            out_by_head[rows] = functional.rms_norm(x_by_head[rows], [head_dim], weight[0], eps)
 
-    def _multiply(self, x: Tensor, rows: RowMap, slices: Slices, out: Tensor, first_column: int) -> None:
-        self._each_slice(x, rows, slices, out, first_column, adapters_only=False)
+    def _matmul(self, x: Tensor, rows: GpuRowMap, slices: Slices, out: Tensor, first_column: int) -> None:
+        """Multiplies by one part of the weights. `out` holds the output's columns from `first_column` on."""
+        self._eager_matmul(x, rows, slices, out, first_column, adapters_only=False)
 
-    def _each_slice(
-        self, x: Tensor, rows: RowMap, slices: Slices, out: Tensor, first_column: int, adapters_only: bool
+    def _eager_matmul(
+        self, x: Tensor, rows: GpuRowMap, slices: Slices, out: Tensor, first_column: int, adapters_only: bool
     ) -> None:
-        for (sources, targets), own in zip(rows.by_group, slices, strict=True):
-            for each in own:
-                columns = out.narrow(1, each.form.column - first_column, each.form.rows)
+        """Multiplies slice by slice. With `adapters_only`, it only adds the adapters' terms to a kernel's result."""
+        for (sources, targets), group_slices in zip(rows.by_group, slices, strict=True):
+            for slice in group_slices:
+                columns = out.narrow(1, slice.layout.column - first_column, slice.layout.rows)
                 if not adapters_only:
-                    self._weights.matmul(x, sources, each, columns, targets)
-                self._weights.adapt(x, sources, each, columns, targets)
+                    self._eager.matmul(x, sources, slice, columns, targets)
+                self._eager.add_adapters(x, sources, slice, columns, targets)
 
-    def _multiply_to_host(self, x: Activation, slices: Sequence[GpuSlice], out: Tensor) -> None:
-        """Logits can be larger than all the card's free memory, so they come down for some tokens at a time."""
-        first, end = slices[0].form.column, slices[-1].form.column + slices[-1].form.rows
-        step = max(1, min(x.tokens, _LOGIT_FLOATS // (end - first)))
-        buffer = x.array.new_empty(step, end - first)
+    def _matmul_to_host(self, x: Activation, slices: Sequence[GpuSlice], out: Tensor) -> None:
+        """Computes logits a few tokens at a time, since all of them can be larger than the GPU's free memory."""
+        self.replayable = False  # a graph cannot wait for a copy to the host
+        first_column = slices[0].layout.column
+        end_column = slices[-1].layout.column + slices[-1].layout.rows
+        width = end_column - first_column
+        step = max(1, min(x.tokens, _LOGIT_BUFFER_FLOATS // width))
+        buffer = x.array.new_empty(step, width)
         for tokens in blocks(x.tokens, step):
-            rows, part = self.phases(x.phases.decode[tokens].tolist()).identity, buffer[: tokens.stop - tokens.start]
-            self._multiply(x.array[tokens], rows, [slices], part, first)
-            out[tokens, first:end] = part
+            rows = self.phases(x.phases.decode[tokens].tolist()).identity
+            logits = buffer[: tokens.stop - tokens.start]
+            self._matmul(x.array[tokens], rows, [slices], logits, first_column)
+            out[tokens, first_column:end_column] = logits
 
-    def _choose(self, router: Router, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        return choose(router, logits, bias)
+    def _choose_experts(self, router: Router, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns each token's experts and their weights, both [tokens, top_k]."""
+        return choose_experts(router, logits, bias)
 
-    def _combine(self, choices: Tensor, weights: Tensor, out: Tensor) -> None:
+    def _combine(self, expert_outputs: Tensor, weights: Tensor, out: Tensor) -> None:
+        top_k = weights.shape[1]
         out.zero_()
-        for rank in range(top := weights.shape[1]):
-            out.addcmul_(choices[rank::top], weights[:, rank, None])
+        for rank in range(top_k):
+            out.addcmul_(expert_outputs[rank::top_k], weights[:, rank, None])
 
 
-def _blocks(rows: int, width: int) -> Iterator[slice]:
-    return blocks(rows, max(1, BLOCK_FLOATS // width))
+def _row_blocks(rows: int, width: int) -> Iterator[slice]:
+    """Divides rows into blocks whose temporaries fit the workspace."""
+    return blocks(rows, rows_per_block(width))

@@ -1,96 +1,113 @@
-"""Products in plain torch: some rows of a weight are decoded to float32, and multiplied."""
+"""Matmuls in eager torch: a block of a weight's rows is dequantized to float32, and then multiplied."""
 
 import torch
 from torch import Tensor
 
-from tightfit.ops._native import HeadProduct
-from tightfit.ops.gpu.arena import BLOCK_FLOATS, GpuArena
+from tightfit.ops._native import HeadMatmul
+from tightfit.ops.gpu.arena import GpuArena, rows_per_block
 from tightfit.ops.gpu_layout import GpuSlice
 from tightfit.ops.linalg import blocks
 
-_ZEROS = {"u4": 8, "u8": 128}
-_E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+_ZERO_CODES = {"u4": 8, "u8": 128}
+_E2M1_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+_FLOAT32_EXPONENT_SHIFT = 23
 
 
 class TorchMatmul:
+    """Dequantizes and multiplies weights in the GPU's arena, in blocks whose temporaries fit the workspace."""
+
     def __init__(self, memory: GpuArena) -> None:
-        self._memory, codes = memory, torch.arange(256, dtype=torch.uint8)
+        self._memory = memory
+        codes = torch.arange(256, dtype=torch.uint8)
         values = {
             "u4": codes[:16],
             "u8": codes,
             "i8": codes.view(torch.int8),
             "e4m3": codes.view(torch.float8_e4m3fn),
-            "e2m1": torch.tensor([*_E2M1, *(-each for each in _E2M1)]),
-            "e8m0": (codes.int() << 23).view(torch.float32),
+            "e2m1": torch.tensor(_E2M1_MAGNITUDES + [-magnitude for magnitude in _E2M1_MAGNITUDES]),
+            "e8m0": (codes.int() << _FLOAT32_EXPONENT_SHIFT).view(torch.float32),
         }
-        self._values = {type: table.float().to(memory.device) for type, table in values.items()}
+        self._code_values = {type: table.float().to(memory.device) for type, table in values.items()}
 
-    def decode(self, slice: GpuSlice, rows: Tensor) -> Tensor:
-        """[rows, columns], without the bias and the adapters."""
-        form, kind = slice.form, slice.form.kind
-        if kind.scale_type is None:
-            return self._table(slice, "data", form.rows, kind.columns, kind.type)[rows].float()
-        codes = self._table(slice, "data", form.rows, kind.columns * kind.bits // 8, "uint8")[rows].int()
-        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1) if kind.bits == 4 else codes
-        values = self._values[kind.type][codes]
+    def dequantize(self, slice: GpuSlice, rows: Tensor) -> Tensor:
+        """Returns these rows of a weight as float32 [rows, columns], without its bias and its adapters."""
+        layout = slice.layout
+        weight_type = layout.weight_type
+        if weight_type.scale_type is None:
+            return self._table(slice, "data", (layout.rows, weight_type.columns), weight_type.type)[rows].float()
 
-        def by_column(role: str) -> Tensor:
-            lines = (form.skipped + form.rows - 1) // kind.span + 1
-            stored = self._table(slice, role, lines, kind.groups, str(kind.scale_type))[
-                (rows + form.skipped) // kind.span
-            ]
-            numbers = self._values["e8m0"][stored.int()] if kind.scale_type == "e8m0" else stored.float()
-            return numbers[..., None].expand(-1, -1, kind.group).flatten(1)[:, : kind.columns]
-
-        if kind.offset == "bias":
-            values = values * by_column("scales") + by_column("offsets")
+        row_bytes = weight_type.columns * weight_type.bits // 8
+        codes = self._table(slice, "data", (layout.rows, row_bytes), "uint8")[rows].int()
+        if weight_type.bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+        values = self._code_values[weight_type.type][codes]
+        if weight_type.offset == "bias":
+            values = values * self._per_column(slice, "scales", rows) + self._per_column(slice, "offsets", rows)
         else:
-            values -= _ZEROS.get(kind.type, 0)
-            values = (values + by_column("offsets") if kind.offset == "steps" else values) * by_column("scales")
-        if not form.reordered:
+            values -= _ZERO_CODES.get(weight_type.type, 0)
+            if weight_type.offset == "steps":
+                values += self._per_column(slice, "offsets", rows)
+            values = values * self._per_column(slice, "scales", rows)
+        if not layout.reordered:
             return values
-        return torch.empty_like(values).index_copy_(
-            1, self._table(slice, "order", 1, kind.columns, "i32")[0].long(), values
-        )
+        order = self._table(slice, "order", (weight_type.columns,), "i32").long()
+        return torch.empty_like(values).index_copy_(1, order, values)
 
     def matmul(self, x: Tensor, sources: Tensor, slice: GpuSlice, out: Tensor, targets: Tensor) -> None:
-        """`out` has a column for each of the slice's rows."""
-        form, kind = slice.form, slice.form.kind
-        for rows in blocks(form.rows, max(1, BLOCK_FLOATS // kind.columns)):
-            matrix = self.decode(slice, torch.arange(rows.start, rows.stop, device=x.device))
-            bias = self._table(slice, "bias", 1, form.rows, kind.bias_type)[0, rows].float() if kind.bias_type else None
-            for tokens in blocks(len(sources), max(1, BLOCK_FLOATS // max(matrix.shape))):
+        """Computes out[targets] = x[sources] @ weight.T + bias. `out` has a column for each of the slice's rows."""
+        layout = slice.layout
+        weight_type = layout.weight_type
+        for rows in blocks(layout.rows, rows_per_block(weight_type.columns)):
+            matrix = self.dequantize(slice, torch.arange(rows.start, rows.stop, device=x.device))
+            bias = None
+            if weight_type.bias_type:
+                bias = self._table(slice, "bias", (layout.rows,), weight_type.bias_type)[rows].float()
+            for tokens in blocks(len(sources), rows_per_block(max(matrix.shape))):
                 out[targets[tokens], rows] = torch.nn.functional.linear(x[sources[tokens]], matrix, bias)
 
-    def adapt(self, x: Tensor, sources: Tensor, slice: GpuSlice, out: Tensor, targets: Tensor) -> None:
+    def add_adapters(self, x: Tensor, sources: Tensor, slice: GpuSlice, out: Tensor, targets: Tensor) -> None:
+        """Adds the terms of the slice's adapters to what `matmul` wrote."""
         for a, b in self._adapters(slice):
-            for tokens in blocks(len(sources), max(1, BLOCK_FLOATS // max(len(b), x.shape[1]))):
+            for tokens in blocks(len(sources), rows_per_block(max(len(b), x.shape[1]))):
                 out[targets[tokens]] += x[sources[tokens]] @ a.T @ b.T
 
-    def matmul_by_head(self, x: Tensor, shape: HeadProduct, slice: GpuSlice, out: Tensor) -> None:
-        height = shape.inputs if shape.transposed else shape.outputs
+    def matmul_by_head(self, x: Tensor, shape: HeadMatmul, slice: GpuSlice, out: Tensor) -> None:
+        """Multiplies each head's columns of `x` by that head's rows of the weight, with its adapters merged in."""
+        rows_per_head = shape.inputs if shape.transposed else shape.outputs
         inputs = x.view(len(x), shape.heads, -1)[..., : shape.inputs].transpose(0, 1)
         outputs = out.view(len(x), shape.heads, -1)[..., : shape.outputs].transpose(0, 1)
-        for heads in blocks(shape.heads, max(1, BLOCK_FLOATS // (shape.inputs * shape.outputs))):
-            firsts = torch.arange(heads.start, heads.stop, device=x.device) * shape.row_stride + shape.first_row
-            rows = (firsts[:, None] + torch.arange(height, device=x.device)).flatten()
-            matrices = self.decode(slice, rows)
+        for heads in blocks(shape.heads, rows_per_block(shape.inputs * shape.outputs)):
+            head_count = heads.stop - heads.start
+            first_rows = torch.arange(heads.start, heads.stop, device=x.device) * shape.row_stride + shape.first_row
+            rows = (first_rows[:, None] + torch.arange(rows_per_head, device=x.device)).flatten()
+            matrices = self.dequantize(slice, rows)
             for a, b in self._adapters(slice):
                 matrices += b[rows] @ a
-            matrices = matrices.view(len(firsts), height, -1)
-            for tokens in blocks(len(x), max(1, BLOCK_FLOATS // (len(firsts) * max(shape.inputs, shape.outputs)))):
-                outputs[heads, tokens] = inputs[heads, tokens] @ (matrices if shape.transposed else matrices.mT)
+            matrices = matrices.view(head_count, rows_per_head, -1)
+            if not shape.transposed:
+                matrices = matrices.mT
+            for tokens in blocks(len(x), rows_per_block(head_count * max(shape.inputs, shape.outputs))):
+                outputs[heads, tokens] = inputs[heads, tokens] @ matrices
+
+    def _per_column(self, slice: GpuSlice, role: str, rows: Tensor) -> Tensor:
+        """Returns the `scales` or `offsets` of these rows as float32, repeated for each column of their groups."""
+        layout = slice.layout
+        weight_type = layout.weight_type
+        lines = (layout.skipped + layout.rows - 1) // weight_type.span + 1
+        table = self._table(slice, role, (lines, weight_type.groups), str(weight_type.scale_type))
+        stored = table[(rows + layout.skipped) // weight_type.span]
+        by_group = self._code_values["e8m0"][stored.int()] if weight_type.scale_type == "e8m0" else stored.float()
+        return by_group[..., None].expand(-1, -1, weight_type.group).flatten(1)[:, : weight_type.columns]
 
     def _adapters(self, slice: GpuSlice) -> list[tuple[Tensor, Tensor]]:
-        """Each one's A, times its scale, and B."""
-        form = slice.form
-        return [
-            (
-                self._table(slice, f"a{number}", rank, form.kind.columns, a_type).float() * scale,
-                self._table(slice, f"b{number}", form.rows, rank, b_type).float(),
-            )
-            for number, (rank, scale, a_type, b_type) in enumerate(form.adapters)
-        ]
+        """Returns each adapter's A, times its scale, and its B."""
+        layout = slice.layout
+        adapters = []
+        for number, (rank, scale, a_type, b_type) in enumerate(layout.adapters):
+            a = self._table(slice, f"a{number}", (rank, layout.weight_type.columns), a_type)
+            b = self._table(slice, f"b{number}", (layout.rows, rank), b_type)
+            adapters.append((a.float() * scale, b.float()))
+        return adapters
 
-    def _table(self, slice: GpuSlice, role: str, lines: int, width: int, type: str) -> Tensor:
-        return self._memory.view(slice.at(role), (lines, width), type)
+    def _table(self, slice: GpuSlice, role: str, shape: tuple[int, ...], type: str) -> Tensor:
+        return self._memory.view(slice.offset_of(role), shape, type)

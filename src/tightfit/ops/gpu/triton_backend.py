@@ -1,4 +1,4 @@
-"""The back end for NVIDIA cards: Triton kernels where they matter, and all of a step recorded for a graph."""
+"""The back end for NVIDIA GPUs: Triton kernels where they matter, and whole decode steps captured as CUDA graphs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -11,57 +11,69 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton import next_power_of_2
 
-from tightfit.ops._native import DeltaHeads, Gate, HeadProduct, Router
-from tightfit.ops.backend import Activation, DecodeGraph, Slices, Span
+from tightfit.ops._native import DeltaHeads, Gate, HeadMatmul, Router
+from tightfit.ops.backend import Activation, DecodeGraph, RouterInputs, Slices, Span
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Gpu
-from tightfit.ops.gpu.arena import room_on, uploaded
+from tightfit.ops.gpu.arena import room_on, to_device
 from tightfit.ops.gpu.attention_launcher import AttentionLauncher, FixedTables
 from tightfit.ops.gpu.expert_slots import ExpertLayer, ExpertSlots
 from tightfit.ops.gpu.graph_recorder import GraphRecorder
 from tightfit.ops.gpu.kernels import rowwise
 from tightfit.ops.gpu.matmul_launcher import TILE_TOKENS, MatmulLaunch, MatmulLauncher
-from tightfit.ops.gpu.row_maps import Phases, RowEntries, RowMap
+from tightfit.ops.gpu.row_maps import GpuPhases, GpuRowMap, RowEntries
 from tightfit.ops.gpu.torch_backend import TorchBackend
 from tightfit.ops.gpu_layout import GpuSlice
 from tightfit.platform.arena import Region
 
-_BLOCK = 1024
+_BLOCK_COLUMNS = 1024  # that one program of an elementwise kernel takes
+_NORM_COLUMNS_PER_WARP = 256
+_CACHED_CHOICE_ROWS = 16
+# A graph's tables hold more pages than it was captured with, so that growing sequences seldom need a new graph.
 _LEAST_GRAPH_PAGES = 1024
-_GRAPH_PAGES_MARGIN = 2  # so that growing sequences seldom need a new graph
+_GRAPH_PAGES_MARGIN = 2
 
-_Cached = tuple[ExpertSlots, ExpertLayer]
+_CachedExperts = tuple[ExpertSlots, ExpertLayer]
+"""The GPU's expert cache, and the layer whose experts are to be fetched through it."""
 
 
 class TritonBackend(TorchBackend):
+    """The back end that launches Triton kernels, and falls back on eager torch for the rarer operations.
+
+    Both kinds go through the `GraphRecorder`, so that a captured step includes them.
+    """
+
     captures_graphs = True
 
     def __init__(self, gpu: Gpu, size: int, host: CpuBackend) -> None:
         super().__init__(gpu, size, host)
-        self._recorder = recorder = GraphRecorder(self.device)
-        self._do, self._launch = recorder.do, recorder.launch
-        self._products, self._paging = MatmulLauncher(self.memory, recorder), AttentionLauncher(self.device, recorder)
-        self._choices = lru_cache(16)(self._make_choices)
+        self._recorder = GraphRecorder(self.device)
+        self._matmuls = MatmulLauncher(self.memory, self._recorder)
+        self._attention = AttentionLauncher(self.device, self._recorder)
+        self._choice_rows = lru_cache(_CACHED_CHOICE_ROWS)(self._upload_choice_rows)
 
     def close(self) -> None:
         self._recorder.close()
-        del self._paging, self._products, self._choices
+        del self._attention, self._matmuls, self._choice_rows
         super().close()
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with room_on(self.gpu), torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+        on_device = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        with room_on(self.gpu), on_device:
             yield
 
     def capture(self, work: Callable[[], None], pages: int) -> DecodeGraph | None:
-        self.repeatable = True
-        with self._paging.fixed_tables(most_pages=max(_LEAST_GRAPH_PAGES, _GRAPH_PAGES_MARGIN * pages)) as tables:
+        self.replayable = True
+        max_pages = max(_LEAST_GRAPH_PAGES, _GRAPH_PAGES_MARGIN * pages)
+        with self._attention.fixed_tables(max_pages) as tables:
             replay = self._recorder.record(work)
-        return _CudaDecodeGraph(tables, replay) if self.repeatable else None
+        return _CudaDecodeGraph(tables, replay) if self.replayable else None
 
     def expert_slots(
         self, *, slot_starts: Sequence[int], host_starts: Sequence[int], counts: NDArray[np.float64], most_experts: int
     ) -> ExpertSlots:
+        """Returns an empty expert cache on this GPU. `ExpertSlots` describes the arguments."""
         return ExpertSlots(
             self.memory,
             self._recorder,
@@ -72,133 +84,230 @@ class TritonBackend(TorchBackend):
             most_experts=most_experts,
         )
 
+    # These operations run in eager torch, as steps of the recorder.
+
     def copy(self, to: Tensor, values: Tensor) -> None:
-        self._do(partial(super().copy, to, values))
+        self._recorder.run(partial(super().copy, to, values))
+
+    def scale(self, x: Activation, factor: float) -> None:
+        if not isinstance(x.array, Tensor):
+            self.replayable = False  # a CUDA graph cannot hold work on the host
+        self._recorder.run(partial(super().scale, x, factor))
 
     def clip(self, x: Activation, limit: float) -> None:
-        self._do(partial(super().clip, x, limit))
+        self._recorder.run(partial(super().clip, x, limit))
 
-    def matmul_by_head(self, x: Activation, shape: HeadProduct, weight: GpuSlice, out: Activation) -> None:
-        self._do(partial(super().matmul_by_head, x, shape, weight, out))
+    def matmul_by_head(self, x: Activation, shape: HeadMatmul, weight: GpuSlice, out: Activation) -> None:
+        self._recorder.run(partial(super().matmul_by_head, x, shape, weight, out))
 
     def delta_net(
         self, x: Activation, heads: DeltaHeads, vectors: Sequence[Activation], states: Any, layer: int, out: Activation
     ) -> None:
-        self._do(partial(super().delta_net, x, heads, vectors, states, layer, out))
+        self._recorder.run(partial(super().delta_net, x, heads, vectors, states, layer, out))
+
+    # These have Triton kernels.
 
     def add(self, y: Activation, x: Activation, scale: float) -> None:
-        self._add(y.array, x.array, float(scale), None)
+        self._add(y.array, x.array, float(scale), gates=None)
 
     def add_gated(self, y: Activation, x: Activation, gate: Activation) -> None:
-        self._add(y.array, x.array, 1.0, gate.array)
+        self._add(y.array, x.array, scale=1.0, gates=gate.array)
 
     def gate(self, x: Activation, how: Gate, interleaved: bool) -> None:
         width = x.width // 2
-        block = next_power_of_2(width) if interleaved else _BLOCK
-        settings = how.sharpness, how.limit, how.kind.name, width, interleaved, block
-        self._launch(rowwise.gate, _grid(x.tokens, width, block), x.array, x.array.stride(0), *settings)
-
-    def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:
-        self._paging.attend(qkv.array, qkv.phases, spans, sinks.array if sinks else None, out.array)
-
-    def bank(
-        self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool, cached: _Cached | None = None
-    ) -> "_TritonFusedMoe | None":
-        """If the experts are `cached`, their slices' places count from the start of whichever slot has them."""
-        first, second = self._products.launches(gate_up), self._products.launches(down)
-        special = any(each.form.adapters or each.form.reordered for own in (*gate_up, *down) for each in own)
-        return (
-            _TritonFusedMoe(self, first, second, how, interleaved, cached) if first and second and not special else None
+        # Interleaved inputs are overwritten by other columns' results, so one program must take the whole row.
+        block = next_power_of_2(width) if interleaved else _BLOCK_COLUMNS
+        self._recorder.launch(
+            rowwise.gate,
+            _elementwise_grid(x.tokens, width, block),
+            x.array,
+            x.array.stride(0),
+            how.sharpness,
+            how.limit,
+            KIND=how.kind.name,
+            WIDTH=width,
+            INTERLEAVED=interleaved,
+            BLOCK=block,
         )
 
+    def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:
+        self._attention.attend(qkv.array, qkv.phases, spans, sinks.array if sinks else None, out.array)
+
+    def bank(
+        self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool, cached: _CachedExperts | None = None
+    ) -> "_TritonFusedMoe | None":
+        """Returns a fused MoE layer, or None if some expert has an adapter, is reordered or does not suit the kernels.
+
+        If the experts are `cached`, their slices' offsets count from the start of whichever slot holds them.
+        """
+        gate_up_launches = self._matmuls.plan(gate_up)
+        down_launches = self._matmuls.plan(down)
+        if not gate_up_launches or not down_launches:
+            return None
+        for expert_slices in (*gate_up, *down):
+            if any(slice.layout.adapters or slice.layout.reordered for slice in expert_slices):
+                return None
+        return _TritonFusedMoe(self, gate_up_launches, down_launches, how, interleaved, cached)
+
     def _add(self, y: Tensor, x: Tensor, scale: float, gates: Tensor | None) -> None:
-        self._launch(rowwise.add, _grid(*y.shape), y, y.stride(0), x, x.stride(0), scale, gates, y.shape[1], _BLOCK)
+        tokens, width = y.shape
+        self._recorder.launch(
+            rowwise.add,
+            _elementwise_grid(tokens, width),
+            y,
+            y.stride(0),
+            x,
+            x.stride(0),
+            scale,
+            gates,
+            WIDTH=width,
+            BLOCK=_BLOCK_COLUMNS,
+        )
 
     def _rms_norm(self, x: Tensor, weight: Tensor, eps: float, stride: int, out: Tensor) -> None:
-        block, grid = next_power_of_2(size := weight.shape[1]), (len(x), x.shape[1] // stride)
-        arguments = x, x.stride(0), weight, eps, out, out.stride(0), size, stride, block
-        self._launch(rowwise.rms_norm, grid, *arguments, num_warps=min(16, max(1, block // 256)))
+        tokens, width = x.shape
+        head_dim = weight.shape[1]
+        block = next_power_of_2(head_dim)
+        self._recorder.launch(
+            rowwise.rms_norm,
+            (tokens, width // stride),
+            x,
+            x.stride(0),
+            weight,
+            eps,
+            out,
+            out.stride(0),
+            SIZE=head_dim,
+            STRIDE=stride,
+            BLOCK=block,
+            num_warps=min(16, max(1, block // _NORM_COLUMNS_PER_WARP)),
+        )
 
-    def _multiply(self, x: Tensor, rows: RowMap, slices: Slices, out: Tensor, first_column: int) -> None:
-        launches = self._products.launches(slices, first_column)
+    def _matmul(self, x: Tensor, rows: GpuRowMap, slices: Slices, out: Tensor, first_column: int) -> None:
+        """Launches the kernels. Eager torch adds any adapters, and multiplies weights that the kernels cannot take."""
+        launches = self._matmuls.plan(slices, first_column)
         for launch in launches or ():
             for entries in rows.by_phase(TILE_TOKENS):
-                self._products.matmul(x, entries, launch, self.top, out)
-        if not launches or any(each.form.adapters for own in slices for each in own):
-            self._do(partial(self._each_slice, x, rows, slices, out, first_column, adapters_only=bool(launches)))
+                self._matmuls.matmul(x, entries, launch, scratch=self.stack_top, out=out)
+        has_adapters = any(slice.layout.adapters for group_slices in slices for slice in group_slices)
+        if not launches or has_adapters:
+            step = partial(self._eager_matmul, x, rows, slices, out, first_column, adapters_only=bool(launches))
+            self._recorder.run(step)
 
-    def _choose(self, router: Router, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        (tokens, count), groups = logits.shape, (router.groups, router.top_groups)
-        experts, weights = (logits.new_empty(tokens, router.top, dtype=type) for type in (torch.int32, torch.float32))
-        settings = count, router.top, router.sigmoid, router.renormalize, *groups, next_power_of_2(count)
-        self._launch(rowwise.route, (tokens,), logits, bias, router.scale, experts, weights, *settings, num_warps=1)
+    def _choose_experts(self, router: Router, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        tokens, expert_count = logits.shape
+        experts = logits.new_empty(tokens, router.top, dtype=torch.int32)
+        weights = logits.new_empty(tokens, router.top, dtype=torch.float32)
+        self._recorder.launch(
+            rowwise.route,
+            (tokens,),
+            logits,
+            bias,
+            router.scale,
+            experts,
+            weights,
+            EXPERTS=expert_count,
+            TOP_K=router.top,
+            SIGMOID=router.sigmoid,
+            RENORMALIZE=router.renormalize,
+            GROUPS=router.groups,
+            TOP_GROUPS=router.top_groups,
+            BLOCK=next_power_of_2(expert_count),
+            num_warps=1,
+        )
         return experts, weights
 
-    def _combine(self, choices: Tensor, weights: Tensor, out: Tensor) -> None:
-        self._launch(rowwise.combine, _grid(*out.shape), choices, weights, out, out.shape[1], weights.shape[1], _BLOCK)
+    def _combine(self, expert_outputs: Tensor, weights: Tensor, out: Tensor) -> None:
+        tokens, width = out.shape
+        self._recorder.launch(
+            rowwise.combine,
+            _elementwise_grid(tokens, width),
+            expert_outputs,
+            weights,
+            out,
+            WIDTH=width,
+            TOP_K=weights.shape[1],
+            BLOCK=_BLOCK_COLUMNS,
+        )
 
-    def _make_choices(self, tokens: int, top: int) -> tuple[Tensor, Tensor]:
-        """Each choice's token, and its own number."""
-        numbers = np.arange(tokens * top)
-        return uploaded(numbers // top, np.int32, self.device), uploaded(numbers, np.int32, self.device)
+    def _upload_choice_rows(self, tokens: int, top_k: int) -> tuple[Tensor, Tensor]:
+        """Returns, for each (token, rank) choice, its token's row and its own."""
+        choice_rows = np.arange(tokens * top_k)
+        token_rows = choice_rows // top_k
+        return to_device(token_rows, np.int32, self.device), to_device(choice_rows, np.int32, self.device)
 
 
-def _grid(tokens: int, width: int, block: int = _BLOCK) -> tuple[int, int]:
+def _elementwise_grid(tokens: int, width: int, block: int = _BLOCK_COLUMNS) -> tuple[int, int]:
+    """Returns a launch grid with a program for each block of each row."""
     return tokens, -(-width // block)
 
 
 class _CudaDecodeGraph:
-    """A `DecodeGraph`."""
+    """The GPU's `DecodeGraph`: recorded launches, and the attention tables that point them at sequences."""
 
     def __init__(self, tables: FixedTables, replay: Callable[[int], None]) -> None:
-        self.most_pages, self.bind, self._replay = tables.most_pages, tables.bind, replay
+        self.most_pages = tables.max_pages
+        self._tables = tables
+        self._replay = replay
+
+    def bind(self, spans: Sequence[Sequence[Span]]) -> None:
+        self._tables.bind(spans)
 
     def __call__(self, shift: int) -> None:
         self._replay(shift)
 
 
 class _TritonFusedMoe:
-    """The router's kernel writes the groups that the products read, so the host never waits for it."""
+    """The GPU's `FusedMoe`, for decode. The matmuls read the router's choices on the GPU, so the host never waits."""
 
     def __init__(
         self,
         backend: TritonBackend,
         gate_up: list[MatmulLaunch],
         down: list[MatmulLaunch],
-        how: Gate,
+        gate: Gate,
         interleaved: bool,
-        cached: _Cached | None,
+        cached: _CachedExperts | None,
     ) -> None:
-        self._backend, self._gate_up, self._down, self._gate = backend, gate_up, down, (how, interleaved)
+        self._backend = backend
+        self._gate_up_launches = gate_up
+        self._down_launches = down
+        self._gate = gate
+        self._interleaved = interleaved
         self._cached = cached
 
-    def suits(self, phases: Phases) -> bool:
+    def supports(self, phases: GpuPhases) -> bool:
         if self._cached:
             slots, layer = self._cached
-            if min(len(phases.decode) * layer.top_k, layer.experts) > slots.usable:
+            max_chosen = min(len(phases.decode) * layer.top_k, layer.experts)
+            if max_chosen > slots.usable:
                 return False
         return phases.all_decode
 
     def __call__(
         self,
-        routed: tuple[Router, Activation, Activation | None],
+        router_inputs: RouterInputs,
         x: Activation,
-        both: Activation,
-        choices: Activation,
+        gate_up: Activation,
+        expert_outputs: Activation,
         scratch: Region,
         out: Activation,
     ) -> None:
-        (router, logits, bias), backend = routed, self._backend
-        experts, weights = backend._choose(router, logits.array, bias.array if bias else None)
-        tokens, rows = backend._choices(x.tokens, router.top)
-        starts = None
+        backend = self._backend
+        router, logits, bias = router_inputs
+        experts, weights = backend._choose_experts(router, logits.array, bias.array if bias else None)
+        token_rows, choice_rows = backend._choice_rows(x.tokens, router.top)
+        expert_starts = None
         if self._cached:
             slots, layer = self._cached
-            starts = slots.fetch(layer, experts)
-        multiply = partial(backend._products.matmul, scratch=scratch.start, starts=starts)
-        for launch in self._gate_up:
-            multiply(x.array, RowEntries(True, tokens, rows, experts), launch, out=both.array)
-        backend.gate(both, *self._gate)
-        for launch in self._down:
-            multiply(both.array, RowEntries(True, rows, rows, experts), launch, out=choices.array)
-        backend._combine(choices.array, weights, out.array)
+            expert_starts = slots.fetch(layer, experts)
+
+        matmul = partial(backend._matmuls.matmul, scratch=scratch.start, starts=expert_starts)
+        from_tokens = RowEntries(decode=True, sources=token_rows, targets=choice_rows, groups=experts)
+        for launch in self._gate_up_launches:
+            matmul(x.array, from_tokens, launch, out=gate_up.array)
+        backend.gate(gate_up, self._gate, self._interleaved)
+        from_choices = RowEntries(decode=True, sources=choice_rows, targets=choice_rows, groups=experts)
+        for launch in self._down_launches:
+            matmul(gate_up.array, from_choices, launch, out=expert_outputs.array)
+        backend._combine(expert_outputs.array, weights, out.array)

@@ -1,53 +1,68 @@
-"""A cache of experts that the GPU keeps by itself, so that a decode step never waits for the host.
+"""Triton kernels for an expert cache that the GPU manages by itself, so that a decode step never waits for the host.
 
-An expert's key is its number among all the layers' experts. A slot's rank is its owner's decayed count of uses, -1 if
-it is empty, or infinite if it may not be taken. `DecayedCache` has the same policy on the host.
+An expert's key is its number among all the layers' experts. A slot's priority is its owner's decayed count of uses, -1
+if it is empty, or infinite if it may not be taken. The lowest priority is evicted first. `DecayedCache` has the same
+policy on the host.
 """
 
 import triton
 import triton.language as tl
 
-_HELD = tl.constexpr(float("inf"))
+_LOCKED = tl.constexpr(float("inf"))
 
 
 @triton.jit(do_not_specialize=["choices", "first_key", "slots"])
 def assign_slots(
-    chosen: tl.tensor, amounts: tl.tensor, amount: tl.tensor, choices: tl.tensor, first_key: tl.tensor,
-    counts: tl.tensor, total_uses: tl.tensor, slot_of: tl.tensor, ranks: tl.tensor, owners: tl.tensor,
-    slot_starts: tl.tensor, slots: tl.tensor, hits_and_misses: tl.tensor, starts: tl.tensor, misses: tl.tensor,
-    CHOICES: tl.constexpr, EXPERTS: tl.constexpr, SLOTS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Counts the uses of one layer's `chosen` experts, and gives the least valuable slots to those that have none.
+    chosen: tl.tensor,
+    token_counts: tl.tensor,
+    uses_per_choice: tl.tensor,
+    choices: tl.tensor,
+    first_key: tl.tensor,
+    counts: tl.tensor,
+    total_uses: tl.tensor,
+    slot_of: tl.tensor,
+    priorities: tl.tensor,
+    owners: tl.tensor,
+    slot_starts: tl.tensor,
+    slots: tl.tensor,
+    hits_and_misses: tl.tensor,
+    starts: tl.tensor,
+    misses: tl.tensor,
+    CHOICES: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    """Counts the uses of one layer's `chosen` experts, and gives the lowest-priority slots to those that have none.
 
-    A choice counts as `amount` uses, times its entry in `amounts` if there are any. `starts` gets each chosen
-    expert's place in the arena. `misses` gets the number of experts that must be copied there, and then those experts.
+    A choice counts as `uses_per_choice`, times its entry in `token_counts` if that is given. `starts` gets each chosen
+    expert's offset in the arena. `misses` gets the number of experts that must be copied there, and then those experts.
     """
     expert = tl.arange(0, EXPERTS)
     uses = tl.zeros((EXPERTS,), tl.float32)
     for first in range(0, choices, CHOICES):
         choice = first + tl.arange(0, CHOICES)
         matches = tl.load(chosen + choice, choice < choices, -1)[:, None] == expert[None, :]
-        if amounts is not None:
-            uses += tl.sum(tl.where(matches, tl.load(amounts + choice, choice < choices, 0)[:, None], 0), 0)
+        if token_counts is not None:
+            uses += tl.sum(tl.where(matches, tl.load(token_counts + choice, choice < choices, 0)[:, None], 0), 0)
         else:
             uses += tl.sum(matches.to(tl.float32), 0)
     used = uses > 0
     key = first_key + expert
-    count = tl.load(counts + key, used, 0) + uses * amount
-    total = tl.load(total_uses + key, used, 0) + uses * amount
+    count = tl.load(counts + key, used, 0) + uses * uses_per_choice
+    total = tl.load(total_uses + key, used, 0) + uses * uses_per_choice
     slot = tl.load(slot_of + key, used, 0)
     missing = slot < 0
     miss_number = tl.cumsum(missing.to(tl.int32), 0)  # from 1
     miss_count = tl.max(miss_number)
 
     if miss_count > 0:
-        tl.store(ranks + slot, _HELD, used & (slot >= 0))
+        tl.store(priorities + slot, _LOCKED, used & (slot >= 0))
         tl.debug_barrier()
         every_slot = tl.arange(0, SLOTS)
-        candidates = tl.load(ranks + every_slot, every_slot < slots, _HELD)
+        candidates = tl.load(priorities + every_slot, every_slot < slots, _LOCKED)
         for earlier in range(miss_count):
             victim = tl.argmin(candidates, 0)
-            candidates = tl.where(every_slot == victim, _HELD, candidates)
+            candidates = tl.where(every_slot == victim, _LOCKED, candidates)
             slot = tl.where(missing & (miss_number == earlier + 1), victim, slot)
     evicted = tl.load(owners + slot, missing, -1)
 
@@ -58,7 +73,7 @@ def assign_slots(
     tl.store(owners + slot, key, missing)
     tl.store(counts + key, count, used)
     tl.store(total_uses + key, total, used)
-    tl.store(ranks + slot, count, used)
+    tl.store(priorities + slot, count, used)
     tl.store(starts + expert, tl.load(slot_starts + slot, used, 0), used)
     tl.store(misses, miss_count)
     tl.store(misses + miss_number, expert, missing)
@@ -68,10 +83,19 @@ def assign_slots(
 
 @triton.jit(do_not_specialize=["first_key"])
 def fetch_experts(
-    host: tl.tensor, host_starts: tl.tensor, first_key: tl.tensor, misses: tl.tensor, memory: tl.tensor,
-    starts: tl.tensor, WORDS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Copies the `misses` from page-locked `host` memory to their slots. The programs take blocks of words in turn."""
+    host: tl.tensor,
+    host_starts: tl.tensor,
+    first_key: tl.tensor,
+    misses: tl.tensor,
+    memory: tl.tensor,
+    starts: tl.tensor,
+    WORDS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Copies the `misses` from page-locked `host` memory to their slots.
+
+    Each expert is WORDS 32-bit words. The programs take blocks of BLOCK words, round robin.
+    """
     blocks = (WORDS + BLOCK - 1) // BLOCK
     for item in range(tl.program_id(0), tl.load(misses).to(tl.int32) * blocks, tl.num_programs(0)):
         expert = tl.load(misses + 1 + item // blocks)

@@ -1,9 +1,10 @@
-"""Activations times stored weights of any type, for one matrix or for all of a layer's experts in a launch.
+"""Triton matmul kernels on stored weights of any type, for one matrix or for all of a layer's experts in one launch.
 
-Weights are read as 32-bit words. The codes that have the same place in their words are a plane, which one shift and
-one mask turn into floats. The input is prepared by planes too, so nothing is ever interleaved.
+Weights are read as 32-bit words. The codes that have the same position in their words form a plane, which one shift and
+one mask convert to floats. The input is prepared by planes too, so nothing is ever interleaved.
 
-A `table` [groups, slices, FIELDS] says where each slice is.
+A `table` [groups, slices, FIELDS] says where each slice is. An entry, as in `RowEntries`, is one input row with its
+group and its output row.
 """
 
 from typing import NamedTuple
@@ -15,22 +16,32 @@ from tightfit.ops.gpu_layout import GpuSlice, GpuWeightType
 
 FIELDS = tl.constexpr(7)
 _DATA, _SCALES, _OFFSETS, _BIAS, _ROWS, _COLUMN, _SKIPPED = (tl.constexpr(field) for field in range(7))
-ABSENT = (0,) * 7
+EMPTY_ENTRY = (0,) * 7
 
 
-def fields(slice: GpuSlice, first_column: int) -> tuple[int, ...]:
-    form, at = slice.form, slice.at
-    return at("data"), at("scales"), at("offsets"), at("bias"), form.rows, form.column - first_column, form.skipped
+def table_entry(slice: GpuSlice, first_column: int) -> tuple[int, ...]:
+    """Returns a slice's FIELDS integers in a table, for an output that begins at `first_column`."""
+    layout = slice.layout
+    return (
+        slice.offset_of("data"),
+        slice.offset_of("scales"),
+        slice.offset_of("offsets"),
+        slice.offset_of("bias"),
+        layout.rows,
+        layout.column - first_column,
+        layout.skipped,
+    )
 
 
 class StoredWeight(NamedTuple):
-    """A `GpuWeightType`, as kernels take it."""
+    """A `GpuWeightType` as a constexpr, which the kernels are compiled for."""
 
     code: str
     """The type of its values or codes."""
     planes: int
+    """The values or codes in a word."""
     words: int
-    """In a row."""
+    """The words in a row."""
     group: int
     groups: int
     span: int
@@ -39,20 +50,37 @@ class StoredWeight(NamedTuple):
     """The integer code that stands for 0, once it is unsigned."""
 
     @classmethod
-    def of(cls, kind: GpuWeightType) -> "StoredWeight":
-        zero = {"u4": 8, "u8": 128, "i8": 128}.get(kind.type, 0)
-        planes = 32 // kind.bits
-        return cls(kind.type, planes, kind.columns // planes, kind.group, kind.groups, kind.span, kind.offset, zero)
+    def of(cls, weight_type: GpuWeightType) -> "StoredWeight":
+        zero = {"u4": 8, "u8": 128, "i8": 128}.get(weight_type.type, 0)
+        planes = 32 // weight_type.bits
+        return cls(
+            code=weight_type.type,
+            planes=planes,
+            words=weight_type.columns // planes,
+            group=weight_type.group,
+            groups=weight_type.groups,
+            span=weight_type.span,
+            offset=weight_type.offset,
+            zero=zero,
+        )
 
 
 @triton.jit
 def prepare(
-    x: tl.tensor, stride: tl.tensor, sources: tl.tensor, order: tl.tensor, out: tl.tensor, PLANES: tl.constexpr,
-    WORDS: tl.constexpr, BLOCK: tl.constexpr, FOR_SUBNORMALS: tl.constexpr,
-) -> None:  # fmt: skip
-    """To [entries, planes, words]. With an `order`, a column meets the input that it names.
+    x: tl.tensor,
+    stride: tl.tensor,
+    sources: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    PLANES: tl.constexpr,
+    WORDS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FOR_SUBNORMALS: tl.constexpr,
+) -> None:
+    """Gathers the input rows `sources` into `out` [entries, planes, words].
 
-    `FOR_SUBNORMALS` scales each plane so that its product with `_subnormal_plane` is 2^-49 times the true one.
+    With an `order`, each stored column takes the input column that it names. `FOR_SUBNORMALS` scales each plane so that
+    multiplying it by `_subnormal_plane` gives 2^-49 times the true result.
     """
     entry, word = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     plane = tl.arange(0, PLANES)[None, :]
@@ -66,7 +94,8 @@ def prepare(
 
 
 @triton.jit
-def _moved(words: tl.tensor, FROM: tl.constexpr, TO: tl.constexpr) -> tl.tensor:
+def _move_bits(words: tl.tensor, FROM: tl.constexpr, TO: tl.constexpr) -> tl.tensor:
+    """Shifts words so that bit FROM lands on bit TO."""
     if TO >= FROM:
         return words << (TO - FROM)
     else:
@@ -74,49 +103,56 @@ def _moved(words: tl.tensor, FROM: tl.constexpr, TO: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _plane(words: tl.tensor, PLANE: tl.constexpr, AS: tl.constexpr) -> tl.tensor:
-    """Codes are moved into the bits of a float32, since converting them is four times as slow.
+def _decode_plane(words: tl.tensor, PLANE: tl.constexpr, STORED: tl.constexpr) -> tl.tensor:
+    """Returns one plane of `words` as float32.
 
-    An integer code comes out as twice `AS.zero` more than its unsigned value.
+    Codes are moved into the bits of a float32, since converting them is four times as slow. An integer code comes out
+    as its unsigned value plus 2 * `STORED.zero`.
     """
-    if AS.code == "f32":
+    if STORED.code == "f32":
         values = words.to(tl.float32, bitcast=True)
-    elif AS.code == "bf16":
-        values = (_moved(words, 16 * PLANE, 16) & -65536).to(tl.float32, bitcast=True)
-    elif AS.code == "f16":
+    elif STORED.code == "bf16":
+        values = (_move_bits(words, 16 * PLANE, 16) & -65536).to(tl.float32, bitcast=True)
+    elif STORED.code == "f16":
         values = (words >> 16 * PLANE).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    elif AS.code == "u4":
-        values = (_moved(words, 4 * PLANE, 19) & 0x00780000 | 0x41800000).to(tl.float32, bitcast=True)
-    elif AS.code == "u8":
-        values = (_moved(words, 8 * PLANE, 15) & 0x007F8000 | 0x43800000).to(tl.float32, bitcast=True)
-    elif AS.code == "i8":
-        values = (_moved(words, 8 * PLANE, 15) & 0x007F8000 ^ 0x43C00000).to(tl.float32, bitcast=True)
-    elif AS.code == "e4m3":  # the shift to the right copies the sign into the exponent, and the mask clears it there
-        values = (_moved(words, 8 * PLANE, 24) >> 4 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
+    elif STORED.code == "u4":
+        values = (_move_bits(words, 4 * PLANE, 19) & 0x00780000 | 0x41800000).to(tl.float32, bitcast=True)
+    elif STORED.code == "u8":
+        values = (_move_bits(words, 8 * PLANE, 15) & 0x007F8000 | 0x43800000).to(tl.float32, bitcast=True)
+    elif STORED.code == "i8":
+        values = (_move_bits(words, 8 * PLANE, 15) & 0x007F8000 ^ 0x43C00000).to(tl.float32, bitcast=True)
+    elif (
+        STORED.code == "e4m3"
+    ):  # the shift to the right copies the sign into the exponent, and the mask clears it there
+        values = (_move_bits(words, 8 * PLANE, 24) >> 4 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
     else:
-        values = (_moved(words, 4 * PLANE, 28) >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126
+        values = (_move_bits(words, 4 * PLANE, 28) >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126
     return values
 
 
 @triton.jit
-def _subnormal_plane(words: tl.tensor, PLANE: tl.constexpr, AS: tl.constexpr) -> tl.tensor:
-    """Reads unsigned codes as subnormal floats where they lie in their half of a word, which takes only a mask."""
-    bits: tl.constexpr = 32 // AS.planes
-    if AS.code == "i8":
+def _subnormal_plane(words: tl.tensor, PLANE: tl.constexpr, STORED: tl.constexpr) -> tl.tensor:
+    """Returns one plane's unsigned codes as subnormal floats.
+
+    They stay where they are in their half of a word, so this takes only a mask.
+    """
+    bits: tl.constexpr = 32 // STORED.planes
+    if STORED.code == "i8":
         words ^= -0x7F7F7F80  # the top bit of each byte
     half = words >> (PLANE * bits // 16 * 16)
     return (half & (((1 << bits) - 1) << (PLANE * bits % 16))).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _advanced(table: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Moves a pointer on by `size` bytes."""
+def _advance_bytes(table: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Returns a pointer that is `size` bytes further on."""
     return table + size // (table.dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit
-def _numbers(table: tl.tensor, place: tl.tensor, index: tl.tensor, mask: tl.tensor = True) -> tl.tensor:
-    stored = tl.load(_advanced(table, place) + index, mask, 0)
+def _load_floats(table: tl.tensor, address: tl.tensor, index: tl.tensor, mask: tl.tensor = True) -> tl.tensor:
+    """Loads scales, offsets or biases as float32, from a table at the byte `address`. A uint8 table is e8m0."""
+    stored = tl.load(_advance_bytes(table, address) + index, mask, 0)
     if stored.dtype == tl.uint8:
         return (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     else:
@@ -124,120 +160,162 @@ def _numbers(table: tl.tensor, place: tl.tensor, index: tl.tensor, mask: tl.tens
 
 
 @triton.jit
-def _levels(scales: tl.tensor, line: tl.tensor, rows: tl.tensor, quads: tl.tensor, AS: tl.constexpr) -> tl.tuple:
-    """weight = unsigned code * scale + shift, [rows, quads]. A quad is four words, and lies within one group."""
-    group = quads[None, :] // ((AS.group + 4 * AS.planes - 1) // (4 * AS.planes))
-    index = ((tl.load(line + _SKIPPED).to(tl.int32) + rows) // AS.span * AS.groups)[:, None] + group
-    inside = quads[None, :] < AS.words // 4
-    scale = _numbers(scales, tl.load(line + _SCALES), index, inside)
-    if AS.offset == "bias":
-        shift = _numbers(scales, tl.load(line + _OFFSETS), index, inside)
-        if AS.code == "i8":
-            shift -= AS.zero * scale
-    elif AS.offset == "steps":
-        shift = (_numbers(scales, tl.load(line + _OFFSETS), index, inside) - AS.zero) * scale
+def _load_scale_and_shift(
+    scales: tl.tensor, slice_entry: tl.tensor, rows: tl.tensor, quads: tl.tensor, STORED: tl.constexpr
+) -> tl.tuple:
+    """Returns (scale, shift) [rows, quads], such that weight = unsigned code * scale + shift.
+
+    A quad is four words, and lies within one quantization group.
+    """
+    group = quads[None, :] // ((STORED.group + 4 * STORED.planes - 1) // (4 * STORED.planes))
+    index = ((tl.load(slice_entry + _SKIPPED).to(tl.int32) + rows) // STORED.span * STORED.groups)[:, None] + group
+    inside = quads[None, :] < STORED.words // 4
+    scale = _load_floats(scales, tl.load(slice_entry + _SCALES), index, inside)
+    if STORED.offset == "bias":
+        shift = _load_floats(scales, tl.load(slice_entry + _OFFSETS), index, inside)
+        if STORED.code == "i8":
+            shift -= STORED.zero * scale
+    elif STORED.offset == "steps":
+        shift = (_load_floats(scales, tl.load(slice_entry + _OFFSETS), index, inside) - STORED.zero) * scale
     else:
-        shift = -AS.zero * scale
+        shift = -STORED.zero * scale
     return scale, shift
 
 
 @triton.jit
 def _by_word(by_quad: tl.tensor) -> tl.tensor:
+    """Repeats each value of [rows, quads] for the four words of its quad."""
     rows: tl.constexpr = by_quad.shape[0]
     quads: tl.constexpr = by_quad.shape[1]
     return tl.reshape(tl.broadcast_to(by_quad[:, :, None], (rows, quads, 4)), (rows, 4 * quads))
 
 
 @triton.jit
-def _first_words(memory: tl.tensor, line: tl.tensor, rows: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    return memory + tl.multiple_of(tl.load(line + _DATA) // 4, 4) + rows.to(tl.int64)[:, None] * WORDS
+def _row_pointers(memory: tl.tensor, slice_entry: tl.tensor, rows: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
+    """Returns the address of each row's first word, as [rows, 1]."""
+    return memory + tl.multiple_of(tl.load(slice_entry + _DATA) // 4, 4) + rows.to(tl.int64)[:, None] * WORDS
 
 
 @triton.jit(do_not_specialize=["entries", "stride"], do_not_specialize_on_alignment=["targets", "groups", "out"])
 def multiply_decode(
-    memory: tl.tensor, scales: tl.tensor, bias: tl.tensor, table: tl.tensor, x: tl.tensor, targets: tl.tensor,
-    groups: tl.tensor, entries: tl.tensor, out: tl.tensor, stride: tl.tensor, AS: tl.constexpr, ROWS: tl.constexpr,
-    STEP: tl.constexpr, starts: tl.tensor = None,
-) -> None:  # fmt: skip
-    """A program takes one entry through some rows. Those that share rows are neighbours, and so share the cache.
+    memory: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    table: tl.tensor,
+    x: tl.tensor,
+    targets: tl.tensor,
+    groups: tl.tensor,
+    entries: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    STORED: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    starts: tl.tensor = None,
+) -> None:
+    """The matmul for decode. A program multiplies one entry by ROWS rows of one slice.
 
-    With `starts`, a group's places in the table count from its entry there.
+    Programs that read the same rows are neighbours, and so share the cache. With `starts`, a group's offsets in the
+    table count from its value there.
     """
     entry, first = tl.program_id(0) % entries, tl.program_id(0) // entries * ROWS
     group = tl.load(groups + entry)
-    line = table + (group * tl.num_programs(1) + tl.program_id(1)) * FIELDS
+    slice_entry = table + (group * tl.num_programs(1) + tl.program_id(1)) * FIELDS
     if starts is not None:
         origin = tl.load(starts + group)
         memory += tl.multiple_of(origin // 4, 4)
         if scales is not None:
-            scales = _advanced(scales, origin)
+            scales = _advance_bytes(scales, origin)
         if bias is not None:
-            bias = _advanced(bias, origin)
-    count = tl.load(line + _ROWS).to(tl.int32)
+            bias = _advance_bytes(bias, origin)
+    count = tl.load(slice_entry + _ROWS).to(tl.int32)
     if first < count:
         rows = tl.minimum(first + tl.arange(0, ROWS), count - 1)
-        weights, inputs = _first_words(memory, line, rows, AS.words), x + entry.to(tl.int64) * (AS.planes * AS.words)
+        weights, inputs = (
+            _row_pointers(memory, slice_entry, rows, STORED.words),
+            x + entry.to(tl.int64) * (STORED.planes * STORED.words),
+        )
         totals = tl.zeros((ROWS, STEP // 4), tl.float32)  # a thread has four words of each row, with one scale
-        for start in range(0, AS.words, STEP):
+        for start in range(0, STORED.words, STEP):
             word = start + tl.arange(0, STEP)[None, :]
-            stored = tl.load(weights + word, word < AS.words, 0)
+            stored = tl.load(weights + word, word < STORED.words, 0)
             if scales is not None:
-                scale, shift = _levels(scales, line, rows, start // 4 + tl.arange(0, STEP // 4), AS)
-            products, sums = tl.zeros((ROWS, STEP), tl.float32), tl.zeros((1, STEP), tl.float32)
-            for plane in tl.static_range(tl.constexpr(AS.planes)):
-                values = tl.load(inputs + plane * AS.words + word, word < AS.words, 0)
-                if AS.zero > 0:
-                    products += _subnormal_plane(stored, plane, AS) * values
-                    sums += values * 2.0 ** (plane * (32 // AS.planes) % 16 - 100)
+                scale, shift = _load_scale_and_shift(
+                    scales, slice_entry, rows, start // 4 + tl.arange(0, STEP // 4), STORED
+                )
+            dots, sums = tl.zeros((ROWS, STEP), tl.float32), tl.zeros((1, STEP), tl.float32)
+            for plane in tl.static_range(tl.constexpr(STORED.planes)):
+                values = tl.load(inputs + plane * STORED.words + word, word < STORED.words, 0)
+                if STORED.zero > 0:
+                    dots += _subnormal_plane(stored, plane, STORED) * values
+                    sums += values * 2.0 ** (plane * (32 // STORED.planes) % 16 - 100)
                 else:
-                    products += _plane(stored, plane, AS) * values
-            products = tl.sum(tl.reshape(products, (ROWS, STEP // 4, 4)), 2)
-            if AS.zero > 0:
-                products = products * 2.0**49 * scale + shift * tl.sum(tl.reshape(sums, (1, STEP // 4, 4)), 2)
+                    dots += _decode_plane(stored, plane, STORED) * values
+            dots = tl.sum(tl.reshape(dots, (ROWS, STEP // 4, 4)), 2)
+            if STORED.zero > 0:
+                dots = dots * 2.0**49 * scale + shift * tl.sum(tl.reshape(sums, (1, STEP // 4, 4)), 2)
             elif scales is not None:
-                products *= scale
-            totals += products
-        found = tl.sum(totals, 1)
+                dots *= scale
+            totals += dots
+        result = tl.sum(totals, 1)
         if bias is not None:
-            found += _numbers(bias, tl.load(line + _BIAS), rows)
-        place = tl.load(targets + entry).to(tl.int64) * stride + tl.load(line + _COLUMN) + first + tl.arange(0, ROWS)
-        tl.store(out + place, found, first + tl.arange(0, ROWS) < count)
+            result += _load_floats(bias, tl.load(slice_entry + _BIAS), rows)
+        address = (
+            tl.load(targets + entry).to(tl.int64) * stride + tl.load(slice_entry + _COLUMN) + first + tl.arange(0, ROWS)
+        )
+        tl.store(out + address, result, first + tl.arange(0, ROWS) < count)
 
 
-@triton.jit(do_not_specialize=["count_of_tiles", "stride"], do_not_specialize_on_alignment=["targets", "tiles", "out"])
+@triton.jit(do_not_specialize=["tile_count", "stride"], do_not_specialize_on_alignment=["targets", "tiles", "out"])
 def multiply_prefill(
-    memory: tl.tensor, scales: tl.tensor, bias: tl.tensor, table: tl.tensor, x: tl.tensor, targets: tl.tensor,
-    tiles: tl.tensor, count_of_tiles: tl.tensor, out: tl.tensor, stride: tl.tensor, AS: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr, TOKENS: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program takes a tile of entries through some rows, on the tensor cores, in the type that `x` has."""
-    tile, first = tiles + tl.program_id(0) % count_of_tiles * 3, tl.program_id(0) // count_of_tiles * ROWS
-    line = table + (tl.load(tile) * tl.num_programs(1) + tl.program_id(1)) * FIELDS
-    count, tokens = tl.load(line + _ROWS).to(tl.int32), tl.load(tile + 2)
+    memory: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    table: tl.tensor,
+    x: tl.tensor,
+    targets: tl.tensor,
+    tiles: tl.tensor,
+    tile_count: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    STORED: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """The matmul for prefill. A program multiplies a tile of entries by ROWS rows of one slice.
+
+    It runs on the tensor cores, in the type that `x` has.
+    """
+    tile, first = tiles + tl.program_id(0) % tile_count * 3, tl.program_id(0) // tile_count * ROWS
+    slice_entry = table + (tl.load(tile) * tl.num_programs(1) + tl.program_id(1)) * FIELDS
+    count, tokens = tl.load(slice_entry + _ROWS).to(tl.int32), tl.load(tile + 2)
     if first < count:
         rows, entries = (
             tl.minimum(first + tl.arange(0, ROWS), count - 1),
             tl.load(tile + 1) + tl.minimum(tl.arange(0, TOKENS), tokens - 1),
         )
         weights, inputs = (
-            _first_words(memory, line, rows, AS.words),
-            x + entries.to(tl.int64)[None, :] * (AS.planes * AS.words),
+            _row_pointers(memory, slice_entry, rows, STORED.words),
+            x + entries.to(tl.int64)[None, :] * (STORED.planes * STORED.words),
         )
-        found = tl.zeros((ROWS, TOKENS), tl.float32)
-        for start in range(0, AS.words, STEP):
+        result = tl.zeros((ROWS, TOKENS), tl.float32)
+        for start in range(0, STORED.words, STEP):
             word = start + tl.arange(0, STEP)
-            stored = tl.load(weights + word[None, :], word[None, :] < AS.words, 0)
+            stored = tl.load(weights + word[None, :], word[None, :] < STORED.words, 0)
             if scales is not None:
-                scale, shift = _levels(scales, line, rows, start // 4 + tl.arange(0, STEP // 4), AS)
-                scale, shift = _by_word(scale), _by_word(shift - 2 * AS.zero * scale)
-            for plane in tl.static_range(tl.constexpr(AS.planes)):
-                values = tl.load(inputs + plane * AS.words + word[:, None], word[:, None] < AS.words, 0)
-                decoded = _plane(stored, plane, AS)
+                scale, shift = _load_scale_and_shift(
+                    scales, slice_entry, rows, start // 4 + tl.arange(0, STEP // 4), STORED
+                )
+                scale, shift = _by_word(scale), _by_word(shift - 2 * STORED.zero * scale)
+            for plane in tl.static_range(tl.constexpr(STORED.planes)):
+                values = tl.load(inputs + plane * STORED.words + word[:, None], word[:, None] < STORED.words, 0)
+                decoded = _decode_plane(stored, plane, STORED)
                 if scales is not None:
                     decoded = decoded * scale + shift
-                found = tl.dot(decoded.to(values.dtype), values, found, input_precision="tf32x3")
+                result = tl.dot(decoded.to(values.dtype), values, result, input_precision="tf32x3")
         if bias is not None:
-            found += _numbers(bias, tl.load(line + _BIAS), rows)[:, None]
+            result += _load_floats(bias, tl.load(slice_entry + _BIAS), rows)[:, None]
         column = first + tl.arange(0, ROWS)[:, None]
-        place = tl.load(targets + entries).to(tl.int64)[None, :] * stride + tl.load(line + _COLUMN) + column
-        tl.store(out + place, found, (column < count) & (tl.arange(0, TOKENS)[None, :] < tokens))
+        address = tl.load(targets + entries).to(tl.int64)[None, :] * stride + tl.load(slice_entry + _COLUMN) + column
+        tl.store(out + address, result, (column < count) & (tl.arange(0, TOKENS)[None, :] < tokens))

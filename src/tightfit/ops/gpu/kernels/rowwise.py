@@ -1,4 +1,4 @@
-"""The small operations between products. A program has one row, or a block of it."""
+"""Triton kernels for the small operations between matmuls. A program takes one row, or one block of a row."""
 
 import triton
 import triton.language as tl
@@ -6,14 +6,23 @@ import triton.language as tl
 
 @triton.jit
 def _row(x: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """Returns the address of this program's row."""
     return x + tl.program_id(0).to(tl.int64) * stride
 
 
 @triton.jit(do_not_specialize=["x_stride", "out_stride"], do_not_specialize_on_alignment=["x", "out"])
 def rms_norm(
-    x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, eps: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
-    SIZE: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Norms SIZE columns at every STRIDEth column. A program takes one head of one row."""
     at = tl.arange(0, BLOCK)
     column = tl.program_id(1) * STRIDE + at
     values = tl.load(_row(x, x_stride) + column, at < SIZE, 0)
@@ -23,9 +32,16 @@ def rms_norm(
 
 @triton.jit
 def add(
-    y: tl.tensor, y_stride: tl.tensor, x: tl.tensor, x_stride: tl.tensor, scale: tl.tensor, gates: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    y: tl.tensor,
+    y_stride: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    scale: tl.tensor,
+    gates: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Computes y += scale * x. With `gates`, a row's scale is the sigmoid of its gate."""
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if gates is not None:
         scale = tl.sigmoid(tl.load(gates + tl.program_id(0)))
@@ -35,81 +51,111 @@ def add(
 
 @triton.jit
 def gate(
-    x: tl.tensor, stride: tl.tensor, sharpness: tl.tensor, limit: tl.tensor, KIND: tl.constexpr, WIDTH: tl.constexpr,
-    INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Interleaved halves are overwritten by others' results, so one program must have the whole row."""
+    x: tl.tensor,
+    stride: tl.tensor,
+    sharpness: tl.tensor,
+    limit: tl.tensor,
+    KIND: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Overwrites the left half of `x` with f(gate) * up.
+
+    If INTERLEAVED, results overwrite other columns' inputs, so one program must take the whole row.
+    """
     row, at = _row(x, stride), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if INTERLEAVED:
-        opening, up = tl.load(row + 2 * at, at < WIDTH, 0), tl.load(row + 2 * at + 1, at < WIDTH, 0)
+        gate_values, up = tl.load(row + 2 * at, at < WIDTH, 0), tl.load(row + 2 * at + 1, at < WIDTH, 0)
         tl.debug_barrier()
     else:
-        opening, up = tl.load(row + at, at < WIDTH, 0), tl.load(row + WIDTH + at, at < WIDTH, 0)
+        gate_values, up = tl.load(row + at, at < WIDTH, 0), tl.load(row + WIDTH + at, at < WIDTH, 0)
     if KIND == "clamped":
-        opening, up = tl.minimum(opening, limit), tl.minimum(tl.maximum(up, -limit), limit) + 1
-        inner = sharpness * opening
+        gate_values, up = tl.minimum(gate_values, limit), tl.minimum(tl.maximum(up, -limit), limit) + 1
+        inner = sharpness * gate_values
     elif KIND == "gelu":  # the tanh form, by (1 + tanh(x)) / 2 = sigmoid(2x)
-        inner = opening * (0.0713548163 * opening * opening + 1.59576912)
+        inner = gate_values * (0.0713548163 * gate_values * gate_values + 1.59576912)
     else:
-        inner = opening
-    tl.store(row + at, opening * tl.sigmoid(inner) * up, at < WIDTH)
+        inner = gate_values
+    tl.store(row + at, gate_values * tl.sigmoid(inner) * up, at < WIDTH)
 
 
 @triton.jit
-def _without_weak_groups(
-    merits: tl.tensor, expert: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr
+def _mask_weak_groups(
+    selection_scores: tl.tensor, expert: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
 ) -> tl.tensor:
-    """A group's strength is the sum of its two best."""
-    group, strengths = expert // SIZE, tl.full(merits.shape, -float("inf"), tl.float32)
+    """Sets the scores outside the TOP_GROUPS strongest groups to -inf.
+
+    A group has SIZE experts, and its strength is the sum of their two best scores.
+    """
+    group, strengths = expert // SIZE, tl.full(selection_scores.shape, -float("inf"), tl.float32)
     for each in range(GROUPS):
-        members = tl.where(group == each, merits, -float("inf"))
+        members = tl.where(group == each, selection_scores, -float("inf"))
         second = tl.max(tl.where(expert == tl.argmax(members, 0), -float("inf"), members))
         strengths = tl.where(group == each, tl.max(members) + second, strengths)
-    kept = tl.full(merits.shape, -float("inf"), tl.float32)
-    for _ in range(KEPT):
+    kept = tl.full(selection_scores.shape, -float("inf"), tl.float32)
+    for _ in range(TOP_GROUPS):
         best = group == tl.argmax(strengths, 0) // SIZE
-        kept, strengths = tl.where(best, merits, kept), tl.where(best, -float("inf"), strengths)
+        kept, strengths = tl.where(best, selection_scores, kept), tl.where(best, -float("inf"), strengths)
     return kept
 
 
 @triton.jit
 def route(
-    logits: tl.tensor, bias: tl.tensor, scale: tl.tensor, experts: tl.tensor, weights: tl.tensor, COUNT: tl.constexpr,
-    TOP: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr,
+    logits: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Fills `experts` and `weights` [tokens, top]. Ties go to the lower number."""
+) -> None:
+    """Chooses each token's experts, and fills `experts` and `weights` [tokens, TOP_K].
+
+    Ties go to the lower number.
+    """
     expert = tl.arange(0, BLOCK)
-    merits = tl.load(_row(logits, COUNT) + expert, expert < COUNT, -float("inf"))
+    selection_scores = tl.load(_row(logits, EXPERTS) + expert, expert < EXPERTS, -float("inf"))
     if SIGMOID:
-        scores = tl.sigmoid(merits)
-        merits = tl.where(expert < COUNT, scores, merits)
+        scores = tl.sigmoid(selection_scores)
+        selection_scores = tl.where(expert < EXPERTS, scores, selection_scores)
         if bias is not None:
-            merits += tl.load(bias + expert, expert < COUNT, 0)
+            selection_scores += tl.load(bias + expert, expert < EXPERTS, 0)
     else:
-        scores = tl.exp(merits - tl.max(merits))
+        scores = tl.exp(selection_scores - tl.max(selection_scores))
         scores /= tl.sum(scores)
-    if KEPT < GROUPS:
-        merits = _without_weak_groups(merits, expert, COUNT // GROUPS, GROUPS, KEPT)
-    chosen, shares = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)  # by rank
-    for rank in range(TOP):
-        best = tl.minimum(tl.argmax(merits, 0), COUNT - 1)  # even if the logits are not numbers
+    if TOP_GROUPS < GROUPS:
+        selection_scores = _mask_weak_groups(selection_scores, expert, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
+    chosen, chosen_scores = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)  # by rank
+    for rank in range(TOP_K):
+        best = tl.minimum(tl.argmax(selection_scores, 0), EXPERTS - 1)  # even if the logits are not numbers
         chosen = tl.where(expert == rank, best, chosen)
-        shares = tl.where(expert == rank, tl.sum(tl.where(expert == best, scores, 0)), shares)
-        merits = tl.where(expert == best, -float("inf"), merits)
+        chosen_scores = tl.where(expert == rank, tl.sum(tl.where(expert == best, scores, 0)), chosen_scores)
+        selection_scores = tl.where(expert == best, -float("inf"), selection_scores)
     if RENORMALIZE:
-        shares /= tl.sum(shares) + 1e-20
-    tl.store(_row(experts, TOP) + expert, chosen, expert < TOP)
-    tl.store(_row(weights, TOP) + expert, shares * scale, expert < TOP)
+        chosen_scores /= tl.sum(chosen_scores) + 1e-20
+    tl.store(_row(experts, TOP_K) + expert, chosen, expert < TOP_K)
+    tl.store(_row(weights, TOP_K) + expert, chosen_scores * scale, expert < TOP_K)
 
 
 @triton.jit
 def combine(
-    choices: tl.tensor, weights: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TOP: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    expert_outputs: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Writes each token's weighted sum of its experts' outputs, added in order of rank."""
     at, total = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
-    for rank in tl.static_range(TOP):
-        total += tl.load(_row(weights, TOP) + rank) * tl.load(
-            _row(choices, TOP * WIDTH) + rank * WIDTH + at, at < WIDTH
+    for rank in tl.static_range(TOP_K):
+        total += tl.load(_row(weights, TOP_K) + rank) * tl.load(
+            _row(expert_outputs, TOP_K * WIDTH) + rank * WIDTH + at, at < WIDTH
         )
     tl.store(_row(out, WIDTH) + at, total, at < WIDTH)

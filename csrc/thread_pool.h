@@ -1,4 +1,5 @@
-// Threads that take ranges of one job from a shared counter. The caller works too.
+// A thread pool for parallel loops. Its threads take ranges of one job from a shared counter, spin
+// briefly when there are none, and then sleep. The caller works too.
 #pragma once
 
 #include <atomic>
@@ -11,13 +12,14 @@
 
 namespace tightfit {
 
-class Pool {
+class ThreadPool {
  public:
-  explicit Pool(int threads);
-  ~Pool();
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
 
-  // Covers [0, count) with calls of body(begin, end). A range has at least `grain` items, unless
-  // it is the last. One job runs at a time, and `body` must not throw.
+  // Covers [0, count) with calls of body(begin, end). `grain` is the fewest items that are worth a
+  // range. It is only a hint: the last range may be shorter, and a worker may still see the grain
+  // of the job before. One job runs at a time, and `body` must not throw.
   template <class Body>
   void run(Size count, Size grain, const Body& body) {
     if (count <= 0) return;
@@ -25,7 +27,7 @@ class Pool {
     const auto call = [](const void* erased, Size begin, Size end) {
       (*static_cast<const Body*>(erased))(begin, end);
     };
-    share({call, &body, count}, grain);
+    run_parallel({call, &body, count}, grain);
   }
 
  private:
@@ -35,9 +37,9 @@ class Pool {
     Size count;
   };
 
-  void share(Job job, Size grain);
-  bool work();
-  void serve();
+  void run_parallel(Job job, Size grain);
+  bool run_one_range();
+  void worker_loop();
   void stop();
 
   const Size threads_;

@@ -1,8 +1,8 @@
-// A sampled token's attention on evenly spaced 4-bit codes, in integers: 64 codes to an instruction
-// where floats take 16. The query and the weights keep 14 bits, as two digits of one byte each.
+// Decode attention on evenly spaced 4-bit KV codes, in integers: 64 codes to an instruction, where
+// floats take 16. The query and the softmax weights keep 14 bits, as two digits of one byte each.
 #pragma once
 
-#include "pages.h"
+#include "kv_pages.h"
 
 namespace tightfit {
 namespace {
@@ -45,7 +45,9 @@ struct Digits {
 
 constexpr float kNibbleStep = -15.0f / 255;
 
-bool has_nibbles(const Coding& c) { return c.bits == 4 && c.scales >= 0 && !c.levels && !c.basis; }
+bool is_uniform_int4(const Coding& c) {
+  return c.bits == 4 && c.scales >= 0 && !c.levels && !c.basis;
+}
 
 void query_digits(const float* query, Size width, Digits<32>* digits) {
   for (Size d = 0; d < width; d += 32) {
@@ -55,9 +57,9 @@ void query_digits(const float* query, Size width, Digits<32>* digits) {
   }
 }
 
-void score_nibbles(const Half& keys, const Digits<32>* query, float* scores) {
+void score_int4_keys(const PageMatrix& keys, const Digits<32>* query, float* scores) {
   const Coding& c = keys.coding;
-  keys.fetch_tables();
+  keys.prefetch_tables();
   std::memset(scores, 0, kPageTokens * sizeof(float));
   for (Size d = 0, table = 0; d < c.width; table += kPageTokens) {
     for (const Size end = d + c.group; d < end; d += 32, ++query) {
@@ -72,11 +74,11 @@ void score_nibbles(const Half& keys, const Digits<32>* query, float* scores) {
   }
 }
 
-// Calls out.finish(dimension, sums).
+// Sums a page's values by their softmax weights, and calls out.finish(dimension, sums).
 template <class Out>
-void mix_nibbles(const Half& values, const float* weights, const Out& out) {
+void accumulate_int4_values(const PageMatrix& values, const float* weights, const Out& out) {
   const Coding& c = values.coding;
-  values.fetch_tables();
+  values.prefetch_tables();
   for (Size d = 0, table = 0; d < c.width; table += kPageTokens) {
     F scaled[kPageTokens / kLanes], sums{};
     for (int v = 0; v < kPageTokens / kLanes; ++v) {

@@ -1,4 +1,5 @@
-// Activations times weights: one matrix for all rows, or one expert for each group of rows.
+// Matmuls of activations by stored weights: one matrix for all rows, or one expert for each group
+// of rows.
 #pragma once
 
 #include <optional>
@@ -23,16 +24,17 @@ struct RowMap {
   static RowMap identity(std::span<const Phase> phases);
 };
 
-// A product under way. Its slices may come in several calls, as they arrive from disk, and the
+// A matmul in progress. Its slices may come in several calls, as they arrive from disk, and the
 // input is prepared once for all of them.
-class Product {
+class Matmul {
  public:
-  Product(Machine& machine, const RowMap& map, View input, View output, std::span<Byte> scratch);
+  Matmul(Machine& machine, const RowMap& map, View input, View output, std::span<Byte> scratch);
 
-  // Takes a list of slices for each group of the map.
+  // Multiplies by more of the weights: a list of slices for each group of the map.
   void run(const std::vector<std::vector<const Slice*>>& slices);
 
  private:
+  // One slice, times a block of rows that have one phase.
   struct Task {
     const Slice* slice;
     Phase phase;
@@ -51,14 +53,14 @@ class Product {
   std::vector<std::optional<Type>> prepared_for_;  // by group
 };
 
-// A small product for each head. Head h has an equal share of the input's and the output's columns,
-// and its weights begin at row `first_row + h * row_stride`.
-struct HeadProduct {
+// The shape of a small matmul for each head. Head h has an equal share of the input's and the
+// output's columns, and its weights begin at row `first_row + h * row_stride`.
+struct HeadMatmul {
   Size heads, inputs, outputs, first_row, row_stride;
   bool transposed;  // a head's weights are [inputs, outputs]
 };
 
-void multiply_by_head(Machine& machine, const HeadProduct& shape, const Slice& slice,
-                      const RowMap& map, View input, View output, std::span<Byte> scratch);
+void matmul_by_head(Machine& machine, const HeadMatmul& shape, const Slice& slice,
+                    const RowMap& map, View input, View output, std::span<Byte> scratch);
 
 }  // namespace tightfit

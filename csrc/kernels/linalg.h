@@ -1,4 +1,5 @@
-// The one product of plain float matrices, from which Hessians, their factors and GPTQ are made.
+// The float32 matmul kernel, from which Hessians, their factors and GPTQ's error feedback are
+// computed.
 #pragma once
 
 #include "../simd/simd.h"
@@ -41,16 +42,16 @@ template <int Rows>
   }
 }
 
-void accumulate(const Accumulation& block) {
+void accumulate(const MatmulBlock& block) {
   constexpr Size kDepth = 128, kPadded = kBlockRows + 16;
-  alignas(64) float panel[kDepth][kTileWidth], turned[kDepth][kPadded];
+  alignas(64) float panel[kDepth][kTileWidth], transposed[kDepth][kPadded];
   for (Size first = 0; first < block.depth; first += kDepth) {
     const Size depth = lesser(kDepth, block.depth - first);
     Strided a = block.a.from(0, first);
     if (a.down == 1) {  // its columns are far apart, often by a power of two
       for (Size k = 0; k < depth; ++k)
-        std::memcpy(turned[k], a.from(0, k).data, block.rows * sizeof(float));
-      a = {turned[0], 1, kPadded};
+        std::memcpy(transposed[k], a.from(0, k).data, block.rows * sizeof(float));
+      a = {transposed[0], 1, kPadded};
     }
     for (Size column = 0; column < block.columns; column += kTileWidth) {
       const Size width = lesser(kTileWidth, block.columns - column);

@@ -1,4 +1,5 @@
-// Writing a KV page, and reading one of any coding: its numbers, a few vectors at a time.
+// KV page kernels: RoPE, appending a token to an exact page, and decoding a page of any coding a
+// few vectors at a time.
 #pragma once
 
 #include "../simd/simd.h"
@@ -6,13 +7,13 @@
 namespace tightfit {
 namespace {
 
-constexpr float kLargestHalf = 65504.0f;
+constexpr float kFloat16Max = 65504.0f;
 
-// Dimension i turns with i + pairs or, if adjacent, 2i with 2i + 1.
-void rotate(float* head, const Rotary& rotary, const float* turn) {
+// Applies RoPE. Dimension i is paired with i + pairs or, if adjacent, 2i with 2i + 1.
+void rotate(float* head, const Rotary& rotary, const float* rotation) {
   const auto [first, pairs, adjacent] = rotary;
   const auto pair = [&](Size i, float& one, float& other) {
-    const float a = one, b = other, cos = turn[i], sin = turn[rotary.pairs + i];
+    const float a = one, b = other, cos = rotation[i], sin = rotation[rotary.pairs + i];
     one = a * cos - b * sin, other = b * cos + a * sin;
   };
   head += first;
@@ -25,23 +26,23 @@ void append(const float* key, const float* value, Size head_dim, Size slot, std:
   for (Size d = 0; d < head_dim; d += kLanes) {
     const Size left = lesser(kLanes, head_dim - d);
     if (value)
-      store_f16(page + values + d, clamp(load_first(value + d, left), -kLargestHalf, kLargestHalf));
+      store_f16(page + values + d, clamp(load_first(value + d, left), -kFloat16Max, kFloat16Max));
     std::uint16_t halves[kLanes];
-    store_f16(halves, clamp(load_first(key + d, left), -kLargestHalf, kLargestHalf));
+    store_f16(halves, clamp(load_first(key + d, left), -kFloat16Max, kFloat16Max));
     for (Size i = 0; i < left; ++i) page[(d + i) * kPageTokens + slot] = halves[i];
   }
 }
 
 // The keys or the values of one head's page, as a matrix [lines, lanes].
-struct Half {
+struct PageMatrix {
   const Coding& coding;
   const Byte* record;
-  Size ahead;  // from a byte of it to what should be fetched meanwhile
+  Size ahead;  // the distance from each byte to the one to prefetch meanwhile
   bool keys;
 
   Size lines() const { return keys ? coding.width : kPageTokens; }
   Size lanes() const { return keys ? kPageTokens : coding.width; }
-  const Byte* at(Size place) const { return record + place; }
+  const Byte* at(Size offset) const { return record + offset; }
 
   // These two tables are [groups, 64]. A zero says where 0 lies in the codes' range, in 255ths.
   TF_INLINE F scales(Size first) const {
@@ -51,23 +52,23 @@ struct Half {
     return coding.zeros < 0 ? splat(127.5f) : to_float(load_u8(at(coding.zeros + first)));
   }
 
-  // Everything that comes before the codes.
-  TF_INLINE void fetch_tables() const {
+  // Prefetches everything that comes before the codes.
+  TF_INLINE void prefetch_tables() const {
     const Size first = coding.mean < 0 ? greater(coding.scales, coding.own_levels) : coding.mean;
-    for (Size place = first; place < coding.codes; place += 64)
-      __builtin_prefetch(at(place + ahead), 0, 2);
+    for (Size offset = first; offset < coding.codes; offset += 64)
+      __builtin_prefetch(at(offset + ahead), 0, 2);
   }
 };
 
-// Each group's scale and offset for each token, as floats [groups, 2, 64].
-void widen_scales(const Half& half, float* to) {
+// Writes each group's scale and offset for each token, as floats [groups, 2, 64].
+void widen_scales(const PageMatrix& half, float* to) {
   const Coding& c = half.coding;
   const float step = c.levels || c.own_levels >= 0 ? 0 : float(1 - (1 << c.bits)) / 255;
   for (Size i = 0; i < c.width / c.group * kPageTokens; i += kLanes) {
     float* line = to + i + i / kPageTokens * kPageTokens;
     store(line, half.scales(i)), store(line + kPageTokens, half.scales(i) * (half.zeros(i) * step));
   }
-  half.fetch_tables();
+  half.prefetch_tables();
 }
 
 // What each code stands for, in as many vectors as that takes. A short list repeats, so that
@@ -77,7 +78,7 @@ struct LevelTable {
   static constexpr int kCount = 1 << Bits, kVectors = kCount > kLanes ? kCount / kLanes : 1;
   F vectors[kVectors];
 
-  TF_INLINE LevelTable(const Half& half, Size group) {
+  TF_INLINE LevelTable(const PageMatrix& half, Size group) {
     const Coding& c = half.coding;
     for (int v = 0; v < kVectors; ++v) {
       const I codes = (lane_numbers() + v * kLanes) & (kCount - 1);
@@ -98,7 +99,7 @@ struct LevelTable {
   }
 };
 
-struct PlainLevels {
+struct UniformLevels {
   unsigned top;
 
   TF_INLINE F operator[](U code) const { return to_float((I)(code & top)); }
@@ -109,8 +110,8 @@ constexpr int kSideBySide = kLanes > 8 ? 2 : 4;
 
 // Calls take(line, vector, numbers) for 32 lines of a strip. `scales` is its group's.
 template <int Bits, bool Keys, class Levels, class Take>
-TF_INLINE void decode_block(const Half& half, const Levels& levels, const float* scales, Size first,
-                            Size lane, Take take) {
+TF_INLINE void decode_block(const PageMatrix& half, const Levels& levels, const float* scales,
+                            Size first, Size lane, Take take) {
   constexpr int kRun = Bits == 3 ? 32 : 32 / Bits;  // codes that end where a word does
   const Size stride = 4 * (Keys ? kPageTokens : half.coding.width), ahead = half.ahead;
   const Byte* words = half.at(half.coding.codes + first / 32 * Bits * stride + 4 * lane);
@@ -143,7 +144,7 @@ TF_INLINE void decode_block(const Half& half, const Levels& levels, const float*
 }
 
 template <int Bits, bool Keys, bool Table, class Reader>
-[[gnu::noinline]] void decode_strips(const Half& half, const float* scales, Reader reader) {
+[[gnu::noinline]] void decode_strips(const PageMatrix& half, const float* scales, Reader reader) {
   for (Size lane = 0; lane < half.lanes(); lane += kSideBySide * kLanes) {
     F sums[kSideBySide] = {};
     const auto take = [&](Size line, int v, F numbers) __attribute__((always_inline)) {
@@ -155,16 +156,16 @@ template <int Bits, bool Keys, bool Table, class Reader>
       if constexpr (Table)
         decode_block<Bits, Keys>(half, LevelTable<Bits>(half, group), own, first, lane, take);
       else
-        decode_block<Bits, Keys>(half, PlainLevels{(1 << Bits) - 1}, own, first, lane, take);
+        decode_block<Bits, Keys>(half, UniformLevels{(1 << Bits) - 1}, own, first, lane, take);
     }
     TF_UNROLL
     for (int v = 0; v < kSideBySide; ++v) reader.finish(lane + v * kLanes, sums[v]);
   }
 }
 
-// Shows a reader every number of a half of fewer than 16 bits. `scales` is scratch.
+// Passes every number of a matrix of fewer than 16 bits to `reader`. `scales` is scratch.
 template <bool Keys, class Reader>
-void decode_codes(const Half& half, float* scales, Reader reader) {
+void decode_codes(const PageMatrix& half, float* scales, Reader reader) {
   const Coding& c = half.coding;
   widen_scales(half, scales);
   const auto with_bits = [&]<int Bits>() {
@@ -190,10 +191,10 @@ struct PanelWriter {
   TF_INLINE void finish(Size, F) const {}
 };
 
-// Decodes a half into a panel of floats that stays in the cache, for many queries to share. A
-// segment's lines are 0 outside its own tokens.
+// Decodes keys or values into a panel of floats that stays in the cache, for many queries to share.
+// A segment's lines are 0 outside its own tokens.
 template <bool Keys>
-void fill_panel(const Half& half, float* scales, float* panel) {
+void fill_panel(const PageMatrix& half, float* scales, float* panel) {
   const Coding& c = half.coding;
   if (c.bits < 16) return decode_codes<Keys>(half, scales, PanelWriter{panel, half.lanes()});
   const Size size = c.width * kPageTokens;

@@ -1,4 +1,4 @@
-#include "pool.h"
+#include "thread_pool.h"
 
 #include <algorithm>
 #include <chrono>
@@ -21,18 +21,18 @@ void relax(unsigned spins) {
 
 }  // namespace
 
-Pool::Pool(int threads) : threads_(threads) {
+ThreadPool::ThreadPool(int threads) : threads_(threads) {
   try {
-    for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { serve(); });
+    for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { worker_loop(); });
   } catch (...) {
     stop();
     throw;
   }
 }
 
-Pool::~Pool() { stop(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-void Pool::stop() {
+void ThreadPool::stop() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -42,7 +42,7 @@ void Pool::stop() {
 }
 
 // The caller waits for the items and not for the workers, so one that is asleep delays nothing.
-void Pool::share(Job job, Size grain) {
+void ThreadPool::run_parallel(Job job, Size grain) {
   job_ = job;
   grain_.store(std::max<Size>(grain, 1), std::memory_order_relaxed);
   unfinished_.store(job.count, std::memory_order_relaxed);
@@ -51,12 +51,13 @@ void Pool::share(Job job, Size grain) {
     const std::lock_guard lock(mutex_);
     wake_.notify_all();
   }
-  while (work()) continue;
+  while (run_one_range()) continue;
   for (unsigned spins = 1; unfinished_.load(std::memory_order_acquire) > 0; ++spins) relax(spins);
 }
 
-// Ranges start long, which suits the memory prefetcher, and shrink so that threads end together.
-bool Pool::work() {
+// Claims a range and runs it. Returns false if none is left. Ranges start long, which suits the
+// memory prefetcher, and shrink so that threads end together.
+bool ThreadPool::run_one_range() {
   Size left = unclaimed_.load(std::memory_order_relaxed), size;
   do {
     if (left == 0) return false;
@@ -68,10 +69,10 @@ bool Pool::work() {
   return true;
 }
 
-void Pool::serve() {
+void ThreadPool::worker_loop() {
   using Clock = std::chrono::steady_clock;
   while (!stopping_) {
-    while (work()) continue;
+    while (run_one_range()) continue;
     const auto deadline = Clock::now() + kSpin;
     for (unsigned spins = 1; unclaimed_.load(std::memory_order_relaxed) == 0; ++spins) {
       relax(spins);

@@ -1,8 +1,8 @@
-// Products for many tokens. Arithmetic is the limit, so a panel of the weights is packed on the fly
-// and then meets every token.
+// The matmul kernel for prefill, where there are many tokens. Arithmetic is the limit, so each
+// panel of the weights is packed on the fly and then multiplied by every token.
 #pragma once
 
-#include "panels.h"
+#include "weight_panels.h"
 
 namespace tightfit {
 namespace {
@@ -45,7 +45,7 @@ struct Lookahead {
 template <class Panel>
 void prefill_with(const Matrix& w, Size begin, Size end, const Row* rows, Size count) {
   constexpr Size kWidth = Panel::kVectors * kLanes;
-  const Stored stored(w);
+  const StoredRows stored(w);
   const Size tiles = ceil_div(w.columns, Panel::kDepth) * ceil_div(count, Panel::kTokens);
   Panel panel;
   for (Size first = begin; first < end; first += kWidth) {

@@ -1,9 +1,10 @@
-// Products for a few tokens. Memory is the limit, so the weights are read once, front to back.
-// A vector holds neighbouring columns of one row, and its lanes are summed at the row's end.
+// The matmul kernels for decode, where there are few tokens. Memory bandwidth is the limit, so the
+// weights are read once, front to back. A vector holds neighbouring columns of one row, and its
+// lanes are summed at the row's end.
 #pragma once
 
-#include "prepare.h"
-#include "stored.h"
+#include "load_weights.h"
+#include "prepare_input.h"
 
 namespace tightfit {
 namespace {
@@ -23,7 +24,7 @@ void decode_floats(const Matrix& w, Size begin, Size end, const Row* rows) {
   constexpr bool kScaled = T == Type::e4m3;
   constexpr Size kBytes = bits_of(T) / 8, kStep = kScaled ? 128 : 32;
   constexpr int kChains = kStep / kLanes < 4 ? 2 : 4;
-  const Stored stored(w);
+  const StoredRows stored(w);
   const Size columns = w.columns, group = kScaled ? w.group : columns, line_bytes = w.line_bytes();
   const Type scale_type = w.scale_type;
   for (Size n = begin; n < end; ++n) {
@@ -69,7 +70,7 @@ void decode_floats(const Matrix& w, Size begin, Size end, const Row* rows) {
 
 // Adds one block of 4-bit codes. Each group's dot product comes out in a lane of its own.
 template <Type T, int Tokens>
-TF_INLINE void add_nibbles(I (&words)[4], F scales, const Row* rows, Size k, Quantized at,
+TF_INLINE void add_nibbles(I (&words)[4], F scales, const Row* rows, Size k, Int8RowLayout at,
                            F (&sums)[Tokens]) {
   constexpr int kRound = T == Type::e2m1 && kNarrowSums ? 4 : 8;  // steps before a sum may overflow
   by_group(words);
@@ -95,7 +96,7 @@ TF_INLINE void add_nibbles(I (&words)[4], F scales, const Row* rows, Size k, Qua
 
 // Adds one block of 8-bit codes. A group is spread over eight lanes.
 template <int Tokens>
-TF_INLINE void add_bytes(I (&words)[8], F scales, const Row* rows, Size k, Quantized at,
+TF_INLINE void add_bytes(I (&words)[8], F scales, const Row* rows, Size k, Int8RowLayout at,
                          F (&sums)[Tokens]) {
   TF_UNROLL
   for (int t = 0; t < Tokens; ++t) {
@@ -116,9 +117,9 @@ template <Type T, Type ScaleType, int Tokens>
 void decode_integers(const Matrix& w, Size begin, Size end, const Row* rows) {
   constexpr bool Nibbles = bits_of(T) == 4;
   constexpr int kVectors = Nibbles ? 4 : 8;  // of codes in a block
-  const Stored stored(w);
+  const StoredRows stored(w);
   const Scales<ScaleType> scales(w, w.scales), offsets(w, w.offsets);
-  const Quantized at(w.columns);
+  const Int8RowLayout at(w.columns);
   const Size columns = w.columns;
   const I flip = Nibbles ? I{} : byte_flip(w.type);
   const auto in_order = [](F numbers) {
@@ -160,7 +161,7 @@ void decode_integers(const Matrix& w, Size begin, Size end, const Row* rows) {
   }
 }
 
-// `kernel` gives the function for a number of tokens.
+// Runs a kernel on tiles of at most Most tokens. `kernel` returns the function for a tile's size.
 template <int Most, class Kernel>
 void decode_tiles(const Matrix& w, Size begin, Size end, const Row* rows, Size count,
                   Kernel kernel) {

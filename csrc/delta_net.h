@@ -1,4 +1,4 @@
-// A layer's whole Gated DeltaNet (arXiv 2412.06464), between its projections.
+// A layer's Gated DeltaNet (arXiv 2412.06464): everything between its input and output projections.
 #pragma once
 
 #include <span>
@@ -7,6 +7,7 @@
 
 namespace tightfit {
 
+// The shape of a Gated DeltaNet layer.
 struct DeltaHeads {
   Size key_heads, value_heads, key_dim, value_dim;
   Size taps;  // of the convolution
@@ -26,15 +27,15 @@ struct DeltaWeights {
   View convolution, log_decay, step_bias, norm;  // one row each
 };
 
-// Consecutive rows of the batch, which are consecutive tokens of one sequence.
-struct Stretch {
+// Consecutive rows of the batch, which are consecutive tokens of one sequence, and its state.
+struct StateSpan {
   Size rows, position;
-  float* state;        // null for a text that will not be continued
+  float* state;        // null for a sequence that will not be continued
   Size tentative = 0;  // rows at the end that leave the state as it was
 };
 
 // `x` is [tokens, queries | keys | values | output gates | rates | steps], and is overwritten.
 void delta_net(Machine& machine, const DeltaHeads& heads, const DeltaWeights& weights, View x,
-               std::span<const Stretch> stretches, View out);
+               std::span<const StateSpan> spans, View out);
 
 }  // namespace tightfit

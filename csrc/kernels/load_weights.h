@@ -1,4 +1,5 @@
-// Reads vectors from a matrix as the checkpoint stores it.
+// Helpers that load vectors of weights, scales and offsets from a matrix, as the checkpoint stores
+// it.
 #pragma once
 
 #include "../simd/simd.h"
@@ -57,17 +58,17 @@ TF_INLINE F load_floats(const Byte* from, const Byte* end) {
 }
 
 // The rows of a matrix's values or codes.
-struct Stored {
+struct StoredRows {
   const Byte *data, *end;
   Size stride;
 
-  explicit Stored(const Matrix& w) : data(w.data), stride(w.row_bytes()) {
+  explicit StoredRows(const Matrix& w) : data(w.data), stride(w.row_bytes()) {
     end = data + w.rows * stride;
   }
   const Byte* row(Size index) const { return data + index * stride; }
 };
 
-// One of a line of scales or offsets.
+// Loads one number from a line of scales or offsets.
 TF_INLINE float load_number(Type type, const Byte* line, Size index) {
   if (type == Type::f32) return load<float>(line + 4 * index);
   if (type == Type::e8m0) return ((F)splat(line[index] << 23))[0] * 0.5f;

@@ -1,4 +1,4 @@
-#include "recurrence.h"
+#include "delta_net.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,7 +7,7 @@ namespace tightfit {
 namespace {
 
 void check(const DeltaHeads& heads, const DeltaWeights& weights, View x,
-           std::span<const Stretch> stretches, View out) {
+           std::span<const StateSpan> spans, View out) {
   require(heads.key_heads > 0 && heads.value_heads % heads.key_heads == 0 && 0 < heads.key_dim &&
               heads.key_dim <= kMaxHeadDim && 0 < heads.taps && heads.taps <= kMaxTaps,
           "these heads are not supported");
@@ -19,32 +19,33 @@ void check(const DeltaHeads& heads, const DeltaWeights& weights, View x,
               weights.norm.columns == heads.value_dim,
           "the buffers do not fit the heads");
   Size rows = 0;
-  for (const Stretch& stretch : stretches) {
-    require(stretch.rows > 0 && (stretch.state || stretch.position == 0), "a state is missing");
-    require(0 <= stretch.tentative && stretch.tentative < stretch.rows, "no row is certain");
-    rows += stretch.rows;
+  for (const StateSpan& span : spans) {
+    require(span.rows > 0 && (span.state || span.position == 0), "a state is missing");
+    require(0 <= span.tentative && span.tentative < span.rows,
+            "a span's rows cannot all be tentative");
+    rows += span.rows;
   }
-  require(rows == x.rows, "the stretches do not cover the rows");
+  require(rows == x.rows, "the spans do not cover the rows");
 }
 
 // Calls body(first row, rows, strip, its state) for each strip of each sequence. A strip's state is
 // `size` floats, and a sequence's first strip is `offset` floats into its own.
 template <class Body>
-void each_strip(Machine& machine, std::span<const Stretch> stretches, Size strips, Size offset,
+void each_strip(Machine& machine, std::span<const StateSpan> spans, Size strips, Size offset,
                 Size size, const Body& body) {
   std::vector<Size> first_rows{0};
-  for (const Stretch& stretch : stretches) first_rows.push_back(first_rows.back() + stretch.rows);
-  machine.pool.run(std::ssize(stretches) * strips, 4, [&](Size begin, Size end) {
-    alignas(64) float passing[kMaxHeadDim * kStrip];
+  for (const StateSpan& span : spans) first_rows.push_back(first_rows.back() + span.rows);
+  machine.pool.run(std::ssize(spans) * strips, 4, [&](Size begin, Size end) {
+    alignas(64) float temporary[kMaxHeadDim * kStrip];
     for (Size job = begin; job < end; ++job) {
-      const Stretch& stretch = stretches[job / strips];
-      float* state = stretch.state ? stretch.state + offset + job % strips * size : passing;
-      if (stretch.position == 0) std::fill_n(state, size, 0.0f);
-      const Size first = first_rows[job / strips], certain = stretch.rows - stretch.tentative;
-      body(first, certain, job % strips, state);
-      if (!stretch.tentative) continue;
-      if (state != passing) std::copy_n(state, size, passing);
-      body(first + certain, stretch.tentative, job % strips, passing);
+      const StateSpan& span = spans[job / strips];
+      float* state = span.state ? span.state + offset + job % strips * size : temporary;
+      if (span.position == 0) std::fill_n(state, size, 0.0f);
+      const Size first = first_rows[job / strips], committed = span.rows - span.tentative;
+      body(first, committed, job % strips, state);
+      if (!span.tentative) continue;
+      if (state != temporary) std::copy_n(state, size, temporary);
+      body(first + committed, span.tentative, job % strips, temporary);
     }
   });
 }
@@ -52,14 +53,14 @@ void each_strip(Machine& machine, std::span<const Stretch> stretches, Size strip
 }  // namespace
 
 void delta_net(Machine& machine, const DeltaHeads& heads, const DeltaWeights& weights, View x,
-               std::span<const Stretch> stretches, View out) {
-  check(heads, weights, x, stretches, out);
+               std::span<const StateSpan> spans, View out) {
+  check(heads, weights, x, spans, out);
   const Kernels& kernels = machine.kernels;
   const Size key_dim = heads.key_dim, value_dim = heads.value_dim, taps = heads.taps;
   const Size keys = heads.key_heads * key_dim, values = 2 * keys, gates = heads.channels();
   const Size rates = gates + heads.values(), steps = rates + heads.value_heads;
 
-  each_strip(machine, stretches, ceil_div(gates, kStrip), 0, (taps - 1) * kStrip,
+  each_strip(machine, spans, ceil_div(gates, kStrip), 0, (taps - 1) * kStrip,
              [&](Size row, Size rows, Size strip, float* past) {
                const Size channel = strip * kStrip;
                kernels.convolve(x[row] + channel, rows, x.stride, std::min(kStrip, gates - channel),
@@ -83,8 +84,8 @@ void delta_net(Machine& machine, const DeltaHeads& heads, const DeltaWeights& we
   });
 
   const Size head_strips = ceil_div(value_dim, kStrip);
-  each_strip(machine, stretches, heads.value_heads * head_strips, heads.past_floats(),
-             key_dim * kStrip, [&](Size row, Size rows, Size strip, float* state) {
+  each_strip(machine, spans, heads.value_heads * head_strips, heads.past_floats(), key_dim * kStrip,
+             [&](Size row, Size rows, Size strip, float* state) {
                const Size head = strip / head_strips, first = strip % head_strips * kStrip;
                const Size column = head * value_dim + first;
                const float *token = x[row],

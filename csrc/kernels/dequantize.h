@@ -1,13 +1,13 @@
-// Weights as float32, a few rows at a time: for embeddings, and for the one product that runs
-// across the stored rows.
+// Dequantization of weight rows to float32: for embeddings, and for the transposed matmul, which
+// sums across the stored rows.
 #pragma once
 
-#include "stored.h"
+#include "load_weights.h"
 
 namespace tightfit {
 namespace {
 
-// kGroup codes from column `k` on, less the code for 0.
+// Reads kGroup codes from column `k` on, and subtracts the code for 0.
 TF_INLINE void centred_codes(Type type, const Byte* row, Size k, std::int8_t (&codes)[kGroup]) {
   if (bits_of(type) == 8) {
     for (int i = 0; i < kGroup; ++i) codes[i] = std::int8_t(row[k + i] - zero_of(type));
@@ -21,8 +21,8 @@ TF_INLINE void centred_codes(Type type, const Byte* row, Size k, std::int8_t (&c
     for (std::int8_t& code : codes) code = kE2m1[code] - kE2m1Zero;
 }
 
-void expand_row(const Matrix& w, Size row, float* out) {
-  const Stored stored(w);
+void dequantize_row(const Matrix& w, Size row, float* out) {
+  const StoredRows stored(w);
   const Byte* from = stored.row(row);
   if (is_float(w.type)) {
     return with_float_type(w.type, [&](auto type) {
@@ -55,13 +55,13 @@ void expand_row(const Matrix& w, Size row, float* out) {
 }
 
 // Each output is summed in the order of the weight's rows, whatever the tile.
-void multiply_transposed(const Matrix& w, const Row* rows, Size count) {
+void matmul_transposed(const Matrix& w, const Row* rows, Size count) {
   constexpr Size kDepth = 16;
   constexpr int kVectors = kFloatTileVectors;
   alignas(64) float panel[kDepth][kMaxHeadDim + 16] = {};
   for (Size first = 0; first < w.rows; first += kDepth) {
     const Size depth = lesser(kDepth, w.rows - first);
-    for (Size n = 0; n < depth; ++n) expand_row(w, first + n, panel[n]);
+    for (Size n = 0; n < depth; ++n) dequantize_row(w, first + n, panel[n]);
     in_tiles<4>(count, [&](Size token, auto tokens) {
       constexpr int Tokens = decltype(tokens)::value;
       const Row* tile = rows + token;

@@ -1,4 +1,4 @@
-#include "encoding.h"
+#include "kv_encoding.h"
 
 #include <algorithm>
 #include <bit>
@@ -9,7 +9,7 @@
 namespace tightfit {
 namespace {
 
-// Stores the nearest float16, and gives its value.
+// Stores the nearest float16, and returns its value.
 float store_half(Byte* to, float value) {
   const float size = std::min(std::abs(value), 65504.0f);
   const int exponent = std::max(int(std::bit_cast<std::uint32_t>(size) >> 23), 113);
@@ -38,6 +38,7 @@ void take_out_mean(float* x, Size dim, Byte* mean) {
   }
 }
 
+// Quantizes one group of dimensions for each token, and returns an estimate of the squared error.
 // `x` and `codes` are [group, 64]. Without `zeros`, the codes' range is symmetric.
 double fit_group(const float* x, const Coding& c, Byte* scales, Byte* zeros, std::int32_t* codes) {
   const float top = float((1 << c.bits) - 1), step = float(-double(top) / 255);
@@ -63,9 +64,9 @@ double fit_group(const float* x, const Coding& c, Byte* scales, Byte* zeros, std
 
 void pack(const std::int32_t* codes, Size lines, Size lanes, int bits, std::uint32_t* words) {
   for (Size line = 0; line < lines; ++line, codes += lanes) {
-    const Size place = bits * (bits == 4 ? line / 8 * 8 + line % 4 * 2 + line % 8 / 4 : line);
-    std::uint32_t* word = words + place / 32 * lanes;
-    const int shift = place % 32;
+    const Size bit = bits * (bits == 4 ? line / 8 * 8 + line % 4 * 2 + line % 8 / 4 : line);
+    std::uint32_t* word = words + bit / 32 * lanes;
+    const int shift = bit % 32;
     for (Size lane = 0; lane < lanes; ++lane) word[lane] |= std::uint32_t(codes[lane]) << shift;
     for (Size lane = 0; shift + bits > 32 && lane < lanes; ++lane)
       word[lanes + lane] |= codes[lane] >> (32 - shift);
@@ -77,7 +78,7 @@ double encode_head(const Kernels& kernels, const Byte* halves, Size dim, bool ke
   const Size size = c.width * kPageTokens, stored = (keys ? dim : padded(dim)) * kPageTokens;
   std::vector<float> x(size);
   std::vector<std::int32_t> codes(size);
-  kernels.expand_row({Type::f16, 1, stored, halves}, 0, x.data());
+  kernels.dequantize_row({Type::f16, 1, stored, halves}, 0, x.data());
   if (!keys) {
     transpose(std::vector(x).data(), kPageTokens, padded(dim), dim, x.data());
     std::fill(x.begin() + dim * kPageTokens, x.end(), 0.0f);
@@ -102,7 +103,7 @@ double encode_evenly(Machine& machine, const Pages& pages, Size page, bool keys,
   const Heads& heads = pages.heads;
   const Coding& c = keys ? pages.encoded.keys : pages.encoded.values;
   require(
-      0 <= page && page < std::ssize(pages.entries) && pages.entries[page].shelf == &pages.exact &&
+      0 <= page && page < std::ssize(pages.entries) && pages.entries[page].pool == &pages.exact &&
           std::ssize(records) == heads.kv * pages.encoded.record_bytes && (keys || !heads.latent),
       "no such page");
   require(c.bits < 16 && c.scales >= 0 && !c.levels && !c.basis && c.width >= heads.dim,

@@ -1,6 +1,6 @@
-// Gated DeltaNet's two scans over time. Each takes a strip of channels through all of a chunk's
-// tokens while its state stays in the first-level cache, and does the same sums wherever a chunk
-// begins, so one kernel serves both phases.
+// Gated DeltaNet's two scans over time: the causal convolution and the delta rule. Each takes a
+// strip of channels through all of a chunk's tokens while its state stays in the first-level cache.
+// The sums do not depend on where a chunk begins, so one kernel serves both phases.
 #pragma once
 
 #include "../simd/simd.h"

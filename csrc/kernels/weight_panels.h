@@ -1,9 +1,9 @@
-// A cache-sized part of a weight, transposed for prefill. A lane is one output, and holds the 32
-// bits that one step multiplies: a float, two bfloat16s or four bytes.
+// Panels for the prefill matmul: cache-sized parts of a weight, transposed. A lane is one output,
+// and holds the 32 bits that one step multiplies: a float, two bfloat16s or four bytes.
 #pragma once
 
-#include "prepare.h"
-#include "stored.h"
+#include "load_weights.h"
+#include "prepare_input.h"
 
 namespace tightfit {
 namespace {
@@ -35,7 +35,7 @@ struct FloatPanel {
 
   template <Type T>
   void pack_as(const Matrix& w, Size first, Size end) {
-    const Stored stored(w);
+    const StoredRows stored(w);
     for (int v = 0; v < kVectors; ++v) {
       F scales{};
       for (Size step = 0, group_end = 0; step < count; step += kLanes) {
@@ -103,7 +103,7 @@ struct IntegerPanel {
 
   void pack(const Matrix& w, Size first, Size end, Size column) {
     constexpr int kWordSteps = Nibbles ? 2 : 1;
-    const Stored stored(w);
+    const StoredRows stored(w);
     const I flip = byte_flip(w.type);
     columns = w.columns, shifted = w.offsets;
     start = column / kGroup;
@@ -156,7 +156,7 @@ struct IntegerPanel {
 
   template <int Tokens>
   TF_INLINE void multiply(const Row* rows, F (&sums)[Tokens][kVectors]) const {
-    const Quantized at(columns);
+    const Int8RowLayout at(columns);
     for (Size g = 0; g < count; ++g) {
       TF_UNROLL
       for (int round = 0; round < kRounds; ++round) add_round(rows, at, g, round, sums);
@@ -172,7 +172,7 @@ struct IntegerPanel {
   }
 
   template <int Tokens>
-  TF_INLINE void add_round(const Row* rows, Quantized at, Size g, int round,
+  TF_INLINE void add_round(const Row* rows, Int8RowLayout at, Size g, int round,
                            F (&sums)[Tokens][kVectors]) const {
     constexpr int kSteps = kGroupSteps / kRounds;
     const Size group = start + g, codes = group_offset(group);

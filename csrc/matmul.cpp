@@ -1,4 +1,4 @@
-#include "product.h"
+#include "matmul.h"
 
 #include <algorithm>
 
@@ -18,7 +18,7 @@ void add_bias(const Kernels& kernels, const Slice& slice, Size begin, Size end,
   for (Size first = begin; first < end; first += kRun) {
     const Size count = std::min(kRun, end - first);
     float bias[kRun];
-    kernels.expand_row(
+    kernels.dequantize_row(
         {slice.bias_type, 1, count, slice.bias + first * bits_of(slice.bias_type) / 8}, 0, bias);
     for (const Row& row : rows) kernels.add_scaled(row.output + first, bias, 1, count);
   }
@@ -35,8 +35,8 @@ RowMap RowMap::identity(std::span<const Phase> phases) {
   return map;
 }
 
-Product::Product(Machine& machine, const RowMap& map, View input, View output,
-                 std::span<Byte> scratch)
+Matmul::Matmul(Machine& machine, const RowMap& map, View input, View output,
+               std::span<Byte> scratch)
     : machine_(machine),
       map_(map),
       input_(input),
@@ -49,7 +49,7 @@ Product::Product(Machine& machine, const RowMap& map, View input, View output,
     require(source < input.rows && target < output.rows, "the map names a row that is not there");
 }
 
-void Product::run(const std::vector<std::vector<const Slice*>>& slices) {
+void Matmul::run(const std::vector<std::vector<const Slice*>>& slices) {
   require(slices.size() == map_.groups.size(), "each group of rows needs a list of slices");
   Size left = 0;
   for (const auto& group : slices) {
@@ -57,7 +57,7 @@ void Product::run(const std::vector<std::vector<const Slice*>>& slices) {
       require(slice && !slice->packed, "a slice is missing or still packed");
       require(slice->matrix.columns == input_.columns &&
                   slice->column + slice->matrix.rows <= output_.columns,
-              "a slice does not fit the product");
+              "a slice does not fit the matmul");
       ++left;
     }
   }
@@ -94,8 +94,8 @@ void Product::run(const std::vector<std::vector<const Slice*>>& slices) {
   }
 }
 
-// Takes the matrix to prepare for, or null, for each group.
-void Product::prepare(std::span<const Matrix* const> matrices) {
+// Prepares the input rows. `matrices` has, for each group, the matrix to prepare for, or null.
+void Matmul::prepare(std::span<const Matrix* const> matrices) {
   if (std::ranges::count(matrices, nullptr) == std::ssize(matrices)) return;
   const Size columns = input_.columns;
   each_row(machine_, std::ssize(map_.entries), columns, [&](Size entry) {
@@ -107,7 +107,7 @@ void Product::prepare(std::span<const Matrix* const> matrices) {
   });
 }
 
-void Product::multiply(std::span<const Task> tasks) {
+void Matmul::multiply(std::span<const Task> tasks) {
   if (tasks.empty()) return;
   const Size stride = prepared_bytes(input_.columns);
   const Size grain = std::ssize(map_.entries) > 16 ? 1 : 1 + 2048 / input_.columns;
@@ -122,35 +122,36 @@ void Product::multiply(std::span<const Task> tasks) {
       const Size unit = unit_of(task->phase), origin = task->end_unit - ceil_div(matrix.rows, unit);
       const Size first = (begin - origin) * unit,
                  stop = std::min(matrix.rows, (end - origin) * unit);
-      machine_.kernels.multiply(matrix, task->phase, first, stop, rows, task->count);
+      machine_.kernels.matmul(matrix, task->phase, first, stop, rows, task->count);
       if (task->slice->bias)
         add_bias(machine_.kernels, *task->slice, first, stop, std::span(rows, task->count));
     }
   });
 }
 
-void Product::add_adapters(std::span<const Task> tasks) {
+void Matmul::add_adapters(std::span<const Task> tasks) {
   std::vector<Task> tiles;
   for (const Task& task : tasks)
-    for (Size done = 0; !task.slice->adapters.empty() && done < task.count; done += kAdaptedRows)
+    for (Size done = 0; !task.slice->adapters.empty() && done < task.count;
+         done += kAdapterTileRows)
       tiles.push_back({task.slice, task.phase, task.first + done,
-                       std::min(kAdaptedRows, task.count - done), 0});
+                       std::min(kAdapterTileRows, task.count - done), 0});
   machine_.pool.run(std::ssize(tiles), 1, [&](Size begin, Size end) {
     for (const Task& tile : std::span(tiles).subspan(begin, end - begin)) {
-      Row rows[kAdaptedRows];
+      Row rows[kAdapterTileRows];
       for (Size i = 0; i < tile.count; ++i) {
         const auto [source, target] = map_.entries[tile.first + i];
         rows[i] = {reinterpret_cast<const Byte*>(input_[source]),
                    output_[target] + tile.slice->column};
       }
       for (const Adapter& adapter : tile.slice->adapters)
-        adapt(machine_.kernels, adapter, tile.phase, std::span(rows, tile.count));
+        apply_adapter(machine_.kernels, adapter, tile.phase, std::span(rows, tile.count));
     }
   });
 }
 
-void multiply_by_head(Machine& machine, const HeadProduct& shape, const Slice& slice,
-                      const RowMap& map, View input, View output, std::span<Byte> scratch) {
+void matmul_by_head(Machine& machine, const HeadMatmul& shape, const Slice& slice,
+                    const RowMap& map, View input, View output, std::span<Byte> scratch) {
   const Matrix& w = slice.matrix;
   const Size rows = shape.transposed ? shape.inputs : shape.outputs;
   require(!slice.packed && shape.heads > 0 && rows > 0 && shape.first_row >= 0 &&
@@ -159,7 +160,7 @@ void multiply_by_head(Machine& machine, const HeadProduct& shape, const Slice& s
               w.columns == (shape.transposed ? shape.outputs : shape.inputs) &&
               w.columns <= kMaxHeadDim && shape.inputs <= input.columns / shape.heads &&
               shape.outputs <= output.columns / shape.heads && input.rows == output.rows,
-          "the heads do not fit the product");
+          "the heads do not fit the matmul");
   const auto weights = [&](Size head) {
     const Size first = shape.first_row + head * shape.row_stride;
     Slice part{w.part(first, rows)};
@@ -173,8 +174,8 @@ void multiply_by_head(Machine& machine, const HeadProduct& shape, const Slice& s
   if (!shape.transposed) {
     for (Size head = 0; head < shape.heads; ++head) {
       const Slice part = weights(head);
-      Product(machine, map, share(input, head, shape.inputs), share(output, head, shape.outputs),
-              scratch)
+      Matmul(machine, map, share(input, head, shape.inputs), share(output, head, shape.outputs),
+             scratch)
           .run({{&part}});
     }
     return;
@@ -189,11 +190,12 @@ void multiply_by_head(Machine& machine, const HeadProduct& shape, const Slice& s
         Row tile[kTokens];
         for (Size i = 0; i < count; ++i)
           tile[i] = {reinterpret_cast<const Byte*>(x[first + i]), y[first + i]};
-        machine.kernels.multiply_transposed(part.matrix, tile, count);
+        machine.kernels.matmul_transposed(part.matrix, tile, count);
         for (const Adapter& adapter : part.adapters)
-          for (Size done = 0; done < count; done += kAdaptedRows)
-            adapt_transposed(machine.kernels, adapter,
-                             std::span(tile + done, std::min(kAdaptedRows, count - done)));
+          for (Size done = 0; done < count; done += kAdapterTileRows)
+            apply_adapter_transposed(
+                machine.kernels, adapter,
+                std::span(tile + done, std::min(kAdapterTileRows, count - done)));
       }
     }
   });

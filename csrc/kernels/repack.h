@@ -1,7 +1,8 @@
-// Moves codes between layouts without decoding them. A word is 32 bits, filled from the low end.
+// The repacking passes, which move codes between layouts without decoding them. A word is 32 bits,
+// filled from the low end.
 #pragma once
 
-#include "stored.h"
+#include "load_weights.h"
 
 namespace tightfit {
 namespace {
@@ -10,7 +11,7 @@ TF_INLINE void store_words(Byte* to, I words, Size count) {
   store_first(reinterpret_cast<float*>(to), (F)words, count);
 }
 
-void transpose_words(const Words& words, Size begin, Size end) {
+void transpose_words(const RepackBuffers& words, Size begin, Size end) {
   const auto [from, to, lines, width, bits, order] = words;
   const Byte* limit = from + 4 * lines * width;
   for (Size column = 0; column < width; column += kLanes) {
@@ -72,7 +73,7 @@ void join_nibbles(const Byte* from, Byte* to, Size width) {
 }
 
 template <int Bits>
-void reorder(const Words& words, Size line) {
+void reorder(const RepackBuffers& words, Size line) {
   constexpr int kCodes = 32 / Bits;
   const Byte *sources[kCodes], *limit = words.from + 4 * words.lines * words.width;
   int shifts[kCodes];
@@ -100,8 +101,8 @@ void unsplit(const Byte* __restrict from, Byte* __restrict to, Size bytes) {
   }
 }
 
-void rearrange(Pass pass, const Words& words, Size begin, Size end) {
-  if (pass == Pass::transpose) {
+void repack(RepackPass pass, const RepackBuffers& words, Size begin, Size end) {
+  if (pass == RepackPass::transpose) {
     for (Size line = begin; line < end; line += 32)
       transpose_words(words, line, lesser(line + 32, end));
     return;
@@ -110,11 +111,11 @@ void rearrange(Pass pass, const Words& words, Size begin, Size end) {
   for (Size line = begin; line < end; ++line) {
     const Byte* from = words.from + line * bytes;
     Byte* to = words.to + line * bytes;
-    if (pass == Pass::copy) std::memcpy(to, from, bytes);
-    if (pass == Pass::join_halves) join_halves(from, to, words.width);
-    if (pass == Pass::join_nibbles) join_nibbles(from, to, words.width);
-    if (pass == Pass::reorder) (words.bits == 4 ? reorder<4> : reorder<8>)(words, line);
-    if (pass == Pass::unsplit) unsplit(from, to, bytes);
+    if (pass == RepackPass::copy) std::memcpy(to, from, bytes);
+    if (pass == RepackPass::join_halves) join_halves(from, to, words.width);
+    if (pass == RepackPass::join_nibbles) join_nibbles(from, to, words.width);
+    if (pass == RepackPass::reorder) (words.bits == 4 ? reorder<4> : reorder<8>)(words, line);
+    if (pass == RepackPass::unsplit) unsplit(from, to, bytes);
   }
 }
 

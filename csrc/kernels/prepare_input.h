@@ -1,7 +1,8 @@
-// Rewrites a row of activations to suit the stored weights, which are never rewritten whole.
+// Preparation of a matmul's input: quantizes and reorders a row of activations to suit the stored
+// weights, which are never rewritten whole.
 #pragma once
 
-#include "stored.h"
+#include "load_weights.h"
 
 namespace tightfit {
 namespace {
@@ -15,10 +16,10 @@ constexpr Size kBlock = kGroup * kLanes;
 // For 4-bit weights each 2 * kVectorBytes codes are stored as the even columns, then the odd ones,
 // to meet the low and the high nibbles of one vector of weights. For decode, a block's codes are
 // then put `by_group`, and its numbers in the order of `group_of_lane`.
-struct Quantized {
+struct Int8RowLayout {
   Size scales, offsets, sums;
 
-  explicit Quantized(Size columns)
+  explicit Int8RowLayout(Size columns)
       : scales(round_up(columns, kBlock)),
         offsets(scales + scales / kGroup * 4),
         sums(offsets + scales / kGroup * 4) {}
@@ -34,7 +35,7 @@ TF_INLINE void by_group(I (&m)[4]) {
 
 TF_INLINE I group_of_lane() { return (lane_numbers() & 3) * (kLanes / 4) + (lane_numbers() >> 2); }
 
-// Columns [first, first + kBlock) of a row, whose values are at `x`.
+// Quantizes columns [first, first + kBlock) of a row, whose values are at `x`, to int8.
 void quantize_block(const Matrix& w, Phase phase, const float* x, Size first, Byte* out) {
   const Size groups = lesser(kBlock, w.columns - first) / kGroup;
   constexpr int kVectors = kGroup / kLanes;
@@ -48,19 +49,19 @@ void quantize_block(const Matrix& w, Phase phase, const float* x, Size first, By
   for (I lane : peaks) peak = max(peak, (F)lane);
   const F inverse = peak > 1e-30f ? 127.0f / peak : F{};
 
-  alignas(64) Byte plain[kBlock] = {};
+  alignas(64) Byte in_order[kBlock] = {};
   for (Size g = 0; g < groups; ++g) {
     for (int v = 0; v < kVectors; ++v) {
       const Size k = g * kGroup + v * kLanes;
       const I rounded = nearest(load<F>(x + k) * inverse[g]);
-      store_i8(plain + k, rounded);
+      store_i8(in_order + k, rounded);
       totals[g] = (I)((U)totals[g] + (U)rounded);
     }
   }
   transpose(totals);
   U total{};
   for (I lane : totals) total += (U)lane;
-  const Quantized at(w.columns);
+  const Int8RowLayout at(w.columns);
   const unsigned zero = w.type == Type::u4 ? 8 : w.type == Type::e2m1 ? kE2m1Zero : kByteZero;
   const F scale = peak / 127.0f;
   const bool grouped = bits_of(w.type) == 4 && phase == Phase::decode;
@@ -69,11 +70,11 @@ void quantize_block(const Matrix& w, Phase phase, const float* x, Size first, By
   store(out + at.offsets + first / kGroup * 4, permute((F)(-total * zero), order));
   store(out + at.sums + first / kGroup * 4, permute(to_float((I)total) * scale, order));
 
-  if (bits_of(w.type) == 8) return void(std::memcpy(out + first, plain, kBlock));
+  if (bits_of(w.type) == 8) return void(std::memcpy(out + first, in_order, kBlock));
   for (int odd = 0; odd < 2; ++odd) {
     I words[4];
     Byte* codes = reinterpret_cast<Byte*>(words);
-    for (Size i = 0; i < kBlock / 2; ++i) codes[i] = plain[2 * i + odd];
+    for (Size i = 0; i < kBlock / 2; ++i) codes[i] = in_order[2 * i + odd];
     if (grouped) by_group(words);
     for (int v = 0; v < 4; ++v) store(out + first + (2 * v + odd) * kVectorBytes, words[v]);
   }

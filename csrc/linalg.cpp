@@ -1,4 +1,4 @@
-#include "algebra.h"
+#include "linalg.h"
 
 #include <algorithm>
 #include <cmath>
@@ -16,18 +16,18 @@ bool is_dense(View view, Size rows, Size columns) {
 
 }  // namespace
 
-void add_product(Machine& machine, View c, View a, View b, float scale, bool transposed,
-                 bool upper) {
+void add_matmul(Machine& machine, View c, View a, View b, float scale, bool transposed,
+                bool upper) {
   require(c.rows == (transposed ? a.columns : a.rows) && c.columns == b.columns &&
               b.rows == (transposed ? a.rows : a.columns),
-          "the matrices do not fit the product");
+          "the matrices do not fit the matmul");
   constexpr Size kBlockColumns = 256;
   const Strided left{a.data, transposed ? 1 : a.stride, transposed ? a.stride : 1};
   const Strided right{b.data, b.stride, 1};
   const Size across = ceil_div(c.columns, kBlockColumns), down = ceil_div(c.rows, kBlockRows);
   machine.pool.run(down * across, 1, [&](Size begin, Size end) {
     for (Size unit = begin; unit < end; ++unit) {
-      // Rows of blocks are taken in turns, so that every range has a like share of a triangle.
+      // Consecutive units go down a column, so that each range has a like share of a triangle.
       const Size row = unit % down * kBlockRows, column = unit / down * kBlockColumns;
       const Size rows = std::min(kBlockRows, c.rows - row);
       const Size columns = std::min(kBlockColumns, c.columns - column);
@@ -39,15 +39,15 @@ void add_product(Machine& machine, View c, View a, View b, float scale, bool tra
   });
 }
 
-// Cholesky's R' R, a few rows at a time; then each row of R is divided by its diagonal entry.
+// Computes Cholesky's R' R a few rows at a time, then divides each row of R by its diagonal entry.
 bool factor(Machine& machine, View h) {
   require(h.rows == h.columns, "only a square has a factor");
   constexpr Size kRows = 48;
   const Size size = h.rows;
   for (Size first = 0; first < size; first += kRows) {
     const Size rows = std::min(kRows, size - first), rest = size - first;
-    add_product(machine, window(h, first, first, rows, rest), window(h, 0, first, first, rows),
-                window(h, 0, first, first, rest), -1, true, true);
+    add_matmul(machine, window(h, first, first, rows, rest), window(h, 0, first, first, rows),
+               window(h, 0, first, first, rest), -1, true, true);
     for (Size k = first; k < first + rows; ++k) {
       float* row = h[k];
       for (Size j = first; j < k; ++j)
@@ -77,21 +77,28 @@ bool round_weights(Machine& machine, const Grid& grid, std::span<const float> cl
               is_dense(offsets, rows, groups) && std::ssize(codes) == rows * columns &&
               std::ssize(order) == columns && (!factor || is_dense(*factor, columns, columns)),
           "the codes do not fit the weights");
-  std::vector<std::int32_t> place(columns, -1);
+  std::vector<std::int32_t> inverse_order(columns, -1);
   for (std::int32_t at = 0; at < columns; ++at) {
     const Size column = order[at];
-    require(0 <= column && column < columns && place[column] < 0 &&
+    require(0 <= column && column < columns && inverse_order[column] < 0 &&
                 column / grid.group == order[at - at % grid.group] / grid.group,
             "the order must have each column once, and keep groups together");
-    place[column] = at;
+    inverse_order[column] = at;
   }
-  const Rounding job{grid,         clips.data(), std::ssize(clips),
-                     weights.data, columns,      factor ? factor->data : nullptr,
-                     order.data(), place.data(), codes.data(),
-                     scales.data,  offsets.data};
+  const RoundingJob job{grid,
+                        clips.data(),
+                        std::ssize(clips),
+                        weights.data,
+                        columns,
+                        factor ? factor->data : nullptr,
+                        order.data(),
+                        inverse_order.data(),
+                        codes.data(),
+                        scales.data,
+                        offsets.data};
   std::atomic<bool> finite = true;
   machine.pool.run(ceil_div(rows, kRowPanel), 1, [&](Size begin, Size end) {
-    std::vector<Line> scratch(rounding_bytes(columns, grid.group) / sizeof(Line));
+    std::vector<CacheLine> scratch(rounding_bytes(columns, grid.group) / sizeof(CacheLine));
     if (!machine.kernels.round_rows(job, begin * kRowPanel, std::min(rows, end * kRowPanel),
                                     reinterpret_cast<Byte*>(scratch.data())))
       finite = false;
