@@ -1,4 +1,7 @@
-"""Builds native/check.cpp under AddressSanitizer, and for NEON under qemu."""
+"""Builds and runs the C++ checks in tests/native.
+
+check.cpp runs under AddressSanitizer, and for NEON under qemu. thread_pool_check.cpp runs under ThreadSanitizer.
+"""
 
 import os
 import platform
@@ -12,7 +15,8 @@ import pytest
 from tightfit.ops import _native
 
 ROOT = Path(__file__).parents[2]
-CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+CROSS_COMPILER = "aarch64-linux-gnu-g++"
+EMULATOR = "qemu-aarch64"
 # Compiling is nearly all of the time. So the standard headers are parsed once, and an instruction set that is not going
 # to run gets an empty table.
 SHORTCUTS = """
@@ -31,7 +35,9 @@ cmake_language(DEFER CALL shorten)
 
 
 def build_and_run(folder, running, options, launcher=()):
-    (shortcuts := folder / "shortcuts.cmake").write_text(SHORTCUTS)
+    """Builds check.cpp for the instruction sets in `running`, and checks that it passes on each."""
+    shortcuts = folder / "shortcuts.cmake"
+    shortcuts.write_text(SHORTCUTS)
     options = [*options, f"-DCMAKE_PROJECT_INCLUDE={shortcuts}", f"-DRUNNING={';'.join(running)}"]
     cmake = shutil.which("cmake", path=sysconfig.get_path("scripts")) or "cmake"
     subprocess.run([cmake, "-S", ROOT, "-B", folder, "-DTIGHTFIT_CHECK=ON", *options], check=True)
@@ -46,10 +52,39 @@ def test_kernels_under_address_sanitizer(tmp_path):
     build_and_run(tmp_path, _native.instruction_sets(), [f"-DCMAKE_CXX_FLAGS=-O0 -fsanitize=address {calls}"])
 
 
+def without_address_randomization():
+    """Returns a launcher for that, where one works. Older ThreadSanitizers cannot map their memory otherwise."""
+    launcher = ["setarch", platform.machine(), "-R"]
+    if shutil.which("setarch") and subprocess.run([*launcher, "true"], capture_output=True).returncode == 0:
+        return launcher
+    return []
+
+
+@pytest.mark.threads
+def test_thread_pool_under_thread_sanitizer(tmp_path):
+    program = tmp_path / "thread_pool_check"
+    sources = [ROOT / "csrc/thread_pool.cpp", ROOT / "tests/native/thread_pool_check.cpp"]
+    flags = ["-std=c++20", "-O1", "-g1", "-fsanitize=thread", "-pthread", f"-I{ROOT / 'csrc'}"]
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, *sources, "-o", program], check=True)
+    command = [*without_address_randomization(), program]
+
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stdout) == (0, "ok\n"), result.stdout + result.stderr
+
+    # Silence means something only if the sanitizer does report a race between the pool's threads.
+    racy = subprocess.run([*command, "race"], capture_output=True, text=True, timeout=120)
+    assert "ThreadSanitizer: data race" in racy.stderr
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="NEON is tested directly")
 def test_neon_under_qemu(tmp_path):
     if not os.environ.get("CI") and not (shutil.which(CROSS_COMPILER) and shutil.which(EMULATOR)):
         pytest.skip(f"needs {CROSS_COMPILER} and {EMULATOR}")
-    options = ["SYSTEM_NAME=Linux", "SYSTEM_PROCESSOR=aarch64", f"CXX_COMPILER={CROSS_COMPILER}", "CXX_FLAGS=-Og"]
-    options = [f"-DCMAKE_{option}" for option in (*options, "EXE_LINKER_FLAGS=-static")]
-    build_and_run(tmp_path, ["neon", "portable"], options, [EMULATOR, "-cpu", "max"])
+    options = [
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        f"-DCMAKE_CXX_COMPILER={CROSS_COMPILER}",
+        "-DCMAKE_CXX_FLAGS=-Og",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
+    ]
+    build_and_run(tmp_path, ["neon", "portable"], options, launcher=[EMULATOR, "-cpu", "max"])
