@@ -180,7 +180,7 @@ def test_a_command_cannot_allocate_past_its_gpu_budget():
 import torch
 from tightfit import ops
 from tightfit.ops.gpu.arena import room_on
-card = ops.open_card("cuda", "2GB", whole_process=True)
+card = ops.open_gpu("cuda", "2GB", whole_process=True)
 with room_on(card):
     held = torch.empty(card.budget - card.overhead, dtype=torch.uint8, device="cuda")
     print("the arena fits")

@@ -136,7 +136,7 @@ def test_a_continued_message_is_the_same_prompt_as_a_completion(server):
 
 
 def ask(**fields):
-    return ChatRequest.model_validate_json(json.dumps({"messages": HI, **fields})).asks()[0]
+    return ChatRequest.model_validate_json(json.dumps({"messages": HI, **fields}))
 
 
 @pytest.mark.parametrize(
@@ -150,10 +150,10 @@ def ask(**fields):
     ids=str,
 )
 def test_each_clients_way_to_turn_reasoning_off(fields):
-    assert ask(**fields).template == {"enable_thinking": False, "thinking": False}
+    assert ask(**fields).sampling_params().template_variables == {"enable_thinking": False, "thinking": False}
 
 
 def test_a_messages_other_fields(server):
-    assert ask(messages=[{"role": "assistant", "reasoning": "a"}]).messages[0]["reasoning_content"] == "a"
+    assert ask(messages=[{"role": "assistant", "reasoning": "a"}]).prompts()[0].messages[0]["reasoning_content"] == "a"
     response = server.http.post("/v1/chat/completions", json={"messages": [{**HI[0], "images": ["AAAA"]}]})
     assert "images is not supported" in response.json()["error"]["message"]

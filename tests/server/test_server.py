@@ -168,7 +168,7 @@ def schema(definition):
         ({"messages": [{"role": "user", "content": "x" * 1024}]}, 400, "context holds 1,024"),
         ({"max_tokens": "5"}, 400, "max_tokens"),
         ({"max_tokens": 0}, 400, "max_tokens"),
-        ({"n": 100}, 400, "places for 80"),
+        ({"n": 100}, 400, "takes 80 at once"),
         ({"model": "gpt-4"}, 404, "no model 'gpt-4'"),
         ({"logit_bias": {"301": 1}}, 400, "logit_bias"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),

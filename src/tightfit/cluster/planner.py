@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from tightfit.cluster.membership import Membership
 from tightfit.cluster.messages import Setup
@@ -145,10 +144,19 @@ class ClusterPlanner:
 
     def plan(self, budget: int, context: int) -> MemoryPlan:
         whole = self._whole.plan(max(self._pooled, self._whole.minimum(context)), context)
-        kept: dict[str, Any] = {"context": context, "kv": whole.kv, "state": whole.state, "running": whole.running}
-        overhead = whole.overhead + self._split.transit_bytes(self._setup(whole))
-        unused = dict.fromkeys(("scratch", "staging", "vectors", "workshop", "pinned"), 0)
-        return _ClientPlan(chunk_tokens=min(context, self._chunk), overhead=overhead, **kept, **unused)  # type: ignore[arg-type]
+        return _ClientPlan(
+            context=context,
+            chunk_tokens=min(context, self._chunk),
+            overhead=whole.overhead + self._split.transit_bytes(self._setup(whole)),
+            kv=whole.kv,
+            state=whole.state,
+            running=whole.running,
+            scratch=0,
+            staging=0,
+            vectors=0,
+            repack_bytes=0,
+            resident_bytes=0,
+        )
 
     def shares(self, plan: MemoryPlan) -> list[Share]:
         return self._split.shares(self._setup(plan))
