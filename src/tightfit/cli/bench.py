@@ -41,9 +41,9 @@ def bench(
 
     from tightfit.cli import bench_report, plots
     from tightfit.engine.loader import create_planner, open_hardware
+    from tightfit.integrations.phase_benchmark import profile_phase
     from tightfit.jobs.bench import layouts
     from tightfit.jobs.bench.job import Bench, caches, parse_contexts
-    from tightfit.jobs.bench.phase import profile_phase
 
     bytes_afterwards = plots.BYTES if plot else 0
     lengths = parse_contexts((_PHASE_CONTEXTS if phase else _CONTEXTS) if contexts is None else contexts)
