@@ -1,4 +1,10 @@
-"""The KV cache. Its public part is the reference for the codecs: see docs/kv.md."""
+"""The paged KV cache, with its codecs and eviction policies, and the recurrent state of linear-attention layers.
+
+Start with `paged_cache`. Each layer has a `PagePool`, and each sequence has a `BlockTable` into every pool. When a
+sequence begins a new page, `compaction` encodes or evicts an older one. `page_layout` defines the bytes of a page.
+
+The public part of the package is the numpy reference for the codecs, which is exported here. See docs/kv.md.
+"""
 
 from tightfit.kv.reference import Page, attend, decode_page, encode_page, mix, score
 

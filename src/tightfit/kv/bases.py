@@ -1,4 +1,4 @@
-"""Orthonormal bases, [dim, width], on which a page's tokens are written."""
+"""The orthonormal bases that codecs rotate or project a page's tokens onto. Each is [dim, width]."""
 
 from functools import cache
 
@@ -6,26 +6,32 @@ import numpy as np
 
 from tightfit.kv.quantizers import Floats
 
+_HASH_MULTIPLIER = 2654435761  # Knuth's multiplicative hash
+_HASH_SHIFT = 19
+
 
 @cache
 def hadamard(dim: int, block: int) -> Floats:
-    """Walsh-Hadamard transforms of consecutive blocks, the last one padded.
+    """Returns a block-diagonal Walsh-Hadamard basis. Its width is `dim` rounded up to a whole number of blocks.
 
-    Fixed, patternless signs come first. Without them a constant row would land on one axis.
+    Each row is multiplied by a fixed pseudo-random sign. Without the signs, a constant vector would land on one axis.
     """
-    axes = np.arange(-(-dim // block) * block)
-    rows = axes[:dim, None]
-    flips = np.bitwise_count(rows & axes & block - 1) + ((rows + 1) ** 3 * 2654435761 >> 19)
-    return np.where(rows // block == axes // block, (1 - flips % 2 * 2) / np.sqrt(block), 0).astype(np.float32)
+    columns = np.arange(-(-dim // block) * block)
+    rows = columns[:dim, None]
+    hadamard_flips = np.bitwise_count(rows & columns & (block - 1))
+    random_flips = ((rows + 1) ** 3 * _HASH_MULTIPLIER) >> _HASH_SHIFT
+    signs = 1 - (hadamard_flips + random_flips) % 2 * 2
+    same_block = rows // block == columns // block
+    return np.where(same_block, signs / np.sqrt(block), 0).astype(np.float32)
 
 
 @cache
-def cosines(dim: int) -> Floats:
-    """The DCT-II, from its lowest frequency."""
+def dct(dim: int) -> Floats:
+    """Returns the DCT-II basis, lowest frequency first."""
     waves = np.cos(np.pi / dim * np.outer(np.arange(dim) + 0.5, np.arange(dim)))
     return np.asarray(waves / np.linalg.norm(waves, axis=0), np.float32)
 
 
-def principal(x: Floats, rank: int) -> Floats:
-    """The directions along which `x` [..., dim, tokens] varies most."""
+def principal_components(x: Floats, rank: int) -> Floats:
+    """Returns the `rank` directions along which `x` [..., dim, tokens] varies most."""
     return np.linalg.svd(np.nan_to_num(x), full_matrices=rank > x.shape[-1]).U[..., :rank]

@@ -1,4 +1,4 @@
-"""One sequence's pages in one layer."""
+"""The block table, which lists the pages that one sequence has in one layer."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -9,38 +9,49 @@ from tightfit.kv.quantizers import Floats
 
 
 class BlockTableEntry(NamedTuple):
+    """One page of a sequence. `encoded` and `slot` together say where it is in the layer's `PagePool`."""
+
     encoded: bool
     slot: int
     shift: int = 0
-    """The positions that its keys were turned by, beyond their place in the cache."""
+    """The position that RoPE rotated its keys to, minus its position in the cache. Evicting earlier pages raises it."""
     escaped: bool = False
     """Whether it stays exact because its codec fitted it badly."""
     salience: float = 0.0
+    """Its score under the `salient` policy, which evicts the lowest first."""
 
 
 @dataclass(slots=True)
 class BlockTable:
+    """One sequence's pages in one layer, oldest first."""
+
     sink_pages: int = 1
+    """The leading pages that are never evicted."""
     pages: list[BlockTableEntry] = field(default_factory=list)
     length: int = 0
-    """Tokens in the cache, which with a limit are fewer than the sequence's."""
-    borrowed: bool = False
-    """Whether another sequence may have its last page too."""
-    shared: Floats | None = None
-    """The keys' basis, for `basis=shared`."""
-    fitted: int = 0
-    errors: tuple[float, ...] = (0.0, 0.0)
-    """The sums, for keys and for values, over the pages that were fitted."""
+    """The tokens in the cache. With `--kv-limit`, the sequence itself may be longer."""
+    may_share_last_page: bool = False
+    """Whether another sequence may have the last page too, in which case it is copied before it is written."""
+    shared_basis: Floats | None = None
+    """The basis of all its encoded keys, for `basis=shared`."""
+    fitted_pages: int = 0
+    """How many pages have been encoded so far, including those evicted since."""
+    error_sums: tuple[float, ...] = (0.0, 0.0)
+    """The total squared error of those pages, for keys and for values."""
     native: ops.Pages | None = None
-    """Made again whenever the pages change, like the counts that follow."""
-    encoded: int = 0
-    escaped: int = 0
+    """The table in the form that the kernels read. A change to `pages` clears it, and `PagePool` rebuilds it."""
+    encoded_pages: int = 0
+    escaped_pages: int = 0
+    """Both are counted whenever `native` is rebuilt."""
 
-    def cut(self, length: int) -> None:
-        """For a plain cache."""
+    def truncate(self, length: int) -> None:
+        """Drops every token from `length` on. The cache must be exact."""
         del self.pages[pages_for(length) :]
-        self.length, self.borrowed, self.native = length, True, None
+        self.length = length
+        self.may_share_last_page = True
+        self.native = None
 
     def fork(self) -> "BlockTable":
-        self.borrowed = True
+        """Returns a table that shares all of this one's pages."""
+        self.may_share_last_page = True
         return replace(self, pages=list(self.pages))

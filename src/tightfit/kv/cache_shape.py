@@ -1,4 +1,4 @@
-"""The size of a cache and of its records, which follow from the heads and the options."""
+"""The sizes of a KV cache's pages, of its layers and of the whole, which follow from the heads and the options."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,117 +7,168 @@ import numpy as np
 
 from tightfit import ops
 from tightfit.errors import TightfitError
-from tightfit.kv.codecs import EXACT, GROUPS, CodecPair
+from tightfit.kv.codecs import EXACT, GROUP_SIZES, CodecPair
 from tightfit.kv.eviction import RECENT_PAGES, pages_for
 from tightfit.kv.options import KVOptions
-from tightfit.kv.page_layout import VECTOR, PageLayout, padded
+from tightfit.kv.page_layout import VECTOR_LANES, PageLayout, pad_axis
 from tightfit.kv.quantizers import GAUSSIAN, Floats
 from tightfit.ops import PAGE_TOKENS
 from tightfit.platform.arena import ALIGNMENT
 from tightfit.sizes import MB, round_up
 
 PAGES_PER_ESCAPE = 32
-_PER_PAGE, _PER_TRACK = 256, 1536
-_ENCODING_COPIES = 8  # of a page's keys, as floats
-_LINEAR_ALGEBRA = 8 * MB  # the code and buffers of BLAS, LAPACK and the FFT
+"""One page in this many may escape encoding, and stay exact, because its codec fits it badly."""
+
+# With a limit, up to 4 sink pages stay exact, or an eighth of the limit if that is more.
+_EXACT_SINK_PAGES = 4
+_EXACT_SINK_DIVISOR = 8
+
+# Memory outside the arena.
+_BYTES_PER_ENTRY = 256  # the Python objects of one page in one block table
+_BYTES_PER_BLOCK_TABLE = 1536
+_ENCODING_COPIES = 8  # float32 copies of a page that exist while it is encoded
+_LINEAR_ALGEBRA_BYTES = 8 * MB  # the code and buffers of BLAS, LAPACK and the FFT
+_BYTES_PER_BASIS_VALUE = 32  # a [dim, dim] basis, and the temporaries that build it
+_BYTES_PER_SHARED_BASIS_VALUE = 12  # float32: the basis, and the two padded copies that the kernels read
+
+_CODING_ARGUMENTS = {"basis": "own_basis", "levels": "own_levels"}
+"""The fields of a page's record that have another name in `ops.Coding`."""
 
 
 class PageShape:
-    """One page of one layer: a record for each head. A latent has keys alone."""
+    """The format of one page of one layer: a numpy record for each KV head. Latent attention stores keys only."""
 
     def __init__(self, heads: int, dim: int, latent: bool, codecs: CodecPair) -> None:
         if latent and (codecs.keys.keys_only or codecs.keys != codecs.values):
             raise TightfitError("This model's keys and values are one latent. Give --kv one codec, such as affine4.")
-        self.halves = {"keys": PageLayout(codecs.keys, dim, True)}
+        self.halves = {"keys": PageLayout(codecs.keys, dim, keys=True)}
         if not latent:
-            self.halves["values"] = PageLayout(codecs.values, dim, False)
-        self.dtype = np.dtype([(name, layout.dtype) for name, layout in self.halves.items()])
-        self.bytes, self.values = heads * self.dtype.itemsize, heads * dim * PAGE_TOKENS * len(self.halves)
+            self.halves["values"] = PageLayout(codecs.values, dim, keys=False)
+        self.dtype = np.dtype([(kind, layout.dtype) for kind, layout in self.halves.items()])
+        self.bytes = heads * self.dtype.itemsize
+        self.value_count = heads * dim * PAGE_TOKENS * len(self.halves)
+        """How many numbers a page stands for, over its keys and values."""
         self.codings = self.codings_with(None)
 
     def codings_with(self, shared: Floats | None) -> tuple[ops.Coding, ops.Coding]:
-        """The keys' and the values', for the kernels."""
-        keys = _coding(self.halves["keys"], 0, shared)
-        values = self.halves.get("values")
-        return keys, _coding(values, self.halves["keys"].dtype.itemsize, None) if values else keys
+        """Returns the kernels' descriptions of the keys and of the values. `shared` is a sequence's basis for keys."""
+        key_layout = self.halves["keys"]
+        key_coding = _coding(key_layout, record_offset=0, shared_basis=shared)
+        value_layout = self.halves.get("values")
+        if value_layout is None:
+            return key_coding, key_coding
+        return key_coding, _coding(value_layout, record_offset=key_layout.dtype.itemsize, shared_basis=None)
 
 
-_page_shape = cache(PageShape)
+_page_shape = cache(PageShape)  # most layers of a model have the same one
 
 
 class LayerShape:
+    """One layer's two page formats, exact and encoded, and how many pages of each its pool must hold."""
+
     def __init__(self, heads: ops.Heads, codecs: CodecPair, options: KVOptions) -> None:
-        self.heads, self.limit, self.encodes = heads, options.limit, codecs != EXACT
-        self.exact, self.encoded = (
-            _page_shape(heads.kv, heads.dim, heads.latent > 0, each) for each in (EXACT, codecs)
-        )
-        self.recent = self.limit.window_pages if self.limit else RECENT_PAGES
-        self.exact_first = max(4, self.limit.pages // 8) if self.limit else 1
-        """The most pinned pages that stay exact. A longer system prompt is kept, but encoded."""
+        self.heads = heads
+        self.limit = options.limit
+        self.encodes = codecs != EXACT
         self.is_exact = not self.encodes and not self.limit
         """Whether every page stays as it was written."""
 
-    def slots(self, pages: int, sequences: int) -> tuple[int, int]:
-        """Of exact pages and of encoded ones, for sequences that have so many pages together."""
+        is_latent = heads.latent > 0
+        self.exact = _page_shape(heads.kv, heads.dim, is_latent, EXACT)
+        self.encoded = _page_shape(heads.kv, heads.dim, is_latent, codecs)
+
+        self.window_pages = self.limit.window_pages if self.limit else RECENT_PAGES
+        """The newest pages, which stay exact."""
+        self.max_exact_sink_pages = 1
+        """The most sink pages that stay exact. The rest of a longer system prompt is kept, but encoded."""
+        if self.limit:
+            self.max_exact_sink_pages = max(_EXACT_SINK_PAGES, self.limit.pages // _EXACT_SINK_DIVISOR)
+
+    def slot_counts(self, pages: int, sequences: int) -> tuple[int, int]:
+        """Returns how many exact slots and how many encoded slots hold `pages` pages, spread over `sequences`."""
         if not self.encodes:
             return pages, 0
-        exact = sequences * (self.exact_first + self.recent + 1) + pages // PAGES_PER_ESCAPE
-        return min(exact, pages), max(0, pages - 1 - self.recent)
+        exact_per_sequence = self.max_exact_sink_pages + self.window_pages + 1
+        exact_slots = sequences * exact_per_sequence + pages // PAGES_PER_ESCAPE
+        encoded_slots = pages - 1 - self.window_pages  # the first page and the window are never encoded
+        return min(exact_slots, pages), max(0, encoded_slots)
 
-    def bytes(self, pages: int, sequences: int) -> int:
-        exact, encoded = self.slots(pages, sequences)
-        return round_up(exact * self.exact.bytes + encoded * self.encoded.bytes, ALIGNMENT)
+    def pool_bytes(self, pages: int, sequences: int) -> int:
+        exact_slots, encoded_slots = self.slot_counts(pages, sequences)
+        return round_up(exact_slots * self.exact.bytes + encoded_slots * self.encoded.bytes, ALIGNMENT)
 
 
 class CacheShape:
+    """The shapes of all the layers that attend, from which the planner sizes a KV cache."""
+
     def __init__(self, heads: Sequence[ops.Heads], options: KVOptions) -> None:
-        """`heads` are those of the layers that attend."""
+        """`heads` has one entry for each layer that attends."""
         if len(options.codecs) not in (1, len(heads)):
             raise TightfitError(
-                f"--kv lists {len(options.codecs)} codecs, and {len(heads)} layers of this model attend."
+                f"--kv lists {len(options.codecs)} codecs, and {len(heads)} layers of this model attend. "
+                "Give one codec for all of them, or one for each."
             )
         codecs = options.codecs * (len(heads) // len(options.codecs))
-        self.layers = [LayerShape(each, pair, options) for each, pair in zip(heads, codecs, strict=True)]
+        self.layers = [LayerShape(layer_heads, pair, options) for layer_heads, pair in zip(heads, codecs, strict=True)]
         self.limit = options.limit
         self.is_exact = all(layer.is_exact for layer in self.layers)
         self.private_pages = 0 if self.is_exact else RECENT_PAGES
-        """See `KVCapacity`."""
+        """See `KVCapacity.private_pages`."""
 
     def pages(self, context: int, sequences: int) -> int:
-        """The fewest: sequences share one context and a fork's end but, with a limit, each has room of its own."""
+        """Returns the fewest pages that a layer needs.
+
+        With a limit, each sequence has pages of its own. Without one, the sequences share the pages of one context,
+        plus those at the end of a fork, which it cannot share.
+        """
         if self.limit:
             return sequences * min(pages_for(context), self.limit.pages)
-        return pages_for(context) + (sequences > 1) * (1 + self.private_pages)
+        if sequences > 1:
+            return pages_for(context) + 1 + self.private_pages
+        return pages_for(context)
 
-    def sizes(self, pages: int, sequences: int) -> list[int]:
-        return [layer.bytes(pages, sequences) for layer in self.layers]
+    def layer_bytes(self, pages: int, sequences: int) -> list[int]:
+        """Returns the size of each layer's pool."""
+        return [layer.pool_bytes(pages, sequences) for layer in self.layers]
 
-    def overhead(self, pages: int, sequences: int) -> int:
-        """What the tracks, encoding and the policies take outside the arena."""
-        size = len(self.layers) * (pages * _PER_PAGE + sequences * _PER_TRACK)
+    def overhead_bytes(self, pages: int, sequences: int) -> int:
+        """Returns what the block tables, the encoders and the eviction policies take outside the arena."""
+        total = len(self.layers) * (pages * _BYTES_PER_ENTRY + sequences * _BYTES_PER_BLOCK_TABLE)
         if self.is_exact:
-            return size
-        floats, dim = max(4 * each.exact.values for each in self.layers), max(each.heads.dim for each in self.layers)
-        size += _LINEAR_ALGEBRA + _ENCODING_COPIES * floats + 32 * dim * dim
+            return total
+
+        float_page_bytes = max(4 * layer.exact.value_count for layer in self.layers)
+        dim = max(layer.heads.dim for layer in self.layers)
+        total += _LINEAR_ALGEBRA_BYTES + _ENCODING_COPIES * float_page_bytes + _BYTES_PER_BASIS_VALUE * dim * dim
         if self.limit and self.limit.policy == "spectral":
-            size += self.limit.pages * (floats // 2 + 32 * PAGE_TOKENS * (dim + 32))
+            # A merge holds its result as float16, and one head's tokens with their rotations and spectra.
+            merge_bytes_per_token = 32 * (dim + 32)
+            total += self.limit.pages * (float_page_bytes // 2 + PAGE_TOKENS * merge_bytes_per_token)
         for layer in self.layers:
-            if (keys := layer.encoded.halves["keys"]).codec.basis == "shared":
-                size += sequences * 12 * layer.heads.kv * round_up(dim, VECTOR) * round_up(keys.width, VECTOR)
-        return size
+            key_layout = layer.encoded.halves["keys"]
+            if key_layout.codec.basis == "shared":
+                basis_values = layer.heads.kv * round_up(dim, VECTOR_LANES) * round_up(key_layout.width, VECTOR_LANES)
+                total += sequences * basis_values * _BYTES_PER_SHARED_BASIS_VALUE
+        return total
 
 
-def attention_bytes(heads: ops.Heads) -> int:
-    """What each thread takes, with any codec."""
-    return ops.attention_bytes(round_up(heads.dim, max(GROUPS)))
+def attention_thread_bytes(heads: ops.Heads) -> int:
+    """Returns the most that each thread of the attention kernel takes, whatever the codec."""
+    return ops.attention_bytes(round_up(heads.dim, max(GROUP_SIZES)))
 
 
-def _coding(layout: PageLayout, start: int, shared: Floats | None) -> ops.Coding:
-    names = {"basis": "own_basis", "levels": "own_levels"}
-    places = {names.get(name, name): start + field[1] for name, field in (layout.dtype.fields or {}).items()}
-    arrays = {"levels": GAUSSIAN[layout.bits]} if layout.codec.family == "rotated" else {}
-    if (basis := layout.basis if shared is None else shared) is not None:
+def _coding(layout: PageLayout, record_offset: int, shared_basis: Floats | None) -> ops.Coding:
+    """Describes to the kernels a layout that begins `record_offset` bytes into a head's record."""
+    field_offsets = {}
+    for name, (_, offset, *_) in (layout.dtype.fields or {}).items():
+        field_offsets[_CODING_ARGUMENTS.get(name, name)] = record_offset + offset
+
+    constants = {}
+    if layout.codec.family == "rotated":
+        constants["levels"] = GAUSSIAN[layout.bits]
+    basis = layout.basis if shared_basis is None else shared_basis
+    if basis is not None:
         by_head = basis.reshape(-1, *basis.shape[-2:])
-        for name, matrix in (("basis", by_head), ("back", by_head.mT)):
-            arrays[name] = np.ascontiguousarray(padded(matrix, VECTOR, -1))
-    return ops.Coding(layout.bits, layout.width, layout.group, layout.codec.segments, **places, **arrays)  # type: ignore[arg-type]
+        constants["basis"] = np.ascontiguousarray(pad_axis(by_head, VECTOR_LANES, axis=-1))
+        constants["back"] = np.ascontiguousarray(pad_axis(by_head.mT, VECTOR_LANES, axis=-1))
+    return ops.Coding(layout.bits, layout.width, layout.group, layout.codec.segments, **field_offsets, **constants)  # type: ignore[arg-type]

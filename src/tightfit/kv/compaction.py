@@ -1,122 +1,167 @@
-"""What becomes of older pages when a new one begins. It happens at fixed positions, so chunking cannot change it."""
+"""Compaction: encoding and evicting a sequence's older pages when it begins a new one.
+
+It happens only at page boundaries, which are fixed positions. So the result does not depend on how a prompt is split
+into chunks, and therefore not on the budget.
+"""
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tightfit import ops
 from tightfit.kv.block_table import BlockTable, BlockTableEntry
 from tightfit.kv.cache_shape import PAGES_PER_ESCAPE
 from tightfit.kv.eviction import KVLimit, merged, salience
 from tightfit.kv.page_layout import Records
 from tightfit.kv.page_pool import PagePool
-from tightfit.kv.quantizers import Floats, halved
+from tightfit.kv.quantizers import Floats, to_float16
 from tightfit.ops import PAGE_TOKENS
 
-_BAD_FIT = 8  # times the mean squared error of the pages before
+_ESCAPE_ERROR_RATIO = 8
+"""A page fits badly if its squared error is more than this many times the mean of the earlier pages'."""
 
 
 def compact(pool: PagePool, block_table: BlockTable) -> None:
-    """One page leaves the window. With a limit, room is made for another."""
+    """Prepares for a new page: evicts if the cache is at its limit, and encodes the page that leaves the window."""
     shape = pool.shape
     if shape.limit:
-        _make_room(pool, block_table, shape.limit)
-    leaving = len(block_table.pages) - shape.recent
-    if shape.encodes and leaving >= min(block_table.sink_pages, shape.exact_first):
+        _evict(pool, block_table, shape.limit)
+    leaving = len(block_table.pages) - shape.window_pages
+    exact_sink_pages = min(block_table.sink_pages, shape.max_exact_sink_pages)
+    if shape.encodes and leaving >= exact_sink_pages:
         page = block_table.pages[leaving]
         if not page.encoded and not page.escaped:
-            _encode(pool, block_table, leaving)
+            _encode_page(pool, block_table, leaving)
 
 
-def _encode(pool: PagePool, block_table: BlockTable, index: int) -> None:
-    """A page that its codec fits far worse than the earlier ones escapes, and stays exact, while there is room."""
-    page, kind = block_table.pages[index], pool.shape.encoded
-    records = np.zeros(pool.shape.heads.kv, kind.dtype)
-    errors = [
-        pool.encode_evenly(block_table, index, layout.keys, records)
-        if layout.even
-        else _fit(pool, block_table, half, pool.floats(page, half, block_table), records)
-        for half, layout in kind.halves.items()
-    ]
-    bad = any(
-        error * block_table.fitted > _BAD_FIT * total for error, total in zip(errors, block_table.errors, strict=False)
-    )
-    if bad and _may_escape(block_table, index):
+def _encode_page(pool: PagePool, block_table: BlockTable, index: int) -> None:
+    """Moves a page into an encoded slot. If its codec fits it badly, it may escape instead, and stay exact."""
+    page = block_table.pages[index]
+    page_shape = pool.shape.encoded
+    records = np.zeros(pool.shape.heads.kv, page_shape.dtype)
+    errors = []
+    for kind, layout in page_shape.halves.items():
+        if layout.is_uniform:
+            error = pool.encode_uniform(block_table, index, layout.keys, records)
+        else:
+            error = _encode_floats(pool, block_table, kind, pool.floats(page, kind, block_table), records)
+        errors.append(error)
+
+    errors_and_sums = list(zip(errors, block_table.error_sums, strict=False))  # a latent has no error for values
+    fits_badly = any(error * block_table.fitted_pages > _ESCAPE_ERROR_RATIO * total for error, total in errors_and_sums)
+    if fits_badly and _may_escape(block_table, index):
         block_table.pages[index] = page._replace(escaped=True)
         return
-    block_table.fitted, block_table.errors = (
-        block_table.fitted + 1,
-        tuple(map(sum, zip(errors, block_table.errors, strict=False))),
-    )
-    block_table.pages[index] = page._replace(encoded=True, slot=pool.take(encoded=True)[0])
-    pool.store(block_table.pages[index], records)
+
+    block_table.error_sums = tuple(error + total for error, total in errors_and_sums)
+    block_table.fitted_pages += 1
+    (slot,) = pool.allocate(encoded=True)
+    block_table.pages[index] = page._replace(encoded=True, slot=slot)
+    pool.write_records(block_table.pages[index], records)
 
 
 def _may_escape(block_table: BlockTable, index: int) -> bool:
-    """They are few in the whole track, and in every stretch, so that a fork's own pages pay for its escapes."""
-    escaped = [at for at, page in enumerate(block_table.pages) if page.escaped]
-    return not escaped or (
-        len(escaped) <= len(block_table.pages) // PAGES_PER_ESCAPE and index - escaped[-1] >= PAGES_PER_ESCAPE
-    )
+    """Returns whether the pool has an exact slot to spare for this page. It has one for every `PAGES_PER_ESCAPE`.
+
+    Escapes must be that rare in every run of pages, and not only in the whole table, so that the pages that a fork
+    adds pay for the escapes among them.
+    """
+    escaped = [position for position, page in enumerate(block_table.pages) if page.escaped]
+    if not escaped:
+        return True
+    rare_overall = len(escaped) <= len(block_table.pages) // PAGES_PER_ESCAPE
+    far_from_last = index - escaped[-1] >= PAGES_PER_ESCAPE
+    return rare_overall and far_from_last
 
 
-def _fit(pool: PagePool, block_table: BlockTable, half: str, floats: Floats, into: Records) -> float:
-    layout = pool.shape.encoded.halves[half]
-    if block_table.shared is None:
-        block_table.shared = layout.shared_basis(floats)
-    return layout.encode(floats, into[half], block_table.shared if layout.keys else None)
+def _encode_floats(pool: PagePool, block_table: BlockTable, kind: str, floats: Floats, records: Records) -> float:
+    """Encodes a page's keys or values into `records` with numpy, and returns the squared error."""
+    layout = pool.shape.encoded.halves[kind]
+    if block_table.shared_basis is None:
+        block_table.shared_basis = layout.shared_basis(floats)
+    return layout.encode(floats, records[kind], block_table.shared_basis if layout.keys else None)
 
 
-def _make_room(pool: PagePool, block_table: BlockTable, limit: KVLimit) -> None:
-    pages, middle = block_table.pages, range(block_table.sink_pages, len(block_table.pages) - limit.window_pages + 1)
+def _evict(pool: PagePool, block_table: BlockTable, limit: KVLimit) -> None:
+    """Frees at least one page of a table that is at its limit, by the limit's policy."""
+    pages = block_table.pages
+    middle = range(block_table.sink_pages, len(pages) - limit.window_pages + 1)  # ends with the page leaving the window
     if limit.policy == "salient" and middle:
         leaving = pages[middle[-1]]
-        pages[middle[-1]] = leaving._replace(salience=salience(pool.floats(leaving, "keys", block_table)))
+        keys = pool.floats(leaving, "keys", block_table)
+        pages[middle[-1]] = leaving._replace(salience=salience(keys))
     if len(pages) < limit.pages:
         return
+
     if limit.policy == "spectral":
-        return _merge(pool, block_table, middle, limit.bands(block_table.sink_pages))
-    least = min(middle, key=lambda index: pages[index].salience)  # for `window` all are equal, and the oldest goes
-    _remove(block_table, range(least, least + 1), 1)
+        _merge_pages(pool, block_table, middle, limit.bands(block_table.sink_pages))
+    else:
+        victim = min(middle, key=lambda index: pages[index].salience)  # with `window` all tie, so the oldest goes
+        _remove_pages(block_table, range(victim, victim + 1), freed_pages=1)
 
 
-def _remove(block_table: BlockTable, gone: range, closer: int) -> None:
-    """Later pages come `closer` to the start by so many pages, though their keys stay as they were turned."""
-    tokens = closer * PAGE_TOKENS
-    block_table.pages[gone.start :] = [
-        page._replace(shift=page.shift + tokens) for page in block_table.pages[gone.stop :]
-    ]
-    block_table.length, block_table.native = block_table.length - tokens, None
+def _remove_pages(block_table: BlockTable, removed: range, freed_pages: int) -> None:
+    """Removes pages from a table, and moves the later ones `freed_pages` nearer to its start.
+
+    Their keys are not rotated again. Each page's `shift` records the difference instead.
+    """
+    freed_tokens = freed_pages * PAGE_TOKENS
+    later = block_table.pages[removed.stop :]
+    block_table.pages[removed.start :] = [page._replace(shift=page.shift + freed_tokens) for page in later]
+    block_table.length -= freed_tokens
+    block_table.native = None
 
 
-def _merge(pool: PagePool, block_table: BlockTable, middle: range, bands: int) -> None:
-    """Keys are merged as they were before they were turned, and then turned to their new places."""
-    heads, pages = pool.shape.heads, [block_table.pages[index] for index in middle]
-    places = middle.start * PAGE_TOKENS + np.arange(len(pages) * PAGE_TOKENS)
-    back = _turns(heads.frequencies, -places - np.repeat([page.shift for page in pages], PAGE_TOKENS))
-    forth = _turns(heads.frequencies, places[: bands * PAGE_TOKENS])
-    turning = heads.latent + np.arange(2 * len(heads.frequencies))
-    pairs = turning.reshape(-1, 2).T if heads.adjacent else turning.reshape(2, -1)
+def _merge_pages(pool: PagePool, block_table: BlockTable, middle: range, band_pages: int) -> None:
+    """Replaces the `middle` pages with `band_pages` pages that hold their lowest frequencies along time."""
+    low_bands = _low_bands(pool, block_table, middle, band_pages * PAGE_TOKENS)
+    _remove_pages(block_table, middle, freed_pages=len(middle) - band_pages)
 
-    def turned(x: Floats, turns: np.ndarray) -> Floats:
-        points = (x[pairs[0]] + 1j * x[pairs[1]]) * turns
-        x[pairs[0]], x[pairs[1]] = points.real, points.imag
-        return x
+    shape = pool.shape
+    for index, slot in enumerate(pool.allocate(encoded=shape.encodes, count=band_pages)):
+        page = BlockTableEntry(shape.encodes, slot)
+        block_table.pages.insert(middle.start + index, page)
+        tokens = slice(index * PAGE_TOKENS, (index + 1) * PAGE_TOKENS)
+        records = np.zeros(shape.heads.kv, shape.encoded.dtype)
+        for kind, bands in low_bands.items():
+            _encode_floats(pool, block_table, kind, bands[..., tokens].astype(np.float32), records)
+        pool.write_records(page, records)
 
-    shape = heads.kv, heads.dim, bands * PAGE_TOKENS
-    results = {half: np.empty(shape, np.float16) for half in pool.shape.exact.halves}
+
+def _low_bands(pool: PagePool, block_table: BlockTable, middle: range, tokens: int) -> dict[str, NDArray[np.float16]]:
+    """Returns the keys and the values of the `middle` pages, each merged into [heads, dim, tokens].
+
+    RoPE is undone before the keys are merged, and applied again for their new positions. To bound the temporaries,
+    one head is merged at a time.
+    """
+    heads = pool.shape.heads
+    pages = [block_table.pages[index] for index in middle]
+    positions = middle.start * PAGE_TOKENS + np.arange(len(pages) * PAGE_TOKENS)
+    shifts = np.repeat([page.shift for page in pages], PAGE_TOKENS)
+    undo_rope = _rotations(heads, -positions - shifts)
+    redo_rope = _rotations(heads, positions[:tokens])
+
+    results = {kind: np.empty((heads.kv, heads.dim, tokens), np.float16) for kind in pool.shape.exact.halves}
     for head in range(heads.kv):
-        for half, result in results.items():
-            x = np.concatenate([pool.floats(page, half, block_table, slice(head, head + 1))[0] for page in pages], -1)
-            x = turned(merged(turned(x, back), shape[2]), forth) if half == "keys" else merged(x, shape[2])
-            result[head] = halved(x)
-
-    _remove(block_table, middle, len(middle) - bands)
-    for band, slot in enumerate(pool.take(pool.shape.encodes, bands)):
-        tokens = slice(band * PAGE_TOKENS, (band + 1) * PAGE_TOKENS)
-        block_table.pages.insert(middle.start + band, page := BlockTableEntry(pool.shape.encodes, slot))
-        records = np.zeros(heads.kv, pool.shape.encoded.dtype)
-        for half, result in results.items():
-            _fit(pool, block_table, half, result[..., tokens].astype(np.float32), records)
-        pool.store(page, records)
+        for kind, result in results.items():
+            x = np.concatenate([pool.floats(page, kind, block_table, slice(head, head + 1))[0] for page in pages], -1)
+            if kind == "keys":
+                _rotate(x, heads, undo_rope)
+            x = merged(x, tokens)
+            if kind == "keys":
+                _rotate(x, heads, redo_rope)
+            result[head] = to_float16(x)
+    return results
 
 
-def _turns(frequencies: list[float], positions: np.ndarray) -> np.ndarray:
-    return np.exp(1j * np.outer(frequencies, positions)).astype(np.complex64)
+def _rotations(heads: ops.Heads, positions: NDArray[np.integer]) -> NDArray[np.complex64]:
+    """Returns RoPE's rotations as complex numbers, [frequencies, positions]."""
+    return np.exp(1j * np.outer(heads.frequencies, positions)).astype(np.complex64)
+
+
+def _rotate(keys: Floats, heads: ops.Heads, rotations: NDArray[np.complex64]) -> None:
+    """Rotates the rotary rows of one head's `keys` [dim, tokens] in place."""
+    rotary_rows = heads.latent + np.arange(2 * len(heads.frequencies))
+    real_rows, imaginary_rows = rotary_rows.reshape(-1, 2).T if heads.adjacent else rotary_rows.reshape(2, -1)
+    rotated = (keys[real_rows] + 1j * keys[imaginary_rows]) * rotations
+    keys[real_rows] = rotated.real
+    keys[imaginary_rows] = rotated.imag

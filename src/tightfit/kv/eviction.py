@@ -1,7 +1,11 @@
-"""A cache of constant size: what it keeps, and the arithmetic of its policies.
+"""The limit of a constant-size KV cache (`--kv-limit`), and the arithmetic of its eviction policies.
 
-Its pages are, in order: pinned (the first, or the system prompt's), the middle, and the window of the newest tokens.
-When it is full and a page begins, the policy makes room in the middle. Positions count within the cache.
+A limited cache has three parts, in this order:
+
+    sink pages (the first page, or the system prompt) | the middle | the window of the newest tokens
+
+When it is full and a new page begins, the policy frees pages in the middle. Positions count within the cache, and not
+within the text.
 """
 
 from dataclasses import dataclass, replace
@@ -14,43 +18,51 @@ from tightfit.ops import PAGE_TOKENS
 
 POLICIES = ("window", "salient", "spectral")
 RECENT_PAGES = 2
-"""The newest pages, which no codec touches: the one being filled, and the one before."""
-_STANDOUTS = 4  # of a page's keys
-_COLUMNS_AT_ONCE = 16
+"""The newest pages, which no codec touches: the one being filled, and the one before it."""
+
+_DEFAULT_WINDOW_DIVISOR = 4  # `salient` and `spectral` give the window a quarter of the limit
+_SALIENT_KEYS = 4  # how many of a page's keys, in each head, decide its salience
+_FFT_ROWS = 16  # rows that are transformed at once, which bounds the temporaries
 
 
 def pages_for(tokens: int) -> int:
+    """Returns how many pages hold this many tokens."""
     return -(-tokens // PAGE_TOKENS)
 
 
 @dataclass(frozen=True)
 class KVLimit:
-    """In pages."""
+    """The most pages that a sequence may keep in each layer, and the policy that holds it to them."""
 
     pages: int
     policy: str
-    asked_window: int | None
-    asked_bands: int | None
+    requested_window_pages: int | None
+    """From `--kv-window`, if it was given."""
+    requested_band_pages: int | None
+    """From `--kv-bands`, if it was given."""
 
     @classmethod
     def of(cls, tokens: int | None, policy: str | None, window: int | None, bands: int | None) -> "KVLimit | None":
-        """From the options, which are in tokens."""
+        """Checks the options, whose sizes are in tokens, and returns their limit. None means that there is no limit."""
         if tokens is None:
             for flag, value in {"--kv-policy": policy, "--kv-window": window, "--kv-bands": bands}.items():
                 if value is not None:
-                    raise TightfitError(f"{flag} says what a cache of constant size keeps. Add --kv-limit TOKENS.")
+                    raise TightfitError(f"{flag} applies only to a cache of constant size. Add --kv-limit TOKENS.")
             return None
+
         pages = check_integer("--kv-limit", tokens, 1) // PAGE_TOKENS
         policy = "window" if policy is None else str(policy).strip().lower()
         if policy not in POLICIES:
             raise TightfitError(f"There is no --kv-policy {policy!r:.40}. There are: {', '.join(POLICIES)}.")
         if bands is not None and policy != "spectral":
-            raise TightfitError("--kv-bands is for --kv-policy spectral.")
-        asked = {"--kv-window": window, "--kv-bands": bands}
+            raise TightfitError("--kv-bands is only for --kv-policy spectral. Use that policy, or leave the flag out.")
         limit = cls(
-            pages, policy, *(None if n is None else pages_for(check_integer(flag, n, 1)) for flag, n in asked.items())
+            pages=pages,
+            policy=policy,
+            requested_window_pages=_optional_pages("--kv-window", window),
+            requested_band_pages=_optional_pages("--kv-bands", bands),
         )
-        limit.sink_pages(0)
+        limit.sink_pages(system_tokens=0)  # refuses a limit that is too small even without a system prompt
         return limit
 
     @property
@@ -59,47 +71,73 @@ class KVLimit:
 
     @property
     def window_pages(self) -> int:
-        """The window, with the page that is being filled."""
-        if self.asked_window:
-            return 1 + self.asked_window
-        return RECENT_PAGES if self.policy == "window" else max(RECENT_PAGES, self.pages // 4)
+        """The pages of the window, including the one that is being filled."""
+        if self.requested_window_pages:
+            return 1 + self.requested_window_pages
+        if self.policy == "window":
+            return RECENT_PAGES
+        return max(RECENT_PAGES, self.pages // _DEFAULT_WINDOW_DIVISOR)
 
     def sink_pages(self, system_tokens: int) -> int:
-        """The pages that stay for good. Refuses a system prompt that leaves the policy no room."""
-        pinned = max(1, pages_for(system_tokens))
-        middle = {"window": 0, "salient": 1, "spectral": self.asked_bands or 1}[self.policy]
-        if (least := pinned + middle + self.window_pages) > self.pages:
-            while least < (needed := pinned + middle + replace(self, pages=least).window_pages):
-                least = needed  # since the default window grows with the limit
-            start = f"the system prompt ({system_tokens:,} tokens)" if system_tokens else "the first 64 tokens"
-            raise TightfitError(
-                f"--kv-limit is too small for {start}, a window of {(self.window_pages - 1) * PAGE_TOKENS:,} tokens"
-                f"{' and the older ones that the policy keeps' * bool(middle)}, in pages of {PAGE_TOKENS}. "
-                f"Use --kv-limit {least * PAGE_TOKENS} or more."
-            )
-        return pinned
+        """Returns how many leading pages are never evicted. Refuses a system prompt that leaves too few others."""
+        sink_pages = max(1, pages_for(system_tokens))
+        if sink_pages + self._min_middle_pages + self.window_pages > self.pages:
+            raise self._too_small_error(system_tokens, sink_pages)
+        return sink_pages
 
-    def bands(self, pinned: int) -> int:
-        """What `spectral` merges the middle into. By default that is half of it."""
-        return self.asked_bands or max(1, (self.pages - pinned - self.window_pages) // 2)
+    def bands(self, sink_pages: int) -> int:
+        """Returns how many pages `spectral` merges the middle into. The default is half of the middle."""
+        return self.requested_band_pages or max(1, (self.pages - sink_pages - self.window_pages) // 2)
+
+    @property
+    def _min_middle_pages(self) -> int:
+        if self.policy == "window":
+            return 0
+        return self.requested_band_pages or 1
+
+    def _too_small_error(self, system_tokens: int, sink_pages: int) -> TightfitError:
+        # The default window grows with the limit, so raise the limit until it holds its own window.
+        enough = self
+        while (needed_pages := sink_pages + self._min_middle_pages + enough.window_pages) > enough.pages:
+            enough = replace(self, pages=needed_pages)
+
+        sink = f"the system prompt ({system_tokens:,} tokens)" if system_tokens else f"the first {PAGE_TOKENS} tokens"
+        contents = f"{sink}, a window of {(self.window_pages - 1) * PAGE_TOKENS:,} tokens"
+        if self._min_middle_pages:
+            contents += " and the older ones that the policy keeps"
+        return TightfitError(
+            f"--kv-limit is too small for {contents}, in pages of {PAGE_TOKENS}. "
+            f"Use --kv-limit {enough.tokens} or more."
+        )
+
+
+def _optional_pages(flag: str, tokens: int | None) -> int | None:
+    """Checks a flag that counts tokens, and rounds it up to pages."""
+    return None if tokens is None else pages_for(check_integer(flag, tokens, 1))
 
 
 def salience(keys: Floats) -> float:
-    """How far a page's most distinct keys point from its mean key (KeyDiff, arXiv 2504.15364). [heads, dim, tokens]"""
+    """Scores a page by how far its most distinct keys point from its mean key (KeyDiff, arXiv 2504.15364).
+
+    `keys` is [heads, dim, tokens]. The score is minus the mean of each head's lowest cosines.
+    """
     mean = keys.mean(-1, keepdims=True)
-    lengths = np.sqrt(np.square(keys).sum(-2) * np.square(mean).sum(-2)).clip(1e-30)
-    return -float(np.sort((keys * mean).sum(-2) / lengths)[..., :_STANDOUTS].mean())
+    norms = np.sqrt(np.square(keys).sum(-2) * np.square(mean).sum(-2)).clip(1e-30)
+    cosines = (keys * mean).sum(-2) / norms
+    return -float(np.sort(cosines)[..., :_SALIENT_KEYS].mean())
 
 
 def merged(x: Floats, bands: int) -> Floats:
-    """[dim, tokens] to [dim, bands]: the lowest bands of a DCT along time, as that many tokens (arXiv 2505.00570).
+    """Shrinks `x` [dim, tokens] to [dim, bands] by keeping the lowest bands of a DCT along time (arXiv 2505.00570).
 
-    A DCT is the Fourier transform of the signal and its mirror image, but for a phase of half a step.
+    The DCT is computed as the Fourier transform of the signal followed by its mirror image. The two differ only by a
+    phase of half a step, which `correction` moves from the old length to the new.
     """
-    tokens, out = x.shape[-1], np.empty((len(x), bands), np.float32)
-    rephased = np.exp(0.5j * np.pi * np.arange(bands) * (1 / bands - 1 / tokens)) * bands / tokens
-    for first in range(0, len(x), _COLUMNS_AT_ONCE):
-        rows = x[first : first + _COLUMNS_AT_ONCE]
+    tokens = x.shape[-1]
+    correction = np.exp(0.5j * np.pi * np.arange(bands) * (1 / bands - 1 / tokens)) * bands / tokens
+    out = np.empty((len(x), bands), np.float32)
+    for start in range(0, len(x), _FFT_ROWS):
+        rows = x[start : start + _FFT_ROWS]
         spectrum = np.fft.rfft(np.concatenate([rows, rows[:, ::-1]], -1))[:, :bands]
-        out[first : first + _COLUMNS_AT_ONCE] = np.fft.irfft(spectrum * rephased, 2 * bands)[:, :bands]
+        out[start : start + _FFT_ROWS] = np.fft.irfft(spectrum * correction, 2 * bands)[:, :bands]
     return out

@@ -1,4 +1,4 @@
-"""The room for one layer's pages: exact ones and encoded ones, each in numbered slots."""
+"""The page pool, which holds one layer's KV pages for all sequences."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import filterfalse, islice
@@ -11,94 +11,118 @@ from tightfit.kv.block_table import BlockTable, BlockTableEntry
 from tightfit.kv.cache_shape import LayerShape
 from tightfit.kv.page_layout import Records
 from tightfit.kv.quantizers import Floats
-from tightfit.kv.spill import Extents
+from tightfit.kv.spill import ByteRanges
 from tightfit.platform.arena import Region
 
 
 class PagePool:
-    """A slot is in use while a track names it, so a batch that is cut off can lose none."""
+    """One layer's numbered slots for exact pages, followed by its numbered slots for encoded pages.
 
-    def __init__(self, shape: LayerShape, backend: ops.Backend, room: Region, slots: tuple[int, int]) -> None:
-        self.shape, self._backend, self._kinds = shape, backend, (shape.exact, shape.encoded)
-        self.room = backend.array(room.start, (room.size,), "uint8")
-        self._starts = 0, slots[0] * shape.exact.bytes
-        self._shelves = [
-            backend.array(room.start + start, (count, shape.heads.kv, kind.dtype.itemsize), "uint8")
-            for kind, count, start in zip(self._kinds, slots, self._starts, strict=True)
-        ]
+    There is no free list and no reference count. A slot is in use exactly while some block table names it, so a batch
+    that is interrupted cannot leak one.
+    """
+
+    def __init__(self, shape: LayerShape, backend: ops.Backend, region: Region, slot_counts: tuple[int, int]) -> None:
+        """`slot_counts` is (exact, encoded). The slots lie at the start of `region`, and need not fill it."""
+        self.shape = shape
+        self.memory = backend.array(region.start, (region.size,), "uint8")
+        """The region as bytes, which the spill file reads into and writes from."""
         self.block_tables: dict[Hashable, BlockTable] = {}
-        self.written: set[BlockTableEntry] = set()
-        """The pages that the current batch has changed."""
+        """By sequence."""
+        self.dirty_pages: set[BlockTableEntry] = set()
+        """The pages that the current batch has written."""
+        self._backend = backend
 
-    def free(self, encoded: bool) -> Iterator[int]:
-        used = {
-            page.slot
-            for block_table in self.block_tables.values()
-            for page in block_table.pages
-            if page.encoded == encoded
-        }
-        return filterfalse(used.__contains__, range(len(self._shelves[encoded])))
+        # These three are pairs, (exact, encoded), so that a page's `encoded` flag indexes them.
+        self._page_shapes = shape.exact, shape.encoded
+        self._offsets = 0, slot_counts[0] * shape.exact.bytes
+        self._slots = [
+            backend.array(region.start + offset, (count, shape.heads.kv, page_shape.dtype.itemsize), "uint8")
+            for page_shape, count, offset in zip(self._page_shapes, slot_counts, self._offsets, strict=True)
+        ]
 
-    def free_slots(self, encoded: bool, count: int) -> list[int]:
-        """The lowest free slots, so that a large pool stays mostly untouched."""
-        slots = list(islice(self.free(encoded), count))
+    def free_slots(self, *, encoded: bool) -> Iterator[int]:
+        """Returns the slots that no block table names, lowest first, so that a large pool stays mostly untouched."""
+        used = {page.slot for table in self.block_tables.values() for page in table.pages if page.encoded == encoded}
+        return filterfalse(used.__contains__, range(len(self._slots[encoded])))
+
+    def require_free_slots(self, *, encoded: bool, count: int) -> list[int]:
+        """Returns the `count` lowest free slots, or raises if there are fewer."""
+        slots = list(islice(self.free_slots(encoded=encoded), count))
         if len(slots) < count:
             raise TightfitError("The KV cache is full. Load the model with a larger context.")
         return slots
 
-    def take(self, encoded: bool, count: int = 1) -> list[int]:
-        slots = self.free_slots(encoded, count)
-        self.written.update(BlockTableEntry(encoded, slot) for slot in slots)
+    def allocate(self, *, encoded: bool, count: int = 1) -> list[int]:
+        """Returns free slots that are about to be written. They stay free until the caller puts them in a table."""
+        slots = self.require_free_slots(encoded=encoded, count=count)
+        self.dirty_pages.update(BlockTableEntry(encoded, slot) for slot in slots)
         return slots
 
-    def records(self, page: BlockTableEntry, heads: slice = slice(None)) -> Records:
-        """[heads], as a copy."""
-        stored = self._backend.read(self._shelves[page.encoded][page.slot][heads])
-        records: Records = stored.view(self._kinds[page.encoded].dtype)[:, 0]
+    def copy_last_page_if_shared(self, block_table: BlockTable) -> None:
+        """Copy on write: gives a table its own copy of its last page, if another table has that page too."""
+        last = block_table.pages[-1]
+        other_pages = (page for table in self.block_tables.values() if table is not block_table for page in table.pages)
+        if any(page.slot == last.slot and page.encoded == last.encoded for page in other_pages):
+            (slot,) = self.allocate(encoded=False)
+            exact_slots, _ = self._slots
+            exact_slots[slot] = exact_slots[last.slot]
+            block_table.pages[-1] = last._replace(slot=slot)
+            block_table.native = None
+
+    def read_records(self, page: BlockTableEntry, heads: slice = slice(None)) -> Records:
+        """Returns a copy of a page's records, one for each of `heads`."""
+        stored = self._backend.read(self._slots[page.encoded][page.slot][heads])
+        records: Records = stored.view(self._page_shapes[page.encoded].dtype)[:, 0]
         return records
 
-    def store(self, page: BlockTableEntry, records: Records) -> None:
-        self._backend.write(self._shelves[page.encoded][page.slot], records.view(np.uint8).reshape(len(records), -1))
+    def write_records(self, page: BlockTableEntry, records: Records) -> None:
+        self._backend.write(self._slots[page.encoded][page.slot], records.view(np.uint8).reshape(len(records), -1))
 
-    def encode_evenly(self, block_table: BlockTable, index: int, keys: bool, records: Records) -> float:
-        """Encodes the keys or the values of a track's page into `records`, and returns the error."""
-        return self._backend.encode_evenly(self.native(block_table), index, keys, records.view(np.uint8))
-
-    def floats(self, page: BlockTableEntry, half: str, block_table: BlockTable, heads: slice = slice(None)) -> Floats:
-        """[heads, dim, tokens]"""
-        records = self.records(page, heads)[half]
+    def floats(self, page: BlockTableEntry, kind: str, block_table: BlockTable, heads: slice = slice(None)) -> Floats:
+        """Returns a page's keys or values as float32, [heads, dim, tokens]. `kind` is "keys" or "values"."""
+        records = self.read_records(page, heads)[kind]
         if page.encoded:
-            shared = block_table.shared[heads] if half == "keys" and block_table.shared is not None else None
-            return self.shape.encoded.halves[half].decode(records, shared)
-        codes = records["codes"] if half == "keys" else records["codes"][..., : self.shape.heads.dim].mT
-        return codes.astype(np.float32, "C")
+            shared_basis = None
+            if kind == "keys" and block_table.shared_basis is not None:
+                shared_basis = block_table.shared_basis[heads]
+            return self.shape.encoded.halves[kind].decode(records, shared_basis)
+        stored = records["codes"]
+        if kind == "values":
+            stored = stored[..., : self.shape.heads.dim].mT
+        return stored.astype(np.float32, "C")
 
-    def own_last_page(self, block_table: BlockTable) -> None:
-        """Before it is added to."""
-        last, others = block_table.pages[-1], (each for each in self.block_tables.values() if each is not block_table)
-        if any(page[:2] == last[:2] for each in others for page in each.pages):
-            (slot,) = self.take(encoded=False)
-            self._shelves[False][slot] = self._shelves[False][last.slot]
-            block_table.pages[-1], block_table.native = last._replace(slot=slot), None
+    def encode_uniform(self, block_table: BlockTable, index: int, is_keys: bool, records: Records) -> float:
+        """Encodes the keys or the values of a table's page with the back end's encoder for uniform codecs.
 
-    def native(self, block_table: BlockTable) -> ops.Pages:
+        Writes into `records` the same bytes as `PageLayout.encode` would, and returns the squared error.
+        """
+        return self._backend.encode_evenly(self.native_table(block_table), index, is_keys, records.view(np.uint8))
+
+    def native_table(self, block_table: BlockTable) -> ops.Pages:
+        """Returns a block table in the form that the kernels read, which is rebuilt only after its pages change."""
         if block_table.native is None:
-            kind, table = self.shape.encoded, np.array([page[:3] for page in block_table.pages], np.int32)
-            codings = kind.codings if block_table.shared is None else kind.codings_with(block_table.shared)
+            entries = np.array([(page.encoded, page.slot, page.shift) for page in block_table.pages], np.int32)
+            if block_table.shared_basis is None:
+                key_coding, value_coding = self.shape.encoded.codings
+            else:
+                key_coding, value_coding = self.shape.encoded.codings_with(block_table.shared_basis)
+            exact_slots, encoded_slots = self._slots
             block_table.native = self._backend.pages(
-                self.shape.heads, self._shelves[0], self._shelves[1], *codings, table
+                self.shape.heads, exact_slots, encoded_slots, key_coding, value_coding, entries
             )
-            block_table.encoded, block_table.escaped = (
-                int(table[:, 0].sum()),
-                sum(page.escaped for page in block_table.pages),
-            )
+            block_table.encoded_pages = int(entries[:, 0].sum())
+            block_table.escaped_pages = sum(page.escaped for page in block_table.pages)
         return block_table.native
 
-    def extents(self, pages: Iterable[BlockTableEntry]) -> Extents:
-        """Where they are in the room, with neighbours joined."""
-        found: Extents = []
+    def byte_ranges(self, pages: Iterable[BlockTableEntry]) -> ByteRanges:
+        """Returns where these pages lie in `memory`, in order, with adjacent ones joined."""
+        ranges: ByteRanges = []
         for encoded, slot in sorted({(page.encoded, page.slot) for page in pages}):
-            size = self._kinds[encoded].bytes
-            start = self._starts[encoded] + slot * size
-            found.append((found.pop()[0] if found and found[-1][1] == start else start, start + size))
-        return found
+            page_bytes = self._page_shapes[encoded].bytes
+            start = self._offsets[encoded] + slot * page_bytes
+            end = start + page_bytes
+            if ranges and ranges[-1][1] == start:
+                start, _ = ranges.pop()
+            ranges.append((start, end))
+        return ranges

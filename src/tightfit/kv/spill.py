@@ -1,4 +1,4 @@
-"""The file in which layers that do not fit wait for their turn. It has no name, so nothing outlives the process."""
+"""The spill file, which holds the KV pages of the layers that do not fit in memory."""
 
 import os
 import shutil
@@ -12,48 +12,57 @@ from tightfit.errors import TightfitError
 from tightfit.platform.folders import temporary_folder
 from tightfit.sizes import format_size
 
-Extents = list[tuple[int, int]]
-"""(start, end)"""
+ByteRanges = list[tuple[int, int]]
+"""Pairs of (start, end)."""
 
 _REMEDY = (
-    "Free some disk, set TMPDIR to a folder that has room, or use more --memory or a smaller cache (--kv affine4)."
+    "Free some disk, set TMPDIR to a folder that has space, or use more --memory or a smaller cache (--kv affine4)."
 )
 
 
 class SpillFile:
-    def __init__(self, size: int) -> None:
+    """A temporary file with an image of each spilled layer's pool. It has no name, so it cannot outlive the process."""
+
+    def __init__(self, size_bytes: int) -> None:
+        """Refuses at once if the disk has less than `size_bytes` free."""
         self._folder = temporary_folder()
         try:
-            free = shutil.disk_usage(self._folder).free
-            if free < size:
-                raise self._failure(f"it needs {format_size(size)} and {format_size(free)} is free")
+            free_bytes = shutil.disk_usage(self._folder).free
+            if free_bytes < size_bytes:
+                raise self._error(f"it needs {format_size(size_bytes)} and {format_size(free_bytes)} is free")
             self._file = TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
         except OSError as error:
-            raise self._failure(error.strerror) from error
+            raise self._error(error.strerror) from error
 
-    def read(self, offset: int, room: NDArray[np.uint8], extents: Extents) -> None:
-        self._move(os.preadv, offset, room, extents)
+    def read(self, file_offset: int, memory: NDArray[np.uint8], ranges: ByteRanges) -> None:
+        """Reads `ranges` of a pool's `memory` from its image, which begins at `file_offset`."""
+        self._transfer(os.preadv, file_offset, memory, ranges)
 
-    def write(self, offset: int, room: NDArray[np.uint8], extents: Extents) -> None:
-        self._move(os.pwritev, offset, room, extents)
+    def write(self, file_offset: int, memory: NDArray[np.uint8], ranges: ByteRanges) -> None:
+        """Writes `ranges` of a pool's `memory` to its image, which begins at `file_offset`."""
+        self._transfer(os.pwritev, file_offset, memory, ranges)
 
     def close(self) -> None:
         self._file.close()
 
-    def _move(
-        self, call: Callable[[int, list[memoryview], int], int], offset: int, room: NDArray[np.uint8], extents: Extents
+    def _transfer(
+        self,
+        system_call: Callable[[int, list[memoryview], int], int],
+        file_offset: int,
+        memory: NDArray[np.uint8],
+        ranges: ByteRanges,
     ) -> None:
         try:
-            for start, end in extents:
+            for start, end in ranges:
                 while start < end:
-                    moved = call(self._file.fileno(), [room.data[start:end]], offset + start)
-                    if not moved:
-                        raise self._failure("the file was cut short")
-                    start += moved
+                    moved_bytes = system_call(self._file.fileno(), [memory.data[start:end]], file_offset + start)
+                    if moved_bytes == 0:
+                        raise self._error("the file was cut short")
+                    start += moved_bytes
         except OSError as error:
-            raise self._failure(error.strerror) from error
+            raise self._error(error.strerror) from error
 
-    def _failure(self, reason: str | None) -> TightfitError:
+    def _error(self, reason: str | None) -> TightfitError:
         return TightfitError(
             f"The KV cache does not fit in memory, and cannot go to {self._folder}: {reason}. {_REMEDY}"
         )

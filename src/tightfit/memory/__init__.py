@@ -1,1 +1,14 @@
-"""The plan, and the store that carries it out."""
+"""Everything that fits a model into a memory budget: the plan, and the weight store that carries it out.
+
+The files are easiest to read in the order that a load goes through them:
+
+1. `needs`: what a model family declares about its weights, scratch and state.
+2. `weight_map`: those needs, matched to a checkpoint's tensors and measured.
+3. `budget`: the ceiling, and what the process takes outside the arena.
+4. `planner`: a pure function from the weight map and the budget to a `MemoryPlan`.
+5. `weight_store`: allocates the arena and divides it as the plan says.
+6. `layer_weights`: the handle through which a block uses its weights. Behind it, `weight_streamer` supplies the dense
+   weights and `expert_cache` the experts.
+
+With a GPU, `gpu_planner`, `host_cache` and `offloaded_experts` add the host's memory as a tier between it and the disk.
+"""

@@ -1,4 +1,4 @@
-"""What a plan reads for a token, and so about how long the token takes."""
+"""The cost model: how many bytes a plan reads for each decoded token, and about how long the token takes."""
 
 from typing import NamedTuple
 
@@ -7,46 +7,63 @@ from tightfit.memory.weight_map import WeightMap
 
 
 class Bandwidth(NamedTuple):
-    """A machine's, in bytes of weights a second."""
+    """How fast a machine gets through weights, in bytes a second."""
 
     memory: float
-    """At which one token is multiplied by resident weights."""
+    """In one token's matmul with resident weights."""
     disk: float
 
 
-ASSUMED_BANDWIDTH = Bandwidth(20e9, 2e9)
+ASSUMED_BANDWIDTH = Bandwidth(memory=20e9, disk=2e9)
+"""Stands in for a machine or a disk that is not measured."""
 
 
 def streamed_bytes(weight_map: WeightMap, plan: MemoryPlan) -> int:
-    return max(0, weight_map.dense_bytes - plan.resident_bytes) if plan.ring_bytes else 0
+    """Returns the size of the dense weights that are not resident, which every token must bring in again."""
+    if not plan.ring_bytes:
+        return 0
+    return max(0, weight_map.dense_bytes - plan.resident_bytes)
 
 
 def routed_bytes(weight_map: WeightMap) -> int:
-    """The experts that one token goes to."""
+    """Returns the size of the experts that one token is routed to, over all layers."""
     return weight_map.expert_bytes * weight_map.experts_per_token // max(1, weight_map.expert_count)
 
 
-def missing_bytes_per_token(weight_map: WeightMap, plan: MemoryPlan, dense: int = 0, slots: int = 0) -> int:
-    """From the arena, and from a tier below that holds so many `dense` bytes and experts."""
-    absent = weight_map.expert_count - max(plan.expert_slots, slots)
-    return max(0, streamed_bytes(weight_map, plan) - dense) + routed_bytes(weight_map) * absent // max(
-        1, weight_map.expert_count
-    )
+def missing_bytes_per_token(
+    weight_map: WeightMap, plan: MemoryPlan, host_dense_bytes: int = 0, host_expert_slots: int = 0
+) -> int:
+    """Returns the bytes that a token needs and that are neither in the arena nor in a host cache of the given size.
+
+    It assumes that all experts are equally likely.
+    """
+    missing_dense_bytes = max(0, streamed_bytes(weight_map, plan) - host_dense_bytes)
+    uncached_experts = weight_map.expert_count - max(plan.expert_slots, host_expert_slots)
+    missing_expert_bytes = routed_bytes(weight_map) * uncached_experts // max(1, weight_map.expert_count)
+    return missing_dense_bytes + missing_expert_bytes
 
 
 def read_bytes_per_token(weight_map: WeightMap, plan: MemoryPlan) -> int:
-    return missing_bytes_per_token(weight_map, plan, *((plan.host.dense, plan.host.slots) if plan.host else ()))
-
-
-def token_seconds(weight_map: WeightMap, plan: MemoryPlan, speeds: Bandwidth) -> float:
-    """Always-used weights are read ahead, beside the arithmetic. Experts are read only once they are chosen.
-
-    Routers have favourites: a cache of a quarter of granite's experts misses not 3/4 of the time, but about (3/4)^2.
-    """
-    streamed, arithmetic = (
-        streamed_bytes(weight_map, plan),
-        (weight_map.dense_bytes + routed_bytes(weight_map)) / speeds.memory,
+    """Returns the bytes of weights that a token reads from the checkpoint's files."""
+    if plan.host is None:
+        return missing_bytes_per_token(weight_map, plan)
+    return missing_bytes_per_token(
+        weight_map, plan, host_dense_bytes=plan.host.dense, host_expert_slots=plan.host.slots
     )
-    missed = routed_bytes(weight_map) * (1 - plan.expert_slots / max(1, weight_map.expert_count)) ** 2
-    waited_for = missed + plan.kv.spilled_bytes // 2
-    return max(arithmetic, streamed / speeds.disk) + waited_for / speeds.disk
+
+
+def token_seconds(weight_map: WeightMap, plan: MemoryPlan, bandwidth: Bandwidth) -> float:
+    """Estimates the time to decode one token.
+
+    Dense weights are prefetched, so their reads overlap the arithmetic. An expert is read only once the router has
+    chosen it, so the token waits for that read, as it does for spilled KV pages.
+    """
+    compute_seconds = (weight_map.dense_bytes + routed_bytes(weight_map)) / bandwidth.memory
+    streaming_seconds = streamed_bytes(weight_map, plan) / bandwidth.disk
+
+    # Routers have favourites: with a quarter of granite's experts cached, the miss rate is not 3/4 but about (3/4)^2.
+    uncached_share = 1 - plan.expert_slots / max(1, weight_map.expert_count)
+    missed_expert_bytes = routed_bytes(weight_map) * uncached_share**2
+    spilled_kv_bytes = plan.kv.spilled_bytes // 2  # for a context that is half full
+    stall_seconds = (missed_expert_bytes + spilled_kv_bytes) / bandwidth.disk
+    return max(compute_seconds, streaming_seconds) + stall_seconds

@@ -1,54 +1,70 @@
-"""Decides which keys keep the slots of a cache: those with the highest decayed count of uses.
+"""The eviction policy of the expert caches: least frequently used, with counts that decay over time.
 
-A model visits its layers in a cycle, and under a cycle "least recently used" evicts exactly what is needed next.
+LRU would not do. A model visits its layers in a cycle, and in a cycle the entry that was used least recently is exactly
+the one that is needed next.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-_EMPTY, _HELD = -1.0, np.inf
+# A slot's priority is its key's count, or one of these. The slot with the lowest is reused first.
+_EMPTY = -1.0
+_HELD = np.inf
+
+_MAX_GAIN = 1e100  # far below the largest float64
 
 
 class DecayedCache:
-    """Keys and slots are numbers from 0. A key's count outlives its slot, so a favourite returns as one."""
+    """Decides which keys have the slots of a cache. It holds no data itself, and keys and slots are numbers from 0.
+
+    A key's count outlives its slot, so a popular key that was evicted is still popular when it returns. A slot that is
+    held cannot be evicted, which protects data that is being read or used.
+    """
 
     def __init__(self, counts: NDArray[np.float64], slots: int, half_life: float) -> None:
-        """`counts` are those that the keys begin with."""
+        """`counts` has the initial count of each key. `half_life` is in whatever unit of time `advance` is given."""
         self.slot_of: dict[int, int] = {}
-        self._half_life = half_life
+        """By key."""
+        self._key_in: list[int | None] = [None] * slots
+        """By slot."""
+        self._priorities = np.full(slots, _EMPTY)
         self._counts = counts
-        self._gain = 1.0  # new uses weigh more and more, in place of every old count shrinking
-        self._owners: list[int | None] = [None] * slots
-        self._ranks = np.full(slots, _EMPTY)
+        self._half_life = half_life
+        self._gain = 1.0
+        """What a use counts for now. Raising this decays every older use, without a pass over the counts."""
 
     def advance(self, time: float) -> None:
+        """Lets time pass, which decays every count."""
         self._gain *= 2 ** (time / self._half_life)
-        if self._gain > 1e100:
+        if self._gain > _MAX_GAIN:
             self._counts /= self._gain
-            self._ranks[self._ranks > 0] /= self._gain
+            self._priorities[self._priorities > 0] /= self._gain
             self._gain = 1.0
 
     def use(self, key: int, amount: float) -> None:
-        """Counts a use. If the key has a slot, it is held until `release`."""
+        """Adds `amount` to a key's count. If the key has a slot, that slot is held until `release`."""
         self._counts[key] += amount * self._gain
         if key in self.slot_of:
-            self._ranks[self.slot_of[key]] = _HELD
+            self._priorities[self.slot_of[key]] = _HELD
 
     def claim(self, key: int) -> int | None:
-        """Gives the key the least valuable slot, held until `release`. None if all are held."""
-        slot = int(self._ranks.argmin())
-        if self._ranks[slot] == _HELD:
+        """Gives a key the slot with the lowest priority, and holds it until `release`. Returns None if all are held."""
+        slot = int(self._priorities.argmin())
+        if self._priorities[slot] == _HELD:
             return None
         self.empty(slot, hold=True)
-        self._owners[slot], self.slot_of[key] = key, slot
+        self._key_in[slot] = key
+        self.slot_of[key] = slot
         return slot
 
     def release(self, key: int) -> None:
-        self._ranks[self.slot_of[key]] = self._counts[key]
+        """Lets a key's slot be evicted again."""
+        self._priorities[self.slot_of[key]] = self._counts[key]
 
     def empty(self, slot: int, *, hold: bool) -> None:
-        """Evicts the slot's key. With `hold`, no other gets the slot until it is emptied again."""
-        owner, self._owners[slot] = self._owners[slot], None
-        if owner is not None:
-            self.slot_of.pop(owner, None)
-        self._ranks[slot] = _HELD if hold else _EMPTY
+        """Evicts a slot's key. With `hold`, no key can claim the slot until it is evicted again without."""
+        key = self._key_in[slot]
+        self._key_in[slot] = None
+        if key is not None:
+            self.slot_of.pop(key, None)
+        self._priorities[slot] = _HELD if hold else _EMPTY

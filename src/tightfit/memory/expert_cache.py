@@ -1,7 +1,16 @@
-"""Experts in memory: cached whole in slots or, where even two do not fit, streamed in pieces."""
+"""The expert cache, which keeps whole MoE experts in fixed slots, and its fallback for when not even two slots fit.
+
+A layer's router chooses its experts just before they are needed, so a miss stalls the token. Three things shorten that:
+
+- Experts are evicted by a decayed use count, which starts from the counts of earlier runs.
+- Experts run in waves. Those that are cached run first, while the others are read.
+- In decode, the runner predicts the next layer's experts, and they are prefetched while the disk would be idle.
+
+None of this changes the result. Each expert's output has rows of its own, which are added up in a fixed order.
+"""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple, Protocol
 
@@ -18,26 +27,32 @@ from tightfit.platform.arena import Region
 from tightfit.platform.files import ReadPriority
 
 HALF_LIFE_TOKENS = 16
-_READS_IN_FLIGHT = 8  # more would not speed the disk, and each one evicts an expert
-_READS_AHEAD = 4  # enough to span the arithmetic between two layers' reads
-_LEAST_RIGHT, _GUESSES_REMEMBERED = 0.6, 200  # a wrong guess takes the disk's time and another expert's slot
+"""An expert's use count halves over this many tokens."""
 
-Slices = list[list[ops.Slice]]
-Load = tuple[int, int]
-"""An expert, and its number of tokens."""
+_MAX_READS_IN_FLIGHT = 8  # more would not speed up the disk, and each one evicts an expert
+_MAX_PREFETCHES_PER_LAYER = 4  # enough to span the arithmetic between two layers' reads
+_MIN_PREDICTION_ACCURACY = 0.6  # a wrong prefetch costs the disk's time and another expert's slot
+_ACCURACY_WINDOW = 200  # the accuracy is a moving average over about this many predictions
+
+RoutedExpert = tuple[int, int]
+"""An expert's number in its layer, and how many of the batch's tokens are routed to it."""
+
+ReadyExpert = tuple[RoutedExpert, list[ops.Slice], list[ops.Slice]]
+"""A routed expert that can run now, with its gate and up matrices and its down matrix."""
 
 
 class ExpertWave(NamedTuple):
-    """Experts that run in one call. Their weights are valid until the next wave is taken."""
+    """Experts that run together in one call. Their weights are valid only until the next wave is taken."""
 
     experts: list[int]
     rows: int
+    """The tokens that are routed to them, summed over the experts."""
     gate_up: ops.Parts
     down: ops.Parts
 
 
 class ExpertSource(Protocol):
-    """Brings experts to where the arithmetic is done. `ExpertCache` says what each method does."""
+    """Brings experts into the memory that the back end computes in."""
 
     @property
     def hits(self) -> int: ...
@@ -45,225 +60,323 @@ class ExpertSource(Protocol):
     @property
     def misses(self) -> int: ...
 
-    def begin_batch(self, tokens: int) -> None: ...
+    def begin_batch(self, tokens: int) -> None:
+        """Announces a batch of this many tokens."""
 
-    def lend(self, limit: int) -> None: ...
+    def lend(self, limit: int) -> None:
+        """Gives up the arena below the address `limit` to a batch's scratch, and takes back any above it."""
 
-    def prefetch(self, layer: int, likely: Sequence[int]) -> None: ...
+    def prefetch(self, layer: int, likely: Sequence[int]) -> None:
+        """Hints at the experts that `layer` will choose, the likeliest first."""
 
-    def bank(self, layer: int, backend: ops.Backend, how: ops.Gate, interleaved: bool) -> ops.FusedMoe | None: ...
+    def fused_moe(self, layer: int, backend: ops.Backend, gate: ops.Gate, interleaved: bool) -> ops.FusedMoe | None:
+        """Returns one call that routes and runs a whole layer without Python, if there can be one."""
 
-    def waves(self, layer: int, loads: Sequence[Load], most_rows: int) -> Iterator[ExpertWave]: ...
+    def waves(self, layer: int, routed: Sequence[RoutedExpert], max_rows: int) -> Iterator[ExpertWave]:
+        """Yields each of the `routed` experts once, in any order, in waves of at most `max_rows` rows."""
 
-    def reset(self) -> None: ...
+    def reset(self) -> None:
+        """Recovers from a batch that failed or was interrupted. Reads must have stopped."""
 
     def close(self) -> None: ...
 
 
-class _Resident(NamedTuple):
+class _SlotContents(NamedTuple):
+    """An expert in a slot. Its matrices may be used once `pending` has been waited for."""
+
     gate_up: list[ops.Slice]
     down: list[ops.Slice]
-    loading: PendingWeights
-
-
-_Ready = tuple[Load, list[ops.Slice], list[ops.Slice]]
+    pending: PendingWeights
 
 
 class ExpertCache:
-    def __init__(self, weight_map: WeightMap, weight_source: WeightSource, slots: Sequence[int]) -> None:
-        """`slots` are places in the arena, in rising order."""
-        self.hits = self.misses = 0
-        self._weight_map, self._weight_source, self._places = weight_map, weight_source, slots
-        counts = (experts.count for experts in weight_map.experts.values())
-        self._first_key = dict(zip(weight_map.experts, accumulate(counts, initial=0), strict=False))
-        self._expert_stats = ExpertStats(weight_map) if len(slots) < weight_map.expert_count else None
-        self._contents: dict[int, _Resident] = {}  # by slot
-        self._everything: dict[int, tuple[Slices, Slices]] = {}  # by layer, if all experts fit
-        self._expected: dict[int, list[int]] = {}  # by layer
-        self._ahead: dict[int, _Resident] = {}  # by key: read on a guess, and held
-        self._right, self._weight, self._lent = 1.0, 1.0, 0
+    """An `ExpertSource` that caches whole experts in equal slots, which all layers share.
+
+    An expert's key is its number among all the model's experts. Its slot is held, and so cannot be evicted, from when
+    it is routed to or prefetched until its wave has run.
+    """
+
+    def __init__(self, weight_map: WeightMap, weight_source: WeightSource, slot_addresses: Sequence[int]) -> None:
+        """`slot_addresses` are in the arena, in rising order."""
+        self.hits = 0
+        self.misses = 0
+        self._weight_map = weight_map
+        self._weight_source = weight_source
+        self._slot_addresses = slot_addresses
+        self._first_key = weight_map.first_expert_keys()
+        self._expert_stats = ExpertStats(weight_map) if len(slot_addresses) < weight_map.expert_count else None
+
+        self._contents: dict[int, _SlotContents] = {}
+        """By slot. `_policy` says which expert a slot has, and whether it has one."""
+        self._resident_layers: dict[int, list[_SlotContents]] = {}
+        """Each layer's experts, once `load_all` has read them. They then bypass `_policy`."""
+        self._lent_slots = 0
+        self._count_per_token = 1.0
+        """What one token of the current batch adds to the use count of each of its experts."""
+
+        self._predictions: dict[int, list[int]] = {}
+        """By layer: the uncached experts that it is expected to choose."""
+        self._prefetched: dict[int, _SlotContents] = {}
+        """By key: the experts that were read on a prediction, and whose slots are still held."""
+        self._prediction_accuracy = 1.0
         self.reset()
 
-    def fill(self) -> None:
-        """Reads every expert. There must be a slot for each."""
+    def load_all(self) -> None:
+        """Reads every expert, for good. There must be a slot for each."""
         for layer, experts in self._weight_map.experts.items():
-            first = self._first_key[layer]
-            every = [self._read(layer, expert, first + expert) for expert in range(experts.count)]
-            for resident in every:
-                resident.loading.wait()
-            self._everything[layer] = [each.gate_up for each in every], [each.down for each in every]
-
-    def bank(self, layer: int, backend: ops.Backend, how: ops.Gate, interleaved: bool) -> ops.FusedMoe | None:
-        """Returns one call for all of a layer's experts, if they have been read for good."""
-        return backend.bank(*self._everything[layer], how, interleaved) if layer in self._everything else None
-
-    def prefetch(self, layer: int, likely: Sequence[int]) -> None:
-        """The likeliest that are missing are read once the layer before has all that it needs."""
-        missing = [expert for expert in likely if self._first_key[layer] + expert not in self._cache.slot_of]
-        self._expected[layer] = missing[:_READS_AHEAD]
+            first_key = self._first_key[layer]
+            loaded = [self._read(layer, expert, first_key + expert) for expert in range(experts.count)]
+            for contents in loaded:
+                contents.pending.wait()
+            self._resident_layers[layer] = loaded
 
     def begin_batch(self, tokens: int) -> None:
-        """Starts a batch. A long prompt counts for no more than a half-life, or it would rule the cache for ages."""
-        time = min(tokens, HALF_LIFE_TOKENS)
-        self._cache.advance(time)
-        self._weight = time / tokens
-        self.hits += self._weight_map.experts_per_token if self._everything else 0
+        """Decays the use counts."""
+        elapsed_tokens = counted_tokens(tokens)
+        self._policy.advance(elapsed_tokens)
+        self._count_per_token = elapsed_tokens / tokens
+        if self._resident_layers:  # the host may never see the routing, so a batch counts as one token's hits
+            self.hits += self._weight_map.experts_per_token
         if self._expert_stats:
-            self._expert_stats.tokens += time
+            self._expert_stats.tokens += elapsed_tokens
 
     def lend(self, limit: int) -> None:
-        """Keeps out of the arena below `limit`."""
-        self._let_go(self._ahead.keys())
-        lent = sum(place < limit for place in self._places)
-        for slot in range(min(lent, self._lent), max(lent, self._lent)):
-            self._cache.empty(slot, hold=slot < lent)
-        self._lent = lent
+        """Evicts and holds the slots that begin below `limit`, and frees those that were lent before and do not."""
+        self._release_prefetched(list(self._prefetched))
+        lent_slots = sum(address < limit for address in self._slot_addresses)
+        for slot in range(min(lent_slots, self._lent_slots), max(lent_slots, self._lent_slots)):
+            self._policy.empty(slot, hold=slot < lent_slots)
+        self._lent_slots = lent_slots
+
+    def prefetch(self, layer: int, likely: Sequence[int]) -> None:
+        """Notes the likeliest uncached experts. They are read once the layer before has started all its own reads."""
+        first_key = self._first_key[layer]
+        uncached = [expert for expert in likely if first_key + expert not in self._policy.slot_of]
+        self._predictions[layer] = uncached[:_MAX_PREFETCHES_PER_LAYER]
+
+    def fused_moe(self, layer: int, backend: ops.Backend, gate: ops.Gate, interleaved: bool) -> ops.FusedMoe | None:
+        """Returns one call for a whole layer, if all its experts are resident and the back end has such a call."""
+        resident = self._resident_layers.get(layer)
+        if resident is None:
+            return None
+        gate_up = [contents.gate_up for contents in resident]
+        down = [contents.down for contents in resident]
+        return backend.bank(gate_up, down, gate, interleaved)
+
+    def waves(self, layer: int, routed: Sequence[RoutedExpert], max_rows: int) -> Iterator[ExpertWave]:
+        """Yields each of the `routed` experts once. Those that are cached run while the others are read."""
+        if resident := self._resident_layers.get(layer):
+            ready: deque[ReadyExpert] = deque()
+            for expert, tokens in routed:
+                ready.append(((expert, tokens), resident[expert].gate_up, resident[expert].down))
+            while ready:
+                yield take_wave(ready, max_rows)
+            return
+
+        first_key = self._first_key[layer]
+        ready, reading, missing = self._look_up(layer, routed)
+        self._settle_predictions(layer, routed)
+        has_prefetched = False
+        while ready or reading or missing:
+            self._start_reads(layer, missing, reading)
+            if not missing and not has_prefetched:  # prefetches queue behind this layer's reads, and never delay them
+                self._start_prefetches(layer + 1)
+                has_prefetched = True
+
+            # Take the reads that have finished. Wait for one only if there is nothing else to run.
+            while reading:
+                routed_expert, contents = reading[0]
+                if ready and not contents.pending.ready:
+                    break
+                reading.popleft()
+                contents.pending.wait()
+                ready.append((routed_expert, contents.gate_up, contents.down))
+
+            wave = take_wave(ready, max_rows)
+            yield wave
+            for expert in wave.experts:
+                self._policy.release(first_key + expert)
 
     def reset(self) -> None:
-        """After a failure, when any slot may be half written."""
-        counts = (
-            self._expert_stats.shares * HALF_LIFE_TOKENS
-            if self._expert_stats
-            else np.zeros(self._weight_map.expert_count)
-        )
-        self._cache, self._lent = DecayedCache(counts, len(self._places), HALF_LIFE_TOKENS), 0
-        self._ahead.clear()
-        self._expected.clear()
+        """Empties the cache, because after a failure any slot may be half written."""
+        if self._expert_stats:
+            counts = self._expert_stats.shares * HALF_LIFE_TOKENS
+        else:
+            counts = np.zeros(self._weight_map.expert_count)
+        self._policy = DecayedCache(counts, slots=len(self._slot_addresses), half_life=HALF_LIFE_TOKENS)
+        self._lent_slots = 0
+        self._prefetched.clear()
+        self._predictions.clear()
 
     def close(self) -> None:
+        """Saves the use counts for the next run."""
         if self._expert_stats and self.misses:
             self._expert_stats.save()
 
-    def waves(self, layer: int, loads: Sequence[Load], most_rows: int) -> Iterator[ExpertWave]:
-        """Every expert in `loads`, once. Those in the cache run while the others are read."""
-        if everything := self._everything.get(layer):
-            ready = deque([(load, everything[0][load[0]], everything[1][load[0]]) for load in loads])
-            while ready:
-                yield take_wave(ready, most_rows)
-            return
-        cache, first = self._cache, self._first_key[layer]
-        ready, reading, missing = self._sort_out(layer, loads)
-        guessed = False
-        while ready or reading or missing:
-            while (
-                missing and len(reading) < _READS_IN_FLIGHT and (slot := cache.claim(first + missing[0][0])) is not None
-            ):
-                load = missing.popleft()
-                reading.append((load, self._read(layer, load[0], slot)))
-            if not guessed and not missing:  # they wait behind this layer's reads, for a disk that would be idle
-                self._read_ahead(layer + 1)
-                guessed = True
-            while reading and (not ready or reading[0][1].loading.ready):
-                load, (gate_up, down, loading) = reading.popleft()
-                loading.wait()
-                ready.append((load, gate_up, down))
-            wave = take_wave(ready, most_rows)
-            yield wave
-            for expert in wave.experts:
-                cache.release(first + expert)
-
-    def _sort_out(
-        self, layer: int, loads: Sequence[Load]
-    ) -> tuple[deque[_Ready], deque[tuple[Load, _Resident]], deque[Load]]:
-        """Counts the uses. Gives the experts that are here, those that are on their way, and the others."""
-        cache, first = self._cache, self._first_key[layer]
-        ready, reading, missing = deque[_Ready](), deque[tuple[Load, _Resident]](), deque[Load]()
-        for load in loads:
-            cache.use(key := first + load[0], amount := load[1] * self._weight)
+    def _look_up(
+        self, layer: int, routed: Sequence[RoutedExpert]
+    ) -> tuple[deque[ReadyExpert], deque[tuple[RoutedExpert, _SlotContents]], deque[RoutedExpert]]:
+        """Counts the experts' uses, and sorts them into those that are ready, being prefetched, and missing."""
+        first_key = self._first_key[layer]
+        ready: deque[ReadyExpert] = deque()
+        reading: deque[tuple[RoutedExpert, _SlotContents]] = deque()
+        missing: deque[RoutedExpert] = deque()
+        for routed_expert in routed:
+            expert, tokens = routed_expert
+            key = first_key + expert
+            uses = tokens * self._count_per_token
+            self._policy.use(key, uses)
             if self._expert_stats:
-                self._expert_stats.uses[key] += amount
-            if key in self._ahead:
-                reading.append((load, self._ahead.pop(key)))
-            elif (slot := cache.slot_of.get(key)) is None:
-                missing.append(load)
+                self._expert_stats.uses[key] += uses
+
+            slot = self._policy.slot_of.get(key)
+            if key in self._prefetched:
+                reading.append((routed_expert, self._prefetched.pop(key)))
+            elif slot is None:
+                missing.append(routed_expert)
             else:
-                ready.append((load, self._contents[slot].gate_up, self._contents[slot].down))
+                contents = self._contents[slot]
+                ready.append((routed_expert, contents.gate_up, contents.down))
         self.hits += len(ready)
         self.misses += len(reading) + len(missing)
-        for expert in self._expected.pop(layer, ()):
-            self._right += (any(load[0] == expert for load in loads) - self._right) / _GUESSES_REMEMBERED
-        self._let_go([key for key, each in self._ahead.items() if each.loading.ready])
         return ready, reading, missing
 
-    def _read_ahead(self, layer: int) -> None:
-        """Guesses are scored even while they are too poor to act on. They may hold no more than half the slots."""
-        for expert in self._expected.get(layer, ()) if self._right >= _LEAST_RIGHT else ():
-            key, room = self._first_key[layer] + expert, len(self._ahead) < (len(self._places) - self._lent) // 2
-            if room and key not in self._cache.slot_of and (slot := self._cache.claim(key)) is not None:
-                self._ahead[key] = self._read(layer, expert, slot, ReadPriority.AHEAD)
+    def _start_reads(
+        self, layer: int, missing: deque[RoutedExpert], reading: deque[tuple[RoutedExpert, _SlotContents]]
+    ) -> None:
+        """Moves experts from `missing` to `reading`, until enough reads are in flight or every slot is held."""
+        while missing and len(reading) < _MAX_READS_IN_FLIGHT:
+            expert, _ = missing[0]
+            slot = self._policy.claim(self._first_key[layer] + expert)
+            if slot is None:
+                return
+            reading.append((missing.popleft(), self._read(layer, expert, slot)))
 
-    def _let_go(self, keys: Collection[int]) -> None:
-        """Wrong guesses become ordinary entries."""
-        for key in list(keys):
-            self._ahead.pop(key).loading.wait()
-            self._cache.release(key)
+    def _start_prefetches(self, layer: int) -> None:
+        """Starts to read a layer's predicted experts, into at most half the slots, unless predictions are poor."""
+        if self._prediction_accuracy < _MIN_PREDICTION_ACCURACY:
+            return
+        max_prefetched = (len(self._slot_addresses) - self._lent_slots) // 2
+        for expert in self._predictions.get(layer, ()):
+            key = self._first_key[layer] + expert
+            if len(self._prefetched) >= max_prefetched or key in self._policy.slot_of:
+                continue
+            slot = self._policy.claim(key)
+            if slot is not None:
+                self._prefetched[key] = self._read(layer, expert, slot, ReadPriority.AHEAD)
 
-    def _read(self, layer: int, expert: int, slot: int, priority: ReadPriority = ReadPriority.NOW) -> _Resident:
-        key, place = self._first_key[layer] + expert, self._places[slot]
-        if not (loading := self._weight_source.load_cached(key, place)):
+    def _settle_predictions(self, layer: int, routed: Sequence[RoutedExpert]) -> None:
+        """Scores a layer's predictions against its routing, and releases the wrong prefetches that have arrived.
+
+        Predictions are scored even while they are too poor to act on, so that prefetching resumes when they improve.
+        """
+        for predicted in self._predictions.pop(layer, ()):
+            outcome = 1.0 if any(expert == predicted for expert, _ in routed) else 0.0
+            self._prediction_accuracy += (outcome - self._prediction_accuracy) / _ACCURACY_WINDOW
+        self._release_prefetched([key for key, contents in self._prefetched.items() if contents.pending.ready])
+
+    def _release_prefetched(self, keys: list[int]) -> None:
+        """Waits for prefetched experts that were not used, and makes them ordinary entries that can be evicted."""
+        for key in keys:
+            self._prefetched.pop(key).pending.wait()
+            self._policy.release(key)
+
+    def _read(self, layer: int, expert: int, slot: int, priority: ReadPriority = ReadPriority.NOW) -> _SlotContents:
+        """Starts to bring an expert into a slot, from the host cache if there is one that has it, or else from disk."""
+        key = self._first_key[layer] + expert
+        address = self._slot_addresses[slot]
+        pending = self._weight_source.load_cached(key, address)
+        if pending is None:
             weights = self._weight_map.experts[layer].weights(expert)
-            loading = self._weight_source.load(weights, expert_columns(weights), place, priority, key)
-        self._contents[slot] = _Resident(loading.slices[:-1], loading.slices[-1:], loading)
+            pending = self._weight_source.load(weights, expert_columns(weights), address, priority, key)
+        self._contents[slot] = _SlotContents(gate_up=pending.slices[:-1], down=pending.slices[-1:], pending=pending)
         return self._contents[slot]
 
 
-def expert_columns(weights: Sequence[Weight]) -> list[int]:
-    """Returns the first output column of each of an expert's matrices. Gate and up share an output."""
-    return [*accumulate((weight.rows for weight in weights[:-2]), initial=0), 0]
-
-
-def take_wave(ready: deque[_Ready], most_rows: int) -> ExpertWave:
-    """Takes experts from the front of `ready`, as long as their tokens come to at most `most_rows`."""
-    experts, gate_up, down, rows = [], [], [], 0
-    while ready and rows + ready[0][0][1] <= most_rows:
-        (expert, tokens), first, second = ready.popleft()
-        experts.append(expert)
-        gate_up.append(first)
-        down.append(second)
-        rows += tokens
-    return ExpertWave(experts, rows, (gate_up,), (down,))
-
-
 class ExpertStream:
-    """Caches nothing: each expert passes through a ring, piece by piece."""
+    """An `ExpertSource` that caches nothing. Each expert passes through a ring, one weight chunk at a time.
+
+    A model without experts has one too, with an empty ring.
+    """
 
     def __init__(
-        self, weight_map: WeightMap, weight_source: WeightSource, ring: Region, piece_bytes: int | None
+        self, weight_map: WeightMap, weight_source: WeightSource, ring: Region, chunk_bytes: int | None
     ) -> None:
-        self.hits = self.misses = 0
-        self._weight_map, self._piece_bytes = weight_map, piece_bytes
+        self.hits = 0
+        self.misses = 0
+        self._weight_map = weight_map
+        self._chunk_bytes = chunk_bytes
         self._ring = PrefetchRing(weight_source, ring, ReadPriority.NOW)
 
     def begin_batch(self, tokens: int) -> None:
-        """There are no counts to decay."""
+        """Does nothing, since there are no counts to decay."""
 
     def lend(self, limit: int) -> None:
-        """The ring is never lent."""
-
-    def bank(self, layer: int, backend: ops.Backend, how: ops.Gate, interleaved: bool) -> None:
-        """No call takes all of a layer's experts, since they are never in memory together."""
+        """Does nothing, since the ring is never lent."""
 
     def prefetch(self, layer: int, likely: Sequence[int]) -> None:
-        """There is no room for a guess."""
+        """Does nothing, since there is nowhere to keep a prefetched expert."""
 
-    def close(self) -> None:
-        """There are no counts to keep."""
+    def fused_moe(self, layer: int, backend: ops.Backend, gate: ops.Gate, interleaved: bool) -> None:
+        """Returns None, since a layer's experts are never in memory together."""
+
+    def waves(self, layer: int, routed: Sequence[RoutedExpert], max_rows: int) -> Iterator[ExpertWave]:
+        """Yields one wave for each expert. Its `gate_up` and then its `down` must be consumed before the next."""
+        self.misses += len(routed)
+
+        def all_chunks() -> Iterator[WeightChunk]:
+            for expert, _ in routed:
+                gate_up, down = self._split(layer, expert)
+                yield from gate_up
+                yield from down
+
+        arriving = self._ring.stream(all_chunks())
+
+        def next_parts(count: int) -> ops.Parts:
+            return ([[weight_slice]] for _, weight_slice in islice(arriving, count))
+
+        for expert, tokens in routed:
+            gate_up, down = self._split(layer, expert)
+            yield ExpertWave([expert], rows=tokens, gate_up=next_parts(len(gate_up)), down=next_parts(len(down)))
+        next(arriving, None)  # frees the last chunk's space in the ring
 
     def reset(self) -> None:
         self._ring.clear()
 
-    def waves(self, layer: int, loads: Sequence[Load], most_rows: int) -> Iterator[ExpertWave]:
-        self.misses += len(loads)
+    def close(self) -> None:
+        """Does nothing, since there are no counts to save."""
 
-        def halves(expert: int) -> list[list[WeightChunk]]:
-            *gate_up, down = self._weight_map.experts[layer].weights(expert)
-            return [cut(gate_up, self._piece_bytes), cut([down], self._piece_bytes)]
+    def _split(self, layer: int, expert: int) -> tuple[list[WeightChunk], list[WeightChunk]]:
+        """Returns the chunks of an expert's gate and up matrices, and those of its down matrix."""
+        *gate_up, down = self._weight_map.experts[layer].weights(expert)
+        return cut(gate_up, self._chunk_bytes), cut([down], self._chunk_bytes)
 
-        def parts(count: int) -> Iterator[list[list[ops.Slice]]]:
-            return ([[slice]] for _, slice in islice(arriving, count))
 
-        arriving = self._ring.stream(piece for expert, _ in loads for half in halves(expert) for piece in half)
-        for expert, tokens in loads:
-            gate_up, down = halves(expert)
-            yield ExpertWave([expert], tokens, parts(len(gate_up)), parts(len(down)))
-        next(arriving, None)  # lets go of the last piece
+def counted_tokens(batch_tokens: int) -> int:
+    """Returns how many tokens a batch counts as: at most a half-life, so that no prompt dominates the cache."""
+    return min(batch_tokens, HALF_LIFE_TOKENS)
+
+
+def expert_columns(weights: Sequence[Weight]) -> list[int]:
+    """Returns the first output column of each of an expert's matrices. Gate and up share an output, side by side."""
+    gate_up = weights[:-1]
+    gate_up_columns = accumulate((weight.rows for weight in gate_up[:-1]), initial=0)
+    return [*gate_up_columns, 0]
+
+
+def take_wave(ready: deque[ReadyExpert], max_rows: int) -> ExpertWave:
+    """Takes experts from the front of `ready`, for as long as their tokens add up to at most `max_rows`."""
+    experts = []
+    gate_up = []
+    down = []
+    rows = 0
+    while ready:
+        (expert, tokens), expert_gate_up, expert_down = ready[0]
+        if rows + tokens > max_rows:
+            break
+        ready.popleft()
+        experts.append(expert)
+        gate_up.append(expert_gate_up)
+        down.append(expert_down)
+        rows += tokens
+    return ExpertWave(experts, rows, (gate_up,), (down,))

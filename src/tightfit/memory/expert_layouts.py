@@ -1,4 +1,4 @@
-"""The ways that checkpoints lay out a layer's experts. Any family may come in any of them."""
+"""The ways in which checkpoints name and arrange a layer's experts. Any model family may come in any of them."""
 
 from collections import Counter
 from functools import cached_property
@@ -8,7 +8,10 @@ from tightfit.formats.weight import Weight
 from tightfit.memory.needs import ExpertsSpec, Linear, MatrixSpec
 
 Layout = tuple[str, ...]
-"""Gate and up, as two modules or one, and then down. Without a place for the expert's number, they are stacks."""
+"""The names of an expert's modules: gate and up, as two modules or as one, and then down.
+
+`{}` stands for the expert's number. A name without it is a stack, which holds that matrix of every expert.
+"""
 
 PRISM: Layout = ("experts.gate_up", "experts.down")
 MLX: Layout = ("switch_mlp.gate_proj", "switch_mlp.up_proj", "switch_mlp.down_proj")
@@ -24,60 +27,78 @@ _LAYOUTS = (
 
 
 class StoredExperts:
-    """One layer's experts. There can be tens of thousands in all, so each is looked up when it is read."""
+    """One layer's experts in a checkpoint.
+
+    A model can have tens of thousands of experts, so each is looked up only when it is read. Experts whose tensors have
+    the same signature are of one kind, and only the first of each kind is checked and measured at load.
+    """
 
     def __init__(self, needs: ExpertsSpec, formats: WeightResolver) -> None:
-        self.needs, self.count, self._formats = needs, needs.count, formats
-
-        def share_present(layout: Layout) -> float:
-            names = [name.format(expert) for name in layout for expert in (0, needs.count - 1)]
-            return sum(formats.has(f"{needs.module}.{name}") for name in names) / len(names)
-
-        self._layout = max(_LAYOUTS, key=share_present)
-        self.stacked, self.fused = "{}" not in self._layout[0], len(self._layout) == 2
+        self.needs = needs
+        self.count = needs.count
+        self._formats = formats
+        self._layout = max(_LAYOUTS, key=self._share_present)
+        self.stacked = "{}" not in self._layout[0]
+        self.fused = len(self._layout) == 2
+        """Whether gate and up are one matrix."""
         self.interleaved = needs.interleaved and self.fused
-        self._first_of_stacks = self._look_up(0) if self.stacked else []
+        self._first_in_stacks = self._look_up(0) if self.stacked else []
 
     def matrices(self, expert: int, layout: Layout | None = None) -> Linear:
-        """Gate and up, then down: as they are stored, or as they would be in another layout."""
-        needs, (*first, down) = self.needs, layout or self._layout
-        shapes = [(name, 2 * needs.width // len(first), needs.hidden) for name in first]
-        stack = None if "{}" in down else needs.count
-        return tuple(
-            MatrixSpec(
-                f"{needs.module}.{name.format(expert)}", rows, columns, needs.bias, stack, transposed=self.interleaved
-            )
-            for name, rows, columns in (*shapes, (down, needs.hidden, needs.width))
-        )
+        """Describes an expert's gate, up and down matrices as they are stored, or as they would be in `layout`."""
+        needs = self.needs
+        *gate_up_names, down_name = layout or self._layout
+        stack = None if "{}" in down_name else needs.count
+
+        def matrix(name: str, rows: int, columns: int) -> MatrixSpec:
+            module = f"{needs.module}.{name.format(expert)}"
+            return MatrixSpec(module, rows, columns, bias=needs.bias, stack=stack, transposed=self.interleaved)
+
+        gate_up_rows = 2 * needs.width // len(gate_up_names)
+        gate_up = [matrix(name, gate_up_rows, needs.hidden) for name in gate_up_names]
+        return (*gate_up, matrix(down_name, needs.hidden, needs.width))
 
     def weights(self, expert: int) -> list[Weight]:
-        """Gate and up, then down."""
-        return [first.in_stack(expert) for first in self._first_of_stacks] or self._look_up(expert)
+        """Returns an expert's gate and up weights, as two or as one, and then its down weight."""
+        if self.stacked:
+            return [first.in_stack(expert) for first in self._first_in_stacks]
+        return self._look_up(expert)
 
     @cached_property
     def kinds(self) -> list[tuple[list[Weight], int]]:
-        """An expert of each kind, and how many are like it. Checking those checks all."""
+        """The weights of the first expert of each kind, and how many experts are of that kind."""
         if self.stacked:
-            return [(self._first_of_stacks, self.count)]
-        return [(self._look_up(expert), count) for expert, count in self._counts_by_first.items()]
+            return [(self._first_in_stacks, self.count)]
+        return [(self._look_up(expert), count) for expert, count in self._kind_counts.items()]
 
     def repeated_prefixes(self) -> list[str]:
-        """Returns the stored prefix of each expert that one of the `kinds` stands for."""
-        repeated = () if self.stacked else set(range(self.count)) - self._counts_by_first.keys()
+        """Returns the prefix of the tensor names of each expert that is not the first of its kind."""
+        if self.stacked:
+            return []
+        repeated = set(range(self.count)) - self._kind_counts.keys()
         return [self._formats.stored_name(f"{self.needs.module}.experts.{expert}.") for expert in repeated]
 
     @cached_property
-    def _counts_by_first(self) -> dict[int, int]:
-        """How many experts there are of each kind, by the number of the first."""
-        signatures = [self._formats.signature(f"{self.needs.module}.experts.{n}") for n in range(self.count)]
-        return {signatures.index(each): count for each, count in Counter(signatures).items()}
+    def _kind_counts(self) -> dict[int, int]:
+        """How many experts there are of each kind, by the number of its first."""
+        signatures = [self._formats.signature(f"{self.needs.module}.experts.{expert}") for expert in range(self.count)]
+        return {signatures.index(signature): count for signature, count in Counter(signatures).items()}
+
+    def _share_present(self, layout: Layout) -> float:
+        """Returns the share of a layout's modules that the checkpoint has, for the first expert and the last."""
+        names = [name.format(expert) for name in layout for expert in (0, self.count - 1)]
+        return sum(self._formats.has(f"{self.needs.module}.{name}") for name in names) / len(names)
 
     def _look_up(self, expert: int) -> list[Weight]:
-        return [find(self._formats, matrix) for matrix in self.matrices(expert)]
+        return [find_weight(self._formats, matrix) for matrix in self.matrices(expert)]
 
 
-def find(formats: WeightResolver, matrix: MatrixSpec, adapted_as: str | None = None) -> Weight:
-    """A tied head is stored as the embedding, and is `adapted_as` the head."""
+def find_weight(formats: WeightResolver, matrix: MatrixSpec, adapted_as: str | None = None) -> Weight:
+    """Returns a matrix's stored weight, with any adapters.
+
+    `adapted_as` is the module whose adapters apply, if that is not the one that stores it. A tied head, for example,
+    is stored as the embedding and adapted as the head.
+    """
     weight = formats.matrix(
         matrix.module,
         matrix.rows,

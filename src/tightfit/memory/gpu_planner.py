@@ -1,4 +1,8 @@
-"""How two budgets are spent. The card's holds the arena, and the host's holds what the card has no room for."""
+"""The planner for a GPU, which spends two budgets.
+
+The GPU's budget holds the arena, which is planned much as it is on a CPU. The host's budget holds the process and a
+cache of the weights that do not fit on the GPU, so that those come from the host's memory and not from disk.
+"""
 
 from dataclasses import replace
 from functools import cache
@@ -10,46 +14,79 @@ from tightfit.memory.weight_map import WeightMap
 from tightfit.platform.arena import ALIGNMENT
 from tightfit.sizes import KIB, MIB, round_up
 
-_PIECE = 32 * MIB  # a copy this long hides the Python that starts it
-_AMPLE_TRANSIT = 256 * MIB
-_PER_EXPERT = 8 * KIB  # Python objects that say how it lies in either memory
+_WEIGHT_CHUNK_BYTES = 32 * MIB  # a copy this long hides the Python that starts it
+_BYTES_PER_EXPERT = 8 * KIB  # the Python objects that describe its layout on the host and on the GPU
+
+# The transfer buffer grows beyond its minimum by up to an eighth of the host's spare memory.
+_MAX_TRANSFER_BYTES = 256 * MIB
+_TRANSFER_DIVISOR = 8
+
+_MARGIN_CHUNKS_PER_BLOCK = 8  # the host caches this many chunks' slack for each block, beyond what the GPU streams
 
 
 class _GpuArenaPlanner(ArenaPlanner):
-    """Its budget is the card's. What is needed outside the arena goes to the plan's `host`."""
+    """An `ArenaPlanner` for the GPU's budget. It moves what is needed outside the arena to the plan's `host`."""
 
-    resident_chunk, usual_piece, largest_ring, resident_piece = 2048, _PIECE, 8 * _PIECE, _PIECE
+    resident_prefill_tokens = 2048
+    resident_chunk_bytes = _WEIGHT_CHUNK_BYTES
+    streamed_chunk_bytes = _WEIGHT_CHUNK_BYTES
+    max_ring_bytes = 8 * _WEIGHT_CHUNK_BYTES
 
     def __init__(
         self,
         gpu: ops.Gpu,
         weight_map: WeightMap,
         kv: KVOptions,
+        *,
         overhead: int,
         vocabulary: int,
         remote: bool,
         passing: bool,
         workload: Workload,
     ) -> None:
-        overhead += weight_map.expert_count * _PER_EXPERT
-        super().__init__(weight_map, kv, overhead, vocabulary, remote, passing, workload._replace(draft_bytes=None))
-        self._gpu, self._companion = gpu, workload.draft_bytes
-        tables = [weight.size for weight in (weight_map.embedding,) if weight]
-        piece = min(max(_PIECE, self._least_piece), max(weight_map.largest_matrix, *tables, 0))
-        self._transit = 2 * round_up(
-            max(piece + 2 * weight_map.slack, weight_map.largest_whole, weight_map.slot_bytes), ALIGNMENT
+        super().__init__(
+            weight_map,
+            kv,
+            overhead=overhead + weight_map.expert_count * _BYTES_PER_EXPERT,
+            vocabulary=vocabulary,
+            remote=remote,
+            passing=passing,
+            workload=workload._replace(draft_bytes=None),  # a draft model counts against the GPU, and not the host
         )
+        self._gpu = gpu
+        self._draft_bytes = workload.draft_bytes
 
-    def _fixed(self, context: int, sequences: int = 1, resident: int | None = None, pages: int = 0) -> MemoryPlan:
-        """The KV cache never spills."""
-        plan = super()._fixed(context, sequences, None, pages)
-        host = HostPlan(plan.overhead, plan.repack_bytes, plan.staging, self._transit)
-        draft = self._companion(plan.kv.pages, plan.sequences) if self._companion else 0
-        return replace(plan, overhead=self._gpu.overhead + draft, repack_bytes=0, staging=0, host=host)
+        # The smallest transfer buffer holds two of the largest reads.
+        embedding_bytes = weight_map.embedding.size if weight_map.embedding else 0
+        chunk_bytes = max(_WEIGHT_CHUNK_BYTES, self._min_chunk_bytes)
+        chunk_bytes = min(chunk_bytes, max(weight_map.largest_matrix, embedding_bytes))
+        largest_read_bytes = max(
+            chunk_bytes + 2 * weight_map.chunk_slack_bytes,
+            weight_map.largest_unsplittable_bytes,
+            weight_map.slot_bytes,
+        )
+        self._min_transfer_bytes = 2 * round_up(largest_read_bytes, ALIGNMENT)
+
+    def _base_plan(
+        self, context: int, *, sequences: int = 1, pages: int = 0, resident_layers: int | None = None
+    ) -> MemoryPlan:
+        """Splits the base plan between the GPU and the host. It ignores `resident_layers`, since nothing spills."""
+        plan = super()._base_plan(context, sequences=sequences, pages=pages)
+        host = HostPlan(
+            overhead=plan.overhead,
+            repack_bytes=plan.repack_bytes,
+            staging_bytes=plan.staging,
+            transfer_bytes=self._min_transfer_bytes,
+        )
+        draft_bytes = self._draft_bytes(plan.kv.pages, plan.sequences) if self._draft_bytes else 0
+        return replace(plan, overhead=self._gpu.overhead + draft_bytes, repack_bytes=0, staging=0, host=host)
 
 
 class GpuPlanner:
-    """A `ArenaPlanner` whose budget is the host's. If the card is too small, it plans for the smallest that is not."""
+    """A planner with the methods of `ArenaPlanner`, in which every budget is the host's. The GPU's is `gpu.budget`.
+
+    If the GPU's budget is too small, it plans for the smallest one that works. Refusing that is up to the caller.
+    """
 
     def __init__(
         self,
@@ -63,49 +100,89 @@ class GpuPlanner:
         workload: Workload = SINGLE_USER,
     ) -> None:
         kv.require_gpu_support()
-        self._gpu, self._weight_map = gpu, weight_map
-        self._planner = _GpuArenaPlanner(gpu, weight_map, kv, overhead, vocabulary, remote, passing, workload)
-        self._on_gpu = cache(self._plan_card)
+        self._gpu = gpu
+        self._weight_map = weight_map
+        self._arena_planner = _GpuArenaPlanner(
+            gpu,
+            weight_map,
+            kv,
+            overhead=overhead,
+            vocabulary=vocabulary,
+            remote=remote,
+            passing=passing,
+            workload=workload,
+        )
+        self._gpu_plan = cache(self._make_gpu_plan)
 
     def gpu_minimum(self, context: int) -> int:
-        return self._planner.minimum(context)
+        """Returns the smallest budget for the GPU, in bytes."""
+        return self._arena_planner.minimum(context)
 
     def minimum(self, context: int, spilling: bool = True) -> int:
-        return self._on_gpu(context)[1].peak
+        """Returns the smallest budget for the host, in bytes. `spilling` makes no difference on a GPU."""
+        _, host = self._gpu_plan(context)
+        return host.peak
 
     def default_context(self, budget: int, limit: int, at_least: int = 0) -> int:
-        least, context = (self._planner.default_context(each, limit, at_least) for each in (0, self._gpu.budget))
-        while context > least and self.minimum(context) > budget:
-            context = max(least, context // 2)
+        """Returns the default context for the GPU's budget, halved until the host's budget holds it too."""
+        shortest = self._arena_planner.default_context(budget=0, limit=limit, at_least=at_least)
+        context = self._arena_planner.default_context(budget=self._gpu.budget, limit=limit, at_least=at_least)
+        while context > shortest and self.minimum(context) > budget:
+            context = max(shortest, context // 2)
         return context
 
     def plan(self, budget: int, context: int) -> MemoryPlan:
-        """What the card streams comes first, then experts, and last what the card lends to long prompts."""
-        weight_map, (plan, host) = self._weight_map, self._on_gpu(context)
-        free = budget - host.peak
+        """Returns the GPU's plan, with the host's budget spent on its `host`.
 
-        def take(wanted: int, unit: int = ALIGNMENT) -> int:
-            nonlocal free
-            taken = max(0, min(round_up(wanted, unit), free // unit * unit))
-            free -= taken
-            return taken
+        After the transfer buffer, the host caches first the dense weights that the GPU streams, then experts, and last
+        the GPU's resident weights, which must be copied again after a long prompt has borrowed their memory.
+        """
+        weight_map = self._weight_map
+        plan, host = self._gpu_plan(context)
+        free_bytes = budget - host.peak
 
-        transit = host.transit + take(min(_AMPLE_TRANSIT - host.transit, free // 8, weight_map.dense_bytes))
-        margin = len(weight_map.linears) * 8 * weight_map.slack + 2 * (plan.piece_bytes or 0)  # pinning leaves gaps
-        dense = (
-            take(min(weight_map.dense_bytes, weight_map.dense_bytes - plan.resident_bytes + margin) + margin)
-            if plan.ring_bytes
-            else 0
+        def take(wanted_bytes: int, unit_bytes: int = ALIGNMENT) -> int:
+            """Takes as many whole units as are wanted and free, and returns their size."""
+            nonlocal free_bytes
+            taken_bytes = max(0, min(round_up(wanted_bytes, unit_bytes), free_bytes // unit_bytes * unit_bytes))
+            free_bytes -= taken_bytes
+            return taken_bytes
+
+        more_transfer_bytes = take(
+            min(_MAX_TRANSFER_BYTES - host.transfer_bytes, free_bytes // _TRANSFER_DIVISOR, weight_map.dense_bytes)
         )
-        cached = 0 < plan.expert_slots < weight_map.expert_count
-        experts = take(weight_map.expert_count * plan.slot_bytes, plan.slot_bytes) if cached else 0
-        keeps_all = bool(plan.ring_bytes) and free >= plan.resident_bytes
-        dense += take(plan.resident_bytes) if keeps_all else 0
-        slots = experts // plan.slot_bytes if experts else 0
-        return replace(plan, host=HostPlan(*host[:3], transit, dense, experts, slots, keeps_all))
 
-    def _plan_card(self, context: int) -> tuple[MemoryPlan, HostPlan]:
-        plan = self._planner.plan(max(self._gpu.budget, self.gpu_minimum(context)), context)
+        dense_bytes = 0
+        if plan.ring_bytes:
+            # Resident chunks leave gaps in the GPU's arena, so a little more streams than the plan's sizes say.
+            margin_bytes = len(weight_map.linears) * _MARGIN_CHUNKS_PER_BLOCK * weight_map.chunk_slack_bytes
+            margin_bytes += 2 * (plan.piece_bytes or 0)
+            streamed_bytes = min(weight_map.dense_bytes, weight_map.dense_bytes - plan.resident_bytes + margin_bytes)
+            dense_bytes = take(streamed_bytes + margin_bytes)
+
+        expert_bytes = 0
+        expert_slots = 0
+        if 0 < plan.expert_slots < weight_map.expert_count:
+            expert_bytes = take(weight_map.expert_count * plan.slot_bytes, unit_bytes=plan.slot_bytes)
+            expert_slots = expert_bytes // plan.slot_bytes
+
+        caches_resident_weights = plan.ring_bytes > 0 and free_bytes >= plan.resident_bytes
+        if caches_resident_weights:
+            dense_bytes += take(plan.resident_bytes)
+
+        host = host._replace(
+            transfer_bytes=host.transfer_bytes + more_transfer_bytes,
+            dense=dense_bytes,
+            expert_bytes=expert_bytes,
+            slots=expert_slots,
+            caches_resident_weights=caches_resident_weights,
+        )
+        return replace(plan, host=host)
+
+    def _make_gpu_plan(self, context: int) -> tuple[MemoryPlan, HostPlan]:
+        """Returns the plan for the GPU's budget, and the least that it needs on the host."""
+        gpu_budget = max(self._gpu.budget, self.gpu_minimum(context))
+        plan = self._arena_planner.plan(gpu_budget, context)
         assert plan.host
         return plan, plan.host
 
@@ -120,5 +197,9 @@ def planner_for(
     passing: bool = False,
     workload: Workload = SINGLE_USER,
 ) -> ArenaPlanner | GpuPlanner:
-    shared = weight_map, kv, overhead, vocabulary, remote, passing, workload
-    return GpuPlanner(device.gpu, *shared) if device.gpu else ArenaPlanner(*shared)
+    """Returns the planner for a device. `ArenaPlanner` describes the other arguments."""
+    if device.gpu:
+        return GpuPlanner(
+            device.gpu, weight_map, kv, overhead, vocabulary, remote=remote, passing=passing, workload=workload
+        )
+    return ArenaPlanner(weight_map, kv, overhead, vocabulary, remote=remote, passing=passing, workload=workload)

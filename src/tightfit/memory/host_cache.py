@@ -1,4 +1,9 @@
-"""The `WeightSource` of a card: weights are read and unpacked on the host, kept there as far as they fit, and copied up."""
+"""The host cache, which is the `WeightSource` of a GPU.
+
+A weight is read into a page-locked transfer buffer on the host and unpacked there. If it will be wanted again and the
+host cache has space, it is packed into the cache, from which one copy takes it to the GPU, now and every later time.
+Otherwise it is copied to the GPU straight from the transfer buffer.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -14,12 +19,12 @@ from tightfit.memory.decayed_cache import DecayedCache
 from tightfit.memory.planner import HostPlan
 from tightfit.memory.weight_chunks import WeightChunk, layout_of, room_of
 from tightfit.memory.weight_map import WeightMap
-from tightfit.memory.weight_source import FileWeightSource, Key, PendingRead
+from tightfit.memory.weight_source import CacheKey, FileWeightSource, PendingRead
 from tightfit.ops.gpu_layout import GpuWeightPack, Run
-from tightfit.platform.arena import Arena, RingAllocator
+from tightfit.platform.arena import Arena, Region, RingAllocator
 from tightfit.platform.files import ReadPriority
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # this module imports torch, which a run on the CPU must not
     from tightfit.ops.gpu.transfers import HostTransfers, Transfer
 
 _HALF_LIFE_TOKENS = 64
@@ -27,40 +32,43 @@ _HALF_LIFE_TOKENS = 64
 
 @dataclass(slots=True)
 class HostCachedWeights:
-    """An image in the host's memory, which one copy takes to the card."""
+    """A weight chunk or an expert in the host cache, laid out as it will be on the GPU."""
 
-    key: Key
-    image: GpuWeightPack
-    start: int
-    last: "Transfer | None" = None
+    key: CacheKey
+    pack: GpuWeightPack
+    address: int
+    """In the host's arena."""
+    last_copy: "Transfer | None" = None
+    """The latest copy to the GPU, which must finish before this memory is reused."""
 
 
 @dataclass(eq=False, slots=True)
 class _Upload:
-    """`PendingWeights` on the card. Until it is sent, it has a `reading`."""
+    """`PendingWeights` for the GPU. It has a `read` until it is sent, and after that a `copy` or an `error`."""
 
-    tiers: "HostWeightSource"
-    image: GpuWeightPack
+    source: "HostWeightSource"
+    pack: GpuWeightPack
     destination: int | None
-    """None if it is only to be kept on the host."""
+    """Its address in the GPU's arena, or None if it is only to be cached on the host."""
     slices: list[ops.Slice]
-    key: Key | None = None
-    reading: PendingRead | None = None
+    key: CacheKey | None = None
+    read: PendingRead | None = None
     runs: Sequence[Run] = ()
+    """The copies that build the pack: (address in the transfer buffer, offset in the pack, bytes)."""
     copy: "Transfer | None" = None
     error: TightfitError | None = None
 
     @property
     def ready(self) -> bool:
-        return not self.reading or self.reading.ready
+        return self.read is None or self.read.ready
 
     @property
     def failed(self) -> bool:
-        return self.reading.failed if self.reading else self.error is not None
+        return self.read.failed if self.read else self.error is not None
 
     def wait(self) -> list[ops.Slice]:
-        """Only the card waits for the copy."""
-        self.tiers.send(self)
+        """Waits for the read and starts the copy. Only the GPU waits for the copy, and not the host."""
+        self.source.send(self)
         if self.error:
             raise self.error
         assert self.copy
@@ -69,38 +77,47 @@ class _Upload:
 
 
 class HostWeightSource:
+    """A `WeightSource` that brings weights to a GPU, and caches them in the host's memory on the way."""
+
     def __init__(
-        self, weight_map: WeightMap, host: HostPlan, arena: Arena, loader: FileWeightSource, link: "HostTransfers"
+        self,
+        weight_map: WeightMap,
+        host: HostPlan,
+        arena: Arena,
+        file_source: FileWeightSource,
+        transfers: "HostTransfers",
     ) -> None:
-        self._loader, self._link, self._bytes, self._keeps_all = loader, link, arena.bytes, host.keeps_all
-        transit, self._dense, self._slots = map(arena.take, (host.transit, host.dense, host.expert_bytes))
-        link.pin(self._bytes, transit._replace(end=self._slots.end))
-        self._transit, self._in_transit, self._unsent = RingAllocator(transit), deque[_Upload](), list[_Upload]()
-        self._pieces: dict[Key, HostCachedWeights] = {}
-        self._experts: dict[int, HostCachedWeights] = {}  # by slot
-        # Only the card's misses are counted, so what stays on the card fades from here.
-        half_life = _HALF_LIFE_TOKENS * max(1, weight_map.experts_per_token)
-        self._cache = DecayedCache(np.zeros(weight_map.expert_count), host.slots, half_life)
+        """Takes the transfer buffer and both caches from the host's `arena`, and page-locks them."""
+        self._file_source = file_source
+        self._transfers = transfers
+        self._host_memory = arena.bytes
+        self._caches_resident_weights = host.caches_resident_weights
         self._slot_bytes = weight_map.slot_bytes
 
-    def load_cached(self, key: Key, destination: int) -> _Upload | None:
-        kept = self._pieces.get(key) if isinstance(key, WeightChunk) else self._use(key)
-        if not kept or kept.key != key:
-            return None
-        return _Upload(
-            self, kept.image, destination, kept.image.slices(destination), copy=self._copy(kept, destination)
-        )
+        transfer_region = arena.take(host.transfer_bytes)
+        self._free_dense_region = arena.take(host.dense)
+        self._expert_region = arena.take(host.expert_bytes)
+        transfers.pin(self._host_memory, Region(transfer_region.start, self._expert_region.end))
 
-    def keep_experts(self, experts: Iterable[tuple[Sequence[Weight], Sequence[int]]]) -> list[HostCachedWeights]:
-        """Reads every expert, given as its weights and their columns, into the host's cache, which must hold all."""
-        uploads = [
-            self.load(weights, columns, None, ReadPriority.NOW, key) for key, (weights, columns) in enumerate(experts)
-        ]
-        for upload in uploads:
-            self.send(upload)
-            if upload.error:
-                raise upload.error
-        return [self._experts[self._cache.slot_of[key]] for key in range(len(uploads))]
+        self._transfer_buffer = RingAllocator(transfer_region)
+        self._in_transfer_buffer: deque[_Upload] = deque()
+        self._unsent: list[_Upload] = []
+
+        self._chunks: dict[CacheKey, HostCachedWeights] = {}
+        self._experts: dict[int, HostCachedWeights] = {}
+        """By slot."""
+        # This cache sees only the GPU's misses, and its time is counted in those. So an expert that stays on the GPU
+        # fades from here, and the two caches come to hold different experts.
+        half_life = _HALF_LIFE_TOKENS * max(1, weight_map.experts_per_token)
+        self._policy = DecayedCache(np.zeros(weight_map.expert_count), slots=host.slots, half_life=half_life)
+
+    def load_cached(self, key: CacheKey, destination: int) -> _Upload | None:
+        """Starts to copy cached weights to the GPU. Returns None if they are not cached."""
+        cached = self._chunks.get(key) if isinstance(key, WeightChunk) else self._use_expert(key)
+        if cached is None or cached.key != key:
+            return None
+        slices = cached.pack.slices(destination)
+        return _Upload(self, cached.pack, destination, slices, copy=self._copy_to_gpu(cached, destination))
 
     def load(
         self,
@@ -108,82 +125,127 @@ class HostWeightSource:
         columns: Sequence[int],
         destination: int | None,
         priority: ReadPriority,
-        key: Key | None,
+        key: CacheKey | None,
     ) -> _Upload:
-        size, layout = room_of(weights), layout_of(weights)
-        while (start := self._transit.take(size)) is None:
-            self.send(oldest := self._in_transit[0])
-            if oldest.copy:
-                oldest.copy.wait()
-            self._in_transit.popleft()
-            self._transit.taken.popleft()
-        image, runs = GpuWeightPack.of(
-            weights, columns, (start + place for place in layout.places), start + layout.size
-        )
-        reading = self._loader.load(weights, columns, start, priority)
-        upload = _Upload(self, image, destination, image.slices(destination or 0), key, reading, runs)
+        """Starts to read weights into the transfer buffer. `send` takes them on from there."""
+        address = self._reserve_transfer_space(room_of(weights))
+        layout = layout_of(weights)
+        table_addresses = (address + offset for offset in layout.places)
+        pack, runs = GpuWeightPack.of(weights, columns, table_addresses, address + layout.size)
+        read = self._file_source.load(weights, columns, address, priority)
+        upload = _Upload(self, pack, destination, pack.slices(destination or 0), key=key, read=read, runs=runs)
         self._unsent.append(upload)
-        self._in_transit.append(upload)
+        self._in_transfer_buffer.append(upload)
         return upload
 
+    def cache_all_experts(self, experts: Iterable[tuple[Sequence[Weight], Sequence[int]]]) -> list[HostCachedWeights]:
+        """Reads every expert, given as its weights and their columns, into the host cache, which must hold them all."""
+        gpu_destination = None
+        uploads = [
+            self.load(weights, columns, gpu_destination, ReadPriority.NOW, key)
+            for key, (weights, columns) in enumerate(experts)
+        ]
+        for upload in uploads:
+            self.send(upload)
+            if upload.error:
+                raise upload.error
+        return [self._experts[self._policy.slot_of[key]] for key in range(len(uploads))]
+
     def send(self, needed: _Upload | None) -> None:
-        """Starts the copy of this one, and of all others that have been read."""
-        for upload in [each for each in self._unsent if each is needed or each.ready]:
+        """Starts the copy of every upload whose read has finished, and of `needed` after waiting for its read.
+
+        A read that failed leaves its error in its upload, to be raised if that upload is waited for.
+        """
+        sendable = [upload for upload in self._unsent if upload is needed or upload.ready]
+        for upload in sendable:
             try:
-                self._send(upload)
+                self._send_one(upload)
             except TightfitError as error:
                 upload.error = error
-            upload.reading = None
+            upload.read = None
             self._unsent.remove(upload)
 
     def wait_idle(self) -> None:
-        self._loader.wait_idle()
-        self.send(None)
-        self._link.drain()
-        self._in_transit.clear()
-        self._transit.taken.clear()
+        """Waits for every read and every copy, and empties the transfer buffer."""
+        self._file_source.wait_idle()
+        self.send(needed=None)
+        self._transfers.drain()
+        self._in_transfer_buffer.clear()
+        self._transfer_buffer.taken.clear()
 
-    def _send(self, upload: _Upload) -> None:
-        for form, slice in zip(upload.image.forms, upload.reading.wait() if upload.reading else (), strict=False):
-            form.reordered = slice.reordered
-        kept = None if upload.key is None else self._keep(upload.key, upload.image, upload.runs)
+    def _reserve_transfer_space(self, size_bytes: int) -> int:
+        """Returns an address in the transfer buffer, after finishing as many of the oldest uploads as that takes."""
+        while (address := self._transfer_buffer.take(size_bytes)) is None:
+            oldest = self._in_transfer_buffer[0]
+            self.send(oldest)
+            if oldest.copy:
+                oldest.copy.wait()
+            self._in_transfer_buffer.popleft()
+            self._transfer_buffer.taken.popleft()
+        return address
+
+    def _send_one(self, upload: _Upload) -> None:
+        if upload.read:
+            host_slices = upload.read.wait()
+            for layout, host_slice in zip(upload.pack.forms, host_slices, strict=False):
+                layout.reordered = host_slice.reordered  # which is known only once the weight is unpacked
+
+        cached = None
+        if isinstance(upload.key, WeightChunk):
+            cached = self._cache_chunk(upload.key, upload)
+        elif upload.key is not None:
+            cached = self._cache_expert(upload.key, upload)
+
         if upload.destination is None:
             return
-        if kept:
-            upload.copy = self._copy(kept, upload.destination)
+        if cached:
+            upload.copy = self._copy_to_gpu(cached, upload.destination)
         else:
-            upload.copy = self._link.upload([(at, upload.destination + to, size) for at, to, size in upload.runs])
+            runs = [(source, upload.destination + offset, size_bytes) for source, offset, size_bytes in upload.runs]
+            upload.copy = self._transfers.upload(runs)
 
-    def _copy(self, kept: HostCachedWeights, destination: int) -> "Transfer":
-        kept.last = self._link.upload([(kept.start, destination, kept.image.size)])
-        return kept.last
+    def _copy_to_gpu(self, cached: HostCachedWeights, destination: int) -> "Transfer":
+        cached.last_copy = self._transfers.upload([(cached.address, destination, cached.pack.size)])
+        return cached.last_copy
 
-    def _use(self, key: int) -> HostCachedWeights | None:
-        self._cache.advance(1)
-        self._cache.use(key, 1)
-        if (slot := self._cache.slot_of.get(key)) is None:
+    def _use_expert(self, key: int) -> HostCachedWeights | None:
+        """Counts a use of an expert, and returns what its slot holds, if it has a slot."""
+        self._policy.advance(time=1)
+        self._policy.use(key, amount=1)
+        slot = self._policy.slot_of.get(key)
+        if slot is None:
             return None
-        self._cache.release(key)
+        self._policy.release(key)
         return self._experts.get(slot)
 
-    def _keep(self, key: Key, image: GpuWeightPack, runs: Sequence[Run]) -> HostCachedWeights | None:
-        """Pieces come in a cycle, so the first to come stay. Experts are evicted as they are on the card."""
-
-        def written(start: int) -> HostCachedWeights:
-            for at, to, size in runs:
-                self._bytes[start + to : start + to + size] = self._bytes[at : at + size]
-            return HostCachedWeights(key, image, start)
-
-        if isinstance(key, WeightChunk):
-            if image.size > self._dense.size or (key.address is not None and not self._keeps_all):
-                return None
-            start, self._dense = self._dense.start, self._dense._replace(start=self._dense.start + image.size)
-            self._pieces[key] = written(start)
-            return self._pieces[key]
-        if not self._slots.size or key in self._cache.slot_of or (slot := self._cache.claim(key)) is None:
+    def _cache_chunk(self, chunk: WeightChunk, upload: _Upload) -> HostCachedWeights | None:
+        """Caches a dense chunk if there is space. Chunks are used in a cycle, so the first to come stay for good."""
+        free = self._free_dense_region
+        is_resident_on_gpu = chunk.address is not None
+        if upload.pack.size > free.size or (is_resident_on_gpu and not self._caches_resident_weights):
             return None
-        self._cache.release(key)
-        if (evicted := self._experts.pop(slot, None)) and evicted.last:
-            evicted.last.wait()
-        self._experts[slot] = written(self._slots.start + slot * self._slot_bytes)
+        self._free_dense_region = Region(free.start + upload.pack.size, free.end)
+        self._chunks[chunk] = self._write_pack(chunk, upload, free.start)
+        return self._chunks[chunk]
+
+    def _cache_expert(self, key: int, upload: _Upload) -> HostCachedWeights | None:
+        """Caches an expert that is not cached yet. It evicts by decayed use count, as the GPU's cache does."""
+        if not self._expert_region.size or key in self._policy.slot_of:
+            return None
+        slot = self._policy.claim(key)
+        if slot is None:
+            return None
+        self._policy.release(key)
+        evicted = self._experts.pop(slot, None)
+        if evicted and evicted.last_copy:
+            evicted.last_copy.wait()
+        self._experts[slot] = self._write_pack(key, upload, self._expert_region.start + slot * self._slot_bytes)
         return self._experts[slot]
+
+    def _write_pack(self, key: CacheKey, upload: _Upload, address: int) -> HostCachedWeights:
+        """Builds an upload's pack at `address`, from its tables in the transfer buffer."""
+        memory = self._host_memory
+        for source, offset, size_bytes in upload.runs:
+            target = address + offset
+            memory[target : target + size_bytes] = memory[source : source + size_bytes]
+        return HostCachedWeights(key, upload.pack, address)

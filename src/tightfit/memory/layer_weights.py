@@ -1,4 +1,4 @@
-"""The handle through which a block uses its weights. A block never holds a matrix, so any of them can be on disk."""
+"""The handle through which a block uses its weights. A block never holds a matrix, so any matrix can be on disk."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -16,67 +16,80 @@ Attend = Callable[[ops.Activation], ops.Activation]
 
 
 class LayerWeights(Protocol):
-    """One block's weights, by the names that its needs gave them."""
+    """The operations that one block can do with its weights, which go by the names in its `BlockNeeds`."""
 
     state_index: int
+    """The layer's number among those that keep the same kind of state: KV pages, or recurrent state."""
 
-    def vector(self, name: str) -> ops.Activation: ...
+    def vector(self, name: str) -> ops.Activation:
+        """Returns a small tensor, such as a norm's weight, as one row of float32."""
 
     def linear(self, name: str, x: ops.Activation, into: NDArray[np.float32] | None = None) -> ops.Activation:
-        """x @ weight.T, plus any bias."""
+        """Returns `x @ weight.T`, plus any bias. With `into`, the result is written to that array."""
 
     def latent(
         self, name: str, shape: ops.MlaOp, queries: ops.Activation, latents: ops.Activation, attend: Attend
     ) -> ops.Activation:
-        """Lets `attend` work on latents: the key half of a weight goes into the queries, and the value half after.
+        """Runs latent attention with its up-projection absorbed, so that `attend` works on the latents themselves.
 
-        The weight is one matrix that has both halves for each head, or a matrix for each half.
+        The key half of the weight is folded into the queries before `attend`, and the value half is applied to its
+        output. The weight is either one matrix with both halves of each head, or one matrix for each half.
         """
 
     def experts(self, x: ops.Activation, routing: ops.Routing, gate: ops.Gate) -> ops.Activation:
-        """Each token's weighted sum of its experts' outputs."""
+        """Returns, for each token, the weighted sum of the outputs of the experts that it is routed to."""
 
 
 class StoredWeights:
-    """The `LayerWeights` that a store hands out."""
+    """The `LayerWeights` that a `WeightStore` hands out, backed by its weight streamer and its expert source."""
 
     def __init__(
         self,
         weight_map: WeightMap,
         index: int,
-        pieces: Mapping[str, Sequence[WeightChunk]],
+        *,
+        chunks: Mapping[str, Sequence[WeightChunk]],
         vectors: Mapping[str, ops.Activation],
-        dense: WeightStreamer,
-        experts: ExpertSource,
+        streamer: WeightStreamer,
+        expert_source: ExpertSource,
     ) -> None:
-        """`index` is its number among the blocks of its stage."""
+        """`index` is the block's number in `weight_map`. `chunks` has the weight chunks of each of its linears."""
         self.state_index = weight_map.needs.state_index(index)
-        self._index, self._pieces, self._vectors, self._dense, self._experts = index, pieces, vectors, dense, experts
-        self._widths = {name: sum(weight.rows for weight in parts) for name, parts in weight_map.linears[index].items()}
-        self._stored = weight_map.experts.get(index)
-        self._resident: dict[str, ops.Parts] = {}
-        self._bank: ops.ExpertBank | None = None
+        self._index = index
+        self._pieces = chunks
+        self._vectors = vectors
+        self._streamer = streamer
+        self._expert_source = expert_source
+        self._stored_experts = weight_map.experts.get(index)
+        self._output_widths = {
+            name: sum(weight.rows for weight in weights) for name, weights in weight_map.linears[index].items()
+        }
+        self._resident_parts: dict[str, ops.Parts] = {}
+        self._expert_bank: ops.ExpertBank | None = None
 
-    def keep(self) -> None:
-        """Reads the linears now, for good. Each must have a home that is never lent."""
-        list(self._dense.parts([piece for pieces in self._pieces.values() for piece in pieces]))
-        # Only pieces that have been read come as one part, which is one product.
-        self._resident = {name: list(self._dense.parts(pieces)) for name, pieces in self._pieces.items()}
+    def load_resident(self) -> None:
+        """Reads the linears now and for good, so that they bypass the streamer. Their memory must never be lent."""
+        self._streamer.load([chunk for chunks in self._pieces.values() for chunk in chunks])
+        # Now that they are loaded, each linear's chunks come as a single part, which is a single matmul.
+        self._resident_parts = {name: list(self._streamer.parts(chunks)) for name, chunks in self._pieces.items()}
 
     def vector(self, name: str) -> ops.Activation:
         return self._vectors[name]
 
     def linear(self, name: str, x: ops.Activation, into: NDArray[np.float32] | None = None) -> ops.Activation:
-        return ops.linear(x, self._widths[name], self._parts(name), into)
+        return ops.linear(x, self._output_widths[name], self._parts(name), into)
 
     def latent(
         self, name: str, shape: ops.MlaOp, queries: ops.Activation, latents: ops.Activation, attend: Attend
     ) -> ops.Activation:
-        slices = (slice for (part,) in self._parts(name) for slice in part)
-        joined, keys = len(self._pieces[name]) == 1, next(slices)
-        mixed = attend(shape.fold(queries, latents, keys, joined))
-        out = shape.unfold(mixed, keys if joined else next(slices), joined)
-        next(slices, None)  # lets go of the last
+        # A streamed slice is valid only until the next is taken, so the value half is taken after attention.
+        slices = (weight_slice for (part,) in self._parts(name) for weight_slice in part)
+        is_one_matrix = len(self._pieces[name]) == 1
+        key_half = next(slices)
+        attended = attend(shape.fold(queries, latents, key_half, is_one_matrix))
+        value_half = key_half if is_one_matrix else next(slices)
+        out = shape.unfold(attended, value_half, is_one_matrix)
+        next(slices, None)  # frees the last slice's space in the ring
         return out
 
     def experts(
@@ -86,23 +99,29 @@ class StoredWeights:
         gate: ops.Gate,
         watch: Callable[[list[int], ops.Activation], None] | None = None,
     ) -> ops.Activation:
-        """`watch` is shown each wave's experts, and what their `down` matrices take in."""
-        assert self._stored
-        shape = self._stored.needs.width, gate, self._stored.interleaved
-        most_rows = ops.MoeOp.wave_rows(x.tokens, routing.top_k)
-        if most_rows == x.tokens * routing.top_k and not watch:
-            if not self._bank:
-                fused = self._experts.bank(self._index, x.backend, gate, self._stored.interleaved)
-                self._bank = ops.ExpertBank(fused, self._stored.needs.width)
-            if out := self._bank(x, routing):
+        """Runs the routed experts: in one fused call if that is possible, and otherwise in waves.
+
+        `watch` is called with each wave's experts and the input of their down matrices.
+        """
+        assert self._stored_experts
+        intermediate_size = self._stored_experts.needs.width
+        interleaved = self._stored_experts.interleaved
+        max_rows = ops.MoeOp.wave_rows(x.tokens, routing.top_k)
+        fits_one_wave = max_rows == x.tokens * routing.top_k
+        if fits_one_wave and not watch:
+            if self._expert_bank is None:
+                fused_moe = self._expert_source.fused_moe(self._index, x.backend, gate, interleaved)
+                self._expert_bank = ops.ExpertBank(fused_moe, intermediate_size)
+            if out := self._expert_bank(x, routing):
                 return out
-        mixture = ops.MoeOp(x, routing, *shape)
-        for wave in self._experts.waves(self._index, routing.loads, most_rows):
-            inner = mixture.up(wave.experts, wave.rows, wave.gate_up)
+
+        moe = ops.MoeOp(x, routing, intermediate_size, gate, interleaved)
+        for wave in self._expert_source.waves(self._index, routing.loads, max_rows):
+            intermediate = moe.up(wave.experts, wave.rows, wave.gate_up)
             if watch:
-                watch(wave.experts, inner)
-            mixture.down(inner, wave.down)
-        return mixture.total()
+                watch(wave.experts, intermediate)
+            moe.down(intermediate, wave.down)
+        return moe.total()
 
     def _parts(self, name: str) -> ops.Parts:
-        return self._resident.get(name) or self._dense.parts(self._pieces[name])
+        return self._resident_parts.get(name) or self._streamer.parts(self._pieces[name])

@@ -1,4 +1,7 @@
-"""What a model asks of memory. Families declare it, and the plan is a function of it and the budget."""
+"""What a model needs from memory: its weights, its scratch and its state.
+
+Each model family declares its needs, and the memory plan is a function of those and of the budget.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +12,7 @@ from tightfit.ops import Heads
 
 
 class MatrixSpec(NamedTuple):
-    """A module's weight, [rows, columns]."""
+    """The name and shape of a module's weight matrix, [rows, columns], which is [outputs, inputs]."""
 
     module: str
     rows: int
@@ -18,33 +21,33 @@ class MatrixSpec(NamedTuple):
     stack: int | None = None
     """How many such matrices the module holds in one tensor."""
     fallback: "Linear" = ()
-    """What to use if the checkpoint does not have this module."""
+    """The matrices to use if the checkpoint does not have this module."""
     optional: bool = False
     """Whether the model loads without it."""
     unsplittable: bool = False
-    """Whether its user needs all its rows at once."""
+    """Whether its block needs all its rows at once, so that it cannot be streamed in chunks."""
     transposed: bool = False
-    """Whether, as plain floats, it is stored transposed."""
+    """Whether it is stored as [columns, rows] when it is not quantized."""
     keep_float: bool = False
-    """Whether quantizing must leave it alone."""
+    """Whether quantizing must leave it as it is."""
 
 
 class VectorSpec(NamedTuple):
-    """A small tensor, which is kept as one row of float32."""
+    """The name and shape of a small tensor, which stays resident as one row of float32."""
 
     tensor: str
     shape: tuple[int, ...]
     plus_one: bool = False
-    """Whether it stands for 1 + what is stored."""
+    """Whether its value is 1 plus what is stored, as in Gemma's norms."""
 
 
 Linear = tuple[MatrixSpec, ...]
-"""Matrices with one input, whose outputs lie side by side."""
+"""Matrices that take the same input, and whose outputs lie side by side, such as q, k and v."""
 
 
 @dataclass(frozen=True)
 class ExpertsSpec:
-    """Gated MLPs under `module`, in whichever layout the checkpoint has them."""
+    """The experts of an MoE layer: gated MLPs under `module`, in whichever layout the checkpoint has them."""
 
     module: str
     count: int
@@ -53,69 +56,77 @@ class ExpertsSpec:
     width: int
     bias: bool = False
     interleaved: bool = False
-    """Whether a tensor that holds gate and up has them in turns, and is transposed like its `down`."""
+    """Whether a tensor that holds both gate and up alternates their rows, and is stored transposed, as is `down`."""
 
 
 @dataclass(frozen=True)
 class BlockNeeds:
+    """The needs of a layer, of a part of one, or of the head. The `|` operator joins those of consecutive parts."""
+
     linears: Mapping[str, Linear] = field(default_factory=dict)
-    """In the order of their use, which is the order that they are read ahead in."""
+    """In the order of their use, which is the order that they are prefetched in."""
     vectors: Mapping[str, VectorSpec] = field(default_factory=dict)
     experts: ExpertsSpec | None = None
     heads: Heads | None = None
-    """Those that attend, and so keep KV pages."""
+    """Its attention heads, if it keeps KV pages."""
     state_bytes: int = 0
-    """State of a fixed size for each sequence."""
+    """Its recurrent state, for each sequence."""
     scratch: tuple[Callable[[int], int], ...] = ()
-    """For each branch, the bytes of activations for a number of tokens."""
+    """For each residual branch, a function from a number of tokens to the bytes of its activations."""
 
     def __or__(self, later: "BlockNeeds") -> "BlockNeeds":
         return BlockNeeds(
-            {**self.linears, **later.linears},
-            {**self.vectors, **later.vectors},
-            self.experts or later.experts,
-            self.heads or later.heads,
-            max(self.state_bytes, later.state_bytes),
-            self.scratch + later.scratch,
+            linears={**self.linears, **later.linears},
+            vectors={**self.vectors, **later.vectors},
+            experts=self.experts or later.experts,
+            heads=self.heads or later.heads,
+            state_bytes=max(self.state_bytes, later.state_bytes),
+            scratch=self.scratch + later.scratch,
         )
 
 
 class RecurrentStateSpec(NamedTuple):
-    """Recurrent state: the layers that keep it, and the size of each one's."""
+    """How many layers keep recurrent state, and the size of one layer's state for one sequence."""
 
     layers: int
     bytes: int
 
-    def blocks(self, passing: bool) -> int:
-        """For a sequence. Passing texts need those of one layer only, but one for each depth that they branch to."""
-        return BRANCH_DEPTH if passing and self.layers else self.layers
+    def blocks_per_sequence(self, *, stateless: bool) -> int:
+        """Returns how many blocks of state a sequence takes.
+
+        That is one for each layer. Stateless segments need the state of only the current layer, but they need a copy
+        for each depth that they may branch to.
+        """
+        return BRANCH_DEPTH if stateless and self.layers else self.layers
 
 
 @dataclass(frozen=True)
 class ModelNeeds:
-    """The needs of a range of layers. Only the first range has the embedding, and only the last has the head."""
+    """The needs of a range of layers. Only a model's first range has the embedding, and only its last has the head."""
 
     width: int
     embedding: MatrixSpec | None
     layers: tuple[BlockNeeds, ...]
     head: BlockNeeds | None
     head_rows: MatrixSpec | None = None
-    """The head's matrix, if single rows of it may be asked for. It need not be among `head`'s linears."""
+    """The head's matrix, if single rows of it may be asked for. It need not be among the linears of `head`."""
 
     @property
     def blocks(self) -> tuple[BlockNeeds, ...]:
+        """The layers, and then the head if there is one."""
         return (*self.layers, self.head) if self.head else self.layers
 
     @property
     def heads(self) -> list[Heads]:
+        """The attention heads of each layer that attends."""
         return [layer.heads for layer in self.layers if layer.heads]
 
     @property
     def states(self) -> RecurrentStateSpec:
-        sizes = [layer.state_bytes for layer in self.layers]
-        return RecurrentStateSpec(sum(map(bool, sizes)), max(sizes, default=0))
+        sizes = [layer.state_bytes for layer in self.layers if layer.state_bytes]
+        return RecurrentStateSpec(layers=len(sizes), bytes=max(sizes, default=0))
 
     def state_index(self, block: int) -> int:
-        """A layer's number among those that keep the same kind of state."""
-        recurrent = [layer.state_bytes > 0 for layer in self.blocks]
-        return recurrent[:block].count(recurrent[block])
+        """Returns a layer's number among those that keep the same kind of state: KV pages, or recurrent state."""
+        is_recurrent = [layer.state_bytes > 0 for layer in self.blocks]
+        return is_recurrent[:block].count(is_recurrent[block])

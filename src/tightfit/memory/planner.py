@@ -1,11 +1,23 @@
-"""How a budget is spent: a pure function of what the model needs and how much there is.
+"""The memory planner: a pure function from a model's needs and a budget to a `MemoryPlan`.
 
-The arena is laid out as
+A budget is spent in this order:
 
-    workshop | scratch | spare expert slots | pinned pieces | working expert room | ring | staging | vectors | state
+1. What no budget can do without: the overhead outside the arena, the scratch for a short batch, the norms, one
+   sequence's state, one layer of the KV cache, and a ring to stream weights through. That is the minimum.
+2. The rest of the KV cache. Layers that do not fit spill to disk.
+3. A share for the state of more sequences and, on a server, for more KV pages.
+4. The dense weights, which every token uses. Those that do not fit stream through the ring.
+5. Slots for experts. A dense weight saves a read on every token and an expert only on some, so experts come later.
+6. The embedding table, of which a token uses one row, and last a larger scratch.
 
-A long prompt grows the scratch over what follows it, which is read back afterwards. So a chunk is as large as the
-budget allows, and decoding does not pay for that.
+`WeightStore` lays the arena out like this:
+
+    repack buffer | scratch | spare expert slots | resident weights | working expert slots or the experts' ring
+    | ring | staging buffer | vectors | KV pages | recurrent state
+
+The order matters because a long prompt borrows memory. Its scratch grows over the spare expert slots or the resident
+weights that follow it, and those are read back afterwards. So a prompt runs in chunks as large as the budget allows,
+and decode does not pay for that with a smaller cache.
 """
 
 from bisect import bisect_right
@@ -20,7 +32,7 @@ from tightfit.kv.cache_shape import CacheShape
 from tightfit.kv.eviction import pages_for
 from tightfit.kv.options import KVOptions
 from tightfit.kv.paged_cache import KVCacheConfig, KVCapacity
-from tightfit.memory.row_reader import without_adapters
+from tightfit.memory.row_reader import split_adapters
 from tightfit.memory.weight_chunks import cut, room_anywhere
 from tightfit.memory.weight_map import WeightMap
 from tightfit.platform.arena import ALIGNMENT
@@ -28,30 +40,48 @@ from tightfit.sizes import KIB, MIB, round_up
 from tightfit.text.corpus import ENCODING_BYTES
 
 TEXT_BYTES_PER_TOKEN = 12
-"""The most text, for each token of the context, that there is room to encode. Prose has about 4."""
+"""The most text, for each token of the context, that a plan has the memory to tokenize. Prose has about 4."""
 
-_LEAST_CHUNK = 64
-_LEAST_CONTEXT, _USUAL_CONTEXT, _AMPLE_CONTEXT = 512, 4096, 32768
 ENDLESS_CONTEXT = 1 << 22
-"""The most with a limit on the cache."""
-_LIMITED_CHUNK = 4096
-_RING_PIECES, _LEAST_PIECE = 4, MIB
-_MOST_PIECES = 4096
+"""The longest context with `--kv-limit`, in tokens."""
+
+# The default context.
+_MIN_CONTEXT_TOKENS = 512
+_USUAL_CONTEXT_TOKENS = 4096  # the most at the weights' expense
+_AMPLE_CONTEXT_TOKENS = 32768  # the most when all the weights fit
+
+# The tokens in a batch.
+_MIN_PREFILL_TOKENS = 64  # every plan has the scratch for this many
+_LIMITED_PREFILL_TOKENS = 4096  # the most with `--kv-limit`, where the context is no bound
+
+# Streaming.
+_CHUNKS_PER_RING = 4
+_MIN_CHUNK_BYTES = MIB
+_MAX_CHUNKS = 4096
+_RING_DIVISOR = 16  # the ring gets a sixteenth of the memory for weights
+_REMOTE_RING_DIVISOR = 4  # a network needs far more in flight than a disk
+_MIN_WORKING_SLOTS = 2  # one expert runs while the next is read
 _STAGED_ROWS = 16
-_STATE_SHARE = 1 / 16  # of the room above the minimum, for the state of further sequences
-_SECOND_SHARE = 1 / 4  # for the second alone, which lets a conversation go on from its last prompt
-_SERVED_TOKENS = 1024  # for each running request, at most, at the weights' expense
-_UNSPILLED_SHARE = 1 / 2  # for layers of a KV cache that does not fit
+
+# Shares of the memory above the minimum.
+_EXTRA_SEQUENCES_SHARE = 1 / 16  # for the state of further sequences
+_SECOND_SEQUENCE_SHARE = 1 / 4  # for the second alone, which lets a conversation go on from its last prompt
+_RESIDENT_KV_SHARE = 1 / 2  # for the resident layers of a KV cache that spills
+_LIMITED_TEXT_DIVISOR = 4  # with `--kv-limit`, a quarter goes to a longer text
+
+_SERVED_TOKENS_PER_REQUEST = 1024  # the most KV cache that a running request gets at the weights' expense
 
 # Python objects and temporaries, which are outside the arena.
-_PER_PIECE = _PER_SLOT = KIB
-_PER_CONTEXT_TOKEN = 3 * KIB  # encoding TEXT_BYTES_PER_TOKEN of the prompt; then its ids, phases and routes
-_PER_LIMITED_TOKEN = 400  # a prompt is then encoded in pieces, which leaves its text and ids, or the answer's
-_PER_VOCABULARY_ENTRY = 48  # the sampler's sorting
+_BYTES_PER_CHUNK = KIB
+_BYTES_PER_SLOT = KIB
+_BYTES_PER_PROMPT_TOKEN = 3 * KIB  # tokenizing TEXT_BYTES_PER_TOKEN of a prompt, and then its ids, phases and routes
+_BYTES_PER_LIMITED_TOKEN = 400  # the text and ids of a prompt or answer; `--kv-limit` tokenizes a prompt in pieces
+_BYTES_PER_LOGIT = 4
+_BYTES_PER_VOCABULARY_ENTRY = 48  # the sampler's sorting
 
 
 class FixedAllocation(NamedTuple):
-    """What every stage of a chain keeps room for, exactly, whatever its budget."""
+    """Sizes that a plan must have exactly, whatever its budget, such as those that all stages of a pipeline share."""
 
     pages: int
     sequences: int
@@ -62,41 +92,45 @@ class Workload(NamedTuple):
     """How many requests a plan is for, and what they and their server take outside the arena."""
 
     running: int = 4
+    """The most requests in one batch."""
     sequences: int = 4
-    """With the prefixes that are kept."""
+    """The most sequences to keep, counting cached prefixes."""
     serving: bool = False
-    """Whether the KV cache is worth more than one context. Without room there, requests cannot share their reads."""
+    """Whether the KV cache should hold more than one context. Requests share reads only if they fit in it together."""
     bytes_per_context_token: int = 0
-    """For each token of the context."""
+    """Overhead for each token of the context."""
     bytes_per_cached_token: int = 0
-    """For each token that the cache can hold."""
+    """Overhead for each token that the KV cache can hold."""
     allocation: FixedAllocation | None = None
-    """For a stage whose requests another process schedules."""
+    """For a runner whose requests are scheduled elsewhere, such as a stage of a pipeline."""
     draft_bytes: Callable[[int, int], int] | None = None
-    """What a draft takes, by the pages and the sequences of this model's cache."""
+    """Returns what a draft model takes, given the pages and the sequences of this model's KV cache."""
 
 
 SINGLE_USER = Workload()
 
 
 class HostPlan(NamedTuple):
-    """What is in the host's memory when the arena is on a card."""
+    """How the host's budget is spent when the model runs on a GPU."""
 
     overhead: int
-    workshop: int
-    staging: int
-    transit: int
-    """Pinned, like the next two: for weights on their way from the files to the card."""
+    """Outside the host's arena."""
+    repack_bytes: int
+    staging_bytes: int
+    transfer_bytes: int
+    """For weights on their way from the files to the GPU. It is page-locked, like the two caches that follow."""
     dense: int = 0
-    """For matrices that the card streams."""
+    """The cache of the dense weights that the GPU streams."""
     expert_bytes: int = 0
+    """The cache of experts."""
     slots: int = 0
-    keeps_all: bool = False
-    """Whether `dense` is for the card's pinned matrices too, whose room a long prompt borrows."""
+    """How many experts that holds."""
+    caches_resident_weights: bool = False
+    """Whether the dense cache also holds the GPU's resident weights, whose memory a long prompt borrows."""
 
     @property
     def arena(self) -> int:
-        return self.workshop + self.staging + self.transit + self.dense + self.expert_bytes
+        return self.repack_bytes + self.staging_bytes + self.transfer_bytes + self.dense + self.expert_bytes
 
     @property
     def peak(self) -> int:
@@ -105,46 +139,68 @@ class HostPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Sizes are in bytes. With a `host`, they are those on the card."""
+    """How a budget is spent: the size of each part of the arena, and of the overhead outside it.
+
+    If there is a `host`, these are the sizes on the GPU.
+    """
 
     context: int
+    """The most tokens in a sequence."""
     chunk_tokens: int
-    """The most tokens in a batch."""
+    """The most tokens in a batch. A longer prompt is prefilled in chunks of this size."""
     overhead: int
+    """Everything outside the arena."""
     scratch: int
+    """For activations. A batch that needs more borrows it."""
     staging: int
+    """For vectors and single rows of weights, between being read and being converted to float32."""
     vectors: int
+    """For norms and other small tensors, as float32."""
     repack_bytes: int
+    """For rearranging packed weights, such as GPTQ's, once they are read."""
     kv: KVCacheConfig
     state: int
-    """Recurrent, for one sequence."""
+    """The recurrent state of one sequence."""
     resident_bytes: int
-    """For matrices that every token uses; the rest of them pass through the ring."""
+    """For the dense weights that stay in memory. The rest of them stream through the ring."""
     ring_bytes: int = 0
+    """It is 0 if all the dense weights are resident."""
     piece_bytes: int | None = None
-    """None if no matrix is cut."""
+    """The size of the chunks that matrices are split into, or None if they are not split."""
     slot_bytes: int = 0
+    """The size of one expert's slot."""
     spare_slots: int = 0
+    """The expert slots that a long prompt may borrow."""
     working_slots: int = 0
+    """The expert slots that are never lent."""
     expert_ring: int = 0
-    """In place of slots, when experts are too large to hold whole."""
+    """A ring that experts stream through in place of slots, when they are too large to hold whole."""
     embedding_resident: bool = False
+    """Whether `resident_bytes` includes an embedding table that is not tied to the head."""
     is_remote: bool = False
-    """Whether a read may have to cross the network, so that nothing is read which might not be used."""
+    """Whether a read may have to cross the network, in which case nothing is read that might not be used."""
     running: int = 1
+    """The most requests in one batch."""
     host: HostPlan | None = None
 
     @property
     def sequences(self) -> int:
-        """The most whose state can be kept."""
+        """The most sequences whose state can be kept."""
         return self.kv.sequences
 
     @property
     def capacity(self) -> KVCapacity:
-        cache = self.kv.shape
-        pages = self.sequences * pages_for(self.context) if cache.limit else self.kv.pages
-        rewinds = cache.is_exact and not self.state
-        return KVCapacity(pages, cache.private_pages, self.sequences, min(self.running, self.sequences), rewinds)
+        """What the scheduler may ask of a runner with this plan."""
+        shape = self.kv.shape
+        # The scheduler counts a sequence's pages by its length, and with a limit each can grow to the whole context.
+        pages = self.sequences * pages_for(self.context) if shape.limit else self.kv.pages
+        return KVCapacity(
+            pages=pages,
+            private_pages=shape.private_pages,
+            sequences=self.sequences,
+            running=min(self.running, self.sequences),
+            can_truncate=shape.is_exact and not self.state,
+        )
 
     @property
     def expert_slots(self) -> int:
@@ -152,29 +208,45 @@ class MemoryPlan:
 
     @property
     def buffers(self) -> int:
+        """The parts of the arena that hold only temporary data."""
         return self.scratch + self.ring_bytes + self.expert_ring + self.repack_bytes + self.staging
 
     @property
     def kv_bytes(self) -> int:
-        """For the state of sequences."""
+        """The state of all sequences: KV pages and recurrent state."""
         return self.kv.bytes + self.sequences * self.state
 
     @property
     def arena(self) -> int:
-        return self.buffers + self.resident_bytes + self.expert_slots * self.slot_bytes + self.vectors + self.kv_bytes
-
-    def is_resident(self, weight_map: WeightMap) -> bool:
-        """Whether a token reads nothing from disk."""
-        return not self.ring_bytes and self.expert_slots == weight_map.expert_count and not self.kv.spilled_bytes
+        weight_bytes = self.resident_bytes + self.expert_slots * self.slot_bytes + self.vectors
+        return self.buffers + weight_bytes + self.kv_bytes
 
     @property
     def peak(self) -> int:
-        return self.overhead + self.arena + self.expert_slots * _PER_SLOT
+        """The most memory that the plan uses, which is never more than its budget."""
+        return self.overhead + self.arena + self.expert_slots * _BYTES_PER_SLOT
+
+    def is_resident(self, weight_map: WeightMap) -> bool:
+        """Returns whether the arena holds all the dense weights, all the experts and the whole KV cache."""
+        return not self.ring_bytes and self.expert_slots == weight_map.expert_count and not self.kv.spilled_bytes
 
 
 class ArenaPlanner:
-    resident_chunk, usual_piece, largest_ring = 512, 4 * MIB, 64 * MIB
-    resident_piece: int | None = None
+    """Makes the plans of one model and workload, for any budget and context. Budgets are in bytes.
+
+    It reads no weight and measures nothing, so the same arguments give the same plan on any machine. Every plan starts
+    from a base plan, which holds no weights. `_plan_state` sizes the KV cache and the recurrent state in that, and
+    `plan` gives what is left to the weights.
+    """
+
+    # The planner for a GPU overrides these.
+    resident_prefill_tokens = 512
+    """The largest batch that is worth its scratch when all weights are resident, and so there are no reads to share."""
+    resident_chunk_bytes: int | None = None
+    """The size of a weight chunk when no dense weight streams. None leaves each matrix whole."""
+    streamed_chunk_bytes = 4 * MIB
+    """The size of a weight chunk when dense weights stream, if the ring is large enough."""
+    max_ring_bytes = 64 * MIB
 
     def __init__(
         self,
@@ -186,207 +258,328 @@ class ArenaPlanner:
         passing: bool = False,
         workload: Workload = SINGLE_USER,
     ) -> None:
-        """If `passing`, no batch is continued: each fills the context at once, and all layers use the same KV pages."""
-        self._weight_map, self._remote, self._passing, self._workload = weight_map, remote, passing, workload
-        self._cache = CacheShape(weight_map.needs.heads, kv)
-        matrices = sum(1 for _ in weight_map.dense_weights())
-        self._least_piece = max(
-            min(_LEAST_PIECE, weight_map.largest_matrix // 4),
-            weight_map.dense_bytes // _MOST_PIECES,
-            weight_map.largest_row,
+        """`overhead` is the bytes that the process takes outside the arena, before what the planner adds itself.
+
+        `vocabulary` is the size of the vocabulary, or 0 if this process does not sample. If `remote`, reads may cross
+        the network. If `passing`, every batch is stateless: it fills the context at once and is never continued, so
+        all the layers use the same KV pages.
+        """
+        self._weight_map = weight_map
+        self._is_remote = remote
+        self._is_stateless = passing
+        self._workload = workload
+        self._cache_shape = CacheShape(weight_map.needs.heads, kv)
+
+        # A weight chunk holds at least one row, and is large enough that a huge model does not have too many.
+        self._min_chunk_bytes = max(
+            min(_MIN_CHUNK_BYTES, weight_map.largest_matrix // _CHUNKS_PER_RING),
+            weight_map.dense_bytes // _MAX_CHUNKS,
+            weight_map.largest_row_bytes,
         )
-        pieces = matrices + 2 * weight_map.dense_bytes // self._least_piece
-        self._overhead = overhead + vocabulary * (4 * workload.running + _PER_VOCABULARY_ENTRY) + pieces * _PER_PIECE
-        self._all_dense = sum(map(self._room_at_home, weight_map.dense_weights()))
-        self._slot_cost = weight_map.slot_bytes + _PER_SLOT
-        self._all_weights = self._all_dense + weight_map.expert_count * self._slot_cost
-        least = _RING_PIECES * (round_up(self._least_piece, ALIGNMENT) + weight_map.slack)
-        self._least_ring = max(least, 2 * weight_map.largest_whole)
+        ring_entry_bytes = round_up(self._min_chunk_bytes, ALIGNMENT) + weight_map.chunk_slack_bytes
+        self._min_ring_bytes = max(_CHUNKS_PER_RING * ring_entry_bytes, 2 * weight_map.largest_unsplittable_bytes)
+
+        dense_weights = list(weight_map.dense_weights())
+        max_chunks = len(dense_weights) + 2 * weight_map.dense_bytes // self._min_chunk_bytes
+        sampler_bytes = vocabulary * (_BYTES_PER_LOGIT * workload.running + _BYTES_PER_VOCABULARY_ENTRY)
+        self._fixed_overhead_bytes = overhead + sampler_bytes + max_chunks * _BYTES_PER_CHUNK
+
+        # What it costs to make weights resident.
+        self._all_dense_bytes = sum(self._bytes_if_resident(weight) for weight in dense_weights)
+        self._slot_cost_bytes = weight_map.slot_bytes + _BYTES_PER_SLOT
+        self._all_weights_bytes = self._all_dense_bytes + weight_map.expert_count * self._slot_cost_bytes
+
+        # Working slots hold the experts that one token uses in one layer.
+        top_k = max((experts.needs.top_k for experts in weight_map.experts.values()), default=0)
+        self._working_slots = min(weight_map.expert_count, max(_MIN_WORKING_SLOTS, top_k))
 
     def minimum(self, context: int, spilling: bool = True) -> int:
-        return self._least(self._fixed(context, resident=0 if spilling else None))
+        """Returns the smallest budget for a context. Without `spilling`, that holds the whole KV cache."""
+        return self._minimum_for(self._base_plan(context, resident_layers=0 if spilling else None))
 
     def default_context(self, budget: int, limit: int, at_least: int = 0) -> int:
-        """What is left over once the weights fit, or else a share of the budget's room, within set bounds."""
-        least = min(limit, max(_LEAST_CONTEXT, at_least))
-        if self._cache.limit:
-            least = max(least, min(limit, _LIMITED_CHUNK), self._cache.limit.tokens)
-            more = max(0, budget - self.minimum(least, spilling=False)) // 4
-            return min(limit, least + more // (_PER_LIMITED_TOKEN + self._workload.bytes_per_context_token))
-        room = budget - self._fixed(least).peak
-        spare = room - self._all_weights
+        """Returns the context to use when none is asked for: at most `limit` and, within that, at least `at_least`.
 
-        def longest(most: int, extra: float) -> int:
-            sizes = range(round_up(least, ops.PAGE_TOKENS), most + 1, ops.PAGE_TOKENS)
-            base = self._fixed(least).peak
-            fitting = bisect_right(sizes, extra, key=lambda size: self._fixed(size).peak - base)
-            return sizes[fitting - 1] if fitting else least
+        It is the longer of two: what the KV cache's share of the budget holds, and what half of the memory holds that
+        is spare once all the weights are resident. Neither is allowed to make the cache spill.
+        """
+        shortest = min(limit, max(_MIN_CONTEXT_TOKENS, at_least))
+        if kv_limit := self._cache_shape.limit:
+            # The cache does not grow with the context, so the context bounds only the text.
+            shortest = max(shortest, min(limit, _LIMITED_PREFILL_TOKENS), kv_limit.tokens)
+            text_bytes = max(0, budget - self.minimum(shortest, spilling=False)) // _LIMITED_TEXT_DIVISOR
+            bytes_per_token = _BYTES_PER_LIMITED_TOKEN + self._workload.bytes_per_context_token
+            return min(limit, shortest + text_bytes // bytes_per_token)
 
-        kv = self._fixed(least).kv.bytes
-        share = min(self._kv_share(room + kv, least) - kv, budget - self.minimum(least, spilling=False))
-        return min(limit, max(longest(_USUAL_CONTEXT, share), longest(_AMPLE_CONTEXT, spare / 2)))
+        base = self._base_plan(shortest)
+        free_bytes = budget - base.peak
+        share_bytes = min(
+            self._kv_share_bytes(free_bytes + base.kv.bytes, shortest) - base.kv.bytes,
+            budget - self._minimum_for(base),
+        )
+        spare_bytes = free_bytes - self._all_weights_bytes
+        from_share = self._longest_context(base, extra_bytes=share_bytes, max_tokens=_USUAL_CONTEXT_TOKENS)
+        from_spare = self._longest_context(base, extra_bytes=spare_bytes / 2, max_tokens=_AMPLE_CONTEXT_TOKENS)
+        return min(limit, max(from_share, from_spare))
 
     def plan(self, budget: int, context: int) -> MemoryPlan:
-        """`budget` is at least the minimum."""
-        weight_map, fixed = self._weight_map, self._with_state(budget, context)
-        free = budget - fixed.peak
-        top = max((experts.needs.top_k for experts in weight_map.experts.values()), default=0)
-        working = min(weight_map.expert_count, max(2, top))
+        """Returns the plan for a budget, which must be at least `minimum(context)`."""
+        base = self._plan_state(budget, context)
+        free_bytes = budget - base.peak
+        if free_bytes < self._all_dense_bytes + self._working_slots * self._slot_cost_bytes:
+            return self._plan_streaming(base, free_bytes)
+        if free_bytes < self._all_weights_bytes:
+            return self._plan_expert_cache(base, free_bytes)
+        return self._plan_resident(base, free_bytes)
 
-        # Weights that every token uses come before any cached expert, and the embedding, used by the row, comes last.
-        if free >= self._all_dense + working * self._slot_cost:
-            free -= self._all_dense
-            slots = min(weight_map.expert_count, free // self._slot_cost)
-            free -= slots * self._slot_cost
-            if slots < weight_map.expert_count:
-                plan = replace(
-                    fixed, resident_bytes=self._all_dense, spare_slots=slots - working, working_slots=working
-                )
-                return self._with_chunk(plan, lendable=plan.spare_slots * weight_map.slot_bytes)
-            table = self._room_at_home(weight_map.embedding) if weight_map.embedding and not weight_map.tied else 0
-            table = table if table <= free and not (self._remote or self._passing) else 0
-            ample = max(fixed.scratch, self._scratch(min(context, self.resident_chunk)))
-            scratch = min(fixed.scratch + _whole_blocks(free - table), ample)
-            plan = replace(
-                fixed,
-                scratch=scratch,
-                resident_bytes=self._all_dense + table,
-                working_slots=slots,
-                embedding_resident=table > 0,
-            )
-            return self._with_chunk(plan, lendable=0)
+    # The weights. Each of these three spends the `free_bytes` that the budget has beyond a base plan.
 
-        share = 4 if self._remote else 16  # a network needs far more in flight than a disk
-        ring = max(self._least_ring, _whole_blocks(min(free // share, self.largest_ring)))
-        piece = max(self._least_piece, min(self.usual_piece, _whole_blocks(ring // _RING_PIECES) - weight_map.slack))
-        free -= ring
-        working = min(working, free // 2 // self._slot_cost)
-        working, expert_ring = (working, 0) if working >= 2 or not weight_map.experts else (0, ring)
-        free -= working * self._slot_cost + expert_ring
-        every_piece = sum(piece_.size for piece_ in cut(list(weight_map.dense_weights()), piece))
-        pinned = min(_whole_blocks(free), every_piece)
+    def _plan_streaming(self, base: MemoryPlan, free_bytes: int) -> MemoryPlan:
+        """Plans for a budget in which dense weights stream. Experts get their working slots at most."""
+        weight_map = self._weight_map
+        ring_divisor = _REMOTE_RING_DIVISOR if self._is_remote else _RING_DIVISOR
+        ring_bytes = max(self._min_ring_bytes, _align_down(min(free_bytes // ring_divisor, self.max_ring_bytes)))
+        fitting_chunk_bytes = _align_down(ring_bytes // _CHUNKS_PER_RING) - weight_map.chunk_slack_bytes
+        chunk_bytes = max(self._min_chunk_bytes, min(self.streamed_chunk_bytes, fitting_chunk_bytes))
+        free_bytes -= ring_bytes
+
+        # Slots may take half of what is left. If that is too few of them, experts stream through a ring of their own.
+        working_slots = min(self._working_slots, free_bytes // 2 // self._slot_cost_bytes)
+        expert_ring_bytes = 0
+        if weight_map.experts and working_slots < _MIN_WORKING_SLOTS:
+            working_slots = 0
+            expert_ring_bytes = ring_bytes
+        free_bytes -= working_slots * self._slot_cost_bytes + expert_ring_bytes
+
+        all_chunks_bytes = sum(chunk.size for chunk in cut(list(weight_map.dense_weights()), chunk_bytes))
+        resident_bytes = min(_align_down(free_bytes), all_chunks_bytes)
         plan = replace(
-            fixed,
-            resident_bytes=pinned,
-            ring_bytes=ring,
-            piece_bytes=piece,
-            working_slots=working,
-            expert_ring=expert_ring,
+            base,
+            resident_bytes=resident_bytes,
+            ring_bytes=ring_bytes,
+            piece_bytes=chunk_bytes,
+            working_slots=working_slots,
+            expert_ring=expert_ring_bytes,
         )
-        return self._with_chunk(plan, lendable=pinned)
+        return self._with_chunk_tokens(plan, lendable_bytes=resident_bytes)
 
-    def _room_at_home(self, weight: Weight) -> int:
-        return sum(piece.size for piece in cut([weight], self.resident_piece))
+    def _plan_expert_cache(self, base: MemoryPlan, free_bytes: int) -> MemoryPlan:
+        """Plans for a budget that holds all the dense weights and some of the experts."""
+        slots = (free_bytes - self._all_dense_bytes) // self._slot_cost_bytes
+        spare_slots = slots - self._working_slots
+        plan = replace(
+            base, resident_bytes=self._all_dense_bytes, spare_slots=spare_slots, working_slots=self._working_slots
+        )
+        return self._with_chunk_tokens(plan, lendable_bytes=spare_slots * self._weight_map.slot_bytes)
 
-    def _least(self, fixed: MemoryPlan) -> int:
-        return fixed.peak + self._least_ring * (2 if self._weight_map.experts else 1)
+    def _plan_resident(self, base: MemoryPlan, free_bytes: int) -> MemoryPlan:
+        """Plans for a budget that holds all the weights. The rest goes to the embedding, and then to the scratch."""
+        weight_map = self._weight_map
+        free_bytes -= self._all_weights_bytes
 
-    def _with_state(self, budget: int, context: int) -> MemoryPlan:
-        """The KV cache spills only if it must. Further sequences that need state of their own get a share."""
-        fixed = self._fixed(context)
-        room = budget - self._least(fixed)
-        if room < 0:
-            least, layers = self.minimum(context), range(len(self._cache.layers))
-            share = least + _UNSPILLED_SHARE * (budget - least)
-            resident = bisect_right(layers, share, key=lambda count: self._least(self._fixed(context, resident=count)))
-            return self._fixed(context, resident=resident - 1)
+        embedding_bytes = 0
+        if weight_map.embedding and not weight_map.tied and not self._is_remote and not self._is_stateless:
+            table_bytes = self._bytes_if_resident(weight_map.embedding)
+            if table_bytes <= free_bytes:
+                embedding_bytes = table_bytes
+        free_bytes -= embedding_bytes
+
+        wanted_scratch_bytes = max(base.scratch, self._resident_scratch_bytes(base.context))
+        plan = replace(
+            base,
+            scratch=min(base.scratch + _align_down(free_bytes), wanted_scratch_bytes),
+            resident_bytes=self._all_dense_bytes + embedding_bytes,
+            working_slots=weight_map.expert_count,
+            embedding_resident=embedding_bytes > 0,
+        )
+        return self._with_chunk_tokens(plan, lendable_bytes=0)
+
+    def _with_chunk_tokens(self, plan: MemoryPlan, lendable_bytes: int) -> MemoryPlan:
+        """Sets `chunk_tokens` to the largest batch whose activations fit in the scratch and what it can borrow."""
+        batch_sizes = range(1, self._max_chunk_tokens(plan.context) + 1)
+        chunk_tokens = bisect_right(batch_sizes, plan.scratch + lendable_bytes, key=self._scratch_bytes)
+        return replace(plan, chunk_tokens=chunk_tokens)
+
+    # The state of sequences.
+
+    def _plan_state(self, budget: int, context: int) -> MemoryPlan:
+        """Returns the base plan with as much KV cache and recurrent state as this budget should give them."""
+        base = self._base_plan(context)
+        surplus_bytes = budget - self._minimum_for(base)
+        if surplus_bytes < 0:
+            return self._plan_spilled_state(budget, context)
         if self._workload.allocation:
-            return fixed
+            return base
         if self._workload.serving:
-            return self._for_many(fixed, budget, room)
-        for sequences in range(self._workload.sequences, fixed.sequences, -1) if not self._passing else ():
-            larger = self._fixed(context, sequences)
-            if larger.peak - fixed.peak <= room * (_SECOND_SHARE if sequences == 2 else _STATE_SHARE):
+            return self._plan_server_state(base, budget, surplus_bytes)
+        if self._is_stateless:
+            return base
+
+        # Where each further sequence needs state of its own, take as many as their share holds.
+        for sequences in range(self._workload.sequences, base.sequences, -1):
+            larger = self._base_plan(context, sequences=sequences)
+            share = _SECOND_SEQUENCE_SHARE if sequences == 2 else _EXTRA_SEQUENCES_SHARE
+            if larger.peak - base.peak <= surplus_bytes * share:
                 return larger
-        return fixed
+        return base
 
-    def _kv_share(self, room: int, context: int) -> float:
-        """Of the room for the KV cache and the weights, what the cache may take unasked."""
-        if not self._workload.serving:
-            return room / 4
-        # What the weights leave or else, so that their reads at most double, as much as they lack.
-        spare = room - self._all_weights - self._scratch(min(context, self.resident_chunk))
-        return max(room / 8, spare if spare > 0 else min(-spare, room / 2))
+    def _plan_spilled_state(self, budget: int, context: int) -> MemoryPlan:
+        """Plans a KV cache that does not fit.
 
-    def _for_many(self, fixed: MemoryPlan, budget: int, room: int) -> MemoryPlan:
-        """A server's cache, beyond one context."""
-        context, workload, cache = fixed.context, self._workload, self._cache
-        extra = min(room, self._kv_share(budget - fixed.peak + fixed.kv_bytes, context) - fixed.kv_bytes)
-        resident = budget - fixed.peak >= self._all_weights
-        most = workload.running * pages_for(context if resident else min(context, _SERVED_TOKENS))
+        Half of the memory above the minimum holds whole layers' caches. The other layers spill to disk.
+        """
+        minimum_bytes = self.minimum(context)
+        allowed_bytes = minimum_bytes + _RESIDENT_KV_SHARE * (budget - minimum_bytes)
 
-        def cost(sequences: int, pages: int = 0) -> int:
-            return self._fixed(context, sequences, pages=pages).peak - fixed.peak
+        def minimum_with(resident_layers: int) -> int:
+            return self._minimum_for(self._base_plan(context, resident_layers=resident_layers))
 
-        # State and pages go halves. A limit has no pages but its sequences' own.
-        counts = range(fixed.sequences + 1, workload.sequences + 1)
-        states = max(extra if cache.limit else extra / 2, room * _STATE_SHARE)
-        sequences = fixed.sequences + bisect_right(counts, states, key=cost)
-        if sequences == 1 and cost(2) <= room * _SECOND_SHARE:
+        layer_counts = range(len(self._cache_shape.layers))
+        resident_layers = bisect_right(layer_counts, allowed_bytes, key=minimum_with) - 1
+        return self._base_plan(context, resident_layers=resident_layers)
+
+    def _plan_server_state(self, base: MemoryPlan, budget: int, surplus_bytes: int) -> MemoryPlan:
+        """Plans a server's KV cache, which gets more sequences and more pages than one context needs."""
+        context = base.context
+        has_limit = self._cache_shape.limit is not None
+        free_bytes = budget - base.peak
+        extra_bytes = min(surplus_bytes, self._kv_share_bytes(free_bytes + base.kv_bytes, context) - base.kv_bytes)
+
+        def cost_bytes(sequences: int, pages: int = 0) -> int:
+            return self._base_plan(context, sequences=sequences, pages=pages).peak - base.peak
+
+        # Sequences may take half of the extra memory. With a limit they may take it all, since it has no shared pages.
+        sequence_bytes = max(extra_bytes if has_limit else extra_bytes / 2, surplus_bytes * _EXTRA_SEQUENCES_SHARE)
+        larger_counts = range(base.sequences + 1, self._workload.sequences + 1)
+        sequences = base.sequences + bisect_right(larger_counts, sequence_bytes, key=cost_bytes)
+        if sequences == 1 and cost_bytes(sequences=2) <= surplus_bytes * _SECOND_SEQUENCE_SHARE:
             sequences = 2
-        pages = 0 if cache.limit else bisect_right(range(1, most + 1), extra, key=lambda n: cost(sequences, n))
-        return self._fixed(context, sequences, pages=pages)
+        if has_limit:
+            return self._base_plan(context, sequences=sequences)
 
-    def _fixed(self, context: int, sequences: int = 1, resident: int | None = None, pages: int = 0) -> MemoryPlan:
-        """A plan with all that no budget can do without, but for room to read matrices into."""
-        chunk, states = context if self._passing else min(context, _LEAST_CHUNK), self._weight_map.needs.states
-        cache, rewinds = self._cache, self._cache.is_exact and not states.layers
-        resident = 0 if self._passing else len(cache.layers) if resident is None else resident
-        tokens = self._longest_chunk(context) * _PER_CONTEXT_TOKEN
-        tokens += context * _PER_LIMITED_TOKEN + ENCODING_BYTES if cache.limit else 0
-        tokens += context * self._workload.bytes_per_context_token
-        pages = max(pages, cache.pages(context, 1 if rewinds else sequences))
-        sequences = self._workload.sequences if rewinds else sequences
-        tokens += (
-            sequences * context if cache.limit else pages * ops.PAGE_TOKENS
-        ) * self._workload.bytes_per_cached_token
-        tokens += self._workload.draft_bytes(pages, sequences) if self._workload.draft_bytes else 0
-        if self._workload.allocation:
-            pages, sequences, chunk = self._workload.allocation
-            tokens = chunk * _PER_CONTEXT_TOKEN
+        # Pages take the rest, up to what the running requests can use.
+        all_weights_fit = free_bytes >= self._all_weights_bytes
+        tokens_per_request = context if all_weights_fit else min(context, _SERVED_TOKENS_PER_REQUEST)
+        page_counts = range(1, self._workload.running * pages_for(tokens_per_request) + 1)
+        pages = bisect_right(page_counts, extra_bytes, key=lambda count: cost_bytes(sequences, pages=count))
+        return self._base_plan(context, sequences=sequences, pages=pages)
+
+    def _kv_share_bytes(self, shared_bytes: int, context: int) -> float:
+        """Returns how much of the memory that it shares with the weights the KV cache may take without being asked."""
+        if not self._workload.serving:
+            return shared_bytes / 4
+        # A server's cache gets an eighth at least. It takes all that the weights leave or, if they do not fit, as much
+        # as they lack, so that their reads at most double. That never goes beyond half.
+        spare_bytes = shared_bytes - self._all_weights_bytes - self._resident_scratch_bytes(context)
+        if spare_bytes > 0:
+            return max(shared_bytes / 8, spare_bytes)
+        return max(shared_bytes / 8, min(-spare_bytes, shared_bytes / 2))
+
+    def _longest_context(self, base: MemoryPlan, extra_bytes: float, max_tokens: int) -> int:
+        """Returns the longest context, in whole pages, that costs at most `extra_bytes` more than that of `base`."""
+        contexts = range(round_up(base.context, ops.PAGE_TOKENS), max_tokens + 1, ops.PAGE_TOKENS)
+        fitting = bisect_right(contexts, extra_bytes, key=lambda context: self._base_plan(context).peak - base.peak)
+        return contexts[fitting - 1] if fitting else base.context
+
+    # The base plan.
+
+    def _base_plan(
+        self, context: int, *, sequences: int = 1, pages: int = 0, resident_layers: int | None = None
+    ) -> MemoryPlan:
+        """Returns a plan with everything but the matrices: no resident weight, no ring and no expert slot.
+
+        It has at least this many `sequences` and `pages`. By default, every layer of its KV cache is resident.
+        """
+        shape = self._cache_shape
+        states = self._weight_map.needs.states
+        if allocation := self._workload.allocation:
+            pages, sequences, chunk_tokens = allocation
+            request_bytes = chunk_tokens * _BYTES_PER_PROMPT_TOKEN
+        else:
+            chunk_tokens = context if self._is_stateless else min(context, _MIN_PREFILL_TOKENS)
+            if shape.is_exact and not states.layers:  # a sequence then has nothing of its own, so more cost nothing
+                pages = max(pages, shape.pages(context, sequences=1))
+                sequences = self._workload.sequences
+            else:
+                pages = max(pages, shape.pages(context, sequences))
+            request_bytes = self._request_overhead_bytes(context, pages=pages, sequences=sequences)
+
+        if self._is_stateless:
+            resident_layers = 0
+        elif resident_layers is None:
+            resident_layers = len(shape.layers)
+
         return MemoryPlan(
             context=context,
-            chunk_tokens=chunk,
-            overhead=self._overhead + tokens + cache.overhead(pages, sequences),
-            scratch=self._scratch(chunk),
-            staging=self._staging,
-            vectors=self._vectors,
-            repack_bytes=round_up(self._weight_map.workshop_bytes, ALIGNMENT),
-            kv=KVCacheConfig(cache, pages, sequences, resident, self._passing),
-            state=round_up(states.blocks(self._passing) * states.bytes, ALIGNMENT),
+            chunk_tokens=chunk_tokens,
+            overhead=self._fixed_overhead_bytes + request_bytes + shape.overhead_bytes(pages, sequences),
+            scratch=self._scratch_bytes(chunk_tokens),
+            staging=self._staging_bytes,
+            vectors=self._vector_bytes,
+            repack_bytes=round_up(self._weight_map.repack_bytes, ALIGNMENT),
+            kv=KVCacheConfig(
+                shape, pages=pages, sequences=sequences, resident_layers=resident_layers, stateless=self._is_stateless
+            ),
+            state=round_up(states.blocks_per_sequence(stateless=self._is_stateless) * states.bytes, ALIGNMENT),
             resident_bytes=0,
-            piece_bytes=self.resident_piece,
+            piece_bytes=self.resident_chunk_bytes,
             slot_bytes=self._weight_map.slot_bytes,
-            is_remote=self._remote,
+            is_remote=self._is_remote,
             running=self._workload.running,
         )
 
-    def _with_chunk(self, plan: MemoryPlan, lendable: int) -> MemoryPlan:
-        tokens = range(1, self._longest_chunk(plan.context) + 1)
-        return replace(plan, chunk_tokens=bisect_right(tokens, plan.scratch + lendable, key=self._scratch))
+    def _minimum_for(self, base: MemoryPlan) -> int:
+        """Returns the smallest budget for a base plan: that, a ring for the dense weights, and one for any experts."""
+        rings = 2 if self._weight_map.experts else 1
+        return base.peak + rings * self._min_ring_bytes
 
-    def _scratch(self, tokens: int) -> int:
-        return round_up(self._weight_map.scratch_bytes(tokens), ALIGNMENT)
+    def _request_overhead_bytes(self, context: int, *, pages: int, sequences: int) -> int:
+        """Returns what requests take outside the arena: their text and ids, a server's buffers, and any draft model."""
+        workload = self._workload
+        total = self._max_chunk_tokens(context) * _BYTES_PER_PROMPT_TOKEN + context * workload.bytes_per_context_token
+        if self._cache_shape.limit:
+            total += context * _BYTES_PER_LIMITED_TOKEN + ENCODING_BYTES
+            cached_tokens = sequences * context
+        else:
+            cached_tokens = pages * ops.PAGE_TOKENS
+        total += cached_tokens * workload.bytes_per_cached_token
+        if workload.draft_bytes:
+            total += workload.draft_bytes(pages, sequences)
+        return total
 
-    def _longest_chunk(self, context: int) -> int:
+    def _max_chunk_tokens(self, context: int) -> int:
+        """Returns the most tokens that a batch may have at any budget."""
         if self._workload.allocation:
             return self._workload.allocation.chunk_tokens
-        return min(context, _LIMITED_CHUNK) if self._cache.limit and not self._passing else context
+        if self._cache_shape.limit and not self._is_stateless:
+            return min(context, _LIMITED_PREFILL_TOKENS)
+        return context
+
+    def _scratch_bytes(self, tokens: int) -> int:
+        return round_up(self._weight_map.scratch_bytes(tokens), ALIGNMENT)
+
+    def _resident_scratch_bytes(self, context: int) -> int:
+        """Returns the most scratch that is worth having when all the weights are resident."""
+        return self._scratch_bytes(min(context, self.resident_prefill_tokens))
+
+    def _bytes_if_resident(self, weight: Weight) -> int:
+        return sum(chunk.size for chunk in cut([weight], self.resident_chunk_bytes))
 
     @cached_property
-    def _staging(self) -> int:
-        """Room to read vectors and single rows into, on their way to being widened."""
+    def _staging_bytes(self) -> int:
+        """The size of a buffer that holds several of the largest vector, or of the largest row that is read alone."""
         weight_map = self._weight_map
-        head = without_adapters(weight_map.head) if weight_map.head and not weight_map.head.whole else []
-        tables = [weight_map.embedding, *head]
-        rows = weight_map.all_vectors() + [table.cut(0, 1) for table in tables if table]
+        read_by_row = [weight_map.embedding] if weight_map.embedding else []
+        if weight_map.head and not weight_map.head.whole:
+            read_by_row += split_adapters(weight_map.head)
+        rows = weight_map.all_vectors() + [weight.cut(0, 1) for weight in read_by_row]
         return _STAGED_ROWS * max(room_anywhere([row]) for row in rows)
 
     @cached_property
-    def _vectors(self) -> int:
+    def _vector_bytes(self) -> int:
         sizes = (ops.activation_bytes(1, vector.columns) for vector in self._weight_map.all_vectors())
         return round_up(sum(sizes), ALIGNMENT)
 
 
-def _whole_blocks(size: int) -> int:
-    return size - size % ALIGNMENT
+def _align_down(size_bytes: int) -> int:
+    return size_bytes - size_bytes % ALIGNMENT

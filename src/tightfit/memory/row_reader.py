@@ -1,4 +1,4 @@
-"""Single rows of weights, as float32: for norms, for the embedding, and for a head that is never needed whole."""
+"""Reading single rows of weights as float32: norms, embeddings, and rows of a head that is never needed whole."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,49 +12,62 @@ from tightfit.memory.weight_source import FileWeightSource
 from tightfit.platform.arena import Region
 from tightfit.platform.files import ReadPriority
 
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 256  # bounds the Python objects that describe them
 
 
-def without_adapters(weight: Weight) -> list[Weight]:
-    """The weight alone, and then each adapter's A and B, as weights of their own."""
+def split_adapters(weight: Weight) -> list[Weight]:
+    """Returns a weight without its adapters, followed by each adapter's A and B as weights of their own."""
     tables = dict(weight.tables)
-    terms = [
-        Weight(rows, columns, {"data": tables.pop(f"{half}{number}")._replace(span=1)})
-        for number, (rank, _) in enumerate(weight.adapters)
-        for half, rows, columns in (("a", rank, weight.columns), ("b", weight.rows, rank))
-    ]
-    return [weight._replace(tables=tables, adapters=()), *terms]
+    factors = []
+    for index, (rank, _) in enumerate(weight.adapters):
+        a = tables.pop(f"a{index}")._replace(span=1)
+        b = tables.pop(f"b{index}")._replace(span=1)
+        factors.append(Weight(rank, weight.columns, {"data": a}))
+        factors.append(Weight(weight.rows, rank, {"data": b}))
+    return [weight._replace(tables=tables, adapters=()), *factors]
 
 
 class RowReader:
-    def __init__(self, loader: FileWeightSource, staging: Region) -> None:
-        self._loader, self._staging = loader, staging
+    """Reads rows from the checkpoint through the staging buffer, and converts them to float32."""
 
-    def whole(self, rows: Sequence[Weight], priority: ReadPriority = ReadPriority.NOW) -> Iterator[NDArray[np.float32]]:
-        """Weights of one row each, several in flight at once."""
-        loader, room = self._loader, max((room_anywhere([row]) for row in rows), default=1)
-        step = self._staging.size // room
-        for first in range(0, len(rows), step):
-            batch = rows[first : first + step]
-            loads = [loader.load([row], [0], self._staging.start + at * room, priority) for at, row in enumerate(batch)]
-            for row, loading in zip(batch, loads, strict=True):
-                out = np.empty((1, row.columns), np.float32)
-                ops.expand(loading.wait()[0], [0], ops.Activation(loader.backend, out), [0])
+    def __init__(self, file_source: FileWeightSource, staging: Region) -> None:
+        self._file_source = file_source
+        self._staging = staging
+
+    def read_vectors(
+        self, vectors: Sequence[Weight], priority: ReadPriority = ReadPriority.NOW
+    ) -> Iterator[NDArray[np.float32]]:
+        """Yields the values of weights that have one row each. As many are in flight as the staging buffer holds."""
+        source = self._file_source
+        stride_bytes = max((room_anywhere([vector]) for vector in vectors), default=1)
+        group_size = self._staging.size // stride_bytes
+        for start in range(0, len(vectors), group_size):
+            group = vectors[start : start + group_size]
+            reads = [
+                source.load([vector], [0], self._staging.start + index * stride_bytes, priority)
+                for index, vector in enumerate(group)
+            ]
+            for vector, read in zip(group, reads, strict=True):
+                (weight_slice,) = read.wait()
+                out = np.empty((1, vector.columns), np.float32)
+                ops.expand(weight_slice, [0], ops.Activation(source.backend, out), [0])
                 yield out[0]
 
-    def of(self, weight: Weight, ids: Sequence[int]) -> Iterator[NDArray[np.float32]]:
-        for first in range(0, len(ids), _ROWS_AT_ONCE):
-            yield from self.whole([weight.cut(id, id + 1) for id in ids[first : first + _ROWS_AT_ONCE]])
+    def read_rows(self, weight: Weight, ids: Sequence[int]) -> Iterator[NDArray[np.float32]]:
+        """Yields the rows `ids` of a weight."""
+        for start in range(0, len(ids), _ROWS_AT_ONCE):
+            yield from self.read_vectors([weight.cut(row, row + 1) for row in ids[start : start + _ROWS_AT_ONCE]])
 
-    def adapted(self, weight: Weight, ids: Sequence[int]) -> NDArray[np.float32]:
-        """[ids, columns], with what its adapters add."""
-
-        def matrix(part: Weight) -> NDArray[np.float32]:
-            return np.fromiter(self.of(part, ids), (np.float32, (part.columns,)), len(ids))
-
-        base, *terms = without_adapters(weight)
-        rows = matrix(base)
-        for (rank, scale), a, b in zip(weight.adapters, terms[::2], terms[1::2], strict=True):
-            for column, row in zip(matrix(b).T * np.float32(scale), self.of(a, range(rank)), strict=True):
-                rows += column[:, None] * row
+    def read_adapted_rows(self, weight: Weight, ids: Sequence[int]) -> NDArray[np.float32]:
+        """Returns the rows `ids` of a weight with its adapters added in, as [ids, columns]."""
+        base, *factors = split_adapters(weight)
+        rows = self._read_matrix(base, ids)
+        for (rank, scale), a, b in zip(weight.adapters, factors[::2], factors[1::2], strict=True):
+            # This adds scale * B[ids] @ A, and holds only one row of A at a time.
+            b_columns = self._read_matrix(b, ids).T * np.float32(scale)
+            for b_column, a_row in zip(b_columns, self.read_rows(a, range(rank)), strict=True):
+                rows += b_column[:, None] * a_row
         return rows
+
+    def _read_matrix(self, weight: Weight, ids: Sequence[int]) -> NDArray[np.float32]:
+        return np.fromiter(self.read_rows(weight, ids), (np.float32, (weight.columns,)), len(ids))

@@ -1,4 +1,8 @@
-"""Cutting weights into the units that are read, and the room that those take."""
+"""Splitting weights into chunks, which are the units that are read, and the memory that a chunk takes.
+
+A chunk takes more than its stored bytes. Direct reads are of whole aligned blocks, and unpacking some formats adds
+tables. The total is its footprint.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,71 +13,90 @@ from tightfit.platform.arena import ALIGNMENT
 from tightfit.platform.async_reader import ReadLayout, max_read_bytes, plan_reads
 from tightfit.sizes import MIB, round_up
 
-_PANEL_ROWS = 64  # prefill wastes least on slices that are a multiple of this
+_PANEL_ROWS = 64  # prefill wastes least on chunks whose rows are a multiple of this
+_REPACK_STEP_BYTES = MIB
 
 
 @dataclass(eq=False, slots=True)
 class WeightChunk:
-    """Rows of a matrix: the unit that is read, and that is pinned or streamed."""
+    """Consecutive rows of a matrix, which are read together and are either resident or streamed.
+
+    Matrices are split only by output rows, so the way that they are split cannot change a sum.
+    """
 
     weight: Weight
     column: int
     """Where its outputs begin among those of its linear."""
     size: int
-    """The room it takes in the arena."""
+    """What it takes in the arena."""
     address: int | None = None
+    """Where it stays in the arena if it is resident, or None if it streams."""
     loaded: ops.Slice | None = None
-    """Set while it is at home."""
+    """Set while its data is at `address`."""
 
 
-def cut(weights: Sequence[Weight], piece_bytes: int | None) -> list[WeightChunk]:
-    """A linear as whole matrices or, as far as they can be cut, as pieces of `piece_bytes` and their `slack`."""
-    pieces, column = [], 0
+def cut(weights: Sequence[Weight], chunk_bytes: int | None) -> list[WeightChunk]:
+    """Splits the matrices of a linear into chunks that take at most `chunk_bytes`, plus their `chunk_slack_bytes`.
+
+    A matrix that cannot be split is one chunk, however large. So is every matrix if `chunk_bytes` is None.
+    """
+    chunks = []
+    column = 0
     for weight in weights:
-        step = weight.rows if piece_bytes is None or weight.whole else piece_bytes // row_bytes(weight)
-        if _PANEL_ROWS < step < weight.rows:
-            step -= step % _PANEL_ROWS
-        for start in range(0, weight.rows, step):
-            part = weight.cut(start, min(start + step, weight.rows))
-            pieces.append(WeightChunk(part, column + start, room_of([part])))
+        chunk_rows = weight.rows if chunk_bytes is None or weight.whole else chunk_bytes // row_bytes(weight)
+        if _PANEL_ROWS < chunk_rows < weight.rows:
+            chunk_rows -= chunk_rows % _PANEL_ROWS
+        for start in range(0, weight.rows, chunk_rows):
+            rows = weight.cut(start, min(start + chunk_rows, weight.rows))
+            chunks.append(WeightChunk(rows, column=column + start, size=room_of([rows])))
         column += weight.rows
-    return pieces
+    return chunks
 
 
 def layout_of(weights: Sequence[Weight]) -> ReadLayout:
+    """Returns the reads that fetch these weights, and where each of their tables lands."""
     return plan_reads([extent for weight in weights for extent in weight.extents])
 
 
 def room_of(weights: Sequence[Weight]) -> int:
-    """What is read, and after it the spare room."""
-    return layout_of(weights).size + _spare_room(weights)
+    """Returns what these weights take in the arena: the blocks that are read, and the tables that unpacking adds."""
+    return layout_of(weights).size + _unpacked_table_bytes(weights)
 
 
 def room_anywhere(weights: Sequence[Weight]) -> int:
-    """Room for weights of these sizes, wherever in their files they are."""
-    return sum(max_read_bytes(extent.size) for weight in weights for extent in weight.extents) + _spare_room(weights)
+    """Returns the largest footprint that weights of these sizes can have, however they are aligned in their files."""
+    read_bytes = sum(max_read_bytes(extent.size) for weight in weights for extent in weight.extents)
+    return read_bytes + _unpacked_table_bytes(weights)
 
 
 def row_bytes(weight: Weight) -> int:
-    """What each row adds to a piece."""
-    offsets = weight.line_bytes(weight.tables["scales"]) if "zero_points" in weight.tables else 0
-    return offsets + sum(-(-weight.line_bytes(table) // table.span) for table in weight.tables.values())
+    """Returns what each row adds to a chunk."""
+    stored_bytes = sum(-(-weight.line_bytes(table) // table.span) for table in weight.tables.values())
+    if "zero_points" in weight.tables:  # unpacking turns them into offsets as wide as the scales
+        return stored_bytes + weight.line_bytes(weight.tables["scales"])
+    return stored_bytes
 
 
 def slack(weight: Weight) -> int:
-    """What a piece may take beyond its rows: blocks at each extent's ends, lines that rows share, and the order."""
-    shared = sum(2 * weight.line_bytes(table) for table in weight.tables.values() if table.span > 1)
-    spare = ALIGNMENT + 4 * weight.columns if weight.packed else 0
-    return round_up(2 * ALIGNMENT * len(weight.tables) + shared + spare, ALIGNMENT)
+    """Returns the most that a chunk of this weight takes beyond the `row_bytes` of its rows."""
+    alignment_bytes = 2 * ALIGNMENT * len(weight.tables)  # a partial block at each end of each table
+    shared_line_bytes = sum(2 * weight.line_bytes(table) for table in weight.tables.values() if table.span > 1)
+    column_order_bytes = ALIGNMENT + 4 * weight.columns if weight.packed else 0
+    return round_up(alignment_bytes + shared_line_bytes + column_order_bytes, ALIGNMENT)
 
 
 def workshop_bytes(weight: Weight) -> int:
-    """Room to rearrange the codes in: all at once if they cannot be cut, and else some rows at a time."""
+    """Returns the scratch in which a weight's codes are rearranged after they are read, or 0 if they need not be.
+
+    A weight that cannot be split is rearranged all at once, and any other some rows at a time.
+    """
     if weight.packing == "rows" and "group_of" not in weight.tables:
         return 0
-    size = weight.tables["data"].extent.size
-    return size if weight.whole else min(size, max(MIB, size // weight.rows))
+    code_bytes = weight.tables["data"].extent.size
+    if weight.whole:
+        return code_bytes
+    return min(code_bytes, max(_REPACK_STEP_BYTES, code_bytes // weight.rows))
 
 
-def _spare_room(weights: Sequence[Weight]) -> int:
+def _unpacked_table_bytes(weights: Sequence[Weight]) -> int:
     return round_up(sum(weight.spare_bytes for weight in weights), ALIGNMENT)

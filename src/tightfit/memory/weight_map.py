@@ -1,4 +1,4 @@
-"""A model's needs, matched to a checkpoint's tensors and measured. Building one checks every tensor."""
+"""The weight map: a model's needs, matched to the tensors of a checkpoint and measured for the planner."""
 
 from collections.abc import Iterator
 from copy import copy
@@ -10,104 +10,76 @@ from tightfit.formats import lora
 from tightfit.formats.resolver import WeightResolver
 from tightfit.formats.unused_tensors import refuse_unused
 from tightfit.formats.weight import Weight
-from tightfit.kv.cache_shape import attention_bytes
+from tightfit.kv.cache_shape import attention_thread_bytes
 from tightfit.memory import weight_chunks
-from tightfit.memory.expert_layouts import StoredExperts, find
-from tightfit.memory.needs import Linear, MatrixSpec, ModelNeeds
+from tightfit.memory.expert_layouts import StoredExperts, find_weight
+from tightfit.memory.needs import BlockNeeds, Linear, MatrixSpec, ModelNeeds
 
 
 class StoredVector(NamedTuple):
+    """A small tensor in a checkpoint, and the constant to add to it when it is loaded."""
+
     weight: Weight
     addend: float
 
 
 class WeightMap:
-    """Blocks are numbered through the layers, then the head."""
+    """Where each weight of a model, or of a range of its layers, is stored, and how large the weights are.
+
+    Building one reads no weight, but it checks every tensor. Blocks are numbered through the layers, and then the head.
+    The dense weights are the matrices that every token uses, which leaves out the experts and the embedding.
+    """
 
     def __init__(self, needs: ModelNeeds, formats: WeightResolver) -> None:
-        self.needs, self.formats = needs, formats
-        self.embedding = self._embedding(needs.embedding) if needs.embedding else None
-        self.linears = [
-            {name: found for name, parts in block.linears.items() if (found := self._linear(parts))}
-            for block in needs.blocks
-        ]
-        self.vectors = [
-            {
-                name: StoredVector(formats.vector(tensor, shape), plus_one and not formats.has_added_ones)
-                for name, (tensor, shape, plus_one) in block.vectors.items()
-            }
-            for block in needs.blocks
-        ]
-        self.head = next(iter(self._linear((needs.head_rows,))), None) if needs.head and needs.head_rows else None
+        self.needs = needs
+        self.formats = formats
+        self.embedding = self._find_embedding(needs.embedding) if needs.embedding else None
+        self.linears = [self._find_linears(block) for block in needs.blocks]
+        """For each block, the weights of each linear by name. An optional linear that is not stored is left out."""
+        self.vectors = [self._find_vectors(block) for block in needs.blocks]
+        self.head: Weight | None = None
+        """The head's matrix, for reading single rows of it."""
+        if needs.head and needs.head_rows:
+            head_weights = self._find_linear((needs.head_rows,))
+            self.head = head_weights[0] if head_weights else None
         self.experts = {
-            n: StoredExperts(block.experts, formats) for n, block in enumerate(needs.layers) if block.experts
+            index: StoredExperts(layer.experts, formats) for index, layer in enumerate(needs.layers) if layer.experts
         }
+        """By block, for the MoE layers only."""
         self._measure()
-        if needs.embedding and needs.head:  # so it is of the whole model
+
+        is_whole_model = needs.embedding and needs.head
+        if is_whole_model:
             self._check_adapters()
             self._check_tensors()
 
     def for_layers(self, layers: range) -> "WeightMap":
-        """Of the whole model's catalog, that of some layers. It looks nothing up again."""
-        other, whole = copy(self), self.needs
-        first, last = layers.start == 0, layers.stop == len(whole.layers)
-        blocks = slice(layers.start, None if last else layers.stop)
-        ends = (whole.head, whole.head_rows) if last else (None, None)
-        other.needs = ModelNeeds(whole.width, whole.embedding if first else None, whole.layers[blocks], *ends)
-        other.embedding, other.head = self.embedding if first else None, self.head if last else None
-        other.linears, other.vectors = self.linears[blocks], self.vectors[blocks]
-        other.experts = {n - layers.start: each for n, each in self.experts.items() if n in layers}
-        other._measure()
-        return other
+        """Returns the map of a range of layers, from this map of the whole model. It looks up nothing again."""
+        is_first = layers.start == 0
+        is_last = layers.stop == len(self.needs.layers)
+        blocks = slice(layers.start, None if is_last else layers.stop)  # the last range has the head's block too
 
-    def _measure(self) -> None:
-        needs = self.needs
-        self.has_head = bool(needs.head and self.linears[-1])
-        last = (weight.tables["data"] for weights in self.linears[-1].values() for weight in weights)
-        self.tied = self.embedding is not None and self.embedding.tables["data"] in last
-        self.expert_count = sum(experts.count for experts in self.experts.values())
-        self.experts_per_token = sum(experts.needs.top_k for experts in self.experts.values())
-        self.sparsity = max(1, self.expert_count // max(1, self.experts_per_token))
-
-        kinds = [kind for experts in self.experts.values() for kind in experts.kinds]
-        self.expert_bytes = sum(weight.size * count for weights, count in kinds for weight in weights)
-        self.slot_bytes = max((weight_chunks.room_anywhere(weights) for weights, _ in kinds), default=0)
-        self.dense_bytes = sum(weight.size for weight in self.dense_weights())
-        self.largest_matrix = max(weight.size for weight in self.dense_weights())
-
-        every = [*self.dense_weights(), *(weight for weights, _ in kinds for weight in weights)]
-        self.largest_row = max(map(weight_chunks.row_bytes, every))
-        self.largest_whole = max((weight_chunks.room_anywhere([weight]) for weight in every if weight.whole), default=0)
-        self.slack = max(map(weight_chunks.slack, every))
-        every += [weight for weight in (self.embedding, self.head) if weight]
-        self.workshop_bytes = max(map(weight_chunks.workshop_bytes, every))
-        self.types = {weight.type for weight in every}
-        adapting = max((ops.adapter_bytes(weight.columns) for weight in every if weight.adapters), default=0)
-        self.thread_bytes = adapting + max(map(attention_bytes, needs.heads), default=0)
-        """What each thread takes outside the arena."""
-
-    def _check_tensors(self) -> None:
-        """Refuses a checkpoint with a tensor that would go unused."""
-        weights = [*self.dense_weights(), *self.all_vectors(), *filter(None, (self.embedding, self.head))]
-        weights += [weight for experts in self.experts.values() for kind, _ in experts.kinds for weight in kind]
-        refuse_unused(
-            self.formats,
-            layers=len(self.needs.layers),
-            used={table.name for weight in weights for table in weight.tables.values()},
-            skipped=[prefix for experts in self.experts.values() for prefix in experts.repeated_prefixes()],
+        part = copy(self)
+        part.needs = ModelNeeds(
+            width=self.needs.width,
+            embedding=self.needs.embedding if is_first else None,
+            layers=self.needs.layers[blocks],
+            head=self.needs.head if is_last else None,
+            head_rows=self.needs.head_rows if is_last else None,
         )
-
-    def _check_adapters(self) -> None:
-        """Refuses an adapter with a module that would go unused."""
-        for adapter in self.formats.checkpoint.adapters:
-            linears = [parts for block in self.needs.blocks for parts in block.linears.values()]
-            linears += (each.matrices(expert) for each in self.experts.values() for expert in range(each.count))
-            linears += [(self.needs.head_rows,)] if self.needs.head_rows else []
-            if unused := adapter.pairs.keys() - {matrix.module for parts in linears for matrix in parts}:
-                raise lora.stranger(adapter, min(unused))
+        part.embedding = self.embedding if is_first else None
+        part.head = self.head if is_last else None
+        part.linears = self.linears[blocks]
+        part.vectors = self.vectors[blocks]
+        part.experts = {index - layers.start: experts for index, experts in self.experts.items() if index in layers}
+        part._measure()
+        return part
 
     def stored_weights(self, parts: Linear) -> Linear:
-        """The matrices that the checkpoint has for these. One that is missing and needed stays, to be reported."""
+        """Returns the matrices that the checkpoint stores for a linear: each one itself, or else its fallback.
+
+        A required matrix that is missing stays in the result, so that looking it up reports it.
+        """
         found: list[MatrixSpec] = []
         for matrix in parts:
             if self.formats.has(matrix.module):
@@ -119,30 +91,140 @@ class WeightMap:
         return tuple(found)
 
     def dense_weights(self) -> Iterator[Weight]:
-        """The matrices that every token uses."""
-        return (weight for block in self.linears for weights in block.values() for weight in weights)
+        """Yields the matrices that every token uses, in the order of their use."""
+        for block in self.linears:
+            for weights in block.values():
+                yield from weights
 
     def all_vectors(self) -> list[Weight]:
         return [vector.weight for block in self.vectors for vector in block.values()]
 
-    def scratch_bytes(self, tokens: int) -> int:
-        """Activations for a batch: the hidden states, and the hungriest branch."""
-        branches = (branch for block in self.needs.blocks for branch in block.scratch)
-        return ops.activation_bytes(tokens, self.needs.width) + max(branch(tokens) for branch in branches)
+    def first_expert_keys(self) -> dict[int, int]:
+        """Returns the key of each MoE layer's first expert. An expert's key is its number among those of all layers."""
+        first_keys = {}
+        key = 0
+        for layer, experts in self.experts.items():
+            first_keys[layer] = key
+            key += experts.count
+        return first_keys
 
-    def _linear(self, parts: Linear) -> list[Weight]:
+    def scratch_bytes(self, tokens: int) -> int:
+        """Returns the size of a batch's activations: the hidden states, and those of the largest residual branch."""
+        largest_branch_bytes = max(branch(tokens) for block in self.needs.blocks for branch in block.scratch)
+        return ops.activation_bytes(tokens, self.needs.width) + largest_branch_bytes
+
+    def _measure(self) -> None:
+        """Computes the counts and sizes that the planner works from."""
+        self.has_head = bool(self.needs.head and self.linears[-1])
+        last_block_data = (weight.tables["data"] for weights in self.linears[-1].values() for weight in weights)
+        self.tied = self.embedding is not None and self.embedding.tables["data"] in last_block_data
+        """Whether the head is the embedding table."""
+
+        self.expert_count = sum(experts.count for experts in self.experts.values())
+        self.experts_per_token = sum(experts.needs.top_k for experts in self.experts.values())
+        self.sparsity = max(1, self.expert_count // max(1, self.experts_per_token))
+        """How many experts there are for each one that a token uses. It is 1 for a dense model."""
+        kinds = [kind for experts in self.experts.values() for kind in experts.kinds]
+        self.expert_bytes = sum(weight.size * count for weights, count in kinds for weight in weights)
+        self.slot_bytes = max((weight_chunks.room_anywhere(weights) for weights, _ in kinds), default=0)
+        """The size of a slot that holds any one expert."""
+
+        dense = list(self.dense_weights())
+        self.dense_bytes = sum(weight.size for weight in dense)
+        self.largest_matrix = max(weight.size for weight in dense)
+        """Of the dense weights."""
+
+        streamable = dense + self._representative_expert_weights()
+        self.largest_row_bytes = max(weight_chunks.row_bytes(weight) for weight in streamable)
+        self.largest_unsplittable_bytes = max(
+            (weight_chunks.room_anywhere([weight]) for weight in streamable if weight.whole), default=0
+        )
+        self.chunk_slack_bytes = max(weight_chunks.slack(weight) for weight in streamable)
+
+        matrices = streamable + self._weights_read_by_row()
+        self.repack_bytes = max(weight_chunks.workshop_bytes(weight) for weight in matrices)
+        self.types = {weight.type for weight in matrices}
+        adapter_bytes = max((ops.adapter_bytes(weight.columns) for weight in matrices if weight.adapters), default=0)
+        attention_bytes = max((attention_thread_bytes(heads) for heads in self.needs.heads), default=0)
+        self.thread_bytes = adapter_bytes + attention_bytes
+        """What each compute thread takes outside the arena."""
+
+    def _representative_expert_weights(self) -> list[Weight]:
+        """Returns the weights of one expert of each kind in each layer."""
+        return [weight for experts in self.experts.values() for weights, _ in experts.kinds for weight in weights]
+
+    def _weights_read_by_row(self) -> list[Weight]:
+        return [weight for weight in (self.embedding, self.head) if weight]
+
+    def _check_tensors(self) -> None:
+        """Refuses a checkpoint that has a tensor which would go unused."""
+        weights = [
+            *self.dense_weights(),
+            *self.all_vectors(),
+            *self._weights_read_by_row(),
+            *self._representative_expert_weights(),
+        ]
+        refuse_unused(
+            self.formats,
+            layers=len(self.needs.layers),
+            used={table.name for weight in weights for table in weight.tables.values()},
+            skipped=[prefix for experts in self.experts.values() for prefix in experts.repeated_prefixes()],
+        )
+
+    def _check_adapters(self) -> None:
+        """Refuses an adapter that has a module which would go unused."""
+        for adapter in self.formats.checkpoint.adapters:
+            if unused := adapter.pairs.keys() - {matrix.module for matrix in self._adaptable_matrices()}:
+                raise lora.stranger(adapter, min(unused))
+
+    def _adaptable_matrices(self) -> Iterator[MatrixSpec]:
+        for block in self.needs.blocks:
+            for linear in block.linears.values():
+                yield from linear
+        for experts in self.experts.values():
+            for expert in range(experts.count):
+                yield from experts.matrices(expert)
+        if self.needs.head_rows:
+            yield self.needs.head_rows
+
+    def _find_linears(self, block: BlockNeeds) -> dict[str, list[Weight]]:
+        found = {name: self._find_linear(linear) for name, linear in block.linears.items()}
+        return {name: weights for name, weights in found.items() if weights}
+
+    def _find_linear(self, linear: Linear) -> list[Weight]:
+        """Returns the stored weights of a linear. A stack of matrices becomes one weight with the rows of them all."""
         weights = []
-        for name, matrix in ((asked.module, found) for asked in parts for found in self.stored_weights((asked,))):
-            weight = find(self.formats, matrix, name)
-            if matrix.stack and (weight.packed or any(table.span > 1 for table in weight.tables.values())):
-                raise CheckpointError(
-                    f"{weight.tables['data'].name} is a stack in a format that is not supported there."
-                )
-            weights.append(weight.in_stack(0, matrix.stack) if matrix.stack else weight)
+        for wanted in linear:
+            for matrix in self.stored_weights((wanted,)):
+                weight = find_weight(self.formats, matrix, adapted_as=wanted.module)
+                if matrix.stack:
+                    _check_stackable(weight)
+                    weight = weight.in_stack(0, matrix.stack)
+                weights.append(weight)
         return weights
 
-    def _embedding(self, matrix: MatrixSpec) -> Weight:
-        (weight,) = self._linear((matrix,))
+    def _find_vectors(self, block: BlockNeeds) -> dict[str, StoredVector]:
+        vectors = {}
+        for name, spec in block.vectors.items():
+            weight = self.formats.vector(spec.tensor, spec.shape)
+            addend = 1.0 if spec.plus_one and not self.formats.has_added_ones else 0.0
+            vectors[name] = StoredVector(weight, addend)
+        return vectors
+
+    def _find_embedding(self, matrix: MatrixSpec) -> Weight:
+        (weight,) = self._find_linear((matrix,))
         if weight.whole:
-            raise CheckpointError(f"{weight.tables['data'].name} is stored by input, which an embedding cannot be.")
+            raise CheckpointError(
+                f"{weight.tables['data'].name} is stored by input, which an embedding cannot be, because its rows are "
+                "read one at a time. Use a checkpoint whose embedding is not quantized in this format."
+            )
         return weight
+
+
+def _check_stackable(weight: Weight) -> None:
+    """Refuses a stack whose matrices cannot be used as one, because they are packed or their rows share scales."""
+    if weight.packed or any(table.span > 1 for table in weight.tables.values()):
+        raise CheckpointError(
+            f"{weight.tables['data'].name} is a stack in a format that is not supported there. "
+            "Use a checkpoint that stores it as floats, or with scales for each row."
+        )

@@ -1,4 +1,4 @@
-"""Turns weights on disk into slices in the arena."""
+"""Weight sources, which bring weights from disk into the arena, and the ring that streamed chunks pass through."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,29 +12,31 @@ from tightfit.platform.arena import Region, RingAllocator
 from tightfit.platform.async_reader import AsyncReader, ReadFuture
 from tightfit.platform.files import ReadPriority
 
-Key = WeightChunk | int
-"""Of what will be wanted again: a piece that every token uses, or an expert's number among all."""
+CacheKey = WeightChunk | int
+"""Names weights that will be wanted again: a dense chunk, or an expert by its number among those of all layers."""
 
 
 class PendingWeights(Protocol):
-    """Weights on their way to where they will be used."""
+    """Weights that are on their way into the arena."""
 
     @property
-    def slices(self) -> list[ops.Slice]: ...
+    def slices(self) -> list[ops.Slice]:
+        """One for each weight. They say where it will be, and must not be used before `wait`."""
 
     @property
     def ready(self) -> bool:
-        """Whether `wait` would not have to."""
+        """Whether `wait` would return without waiting for a read."""
 
     @property
-    def failed(self) -> bool: ...
+    def failed(self) -> bool:
+        """Whether `wait` would raise."""
 
     def wait(self) -> list[ops.Slice]:
-        """The slices, ready for use."""
+        """Returns the slices once they can be used."""
 
 
 class WeightSource(Protocol):
-    """The tiers below the memory that a back end computes in."""
+    """The tiers below the memory that a back end computes in: the files and, for a GPU, the host cache."""
 
     def load(
         self,
@@ -42,22 +44,27 @@ class WeightSource(Protocol):
         columns: Sequence[int],
         destination: int,
         priority: ReadPriority,
-        key: Key | None,
-    ) -> PendingWeights: ...
+        key: CacheKey | None,
+    ) -> PendingWeights:
+        """Starts to read weights to the address `destination`. With a `key`, a tier may cache them.
 
-    def load_cached(self, key: Key, destination: int) -> PendingWeights | None:
-        """What was loaded under this key, if a tier has kept it."""
+        `columns` has the first output column of each weight.
+        """
+
+    def load_cached(self, key: CacheKey, destination: int) -> PendingWeights | None:
+        """Starts to load what was cached under `key`. Returns None if no tier has it."""
 
     def wait_idle(self) -> None:
-        """Returns once nothing is on its way."""
+        """Returns once no load is in flight."""
 
 
 class PendingRead(NamedTuple):
-    """`PendingWeights` from files."""
+    """`PendingWeights` that come from files."""
 
     ticket: ReadFuture
     slices: list[ops.Slice]
-    unpack: list[Callable[[], None]]
+    unpack_steps: list[Callable[[], None]]
+    """One for each packed weight. Running one again does nothing, so `wait` may be called more than once."""
 
     @property
     def ready(self) -> bool:
@@ -69,17 +76,19 @@ class PendingRead(NamedTuple):
 
     def wait(self) -> list[ops.Slice]:
         self.ticket.wait()
-        for unpack in self.unpack:
+        for unpack in self.unpack_steps:
             unpack()
         return self.slices
 
 
 class FileWeightSource:
-    """The `WeightSource` of the host's memory."""
+    """The `WeightSource` that reads from a checkpoint's files into the host's arena."""
 
-    def __init__(self, reader: AsyncReader, backend: ops.CpuBackend, workshop: Region) -> None:
-        """Packed weights pass through the `workshop` when they are waited for."""
-        self.reader, self.backend, self._workshop = reader, backend, workshop
+    def __init__(self, reader: AsyncReader, backend: ops.CpuBackend, repack_buffer: Region) -> None:
+        """Packed weights are rearranged through `repack_buffer` when they are waited for."""
+        self.reader = reader
+        self.backend = backend
+        self._repack_buffer = repack_buffer
 
     def load(
         self,
@@ -87,61 +96,77 @@ class FileWeightSource:
         columns: Sequence[int],
         destination: int,
         priority: ReadPriority,
-        key: Key | None = None,
+        key: CacheKey | None = None,
     ) -> PendingRead:
         layout = layout_of(weights)
-        loading = PendingRead(self.reader.read(layout, destination, priority), [], [])
-        places, spare = (destination + place for place in layout.places), destination + layout.size
+        future = self.reader.read(layout, destination, priority)
+        table_addresses = (destination + offset for offset in layout.places)  # each slice takes those of its tables
+        spare_address = destination + layout.size  # the tables that unpacking adds follow what is read
+        slices = []
+        unpack_steps: list[Callable[[], None]] = []
         for weight, column in zip(weights, columns, strict=True):
-            loading.slices.append(slice := self.backend.slice(weight, places, column, spare))
+            weight_slice = self.backend.slice(weight, table_addresses, column, spare_address)
+            slices.append(weight_slice)
             if weight.packed:
-                loading.unpack.append(partial(self.backend.unpack, weight, slice, self._workshop))
-                spare += weight.spare_bytes
-        return loading
+                unpack_steps.append(partial(self.backend.unpack, weight, weight_slice, self._repack_buffer))
+                spare_address += weight.spare_bytes
+        return PendingRead(future, slices, unpack_steps)
 
-    def load_cached(self, key: Key, destination: int) -> None:
-        """Only files are below."""
+    def load_cached(self, key: CacheKey, destination: int) -> None:
+        """Returns None, since there is no cache between the files and the host."""
 
     def wait_idle(self) -> None:
         self.reader.wait_idle()
 
 
 class PrefetchRing:
-    """A circular buffer of pieces in flight, which leave in the order that they came."""
+    """A first-in, first-out queue of the weight chunks that are being read, and the circular buffer that holds them."""
 
     def __init__(self, weight_source: WeightSource, region: Region, priority: ReadPriority) -> None:
-        self._weight_source, self._circle, self._priority = weight_source, RingAllocator(region), priority
         self.queue: deque[tuple[WeightChunk, PendingWeights]] = deque()
+        self._weight_source = weight_source
+        self._allocator = RingAllocator(region)
+        self._priority = priority
 
-    def offer(self, piece: WeightChunk, home: int | None = None, recurring: bool = False) -> bool:
-        """Starts reading a piece, to its `home` or else into the ring. False if there is no room yet."""
-        place, weight_source = self._circle.take(piece.size) if home is None else home, self._weight_source
-        if place is None:
+    def try_push(self, chunk: WeightChunk, *, resident_address: int | None = None, cacheable: bool = False) -> bool:
+        """Starts to read a chunk, and queues it. Returns False if the buffer has no space for it yet.
+
+        With a `resident_address`, the chunk is read to that address and takes no space in the buffer. A `cacheable`
+        chunk will be wanted again, so the weight source may keep it.
+        """
+        address = self._allocator.take(chunk.size) if resident_address is None else resident_address
+        if address is None:
             return False
-        key = piece if recurring else None
-        arriving = weight_source.load_cached(piece, place) or weight_source.load(
-            [piece.weight], [piece.column], place, self._priority, key
-        )
-        self.queue.append((piece, arriving))
+        pending = self._weight_source.load_cached(chunk, address)
+        if pending is None:
+            key = chunk if cacheable else None
+            pending = self._weight_source.load([chunk.weight], [chunk.column], address, self._priority, key)
+        self.queue.append((chunk, pending))
         return True
 
-    def pop(self, *, at_home: bool = False) -> None:
+    def pop(self, *, is_resident: bool = False) -> None:
+        """Drops the oldest chunk from the queue. Unless it was read to a resident address, that frees its space."""
         self.queue.popleft()
-        if not at_home:
-            self._circle.taken.popleft()
+        if not is_resident:
+            self._allocator.taken.popleft()
 
-    def stream(self, pieces: Iterable[WeightChunk]) -> Iterator[tuple[WeightChunk, ops.Slice]]:
-        """Passes pieces through the empty ring, reading ahead. Each is valid until the next is taken."""
-        upcoming = iter(pieces)
-        waiting = next(upcoming, None)
-        while waiting or self.queue:
-            while waiting and self.offer(waiting):
-                waiting = next(upcoming, None)
-            piece, loading = self.queue[0]
-            yield piece, loading.wait()[0]
+    def stream(self, chunks: Iterable[WeightChunk]) -> Iterator[tuple[WeightChunk, ops.Slice]]:
+        """Yields each chunk with its slice, while the later ones are read. The ring must be empty at the start.
+
+        A slice is valid only until the next is taken.
+        """
+        upcoming = iter(chunks)
+        unqueued = next(upcoming, None)
+        while unqueued or self.queue:
+            while unqueued and self.try_push(unqueued):
+                unqueued = next(upcoming, None)
+            chunk, pending = self.queue[0]
+            (weight_slice,) = pending.wait()
+            yield chunk, weight_slice
             self.pop()
 
     def clear(self) -> None:
+        """Waits for the reads in flight, and then empties the queue and the buffer."""
         self._weight_source.wait_idle()
         self.queue.clear()
-        self._circle.taken.clear()
+        self._allocator.taken.clear()

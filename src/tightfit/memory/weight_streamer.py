@@ -1,4 +1,8 @@
-"""The matrices that every token uses: pin what fits, and stream the rest with reads ahead of compute."""
+"""The weight streamer, which keeps as many dense weights resident as fit, and prefetches the rest through a ring.
+
+Every token uses every dense weight, in the same order. So the streamer always knows what comes next, and it keeps the
+ring full while the arithmetic runs. After the last chunk it goes on with the first, for the next batch.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,90 +15,123 @@ from tightfit.platform.arena import Region
 from tightfit.platform.files import ReadPriority
 
 
-def pin(pieces: Sequence[WeightChunk], region: Region) -> None:
-    """Gives homes to as many pieces as fit, spread evenly, so that the disk works while pinned ones are multiplied."""
-    total, passed, top = sum(piece.size for piece in pieces), 0, region.start
-    for piece in pieces:
-        passed += piece.size
-        if top + piece.size <= region.start + region.size * passed // total:
-            piece.address, top = top, top + piece.size
-
-
 class WeightStreamer:
-    """Pieces in the cycle of their use. A pinned piece is read like any other the first time, but to its home."""
+    """Supplies the chunks of the dense weights, in the cycle of their use.
+
+    A resident chunk is read like any other the first time, but to its own address and not into the ring. While that
+    address is lent to a batch's scratch, the chunk streams.
+    """
 
     def __init__(
-        self, weight_source: WeightSource, pieces: Sequence[WeightChunk], pinned: Region, ring: Region
+        self, weight_source: WeightSource, chunks: Sequence[WeightChunk], *, resident: Region, ring: Region
     ) -> None:
-        pin(pieces, pinned)
-        self._pieces = pieces
-        self._positions = {piece: position for position, piece in enumerate(pieces)}
+        """`chunks` are in the order of their use. Those that are chosen to be resident get an address in `resident`."""
+        _assign_addresses(chunks, resident)
+        self._chunks = chunks
+        self._indices = {chunk: index for index, chunk in enumerate(chunks)}
         self._ring = PrefetchRing(weight_source, ring, ReadPriority.AHEAD)
-        self._next = 0
+        self._next_index = 0
+        """The next chunk to prefetch."""
         self._lent_below = 0
+        """The arena below this address is in use as scratch."""
 
-    def parts(self, pieces: Sequence[WeightChunk]) -> Iterator[list[list[ops.Slice]]]:
-        """A linear's slices, as they are ready. Each batch is valid until the next is taken."""
-        ready: list[ops.Slice] = []
-        for piece in pieces:
-            if piece.loaded is None:
-                self._seek(piece)
-                if ready:
-                    yield [ready]
-                    ready = []
-                (slice,) = self._ring.queue[0][1].wait()
-                at_home = self._home(piece) is not None
-                if at_home:
-                    piece.loaded = slice
+    def parts(self, chunks: Sequence[WeightChunk]) -> Iterator[list[list[ops.Slice]]]:
+        """Yields the slices of a linear's chunks, in parts that are each one matmul.
+
+        Consecutive chunks that are already loaded make one part. A streamed chunk is a part of its own, and is valid
+        only until the next part is taken.
+        """
+        loaded_run: list[ops.Slice] = []
+        for chunk in chunks:
+            if chunk.loaded is None:
+                self._seek(chunk)
+                if loaded_run:  # multiply by these while the read finishes
+                    yield [loaded_run]
+                    loaded_run = []
+                _, pending = self._ring.queue[0]
+                (weight_slice,) = pending.wait()
+                is_resident = self._resident_address(chunk) is not None
+                if is_resident:
+                    chunk.loaded = weight_slice
                 else:
-                    yield [[slice]]
-                self._ring.pop(at_home=at_home)
-                self._read_ahead()
-            if piece.loaded is not None:
-                ready.append(piece.loaded)
-        if ready:
-            yield [ready]
+                    yield [[weight_slice]]
+                self._ring.pop(is_resident=is_resident)
+                self._prefetch()
+            if chunk.loaded is not None:
+                loaded_run.append(chunk.loaded)
+        if loaded_run:
+            yield [loaded_run]
+
+    def load(self, chunks: Sequence[WeightChunk]) -> None:
+        """Reads resident chunks now, rather than at their first use."""
+        for _ in self.parts(chunks):
+            pass
 
     def lend(self, limit: int) -> None:
-        """Keeps out of the arena below `limit`. Pieces whose homes are there stream until a later call frees them."""
-        homes = (piece.address for piece in self._pieces if piece.address is not None)
-        if any((home < limit) != (home < self._lent_below) for home in homes):
-            self.restart()
+        """Gives up the arena below the address `limit`. The chunks there stream until a later call lowers it."""
+        addresses = (chunk.address for chunk in self._chunks if chunk.address is not None)
+        if any((address < limit) != (address < self._lent_below) for address in addresses):
+            self.reset()  # the queue's reads were started for the old limit
         self._lent_below = limit
-        for piece in self._pieces:
-            if self._home(piece) is None:
-                piece.loaded = None
+        for chunk in self._chunks:
+            if self._resident_address(chunk) is None:
+                chunk.loaded = None
 
     @property
     def failed(self) -> bool:
-        """Whether a read ahead has, perhaps long ago."""
-        return any(loading.failed for _, loading in self._ring.queue)
+        """Whether a prefetch in the queue has failed, which may have happened long ago, while the model was idle."""
+        return any(pending.failed for _, pending in self._ring.queue)
 
-    def restart(self) -> None:
-        """Forgets what was read ahead, but for what has safely reached its home."""
+    def reset(self) -> None:
+        """Forgets what was prefetched, except for the resident chunks that have arrived intact."""
         queued = list(self._ring.queue)
         self._ring.clear()
-        for piece, loading in queued:
-            if self._home(piece) is not None:
-                with suppress(TightfitError):  # it will be read again, and fail then
-                    (piece.loaded,) = loading.wait()
+        for chunk, pending in queued:
+            if self._resident_address(chunk) is not None:
+                with suppress(TightfitError):  # it will be read again when it is needed, and can fail then
+                    (chunk.loaded,) = pending.wait()
 
-    def _home(self, piece: WeightChunk) -> int | None:
-        return piece.address if piece.address is not None and piece.address >= self._lent_below else None
+    def _resident_address(self, chunk: WeightChunk) -> int | None:
+        """Returns a chunk's own address, or None if it has none or if that is lent."""
+        if chunk.address is None or chunk.address < self._lent_below:
+            return None
+        return chunk.address
 
-    def _seek(self, piece: WeightChunk) -> None:
-        """Puts the piece first in the queue. It already is, unless something was skipped, as the head can be."""
-        if not self._ring.queue or self._ring.queue[0][0] is not piece:
-            self.restart()
-            piece.loaded, self._next = None, self._positions[piece]
-            self._read_ahead()
-
-    def _read_ahead(self) -> None:
+    def _seek(self, chunk: WeightChunk) -> None:
+        """Makes a chunk the first in the queue. It already is, unless the cycle skipped something, such as the head."""
         queue = self._ring.queue
-        for _ in self._pieces:
-            piece = self._pieces[self._next]
-            if queue and queue[0][0] is piece:
+        if not queue or queue[0][0] is not chunk:
+            self.reset()
+            chunk.loaded = None
+            self._next_index = self._indices[chunk]
+            self._prefetch()
+
+    def _prefetch(self) -> None:
+        """Queues the next chunks that are not loaded, until the ring is full or the queue spans the whole cycle."""
+        queue = self._ring.queue
+        for _ in range(len(self._chunks)):
+            chunk = self._chunks[self._next_index]
+            if queue and queue[0][0] is chunk:  # the cycle has come round to the first in the queue
                 return
-            if piece.loaded is None and not self._ring.offer(piece, self._home(piece), recurring=True):
-                return
-            self._next = (self._next + 1) % len(self._pieces)
+            if chunk.loaded is None:
+                address = self._resident_address(chunk)
+                if not self._ring.try_push(chunk, resident_address=address, cacheable=True):
+                    return
+            self._next_index = (self._next_index + 1) % len(self._chunks)
+
+
+def _assign_addresses(chunks: Sequence[WeightChunk], region: Region) -> None:
+    """Makes as many chunks resident as fit in `region`, spread evenly over the cycle.
+
+    With an even spread, the disk reads the streamed chunks while the resident ones between them are multiplied. If the
+    resident ones all came first, the disk would be idle during those, and the arithmetic idle during the rest.
+    """
+    total_bytes = sum(chunk.size for chunk in chunks)
+    seen_bytes = 0
+    address = region.start
+    for chunk in chunks:
+        seen_bytes += chunk.size
+        fair_end = region.start + region.size * seen_bytes // total_bytes
+        if address + chunk.size <= fair_end:
+            chunk.address = address
+            address += chunk.size
