@@ -1,10 +1,10 @@
-"""Errors meant for users. Each message names the cause and, where there is one, the remedy."""
+"""The errors that users see. Each message names the cause and, where there is one, the remedy."""
 
 from numbers import Integral
 
 
 class TightfitError(Exception):
-    """Something that the user can put right."""
+    """The base class of every error that the user can correct."""
 
 
 class CheckpointError(TightfitError):
@@ -12,10 +12,10 @@ class CheckpointError(TightfitError):
 
 
 class BudgetError(TightfitError):
-    """A job does not fit its memory budget. `minimum_bytes` is the smallest that it does fit."""
+    """A job does not fit its memory budget. `minimum_bytes` is the smallest budget that it does fit."""
 
     def __init__(self, message: str, minimum_bytes: int) -> None:
-        super().__init__(message, minimum_bytes)
+        super().__init__(message, minimum_bytes)  # both are in `args`, so that the error survives pickling
         self.minimum_bytes = minimum_bytes
 
     def __str__(self) -> str:
@@ -23,7 +23,7 @@ class BudgetError(TightfitError):
 
 
 def check_integer(name: str, value: object, least: int, most: int | None = None) -> int:
-    """`value`, if it is an integer in range."""
+    """Returns `value` as an int, or raises unless it is an integer from `least` to `most` inclusive."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TightfitError(f"{name} must be a whole number, not {value!r:.80}.")
     number = int(value)

@@ -1,4 +1,4 @@
-"""A LoRA adapter, as PEFT saves one."""
+"""Reads the config and the tensor headers of a LoRA adapter, in the layout that PEFT saves."""
 
 import math
 import re
@@ -9,78 +9,116 @@ from tightfit.checkpoint.safetensors import TensorInfo, read_tensors
 from tightfit.checkpoint.source import CheckpointSource
 from tightfit.errors import CheckpointError
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
+"""PEFT puts this before the name of each of the base model's modules."""
 COMPENSATION = "compensation/"
-"""Where `--rank` puts its adapter. One at the top would keep transformers from loading packed weights at all."""
+"""The subfolder in which `quantize --rank` saves the adapter that compensates for quantization error.
 
-_PLAIN = "Plain LoRA and rsLoRA of linear layers are."
-_VARIANTS = (
-    *("lora_bias", "fan_in_fan_out", "target_parameters"),
-    *("layer_replication", "alora_invocation_tokens", "trainable_token_indices", "arrow_config", "kasa_config"),
+An adapter in the checkpoint's top folder would keep transformers from loading packed weights at all.
+"""
+
+_SUPPORTED = "Standard LoRA and rsLoRA of linear layers are supported."
+_DEFAULT_ALPHA = 8  # PEFT's
+_UNSUPPORTED_SETTINGS = (
+    "lora_bias",
+    "fan_in_fan_out",
+    "target_parameters",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "trainable_token_indices",
+    "arrow_config",
+    "kasa_config",
 )
-_CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
-_TEXT_MODEL = re.compile(r"(?:(?:base_model|language_model|model)\.)*((layers|embed_tokens|norm|lm_head)\..*)")
-_NEVER_RUN = re.compile(r"vision|visual|projector|audio")
+_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_TEXT_MODEL_TENSOR = re.compile(
+    r"(?:(?:base_model|language_model|model)\.)*(?P<name>(?P<part>layers|embed_tokens|norm|lm_head)\..*)"
+)
+_OTHER_MODALITY = re.compile(r"vision|visual|projector|audio")  # parts of a model that are never run
+_LORA_TENSOR = re.compile(r"(?P<module>.*)\.lora_[AB]\.weight")
 
 
 class Adapter:
-    """Its tensors have the names of a plain model, and are all in file 0."""
+    """A LoRA adapter: where its tensors are, and the scale of each module's low-rank term.
+
+    Modules have their canonical names, such as `model.layers.0.mlp.up_proj`. Every tensor's extent is in file 0.
+    """
 
     def __init__(self, source: CheckpointSource, folder: str = "") -> None:
-        self.source, self.file = source, folder + WEIGHTS_FILE
-        self.place = f"{source.name}/{folder}".rstrip("/")
-        self.name = f"The adapter {self.place}"
+        """`folder` is the adapter's subfolder in `source`, with a trailing slash."""
+        self.source = source
+        self.file = folder + WEIGHTS_FILE
+        self.location = f"{source.name}/{folder}".rstrip("/")
+        self.name = f"The adapter {self.location}"
+        """The words with which an error about it begins."""
         if source.size(folder + CONFIG_FILE) is None:
-            raise CheckpointError(f"{self.place} has no {CONFIG_FILE}, so it is not a PEFT adapter.")
+            raise CheckpointError(f"{self.location} has no {CONFIG_FILE}, so it is not a PEFT adapter.")
         if source.size(self.file) is None:
-            raise CheckpointError(f"{self.place} has no {WEIGHTS_FILE}. Pickled weights (.bin) are never opened.")
-        values = Config.read(*source.paths([folder + CONFIG_FILE])).values
-        self._config = config = Config(values, f"{self.name}, {CONFIG_FILE}")
-        if config.text("peft_type", "LORA").upper() != "LORA":
-            raise config.unsupported("peft_type", _PLAIN)
-        switches = [key for key in config.values if key.startswith("use_") and key != "use_rslora"]
-        for key in filter(config.values.get, (*switches, *_VARIANTS)):
-            raise config.unsupported(key, _PLAIN)
-        if str(config.values.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE):
-            raise config.unsupported("init_lora_weights", "It needs changed base weights. Save it as a plain LoRA.")
+            raise CheckpointError(f"{self.location} has no {WEIGHTS_FILE}. Pickled weights (.bin) are never opened.")
+        (config_path,) = source.paths([folder + CONFIG_FILE])
+        self._config = Config(Config.read(config_path).values, f"{self.name}, {CONFIG_FILE}")
+        _refuse_other_methods(self._config)
 
         self.pairs: dict[str, list[TensorInfo]] = {}
-        """A and B, by module."""
+        """The matrices A and B, in that order, by module."""
         self.scales: dict[str, float] = {}
+        """The factor by which B A x is multiplied, by module."""
         self.replaced: list[TensorInfo] = []
-        """Whole tensors, such as those of `modules_to_save`."""
-        if not (tensors := read_tensors(source, self.file)):
+        """Full tensors that replace the base model's, such as those of `modules_to_save`."""
+        tensors = read_tensors(source, self.file)
+        if not tensors:
             raise CheckpointError(f"{self.name} has no tensors in its {WEIGHTS_FILE}. Save it again.")
-        for tensor in sorted(tensors):
+        for tensor in sorted(tensors):  # by name, which puts A before B
             self._add(tensor)
         for module, pair in self.pairs.items():
             if len(pair) != 2:
                 raise CheckpointError(f"{self.name} does not have one lora_A and one lora_B for {module}.")
 
     def _add(self, tensor: TensorInfo) -> None:
-        match = _TEXT_MODEL.fullmatch(tensor.name)
-        if not match and _NEVER_RUN.search(tensor.name):
+        """Files a tensor under `pairs` or `replaced`, unless it belongs to another modality."""
+        in_text_model = _TEXT_MODEL_TENSOR.fullmatch(tensor.name)
+        if not in_text_model and _OTHER_MODALITY.search(tensor.name):
             return
-        pair = re.fullmatch(r"(.*)\.lora_[AB]\.weight", tensor.name)
-        if not match or ("lora_" in tensor.name and not pair) or (pair and len(tensor.shape) < 2):
-            raise CheckpointError(f"{self.name} has {tensor.name}, which is not supported. {_PLAIN}")
-        name = match[1] if match[2] == "lm_head" else f"model.{match[1]}"
-        if not pair:
+        lora = _LORA_TENSOR.fullmatch(tensor.name)
+        is_other_variant = len(tensor.shape) < 2 if lora else "lora_" in tensor.name
+        if not in_text_model or is_other_variant:
+            raise CheckpointError(f"{self.name} has {tensor.name}, which is not supported. {_SUPPORTED}")
+
+        name = in_text_model["name"]
+        if in_text_model["part"] != "lm_head":
+            name = f"model.{name}"
+        if not lora:
             self.replaced.append(tensor._replace(name=name.replace(".base_layer.", ".")))
             return
         module = name.rsplit(".", 2)[0]
         self.pairs.setdefault(module, []).append(tensor)
         if ".lora_A." in name:
-            rank, loaded = max(1, tensor.shape[-2]), pair[1].removeprefix(PREFIX)
-            alpha = next((alpha for key, alpha in self._alphas if key.fullmatch(loaded)), None)
-            divisor = math.sqrt(rank) if self._config.flag("use_rslora") else rank
-            self.scales[module] = (alpha or self._config.number("lora_alpha", 8)) / divisor
+            self.scales[module] = self._scale(lora["module"].removeprefix(PREFIX), rank=max(1, tensor.shape[-2]))
+
+    def _scale(self, peft_module: str, rank: int) -> float:
+        """Returns alpha / rank, or alpha / sqrt(rank) for rsLoRA. `peft_module` is the module as PEFT names it."""
+        alpha = next((alpha for pattern, alpha in self._alpha_patterns if pattern.fullmatch(peft_module)), None)
+        divisor = math.sqrt(rank) if self._config.flag("use_rslora") else rank
+        return (alpha or self._config.number("lora_alpha", _DEFAULT_ALPHA)) / divisor
 
     @cached_property
-    def _alphas(self) -> list[tuple[re.Pattern[str], float]]:
+    def _alpha_patterns(self) -> list[tuple[re.Pattern[str], float]]:
+        """The overrides of alpha. Each pattern matches the end of a module's name."""
         patterns = self._config.section("alpha_pattern")
         try:
             return [(re.compile(rf"(.*\.)?({key})"), patterns.number(key)) for key in patterns.values]
         except re.error as error:
             raise CheckpointError(f"{patterns.name} has a key that is not a regular expression: {error}.") from error
+
+
+def _refuse_other_methods(config: Config) -> None:
+    """Raises unless the config describes standard LoRA or rsLoRA."""
+    if config.text("peft_type", "LORA").upper() != "LORA":
+        raise config.unsupported("peft_type", _SUPPORTED)
+    switches = [key for key in config.values if key.startswith("use_") and key != "use_rslora"]
+    for key in (*switches, *_UNSUPPORTED_SETTINGS):
+        if config.values.get(key):
+            raise config.unsupported(key, _SUPPORTED)
+    if str(config.values.get("init_lora_weights")).lower().startswith(_INITS_THAT_CHANGE_THE_BASE):
+        raise config.unsupported("init_lora_weights", "It needs changed base weights. Save it as a standard LoRA.")

@@ -1,4 +1,4 @@
-"""Where a checkpoint's bytes are. Opening one reads its config and its headers, and no weight."""
+"""`Checkpoint`, which opens a model by folder or Hub id and knows where each tensor's bytes are."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -11,43 +11,54 @@ from tightfit.checkpoint.adapter import COMPENSATION, CONFIG_FILE, Adapter
 from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.safetensors import TensorInfo
 from tightfit.checkpoint.source import CheckpointSource, LocalFolder, RemoteShards
-from tightfit.checkpoint.tensor_index import TensorIndex, other_format, stays_inside
+from tightfit.checkpoint.tensor_index import TensorIndex, other_format_error, stays_inside
 from tightfit.errors import CheckpointError
 from tightfit.platform.file_versions import UncheckedVersions
 from tightfit.platform.files import FileSet, JoinedFiles, LocalFiles
 from tightfit.sizes import parse_size
 
-Name = str | os.PathLike[str]
+FolderOrHubId = str | os.PathLike[str]
 NO_ADAPTER = "none"
-"""As the adapter's name: the weights already include the adapter that lies beside them."""
+"""Given as the adapter, this says that the weights already include the adapter that lies beside them."""
 
 
 class Checkpoint:
+    """A model's files, config and adapters. Opening one reads configs and headers, but no weight."""
+
     def __init__(
         self,
-        model: Name,
+        model: FolderOrHubId,
         revision: str | None = None,
         subfolder: str | None = None,
         disk: int | str | None = None,
-        adapter: Name | None = None,
+        adapter: FolderOrHubId | None = None,
         config: Config | None = None,
     ) -> None:
-        """`disk` caps a cache of ranges, in place of a download. A model that is on this machine needs none.
+        """With `disk`, a Hub model is not downloaded: byte ranges are fetched into a disk cache of at most that size.
 
-        A checkpoint that is still being written has no config.json, and is given its `config`.
+        `config` is for a checkpoint that is still being written, which has no config.json and whose files may change.
         """
-        self.source = _find(model, revision, (subfolder or "").strip("/"), None if disk is None else parse_size(disk))
+        self.source = _open_source(
+            model,
+            revision=revision,
+            subfolder=(subfolder or "").strip("/"),
+            disk=None if disk is None else parse_size(disk),
+        )
         if config:
             self.source.versions = UncheckedVersions()
         self.config = config or self._read_config()
+
         self.merged = adapter == NO_ADAPTER
-        """Whether the user said to leave out an adapter that lies beside the weights."""
-        self.asked_adapter = None if adapter is None or self.merged else _find_adapter(adapter, model, self.source)
+        """Whether the user said that the weights already include any adapter that lies beside them."""
+        self.asked_adapter: CheckpointSource | None = None
+        """The files of the adapter that the user requested."""
         if not self.merged:
+            if adapter is not None:
+                self.asked_adapter = _open_adapter(adapter, model, self.source)
             _refuse_unexplained_adapter(self.source, self.asked_adapter)
-        self.adapters = _adapters(self.source, self.asked_adapter)
-        """Its compensation, and the one that was asked for."""
-        self._laid_over: list[tuple[CheckpointSource, str]] = []
+        self.adapters = _read_adapters(self.source, self.asked_adapter)
+        """The adapters to apply: the checkpoint's own compensation adapter, and then the requested one."""
+        self._overlay_files: list[tuple[CheckpointSource, str]] = []  # numbered after the shards
 
     @cached_property
     def tensors(self) -> TensorIndex:
@@ -55,13 +66,18 @@ class Checkpoint:
 
     @property
     def on_hub(self) -> bool:
-        sources = (self.source, *(adapter.source for adapter in self.adapters))
+        """Whether the model or one of its adapters comes from the Hub."""
+        sources = [self.source] + [adapter.source for adapter in self.adapters]
         return not all(isinstance(source, LocalFolder) for source in sources)
 
     def file(self, name: str) -> Path | None:
-        return None if self.source.size(name) is None else self.source.paths([name])[0]
+        """Returns a file's local path, after downloading it if need be, or None if there is no such file."""
+        if self.source.size(name) is None:
+            return None
+        return self.source.paths([name])[0]
 
     def optional_config(self, name: str) -> Config:
+        """Reads a JSON file of the checkpoint. One that does not exist gives an empty config."""
         path = self.file(name)
         return Config.read(path) if path else Config({}, name)
 
@@ -71,7 +87,7 @@ class Checkpoint:
 
     @property
     def is_remote(self) -> bool:
-        """Whether weights are fetched as they are used."""
+        """Whether weights are fetched over the network as they are used."""
         return self.remote_shards.bytes > 0 and self.remote_shards.cap is not None
 
     def with_overlay(
@@ -81,58 +97,65 @@ class Checkpoint:
         files: Sequence[str],
         removed: Collection[str] = (),
     ) -> "Checkpoint":
-        """A view that also has these tensors, whose extents count through `files`."""
-        other, first = copy(self), len(self.tensors.files) + len(self._laid_over)
-        moved = [each._replace(extent=each.extent._replace(file=first + each.extent.file)) for each in tensors]
-        other.tensors = self.tensors.changed(moved, removed)
-        other._laid_over = self._laid_over + [(source, file) for file in files]
-        return other
+        """Returns a view with `tensors` added and `removed` left out. The tensors' file numbers index `files`."""
+        first_file = len(self.tensors.files) + len(self._overlay_files)
+        renumbered = []
+        for tensor in tensors:
+            extent = tensor.extent._replace(file=first_file + tensor.extent.file)
+            renumbered.append(tensor._replace(extent=extent))
+        view = copy(self)
+        view.tensors = self.tensors.with_changes(renumbered, removed)
+        view._overlay_files = self._overlay_files + [(source, file) for file in files]
+        return view
 
     def download(self) -> None:
-        """What `shards` would, for a caller that wants it over before it shows progress of its own."""
+        """Downloads now what `open_shards` would, for a caller that is about to show progress of its own."""
         if not self.is_remote:
             self.source.paths(self.tensors.files)
-        for source, file in self._laid_over:
+        for source, file in self._overlay_files:
             source.paths([file])
 
     def open_shards(self) -> FileSet:
-        """The files that extents count through. Unless they are `remote`, this is what downloads them."""
-        joined = self.source.open_shards(self.tensors.files)
+        """Returns the files that the tensors' extents refer to. Unless `is_remote`, this downloads them first."""
+        files = self.source.open_shards(self.tensors.files)
         count = len(self.tensors.files)
-        for source, group in groupby(self._laid_over, key=lambda pair: pair[0]):
+        for source, group in groupby(self._overlay_files, key=lambda pair: pair[0]):
             paths = source.paths([file for _, file in group])
-            joined = JoinedFiles(joined, count, LocalFiles(paths, source.versions))
+            files = JoinedFiles(files, count, LocalFiles(paths, source.versions))
             count += len(paths)
-        return joined
+        return files
 
     def _read_config(self) -> Config:
+        """Reads config.json. Without one, raises an error that says what the folder holds instead."""
         if path := self.file("config.json"):
             return Config.read(path)
-        name, files = self.source.name, [file for file in self.source.files() if "/" not in file]
-        if CONFIG_FILE in files:
+        name = self.source.name
+        top_level = [file for file in self.source.files() if "/" not in file]
+        if CONFIG_FILE in top_level:
             raise CheckpointError(f"{name} is an adapter. Name the model that it is for, and add --adapter {name}.")
-        raise other_format(name, {Path(file).suffix.lower() for file in files} & {".gguf"}) or CheckpointError(
-            f"{name} has no config.json, so it is not a Hugging Face checkpoint."
-        )
+        suffixes = {Path(file).suffix.lower() for file in top_level}
+        if error := other_format_error(name, suffixes & {".gguf"}):
+            raise error
+        raise CheckpointError(f"{name} has no config.json, so it is not a Hugging Face checkpoint.")
 
 
-def _find_adapter(name: Name, model_name: Name, model: CheckpointSource) -> CheckpointSource:
-    """Returns an adapter's files. One that is named like the model is that of the model's revision and subfolder."""
+def _open_adapter(name: FolderOrHubId, model_name: FolderOrHubId, model: CheckpointSource) -> CheckpointSource:
+    """Returns an adapter's files. An adapter with the model's own name shares its revision and subfolder."""
     if name == model_name and model.size(CONFIG_FILE) is not None:
         return model
     if isinstance(name, str | os.PathLike) and os.path.isfile(os.path.expanduser(name)):
         raise CheckpointError(f"The adapter {name} is a file. Name the folder that holds {CONFIG_FILE}.")
     try:
-        return _find(name, None, "", None)
+        return _open_source(name)
     except CheckpointError as error:
         raise CheckpointError(f"Cannot open the adapter {str(name)!r:.200}. {error}") from error
 
 
-def _refuse_unexplained_adapter(model: CheckpointSource, asked: CheckpointSource | None) -> None:
-    """Refuses an adapter beside the weights unless it was asked for. No file says whether they already include it."""
-    if model.size(CONFIG_FILE) is None or asked is model:
+def _refuse_unexplained_adapter(model: CheckpointSource, requested: CheckpointSource | None) -> None:
+    """Refuses an adapter beside the weights unless it was requested. No file says whether they already include it."""
+    if model.size(CONFIG_FILE) is None or requested is model:
         return
-    if isinstance(model, LocalFolder) and isinstance(asked, LocalFolder) and model.path.samefile(asked.path):
+    if isinstance(model, LocalFolder) and isinstance(requested, LocalFolder) and model.path.samefile(requested.path):
         return
     raise CheckpointError(
         f"{model.name} has an adapter beside its weights, which may already include it. If they do, add "
@@ -141,14 +164,21 @@ def _refuse_unexplained_adapter(model: CheckpointSource, asked: CheckpointSource
     )
 
 
-def _adapters(model: CheckpointSource, asked: CheckpointSource | None) -> list[Adapter]:
-    """One that is found twice counts once."""
-    found = [] if model.size(COMPENSATION + CONFIG_FILE) is None else [Adapter(model, COMPENSATION)]
-    found += [Adapter(asked)] if asked else []
-    return list({os.path.realpath(adapter.place): adapter for adapter in found}.values())
+def _read_adapters(model: CheckpointSource, requested: CheckpointSource | None) -> list[Adapter]:
+    """Returns the model's compensation adapter and the requested adapter. If they are the same, it counts once."""
+    adapters = []
+    if model.size(COMPENSATION + CONFIG_FILE) is not None:
+        adapters.append(Adapter(model, COMPENSATION))
+    if requested:
+        adapters.append(Adapter(requested))
+    by_location = {os.path.realpath(adapter.location): adapter for adapter in adapters}
+    return list(by_location.values())
 
 
-def _find(name: Name, revision: str | None, subfolder: str, disk: int | None) -> CheckpointSource:
+def _open_source(
+    name: FolderOrHubId, *, revision: str | None = None, subfolder: str = "", disk: int | None = None
+) -> CheckpointSource:
+    """Opens a local folder if there is one of that name, and otherwise a repo on the Hub."""
     if not isinstance(name, str | os.PathLike):
         raise CheckpointError(f"A model is named by a folder or a Hub id, not by {name!r:.80}.")
     model = os.fspath(name)
@@ -156,6 +186,7 @@ def _find(name: Name, revision: str | None, subfolder: str, disk: int | None) ->
         raise CheckpointError("The model's name is empty. Give a folder or a Hub id.")
     if not stays_inside(subfolder):
         raise CheckpointError(f"The subfolder {subfolder} is outside the checkpoint.")
+
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
         if revision is not None:
@@ -164,15 +195,16 @@ def _find(name: Name, revision: str | None, subfolder: str, disk: int | None) ->
             raise CheckpointError(f"{model} has no subfolder {subfolder}.")
         return LocalFolder(path / subfolder)
     if os.path.exists(path):
-        raise other_format(model, {path.suffix.lower()}) or CheckpointError(
-            f"{model} is a file. Name the folder that holds config.json and the weights."
-        )
+        if format_error := other_format_error(model, {path.suffix.lower()}):
+            raise format_error
+        raise CheckpointError(f"{model} is a file. Name the folder that holds config.json and the weights.")
     if model.startswith((".", "/", "~")):
         raise CheckpointError(f"There is no folder {model}.")
 
     try:
-        from tightfit.checkpoint.hub import HubRepo  # a third of a second and 20 MB, which a folder is spared
-    except ValueError as error:  # its library reads the environment as it is imported
+        # Importing huggingface_hub takes a third of a second and 20 MB, which a local folder does not need.
+        from tightfit.checkpoint.hub import HubRepo
+    except ValueError as error:  # huggingface_hub reads the environment as it is imported
         raise CheckpointError(f"HF_ENDPOINT or another HF_ variable is not valid: {error}.") from error
 
-    return HubRepo(model, revision, "/".join(Path(subfolder).parts), disk)
+    return HubRepo(model, revision=revision, subfolder="/".join(Path(subfolder).parts), disk=disk)

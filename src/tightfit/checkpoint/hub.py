@@ -1,6 +1,7 @@
-"""A checkpoint on the Hugging Face Hub, pinned to one commit.
+"""`HubRepo`, the source of a checkpoint that is on the Hugging Face Hub.
 
-Its small files are downloaded into the Hub's own cache. So are its weights, unless there is a `disk` cache for ranges.
+Small files are downloaded into huggingface_hub's own cache. So are the shards, unless `--disk` is given: then byte
+ranges of them are fetched on demand, into tightfit's disk cache.
 """
 
 import logging
@@ -8,7 +9,7 @@ import mmap
 import shutil
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -19,7 +20,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import get_session, httpx, tqdm  # type: ignore[attr-defined]
 
-from tightfit.checkpoint.remote.cache_index import cache_path, default_folder
+from tightfit.checkpoint.remote.cache_index import default_folder, hub_folder
 from tightfit.checkpoint.remote.disk_cache import DiskCache
 from tightfit.checkpoint.remote.download import Download
 from tightfit.checkpoint.remote.range_client import RangeClient
@@ -34,64 +35,73 @@ from tightfit.sizes import MB, MIB, format_size
 T = TypeVar("T")
 
 _SNAPSHOT_LOG = logging.getLogger("huggingface_hub._snapshot_download")
-_WORTH_A_BAR = 20 * MB
+_PROGRESS_BAR_THRESHOLD = 20 * MB
+_CONCURRENT_HEADERS = 8
+_AUTO_CAP_SHARE = 0.8  # of the free disk
+# These are always downloaded whole, and count against the disk cache's cap.
 _SMALL_FILES = (
-    *("config.json", "generation_config.json", "quantize_config.json", INDEX_FILE, "chat_template.jinja"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tiktoken.model", "tokenization_kimi.py"),
-    *("chat_template.json", "additional_chat_templates/default.jinja", "additional_chat_templates/tool_use.jinja"),
+    "config.json",
+    "generation_config.json",
+    "quantize_config.json",
+    INDEX_FILE,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "tiktoken.model",
+    "tokenization_kimi.py",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
 )
-_HEADERS_AT_ONCE, _FREE_SHARE = 8, 0.8
 
 
-class _Silent(tqdm):
+class _HiddenProgressBar(tqdm):
+    """A progress bar that never shows."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+        options["disable"] = True
+        super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
 
 
 class HubRepo:
+    """A `CheckpointSource` for one commit of a repo on the Hub. A branch or a tag is resolved once, on opening."""
+
     def __init__(self, repo: str, revision: str | None, subfolder: str, disk: int | None = None) -> None:
-        self.name, self.subfolder, self._disk = repo, subfolder or None, disk
-        self._prefix = f"{subfolder}/" if subfolder else ""
-        self._patience = RetryPolicy(repo)
-        # This resolves the revision and lists its files, or finds both in the cache when offline. It is given no file
-        # to download, since Ctrl-C would have to wait for its threads.
-        find = partial(hub.snapshot_download, repo, revision=revision, allow_patterns=[], tqdm_class=_Silent)
-        cache_path(constants.HF_HUB_CACHE)
-        with _within_bounds(), self._patience.probing():
-            self._snapshot = snapshot = Path(str(self._patience(find)))
-        self.commit = commit = snapshot.name
-        self._local = LocalFolder(snapshot / subfolder)
+        """`disk` is the disk cache's cap in bytes. Without it, shards are downloaded whole."""
+        self.name = repo
+        self.subfolder = subfolder or None
+        self._prefix = f"{subfolder}/" if subfolder else ""  # turns a name in the checkpoint into a path in the repo
+        self._retry = RetryPolicy(repo)
+        self._snapshot = self._resolve_snapshot(revision)
+        self.commit = self._snapshot.name
+        self._local = LocalFolder(self._snapshot / subfolder)
         self.versions = self._local.versions
-        self._tree = tree = _tree(repo, snapshot)
-        sizes = {path: file.size for path, file in tree.items()}
-        sizes = sizes or {file: (snapshot / file).stat().st_size for file in LocalFolder(snapshot).files()}
-        self._earlier = {  # shards that were downloaded with another commit, and have not changed since
-            path: other / path
-            for other in snapshot.parent.glob("*")
-            for path, file in (_tree(repo, other) if other != snapshot else {}).items()
-            if path.endswith(".safetensors") and path in tree and tree[path].blob_id == file.blob_id
-            if (other / path).is_file()
-        }
+
+        self._tree = _cached_tree(repo, self._snapshot)
+        repo_sizes = _file_sizes(self._snapshot, self._tree)
+        self._shards_of_other_commits = _find_unchanged_shards(repo, self._snapshot, self._tree)
         self._sizes = {
-            file.removeprefix(self._prefix): size for file, size in sizes.items() if file.startswith(self._prefix)
+            path.removeprefix(self._prefix): size for path, size in repo_sizes.items() if path.startswith(self._prefix)
         }
         if subfolder and not self._sizes:
             raise CheckpointError(f"{repo} has no subfolder {subfolder}.")
-        self._ranges = RangeClient(repo, self.commit, sizes, self._patience)
-        self._cached: CachedRanges | None = None
-        self._headers_left_out: dict[str, int] = {}
-        if disk == FREE_DISK:
-            disk = self._disk = int(_FREE_SHARE * DiskCache(default_folder(), repo, commit, FREE_DISK).available())
-        if disk is not None:
-            small = sum(self._sizes.get(file, 0) for file in _SMALL_FILES)
-            self._cached = CachedRanges(self._ranges, DiskCache(default_folder(), repo, self.commit, disk, small))
+
+        self._client = RangeClient(repo, self.commit, repo_sizes, self._retry)
+        self._cap = self._automatic_cap() if disk == FREE_DISK else disk
+        self._cached_ranges: CachedRanges | None = None
+        self._uncached_headers: dict[str, int] = {}  # the size of each header for which the cache had no free space
+        if self._cap is not None:
+            small_bytes = sum(self._sizes.get(file, 0) for file in _SMALL_FILES)
+            cache = DiskCache(default_folder(), repo, self.commit, cap=self._cap, other_bytes=small_bytes)
+            self._cached_ranges = CachedRanges(self._client, cache)
 
     @property
     def bytes_fetched(self) -> int:
-        return self._ranges.bytes_fetched
+        return self._client.bytes_fetched
 
     def cancel_requests(self) -> None:
-        self._patience.cancel_all()
+        self._retry.cancel_all()
 
     def files(self) -> list[str]:
         return sorted(self._sizes)
@@ -100,23 +110,26 @@ class HubRepo:
         return f"{self.commit}/{self._prefix}"
 
     def size(self, file: str) -> int | None:
-        local = self._local.size(file)
-        return self._sizes.get(file) if local is None else local
+        local_size = self._local.size(file)
+        return self._sizes.get(file) if local_size is None else local_size
 
     def read_prefix(self, file: str, size: int) -> bytes:
-        if path := self._here(file):
+        if path := self._local_path(file):
             return LocalFolder(path.parent, self.versions).read_prefix(path.name, size)
-        if not (size := min(size, self._sizes[file])):
+        size = min(size, self._sizes[file])
+        if not size:
             return b""
-        data = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
-        if self._cached is None:
-            self._ranges.fetch(self._prefix + file, 0, [data])
-        elif not self._cached.read(self._prefix + file, 0, data, always=True):
-            self._headers_left_out[file] = size
-        return bytes(data)
+        buffer = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))  # a mapping is aligned for the cache's direct I/O
+        if self._cached_ranges is None:
+            self._client.fetch(self._prefix + file, 0, [buffer])
+        else:
+            is_cached = self._cached_ranges.read(self._prefix + file, 0, buffer, always=True)
+            if not is_cached:
+                self._uncached_headers[file] = size
+        return bytes(buffer)
 
     def map_files(self, read: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
-        """On threads that nothing waits for at exit, unlike an executor's."""
+        """Reads several files at a time. It uses daemon threads, since an executor's would delay the exit."""
 
         def run(file: str, future: Future[T]) -> None:
             try:
@@ -128,20 +141,23 @@ class HubRepo:
         for file in files:
             running.append(Future())
             threading.Thread(target=run, args=(file, running[-1]), daemon=True).start()
-            if len(running) == _HEADERS_AT_ONCE:
+            if len(running) == _CONCURRENT_HEADERS:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
 
     def remote_shards(self, files: Sequence[str]) -> RemoteShards:
-        missing = [file for file in files if not self._here(file)]
-        if self._cached and (size := sum(self._sizes[file] for file in missing)):
-            return RemoteShards(size, self._cached.cache.available(), self._disk, self._cached.cache.room)
-        return RemoteShards(self._bytes_to_download(missing), _free_for_downloads())
+        missing = [file for file in files if not self._local_path(file)]
+        if self._cached_ranges:
+            cache = self._cached_ranges.cache
+            if missing_bytes := sum(self._sizes[file] for file in missing):
+                return RemoteShards(missing_bytes, cache.available_bytes(), self._cap, cache.capacity)
+        return RemoteShards(self._bytes_to_download(missing), _free_download_bytes())
 
     def paths(self, files: Sequence[str]) -> list[Path]:
-        missing = [file for file in files if not self._here(file)]
-        needed, free = self._bytes_to_download(missing), _free_for_downloads()
+        missing = [file for file in files if not self._local_path(file)]
+        needed = self._bytes_to_download(missing)
+        free = _free_download_bytes()
         if needed > free:
             raise CheckpointError(
                 f"{self.name} needs {format_size(needed)} more on disk, and {format_size(free)} is free. "
@@ -150,37 +166,61 @@ class HubRepo:
         if shards := [file for file in missing if file.endswith(".safetensors")]:
             self._download_shards(shards)
         for file in missing:
-            if not self._here(file):  # a small file, or a shard from a server that has no ranges
+            if not self._local_path(file):  # a small file, or a shard from a server that does not serve ranges
                 self._download_in_one_request(file)
-        return [self._here(file) or self._local.path / file for file in files]
+        return [self._local_path(file) or self._local.path / file for file in files]
 
     def open_shards(self, files: Sequence[str]) -> FileSet:
-        self._patience.assume_online()
-        absent = self.remote_shards(files).bytes
-        if self._cached is None or not absent:
+        self._retry.assume_online()
+        remote_bytes = self.remote_shards(files).bytes
+        if self._cached_ranges is None or not remote_bytes:
             return LocalFiles(self.paths(files), self.versions)
-        names, here = [self._prefix + file for file in files], [*map(self._here, files)]
-        if not constants.HF_HUB_OFFLINE:  # when nothing could be fetched again, nothing is evicted
-            if self._cached.cache.over_cap():
-                self._ranges.fetch(names[here.index(None)], 1, [memoryview(bytearray(1))])  # so find out
-            self._cached.cache.claim(absent)
-            left_out, self._headers_left_out = self._headers_left_out, {}
-            deque(
-                self.map_files(lambda file: self.read_prefix(file, left_out[file]), list(left_out)), 0
-            )  # for a run offline
-        return RemoteFiles(names, here, self._cached)
 
-    def _download(self, file: str) -> Download:
-        return Download(self._ranges, self._snapshot, self._tree[self._prefix + file])
+        repo_paths = [self._prefix + file for file in files]
+        local_paths = [self._local_path(file) for file in files]
+        if not constants.HF_HUB_OFFLINE:  # offline, nothing is evicted, because it could not be fetched again
+            cache = self._cached_ranges.cache
+            if cache.is_over_cap():
+                # Before evicting, fetch one byte to prove that the server is reachable and serves ranges.
+                remote_path = repo_paths[local_paths.index(None)]
+                self._client.fetch(remote_path, offset=1, buffers=[memoryview(bytearray(1))])
+            cache.claim(remote_bytes)
+            self._cache_headers()
+        return RemoteFiles(repo_paths, local_paths, self._cached_ranges)
+
+    def _resolve_snapshot(self, revision: str | None) -> Path:
+        """Resolves a revision, caches its list of files, and returns its folder. Offline, both come from the cache."""
+        hub_folder(constants.HF_HUB_CACHE)  # raises if there is no home folder
+        # It is given no file to download, since Ctrl-C would have to wait for its threads.
+        resolve = partial(
+            hub.snapshot_download, self.name, revision=revision, allow_patterns=[], tqdm_class=_HiddenProgressBar
+        )
+        with _limit_hub_library(), self._retry.detect_connectivity():
+            return Path(str(self._retry(resolve)))
+
+    def _automatic_cap(self) -> int:
+        uncapped = DiskCache(default_folder(), self.name, self.commit, cap=FREE_DISK)
+        return int(_AUTO_CAP_SHARE * uncapped.available_bytes())
+
+    def _cache_headers(self) -> None:
+        """Fetches again the headers that the cache could not keep before it might evict. An offline run needs them."""
+        sizes = self._uncached_headers
+        self._uncached_headers = {}
+        for _ in self.map_files(lambda file: self.read_prefix(file, sizes[file]), list(sizes)):
+            pass
+
+    def _download_for(self, file: str) -> Download:
+        return Download(self._client, self._snapshot, self._tree[self._prefix + file])
 
     def _bytes_to_download(self, files: Sequence[str]) -> int:
-        return sum(self._download(file).missing_bytes() for file in files)
+        return sum(self._download_for(file).missing_bytes() for file in files)
 
     def _download_shards(self, files: Sequence[str]) -> None:
-        """Downloads the files resumably, under one progress bar. Stops early if the server has no ranges."""
+        """Downloads the files resumably, under one progress bar. Stops early if the server does not serve ranges."""
         total = sum(self._sizes[file] for file in files)
         with _progress_bar(self.name, total=total, done=total - self._bytes_to_download(files)) as bar:
-            for download in map(self._download, files):
+            for file in files:
+                download = self._download_for(file)
                 try:
                     download.run(advance=bar.update)
                 except OSError as error:
@@ -192,52 +232,80 @@ class HubRepo:
                     return
 
     def _download_in_one_request(self, file: str) -> None:
-        bar = None if self._sizes[file] > _WORTH_A_BAR else _Silent
+        bar = None if self._sizes[file] > _PROGRESS_BAR_THRESHOLD else _HiddenProgressBar
         download = partial(hub.hf_hub_download, self.name, self._prefix + file, revision=self.commit, tqdm_class=bar)
-        with _within_bounds():
-            self._patience(download, file)
+        with _limit_hub_library():
+            self._retry(download, file)
 
-    def _here(self, file: str) -> Path | None:
-        return self._earlier.get(self._prefix + file) if self._local.size(file) is None else self._local.path / file
+    def _local_path(self, file: str) -> Path | None:
+        """Returns where a file is on this machine, or None if it has not been downloaded."""
+        if self._local.size(file) is not None:
+            return self._local.path / file
+        return self._shards_of_other_commits.get(self._prefix + file)
 
 
-def _tree(repo: str, snapshot: Path) -> dict[str, hub.RepoFile]:
-    """A commit's files, if their list is in the cache."""
+def _cached_tree(repo: str, snapshot: Path) -> dict[str, hub.RepoFile]:
+    """Returns a commit's files by path, or nothing if huggingface_hub has not cached their list."""
     try:
         return {file.path: file for file in hub.get_cached_repo_tree(repo, revision=snapshot.name)}
     except errors.CachedRepoTreeNotFoundError:
         return {}
 
 
+def _file_sizes(snapshot: Path, tree: Mapping[str, hub.RepoFile]) -> dict[str, int]:
+    """Returns the size of each file in the tree or, without a tree, of each file that has been downloaded."""
+    if tree:
+        return {path: file.size for path, file in tree.items()}
+    return {path: (snapshot / path).stat().st_size for path in LocalFolder(snapshot).files()}
+
+
+def _find_unchanged_shards(repo: str, snapshot: Path, tree: Mapping[str, hub.RepoFile]) -> dict[str, Path]:
+    """Finds the shards that were downloaded with another commit and are the same in this one."""
+    shards = {}
+    for other_snapshot in snapshot.parent.glob("*"):
+        if other_snapshot == snapshot:
+            continue
+        for path, file in _cached_tree(repo, other_snapshot).items():
+            is_unchanged = path in tree and tree[path].blob_id == file.blob_id
+            if is_unchanged and path.endswith(".safetensors") and (other_snapshot / path).is_file():
+                shards[path] = other_snapshot / path
+    return shards
+
+
 def _progress_bar(label: str, *, total: int, done: int) -> tqdm:
-    """Returns a bar like the library's own, which shows only at a terminal."""
-    kind = tqdm if total > _WORTH_A_BAR else _Silent
-    return kind(desc=label, total=total, initial=done, unit="B", unit_scale=True, disable=None)  # type: ignore[no-untyped-call]
+    """Returns a bar like huggingface_hub's own, which shows only at a terminal."""
+    bar_class = tqdm if total > _PROGRESS_BAR_THRESHOLD else _HiddenProgressBar
+    return bar_class(desc=label, total=total, initial=done, unit="B", unit_scale=True, disable=None)  # type: ignore[no-untyped-call]
 
 
-def _free_for_downloads() -> int:
+def _free_download_bytes() -> int:
     return shutil.disk_usage(constants.HF_HUB_CACHE).free
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Filters out the warning that `snapshot_download` gives when it is asked for no files."""
     return not record.getMessage().startswith("No files matched")
 
 
 @contextmanager
-def _within_bounds() -> Iterator[None]:
-    """Keeps the library's downloads inside the budget (hf_xet buffers gigabytes), and its calls from hanging."""
+def _limit_hub_library() -> Iterator[None]:
+    """Keeps huggingface_hub's downloads inside the budget (hf_xet buffers gigabytes), and its calls from hanging."""
 
-    def limit_time(request: httpx.Request) -> None:
+    def add_timeout(request: httpx.Request) -> None:
         if request.extensions.get("timeout", {}).get("read") is None:
             request.extensions["timeout"] = httpx.Timeout(constants.HF_HUB_DOWNLOAD_TIMEOUT).as_dict()
 
-    before, hooks = (constants.HF_HUB_DISABLE_XET, constants.DOWNLOAD_CHUNK_SIZE), get_session().event_hooks["request"]
-    constants.HF_HUB_DISABLE_XET, constants.DOWNLOAD_CHUNK_SIZE = True, MIB
-    hooks.append(limit_time)
-    _SNAPSHOT_LOG.addFilter(_is_news)
+    request_hooks = get_session().event_hooks["request"]
+    xet_was_disabled = constants.HF_HUB_DISABLE_XET
+    chunk_size = constants.DOWNLOAD_CHUNK_SIZE
+    constants.HF_HUB_DISABLE_XET = True
+    constants.DOWNLOAD_CHUNK_SIZE = MIB
+    request_hooks.append(add_timeout)
+    _SNAPSHOT_LOG.addFilter(_is_worth_logging)
     try:
         yield
     finally:
-        _SNAPSHOT_LOG.removeFilter(_is_news)
-        hooks.remove(limit_time)
-        constants.HF_HUB_DISABLE_XET, constants.DOWNLOAD_CHUNK_SIZE = before
+        _SNAPSHOT_LOG.removeFilter(_is_worth_logging)
+        request_hooks.remove(add_timeout)
+        constants.HF_HUB_DISABLE_XET = xet_was_disabled
+        constants.DOWNLOAD_CHUNK_SIZE = chunk_size

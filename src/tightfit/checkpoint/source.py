@@ -1,4 +1,4 @@
-"""Where a checkpoint's files are."""
+"""`CheckpointSource`, the interface to a checkpoint's files, and its implementation for a local folder."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -12,36 +12,38 @@ from tightfit.platform.files import FileSet, LocalFiles
 T = TypeVar("T")
 
 FREE_DISK = 1 << 62
-"""As the cap of a disk cache: most of what the disk has room for."""
+"""Given as a disk cache's cap, this lets the cache take most of the disk's free space."""
 
 
 class RemoteShards(NamedTuple):
-    """Of some files, those that are not on this machine, and the disk that there is for them."""
+    """How much of a checkpoint is not on this machine, and how much disk there is for it."""
 
     bytes: int = 0
+    """The bytes that are not on this machine."""
     free: int = 0
-    """With what the disk cache takes already, if that is where they go."""
+    """The disk's free space. If the shards go to the disk cache, it includes what that cache already takes."""
     cap: int | None = None
-    """The disk cache's. Without one, they are downloaded whole."""
+    """The disk cache's cap. Without one, the shards are downloaded whole."""
     room: int | None = None
-    """What the cap leaves for weights."""
+    """The bytes that the cap leaves for weights."""
 
 
 class CheckpointSource(Protocol):
-    """Files by their names inside the checkpoint."""
+    """The files of a checkpoint, in a folder or on the Hub. They are named by their paths inside the checkpoint."""
 
     name: str
     subfolder: str | None
+    """The checkpoint's subfolder in its Hub repo, if any."""
     versions: FileVersions
-    """Of its files on this machine, as each was when it was first read."""
+    """The version that each local file had when it was first read."""
 
     @property
     def commit(self) -> str | None:
-        """On the Hub, like the `subfolder`."""
+        """The hash of the Hub commit, or None for a local folder."""
 
     @property
     def bytes_fetched(self) -> int:
-        """Of shards, over the network, so far."""
+        """The bytes of shards that have come over the network so far."""
 
     def cancel_requests(self) -> None:
         """Stops waiting for the network, for good, so that the process can exit during an outage."""
@@ -49,27 +51,30 @@ class CheckpointSource(Protocol):
     def files(self) -> list[str]: ...
 
     def stamp(self, files: Sequence[str]) -> str:
-        """A text that changes when any of these does."""
+        """Returns a fingerprint that changes when any of these files does."""
 
     def size(self, file: str) -> int | None:
-        """None if there is no such file."""
+        """Returns a file's size in bytes, or None if there is no such file."""
 
     def read_prefix(self, file: str, size: int) -> bytes:
-        """Up to `size` bytes from the file's start, without fetching the rest."""
+        """Reads up to `size` bytes from a file's start, without fetching the rest."""
 
     def map_files(self, read: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
-        """`map`, several files at a time if that is faster."""
+        """Yields `read(file)` for each file in order. Several are read at a time if that is faster."""
 
-    def remote_shards(self, files: Sequence[str]) -> RemoteShards: ...
+    def remote_shards(self, files: Sequence[str]) -> RemoteShards:
+        """Measures the part of these files that is not on this machine."""
 
     def paths(self, files: Sequence[str]) -> list[Path]:
-        """The files on this machine, downloaded if they must be."""
+        """Returns the files' local paths, after downloading those that are not on this machine."""
 
     def open_shards(self, files: Sequence[str]) -> FileSet:
-        """The files, ready for reads: downloaded, or to be fetched by the range."""
+        """Returns the files for reading. Remote ones are downloaded now, or else fetched by the range later."""
 
 
 class LocalFolder:
+    """A `CheckpointSource` for a folder on this machine."""
+
     bytes_fetched = 0
     commit: str | None = None
     subfolder: str | None = None
@@ -80,9 +85,10 @@ class LocalFolder:
         self.versions = versions or FileVersions()
 
     def cancel_requests(self) -> None:
-        """A folder makes none."""
+        """Does nothing, since a folder makes no requests."""
 
     def files(self) -> list[str]:
+        """Lists the files at any depth. Hidden folders and links to folders are skipped."""
         found: list[str] = []
         folders = [self.path]
         while folders:
@@ -101,13 +107,14 @@ class LocalFolder:
         return path.stat().st_size if os.path.isfile(path) else None
 
     def read_prefix(self, file: str, size: int) -> bytes:
+        path = self.path / file
         try:
-            with (self.path / file).open("rb") as stream:
+            with path.open("rb") as stream:
                 data = stream.read(size)
-                self.versions.check(self.path / file, stream.fileno())
+                self.versions.check(path, stream.fileno())
                 return data
         except OSError as error:
-            raise CheckpointError(f"Cannot read {self.path / file}: {error.strerror}.") from error
+            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
 
     def map_files(self, read: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
         return map(read, files)

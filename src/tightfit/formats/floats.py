@@ -1,4 +1,4 @@
-"""Plain floating-point tensors."""
+"""Reads unquantized tensors: bf16, f16 and f32."""
 
 import math
 
@@ -8,14 +8,15 @@ from tightfit.formats.stored_module import StoredModule
 from tightfit.formats.weight import FLOATS, Weight, WeightTable
 
 
-def read(module: StoredModule, by_input: bool = False) -> Weight:
-    """`by_input` says that the tensor is [columns, rows]."""
+def read(module: StoredModule, *, transposed: bool = False) -> Weight:
+    """Returns a module's float matrix. `transposed` says that it is stored as [columns, rows]."""
     rows, columns = module.rows, module.columns
     if scales := module.tensors.get("weight_scale_inv"):
         raise CheckpointError(
-            f"{scales.name} is for FP8, but its weight is {module.dtype('weight')}: is it scaled yet?"
+            f"{scales.name} is for FP8, but its weight is {module.dtype('weight')}, which may already be scaled. "
+            "If it is, remove the scales. Otherwise use the original FP8 checkpoint."
         )
-    if not by_input:
+    if not transposed:
         return Weight(rows, columns, {"data": module.table("weight", (rows, columns))})
     if columns % 2:
         raise CheckpointError(f"{module.name} is stored transposed with an odd width, which is not supported.")
@@ -23,11 +24,18 @@ def read(module: StoredModule, by_input: bool = False) -> Weight:
 
 
 def read_vector(tensor: TensorInfo, shape: tuple[int, ...]) -> Weight:
-    """As one row. Dimensions of 1 may stand anywhere, since they move no byte."""
+    """Returns a float tensor as one row. Its shape may differ from `shape` by axes of length 1, which move no byte."""
     if tensor.dtype not in FLOATS:
-        raise CheckpointError(f"{tensor.name} is {tensor.dtype}, which is not supported here. BF16, F16 and F32 are.")
-    if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
+        raise CheckpointError(
+            f"{tensor.name} is {tensor.dtype}, which is not supported here. BF16, F16 and F32 are supported."
+        )
+    if _squeeze(tensor.shape) != _squeeze(shape):
         raise CheckpointError(
             f"{tensor.name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}."
         )
-    return Weight(1, math.prod(shape), {"data": WeightTable(tensor.name, FLOATS[tensor.dtype], tensor.extent)})
+    data = WeightTable(tensor.name, FLOATS[tensor.dtype], tensor.extent)
+    return Weight(rows=1, columns=math.prod(shape), tables={"data": data})
+
+
+def _squeeze(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]

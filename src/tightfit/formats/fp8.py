@@ -1,6 +1,7 @@
-"""FP8 (E4M3) in `weight`, times `weight_scale` or, despite the name, `weight_scale_inv`.
+"""Reads FP8 (E4M3) weights.
 
-A scale covers the tensor, a row, or a block. Blocks at the edges may be partial.
+A value is the code in `weight` times a scale, which is in `weight_scale` or, despite the name, in `weight_scale_inv`.
+One scale covers the tensor, a row, or a block. Blocks at the edges may be partial.
 """
 
 from collections.abc import Iterable
@@ -9,42 +10,55 @@ from tightfit.checkpoint.config import Config
 from tightfit.formats.stored_module import StoredModule
 from tightfit.formats.weight import EVERY_ROW, GROUP, Weight
 
-Block = tuple[int, int]
-"""Rows and columns."""
+BlockShape = tuple[int, int]
+"""The numbers of rows and of columns that share a scale."""
 
-_USUAL_BLOCK = (128, 128)
+_DEFAULT_BLOCK = (128, 128)
 
 
-def declared_block(settings: Config, key: str) -> list[Block]:
+def declared_block(settings: Config, key: str) -> list[BlockShape]:
+    """Returns a list of the block shape under `key`, which is empty if there is none."""
     sizes = settings.list_of(key, int)
-    if sizes and (len(sizes) != 2 or min(sizes) < 1 or sizes[1] % GROUP):
-        raise settings.unsupported(key, f"Blocks whose width is a multiple of {GROUP} are.")
-    return [(sizes[0], sizes[1])] if sizes else []
+    if not sizes:
+        return []
+    if len(sizes) != 2 or min(sizes) < 1 or sizes[1] % GROUP:
+        raise settings.unsupported(key, f"Blocks whose width is a multiple of {GROUP} are supported.")
+    height, width = sizes
+    return [(height, width)]
 
 
 class Fp8Format:
-    def __init__(self, settings: Config, other_blocks: Iterable[Block]) -> None:
+    """The `WeightFormat` of FP8. The shape of a module's scales says what each of them covers."""
+
+    def __init__(self, settings: Config, other_blocks: Iterable[BlockShape]) -> None:
+        """`other_blocks` are the block shapes that a compressed-tensors config declares."""
         if settings.text("fmt", "e4m3").lower() != "e4m3":
-            raise settings.unsupported("fmt", "e4m3 is.")
-        self._declared = declared_block(settings, "weight_block_size")
-        self._blocks = [*self._declared, *other_blocks] or [_USUAL_BLOCK]
+            raise settings.unsupported("fmt", "e4m3 is supported.")
+        declared = declared_block(settings, "weight_block_size")
+        self._declares_block = bool(declared)
+        self._blocks = [*declared, *other_blocks] or [_DEFAULT_BLOCK]
 
     def read(self, module: StoredModule) -> Weight | None:
         if module.dtype("weight") != "F8_E4M3":
             return None
         rows, columns = module.rows, module.columns
         codes = module.table("weight", (rows, columns), {"F8_E4M3": "e4m3"})
-        kind = "weight_scale_inv" if module.dtype("weight_scale_inv") else "weight_scale"
-        blocks: dict[tuple[int, ...], Block] = {
-            (-(-rows // height), -(-columns // width)): (height, width) for height, width in self._blocks
-        }
-        parts = "blocks of " + " or ".join(f"{height}x{width}" for height, width in self._blocks)
-        if not (self._declared and kind == "weight_scale_inv"):
-            blocks |= dict.fromkeys([(rows,), (rows, 1)], (1, columns))
-            blocks |= dict.fromkeys([(), (1,), (1, 1)], (EVERY_ROW, columns))
-            parts = f"rows, or {parts}"
-        shape = module.shape(kind)
-        if shape not in blocks:
-            raise module.misfit(kind, parts)
-        span, group = blocks[shape]
-        return Weight(rows, columns, {"data": codes, "scales": module.table(kind, shape, span=span)}, group)
+        scale_kind = "weight_scale_inv" if "weight_scale_inv" in module.tensors else "weight_scale"
+
+        block_of_scale_shape: dict[tuple[int, ...], BlockShape] = {}
+        for height, width in self._blocks:
+            block_of_scale_shape[-(-rows // height), -(-columns // width)] = (height, width)
+        must_be_blocks = self._declares_block and scale_kind == "weight_scale_inv"
+        if not must_be_blocks:
+            for per_row in ((rows,), (rows, 1)):
+                block_of_scale_shape[per_row] = (1, columns)
+            for per_tensor in ((), (1,), (1, 1)):
+                block_of_scale_shape[per_tensor] = (EVERY_ROW, columns)
+
+        scale_shape = module.shape(scale_kind)
+        if scale_shape not in block_of_scale_shape:
+            blocks = "blocks of " + " or ".join(f"{height}x{width}" for height, width in self._blocks)
+            raise module.division_error(scale_kind, blocks if must_be_blocks else f"rows, or {blocks}")
+        height, width = block_of_scale_shape[scale_shape]
+        scales = module.table(scale_kind, scale_shape, span=height)
+        return Weight(rows, columns, {"data": codes, "scales": scales}, group=width)

@@ -1,36 +1,43 @@
-"""MLX's affine format: `weight` in uint32 words filled from the low bits, times `scales`, plus `biases`."""
+"""Reads MLX's affine format: a value is code * scale + bias, with codes in uint32 words filled from the low bits."""
 
 from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.tensor_index import TensorIndex
-from tightfit.formats.stored_module import StoredModule
+from tightfit.formats.stored_module import SUPPORTED_BITS, WORD_BITS, StoredModule
 from tightfit.formats.weight import Weight
 
 
 class MlxFormat:
+    """The `WeightFormat` of MLX, whose modules have `weight`, `scales` and `biases`."""
+
     def __init__(self, settings: Config) -> None:
-        """`settings` has the defaults, and a section for each module that differs."""
-        self._groups = set()
+        """`settings` has the defaults, and a section for each module that differs from them."""
+        self._group_sizes: set[int] = set()
         for scheme in (settings, *settings.sections()):
             if scheme.text("mode", "affine") not in ("affine", "mxfp4"):
-                raise scheme.unsupported("mode", "affine and mxfp4 are.")
-            if scheme.integer("bits", 4) not in (4, 8):
-                raise scheme.unsupported("bits", "4 and 8 are.")
+                raise scheme.unsupported("mode", "The modes affine and mxfp4 are supported.")
+            if scheme.integer("bits", 4) not in SUPPORTED_BITS:
+                raise scheme.unsupported("bits", "4 and 8 bits are supported.")
             if "group_size" in scheme:
-                self._groups.add(scheme.integer("group_size"))
+                self._group_sizes.add(scheme.integer("group_size"))
 
     def read(self, module: StoredModule) -> Weight | None:
         if module.dtype("weight") != "U32":
             return None
         rows, columns = module.rows, module.columns
-        bits = module.bits("weight", (0, *module.shape("weight"))[-1])
-        codes = module.table("weight", (rows, columns * bits // 32), {"U32": f"u{bits}"})
-        group = module.group("scales", -1, self._groups)
-        scales = module.table("scales", (rows, -(-columns // group)))
-        biases = module.table("biases", module.shape("scales"), {str(module.dtype("scales")): scales.type})
-        return Weight(rows, columns, {"data": codes, "scales": scales, "biases": biases}, group)
+        bits = module.infer_bits("weight", axis=-1)
+        codes = module.table("weight", (rows, columns * bits // WORD_BITS), {"U32": f"u{bits}"})
+        group_size = module.infer_group_size("scales", axis=-1, declared=self._group_sizes)
+        scales_shape = (rows, -(-columns // group_size))
+        scales = module.table("scales", scales_shape)
+        same_type_as_scales = {module.tensors["scales"].dtype: scales.type}
+        biases = module.table("biases", scales_shape, same_type_as_scales)
+        return Weight(rows, columns, {"data": codes, "scales": scales, "biases": biases}, group=group_size)
 
 
-def has_added_ones(index: TensorIndex) -> bool:
-    """Whether Qwen3.5's norms hold 1 + w already. mlx-lm adds the 1 when it swaps the convolutions' axes."""
-    convolution = index.first_ending(".linear_attn.conv1d.weight")
+def norms_include_one(index: TensorIndex) -> bool:
+    """Returns whether Qwen3.5's norms already hold 1 + w.
+
+    mlx-lm adds the 1 when it swaps the convolutions' axes, so a convolution's shape shows whether it has.
+    """
+    convolution = index.first_with_suffix(".linear_attn.conv1d.weight")
     return convolution is not None and len(convolution.shape) == 3 and convolution.shape[1] != 1

@@ -1,26 +1,35 @@
-"""MXFP4: 4-bit floats, the low nibble first, with a power of two for each 32. Its writers differ only in names."""
+"""Reads MXFP4 weights: 4-bit floats (E2M1), the low nibble first, with a power-of-two scale (E8M0) for each 32."""
 
 from tightfit.formats.stored_module import StoredModule
-from tightfit.formats.weight import GROUP, Weight
+from tightfit.formats.weight import Weight
 
-_POWERS = {"U8": "e8m0", "F8_E8M0": "e8m0"}
+_GROUP_SIZE = 32
+_SCALE_TYPES = {"U8": "e8m0", "F8_E8M0": "e8m0"}
 
 
 class Mxfp4Format:
+    """The `WeightFormat` of MXFP4. Its writers store the same bytes, under different names, dtypes and shapes."""
+
     def read(self, module: StoredModule) -> Weight | None:
         rows, columns = module.rows, module.columns
-        shape: tuple[int, ...]
-        if module.dtype("blocks"):  # gpt-oss
-            codes, dtype, shape, scales = "blocks", "U8", (rows, columns // GROUP, GROUP // 2), "scales"
-        elif module.dtype("weight") == "U32" and module.dtype("scales") in _POWERS:  # MLX
-            codes, dtype, shape, scales = "weight", "U32", (rows, columns // 8), "scales"
+        codes_shape: tuple[int, ...]
+        if "blocks" in module.tensors:  # gpt-oss
+            codes_kind, scales_kind = "blocks", "scales"
+            codes_dtype = "U8"
+            codes_shape = (rows, columns // _GROUP_SIZE, _GROUP_SIZE // 2)
+        elif module.dtype("weight") == "U32" and module.dtype("scales") in _SCALE_TYPES:  # MLX
+            codes_kind, scales_kind = "weight", "scales"
+            codes_dtype = "U32"
+            codes_shape = (rows, columns // 8)
         elif module.dtype("weight_packed") == "U8":  # compressed-tensors
-            codes, dtype, shape, scales = "weight_packed", "U8", (rows, columns // 2), "weight_scale"
+            codes_kind, scales_kind = "weight_packed", "weight_scale"
+            codes_dtype = "U8"
+            codes_shape = (rows, columns // 2)
         else:
             return None
-        group = module.group(scales, -1, [GROUP])
+        group_size = module.infer_group_size(scales_kind, axis=-1, declared=[_GROUP_SIZE])
         tables = {
-            "data": module.table(codes, shape, {dtype: "e2m1"}),
-            "scales": module.table(scales, (rows, columns // group), _POWERS),
+            "data": module.table(codes_kind, codes_shape, {codes_dtype: "e2m1"}),
+            "scales": module.table(scales_kind, (rows, columns // group_size), _SCALE_TYPES),
         }
-        return Weight(rows, columns, tables, group)
+        return Weight(rows, columns, tables, group=group_size)

@@ -1,9 +1,10 @@
-"""From stored tensors to typed weights."""
+"""`WeightResolver`, which finds a module's tensors in a checkpoint and describes them as a `Weight`."""
 
 from functools import cached_property
 
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.tensor_index import TensorIndex
 from tightfit.errors import CheckpointError
 from tightfit.formats import compressed_tensors, floats, gptq, lora, mlx
 from tightfit.formats.fp8 import Fp8Format
@@ -12,44 +13,46 @@ from tightfit.formats.stacked_int4 import StackedInt4Format
 from tightfit.formats.stored_module import StoredModule, WeightFormat, tensors_of
 from tightfit.formats.weight import FLOATS, Weight
 
-_METHODS = (compressed_tensors.METHOD, "gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4")
+_QUANT_METHODS = (compressed_tensors.METHOD, "gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4")
 _SUPPORTED = (
     "tightfit reads bf16, f16 and f32; compressed-tensors, MLX and GPTQ of 4 or 8 bits; "
     "AWQ, FP8, MXFP4 and stacked INT4."
 )
-_CODES = {"weight", "weight_packed", "qweight", "blocks"}
-# Where the layers are: in a plain model, inside a multimodal one, or in one that was saved without its head.
-_BODIES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
-_LAYERS = ("layers.", "blocks.")  # transformers saves Kimi K2.5 with the second
+_DATA_KINDS = {"weight", "weight_packed", "qweight", "blocks"}  # the tensors that hold a matrix's floats or codes
+_DATA_KIND_BESIDE = {"weight_shape": "weight_packed", "qzeros": "qweight"}  # each key implies a tensor of codes
+_NVFP4_KINDS = {"weight_scale_2", "weight_global_scale"}
+# The text model may stand alone, be inside a multimodal model, or have been saved without its head.
+_MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
+_LAYERS_PREFIXES = ("layers.", "blocks.")  # transformers saves Kimi K2.5 with the second
 
 
 class WeightResolver:
-    """Finds a checkpoint's weights by module, in whichever format each is stored.
+    """A look-up of a checkpoint's weights by module, in whichever format each is stored.
 
-    Names are those of a plain model: `model.layers.0.mlp.up_proj`, `lm_head`.
+    Its methods take canonical names, which are those of a text-only model in transformers, such as
+    `model.layers.0.mlp.up_proj` and `lm_head`.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._formats = _read_settings(checkpoint)
-        self._tensors = tensors = checkpoint.tensors
-        places = [(body, layers) for layers in _LAYERS for body in _BODIES]
-        self._body, self._layers = next((at for at in places if tensors.has_starting("".join(at))), places[0])
-        self._outside = "language_model." if tensors.has_starting("language_model.lm_head.") else ""
-        self.checkpoint = lora.lay_over(checkpoint, self.stored_name)
-        """With its adapters' tensors, which the weights' extents may be in."""
+        self._formats = _build_formats(checkpoint)
+        self._model_prefix, self._layers_prefix = _find_prefixes(checkpoint.tensors)
+        self._head_prefix = "language_model." if checkpoint.tensors.has_prefix("language_model.lm_head.") else ""
+        self.checkpoint = lora.overlay_adapters(checkpoint, self.stored_name)
+        """The checkpoint with its adapters' tensors added. The weights' extents refer to this one's files."""
         self._tensors = self.checkpoint.tensors
 
     def stored_name(self, name: str) -> str:
+        """Translates a canonical name to the one that this checkpoint uses."""
         if not name.startswith("model."):
-            return self._outside + name
-        return self._body + name.removeprefix("model.").replace(_LAYERS[0], self._layers, 1)
+            return self._head_prefix + name
+        return self._model_prefix + name.removeprefix("model.").replace("layers.", self._layers_prefix, 1)
 
     def has(self, module: str) -> bool:
-        """Scales alone do not count: a tied head has a copy of the embedding's."""
-        return not _CODES.isdisjoint(tensors_of(self._tensors, self.stored_name(module)))
+        """Returns whether a module has a matrix. Scales do not count, since a tied head copies the embedding's."""
+        return not _DATA_KINDS.isdisjoint(tensors_of(self._tensors, self.stored_name(module)))
 
     def signature(self, module: str) -> object:
-        """Equal for modules whose tensors have the same names, dtypes and shapes."""
+        """Returns a value that is equal for modules whose tensors have the same kinds, dtypes and shapes."""
         return self._tensors.signature(self.stored_name(module) + ".")
 
     def matrix(
@@ -62,78 +65,128 @@ class WeightResolver:
         by_input: bool = False,
         may_have_bias: bool = False,
     ) -> Weight:
-        """The module's weight, or the first of its `stack`. `by_input` says that plain floats are transposed.
+        """Returns a module's weight or, if its tensors hold a `stack` of that many matrices, the first of them.
 
-        AutoGPTQ gives every layer a bias, whatever the config says. It is used if the module `may_have_bias`.
+        `by_input` says that unquantized floats are stored transposed, as [columns, rows]. `bias` requires a bias.
+        AutoGPTQ gives every layer a bias, whatever the config says, and that is used if the module `may_have_bias`.
         """
         module = StoredModule(self._tensors, self.stored_name(name), rows, columns, stack)
-        read = floats.read if module.dtype("weight") in FLOATS else self._quantized
         try:
-            weight = read(module, by_input)
-            if bias or (may_have_bias and module.dtype("qweight") == "I32" and module.dtype("bias")):
-                return weight._replace(tables={**weight.tables, "bias": module.table("bias", (rows,))})
+            if module.dtype("weight") in FLOATS:
+                weight = floats.read(module, transposed=by_input)
+            else:
+                weight = self._read_quantized(module, transposed=by_input)
+            uses_gptq_bias = may_have_bias and module.dtype("qweight") == "I32" and "bias" in module.tensors
+            if bias or uses_gptq_bias:
+                weight = weight._replace(tables={**weight.tables, "bias": module.table("bias", (rows,))})
         except CheckpointError as error:
-            raise lora.blame(error, name, self.checkpoint.adapters) from None
+            raise lora.blame_adapter(error, name, self.checkpoint.adapters) from None
         return weight
 
     def adapted(self, weight: Weight, name: str, stack: int | None = None) -> Weight:
-        """With the low-rank terms that adapters have for this module."""
+        """Returns the weight with the LoRA terms that the adapters have for the module `name`."""
         if not self.checkpoint.adapters:
             return weight
         module = StoredModule(self._tensors, self.stored_name(name), weight.rows, weight.columns, stack)
-        return lora.adapt(weight, module, name, self.checkpoint.adapters)
+        return lora.add_terms(weight, module, name, self.checkpoint.adapters)
 
     def vector(self, name: str, shape: tuple[int, ...]) -> Weight:
+        """Returns a small float tensor, such as a norm's weight, as one row. `name` is the tensor's, not a module's."""
         try:
             return floats.read_vector(self._tensors[self.stored_name(name)], shape)
         except CheckpointError as error:
-            raise lora.blame(error, name, self.checkpoint.adapters) from None
+            raise lora.blame_adapter(error, name, self.checkpoint.adapters) from None
 
     @cached_property
     def has_added_ones(self) -> bool:
-        """Whether norms that scale by 1 + w are stored as that sum."""
-        return mlx.has_added_ones(self._tensors)
+        """Whether norms that scale by 1 + w are stored as that sum, and not as w."""
+        return mlx.norms_include_one(self._tensors)
 
-    def _quantized(self, module: StoredModule, by_input: bool) -> Weight:
-        weight = next(filter(None, (format.read(module) for format in self._formats)), None)
-        if weight and not (by_input and weight.type == "e4m3"):
+    def _read_quantized(self, module: StoredModule, *, transposed: bool) -> Weight:
+        """Returns the weight from the first format that recognizes the module."""
+        for weight_format in self._formats:
+            weight = weight_format.read(module)
+            if weight is None:
+                continue
+            if transposed and weight.type == "e4m3":  # FP8 would be transposed like floats, which is not supported
+                break
             return weight
-        if not module.tensors.keys() & _CODES:
-            packed = {"weight_shape": "weight_packed", "qzeros": "qweight"}
-            raise module.missing(next((packed[kind] for kind in packed if kind in module.tensors), "weight"))
-        if module.tensors.keys() & {"weight_scale_2", "weight_global_scale"}:
-            raise CheckpointError(f"{module.name} is NVFP4, which is not supported. {_SUPPORTED}")
-        found = ", ".join(f"{kind} as {tensor.dtype}" for kind, tensor in module.tensors.items())
-        raise CheckpointError(f"{module.name} is in an unknown format: it has {found:.200}. {_SUPPORTED}")
+        raise _unknown_format_error(module)
 
 
-def _read_settings(checkpoint: Checkpoint) -> list[WeightFormat]:
-    """Every format, since they may mix. Each is held to what the config says of it, if it says anything."""
+def _unknown_format_error(module: StoredModule) -> CheckpointError:
+    """Returns the error that best explains why no format could read a module."""
+    kinds = module.tensors.keys()
+    if not kinds & _DATA_KINDS:
+        for companion, data_kind in _DATA_KIND_BESIDE.items():
+            if companion in kinds:
+                return module.missing_error(data_kind)
+        return module.missing_error("weight")
+    if kinds & _NVFP4_KINDS:
+        return CheckpointError(f"{module.name} is NVFP4, which is not supported. {_SUPPORTED}")
+    found = ", ".join(f"{kind} as {tensor.dtype}" for kind, tensor in module.tensors.items())
+    return CheckpointError(f"{module.name} is in an unknown format: it has {found:.200}. {_SUPPORTED}")
+
+
+def _find_prefixes(tensors: TensorIndex) -> tuple[str, str]:
+    """Returns what this checkpoint has in place of `model.` and of `layers.`."""
+    for layers_prefix in _LAYERS_PREFIXES:
+        for model_prefix in _MODEL_PREFIXES:
+            if tensors.has_prefix(model_prefix + layers_prefix):
+                return model_prefix, layers_prefix
+    return "model.", "layers."
+
+
+def _build_formats(checkpoint: Checkpoint) -> list[WeightFormat]:
+    """Returns a reader for every format, since one checkpoint may mix several.
+
+    Each reader gets the settings that the config has for its format, which may be none, and holds the tensors to them.
+    """
     config = checkpoint.config.text_model()
-    stated, own = config.section("quantization_config"), config.section("quantization")
-    if not stated.values or stated.values.get("quant_method") == "gptq":
-        beside = checkpoint.optional_config("quantize_config.json")  # where AutoGPTQ keeps some or all of it
-        if beside.values:
-            gptq.require_agreement(stated, beside)
-            stated = (stated if stated.values else beside).with_defaults(**{"quant_method": "gptq", **beside.values})
-    # MLX and Prism describe themselves under `quantization`, and MLX repeats that, with no method.
-    method = stated.text("quant_method", "" if own.values or not stated.values else None).lower()
-    if method and method not in _METHODS and (method, stated.values.get("quant_algo")) != ("modelopt", "FP8"):
-        algorithm = f"Nor is its {stated.text('quant_algo'):.40}. " if "quant_algo" in stated else ""
-        raise stated.unsupported("quant_method", algorithm + _SUPPORTED)
+    settings = config.section("quantization_config")
+    mlx_settings = config.section("quantization")  # Sarvam's Prism uses this key too
+    settings = _with_autogptq_file(settings, checkpoint)
+    # MLX repeats its settings under `quantization_config`, with no method. Any other writer must name one.
+    method_is_optional = mlx_settings.values or not settings.values
+    method = settings.text("quant_method", "" if method_is_optional else None).lower()
+    _refuse_unknown_method(method, settings)
 
-    def of(*methods: str) -> Config:
-        return stated if method in methods else Config({}, stated.name)
+    no_settings = Config({}, settings.name)
 
-    compressed = compressed_tensors.CompressedTensorsFormat(of(compressed_tensors.METHOD))
+    def settings_for(*methods: str) -> Config:
+        return settings if method in methods else no_settings
+
+    has_stacked_experts = isinstance(mlx_settings.values.get("routed_experts"), dict)
+    compressed = compressed_tensors.CompressedTensorsFormat(settings_for(compressed_tensors.METHOD))
     return [
         Mxfp4Format(),
         compressed,
-        Fp8Format(of("fp8", ""), compressed.blocks),
-        mlx.MlxFormat(own if "bits" in own else of()),
-        gptq.AwqFormat(of("awq")),
-        gptq.GptqFormat(of("gptq")),
-        StackedInt4Format(
-            own.section("routed_experts") if isinstance(own.values.get("routed_experts"), dict) else of()
-        ),
+        Fp8Format(settings_for("fp8", ""), compressed.fp8_blocks),
+        mlx.MlxFormat(mlx_settings if "bits" in mlx_settings else no_settings),
+        gptq.AwqFormat(settings_for("awq")),
+        gptq.GptqFormat(settings_for("gptq")),
+        StackedInt4Format(mlx_settings.section("routed_experts") if has_stacked_experts else no_settings),
     ]
+
+
+def _with_autogptq_file(settings: Config, checkpoint: Checkpoint) -> Config:
+    """Adds the settings in quantize_config.json, where AutoGPTQ keeps some or all of them."""
+    if settings.values and settings.values.get("quant_method") != "gptq":
+        return settings
+    from_file = checkpoint.optional_config("quantize_config.json")
+    if not from_file.values:
+        return settings
+    gptq.require_agreement(settings, from_file)
+    defaults = {"quant_method": "gptq", **from_file.values}
+    return (settings if settings.values else from_file).with_defaults(**defaults)
+
+
+def _refuse_unknown_method(method: str, settings: Config) -> None:
+    if not method or method in _QUANT_METHODS:
+        return
+    if method == "modelopt" and settings.values.get("quant_algo") == "FP8":  # NVIDIA's name for FP8
+        return
+    explanation = _SUPPORTED
+    if "quant_algo" in settings:
+        explanation = f"Nor is its {settings.text('quant_algo'):.40}. {_SUPPORTED}"
+    raise settings.unsupported("quant_method", explanation)

@@ -1,7 +1,8 @@
-"""Finds the tensors of a text model that its forward pass would leave out."""
+"""Refuses a checkpoint whose text model has a tensor that the forward pass would ignore."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from itertools import count
 
 from tightfit.errors import CheckpointError
 from tightfit.formats import lora
@@ -15,50 +16,68 @@ _REDUNDANT = re.compile(
     r"|(?:input|output|activation)_(?:scale|global_scale|scale_ub|zero_point)"
     r")|.*\.(?:q|k|v|kv|prob)_(?:scale|zero_point)"
 )
-# A format that reads the tensor on the right has decided from the config whether it needs the one on the left.
+# A key here may go unused if its value is used: the format has decided from the config that it is not needed.
 _OPTIONAL_BESIDE = {"qzeros": "qweight", "weight_zero_point": "weight_scale"}
+# Parts that are not the text model: other modalities, multi-token prediction, and heads for other tasks.
 _OTHER_PART = re.compile(r"vision|visual|image|video|audio|speech|projector|mm_|mtp|nextn|head|score|pooler|classifier")
-_PREDICTION_LAYER_MODULES = ("eh_proj.", "enorm.", "hnorm.")
+_TEXT_MODEL_PARTS = ("layers", "blocks", "embed_tokens", "norm")
+_MTP_MODULES = ("eh_proj.", "enorm.", "hnorm.")  # only a multi-token prediction layer has these
 
 
 def refuse_unused(formats: WeightResolver, *, layers: int, used: Collection[str], skipped: Sequence[str]) -> None:
-    """Raises for the first tensor of the text model that is not `used`.
+    """Raises for the first tensor of the text model that is not in `used` and could change the answer.
 
     `skipped` has the prefixes of tensors that need no check, since they are like others that get one.
     """
-    for name in _text_tensors(formats, layers, skipped):
-        module, _, kind = name.rpartition(".")
-        if name in used or _REDUNDANT.fullmatch(name):
-            continue
-        if kind in _OPTIONAL_BESIDE and f"{module}.{_OPTIONAL_BESIDE[kind]}" in used:
-            continue
-        if name == formats.stored_name("lm_head.weight_scale") and not formats.has("lm_head"):
-            continue  # a tied head's copy of the embedding's scales
-        checkpoint = formats.checkpoint
-        for adapter in checkpoint.adapters:
-            for tensor in adapter.replaced:
-                if formats.stored_name(tensor.name) == name:
-                    raise lora.stranger(adapter, tensor.name)
-        raise CheckpointError(
-            f"{checkpoint.source.name} has the tensor {name}, which the {checkpoint.config.text('model_type')} model "
-            f"of {layers} layers that its config.json describes would leave out."
-        )
+    for name in _text_model_tensors(formats, layers, skipped):
+        if name not in used and not _is_harmless(name, formats, used):
+            raise _unused_error(name, formats, layers)
 
 
-def _text_tensors(formats: WeightResolver, layers: int, skipped: Sequence[str]) -> Iterator[str]:
-    """Yields the names in the text model and its head, without those of layers that predict further tokens."""
-    index, body = formats.checkpoint.tensors, formats.stored_name("model.")
-    declared = formats.checkpoint.config.text_model().integer("num_nextn_predict_layers", 0, least=0)
-    skipped = list(skipped)
-    number = layers
-    while index.has_starting(prefix := formats.stored_name(f"model.layers.{number}.")):
-        if number < layers + declared or any(index.has_starting(prefix + name) for name in _PREDICTION_LAYER_MODULES):
-            skipped.append(prefix)
-        number += 1
+def _is_harmless(name: str, resolver: WeightResolver, used: Collection[str]) -> bool:
+    """Returns whether the answer is right without this tensor."""
+    if _REDUNDANT.fullmatch(name):
+        return True
+    module, _, kind = name.rpartition(".")
+    if kind in _OPTIONAL_BESIDE and f"{module}.{_OPTIONAL_BESIDE[kind]}" in used:
+        return True
+    # A tied head may have a copy of the embedding's scales.
+    return name == resolver.stored_name("lm_head.weight_scale") and not resolver.has("lm_head")
 
-    for name in index.names(body, without=skipped):
-        part = name.removeprefix(body).partition(".")[0]
-        # Without a prefix of its own, the text model cannot be told from a head for another task.
-        if part in ("layers", "blocks", "embed_tokens", "norm") or (body and not _OTHER_PART.search(part)):
+
+def _unused_error(name: str, resolver: WeightResolver, layers: int) -> CheckpointError:
+    """Returns the error for an unused tensor, which names the adapter that it came from, if any."""
+    checkpoint = resolver.checkpoint
+    for adapter in checkpoint.adapters:
+        for tensor in adapter.replaced:
+            if resolver.stored_name(tensor.name) == name:
+                return lora.stranger(adapter, tensor.name)
+    return CheckpointError(
+        f"{checkpoint.source.name} has the tensor {name}, which the {checkpoint.config.text('model_type')} model "
+        f"of {layers} layers that its config.json describes would leave out."
+    )
+
+
+def _text_model_tensors(resolver: WeightResolver, layers: int, skipped: Sequence[str]) -> Iterator[str]:
+    """Yields the names of the tensors in the text model and its head, without multi-token prediction layers."""
+    index = resolver.checkpoint.tensors
+    model_prefix = resolver.stored_name("model.")
+    for name in index.names(model_prefix, without=[*skipped, *_mtp_layer_prefixes(resolver, layers)]):
+        part, _, _ = name.removeprefix(model_prefix).partition(".")
+        # Without a prefix of its own, the text model cannot be told from a head for another task, so only the known
+        # parts are checked.
+        if part in _TEXT_MODEL_PARTS or (model_prefix and not _OTHER_PART.search(part)):
             yield name
-    yield from index.names(formats.stored_name("lm_head."))
+    yield from index.names(resolver.stored_name("lm_head."))
+
+
+def _mtp_layer_prefixes(resolver: WeightResolver, layers: int) -> Iterator[str]:
+    """Yields the prefixes of the multi-token prediction layers, which are numbered after the model's own."""
+    index = resolver.checkpoint.tensors
+    declared = resolver.checkpoint.config.text_model().integer("num_nextn_predict_layers", 0, least=0)
+    for number in count(layers):
+        prefix = resolver.stored_name(f"model.layers.{number}.")
+        if not index.has_prefix(prefix):
+            return
+        if number < layers + declared or any(index.has_prefix(prefix + module) for module in _MTP_MODULES):
+            yield prefix

@@ -1,4 +1,4 @@
-"""A typed weight: what the kernels need to know of a stored matrix, whatever its format calls things."""
+"""`Weight`, the description of a stored matrix that the kernels need, in the same terms for every format."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,15 +7,24 @@ from tightfit.platform.files import Extent
 from tightfit.sizes import round_up
 
 FLOATS = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
+"""The kernels' name for each of safetensors' float dtypes."""
 GROUP = 32
-"""Columns that share a scale come in multiples of this."""
+"""A quantization group, which is a run of columns that share a scale, has a multiple of this many columns."""
 EVERY_ROW = 1 << 40
-"""The span of a table that has one line."""
+"""The `span` of a table whose single line serves every row."""
 LARGEST_RANK = 512
+"""The largest rank of a LoRA adapter."""
+
+_COLUMN_INDEX_BYTES = 4
+_UNPACK_ALIGNMENT = 64
 
 
 class WeightTable(NamedTuple):
-    """The bytes of one of a weight's tensors, as equal lines that each serve `span` rows."""
+    """One of the tensors that make up a weight, such as its codes or its scales.
+
+    Its bytes are a series of lines of equal size, and each line serves `span` consecutive rows of the weight. For
+    example, the scales of 128x128 FP8 blocks have a span of 128.
+    """
 
     name: str
     type: str
@@ -24,22 +33,34 @@ class WeightTable(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """[rows, columns]. The types and packings are those of csrc/kernels.h and csrc/slice.h."""
+    """A stored [rows, columns] matrix: its type, its layout and where its bytes are. It holds no data.
+
+    The types and packings are those of csrc/kernels.h and csrc/slice.h.
+    """
 
     rows: int
     columns: int
     tables: Mapping[str, WeightTable]
-    """`data` has the values or the codes, and codes have `scales`. A group may also have one of `biases` or
-    `zero_points`, a column its `group_of`, and a row its `bias`."""
+    """The tensors, by role:
+
+    data            the floats, or the quantized codes
+    scales          for codes, the scale of each group
+    biases          optional: an offset for each group
+    zero_points     optional, in place of `biases`: the code of zero in each group
+    group_of        optional: the group of each column, if the columns were reordered
+    bias            optional: the layer's bias, one for each row
+    a0, b0, ...     the matrices of each LoRA adapter
+    """
     group: int = 1
-    """Columns that share a scale."""
+    """The number of columns that share a scale."""
     packing: str = "rows"
+    """The order in which `data` is stored. The kernels compute on `rows`, and any other is unpacked to that."""
     whole: bool = False
-    """Whether it cannot be cut."""
+    """Whether it must be loaded whole, and cannot be sliced by rows."""
     first_row: int = 0
-    """In the matrix that it was cut from."""
+    """For a slice, the number of its first row in the full matrix."""
     adapters: tuple[tuple[int, float], ...] = ()
-    """The rank and scale of each low-rank term. The first has the tables `a0` and `b0`."""
+    """The rank and the scale of each LoRA term. The first has the tables `a0` and `b0`."""
 
     @property
     def type(self) -> str:
@@ -51,39 +72,53 @@ class Weight(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The stored bytes of all its tables."""
         return sum(table.extent.size for table in self.tables.values())
 
     @property
     def packed(self) -> bool:
-        """Whether it must be unpacked before it is used."""
+        """Whether it must be unpacked before the kernels can use it."""
         return self.packing != "rows" or "zero_points" in self.tables or "group_of" in self.tables
 
     @property
     def spare_bytes(self) -> int:
-        """Room that unpacking adds: the order of the columns, and an offset as wide as each scale."""
-        offsets = self.tables["scales"].extent.size if "zero_points" in self.tables else 0
-        return round_up(offsets + 4 * self.columns * ("group_of" in self.tables), 64)
+        """The bytes that unpacking adds to `size`."""
+        extra = 0
+        if "zero_points" in self.tables:  # each becomes an offset as wide as its scale
+            extra += self.tables["scales"].extent.size
+        if "group_of" in self.tables:  # the order of the columns is kept
+            extra += _COLUMN_INDEX_BYTES * self.columns
+        return round_up(extra, _UNPACK_ALIGNMENT)
 
     def line_bytes(self, table: WeightTable) -> int:
-        lines = (self.first_row + self.rows - 1) // table.span - self.first_row // table.span + 1
-        return table.extent.size // lines
+        """Returns the size of one line of one of its tables."""
+        first_line = self.first_row // table.span
+        last_line = (self.first_row + self.rows - 1) // table.span
+        return table.extent.size // (last_line - first_line + 1)
 
     def cut(self, start: int, stop: int) -> "Weight":
-        """Rows [start, stop)."""
+        """Returns the rows [start, stop), with the lines of each table that serve them."""
         if stop - start == self.rows:
             return self
-        tables, base = {}, self.first_row
+        first_row = self.first_row + start
+        last_row = self.first_row + stop - 1
+        tables = {}
         for role, table in self.tables.items():
             name, type, (file, offset, _), span = table
-            first, last, line = (base + start) // span, (base + stop - 1) // span, self.line_bytes(table)
-            extent = Extent(file, offset + (first - base // span) * line, (last + 1 - first) * line)
+            line_bytes = self.line_bytes(table)
+            skipped_lines = first_row // span - self.first_row // span
+            lines = last_row // span - first_row // span + 1
+            extent = Extent(file, offset + skipped_lines * line_bytes, lines * line_bytes)
             tables[role] = WeightTable(name, type, extent, span)
-        return self._replace(rows=stop - start, tables=tables, first_row=base + start)
+        return self._replace(rows=stop - start, tables=tables, first_row=first_row)
 
     def in_stack(self, first: int, count: int = 1) -> "Weight":
-        """Of the matrices that are stacked behind this one in the same tensors, `count` from `first` on, as one."""
-        tables = {
-            role: WeightTable(name, type, Extent(file, offset + first * size, count * size), span)
-            for role, (name, type, (file, offset, size), span) in self.tables.items()
-        }
+        """Returns `count` matrices of a stack from number `first` on, as one taller matrix.
+
+        A stack is a set of matrices, usually experts, that share tensors with a leading axis. `self` is its first.
+        """
+        tables = {}
+        for role, (name, type, (file, offset, size), span) in self.tables.items():
+            tables[role] = WeightTable(name, type, Extent(file, offset + first * size, count * size), span)
+        # This runs for each expert that is read, and the constructor is faster than `_replace`.
         return Weight(count * self.rows, self.columns, tables, self.group, self.packing, self.whole, 0, self.adapters)

@@ -1,4 +1,4 @@
-"""The one allocation that holds weights, KV pages and activations."""
+"""The arena, which is the one allocation that holds weights, KV pages and activations, and its allocators."""
 
 import contextlib
 import mmap
@@ -13,10 +13,12 @@ from tightfit.errors import TightfitError
 from tightfit.sizes import format_size, round_up
 
 ALIGNMENT = 4096
-"""What direct reads ask of their offset, length and destination."""
+"""A direct read's file offset, length and destination address must all be multiples of this."""
 
 
 class Region(NamedTuple):
+    """The byte offsets [start, end) of a part of an arena."""
+
     start: int
     end: int
 
@@ -26,40 +28,53 @@ class Region(NamedTuple):
 
 
 class BumpAllocator:
-    """So many bytes, wherever they are, handed out front to back."""
+    """An allocator that hands out aligned regions of `size` bytes front to back, and never frees them.
+
+    It only counts offsets, so the bytes may be anywhere: in host memory or on a GPU.
+    """
 
     def __init__(self, size: int) -> None:
-        self._size, self._taken = size, 0
+        self._size = size
+        self._taken = 0
 
     def take(self, size: int) -> Region:
+        """Allocates the next `size` bytes, rounded up to `ALIGNMENT`."""
         region = Region(self._taken, self._taken + round_up(size, ALIGNMENT))
         if region.end > self._size:
-            raise MemoryError("the plan left too little room in the arena")
+            raise MemoryError(f"The memory plan gave the arena {self._size:,} bytes, but {region.end:,} are needed.")
         self._taken = region.end
         return region
 
 
 class RingAllocator:
-    """Room in a region for things that leave in the order that they came."""
+    """A ring buffer's allocator, for allocations that are freed in the order in which they were made."""
 
     def __init__(self, region: Region) -> None:
         self._region = region
         self.taken: deque[Region] = deque()
+        """The live allocations, oldest first. The owner frees the oldest with `popleft`."""
 
     def take(self, size: int) -> int | None:
+        """Allocates `size` contiguous bytes and returns their offset, or None if no gap is large enough."""
         start, end = self._region
-        gaps = [(start, end)]
-        if self.taken:
-            oldest, newest = self.taken[0].start, self.taken[-1].end
-            gaps = [(newest, end), (start, oldest)] if oldest < newest else [(newest, oldest)]
-        place = next((low for low, high in gaps if high - low >= size), None)
-        if place is not None:
-            self.taken.append(Region(place, place + size))
-        return place
+        if not self.taken:
+            gaps = [(start, end)]
+        else:
+            oldest_start = self.taken[0].start
+            newest_end = self.taken[-1].end
+            if oldest_start < newest_end:
+                gaps = [(newest_end, end), (start, oldest_start)]
+            else:  # the allocations have wrapped around
+                gaps = [(newest_end, oldest_start)]
+        for gap_start, gap_end in gaps:
+            if gap_end - gap_start >= size:
+                self.taken.append(Region(gap_start, gap_start + size))
+                return gap_start
+        return None
 
 
 class Arena(BumpAllocator):
-    """A mapping. Its pages count as resident once they are touched."""
+    """An anonymous memory mapping with a bump allocator. Its pages count as resident only once they are touched."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
@@ -68,14 +83,14 @@ class Arena(BumpAllocator):
         except (OSError, OverflowError) as error:
             raise TightfitError(f"The system would not give {format_size(size)}. Use a smaller --memory.") from error
         if sys.platform == "linux":
-            with contextlib.suppress(OSError):  # a kernel built without huge pages
+            with contextlib.suppress(OSError):  # the kernel was built without huge pages
                 self._mapping.madvise(mmap.MADV_HUGEPAGE)
         self.bytes: NDArray[np.uint8] = np.frombuffer(self._mapping, np.uint8)
 
     def touch(self, region: Region) -> None:
-        """Makes an unused region resident."""
+        """Makes an unused region resident, by writing a zero to each of its pages."""
         self.bytes[region.start : region.end : mmap.PAGESIZE] = 0
 
     def release(self) -> None:
-        """Gives the pages back at once, whoever still holds a view of them."""
+        """Returns the pages to the system at once, even if something still holds a view of them."""
         self._mapping.madvise(mmap.MADV_DONTNEED)

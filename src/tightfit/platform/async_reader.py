@@ -1,4 +1,7 @@
-"""Direct, parallel, coalesced reads from files into the arena."""
+"""Direct, parallel, coalesced reads from files into the arena.
+
+`plan_reads` turns the byte ranges that are wanted into a few aligned reads, and `AsyncReader` runs those on threads.
+"""
 
 import queue
 import threading
@@ -9,81 +12,95 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tightfit.platform.arena import ALIGNMENT, Arena
-from tightfit.platform.files import BLOCK, LONGEST_READ, Extent, FileSet, ReadPriority
+from tightfit.platform.files import BLOCK, MAX_REQUEST_BYTES, Extent, FileSet, ReadPriority
 from tightfit.sizes import round_up
 
-_CLOSING_SECONDS = 0.2
+_CLOSE_TIMEOUT_SECONDS = 0.2
+_IDLE_POLL_SECONDS = 2e-4
 
 
 class ReadLayout(NamedTuple):
-    """How some extents lie in memory once read: each read is rounded outward, and neighbours share one."""
+    """The reads that fetch some extents, and where the bytes land. Offsets in memory count from the destination."""
 
     reads: list[tuple[Extent, int]]
-    """Each read, aligned at its start, and where it goes."""
+    """Each read, which starts on an aligned file offset, and its offset in memory."""
     places: list[int]
-    """Where each extent's first byte lands."""
+    """The offset in memory of each extent's first byte, in the order in which the extents were given."""
     size: int
+    """The bytes of memory that the reads fill, with their padding."""
 
 
 def plan_reads(extents: Sequence[Extent]) -> ReadLayout:
+    """Rounds each extent outward to the alignment of direct reads, and merges those that then touch or overlap."""
     reads: list[tuple[Extent, int]] = []
-    places = [0] * len(extents)
-    size = 0
+    memory_offsets = [0] * len(extents)
+    total_bytes = 0
     for index in sorted(range(len(extents)), key=extents.__getitem__):
-        file, offset, length = extents[index]
-        start, end, place = offset - offset % ALIGNMENT, offset + length, size
+        file, offset, size = extents[index]
+        start = offset - offset % ALIGNMENT
+        end = offset + size
+        destination = total_bytes
         if reads:
-            last, last_place = reads[-1]
-            if last.file == file and start <= round_up(last.offset + last.size, ALIGNMENT):
+            previous, previous_destination = reads[-1]
+            previous_end = previous.offset + previous.size
+            if previous.file == file and start <= round_up(previous_end, ALIGNMENT):
                 reads.pop()
-                start, end, place = last.offset, max(end, last.offset + last.size), last_place
-        reads.append((Extent(file, start, end - start), place))
-        places[index] = place + offset - start
-        size = place + round_up(end - start, ALIGNMENT)
-    return ReadLayout(reads, places, size)
+                start = previous.offset
+                end = max(end, previous_end)
+                destination = previous_destination
+        reads.append((Extent(file, start, end - start), destination))
+        memory_offsets[index] = destination + offset - start
+        total_bytes = destination + round_up(end - start, ALIGNMENT)
+    return ReadLayout(reads, memory_offsets, total_bytes)
 
 
 def max_read_bytes(size: int) -> int:
-    """The room that `size` bytes can take in a layout, wherever in a file they are."""
+    """Returns the most memory that an extent of `size` bytes can take in a layout, whatever its file offset."""
     return round_up(size, ALIGNMENT) + ALIGNMENT
 
 
 class ReadFuture:
-    """Reads in flight, for one thread to wait on."""
+    """A group of reads in flight. Only one thread may wait on it."""
 
     def __init__(self, reads: int) -> None:
         self.remaining = reads
         self.error: Exception | None = None
-        self._latch = threading.Lock()
+        self._latch = threading.Lock()  # held until the last read ends
         self._latch.acquire()
 
-    def count_one(self) -> None:
+    def finish_one(self) -> None:
+        """Records that a read has ended. The caller holds the reader's lock."""
         self.remaining -= 1
         if not self.remaining:
             self._latch.release()
 
     def wait(self) -> None:
+        """Blocks until every read has ended, and raises if one of them failed."""
         if self.remaining:
             self._latch.acquire()
         if self.error:
             raise self.error
 
 
-class AsyncReader:
-    """Threads that serve the most urgent read first, and the oldest among equals.
+_QueuedRead = tuple[Extent, int, ReadPriority, ReadFuture]
+"""What to read, its address in the arena, its priority, and the future that it belongs to."""
 
-    Ctrl-C can land inside the Python of an Event or a Queue and leave its lock held for ever. So the caller's side
-    uses only operations that are one call into C.
+
+class AsyncReader:
+    """A pool of threads that serves the most urgent read first, and the oldest among equals.
+
+    Ctrl-C can land inside the Python code of an Event or a Queue and leave its lock held for ever. So the caller's
+    side uses only operations that are a single call into C.
     """
 
     def __init__(self, files: FileSet, arena: Arena) -> None:
         self.bytes_read = 0
         self._files = files
         self._memory = arena.bytes.data
-        self._lanes: list[deque[tuple[Extent, int, ReadPriority, ReadFuture]]] = [deque() for _ in ReadPriority]
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._lock = threading.Lock()  # among the reading threads
-        self._busy = 0
+        self._queues: list[deque[_QueuedRead]] = [deque() for _ in ReadPriority]
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()  # idle threads block on this
+        self._lock = threading.Lock()  # only the pool's threads take it
+        self._in_progress = 0
         self._closed = False
         self._threads = [
             threading.Thread(target=self._serve, name="tightfit-read", daemon=True) for _ in range(files.threads)
@@ -93,58 +110,63 @@ class AsyncReader:
             thread.start()
 
     def read(self, layout: ReadLayout, destination: int, priority: ReadPriority) -> ReadFuture:
-        parts = [
-            (Extent(file, start, stop - start), destination + place + start - offset)
-            for (file, offset, size), place in layout.reads
-            for start, stop in pairwise(
-                [offset, *range(offset - offset % BLOCK + LONGEST_READ, offset + size, LONGEST_READ), offset + size]
-            )
-        ]
-        ticket = ReadFuture(len(parts))
+        """Queues a layout's reads into the arena at `destination`. Long reads are split among the threads."""
+        requests = []
+        for (file, offset, size), memory_offset in layout.reads:
+            end = offset + size
+            split_points = range(offset - offset % BLOCK + MAX_REQUEST_BYTES, end, MAX_REQUEST_BYTES)
+            for start, stop in pairwise([offset, *split_points, end]):
+                address = destination + memory_offset + start - offset
+                requests.append((Extent(file, start, stop - start), address))
+        future = ReadFuture(len(requests))
         self.bytes_read += layout.size
-        self._lanes[priority].extend([(extent, place, priority, ticket) for extent, place in parts])
-        self._wake(len(parts))
-        return ticket
+        # Extending by a list is a single call into C, so Ctrl-C leaves all of the requests queued or none.
+        self._queues[priority].extend([(extent, address, priority, future) for extent, address in requests])
+        self._wake(len(requests))
+        return future
 
     def wait_idle(self) -> None:
-        """Returns once nothing is writing to the arena."""
-        while any(self._lanes) or self._busy:
-            self._wake(1)
-            time.sleep(2e-4)
+        """Blocks until nothing is writing to the arena."""
+        while any(self._queues) or self._in_progress:
+            self._wake(1)  # in case Ctrl-C came between queuing a read and waking a thread
+            time.sleep(_IDLE_POLL_SECONDS)
 
     def close(self) -> None:
-        """Drops the reads that have not begun. One that has stalled is left to end by itself."""
+        """Drops the reads that have not begun, and closes the files. A stalled read is left to end by itself."""
         self._closed = True
         self._wake(len(self._threads))
-        deadline = time.monotonic() + _CLOSING_SECONDS
+        deadline = time.monotonic() + _CLOSE_TIMEOUT_SECONDS
         for thread in self._threads:
             if thread is not threading.current_thread():  # the garbage collector may close from any thread
                 thread.join(max(0, deadline - time.monotonic()))
         self._files.close()
 
     def _wake(self, threads: int) -> None:
-        for _ in range(min(threads, len(self._threads) - self._bell.qsize())):
-            self._bell.put(None)
+        """Wakes up to `threads` threads. No more wake-ups are left pending than there are threads."""
+        for _ in range(min(threads, len(self._threads) - self._wakeups.qsize())):
+            self._wakeups.put(None)
 
     def _serve(self) -> None:
+        """Runs one thread of the pool, until the reader is closed."""
         while not self._closed:
-            work = self._take()
-            if work is None:
-                self._bell.get()
+            request = self._next_request()
+            if request is None:
+                self._wakeups.get()
                 continue
-            extent, place, priority, ticket = work
+            extent, address, priority, future = request
             try:
-                self._files.read(extent, self._memory[place : place + round_up(extent.size, ALIGNMENT)], priority)
+                self._files.read(extent, self._memory[address : address + round_up(extent.size, ALIGNMENT)], priority)
             except Exception as error:
-                ticket.error = error
+                future.error = error
             with self._lock:
-                ticket.count_one()
-                self._busy -= 1
+                future.finish_one()
+                self._in_progress -= 1
 
-    def _take(self) -> tuple[Extent, int, ReadPriority, ReadFuture] | None:
+    def _next_request(self) -> _QueuedRead | None:
         with self._lock:
-            for lane in self._lanes:
-                if lane:
-                    self._busy += 1  # first, so that `settle` never sees a read in neither place
-                    return lane.popleft()
+            for requests in self._queues:
+                if requests:
+                    # Count it first, so that `wait_idle` never finds a read neither queued nor in progress.
+                    self._in_progress += 1
+                    return requests.popleft()
         return None

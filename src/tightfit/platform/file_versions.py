@@ -1,4 +1,4 @@
-"""Notices when a file's contents change while a job is using it."""
+"""Detects that a file's contents changed while a job was using it."""
 
 import mmap
 import os
@@ -9,7 +9,7 @@ import xxhash
 from tightfit.errors import CheckpointError
 from tightfit.sizes import KIB
 
-_SAMPLES = 32
+_MAX_SAMPLES = 32
 _SAMPLE_BYTES = 16 * KIB
 
 
@@ -18,11 +18,11 @@ class FileChangedError(CheckpointError):
 
 
 class FileVersions:
-    """Remembers each file's status at its first read, so that later reads can be checked against it."""
+    """A record of each file's size and times at its first read, against which later reads are checked."""
 
     def __init__(self) -> None:
         self._known: dict[Path, os.stat_result] = {}
-        self._samples: dict[Path, int] = {}
+        self._sample_hashes: dict[Path, int] = {}
         self.error: FileChangedError | None = None
         """The change that was found, if any. The job cannot recover from it."""
 
@@ -33,13 +33,14 @@ class FileVersions:
         """
         now = os.fstat(descriptor)
         if path not in self._known:
-            self._samples[path] = _hash_samples(descriptor, now.st_size)
+            self._sample_hashes[path] = _hash_samples(descriptor, now.st_size)
         before = self._known.setdefault(path, now)
         if (now.st_size, now.st_mtime_ns) == (before.st_size, before.st_mtime_ns):
             if now.st_ctime_ns == before.st_ctime_ns:
                 return
-            # chmod, a link or a rename moves the change time alone. So does a `cp -p` that restores the other time.
-            if _hash_samples(descriptor, now.st_size) == self._samples[path]:
+            # Only ctime moved. chmod, a hard link or a rename does that harmlessly, but so does a `cp -p` that
+            # overwrites the file and restores its mtime. Samples of the contents tell the two apart.
+            if _hash_samples(descriptor, now.st_size) == self._sample_hashes[path]:
                 self._known[path] = now
                 return
         how = "was cut short" if now.st_size < before.st_size else "changed"
@@ -48,7 +49,7 @@ class FileVersions:
 
 
 class UncheckedVersions(FileVersions):
-    """For files that the job itself is still writing."""
+    """A `FileVersions` that checks nothing, for files that the job itself is still writing."""
 
     def check(self, path: Path, descriptor: int) -> None:
         """Accepts any change."""
@@ -57,9 +58,10 @@ class UncheckedVersions(FileVersions):
 def _hash_samples(descriptor: int, size: int) -> int:
     """Hashes blocks from all over a file. They are aligned, since the file may be open for direct reads."""
     blocks = size // _SAMPLE_BYTES + 1
+    stride = -(-blocks // _MAX_SAMPLES)
     digest = xxhash.xxh3_64()
     with mmap.mmap(-1, _SAMPLE_BYTES) as buffer:
-        for block in range(0, blocks, -(-blocks // _SAMPLES)):
+        for block in range(0, blocks, stride):
             count = os.preadv(descriptor, [buffer], block * _SAMPLE_BYTES)
             digest.update(buffer[:count])
     return digest.intdigest()

@@ -1,4 +1,4 @@
-"""Files that extents count through, and those of them that are on this machine."""
+"""`FileSet`, the interface for reading byte ranges of numbered files, and its implementation for local files."""
 
 import errno
 import os
@@ -13,44 +13,51 @@ from tightfit.platform.file_versions import FileVersions
 from tightfit.sizes import KIB, MIB
 
 BLOCK = 64 * KIB
-"""The unit of the disk cache. A long read is divided between blocks, so that its parts have none in common."""
-LONGEST_READ = 4 * MIB
+"""The disk cache's block size. A long read is split on block boundaries, so that no two parts share a block."""
+MAX_REQUEST_BYTES = 4 * MIB
+"""The most that one thread reads at a time."""
 
 
 class Extent(NamedTuple):
+    """A byte range of a file. `file` is the file's index in a `FileSet`."""
+
     file: int
     offset: int
     size: int
 
 
 class ReadPriority(IntEnum):
+    """How urgent a read is. Lower values are served first."""
+
     NOW = 0
-    """What this token turned out to need: an expert, or a row of the embedding."""
+    """A read on demand, of what the current token turned out to need: an expert, or a row of the embedding."""
     AHEAD = 1
-    """What every token uses, and so can be read before it is needed."""
+    """A prefetch, such as of the weights that every token uses."""
 
 
 class FileSet(Protocol):
-    """Any thread may read, between `open` and `close`."""
+    """A numbered list of files, local or remote. Any thread may read from it between `open` and `close`."""
 
     threads: int
-    """How many reads at once keep it busy."""
+    """The number of concurrent reads that keeps the disk or the network busy."""
 
     def open(self) -> None: ...
 
     def read(self, extent: Extent, into: memoryview, priority: ReadPriority) -> None:
-        """The offset, and the address and length of `into`, are aligned for direct reads."""
+        """Reads an extent. Its offset, and the address and length of `into`, must be aligned for direct reads."""
 
     def close(self) -> None: ...
 
 
 class LocalFiles:
+    """A `FileSet` of files on this machine, read with direct I/O."""
+
     threads = 4
 
     def __init__(self, paths: Sequence[Path | None], versions: FileVersions | None = None) -> None:
-        """A path of None stands for a file that is elsewhere.
+        """A path of None holds the index of a file that is not on this machine.
 
-        A read fails if its file is no longer the one in `versions` or, without those, the one that was first opened.
+        A read fails if its file has changed since `versions` first saw it or, without `versions`, since `open`.
         """
         self.paths = paths
         self._versions = versions or FileVersions()
@@ -70,8 +77,9 @@ class LocalFiles:
             raise
 
     def read(self, extent: Extent, into: memoryview, priority: ReadPriority) -> None:
-        done, path = 0, self.paths[extent.file]
+        path = self.paths[extent.file]
         assert path
+        done = 0
         while done < extent.size:
             try:
                 descriptor = self._descriptors[extent.file]
@@ -85,14 +93,18 @@ class LocalFiles:
 
     def close(self) -> None:
         while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+            _, descriptor = self._descriptors.popitem()
+            os.close(descriptor)
 
 
 class JoinedFiles:
-    """The `count` files of `first`, and then those of `rest`."""
+    """A `FileSet` that concatenates two others: the `count` files of `first`, and then those of `rest`."""
 
     def __init__(self, first: FileSet, count: int, rest: FileSet) -> None:
-        self.threads, self._first, self._count, self._rest = first.threads, first, count, rest
+        self.threads = first.threads
+        self._first = first
+        self._count = count
+        self._rest = rest
 
     def open(self) -> None:
         with ExitStack() as undo:
@@ -113,7 +125,7 @@ class JoinedFiles:
 
 
 def open_direct(path: str | Path, flags: int) -> int:
-    """Opens so as to bypass the page cache, which no budget counts, where the filesystem allows."""
+    """Opens a file for direct I/O where the filesystem allows. That bypasses the page cache, which no budget counts."""
     try:
         return os.open(path, flags | getattr(os, "O_DIRECT", 0), 0o666)
     except OSError as error:

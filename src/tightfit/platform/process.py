@@ -1,4 +1,4 @@
-"""What this process uses, and what the machine and its container leave for it."""
+"""Measures this process's memory, and the memory, cores and descriptors that the machine and its container allow."""
 
 import ctypes
 import math
@@ -12,8 +12,9 @@ from typing import Literal, NamedTuple
 import psutil
 
 from tightfit.errors import check_integer
+from tightfit.sizes import KIB
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 
 def resident_bytes() -> int:
@@ -21,18 +22,19 @@ def resident_bytes() -> int:
 
 
 def peak_resident_bytes() -> int:
+    """Returns the largest resident size that this process has had. This is what the budget limits."""
     if sys.platform == "linux":
-        # Unlike ru_maxrss, this does not start at the size of the parent.
-        if kibibytes := _fields(Path("/proc/self/status")).get("VmHWM:"):
-            return 1024 * kibibytes
+        # Unlike ru_maxrss, VmHWM does not start at the size of the parent.
+        if kibibytes := _read_fields(Path("/proc/self/status")).get("VmHWM:"):
+            return kibibytes * KIB
         return resident_bytes()  # gVisor does not record the peak
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def return_freed_memory() -> None:
-    """Has glibc hand back what parsing a tokenizer or an index left free in its heap."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    """Makes glibc return its free heap to the system, such as what parsing a tokenizer or an index left behind."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 def private_bytes() -> int:
@@ -46,7 +48,10 @@ def physical_bytes() -> int:
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """Returns the memory that can be taken now, without swapping or passing a container's limit."""
+    """Returns the memory that can be taken now, without swapping or exceeding a container's limit.
+
+    Here and below, `root` is the folder that holds /proc and /sys. Tests give another.
+    """
     return min([int(psutil.virtual_memory().available), *_container_headrooms(root)])
 
 
@@ -68,62 +73,79 @@ def headroom(root: Path = Path("/")) -> Headroom:
 
 
 def free_descriptors() -> int:
-    """How many more files and sockets this process may open."""
+    """Returns how many more files and sockets this process may open."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return (sys.maxsize if limit == resource.RLIM_INFINITY else limit) - psutil.Process().num_fds()
+    if limit == resource.RLIM_INFINITY:
+        limit = sys.maxsize
+    return limit - psutil.Process().num_fds()
 
 
-def thread_count(asked: int | None) -> int:
-    return usable_cores() if asked is None else check_integer("threads", asked, 1, _MOST_THREADS)
+def thread_count(requested: int | None) -> int:
+    """Returns the number of compute threads: the one that was requested, or else one for each usable core."""
+    if requested is None:
+        return usable_cores()
+    return check_integer("threads", requested, least=1, most=_MAX_THREADS)
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores, or fewer if the affinity mask or a container's quota says so."""
+    """Returns the number of physical cores, or fewer if the affinity mask or a container's quota allows fewer."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if sys.platform == "linux":
         cores = min(cores, len(os.sched_getaffinity(0)))
-    for group in _control_groups(root, "cpu"):
-        quota = _numbers(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
-        if len(quota) == 2:
-            cores = min(cores, math.ceil(quota[0] / quota[1]))
+    for cgroup in _cgroups(root, "cpu"):
+        # Version 2 has both numbers in cpu.max, and version 1 has a file for each.
+        numbers = _read_numbers(cgroup / "cpu.max", cgroup / "cpu.cfs_quota_us", cgroup / "cpu.cfs_period_us")
+        if len(numbers) == 2:
+            quota, period = numbers
+            cores = min(cores, math.ceil(quota / period))
     return cores
 
 
 def _container_headrooms(root: Path) -> Iterator[int]:
-    """Yields what each enclosing control group with a limit has left."""
-    for group in _control_groups(root, "memory"):
-        # Past memory.max a process is killed, and past memory.high it crawls.
-        limits = _numbers(group / "memory.max", group / "memory.high", group / "memory.limit_in_bytes")
-        used = _numbers(group / "memory.current", group / "memory.usage_in_bytes")
-        if limits and used:
-            stat = _fields(group / "memory.stat")
-            # Usage counts cached files, which the kernel gives up on demand.
-            cached = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in ("active_file", "inactive_file"))
-            yield max(0, min(limits) - used[0] + cached)
+    """Yields the bytes left in each enclosing cgroup that has a memory limit."""
+    for cgroup in _cgroups(root, "memory"):
+        # Past memory.max a process is killed, and past memory.high it is throttled.
+        limits = _read_numbers(cgroup / "memory.max", cgroup / "memory.high", cgroup / "memory.limit_in_bytes")
+        usage = _read_numbers(cgroup / "memory.current", cgroup / "memory.usage_in_bytes")
+        if limits and usage:
+            # Usage includes the page cache, which the kernel gives up on demand.
+            yield max(0, min(limits) - usage[0] + _page_cache_bytes(cgroup))
 
 
-def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's control group and its ancestors, in version 2's tree and in version 1's."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
+def _page_cache_bytes(cgroup: Path) -> int:
+    """Returns the cached file pages of a cgroup and its descendants. Version 1 prefixes those counts with `total_`."""
+    stats = _read_fields(cgroup / "memory.stat")
+    return sum(stats.get(f"total_{key}", stats.get(key, 0)) for key in ("active_file", "inactive_file"))
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Yields the folders of this process's cgroup and its ancestors, in version 2's tree and in version 1's."""
+    for line in _read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
+        if not controllers or controller in controllers.split(","):  # version 2 lists no controllers
             own = Path(path.lstrip("/"))
-            for group in (own, *own.parents):
-                yield root / "sys/fs/cgroup" / controllers / group
+            for cgroup in (own, *own.parents):
+                yield root / "sys/fs/cgroup" / controllers / cgroup
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
+    """Returns a file's text, which is empty if the file cannot be read."""
     try:
         return path.read_text(errors="replace")
     except OSError:
         return ""
 
 
-def _numbers(*paths: Path) -> list[int]:
-    """The numbers in these files. `max` and -1, which both mean no limit, are left out."""
-    return [int(word) for path in paths for word in _text(path).split() if word.isdigit()]
+def _read_numbers(*paths: Path) -> list[int]:
+    """Returns the numbers in these files. `max` and -1, which both mean no limit, are left out."""
+    return [int(word) for path in paths for word in _read_text(path).split() if word.isdigit()]
 
 
-def _fields(path: Path) -> dict[str, int]:
-    lines = (line.split() for line in _text(path).splitlines())
-    return {words[0]: int(words[1]) for words in lines if len(words) > 1 and words[1].isdigit()}
+def _read_fields(path: Path) -> dict[str, int]:
+    """Parses a file whose lines are a name and a number. Other lines are skipped."""
+    fields = {}
+    for line in _read_text(path).splitlines():
+        words = line.split()
+        if len(words) > 1 and words[1].isdigit():
+            fields[words[0]] = int(words[1])
+    return fields

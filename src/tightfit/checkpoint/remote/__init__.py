@@ -1,1 +1,1 @@
-"""A checkpoint that stays on the Hub: ranges of its files, and the disk cache that keeps the most useful ones."""
+"""Gets shards from the Hub: by resumable downloads, or by byte ranges that a disk cache keeps."""

@@ -1,4 +1,4 @@
-"""A download in progress, in a form that another process can continue.
+"""The on-disk format of an unfinished download, which another process can resume.
 
 The file is divided into pieces, each of which is filled from its start. After the file's own bytes comes a trailer
 of little-endian 32-bit integers: the format's version, and then the bytes of each piece that are safely on disk. The
@@ -12,19 +12,24 @@ from pathlib import Path
 
 from tightfit.sizes import MIB
 
-_VERSION = 1  # which also fixes how a file is divided
-_SMALLEST_PIECE, _LARGEST_PIECE = MIB, 64 * MIB
-_USUAL_PIECES = 16
+_VERSION = 1  # the version also fixes how a file is divided, so changing the sizes below needs a new one
+_MIN_PIECE_BYTES = MIB
+_MAX_PIECE_BYTES = 64 * MIB
+_TARGET_PIECES = 16
 
 
 class PartialFile:
+    """An unfinished download of `size` bytes, and how much of each piece it has."""
+
     def __init__(self, path: Path, size: int) -> None:
         """Reads what an earlier process recorded, and changes nothing on disk."""
-        self.path, self.size = path, size
-        piece_size = min(max(-(-size // _USUAL_PIECES), _SMALLEST_PIECE), _LARGEST_PIECE)
+        self.path = path
+        self.size = size
+        piece_size = -(-size // _TARGET_PIECES)
+        piece_size = min(max(piece_size, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
         self.pieces = [range(start, min(start + piece_size, size)) for start in range(0, size, piece_size)]
         self._trailer = struct.Struct(f"<{1 + len(self.pieces)}I")
-        self.filled = self._recorded()
+        self.filled = self._read_trailer()
         """The bytes that have been written to each piece."""
 
     @property
@@ -33,7 +38,7 @@ class PartialFile:
 
     @property
     def leading_bytes(self) -> int:
-        """The length of the file's start that has no gap."""
+        """The bytes that have been written from the file's start up to the first gap."""
         for piece, filled in zip(self.pieces, self.filled, strict=True):
             if filled < len(piece):
                 return piece.start + filled
@@ -56,13 +61,17 @@ class PartialFile:
             os.fsync(file.fileno())
         self.path.replace(destination)
 
-    def _recorded(self) -> list[int]:
-        """A file that is absent, or whose trailer is damaged or of another version, counts as empty."""
+    def _read_trailer(self) -> list[int]:
+        """Returns the bytes that each piece has on disk.
+
+        A file that is absent, or whose trailer is damaged or of another version, counts as empty.
+        """
         lengths = [len(piece) for piece in self.pieces]
         with suppress(OSError, struct.error), self.path.open("rb") as file:
             if os.fstat(file.fileno()).st_size == self.size:
                 return lengths
             file.seek(self.size)
+            # Asking for one byte more makes a trailer that is too long fail to unpack.
             version, *filled = self._trailer.unpack(file.read(self._trailer.size + 1))
             if version == _VERSION and all(count <= length for count, length in zip(filled, lengths, strict=True)):
                 return filled

@@ -1,4 +1,4 @@
-"""Shards that are read from the disk cache or, failing that, from the Hub."""
+"""Reads remote shards through the disk cache, and fetches from the Hub what the cache lacks."""
 
 import mmap
 from collections.abc import Callable, Sequence
@@ -8,42 +8,57 @@ from tightfit.checkpoint.remote.disk_cache import DiskCache
 from tightfit.checkpoint.remote.range_client import RangeClient
 from tightfit.platform.files import BLOCK, Extent, LocalFiles, ReadPriority
 
-THREADS = 16
-
 
 class CachedRanges:
+    """A read-through cache of byte ranges: a `DiskCache` in front of a `RangeClient`."""
+
     def __init__(self, ranges: RangeClient, cache: DiskCache) -> None:
-        self._ranges, self.cache = ranges, cache
+        self._client = ranges
+        self.cache = cache
 
     def read(
         self, file: str, offset: int, into: memoryview, always: bool, cancelled: Callable[[], bool] = lambda: False
     ) -> bool:
-        """Fills `into`, and says whether the cache has it now. Blocks that lie wholly inside go straight there."""
-        first, stop = offset // BLOCK, offset + len(into)
-        blocks, edges = [], []
-        for start in range(first * BLOCK, stop, BLOCK):
-            if offset <= start <= stop - BLOCK:
-                blocks.append(into[start - offset :][:BLOCK])
+        """Fills `into` from a file, and returns whether the cache now has all of those bytes.
+
+        `always` says that every token uses them. The cache works in whole blocks. Those that lie inside the range are
+        read straight into `into`, and a partial block at either end goes through a buffer of its own.
+        """
+        first_block = offset // BLOCK
+        stop = offset + len(into)
+        blocks = []
+        edges = []  # for each partial block: an offset in `into`, and the bytes that go there
+        for block_start in range(first_block * BLOCK, stop, BLOCK):
+            if offset <= block_start <= stop - BLOCK:
+                blocks.append(into[block_start - offset :][:BLOCK])
             else:
-                blocks.append(memoryview(mmap.mmap(-1, BLOCK, mmap.MAP_PRIVATE)))  # which is aligned
-                edges.append((max(start, offset) - offset, blocks[-1][max(0, offset - start) : stop - start]))
-        kept = True
-        for gap in self.cache.load(file, first, blocks, always):
-            wanted = blocks[gap.start : gap.stop]
-            self._ranges.fetch(file, (first + gap.start) * BLOCK, wanted, cancelled)
-            kept &= self.cache.store(file, first + gap.start, wanted, always, lambda: not cancelled())
-        for place, edge in edges:
-            into[place : place + len(edge)] = edge
-        return kept
+                buffer = memoryview(mmap.mmap(-1, BLOCK, mmap.MAP_PRIVATE))  # a mapping is aligned for direct I/O
+                blocks.append(buffer)
+                start = max(block_start, offset)
+                edges.append((start - offset, buffer[start - block_start : stop - block_start]))
+
+        all_cached = True
+        for gap in self.cache.load(file, first_block, blocks, always=always):
+            first_missing = first_block + gap.start
+            missing = blocks[gap.start : gap.stop]
+            self._client.fetch(file, first_missing * BLOCK, missing, cancelled)
+            all_cached &= self.cache.store(
+                file, first_missing, missing, always=always, is_intact=lambda: not cancelled()
+            )
+        for destination, data in edges:
+            into[destination : destination + len(data)] = data
+        return all_cached
 
 
 class RemoteFiles:
-    """`FileSet`. Those that have a path are in the Hub's own cache, and are used where they lie."""
+    """A `FileSet` of shards on the Hub. A shard that has been downloaded whole has a path, and is read from there."""
 
-    threads = THREADS
+    threads = 16
 
     def __init__(self, names: Sequence[str], paths: Sequence[Path | None], ranges: CachedRanges) -> None:
-        self._names, self._local, self._ranges = names, LocalFiles(paths), ranges
+        self._names = names
+        self._local = LocalFiles(paths)
+        self._ranges = ranges
         self._closed = False
 
     def open(self) -> None:
@@ -52,9 +67,14 @@ class RemoteFiles:
     def read(self, extent: Extent, into: memoryview, priority: ReadPriority) -> None:
         if self._local.paths[extent.file]:
             self._local.read(extent, into, priority)
-        else:
-            name, always = self._names[extent.file], priority is ReadPriority.AHEAD
-            self._ranges.read(name, extent.offset, into[: extent.size], always, lambda: self._closed)
+            return
+        self._ranges.read(
+            self._names[extent.file],
+            extent.offset,
+            into[: extent.size],
+            always=priority is ReadPriority.AHEAD,
+            cancelled=lambda: self._closed,
+        )
 
     def close(self) -> None:
         self._closed = True
