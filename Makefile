@@ -2,17 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
 
-.PHONY: demo test test-install lint format bench
+.PHONY: demo test test-slow test-all lint format bench
 
 # A 2.67 GB model in 300 MB of memory.
 demo: .venv/installed
 	$(BIN)/tightfit run ibm-granite/granite-3.1-1b-a400m-instruct "Why is the sky blue?" --memory 300MB --max-tokens 100
 
+# The quick tier, which needs no download.
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
-test-install: .venv/installed-dev
-	$(BIN)/pytest tests/test_install.py $(ARGS)
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+
+test-all: test test-slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

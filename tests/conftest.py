@@ -36,8 +36,12 @@ def pytest_configure(config):
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # or torch and numpy spin on the other worker's core
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m deselects
 def pytest_collection_modifyitems(items):
     """The longest first. One worker takes them in turn, and the other steals short tests from the end of its queue."""
+    for item in items:
+        if item.get_closest_marker("real"):
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.stem not in ("test_kimi", "test_native_check", "test_real_models"))
 
 

@@ -20,6 +20,8 @@ import tightfit
 from tightfit.ops import _native
 from tightfit.server.request_body import zstd
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 PYPROJECT = ROOT / "pyproject.toml"
 EXTRAS = tomllib.loads(PYPROJECT.read_text())["project"]["optional-dependencies"]
