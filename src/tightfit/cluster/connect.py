@@ -14,31 +14,35 @@ if TYPE_CHECKING:
 
 
 def require_dask() -> None:
+    """Refuses to go on unless the `cluster` extra is installed."""
     if not (find_spec("distributed") and find_spec("cryptography")):
         raise TightfitError(f"A cluster needs Dask: {install_command('cluster')}")
 
 
 @contextmanager
 def connect(config: EngineConfig) -> Iterator["ClusterClient | None"]:
-    """Connects to `config.cluster`, if it is set. Workers that `local:N` starts get its memory, disk and threads."""
+    """Yields a client of `config.cluster`, or None if that is not set."""
     if config.cluster is None:
         yield None
         return
-    address = str(config.cluster).strip()
-    scheme, _, rest = address.lower().partition(":")
-    cluster_client: ClusterClient
-    if scheme in ("http", "https"):
-        from tightfit.cluster.relays import Relays
-
-        cluster_client = Relays(address)
-    else:
-        require_dask()
-        from tightfit.cluster.local import LocalWorkers
-        from tightfit.cluster.workers import Workers
-
-        cluster_client = (
-            LocalWorkers(rest, config.memory, config.disk, config.threads) if scheme == "local" else Workers(address)
-        )
-    with closing(cluster_client):
+    with closing(_create_client(config)) as cluster_client:
         cluster_client.start()
         yield cluster_client
+
+
+def _create_client(config: EngineConfig) -> "ClusterClient":
+    """Returns the kind of client that the address asks for. Only its own libraries are imported."""
+    address = str(config.cluster).strip()
+    scheme, _, after_scheme = address.lower().partition(":")
+    if scheme in ("http", "https"):
+        from tightfit.cluster.relays import RelayClusterClient
+
+        return RelayClusterClient(address)
+
+    require_dask()
+    from tightfit.cluster.local import LocalClusterClient
+    from tightfit.cluster.workers import DaskClusterClient
+
+    if scheme == "local":
+        return LocalClusterClient(after_scheme, memory=config.memory, disk=config.disk, threads=config.threads)
+    return DaskClusterClient(address)

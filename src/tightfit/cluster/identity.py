@@ -1,4 +1,4 @@
-"""How a client names a model to a worker, and how they know that they have the same one."""
+"""Names and hashes by which a client and its nodes check that they run the same code and the same model."""
 
 import os
 from contextlib import suppress
@@ -15,18 +15,21 @@ from tightfit.checkpoint.source import FREE_DISK, CheckpointSource, LocalFolder
 from tightfit.config import EngineConfig
 from tightfit.runtime.model_loader import ModelSpec, open_model
 
-_SAMPLES, _SAMPLE_BYTES = 32, 256
+_SAMPLES_PER_FILE = 32
+_SAMPLE_BYTES = 256
 
 
 @cache
-def build() -> str:
-    """The version, and a hash of the source, which tells commits of one version apart."""
+def build_id() -> str:
+    """Returns tightfit's version with a hash of the source, which tells commits of one version apart."""
     files = sorted(Path(tightfit.__file__).parent.rglob("*.py"))
     hashes = "".join(xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in files)
     return f"{version('tightfit')}+{xxhash.xxh32_hexdigest(hashes.encode())}"
 
 
 class ModelName(NamedTuple):
+    """What a node needs to find a model. The fields are those of `EngineConfig`."""
+
     model: str
     revision: str | None = None
     subfolder: str | None = None
@@ -34,12 +37,12 @@ class ModelName(NamedTuple):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "ModelName":
-        """By its commit, or by its whole path."""
+        """Names an open checkpoint exactly: by its commit on the Hub, or by its absolute path."""
         source = checkpoint.source
         adapter = NO_ADAPTER if checkpoint.merged else None
         if checkpoint.asked_adapter:
-            adapter = _place(checkpoint.asked_adapter)
-        return cls(_place(source), source.commit, source.subfolder, adapter)
+            adapter = _absolute_name(checkpoint.asked_adapter)
+        return cls(_absolute_name(source), source.commit, source.subfolder, adapter)
 
     @classmethod
     def from_config(cls, config: EngineConfig) -> "ModelName":
@@ -53,50 +56,62 @@ class ModelName(NamedTuple):
 
 
 class Fingerprint(NamedTuple):
-    shape: str
-    """Of the config, and the tensors' names, types and shapes."""
+    """Hashes that tell two copies of a model apart, without reading all of their weights."""
+
+    structure: str
+    """A hash of the config, and of the tensors' names, types and shapes."""
     commit: str | None
-    """On the Hub."""
-    sample: str | None
-    """Of some of the weights' bytes, in a folder."""
+    """Set only for a model on the Hub."""
+    weight_sample: str | None
+    """A hash of some of the weights' bytes. Set only for a model in a folder."""
     adapters: str
+    """A hash of the adapters' scales, and of some of their bytes."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Fingerprint":
-        source, tensors = checkpoint.source, checkpoint.tensors
-        shape = xxhash.xxh3_64_hexdigest(repr(checkpoint.config.values).encode() + tensors.digest())
-        sample = _sample(source.paths(tensors.files)) if isinstance(source, LocalFolder) else None
-        adapters = [each.source.paths([each.file])[0] for each in checkpoint.adapters]
-        scales = [list(each.scales.values()) for each in checkpoint.adapters]
-        return cls(shape, source.commit, sample, _sample(adapters) + xxhash.xxh32_hexdigest(repr(scales).encode()))
+        source = checkpoint.source
+        tensors = checkpoint.tensors
+        weight_sample = _hash_samples(source.paths(tensors.files)) if isinstance(source, LocalFolder) else None
+        adapter_paths = [adapter.source.paths([adapter.file])[0] for adapter in checkpoint.adapters]
+        adapter_scales = [list(adapter.scales.values()) for adapter in checkpoint.adapters]
+        return cls(
+            structure=xxhash.xxh3_64_hexdigest(repr(checkpoint.config.values).encode() + tensors.digest()),
+            commit=source.commit,
+            weight_sample=weight_sample,
+            adapters=_hash_samples(adapter_paths) + xxhash.xxh32_hexdigest(repr(adapter_scales).encode()),
+        )
 
     def difference(self, ours: "Fingerprint") -> str | None:
+        """Returns a clause that says how this node's model differs from the client's, `ours`, or None if they match."""
         if self.commit and ours.commit and self.commit != ours.commit:
             return f"it has commit {self.commit:.12} of the model, and this is {ours.commit:.12}"
-        if self.shape != ours.shape:
+        if self.structure != ours.structure:
             return "it has another model: the config or the tensors differ"
-        if self.sample and ours.sample and self.sample != ours.sample:
+        if self.weight_sample and ours.weight_sample and self.weight_sample != ours.weight_sample:
             return "its copy of the model has other weights"
-        return "it has another adapter" if self.adapters != ours.adapters else None
+        if self.adapters != ours.adapters:
+            return "it has another adapter"
+        return None
 
 
-def machine() -> str:
-    """Equal for processes that share their cores, and so gain nothing by working at once."""
+def machine_id() -> str:
+    """Returns an id that is equal for processes that share their cores, and so gain nothing by working at once."""
     cores: object = None
     with suppress(AttributeError):  # only Linux has it
         cores = sorted(os.sched_getaffinity(0))
     return xxhash.xxh32_hexdigest(f"{os.uname().nodename} {cores}".encode())
 
 
-def _place(source: CheckpointSource) -> str:
+def _absolute_name(source: CheckpointSource) -> str:
     return os.path.abspath(source.name) if isinstance(source, LocalFolder) else source.name
 
 
-def _sample(paths: list[Path]) -> str:
+def _hash_samples(paths: list[Path]) -> str:
+    """Hashes a few short, evenly spaced pieces of each file."""
     digest = xxhash.xxh3_64()
     for path in paths:
         with path.open("rb", buffering=0) as file:
-            step = path.stat().st_size // _SAMPLES
-            for number in range(_SAMPLES):
-                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, number * step + step // 2))
+            stride = path.stat().st_size // _SAMPLES_PER_FILE
+            for index in range(_SAMPLES_PER_FILE):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, index * stride + stride // 2))
     return digest.hexdigest()

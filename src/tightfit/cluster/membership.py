@@ -1,91 +1,112 @@
-"""The nodes that can run one model, as they come and go."""
+"""Tracks which of a cluster's nodes can run one model, as they join and leave."""
 
 import logging
 import time
-from collections.abc import Mapping
 from concurrent.futures import Future
 
 from tightfit.checkpoint.checkpoint import Checkpoint
-from tightfit.cluster.client import ClusterClient
+from tightfit.cluster.client import ClusterClient, Discovery
 from tightfit.cluster.identity import Fingerprint, ModelName
-from tightfit.cluster.link import Lost, patience
 from tightfit.cluster.messages import Offer
+from tightfit.cluster.transport import NodeLostError, heartbeat_timeout
 from tightfit.errors import TightfitError
 
-_LOOKING_SECONDS, _WAITING_SECONDS = 1.0, 0.25
-_QUEUEING = 2  # times the patience, for which another client is waited for
+_DISCOVERY_INTERVAL_SECONDS = 1.0
+_BUSY_POLL_SECONDS = 0.25
+_BUSY_WAIT_TIMEOUTS = 2  # how many heartbeat timeouts a client waits for another client to finish
 
 _log = logging.getLogger("tightfit")
 
 
 class Membership:
-    def __init__(self, cluster_client: ClusterClient, checkpoint: Checkpoint) -> None:
-        """A node with another model or version is an error now. Later, it is only left out."""
-        self.cluster_client, self.naming, self._fingerprint = (
-            cluster_client,
-            ModelName.of(checkpoint),
-            Fingerprint.of(checkpoint),
-        )
-        self.offers: list[Offer] = []
-        self._lost: set[str] = set()
-        self._refused: set[str] = set()
-        self._looking: Future[Mapping[str, Offer | TightfitError]] | None = None
-        self._looked = time.monotonic()
-        self.gather(strict=True)
+    """The nodes that are reachable, run the same build as this client, and have the same model."""
 
-    def gather(self, strict: bool = False) -> None:
-        """Renews the offers, once no other client is at work."""
-        deadline = time.monotonic() + _QUEUEING * patience()
+    def __init__(self, cluster_client: ClusterClient, checkpoint: Checkpoint) -> None:
+        """Finds the nodes. One with another model or build is an error now; one that joins later is only left out."""
+        self.cluster_client = cluster_client
+        self.model_name = ModelName.of(checkpoint)
+        self._fingerprint = Fingerprint.of(checkpoint)
+        self.nodes: list[Offer] = []
+        self._lost: set[str] = set()
+        """The addresses of nodes that stopped answering. They may come back."""
+        self._rejected: set[str] = set()
+        """The addresses of nodes that cannot run this model. They are not asked again."""
+        self._pending_discovery: Future[Discovery] | None = None
+        self._last_discovery = time.monotonic()
+        self.refresh(strict=True)
+
+    def refresh(self, *, strict: bool = False) -> None:
+        """Updates `nodes`, after waiting for any other client to finish. If `strict`, an unusable node is an error."""
+        client = self.cluster_client
+        deadline = time.monotonic() + _BUSY_WAIT_TIMEOUTS * heartbeat_timeout()
         while True:
-            found = self.cluster_client.run(
-                self.cluster_client.survey(self.naming, self._lost | self._refused)
-            ).result()
-            self.offers = self._sorted_out(found, strict or self.cluster_client.chained)
-            if not (busy := [offer for offer in self.offers if offer.busy]):
+            found = client.run(client.survey(self.model_name, exclude=self._lost | self._rejected)).result()
+            self.nodes = self._usable_nodes(found, strict=strict or client.chained)
+            busy = [node for node in self.nodes if node.busy]
+            if not busy:
                 break
             if time.monotonic() > deadline:
-                raise TightfitError(f"{busy[0].name} is at work for another client. To share, use `tightfit serve`.")
-            time.sleep(_WAITING_SECONDS)
-        if not self.offers:
-            unreachable = [str(each) for each in found.values() if isinstance(each, Lost)]
-            if unreachable:
-                raise Lost(f"No worker is left. {unreachable[0]}")
-            raise Lost("No worker is left." if self._lost else "The cluster has no workers. `cluster join` adds one.")
+                raise TightfitError(
+                    f"{busy[0].name} is at work for another client. To share a cluster, use `tightfit serve`."
+                )
+            time.sleep(_BUSY_POLL_SECONDS)
+        if not self.nodes:
+            raise self._no_nodes_error(found)
 
-    def lose(self, error: Lost) -> None:
-        """Until it is seen to answer again, nobody waits for that node."""
+    def mark_lost(self, error: NodeLostError) -> None:
+        """Leaves out the worker that an error names, so that nothing waits for it until it answers again."""
         if error.address and not self.cluster_client.chained:
             self._lost.add(error.address)
 
-    def has_grown(self) -> bool:
-        """Whether a node has joined, or come back. It looks now and then, and never waits."""
-        if self._looking is None:
-            if not self.cluster_client.chained and time.monotonic() > self._looked + _LOOKING_SECONDS:
-                known = {offer.address for offer in self.offers} - self._lost | self._refused
-                self._looking = self.cluster_client.run(self.cluster_client.survey(self.naming, known))
+    def poll_for_new_nodes(self) -> bool:
+        """Returns whether a node has joined or come back. It asks in the background now and then, and never blocks."""
+        client = self.cluster_client
+        if self._pending_discovery is None:
+            if not client.chained and time.monotonic() > self._last_discovery + _DISCOVERY_INTERVAL_SECONDS:
+                alive = {node.address for node in self.nodes} - self._lost
+                self._pending_discovery = client.run(client.survey(self.model_name, exclude=alive | self._rejected))
             return False
-        if not self._looking.done():
+        if not self._pending_discovery.done():
             return False
-        looked, self._looking, self._looked = self._looking, None, time.monotonic()
-        new = [] if looked.exception() else [each for each in self._sorted_out(looked.result()) if not each.busy]
-        self._lost -= {offer.address for offer in new}
-        return bool(new)
 
-    def _sorted_out(self, found: Mapping[str, Offer | TightfitError], strict: bool = False) -> list[Offer]:
-        offers = []
-        for address, offer in found.items():
-            if isinstance(offer, Offer) and not offer.busy and offer.fingerprint:
-                difference = offer.fingerprint.difference(self._fingerprint)
-                offer = TightfitError(f"{offer.name}: {difference}.") if difference else offer
-            if isinstance(offer, Offer):
-                offers.append(offer)
-            elif isinstance(offer, Lost):
+        discovery = self._pending_discovery
+        self._pending_discovery = None
+        self._last_discovery = time.monotonic()
+        if discovery.exception():
+            return False
+        new_nodes = [node for node in self._usable_nodes(discovery.result(), strict=False) if not node.busy]
+        self._lost -= {node.address for node in new_nodes}
+        return bool(new_nodes)
+
+    def _usable_nodes(self, found: Discovery, *, strict: bool) -> list[Offer]:
+        """Returns the nodes that can run the model, and records the others as lost or rejected."""
+        usable = []
+        for address, outcome in found.items():
+            if isinstance(outcome, Offer):
+                outcome = self._model_mismatch(outcome) or outcome
+            if isinstance(outcome, Offer):
+                usable.append(outcome)
+            elif isinstance(outcome, NodeLostError):
                 if address not in self._lost:
-                    _log.warning("A worker is left out. %s", offer)
-                self.lose(offer)
+                    _log.warning("A worker is left out. %s", outcome)
+                self.mark_lost(outcome)
             elif strict:
-                raise offer
+                raise outcome
             else:
-                self._refused.add(address)
-                _log.warning("A worker is left out. %s", offer)
-        return offers
+                self._rejected.add(address)
+                _log.warning("A worker is left out. %s", outcome)
+        return usable
+
+    def _model_mismatch(self, node: Offer) -> TightfitError | None:
+        if node.busy or not node.fingerprint:  # a busy node describes another client's model
+            return None
+        difference = node.fingerprint.difference(self._fingerprint)
+        return TightfitError(f"{node.name}: {difference}.") if difference else None
+
+    def _no_nodes_error(self, found: Discovery) -> NodeLostError:
+        for outcome in found.values():
+            if isinstance(outcome, NodeLostError):
+                return NodeLostError(f"No worker is left. {outcome}")
+        if self._lost:
+            return NodeLostError("No worker is left.")
+        return NodeLostError("The cluster has no workers. Add one with `tightfit cluster join`.")

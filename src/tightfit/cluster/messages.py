@@ -1,6 +1,7 @@
-"""What clients and nodes say to each other, over Dask and over HTTP alike.
+"""The messages between clients and nodes, which are the same over Dask and over HTTP.
 
-A message is safetensors bytes. Its tensor `json` is a `ToolCall` or a `Reply` in UTF-8, and the others are its arrays.
+A message is safetensors bytes. Its tensor `json` is a `NodeRequest` or a `NodeResponse` in UTF-8, and the other tensors
+are its arrays. Errors from this module start in lower case, since they are shown after the name of a node.
 """
 
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, PositiveFloat, ValidationError
 
-from tightfit.cluster.identity import Fingerprint, ModelName, build
+from tightfit.cluster.identity import Fingerprint, ModelName, build_id
 from tightfit.errors import TightfitError
 from tightfit.kv.paged_cache import KVUsage
 from tightfit.runtime.batch import IOCounters
@@ -19,156 +20,192 @@ from tightfit.sizes import KIB, MIB
 
 M = TypeVar("M", bound=BaseModel)
 Arrays = Mapping[str, NDArray[Any]]
-Number = Annotated[int, Field(ge=0, lt=1 << 62)]
+Unsigned = Annotated[int, Field(ge=0, lt=1 << 62)]
 Count = Annotated[int, Field(ge=1, le=1 << 24)]
-Span = tuple[Number, Number]
-"""A start and a stop."""
+Span = tuple[Unsigned, Unsigned]
+"""A range's start and stop."""
 
 SMALL_MESSAGE = 256 * KIB
-"""The most JSON in one."""
+"""The most bytes of JSON in one message."""
+
+FLOAT_BYTES = 4
+
+_MAX_HEADER_BYTES = 4 * KIB
+_TOKEN_METADATA_BYTES = 8  # a token's id and its phase, rounded up
 
 
-class Setup(NamedTuple):
-    """What a client has every node plan for. It stays the same when layers move."""
+class SessionConfig(NamedTuple):
+    """The workload for which a client has every node plan its memory. It stays the same when layers move."""
 
     context: Count
     positions: Count | None
     """The context that the user asked for, which some rotary embeddings depend on."""
     pages: Count
+    """The size of the KV cache."""
     sequences: Count
     chunk_tokens: Count
-    max_logits: Number
-    """In a batch. With none, the language-model head is read only by the row."""
+    """The most tokens in a batch."""
+    max_logits: Unsigned
+    """The most rows of logits in a batch. If 0, only single rows of the language-model head are read."""
     depth: Annotated[int, Field(ge=1, le=1024)]
+    """The most batches that are in flight at once."""
     stateless: bool
+    """Whether no batch continues an earlier one, so that nodes keep no sequences."""
     kv: tuple[str, int | None, str | None, int | None, int | None]
     """The arguments of `KVOptions.parse`."""
 
-    def message_bytes(self, width: int, vocabulary: int = 0) -> int:
-        """The most in a call or, with the `vocabulary`, in the last node's reply."""
-        return SMALL_MESSAGE + self.chunk_tokens * (4 * width + 8) + 4 * self.max_logits * vocabulary
+    def message_bytes(self, hidden_size: int, vocab_size: int = 0) -> int:
+        """Returns the size of the largest request or, with `vocab_size`, of the last node's largest response."""
+        token_bytes = FLOAT_BYTES * hidden_size + _TOKEN_METADATA_BYTES
+        logits_bytes = FLOAT_BYTES * self.max_logits * vocab_size
+        return SMALL_MESSAGE + self.chunk_tokens * token_bytes + logits_bytes
 
-    def transit_bytes(self, width: int, vocabulary: int = 0) -> int:
-        """A message that is under way is held as arrays, as bytes and as the transport's frames. More copies come and
-        go, and leave holes in the heap: at a depth of 3, a client on a busy machine has grown by 17 messages."""
-        return 4 * MIB + (3 * self.depth + 8) * self.message_bytes(width, vocabulary)
+    def in_flight_bytes(self, hidden_size: int, vocab_size: int = 0) -> int:
+        """Returns the memory to set aside for the messages that are in flight.
+
+        Each is held three times: as arrays, as bytes and as the transport's frames. Further short-lived copies leave
+        holes in the heap: at a pipeline depth of 3, a client on a busy machine has grown by 17 messages.
+        """
+        copies = 3 * self.depth + 8
+        return 4 * MIB + copies * self.message_bytes(hidden_size, vocab_size)
 
 
 class Describe(BaseModel):
+    """Asks a node for its `NodeInfo`."""
+
     op: Literal["describe"] = "describe"
     model: ModelName | None = None
-    """For a node that has none of its own. Without it, the node says what it holds now."""
+    """The model that a worker opens first. If None, it describes the one that it has open. A relay ignores it."""
 
 
-class Open(BaseModel):
-    """Begins a session, and ends any other."""
+class OpenAction(BaseModel):
+    """Has a node load its layers and begin a session, which ends any other session."""
 
     op: Literal["open"] = "open"
     model: ModelName
     layers: Span
-    """For a node that has none of its own."""
-    setup: Setup
+    """A relay ignores these and the model, since it has its own."""
+    config: SessionConfig
 
 
 class Edit(NamedTuple):
-    """A call of the runner's: `other` is the child of a fork, or the length to truncate to."""
+    """One call of `Runner.fork`, `Runner.truncate` or `Runner.free`, as data."""
 
     kind: Literal["fork", "truncate", "free"]
-    sequence: Number
-    other: Number = 0
+    sequence: Unsigned
+    argument: Unsigned = 0
+    """The child of a fork, or the length to truncate to."""
 
 
-class Step(BaseModel):
-    """Edits, and then a batch. Its arrays are `decode`, and `ids` or `hidden`; the last node's are what was wanted."""
+class StepAction(BaseModel):
+    """Has a node apply some edits and then run a batch. The fields after `edits` are those of `Batch`.
+
+    The request's arrays are `decode`, and `ids` for the first node or `hidden` for the others. The last node responds
+    with those of `logits`, `hidden` and `final_states` that were asked for.
+    """
 
     op: Literal["step"] = "step"
-    serial: Number
+    serial: Unsigned
+    """The step's number in its session. Steps may arrive in any order, and run in this one."""
     edits: list[Edit]
-    segments: list[tuple[Number | None, Number, Count, Number]]
-    logits_for: list[Number]
-    finals: list[Span]
+    segments: list[tuple[Unsigned | None, Unsigned, Count, Unsigned]]
+    logits_for: list[Unsigned]
+    final_spans: list[Span]
+    """The ranges of the batch's tokens whose states after the final norm are wanted."""
     want_hidden: bool
-    tentative: list[Number]
+    tentative: list[Unsigned]
 
 
-class Rows(BaseModel):
-    """Asks the last node for the head's `rows` of the `ids`."""
+class HeadRowsAction(BaseModel):
+    """Asks the last node for rows of the language-model head. The array `ids` selects them, and `rows` returns them."""
 
-    op: Literal["rows"] = "rows"
+    op: Literal["head_rows"] = "head_rows"
 
 
-class Close(BaseModel):
+class CloseAction(BaseModel):
+    """Ends the client's session. The node keeps its weights."""
+
     op: Literal["close"] = "close"
 
 
-Action = Describe | Open | Step | Rows | Close
+Action = Describe | OpenAction | StepAction | HeadRowsAction | CloseAction
 
 
 class Call(BaseModel):
-    build: str = Field(default_factory=build)
+    """A request to a node: an action, and the client and session that it belongs to."""
+
+    build: str = Field(default_factory=build_id)
     client: str
-    session: Number = 0
+    session: Unsigned = 0
     action: Action = Field(discriminator="op")
 
 
 class Offer(BaseModel):
-    """A node, as it describes itself."""
+    """A node's description of itself: its memory, its speed, its model and its present state.
+
+    `cluster status --json` prints several of these fields under their own names.
+    """
 
     name: str
     address: str = ""
     machine: str
-    budget_bytes: Number
-    overhead_bytes: Number = 0
-    opening_bytes: Number = 0
-    """What it takes to open the model, with no layers."""
-    tolerance_bytes: Number = 0
-    """How much more it may measure when it is started again."""
-    json_tokens: Number = 0
-    """A relay's `--context`, for which its overhead has room."""
+    """Equal for nodes that share their cores."""
+    budget_bytes: Unsigned
+    overhead_bytes: Unsigned = 0
+    opening_bytes: Unsigned = 0
+    """The peak memory of opening the model, with no layers loaded."""
+    tolerance_bytes: Unsigned = 0
+    """How much more memory the node may measure when it is restarted."""
+    json_tokens: Unsigned = 0
+    """A relay's `--context`. Its overhead includes the memory to parse a JSON request of that size."""
     threads: Count
     instruction_set: str = ""
     speeds: tuple[PositiveFloat, PositiveFloat]
+    """The bytes a second that it reads from memory, and from disk."""
     model: str | None = None
     fingerprint: Fingerprint | None = None
     remote: bool = False
+    """Whether it fetches its weights from the Hub."""
     layers: Span | None = None
-    """Those that it holds now."""
+    """The layers that it holds now."""
     busy: bool = False
-    """With another client."""
-    memory_bytes: Number = 0
-    peak_memory_bytes: Number = 0
+    """Whether it is working for another client."""
+    memory_bytes: Unsigned = 0
+    peak_memory_bytes: Unsigned = 0
     load: float = 0.0
-    """The share of the last seconds that it has worked."""
-    sequences: Number = 0
+    """The fraction of the last few seconds that it spent working."""
+    sequences: Unsigned = 0
     work: IOCounters = IOCounters()
+    """Its I/O since it opened the model."""
 
 
-class Tally(BaseModel):
-    """A node's part in a step."""
+class StageStats(BaseModel):
+    """What one node reports about a step, or about loading its layers."""
 
-    usage: list[KVUsage] = []
-    """For each segment."""
-    attending: Number = 0
-    """Its layers that keep pages."""
-    work: IOCounters
-    """Since its last tally."""
+    kv_usage: list[KVUsage] = []
+    """One entry for each segment."""
+    kv_layers: Unsigned = 0
+    """How many of its layers have a paged KV cache."""
+    io_counters: IOCounters
+    """Its I/O since its last report."""
 
 
 class Reply(BaseModel):
-    """From a node and, in a relay, from those after it."""
+    """A node's response. A relay's also covers the nodes after it."""
 
-    offers: list[Offer] = []
-    tallies: list[Tally] = []
+    nodes: list[Offer] = []
+    stats: list[StageStats] = []
     error: str | None = None
-    lost: bool = False
-    """Whether the error is one that a new session can get past."""
+    recoverable: bool = False
+    """Whether a new session can get past the error."""
 
-    def then(self, later: "Reply") -> "Reply":
-        return Reply(offers=self.offers + later.offers, tallies=self.tallies + later.tallies)
+    def followed_by(self, later: "Reply") -> "Reply":
+        """Returns this response joined with that of the nodes later in the pipeline."""
+        return Reply(nodes=self.nodes + later.nodes, stats=self.stats + later.stats)
 
 
 class _Envelope(BaseModel):
-    """What every version's calls have."""
+    """The part of a request that every version of tightfit can read."""
 
     build: str
 
@@ -179,7 +216,9 @@ def encode(message: Call | Reply, arrays: Arrays | None = None) -> bytes:
 
 
 def decode(data: bytes, kind: type[M]) -> tuple[M, Arrays]:
-    if int.from_bytes(data[:8], "little") > 4 * KIB:
+    """Returns the message and the arrays in untrusted bytes. A request from another build is refused."""
+    header_bytes = int.from_bytes(data[:8], "little")
+    if header_bytes > _MAX_HEADER_BYTES:
         raise TightfitError("the message is not safetensors bytes with a header of at most 4 KiB.")
     try:
         arrays = safetensors.numpy.load(data)
@@ -188,14 +227,20 @@ def decode(data: bytes, kind: type[M]) -> tuple[M, Arrays]:
         raise TightfitError(f"the message is not safetensors bytes with a tensor `json`: {error}.") from None
     if len(text) > SMALL_MESSAGE:
         raise TightfitError(f"the message has more than {SMALL_MESSAGE:,} bytes of JSON.")
-    if kind is Call and (theirs := parse(text, _Envelope).build) != build():
-        raise TightfitError(f"it runs tightfit {build()}, and its caller {theirs:.40}. Install the same on both.")
+    if kind is Call:
+        caller_build = parse(text, _Envelope).build
+        if caller_build != build_id():
+            raise TightfitError(
+                f"it runs tightfit {build_id()}, and its caller {caller_build:.40}. Install the same commit on both."
+            )
     return parse(text, kind), arrays
 
 
 def parse(text: bytes, kind: type[M]) -> M:
+    """Validates JSON against a pydantic model. The error names the first bad field, and never quotes the input."""
     try:
         return kind.model_validate_json(text)
     except ValidationError as error:
         problem = error.errors(include_input=False, include_url=False)[0]
-    raise TightfitError(f"{'.'.join(map(str, problem['loc'])) or 'the body':.80}: {problem['msg']}.")
+    location = ".".join(map(str, problem["loc"])) or "the body"
+    raise TightfitError(f"{location:.80}: {problem['msg']}.")

@@ -1,6 +1,6 @@
-"""A node: it serves one client's session at a time, and takes that session's steps in their order.
+"""The server side of a cluster: a node that handles requests, whichever transport brings them.
 
-Its work is on a thread of its own, so that the event loop answers pings while it loads or computes.
+The model runs on a thread of its own, so that the event loop answers pings while the node loads or computes.
 """
 
 import asyncio
@@ -9,27 +9,27 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tightfit import ops
-from tightfit.cluster.identity import ModelName, build, machine
-from tightfit.cluster.link import Lost, patience
+from tightfit.cluster.identity import ModelName, build_id, machine_id
 from tightfit.cluster.messages import (
     Arrays,
     Call,
-    Close,
+    CloseAction,
     Describe,
+    HeadRowsAction,
     Offer,
-    Open,
+    OpenAction,
     Reply,
-    Rows,
-    Step,
-    Tally,
+    StageStats,
+    StepAction,
     decode,
     encode,
 )
 from tightfit.cluster.node_model import NodeModel
 from tightfit.cluster.placement import spelled
+from tightfit.cluster.transport import NodeLostError, heartbeat_timeout
 from tightfit.errors import TightfitError
 from tightfit.memory import bandwidth_probe
 from tightfit.memory.budget import Budget
@@ -39,168 +39,227 @@ from tightfit.sizes import MB, format_size, round_up
 
 T = TypeVar("T")
 Forward = Callable[[Call, Arrays], Awaitable[tuple[Reply, Arrays]]]
+"""Sends a request on to the next relay."""
+_SessionKey = tuple[str, int]
+"""A client's id, and its number for the session."""
 
-_LOAD_SECONDS = 5.0  # in which work is forgotten by a factor of e
+_LOAD_DECAY_SECONDS = 5.0  # in which past work's weight in the load average falls by a factor of e
 
 _log = logging.getLogger("tightfit")
 
 
 class Node:
+    """One stage of the pipeline. It serves one client's session at a time, and runs that session's steps in order."""
+
     def __init__(self, name: str, budget: Budget, disk: int | str | None, threads: int | None, libraries: int) -> None:
-        """`libraries` is the memory that the transport takes."""
-        self.budget, self._disk, self._libraries, self._patience = budget, disk, libraries, patience()
-        build()  # now, before an upgrade can replace the files that it hashes
-        threads = process.thread_count(threads)
-        self._offer = Offer(
-            name=name, machine=machine(), budget_bytes=budget.bytes, threads=threads, speeds=ASSUMED_BANDWIDTH
+        """`libraries` is the bytes of memory that the transport takes."""
+        self.budget = budget
+        self._disk = disk
+        self._library_bytes = libraries
+        self._timeout = heartbeat_timeout()
+        build_id()  # cached now, before an upgrade can replace the files that it hashes
+        self._info = Offer(
+            name=name,
+            machine=machine_id(),
+            budget_bytes=budget.bytes,
+            threads=process.thread_count(threads),
+            speeds=ASSUMED_BANDWIDTH,
         )
-        self.holding: NodeModel | None = None
-        self._naming: ModelName | None = None
-        self._own_layers: range | None = None
-        self._thread, self._turn = ThreadPoolExecutor(1, "node"), asyncio.Condition()
-        self._session: tuple[str, int] | None = None
-        self._serial = self._working = 0
-        self._last_work, self._load = -math.inf, 0.0
+
+        self._model: NodeModel | None = None
+        self._model_name: ModelName | None = None
+        self._fixed_layers: range | None = None
+        """A relay's layers. A worker gets its layers from each session."""
+        self._model_thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="node")
+
+        self._session: _SessionKey | None = None
+        self._next_serial = 0
+        self._step_order = asyncio.Condition()
+        """Notified when `_session` or `_next_serial` changes."""
+
+        self._is_working = False
+        self._last_work_at = -math.inf
+        self._load = 0.0
+        """The load average at `_last_work_at`."""
 
     @property
     def name(self) -> str:
-        return self._offer.name
+        return self._info.name
 
     def check_budget(self) -> None:
-        """Refuses one that no model could run in."""
-        least = self.budget.overhead(threads=self._offer.threads, on_hub=False, remote=False, tables=self._libraries)
-        if self.budget.bytes < least:
-            raise self.budget.too_small_error(round_up(least, MB), "That is for an idle worker, and layers need more.")
+        """Refuses a budget in which no model could run."""
+        threads = self._info.threads
+        idle_bytes = self.budget.overhead(threads=threads, on_hub=False, remote=False, tables=self._library_bytes)
+        if self.budget.bytes < idle_bytes:
+            remedy = "That is for an idle worker, and layers need more."
+            raise self.budget.too_small_error(round_up(idle_bytes, MB), remedy)
 
     def measure(self) -> None:
-        """Before it holds anything."""
-        threads = self._offer.threads
-        room = self.budget.bytes - self.budget.overhead(threads=threads, on_hub=False, remote=False)
-        speed = bandwidth_probe.memory_speed(ops.Device(ops.instruction_set(), threads), room // 2)
-        self._offer.speeds = speed, ASSUMED_BANDWIDTH.disk
+        """Measures the memory's bandwidth. That takes up to half the free budget, so it must precede any loading."""
+        threads = self._info.threads
+        free_bytes = self.budget.bytes - self.budget.overhead(threads=threads, on_hub=False, remote=False)
+        device = ops.Device(ops.instruction_set(), threads)
+        memory_speed = bandwidth_probe.memory_speed(device, free_bytes // 2)
+        self._info.speeds = (memory_speed, ASSUMED_BANDWIDTH.disk)
 
-    def keep_to(self, naming: ModelName, layers: range) -> NodeModel:
-        """For a relay, whose clients choose neither."""
-        holding, self._own_layers = self._hold(naming), layers
-        return holding
+    def keep_to(self, model_name: ModelName, layers: range) -> NodeModel:
+        """Opens a model, and makes this node a relay, whose clients can choose neither the model nor the layers."""
+        model = self._open_model(model_name)
+        self._fixed_layers = layers
+        return model
 
     async def answer(self, data: bytes, forward: Forward | None = None) -> bytes:
-        """A relay also has the call passed on, and answers for the nodes after it."""
+        """Handles an encoded request, and returns the encoded response, which carries any error.
+
+        A relay that is not the last then sends the request `forward`, and responds for the nodes after it too.
+        """
         try:
             try:
-                call, arrays = decode(data, Call)
-                del data
-                reply, arrays = await self._answer(call, arrays)
+                request, arrays = decode(data, Call)
+                del data  # the arrays are a copy
+                response, arrays = await self._dispatch(request, arrays)
             except TightfitError as error:
-                raise (Lost if isinstance(error, Lost) else TightfitError)(f"{self.name}: {error}") from error
+                error_type = NodeLostError if isinstance(error, NodeLostError) else TightfitError
+                raise error_type(f"{self.name}: {error}") from error
             if forward:
-                later, arrays = await forward(call, arrays)
-                reply = reply.then(later)
-            return encode(reply, arrays)
+                later_response, arrays = await forward(request, arrays)
+                response = response.followed_by(later_response)
+            return encode(response, arrays)
         except TightfitError as error:
-            return encode(Reply(error=str(error), lost=isinstance(error, Lost)))
+            return encode(Reply(error=str(error), recoverable=isinstance(error, NodeLostError)))
 
     async def alone(self, work: Callable[[], T]) -> T:
-        """Ends any session, whose client will have its sequences computed again."""
-        await self._begin(None)
-        return await self._run(work)
+        """Runs `work` on the model's thread, after ending any session. Its client will replay its sequences."""
+        await self._set_session(None)
+        return await self._submit(work)
 
-    async def _answer(self, call: Call, arrays: Arrays) -> tuple[Reply, Arrays]:
-        session, action = (call.client, call.session), call.action
+    async def _dispatch(self, request: Call, arrays: Arrays) -> tuple[Reply, Arrays]:
+        session = (request.client, request.session)
+        action = request.action
         match action:
             case Describe():
-                return Reply(offers=[await self._describe(call.client, action.model)]), {}
-            case Open():
-                await self._begin(session)
-                return Reply(tallies=[await self._run(lambda: self._open(action))]), {}
-            case Close():
-                if self._session and self._session[0] == call.client:
-                    await self._begin(None)
+                return Reply(nodes=[await self._describe(request.client, action.model)]), {}
+            case OpenAction():
+                await self._set_session(session)
+                return Reply(stats=[await self._submit(lambda: self._load_layers(action))]), {}
+            case CloseAction():
+                if self._session_client == request.client:
+                    await self._set_session(None)
                 return Reply(), {}
-            case Rows():
-                return Reply(), await self._run(lambda: self._of(session).rows(arrays))
-            case Step():
-                async with self._turn:
-                    await self._turn.wait_for(lambda: self._session != session or self._serial >= action.serial)
-                    self._of(session)
-                    running = self._run(lambda: self._of(session).step(action, arrays))
-                    self._serial += 1
-                    self._turn.notify_all()
-                tally, arrays = await running
-                return Reply(tallies=[tally]), arrays
+            case HeadRowsAction():
+                return Reply(), await self._submit(lambda: self._require_session(session).head_rows(arrays))
+            case StepAction():
+                return await self._step(session, action, arrays)
 
-    async def _describe(self, client: str, naming: ModelName | None) -> Offer:
-        active = self._working > 0 or time.monotonic() < self._last_work + self._patience
-        busy = active and self._session is not None and self._session[0] != client
-        if naming and not busy and self._own_layers is None:
-            if naming != self._naming:
-                await self._begin(None)
-            await self._run(lambda: self._renew(naming))
-        holding = self.holding
-        stage = holding and holding.stage
-        layers = stage.layers if stage else self._own_layers
-        load = self._load * math.exp((self._last_work - time.monotonic()) / _LOAD_SECONDS)
-        state = {
+    async def _step(self, session: _SessionKey, step: StepAction, arrays: Arrays) -> tuple[Reply, Arrays]:
+        """Runs a step, once all of its session's earlier steps are queued."""
+        async with self._step_order:
+            await self._step_order.wait_for(lambda: self._session != session or self._next_serial >= step.serial)
+            self._require_session(session)
+            # The session may also end while the step is in the queue.
+            result = self._submit(lambda: self._require_session(session).step(step, arrays))
+            self._next_serial += 1
+            self._step_order.notify_all()
+        stats, outputs = await result
+        return Reply(stats=[stats]), outputs
+
+    async def _describe(self, client_id: str, model_name: ModelName | None) -> Offer:
+        """Returns this node's description. A worker that is not busy opens `model_name` first."""
+        is_active = self._is_working or time.monotonic() < self._last_work_at + self._timeout
+        busy = is_active and self._session_client not in (None, client_id)
+        if model_name and not busy and self._fixed_layers is None:
+            if model_name != self._model_name:
+                await self._set_session(None)
+            await self._submit(lambda: self._refresh_model(model_name))
+
+        model = self._model
+        runner = model.runner if model else None
+        layers = runner.layers if runner else self._fixed_layers
+        state: dict[str, Any] = {
             "busy": busy,
-            "layers": layers and (layers.start, layers.stop),
+            "layers": (layers.start, layers.stop) if layers else None,
             "memory_bytes": process.resident_bytes(),
             "peak_memory_bytes": process.peak_resident_bytes(),
-            "load": 1.0 if self._working else load,
-            **({"sequences": len(holding.sequences) * bool(self._session), "work": holding.work} if holding else {}),
+            "load": 1.0 if self._is_working else self._decayed_load(time.monotonic()),
         }
-        return (holding.offer if holding else self._offer).model_copy(update=state)
+        if model is None:
+            return self._info.model_copy(update=state)
+        info = model.info.model_copy(update=state)
+        info.sequences = len(model.sequences) if self._session else 0
+        info.work = model.io_counters
+        return info
 
-    async def _begin(self, session: tuple[str, int] | None) -> None:
-        async with self._turn:
-            self._session, self._serial = session, 0
-            self._turn.notify_all()
+    @property
+    def _session_client(self) -> str | None:
+        return self._session[0] if self._session else None
 
-    def _run(self, work: Callable[[], T]) -> Awaitable[T]:
-        """Queues it at once."""
+    async def _set_session(self, session: _SessionKey | None) -> None:
+        async with self._step_order:
+            self._session = session
+            self._next_serial = 0
+            self._step_order.notify_all()
 
-        def timed() -> T:
-            began, self._working = time.monotonic(), 1
+    def _require_session(self, session: _SessionKey) -> NodeModel:
+        """Returns the loaded model, or raises `NodeLostError` if `session` has ended."""
+        if self._session != session or not self._model or not self._model.runner:
+            raise NodeLostError("it has been restarted, or used for something else.")
+        return self._model
+
+    def _submit(self, work: Callable[[], T]) -> Awaitable[T]:
+        """Queues `work` on the model's thread. It is queued at once, and not when the result is awaited."""
+
+        def run_and_record_load() -> T:
+            began = time.monotonic()
+            self._is_working = True
             try:
                 return work()
             except (ValueError, LookupError, OSError) as error:
                 raise TightfitError(f"the call failed: {error!r:.200}.") from error
             finally:
-                idle, ended = began - self._last_work, time.monotonic()
-                kept, decay = math.exp((began - ended) / _LOAD_SECONDS), math.exp(-idle / _LOAD_SECONDS)
-                self._load, self._last_work, self._working = 1 - kept * (1 - self._load * decay), ended, 0
+                # While the node works, its load approaches 1 as quickly as it decays when idle.
+                ended = time.monotonic()
+                self._load = 1 - _decay(ended - began) * (1 - self._decayed_load(began))
+                self._last_work_at = ended
+                self._is_working = False
 
-        return asyncio.wrap_future(self._thread.submit(timed))
+        return asyncio.wrap_future(self._model_thread.submit(run_and_record_load))
 
-    # The rest is for the node's own thread.
+    def _decayed_load(self, now: float) -> float:
+        """Returns the load average, if the node has been idle from its last work until `now`."""
+        return self._load * _decay(now - self._last_work_at)
 
-    def _hold(self, naming: ModelName) -> NodeModel:
-        if self.holding is None or naming != self._naming:
-            if self.holding:
-                self.holding.close()
-            self.holding, self._naming = None, None
-            self.holding = NodeModel(
-                naming.open(disk=self._disk, threads=self._offer.threads), self.budget, self._offer, self._libraries
-            )
-            self._naming = naming
-        return self.holding
+    # Once the node serves requests, the methods below run only on the model's thread.
 
-    def _renew(self, naming: ModelName) -> None:
-        """Files in a folder may have changed since they were opened."""
-        if self.holding and self.holding.stale:
-            self._naming = None
-        if naming != self._naming:
-            holding = self._hold(naming)
-            holding.offer.speeds = self._offer.speeds[0], holding.disk_speed()
+    def _open_model(self, model_name: ModelName) -> NodeModel:
+        """Opens a model in place of any other, unless it is open already."""
+        if self._model is None or model_name != self._model_name:
+            if self._model:
+                self._model.close()
+            self._model = None
+            self._model_name = None
+            spec = model_name.open(disk=self._disk, threads=self._info.threads)
+            self._model = NodeModel(spec, budget=self.budget, node=self._info, library_bytes=self._library_bytes)
+            self._model_name = model_name
+        return self._model
 
-    def _open(self, action: Open) -> Tally:
-        holding = self.holding if self.holding and self._own_layers else self._hold(action.model)
-        before, stage = holding.stage, holding.open(self._own_layers or range(*action.layers), action.setup)
-        if stage is not before:
-            size = format_size(stage.store.plan.peak)
-            _log.info("Running layers %s of %s, in at most %s.", spelled(stage.layers), holding.offer.model, size)
-        return Tally(work=holding.new_work())
+    def _refresh_model(self, model_name: ModelName) -> None:
+        """Opens a model and measures its disk, unless it is open and its files have not changed since."""
+        if self._model and self._model.is_stale:
+            self._model_name = None
+        if model_name != self._model_name:
+            model = self._open_model(model_name)
+            memory_speed, _ = self._info.speeds
+            model.info.speeds = (memory_speed, model.measure_disk_speed())
 
-    def _of(self, session: tuple[str, int]) -> NodeModel:
-        if self._session != session or not self.holding or not self.holding.stage:
-            raise Lost("it has been restarted, or used for something else.")
-        return self.holding
+    def _load_layers(self, action: OpenAction) -> StageStats:
+        model = self._model if self._model and self._fixed_layers else self._open_model(action.model)
+        previous_runner = model.runner
+        runner = model.open(self._fixed_layers or range(*action.layers), action.config)
+        if runner is not previous_runner:
+            peak = format_size(runner.store.plan.peak)
+            _log.info("Running layers %s of %s, in at most %s.", spelled(runner.layers), model.info.model, peak)
+        return StageStats(io_counters=model.take_new_io())
+
+
+def _decay(seconds: float) -> float:
+    return math.exp(-seconds / _LOAD_DECAY_SECONDS)

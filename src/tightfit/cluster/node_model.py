@@ -1,4 +1,8 @@
-"""The model that a node has open, and the stage that it runs of it. For one thread."""
+"""The model that a node has open, and the runner for its range of layers.
+
+Requests come from the network, so they are all checked here against the limits that the memory was planned for. Those
+errors start in lower case, since they are shown after the name of the node.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.cluster.identity import Fingerprint
-from tightfit.cluster.messages import Arrays, Edit, Offer, Setup, Step, Tally
-from tightfit.cluster.placement import Placement
+from tightfit.cluster.messages import Arrays, Edit, Offer, SessionConfig, StageStats, StepAction
+from tightfit.cluster.placement import Placement, spelled
 from tightfit.errors import TightfitError
 from tightfit.kv.paged_cache import KVUsage
 from tightfit.memory import bandwidth_probe
@@ -20,48 +24,54 @@ from tightfit.runtime.batch import Batch, IOCounters, Segment
 from tightfit.runtime.model_loader import ModelSpec
 from tightfit.runtime.model_runner import ModelRunner
 
-_PROBED_SHARE = 1 / 64  # of the model's size, at most, is read to measure the disk
+_DISK_PROBE_FRACTION = 1 / 64  # of the model's size, at most, is read to measure the disk
+_JSON_SEQUENCE = 0  # the one sequence in which a relay runs JSON requests
 
 
 class NodeModel:
-    def __init__(self, spec: ModelSpec, budget: Budget, node: Offer, libraries: int) -> None:
-        """`libraries` is the memory that the transport takes."""
+    """An open model, of which one range of layers at a time is loaded. It is not thread-safe."""
+
+    def __init__(self, spec: ModelSpec, *, budget: Budget, node: Offer, library_bytes: int) -> None:
+        """`library_bytes` is the memory that the transport takes."""
         self._spec = spec
-        self.decoder, self._checkpoint, self._device = spec.decoder, spec.checkpoint, spec.device
-        checkpoint = spec.base_checkpoint
-        tables, on_hub = self._checkpoint.tensors.own_bytes + libraries, checkpoint.on_hub
-        overhead = budget.overhead(threads=node.threads, on_hub=on_hub, remote=checkpoint.is_remote, tables=tables)
-        index_bytes = spec.index_bytes
-        known = {
-            "model": checkpoint.source.name,
-            "fingerprint": Fingerprint.of(checkpoint),
-            "remote": checkpoint.is_remote,
-            "instruction_set": self._device.instruction_set,
-            "overhead_bytes": overhead,
-            "tolerance_bytes": budget.tolerance,
-            "opening_bytes": max(overhead, opening_bytes(on_hub=on_hub, tables=tables, index_bytes=index_bytes)),
-        }
-        self.offer = node.model_copy(update=known)
-        self.stage: ModelRunner | None = None
-        self.setup: Setup | None = None
+        self._checkpoint = spec.checkpoint
+        self.decoder = spec.decoder
+        self.info = _describe_with_model(node, spec, budget=budget, library_bytes=library_bytes)
+        self.runner: ModelRunner | None = None
+        self.setup: SessionConfig | None = None
+        """The config that `runner` was loaded for."""
         self.sequences: set[int] = set()
-        self.work, self._counted, self._stamp = IOCounters(), IOCounters(), self._stamp_now()
+        """The sequences whose state the runner holds."""
+        self.io_counters = IOCounters()
+        """The I/O of all runners since the model was opened."""
+        self._reported_io = IOCounters()
+        self._file_stamps = self._read_file_stamps()
 
     @property
-    def stale(self) -> bool:
-        return self._stamp != self._stamp_now()
+    def is_stale(self) -> bool:
+        """Whether the model's files have changed since it was opened."""
+        return self._file_stamps != self._read_file_stamps()
 
-    def disk_speed(self) -> float:
-        source, files = self._checkpoint.source, self._checkpoint.tensors.files
-        if self.offer.remote:
+    @property
+    def is_last_stage(self) -> bool:
+        return self.runner is not None and self.runner.layers.stop == len(self.decoder.layers)
+
+    def measure_disk_speed(self) -> float:
+        """Returns the bytes a second at which the weights are read. For a model on the Hub, it is only assumed."""
+        if self.info.remote:
             return ASSUMED_BANDWIDTH.disk
-        size = _PROBED_SHARE * sum(source.size(file) or 0 for file in files)
-        room = max(1, min(int(size), self.offer.budget_bytes - self.offer.overhead_bytes))
-        return bandwidth_probe.disk_speed(source.paths(files[-1:])[0], room)
+        source = self._checkpoint.source
+        files = self._checkpoint.tensors.files
+        model_bytes = sum(source.size(file) or 0 for file in files)
+        free_bytes = self.info.budget_bytes - self.info.overhead_bytes
+        probe_bytes = max(1, min(int(_DISK_PROBE_FRACTION * model_bytes), free_bytes))
+        last_file = source.paths(files[-1:])[0]
+        return bandwidth_probe.disk_speed(last_file, probe_bytes)
 
     def check_layers(self, layers: range) -> None:
-        if not 0 <= layers.start < layers.stop <= (count := len(self.decoder.layers)):
-            raise TightfitError(f"This model has the layers 0-{count - 1}, and not {layers.start}-{layers.stop - 1}.")
+        count = len(self.decoder.layers)
+        if not 0 <= layers.start < layers.stop <= count:
+            raise TightfitError(f"This model has the layers 0-{count - 1}, and not {spelled(layers)}.")
 
     def read_weight_map(self, positions: int | None, *, logits: bool) -> WeightMap:
         """Builds the model for a context of `positions`, and returns where all of its weights are."""
@@ -69,143 +79,198 @@ class NodeModel:
         self.decoder = spec.decoder
         return spec.weight_map
 
-    def open(self, layers: range, setup: Setup) -> ModelRunner:
-        """Weights that are in memory for the same purpose stay there."""
-        if self.stage and (self.stage.layers, self.setup) == (layers, setup):
-            self._edit([Edit("free", sequence) for sequence in self.sequences])
-            return self.stage
+    def open(self, layers: range, config: SessionConfig) -> ModelRunner:
+        """Loads layers for a session. If they are loaded with that config already, it only frees the sequences."""
+        if self.runner and self.runner.layers == layers and self.setup == config:
+            self._apply_edits([Edit("free", sequence) for sequence in self.sequences])
+            return self.runner
         self.close()
         self.check_layers(layers)
-        whole = self.read_weight_map(setup.positions, logits=setup.max_logits > 0)
-        share = Placement(whole, self.decoder.vocab_size, setup).share(self.offer, layers)
-        self.stage = ModelRunner.load(
-            self.decoder, layers, weight_map=share.weight_map, plan=share.plan, device=self._device
+        weight_map = self.read_weight_map(config.positions, logits=config.max_logits > 0)
+        stage = Placement(weight_map, self.decoder.vocab_size, config).plan_stage(self.info, layers)
+        self.runner = ModelRunner.load(
+            self.decoder, layers, weight_map=stage.weight_map, plan=stage.plan, device=self._spec.device
         )
-        self.setup = setup
-        return self.stage
+        self.setup = config
+        return self.runner
 
-    def step(self, step: Step, arrays: Arrays) -> tuple[Tally, Arrays]:
-        """Gives the next node's arrays, or else the client's."""
-        assert self.stage
-        stage, out = self.stage, dict[str, NDArray[Any]]()
-        self._edit(step.edits)
+    def step(self, step: StepAction, arrays: Arrays) -> tuple[StageStats, Arrays]:
+        """Runs a step. The arrays that it returns are for the next node or, from the last node, for the client."""
+        runner = self.runner
+        assert runner
+        self._apply_edits(step.edits)
+        outputs: dict[str, NDArray[Any]] = {}
         if step.segments:
-            batch = self._batch(step, arrays)
-            self._keep([segment.sequence for segment in batch.segments])
-            result = stage.submit(batch)
-            if not self.last:
-                out["decode"] = arrays["decode"]
+            batch = self._build_batch(step, arrays)
+            self._admit([segment.sequence for segment in batch.segments])
+            result = runner.submit(batch)
+            if not self.is_last_stage:
+                outputs["decode"] = arrays["decode"]
             if result.hidden is not None:
-                out["hidden"] = finite(result.hidden, "its layers gave")
+                outputs["hidden"] = finite(result.hidden, "its layers gave")
             if result.logits is not None:
-                out["logits"] = result.logits
+                outputs["logits"] = result.logits
             if batch.final_states:
-                out["finals"] = np.concatenate([states for _, states in batch.final_states])
-        usage = [KVUsage() if sequence is None else stage.usage(sequence) for sequence, *_ in step.segments]
-        return Tally(usage=usage, attending=len(stage.store.plan.kv.shape.layers), work=self.new_work()), out
+                outputs["final_states"] = np.concatenate([states for _, states in batch.final_states])
+        stats = StageStats(
+            kv_usage=[KVUsage() if sequence is None else runner.usage(sequence) for sequence, *_ in step.segments],
+            kv_layers=len(runner.store.plan.kv.shape.layers),
+            io_counters=self.take_new_io(),
+        )
+        return stats, outputs
 
-    def rows(self, arrays: Arrays) -> Arrays:
-        assert self.stage and self.setup
-        ids = self._ids(arrays, len(arrays.get("ids", ())))
+    def head_rows(self, arrays: Arrays) -> Arrays:
+        """Returns the language-model head's rows for the array `ids`. Any node but the last passes the ids on."""
+        assert self.runner and self.setup
+        ids = self._token_ids(arrays, count=len(arrays.get("ids", ())))
         if len(ids) > self.setup.chunk_tokens:
             raise TightfitError(f"it gives at most {self.setup.chunk_tokens} rows at once.")
-        return {"rows": self.stage.head_rows(ids)} if self.last else arrays
+        if not self.is_last_stage:
+            return arrays
+        return {"rows": self.runner.head_rows(ids)}
 
-    def process(self, states: NDArray[np.float32], layers: range, held: range, setup: Setup) -> None:
-        """Takes whole sequences [sequences, tokens, width] through some of the `held` layers, in place."""
-        now = self.setup
-        suited = now and not now.stateless and now.kv == setup.kv and now.context >= setup.context
-        self.open(held, now if now and suited and now.positions == setup.positions else setup)
-        assert self.stage
+    def process(self, states: NDArray[np.float32], layers: range, held: range, config: SessionConfig) -> None:
+        """Runs whole sequences, `states` [sequences, tokens, hidden_size], through `layers` in place.
+
+        `held` is all of the node's layers. They are loaded anew with `config`, unless their present config will do.
+        """
+        if self.setup and _can_serve(self.setup, config):
+            config = self.setup
+        runner = self.open(held, config)
         for sequence in states:
-            self.stage.free(0)
-            for position in range(0, len(sequence), self.stage.chunk_tokens):
-                chunk = sequence[position : position + self.stage.chunk_tokens]
-                batch = Batch([Segment(0, position, len(chunk))], [False] * len(chunk), (), chunk, want_hidden=True)
-                chunk[:] = self.stage.submit(batch, layers).hidden
-        self.stage.free(0)
+            runner.free(_JSON_SEQUENCE)
+            for position in range(0, len(sequence), runner.chunk_tokens):
+                chunk = sequence[position : position + runner.chunk_tokens]
+                segment = Segment(_JSON_SEQUENCE, position, len(chunk))
+                batch = Batch([segment], decode=[False] * len(chunk), hidden=chunk, want_hidden=True)
+                chunk[:] = runner.submit(batch, layers).hidden
+        runner.free(_JSON_SEQUENCE)
         finite(states, "its layers gave")
 
-    @property
-    def last(self) -> bool:
-        return self.stage is not None and self.stage.layers.stop == len(self.decoder.layers)
-
-    def new_work(self) -> IOCounters:
-        """Since it was last asked."""
-        assert self.stage
-        before, self._counted = self._counted, self.stage.io_counters()
-        self.work = self.work.plus(new := self._counted.plus(before, -1))
-        return new
+    def take_new_io(self) -> IOCounters:
+        """Returns the I/O since the last call, and adds it to `io_counters`."""
+        assert self.runner
+        runner_io = self.runner.io_counters()
+        new_io = runner_io.plus(self._reported_io, times=-1)
+        self._reported_io = runner_io
+        self.io_counters = self.io_counters.plus(new_io)
+        return new_io
 
     def close(self) -> None:
-        stage, self.stage, self.setup, self.sequences = self.stage, None, None, set()
-        self._counted = IOCounters(bytes_fetched=self._counted.bytes_fetched)
-        if stage:
-            stage.close()
+        """Unloads the layers. Others may be loaded afterwards."""
+        runner = self.runner
+        self.runner = None
+        self.setup = None
+        self.sequences = set()
+        # The next runner counts from zero, except for the bytes fetched, which the checkpoint counts.
+        self._reported_io = IOCounters(bytes_fetched=self._reported_io.bytes_fetched)
+        if runner:
+            runner.close()
 
-    def _stamp_now(self) -> list[str]:
-        source, adapters = self._checkpoint.source, self._checkpoint.adapters
+    def _read_file_stamps(self) -> list[str]:
+        """Returns values that change whenever the config, the weights or an adapter does."""
+        source = self._checkpoint.source
         files = [file for file in ("config.json", *self._checkpoint.tensors.files) if source.size(file) is not None]
-        return [source.stamp(files), *(each.source.stamp([each.file]) for each in adapters)]
+        adapter_stamps = [adapter.source.stamp([adapter.file]) for adapter in self._checkpoint.adapters]
+        return [source.stamp(files), *adapter_stamps]
 
-    def _edit(self, edits: Sequence[Edit]) -> None:
-        assert self.stage
-        for kind, sequence, other in edits:
+    def _apply_edits(self, edits: Sequence[Edit]) -> None:
+        assert self.runner
+        for kind, sequence, argument in edits:
             if sequence not in self.sequences:
                 continue
             if kind == "fork":
-                self._keep([other])
-                self.stage.fork(sequence, other)
-            elif kind == "truncate" and other:
-                self.stage.truncate(sequence, other)
+                self._admit([argument])
+                self.runner.fork(sequence, argument)
+            elif kind == "truncate" and argument > 0:
+                self.runner.truncate(sequence, argument)
             else:
-                self.stage.free(sequence)
+                self.runner.free(sequence)
                 self.sequences.remove(sequence)
 
-    def _keep(self, sequences: Sequence[int | None]) -> None:
+    def _admit(self, sequences: Sequence[int | None]) -> None:
+        """Adds to `self.sequences`, and refuses more than the memory was planned for."""
         assert self.setup
-        kept = self.sequences | {each for each in sequences if each is not None}
-        if len(kept) > (most := 0 if self.setup.stateless else self.setup.sequences):
-            raise TightfitError(f"it was set up to keep {most} sequences, and not {len(kept)}.")
-        self.sequences = kept
+        admitted = self.sequences | {sequence for sequence in sequences if sequence is not None}
+        max_sequences = 0 if self.setup.stateless else self.setup.sequences
+        if len(admitted) > max_sequences:
+            raise TightfitError(f"it was set up to keep {max_sequences} sequences, and not {len(admitted)}.")
+        self.sequences = admitted
 
-    def _batch(self, step: Step, arrays: Arrays) -> Batch:
-        assert self.stage and self.setup
-        setup, width, segments = self.setup, self.decoder.hidden_size, [Segment(*each) for each in step.segments]
+    def _build_batch(self, step: StepAction, arrays: Arrays) -> Batch:
+        """Checks a step and its arrays, and returns them as a batch for this node's runner."""
+        assert self.runner and self.setup
+        config = self.setup
+        hidden_size = self.decoder.hidden_size
+        segments = [Segment(*fields) for fields in step.segments]
         tokens = sum(segment.tokens for segment in segments)
-        if tokens > setup.chunk_tokens or any(each.position + each.tokens > setup.context for each in segments):
-            raise TightfitError(f"it takes {setup.chunk_tokens} tokens at once, in a context of {setup.context}.")
-        rows = [*step.logits_for, *(stop - 1 for _, stop in step.finals)]
-        finals = sum(abs(stop - start) for start, stop in step.finals)
-        if len(step.logits_for) > setup.max_logits or finals > tokens or max(rows, default=0) >= tokens:
-            raise TightfitError("the step wants outputs that it has no tokens or no room for.")
-        batch = Batch(segments, _array(arrays, "decode", np.bool_, tokens).tolist(), want_hidden=True)
-        batch.tentative = step.tentative
-        if self.stage.layers.start:
-            batch.hidden = finite(_array(arrays, "hidden", np.float32, tokens, width), "it was sent")
+        exceeds_context = any(segment.position + segment.tokens > config.context for segment in segments)
+        if tokens > config.chunk_tokens or exceeds_context:
+            raise TightfitError(f"it takes {config.chunk_tokens} tokens at once, in a context of {config.context}.")
+
+        output_rows = [*step.logits_for, *(stop - 1 for _, stop in step.final_spans)]
+        final_tokens = sum(abs(stop - start) for start, stop in step.final_spans)
+        too_many_outputs = len(step.logits_for) > config.max_logits or final_tokens > tokens
+        if too_many_outputs or max(output_rows, default=0) >= tokens:
+            raise TightfitError("the step asks for more outputs than were planned for, or for tokens that it lacks.")
+
+        is_decode = _require_array(arrays, "decode", np.bool_, shape=(tokens,)).tolist()
+        batch = Batch(segments, decode=is_decode, want_hidden=True, tentative=step.tentative)
+        if self.runner.layers.start == 0:
+            batch.token_ids = self._token_ids(arrays, count=tokens)
         else:
-            batch.token_ids = self._ids(arrays, tokens)
-        if self.last:
-            batch.logits_for, batch.want_hidden = step.logits_for, step.want_hidden
-            batch.final_states = [(start, np.empty((stop - start, width), np.float32)) for start, stop in step.finals]
+            hidden = _require_array(arrays, "hidden", np.float32, shape=(tokens, hidden_size))
+            batch.hidden = finite(hidden, "it was sent")
+        if self.is_last_stage:
+            batch.logits_for = step.logits_for
+            batch.want_hidden = step.want_hidden
+            batch.final_states = [
+                (start, np.empty((stop - start, hidden_size), np.float32)) for start, stop in step.final_spans
+            ]
         return batch
 
-    def _ids(self, arrays: Arrays, count: int) -> list[int]:
-        ids: list[int] = _array(arrays, "ids", np.uint32, count).tolist()
+    def _token_ids(self, arrays: Arrays, *, count: int) -> list[int]:
+        ids: list[int] = _require_array(arrays, "ids", np.uint32, shape=(count,)).tolist()
         if max(ids, default=0) >= self.decoder.vocab_size:
             raise TightfitError(f"there is no token {max(ids)} in a vocabulary of {self.decoder.vocab_size}.")
         return ids
 
 
-def finite(states: NDArray[np.float32], whose: str) -> NDArray[np.float32]:
+def finite(states: NDArray[np.float32], origin: str) -> NDArray[np.float32]:
+    """Returns hidden states, or refuses them if any is not finite. `origin` completes "the hidden states that ..."."""
     if not np.isfinite(states).all():
-        raise TightfitError(f"the hidden states that {whose} have a NaN or an infinity.")
+        raise TightfitError(f"the hidden states that {origin} have a NaN or an infinity.")
     return states
 
 
-def _array(arrays: Arrays, name: str, dtype: type, *shape: int) -> NDArray[Any]:
+def _describe_with_model(node: Offer, spec: ModelSpec, *, budget: Budget, library_bytes: int) -> Offer:
+    """Returns a node's description, with the fields that depend on its model filled in."""
+    checkpoint = spec.base_checkpoint
+    on_hub = checkpoint.on_hub
+    table_bytes = spec.checkpoint.tensors.own_bytes + library_bytes
+    overhead = budget.overhead(threads=node.threads, on_hub=on_hub, remote=checkpoint.is_remote, tables=table_bytes)
+    index_bytes = spec.index_bytes
+    fields = {
+        "model": checkpoint.source.name,
+        "fingerprint": Fingerprint.of(checkpoint),
+        "remote": checkpoint.is_remote,
+        "instruction_set": spec.device.instruction_set,
+        "overhead_bytes": overhead,
+        "tolerance_bytes": budget.tolerance,
+        "opening_bytes": max(overhead, opening_bytes(on_hub=on_hub, tables=table_bytes, index_bytes=index_bytes)),
+    }
+    return node.model_copy(update=fields)
+
+
+def _can_serve(loaded: SessionConfig, needed: SessionConfig) -> bool:
+    """Returns whether layers that are `loaded` with one config give the results that the `needed` one would."""
+    same_results = loaded.kv == needed.kv and loaded.positions == needed.positions
+    return same_results and not loaded.stateless and loaded.context >= needed.context
+
+
+def _require_array(arrays: Arrays, name: str, dtype: type, *, shape: tuple[int, ...]) -> NDArray[Any]:
     found = arrays.get(name)
-    if found is None or (found.dtype, found.shape) != (np.dtype(dtype), shape):
+    if found is None or found.dtype != np.dtype(dtype) or found.shape != shape:
         given = "none" if found is None else f"{found.dtype} {list(found.shape)}"
         raise TightfitError(f"`{name}` must be {np.dtype(dtype)} {list(shape)}, and it was sent {given}.")
     return found

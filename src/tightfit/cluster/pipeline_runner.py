@@ -1,212 +1,281 @@
-"""A `Runner` whose layers are on other machines.
+"""Pipeline parallelism: a `Runner` whose layers are on other machines, and that survives losing them.
 
 It keeps the tokens of every sequence. When a node is lost or joins, the layers are placed again, those tokens are
-replayed, each in its own phase, and the batches that were under way are sent once more. So the caller cannot tell.
+replayed, each in its own phase, and the batches that were in flight are sent again. The caller sees the same results.
 """
 
 import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.cluster.link import Lost, patience
 from tightfit.cluster.membership import Membership
-from tightfit.cluster.messages import Edit, Reply, Setup
+from tightfit.cluster.messages import Arrays, Edit, Reply
 from tightfit.cluster.placement import Placement, spelled
-from tightfit.cluster.session import Answer, Session
+from tightfit.cluster.session import PendingResponse, PipelineSession
 from tightfit.cluster.token_history import TokenHistory
+from tightfit.cluster.transport import NodeLostError, heartbeat_timeout
 from tightfit.errors import BudgetError, TightfitError
 from tightfit.kv.paged_cache import KVCapacity, KVUsage
 from tightfit.runtime.batch import Batch, BatchResult, IOCounters
 
 T = TypeVar("T")
 
-_MOST_LOSSES = 8  # in one batch, in case it is the batch that kills them
-_MOST_EDITS, _WAITING_SECONDS = 2048, 0.25
-_MIXED_KERNELS = "The nodes' kernels differ (%s), so the bits depend on the placement. TIGHTFIT_ISA evens that out."
+_MAX_ATTEMPTS = 8  # at one batch, in case it is the batch that kills the nodes
+_MAX_EDITS_PER_STEP = 2048
+_RETRY_SECONDS = 0.25
+_CLOSE_TIMEOUT_SECONDS = 2
 
 _log = logging.getLogger("tightfit")
 
 
 class _PendingBatch:
-    def __init__(self, edits: list[Edit], batch: Batch | None, land: Callable[[], None]) -> None:
-        self.edits, self.batch, self._land = edits, batch, land
-        self.answer: Future[Answer] | None = None
+    """A batch in flight, with the edits that precede it. Both are kept so that they can be sent again."""
+
+    def __init__(self, edits: list[Edit], batch: Batch | None, finish_oldest: Callable[[], None]) -> None:
+        self.edits = edits
+        self.batch = batch
+        self._finish_oldest = finish_oldest
+        self.response: PendingResponse | None = None
+        """None until the batch is sent, and again once it has finished."""
         self.outcome: BatchResult | TightfitError | None = None
 
     def result(self) -> BatchResult:
         while self.outcome is None:
-            self._land()
+            self._finish_oldest()
         if isinstance(self.outcome, TightfitError):
             raise self.outcome
         return self.outcome
 
 
 class PipelineRunner:
+    """A `Runner` that sends each batch through a cluster's nodes."""
+
     def __init__(
-        self, membership: Membership, placement: Placement, capacity: KVCapacity, advance: Callable[[int], None]
+        self, membership: Membership, placement: Placement, *, capacity: KVCapacity, on_progress: Callable[[int], None]
     ) -> None:
-        """`advance` is told of the tokens that have passed each layer."""
-        self._membership, self._placement, self.capacity, self._advance = membership, placement, capacity, advance
-        setup: Setup = placement.setup
-        self.chunk_tokens, self.max_logits, self.pipeline_depth = setup.chunk_tokens, setup.max_logits, 1
-        self._history, self._edits, self._flying = TokenHistory(), list[Edit](), deque[_PendingBatch]()
-        self._usage, self._work = dict[int, KVUsage](), IOCounters()
-        self._session: Session | None = None
-        self._last: Session | None = None
-        self._loss: Lost | None = None
+        """Places and loads the layers. `on_progress` gets each finished batch's tokens, times the model's layers."""
+        self._membership = membership
+        self._placement = placement
+        self._on_progress = on_progress
+        self.capacity = capacity
+        self.chunk_tokens = placement.config.chunk_tokens
+        self.max_logits = placement.config.max_logits
+        self.pipeline_depth = 1
+
+        self._history = TokenHistory()
+        """The sequences as they are after the last finished batch."""
+        self._unsent_edits: list[Edit] = []
+        self._in_flight: deque[_PendingBatch] = deque()
+        self._kv_usage: dict[int, KVUsage] = {}
+        self._io_counters = IOCounters()
+
+        self._session: PipelineSession | None = None
+        """None whenever the layers must be placed again."""
+        self._latest_session: PipelineSession | None = None
+        """The last one that was started, even if it has failed since."""
+        self._latest_loss: NodeLostError | None = None
         try:
-            self._persist(lambda session: None)
+            self._with_recovery(lambda session: None)  # starts the first session
         except BaseException:
             self.close()
             raise
 
     def submit(self, batch: Batch | None) -> _PendingBatch:
-        if self._session and self._membership.has_grown():
+        """Sends the edits made since the last call, and then `batch`, if there is one."""
+        if self._session and self._membership.poll_for_new_nodes():
             self._session = None
-        flight, self._edits = _PendingBatch(self._edits, batch, self._land), []
-        self._flying.append(flight)
+        pending = _PendingBatch(self._unsent_edits, batch, self._finish_oldest)
+        self._unsent_edits = []
+        self._in_flight.append(pending)
         if self._session:
-            flight.answer = self._session.step(flight.edits, batch)
-        return flight
+            pending.response = self._session.step(pending.edits, batch)
+        return pending
 
     def fork(self, parent: int, child: int) -> None:
-        self._edit(Edit("fork", parent, child))
+        self._queue_edit(Edit("fork", parent, child))
 
     def truncate(self, sequence: int, length: int) -> None:
-        self._edit(Edit("truncate", sequence, length))
+        self._queue_edit(Edit("truncate", sequence, length))
 
     def free(self, sequence: int) -> None:
-        self._edit(Edit("free", sequence))
+        self._queue_edit(Edit("free", sequence))
 
     def usage(self, sequence: int) -> KVUsage:
-        """Of a sequence in the last batch."""
-        return self._usage.get(sequence, KVUsage())
+        """Returns the KV cache that a sequence uses on all nodes, if it was in the last finished batch."""
+        return self._kv_usage.get(sequence, KVUsage())
 
     def head_rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
-        def rows(first: int) -> NDArray[np.float32]:
-            return self._persist(lambda on: on.rows(ids[first : first + self.chunk_tokens]).result()[1]["rows"])
+        def fetch(chunk: Sequence[int]) -> NDArray[np.float32]:
+            _, arrays = self._with_recovery(lambda session: session.head_rows(chunk).result())
+            return arrays["rows"]
 
-        return np.concatenate([rows(first) for first in range(0, len(ids), self.chunk_tokens)])
+        starts = range(0, len(ids), self.chunk_tokens)
+        return np.concatenate([fetch(ids[start : start + self.chunk_tokens]) for start in starts])
 
     def io_counters(self) -> IOCounters:
-        return self._work
+        return self._io_counters
 
     def close(self) -> None:
-        self._drop(TightfitError("This model is closed."))
-        if self._last:
+        self._fail_in_flight(TightfitError("This model is closed."))
+        if self._latest_session:
             with suppress(TimeoutError):
-                self._last.close().result(2)
+                self._latest_session.close().result(_CLOSE_TIMEOUT_SECONDS)
 
-    def _edit(self, edit: Edit) -> None:
-        """Edits travel with the next batch."""
-        self._edits.append(edit)
-        if len(self._edits) == _MOST_EDITS:
+    def _queue_edit(self, edit: Edit) -> None:
+        """Queues an edit to travel with the next batch, or without one if the message would grow too large."""
+        self._unsent_edits.append(edit)
+        if len(self._unsent_edits) == _MAX_EDITS_PER_STEP:
             self.submit(None)
 
-    def _land(self) -> None:
-        flight = self._flying[0]
+    def _finish_oldest(self) -> None:
+        """Waits for the oldest batch in flight, and records its outcome."""
+        pending = self._in_flight[0]
+
+        def wait(session: PipelineSession) -> tuple[Reply, Arrays]:
+            assert pending.response  # starting a session sends every batch in flight
+            return pending.response.result()
+
         try:
-            reply, arrays = self._persist(lambda _: (flight.answer or Future[Answer]()).result())
+            response, arrays = self._with_recovery(wait)
         except TightfitError as error:
-            return self._drop(error)
-        self._flying.popleft()
-        flight.answer, flight.outcome = None, BatchResult(arrays.get("logits"), arrays.get("hidden"))
-        self._history.edit(flight.edits)
-        self._count(reply)
-        if batch := flight.batch:
+            self._fail_in_flight(error)
+            return
+        self._in_flight.popleft()
+        pending.response = None
+        pending.outcome = BatchResult(logits=arrays.get("logits"), hidden=arrays.get("hidden"))
+        self._history.edit(pending.edits)
+        self._count_io(response)
+        batch = pending.batch
+        if batch:
             self._history.add(batch)
-            self._usage = _usage(batch, reply)
-            if batch.logits_into is not None:
-                batch.logits_into[:] = arrays["logits"]
-            first = 0
-            for _, into in batch.final_states:
-                into[:], first = arrays["finals"][first : first + len(into)], first + len(into)
-            self._advance(len(batch.decode) * self._placement.layers)
+            self._kv_usage = _total_kv_usage(batch, response)
+            _copy_outputs(batch, arrays)
+            self._on_progress(len(batch.decode) * self._placement.layer_count)
 
-    def _drop(self, error: TightfitError) -> None:
-        """Fails the batches that are under way. The nodes may have run some of them, so their session is over."""
+    def _fail_in_flight(self, error: TightfitError) -> None:
+        """Fails every batch in flight. The nodes may have run some of them, so the session ends too."""
         self._session = None
-        while self._flying:
-            flight = self._flying.popleft()
-            flight.outcome = error
-            self._history.edit(flight.edits)
-            if flight.answer:
-                flight.answer.cancel()
+        while self._in_flight:
+            pending = self._in_flight.popleft()
+            pending.outcome = error
+            self._history.edit(pending.edits)
+            if pending.response:
+                pending.response.cancel()
 
-    def _persist(self, work: Callable[[Session], T]) -> T:
-        for _ in range(_MOST_LOSSES):
+    def _with_recovery(self, work: Callable[[PipelineSession], T]) -> T:
+        """Calls `work` with a live session. Whenever a node is lost, it starts a new session and tries again."""
+        for _ in range(_MAX_ATTEMPTS):
             try:
-                return work(self._session or self._renew())
-            except Lost as error:
-                self._session, self._loss = None, error
-                self._membership.lose(error)
+                return work(self._session or self._start_session())
+            except NodeLostError as error:
+                self._session = None
+                self._latest_loss = error
+                self._membership.mark_lost(error)
                 _log.warning("%s Recovering.", error)
-        raise TightfitError(f"The cluster has failed {_MOST_LOSSES} times in a row. {self._loss}")
+        raise TightfitError(f"The cluster has failed {_MAX_ATTEMPTS} times in a row. {self._latest_loss}")
 
-    def _renew(self) -> Session:
-        for flight in self._flying:
-            if flight.answer:
-                flight.answer.cancel()
-        # No sequence is replayed that is about to be freed.
-        edits = self._flying[0].edits if self._flying else self._edits
-        self._history.edit(edits)
-        edits.clear()
+    def _start_session(self) -> PipelineSession:
+        """Places and loads the layers, replays every sequence, and sends the batches in flight again."""
+        for pending in self._in_flight:
+            if pending.response:
+                pending.response.cancel()
+        # The next edits are applied first, so that no sequence is replayed that is about to be freed.
+        next_edits = self._in_flight[0].edits if self._in_flight else self._unsent_edits
+        self._history.edit(next_edits)
+        next_edits.clear()
 
-        before, session = self._last, self._place()
-        self._last, self.pipeline_depth = session, session.depth
-        if before:
-            shares = (f"{spelled(share.layers)} on {share.offer.name}" for share in session.shares)
-            _log.warning("The layers are now %s.", ", ".join(shares))
-        if len(kernels := {share.offer.instruction_set for share in session.shares}) > 1:
-            _log.warning(_MIXED_KERNELS, ", ".join(sorted(kernels)))
-        self._count(session.open().result())
-        replaying = deque[Future[Answer]]()
+        session = self._place_layers()
+        is_first = self._latest_session is None
+        self._latest_session = session
+        self.pipeline_depth = session.pipeline_depth
+        _log_placement(session, is_first=is_first)
+
+        self._count_io(session.open().result())
+        self._replay_history(session)
+        for pending in self._in_flight:
+            pending.response = session.step(pending.edits, pending.batch)
+        self._session = session
+        self._latest_loss = None
+        return session
+
+    def _place_layers(self) -> PipelineSession:
+        """Returns a session on the nodes that are left. If they are too few, it waits one timeout for others."""
+        membership = self._membership
+        placement = self._placement
+        is_first = self._latest_session is None
+        deadline = time.monotonic() + heartbeat_timeout()
+        while True:
+            try:
+                if not is_first:
+                    membership.refresh()
+                stages = placement.assign(membership.nodes, fixed=membership.cluster_client.chained)
+                return PipelineSession(
+                    membership, stages, config=placement.config, max_response_bytes=placement.max_response_bytes
+                )
+            except (NodeLostError, BudgetError) as error:
+                if is_first:
+                    raise
+                if time.monotonic() > deadline:
+                    causes = str(error)
+                    if self._latest_loss and str(self._latest_loss) != causes:
+                        causes = f"{self._latest_loss} {causes}"
+                    raise TightfitError(f"Too few nodes are left to go on. {causes}") from error
+            time.sleep(_RETRY_SECONDS)
+            membership.poll_for_new_nodes()  # this is how a lost node is seen to be back
+
+    def _replay_history(self, session: PipelineSession) -> None:
+        """Computes every sequence's state again, with the pipeline kept full."""
+        replaying: deque[PendingResponse] = deque()
         for edits, batch in self._history.replay(self.chunk_tokens):
             replaying.append(session.step(edits, batch))
             if len(replaying) == self.pipeline_depth:
-                self._count(replaying.popleft().result()[0])
-        for answer in replaying:
-            self._count(answer.result()[0])
-        for flight in self._flying:
-            flight.answer = session.step(flight.edits, flight.batch)
-        self._session, self._loss = session, None
-        return session
+                self._count_io(replaying.popleft().result()[0])
+        for response in replaying:
+            self._count_io(response.result()[0])
 
-    def _place(self) -> Session:
-        """After a loss, it gives nodes as long to come back as it gave that one to answer."""
-        deadline, membership = time.monotonic() + patience(), self._membership
-        while True:
-            try:
-                if self._last:
-                    membership.gather()
-                shares = self._placement.of(membership.offers, fixed=membership.cluster_client.chained)
-                return Session(membership, shares, self._placement.setup, self._placement.reply_bytes)
-            except (Lost, BudgetError) as error:
-                if not self._last:
-                    raise
-                if time.monotonic() > deadline:
-                    causes = dict.fromkeys(str(each) for each in (self._loss, error) if each)
-                    raise TightfitError(f"Too few nodes are left to go on. {' '.join(causes)}") from error
-            time.sleep(_WAITING_SECONDS)
-            membership.has_grown()
-
-    def _count(self, reply: Reply) -> None:
-        for tally in reply.tallies:
-            self._work = self._work.plus(tally.work)
+    def _count_io(self, response: Reply) -> None:
+        for stats in response.stats:
+            self._io_counters = self._io_counters.plus(stats.io_counters)
 
 
-def _usage(batch: Batch, reply: Reply) -> dict[int, KVUsage]:
-    attending, found = sum(tally.attending for tally in reply.tallies), {}
-    for number, (sequence, *_) in enumerate(batch.segments):
-        if sequence is not None:
-            size = sum(tally.usage[number].bytes for tally in reply.tallies)
-            bits = sum(tally.usage[number].bits_per_value * tally.attending for tally in reply.tallies)
-            found[sequence] = KVUsage(size, bits / attending) if attending else KVUsage(size)
-    return found
+def _log_placement(session: PipelineSession, *, is_first: bool) -> None:
+    """Warns that the layers have moved, and that the nodes' kernels differ, if either is so."""
+    if not is_first:
+        stages = (f"{spelled(stage.layers)} on {stage.offer.name}" for stage in session.stages)
+        _log.warning("The layers are now %s.", ", ".join(stages))
+    instruction_sets = {stage.offer.instruction_set for stage in session.stages}
+    if len(instruction_sets) > 1:
+        _log.warning(
+            "The nodes' kernels differ (%s), so the logits' last bits depend on the placement. "
+            "To avoid that, set TIGHTFIT_ISA alike on every node.",
+            ", ".join(sorted(instruction_sets)),
+        )
+
+
+def _copy_outputs(batch: Batch, arrays: Arrays) -> None:
+    """Copies the last node's arrays into the buffers that the batch's caller gave."""
+    if batch.logits_into is not None:
+        batch.logits_into[:] = arrays["logits"]
+    start = 0
+    for _, out in batch.final_states:
+        out[:] = arrays["final_states"][start : start + len(out)]
+        start += len(out)
+
+
+def _total_kv_usage(batch: Batch, response: Reply) -> dict[int, KVUsage]:
+    """Returns each sequence's KV usage on all nodes: its bytes summed, and its bits averaged over the layers."""
+    kv_layers = sum(stats.kv_layers for stats in response.stats)
+    totals = {}
+    for index, segment in enumerate(batch.segments):
+        if segment.sequence is None:
+            continue
+        total_bytes = sum(stats.kv_usage[index].bytes for stats in response.stats)
+        bits = sum(stats.kv_usage[index].bits_per_value * stats.kv_layers for stats in response.stats)
+        totals[segment.sequence] = KVUsage(total_bytes, bits / kv_layers) if kv_layers else KVUsage(total_bytes)
+    return totals

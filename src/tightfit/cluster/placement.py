@@ -1,15 +1,15 @@
-"""Which node runs which layers: a pure function of the model, the setup, and the nodes' budgets and speeds."""
+"""Decides which node runs which layers: a pure function of the model, the workload, and the nodes' memory and speed."""
 
 import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from math import inf
 from typing import NamedTuple
 
-from tightfit.cluster.messages import Offer, Setup
+from tightfit.cluster.messages import Offer, SessionConfig
 from tightfit.errors import BudgetError, TightfitError
 from tightfit.kv.options import KVOptions
 from tightfit.memory.cost_model import Bandwidth, token_seconds
@@ -17,150 +17,225 @@ from tightfit.memory.planner import ArenaPlanner, FixedAllocation, MemoryPlan, W
 from tightfit.memory.weight_map import WeightMap
 from tightfit.sizes import MB, format_size, round_up
 
-_HALVINGS = 16
+_BISECTION_STEPS = 16
+_MAX_BUDGET_MB = 1 << 24  # where the search for a budget that works ends
 
 
 def spelled(layers: range) -> str:
-    """As `--layers` takes them."""
+    """Formats a range of layers as `--layers` takes it: the first and the last, as in 31-45."""
     return f"{layers.start}-{layers.stop - 1}"
 
 
 def parse_layers(text: str) -> range:
+    """Parses the value of `--layers`: one layer, or the first and the last."""
     match = re.fullmatch(r"\s*([0-9]{1,6})\s*(?:[-\u2013]\s*([0-9]{1,6})\s*)?", text)
-    if not match or not (layers := range(int(match[1]), int(match[2] or match[1]) + 1)):
-        raise TightfitError(f"--layers takes the first and the last, as in 31-45, and not {text!r:.40}.")
-    return layers
+    if match:
+        first = int(match[1])
+        last = int(match[2] or match[1])
+        if first <= last:
+            return range(first, last + 1)
+    raise TightfitError(f"--layers takes the first and the last, as in 31-45, and not {text!r:.40}.")
 
 
 class Share(NamedTuple):
+    """One stage of the pipeline: a node, its layers, and the plan for its memory."""
+
     offer: Offer
     layers: range
     weight_map: WeightMap
+    """The weights of these layers alone."""
     plan: MemoryPlan
 
     @property
     def seconds(self) -> float:
-        """For a token."""
+        """The estimated time that this stage takes to decode one token."""
         return token_seconds(self.weight_map, self.plan, Bandwidth(*self.offer.speeds))
 
 
+class _StageCost(NamedTuple):
+    """What it costs one node to run one range of layers."""
+
+    seconds_per_token: float
+    """Infinite if the layers do not fit its budget."""
+    is_resident: bool
+
+
 class Placement:
-    def __init__(self, weight_map: WeightMap, vocabulary: int, setup: Setup) -> None:
-        """`weight_map` is the whole model's."""
-        self._whole, self._vocabulary, self.setup = weight_map, vocabulary, setup
-        self.layers, self._kv, self._part = (
-            len(weight_map.needs.layers),
-            KVOptions.parse(*setup.kv),
-            cache(weight_map.for_layers),
-        )
-        self.reply_bytes = setup.message_bytes(weight_map.needs.width, vocabulary)
+    """Divides one model's layers among nodes, and plans each node's memory."""
 
-    def of(self, offers: Sequence[Offer], fixed: bool) -> list[Share]:
-        return self._fixed(offers) if fixed else self._balanced(offers)
+    def __init__(self, weight_map: WeightMap, vocab_size: int, config: SessionConfig) -> None:
+        """`weight_map` is that of the whole model."""
+        self.config = config
+        self.layer_count = len(weight_map.needs.layers)
+        self.max_response_bytes = config.message_bytes(weight_map.needs.width, vocab_size)
+        self._weight_map = weight_map
+        self._weights_for = cache(weight_map.for_layers)
+        self._vocab_size = vocab_size
+        self._kv = KVOptions.parse(*config.kv)
 
-    def share(self, offer: Offer, layers: range) -> Share:
-        planner = self._planner(offer, layers)
-        if offer.budget_bytes < (minimum := self._minimum(offer, planner)):
-            minimum += offer.tolerance_bytes
-            # A relay's default context grows with its budget, so the figure holds only for the one that it has.
-            flags = f"--memory {minimum // MB}MB" + f" --context {offer.json_tokens}" * bool(offer.json_tokens)
+    def assign(self, nodes: Sequence[Offer], *, fixed: bool) -> list[Share]:
+        """Returns the pipeline's stages, in order. If `fixed`, the nodes are relays, and keep their own layers."""
+        return self._assign_fixed(nodes) if fixed else self._assign_balanced(nodes)
+
+    def plan_stage(self, node: Offer, layers: range) -> Share:
+        """Plans a node's memory for these layers, or refuses its budget with one that works."""
+        planner = self._arena_planner(node, layers)
+        minimum = self._min_budget(node, planner)
+        if node.budget_bytes < minimum:
+            minimum += node.tolerance_bytes
+            flags = f"--memory {minimum // MB}MB"
+            if node.json_tokens:
+                # A relay's default context grows with its budget, so the figure holds only for its present context.
+                flags += f" --context {node.json_tokens}"
             raise BudgetError(
-                f"A budget of {format_size(offer.budget_bytes)} is too small for layers {spelled(layers)}, with a "
-                f"context of {self.setup.context:,} tokens. The smallest that works is {flags}.",
+                f"A budget of {format_size(node.budget_bytes)} is too small for layers {spelled(layers)}, with a "
+                f"context of {self.config.context:,} tokens. The smallest that works is {flags}.",
                 minimum,
             )
-        return Share(offer, layers, self._part(layers), planner.plan(offer.budget_bytes, self.setup.context))
+        plan = planner.plan(node.budget_bytes, self.config.context)
+        return Share(node, layers, weight_map=self._weights_for(layers), plan=plan)
 
-    def minimum(self, offer: Offer, layers: range) -> int:
+    def min_budget(self, node: Offer, layers: range) -> int:
         """Returns the smallest budget in which this node runs these layers."""
-        return self._minimum(offer, self._planner(offer, layers))
+        return self._min_budget(node, self._arena_planner(node, layers))
 
-    def _fixed(self, offers: Sequence[Offer]) -> list[Share]:
-        """For nodes whose layers are their own."""
-        shares, refusals, reached, before = [], [], 0, None
-        for offer in offers:
-            layers = range(*offer.layers or (0, 0))
-            if layers.start != reached:
-                fault = "a gap" if layers.start > reached else "an overlap"
-                place = f"{before} ends with layer {reached - 1}" if before else "it is the first"
-                raise TightfitError(f"The chain has {fault}: {offer.name} has layers {spelled(layers)}, and {place}.")
+    def _assign_fixed(self, nodes: Sequence[Offer]) -> list[Share]:
+        """Checks that a chain of relays runs each layer once. One error names every budget that is too small."""
+        stages = []
+        refusals = []
+        next_layer = 0
+        previous_name = None
+        for node in nodes:
+            layers = range(*node.layers) if node.layers else range(0)
+            if layers.start != next_layer:
+                fault = "a gap" if layers.start > next_layer else "an overlap"
+                before = f"{previous_name} ends with layer {next_layer - 1}" if previous_name else "it is the first"
+                raise TightfitError(f"The chain has {fault}: {node.name} has layers {spelled(layers)}, and {before}.")
             try:
-                shares.append(self.share(offer, layers))
+                stages.append(self.plan_stage(node, layers))
             except BudgetError as error:
-                refusals.append(BudgetError(f"{offer.name}: {error}", error.minimum_bytes))
-            reached, before = layers.stop, offer.name
-        if reached < self.layers:
-            missing = spelled(range(reached, self.layers))
-            raise TightfitError(f"The chain has a gap: no node has layers {missing}, since {before} has no --next.")
+                refusals.append(BudgetError(f"{node.name}: {error}", error.minimum_bytes))
+            next_layer = layers.stop
+            previous_name = node.name
+        if next_layer < self.layer_count:
+            missing = spelled(range(next_layer, self.layer_count))
+            raise TightfitError(
+                f"The chain has a gap: no node has layers {missing}, since {previous_name} has no --next."
+            )
         if refusals:
-            raise BudgetError(" ".join(map(str, refusals)), max(each.minimum_bytes for each in refusals))
-        return shares
+            raise BudgetError(" ".join(map(str, refusals)), max(refusal.minimum_bytes for refusal in refusals))
+        return stages
 
-    def _balanced(self, offers: Sequence[Offer]) -> list[Share]:
-        """The slowest node is as quick as it can be, with nothing streamed if that is possible.
+    def _assign_balanced(self, nodes: Sequence[Offer]) -> list[Share]:
+        """Makes the slowest stage as quick as it can be, with all weights resident if any partition allows that.
 
-        The largest budget comes last, since the last node has the head too.
+        The largest budget comes last, since the last node has the language-model head too.
         """
-        offers = sorted(offers, key=lambda offer: (offer.budget_bytes, offer.name))[-self.layers :]
+        nodes = sorted(nodes, key=lambda node: (node.budget_bytes, node.name))
+        nodes = nodes[-self.layer_count :]  # at most one node for each layer
 
         @cache
-        def cost(node: int, layers: range) -> tuple[float, bool]:
+        def cost_of(node_index: int, layers: range) -> _StageCost:
             try:
-                share = self.share(offers[node], layers)
+                stage = self.plan_stage(nodes[node_index], layers)
             except BudgetError:
-                return inf, False
-            return share.seconds, share.plan.is_resident(share.weight_map)
+                return _StageCost(inf, is_resident=False)
+            return _StageCost(stage.seconds, is_resident=stage.plan.is_resident(stage.weight_map))
 
-        def within(most: float, resident: bool) -> list[range] | None:
-            return self._fill(len(offers), lambda *at: cost(*at)[0] < most and cost(*at)[1] >= resident)
+        def partition_within(max_seconds: float, *, must_be_resident: bool) -> list[range] | None:
+            def accepts(node_index: int, layers: range) -> bool:
+                cost = cost_of(node_index, layers)
+                return cost.seconds_per_token < max_seconds and (cost.is_resident or not must_be_resident)
 
-        resident = within(inf, True) is not None
-        if not (best := within(inf, resident)):
-            raise self._too_small(offers)
-        low, high = 0.0, max(cost(node, layers)[0] for node, layers in enumerate(best) if layers)
-        for _ in range(_HALVINGS):
+            return self._partition(len(nodes), accepts)
+
+        can_be_resident = partition_within(inf, must_be_resident=True) is not None
+        best = partition_within(inf, must_be_resident=can_be_resident)
+        if not best:
+            raise self._too_small_error(nodes)
+
+        # Bisect on the time of the slowest stage.
+        low = 0.0
+        high = max(cost_of(index, layers).seconds_per_token for index, layers in enumerate(best) if layers)
+        for _ in range(_BISECTION_STEPS):
             middle = (low + high) / 2
-            best, low, high = (found, low, middle) if (found := within(middle, resident)) else (best, middle, high)
-        return [self.share(offer, layers) for offer, layers in zip(offers, best, strict=True) if layers]
+            quicker = partition_within(middle, must_be_resident=can_be_resident)
+            if quicker:
+                best = quicker
+                high = middle
+            else:
+                low = middle
+        return [self.plan_stage(node, layers) for node, layers in zip(nodes, best, strict=True) if layers]
 
-    def _fill(self, nodes: int, takes: Callable[[int, range], bool]) -> list[range] | None:
-        """From the last node back, each has as many layers as it `takes`, but leaves one for each node before it."""
-        for spared in (1, 0):
-            ranges, stop = [], self.layers
-            for node in reversed(range(nodes)):
-                starts = range(min(stop, spared * node), stop)
-                start = starts.start + bisect_left(starts, True, key=lambda start: takes(node, range(start, stop)))
-                ranges.append(range(start, stop))
-                stop = start
-            if not stop:
+    def _partition(self, node_count: int, accepts: Callable[[int, range], bool]) -> list[range] | None:
+        """Returns each node's layers, or None if some are left over.
+
+        From the last node back, each takes as many layers as it `accepts`. At first each leaves one layer for every
+        node before it, so that all are used. If that fails, nodes may be left with none.
+        """
+        for reserved_per_node in (1, 0):
+            ranges = []
+            stop = self.layer_count
+            for node_index in reversed(range(node_count)):
+                lowest_start = min(stop, reserved_per_node * node_index)
+                layers = _longest_suffix(range(lowest_start, stop), partial(accepts, node_index))
+                ranges.append(layers)
+                stop = layers.start
+            if stop == 0:
                 return ranges[::-1]
         return None
 
-    def _too_small(self, offers: Sequence[Offer]) -> BudgetError:
-        def enough(megabytes: int) -> bool:
-            def takes(node: int, layers: range) -> bool:
-                return self.minimum(offers[node], layers) + offers[node].tolerance_bytes <= megabytes * MB
+    def _too_small_error(self, nodes: Sequence[Offer]) -> BudgetError:
+        """Returns the refusal that names the smallest budget that works if every node has it."""
 
-            return self._fill(len(offers), takes) is not None
+        def is_enough(megabytes: int) -> bool:
+            def accepts(node_index: int, layers: range) -> bool:
+                node = nodes[node_index]
+                return self.min_budget(node, layers) + node.tolerance_bytes <= megabytes * MB
 
-        least, counts = bisect_left(range(1 << 24), True, key=enough), Counter(each.budget_bytes for each in offers)
-        budgets = ", ".join(f"{count} x " * (count > 1) + format_size(size) for size, count in counts.items())
+            return self._partition(len(nodes), accepts) is not None
+
+        min_megabytes = bisect_left(range(_MAX_BUDGET_MB), True, key=is_enough)
+        budgets = []
+        for size, count in Counter(node.budget_bytes for node in nodes).items():
+            budgets.append(f"{count} x {format_size(size)}" if count > 1 else format_size(size))
         return BudgetError(
-            f"The workers' budgets ({budgets}) are too small, with a context of {self.setup.context:,} tokens. "
-            f"The smallest that works for each is --memory {least}MB.",
-            least * MB,
+            f"The workers' budgets ({', '.join(budgets)}) are too small, with a context of {self.config.context:,} "
+            f"tokens. The smallest that works for each is --memory {min_megabytes}MB.",
+            min_megabytes * MB,
         )
 
-    def _minimum(self, offer: Offer, planner: ArenaPlanner) -> int:
-        return round_up(max(offer.opening_bytes, planner.minimum(self.setup.context)), MB)
+    def _min_budget(self, node: Offer, planner: ArenaPlanner) -> int:
+        return round_up(max(node.opening_bytes, planner.minimum(self.config.context)), MB)
 
-    def _planner(self, offer: Offer, layers: range) -> ArenaPlanner:
-        setup, weight_map, kv = self.setup, self._part(layers), self._kv
-        if len(kv.codecs) > 1:
-            first = sum(1 for layer in self._whole.needs.layers[: layers.start] if layer.heads)
-            kv = replace(kv, codecs=kv.codecs[first : first + len(weight_map.needs.heads)] or kv.codecs[:1])
-        sees_logits = layers.stop == self.layers or offer.json_tokens > 0  # they go back through every relay
-        overhead = offer.overhead_bytes + setup.transit_bytes(weight_map.needs.width, self._vocabulary * sees_logits)
-        overhead += offer.threads * weight_map.thread_bytes
-        workload = Workload(allocation=FixedAllocation(setup.pages, setup.sequences, setup.chunk_tokens))
-        return ArenaPlanner(weight_map, kv, overhead, 0, offer.remote, setup.stateless, workload)
+    def _arena_planner(self, node: Offer, layers: range) -> ArenaPlanner:
+        config = self.config
+        weight_map = self._weights_for(layers)
+        handles_logits = layers.stop == self.layer_count or node.json_tokens > 0  # they go back through every relay
+        vocab_size = self._vocab_size if handles_logits else 0
+        overhead_bytes = node.overhead_bytes + config.in_flight_bytes(weight_map.needs.width, vocab_size)
+        overhead_bytes += node.threads * weight_map.thread_bytes
+        return ArenaPlanner(
+            weight_map,
+            self._kv_options_for(layers),
+            overhead=overhead_bytes,
+            vocabulary=0,
+            remote=node.remote,
+            passing=config.stateless,
+            workload=Workload(allocation=FixedAllocation(config.pages, config.sequences, config.chunk_tokens)),
+        )
+
+    def _kv_options_for(self, layers: range) -> KVOptions:
+        """Returns the KV options for some layers. If each attention layer has its own codec, they keep only theirs."""
+        codecs = self._kv.codecs
+        if len(codecs) <= 1:
+            return self._kv
+        first = sum(1 for layer in self._weight_map.needs.layers[: layers.start] if layer.heads)
+        count = len(self._weights_for(layers).needs.heads)
+        return replace(self._kv, codecs=codecs[first : first + count] or codecs[:1])
+
+
+def _longest_suffix(layers: range, accepts: Callable[[range], bool]) -> range:
+    """Returns the longest suffix of `layers` that is accepted, which may be empty. Shorter ones must be accepted too."""
+    skipped = bisect_left(layers, True, key=lambda start: accepts(range(start, layers.stop)))
+    return range(layers.start + skipped, layers.stop)

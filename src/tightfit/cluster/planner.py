@@ -1,4 +1,8 @@
-"""Planning for a model that is split over nodes. Both classes stand in for their namesakes in one process."""
+"""The client's memory planners for a model that runs on a cluster.
+
+`ClusterPlanner` takes the place of `ArenaPlanner`, and `ClusterOfflineRunner` that of `OfflineRunner`. Each chooses a
+`SessionConfig`, from which `Placement` then plans every node.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -6,7 +10,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from tightfit.cluster.membership import Membership
-from tightfit.cluster.messages import Setup
+from tightfit.cluster.messages import FLOAT_BYTES, SessionConfig
 from tightfit.cluster.pipeline_runner import PipelineRunner
 from tightfit.cluster.placement import Placement, Share
 from tightfit.errors import BudgetError
@@ -18,24 +22,31 @@ from tightfit.memory.weight_map import WeightMap
 from tightfit.ops import PAGE_TOKENS
 from tightfit.sizes import MB, MIB, round_up
 
-_CHUNK_TOKENS, _LARGEST_CHUNK = 256, 2048
-_LOGITS_BYTES = 2 * MIB  # in a reply, unless the running answers need more
-_LEAST_DEPTH = 3  # that there is room for, since more machines may join
+_DENSE_CHUNK_TOKENS = 256
+_MAX_CHUNK_TOKENS = 2048
+_MAX_OFFLINE_BATCH_TOKENS = 2 * _MAX_CHUNK_TOKENS
+_LOGITS_BYTES = 2 * MIB  # in a response, unless the running requests need more
+_MIN_PIPELINE_DEPTH = 3  # that memory is planned for, since more machines may join
+_HISTORY_BYTES_PER_TOKEN = 4  # in the client's `TokenHistory`
 
 
 def _chunk_tokens(weight_map: WeightMap) -> int:
-    return min(_LARGEST_CHUNK, _CHUNK_TOKENS * max(1, weight_map.sparsity // 4))
+    """Returns the most tokens in a batch. A sparse MoE gets more, so that they share each expert that is read."""
+    return min(_MAX_CHUNK_TOKENS, _DENSE_CHUNK_TOKENS * max(1, weight_map.sparsity // 4))
 
 
-def _logit_rows(weight_map: WeightMap, vocabulary: int, workload: Workload) -> int:
-    return max(workload.running, _LOGITS_BYTES // (4 * vocabulary)) if weight_map.has_head else 0
+def _logit_rows(weight_map: WeightMap, vocab_size: int, workload: Workload) -> int:
+    """Returns the most rows of logits in a response."""
+    if not weight_map.has_head:
+        return 0
+    return max(workload.running, _LOGITS_BYTES // (FLOAT_BYTES * vocab_size))
 
 
-def _setup_for(
+def _config_from_plan(
     plan: MemoryPlan, *, chunk_tokens: int, logit_rows: int, positions: int | None, depth: int, kv: KVOptions
-) -> Setup:
+) -> SessionConfig:
     chunk_tokens = min(plan.context, chunk_tokens)
-    return Setup(
+    return SessionConfig(
         context=plan.context,
         positions=positions,
         pages=plan.kv.pages,
@@ -48,65 +59,86 @@ def _setup_for(
     )
 
 
-def least_client_setup(weight_map: WeightMap, *, vocabulary: int, longest_context: int) -> Setup:
+def min_client_config(weight_map: WeightMap, *, vocab_size: int, max_context: int) -> SessionConfig:
     """Returns what a client with default settings asks of nodes that have no memory to spare."""
-    planner = ArenaPlanner(weight_map, EXACT_KV, overhead=0, vocabulary=vocabulary)
-    context = planner.default_context(0, longest_context)
-    return _setup_for(
+    planner = ArenaPlanner(weight_map, EXACT_KV, overhead=0, vocabulary=vocab_size)
+    context = planner.default_context(0, max_context)
+    return _config_from_plan(
         planner.plan(planner.minimum(context), context),
         chunk_tokens=_chunk_tokens(weight_map),
-        logit_rows=_logit_rows(weight_map, vocabulary, SINGLE_USER),
+        logit_rows=_logit_rows(weight_map, vocab_size, SINGLE_USER),
         positions=None,
-        depth=_LEAST_DEPTH,
+        depth=_MIN_PIPELINE_DEPTH,
         kv=EXACT_KV,
     )
 
 
 @dataclass(frozen=True)
 class ClusterModel:
+    """A model, together with the nodes that will run it. It creates the planners and the runner."""
+
     membership: Membership
     weight_map: WeightMap
     vocabulary: int
     positions: int | None
+    """The context that the user asked for, which some rotary embeddings depend on."""
     kv: KVOptions
 
     def planner(self, overhead: int, workload: Workload) -> "ClusterPlanner":
+        """Returns the planner for generation. `overhead` is the client's bytes outside any arena."""
         return ClusterPlanner(self, overhead, workload)
 
-    def part(self, outside: int) -> "ClusterOfflineRunner":
-        return ClusterOfflineRunner(self, outside)
+    def part(self, floats_per_token: int) -> "ClusterOfflineRunner":
+        """Returns the planner for batches that keep no state. The caller holds `floats_per_token` for each token."""
+        return ClusterOfflineRunner(self, floats_per_token)
 
     @property
-    def depth(self) -> int:
-        """The most batches that are under way at once."""
-        return max(_LEAST_DEPTH, len({offer.machine for offer in self.membership.offers}))
+    def pipeline_depth(self) -> int:
+        """The most batches that are in flight at once."""
+        machines = {node.machine for node in self.membership.nodes}
+        return max(_MIN_PIPELINE_DEPTH, len(machines))
 
-    def setup(self, context: int, pages: int, sequences: int, chunk_tokens: int, logits: int, passing: bool) -> Setup:
-        numbers = context, self.positions, pages, sequences, chunk_tokens, logits, self.depth
-        return Setup(*numbers, passing, self.kv.arguments())
+    def single_sequence_config(
+        self, *, context: int, pages: int, chunk_tokens: int, max_logits: int, stateless: bool
+    ) -> SessionConfig:
+        return SessionConfig(
+            context=context,
+            positions=self.positions,
+            pages=pages,
+            sequences=1,
+            chunk_tokens=chunk_tokens,
+            max_logits=max_logits,
+            depth=self.pipeline_depth,
+            stateless=stateless,
+            kv=self.kv.arguments(),
+        )
 
-    def placement(self, setup: Setup) -> Placement:
-        return Placement(self.weight_map, self.vocabulary, setup)
+    def assign_stages(self, config: SessionConfig) -> list[Share]:
+        """Places the layers on the present nodes, without loading them."""
+        return self._placement(config).assign(self.membership.nodes, fixed=self.membership.cluster_client.chained)
 
-    def shares(self, setup: Setup) -> list[Share]:
-        return self.placement(setup).of(self.membership.offers, self.membership.cluster_client.chained)
-
-    def chain(
-        self, setup: Setup, capacity: KVCapacity, advance: Callable[[int], None] = lambda tokens: None
+    def load_runner(
+        self, config: SessionConfig, capacity: KVCapacity, on_progress: Callable[[int], None] = lambda tokens: None
     ) -> PipelineRunner:
-        self.membership.gather()
-        for offer in self.membership.offers:
-            if offer.budget_bytes < (least := round_up(offer.opening_bytes, MB)):
-                self.shares(setup)  # if the others are too small as well, this says what would do for all
-                raise BudgetError(f"{offer.name} needs --memory {least // MB}MB even to open the model.", least)
-        return PipelineRunner(self.membership, self.placement(setup), capacity, advance)
+        """Has the nodes load the model, and returns a runner over them."""
+        self.membership.refresh()
+        for node in self.membership.nodes:
+            minimum = round_up(node.opening_bytes, MB)
+            if node.budget_bytes < minimum:
+                self.assign_stages(config)  # if the others are too small as well, this names a budget for them all
+                raise BudgetError(f"{node.name} needs --memory {minimum // MB}MB even to open the model.", minimum)
+        return PipelineRunner(self.membership, self._placement(config), capacity=capacity, on_progress=on_progress)
 
-    def transit_bytes(self, setup: Setup) -> int:
-        return setup.transit_bytes(self.weight_map.needs.width, self.vocabulary)
+    def in_flight_bytes(self, config: SessionConfig) -> int:
+        """Returns the memory for messages in flight, in a process that handles the logits too."""
+        return config.in_flight_bytes(self.weight_map.needs.width, self.vocabulary)
+
+    def _placement(self, config: SessionConfig) -> Placement:
+        return Placement(self.weight_map, self.vocabulary, config)
 
 
 class _ClientPlan(MemoryPlan):
-    """The cache is the nodes' together, and the memory is the client's alone."""
+    """A client's plan. Its KV cache is that of all nodes together, but its memory is the client's alone."""
 
     @property
     def arena(self) -> int:
@@ -114,43 +146,42 @@ class _ClientPlan(MemoryPlan):
 
 
 class ClusterPlanner:
-    """It chooses the context and the size of the cache as if the nodes' memory were one."""
+    """Plans generation on a cluster. It chooses the context and the KV cache as if the nodes' memory were pooled."""
 
-    def __init__(self, split: ClusterModel, overhead: int, workload: Workload) -> None:
-        self._split, weight_map = split, split.weight_map
-        workload = workload._replace(bytes_per_cached_token=workload.bytes_per_cached_token + 4)  # the history
-        self._whole = ArenaPlanner(weight_map, split.kv, overhead, split.vocabulary, workload=workload)
-        self._chunk = _chunk_tokens(weight_map)
-        self._logits = _logit_rows(weight_map, split.vocabulary, workload)
-        layers = len(weight_map.needs.layers)
-        buffers = split.transit_bytes(split.setup(1, 1, 1, self._chunk, self._logits, False))
-        buffers += weight_map.scratch_bytes(self._chunk)
-        rooms = [max(0, offer.budget_bytes - offer.overhead_bytes - buffers) for offer in split.membership.offers]
-        if split.membership.cluster_client.chained:
-            counts = (max(1, len(range(*offer.layers or (0, 0)))) for offer in split.membership.offers)
-            self._pooled = overhead + min(room * layers // count for room, count in zip(rooms, counts, strict=True))
-        else:  # layers are not divided, so each node wastes up to one
-            wasted = (len(rooms) - 1) * (weight_map.dense_bytes + weight_map.expert_bytes) // layers
-            self._pooled = overhead + max(0, sum(rooms) - wasted)
+    def __init__(self, model: ClusterModel, overhead_bytes: int, workload: Workload) -> None:
+        self._model = model
+        workload = workload._replace(bytes_per_cached_token=workload.bytes_per_cached_token + _HISTORY_BYTES_PER_TOKEN)
+        self._pooled_planner = ArenaPlanner(
+            model.weight_map, model.kv, overhead=overhead_bytes, vocabulary=model.vocabulary, workload=workload
+        )
+        self._chunk_tokens = _chunk_tokens(model.weight_map)
+        self._logit_rows = _logit_rows(model.weight_map, model.vocabulary, workload)
+        self._pooled_budget = overhead_bytes + self._pooled_free_bytes()
 
     def default_context(self, budget: int, limit: int, at_least: int = 0) -> int:
-        least, context = (self._whole.default_context(each, limit, at_least) for each in (0, self._pooled))
-        while context > least and self.minimum(context) > budget:
-            context = max(least, context // (2 * PAGE_TOKENS) * PAGE_TOKENS)
+        """Returns a context that suits the nodes' memory, halved until the client's own `budget` is enough for it."""
+        min_context = self._pooled_planner.default_context(0, limit, at_least)
+        context = self._pooled_planner.default_context(self._pooled_budget, limit, at_least)
+        while context > min_context and self.minimum(context) > budget:
+            half_in_pages = context // (2 * PAGE_TOKENS)
+            context = max(min_context, half_in_pages * PAGE_TOKENS)
         return context
 
     def minimum(self, context: int, spilling: bool = True) -> int:
-        return self.plan(0, context).peak
+        """Returns the client's smallest budget. It holds no KV cache, so `spilling` makes no difference."""
+        return self.plan(budget=0, context=context).peak
 
     def plan(self, budget: int, context: int) -> MemoryPlan:
-        whole = self._whole.plan(max(self._pooled, self._whole.minimum(context)), context)
+        """Returns the client's plan. It holds no weights, so its `budget` makes no difference."""
+        pooled_budget = max(self._pooled_budget, self._pooled_planner.minimum(context))
+        pooled = self._pooled_planner.plan(pooled_budget, context)
         return _ClientPlan(
             context=context,
-            chunk_tokens=min(context, self._chunk),
-            overhead=whole.overhead + self._split.transit_bytes(self._setup(whole)),
-            kv=whole.kv,
-            state=whole.state,
-            running=whole.running,
+            chunk_tokens=min(context, self._chunk_tokens),
+            overhead=pooled.overhead + self._model.in_flight_bytes(self._session_config(pooled)),
+            kv=pooled.kv,
+            state=pooled.state,
+            running=pooled.running,
             scratch=0,
             staging=0,
             vectors=0,
@@ -159,62 +190,112 @@ class ClusterPlanner:
         )
 
     def shares(self, plan: MemoryPlan) -> list[Share]:
-        return self._split.shares(self._setup(plan))
+        """Places the layers for a plan, without loading them."""
+        return self._model.assign_stages(self._session_config(plan))
 
     def chain(self, plan: MemoryPlan) -> PipelineRunner:
-        return self._split.chain(self._setup(plan), plan.capacity)
+        """Has the nodes load the model as `plan` says, and returns a runner over them."""
+        return self._model.load_runner(self._session_config(plan), plan.capacity)
 
-    def _setup(self, plan: MemoryPlan) -> Setup:
-        return _setup_for(
+    def _pooled_free_bytes(self) -> int:
+        """Returns the memory for weights and KV cache that one machine would need to match all the nodes."""
+        model = self._model
+        weight_map = model.weight_map
+        nodes = model.membership.nodes
+        layer_count = len(weight_map.needs.layers)
+
+        # The size of a message does not depend on the context or the cache.
+        config = model.single_sequence_config(
+            context=1, pages=1, chunk_tokens=self._chunk_tokens, max_logits=self._logit_rows, stateless=False
+        )
+        buffer_bytes = model.in_flight_bytes(config) + weight_map.scratch_bytes(self._chunk_tokens)
+        free_bytes = [max(0, node.budget_bytes - node.overhead_bytes - buffer_bytes) for node in nodes]
+
+        if model.membership.cluster_client.chained:
+            # A relay's layers cannot move, so the one with the least memory for each layer sets the limit.
+            limits = []
+            for node, free in zip(nodes, free_bytes, strict=True):
+                start, stop = node.layers or (0, 0)
+                limits.append(free * layer_count // max(1, stop - start))
+            return min(limits)
+        # A layer cannot be divided, so each boundary between nodes wastes up to one layer's bytes.
+        wasted_bytes = (len(nodes) - 1) * (weight_map.dense_bytes + weight_map.expert_bytes) // layer_count
+        return max(0, sum(free_bytes) - wasted_bytes)
+
+    def _session_config(self, plan: MemoryPlan) -> SessionConfig:
+        return _config_from_plan(
             plan,
-            chunk_tokens=self._chunk,
-            logit_rows=self._logits,
-            positions=self._split.positions,
-            depth=self._split.depth,
-            kv=self._split.kv,
+            chunk_tokens=self._chunk_tokens,
+            logit_rows=self._logit_rows,
+            positions=self._model.positions,
+            depth=self._model.pipeline_depth,
+            kv=self._model.kv,
         )
 
 
 class ClusterOfflineRunner:
-    """`OfflinePlanner`: all of them."""
+    """An `OfflinePlanner` that runs all of a model's layers on a cluster.
 
-    def __init__(self, split: ClusterModel, outside: int) -> None:
-        """`outside` counts each token's floats that the caller holds."""
-        self._split, self._token_bytes = split, 4 * outside
-        self.sparsity = split.weight_map.sparsity
+    In its methods, `budget` is the bytes that the client has for the job, and `tokens` is the size of a batch.
+    """
+
+    def __init__(self, model: ClusterModel, floats_per_token: int) -> None:
+        """The caller holds `floats_per_token` for each token of a batch."""
+        self._model = model
+        self._caller_bytes_per_token = FLOAT_BYTES * floats_per_token
+        self.sparsity = model.weight_map.sparsity
 
     def minimum(self, tokens: int) -> int:
-        setup = self._setup(tokens)
-        return self._split.transit_bytes(setup) + setup.depth * tokens * self._token_bytes
+        """Returns the client's smallest budget."""
+        config = self._session_config(tokens)
+        return self._model.in_flight_bytes(config) + config.depth * tokens * self._caller_bytes_per_token
 
-    def resident(self, room: int, tokens: int) -> bool:
-        return all(share.plan.is_resident(share.weight_map) for share in self._split.shares(self._setup(tokens)))
+    def resident(self, budget: int, tokens: int) -> bool:
+        """Returns whether every node keeps all its weights in memory."""
+        return all(stage.plan.is_resident(stage.weight_map) for stage in self._assign_stages(tokens))
 
-    def batch_size(self, room: int, sizes: range) -> int:
-        return sizes[0] if self.resident(room, sizes[0]) else self.largest(room, sizes)
+    def batch_size(self, budget: int, sizes: range) -> int:
+        """Returns the smallest of `sizes` if the weights are then resident, and otherwise the largest that fits."""
+        return sizes[0] if self.resident(budget, sizes[0]) else self.largest(budget, sizes)
 
-    def largest(self, room: int, sizes: range) -> int:
-        """That keeps the weights resident, if they are. Otherwise it leaves them half the room."""
-        resident = self.resident(room, sizes[0])
+    def largest(self, budget: int, sizes: range) -> int:
+        """Returns the largest of `sizes` that keeps the weights resident.
 
-        def too_large(tokens: int) -> bool:
+        If they are streamed even with the smallest, a batch takes at most half of the nodes' spare memory.
+        """
+        can_be_resident = self.resident(budget, sizes[0])
+
+        def is_too_large(tokens: int) -> bool:
             try:
-                return self.minimum(tokens) > room or self.resident(room, tokens * (2 - resident)) < resident
+                if self.minimum(tokens) > budget:
+                    return True
+                if can_be_resident:
+                    return not self.resident(budget, tokens)
+                self._assign_stages(2 * tokens)  # raises unless twice the batch would fit
+                return False
             except BudgetError:
                 return True
 
-        sizes = sizes[: max(1, bisect_left(sizes, 2 * _LARGEST_CHUNK + 1))]
-        return sizes[max(0, bisect_left(sizes, True, key=too_large) - 1)]
+        allowed_count = bisect_left(sizes, _MAX_OFFLINE_BATCH_TOKENS + 1)
+        sizes = sizes[: max(1, allowed_count)]
+        fitting_count = bisect_left(sizes, True, key=is_too_large)
+        return sizes[max(0, fitting_count - 1)]
 
     @contextmanager
     def running(
-        self, room: int, tokens: int, advance: Callable[[int], None] = lambda tokens: None
+        self, budget: int, tokens: int, advance: Callable[[int], None] = lambda tokens: None
     ) -> Iterator[PipelineRunner]:
-        setup = self._setup(tokens)
-        capacity = self._split.shares(setup)[0].plan.capacity
-        with closing(self._split.chain(setup, capacity, advance)) as chain:
-            yield chain
+        """Has the nodes load the model, and yields a runner. `advance` is told of the tokens that pass each layer."""
+        config = self._session_config(tokens)
+        capacity = self._model.assign_stages(config)[0].plan.capacity
+        with closing(self._model.load_runner(config, capacity, on_progress=advance)) as runner:
+            yield runner
 
-    def _setup(self, tokens: int) -> Setup:
-        pages = CacheShape(self._split.weight_map.needs.heads, self._split.kv).pages(tokens, 1)
-        return self._split.setup(tokens, pages, 1, tokens, 0, True)
+    def _assign_stages(self, tokens: int) -> list[Share]:
+        return self._model.assign_stages(self._session_config(tokens))
+
+    def _session_config(self, tokens: int) -> SessionConfig:
+        pages = CacheShape(self._model.weight_map.needs.heads, self._model.kv).pages(tokens, 1)
+        return self._model.single_sequence_config(
+            context=tokens, pages=pages, chunk_tokens=tokens, max_logits=0, stateless=True
+        )

@@ -1,18 +1,18 @@
-"""Nodes that are reached over HTTP, each through the one before it."""
+"""The HTTP transport, and the client for a chain of relays, in which each node forwards requests to the next."""
 
 import ipaddress
 import os
-from collections.abc import AsyncIterable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterable, Collection, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import httpx2
 from pydantic import BaseModel
 
-from tightfit.cluster.client import ClusterClient
+from tightfit.cluster.client import ClusterClient, Discovery
 from tightfit.cluster.identity import ModelName
-from tightfit.cluster.link import Link
 from tightfit.cluster.messages import SMALL_MESSAGE, Call, Describe, Offer, parse
+from tightfit.cluster.transport import Transport
 from tightfit.errors import TightfitError
 from tightfit.sizes import KIB, MB
 
@@ -20,19 +20,26 @@ BINARY_ROUTE = "/v1/relay"
 VIA_HEADER = "Tightfit-Via"
 
 via = ContextVar("via", default="")
-"""Marks of the nodes that the current request has passed, by which one of them knows a loop."""
+"""The ids of the relays that the current request has passed. One that finds its own there has found a loop."""
 
-_LONGEST_ERROR = 4 * KIB
-
-
-class _Error(BaseModel):
-    class Inner(BaseModel):
-        message: str
-
-    error: Inner
+_MAX_ERROR_BYTES = 4 * KIB
+_KEEPALIVE_SECONDS = 30
+_GATEWAY_STATUSES = (502, 503, 504)  # what a proxy answers when its node is down
 
 
-class HttpLink(Link):
+class _RelayErrorDetail(BaseModel):
+    message: str
+
+
+class _RelayErrorBody(BaseModel):
+    """The JSON with which a relay refuses an HTTP request."""
+
+    error: _RelayErrorDetail
+
+
+class HttpLink(Transport):
+    """The connection to a relay, from a client or from the relay before it."""
+
     def __init__(self, url: str, key: str | None) -> None:
         try:
             parsed = httpx2.URL(url.strip())
@@ -40,53 +47,56 @@ class HttpLink(Link):
             parsed = httpx2.URL()
         if parsed.scheme not in ("http", "https") or not parsed.host or parsed.userinfo or parsed.query:
             raise TightfitError("A node's URL is like http://host:7860, with no user, password or query in it.")
-        if not (key := (key or "").strip()).isascii() or not key.isprintable():
+        key = (key or "").strip()
+        if not key.isascii() or not key.isprintable():
             raise TightfitError("The API key must be ASCII without spaces.")
-        super().__init__(str(parsed).rstrip("/"), f"The node at {str(parsed).rstrip('/')}")
+        address = str(parsed).rstrip("/")
+        super().__init__(address, name=f"The node at {address}")
         self.most_bytes = SMALL_MESSAGE
-        """In a reply."""
+        """The size of the largest response that `send` accepts."""
+
+        headers = {"Accept-Encoding": "identity"}
+        if key:
+            headers["Authorization"] = f"Bearer {key}"
         connection: dict[str, Any] = {
-            "limits": httpx2.Limits(max_connections=None, keepalive_expiry=30),
-            "verify": parsed.scheme == "https",  # plain HTTP is spared loading the certificates
+            "limits": httpx2.Limits(max_connections=None, keepalive_expiry=_KEEPALIVE_SECONDS),
+            "verify": parsed.scheme == "https",  # without TLS, the certificates need not be loaded
         }
-        if _is_this_machine(parsed.host):  # a client with its own transport ignores HTTP_PROXY and the like
+        if _is_this_machine(parsed.host):  # an httpx client with its own transport ignores HTTP_PROXY and the like
             connection = {"transport": httpx2.AsyncHTTPTransport(**connection)}
-        self._client = httpx2.AsyncClient(
-            base_url=parsed,
-            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
-            timeout=None,
-            **connection,
-        )
+        self._client = httpx2.AsyncClient(base_url=parsed, headers=headers, timeout=None, **connection)
 
     async def send(self, data: bytes) -> bytes:
         return await self.post(BINARY_ROUTE, data, "application/octet-stream", self.most_bytes)
 
     async def ping(self) -> None:
-        await self._request("GET", "/health", _LONGEST_ERROR)
+        await self._request("GET", "/health", _MAX_ERROR_BYTES)
 
-    async def post(self, route: str, content: bytes | AsyncIterable[bytes], type: str, most_bytes: int) -> bytes:
-        headers = {"Content-Type": type, VIA_HEADER: via.get()}
-        return await self._request("POST", route, most_bytes, content=content, headers=headers)
+    async def post(self, route: str, content: bytes | AsyncIterable[bytes], content_type: str, max_bytes: int) -> bytes:
+        """Posts `content`, and returns the body of the response, which may have at most `max_bytes`."""
+        headers = {"Content-Type": content_type, VIA_HEADER: via.get()}
+        return await self._request("POST", route, max_bytes, content=content, headers=headers)
 
     async def close(self) -> None:
         await self._client.aclose()
 
-    async def _request(self, method: str, route: str, most_bytes: int, **options: Any) -> bytes:
+    async def _request(self, method: str, route: str, max_bytes: int, **options: Any) -> bytes:
+        """Returns a response's body. Raises `OSError` if the node is unreachable, and `TightfitError` if it refuses."""
         body = bytearray()
         try:
             async with self._client.stream(method, route, **options) as response:
                 async for chunk in response.aiter_raw():
                     body += chunk
-                    if len(body) > max(most_bytes, _LONGEST_ERROR):
-                        raise TightfitError(f"{self.name} answered with more than {most_bytes:,} bytes.")
+                    if len(body) > max(max_bytes, _MAX_ERROR_BYTES):
+                        raise TightfitError(f"{self.name} answered with more than {max_bytes:,} bytes.")
         except httpx2.TransportError as error:
             raise OSError from error
         if response.is_success:
             return bytes(body)
         try:
-            reason = parse(bytes(body), _Error).error.message
+            reason = parse(bytes(body), _RelayErrorBody).error.message
         except TightfitError:
-            if response.status_code in (502, 503, 504):  # from a proxy whose node is down
+            if response.status_code in _GATEWAY_STATUSES:
                 raise OSError from None
             reason = response.reason_phrase
         if response.status_code == 401:
@@ -95,7 +105,7 @@ class HttpLink(Link):
 
 
 def _is_this_machine(host: str) -> bool:
-    """Whether `host` means the machine that uses it. A proxy would take it for its own, and would see the key."""
+    """Returns whether `host` means this machine. A proxy would take such a host for itself, and see the key."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -105,21 +115,24 @@ def _is_this_machine(host: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-class Relays(ClusterClient):
-    chained, library_bytes = True, 16 * MB
+class RelayClusterClient(ClusterClient):
+    """A client of a chain of relays. It talks only to the first, which responds for them all."""
+
+    chained = True
+    library_bytes = 16 * MB
 
     def __init__(self, url: str) -> None:
         keys = os.environ.get("TIGHTFIT_API_KEY", "").split()  # `serve` may have several for its own clients
-        self._first = HttpLink(url, keys[0] if keys else None)
+        self._first_relay = HttpLink(url, keys[0] if keys else None)
         super().__init__()
 
-    async def survey(self, model: ModelName | None, but: Collection[str] = ()) -> Mapping[str, Offer | TightfitError]:
-        reply, _ = await self._first(Call(client=self.client, action=Describe()))
-        return {str(number): offer for number, offer in enumerate(reply.offers)}
+    async def survey(self, model: ModelName | None, exclude: Collection[str] = ()) -> Discovery:
+        response, _ = await self._first_relay(Call(client=self.client_id, action=Describe()))
+        return {str(index): node for index, node in enumerate(response.nodes)}
 
-    def route(self, offers: Sequence[Offer], most_bytes: int) -> list[Link]:
-        self._first.most_bytes = most_bytes
-        return [self._first]
+    def transports(self, nodes: Sequence[Offer], max_response_bytes: int) -> list[Transport]:
+        self._first_relay.most_bytes = max_response_bytes
+        return [self._first_relay]
 
     async def _stop(self) -> None:
-        await self._first.close()
+        await self._first_relay.close()

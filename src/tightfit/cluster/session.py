@@ -1,4 +1,4 @@
-"""One placement of the layers, from when its nodes are opened until one of them is lost."""
+"""The client's side of a session: it turns batches into requests, and sends them through the nodes in order."""
 
 import asyncio
 import itertools
@@ -8,70 +8,101 @@ from contextlib import suppress
 
 import numpy as np
 
-from tightfit.cluster.link import Link
 from tightfit.cluster.membership import Membership
-from tightfit.cluster.messages import Action, Arrays, Call, Close, Edit, Open, Reply, Rows, Setup, Step
+from tightfit.cluster.messages import (
+    Action,
+    Arrays,
+    Call,
+    CloseAction,
+    Edit,
+    HeadRowsAction,
+    OpenAction,
+    Reply,
+    SessionConfig,
+    StepAction,
+)
 from tightfit.cluster.placement import Share
+from tightfit.cluster.transport import Transport
 from tightfit.runtime.batch import Batch
 
-Answer = tuple[Reply, Arrays]
+PendingResponse = Future[tuple[Reply, Arrays]]
 
-_CLOSING_SECONDS = 1
-_numbers = itertools.count(1)
+_CLOSE_TIMEOUT_SECONDS = 1
+
+_session_numbers = itertools.count(1)
 
 
-class Session:
-    def __init__(self, membership: Membership, shares: Sequence[Share], setup: Setup, most_bytes: int) -> None:
-        self.shares, self._setup, self._membership, self._run = shares, setup, membership, membership.cluster_client.run
-        self.depth = min(setup.depth, len({share.offer.machine for share in shares}))
-        self._links = membership.cluster_client.route([share.offer for share in shares], most_bytes)
-        self._number, self._serials = next(_numbers), itertools.count()
+class PipelineSession:
+    """One placement of the layers, from when its nodes load them until one node is lost. No method blocks."""
+
+    def __init__(
+        self, membership: Membership, stages: Sequence[Share], *, config: SessionConfig, max_response_bytes: int
+    ) -> None:
+        self.stages = stages
+        machines = {stage.offer.machine for stage in stages}
+        self.pipeline_depth = min(config.depth, len(machines))
+        self._config = config
+        self._model_name = membership.model_name
+        self._client = membership.cluster_client
+        self._transports = self._client.transports([stage.offer for stage in stages], max_response_bytes)
+        self._number = next(_session_numbers)
+        self._serials = itertools.count()
 
     def open(self) -> Future[Reply]:
-        """All the nodes load at once."""
+        """Has every node load its layers. Workers do so at the same time."""
 
-        async def every() -> Reply:
-            spans = ((share.layers.start, share.layers.stop) for share in self.shares)
-            calls = (self._call(Open(model=self._membership.naming, layers=span, setup=self._setup)) for span in spans)
-            answers = await asyncio.gather(*(link(call) for link, call in zip(self._links, calls, strict=False)))
-            return Reply(tallies=[tally for reply, _ in answers for tally in reply.tallies])
+        async def open_all() -> Reply:
+            openings = []
+            # A chain of relays has only one transport, and its nodes know their own layers.
+            for transport, stage in zip(self._transports, self.stages, strict=False):
+                layers = (stage.layers.start, stage.layers.stop)
+                action = OpenAction(model=self._model_name, layers=layers, config=self._config)
+                openings.append(transport(self._request(action)))
+            combined = Reply()
+            for response, _ in await asyncio.gather(*openings):
+                combined = combined.followed_by(response)
+            return combined
 
-        return self._run(every())
+        return self._client.run(open_all())
 
-    def step(self, edits: list[Edit], batch: Batch | None) -> Future[Answer]:
-        batch = batch or Batch([], [])
-        step = Step(
+    def step(self, edits: list[Edit], batch: Batch | None) -> PendingResponse:
+        """Sends edits, and then any batch, through all the nodes."""
+        batch = batch or Batch(segments=[], decode=[])
+        step = StepAction(
             serial=next(self._serials),
             edits=edits,
             segments=list(batch.segments),
             logits_for=list(batch.logits_for),
-            finals=[(first, first + len(into)) for first, into in batch.final_states],
+            final_spans=[(start, start + len(out)) for start, out in batch.final_states],
             want_hidden=batch.want_hidden,
             tentative=list(batch.tentative),
         )
         arrays = {"ids": np.array(batch.token_ids, np.uint32), "decode": np.array(batch.decode, np.bool_)}
-        return self._run(_through(self._links, self._call(step), arrays))
+        return self._client.run(_send_through(self._transports, self._request(step), arrays))
 
-    def rows(self, ids: Sequence[int]) -> Future[Answer]:
-        return self._run(_through(self._links[-1:], self._call(Rows()), {"ids": np.array(ids, np.uint32)}))
+    def head_rows(self, ids: Sequence[int]) -> PendingResponse:
+        """Asks the last node for rows of the language-model head."""
+        arrays = {"ids": np.array(ids, np.uint32)}
+        return self._client.run(_send_through(self._transports[-1:], self._request(HeadRowsAction()), arrays))
 
     def close(self) -> Future[None]:
-        """So that the next client need not wait."""
+        """Tells the nodes that the session is over, so that the next client need not wait. Failures are ignored."""
 
-        async def every() -> None:
+        async def close_all() -> None:
+            closings = [transport(self._request(CloseAction())) for transport in self._transports]
             with suppress(TimeoutError):
-                closing = asyncio.gather(*(link(self._call(Close())) for link in self._links), return_exceptions=True)
-                await asyncio.wait_for(closing, _CLOSING_SECONDS)
+                await asyncio.wait_for(asyncio.gather(*closings, return_exceptions=True), _CLOSE_TIMEOUT_SECONDS)
 
-        return self._run(every())
+        return self._client.run(close_all())
 
-    def _call(self, action: Action) -> Call:
-        return Call(client=self._membership.cluster_client.client, session=self._number, action=action)
+    def _request(self, action: Action) -> Call:
+        return Call(client=self._client.client_id, session=self._number, action=action)
 
 
-async def _through(links: Sequence[Link], call: Call, arrays: Arrays) -> Answer:
-    replies = Reply()
-    for link in links:
-        reply, arrays = await link(call, arrays)
-        replies = replies.then(reply)
-    return replies, arrays
+async def _send_through(transports: Sequence[Transport], request: Call, arrays: Arrays) -> tuple[Reply, Arrays]:
+    """Sends a request to each node in turn, with the arrays that the node before it returned."""
+    combined = Reply()
+    for transport in transports:
+        response, arrays = await transport(request, arrays)
+        combined = combined.followed_by(response)
+    return combined, arrays

@@ -1,59 +1,68 @@
-"""Workers that exist only on paper, for `plan --workers`."""
+"""Simulated workers, on which `plan --workers` places layers without any cluster."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
-from tightfit.cluster.client import DASK_BYTES, ClusterClient
+from tightfit.cluster.client import DASK_BYTES, ClusterClient, Discovery
 from tightfit.cluster.identity import ModelName
-from tightfit.cluster.link import Link
 from tightfit.cluster.messages import Offer
+from tightfit.cluster.transport import Transport
 from tightfit.errors import TightfitError, check_integer
 from tightfit.memory.budget import declared_overhead
 from tightfit.memory.cost_model import ASSUMED_BANDWIDTH
 from tightfit.sizes import MB, parse_size
 
-MOST_WORKERS = 1024
+MAX_WORKERS = 1024
 
-_COUNT = re.compile(r"\s*(\d{1,9})\s*[xX*\xd7]")
+_COUNT_PREFIX = re.compile(r"\s*(\d{1,9})\s*[xX*\xd7]")
 _INDEX_BYTES = 24 * MB  # enough for the largest published model's tensors
 
 
-def budgets(text: str) -> list[int]:
-    """Of `16x48GB`, or `2x8GB,16GB`."""
-    found: list[int] = []
-    for part in text.split(","):
-        count, size = (int(match[1]), part[match.end() :]) if (match := _COUNT.match(part)) else (1, part)
-        check_integer("The number of workers", count and len(found) + count, 1, MOST_WORKERS)
-        if not size.strip() or (budget := parse_size(size)) < MB:
+def parse_budgets(text: str) -> list[int]:
+    """Returns one budget for each worker in a list such as `16x48GB` or `2x8GB,16GB`."""
+    budgets: list[int] = []
+    for entry in text.split(","):
+        match = _COUNT_PREFIX.match(entry)
+        count = int(match[1]) if match else 1
+        size = entry[match.end() :] if match else entry
+        total = len(budgets) + count if count else 0  # a count of 0 is refused wherever it stands
+        check_integer("The number of workers", total, 1, MAX_WORKERS)
+        budget = parse_size(size) if size.strip() else 0
+        if budget < MB:
             raise TightfitError(f"Give the workers with their budgets, as in 3x8GB or 8GB,16GB, and not {text!r:.40}.")
-        found += [budget] * count
-    return found
+        budgets += [budget] * count
+    return budgets
 
 
 class SimulatedWorkers(ClusterClient):
-    chained, library_bytes = False, DASK_BYTES
+    """A client whose workers do not exist. Each is described as a machine of its own, with assumed speeds."""
+
+    chained = False
+    library_bytes = DASK_BYTES
 
     def __init__(self, workers: str, threads: int) -> None:
-        self._budgets, self._threads = budgets(workers), threads
+        self._budgets = parse_budgets(workers)
+        self._threads = threads
         super().__init__()
 
-    async def survey(self, model: ModelName | None, but: Collection[str] = ()) -> Mapping[str, Offer | TightfitError]:
-        on_hub, digits = bool(model and model.revision), len(str(len(self._budgets)))
-        tables = DASK_BYTES + _INDEX_BYTES
-        overhead = declared_overhead(threads=self._threads, on_hub=on_hub, remote=on_hub, tables=tables)
-        names = (f"worker-{number:0{digits}}" for number in range(1, len(self._budgets) + 1))
-        return {
-            name: Offer(
+    async def survey(self, model: ModelName | None, exclude: Collection[str] = ()) -> Discovery:
+        on_hub = bool(model and model.revision)
+        table_bytes = DASK_BYTES + _INDEX_BYTES
+        overhead_bytes = declared_overhead(threads=self._threads, on_hub=on_hub, remote=on_hub, tables=table_bytes)
+        digits = len(str(len(self._budgets)))
+        nodes = {}
+        for number, budget in enumerate(self._budgets, 1):
+            name = f"worker-{number:0{digits}}"
+            nodes[name] = Offer(
                 name=name,
                 machine=name,
                 budget_bytes=budget,
-                overhead_bytes=overhead,
+                overhead_bytes=overhead_bytes,
                 threads=self._threads,
                 speeds=ASSUMED_BANDWIDTH,
                 remote=on_hub,
             )
-            for name, budget in zip(names, self._budgets, strict=True)
-        }
+        return nodes
 
-    def route(self, offers: Sequence[Offer], most_bytes: int) -> list[Link]:
-        raise TightfitError("Workers on paper run nothing.")
+    def transports(self, nodes: Sequence[Offer], max_response_bytes: int) -> list[Transport]:
+        raise TightfitError("Simulated workers cannot run a model. Use --cluster for that.")

@@ -1,8 +1,7 @@
-"""The tokens that each sequence holds, from which nodes that have lost its state compute it again."""
+"""The client's record of every sequence's tokens, from which nodes recompute a KV cache that was lost."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, repeat
 from typing import NamedTuple
 
 from tightfit.cluster.messages import Edit
@@ -10,83 +9,117 @@ from tightfit.runtime.batch import Batch, Segment
 from tightfit.runtime.block_manager import common_length
 
 
-class _Text(NamedTuple):
-    system: int
+class _SequenceHistory(NamedTuple):
+    """One sequence's tokens."""
+
+    system_tokens: int
     marks: "array[int]"
-    """Twice each token's id, and one more if it was sampled."""
+    """For each token, twice its id, plus 1 if its phase is decode."""
 
 
 class TokenHistory:
+    """Mirrors the sequences that a runner holds, as token ids with their phases."""
+
     def __init__(self) -> None:
-        self._texts: dict[int, _Text] = {}
+        self._texts: dict[int, _SequenceHistory] = {}
 
     def edit(self, edits: Iterable[Edit]) -> None:
-        for kind, sequence, other in edits:
-            if text := self._texts.get(sequence):
-                if kind == "fork":
-                    self._texts[other] = text._replace(marks=text.marks[:])
-                elif kind == "truncate" and other:
-                    del text.marks[other:]
-                else:
-                    del self._texts[sequence]
+        """Applies forks, truncations and frees, as the nodes do."""
+        for kind, sequence, argument in edits:
+            history = self._texts.get(sequence)
+            if history is None:
+                continue
+            if kind == "fork":
+                self._texts[argument] = history._replace(marks=history.marks[:])
+            elif kind == "truncate" and argument > 0:
+                del history.marks[argument:]
+            else:
+                del self._texts[sequence]
 
     def add(self, batch: Batch) -> None:
-        first = 0
-        for (sequence, _, tokens, system), tentative in zip(
-            batch.segments, chain(batch.tentative, repeat(0)), strict=False
-        ):
-            rows, first = range(first, first + tokens - tentative), first + tokens
+        """Appends a finished batch's tokens, except the tentative ones, which leave no state behind."""
+        start = 0
+        for index, (sequence, _, tokens, system_tokens) in enumerate(batch.segments):
             if sequence is not None:
-                marks = self._texts.setdefault(sequence, _Text(system, array("i"))).marks
-                marks.extend(2 * batch.token_ids[row] + batch.decode[row] for row in rows)
+                tentative = batch.tentative[index] if index < len(batch.tentative) else 0
+                rows = range(start, start + tokens - tentative)
+                history = self._texts.setdefault(sequence, _SequenceHistory(system_tokens, array("i")))
+                history.marks.extend(2 * batch.token_ids[row] + batch.decode[row] for row in rows)
+            start += tokens
 
     def replay(self, chunk_tokens: int) -> Iterator[tuple[list[Edit], Batch | None]]:
-        """Edits, each followed by a batch. What sequences begin with alike is computed once and then forked, so they
-        share at least the pages that they shared before, and no state has to be rewound."""
-        groups = [(0, group) for group in _grouped((text.system, number) for number, text in self._texts.items())]
-        while groups:
-            segments, forks, later = [], [], []
-            for start, (first, *others) in groups:
-                system, marks = self._texts[first]
-                end = min([len(marks), *(common_length(marks, self._texts[other].marks) for other in others)])
-                segments.append(Segment(first, start, end - start, system))
-                ways = ((self._way(each, end), each) for each in (first, *others))
-                for group in _grouped(ways):
-                    forks += [Edit("fork", first, group[0])] * (group[0] != first)
-                    later += [(end, group)] * (len(self._texts[group[0]].marks) > end)
-            yield from (([], self._batch(each)) for each in _packed(segments, chunk_tokens))
+        """Yields the steps that rebuild every sequence: each is some edits, and then a batch or None.
+
+        It walks the sequences' prefix tree, a level at a time. A common prefix is computed once and then forked, so
+        sequences share at least the pages that they shared before, and no state has to be truncated.
+        """
+        # A branch is a position, and sequences that agree up to it. Only the first of them exists on the nodes yet.
+        by_system_prompt = _group_by_key((history.system_tokens, sequence) for sequence, history in self._texts.items())
+        branches = [(0, group) for group in by_system_prompt]
+        while branches:
+            segments = []
+            forks = []
+            next_branches = []
+            for start, sequences in branches:
+                leader = sequences[0]
+                end = self._common_prefix_length(sequences)
+                segments.append(Segment(leader, start, end - start, self._texts[leader].system_tokens))
+                for group in _group_by_key((self._branch_key(sequence, end), sequence) for sequence in sequences):
+                    group_leader = group[0]
+                    if group_leader != leader:
+                        forks.append(Edit("fork", leader, group_leader))
+                    if len(self._texts[group_leader].marks) > end:
+                        next_branches.append((end, group))
+            for batch_segments in _pack_segments(segments, chunk_tokens):
+                yield [], self._build_batch(batch_segments)
             if forks:
                 yield forks, None
-            groups = later
+            branches = next_branches
 
-    def _way(self, sequence: int, position: int) -> int:
-        """Equal for sequences that go on alike from there. One that ends has a way of its own."""
-        marks = self._texts[sequence].marks
-        return marks[position] if position < len(marks) else -1 - sequence
+    def _common_prefix_length(self, sequences: Sequence[int]) -> int:
+        first, *others = (self._texts[sequence].marks for sequence in sequences)
+        return min((common_length(first, other) for other in others), default=len(first))
 
-    def _batch(self, segments: Sequence[Segment]) -> Batch:
-        marks = array("i")
+    def _branch_key(self, sequence: int, position: int) -> int:
+        """Returns a key that is equal for sequences with the same token at `position`, and unique if it has ended."""
+        tagged_ids = self._texts[sequence].marks
+        return tagged_ids[position] if position < len(tagged_ids) else -1 - sequence
+
+    def _build_batch(self, segments: Sequence[Segment]) -> Batch:
+        tagged_ids = array("i")
         for sequence, position, tokens, _ in segments:
             assert sequence is not None
-            marks += self._texts[sequence].marks[position : position + tokens]
-        return Batch(segments, [bool(mark % 2) for mark in marks], [mark // 2 for mark in marks])
+            tagged_ids += self._texts[sequence].marks[position : position + tokens]
+        return Batch(
+            segments,
+            decode=[bool(tagged % 2) for tagged in tagged_ids],
+            token_ids=[tagged // 2 for tagged in tagged_ids],
+        )
 
 
-def _grouped(keyed: Iterable[tuple[int, int]]) -> list[list[int]]:
+def _group_by_key(keyed_sequences: Iterable[tuple[int, int]]) -> list[list[int]]:
+    """Groups the sequences of (key, sequence) pairs, keeping their order."""
     groups: dict[int, list[int]] = {}
-    for key, sequence in keyed:
+    for key, sequence in keyed_sequences:
         groups.setdefault(key, []).append(sequence)
     return list(groups.values())
 
 
-def _packed(segments: Iterable[Segment], most: int) -> Iterator[list[Segment]]:
-    batch, room = [], most
+def _pack_segments(segments: Iterable[Segment], max_tokens: int) -> Iterator[list[Segment]]:
+    """Yields batches of at most `max_tokens`, splitting segments where a batch is full."""
+    batch = []
+    free_tokens = max_tokens
     for segment in segments:
-        while tokens := min(room, segment.tokens):
-            batch.append(segment._replace(tokens=tokens))
-            segment = segment._replace(position=segment.position + tokens, tokens=segment.tokens - tokens)
-            if not (room := room - tokens):
+        position = segment.position
+        end = position + segment.tokens
+        while position < end:
+            tokens = min(free_tokens, end - position)
+            batch.append(segment._replace(position=position, tokens=tokens))
+            position += tokens
+            free_tokens -= tokens
+            if free_tokens == 0:
                 yield batch
-                batch, room = [], most
+                batch = []
+                free_tokens = max_tokens
     if batch:
         yield batch
