@@ -94,8 +94,8 @@ async def work(
 ) -> None:
     """Runs a worker: joins the head at `address`, and joins it again whenever they have lost each other.
 
-    The node keeps its weights meanwhile.
-    It listens on `host` and `port`, and tells the head that clients reach it at `advertised`, if that is given.
+    The node keeps its weights meanwhile. It listens on `host` and `port`, and tells the head that clients reach it at
+    `advertised`, if that is given.
     """
     _configure_dask()
     pool = await connection_pool(security)

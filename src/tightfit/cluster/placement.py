@@ -236,6 +236,6 @@ class Placement:
 
 
 def _longest_suffix(layers: range, accepts: Callable[[range], bool]) -> range:
-    """Returns the longest suffix of `layers` that is accepted, which may be empty. Shorter ones must be accepted too."""
+    """Returns the longest accepted suffix of `layers`, which may be empty. All shorter ones must be accepted too."""
     skipped = bisect_left(layers, True, key=lambda start: accepts(range(start, layers.stop)))
     return range(layers.start + skipped, layers.stop)

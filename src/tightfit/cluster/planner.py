@@ -1,7 +1,7 @@
 """The client's memory planners for a model that runs on a cluster.
 
-`ClusterPlanner` takes the place of `ArenaPlanner`, and `ClusterOfflineRunner` that of `OfflineRunner`. Each chooses a
-`SessionConfig`, from which `Placement` then plans every node.
+`ClusterPlanner` takes the place of `ArenaPlanner`, and `ClusterOfflinePlanner` that of `LocalOfflinePlanner`. Each
+chooses a `SessionConfig`, from which `Placement` then plans every node.
 """
 
 from bisect import bisect_left
@@ -88,9 +88,9 @@ class ClusterModel:
         """Returns the planner for generation. `overhead` is the client's bytes outside any arena."""
         return ClusterPlanner(self, overhead, workload)
 
-    def part(self, floats_per_token: int) -> "ClusterOfflineRunner":
+    def part(self, floats_per_token: int) -> "ClusterOfflinePlanner":
         """Returns the planner for batches that keep no state. The caller holds `floats_per_token` for each token."""
-        return ClusterOfflineRunner(self, floats_per_token)
+        return ClusterOfflinePlanner(self, floats_per_token)
 
     @property
     def pipeline_depth(self) -> int:
@@ -233,7 +233,7 @@ class ClusterPlanner:
         )
 
 
-class ClusterOfflineRunner:
+class ClusterOfflinePlanner:
     """An `OfflinePlanner` that runs all of a model's layers on a cluster.
 
     In its methods, `budget` is the bytes that the client has for the job, and `tokens` is the size of a batch.
