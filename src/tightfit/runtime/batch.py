@@ -1,4 +1,4 @@
-"""What a runner is asked to do and what it answers, as plain data."""
+"""The `Runner` protocol, with the batches that a runner takes and the results that it returns, as plain data."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,59 +10,68 @@ from numpy.typing import NDArray
 
 from tightfit.kv.paged_cache import KVCapacity, KVUsage
 
-T = TypeVar("T")
+Key = TypeVar("Key")
 
 
 class Segment(NamedTuple):
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence in a batch."""
 
     sequence: int | None
-    """The caller's number for it. None for a passing text, which no later batch continues, and so keeps no state."""
+    """The caller's id for the sequence. None makes the segment stateless: no later batch can continue it."""
     position: int
-    """Past 0, a passing segment branches off from the last one before it that ends there."""
+    """The position of its first token. A stateless segment that starts past 0 branches off from the last segment before
+    it that ends at this position."""
     tokens: int
     system_tokens: int = 0
-    """The tokens of the sequence's system prompt, which a cache with a limit keeps."""
+    """The length of the sequence's system prompt, which a KV cache with a limit never evicts."""
 
 
 @dataclass
 class Batch:
-    """The segments' tokens, one after another."""
+    """The input of one forward pass: its segments' tokens, one segment after another, and the outputs to compute."""
 
     segments: Sequence[Segment]
     decode: Sequence[bool]
-    """Each token's phase: true if it was sampled, false if it is of a prompt."""
+    """Each token's phase: true for decode (a sampled or draft token), and false for prefill (a prompt's token)."""
     token_ids: Sequence[int] = ()
     hidden: NDArray[np.float32] | None = None
-    """[tokens, width], in place of ids, for a stage that does not begin the model."""
+    """Hidden states [tokens, hidden_size] in place of `token_ids`, for a runner whose layers do not begin the model."""
     logits_for: Sequence[int] = ()
-    """The tokens, by their place in the batch, whose logits are wanted."""
+    """The indices in the batch of the tokens whose logits are wanted."""
     logits_into: NDArray[np.float32] | None = None
-    """Where to put them, if the caller has a place."""
+    """The array to write those logits to. Without one, the runner allocates it."""
     want_hidden: bool = False
+    """Whether to return the hidden states after the runner's last layer."""
     final_states: Sequence[tuple[int, NDArray[np.float32]]] = ()
-    """Arrays [tokens, width] to fill with what the model's last norm gives, each from a place in the batch on."""
+    """Pairs of an index in the batch and an array [tokens, hidden_size]. Each array is filled with the output of the
+    model's last norm, from that token on."""
     tentative: Sequence[int] = ()
-    """For each segment, the tokens at its end that leave no state behind. They may not begin a page."""
+    """For each segment, how many tokens at its end are computed but leave no state behind. These are draft tokens, for
+    state that cannot be truncated. They may not begin a page."""
 
 
 class BatchResult(NamedTuple):
+    """The outputs that a batch asked for."""
+
     logits: NDArray[np.float32] | None
-    """[len(logits_for), vocabulary]"""
+    """[len(logits_for), vocab_size]"""
     hidden: NDArray[np.float32] | None
-    """[tokens, width], after the stage's last layer."""
+    """[tokens, hidden_size], after the runner's last layer."""
 
     def result(self) -> "BatchResult":
-        """One that is at hand need not be waited for."""
+        """Returns itself, so that a finished result is also a `PendingResult`."""
         return self
 
 
 class PendingResult(Protocol):
-    def result(self) -> BatchResult: ...
+    """The future of a batch that has been submitted."""
+
+    def result(self) -> BatchResult:
+        """Waits for the batch to finish."""
 
 
 class IOCounters(NamedTuple):
-    """What running has cost."""
+    """The weights that a runner has read from disk or fetched over the network, and its expert cache's lookups."""
 
     bytes_read: int = 0
     bytes_fetched: int = 0
@@ -70,46 +79,61 @@ class IOCounters(NamedTuple):
     expert_misses: int = 0
 
     def plus(self, other: "IOCounters", times: int = 1) -> "IOCounters":
-        return IOCounters(*(own + times * each for own, each in zip(self, other, strict=True)))
+        """Returns `self + times * other`, field by field."""
+        return IOCounters(*(own + times * added for own, added in zip(self, other, strict=True)))
 
 
 class Runner(Protocol):
-    """Runs batches through some layers, and keeps their sequences' state. Calls take effect in their order."""
+    """Runs batches through a range of layers, and keeps their sequences' state. Calls take effect in their order."""
 
     capacity: KVCapacity
     chunk_tokens: int
     """The most tokens in a batch."""
     max_logits: int
-    """The most of them whose logits may be wanted."""
+    """The most tokens in a batch whose logits may be wanted."""
     pipeline_depth: int
-    """The batches that it can work on at once."""
+    """How many batches it can have in flight."""
 
-    def submit(self, batch: Batch) -> PendingResult: ...
+    def submit(self, batch: Batch) -> PendingResult:
+        """Starts a forward pass."""
 
-    def fork(self, parent: int, child: int) -> None: ...
+    def fork(self, parent: int, child: int) -> None:
+        """Makes the new sequence `child` a copy of `parent`."""
 
-    def truncate(self, sequence: int, length: int) -> None: ...
+    def truncate(self, sequence: int, length: int) -> None:
+        """Drops the state of all but a sequence's first `length` tokens."""
 
-    def free(self, sequence: int) -> None: ...
+    def free(self, sequence: int) -> None:
+        """Drops all of a sequence's state."""
 
-    def usage(self, sequence: int) -> KVUsage: ...
+    def usage(self, sequence: int) -> KVUsage:
+        """Returns the size of a sequence's KV cache and recurrent state."""
 
     def head_rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
-        """[ids, width] of the language-model head."""
+        """Returns the language-model head's rows [ids, hidden_size] for these tokens."""
 
     def io_counters(self) -> IOCounters:
-        """So far, with loading."""
+        """Returns the totals so far, which include loading the weights."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees the weights and every sequence."""
 
 
-def run_pipelined(runner: Runner, jobs: Iterable[tuple[T, Batch | None]]) -> Iterator[tuple[T, BatchResult]]:
-    """Keeps a runner busy with batches that do not depend on each other's results."""
-    flying: deque[tuple[T, PendingResult]] = deque()
+def run_pipelined(runner: Runner, jobs: Iterable[tuple[Key, Batch | None]]) -> Iterator[tuple[Key, BatchResult]]:
+    """Yields each job's key and result in order, with as many batches in flight as the runner takes.
+
+    No batch may depend on another's result. A job without a batch gets an empty result.
+    """
+    in_flight: deque[tuple[Key, PendingResult]] = deque()
+
+    def finish_oldest() -> tuple[Key, BatchResult]:
+        key, pending = in_flight.popleft()
+        return key, pending.result()
+
     for key, batch in jobs:
-        flying.append((key, runner.submit(batch) if batch else BatchResult(None, None)))
-        del key, batch
-        while len(flying) >= runner.pipeline_depth:
-            yield flying[0][0], flying.popleft()[1].result()
-    for key, pending in flying:
-        yield key, pending.result()
+        in_flight.append((key, runner.submit(batch) if batch else BatchResult(logits=None, hidden=None)))
+        del key, batch  # so that their arrays are not held while the next job is built
+        while len(in_flight) >= runner.pipeline_depth:
+            yield finish_oldest()
+    while in_flight:
+        yield finish_oldest()

@@ -1,10 +1,12 @@
-"""A runner's sequences: the pages that each counts for, and the prefixes that are kept for later requests.
+"""The block manager, which allocates KV cache pages to sequences, and its prefix cache.
 
-Pages are only counted here, by numbers that forks share, so that nothing has to be asked of a runner far away.
+A page is what vLLM calls a block: the keys and values of `PAGE_TOKENS` tokens. The runner owns the pages' memory. Here
+they are only counted, by ids that forks share, so the scheduler never has to ask a remote runner what is free.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence, ValuesView
 from typing import NamedTuple
 
 import numpy as np
@@ -16,88 +18,122 @@ from tightfit.runtime.request import CacheOwner, Request
 
 
 class CachedPrefix(NamedTuple):
-    """The start of a prompt that a sequence has computed. Sampled tokens have another phase, and are never reused."""
+    """The start of a prompt that a sequence has computed.
+
+    Sampled tokens are never reused: the decode kernels computed them, and a later prompt would get prefill's bits.
+    """
 
     sequence: int
     prompt: Sequence[int]
-    """The whole prompt, of which `length` tokens are computed."""
+    """The whole prompt, of which the first `length` tokens are computed."""
     length: int
-    system: int
+    system_tokens: int
     owner: CacheOwner
 
     @classmethod
     def of(cls, request: Request) -> "CachedPrefix":
-        prompt = request.tokens[: request.prompt_tokens]
+        """Returns the part of a request's prompt that is computed so far."""
         return cls(
-            request.sequence, prompt, min(request.computed_tokens, len(prompt)), request.system_tokens, request.owner
+            sequence=request.sequence,
+            prompt=request.tokens[: request.prompt_tokens],
+            length=min(request.computed_tokens, request.prompt_tokens),
+            system_tokens=request.system_tokens,
+            owner=request.owner,
         )
 
     def shared_with(self, other: "CachedPrefix") -> int:
-        """How many of this prompt's tokens `other` may reuse, once they are computed.
+        """Returns how many of this prompt's tokens `other` may reuse, once they are computed.
 
-        Nothing else may compare two requests' prompts. Whatever the scheduler does with a finer comparison shows in
-        `cached_tokens` or in timing.
+        This must be the only comparison of two requests' prompts. Whatever the scheduler did with a finer one would
+        show in `cached_tokens` or in timing, and so leak one client's prompt to another.
         """
-        if (self.owner.cache_scope, self.system) != (other.owner.cache_scope, other.system):
+        if self.owner.cache_scope != other.owner.cache_scope or self.system_tokens != other.system_tokens:
             return 0
         common = common_length(self.prompt, other.prompt)
         if self.owner == other.owner or common == len(self.prompt):
             return common
-        return whole_pages(common)
+        return _round_down_to_page(common)
 
 
-def shareable_marks(marks: Sequence[int], prompt_tokens: int) -> set[int]:
-    """Moves a request's marks to where a copy of its state can serve other groups: a page's end, or the prompt's."""
-    at_the_end = {mark for mark in marks if mark >= prompt_tokens - 1}
-    return at_the_end | page_marks(marks)
+class PrefixCache:
+    """The prompts whose sequences are kept for later requests, by sequence, the least recently used first."""
 
+    def __init__(self, *, can_truncate: bool) -> None:
+        """If the KV cache `can_truncate`, a cached prefix also serves every shorter one."""
+        self._can_truncate = can_truncate
+        self._prefixes: OrderedDict[int, CachedPrefix] = OrderedDict()
 
-def page_marks(marks: Iterable[int]) -> set[int]:
-    """Returns the end of the last whole page before each mark."""
-    return {whole_pages(mark) for mark in marks} - {0}
+    def __contains__(self, sequence: int) -> bool:
+        return sequence in self._prefixes
 
+    def values(self) -> ValuesView[CachedPrefix]:
+        return self._prefixes.values()
 
-def whole_pages(tokens: int) -> int:
-    return tokens - tokens % PAGE_TOKENS
+    def add(self, prefix: CachedPrefix) -> None:
+        self._prefixes[prefix.sequence] = prefix
 
+    def discard(self, sequence: int) -> None:
+        self._prefixes.pop(sequence, None)
 
-def common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    count = min(len(one), len(other))
-    differing = np.flatnonzero(np.not_equal(one[:count], other[:count]))
-    return int(differing[0]) if len(differing) else count
+    def touch(self, sequence: int) -> None:
+        """Makes a cached sequence the most recently used."""
+        self._prefixes.move_to_end(sequence)
+
+    def least_recently_used(self, *, excluding: int | None = None) -> int | None:
+        """Returns the sequence to evict next, or None if there is none."""
+        return next((sequence for sequence in self._prefixes if sequence != excluding), None)
+
+    def superseded_by(self, new: CachedPrefix) -> list[int]:
+        """Returns the cached sequences that are of no more use once `new` is cached."""
+        return [old.sequence for old in self._prefixes.values() if self._supersedes(new, old)]
+
+    def _supersedes(self, new: CachedPrefix, old: CachedPrefix) -> bool:
+        """Whether `new` holds all that `old` does, for every request that may reuse `old`.
+
+        A shorter prompt of another group stays. If it went, its sender would learn that it begins someone else's.
+        """
+        if old.owner != new.owner and old.prompt != new.prompt:
+            return False
+        is_reachable = old.length <= new.length if self._can_truncate else old.length == new.length
+        return is_reachable and old.shared_with(new) >= old.length
 
 
 class BlockManager:
+    """Allocates a runner's sequences and KV cache pages.
+
+    A sequence is either active, when a request runs on it, or in the prefix cache. Cached sequences are evicted
+    whenever an active one needs their pages, so only active ones can make an allocation fail.
+    """
+
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._capacity = runner, runner.capacity
-        self._pages: dict[int, list[int]] = {}
-        self._numbers = itertools.count()
-        self.kept: dict[int, CachedPrefix] = {}
-        """By sequence, the least recently used first. They give way to any request."""
+        self._runner = runner
+        self._capacity = runner.capacity
+        self._block_tables: dict[int, list[int]] = {}  # each sequence's page ids
+        self._unused_ids = itertools.count()  # for sequences and pages alike
+        self.kept = PrefixCache(can_truncate=runner.capacity.can_truncate)
 
     def pages(self, kept: bool) -> int:
-        """In use, with or without those that only kept prefixes hold."""
-        return len(self._held(self._pages if kept else self._busy()))
+        """Counts the pages in use, with or without those that only the prefix cache holds."""
+        return len(self._pages_of(self._block_tables if kept else self._active_sequences()))
 
     def open(self, tokens: int, parent: int | None = None, length: int = 0) -> int | None:
-        """A sequence with room for `tokens`, that begins as `parent`'s first `length`. None if there is no room."""
-        shared = (
-            []
-            if parent is None
-            else self._pages[parent][: max(0, length // PAGE_TOKENS - self._capacity.private_pages)]
-        )
-        own, busy = pages_for(tokens) - len(shared), self._busy()
-        if len(busy) >= self._capacity.sequences or len(self._held(busy).union(shared)) + own > self._capacity.pages:
+        """Allocates a sequence with pages for `tokens`, which starts as the first `length` tokens of `parent`.
+
+        Returns None if the active sequences leave too few pages, or no free sequence.
+        """
+        shared_pages = [] if parent is None else self._shareable_pages(parent, length)
+        if not self._can_allocate(tokens, shared_pages):
             return None
-        if parent in self.kept and not self._capacity.can_truncate:
-            self.kept[parent] = self.kept.pop(parent)
-        while len(self._pages) >= self._capacity.sequences and self.kept.keys() - {parent}:
-            self.free(next(each for each in self.kept if each != parent))
-        if parent is not None and len(self._pages) >= self._capacity.sequences:
-            sequence = self.kept.pop(parent).sequence  # there is room for no copy of it
+        if parent is not None and parent in self.kept and not self._capacity.can_truncate:
+            self.kept.touch(parent)
+        self._evict_for_new_sequence(parent)
+
+        if parent is not None and not self._has_free_sequence():
+            sequence = parent  # no copy fits, so the request takes the cached sequence itself
+            self.kept.discard(parent)
         else:
-            sequence = next(self._numbers)
-        self._pages[sequence] = shared
+            sequence = next(self._unused_ids)
+        self._block_tables[sequence] = shared_pages
         if parent is not None:
             if sequence != parent:
                 self._runner.fork(parent, sequence)
@@ -106,46 +142,85 @@ class BlockManager:
         return sequence
 
     def grow(self, sequence: int, tokens: int) -> bool:
-        """Says whether there is room for so many tokens."""
-        pages = self._pages[sequence]
-        if (missing := pages_for(tokens) - len(pages)) > 0:
-            if self.pages(kept=False) + missing > self._capacity.pages:
-                return False
-            pages += itertools.islice(self._numbers, missing)
-            while self.pages(kept=True) > self._capacity.pages:
-                self.free(next(iter(self.kept)))
+        """Gives a sequence pages for `tokens` in all, and evicts cached prefixes for them. Returns whether they fit."""
+        block_table = self._block_tables[sequence]
+        missing_pages = pages_for(tokens) - len(block_table)
+        if missing_pages <= 0:
+            return True
+        if self.pages(kept=False) + missing_pages > self._capacity.pages:
+            return False
+        block_table.extend(itertools.islice(self._unused_ids, missing_pages))
+        while self.pages(kept=True) > self._capacity.pages:
+            victim = self.kept.least_recently_used()
+            assert victim is not None  # since the active sequences fit
+            self.free(victim)
         return True
 
     def keep(self, prefix: CachedPrefix) -> None:
-        """Takes over a sequence, cut back to the prefix, in place of those that it makes needless."""
+        """Truncates a sequence to `prefix` and moves it to the prefix cache, in place of those that it supersedes."""
         self._runner.truncate(prefix.sequence, prefix.length)
-        del self._pages[prefix.sequence][pages_for(prefix.length) :]
-        for other in list(self.kept.values()):
-            if self._replaces(prefix, other):
-                self.free(other.sequence)
-        self.kept[prefix.sequence] = prefix
+        del self._block_tables[prefix.sequence][pages_for(prefix.length) :]
+        for sequence in self.kept.superseded_by(prefix):
+            self.free(sequence)
+        self.kept.add(prefix)
 
     def free(self, sequence: int) -> None:
         self._runner.free(sequence)
-        self.kept.pop(sequence, None)
-        self._pages.pop(sequence, None)
+        self.kept.discard(sequence)
+        self._block_tables.pop(sequence, None)
 
     def clear(self) -> None:
-        for sequence in list(self._pages):
+        """Frees every sequence, active or cached."""
+        for sequence in list(self._block_tables):
             self.free(sequence)
 
-    def _replaces(self, new: CachedPrefix, old: CachedPrefix) -> bool:
-        """Whether `new` holds all that `old` does, for every request that may reuse `old`.
+    def _shareable_pages(self, parent: int, length: int) -> list[int]:
+        """Returns the pages that a fork of the first `length` tokens of `parent` goes on sharing with it."""
+        count = max(0, length // PAGE_TOKENS - self._capacity.private_pages)
+        return self._block_tables[parent][:count]
 
-        A shorter prompt of another group stays. If it went, its sender would learn that it begins someone else's.
-        """
-        if old.owner != new.owner and old.prompt != new.prompt:
+    def _can_allocate(self, tokens: int, shared_pages: Sequence[int]) -> bool:
+        active = self._active_sequences()
+        if len(active) >= self._capacity.sequences:
             return False
-        reachable = old.length <= new.length if self._capacity.can_truncate else old.length == new.length
-        return reachable and old.shared_with(new) >= old.length
+        new_pages = pages_for(tokens) - len(shared_pages)
+        return len(self._pages_of(active).union(shared_pages)) + new_pages <= self._capacity.pages
 
-    def _busy(self) -> set[int]:
-        return self._pages.keys() - self.kept.keys()
+    def _evict_for_new_sequence(self, parent: int | None) -> None:
+        """Evicts cached sequences until one more fits, or only `parent` is left."""
+        while not self._has_free_sequence():
+            victim = self.kept.least_recently_used(excluding=parent)
+            if victim is None:
+                return
+            self.free(victim)
 
-    def _held(self, sequences: Iterable[int]) -> set[int]:
-        return set[int]().union(*(self._pages[sequence] for sequence in sequences))
+    def _has_free_sequence(self) -> bool:
+        return len(self._block_tables) < self._capacity.sequences
+
+    def _active_sequences(self) -> list[int]:
+        return [sequence for sequence in self._block_tables if sequence not in self.kept]
+
+    def _pages_of(self, sequences: Iterable[int]) -> set[int]:
+        return set[int]().union(*(self._block_tables[sequence] for sequence in sequences))
+
+
+def shareable_marks(lengths: Sequence[int], prompt_tokens: int) -> set[int]:
+    """Moves snapshot lengths to where a snapshot can serve other groups too: a page's end, or the prompt's."""
+    at_prompt_end = {length for length in lengths if length >= prompt_tokens - 1}
+    return at_prompt_end | page_marks(lengths)
+
+
+def page_marks(lengths: Iterable[int]) -> set[int]:
+    """Rounds each length down to whole pages, and drops those that are shorter than a page."""
+    return {_round_down_to_page(length) for length in lengths} - {0}
+
+
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """Returns the length of the longest common prefix of two lists of tokens."""
+    length = min(len(one), len(other))
+    differing = np.flatnonzero(np.not_equal(one[:length], other[:length]))
+    return int(differing[0]) if len(differing) else length
+
+
+def _round_down_to_page(tokens: int) -> int:
+    return tokens - tokens % PAGE_TOKENS

@@ -1,4 +1,4 @@
-"""A GPU's recorded decode steps, one for each batch size, which serve any sequences at any positions."""
+"""A GPU's captured decode graphs. There is one for each batch size, and it serves any sequences at any positions."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -9,40 +9,46 @@ from tightfit.kv.paged_cache import BatchKVCache
 from tightfit.memory.weight_store import WeightStore
 from tightfit.runtime.batch import Batch
 
-_MOST_GRAPHS = 24
-_MOST_TOKENS = 256
+_MAX_GRAPHS = 24
+_MAX_GRAPH_TOKENS = 256
 
 
 class DecodeGraphCache:
+    """An LRU cache of decode graphs, by the batch's size and the layout of its recurrent states."""
+
     def __init__(self, store: WeightStore) -> None:
         self._store = store
-        self._graphs: OrderedDict[Hashable, ops.DecodeGraph] = OrderedDict()  # the last that was used comes last
+        self._graphs: OrderedDict[Hashable, ops.DecodeGraph] = OrderedDict()  # the least recently used first
 
     def suits(self, batch: Batch) -> bool:
-        """Whether all the tokens are sampled or drafted ones, which each layer attends to in one call."""
-        if not all(batch.decode) or len(batch.decode) > _MOST_TOKENS:
+        """Whether the batch has only sampled and draft tokens, and each layer can attend to them in one call."""
+        if not all(batch.decode) or len(batch.decode) > _MAX_GRAPH_TOKENS:
             return False
-        encoded = not self._store.plan.kv.shape.is_exact
+        is_exact = self._store.plan.kv.shape.is_exact
         for sequence, position, tokens, _ in batch.segments:
             if sequence is None or position == 0:
                 return False
-            if encoded and position % ops.PAGE_TOKENS + tokens > ops.PAGE_TOKENS:
+            crosses_page = position % ops.PAGE_TOKENS + tokens > ops.PAGE_TOKENS
+            if crosses_page and not is_exact:
                 return False
         return True
 
-    def run(self, batch: Batch, paging: BatchKVCache, forward: Callable[[], None]) -> ops.DecodeGraph | None:
-        """Replays the graph for this size of batch, or else calls `forward` and records it if that can be done."""
-        shape = len(batch.decode), self._store.states.layout(batch.segments, batch.tentative)
+    def run(self, batch: Batch, kv_cache: BatchKVCache, forward: Callable[[], None]) -> ops.DecodeGraph | None:
+        """Replays the graph for this size of batch, or else calls `forward` and captures it.
+
+        Returns the graph, or None if the step could not be captured.
+        """
+        key = len(batch.decode), self._store.states.layout(batch.segments, batch.tentative)
         pages = sum(pages_for(position + tokens) for _, position, tokens, _ in batch.segments)
-        graph = self._graphs.pop(shape, None)
+        graph = self._graphs.pop(key, None)
         if graph and pages <= graph.most_pages:
-            graph.bind(paging.extend())
+            graph.bind(kv_cache.extend())
             graph(0)
         else:
             graph = self._store.backend.capture(forward, pages)
         if graph:
-            self._graphs[shape] = graph
-        if len(self._graphs) > _MOST_GRAPHS:
+            self._graphs[key] = graph
+        if len(self._graphs) > _MAX_GRAPHS:
             self._graphs.popitem(last=False)
         return graph
 

@@ -1,4 +1,8 @@
-"""Resident decoding does the same to the same places for every token of a page, so its Python runs once a page."""
+"""Replays the last decode step's graph, for as long as the same sequences go on within the same KV cache pages.
+
+With resident weights, each token of a page runs the same operations on the same addresses, shifted by one slot. So the
+layers' Python runs only once a page.
+"""
 
 from collections.abc import Callable
 
@@ -7,36 +11,44 @@ from tightfit.runtime.batch import Batch, Segment
 
 
 class DecodeReplay:
-    """The last batch's way through the layers. Anything else that changes a sequence must `forget` it."""
+    """The graph of the last decode step. Whatever else changes a sequence must invalidate it."""
 
     def __init__(self) -> None:
-        self._play: Callable[[int], None] | None = None
-        self._next: list[Segment] = []
-        self._shift = 0
+        self._graph: Callable[[int], None] | None = None
+        self._expected_segments: list[Segment] = []
+        self._shift = 0  # the steps since the graph was captured
 
     @staticmethod
     def suits(batch: Batch) -> bool:
-        """One sampled token for each of some sequences."""
-        single = len(batch.segments) == len(batch.decode) and all(batch.decode)
-        return single and all(segment.sequence is not None and segment.position for segment in batch.segments)
+        """Whether the batch has exactly one sampled token for each of its sequences."""
+        if len(batch.segments) != len(batch.decode) or not all(batch.decode):
+            return False
+        return all(segment.sequence is not None and segment.position for segment in batch.segments)
 
-    def keep(self, batch: Batch, play: Callable[[int], None] | None) -> None:
-        self._play, self._shift = play, 0
-        self._expect(batch)
+    def keep(self, batch: Batch, graph: Callable[[int], None] | None) -> None:
+        """Stores the graph that ran `batch`. It takes the number of tokens by which the sequences have moved on."""
+        self._graph = graph
+        self._shift = 0
+        self._expect_step_after(batch)
 
     def follows(self, batch: Batch) -> bool:
-        return self._play is not None and batch.segments == self._next and all(batch.decode)
+        """Whether `batch` is the very next step of the stored graph's sequences."""
+        return self._graph is not None and batch.segments == self._expected_segments and all(batch.decode)
 
     def play(self, batch: Batch) -> None:
-        assert self._play
+        """Runs that next step by replaying the graph."""
+        assert self._graph
         self._shift += 1
-        self._play(self._shift)
-        self._expect(batch)
+        self._graph(self._shift)
+        self._expect_step_after(batch)
 
     def forget(self) -> None:
-        self._play = None
+        self._graph = None
 
-    def _expect(self, batch: Batch) -> None:
-        self._next = [Segment(sequence, position + 1, 1, system) for sequence, position, _, system in batch.segments]
-        if not all(segment.position % PAGE_TOKENS for segment in self._next):
+    def _expect_step_after(self, batch: Batch) -> None:
+        """Notes the segments of the next step. If one of them begins a new page, the graph is of no more use."""
+        self._expected_segments = [
+            Segment(sequence, position + 1, 1, system_tokens) for sequence, position, _, system_tokens in batch.segments
+        ]
+        if any(segment.position % PAGE_TOKENS == 0 for segment in self._expected_segments):
             self.forget()
