@@ -1,4 +1,4 @@
-"""What a model's outputs, and a reference's, add up to."""
+"""Measures a model's perplexity, and how far its logits or hidden states are from those of a reference."""
 
 import math
 from collections import defaultdict
@@ -10,51 +10,81 @@ from numpy.typing import NDArray
 from tightfit.errors import TightfitError
 
 Row = NDArray[np.float32]
+"""One token's logits or hidden state."""
+
+_MIN_NORM = 1e-30
+_MAX_LOSS = 700  # the exponential of much more overflows a float
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Means over the scored tokens. What does not apply is None."""
+    """Means over the scored tokens. A score that does not apply is None."""
 
     chunks: int
     tokens: int
     perplexity: float | None
     reference_perplexity: float | None
     kl: float | None
-    """Of the model's distribution from the reference's, in nats."""
+    """The KL divergence of the model's distribution from the reference's, in nats."""
     kl_standard_error: float | None
     top1: float | None
-    """The share of tokens for which both have the same favourite."""
+    """The share of positions at which both have the same likeliest token."""
     cosine: float | None
-    """Between the two's hidden states, if either has no head."""
+    """The cosine similarity of their hidden states, which are compared if either model has no head."""
     relative_error: float | None
-    """The length of their difference, over that of the reference's."""
+    """The norm of the hidden states' difference, over the norm of the reference's."""
 
 
 class DivergenceTally:
+    """Adds up the scores of one token after another."""
+
     def __init__(self) -> None:
         self._sums: dict[str, float] = defaultdict(float)
         self._tokens = 0
 
-    def add_logits(self, target: int, ours: Row, theirs: Row | None = None) -> None:
-        q = _log_softmax(ours)
-        if theirs is None:
-            return self._add(loss=-q[target])
-        p = _log_softmax(theirs)
-        kl = (np.exp(p) * (p - q)).sum()
-        self._add(loss=-q[target], their_loss=-p[target], kl=kl, kl_squared=kl**2, top1=p.argmax() == q.argmax())
+    def add_logits(self, target: int, logits: Row, reference: Row | None = None) -> None:
+        """Scores one position, at which the text's next token is `target`."""
+        logprobs = _log_softmax(logits)
+        if reference is None:
+            self._add(loss=-logprobs[target])
+            return
+        reference_logprobs = _log_softmax(reference)
+        kl = (np.exp(reference_logprobs) * (reference_logprobs - logprobs)).sum()
+        self._add(
+            loss=-logprobs[target],
+            reference_loss=-reference_logprobs[target],
+            kl=kl,
+            kl_squared=kl**2,
+            top1=reference_logprobs.argmax() == logprobs.argmax(),
+        )
 
-    def add_states(self, ours: Row, theirs: Row) -> None:
-        a, b = ours.astype(np.float64), theirs.astype(np.float64)
-        length_a, length_b, gap = (max(math.sqrt((each**2).sum()), 1e-30) for each in (a, b, a - b))
-        self._add(cosine=(a * b).sum() / (length_a * length_b), error=gap / length_b)
+    def add_states(self, state: Row, reference: Row) -> None:
+        """Scores one position by its hidden states."""
+        actual = state.astype(np.float64)
+        expected = reference.astype(np.float64)
+        self._add(
+            cosine=(actual * expected).sum() / (_norm(actual) * _norm(expected)),
+            relative_error=_norm(actual - expected) / _norm(expected),
+        )
 
     def scores(self, chunks: int) -> Scores:
-        mean = {name: total / self._tokens for name, total in self._sums.items()}
-        ours, theirs = (math.exp(min(mean[name], 700)) if name in mean else None for name in ("loss", "their_loss"))
-        spread = math.sqrt(max(0, mean["kl_squared"] - mean["kl"] ** 2) / self._tokens) if "kl" in mean else None
-        rest = map(mean.get, ("top1", "cosine", "error"))
-        return Scores(chunks, self._tokens, ours, theirs, mean.get("kl"), spread, *rest)
+        """Returns the means so far. `chunks` is the number of pieces of text that the tokens came from."""
+        means = {name: total / self._tokens for name, total in self._sums.items()}
+        kl_standard_error = None
+        if "kl" in means:
+            variance = max(0, means["kl_squared"] - means["kl"] ** 2)
+            kl_standard_error = math.sqrt(variance / self._tokens)
+        return Scores(
+            chunks=chunks,
+            tokens=self._tokens,
+            perplexity=_perplexity(means.get("loss")),
+            reference_perplexity=_perplexity(means.get("reference_loss")),
+            kl=means.get("kl"),
+            kl_standard_error=kl_standard_error,
+            top1=means.get("top1"),
+            cosine=means.get("cosine"),
+            relative_error=means.get("relative_error"),
+        )
 
     def _add(self, **values: float) -> None:
         if not all(map(math.isfinite, values.values())):
@@ -65,7 +95,15 @@ class DivergenceTally:
 
 
 def _log_softmax(logits: Row) -> NDArray[np.float64]:
-    with np.errstate(invalid="ignore"):  # what is not finite is reported by the caller
+    with np.errstate(invalid="ignore"):  # the caller reports values that are not finite
         shifted: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
         shifted -= np.log(np.exp(shifted).sum())
     return shifted
+
+
+def _norm(vector: NDArray[np.float64]) -> float:
+    return max(math.sqrt((vector**2).sum()), _MIN_NORM)
+
+
+def _perplexity(mean_loss: float | None) -> float | None:
+    return None if mean_loss is None else math.exp(min(mean_loss, _MAX_LOSS))

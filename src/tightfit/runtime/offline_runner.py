@@ -1,4 +1,4 @@
-"""Some of a model, for jobs whose batches will not be continued."""
+"""Plans and loads a range of layers for an offline job, such as `eval`, whose batches keep no state."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
@@ -14,30 +14,40 @@ from tightfit.models.decoder import DecoderModel
 from tightfit.runtime.batch import Runner
 from tightfit.runtime.model_runner import ModelRunner
 
-_BUSY_TOKENS, _BUSY_CARD_TOKENS = 512, 4096
-_BATCH_SHARE = 0.75  # of the room above the minimum, for more tokens to share each read
+# The batch sizes that keep the hardware busy.
+_SATURATING_CPU_TOKENS = 512
+_SATURATING_GPU_TOKENS = 4096
+_BATCH_SHARE = 0.75  # of the memory above the minimum. It goes to a larger batch, so that more tokens share each read
+_FLOAT_BYTES = 4
 
 
 class OfflinePlanner(Protocol):
-    """Here or on a cluster. `room` is the memory that this process has for them, and `tokens` the size of a batch."""
+    """Chooses a batch size for some layers, and loads a runner for them, in this process or on a cluster.
+
+    `budget` is the bytes that this process has for them, `tokens` is a batch size, and `sizes` are the candidates.
+    """
 
     sparsity: int
+    """How many experts an MoE layer has for each one that a token uses."""
 
-    def minimum(self, tokens: int) -> int: ...
+    def minimum(self, tokens: int) -> int:
+        """Returns the smallest budget for this batch size."""
 
-    def resident(self, room: int, tokens: int) -> bool: ...
+    def resident(self, budget: int, tokens: int) -> bool:
+        """Whether all the weights stay in memory."""
 
-    def batch_size(self, room: int, sizes: range) -> int: ...
+    def batch_size(self, budget: int, sizes: range) -> int:
+        """Returns the batch size that is expected to be fastest."""
 
-    def largest(self, room: int, sizes: range) -> int: ...
+    def largest(self, budget: int, sizes: range) -> int:
+        """Returns the largest batch size that still leaves some memory for the weights."""
 
-    def running(
-        self, room: int, tokens: int, advance: Callable[[int], None] = ...
-    ) -> AbstractContextManager[Runner]: ...
+    def running(self, budget: int, tokens: int, advance: Callable[[int], None] = ...) -> AbstractContextManager[Runner]:
+        """Loads a runner for a `with` block. `advance` is called with the tokens that have passed each layer."""
 
 
 class OfflineRunner:
-    """`OfflinePlanner` in this process."""
+    """The `OfflinePlanner` for layers that run in this process. It loads a `ModelRunner`."""
 
     def __init__(
         self,
@@ -49,54 +59,75 @@ class OfflineRunner:
         lazy: bool = False,
         kv: KVOptions = EXACT_KV,
     ) -> None:
-        """`outside` counts each token's floats that the caller holds. If `lazy`, only the experts in use are read."""
-        self._decoder, self._layers, self._weight_map, self._device = decoder, layers, weight_map, device
-        self._checkpoint, self._token_bytes = weight_map.formats.checkpoint, 4 * outside
+        """The caller holds `outside` floats for each token of a batch. If `lazy`, only the experts in use are read."""
+        self._decoder = decoder
+        self._layers = layers
+        self._weight_map = weight_map
+        self._device = device
+        self._caller_bytes_per_token = _FLOAT_BYTES * outside
         self.sparsity = weight_map.sparsity
-        overhead, remote = device.threads * weight_map.thread_bytes, lazy or self._checkpoint.is_remote
-        self._planner = planner_for(device, weight_map, kv, overhead, 0, remote, passing=True)
+        self._planner = planner_for(
+            device,
+            weight_map,
+            kv,
+            overhead=device.threads * weight_map.thread_bytes,
+            vocabulary=0,
+            remote=lazy or weight_map.formats.checkpoint.is_remote,
+            passing=True,
+        )
 
     def gpu_minimum(self, tokens: int) -> int:
+        """Returns the least GPU memory for this batch size, or 0 without a GPU."""
         return self._planner.gpu_minimum(tokens) if isinstance(self._planner, GpuPlanner) else 0
 
     def minimum(self, tokens: int) -> int:
-        """Of the host's memory. A card that is too small is refused."""
+        """Returns the least host memory for this batch size. A GPU that is too small is refused."""
         if gpu := self._device.gpu:
             gpu.require(self.gpu_minimum(tokens))
-        return self._planner.minimum(tokens) + tokens * self._token_bytes
+        return self._planner.minimum(tokens) + tokens * self._caller_bytes_per_token
 
-    def plan(self, room: int, tokens: int) -> MemoryPlan:
-        return self._planner.plan(room - tokens * self._token_bytes, tokens)
+    def plan(self, budget: int, tokens: int) -> MemoryPlan:
+        return self._planner.plan(budget - tokens * self._caller_bytes_per_token, tokens)
 
-    def resident(self, room: int, tokens: int) -> bool:
-        return self.plan(room, tokens).is_resident(self._weight_map)
+    def resident(self, budget: int, tokens: int) -> bool:
+        return self.plan(budget, tokens).is_resident(self._weight_map)
 
-    def batch_size(self, room: int, sizes: range) -> int:
-        """Just enough to keep the threads busy if the weights are then resident, and else nearly the largest."""
-        largest, busy = self.largest(room, sizes), _BUSY_CARD_TOKENS if self._device.gpu else _BUSY_TOKENS
-        enough = min(largest, sizes[min(len(sizes) - 1, bisect_left(sizes, busy))])
-        return next((size for size in (enough, sizes[0]) if self.resident(room, size)), largest)
+    def batch_size(self, budget: int, sizes: range) -> int:
+        """Prefers resident weights: with a batch that just keeps the hardware busy, or else with the smallest.
 
-    def largest(self, room: int, sizes: range) -> int:
-        """That still leaves the weights some room."""
-        least = self.minimum(sizes[0])
+        If the weights must stream either way, it returns the largest batch size.
+        """
+        largest = self.largest(budget, sizes)
+        saturating_tokens = _SATURATING_GPU_TOKENS if self._device.gpu else _SATURATING_CPU_TOKENS
+        index = min(len(sizes) - 1, bisect_left(sizes, saturating_tokens))
+        for size in (min(largest, sizes[index]), sizes[0]):
+            if self.resident(budget, size):
+                return size
+        return largest
+
+    def largest(self, budget: int, sizes: range) -> int:
+        host_limit = _batch_memory_limit(self.minimum(sizes[0]), budget)
         if gpu := self._device.gpu:
-            fewest = self.gpu_minimum(sizes[0])
-            sizes = sizes[: bisect_right(sizes, fewest + _BATCH_SHARE * (gpu.budget - fewest), key=self.gpu_minimum)]
-        return sizes[bisect_right(sizes, least + _BATCH_SHARE * (room - least), key=self.minimum) - 1]
+            gpu_limit = _batch_memory_limit(self.gpu_minimum(sizes[0]), gpu.budget)
+            sizes = sizes[: bisect_right(sizes, gpu_limit, key=self.gpu_minimum)]
+        return sizes[bisect_right(sizes, host_limit, key=self.minimum) - 1]
 
     @contextmanager
     def running(
-        self, room: int, tokens: int, advance: Callable[[int], None] = lambda tokens: None
+        self, budget: int, tokens: int, advance: Callable[[int], None] = lambda tokens: None
     ) -> Iterator[ModelRunner]:
-        plan = self.plan(room, tokens)
         runner = ModelRunner.load(
             self._decoder,
             self._layers,
             weight_map=self._weight_map,
-            plan=plan,
+            plan=self.plan(budget, tokens),
             device=self._device,
             on_layer_done=advance,
         )
         with closing(runner):
             yield runner
+
+
+def _batch_memory_limit(minimum: int, budget: int) -> float:
+    """Returns how far a larger batch may raise the `minimum` of the smallest one."""
+    return minimum + _BATCH_SHARE * (budget - minimum)

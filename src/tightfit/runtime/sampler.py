@@ -1,7 +1,7 @@
-"""From logits to a token.
+"""The sampler, which picks a token from logits, and the logprobs that are reported with that token.
 
-Sampling adds Gumbel noise and takes the largest. The noise is a hash of the seed, the position and the token, so an
-answer depends on nothing else: not on batching, and not on what was drawn before.
+Sampling adds Gumbel noise to the logits and takes the largest. The noise is a hash of the seed, the position and the
+token, so an answer depends on nothing else: not on batching, and not on earlier draws.
 """
 
 import math
@@ -16,94 +16,131 @@ from numpy.typing import NDArray
 from tightfit import ops
 from tightfit.errors import TightfitError
 
-_OUT_OF_REACH = 41.0  # the noise spans less than this, so a token so far below the best cannot win
+_NOISE_SPAN = 41.0  # the noise spans less than this, so a token that is further below the best cannot win
+_GREEDY_TEMPERATURE = 1e-6  # below this, the likeliest token is taken
 _MIN_LOGPROB = -9999.0
-_MASK = (1 << 64) - 1
+_SEED_MASK = (1 << 64) - 1
+
+
+def _random_seed() -> int:
+    return int.from_bytes(os.urandom(8))
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Samples a token. Biases and penalties come first, and then the filters in the order of these fields."""
+    """Samples a request's tokens. It keeps no state between them.
+
+    The order is: biases, penalties, bans, temperature, top-k, top-p and min-p.
+    """
 
     repetition_penalty: float = 1.0
     temperature: float = 0.7
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    seed: int = field(default_factory=lambda: int.from_bytes(os.urandom(8)))
+    seed: int = field(default_factory=_random_seed)
     presence_penalty: float = 0.0
+    """Subtracted from the logit of each token that the answer has, as OpenAI defines it."""
     frequency_penalty: float = 0.0
-    """As OpenAI defines them: taken off a logit if its token is in the answer, and for each time that it is."""
+    """Subtracted from a token's logit for each time that the answer has it."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     repeat_last_n: int | None = None
     """How many of the latest tokens `repetition_penalty` looks at. None means all."""
     banned: Sequence[Sequence[int]] = ()
-    """Runs of tokens that the answer may not hold."""
+    """Sequences of tokens that the answer may not contain."""
     min_tokens: int = 0
     stop_ids: Collection[int] = ()
     """Tokens that are banned until the answer has `min_tokens`."""
 
-    def __call__(self, logits: NDArray[np.float32], history: Sequence[int], prompt_tokens: int = 0) -> int:
-        """The token to follow `history`. It may overwrite `logits` [vocabulary]."""
+    def __call__(self, logits: NDArray[np.float32], tokens: Sequence[int], prompt_tokens: int = 0) -> int:
+        """Returns the token that follows `tokens`, of which the first `prompt_tokens` are the prompt.
+
+        It may overwrite `logits` [vocab_size].
+        """
         if self.logit_bias:
             logits[list(self.logit_bias)] += list(self.logit_bias.values())
-        if (self.presence_penalty or self.frequency_penalty) and len(history) > prompt_tokens:
-            used, counts = np.unique(history[prompt_tokens:], return_counts=True)
-            logits[used] -= self.presence_penalty + self.frequency_penalty * counts
+        if (self.presence_penalty or self.frequency_penalty) and len(tokens) > prompt_tokens:
+            self._apply_count_penalties(logits, answer=tokens[prompt_tokens:])
         if self.repetition_penalty != 1 and self.repeat_last_n != 0:
-            recent = history if self.repeat_last_n is None else history[-self.repeat_last_n :]
-            seen = logits[recent]
-            logits[recent] = np.where(seen > 0, seen / self.repetition_penalty, seen * self.repetition_penalty)
-        if banned := [id for id in self._banned_next(history, prompt_tokens) if 0 <= id < len(logits)]:
-            logits[banned] = -np.inf
-            if logits.max() == -np.inf:
-                raise TightfitError("No token can continue the answer: all that are allowed here are also banned.")
-        best = int(logits.argmax())  # which finds a NaN first
+            self._apply_repetition_penalty(logits, tokens)
+        if self.banned or self.min_tokens:
+            self._apply_bans(logits, tokens, prompt_tokens)
+
+        best = int(logits.argmax())  # which is a NaN's index, if there is one
         if not math.isfinite(logits[best]):
             raise TightfitError("The model's logits are not finite. Its weights are probably damaged.")
-        if self.temperature < 1e-6:
+        if self.temperature < _GREEDY_TEMPERATURE:
             return best
-        return ops.draw(*self.scores(logits, best), int(self.seed) & _MASK, len(history))
-
-    def _banned_next(self, history: Sequence[int], prompt_tokens: int) -> Iterator[int]:
-        """Yields the tokens that would complete a banned run, or end the answer too soon."""
-        answered = len(history) - prompt_tokens
-        if answered < self.min_tokens:
-            yield from self.stop_ids
-        for run in self.banned:
-            begun = len(run) - 1
-            if 0 <= begun <= answered and all(run[at] == history[at - begun] for at in range(begun)):
-                yield run[-1]
+        scores, cutoff = self.scores(logits, best)
+        return ops.draw(scores, cutoff, int(self.seed) & _SEED_MASK, len(tokens))
 
     def scores(self, logits: NDArray[np.float32], best: int) -> tuple[NDArray[np.float32], float]:
-        """Log-probabilities less the best one's, and the least that passes the filters."""
+        """Returns each token's score, and the lowest score that passes top-k, top-p and min-p.
+
+        A score is the token's logprob at this temperature, less that of the `best` token.
+        """
         scores = (logits - logits[best]) / np.float32(self.temperature)
-        floor = -_OUT_OF_REACH
+        cutoff = -_NOISE_SPAN
         if 0 < self.top_k < len(scores):
-            floor = max(floor, float(np.partition(scores, -self.top_k)[-self.top_k]))
+            kth_best = np.partition(scores, -self.top_k)[-self.top_k]
+            cutoff = max(cutoff, float(kth_best))
         if self.top_p < 1:
-            falling = np.sort(scores[scores >= floor])[::-1]
-            mass = np.exp(falling).cumsum(dtype=np.float64)
-            floor = float(falling[np.searchsorted(mass, self.top_p * mass[-1])])
+            descending = np.sort(scores[scores >= cutoff])[::-1]
+            cumulative = np.exp(descending).cumsum(dtype=np.float64)
+            cutoff = float(descending[np.searchsorted(cumulative, self.top_p * cumulative[-1])])
         if self.min_p:
-            floor = max(floor, math.log(self.min_p))
-        return scores, floor
+            cutoff = max(cutoff, math.log(self.min_p))
+        return scores, cutoff
+
+    def _apply_count_penalties(self, logits: NDArray[np.float32], answer: Sequence[int]) -> None:
+        used_ids, counts = np.unique(answer, return_counts=True)
+        logits[used_ids] -= self.presence_penalty + self.frequency_penalty * counts
+
+    def _apply_repetition_penalty(self, logits: NDArray[np.float32], tokens: Sequence[int]) -> None:
+        recent = tokens if self.repeat_last_n is None else tokens[-self.repeat_last_n :]
+        seen = logits[recent]
+        logits[recent] = np.where(seen > 0, seen / self.repetition_penalty, seen * self.repetition_penalty)
+
+    def _apply_bans(self, logits: NDArray[np.float32], tokens: Sequence[int], prompt_tokens: int) -> None:
+        banned_ids = [token for token in self._banned_next(tokens, prompt_tokens) if 0 <= token < len(logits)]
+        if not banned_ids:
+            return
+        logits[banned_ids] = -np.inf
+        if logits.max() == -np.inf:
+            raise TightfitError(
+                "No token can continue the answer: all that are allowed here are also banned. Ban fewer words."
+            )
+
+    def _banned_next(self, tokens: Sequence[int], prompt_tokens: int) -> Iterator[int]:
+        """Yields the tokens that would end the answer too soon, or complete a banned sequence."""
+        answer_tokens = len(tokens) - prompt_tokens
+        if answer_tokens < self.min_tokens:
+            yield from self.stop_ids
+        for sequence in self.banned:
+            prefix_length = len(sequence) - 1
+            if not 0 <= prefix_length <= answer_tokens:
+                continue
+            if all(sequence[index] == tokens[index - prefix_length] for index in range(prefix_length)):
+                yield sequence[-1]
 
 
 class TokenLogprobs(NamedTuple):
-    """The model's own log-probabilities, before any penalty, temperature or grammar."""
+    """The logprobs at one position. They are the model's own, before any penalty, temperature or grammar."""
 
     ids: NDArray[np.intp]
-    """The token that was chosen, then the likeliest ones in order."""
+    """The token that was sampled, and then the likeliest tokens in descending order."""
     logprobs: NDArray[np.float32]
 
     def pairs(self) -> list[tuple[int, float]]:
-        """Returns each id with its log-probability, which is finite so that JSON can hold it."""
+        """Returns each id with its logprob, which is made finite so that JSON can hold it."""
         return list(zip(self.ids.tolist(), self.logprobs.clip(_MIN_LOGPROB).tolist(), strict=True))
 
 
-def token_logprobs(logits: NDArray[np.float32], chosen: int, alternatives: int) -> TokenLogprobs:
-    count = min(alternatives, len(logits))
-    best = np.sort(np.argpartition(logits, -count)[-count:]) if count else np.zeros(0, np.intp)
-    ids, shifted = np.append(chosen, best[np.argsort(-logits[best], kind="stable")]), logits - logits.max()
+def token_logprobs(logits: NDArray[np.float32], sampled: int, top_logprobs: int) -> TokenLogprobs:
+    """Returns the logprobs of the `sampled` token and of the `top_logprobs` likeliest ones."""
+    count = min(top_logprobs, len(logits))
+    top_ids = np.sort(np.argpartition(logits, -count)[-count:]) if count else np.zeros(0, np.intp)
+    top_ids = top_ids[np.argsort(-logits[top_ids], kind="stable")]
+    ids = np.append(sampled, top_ids)
+    shifted = logits - logits.max()
     return TokenLogprobs(ids, shifted[ids] - np.log(np.exp(shifted).sum()))

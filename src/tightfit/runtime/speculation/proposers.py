@@ -1,4 +1,4 @@
-"""Sources of guesses at the next tokens. A wrong guess costs time, and can change no answer."""
+"""The proposers of draft tokens: n-gram lookup, and a draft model. A wrong draft costs time, but changes no answer."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,88 +11,105 @@ from tightfit.runtime.request import Request
 from tightfit.runtime.scheduler import Scheduler
 from tightfit.runtime.speculation.speculator import GRADES, DraftToken
 
-_LOOKED_BACK, _LONGEST_MATCH = 32768, 8
-_FEW_TOKENS = 16  # that the decode kernels take faster than the prefill ones
+_LOOKUP_WINDOW = 32768  # the latest tokens, in which n-grams are looked up
+_MAX_NGRAM = 8
+_MAX_DECODED_TOKENS = 16  # so few new tokens run faster through the decode kernels than through the prefill ones
+_MAX_LOGIT_GAP = 30  # so that its exponential cannot overflow
 
 
 class NgramProposer:
-    """Guesses that the text goes on as it did the last time that it ended like this."""
+    """Proposes the token that followed the latest earlier occurrence of the text's longest matching suffix."""
 
     def __init__(self) -> None:
-        self._texts: dict[Request, NDArray[np.int32]] = {}
+        self._texts: dict[Request, NDArray[np.int32]] = {}  # each request's tokens, with its draft so far
 
-    def guess(self, requests: Sequence[Request], most: int) -> list[DraftToken | None]:
-        return [self._guess(request) for request in requests]
+    def guess(self, requests: Sequence[Request], max_tokens: int) -> list[DraftToken | None]:
+        return [self._propose_for(request) for request in requests]
 
     def stop(self) -> None:
         self._texts.clear()
 
-    def _guess(self, request: Request) -> DraftToken | None:
-        text = self._texts.setdefault(request, np.array(request.tokens[-_LOOKED_BACK:], np.int32))
-        after, length = np.arange(1, len(text)), 0  # the places that follow a match of that length
-        while length < _LONGEST_MATCH:
-            longer = after[after > length]
-            longer = longer[text[longer - length - 1] == text[len(text) - length - 1]]
-            if not len(longer):
+    def _propose_for(self, request: Request) -> DraftToken | None:
+        if request not in self._texts:
+            self._texts[request] = np.array(request.tokens[-_LOOKUP_WINDOW:], np.int32)
+        text = self._texts[request]
+
+        match_length = 0
+        match_ends = np.arange(1, len(text))  # the positions that follow a match of that length
+        while match_length < _MAX_NGRAM:
+            candidates = match_ends[match_ends > match_length]
+            previous_token = text[len(text) - match_length - 1]
+            longer_ends = candidates[text[candidates - match_length - 1] == previous_token]
+            if not len(longer_ends):
                 break
-            after, length = longer, length + 1
-        if not length:
+            match_ends = longer_ends
+            match_length += 1
+        if not match_length:
             return None
-        self._texts[request] = np.append(text, token := text[after[-1]])
-        return DraftToken(int(token), length.bit_length() - 1)
+
+        token = text[match_ends[-1]]
+        self._texts[request] = np.append(text, token)
+        confidence = match_length.bit_length() - 1  # one level for each doubling of the match
+        return DraftToken(int(token), confidence)
 
 
 class DraftModelProposer:
-    """Guesses by generating. Its scheduler finds what it has computed of a text before, as it does for any prompt."""
+    """Proposes the tokens that a small model generates.
 
-    def __init__(self, runner: Runner, vocabulary: int, target_vocabulary: int) -> None:
-        """`vocabulary` counts the ids that both models have, and `target_vocabulary` those of the larger model."""
-        self._scheduler, self._vocabulary, self._target_vocabulary = Scheduler(runner), vocabulary, target_vocabulary
-        self._own: dict[Request, Request] = {}
-        self._guesses: dict[Request, DraftToken] = {}
+    Each draft is a new request to that model's own scheduler, whose prefix cache holds the text from the draft before.
+    """
 
-    def guess(self, requests: Sequence[Request], most: int) -> list[DraftToken | None]:
+    def __init__(self, runner: Runner, shared_vocab_size: int, target_vocab_size: int) -> None:
+        """`shared_vocab_size` counts the ids that both models have, and `target_vocab_size` the target model's."""
+        self._scheduler = Scheduler(runner)
+        self._shared_vocab_size = shared_vocab_size
+        self._target_vocab_size = target_vocab_size
+        self._draft_requests: dict[Request, Request] = {}  # by the target model's request
+        self._proposals: dict[Request, DraftToken] = {}
+
+    def guess(self, requests: Sequence[Request], max_tokens: int) -> list[DraftToken | None]:
         for request in requests:
-            if request not in self._own:
-                self._start(request, most)
-        self._guesses.clear()
+            if request not in self._draft_requests:
+                self._start_draft(request, max_tokens)
+        self._proposals.clear()
         while True:
-            for request, own in self._own.items():
-                own.paused = request not in requests or request in self._guesses
-            if len(self._guesses) == len(requests) or not self._scheduler.step():
+            for request, draft_request in self._draft_requests.items():
+                draft_request.paused = request not in requests or request in self._proposals
+            if len(self._proposals) == len(requests) or not self._scheduler.step():
                 break
-        for request, own in self._own.items():
-            if own.error:
-                request.fail(own.error)
-        return [self._guesses.get(request) for request in requests]
+        for request, draft_request in self._draft_requests.items():
+            if draft_request.error:
+                request.fail(draft_request.error)
+        return [self._proposals.get(request) for request in requests]
 
     def stop(self) -> None:
-        for own in self._own.values():
-            own.finish_reason = own.finish_reason or "cancelled"
-        self._own.clear()
+        for draft_request in self._draft_requests.values():
+            draft_request.cancel()
+        self._draft_requests.clear()
 
-    def _start(self, request: Request, most: int) -> None:
-        ids = np.minimum(request.tokens, self._vocabulary - 1).tolist()
-        most = min(most, request.prompt_tokens + request.max_tokens - len(ids))
-        own = Request(
+    def _start_draft(self, request: Request, max_tokens: int) -> None:
+        ids = np.minimum(request.tokens, self._shared_vocab_size - 1).tolist()
+        draft_request = Request(
             ids,
-            most,
-            partial(self._choose, request),
+            max_tokens=min(max_tokens, request.max_tokens - request.generated_tokens),
+            select_token=partial(self._sample_draft_token, request),
             use_prefix_cache=True,
             snapshot_lengths={len(ids)},
             system_tokens=request.system_tokens,
+            owner=request.owner,
         )
-        own.owner = request.owner
-        own.decode_start = max(request.prompt_tokens, len(ids) - _FEW_TOKENS)
-        self._scheduler.add(self._own.setdefault(request, own))
+        draft_request.decode_start = max(request.prompt_tokens, len(ids) - _MAX_DECODED_TOKENS)
+        self._draft_requests[request] = draft_request
+        self._scheduler.add(draft_request)
 
-    def _choose(self, request: Request, logits: NDArray[np.float32], history: Sequence[int], _: int) -> int:
-        """With the request's own noise, so that a draft which is near the model samples the same token."""
+    def _sample_draft_token(self, request: Request, logits: NDArray[np.float32], tokens: Sequence[int], _: int) -> int:
+        """Samples with the request's own noise, so that a draft model that is near the target picks the same token."""
         assert request.sampler
-        # The sampler may name any id of the target's, as in a bias. The draft never guesses one that it lacks.
-        missing = self._target_vocabulary - self._vocabulary
-        logits = np.pad(logits[: self._vocabulary], (0, missing), constant_values=-np.inf)
-        token = request.sampler(logits, history, request.prompt_tokens)
-        chance = 1 / np.exp(np.minimum(logits - logits[token], 30)).sum()
-        self._guesses[request] = DraftToken(token, min(GRADES - 1, int(GRADES * chance)))
+        # The sampler may name any id of the target's, as in a bias. The draft model never proposes one that it lacks.
+        missing_ids = self._target_vocab_size - self._shared_vocab_size
+        logits = np.pad(logits[: self._shared_vocab_size], (0, missing_ids), constant_values=-np.inf)
+        token = request.sampler(logits, tokens, request.prompt_tokens)
+        probability = 1 / np.exp(np.minimum(logits - logits[token], _MAX_LOGIT_GAP)).sum()
+        confidence = min(GRADES - 1, int(GRADES * probability))
+        self._proposals[request] = DraftToken(token, confidence)
         return token

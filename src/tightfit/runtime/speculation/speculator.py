@@ -1,7 +1,7 @@
-"""Decides how many guessed tokens are worth checking, from what guesses have cost and how often they were right.
+"""Decides how many draft tokens each step verifies, from their measured cost and acceptance rate.
 
-One more guess is taken while the tokens that it is expected to add, for the time that it adds, beat the step's
-average. Where the weights stream, a step takes as long for ten tokens as for one, and so drafts grow long.
+A draft grows by one more token as long as that raises the step's expected tokens per second. When the weights stream,
+a step takes as long for ten tokens as for one, and so drafts grow long.
 """
 
 import time
@@ -13,97 +13,171 @@ import numpy as np
 from tightfit.runtime.request import Request
 
 MAX_DRAFT_TOKENS = 16
-"""In a batch."""
+"""The most draft tokens in a batch, over all its requests."""
 GRADES = 4
+"""How many levels of confidence there are. Each has its own acceptance rate."""
 
-_HOPE, _HOPE_WEIGHT = np.linspace(0.3, 0.9, GRADES), 1.0  # by grade, until there is evidence
-_KEPT_EVIDENCE = 1 - 1 / 256  # at each step, so that a source which has failed is tried again
-_KEPT_TIMES = 1 - 1 / 16
-_FIRST_SLOPE = 0.05  # of a step's time for each further token, until two sizes have been seen
+_PRIOR_ACCEPTANCE_RATES = np.linspace(0.3, 0.9, GRADES)
+_PRIOR_WEIGHT = 1.0  # in verified tokens
+_ACCEPTANCE_DECAY = 1 - 1 / 256  # at each step, so that a proposer that has failed is tried again
+
+_TIMING_DECAY = 1 - 1 / 16  # at each step
+_MIN_TIMING_WEIGHT = 0.05  # of an old batch size, or the slope would be lost while the size stays the same
+_MAX_SLOWDOWN = 2  # a time counts as at most this multiple of the mean, so that one stall changes little
+_PROPOSAL_TIMING_WINDOW = 8  # the calls of the proposer that its moving average spans
+# The time of one more token, as a share of a step's.
+_INITIAL_SLOPE = 0.05  # until two batch sizes have been timed
+_MIN_SLOPE = 0.01
 
 
 class DraftToken(NamedTuple):
+    """A token that a proposer expects the model to sample."""
+
     token: int
     grade: int
-    """How sure its source is, from 0 to GRADES - 1."""
+    """The proposer's level of confidence in it. 0 is the lowest."""
 
 
 class Proposer(Protocol):
-    def guess(self, requests: Sequence[Request], most: int) -> list[DraftToken | None]:
-        """For each, the token after those that it has guessed since the last `stop`, of `most` at the very most."""
+    """Proposes draft tokens, one for each request at a time."""
 
-    def stop(self) -> None: ...
+    def guess(self, requests: Sequence[Request], max_tokens: int) -> list[DraftToken | None]:
+        """Returns the next token of each request's draft, or None if it has none. No draft outgrows `max_tokens`."""
+
+    def stop(self) -> None:
+        """Ends the current drafts. The next ones start from the requests' own tokens."""
+
+
+class _Timing(NamedTuple):
+    """The decayed count and the mean time of the steps of one batch size."""
+
+    weight: float
+    seconds: float
 
 
 class StepTimes:
-    """The time of a step by its tokens: a line through recent ones, and the latest of the smallest size."""
+    """Predicts a step's time from its number of tokens, by a line that is fitted to the recent steps."""
 
     def __init__(self) -> None:
-        self._seen: dict[int, tuple[float, float]] = {}  # weight and seconds
-        self.slope = self._base = 0.0
+        self._timings: dict[int, _Timing] = {}  # by batch size
+        self._intercept = 0.0
+        self.slope = 0.0
+        """The seconds that one more token adds to a step."""
 
-    def __bool__(self) -> bool:
-        return bool(self._seen)
+    @property
+    def has_samples(self) -> bool:
+        return bool(self._timings)
 
-    def __call__(self, tokens: int) -> float:
-        return self._base + self.slope * tokens
+    def predict_seconds(self, tokens: int) -> float:
+        return self._intercept + self.slope * tokens
 
     def add(self, tokens: int, seconds: float) -> None:
-        weight, mean = self._seen.get(tokens, (0.0, seconds))
-        # An old size keeps some weight, or the slope would be lost while the size stays the same.
-        self._seen = {size: (max(0.05, each * _KEPT_TIMES), at) for size, (each, at) in self._seen.items()}
-        self._seen[tokens] = weight * _KEPT_TIMES + 1, mean + (min(seconds, 2 * mean) - mean) / (weight + 1)
-        sizes, (weights, times) = np.array(list(self._seen)), np.array(list(self._seen.values())).T
-        size, average = weights @ sizes / weights.sum(), weights @ times / weights.sum()
-        spread = weights @ (sizes - size) ** 2
-        slope = weights @ ((sizes - size) * times) / spread if len(sizes) > 1 else _FIRST_SLOPE * average
-        self.slope = float(np.clip(slope, 0.01 * average, average / size))
-        self._base = float(average - self.slope * size)
+        """Records the time of one step."""
+        weight, mean = self._timings.get(tokens, (0.0, seconds))
+        for size, timing in self._timings.items():
+            self._timings[size] = _Timing(max(_MIN_TIMING_WEIGHT, timing.weight * _TIMING_DECAY), timing.seconds)
+        mean += (min(seconds, _MAX_SLOWDOWN * mean) - mean) / (weight + 1)
+        self._timings[tokens] = _Timing(weight * _TIMING_DECAY + 1, mean)
+        self._fit_line()
+
+    def _fit_line(self) -> None:
+        """Fits by weighted least squares. The slope is kept positive, and so low that the intercept is not negative."""
+        sizes = np.array(list(self._timings))
+        weights, seconds = np.array(list(self._timings.values())).T
+        mean_size = weights @ sizes / weights.sum()
+        mean_seconds = weights @ seconds / weights.sum()
+        if len(sizes) > 1:
+            deviations = sizes - mean_size
+            slope = weights @ (deviations * seconds) / (weights @ deviations**2)
+        else:
+            slope = _INITIAL_SLOPE * mean_seconds
+        self.slope = float(np.clip(slope, _MIN_SLOPE * mean_seconds, mean_seconds / mean_size))
+        self._intercept = float(mean_seconds - self.slope * mean_size)
 
 
 class Speculator:
-    def __init__(self, source: Proposer) -> None:
-        self._source, self.times = source, StepTimes()
-        self._right, self._tried = np.zeros(GRADES), np.zeros(GRADES)
-        self._guessing_seconds = 0.0  # for one token of each request
+    """Asks a proposer for as many draft tokens as are worth verifying."""
 
-    def draft(self, rooms: Mapping[Request, int], tokens: int, most: int) -> dict[Request, list[DraftToken]]:
-        """For requests with room for so many guesses, in a step that has `tokens` and takes `most` more."""
-        drafts: dict[Request, list[DraftToken]] = {request: [] for request in rooms}
-        self._right *= _KEPT_EVIDENCE
-        self._tried *= _KEPT_EVIDENCE
-        if not self.times:
-            return drafts
-        chances = (self._right + _HOPE * _HOPE_WEIGHT) / (self._tried + _HOPE_WEIGHT)
-        usual = (self._right.sum() + _HOPE.mean() * _HOPE_WEIGHT) / (self._tried.sum() + _HOPE_WEIGHT)
-        reach = dict.fromkeys(rooms, 1.0)  # the chance that all its guesses so far are right
-        expected, seconds, slope, longest = float(len(rooms)), self.times(tokens), self.times.slope, most
-        try:
-            while True:
-                cost = (slope + self._guessing_seconds / max(1, len(reach))) * expected / seconds
-                going = [each for each in reach if len(drafts[each]) < rooms[each] and reach[each] * usual > cost]
-                if not (going := sorted(going, key=reach.__getitem__, reverse=True)[:most]):
-                    return drafts
-                before, reach = reach, {}
-                for request, guess in zip(going, self._guess(going, longest, bool(drafts[going[0]])), strict=True):
-                    if guess and (chance := before[request] * chances[guess.grade]) > slope * expected / seconds:
-                        drafts[request].append(guess)
-                        reach[request], expected, seconds, most = chance, expected + chance, seconds + slope, most - 1
-                seconds += self._guessing_seconds
-        finally:
-            self._source.stop()
+    def __init__(self, proposer: Proposer) -> None:
+        self._proposer = proposer
+        self.times = StepTimes()
+        # Decayed counts of draft tokens, by level of confidence.
+        self._accepted = np.zeros(GRADES)
+        self._verified = np.zeros(GRADES)
+        self._proposal_seconds = 0.0  # for one more token of each request
+
+    def draft(self, limits: Mapping[Request, int], tokens: int, max_total: int) -> dict[Request, list[DraftToken]]:
+        """Returns each request's draft, within its limit, for a step that has `tokens` and takes `max_total` more."""
+        self._accepted *= _ACCEPTANCE_DECAY
+        self._verified *= _ACCEPTANCE_DECAY
+        drafts: dict[Request, list[DraftToken]] = {request: [] for request in limits}
+        if self.times.has_samples:
+            try:
+                self._extend_drafts(drafts, limits, tokens=tokens, max_total=max_total)
+            finally:
+                self._proposer.stop()
+        return drafts
 
     def score(self, draft: Sequence[DraftToken], accepted: int) -> None:
-        """Guesses after the first wrong one say nothing."""
-        for number, guess in enumerate(draft[: accepted + 1]):
-            self._right[guess.grade] += number < accepted
-            self._tried[guess.grade] += 1
+        """Records that a draft's first `accepted` tokens were right. Those after the first wrong one say nothing."""
+        for draft_token in draft[:accepted]:
+            self._accepted[draft_token.grade] += 1
+        for draft_token in draft[: accepted + 1]:
+            self._verified[draft_token.grade] += 1
 
-    def _guess(self, requests: Sequence[Request], most: int, going_on: bool) -> list[DraftToken | None]:
-        """A first guess may have a whole prompt to read, which says little about the next."""
+    def _extend_drafts(
+        self, drafts: Mapping[Request, list[DraftToken]], limits: Mapping[Request, int], *, tokens: int, max_total: int
+    ) -> None:
+        """Extends the drafts in rounds of one token each, until no further token pays for its time.
+
+        A token pays if its chance of being accepted exceeds the tokens that the step yields on average in that time.
+        """
+        rates = (self._accepted + _PRIOR_ACCEPTANCE_RATES * _PRIOR_WEIGHT) / (self._verified + _PRIOR_WEIGHT)
+        prior_accepted = _PRIOR_ACCEPTANCE_RATES.mean() * _PRIOR_WEIGHT
+        mean_rate = (self._accepted.sum() + prior_accepted) / (self._verified.sum() + _PRIOR_WEIGHT)
+        verify_seconds = self.times.slope
+        step_seconds = self.times.predict_seconds(tokens)
+        expected_tokens = float(len(drafts))
+        tokens_left = max_total
+        chances = dict.fromkeys(drafts, 1.0)  # for each draft that is still growing, that all of it is accepted
+
+        while True:
+            # Before a token is proposed, its confidence is unknown, and proposing it is part of its cost.
+            token_seconds = verify_seconds + self._proposal_seconds / max(1, len(chances))
+            break_even = token_seconds * expected_tokens / step_seconds
+            growing = [
+                request
+                for request, chance in chances.items()
+                if len(drafts[request]) < limits[request] and chance * mean_rate > break_even
+            ]
+            growing = sorted(growing, key=chances.__getitem__, reverse=True)[:tokens_left]
+            if not growing:
+                return
+
+            proposals = self._timed_proposal(growing, max_total, is_first_round=not drafts[growing[0]])
+            next_chances = {}
+            for request, proposal in zip(growing, proposals, strict=True):
+                if proposal is None:
+                    continue
+                chance = chances[request] * rates[proposal.grade]
+                if chance > verify_seconds * expected_tokens / step_seconds:
+                    drafts[request].append(proposal)
+                    next_chances[request] = chance
+                    expected_tokens += chance
+                    step_seconds += verify_seconds
+                    tokens_left -= 1
+            chances = next_chances
+            step_seconds += self._proposal_seconds
+
+    def _timed_proposal(
+        self, requests: Sequence[Request], max_tokens: int, *, is_first_round: bool
+    ) -> list[DraftToken | None]:
+        """Calls the proposer, and updates the moving average of its time."""
         began = time.perf_counter()
-        guesses = self._source.guess(requests, most)
-        seconds, usual = time.perf_counter() - began, self._guessing_seconds
-        if usual or going_on:
-            self._guessing_seconds = usual + (min(seconds, 2 * usual) - usual) / 8 if usual else seconds
-        return guesses
+        proposals = self._proposer.guess(requests, max_tokens)
+        seconds = time.perf_counter() - began
+        if mean := self._proposal_seconds:
+            self._proposal_seconds += (min(seconds, _MAX_SLOWDOWN * mean) - mean) / _PROPOSAL_TIMING_WINDOW
+        elif not is_first_round:  # a first round may have a whole prompt to prefill, which says little about the next
+            self._proposal_seconds = seconds
+        return proposals
