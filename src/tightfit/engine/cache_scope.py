@@ -1,4 +1,4 @@
-"""Which clients of a service may reuse each other's prompts."""
+"""The scope of a request in the prefix cache, which decides which clients may reuse each other's prompts."""
 
 import hashlib
 import json

@@ -1,4 +1,7 @@
-"""A plan in a user's terms: what is resident, streamed and cached, and what a token reads."""
+"""The figures that `tightfit plan` shows: what is resident, streamed and cached, and what a token reads.
+
+The fields of the reports are the keys of that command's JSON.
+"""
 
 from dataclasses import dataclass
 
@@ -11,6 +14,8 @@ from tightfit.memory.weight_map import WeightMap
 
 @dataclass(frozen=True)
 class GpuReport:
+    """How a plan uses the GPU's memory, and what the host keeps for it."""
+
     name: str
     budget_bytes: int
     minimum_bytes: int
@@ -18,17 +23,17 @@ class GpuReport:
     overhead_bytes: int
     """The driver, and torch's temporaries."""
     copy_bytes_per_token: int
-    """From the host to the card, if all experts were equally likely."""
+    """From the host to the GPU, if all experts were equally likely."""
     host_weight_bytes: int
     host_buffer_bytes: int
 
 
 @dataclass(frozen=True)
 class Report:
-    """If the budget is too small, the sizes are those at the minimum.
+    """How a plan spends the budget. If the budget is too small, the sizes are those at the minimum.
 
-    With a `gpu`, the weights, the KV cache, the buffers and the draft are there. The budget, the minimum, the peak and
-    the overhead are always the host's.
+    With a `gpu`, the weights, the KV cache, the buffers and the draft are in its memory. The budget, the minimum, the
+    peak and the overhead are always the host's.
     """
 
     fits: bool
@@ -50,18 +55,18 @@ class Report:
     cached_experts: int
     expert_cache_bytes: int
     kv_bytes: int
-    """In memory, with any recurrent state."""
+    """The KV cache that is in memory, with any recurrent state."""
     kv_spilled_bytes: int
-    """On disk, once the context is full. Each token reads what is there."""
+    """The KV cache that is on disk once the context is full. Each token reads it."""
     buffer_bytes: int
     draft_bytes: int
     overhead_bytes: int
     read_bytes_per_token: int
-    """If all experts were equally likely. They are not, so a warm cache reads less."""
+    """From disk, if all experts were equally likely. They are not, so a warm cache reads less."""
     remote_bytes: int
-    """Of the shards, those that are not on this machine."""
+    """The shards that are not on this machine."""
     disk_bytes: int | None
-    """The disk cache's cap. Without one, the remote bytes are downloaded first."""
+    """The disk cache's cap. Without one, the remote shards are downloaded first."""
     fits_disk: bool
     cold_fetch_bytes_per_token: int
     """What the first token would fetch into an empty disk cache."""
@@ -71,72 +76,92 @@ class Report:
 
 
 def shown_plan(planner: MemoryPlanner) -> MemoryPlan:
-    """If the budget is too small, the one at the minimum."""
-    return (planner.plan if planner.fits(planner.min_context()) else planner.smallest_plan)(planner.context())
+    """Returns the plan for the budget or, if that is too small, the plan at the minimum."""
+    if planner.fits(planner.min_context()):
+        return planner.plan(planner.context())
+    return planner.smallest_plan(planner.context())
 
 
 def report(planner: MemoryPlanner) -> Report:
-    plan, least = shown_plan(planner), planner.min_context()
-    context, minimum = plan.context, planner.minimum(least)
-    gpu, host, gpu_report = planner.spec.device.gpu, plan.host, None
-    draft = planner.draft.arena_bytes(plan.kv.pages, plan.sequences) if planner.draft else 0
+    """Describes the plan for the budget. It reads no weights."""
+    plan = shown_plan(planner)
+    min_context = planner.min_context()
     weight_map = planner.spec.weight_map
-    table = weight_map.embedding.size if weight_map.embedding and not weight_map.tied else 0
-    vectors = sum(vector.size for vector in weight_map.all_vectors())
-    streamed = streamed_bytes(weight_map, plan)
-    weight_bytes, absent = (
-        weight_map.dense_bytes + weight_map.expert_bytes + table + vectors,
-        planner.spec.checkpoint.remote_shards,
-    )
-    cold, warm = _fetches(weight_map, plan, streamed, absent, min(1, absent.bytes / weight_bytes))
-    if gpu and host:
-        sizes = gpu.budget, planner.gpu_minimum(least), plan.peak, plan.peak - plan.arena - draft
-        kept = host.dense + host.expert_bytes
-        gpu_report = GpuReport(gpu.label, *sizes, missing_bytes_per_token(weight_map, plan), kept, host.arena - kept)
+    weight_bytes = _total_weight_bytes(weight_map)
+    draft_bytes = planner.draft.arena_bytes(plan.kv.pages, plan.sequences) if planner.draft else 0
+    remote = planner.spec.checkpoint.remote_shards
+    remote_share = min(1, remote.bytes / weight_bytes)
+    needed_disk_bytes = min(remote.bytes, remote.cap or remote.bytes)
     return Report(
-        fits=planner.fits(least),
+        fits=planner.fits(min_context),
         budget_bytes=planner.budget.bytes,
-        minimum_bytes=planner.budget.with_tolerance(minimum),
-        minimum_context=least,
-        peak_bytes=(host or plan).peak,
-        context=context,
+        minimum_bytes=planner.budget.with_tolerance(planner.minimum(min_context)),
+        minimum_context=min_context,
+        peak_bytes=(plan.host or plan).peak,
+        context=plan.context,
         chunk_tokens=plan.chunk_tokens,
         threads=planner.spec.device.threads,
         instruction_set=planner.spec.device.instruction_set,
         weight_bytes=weight_bytes,
         resident_bytes=plan.resident_bytes + plan.vectors,
-        streamed_bytes=streamed,
+        streamed_bytes=streamed_bytes(weight_map, plan),
         experts=weight_map.expert_count,
         cached_experts=plan.expert_slots,
         expert_cache_bytes=plan.expert_slots * plan.slot_bytes,
         kv_bytes=plan.kv_bytes,
         kv_spilled_bytes=plan.kv.spilled_bytes,
         buffer_bytes=plan.buffers,
-        draft_bytes=draft,
-        overhead_bytes=host.overhead if host else plan.peak - plan.arena - draft,
+        draft_bytes=draft_bytes,
+        overhead_bytes=plan.host.overhead if plan.host else plan.peak - plan.arena - draft_bytes,
         read_bytes_per_token=read_bytes_per_token(weight_map, plan),
-        remote_bytes=absent.bytes,
-        disk_bytes=absent.cap,
-        fits_disk=min(absent.bytes, absent.cap or absent.bytes) <= absent.free,
-        cold_fetch_bytes_per_token=cold,
-        warm_fetch_bytes_per_token=warm,
-        gpu=gpu_report,
+        remote_bytes=remote.bytes,
+        disk_bytes=remote.cap,
+        fits_disk=needed_disk_bytes <= remote.free,
+        cold_fetch_bytes_per_token=int(remote_share * (weight_map.dense_bytes + _routed_bytes(weight_map))),
+        warm_fetch_bytes_per_token=_warm_fetch_bytes(weight_map, plan, remote=remote, remote_share=remote_share),
+        gpu=_gpu_report(planner, plan, draft_bytes=draft_bytes),
     )
 
 
-def _fetches(
-    weight_map: WeightMap, plan: MemoryPlan, streamed: int, absent: RemoteShards, share: float
-) -> tuple[int, int]:
-    """By a cold token and by a warm one, when a `share` of the weights is remote."""
-    routed = weight_map.expert_bytes * weight_map.experts_per_token / max(1, weight_map.expert_count)
-    cold = share * (weight_map.dense_bytes + routed)
-    if absent.room is None or not share:
-        return int(cold), 0
-    # Always-used weights come first. Memory and disk favour the same experts, so only the larger counts.
-    room = absent.room / share
-    on_disk = min(1, room / weight_map.dense_bytes)
-    held = max(
-        plan.expert_slots / max(1, weight_map.expert_count),
-        (room - weight_map.dense_bytes) / max(1, weight_map.expert_bytes),
+def _gpu_report(planner: MemoryPlanner, plan: MemoryPlan, *, draft_bytes: int) -> GpuReport | None:
+    gpu = planner.spec.device.gpu
+    if not gpu or not plan.host:
+        return None
+    host_weight_bytes = plan.host.dense + plan.host.expert_bytes
+    return GpuReport(
+        name=gpu.label,
+        budget_bytes=gpu.budget,
+        minimum_bytes=planner.gpu_minimum(planner.min_context()),
+        peak_bytes=plan.peak,
+        overhead_bytes=plan.peak - plan.arena - draft_bytes,
+        copy_bytes_per_token=missing_bytes_per_token(planner.spec.weight_map, plan),
+        host_weight_bytes=host_weight_bytes,
+        host_buffer_bytes=plan.host.arena - host_weight_bytes,
     )
-    return int(cold), int(share * (streamed * (1 - on_disk) + routed * max(0, 1 - held)))
+
+
+def _total_weight_bytes(weight_map: WeightMap) -> int:
+    embedding_bytes = weight_map.embedding.size if weight_map.embedding and not weight_map.tied else 0
+    vector_bytes = sum(vector.size for vector in weight_map.all_vectors())
+    return weight_map.dense_bytes + weight_map.expert_bytes + embedding_bytes + vector_bytes
+
+
+def _routed_bytes(weight_map: WeightMap) -> float:
+    """Returns the size of the experts that one token uses."""
+    return weight_map.expert_bytes * weight_map.experts_per_token / max(1, weight_map.expert_count)
+
+
+def _warm_fetch_bytes(weight_map: WeightMap, plan: MemoryPlan, *, remote: RemoteShards, remote_share: float) -> int:
+    """Returns what a token fetches once the caches are full, when `remote_share` of the weights is remote."""
+    if remote.room is None or not remote_share:
+        return 0
+    # The disk cache holds only remote weights, so it covers more of the model than its own size.
+    covered_bytes = remote.room / remote_share
+    # Always-used weights come first.
+    dense_on_disk = min(1, covered_bytes / weight_map.dense_bytes)
+    experts_on_disk = (covered_bytes - weight_map.dense_bytes) / max(1, weight_map.expert_bytes)
+    experts_in_memory = plan.expert_slots / max(1, weight_map.expert_count)
+    # Memory and disk favour the same experts, so only the larger share counts.
+    expert_miss_rate = max(0, 1 - max(experts_in_memory, experts_on_disk))
+    dense_miss_bytes = streamed_bytes(weight_map, plan) * (1 - dense_on_disk)
+    return int(remote_share * (dense_miss_bytes + _routed_bytes(weight_map) * expert_miss_rate))

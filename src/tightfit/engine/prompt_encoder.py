@@ -1,4 +1,4 @@
-"""From what a user passes to checked token ids."""
+"""Turns a user's text, token ids or messages into checked token ids that fit the context."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -23,17 +23,22 @@ from tightfit.text.tokenizer_files import find_config
 from tightfit.text.tools import Tool
 
 Prompt = str | Sequence[int]
-Variables = Mapping[str, Any]
+TemplateVariables = Mapping[str, Any]
 
-_NONE: Variables = MappingProxyType({})
-# How a conversation goes on. Some templates keep earlier reasoning after a tool's result, and drop it after a user.
+_NO_VARIABLES: TemplateVariables = MappingProxyType({})
+# Two ways in which a conversation goes on. Some templates keep earlier reasoning after a tool's result, but drop it
+# after a user's message.
 _NEXT_TURN: list[Message] = [{"role": "assistant", "content": "A"}, {"role": "user", "content": "B"}]
-_NEXT_CALL: list[Message] = [
+_NEXT_TOOL_CALL: list[Message] = [
     {"role": "assistant", "tool_calls": [{"id": "C", "function": {"name": "D"}}]},
     {"role": "tool", "tool_call_id": "C", "content": "E"},
 ]
-_WORTH_KEEPING = 16  # tokens
-_FREE_TEXT_BYTES = 8192  # so little can be encoded at any budget
+_MIN_SNAPSHOT_TOKENS = 16
+_FREE_TEXT_BYTES = 8192  # so little text can be encoded at any budget
+# An estimated count of tokens may be too high by this share, and by this many more.
+_ESTIMATE_ERROR_PERCENT = 1
+_ESTIMATE_ERROR_TOKENS = 100
+_TOO_LONG_REMEDY = "Shorten the prompt, or use a larger --context."
 
 
 class ContextLengthError(TightfitError):
@@ -41,25 +46,35 @@ class ContextLengthError(TightfitError):
 
 
 class PromptEncoder:
+    """A model's tokenizer, chat template, stop tokens and sampling defaults.
+
+    The memory for encoding is planned by the context. So each method that takes a `context` refuses a text that is too
+    long for it before that memory is spent.
+    """
+
     def __init__(
-        self, checkpoint: Checkpoint, vocabulary: int, in_pieces: bool = False, use_generation_config: bool = True
+        self, checkpoint: Checkpoint, vocab_size: int, in_pieces: bool = False, use_generation_config: bool = True
     ) -> None:
-        """`in_pieces` encodes a long text in constant memory."""
-        self._name, self.vocabulary, self._in_pieces = checkpoint.source.name, vocabulary, in_pieces
+        """With `in_pieces`, a long text is encoded a piece at a time, in constant memory."""
+        self._model_name = checkpoint.source.name
+        self._in_pieces = in_pieces
+        self._renderers: dict[ChatTemplate, ChatRenderer] = {}
+        self.vocabulary = vocab_size
         self.tokenizer = Tokenizer.find(checkpoint)
         self.template = ChatTemplate.find(checkpoint, self.tokenizer) if self.tokenizer else None
-        self._histories: dict[ChatTemplate, ChatRenderer] = {}
-        self.stop_ids = self.tokenizer.stop_ids if self.tokenizer else set()
-        generation = find_config(checkpoint, "generation_config.json")
+
+        generation = find_config(checkpoint, "generation_config.json")  # which may be an adapter's
         self.generation_config = GenerationConfig(generation if use_generation_config else Config({}, generation.name))
-        models_own = checkpoint.optional_config("generation_config.json")
-        for config in (checkpoint.config, checkpoint.config.text_model(), models_own, generation):
+        base_generation = checkpoint.optional_config("generation_config.json")
+        self.stop_ids = self.tokenizer.stop_ids if self.tokenizer else set()
+        for config in (checkpoint.config, checkpoint.config.text_model(), base_generation, generation):
             self.stop_ids.update(config.list_of("eos_token_id", int))
 
     @property
     def default_temperature(self) -> float:
-        stated = self.generation_config.temperature
-        return Sampler.temperature if stated is None else stated
+        """The temperature of a request that gives none: the model's, or else the sampler's."""
+        temperature = self.generation_config.temperature
+        return Sampler.temperature if temperature is None else temperature
 
     def stops(self, given: Sequence[str] | None) -> Sequence[str]:
         """Returns the stop strings that were given, or else the model's own."""
@@ -72,7 +87,7 @@ class PromptEncoder:
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise TightfitError(
-                f"{self._name} has no tokenizer.json or tiktoken.model, so it takes token ids and not text."
+                f"{self._model_name} has no tokenizer.json or tiktoken.model, so it takes token ids and not text."
             )
         return self.tokenizer
 
@@ -80,35 +95,32 @@ class PromptEncoder:
     def grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self.require_tokenizer(), self.vocabulary)
 
+    # From messages to text
+
     def history(self, tools: Sequence[Tool] = ()) -> ChatRenderer:
-        """The template for a conversation with these tools."""
+        """Returns the renderer for a conversation with these tools. Some models have a second template for tools."""
         self.require_tokenizer()
         if self.template is None:
-            raise TightfitError(f"{self._name} has no chat template. Give it plain text: generate(), or --raw.")
+            raise TightfitError(f"{self._model_name} has no chat template. Give it plain text: generate(), or --raw.")
         template = self.template.for_tools if tools else self.template
-        return self._histories.setdefault(template, ChatRenderer(template))
+        if template not in self._renderers:
+            self._renderers[template] = ChatRenderer(template)
+        return self._renderers[template]
 
     def render(
         self,
         messages: Sequence[Message],
         context: int,
         tools: Sequence[Tool] = (),
-        variables: Variables = _NONE,
+        variables: TemplateVariables = _NO_VARIABLES,
         continue_final: bool = True,
     ) -> str:
         """Applies the chat template. With `continue_final`, a last message of the assistant's is left open."""
-        history, messages = self.history(tools), normalize_messages(messages)
-        _check_size(_size([messages, [tool.declaration for tool in tools], variables], context), context)
-        return history.render(parse_messages(messages), tools, variables, continue_final)
-
-    def preamble(
-        self, messages: Sequence[Message], context: int, tools: Sequence[Tool] = (), variables: Variables = _NONE
-    ) -> str:
-        """All that the template writes before the first user's words."""
-        starts = (
-            [*leading_instructions(normalize_messages(messages)), {"role": "user", "content": word}] for word in "AB"
-        )
-        return os.path.commonprefix([self.render(start, context, tools, variables) for start in starts])
+        renderer = self.history(tools)
+        messages = normalize_messages(messages)
+        template_inputs = [messages, [tool.declaration for tool in tools], variables]
+        _check_text_bytes(_count_characters(template_inputs, limit=_max_text_bytes(context)), context)
+        return renderer.render(parse_messages(messages), tools, variables, continue_final)
 
     def pinned(
         self,
@@ -116,12 +128,17 @@ class PromptEncoder:
         context: int,
         limit: KVLimit | None,
         tools: Sequence[Tool] = (),
-        variables: Variables = _NONE,
+        variables: TemplateVariables = _NO_VARIABLES,
     ) -> int:
-        """The tokens that a limit must keep: those of the preamble. Refuses more than it can."""
+        """Returns the length of the preamble, which a KV limit keeps as its sink, or 0 without a limit.
+
+        A preamble that is too long for the limit is refused.
+        """
         if limit is None:
             return 0
-        limit.sink_pages(tokens := len(self._encode(self.preamble(messages, context, tools, variables), rendered=True)))
+        preamble = self._render_preamble(messages, context, tools, variables)
+        tokens = len(self._tokenize(preamble, rendered=True))
+        limit.sink_pages(tokens)  # which raises if they do not fit
         return tokens
 
     def marks(
@@ -131,48 +148,82 @@ class PromptEncoder:
         ids: Sequence[int],
         context: int,
         tools: Sequence[Tool] = (),
-        variables: Variables = _NONE,
+        variables: TemplateVariables = _NO_VARIABLES,
     ) -> tuple[int, ...]:
-        """Lengths of the prompt that later ones will probably share: its preamble, and what a next turn repeats."""
-        others, tokenizer = [], self.require_tokenizer()
-        with suppress(TightfitError):  # a mark is only a hope, and a template may refuse these conversations
-            others.append(self.preamble(messages, context, tools, variables))
-            for sequel in (_NEXT_TURN, _NEXT_CALL) if messages[-1]["role"] == "tool" else (_NEXT_TURN,):
-                others.append(self.render([*messages, *sequel], context, tools, variables))
-        shared = (tokenizer.position(ids, text, len(os.path.commonprefix([text, other]))) for other in others)
-        marks = {min(count, len(ids) - 1) for count in shared if count >= _WORTH_KEEPING}
-        if any(other.startswith(text) for other in others):  # its last tokens too, unless they merge with the answer
-            marks.add(len(ids))
-        return tuple(sorted(marks))
+        """Returns the lengths of the prefixes that later prompts will probably share, in ascending order.
+
+        They are the preamble, and what the next turn repeats. `text` and `ids` are the rendered and encoded `messages`.
+        """
+        tokenizer = self.require_tokenizer()
+        continuations = [_NEXT_TURN]
+        if messages[-1]["role"] == "tool":
+            continuations.append(_NEXT_TOOL_CALL)
+        later_texts = []
+        with suppress(TightfitError):  # a template may refuse these made-up conversations, which only loses a snapshot
+            later_texts.append(self._render_preamble(messages, context, tools, variables))
+            for continuation in continuations:
+                later_texts.append(self.render([*messages, *continuation], context, tools, variables))
+
+        lengths = set()
+        for later_text in later_texts:
+            shared_characters = len(os.path.commonprefix([text, later_text]))
+            shared_tokens = tokenizer.position(ids, text, shared_characters)
+            if shared_tokens >= _MIN_SNAPSHOT_TOKENS:
+                lengths.add(min(shared_tokens, len(ids) - 1))
+            if shared_characters == len(text):  # the last tokens are shared too, unless they merge with the answer
+                lengths.add(len(ids))
+        return tuple(sorted(lengths))
+
+    def _render_preamble(
+        self, messages: Sequence[Message], context: int, tools: Sequence[Tool], variables: TemplateVariables
+    ) -> str:
+        """Returns all that the template writes before the first user's words: the system prompt and the tools."""
+        system_messages = leading_instructions(normalize_messages(messages))
+        texts = [
+            self.render([*system_messages, {"role": "user", "content": content}], context, tools, variables)
+            for content in ("A", "B")
+        ]
+        return os.path.commonprefix(texts)
+
+    # From text to token ids
 
     def estimate(self, text: str, context: int) -> int:
-        """About the context that a text needs. One that is far too long is refused before it is encoded whole."""
-        limit = context + context // 100 + 100
-        count = self.require_tokenizer().estimate_tokens(text, limit)
-        if count > limit:
-            raise _too_long(f"at least {count * 99 // 100:,}", context)
-        size = len(text.encode())
-        _check_size(size, context)
-        return max(count, (size - _FREE_TEXT_BYTES) // TEXT_BYTES_PER_TOKEN + 1)
+        """Estimates the context that a text needs. One that is far too long is refused before it is encoded whole."""
+        max_estimate = context + context * _ESTIMATE_ERROR_PERCENT // 100 + _ESTIMATE_ERROR_TOKENS
+        tokens = self.require_tokenizer().estimate_tokens(text, max_estimate)
+        if tokens > max_estimate:
+            min_tokens = tokens * (100 - _ESTIMATE_ERROR_PERCENT) // 100
+            raise _too_many_tokens(f"at least {min_tokens:,}", context)
+        text_bytes = len(text.encode())
+        _check_text_bytes(text_bytes, context)
+        context_for_bytes = (text_bytes - _FREE_TEXT_BYTES) // TEXT_BYTES_PER_TOKEN + 1
+        return max(tokens, context_for_bytes)
 
     def ids(self, prompt: Prompt, context: int, *, rendered: bool = False, answer: bool = False) -> list[int]:
-        """`rendered` says that the text is the chat template's output; `answer`, that a token must fit after it."""
+        """Returns a prompt's token ids, checked against the vocabulary and the context.
+
+        `rendered` says that the text is the chat template's output. With `answer`, one more token must fit after it.
+        """
         if isinstance(prompt, str):
-            self.estimate(prompt, context)
-            prompt = self._encode(prompt, rendered)
+            self.estimate(prompt, context)  # which refuses a text that is too long to encode
+            prompt = self._tokenize(prompt, rendered=rendered)
         if isinstance(prompt, bytes) or not isinstance(prompt, Collection):
             raise TightfitError(f"A prompt must be text or a list of token ids, not {type(prompt).__name__}.")
         if not len(prompt):
             raise TightfitError("The prompt is empty.")
-        if len(prompt) + answer > context:
-            raise _too_long(f"{len(prompt):,}", context)
-        return [check_integer("A token id", id, 0, self.vocabulary - 1) for id in prompt]
+        max_tokens = context - 1 if answer else context
+        if len(prompt) > max_tokens:
+            raise _too_many_tokens(f"{len(prompt):,}", context)
+        return [check_integer("A token id", token_id, 0, self.vocabulary - 1) for token_id in prompt]
 
-    def _encode(self, text: str, rendered: bool) -> list[int]:
-        """Pieces are cut before a space. A word is put in front of each, since some tokenizers mark a text's start."""
+    def _tokenize(self, text: str, *, rendered: bool) -> list[int]:
         tokenizer = self.require_tokenizer()
         encode = tokenizer.encode_rendered if rendered else tokenizer.encode
-        pieces = corpus.cut(text, tokenizer) if self._in_pieces else iter([text])
+        if not self._in_pieces:
+            return encode(text)
+        # Pieces are split before a space. Some tokenizers mark the start of a text, so a word goes in front of each
+        # later piece, and its tokens are dropped again.
+        pieces = corpus.cut(text, tokenizer)
         ids = encode(next(pieces))
         for piece in pieces:
             lead = "a" if piece.startswith((" ", *tokenizer.special_tokens)) else ""
@@ -180,33 +231,38 @@ class PromptEncoder:
         return ids
 
 
-def _most_bytes(context: int) -> int:
+def _max_text_bytes(context: int) -> int:
     return _FREE_TEXT_BYTES + context * TEXT_BYTES_PER_TOKEN
 
 
-def _size(value: object, context: int) -> int:
-    """The characters of all texts in it, and one for each other value. Counting stops once that is too many."""
-    size, pending = 0, [value]
-    while pending and size <= _most_bytes(context):
+def _count_characters(value: object, *, limit: int) -> int:
+    """Counts the characters of all texts in nested lists and mappings, and one for each other value.
+
+    Counting stops once it has passed `limit`.
+    """
+    count = 0
+    pending = [value]
+    while pending and count <= limit:
         value = pending.pop()
-        size += max(1, len(value)) if isinstance(value, str) else 1
+        count += max(1, len(value)) if isinstance(value, str) else 1
         if isinstance(value, Mapping):
-            pending += [*value.values(), *value.keys() - {"role", "content"}]
+            pending += value.values()
+            pending += value.keys() - {"role", "content"}
         elif isinstance(value, list | tuple):
             pending += value
-    return size
+    return count
 
 
-def _check_size(size: int, context: int) -> None:
-    if size > (limit := _most_bytes(context)):
+def _check_text_bytes(text_bytes: int, context: int) -> None:
+    limit = _max_text_bytes(context)
+    if text_bytes > limit:
         raise ContextLengthError(
-            f"The prompt has at least {size:,} bytes, and a context of {context:,} tokens takes {limit:,}. "
-            "Shorten the prompt, or use a larger --context."
+            f"The prompt has at least {text_bytes:,} bytes, and a context of {context:,} tokens takes {limit:,}. "
+            + _TOO_LONG_REMEDY
         )
 
 
-def _too_long(tokens: str, context: int) -> TightfitError:
+def _too_many_tokens(count: str, context: int) -> ContextLengthError:
     return ContextLengthError(
-        f"The prompt has {tokens} tokens, and the context holds {context:,} with the answer. "
-        "Shorten the prompt, or use a larger --context."
+        f"The prompt has {count} tokens, and the context holds {context:,} with the answer. {_TOO_LONG_REMEDY}"
     )

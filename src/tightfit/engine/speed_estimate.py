@@ -1,40 +1,56 @@
-"""How fast a plan will decode, from a short probe of this machine."""
+"""Estimates how fast a plan will decode, from a short probe of this machine's memory and disk."""
 
+import math
 from typing import NamedTuple
 
+from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.memory import bandwidth_probe
 from tightfit.memory.cost_model import ASSUMED_BANDWIDTH, Bandwidth, read_bytes_per_token, token_seconds
 from tightfit.memory.planner import MemoryPlan
 from tightfit.sizes import MB
 
-_LEAST_ROOM = 16 * MB
+_MIN_PROBE_BYTES = 16 * MB
+_FOUR_BIT_TYPES = {"u4", "e2m1"}
+_DISK_BOUND_SLOWDOWN = 1.5  # a plan is limited by the disk if reading makes a token take this many times as long
 
 
 class Forecast(NamedTuple):
-    """Nothing is known of a GPU's."""
+    """A plan's expected decode speed, and the bandwidths behind it. With a GPU, every field is None."""
 
     tokens_per_s: float | None = None
-    """For one answer near the start of a text, without a draft."""
+    """For one answer near the start of a text, without speculative decoding."""
     limited_by: str | None = None
     """`memory` or `disk`."""
     memory_bytes_per_s: float | None = None
     disk_bytes_per_s: float | None = None
-    """None if it was not measured: nothing streams, or the weights are not on this machine."""
+    """None if it was not measured, because nothing streams or the weights are not on this machine."""
 
 
 def forecast(planner: MemoryPlanner, plan: MemoryPlan) -> Forecast:
-    if plan.host:
+    """Measures the bandwidths within the budget, and returns the speed that the cost model gives for them."""
+    if plan.host:  # only a plan for a GPU has one
         return Forecast()
-    weight_map, checkpoint = planner.spec.weight_map, planner.spec.checkpoint
-    room = max(_LEAST_ROOM, min(planner.budget.bytes - plan.overhead, plan.arena))
-    memory, disk = (
-        bandwidth_probe.memory_speed(planner.spec.device, room, bool(weight_map.types & {"u4", "e2m1"})),
-        None,
-    )
+    weight_map = planner.spec.weight_map
+    checkpoint = planner.spec.checkpoint
+    probe_bytes = max(_MIN_PROBE_BYTES, min(planner.budget.bytes - plan.overhead, plan.arena))
+
+    has_four_bit_weights = bool(weight_map.types & _FOUR_BIT_TYPES)
+    memory_speed = bandwidth_probe.memory_speed(planner.spec.device, probe_bytes, has_four_bit_weights)
+    disk_speed = None
     if read_bytes_per_token(weight_map, plan) and not checkpoint.remote_shards.bytes:
-        largest = max(checkpoint.tensors.files, key=lambda file: checkpoint.source.size(file) or 0)
-        disk = bandwidth_probe.disk_speed(checkpoint.source.paths([largest])[0], room)
-    seconds = token_seconds(weight_map, plan, Bandwidth(memory, disk or ASSUMED_BANDWIDTH.disk))
-    arithmetic = token_seconds(weight_map, plan, Bandwidth(memory, float("inf")))
-    return Forecast(1 / seconds, "disk" if seconds > 1.5 * arithmetic else "memory", memory, disk)
+        disk_speed = _measure_disk_speed(checkpoint, probe_bytes)
+
+    seconds = token_seconds(weight_map, plan, Bandwidth(memory_speed, disk_speed or ASSUMED_BANDWIDTH.disk))
+    compute_seconds = token_seconds(weight_map, plan, Bandwidth(memory_speed, math.inf))
+    return Forecast(
+        tokens_per_s=1 / seconds,
+        limited_by="disk" if seconds > _DISK_BOUND_SLOWDOWN * compute_seconds else "memory",
+        memory_bytes_per_s=memory_speed,
+        disk_bytes_per_s=disk_speed,
+    )
+
+
+def _measure_disk_speed(checkpoint: Checkpoint, probe_bytes: int) -> float:
+    largest_shard = max(checkpoint.tensors.files, key=lambda file: checkpoint.source.size(file) or 0)
+    return bandwidth_probe.disk_speed(checkpoint.source.paths([largest_shard])[0], probe_bytes)
