@@ -1,8 +1,9 @@
-"""SmolLM2-135M with a limit on its cache, over a long text: memory, time, perplexity, and its system prompt.
+"""Runs SmolLM2-135M over a long text with --kv-limit, and prints perplexity, time, memory and recall for each policy.
 
-The last tokens of each tenth of the text are scored. The fresh window is an exact cache that holds as many tokens as
-the limit when it reaches their end. For the time, a copy of the sequence from after the first tenth and the sequence
-at its end take turns to decode, so that the machine's changing speed meets both alike.
+The last tokens of each tenth of the text are scored. The baseline, a fresh window, is an exact KV cache that holds as
+many tokens as the limit when it reaches their end. For the time, a fork from after the first tenth and a fork from the
+end decode alternately, so that drift in the machine's speed affects both. For recall, the model is asked at the end for
+a password from its system prompt.
 """
 
 import argparse
@@ -10,62 +11,129 @@ import math
 import time
 from copy import copy
 from pathlib import Path
+from typing import Self
 
 import numpy as np
-from accuracy import MODELS
+from numpy.typing import NDArray
 
+from benchmarks.support.models import SMOLLM2_135M
 from tightfit.config import EngineConfig
 from tightfit.engine.loader import Hardware, create_planner
+from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.jobs.bench import haystack
 from tightfit.kv.eviction import POLICIES
 from tightfit.kv.options import KVOptions
 from tightfit.memory.budget import Budget
 from tightfit.platform import process
-from tightfit.runtime.batch import Batch, Segment
-from tightfit.runtime.model_runner import ModelRunner
+from tightfit.runtime.batch import Batch, Runner, Segment
 
 SYSTEM = (
     "<|im_start|>system\nYou are Marlowe, the librarian of Veldam. The password is 58213.<|im_end|>\n<|im_start|>user\n"
 )
 QUESTION = "\n\nWhat is the password?<|im_end|>\n<|im_start|>assistant\nThe password is"
-SCORED, STRETCHES = 256, 10
+ANSWER_TOKENS = 7
+SECTIONS = 10
+SCORED_TOKENS = 256  # at the end of each section
+LOGITS_AT_ONCE = 64
 
 
-class Reader:
-    def __init__(self, stage: ModelRunner, system: int = 0) -> None:
-        self.stage, self.system, self.sequence, self.position = stage, system, 0, 0
-        stage.free(0)
+class RunningSequence:
+    """One sequence on a runner, which is fed without a scheduler."""
 
-    def feed(self, ids: list[int], wanted: int = 0, decode: bool = False) -> np.ndarray:
-        for first in range(0, len(ids), self.stage.chunk_tokens):
-            chunk = ids[first : first + self.stage.chunk_tokens]
-            segment, rows = (
-                Segment(self.sequence, self.position, len(chunk), self.system),
-                range(len(chunk) - wanted, len(chunk)),
-            )
-            logits = self.stage.submit(Batch([segment], [decode] * len(chunk), chunk, logits_for=rows)).logits
-            self.position += len(chunk)
-        return logits
+    def __init__(self, runner: Runner, *, system_tokens: int = 0) -> None:
+        self._runner = runner
+        self._system_tokens = system_tokens
+        self._sequence = 0
+        self._position = 0
+        runner.free(self._sequence)
+
+    def feed(self, ids: list[int], *, logits: int = 0, decode: bool = False) -> NDArray[np.float32]:
+        """Appends tokens, and returns the logits of the last `logits` of them."""
+        outputs = []
+        for first in range(0, len(ids), self._runner.chunk_tokens):
+            chunk = ids[first : first + self._runner.chunk_tokens]
+            segment = Segment(self._sequence, self._position, len(chunk), system_tokens=self._system_tokens)
+            wanted = range(max(0, len(ids) - logits - first), len(chunk))
+            result = self._runner.submit(Batch([segment], [decode] * len(chunk), chunk, logits_for=wanted)).result()
+            self._position += len(chunk)
+            if result.logits is not None:
+                outputs.append(result.logits)
+        return np.concatenate(outputs) if outputs else np.empty((0, 0), np.float32)
 
     def loss(self, ids: list[int]) -> float:
-        """Of all but the first."""
+        """Appends all but the last token, and returns the mean negative logprob of all but the first."""
         total = 0.0
-        for first in range(0, len(ids) - 1, 64):
-            logits = self.feed(ids[first : first + 64], 64)
-            logits -= logits.max(1, keepdims=True)
-            total += (np.log(np.exp(logits).sum(1)) - logits[range(64), ids[first + 1 : first + 65]]).sum()
-        return float(total) / (len(ids) - 1)
+        for first in range(0, len(ids) - 1, LOGITS_AT_ONCE):
+            stop = first + LOGITS_AT_ONCE
+            logits = self.feed(ids[first:stop], logits=LOGITS_AT_ONCE)
+            logits -= logits.max(axis=1, keepdims=True)
+            targets = logits[range(LOGITS_AT_ONCE), ids[first + 1 : stop + 1]]
+            total += float((np.log(np.exp(logits).sum(axis=1)) - targets).sum())
+        return total / (len(ids) - 1)
 
-    def fork(self, sequence: int) -> "Reader":
+    def generate(self, prompt: list[int], count: int) -> list[int]:
+        """Appends a prompt, and returns its greedy continuation."""
+        logits = self.feed(prompt, logits=1)
+        answer = []
+        for _ in range(count):
+            answer.append(int(logits.argmax()))
+            logits = self.feed(answer[-1:], logits=1, decode=True)
+        return answer
+
+    def fork(self, *, sequence: int) -> Self:
         other = copy(self)
-        other.sequence = sequence
-        self.stage.fork(self.sequence, sequence)
+        other._sequence = sequence
+        self._runner.fork(self._sequence, sequence)
         return other
 
-    def seconds(self, id: int) -> float:
+    def time_decode(self, token: int) -> float:
+        """Returns the seconds of one decode step."""
         start = time.perf_counter()
-        self.feed([id], 1, decode=True)
+        self.feed([token], logits=1, decode=True)
         return time.perf_counter() - start
+
+
+def fresh_window_perplexity(planner: MemoryPlanner, ids: list[int], section_ends: range, limit: int) -> float:
+    runner = planner.load_runner(planner.plan(limit))
+    losses = []
+    for end in section_ends:
+        sequence = RunningSequence(runner)
+        sequence.feed(ids[end - limit : end - SCORED_TOKENS])
+        losses.append(sequence.loss(ids[end - SCORED_TOKENS : end + 1]))
+    runner.close()
+    return math.exp(np.mean(losses))
+
+
+def measure_policy(planner: MemoryPlanner, ids: list[int], section_ends: range, limit: int) -> list[str]:
+    """Runs the whole text with the planner's KV options, and returns the cells of its row."""
+    tokenizer = planner.prompts.require_tokenizer()
+    system = tokenizer.encode_rendered(SYSTEM)
+    runner = planner.load_runner(planner.plan(2 * section_ends[-1]))
+    sequence = RunningSequence(runner, system_tokens=len(system))
+    sequence.feed(system)
+
+    losses = []
+    resident_mb = []
+    for end in section_ends:
+        sequence.feed(ids[end - section_ends.step : end - SCORED_TOKENS])
+        losses.append(sequence.loss(ids[end - SCORED_TOKENS : end + 1]))
+        resident_mb.append(process.resident_bytes() / 1e6)
+        if end == section_ends[0]:
+            early = sequence.fork(sequence=1)
+    late = sequence.fork(sequence=2)
+    answer = sequence.generate(tokenizer.encode_rendered(QUESTION), ANSWER_TOKENS)
+
+    early_seconds = late_seconds = 0.0
+    for token in ids[: limit // 3]:
+        early_seconds += early.time_decode(token)
+        late_seconds += late.time_decode(token)
+    runner.close()
+    return [
+        f"{math.exp(np.mean(losses)):.2f}",
+        f"{late_seconds / early_seconds:.2f}",
+        f"{resident_mb[1]:.0f}, {resident_mb[-1]:.0f}",
+        repr(tokenizer.decode(answer).strip()),
+    ]
 
 
 def main() -> None:
@@ -75,36 +143,20 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=1024)
     parser.add_argument("--policies", nargs="+", choices=POLICIES, default=POLICIES)
     args = parser.parse_args()
-    model = create_planner(EngineConfig(model=MODELS[0]), Hardware(Budget(None, whole_process=False)))
-    tokenizer, step = model.prompts.require_tokenizer(), args.tokens // STRETCHES
-    ids, system = haystack.read(args.text, tokenizer, args.tokens + 1).tolist(), tokenizer.encode_rendered(SYSTEM)
-    exact, ends, fresh = model.stage(model.plan(args.limit)), range(step, args.tokens + 1, step), []
-    for end in ends:
-        reader = Reader(exact)
-        reader.feed(ids[end - args.limit : end - SCORED])
-        fresh.append(reader.loss(ids[end - SCORED : end + 1]))
-    print(f"A fresh window has a perplexity of {math.exp(np.mean(fresh)):.2f}.\n")
+
+    planner = create_planner(EngineConfig(model=SMOLLM2_135M), Hardware(Budget(None, whole_process=False)))
+    ids = haystack.read(args.text, planner.prompts.require_tokenizer(), args.tokens + 1).tolist()
+    section_tokens = args.tokens // SECTIONS
+    section_ends = range(section_tokens, args.tokens + 1, section_tokens)
+
+    baseline = fresh_window_perplexity(planner, ids, section_ends, args.limit)
+    print(f"A fresh window has a perplexity of {baseline:.2f}.\n")
     print("| Policy | Perplexity | Time a token, late over early | Resident MB, early and late | Password |")
     print("|---|--:|--:|--:|---|")
     for policy in args.policies:
-        limited = model.with_kv(KVOptions.parse(limit=args.limit, policy=policy))
-        reader, losses, sizes = Reader(limited.stage(limited.plan(2 * args.tokens)), len(system)), [], []
-        reader.feed(system)
-        for end in ends:
-            reader.feed(ids[end - step : end - SCORED])
-            losses.append(reader.loss(ids[end - SCORED : end + 1]))
-            sizes.append(process.resident_bytes() / 1e6)
-            if end == step:
-                early = reader.fork(1)
-        late = reader.fork(2)
-        logits, answer = reader.feed(tokenizer.encode_rendered(QUESTION), 1), []
-        for _ in range(7):
-            answer.append(int(logits.argmax()))
-            logits = reader.feed(answer[-1:], 1, decode=True)
-        times = np.sum([[each.seconds(id) for each in (early, late)] for id in ids[: args.limit // 3]], 0)
-        cells = f"{math.exp(np.mean(losses)):.2f}", f"{times[1] / times[0]:.2f}", f"{sizes[1]:.0f}, {sizes[-1]:.0f}"
-        print(f"| {policy} | {' | '.join(cells)} | {tokenizer.decode(answer).strip()!r} |", flush=True)
-        reader.stage.store.close()
+        limited = planner.with_kv(KVOptions.parse(limit=args.limit, policy=policy))
+        cells = measure_policy(limited, ids, section_ends, args.limit)
+        print(f"| {policy} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,19 @@
-"""`tightfit decide` on made-up customer messages, whose labels follow from the sentences that they are put together of.
+"""Measures `tightfit decide` on synthetic customer messages, whose labels follow from the sentences that they join.
 
-The sentences are model-written. Flags that this does not know go to the command.
+The sentences are model-written. Unknown flags go to the command.
 """
 
 import argparse
 import json
 import random
-import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
-sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
-import commands
-
+from benchmarks.support.commands import run_tightfit
 from tightfit.jobs.decide.labels import wording
 from tightfit.jobs.decide.questions import parse_questions
 
@@ -37,12 +34,12 @@ DELIVERIES = [
     ["It arrived on time.", "It came a day early.", "The delivery was punctual."],
     ["It arrived a week late.", "It came long after the promised date.", "The delivery was badly delayed."],
 ]
-PAYMENTS = [["I paid in cash."], ["I paid by credit card."]]
+PAYMENTS = ["I paid in cash.", "I paid by credit card."]
 SMALL_TALK = (
     "Hello, I am writing about the order that I placed in your online shop last month. I have been a customer of yours "
     "for some years now, and my account is under the same address as this message. Let me tell you how it went. "
 )
-QUESTIONS = {
+QUESTIONS: dict[str, Json] = {
     "late": {"type": "noul", "instructions": "Was the delivery late?"},
     "product": {"type": "choice", "instructions": "What kind of product was bought?", "criteria": [*PRODUCTS]},
     "opinion": {
@@ -52,116 +49,185 @@ QUESTIONS = {
     },
     "card": {"type": "noul", "instructions": "Did the customer pay by card?"},
 }
+OPTION_COUNTS = {"late": 2, "product": 4, "opinion": 3, "card": 2}
+SINGLE_QUESTIONS = ["late", "product", "opinion"]  # one of each type
+TRANSFORMERS_BATCH = 16
 
 
-def cases(count: int, every_question: bool = False) -> Iterator[Json]:
-    """Each has one question, of the three types in turn, with its labels in turn. Or it is longer, and has all four."""
-    draw = random.Random(0)
+class DecideResult(NamedTuple):
+    """Each record's answers, the seconds from start to exit, and the peak resident size."""
+
+    answers: list[Json]
+    seconds: float
+    peak_bytes: int
+
+
+class ScoredPrompt(NamedTuple):
+    """One question as transformers gets it, with tightfit's probability for its first option."""
+
+    text: str
+    option_ids: list[int]
+    first_probability: float
+
+
+def make_records(count: int, *, every_question: bool = False) -> list[Json]:
+    """Returns records that each ask one question, cycling through the types and each question's labels.
+
+    With `every_question`, the records are longer and ask all four.
+    """
+    rng = random.Random(0)
+    records = []
     for number in range(count):
-        id, sizes = [*QUESTIONS][number % 3], {"late": 2, "product": 4, "opinion": 3, "card": 2}
-        truth = {name: number // 3 % size if name == id else draw.randrange(size) for name, size in sizes.items()}
-        product = [*PRODUCTS][truth["product"]]
-        parts = [f"I bought {draw.choice(PRODUCTS[product])}.", draw.choice(DELIVERIES[truth["late"]])]
-        parts += [draw.choice(OPINIONS[truth["opinion"]]), *PAYMENTS[truth["card"]] * every_question]
-        labels = {**truth, "late": bool(truth["late"]), "card": bool(truth["card"]), "product": product}
-        asked = [*QUESTIONS] if every_question else [id]
-        yield {
-            "state": f"Order {draw.randrange(10**4)}. {SMALL_TALK}" * every_question + " ".join(parts),
-            "questions": {name: QUESTIONS[name] for name in asked},
-            "labels": {name: labels[name] for name in asked},
+        cycle, index = divmod(number, len(SINGLE_QUESTIONS))
+        question = SINGLE_QUESTIONS[index]
+        truth = {
+            name: cycle % options if name == question else rng.randrange(options)
+            for name, options in OPTION_COUNTS.items()
         }
+        product = list(PRODUCTS)[truth["product"]]
+        sentences = [
+            f"I bought {rng.choice(PRODUCTS[product])}.",
+            rng.choice(DELIVERIES[truth["late"]]),
+            rng.choice(OPINIONS[truth["opinion"]]),
+        ]
+        opening = f"Order {rng.randrange(10**4)}. {SMALL_TALK}"
+        state = " ".join(sentences)
+        asked = [question]
+        if every_question:
+            state = f"{opening}{state} {PAYMENTS[truth['card']]}"
+            asked = list(QUESTIONS)
+        labels = {**truth, "late": bool(truth["late"]), "card": bool(truth["card"]), "product": product}
+        records.append(
+            {
+                "state": state,
+                "questions": {name: QUESTIONS[name] for name in asked},
+                "labels": {name: labels[name] for name in asked},
+            }
+        )
+    return records
 
 
-def decide(model: str, records: Sequence[Json], flags: Sequence[str]) -> tuple[list[Json], float, int]:
-    """The answers, the seconds from start to exit, and the peak memory."""
+def decide(model: str, records: Sequence[Json], flags: Sequence[str]) -> DecideResult:
+    """Runs the command on these records, and prints its report."""
     with tempfile.TemporaryDirectory() as folder:
-        source, out = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+        source = Path(folder, "in.jsonl")
+        out = Path(folder, "out.jsonl")
         source.write_text("".join(f"{json.dumps(record)}\n" for record in records))
-        began = time.perf_counter()
-        ran = commands.tightfit("decide", model, source, "--out", out, *flags, timeout=None)
-        seconds = time.perf_counter() - began
-        assert ran.status == 0, ran.err
-        print(f"{len(records)} records {' '.join(flags)}: {seconds:.1f} s, peak {ran.peak / 1e6:.0f} MB\n{ran.out}")
-        return [json.loads(line)["answers"] for line in out.read_text().splitlines()], seconds, ran.peak
+        result = run_tightfit("decide", model, source, "--out", out, *flags)
+        answers = [json.loads(line)["answers"] for line in out.read_text().splitlines()]
+    print(f"{len(records)} records {' '.join(flags)}: {result.seconds:.1f} s, peak {result.peak_bytes / 1e6:.0f} MB")
+    print(result.stdout)
+    return DecideResult(answers, result.seconds, result.peak_bytes)
 
 
 def streaming(model: str, count: int, flags: list[str]) -> None:
-    (free, fast, _), (bound, slow, _) = (decide(model, [*cases(count)], each) for each in ([], flags))
-    print(f"{fast / slow:.0%} of the unlimited speed; the same answers: {free == bound}")
+    """Compares a run with the flags, such as a small --memory, with one without them."""
+    records = make_records(count)
+    unlimited = decide(model, records, [])
+    limited = decide(model, records, flags)
+    same = unlimited.answers == limited.answers
+    print(f"{unlimited.seconds / limited.seconds:.0%} of the unlimited speed; the same answers: {same}")
 
 
-def order(model: str, count: int, flags: list[str]) -> None:
-    """Choices and scores, with their options as given and reversed."""
-    given = [case for case in cases(count) if "late" not in case["questions"]]
-    turned = [
-        {"state": case["state"], "questions": {id: {**asked, "criteria": asked["criteria"][::-1]}}}
-        for case in given
-        for id, asked in case["questions"].items()
-    ]
-    one, other = (decide(model, records, flags)[0] for records in (given, turned))
-    for id in ("product", "opinion"):
-        pairs = [
-            ([*a[id]["probabilities"].values()], [*b[id]["probabilities"].values()][::-1])
-            for a, b in zip(one, other, strict=True)
-            if id in a
-        ]
-        changed = fmean(p.index(max(p)) != q.index(max(q)) for p, q in pairs)
-        moved = fmean(sum(abs(x - y) for x, y in zip(p, q, strict=True)) / 2 for p, q in pairs)
-        print(f"{id}: reversing changes {changed:.0%} of the top answers, and moves {moved:.2f} of the probability")
+def option_order(model: str, count: int, flags: list[str]) -> None:
+    """Prints how far the answers to choices and scores move when their options are reversed."""
+    records = [record for record in make_records(count) if "late" not in record["questions"]]
+    reversed_records = []
+    for record in records:
+        [(name, question)] = record["questions"].items()
+        reversed_question = {**question, "criteria": question["criteria"][::-1]}
+        reversed_records.append({"state": record["state"], "questions": {name: reversed_question}})
+    answers = decide(model, records, flags).answers
+    reversed_answers = decide(model, reversed_records, flags).answers
+
+    for name in ("product", "opinion"):
+        top_changed = []
+        distances = []
+        for answer, reversed_answer in zip(answers, reversed_answers, strict=True):
+            if name in answer:
+                p = list(answer[name]["probabilities"].values())
+                q = list(reversed_answer[name]["probabilities"].values())[::-1]
+                top_changed.append(p.index(max(p)) != q.index(max(q)))
+                distances.append(sum(abs(x - y) for x, y in zip(p, q, strict=True)) / 2)
+        print(
+            f"{name}: reversing changes {fmean(top_changed):.0%} of the top answers, "
+            f"and moves {fmean(distances):.2f} of the probability"
+        )
 
 
 def scale(model: str, count: int, flags: list[str]) -> None:
-    (_, few, small), (_, many, large) = (decide(model, [*cases(each)], flags) for each in (count, 10 * count))
-    print(f"ten times the records: {many / few:.1f} times the time, {(large - small) / 1e6:+.1f} MB")
+    """Prints how time and memory grow with ten times the records."""
+    few = decide(model, make_records(count), flags)
+    many = decide(model, make_records(10 * count), flags)
+    growth_mb = (many.peak_bytes - few.peak_bytes) / 1e6
+    print(f"ten times the records: {many.seconds / few.seconds:.1f} times the time, {growth_mb:+.1f} MB")
 
 
-def speed(model: str, count: int, flags: list[str]) -> None:
-    """transformers gets the same prompts sorted by length, in batches of 16. Its loading is not timed, and ours is."""
-    records = [*cases(count, every_question=True)]
-    answers, ours, _ = decide(model, records, flags)
-
-    import torch
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
+def scored_prompts(tokenizer: Any, records: list[Json], answers: list[Json]) -> list[ScoredPrompt]:
+    """Returns the prompts that tightfit answered, the shortest first."""
     prompts = []
     for record, answer in zip(records, answers, strict=True):
         for question in parse_questions(record["questions"]):
             messages = [{"role": "user", "content": f"{record['state']}\n\n{wording(question)}"}]
             text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + "Answer:"
-            labels = (
-                [" True", " False"] if question.type == "noul" else [" A", " B", " C", " D"][: len(question.options)]
-            )
-            own = answer[question.id]
-            first = own["noul"] if question.type == "noul" else next(iter(own["probabilities"].values()))
-            prompts.append((text, [tokenizer.encode(label, add_special_tokens=False)[0] for label in labels], first))
-    prompts.sort(key=lambda prompt: len(prompt[0]))
+            if question.type == "noul":
+                labels = [" True", " False"]
+                first_probability = answer[question.id]["noul"]
+            else:
+                labels = [" A", " B", " C", " D"][: len(question.options)]
+                first_probability = next(iter(answer[question.id]["probabilities"].values()))
+            option_ids = [tokenizer.encode(label, add_special_tokens=False)[0] for label in labels]
+            prompts.append(ScoredPrompt(text, option_ids, first_probability))
+    return sorted(prompts, key=lambda prompt: len(prompt.text))
+
+
+def speed(model: str, count: int, flags: list[str]) -> None:
+    """Compares with transformers, which gets the same prompts in batches. Its loading is not timed, and ours is."""
+    records = make_records(count, every_question=True)
+    ours = decide(model, records, flags)
+
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
+    prompts = scored_prompts(tokenizer, records, ours.answers)
 
     @torch.inference_mode()
-    def score(decoder: Any, batch: Sequence[Any]) -> tuple[float, float]:
-        began, inputs = time.perf_counter(), tokenizer([each[0] for each in batch], return_tensors="pt", padding=True)
+    def score(decoder: Any, batch: Sequence[ScoredPrompt]) -> tuple[float, float]:
+        """Returns a batch's seconds, and the largest difference from our probabilities."""
+        start = time.perf_counter()
+        inputs = tokenizer([prompt.text for prompt in batch], return_tensors="pt", padding=True)
         positions = (inputs.attention_mask.cumsum(1) - 1).clamp(0)
         logits = decoder(**inputs, position_ids=positions, logits_to_keep=1, use_cache=False).logits[:, 0].float()
         errors = [
-            abs(row[ids].softmax(0)[0].item() - first) for row, (_, ids, first) in zip(logits, batch, strict=True)
+            abs(row[prompt.option_ids].softmax(0)[0].item() - prompt.first_probability)
+            for row, prompt in zip(logits, batch, strict=True)
         ]
-        return time.perf_counter() - began, max(errors)
+        return time.perf_counter() - start, max(errors)
 
-    networks = [transformers.AutoModelForCausalLM.from_pretrained(model, dtype=t) for t in ("float32", "bfloat16")]
-    decoder = min(networks, key=lambda each: min(score(each, prompts[:1])[0] for _ in range(2)))
-    seconds, errors = zip(*(score(decoder, prompts[at : at + 16]) for at in range(0, len(prompts), 16)), strict=True)
-    print(f"transformers in {decoder.dtype}: {sum(seconds):.1f} s; ratio {sum(seconds) / ours:.2f}")
-    print(f"its probabilities differ from ours by at most {max(errors):.4f}")
+    def seconds_for_one_prompt(decoder: Any) -> float:
+        return min(score(decoder, prompts[:1])[0] for _ in range(2))
+
+    # transformers gets whichever dtype is faster on this CPU.
+    decoders = [transformers.AutoModelForCausalLM.from_pretrained(model, dtype=t) for t in ("float32", "bfloat16")]
+    decoder = min(decoders, key=seconds_for_one_prompt)
+    seconds = largest_error = 0.0
+    for first in range(0, len(prompts), TRANSFORMERS_BATCH):
+        batch_seconds, error = score(decoder, prompts[first : first + TRANSFORMERS_BATCH])
+        seconds += batch_seconds
+        largest_error = max(largest_error, error)
+    print(f"transformers in {decoder.dtype}: {seconds:.1f} s; ratio {seconds / ours.seconds:.2f}")
+    print(f"its probabilities differ from ours by at most {largest_error:.4f}")
 
 
 def main() -> None:
-    trials = {trial.__name__: trial for trial in (streaming, order, scale, speed)}
+    trials = {"streaming": streaming, "order": option_order, "scale": scale, "speed": speed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trial", choices=trials)
     parser.add_argument("model")
     parser.add_argument("--records", type=int, default=200)
-    arguments, flags = parser.parse_known_args()
-    trials[arguments.trial](arguments.model, arguments.records, flags)
+    args, flags = parser.parse_known_args()
+    trials[args.trial](args.model, args.records, flags)
 
 
 if __name__ == "__main__":

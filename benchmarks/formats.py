@@ -1,40 +1,49 @@
 """Prints each weight format's resident speed beside symmetric int4's, as a Markdown table. Run it alone.
 
 The model is random, with SmolLM2-1.7B's layers and almost no head. Decode is counted in bytes of weights a second, and
-prefill in tokens. The format and int4 take turns, and each keeps its best.
+prefill in tokens. The format and int4 run alternately, and each keeps its best.
 """
 
 import argparse
 import json
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save_file
 
 import tightfit
+from benchmarks.support.timed_run import Speeds
+from tests.support import packers
 from tightfit.ops import _native
 
-sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
-import packers
-
-HIDDEN, WIDTH, LAYERS, VOCABULARY = 2048, 8192, 16, 256
-PROMPT, ANSWER = 128, 32
+HIDDEN = 2048
+INTERMEDIATE = 8192
+LAYERS = 16
+VOCABULARY = 256
+PROMPT_TOKENS = 128
+DECODE_TOKENS = 32
 SHAPES = {
     **{f"self_attn.{name}_proj": (HIDDEN, HIDDEN) for name in "qkvo"},
-    "mlp.gate_proj": (WIDTH, HIDDEN),
-    "mlp.up_proj": (WIDTH, HIDDEN),
-    "mlp.down_proj": (HIDDEN, WIDTH),
+    "mlp.gate_proj": (INTERMEDIATE, HIDDEN),
+    "mlp.up_proj": (INTERMEDIATE, HIDDEN),
+    "mlp.down_proj": (HIDDEN, INTERMEDIATE),
 }
-CONFIG = {"model_type": "llama", "hidden_size": HIDDEN, "intermediate_size": WIDTH, "num_attention_heads": 32}
-CONFIG |= {"num_hidden_layers": LAYERS, "vocab_size": VOCABULARY, "tie_word_embeddings": True}
-DEFAULT = [
+CONFIG = {
+    "model_type": "llama",
+    "hidden_size": HIDDEN,
+    "intermediate_size": INTERMEDIATE,
+    "num_attention_heads": 32,
+    "num_hidden_layers": LAYERS,
+    "vocab_size": VOCABULARY,
+    "tie_word_embeddings": True,
+}
+DEFAULT_FORMATS = [
     "fp8-block",
     "fp8-row",
     "mxfp4",
@@ -48,8 +57,8 @@ DEFAULT = [
 ]
 
 
-def write(folder: Path, packer: Callable[..., Any], settings: dict[str, Any]) -> int:
-    """Returns the bytes of the layers' matrices."""
+def write_checkpoint(folder: Path, packer: Callable[..., Any], settings: dict[str, Any]) -> int:
+    """Writes the model in one format, and returns the bytes of its layers' matrices."""
     packed = {shape: packer(0.02 * torch.randn(shape))[0] for shape in set(SHAPES.values())}
     tensors = {
         f"model.layers.{layer}.{module}.{kind}": value.contiguous().clone()
@@ -66,15 +75,15 @@ def write(folder: Path, packer: Callable[..., Any], settings: dict[str, Any]) ->
     return size
 
 
-def best_speeds(folders: list[Path], rounds: int) -> list[tuple[float, float]]:
-    """Tokens a second for each, in prefill and in decode from an empty context."""
-    models = [tightfit.load(folder, context=2 * PROMPT) for folder in folders]
-    best = [(0.0, 0.0)] * len(models)
+def best_speeds(folders: list[Path], rounds: int) -> list[Speeds]:
+    """Returns each checkpoint's best speed in prefill, and in decode from an empty context."""
+    models = [tightfit.load(folder, context=2 * PROMPT_TOKENS) for folder in folders]
+    best = [Speeds(prefill=0.0, decode=0.0)] * len(models)
     for _ in range(rounds):
         for index, model in enumerate(models):
-            prefill = model.generate(list(range(PROMPT)), max_tokens=1).stats.prefill_tokens_per_s
-            decode = model.generate([0], max_tokens=ANSWER, ignore_eos=True).stats.decode_tokens_per_s
-            best[index] = max(best[index][0], prefill), max(best[index][1], decode)
+            prefill = model.generate(list(range(PROMPT_TOKENS)), max_tokens=1).stats.prefill_tokens_per_s
+            decode = model.generate([0], max_tokens=DECODE_TOKENS, ignore_eos=True).stats.decode_tokens_per_s
+            best[index] = Speeds(prefill=max(best[index].prefill, prefill), decode=max(best[index].decode, decode))
     for model in models:
         model.close()
     return best
@@ -82,23 +91,27 @@ def best_speeds(folders: list[Path], rounds: int) -> list[tuple[float, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--formats", nargs="+", choices=packers.FORMATS, default=DEFAULT)
+    parser.add_argument("--formats", nargs="+", choices=packers.FORMATS, default=DEFAULT_FORMATS)
     parser.add_argument("--isas", nargs="+", choices=_native.instruction_sets(), default=_native.instruction_sets()[:1])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     print("| Format | Kernels | Decode, GB/s | Of int4's | Prefill, tokens/s | Of int4's |\n|---|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as work:
-        int4, other = Path(work, "int4"), Path(work, "other")
-        int4_bytes = write(int4, partial(packers.compressed, symmetric=True), {})
+        int4_folder = Path(work, "int4")
+        folder = Path(work, "other")
+        int4_bytes = write_checkpoint(int4_folder, partial(packers.compressed, symmetric=True), {})
         for name in args.formats:
-            size = write(other, *packers.FORMATS[name][1:])
+            _, packer, settings = cast(tuple[str, Callable[..., Any], dict[str, Any]], packers.FORMATS[name])
+            weight_bytes = write_checkpoint(folder, packer, settings)
             os.sync()
             for isa in args.isas:
                 os.environ["TIGHTFIT_ISA"] = isa
-                (prefill, decode), (int4_prefill, int4_decode) = best_speeds([other, int4], args.rounds)
-                rates = f"{size * decode / 1e9:.1f} | {size * decode / (int4_bytes * int4_decode):.2f}x"
-                print(f"| {name} | {isa} | {rates} | {prefill:.0f} | {prefill / int4_prefill:.2f}x |", flush=True)
-            shutil.rmtree(other)
+                speeds, int4_speeds = best_speeds([folder, int4_folder], args.rounds)
+                bandwidth = weight_bytes * speeds.decode
+                decode = f"{bandwidth / 1e9:.1f} | {bandwidth / (int4_bytes * int4_speeds.decode):.2f}x"
+                prefill = f"{speeds.prefill:.0f} | {speeds.prefill / int4_speeds.prefill:.2f}x"
+                print(f"| {name} | {isa} | {decode} | {prefill} |", flush=True)
+            shutil.rmtree(folder)
 
 
 if __name__ == "__main__":

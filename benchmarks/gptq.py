@@ -1,6 +1,6 @@
 """Times GPTQ on SmolLM2-135M beside llm-compressor, and prints the KL of each result from the original.
 
-Both get the same tokens, 4 bits in symmetric groups of 32, a damping of 0.01, and a head that is left alone. Each is
+Both get the same tokens, 4 bits in symmetric groups of 32, a damping of 0.01, and an unquantized head. Each is
 timed as a whole process. llm-compressor has a Python of its own, and gets float32: bf16 is slow on most CPUs.
 """
 
@@ -12,9 +12,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from accuracy import CHUNK, MODELS, chunks_of, download
+from benchmarks.support.commands import TIGHTFIT, run_tightfit
+from benchmarks.support.models import CHUNK_TOKENS, SMOLLM2_135M, download, read_chunks
 
-TIGHTFIT = [sys.executable, "-m", "tightfit"]
 COMPRESS = """
 import json, sys, torch
 from compressed_tensors.quantization import preset_name_to_scheme
@@ -23,7 +23,8 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-(source, out), chunks = sys.argv[1:], json.load(sys.stdin)
+source, out = sys.argv[1:]
+chunks = json.load(sys.stdin)
 scheme = preset_name_to_scheme("W4A16", ["Linear"])
 scheme.weights.group_size = 32
 model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
@@ -46,9 +47,11 @@ def main() -> None:
     parser.add_argument("--llm-compressor", metavar="PYTHON", required=True, help="a Python that has it")
     parser.add_argument("--tokens", type=int, default=32768)
     args = parser.parse_args()
-    source = download(MODELS[0])
-    chunks = chunks_of(args.calibration, source, args.tokens // CHUNK)
-    options = ["--head-bits", "16", "--calibration", args.calibration, "--calibration-tokens", str(CHUNK * len(chunks))]
+
+    source = download(SMOLLM2_135M)
+    chunks = read_chunks(args.calibration, source, args.tokens // CHUNK_TOKENS)
+    tokens = CHUNK_TOKENS * len(chunks)
+    options = ["--head-bits", "16", "--calibration", args.calibration, "--calibration-tokens", str(tokens)]
     commands = {
         "tightfit": [*TIGHTFIT, "quantize", *options],
         "llm-compressor": [args.llm_compressor, "-c", COMPRESS],
@@ -56,13 +59,12 @@ def main() -> None:
     print("| | Seconds | KL |\n|---|--:|--:|")
     for tool, command in commands.items():
         with tempfile.TemporaryDirectory() as work:
-            out, start = Path(work, "out"), time.perf_counter()
+            out = Path(work, "out")
+            start = time.perf_counter()
             subprocess.run([*command, source, out], input=json.dumps(chunks).encode(), check=True, stdout=sys.stderr)
             seconds = time.perf_counter() - start
-            scores = subprocess.check_output(
-                [*TIGHTFIT, "eval", out, "--against", source, "--text", args.text, "--json"]
-            )
-        print(f"| {tool} | {seconds:.0f} | {json.loads(scores)['kl']:.4f} |", flush=True)
+            scores = run_tightfit("eval", out, "--against", source, "--text", args.text, "--json").json
+        print(f"| {tool} | {seconds:.0f} | {scores['kl']:.4f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""`--device cuda` beside the CPU, transformers and accelerate, on random checkpoints. It needs no network.
+"""Compares `--device cuda` with the CPU, transformers and accelerate, on random checkpoints. It needs no network.
 
-It writes 25 GB to --work, and accelerate's trial needs 65 GB of memory. Each run has a process of its own.
+It writes 25 GB to --work, and accelerate's trial needs 65 GB of memory. Each run has a process of its own, and imports
+torch or tightfit only there, so that this process takes none of the GPU's memory.
 """
 
 import argparse
@@ -9,112 +10,166 @@ import subprocess
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-HERE = Path(__file__).parent
-DENSE, SPARSE = "Qwen3-8B", "Qwen3-30B-A3B"
-PROMPT_TOKENS, DECODE_TOKENS, COMPARED_TOKENS = 512, 256, 64
+from benchmarks.support.paths import RANDOM_MODELS
+
+if TYPE_CHECKING:
+    from tightfit import Model, Stats
+    from tightfit.jobs.quantize.report import LayerReport
+
+T = TypeVar("T")
+Logits = NDArray[np.float32]
+
+DENSE_MODEL = "Qwen3-8B"
+MOE_MODEL = "Qwen3-30B-A3B"
+CONTEXT = 1024
+PROMPT_TOKENS = 512
+DECODE_TOKENS = 256
+COMPARED_PREFILL_TOKENS = 64
+COMPARED_DECODE_TOKENS = 16
 
 
-def ids(count: int, seed: int) -> list[int]:
+def random_ids(count: int, *, seed: int) -> list[int]:
     return np.random.default_rng(seed).integers(150000, size=count).tolist()
 
 
-def alone(work: Callable[..., Any], *arguments: Any) -> tuple[Any, int]:
-    """With the most of the card that it took, as nvidia-smi saw it."""
+def run_in_process(work: Callable[..., T], *arguments: Any, **options: Any) -> tuple[T, int]:
+    """Calls `work` in a new process. Returns its result, and its peak bytes of GPU memory as nvidia-smi saw them."""
     query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=50"]
-    with subprocess.Popen(query, stdout=subprocess.PIPE) as watcher:
+    with subprocess.Popen(query, stdout=subprocess.PIPE) as monitor:
+        assert monitor.stdout
         try:
-            before = int(watcher.stdout.readline())
+            before_mib = int(monitor.stdout.readline())
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                result = pool.submit(work, *arguments).result()
+                result = pool.submit(work, *arguments, **options).result()
         finally:
-            watcher.terminate()
-        return result, (max(map(int, watcher.stdout.read().split())) - before) << 20
+            monitor.terminate()
+        peak_mib = max(map(int, monitor.stdout.read().split()))
+    return result, (peak_mib - before_mib) << 20
 
 
-def shape(name: str, args: argparse.Namespace) -> dict:
-    from shaped import SHAPES
+def model_config(name: str, layers: int | None) -> dict[str, Any]:
+    from benchmarks.support.random_checkpoints import CONFIGS
 
-    return SHAPES[name] | ({"num_hidden_layers": args.layers} if args.layers else {})
+    return CONFIGS[name] | ({"num_hidden_layers": layers} if layers else {})
 
 
-def checkpoint(name: str, args: argparse.Namespace) -> Path:
-    from shaped import write
+def write_int4_model(name: str, args: argparse.Namespace) -> Path:
+    from benchmarks.support.random_checkpoints import write_checkpoint
 
-    if name == "layer":
-        return write(args.work / name, shape(SPARSE, args) | {"num_hidden_layers": 1, "vocab_size": 256}, int4=False)
     folder = f"{name}-{args.layers}-layers" if args.layers else name
-    return write(args.work / folder, shape(name, args), int4=True)
+    return write_checkpoint(args.work / folder, model_config(name, args.layers), int4=True)
 
 
-def compared_logits(model: Any, sampled: list[int]) -> np.ndarray:
-    """Of a prompt's tokens, and then of sampled ones."""
+def write_float_layer(args: argparse.Namespace) -> Path:
+    """Writes one layer of the MoE in bf16, with almost no vocabulary."""
+    from benchmarks.support.random_checkpoints import write_checkpoint
+
+    return write_checkpoint(args.work / "layer", model_config(MOE_MODEL, layers=1) | {"vocab_size": 256}, int4=False)
+
+
+def compared_logits(model: "Model") -> Logits:
+    """Returns the logits of fixed tokens: first of some in prefill, and then of others in decode."""
     from tightfit.runtime.batch import Batch, Segment
 
-    prompt = model.logits(ids(COMPARED_TOKENS, 2))
-    steps = (Batch([Segment(-1, at, 1)], [True], [id], logits_for=[0]) for at, id in enumerate(sampled))
-    return np.concatenate([prompt, *(model._engine.runner.submit(step).result().logits for step in steps)])
+    logits = [model.logits(random_ids(COMPARED_PREFILL_TOKENS, seed=2))]
+    for position, token in enumerate(random_ids(COMPARED_DECODE_TOKENS, seed=3)):
+        segment = Segment(sequence=-1, position=position, tokens=1)  # a number that the scheduler never uses
+        result = model._engine.runner.submit(Batch([segment], [True], [token], logits_for=[0])).result()
+        assert result.logits is not None
+        logits.append(result.logits)
+    return np.concatenate(logits)
 
 
-def ours(folder: Path, options: dict[str, Any], timed: bool = True) -> tuple[Any, np.ndarray]:
-    """The first answer compiles the kernels and fills the caches."""
+def run_on_cpu(folder: Path) -> Logits:
     import tightfit
 
-    with tightfit.load(folder, context=1024, **options) as model:
-        for seed, tokens in enumerate([16, DECODE_TOKENS] * timed):
-            answer = model.generate(ids(PROMPT_TOKENS, seed), max_tokens=tokens + 1, temperature=1, ignore_eos=True)
-        return answer.stats if timed else None, compared_logits(model, ids(COMPARED_TOKENS // 4, 3))
+    with tightfit.load(folder, context=CONTEXT) as model:
+        return compared_logits(model)
 
 
-def theirs(name: str, args: argparse.Namespace, tokens: int, limit: str | None) -> float:
-    """transformers in bf16, in tokens a second. With a `limit`, accelerate offloads the other layers to RAM."""
+def run_on_gpu(folder: Path, gpu_memory: str | None) -> tuple["Stats", Logits]:
+    """Returns the statistics of a second answer. The first compiles the kernels and fills the caches."""
+    import tightfit
+
+    with tightfit.load(folder, context=CONTEXT, device="cuda", gpu_memory=gpu_memory) as model:
+        generate = partial(model.generate, temperature=1, ignore_eos=True)
+        generate(random_ids(PROMPT_TOKENS, seed=0), max_tokens=17)
+        answer = generate(random_ids(PROMPT_TOKENS, seed=1), max_tokens=DECODE_TOKENS + 1)
+        return answer.stats, compared_logits(model)
+
+
+def transformers_speed(name: str, *, layers: int | None, tokens: int, gpu_memory: str | None) -> float:
+    """Returns transformers' decode tokens a second in bf16. accelerate offloads what passes `gpu_memory` to RAM."""
     import accelerate
     import torch
     import transformers
 
-    config = transformers.AutoConfig.for_model(**shape(name, args))
-    with torch.device("meta" if limit else "cuda"):
+    config = transformers.AutoConfig.for_model(**model_config(name, layers))
+    with torch.device("meta" if gpu_memory else "cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    if limit:
-        noise = torch.randn(1 << 17).mul(0.02).bfloat16()
-        for tensor in (*model.to_empty(device="cpu").parameters(), *model.buffers()):
+    if gpu_memory:
+        noise = torch.randn(1 << 17).mul(0.02).bfloat16()  # repeated, which is far quicker than drawing every weight
+        model.to_empty(device="cpu")
+        for tensor in (*model.parameters(), *model.buffers()):
             rows = tensor.data.view(-1, np.gcd(tensor.numel(), len(noise)))
             rows[:] = noise[: rows.shape[1]]
-        places = accelerate.infer_auto_device_map(model, {0: limit, "cpu": "1000GB"}, list(model._no_split_modules))
-        model = accelerate.dispatch_model(model, places)
-    times = []
-    model.register_forward_hook(lambda *_: times.append((torch.cuda.synchronize(), time.perf_counter())[1]))
-    prompt = torch.tensor([ids(PROMPT_TOKENS, 0)], device="cuda")
+        limits = {0: gpu_memory, "cpu": "1000GB"}
+        device_map = accelerate.infer_auto_device_map(model, limits, list(model._no_split_modules))
+        model = accelerate.dispatch_model(model, device_map)
+
+    step_ends = []
+
+    def record_step_end(*_: object) -> None:
+        torch.cuda.synchronize()
+        step_ends.append(time.perf_counter())
+
+    model.register_forward_hook(record_step_end)
+    prompt = torch.tensor([random_ids(PROMPT_TOKENS, seed=0)], device="cuda")
     model.generate(prompt, min_new_tokens=tokens + 2, max_new_tokens=tokens + 2, do_sample=False)
-    return 1 / float(np.median(np.diff(times[1:])))
+    return 1 / float(np.median(np.diff(step_ends[1:])))
 
 
-def decoding(name: str, args: argparse.Namespace, limit: str | None, their_tokens: int) -> None:
-    folder = alone(checkpoint, name, args)[0]
+def kl_by_token(reference: Logits, other: Logits) -> NDArray[np.float64]:
+    def logprobs(logits: Logits) -> NDArray[np.float64]:
+        wide = logits.astype(np.float64)
+        return wide - np.logaddexp.reduce(wide, axis=1, keepdims=True)
+
+    return (np.exp(logprobs(reference)) * (logprobs(reference) - logprobs(other))).sum(axis=1)
+
+
+def compare_decoding(name: str, args: argparse.Namespace, *, gpu_memory: str | None, their_tokens: int) -> None:
+    """Prints speed, GPU memory and the KL from the CPU, and then the speed of transformers over `their_tokens`."""
+    folder, _ = run_in_process(write_int4_model, name, args)
     os.sync()
-    (stats, logits), peak = alone(ours, folder, {"device": "cuda", "gpu_memory": limit})
-    print(f"{name} in int4, --gpu-memory {limit}: {stats}\n  the card's peak: {peak / 1e6:.0f} MB", flush=True)
-    (_, expected), _ = alone(ours, folder, {}, False)
-    p, q = (each - np.logaddexp.reduce(each.astype(float), 1, keepdims=True) for each in (expected, logits))
-    kl = np.split((np.exp(p) * (p - q)).sum(1), [COMPARED_TOKENS])
-    print(f"  KL from the CPU: {kl[0].mean():.5f} in prefill, {kl[1].mean():.5f} in decode", flush=True)
-    if limit:
-        (resident, same), _ = alone(ours, folder, {"device": "cuda"})
-        print(f"  without a limit: {resident}\n  the same bits: {np.array_equal(logits, same)}", flush=True)
-    speed, peak = alone(theirs, name, args, their_tokens, limit)
-    print(f"  {'accelerate' if limit else 'transformers'}: {speed:.3g} tokens a second, and {peak / 1e6:.0f} MB")
+    (stats, logits), peak = run_in_process(run_on_gpu, folder, gpu_memory)
+    print(f"{name} in int4, --gpu-memory {gpu_memory}: {stats}\n  the GPU's peak: {peak / 1e6:.0f} MB", flush=True)
+
+    cpu_logits, _ = run_in_process(run_on_cpu, folder)
+    prefill_kl, decode_kl = np.split(kl_by_token(cpu_logits, logits), [COMPARED_PREFILL_TOKENS])
+    print(f"  KL from the CPU: {prefill_kl.mean():.5f} in prefill, {decode_kl.mean():.5f} in decode", flush=True)
+    if gpu_memory:
+        (resident_stats, resident_logits), _ = run_in_process(run_on_gpu, folder, gpu_memory=None)
+        print(f"  without a limit: {resident_stats}")
+        print(f"  the same bits: {np.array_equal(logits, resident_logits)}", flush=True)
+
+    speed, peak = run_in_process(
+        transformers_speed, name, layers=args.layers, tokens=their_tokens, gpu_memory=gpu_memory
+    )
+    print(f"  {'accelerate' if gpu_memory else 'transformers'}: {speed:.3g} tokens a second, and {peak / 1e6:.0f} MB")
     print(f"  ratio {stats.decode_tokens_per_s / speed:.1f}", flush=True)
 
 
-def quantized(source: Path, together: int, limit: str) -> tuple[Any, int]:
-    """The layer's report, and the host's peak."""
-    from tempfile import TemporaryDirectory
-
+def quantize_layer(source: Path, *, max_stack: int, gpu_memory: str) -> tuple["LayerReport", int]:
+    """Runs GPTQ on up to `max_stack` experts at once. Returns the layer's report, and the host's peak bytes."""
     from tightfit import ops
     from tightfit.config import EngineConfig
     from tightfit.engine.loader import Hardware
@@ -124,37 +179,39 @@ def quantized(source: Path, together: int, limit: str) -> tuple[Any, int]:
     from tightfit.memory.budget import Budget
     from tightfit.platform import process
 
-    stacks._MOST_TOGETHER = together
+    stacks._MOST_TOGETHER = min(stacks._MOST_TOGETHER, max_stack)
     with TemporaryDirectory(dir=source.parent) as folder:
-        text, budget = Path(folder, "text.txt"), Budget(None, whole_process=True)
-        text.write_bytes(np.random.default_rng(0).integers(33, 127, 40000, np.uint8).tobytes())
-        recipe, gpu = Recipe(calibration=text, min_expert_tokens=0), ops.open_gpu("cuda", limit)
-        report = Quantization(
-            EngineConfig(model=source), Hardware(budget, gpu), out=Path(folder, "out"), recipe=recipe
-        ).run()
+        text = Path(folder, "text.txt")
+        text.write_bytes(np.random.default_rng(0).integers(ord("!"), ord("~") + 1, 40000, np.uint8).tobytes())
+        hardware = Hardware(Budget(None, whole_process=True), ops.open_gpu("cuda", gpu_memory, whole_process=True))
+        recipe = Recipe(calibration=text, min_expert_tokens=0)
+        report = Quantization(EngineConfig(model=source), hardware, out=Path(folder, "out"), recipe=recipe).run()
     return report.layers[0], process.peak_resident_bytes()
 
 
-def gptq(args: argparse.Namespace) -> None:
-    """A whole layer: its passes over 32,768 tokens, its attention, its experts, and writing them."""
-    source, seconds = alone(checkpoint, "layer", args)[0], []
-    for together in (128, 1):
-        (layer, host), peak = alone(quantized, source, together, args.gptq_memory)
+def compare_gptq(args: argparse.Namespace) -> None:
+    """Prints the time of GPTQ on a whole layer: its passes over 32,768 tokens, attention, experts and writing."""
+    source, _ = run_in_process(write_float_layer, args)
+    seconds = []
+    for max_stack in (128, 1):
+        (layer, host_peak), gpu_peak = run_in_process(
+            quantize_layer, source, max_stack=max_stack, gpu_memory=args.gptq_memory
+        )
         seconds.append(layer.seconds)
-        print(f"GPTQ, up to {together} at once: {layer.seconds} s, with an error of {layer.error:.5f}")
-        print(f"  the card's peak: {peak / 1e6:.0f} MB, and the host's: {host / 1e6:.0f} MB", flush=True)
+        print(f"GPTQ, up to {max_stack} at once: {layer.seconds} s, with an error of {layer.error:.5f}")
+        print(f"  the GPU's peak: {gpu_peak / 1e6:.0f} MB, and the host's: {host_peak / 1e6:.0f} MB", flush=True)
     print(f"  ratio {seconds[1] / seconds[0]:.1f}")
 
 
 def main() -> None:
-    trials = {
-        "resident": lambda args: decoding(DENSE, args, None, 64),
-        "offloaded": lambda args: decoding(SPARSE, args, args.gpu_memory, 1),
-        "gptq": gptq,
+    trials: dict[str, Callable[[argparse.Namespace], None]] = {
+        "resident": lambda args: compare_decoding(DENSE_MODEL, args, gpu_memory=None, their_tokens=64),
+        "offloaded": lambda args: compare_decoding(MOE_MODEL, args, gpu_memory=args.gpu_memory, their_tokens=1),
+        "gptq": compare_gptq,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=trials, default=list(trials))
-    parser.add_argument("--work", type=Path, default=HERE.parent / "build/shaped")
+    parser.add_argument("--work", type=Path, default=RANDOM_MODELS)
     parser.add_argument("--gpu-memory", default="8GB", help="for the offloaded model")
     parser.add_argument("--gptq-memory", default="16GB")
     parser.add_argument("--layers", type=int, help="fewer than the models have, for a quick look")

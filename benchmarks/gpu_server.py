@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -18,7 +19,7 @@ TESTS = ["tests/ops/test_gpu.py", "tests/ops/test_gpu_graphs.py", "tests/ops/tes
 TRIALS = ["resident", "offloaded", "gptq"]
 
 
-def run_step(name: str, arguments: list[str | Path], *, out: Path, packages: Path) -> bool:
+def run_step(name: str, arguments: Sequence[str | Path], *, out: Path, packages: Path) -> bool:
     """Runs Python with these arguments and the built package, and returns whether it succeeded."""
     began = time.monotonic()
     search_path = os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")]))
@@ -33,6 +34,7 @@ def run_step(name: str, arguments: list[str | Path], *, out: Path, packages: Pat
             text=True,
         ) as process,
     ):
+        assert process.stdout
         for line in process.stdout:
             print(line, end="", flush=True)
             log.write(line)
@@ -50,15 +52,15 @@ def main() -> None:
     packages = ROOT / "build/gpu-packages"
 
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]
-    build = ["-m", "pip", "install", "--quiet", *offline, "--upgrade", "--target", packages, ROOT]
+    build: list[str | Path] = ["-m", "pip", "install", "--quiet", *offline, "--upgrade", "--target", packages, ROOT]
     if not run_step("build", build, out=args.out, packages=packages):
         sys.exit(1)
 
     workers = str(min(12, len(os.sched_getaffinity(0))))
-    # The tests that only compile kernels need no GPU.
-    steps = {"tests": ["-m", "pytest", "-n", workers, "--dist=worksteal", "--tb=short", "-rfEs", "-k", "not compiles"]}
-    steps["tests"] += TESTS
-    steps |= {trial: ["benchmarks/gpu.py", "--only", trial, "--work", args.work.resolve()] for trial in TRIALS}
+    pytest = ["-m", "pytest", "-n", workers, "--dist=worksteal", "--tb=short", "-rfEs"]
+    steps = {"tests": [*pytest, "-k", "not compiles", *TESTS]}  # the tests that only compile kernels need no GPU
+    for trial in TRIALS:
+        steps[trial] = ["-m", "benchmarks.gpu", "--only", trial, "--work", str(args.work.resolve())]
     failed = [name for name, step in steps.items() if not run_step(name, step, out=args.out, packages=packages)]
     if failed:
         sys.exit(f"These steps failed: {', '.join(failed)}. Their logs are in {args.out}.")

@@ -1,18 +1,16 @@
-"""Plans and runs Kimi K2, or the stand-in that standin.py writes, and prints what a token costs at each budget.
+"""Plans and runs Kimi K2, or the stand-in that benchmarks.standin writes, and prints a token's cost at each budget.
 
 A token's cost is the difference between a long answer and a short one, so it leaves out the prompt and the first fill
 of the memory.
 """
 
 import argparse
-import sys
-import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
-from commands import tightfit
+from benchmarks.support.commands import run_tightfit
 
-SHORT = 2
+SHORT_ANSWER_TOKENS = 2
+REQUEST = ["Hi", "--raw", "--temperature", 0, "--ignore-eos"]
 
 
 def main() -> None:
@@ -21,19 +19,24 @@ def main() -> None:
     parser.add_argument("--budgets", nargs="+", default=["2GB", "8GB"])
     parser.add_argument("--tokens", type=int, default=6)
     args = parser.parse_args()
+
     print("| Budget | `plan` takes | Planned for a token | Read for a token | Seconds a token | Peak |")
     print("|---|--:|--:|--:|--:|--:|")
     for budget in args.budgets:
-        common = [args.folder, "--memory", budget, "--context", 512, "--json"]
-        start = time.perf_counter()
-        planned = tightfit("plan", *common).json["read_bytes_per_token"]
-        planning = time.perf_counter() - start
-        options = ["Hi", "--raw", "--temperature", 0, "--ignore-eos", "--max-tokens"]
-        short, long = (tightfit("run", *common, *options, count) for count in (SHORT, SHORT + args.tokens))
-        read = (long.json["stats"]["bytes_read"] - short.json["stats"]["bytes_read"]) / args.tokens
-        seconds = 1 / long.json["stats"]["decode_tokens_per_s"]
-        sizes = f"{planned / 1e9:.1f} GB | {read / 1e9:.1f} GB"
-        print(f"| {budget} | {planning:.1f} s | {sizes} | {seconds:.1f} | {long.peak / 1e6:,.0f} MB |", flush=True)
+        flags = ["--memory", budget, "--context", 512, "--json"]
+        plan = run_tightfit("plan", args.folder, *flags)
+        short = run_tightfit("run", args.folder, *REQUEST, *flags, "--max-tokens", SHORT_ANSWER_TOKENS)
+        long = run_tightfit("run", args.folder, *REQUEST, *flags, "--max-tokens", SHORT_ANSWER_TOKENS + args.tokens)
+        read_bytes = (long.json["stats"]["bytes_read"] - short.json["stats"]["bytes_read"]) / args.tokens
+        cells = [
+            budget,
+            f"{plan.seconds:.1f} s",
+            f"{plan.json['read_bytes_per_token'] / 1e9:.1f} GB",
+            f"{read_bytes / 1e9:.1f} GB",
+            f"{1 / long.json['stats']['decode_tokens_per_s']:.1f}",
+            f"{long.peak_bytes / 1e6:,.0f} MB",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

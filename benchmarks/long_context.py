@@ -1,6 +1,7 @@
-"""SmolLM2-1.7B in int4 after 4,096 tokens: each cache's speed beside llama.cpp's, and the exact one spilled in 600MB.
+"""Prints the speed of SmolLM2-1.7B in int4 at 4,096 tokens, for each KV cache and for llama.cpp.
 
-The engines take turns: our caches by the chunk of the prompt, and then all of them by bursts of decoding.
+The last row is the exact cache in a budget of 600MB, where it spills to disk. So that drift in the machine's speed
+affects all alike, our caches alternate by the chunk of the prompt, and then all engines by bursts of decoding.
 """
 
 import argparse
@@ -9,90 +10,131 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from benchmarks.support.paths import CONVERTED_MODELS
 from tightfit.config import EngineConfig
 from tightfit.engine.loader import Hardware, create_planner
 from tightfit.memory.budget import Budget
 from tightfit.platform import process
 from tightfit.runtime.batch import Batch, Segment
 
-TOKENS, BURST, ROUNDS = 4096, 8, 8
+PROMPT_TOKENS = 4096
+BURST_TOKENS = 8
+BURSTS = 8
+DECODE_TOKENS = BURST_TOKENS * BURSTS
 SPILLED_BUDGET = "600MB"
+PEER = "llama.cpp, f16"
 
 
-class Ours:
-    def __init__(self, model: Path, text: Path, kv: str, memory: str | None = None) -> None:
-        planner = create_planner(
-            EngineConfig(model=model, kv=kv), Hardware(Budget(memory, whole_process=memory is not None))
-        )
-        self.prompt = planner.prompts.ids(text.read_text(encoding="utf-8-sig")[: 6 * TOKENS], 8192)[:TOKENS]
-        self.stage = planner.load_runner(planner.plan(TOKENS + BURST * ROUNDS))
-        self.position, self.hashes = 0, []
+class LongSequence:
+    """A model with one KV cache format, and one long sequence that is advanced a step at a time."""
 
-    def feed(self, ids: list[int], decode: bool) -> None:
-        batch = Batch([Segment(0, self.position, len(ids))], [decode] * len(ids), ids, logits_for=[len(ids) - 1])
-        self.logits, self.position = self.stage.submit(batch).logits, self.position + len(ids)
+    def __init__(self, model: Path, text: Path, *, kv: str, memory: str | None = None) -> None:
+        budget = Budget(memory, whole_process=memory is not None)
+        planner = create_planner(EngineConfig(model=model, kv=kv), Hardware(budget))
+        start = text.read_text(encoding="utf-8-sig")[: 6 * PROMPT_TOKENS]
+        self.prompt = planner.prompts.ids(start, 2 * PROMPT_TOKENS)[:PROMPT_TOKENS]
+        if len(self.prompt) < PROMPT_TOKENS:
+            raise SystemExit(f"The start of {text} has fewer than {PROMPT_TOKENS} tokens.")
+        self.position = 0
+        self.logit_hashes: list[str] = []
+        self._runner = planner.load_runner(planner.plan(PROMPT_TOKENS + DECODE_TOKENS))
 
-    def prefill(self) -> None:
-        self.feed(self.prompt[self.position :][: self.stage.chunk_tokens], False)
+    def time_prefill_chunk(self) -> float:
+        """Runs the prompt's next chunk, and returns the seconds that it took."""
+        start = time.perf_counter()
+        self._feed(self.prompt[self.position : self.position + self._runner.chunk_tokens], decode=False)
+        return time.perf_counter() - start
 
-    def greedy(self) -> Iterator[None]:
+    def generate(self) -> Iterator[int]:
+        """Yields greedy tokens without end, each after its own decode step."""
         while True:
-            self.hashes.append(hashlib.sha1(self.logits).hexdigest())
-            yield self.feed([int(self.logits.argmax())], True)
+            self.logit_hashes.append(hashlib.sha1(self._logits.data).hexdigest())
+            token = int(self._logits.argmax())
+            self._feed([token], decode=True)
+            yield token
+
+    def _feed(self, ids: list[int], *, decode: bool) -> None:
+        segment = Segment(sequence=0, position=self.position, tokens=len(ids))
+        batch = Batch([segment], [decode] * len(ids), ids, logits_for=[len(ids) - 1])
+        logits = self._runner.submit(batch).result().logits
+        assert logits is not None
+        self._logits = logits
+        self.position += len(ids)
 
 
-def timed(work: Callable[..., object], *arguments: object) -> float:
+def time_tokens(stream: Iterator[int], count: int) -> float:
+    """Returns the seconds that a stream takes for its next `count` tokens."""
     start = time.perf_counter()
-    work(*arguments)
+    list(islice(stream, count))
     return time.perf_counter() - start
 
 
-def spilled(model: Path, text: Path) -> None:
-    ours, seconds = Ours(model, text, "exact", SPILLED_BUDGET), 0.0
-    while ours.position < TOKENS:
-        seconds += timed(ours.prefill)
-    speeds = TOKENS / seconds, BURST / timed(list, islice(ours.greedy(), BURST))
-    print(json.dumps([*speeds, process.peak_resident_bytes(), ours.hashes]))
+def run_spilled(model: Path, text: Path) -> None:
+    """Prints the exact cache's results in the small budget, as JSON. The budget covers this whole process."""
+    sequence = LongSequence(model, text, kv="exact", memory=SPILLED_BUDGET)
+    prefill_seconds = 0.0
+    while sequence.position < PROMPT_TOKENS:
+        prefill_seconds += sequence.time_prefill_chunk()
+    decode_seconds = time_tokens(sequence.generate(), BURST_TOKENS)
+    results = {
+        "prefill": PROMPT_TOKENS / prefill_seconds,
+        "decode": BURST_TOKENS / decode_seconds,
+        "peak_bytes": process.peak_resident_bytes(),
+        "logit_hashes": sequence.logit_hashes,
+    }
+    print(json.dumps(results))
+
+
+def compare_caches(args: argparse.Namespace) -> None:
+    # Imported here, or they would count against the budget of `run_spilled`.
+    from benchmarks.support.engines import prepare_checkpoints
+    from benchmarks.support.llama_cpp_peer import LlamaCpp
+
+    checkpoints = prepare_checkpoints("SmolLM2-1.7B", args.work)["int4"]
+    sequences = {kv: LongSequence(checkpoints["tightfit"], args.text, kv=kv) for kv in ["exact", *args.kv]}
+    exact = sequences["exact"]
+    prefill_seconds = dict.fromkeys(sequences, 0.0)
+    while exact.position < PROMPT_TOKENS:
+        for kv, sequence in sequences.items():
+            prefill_seconds[kv] += sequence.time_prefill_chunk()
+
+    streams = {kv: sequence.generate() for kv, sequence in sequences.items()}
+    peer = LlamaCpp(checkpoints["llama.cpp"], context=PROMPT_TOKENS + DECODE_TOKENS + 1, threads=process.usable_cores())
+    streams[PEER] = peer.generate(exact.prompt, DECODE_TOKENS + 1)
+    prefill_seconds[PEER] = time_tokens(streams[PEER], 1)
+    burst_seconds: dict[str, list[float]] = {name: [] for name in streams}
+    for _ in range(BURSTS):
+        for name, stream in streams.items():
+            burst_seconds[name].append(time_tokens(stream, BURST_TOKENS))
+
+    print("| Cache | Prefill | Decode |\n|---|--:|--:|")
+    for name in streams:
+        prefill = PROMPT_TOKENS / prefill_seconds[name]
+        decode = BURST_TOKENS / min(burst_seconds[name])
+        print(f"| {name} | {prefill:.1f} | {decode:.2f} |", flush=True)
+
+    command = [sys.executable, "-m", "benchmarks.long_context", args.text, "--spilled", checkpoints["tightfit"]]
+    spilled = json.loads(subprocess.check_output(command))
+    print(f"| exact, in {SPILLED_BUDGET} | {spilled['prefill']:.1f} | {spilled['decode']:.2f} |")
+    verdict = "are the same" if spilled["logit_hashes"] == exact.logit_hashes[:BURST_TOKENS] else "DIFFER"
+    print(f"\nIts peak is {spilled['peak_bytes'] / 1e6:.0f} MB, and its logits {verdict}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--work", type=Path, default=Path(__file__).parent.parent / "build/models")
+    parser.add_argument("--work", type=Path, default=CONVERTED_MODELS)
     parser.add_argument("--kv", nargs="+", default=["affine4"])
     parser.add_argument("--spilled", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.spilled:
-        return spilled(args.spilled, args.text)
-    from peer import Peer
-    from speed import prepare
-
-    args.work.mkdir(parents=True, exist_ok=True)
-    models = prepare("SmolLM2-1.7B", args.work)["int4"]
-    ours = {kv: Ours(models["tightfit"], args.text, kv) for kv in ["exact", *args.kv]}
-    prefill, exact = dict.fromkeys(ours, 0.0), ours["exact"]
-    while exact.position < TOKENS:
-        for kv, engine in ours.items():
-            prefill[kv] += timed(engine.prefill)
-    streams = {kv: engine.greedy() for kv, engine in ours.items()}
-    peer = Peer(models["llama.cpp"], TOKENS + BURST * ROUNDS + 1, process.usable_cores())
-    streams["llama.cpp, f16"] = peer.greedy(exact.prompt, BURST * ROUNDS + 1)
-    prefill["llama.cpp, f16"] = timed(next, streams["llama.cpp, f16"])
-    rounds = [{name: timed(list, islice(stream, BURST)) for name, stream in streams.items()} for _ in range(ROUNDS)]
-    print("| Cache | Prefill | Decode |\n|---|--:|--:|")
-    for name in streams:
-        print(
-            f"| {name} | {TOKENS / prefill[name]:.1f} | {BURST / min(each[name] for each in rounds):.2f} |", flush=True
-        )
-    output = subprocess.check_output([sys.executable, __file__, args.text, "--spilled", models["tightfit"]])
-    first, later, peak, hashes = json.loads(output)
-    print(f"| exact, in {SPILLED_BUDGET} | {first:.1f} | {later:.2f} |")
-    verdict = "are the same" if hashes == exact.hashes[:BURST] else "DIFFER"
-    print(f"\nIts peak is {peak / 1e6:.0f} MB, and its logits {verdict}.")
+        run_spilled(args.spilled, args.text)
+    else:
+        compare_caches(args)
 
 
 if __name__ == "__main__":

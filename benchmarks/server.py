@@ -1,110 +1,142 @@
-"""`tightfit serve` under load, through the `openai` package. Flags that this does not know go to the server."""
+"""Measures `tightfit serve` under load, through the `openai` package. Unknown flags go to the server."""
 
 import argparse
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
-sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
-from serving import Server, serving
-
+from benchmarks.support.server_process import ServerProcess, start_server
 from tightfit.text import sample_text
 
 TOPICS = ["rivers", "bread", "chess", "glaciers", "owls", "trains", "volcanoes", "violins"]
-TO_THE_END = {"extra_body": {"ignore_eos": True}}
+IGNORE_EOS = {"ignore_eos": True}
+LONG_PROMPT_CHARACTERS = 9300
+CONVERSATIONS = 200
+CONVERSATIONS_PER_REPORT = 50
+CLIENTS = 32
 
 
-def prose(characters: int) -> str:
-    text, pieces = "", sample_text.pieces()
+class StreamedAnswer(NamedTuple):
+    """An answer's time to its first token, its text, and the `usage` of its last chunk."""
+
+    first_token_seconds: float
+    text: str
+    usage: Any
+
+
+def user(content: str) -> dict[str, str]:
+    return {"role": "user", "content": content}
+
+
+def assistant(content: str) -> dict[str, str]:
+    return {"role": "assistant", "content": content}
+
+
+def sample_prose(characters: int) -> str:
+    pieces = sample_text.pieces()
+    text = ""
     while len(text) < characters:
         text += next(pieces)
     return text[:characters]
 
 
-def throughput(server: Server, tokens: int) -> None:
-    """Answer tokens over the whole time, prompts included. No question is asked twice."""
+def throughput(server: ServerProcess, tokens: int) -> None:
+    """Prints answer tokens a second for one client and for eight, with the prompts' time included."""
 
     def answer(question: str) -> str:
-        return server.chat(question, max_tokens=tokens, seed=0, **TO_THE_END).choices[0].message.content
+        completion = server.chat([user(question)], max_tokens=tokens, seed=0, extra_body=IGNORE_EOS)
+        return str(completion.choices[0].message.content)
 
-    def rate(questions: list[str]) -> tuple[float, list[str]]:
-        began = time.perf_counter()
+    def answer_together(questions: list[str]) -> tuple[float, list[str]]:
+        start = time.perf_counter()
         with ThreadPoolExecutor(len(questions)) as pool:
             answers = list(pool.map(answer, questions))
-        return len(questions) * tokens / (time.perf_counter() - began), answers
+        return len(questions) * tokens / (time.perf_counter() - start), answers
 
-    server.chat(max_tokens=2)
-    ones, eights = [], []
-    for verb in ("Describe", "Explain"):
+    server.chat([user("Hi")], max_tokens=2)  # warms up
+    single_rates = []
+    batched_rates = []
+    for verb in ("Describe", "Explain"):  # so that the second round's prompts are new too
         questions = [f"{topic.title()}: {verb} them to a child." for topic in TOPICS]
-        eight, crowded = rate(questions)
-        one, alone = rate(questions[:1])
-        ones.append(one)
-        eights.append(eight)
-        print(f"1 client {one:.2f}, 8 clients {eight:.2f} tokens a second; the same answer: {alone[0] == crowded[0]}")
-    print(f"ratio of the best turns: {max(eights) / max(ones):.2f}")
+        batched_rate, batched_answers = answer_together(questions)
+        single_rate, single_answers = answer_together(questions[:1])
+        single_rates.append(single_rate)
+        batched_rates.append(batched_rate)
+        same = single_answers[0] == batched_answers[0]
+        print(f"1 client {single_rate:.2f}, 8 clients {batched_rate:.2f} tokens a second; the same answer: {same}")
+    print(f"ratio of the best rounds: {max(batched_rates) / max(single_rates):.2f}")
 
 
-def prefix(server: Server, tokens: int) -> None:
-    """While the cold prompt is computed, /health is asked every 20 ms."""
+def prefix_cache(server: ServerProcess, tokens: int) -> None:
+    """Prints the time to the first token for a long prompt, and for a follow-up that finds it in the prefix cache.
 
-    def first_token(messages: list[dict[str, str]]) -> tuple[float, str, object]:
-        began = time.perf_counter()
-        chunks = server.chat(messages, max_tokens=tokens, seed=0, stream=True, stream_options={"include_usage": True})
-        timed = [(time.perf_counter() - began, chunk) for chunk in chunks]
-        return timed[1][0], "".join(chunk.choices[0].delta.content or "" for _, chunk in timed[:-1]), timed[-1][1].usage
+    While the long prompt is computed, /health is requested every 20 ms.
+    """
 
-    server.chat(max_tokens=2)
-    messages, waits = [{"role": "user", "content": f"Summarize this.\n{prose(9300)}"}], []
+    def stream(messages: list[dict[str, str]]) -> StreamedAnswer:
+        start = time.perf_counter()
+        seconds = []
+        chunks = []
+        usage = {"include_usage": True}
+        for chunk in server.chat(messages, max_tokens=tokens, seed=0, stream=True, stream_options=usage):
+            seconds.append(time.perf_counter() - start)
+            chunks.append(chunk)
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1])
+        return StreamedAnswer(seconds[1], text, chunks[-1].usage)  # the first chunk has only the role
+
+    server.chat([user("Hi")], max_tokens=2)  # warms up
+    messages = [user(f"Summarize this.\n{sample_prose(LONG_PROMPT_CHARACTERS)}")]
+    health_ms = []
     with ThreadPoolExecutor(1) as pool:
-        opening = pool.submit(first_token, messages)
-        while not opening.done():
-            waits.append(server.http.get("/health").elapsed.total_seconds())
+        pending = pool.submit(stream, messages)
+        while not pending.done():
+            health_ms.append(1000 * server.http.get("/health").elapsed.total_seconds())
             time.sleep(0.02)
-    cold, answer, usage = opening.result()
-    messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Now in one sentence."}]
-    warm, _, later = first_token(messages)
-    print(f"cold: {usage.prompt_tokens} tokens in {cold:.2f} s")
-    print(f"follow-up: {later.prompt_tokens_details.cached_tokens} of {later.prompt_tokens} cached, {warm:.2f} s")
-    print(f"ratio {cold / warm:.1f}; /health: median {1000 * median(waits):.0f} ms, at most {1000 * max(waits):.0f} ms")
+    cold = pending.result()
+    warm = stream([*messages, assistant(cold.text), user("Now in one sentence.")])
+
+    cached_tokens = warm.usage.prompt_tokens_details.cached_tokens
+    ratio = cold.first_token_seconds / warm.first_token_seconds
+    print(f"cold: {cold.usage.prompt_tokens} tokens in {cold.first_token_seconds:.2f} s")
+    print(f"follow-up: {cached_tokens} of {warm.usage.prompt_tokens} cached, {warm.first_token_seconds:.2f} s")
+    print(f"ratio {ratio:.1f}; /health: median {median(health_ms):.0f} ms, at most {max(health_ms):.0f} ms")
 
 
-def ceiling(server: Server, tokens: int) -> None:
-    """200 conversations of two turns, 32 at a time. Every third is cut off in its first answer."""
+def memory_ceiling(server: ServerProcess, tokens: int) -> None:
+    """Prints memory over many conversations of two turns. Every third client hangs up in its first answer."""
 
     def converse(number: int) -> None:
-        messages = [{"role": "user", "content": f"Give me fact {number} about {TOPICS[number % 8]}."}]
+        messages = [user(f"Give me fact {number} about {TOPICS[number % len(TOPICS)]}.")]
         for _ in range(2):
             answer = ""
-            with server.chat(messages, max_tokens=tokens, stream=True, **TO_THE_END) as chunks:
+            with server.chat(messages, max_tokens=tokens, stream=True, extra_body=IGNORE_EOS) as chunks:
                 for count, chunk in enumerate(chunks):
                     answer += chunk.choices[0].delta.content or ""
                     if number % 3 == 0 and count == tokens // 2:
                         return
-            messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Go on."}]
+            messages += [assistant(answer), user("Go on.")]
 
-    with ThreadPoolExecutor(32) as pool:
-        for first in range(0, 200, 50):
-            list(pool.map(converse, range(first, first + 50)))
-            server.idle()
-            print(f"after {first + 50}: {server.metrics()['memory_bytes'] / 1e6:.1f} MB, every place and page free")
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        for first in range(0, CONVERSATIONS, CONVERSATIONS_PER_REPORT):
+            stop = first + CONVERSATIONS_PER_REPORT
+            list(pool.map(converse, range(first, stop)))
+            server.wait_until_idle()
+            print(f"after {stop}: {server.metrics()['memory_bytes'] / 1e6:.1f} MB, with every slot and KV page free")
     print({name: value for name, value in server.metrics().items() if "total" in name})
 
 
 def main() -> None:
-    trials = {trial.__name__: trial for trial in (throughput, prefix, ceiling)}
+    trials = {"throughput": throughput, "prefix": prefix_cache, "ceiling": memory_ceiling}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trial", choices=trials)
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=64, help="in each answer")
-    arguments, flags = parser.parse_known_args()
-    with serving(arguments.model, *flags) as server:
-        server.client.timeout = 3600
+    args, flags = parser.parse_known_args()
+    with start_server(args.model, flags) as server:
         print(server.log, end="")
-        trials[arguments.trial](server, arguments.tokens)
-        print(f"peak {server.peak() / 1e6:.0f} MB")
+        trials[args.trial](server, args.tokens)
+        print(f"peak {server.peak_bytes() / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

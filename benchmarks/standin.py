@@ -1,7 +1,7 @@
 """Writes a stand-in for Kimi K2.7-Code: its config, tensors and 64 shards, as 595 GB of sparse files in 0.5 GB of disk.
 
-Norms, routers, and the embedding and head rows of the tokens that plain text uses are random. The rest are holes, which
-read as zeros. So each token goes to its own experts in each layer, and the answer is nonsense.
+Norms, routers, and the embedding and head rows of the tokens that ordinary text uses are random. The rest are holes,
+which read as zeros. So each token goes to its own experts in each layer, and the answer is nonsense.
 """
 
 import argparse
@@ -12,20 +12,34 @@ import math
 import string
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from tightfit.checkpoint.safetensors import DTYPE_BYTES
 
 Tensor = tuple[str, str, tuple[int, ...]]
 """A name, a dtype and a shape."""
 
-LAYERS, HIDDEN, DENSE_WIDTH, VOCABULARY, RANKS = 61, 7168, 18432, 163840, 163584
-HEADS, Q_RANK, KV_RANK, PLAIN, ROTARY, VALUE = 64, 1536, 512, 128, 64, 128
-EXPERTS, EXPERT_WIDTH, GROUP = 384, 2048, 32
-VISION_LAYERS, VISION_HIDDEN, VISION_WIDTH = 27, 1152, 4304
+LAYERS = 61
+HIDDEN = 7168
+DENSE_WIDTH = 18432
+VOCABULARY = 163840
+RANKS = 163584  # tiktoken's ordinary tokens; the special ones follow
+HEADS = 64
+Q_RANK = 1536
+KV_RANK = 512
+NOPE_DIM = 128
+ROPE_DIM = 64
+VALUE_DIM = 128
+EXPERTS = 384
+EXPERT_WIDTH = 2048
+GROUP = 32
+VISION_LAYERS = 27
+VISION_HIDDEN = 1152
+VISION_WIDTH = 4304
 
 IDS = {"bos_token_id": RANKS, "eos_token_id": RANKS + 1, "pad_token_id": VOCABULARY - 1}
 INT4 = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": GROUP, "dynamic": False}
@@ -47,9 +61,9 @@ TEXT_CONFIG = {
     "num_key_value_heads": HEADS,
     "q_lora_rank": Q_RANK,
     "kv_lora_rank": KV_RANK,
-    "qk_nope_head_dim": PLAIN,
-    "qk_rope_head_dim": ROTARY,
-    "v_head_dim": VALUE,
+    "qk_nope_head_dim": NOPE_DIM,
+    "qk_rope_head_dim": ROPE_DIM,
+    "v_head_dim": VALUE_DIM,
     "max_position_embeddings": 262144,
     "rope_theta": 50000.0,
     "rope_scaling": {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
@@ -97,14 +111,15 @@ CONFIG = {
 # The tokenizer has Kimi's size and file format. Its tokens are made up: bytes, pairs of letters, and then filler.
 PAIRS = ["".join(pair).encode() for pair in itertools.product(" " + string.ascii_letters, repeat=2)]
 USED_TOKENS = [bytes([byte]) for byte in range(256)] + PAIRS
-CONTROLS = ["[BOS]", "[EOS]", *(f"<|im_{name}|>" for name in ("end", "user", "assistant", "system", "middle"))]
+SPECIAL_TOKENS = ["[BOS]", "[EOS]", *(f"<|im_{name}|>" for name in ("end", "user", "assistant", "system", "middle"))]
 TEMPLATE = (
     "{% for message in messages %}<|im_{{ message.role }}|>{{ message.get('name') or message.role }}<|im_middle|>"
     "{{ message.content }}<|im_end|>{% endfor %}<|im_assistant|>assistant<|im_middle|>"
 )
 
 
-def weights(prefix: str, shapes: dict[str, tuple[int, ...]], bias: bool = False) -> Iterator[Tensor]:
+def weights(prefix: str, shapes: dict[str, tuple[int, ...]], *, bias: bool = False) -> Iterator[Tensor]:
+    """Yields the bf16 tensors of some modules, given each one's shape."""
     for name, shape in shapes.items():
         yield f"{prefix}.{name}.weight", "BF16", shape
         if bias:
@@ -120,11 +135,11 @@ def layer(index: int) -> Iterator[Tensor]:
     attention = {
         "q_a_proj": (Q_RANK, HIDDEN),
         "q_a_layernorm": (Q_RANK,),
-        "q_b_proj": (HEADS * (PLAIN + ROTARY), Q_RANK),
-        "kv_a_proj_with_mqa": (KV_RANK + ROTARY, HIDDEN),
+        "q_b_proj": (HEADS * (NOPE_DIM + ROPE_DIM), Q_RANK),
+        "kv_a_proj_with_mqa": (KV_RANK + ROPE_DIM, HIDDEN),
         "kv_a_layernorm": (KV_RANK,),
-        "kv_b_proj": (HEADS * (PLAIN + VALUE), KV_RANK),
-        "o_proj": (HIDDEN, HEADS * VALUE),
+        "kv_b_proj": (HEADS * (NOPE_DIM + VALUE_DIM), KV_RANK),
+        "o_proj": (HIDDEN, HEADS * VALUE_DIM),
     }
     yield from weights(prefix, {"input_layernorm": (HIDDEN,), "post_attention_layernorm": (HIDDEN,)})
     yield from weights(f"{prefix}.self_attn", attention)
@@ -143,7 +158,7 @@ def layer(index: int) -> Iterator[Tensor]:
 
 def vision_tower() -> Iterator[Tensor]:
     hidden, width = VISION_HIDDEN, VISION_WIDTH
-    block = {"norm0": (hidden,), "wqkv": (3 * hidden, hidden), "wo": (hidden, hidden)}
+    block: dict[str, tuple[int, ...]] = {"norm0": (hidden,), "wqkv": (3 * hidden, hidden), "wo": (hidden, hidden)}
     block |= {"norm1": (hidden,), "mlp.fc0": (width, hidden), "mlp.fc1": (hidden, width)}
     for index in range(VISION_LAYERS):
         yield from weights(f"vision_tower.encoder.blocks.{index}", block, bias=True)
@@ -153,6 +168,7 @@ def vision_tower() -> Iterator[Tensor]:
 
 
 def shards() -> list[Iterator[Tensor]]:
+    """Returns each shard's tensors: one shard a layer, and then three for the rest."""
     ends = {"model.embed_tokens": (VOCABULARY, HIDDEN), "model.norm": (HIDDEN,), "lm_head": (VOCABULARY, HIDDEN)}
     merged = 4 * VISION_HIDDEN
     projector = {"pre_norm": (VISION_HIDDEN,), "proj.0": (merged, merged), "proj.2": (HIDDEN, merged)}
@@ -160,11 +176,11 @@ def shards() -> list[Iterator[Tensor]]:
     return [*map(layer, range(LAYERS)), *others]
 
 
-def real_rows(name: str, shape: tuple[int, ...], random: np.random.Generator) -> Iterator[tuple[int, np.ndarray]]:
-    """The parts of a tensor that are no holes, each with its first row."""
+def random_rows(name: str, shape: tuple[int, ...], random: np.random.Generator) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Yields the parts of a tensor that are not holes, each with its first row."""
 
-    def normal(spread: float, *rows: int) -> np.ndarray:
-        return (spread * random.standard_normal((*rows, shape[-1]), np.float32)).astype(ml_dtypes.bfloat16)
+    def normal(std: float, *rows: int) -> NDArray[Any]:
+        return (std * random.standard_normal((*rows, shape[-1]), np.float32)).astype(ml_dtypes.bfloat16)
 
     if name.endswith("norm.weight"):
         yield 0, 1 + normal(0.1)
@@ -176,21 +192,26 @@ def real_rows(name: str, shape: tuple[int, ...], random: np.random.Generator) ->
         yield 0, normal(6 * HIDDEN**-0.5, len(USED_TOKENS))
     elif name.endswith("embed_tokens.weight"):
         yield 0, normal(1, len(USED_TOKENS))
-        yield RANKS, normal(1, len(CONTROLS))
+        yield RANKS, normal(1, len(SPECIAL_TOKENS))
 
 
 def write_shard(file: BinaryIO, tensors: list[Tensor], random: np.random.Generator) -> int:
-    """In the order that safetensors' own writer takes, which parts an expert's codes from its scales."""
-    header, size = {}, 0
+    """Writes a sparse shard, and returns its tensors' bytes.
+
+    The order is that of safetensors' own writer, which stores an expert's codes far from its scales.
+    """
+    header: dict[str, dict[str, Any]] = {}
+    size = 0
     for name, dtype, shape in sorted(tensors, key=lambda tensor: (["F32", "I32", "BF16"].index(tensor[1]), tensor[0])):
-        start, size = size, size + math.prod(shape) * DTYPE_BYTES[dtype]
+        start = size
+        size += math.prod(shape) * DTYPE_BYTES[dtype]
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, size]}
     text = json.dumps({"__metadata__": {"format": "pt"}, **header}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     base = file.write(len(text).to_bytes(8, "little") + text)
     file.truncate(base + size)
     for name, _, shape in tensors:
-        for row, values in real_rows(name, shape, random):
+        for row, values in random_rows(name, shape, random):
             file.seek(base + header[name]["data_offsets"][0] + row * values.strides[0])
             file.write(values.tobytes())
     return size
@@ -200,17 +221,22 @@ def write_tokenizer(folder: Path) -> None:
     tokens = USED_TOKENS + [b"#%06d" % rank for rank in range(len(USED_TOKENS), RANKS)]
     lines = (b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens))
     (folder / "tiktoken.model").write_bytes(b"".join(lines))
-    added = {id: {"content": text, "special": True} for id, text in enumerate(CONTROLS, RANKS)}
+    added = {id: {"content": text, "special": True} for id, text in enumerate(SPECIAL_TOKENS, RANKS)}
     settings = {"added_tokens_decoder": added, "bos_token": "[BOS]", "eos_token": "[EOS]"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": RANKS + CONTROLS.index("<|im_end|>")}))
+    (folder / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": RANKS + SPECIAL_TOKENS.index("<|im_end|>")})
+    )
     (folder / "chat_template.jinja").write_text(TEMPLATE)
 
 
 def write(folder: Path) -> None:
     folder.mkdir(parents=True)
-    random, files, total = np.random.default_rng(0), {}, 0
-    for number, tensors in enumerate(map(list, shards()), 1):
+    random = np.random.default_rng(0)
+    files: dict[str, str] = {}
+    total = 0
+    for number, shard in enumerate(shards(), 1):
+        tensors = list(shard)
         path = folder / f"model-{number:05}-of-000064.safetensors"
         with path.open("wb") as file:
             total += write_shard(file, tensors, random)
@@ -222,10 +248,14 @@ def write(folder: Path) -> None:
     print(f"Wrote {folder}: {len(files):,} tensors, {total:,} bytes.")
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder, on a filesystem that has sparse files")
     folder = parser.parse_args().folder
     if folder.exists():
         parser.error(f"{folder} exists already")
     write(folder)
+
+
+if __name__ == "__main__":
+    main()

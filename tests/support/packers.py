@@ -11,7 +11,6 @@ from functools import partial
 
 import numpy as np
 import pytest
-import tiny
 import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -220,6 +219,8 @@ def _stack(module, packer, stored, decoded):
 
 def as_published(family, root):
     """A tiny checkpoint in the form that mlx-lm expects."""
+    import tiny  # only here, so that the benchmarks can import this module without pytest's path
+
     layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     fixed = {**layers, "swiglu_limit": 7.0, "rope_parameters": tiny.YARN}
     own = {

@@ -1,0 +1,1 @@
+"""tightfit's benchmarks. Run one from the repository's root, as `python -m benchmarks.NAME`."""
