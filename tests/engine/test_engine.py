@@ -149,6 +149,25 @@ def test_run_keeps_its_smallest_budget_under_a_schema(checkpoints, tmp_path):
     assert json.loads(ran.out)["city"] in ("Oslo", "Lima") and ran.peak <= memory
 
 
+def test_a_stream_that_another_thread_closes_ends(checkpoints, monkeypatch):
+    step = Engine.step
+    with tightfit.load(checkpoints("llama")) as model:
+        stream = model.stream("Hi", seed=np.int64(3))
+        monkeypatch.setattr(Engine, "step", lambda engine: stream.close() or step(engine))
+        assert list(stream) == [] and stream.completion().finish_reason == "cancelled"
+
+
+def test_a_role_is_refused_only_if_the_template_would_drop_it(llama):
+    messages = [{"role": "ipython", "content": "3"}]
+    with tightfit.load(llama) as model:
+        assert model.chat(messages, max_tokens=1).stats.prompt_tokens > len("ipython")
+    (llama / "chat_template.jinja").write_text(
+        "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}>"
+    )
+    with tightfit.load(llama) as model, pytest.raises(TightfitError, match="role must be one of"):
+        model.chat(messages)
+
+
 def test_statistics_belong_to_their_own_request(checkpoints):
     planner = tiny.planner(checkpoints("llama"))
     with tiny.model_with(planner, planner.smallest_plan(256)) as model:  # which streams its weights

@@ -30,7 +30,7 @@ class TerminalChat:
     def __init__(
         self, planner: MemoryPlanner, params: SamplingParams, *, system: str | None, raw: bool, as_json: bool
     ) -> None:
-        """Refuses now whatever would be refused once the weights are loaded."""
+        """Checks the options against the model, before any weight is loaded."""
         planner.spec.require_generation()
         planner.prompts.require_tokenizer()
         self._inputs = InputProcessor(planner.prompts, context=planner.max_context, kv_limit=planner.kv.limit)
@@ -48,11 +48,15 @@ class TerminalChat:
         self._uses_template = not raw and bool(planner.prompts.template or self._opening)
         if not raw and not self._uses_template:
             _note("This model has no chat template, so it continues the text as it is.")
+        if not self._uses_template:
+            self._inputs.check_without_grammar([0], params)  # which refuses the options that need a template
 
     def load_engine(self, prompt: str) -> Engine:
         """Loads the model with a context that suits this one prompt."""
         text = self._inputs.render(self._chat(prompt), self._params) if self._uses_template else prompt
         plan = self._planner.plan_for_prompt(text, rendered=self._uses_template, max_tokens=self._params.max_tokens)
+        if needs_grammar(self._params):  # the plan has memory for it, so a bad schema can be refused before loading
+            self._inputs.process(self._chat(prompt) if self._uses_template else prompt, self._params)
         return Engine(self._planner, plan)
 
     def answer(self, engine: Engine, prompt: str, progress: FetchProgress) -> None:

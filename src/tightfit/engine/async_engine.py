@@ -173,9 +173,14 @@ class AsyncEngine:
     def _run_engine(self) -> None:
         while not self._is_stopped:
             self._wake.clear()
-            if self._exclusive_work and not self._engine.tasks:
-                self._run_exclusive_work(*self._exclusive_work.popleft())
-            elif not self._step():
+            try:
+                if self._exclusive_work and not self._engine.tasks:
+                    self._run_exclusive_work(*self._exclusive_work.popleft())
+                elif not self._step():
+                    self._wake.wait()
+            except Exception as error:  # the thread must live on, or every later request would hang
+                _log_error(error)
+                self._fail_all_tasks(error)
                 self._wake.wait()
         self._engine.unload()
         self._engine.close()
@@ -193,17 +198,28 @@ class AsyncEngine:
         self.stats = engine.scheduler_stats()
 
         for error in {task.error for task in tasks if task.error}:
-            _log.error("%s", error, exc_info=None if isinstance(error, TightfitError) else error)
-        if (updated := [task for task in tasks if task.has_output]) and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._notify, updated)
+            _log_error(error)
+        self._notify_from_engine([task for task in tasks if task.has_output])
         return worked
+
+    def _fail_all_tasks(self, error: Exception) -> None:
+        tasks, self._engine.tasks = self._engine.tasks, []
+        for task in tasks:
+            task.error = error
+            task.cancel()
+            task.is_done = True
+        self._notify_from_engine(tasks)
+
+    def _notify_from_engine(self, tasks: list[Task]) -> None:
+        if tasks and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._notify, tasks)
 
     def _run_exclusive_work(self, work: Callable[[], Any], future: Future[Any]) -> None:
         if not future.set_running_or_notify_cancel():
             return
-        self._engine.unload()
-        process.return_freed_memory()
         try:
+            self._engine.unload()
+            process.return_freed_memory()
             future.set_result(work())
         except Exception as error:
             future.set_exception(error)
@@ -213,6 +229,10 @@ class AsyncEngine:
         runner = self._engine.runner
         if self._engine.is_loaded and self.planner.budget.is_explicit and isinstance(runner, ModelRunner):
             runner.store.touch_pages()
+
+
+def _log_error(error: Exception) -> None:
+    _log.error("%s", error, exc_info=None if isinstance(error, TightfitError) else error)
 
 
 def _step_tokens(planner: MemoryPlanner, plan: MemoryPlan) -> int:

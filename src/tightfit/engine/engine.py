@@ -15,8 +15,9 @@ from tightfit.config import SamplingParams
 from tightfit.engine.generation import GenerationTask
 from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
 from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.engine.output_processor import GrammarSlots
 from tightfit.engine.prompt_encoder import Prompt
-from tightfit.engine.task import Task
+from tightfit.engine.task import Task, cut_off_error
 from tightfit.errors import BudgetError, TightfitError
 from tightfit.memory.planner import MemoryPlan
 from tightfit.runtime.scheduler import Scheduler
@@ -54,7 +55,7 @@ class Engine:
             kv_limit=planner.kv.limit,
             wants_snapshots=not plan.capacity.can_truncate,
         )
-        self.grammar_slots = threading.Semaphore(planner.max_grammars)
+        self.grammar_slots = GrammarSlots(planner.max_grammars)
         self.lock = threading.RLock()
         """Held during a step, and while the tokenizer is used from a caller's thread."""
         self.tasks: list[Task] = []
@@ -76,6 +77,7 @@ class Engine:
             self.require_open()
             sampler = self.inputs.sampler(params)
             if needs_grammar(params) and not self.planner.max_grammars:
+                self.inputs.check_without_grammar(prompt, params)  # before the weights may be loaded again
                 self._reserve_grammar_memory()
             task = GenerationTask(
                 context=self.plan.context, grammar_slots=self.grammar_slots, use_prefix_cache=isinstance(prompt, Chat)
@@ -92,7 +94,8 @@ class Engine:
     def step(self) -> bool:
         """Runs one batch for the tasks. Returns whether anything happened: a batch ran, or a task ended.
 
-        No task's error is raised here. It ends that task, and is left in `Task.error`.
+        No task's error is raised here. It ends that task, and is left in `Task.error`. If nothing happened though a
+        task is neither done nor paused, an interrupt has lost its request.
         """
         with self.lock:
             self.require_open()
@@ -112,7 +115,8 @@ class Engine:
         self.submit(task)
         try:
             while not task.is_done:
-                self.step()
+                if not self.step() and not task.is_done:
+                    raise cut_off_error()
         finally:
             task.is_aborted = True
         if task.error:
@@ -161,6 +165,9 @@ class Engine:
     def close(self) -> None:
         with self.lock:
             self._close()
+            for task in self.tasks:
+                task.cancel()
+            self.tasks = []
 
     def _start_requests(self) -> None:
         for task in self.tasks:
@@ -192,6 +199,8 @@ class Engine:
         try:
             self.load()
         except Exception as error:
+            if not self.tasks:
+                raise
             for task in self.tasks:
                 task.error = error
 
@@ -206,12 +215,15 @@ class Engine:
             plan = planner.plan(self.plan.context)
         except BudgetError as error:
             size = error.minimum_bytes
-            message = f"A schema or a forced tool needs more memory. Load the model with memory='{size // MB}MB'."
+            message = (
+                "A schema or a forced tool needs more memory. "
+                f"Load the model with memory='{size // MB}MB' and context={self.plan.context}."
+            )
             raise BudgetError(message, size) from error
         if (plan.host or plan).arena < (self.plan.host or self.plan).arena:
             self._reload(plan)
         self.planner = planner
-        self.grammar_slots.release()
+        self.grammar_slots.count = planner.max_grammars
 
     def _reload(self, plan: MemoryPlan) -> None:
         unfinished = self.scheduler.drain()

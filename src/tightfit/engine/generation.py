@@ -4,11 +4,10 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
-from threading import Semaphore
 
 from tightfit.config import SamplingParams
 from tightfit.engine.input_processor import ProcessedInput
-from tightfit.engine.output_processor import OutputProcessor, RequestOutput
+from tightfit.engine.output_processor import GrammarSlots, OutputProcessor, RequestOutput
 from tightfit.engine.task import HeadRows, Task, raise_if_failed
 from tightfit.runtime.block_manager import shareable_marks
 from tightfit.runtime.request import SOLE_OWNER, CacheOwner, Request
@@ -25,7 +24,7 @@ class GenerationTask(Task):
         self,
         *,
         context: int,
-        grammar_slots: Semaphore,
+        grammar_slots: GrammarSlots,
         owner: CacheOwner = SOLE_OWNER,
         use_prefix_cache: bool = True,
         max_backlog: int | None = None,
@@ -50,7 +49,7 @@ class GenerationTask(Task):
             answer = OutputProcessor(
                 processed,
                 index=len(self.answers),
-                sampler=replace(sampler, seed=(sampler.seed + number) % _SEED_RANGE, stop_ids=processed.stop_ids),
+                sampler=replace(sampler, seed=(int(sampler.seed) + number) % _SEED_RANGE, stop_ids=processed.stop_ids),
                 max_tokens=min(params.max_tokens or tokens_left, tokens_left),
                 top_logprobs=params.top_logprobs,
                 outputs=self._outputs,
@@ -122,7 +121,8 @@ class GenerationTask(Task):
                 scheduler.add(request)
         is_backlogged = self._max_backlog is not None and len(self._outputs) > self._max_backlog
         for answer in self._unfinished:
-            answer.request.paused = is_backlogged or not answer.acquire_grammar_slot(self._grammar_slots)
+            request = answer.request
+            request.paused = is_backlogged or (answer.needs_grammar and not self._grammar_slots.acquire(request))
 
     def after_step(self, head_rows: HeadRows) -> bool:
         if self._unfinished is None:

@@ -106,6 +106,13 @@ class InputProcessor:
             **{name: value for name, value in settings.items() if value is not None},
         )
 
+    def check_without_grammar(self, prompt: Prompt | Chat, params: SamplingParams) -> None:
+        """Refuses a prompt that is malformed or too long. It compiles no grammar, and so needs no memory for one."""
+        if isinstance(prompt, Chat):
+            self._prompts.ids(self.render(prompt, params), self._context, rendered=True, answer=True)
+        else:
+            self.process(prompt, replace(params, response_format=None))
+
     def render(self, chat: Chat, params: SamplingParams) -> str:
         """Returns the text that the model will be given for a chat. A system prompt past a KV limit is refused."""
         messages = normalize_messages(chat.messages)
@@ -131,8 +138,6 @@ class InputProcessor:
         )
 
     def _process_chat(self, messages: list[Message], params: SamplingParams, stops: Sequence[str]) -> ProcessedInput:
-        for role in {message["role"] for message in messages}.difference(_ROLES):
-            raise TightfitError(f"A message's role must be one of {', '.join(_ROLES)}, not {role!r:.40}.")
         prompts, context = self._prompts, self._context
         policy = _tool_policy(params)
         tools = _shown_tools(params)
@@ -144,6 +149,7 @@ class InputProcessor:
 
         continued = _continued_message(messages, params)
         text = self._render(messages, tools, params)
+        _refuse_dropped_roles(messages, template=renderer.template.source, rendered=text)
         ids = prompts.ids(text, context, rendered=True, answer=True)
         system_tokens = prompts.pinned(messages, context, self._kv_limit, tools, variables)
         snapshots = prompts.marks(messages, text, ids, context, tools, variables) if self._wants_snapshots else ()
@@ -207,6 +213,13 @@ def _shown_tools(params: SamplingParams) -> list[Tool]:
     if not _tool_policy(params).tools:
         return []
     return [Tool.parse(entry) for entry in params.tools or ()]
+
+
+def _refuse_dropped_roles(messages: Sequence[Message], *, template: str, rendered: str) -> None:
+    """Refuses a role outside OpenAI's unless the template names it, as Llama's names `ipython`, or has written it."""
+    for role in {message["role"] for message in messages}.difference(_ROLES):
+        if role not in template and role not in rendered:
+            raise TightfitError(f"A message's role must be one of {', '.join(_ROLES)}, not {role!r:.40}.")
 
 
 def _continued_message(messages: Sequence[Message], params: SamplingParams) -> Message | None:

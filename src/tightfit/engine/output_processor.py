@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from threading import Semaphore
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +26,21 @@ class RequestOutput(NamedTuple):
     """`stop`, `length` or `tool_calls`. The delta is then the text that had been held back."""
     holds_text: bool = False
     """Whether text is held back after this token, as when a character or a stop string is incomplete."""
+
+
+class GrammarSlots:
+    """Limits how many requests follow a grammar at once, since each matcher takes megabytes."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._holders: set[Request] = set()
+
+    def acquire(self, request: Request) -> bool:
+        """Returns whether the request has a slot now. It keeps the slot until it has ended."""
+        self._holders = {holder for holder in self._holders if not holder.finish_reason}
+        if len(self._holders) < self.count:
+            self._holders.add(request)
+        return request in self._holders
 
 
 class OutputProcessor:
@@ -58,13 +72,10 @@ class OutputProcessor:
         self._outputs = outputs
         self._new_matcher = processed.new_matcher
         self._matcher: GrammarMatcher | None = None
-        self._held_slots: Semaphore | None = None
 
-    def acquire_grammar_slot(self, grammar_slots: Semaphore) -> bool:
-        """Returns whether the answer may run. A matcher takes megabytes, so only a few exist at once."""
-        if self._new_matcher and not self._held_slots and grammar_slots.acquire(blocking=False):
-            self._held_slots = grammar_slots
-        return self._new_matcher is None or self._held_slots is not None
+    @property
+    def needs_grammar(self) -> bool:
+        return self._new_matcher is not None
 
     def finish(self) -> None:
         """Appends the last output, once the request has ended."""
@@ -77,11 +88,8 @@ class OutputProcessor:
         self._outputs.append(RequestOutput(self._index, delta, finish_reason=reason))
 
     def release(self) -> None:
-        """Frees the matcher and its slot, and breaks the reference cycle through the request."""
-        held_slots = self._held_slots
-        self._matcher = self._new_matcher = self._held_slots = self.request.select_token = None
-        if held_slots:
-            held_slots.release()
+        """Frees the matcher, and breaks the reference cycle through the request."""
+        self._matcher = self._new_matcher = self.request.select_token = None
 
     def _select_token(self, logits: NDArray[np.float32], history: Sequence[int], prompt_tokens: int) -> int:
         raw_logits = None if self._top_logprobs is None else logits.copy()

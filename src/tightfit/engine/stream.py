@@ -8,6 +8,7 @@ from typing import Any
 from tightfit.engine.engine import Engine
 from tightfit.engine.generation import GenerationTask
 from tightfit.engine.output_processor import RequestOutput
+from tightfit.engine.task import cut_off_error
 from tightfit.platform import process
 from tightfit.runtime.sampler import TokenLogprobs
 
@@ -103,16 +104,17 @@ class Stream(Iterator[Token]):
         self._finish_reason: str | None = None
 
     def __next__(self) -> Token:
-        if self._finish_reason:
-            raise StopIteration
         try:
-            while self._needs_output():
-                if not self._task.has_output:
-                    self._engine.step()
+            while not self._finish_reason and self._needs_output():
+                is_idle = not self._task.has_output and not self._engine.step()
+                if is_idle and not self._task.has_output:
+                    raise cut_off_error()
                 self._outputs += self._task.take_outputs()
         except BaseException:
             self.close()
             raise
+        if self._finish_reason:  # perhaps because another thread has closed it
+            raise StopIteration
 
         output = self._outputs.popleft()
         if output.token_id is None:
@@ -142,6 +144,8 @@ class Stream(Iterator[Token]):
         """Returns the whole answer. What has not been generated yet is generated now."""
         for _ in self:
             pass
+        if self._task.error:
+            raise self._task.error
         tokens = self._tokens
         logprobs = [token.logprob for token in tokens if token.logprob]
         with self._engine.lock:  # another thread's step may be counting

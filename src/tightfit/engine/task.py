@@ -91,4 +91,8 @@ def raise_if_failed(request: Request) -> None:
     if request.error:
         raise request.error
     if request.finish_reason == "cancelled":
-        raise TightfitError("This answer was cut off by an earlier error.")
+        raise cut_off_error()
+
+
+def cut_off_error() -> TightfitError:
+    return TightfitError("This answer was cut off by an earlier error.")
