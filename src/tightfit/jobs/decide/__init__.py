@@ -1,1 +1,1 @@
-"""Typed questions about a state, answered with a probability for each option, from one pass and no generation."""
+"""`tightfit decide`: answers typed questions about a state with a probability for each option, without generating."""

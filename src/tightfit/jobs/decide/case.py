@@ -1,4 +1,8 @@
-"""A record as a tree of tokens, and the means to turn the model's states at its leaves into a decision."""
+"""The interfaces between a way of deciding and the code that runs the model.
+
+A `Decider` turns a record into a `DecisionCase`, which holds a tree of prompts. The caller runs each prompt through
+the model and hands the final hidden states back to the case, which turns them into a `Decision`.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -13,12 +17,15 @@ Floats = NDArray[np.float32]
 
 
 class PromptPath(NamedTuple):
-    """One prompt, from the root to a leaf. Pieces that neighbouring paths begin with alike are computed once."""
+    """One prompt, as a path from the root of a prefix tree to a leaf.
+
+    Leading pieces that neighbouring paths have in common are computed only once.
+    """
 
     pieces: tuple[Sequence[int], ...]
-    """None is empty, and there are at most `kv.states.BRANCH_DEPTH`."""
+    """The token ids. No piece is empty, and there are at most `kv.recurrent_state.BRANCH_DEPTH` pieces."""
     wanted: int = 1
-    """The tokens at the end of the last piece whose final hidden states are needed."""
+    """How many tokens, at the end of the last piece, need their final hidden states."""
 
     @property
     def tokens(self) -> int:
@@ -26,23 +33,28 @@ class PromptPath(NamedTuple):
 
 
 class DecisionCase(Protocol):
+    """One record while it is being decided: its prompts, and the results that have arrived so far."""
+
     @property
     def paths(self) -> Sequence[PromptPath]: ...
 
-    def take(self, path: int, states: Floats, head: HeadRows) -> None:
-        """Is given each path's states [wanted, width] once, in any order, and keeps none of them."""
+    def add_states(self, path_index: int, states: Floats, head_rows: HeadRows) -> None:
+        """Consumes one path's final hidden states [tokens, hidden_size], and keeps no reference to them.
 
-    def decision(self) -> Decision: ...
+        It is called once for each path, in any order.
+        """
+
+    def decision(self) -> Decision:
+        """Returns the decision, once every path's states have been added."""
 
 
 class Decider(Protocol):
-    """A way to ask a model."""
+    """A way to put questions to a model: by the logits of labels, or by a decision head."""
 
-    wants_every_token: bool
-    """Whether a path wants the states of all its tokens, or only of the last."""
     own_bytes: int
+    """The fixed part of the memory that `DecisionCase.add_states` needs while it runs."""
     token_bytes: int
-    """What `take` needs while it runs: so much, and so much more for each token of the path."""
+    """The further memory that it needs for each token of the path."""
 
     def case(self, record: Record, context: int) -> DecisionCase:
-        """Refuses a record with a path longer than `context`."""
+        """Tokenizes a record. Refuses it if any of its prompts has more than `context` tokens."""

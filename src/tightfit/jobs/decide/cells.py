@@ -1,4 +1,4 @@
-"""The rows of a CSV file. One that is bad or too long costs no other."""
+"""Reads the rows of a CSV file in bounded memory. A malformed or overlong row does not affect the other rows."""
 
 import csv
 import sys
@@ -9,70 +9,101 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.lines import BLANK, LONGEST, TOO_LONG, Line, read_lines
+from tightfit.jobs.decide.lines import BLANK, LONGEST, TOO_LONG_MESSAGE, TextLine, read_lines
 
-_MOST_LINES = 10_000
-_STRAY_QUOTE = 'It has a stray quote. Inside a quoted cell, write " as "".'
+_MAX_ROW_LINES = 10_000
+_STRAY_QUOTE_MESSAGE = 'It has a stray quote. Inside a quoted cell, write " as "".'
 
-csv.field_size_limit(sys.maxsize)  # the limit is on whole rows
+csv.field_size_limit(sys.maxsize)  # this module limits whole rows instead
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
+    """One row of a CSV file, or the reason why it could not be read."""
+
     line: int
+    """The number of its first line."""
     cells: list[str]
-    """Without the empty ones at its end."""
+    """Its stripped cells, without any empty ones at the end."""
     width: int = 0
-    """With them."""
+    """The number of its cells, with the empty ones."""
     error: str = ""
 
-    def cell(self, at: int) -> str:
-        return self.cells[at] if at < len(self.cells) else ""
+    def cell(self, index: int) -> str:
+        return self.cells[index] if index < len(self.cells) else ""
 
 
-def read_rows(path: Path, separator: str, after: int = 0) -> Iterator[Row]:
-    """Those that are not blank, `after` a line."""
-    lines, again = _lines_after(path, after), deque[Line]()
-    taken: list[Line] = []  # by the row that is being read
+def read_rows(path: Path, separator: str, skip_lines: int = 0) -> Iterator[CsvRow]:
+    """Yields the rows that are not blank."""
+    parser = _CsvRowParser(path, separator, skip_lines)
+    while (row := parser.next_row()) is not None:
+        if row.cells or row.error:
+            yield row
 
-    def next_line() -> Line | None:
-        return again.popleft() if again else next(lines, None)
 
-    def feed() -> Iterator[str]:
-        size = 0
-        while line := next_line():
-            if not line.decoded:
-                raise TightfitError(f'Line {line.number:,} of {path} is not UTF-8. Save the file as "CSV UTF-8".')
-            taken.append(line)
-            if (size := size + len(line.text)) > LONGEST or len(taken) > _MOST_LINES:
-                raise OverflowError(TOO_LONG if size > LONGEST else f"It has more than {_MOST_LINES:,} lines.")
+class _CsvRowParser:
+    """Feeds lines to `csv.reader` for one row at a time, and goes back to the lines that a stray quote swallowed."""
+
+    def __init__(self, path: Path, separator: str, skip_lines: int) -> None:
+        self._path = path
+        self._separator = separator
+        self._lines = _lines_after(path, skip_lines)
+        self._pushed_back: deque[TextLine] = deque()
+        self._row_lines: list[TextLine] = []  # those of the row that is being read
+
+    def next_row(self) -> CsvRow | None:
+        """Returns the next row, which may be blank, or None at the end of the file."""
+        self._row_lines.clear()
+        try:
+            cells = next(csv.reader(self._feed(), delimiter=self._separator, skipinitialspace=True, strict=True), None)
+        except csv.Error:
+            self._pushed_back.extendleft(reversed(self._row_lines[1:]))
+            return CsvRow(self._row_lines[0].number, cells=[], error=_STRAY_QUOTE_MESSAGE)
+        except OverflowError as error:
+            return self._skip_overlong_row(str(error))
+        if cells is None:
+            return None
+        stripped = [cell.strip(BLANK) for cell in cells]
+        while stripped and not stripped[-1]:
+            stripped.pop()
+        return CsvRow(self._row_lines[0].number, cells=stripped, width=len(cells))
+
+    def _next_line(self) -> TextLine | None:
+        return self._pushed_back.popleft() if self._pushed_back else next(self._lines, None)
+
+    def _feed(self) -> Iterator[str]:
+        """Yields the lines of one row. Raises OverflowError once the row is over a limit."""
+        row_chars = 0
+        while line := self._next_line():
+            if not line.is_utf8:
+                raise TightfitError(f'Line {line.number:,} of {self._path} is not UTF-8. Save the file as "CSV UTF-8".')
+            self._row_lines.append(line)
+            row_chars += len(line.text)
+            if row_chars > LONGEST:
+                raise OverflowError(TOO_LONG_MESSAGE)
+            if len(self._row_lines) > _MAX_ROW_LINES:
+                raise OverflowError(f"It has more than {_MAX_ROW_LINES:,} lines.")
             yield line.text
 
-    while True:
-        taken.clear()
-        try:
-            cells = next(csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True), None)
-        except csv.Error:
-            again.extendleft(reversed(taken[1:]))  # the records that a stray quote swallowed
-            yield Row(taken[0].number, [], error=_STRAY_QUOTE)
-        except OverflowError as error:
-            last, quotes = taken[-1], sum(line.quotes for line in taken)
-            while quotes % 2 and (line := next_line()):
-                last, quotes = line, quotes + line.quotes
-            if quotes % 2 and last is not taken[0]:  # it is never closed, so what follows it are records
-                lines = _lines_after(path, taken[0].number)
-                yield Row(taken[0].number, [], error=_STRAY_QUOTE)
+    def _skip_overlong_row(self, message: str) -> CsvRow:
+        """Reads on to where the row's quotes close, and returns the row as an error."""
+        first = self._row_lines[0]
+        last = self._row_lines[-1]
+        quotes = sum(line.quotes for line in self._row_lines)
+        while quotes % 2:
+            line = self._next_line()
+            if line is None:
+                break
+            last = line
+            quotes += line.quotes
+
+        if last is not first:
+            if quotes % 2:  # the quote is never closed, so the lines after the first are rows of their own
+                self._lines = _lines_after(self._path, first.number)
+                message = _STRAY_QUOTE_MESSAGE
             else:
-                reach = f" Its quotes run on to line {last.number:,}." * (last is not taken[0])
-                yield Row(taken[0].number, [], error=f"{error}{reach}")
-        else:
-            if cells is None:
-                return
-            filled = [cell.strip(BLANK) for cell in cells]
-            while filled and not filled[-1]:
-                filled.pop()
-            if filled:
-                yield Row(taken[0].number, filled, len(cells))
+                message += f" Its quotes run on to line {last.number:,}."
+        return CsvRow(first.number, cells=[], error=message)
 
 
-def _lines_after(path: Path, number: int) -> Iterator[Line]:
-    return islice(read_lines(path), number, None)
+def _lines_after(path: Path, line_number: int) -> Iterator[TextLine]:
+    return islice(read_lines(path), line_number, None)

@@ -4,12 +4,13 @@ from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import CheckpointError
 from tightfit.jobs.decide.case import Decider
-from tightfit.jobs.decide.labels import Labels
+from tightfit.jobs.decide.labels import LabelDecider
 from tightfit.models.registry import other_task
 from tightfit.runtime.model_loader import ModelSpec
 
 
 def refuse_prism(spec: ModelSpec) -> None:
+    """Refuses Sarvam Prism by name. It has a decision head of a kind that is not supported, and no other head."""
     if spec.weight_map.head is None and spec.checkpoint.config.text("model_type") == "sarvam_mla":
         raise CheckpointError(f"{spec.name} is Sarvam Prism. Its decision head is not supported, so it cannot decide.")
 
@@ -21,14 +22,14 @@ def choose_decider(spec: ModelSpec, prompts: PromptEncoder) -> Decider:
     if head is None or (other_task(spec.checkpoint.config) and not spec.has_decision_head):
         raise CheckpointError(f"{spec.name} has no language-model head, and a decision needs some of its rows.")
     if head.whole:
-        raise CheckpointError(f"{spec.name}'s head is stored by input, and a decision needs single rows of it.")
+        raise CheckpointError(f"{spec.name}'s head is stored transposed, and a decision needs single rows of it.")
     if spec.has_decision_head:
-        from tightfit.jobs.decide.joint.decider import Joint
+        from tightfit.jobs.decide.joint.decider import JointHeadDecider
 
-        return Joint(spec.checkpoint, prompts, spec.decoder.hidden_size)
+        return JointHeadDecider(spec.checkpoint, prompts, spec.decoder.hidden_size)
     if prompts.template is None:
         raise CheckpointError(f"{spec.name} has neither a chat template nor a decision head, so it cannot decide.")
-    return Labels(prompts, spec.decoder.logit_scale)
+    return LabelDecider(prompts, spec.decoder.logit_scale)
 
 
 def reserve_for_decision_head(planner: MemoryPlanner) -> MemoryPlanner:

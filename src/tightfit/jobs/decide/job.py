@@ -1,4 +1,7 @@
-"""A file of records, decided into a file of rows."""
+"""The `decide` job: reads a file of records and writes a row of answers for each. A stopped job can be resumed.
+
+A job's identity is stored in its journal and compared on resuming, so its keys and hashes are an on-disk format.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -14,53 +17,66 @@ import xxhash
 from tightfit.checkpoint.adapter import CONFIG_FILE, WEIGHTS_FILE
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.bulk import BulkDecider, Outcome
+from tightfit.jobs.decide.bulk_decider import BulkDecider, Outcome
 from tightfit.jobs.decide.columns import Columns
-from tightfit.jobs.decide.journal import Identity, Journal, journalled, saved_identity, version_of
-from tightfit.jobs.decide.lines import plain
-from tightfit.jobs.decide.output import Csv, Jsonl, Written, form_of
+from tightfit.jobs.decide.journal import JobIdentity, OutputJournal, file_version, journalled, saved_identity
+from tightfit.jobs.decide.lines import normalize_name
+from tightfit.jobs.decide.output import CsvOutput, JsonlOutput, OutputFormat, OutputRow, output_format_for
 from tightfit.jobs.decide.questions import Record
-from tightfit.jobs.decide.records import Entry, Records, read_questions
+from tightfit.jobs.decide.records import RecordEntry, Records, read_questions
 from tightfit.jobs.decide.summary import Faults, Summary, check_reference, truths
 from tightfit.progress import Progress
 from tightfit.runtime.model_loader import DECISION_HEAD_CONFIG, DECISION_HEAD_WEIGHTS
 from tightfit.sizes import KIB, MB
 from tightfit.text.tokenizer_files import Templates, find_templates, read_templates
 
-_WAITING_BYTES = 8 * MB  # records that wait for their chunk, and then their rows
-_PER_CHARACTER = 160  # nested empty lists take 44 once parsed: the record, its checked copy, and the one before
+_WAITING_BYTES = 8 * MB  # for the records that wait for their chunk, and then for their rows
+# Nested empty lists take 44 bytes a character once parsed, and three copies can be alive at once: the record, its
+# checked copy, and the record before it.
+_PARSED_BYTES_PER_CHAR = 160
 _MODEL_FILES = (
-    *("config.json", "tokenizer.json", "tiktoken.model", "tokenizer_config.json", "special_tokens_map.json"),
-    *("chat_template.jinja", DECISION_HEAD_CONFIG, DECISION_HEAD_WEIGHTS, "joint_schema_model.py"),
+    "config.json",
+    "tokenizer.json",
+    "tiktoken.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    DECISION_HEAD_CONFIG,
+    DECISION_HEAD_WEIGHTS,
+    "joint_schema_model.py",
 )
 # The first release had no --text-column. It showed the model every column that was not named after a question.
 _FIRST_RELEASE_COLUMNS = Columns(join_ambiguous=True, show_unnamed_labels=True)
 
 
 class DecidingModel(NamedTuple):
-    """A model that fits the budget."""
+    """A model that is planned to fit the budget, and is ready to decide records."""
 
     checkpoint: Checkpoint
     bulk: BulkDecider
 
 
-class _Key(NamedTuple):
+class _RecordKey(NamedTuple):
+    """What is kept of a record while it waits for its answers."""
+
     id: Any
     line: int
-    weight: int
-    """One, and one more for each KiB of text that it keeps while it waits."""
+    cost: int
+    """One, plus one for each KiB of text that the record keeps in memory while it waits."""
 
 
-class _Pass(NamedTuple):
-    label: str
-    subject: DecidingModel
-    journal: Journal
-    form: Jsonl | Csv
-    logits: bool
+class _ModelPass(NamedTuple):
+    """One model's pass over the records, and the file that its rows go to."""
+
+    progress_label: str
+    model: DecidingModel
+    journal: OutputJournal
+    output_format: OutputFormat
+    with_logits: bool
 
 
 class DecideJob:
-    """The files, checked in every way that needs no model."""
+    """A job over one file of records. Creating it checks the files in every way that needs no model."""
 
     def __init__(
         self,
@@ -71,112 +87,167 @@ class DecideJob:
         earlier: Path | None,
         columns: Columns | None = None,
     ) -> None:
-        """`earlier` is an output to compare with."""
-        for given in filter(None, (records, questions, earlier)):
-            if out.exists() and given.exists() and out.samefile(given):
-                raise TightfitError(f"--out is {given}, which this job reads. Choose another file.")
-        self._version = version_of(records)
+        """`logits` adds each option's logit to the rows. `earlier` is an earlier job's output to compare with."""
+        for source in (records, questions, earlier):
+            if source and out.exists() and source.exists() and out.samefile(source):
+                raise TightfitError(f"--out is {source}, which this job reads. Choose another file.")
+        self._out = out
+        self._with_logits = logits
+        self._earlier = earlier
+        self._records_version = file_version(records)
         self._columns = columns or Columns()
-        joins = _is_from_first_release(out)  # then the columns were settled when the job began
-        asked = read_questions(questions) if questions else None
-        self._records = Records(records, asked, replace(self._columns, join_ambiguous=joins))
-        self._out, self._logits, self._earlier = out, logits, earlier
-        self._form = form_of(out, self._records.questions, logits)
-        self._count, self._longest, self._bad, self._bad_labels = 0, 0, Faults(), Faults()
+
+        # The columns of a job that the first release began were settled then, so they are not ambiguous now.
+        effective_columns = replace(self._columns, join_ambiguous=_is_from_first_release(out))
+        default_questions = read_questions(questions) if questions else None
+        self._records = Records(records, default_questions, effective_columns)
+        self._output_format = output_format_for(out, default_questions, with_logits=logits)
+
+        self._record_count = 0
+        self._max_record_chars = 0
+        self._bad_records = Faults()
+        self._bad_labels = Faults()
         for entry in self._records:
-            self._survey(entry)
-        if not self._count:
+            self._inspect(entry)
+        if not self._record_count:
             raise TightfitError(f"{records} has no records.")
-        self._earlier_rows()
-        self.reserved = _WAITING_BYTES + _PER_CHARACTER * (self._longest + len(json.dumps(self._records.questions)))
-        """The memory that reading and writing take."""
+        self._earlier_rows()  # to refuse an unsuitable file before any work is done
+
+        parsed_chars = self._max_record_chars + len(json.dumps(default_questions))
+        self.reserved = _WAITING_BYTES + _PARSED_BYTES_PER_CHAR * parsed_chars
+        """The bytes of memory that reading records and writing rows take."""
 
     def run(
-        self, subjects: Sequence[DecidingModel], context: int | None, progress: Progress, tell: Callable[[str], None]
+        self, models: Sequence[DecidingModel], context: int | None, progress: Progress, tell: Callable[[str], None]
     ) -> Summary:
-        """`subjects` are the model and perhaps a reference, whose rows go beside its own. `context` is as asked."""
-        kept = self._out.parent / f"{self._out.stem}.reference.jsonl"
-        plans = [("Deciding", self._out, self._form, self._logits), ("Asking the reference", kept, Jsonl(), False)]
+        """Decides the records that have no row yet, and returns the summary of the whole output.
+
+        `models` are the model and perhaps a reference, whose rows go to a file beside the output. `context` is the
+        user's `--context`. `tell` shows a note to the user.
+        """
         with ExitStack() as stack:
-            passes = []
-            for subject, (label, out, form, logits) in zip(subjects, plans, strict=False):
-                checkpoint = subject.checkpoint
-                job = self._identity(checkpoint, logits, context)
-                if _is_from_first_release(out):
-                    self._require_first_release_states(out)
-                    used, models_own = find_templates(checkpoint), read_templates(checkpoint.source)
-                    if _template_digest(used) != _template_digest(models_own):
-                        job = {**job, **_text_identity(checkpoint)}  # that release ignored an adapter's template
-                else:
-                    job = {**job, **self._later_identity(), **_text_identity(checkpoint)}
-                journal = stack.enter_context(journalled(out, job, subject.bulk.context))
-                passes.append(_Pass(label, subject, journal, form, logits))
-            if unfinished := [each for each in passes if each.journal.rows < self._count]:
-                self._warn(tell)
-            for each in unfinished:
-                each.subject.checkpoint.download()
-            for each in passes:
-                if each.journal.rows < self._count:
-                    self._decide(each, progress, tell)
-                each.journal.finish()
-            rows, *others = (each.form.read(each.journal.path, ours=True) for each in passes)
-            return Summary.of(self._records, rows, others[0] if others else self._earlier_rows())
+            passes = self._open_passes(models, context, stack)
+            unfinished = [each for each in passes if each.journal.rows < self._record_count]
+            if unfinished:
+                self._warn_about_input(tell)
+            for model_pass in unfinished:
+                model_pass.model.checkpoint.download()
+            for model_pass in passes:
+                if model_pass.journal.rows < self._record_count:
+                    self._run_pass(model_pass, progress, tell)
+                model_pass.journal.finish()
 
-    def _earlier_rows(self) -> Iterator[Written] | None:
-        """Checked before the work, and again after it."""
-        if not (path := self._earlier):
+            outputs = [each.output_format.read(each.journal.path, trusted=True) for each in passes]
+            reference_rows = outputs[1] if len(outputs) > 1 else self._earlier_rows()
+            return Summary.compute(self._records, outputs[0], reference_rows)
+
+    def _open_passes(self, models: Sequence[DecidingModel], context: int | None, stack: ExitStack) -> list[_ModelPass]:
+        """Opens and locks each model's output file, for as long as `stack` is open."""
+
+        def open_pass(
+            label: str, model: DecidingModel, out: Path, *, output_format: OutputFormat, with_logits: bool
+        ) -> _ModelPass:
+            identity = self._identity(model.checkpoint, out, with_logits=with_logits, context=context)
+            return _ModelPass(
+                progress_label=label,
+                model=model,
+                journal=stack.enter_context(journalled(out, identity, model.bulk.context)),
+                output_format=output_format,
+                with_logits=with_logits,
+            )
+
+        passes = [
+            open_pass(
+                "Deciding", models[0], self._out, output_format=self._output_format, with_logits=self._with_logits
+            )
+        ]
+        if len(models) > 1:
+            out = self._out.parent / f"{self._out.stem}.reference.jsonl"
+            passes.append(
+                open_pass("Asking the reference", models[1], out, output_format=JsonlOutput(), with_logits=False)
+            )
+        return passes
+
+    def _earlier_rows(self) -> Iterator[OutputRow] | None:
+        """Checks the earlier output against the records, and returns its rows. Returns None if there is none."""
+        path = self._earlier
+        if path is None:
             return None
-        form = form_of(path, self._records.questions)
-        check_reference(self._records, path, form.read(path, ours=False))
-        return form.read(path, ours=False)
+        output_format = output_format_for(path, self._records.questions)
+        check_reference(self._records, path, output_format.read(path, trusted=False))
+        return output_format.read(path, trusted=False)
 
-    def _survey(self, entry: Entry) -> None:
-        self._count, self._longest = self._count + 1, max(self._longest, entry.size)
+    def _inspect(self, entry: RecordEntry) -> None:
+        """Counts a record, and notes its size and anything that is wrong with it."""
+        self._record_count += 1
+        self._max_record_chars = max(self._max_record_chars, entry.chars)
         truths(entry, self._bad_labels)
         if isinstance(entry.record, TightfitError):
-            self._bad.add(entry.line, entry.record)
-        elif isinstance(self._form, Csv) and entry.record.questions != self._records.questions:
+            self._bad_records.add(entry.line, entry.record)
+        elif isinstance(self._output_format, CsvOutput) and entry.record.questions != self._records.questions:
             raise TightfitError(f"Line {entry.line:,} has questions of its own, so --out must be JSONL and not CSV.")
 
-    def _warn(self, tell: Callable[[str], None]) -> None:
-        """Of what the user may want to put right before waiting."""
+    def _warn_about_input(self, tell: Callable[[str], None]) -> None:
+        """Tells the user what may need fixing, before a long wait."""
         if self._records.table:
-            tell(str(self._records.table))
-        for faults, what in ((self._bad, "Records that cannot be read"), (self._bad_labels, "Labels that are no use")):
-            if faults.count:
-                tell(f"{what}: {faults.count:,}. {faults.first[0]}")
+            tell(self._records.table.describe())
+        problems = {"Records that cannot be read": self._bad_records, "Labels that are no use": self._bad_labels}
+        for title, errors in problems.items():
+            if errors:
+                tell(f"{title}: {errors.count:,}. {errors.first[0]}")
 
-    def _identity(self, checkpoint: Checkpoint, logits: bool, context: int | None) -> Identity:
+    def _identity(self, checkpoint: Checkpoint, out: Path, *, with_logits: bool, context: int | None) -> JobIdentity:
+        """Returns the identity that `out` must have been begun with, if it is to be resumed."""
+        identity = self._first_release_identity(checkpoint, with_logits=with_logits, context=context)
+        if not _is_from_first_release(out):
+            return {**identity, **self._added_identity(), **_tokenizer_identity(checkpoint)}
+
+        self._require_first_release_states(out)
+        template_in_use = _template_digest(find_templates(checkpoint))
+        base_template = _template_digest(read_templates(checkpoint.source))
+        if template_in_use != base_template:  # the first release ignored an adapter's template
+            return {**identity, **_tokenizer_identity(checkpoint)}
+        return identity
+
+    def _first_release_identity(self, checkpoint: Checkpoint, *, with_logits: bool, context: int | None) -> JobIdentity:
+        """Returns the part of a job's identity that every release has recorded."""
         source = checkpoint.source
-        files = [*(file for file in _MODEL_FILES if source.size(file) is not None), *checkpoint.tensors.files]
-        adapters = [
-            each.source.stamp([each.file, each.file.replace(WEIGHTS_FILE, CONFIG_FILE)]) for each in checkpoint.adapters
+        model_files = [file for file in _MODEL_FILES if source.size(file) is not None]
+        model_files += checkpoint.tensors.files
+        adapter_fingerprints = [
+            adapter.source.stamp([adapter.file, adapter.file.replace(WEIGHTS_FILE, CONFIG_FILE)])
+            for adapter in checkpoint.adapters
         ]
+
         with self._records.path.open("rb") as file:
-            records = file_digest(file, xxhash.xxh3_128).hexdigest()
-        asked = self._records.questions
-        questions = [(each.id, each.type, each.instructions, each.options) for each in asked] if asked else None
+            records_digest = file_digest(file, xxhash.xxh3_128).hexdigest()
+        if self._records.table:
+            records_digest += " as a table"
+
+        questions = None
+        if self._records.questions:
+            questions = [(each.id, each.type, each.instructions, each.options) for each in self._records.questions]
         return {
-            "the model": source.stamp(files),
-            "the adapter": str(adapters),
-            "the records": records + " as a table" * bool(self._records.table),
+            "the model": source.stamp(model_files),
+            "the adapter": str(adapter_fingerprints),
+            "the records": records_digest,
             "--questions": xxhash.xxh3_128_hexdigest(json.dumps(questions).encode()),
-            "--logits": logits,
+            "--logits": with_logits,
             "--context": context,
         }
 
-    def _later_identity(self) -> Identity:
-        """The part of a job's identity that the first release did not record."""
+    def _added_identity(self) -> JobIdentity:
+        """Returns the options that the first release did not record."""
         return {
-            "--text-column": json.dumps(sorted({plain(name) for name in self._columns.text})),
+            "--text-column": json.dumps(sorted({normalize_name(name) for name in self._columns.text})),
             "--id-column": self._columns.id_name,
             "the questions' null descriptions": json.dumps([each.omitted for each in self._records.questions or ()]),
         }
 
     def _require_first_release_states(self, out: Path) -> None:
         """Refuses to add rows to the first release's output unless the model sees what it saw then."""
-        records = self._records
-        for now, then in zip(records, Records(records.path, records.questions, _FIRST_RELEASE_COLUMNS), strict=False):
+        as_first_read = Records(self._records.path, self._records.questions, _FIRST_RELEASE_COLUMNS)
+        for now, then in zip(self._records, as_first_read, strict=False):
             if isinstance(then.record, Record) and (now.id, now.record) != (then.id, then.record):
                 state = then.record.state
                 shown = f": {', '.join(state):.300}" if isinstance(state, dict) else ""
@@ -186,34 +257,48 @@ class DecideJob:
                     "Otherwise name each with --text-column, without --id-column, and the job goes on."
                 )
 
-    def _decide(self, work: _Pass, progress: Progress, tell: Callable[[str], None]) -> None:
-        journal = work.journal
-        bulk = work.subject.bulk.with_context(journal.context)  # so that the same records are too long
+    def _run_pass(self, model_pass: _ModelPass, progress: Progress, tell: Callable[[str], None]) -> None:
+        """Decides the records that have no row in the pass's output yet, and appends their rows."""
+        journal = model_pass.journal
+        output_format = model_pass.output_format
+        bulk = model_pass.model.bulk.with_context(journal.context)  # so that the same records are too long
         if journal.rows:
-            tell(f"Resuming {journal.path} after {journal.rows:,} of {self._count:,} records.")
+            tell(f"Resuming {journal.path} after {journal.rows:,} of {self._record_count:,} records.")
         if bulk.context < journal.context:
             tell(f"This budget takes records of {bulk.context:,} tokens. The job began with {journal.context:,}.")
-        with progress(work.label, self._count - journal.rows) as advance:
-            for done in filter(None, bulk.run(self._keyed(journal.rows), lambda key: key.weight)):
-                if version_of(self._records.path) != self._version:
-                    raise TightfitError(f"{self._records.path} was changed while it was being read.")
-                text = "".join(work.form.text(_row(key, outcome, work.logits)) for key, outcome in done)
-                journal.append(text if journal.rows else work.form.header + text, len(done))
-                advance(len(done))
-        if journal.rows != self._count:
-            raise TightfitError(f"{self._records.path} was changed while it was being read.")
 
-    def _keyed(self, start: int) -> Iterator[tuple[_Key, Record | TightfitError]]:
+        with progress(model_pass.progress_label, self._record_count - journal.rows) as advance:
+            for outcomes in bulk.run(self._keyed_records(start=journal.rows), cost_of=lambda key: key.cost):
+                if not outcomes:
+                    continue
+                if file_version(self._records.path) != self._records_version:
+                    raise self._records_changed_error()
+                rows = (_build_row(key, outcome, with_logits=model_pass.with_logits) for key, outcome in outcomes)
+                text = "".join(map(output_format.format_row, rows))
+                if not journal.rows:
+                    text = output_format.header + text
+                journal.append(text, len(outcomes))
+                advance(len(outcomes))
+        if journal.rows != self._record_count:
+            raise self._records_changed_error()
+
+    def _keyed_records(self, start: int) -> Iterator[tuple[_RecordKey, Record | TightfitError]]:
         for entry in islice(self._records, start, None):
-            kept = json.dumps([entry.id, entry.record.questions if isinstance(entry.record, Record) else None])
-            yield _Key(entry.id, entry.line, 1 + len(kept) // KIB), entry.record
+            questions = entry.record.questions if isinstance(entry.record, Record) else None
+            kept_chars = len(json.dumps([entry.id, questions]))
+            yield _RecordKey(id=entry.id, line=entry.line, cost=1 + kept_chars // KIB), entry.record
+
+    def _records_changed_error(self) -> TightfitError:
+        return TightfitError(f"{self._records.path} was changed while it was being read, so the job has stopped.")
 
 
-def _text_identity(checkpoint: Checkpoint) -> Identity:
-    """The part of a job's identity that an adapter may bring in place of the model's."""
+def _tokenizer_identity(checkpoint: Checkpoint) -> JobIdentity:
+    """Returns the part of a job's identity that an adapter may bring in place of the model's own."""
     adapter = checkpoint.asked_adapter
-    stamp = adapter.stamp([file for file in _MODEL_FILES if adapter.size(file) is not None]) if adapter else None
-    return {"the chat template": _template_digest(find_templates(checkpoint)), "the adapter's tokenizer": stamp}
+    fingerprint = None
+    if adapter:
+        fingerprint = adapter.stamp([file for file in _MODEL_FILES if adapter.size(file) is not None])
+    return {"the chat template": _template_digest(find_templates(checkpoint)), "the adapter's tokenizer": fingerprint}
 
 
 def _template_digest(templates: Templates | None) -> str | None:
@@ -221,14 +306,20 @@ def _template_digest(templates: Templates | None) -> str | None:
 
 
 def _is_from_first_release(out: Path) -> bool:
-    job = saved_identity(out)
-    return job is not None and "--text-column" not in job
+    identity = saved_identity(out)
+    return identity is not None and "--text-column" not in identity
 
 
-def _row(key: _Key, outcome: Outcome, logits: bool) -> dict[str, Any]:
+def _build_row(key: _RecordKey, outcome: Outcome, *, with_logits: bool) -> dict[str, Any]:
+    """Returns a record's output row: its answers, or else its line and its error."""
+    if isinstance(outcome, TightfitError):
+        return _error_row(key, outcome)
     try:
-        if not isinstance(outcome, TightfitError):
-            return {"id": key.id, "answers": outcome.answers(logits), "input_tokens": outcome.input_tokens}
+        answers = outcome.answers(with_logits)
     except TightfitError as error:
-        outcome = error
-    return {"id": key.id, "line": key.line, "error": str(outcome)}
+        return _error_row(key, error)
+    return {"id": key.id, "answers": answers, "input_tokens": outcome.input_tokens}
+
+
+def _error_row(key: _RecordKey, error: TightfitError) -> dict[str, Any]:
+    return {"id": key.id, "line": key.line, "error": str(error)}

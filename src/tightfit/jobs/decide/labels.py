@@ -1,11 +1,11 @@
-"""Decisions by any chat model: each option gets a label, and the labels' logits are compared.
+"""Decides with any chat model: each option gets a label in the prompt, and the labels' logits are compared.
 
-The labels are True and False, or letters. Past 26 options they are a letter and a digit, and an option's logit is the
-log-probability of its letter plus that of its digit after the letter.
+The labels are True and False, or letters. With more than 26 options, a label is a letter and a digit. An option's logit
+is then the logprob of its letter plus the logprob of its digit after that letter.
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from string import ascii_uppercase, digits
 from typing import NamedTuple
 
@@ -14,127 +14,197 @@ import numpy as np
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.engine.task import HeadRows
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.case import Floats, PromptPath
-from tightfit.jobs.decide.questions import Decision, Question, Record, log_softmax, text_of
+from tightfit.jobs.decide.case import DecisionCase, Floats, PromptPath
+from tightfit.jobs.decide.questions import Decision, Question, Record, log_softmax, to_text
 from tightfit.runtime.block_manager import common_length
 
 CONTEXTS = 4
-"""A record's state and all its questions may have as many tokens as so many contexts."""
+"""A record's state and all its questions together may have this many times the context's tokens."""
 
-_LONGEST_OPENING = 4096
-_LEAD = "Answer:"
+_MAX_TEMPLATE_TOKENS = 4096
+_ANSWER_PREFIX = "Answer:"
 _NO_THINKING = {"enable_thinking": False, "thinking": False}
-_TRUTH = (" True", " False")  # small models lean to Yes, and less to True
-_LETTERS = tuple(f" {letter}" for letter in ascii_uppercase)
+_BOOLEAN_LABELS = (" True", " False")  # small models are biased towards Yes, and less so towards True
+_LETTER_LABELS = tuple(f" {letter}" for letter in ascii_uppercase)
 
 
-class _Fork(NamedTuple):
-    """Where the labels part."""
+class _LabelTokens(NamedTuple):
+    """The tokens of a set of labels, up to the position where they differ."""
 
-    before: list[int]
-    """Tokens that they all begin with, such as a space that the tokenizer keeps apart."""
+    prefix: list[int]
+    """The tokens that all the labels begin with, such as a space that the tokenizer keeps apart."""
     ids: list[int]
+    """For each label, the token that tells it from the others."""
 
 
-class Labels:
-    """A `Decider`."""
+class _PromptTail(NamedTuple):
+    """A question's prompt, stored as its difference from the record's first prompt."""
 
-    wants_every_token, own_bytes, token_bytes = False, 0, 0
+    start: int
+    """The number of leading tokens that it shares with the first prompt."""
+    ids: "array[int]"
+
+
+class LabelDecider:
+    """The `Decider` for chat models. It builds one prompt for each question, and the prompts share the state."""
+
+    own_bytes = 0
+    token_bytes = 0
 
     def __init__(self, prompts: PromptEncoder, logit_scale: float) -> None:
-        self._prompts, self._template, self._scale = prompts, prompts.history().template, np.float32(logit_scale)
-        self._truth, self._letters = self._fork("", _TRUTH), self._fork("", _LETTERS)
-        self._digits = [self._fork(letter, digits) for letter in _LETTERS]
-        one, other = (self._ids(word, _LONGEST_OPENING) for word in "AB")
-        self._opening = one[: common_length(one, other)]
-        self._rows: dict[int, Floats] = {}
+        self._prompts = prompts
+        self._template = prompts.history().template
+        self._logit_scale = np.float32(logit_scale)
+        self._booleans = self._tokenize_labels(_BOOLEAN_LABELS)
+        self._letters = self._tokenize_labels(_LETTER_LABELS)
+        self._digits_after_letter = [self._tokenize_labels(digits, after=letter) for letter in _LETTER_LABELS]
+        self._cached_head_rows: dict[int, Floats] = {}
 
-    def case(self, record: Record, context: int) -> "_Case":
-        state, first = text_of(record.state), array("i")
-        tails: list[tuple[int, Sequence[int]]] = []  # each prompt, from where it leaves the first one
-        for question in record.questions:
-            fork = self._truth if question.type == "noul" else self._letters
-            extra = len(fork.before) + (len(question.options) > len(_LETTERS)) * (1 + len(self._digits[0].before))
-            ids = array("i", self._ids(f"{state}\n\n{wording(question)}", context, extra) + fork.before)
-            first = first or ids
-            tails.append((same := common_length(first, ids), ids[same:]))
-            if len(first) + sum(len(tail) for _, tail in tails) > CONTEXTS * context:
-                raise TightfitError(f"The questions have more than {CONTEXTS * context:,} tokens. Ask fewer at once.")
-        shared = min(same + min(len(tail) - 1, 0) for same, tail in tails)
-        opening = min(shared, common_length(first, self._opening))
-        trunk = tuple(piece for piece in (first[:opening], first[opening:shared]) if piece)
-        case = _Case(self, record.questions, shared)
-        for question, (same, tail) in zip(record.questions, tails, strict=True):
-            branch, count = first[shared:same] + array("i", tail), len(question.options)
-            fork = self._truth if question.type == "noul" else self._letters
-            if count <= len(_LETTERS):
-                case.add((*trunk, branch), fork.ids[:count])
-                continue
-            case.add((*trunk, branch), fork.ids[: len(tens := range(0, count, len(digits)))])
-            for letter, after, ten in zip(fork.ids, self._digits, tens, strict=False):
-                case.add((*trunk, branch, array("i", [letter, *after.before])), after.ids[: count - ten])
+        # What two different requests have in common is the chat template's opening, which all records share.
+        one = self._encode_request("A", _MAX_TEMPLATE_TOKENS)
+        other = self._encode_request("B", _MAX_TEMPLATE_TOKENS)
+        self._template_opening = one[: common_length(one, other)]
+
+    def case(self, record: Record, context: int) -> DecisionCase:
+        """Builds the record's prefix tree: the template's opening, then the state, then a branch for each question."""
+        first_prompt, tails = self._encode_prompts(record, context)
+
+        # Each branch needs a token of its own, so a prompt with an empty tail leaves the trunk one token early.
+        trunk_tokens = min(tail.start if tail.ids else tail.start - 1 for tail in tails)
+        opening_tokens = min(trunk_tokens, common_length(first_prompt, self._template_opening))
+        trunk_pieces = (first_prompt[:opening_tokens], first_prompt[opening_tokens:trunk_tokens])
+        trunk = tuple(piece for piece in trunk_pieces if piece)
+
+        case = _LabelCase(self, record.questions, trunk_tokens=trunk_tokens)
+        for question, tail in zip(record.questions, tails, strict=True):
+            branch = first_prompt[trunk_tokens : tail.start] + tail.ids
+            self._add_paths(case, question, pieces=(*trunk, branch))
         return case
 
-    def logits(self, state: Floats, ids: Sequence[int], head: HeadRows) -> Floats:
-        """Row by row, so that no logit depends on how many there are."""
-        if missing := [id for id in ids if id not in self._rows]:
-            self._rows.update(zip(missing, head(missing), strict=True))
-        return np.array([(self._rows[id] * state).sum() for id in ids], np.float32) * self._scale
+    def logits(self, state: Floats, token_ids: Sequence[int], head_rows: HeadRows) -> Floats:
+        """Returns some tokens' logits. Each is computed alone, so that none depends on how many there are."""
+        rows = self._cached_head_rows
+        missing = [token_id for token_id in token_ids if token_id not in rows]
+        if missing:
+            rows.update(zip(missing, head_rows(missing), strict=True))
+        return np.array([(rows[token_id] * state).sum() for token_id in token_ids], np.float32) * self._logit_scale
 
-    def _ids(self, request: str, context: int, extra: int = 0) -> list[int]:
-        """The template closes any reasoning before an answer that it is given, so it is given the lead as one."""
-        messages = [{"role": "user", "content": request}, {"role": "assistant", "content": _LEAD}]
+    def _encode_prompts(self, record: Record, context: int) -> tuple["array[int]", list[_PromptTail]]:
+        """Returns the first question's prompt and every question's tail, so that the state is stored only once."""
+        state = to_text(record.state)
+        max_total_tokens = CONTEXTS * context
+        first_prompt = array("i")
+        tails: list[_PromptTail] = []
+        for question in record.questions:
+            labels = self._labels_for(question)
+            label_tokens = len(labels.prefix)
+            if _needs_digits(question):
+                label_tokens += 1 + len(self._digits_after_letter[0].prefix)
+            request_ids = self._encode_request(f"{state}\n\n{wording(question)}", context - label_tokens)
+            prompt = array("i", request_ids + labels.prefix)
+            first_prompt = first_prompt or prompt
+            shared = common_length(first_prompt, prompt)
+            tails.append(_PromptTail(start=shared, ids=prompt[shared:]))
+            if len(first_prompt) + sum(len(tail.ids) for tail in tails) > max_total_tokens:
+                raise TightfitError(f"The questions have more than {max_total_tokens:,} tokens. Ask fewer at once.")
+        return first_prompt, tails
+
+    def _add_paths(self, case: "_LabelCase", question: Question, pieces: tuple[Sequence[int], ...]) -> None:
+        """Adds a question's prompt. If its labels have digits, also adds one continuation for each letter in use."""
+        labels = self._labels_for(question)
+        option_count = len(question.options)
+        if not _needs_digits(question):
+            case.add_path(pieces, label_ids=labels.ids[:option_count])
+            return
+        group_starts = range(0, option_count, len(digits))  # each letter stands for a group of ten options
+        case.add_path(pieces, label_ids=labels.ids[: len(group_starts)])
+        for letter_id, digit_labels, start in zip(labels.ids, self._digits_after_letter, group_starts, strict=False):
+            continuation = array("i", [letter_id, *digit_labels.prefix])
+            case.add_path((*pieces, continuation), label_ids=digit_labels.ids[: option_count - start])
+
+    def _labels_for(self, question: Question) -> _LabelTokens:
+        return self._booleans if question.type == "noul" else self._letters
+
+    def _encode_request(self, request: str, max_tokens: int) -> list[int]:
+        """Returns the tokens of a chat that asks `request`, up to the end of the answer's prefix.
+
+        The prefix is rendered as a finished answer, because a template closes any reasoning block before one.
+        """
+        messages = [{"role": "user", "content": request}, {"role": "assistant", "content": _ANSWER_PREFIX}]
         text = self._template.run(self._template.escape(messages), variables=_NO_THINKING, finished=True)
-        if _LEAD not in text:
+        if _ANSWER_PREFIX not in text:
             raise TightfitError("This model's chat template does not write an answer as it is given.")
-        return self._prompts.ids(text[: text.rindex(_LEAD)] + _LEAD, context - extra, rendered=True)
+        end = text.rindex(_ANSWER_PREFIX) + len(_ANSWER_PREFIX)
+        return self._prompts.ids(text[:end], max_tokens, rendered=True)
 
-    def _fork(self, after: str, labels: Sequence[str]) -> _Fork:
+    def _tokenize_labels(self, labels: Sequence[str], *, after: str = "") -> _LabelTokens:
+        """Tokenizes the labels as they appear behind the answer's prefix and the text `after`."""
         encode = self._prompts.require_tokenizer().encode_plain
-        lead, wholes = encode(_LEAD + after), [encode(_LEAD + after + label) for label in labels]
-        same = min(common_length(wholes[0], whole) for whole in wholes[1:])
-        ids = [whole[same] for whole in wholes if len(whole) > same]
-        if common_length(lead, wholes[0]) < len(lead) or same < len(lead) or len(set(ids)) < len(labels):
+        lead = encode(_ANSWER_PREFIX + after)
+        answers = [encode(_ANSWER_PREFIX + after + label) for label in labels]
+        shared = min(common_length(answers[0], answer) for answer in answers[1:])
+        ids = [answer[shared] for answer in answers if len(answer) > shared]
+
+        merges_with_lead = common_length(lead, answers[0]) < len(lead) or shared < len(lead)
+        if merges_with_lead or len(set(ids)) < len(labels):
             raise TightfitError(f"This model's tokenizer does not tell the labels {', '.join(labels[:2])} apart.")
-        return _Fork(wholes[0][len(lead) : same], ids)
+        return _LabelTokens(prefix=answers[0][len(lead) : shared], ids=ids)
 
 
-class _Case:
-    def __init__(self, labels: Labels, questions: Sequence[Question], shared: int) -> None:
+class _LabelCase:
+    """The `DecisionCase` of a `LabelDecider`. It collects the labels' logits at the end of each path."""
+
+    def __init__(self, decider: LabelDecider, questions: Sequence[Question], *, trunk_tokens: int) -> None:
         self.paths: list[PromptPath] = []
-        self._labels, self._questions, self._tokens = labels, questions, shared
-        self._ids: list[Sequence[int]] = []
-        self._logits: dict[int, Floats] = {}
+        self._decider = decider
+        self._questions = questions
+        self._input_tokens = trunk_tokens
+        self._label_ids: list[Sequence[int]] = []  # by path
+        self._logits: dict[int, Floats] = {}  # by path
 
-    def add(self, pieces: tuple[Sequence[int], ...], ids: Sequence[int]) -> None:
+    def add_path(self, pieces: tuple[Sequence[int], ...], *, label_ids: Sequence[int]) -> None:
         self.paths.append(PromptPath(pieces))
-        self._ids.append(ids)
-        self._tokens += len(pieces[-1])
+        self._label_ids.append(label_ids)
+        self._input_tokens += len(pieces[-1])
 
-    def take(self, path: int, states: Floats, head: HeadRows) -> None:
-        self._logits[path] = self._labels.logits(states[0], self._ids[path], head)
+    def add_states(self, path_index: int, states: Floats, head_rows: HeadRows) -> None:
+        self._logits[path_index] = self._decider.logits(states[0], self._label_ids[path_index], head_rows)
 
     def decision(self) -> Decision:
-        found, logits = (self._logits[path] for path in range(len(self.paths))), []
+        path_logits = (self._logits[index] for index in range(len(self.paths)))
+        question_logits = []
         for question in self._questions:
-            first = next(found)
-            if len(question.options) > len(_LETTERS):
-                first = np.concatenate([each + log_softmax(next(found)) for each in log_softmax(first)], dtype="f4")
-            logits.append(first)
-        return Decision(self._questions, logits, self._tokens)
+            logits = next(path_logits)
+            if _needs_digits(question):  # these are the letters' logits, and a path for each letter's digits follows
+                groups = [letter_logprob + log_softmax(next(path_logits)) for letter_logprob in log_softmax(logits)]
+                logits = np.concatenate(groups, dtype=np.float32)
+            question_logits.append(logits)
+        return Decision(self._questions, question_logits, input_tokens=self._input_tokens)
 
 
 def wording(question: Question) -> str:
-    asked = text_of(question.id if question.instructions in (None, "") else question.instructions)
-    described = {name: None if each is None else text_of(each) for name, each in question.options.items()}
+    """Returns a question as the model reads it, with its labelled options."""
+    descriptions = {name: None if value is None else to_text(value) for name, value in question.options.items()}
     if question.type == "noul":
-        lines = [f"{word.strip()}: {text}" for word, text in zip(_TRUTH, described.values(), strict=True) if text]
-        return "\n".join([f"Question: {asked} True or False?", *lines])
-    many = (letter + digit for letter in ascii_uppercase for digit in digits)
-    labels = ascii_uppercase if len(described) <= len(_LETTERS) else many
-    options = (
-        text if question.type == "score" else f"{name}: {text}" if text else name for name, text in described.items()
-    )
-    return "\n".join(
-        [f"Question: {asked}", *(f"{label}. {text}" for label, text in zip(labels, options, strict=False))]
-    )
+        lines = [f"Question: {question.text} True or False?"]
+        for label, description in zip(_BOOLEAN_LABELS, descriptions.values(), strict=True):
+            if description:
+                lines.append(f"{label.strip()}: {description}")
+        return "\n".join(lines)
+
+    labels: Iterable[str] = ascii_uppercase
+    if _needs_digits(question):
+        labels = (letter + digit for letter in ascii_uppercase for digit in digits)
+    lines = [f"Question: {question.text}"]
+    for label, (name, description) in zip(labels, descriptions.items(), strict=False):
+        if question.type == "score":
+            lines.append(f"{label}. {description}")
+        elif description:
+            lines.append(f"{label}. {name}: {description}")
+        else:
+            lines.append(f"{label}. {name}")
+    return "\n".join(lines)
+
+
+def _needs_digits(question: Question) -> bool:
+    return len(question.options) > len(_LETTER_LABELS)

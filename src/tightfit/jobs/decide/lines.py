@@ -1,4 +1,4 @@
-"""A text file, a line at a time, in bounded memory."""
+"""Reads a text file line by line in bounded memory, parses lines as JSON, and normalizes the names found in them."""
 
 import json
 import re
@@ -12,71 +12,89 @@ from typing import Any, NamedTuple
 from tightfit.errors import TightfitError
 
 LONGEST = 250_000
-"""Characters in a record."""
-TOO_LONG = f"It is longer than the limit of {LONGEST:,} characters."
+"""The most characters in a record."""
+TOO_LONG_MESSAGE = f"It is longer than the limit of {LONGEST:,} characters."
 BLANK = " \t\n\xa0\ufeff\x1a"
-"""With what joining files leaves between them: a byte-order mark, and DOS's end mark."""
+"""White space, and what concatenating files leaves between them: a byte-order mark and DOS's end-of-file mark."""
 
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte that is not UTF-8
 
 
-class Line(NamedTuple):
+class TextLine(NamedTuple):
+    """One line of a file."""
+
     number: int
     text: str
-    """Only its start, if it is too long."""
-    quotes: int
-    """In all of it."""
+    """The line with its newline, or only its start if it is too long."""
+    quotes: int = 0
+    """The number of double quotes in the whole line, even if `text` is only its start."""
 
     @property
-    def too_long(self) -> bool:
-        return len(self.text) - self.text.endswith("\n") > LONGEST
+    def is_too_long(self) -> bool:
+        newline_chars = 1 if self.text.endswith("\n") else 0
+        return len(self.text) - newline_chars > LONGEST
 
     @property
-    def decoded(self) -> bool:
-        return not _UNDECODED.search(self.text)
+    def is_utf8(self) -> bool:
+        return not _ESCAPED_BYTE.search(self.text)
 
 
-def read_lines(path: Path) -> Iterator[Line]:
+def read_lines(path: Path) -> Iterator[TextLine]:
+    """Yields a file's lines, numbered from 1. The rest of an overlong line is skipped without being kept."""
     try:
         if path.exists() and not path.is_file():
             raise TightfitError(f"{path} is not a regular file, and it has to be read more than once.")
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for number in count(1):
-                if not (text := (piece := file.readline(LONGEST + 1))):
+                text = file.readline(LONGEST + 1)
+                if not text:
                     return
                 if number == 1 and "\0" in text:  # as in a workbook, an archive or UTF-16
                     raise TightfitError(f"{path} is not UTF-8 text. Save it as CSV or JSONL, in UTF-8.")
-                quotes = piece.count('"')
+                quotes = text.count('"')
+                piece = text
                 while piece and not piece.endswith("\n"):
-                    quotes += (piece := file.readline(LONGEST)).count('"')
-                yield Line(number, text, quotes)
+                    piece = file.readline(LONGEST)
+                    quotes += piece.count('"')
+                yield TextLine(number, text, quotes)
     except OSError as error:
         raise TightfitError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def parse_json(line: Line) -> Any:
-    if line.too_long:
-        raise TightfitError(TOO_LONG)
-    if not line.decoded:
+def read_first_line(path: Path) -> str:
+    """Returns the text of a file's first line, which is empty if the file is."""
+    line = next(read_lines(path), None)
+    return line.text if line else ""
+
+
+def parse_json(line: TextLine) -> Any:
+    """Parses a line as JSON, and refuses duplicate keys. The caller adds the line's number to any error."""
+    if line.is_too_long:
+        raise TightfitError(TOO_LONG_MESSAGE)
+    if not line.is_utf8:
         raise TightfitError("It is not UTF-8 text. Save the file as UTF-8.")
     try:
-        return json.loads(line.text.lstrip("\ufeff").rstrip(BLANK), object_pairs_hook=_object)
+        return json.loads(line.text.lstrip("\ufeff").rstrip(BLANK), object_pairs_hook=_dict_without_duplicates)
     except RecursionError:
         raise TightfitError("It is nested deeper than the limit of 32 levels.") from None
     except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, " * (error.lineno > 1) + f"column {error.colno}"
-        raise TightfitError(f"It is not JSON: {error.msg.removesuffix(' at')} at {place}.") from None
+        location = f"column {error.colno}"
+        if error.lineno > 1:
+            location = f"line {error.lineno}, {location}"
+        raise TightfitError(f"It is not JSON: {error.msg.removesuffix(' at')} at {location}.") from None
     except ValueError:
         raise TightfitError("It has a number with too many digits.") from None
 
 
-def plain(name: str) -> str:
-    """What the ways to type a name have in common."""
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).casefold().strip().strip(BLANK))
+def normalize_name(name: str) -> str:
+    """Returns a name without the differences in how people type it: `Ticket No` and `ticket-no` give `ticket_no`."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"[\s_-]+", "_", folded.strip().strip(BLANK))
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise TightfitError(f"It has the key {key!r:.60} twice.")
+def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        duplicate, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+        raise TightfitError(f"It has the key {duplicate!r:.60} twice.")
     return fields

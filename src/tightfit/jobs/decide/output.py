@@ -1,12 +1,10 @@
-"""The rows of an output file, as JSONL or as CSV: written, and read back to be scored."""
+"""The formats of the output file, JSONL and CSV. Each formats rows, and reads them back to be scored."""
 
 import csv
 import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,96 +14,144 @@ from tightfit.jobs.decide.lines import BLANK, parse_json, read_lines
 from tightfit.jobs.decide.questions import Question
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-# Where a spreadsheet is set to split at semicolons, a cell can begin in the middle of ours.
-_FORMULA = re.compile(r"""^(?=[\t\r\n])|(?:^|(?<=[;\t\r\n]))(?=[ "]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
+# Matches each position where a spreadsheet could see a formula begin. If it is set to split at semicolons, one of its
+# cells can begin in the middle of one of ours.
+_FORMULA_START = re.compile(r"""^(?=[\t\r\n])|(?:^|(?<=[;\t\r\n]))(?=[ "]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
+_PROBABILITY_SUM_TOLERANCE = 0.01
+
+_KeyPath = tuple[str, ...]
+"""The keys that lead to one value in nested JSON objects."""
 
 
-class Written(NamedTuple):
-    """A row that was read back."""
+class OutputRow(NamedTuple):
+    """A row that was read back from an output file."""
 
     id: Any
     error: str | None
     answers: Mapping[str, Any]
 
     def probabilities(self, question: Question) -> list[float]:
-        """In the order of its options. Raises a LookupError, TypeError or ValueError if it was not what was asked."""
+        """Returns the probabilities of a question's options, in their order.
+
+        Raises a LookupError, TypeError or ValueError if the row does not answer that question.
+        """
         answer = self.answers[question.id]
         if question.type == "noul":
-            found = [float(answer["noul"]), 1 - float(answer["noul"])]
+            probability_true = float(answer["noul"])
+            probabilities = [probability_true, 1 - probability_true]
         else:
-            found = [float(answer["probabilities"][option]) for option in question.options]
-        if not (abs(sum(found) - 1) < 0.01 and min(found) >= 0):
-            raise ValueError("not probabilities")
-        return found
+            probabilities = [float(answer["probabilities"][option]) for option in question.options]
+        sums_to_one = abs(sum(probabilities) - 1) < _PROBABILITY_SUM_TOLERANCE
+        if not sums_to_one or min(probabilities) < 0:
+            raise ValueError("The values are not probabilities.")
+        return probabilities
 
 
-class Jsonl:
+class JsonlOutput:
+    """The output format with one JSON object on each line."""
+
     header = ""
 
-    def text(self, row: Mapping[str, Any]) -> str:
+    def format_row(self, row: Mapping[str, Any]) -> str:
         return json.dumps(row) + "\n"
 
-    def read(self, path: Path, ours: bool) -> Iterator[Written]:
-        """A file that is known to be `ours` is trusted, since a row can be longer than the limit for a record."""
-        if ours:
-            with path.open(encoding="utf-8") as file:
-                yield from (Written(row["id"], row.get("error"), row.get("answers")) for row in map(json.loads, file))
-            return
-        for line in (line for line in read_lines(path) if line.text.strip(BLANK)):
+    def read(self, path: Path, *, trusted: bool) -> Iterator[OutputRow]:
+        """Yields a file's rows. This job's own output is `trusted`, since a row can be longer than a record may be."""
+        return self._read_trusted(path) if trusted else self._read_checked(path)
+
+    def _read_trusted(self, path: Path) -> Iterator[OutputRow]:
+        with path.open(encoding="utf-8") as file:
+            for row in map(json.loads, file):
+                yield OutputRow(id=row["id"], error=row.get("error"), answers=row.get("answers"))
+
+    def _read_checked(self, path: Path) -> Iterator[OutputRow]:
+        for line in read_lines(path):
+            if not line.text.strip(BLANK):
+                continue
             try:
                 row = parse_json(line)
             except TightfitError as error:
                 raise TightfitError(f"Line {line.number:,} of {path}: {error}") from None
             if not isinstance(row, dict) or "id" not in row or not row.keys() & {"answers", "error"}:
                 raise TightfitError(f"Line {line.number:,} of {path} is not a row that `decide` wrote.")
-            yield Written(row["id"], row.get("error"), row.get("answers", {}))
+            yield OutputRow(id=row["id"], error=row.get("error"), answers=row.get("answers", {}))
 
 
-class Csv:
-    """Each number or choice has a column, named by its path in the JSON: `team.probabilities.billing`."""
+class CsvOutput:
+    """The output format with a column for each number or choice.
 
-    def __init__(self, questions: Sequence[Question], logits: bool) -> None:
-        self._paths = [(question.id, *path) for question in questions for path in _paths(question, logits)]
-        self._names = [cell(".".join(path)) for path in self._paths]
-        if len(set(self._names)) < len(self._names):
+    A column is named after the value's path in the JSON format, such as `team.probabilities.billing`.
+    """
+
+    def __init__(self, questions: Sequence[Question], *, with_logits: bool) -> None:
+        self._key_paths = [keys for question in questions for keys in _key_paths(question, with_logits=with_logits)]
+        self._column_names = [cell(".".join(keys)) for keys in self._key_paths]
+        if len(set(self._column_names)) < len(self._column_names):
             raise TightfitError("The questions' names would give two columns one name. Take the dots out of them.")
-        self.header = _line(["id", *self._names, "line", "error"])
+        self.header = _csv_line(["id", *self._column_names, "line", "error"])
 
-    def text(self, row: Mapping[str, Any]) -> str:
-        values = ("" if "error" in row else reduce(getitem, path, row["answers"]) for path in self._paths)
-        return _line([row["id"], *values, row.get("line", ""), row.get("error", "")])
+    def format_row(self, row: Mapping[str, Any]) -> str:
+        if "error" in row:
+            values = [""] * len(self._key_paths)
+        else:
+            values = [_get_nested(row["answers"], keys) for keys in self._key_paths]
+        return _csv_line([row["id"], *values, row.get("line", ""), row.get("error", "")])
 
-    def read(self, path: Path, ours: bool) -> Iterator[Written]:
+    def read(self, path: Path, *, trusted: bool) -> Iterator[OutputRow]:
+        """Yields a file's rows. This job's own output is `trusted`, since a row can be longer than a record may be."""
         with path.open(encoding="utf-8", newline="") as file:
-            rows = csv.reader(file) if ours else (row.cells for row in read_rows(path, ","))
+            rows = csv.reader(file) if trusted else (row.cells for row in read_rows(path, ","))
             header = [name.strip() for name in next(rows, [])]
             for cells in rows:
-                named, answers = dict(zip(header, cells, strict=False)), dict[str, Any]()
-                for (*outer, last), name in zip(self._paths, self._names, strict=True):
-                    reduce(lambda inner, key: inner.setdefault(key, {}), outer, answers)[last] = named.get(name.strip())
-                yield Written(named.get("id"), named.get("error") or None, answers)
+                by_column = dict(zip(header, cells, strict=False))
+                answers: dict[str, Any] = {}
+                for keys, name in zip(self._key_paths, self._column_names, strict=True):
+                    _set_nested(answers, keys, by_column.get(name.strip()))
+                yield OutputRow(id=by_column.get("id"), error=by_column.get("error") or None, answers=answers)
 
 
-def form_of(path: Path, questions: Sequence[Question] | None, logits: bool = False) -> Jsonl | Csv:
+OutputFormat = JsonlOutput | CsvOutput
+
+
+def output_format_for(path: Path, questions: Sequence[Question] | None, *, with_logits: bool = False) -> OutputFormat:
+    """Returns the format that a file's suffix calls for: CSV for `.csv`, and JSONL for any other."""
     if path.suffix.lower() != ".csv":
-        return Jsonl()
+        return JsonlOutput()
     if not questions:
         raise TightfitError(f"{path} is CSV, which needs the same questions for every record: --questions FILE.")
-    return Csv(questions, logits)
+    return CsvOutput(questions, with_logits=with_logits)
 
 
 def cell(value: Any) -> str:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    """Returns a value as a CSV cell. Apostrophes are inserted where a spreadsheet would run text as a formula."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if _NUMBER.fullmatch(text) else _FORMULA.sub("'", text)
+    return text if _NUMBER.fullmatch(text) else _FORMULA_START.sub("'", text)
 
 
-def _paths(question: Question, logits: bool) -> list[tuple[str, ...]]:
-    graded = question.type != "noul"
-    fields, tables = [question.type] + ["confidence"] * graded, ["probabilities"] * graded + ["logits"] * logits
-    return [(field,) for field in fields] + [(table, option) for table in tables for option in question.options]
+def _key_paths(question: Question, *, with_logits: bool) -> list[_KeyPath]:
+    """Returns where each of a question's columns is found in a row's `answers`."""
+    paths: list[_KeyPath] = [(question.id, question.type)]
+    if question.type != "noul":
+        paths.append((question.id, "confidence"))
+        paths += [(question.id, "probabilities", option) for option in question.options]
+    if with_logits:
+        paths += [(question.id, "logits", option) for option in question.options]
+    return paths
 
 
-def _line(values: Sequence[Any]) -> str:
-    csv.writer(text := io.StringIO()).writerow(map(cell, values))
-    return text.getvalue()
+def _get_nested(value: Any, keys: _KeyPath) -> Any:
+    for key in keys:
+        value = value[key]
+    return value
+
+
+def _set_nested(target: dict[str, Any], keys: _KeyPath, value: Any) -> None:
+    for key in keys[:-1]:
+        target = target.setdefault(key, {})
+    target[keys[-1]] = value
+
+
+def _csv_line(values: Sequence[Any]) -> str:
+    buffer = io.StringIO()
+    csv.writer(buffer).writerow(map(cell, values))
+    return buffer.getvalue()

@@ -1,17 +1,18 @@
 """Plans the memory for deciding on a file of records, with one model or with two in turn."""
 
+import math
 from collections.abc import Sequence
 
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import BudgetError
-from tightfit.jobs.decide.bulk import BulkDecider
+from tightfit.jobs.decide.bulk_decider import BulkDecider
 from tightfit.jobs.decide.case import Decider
 from tightfit.jobs.decide.choice import choose_decider
 from tightfit.jobs.decide.job import DecidingModel
 from tightfit.sizes import MB, round_up
 
 _MIN_RECORD_TOKENS = 512
-_LEFT_BEHIND_BYTES = 16 * MB  # by a model that has run, such as its threads' buffers and its connections
+_LEFT_BEHIND_BYTES = 16 * MB  # what a model leaves in memory after its run, such as thread buffers and connections
 
 
 def plan_in_turn(planners: Sequence[MemoryPlanner], *, reserved: int) -> list[DecidingModel]:
@@ -41,12 +42,20 @@ def _overhead(planner: MemoryPlanner, decider: Decider) -> int:
 
 
 def _plan_bulk(planner: MemoryPlanner, decider: Decider, *, overhead: int) -> BulkDecider:
+    """Plans one model in what `overhead` leaves of the budget, or raises a BudgetError that names the minimum."""
     hidden_size = planner.spec.decoder.hidden_size
-    offline_planner = planner.offline_planner(floats_per_token=hidden_size + -(-decider.token_bytes // 4))
+    decider_floats_per_token = math.ceil(decider.token_bytes / 4)
+    offline_planner = planner.offline_planner(floats_per_token=hidden_size + decider_floats_per_token)
     min_tokens = planner.asked_context or min(planner.max_context, _MIN_RECORD_TOKENS)
     minimum = round_up(max(overhead + offline_planner.minimum(min_tokens), planner.opening_peak), MB)
     if planner.budget.bytes < minimum:
         remedy = f"That is for records of up to {min_tokens:,} tokens, which --context sets."
         raise planner.budget.too_small_error(minimum, remedy)
-    spare_bytes = planner.budget.bytes - overhead
-    return BulkDecider.fitting(decider, offline_planner, hidden_size, spare_bytes, min_tokens, planner.max_context)
+    return BulkDecider.plan(
+        decider,
+        offline_planner,
+        hidden_size=hidden_size,
+        available_bytes=planner.budget.bytes - overhead,
+        min_context=min_tokens,
+        max_context=planner.max_context,
+    )

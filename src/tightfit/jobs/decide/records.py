@@ -1,4 +1,4 @@
-"""A file of records: JSONL, or a table."""
+"""Reads the input files of `decide`: the records, as JSONL or as a table, and the default questions."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -6,150 +6,200 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.cells import Row
-from tightfit.jobs.decide.columns import AmbiguousColumns, Columns
-from tightfit.jobs.decide.lines import BLANK, LONGEST, Line, parse_json, plain, read_lines
-from tightfit.jobs.decide.questions import Question, Record, parse_questions, text_of
-from tightfit.jobs.decide.table import Table
+from tightfit.jobs.decide.cells import CsvRow
+from tightfit.jobs.decide.columns import AmbiguousColumnsError, Columns
+from tightfit.jobs.decide.csv_table import CsvTable
+from tightfit.jobs.decide.lines import BLANK, LONGEST, TextLine, normalize_name, parse_json, read_lines
+from tightfit.jobs.decide.questions import Question, Record, check_json, parse_questions
 
-_FIELDS = ("id", "state", "questions", "labels")
-_MEDIA = ("assets", "images", "videos")
+_RECORD_FIELDS = ("id", "state", "questions", "labels")
+_MEDIA_FIELDS = ("assets", "images", "videos")
 _DEFAULT_COLUMNS = Columns()
 
 
-class Entry(NamedTuple):
+class RecordEntry(NamedTuple):
+    """One record of a file, with its id, its location and its labels."""
+
     id: Any
-    """Its own, or else its number among the records, from 1."""
+    """The record's own id, or else its number among the records, from 1."""
     line: int
-    size: int
-    """The characters that were parsed."""
+    chars: int
+    """The number of characters that were parsed."""
     record: Record | TightfitError
+    """The record, or the reason why it could not be read."""
     labels: Any = None
 
 
 def read_questions(path: Path) -> list[Question]:
-    """The object that a request has under `questions`, or a whole request."""
+    """Reads a JSON file that holds either a request's `questions` object or a whole request."""
     text = ""
     for line in read_lines(path):
-        if len(text := text + line.text) > LONGEST + 1:  # too long, even without its line's end
+        text += line.text
+        if len(text) > LONGEST + 1:  # too long even without a final newline, so `parse_json` refuses it
             break
     try:
-        found = parse_json(Line(1, text, 0))
-        inner = found.get("questions") if isinstance(found, dict) else None
-        wrapped = isinstance(inner, dict) and all(isinstance(each, dict) for each in inner.values())
-        return parse_questions(inner if wrapped else found)
+        value = parse_json(TextLine(number=1, text=text))
+        inner = value.get("questions") if isinstance(value, dict) else None
+        is_whole_request = isinstance(inner, dict) and all(isinstance(question, dict) for question in inner.values())
+        return parse_questions(inner if is_whole_request else value)
     except TightfitError as error:
         raise TightfitError(f"{path}: {error}") from None
 
 
 class Records:
-    """Can be gone through any number of times. `questions` are for the records that have none."""
+    """A file of records, which can be iterated any number of times. `questions` are for records that have none."""
 
     def __init__(self, path: Path, questions: Sequence[Question] | None, columns: Columns = _DEFAULT_COLUMNS) -> None:
-        self.path, self.questions, self._columns = path, questions, columns
-        first, suffix = next(self._lines(), Line(1, "", 0)).text.strip(BLANK), path.suffix.lower()
-        if first == "[" or (suffix == ".json" and (first == "{" or first.startswith("["))):
-            raise TightfitError(f"{path} is one JSON value, and must be JSONL: a whole record on each line.")
-        lines = suffix in (".jsonl", ".ndjson", ".json") or (suffix not in (".csv", ".tsv") and first.startswith("{"))
-        if not lines and not questions:
-            raise TightfitError(f"{path} is read as a table, since it is not JSONL, and so it needs --questions FILE.")
+        self.path = path
+        self.questions = questions
+        self.table: CsvTable | None = None
+        """None if the file is JSONL."""
+        self._columns = columns
         self._question_ids = [question.id for question in questions or ()]
-        self.table = None if lines else Table(path, self._question_ids, columns)
-        if lines:
+        if self._is_jsonl():
             self._require_named_keys()
+        elif questions:
+            self.table = CsvTable(path, self._question_ids, columns)
+        else:
+            raise TightfitError(f"{path} is read as a table, since it is not JSONL, and so it needs --questions FILE.")
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[RecordEntry]:
         if table := self.table:
-            return (self._from_row(table, row, number) for number, row in enumerate(table.rows(), 1))
-        return (self._from_line(line, number) for number, line in enumerate(self._lines(), 1))
+            return (self._entry_from_row(table, row, number) for number, row in enumerate(table.rows(), start=1))
+        return (self._entry_from_line(line, number) for number, line in enumerate(self._nonblank_lines(), start=1))
 
-    def _lines(self) -> Iterator[Line]:
-        return (line for line in read_lines(self.path) if line.text.strip(BLANK) or line.too_long)
+    def _nonblank_lines(self) -> Iterator[TextLine]:
+        return (line for line in read_lines(self.path) if line.text.strip(BLANK) or line.is_too_long)
+
+    def _is_jsonl(self) -> bool:
+        """Tells JSONL from a table by the suffix, or else by the first line. Refuses a file that is one JSON value."""
+        first_line = next(self._nonblank_lines(), None)
+        start = first_line.text.strip(BLANK) if first_line else ""
+        suffix = self.path.suffix.lower()
+        if start == "[" or (suffix == ".json" and (start == "{" or start.startswith("["))):
+            raise TightfitError(f"{self.path} is one JSON value, and must be JSONL: a whole record on each line.")
+        if suffix in (".jsonl", ".ndjson", ".json"):
+            return True
+        return suffix not in (".csv", ".tsv") and start.startswith("{")
 
     def _require_named_keys(self) -> None:
         """Refuses a key that the user named and no record has, since that is a misspelling."""
-        missing = {plain(name): name for name in self._columns.named}
-        for line in self._lines():
+        missing = {normalize_name(name): name for name in self._columns.named}
+        for line in self._nonblank_lines():
             if not missing:
                 return
             with suppress(TightfitError):  # such a line gets an error row
                 value = parse_json(line)
-                for key in value if isinstance(value, dict) else ():
-                    missing.pop(plain(key), None)
-        for name in missing.values():
+                if isinstance(value, dict):
+                    for key in value:
+                        missing.pop(normalize_name(key), None)
+        if missing:
+            name = next(iter(missing.values()))
             raise TightfitError(f"No record in {self.path} has the key {name!r:.60}.")
 
-    def _from_row(self, table: Table, row: Row, number: int) -> Entry:
-        id, size = table.id(row) or number, row.width + sum(map(len, row.cells))
+    def _entry_from_row(self, table: CsvTable, row: CsvRow, number: int) -> RecordEntry:
+        record_id = table.id(row) or number
+        chars = row.width + sum(map(len, row.cells))
         try:
-            return Entry(id, row.line, size, Record(table.state(row), self.questions or ()), table.labels(row))
+            record = Record(table.state(row), self.questions or ())
         except TightfitError as error:
-            return Entry(id, row.line, size, TightfitError(str(error)))
+            return RecordEntry(id=record_id, line=row.line, chars=chars, record=_without_traceback(error))
+        return RecordEntry(id=record_id, line=row.line, chars=chars, record=record, labels=table.labels(row))
 
-    def _from_line(self, line: Line, number: int) -> Entry:
-        id, size = number, 0 if line.too_long else len(line.text)
+    def _entry_from_line(self, line: TextLine, number: int) -> RecordEntry:
+        record_id = number
+        chars = 0 if line.is_too_long else len(line.text)
         try:
-            fields = self._fields(parse_json(line))
-            text_of(fields.get("id"), "The id")
-            id = fields.get("id", number)
-            return Entry(id, line.number, size, self._record(fields), fields.get("labels"))
-        except AmbiguousColumns as error:
-            raise AmbiguousColumns(f"Line {line.number:,} of {self.path} has several keys. {error}") from None
-        except TightfitError as error:  # made anew, since its traceback would keep the line
-            return Entry(id, line.number, size, TightfitError(str(error)))
+            fields = self._extract_fields(parse_json(line))
+            check_json(fields.get("id"), "The id")
+            record_id = fields.get("id", number)
+            record = self._build_record(fields)
+        except AmbiguousColumnsError as error:
+            raise AmbiguousColumnsError(f"Line {line.number:,} of {self.path} has several keys. {error}") from None
+        except TightfitError as error:
+            return RecordEntry(id=record_id, line=line.number, chars=chars, record=_without_traceback(error))
+        return RecordEntry(id=record_id, line=line.number, chars=chars, record=record, labels=fields.get("labels"))
 
-    def _fields(self, value: Any) -> dict[str, Any]:
+    def _extract_fields(self, value: Any) -> dict[str, Any]:
+        """Returns those of `id`, `state`, `questions` and `labels` that a line's JSON value gives.
+
+        The value is a bare state, a request with those keys, or a flat object whose keys are like a table's columns.
+        """
         if not isinstance(value, dict):
             if not self.questions:
                 raise TightfitError('It must be an object with "state" and "questions".')
             return {"state": value}
-        keys = {plain(key): key for key in value}
-        fields = {name: value[keys[name]] for name in _FIELDS if name in keys}
-        if self._columns.id_name in keys:
-            fields["id"] = value[keys[self._columns.id_name]]
+
+        keys = {normalize_name(key): key for key in value}
+        fields = {name: value[keys[name]] for name in _RECORD_FIELDS if name in keys}
+        id_name = self._columns.id_name
+        if id_name in keys:
+            fields["id"] = value[keys[id_name]]
         is_request = "state" in fields or "questions" in fields or not self.questions
-        reads_columns = bool(self._columns.text) or not is_request
+        keys_are_columns = bool(self._columns.text) or not is_request
+
         for key in value:
-            if keys[plain(key)] != key and (reads_columns or plain(key) in (*_FIELDS, self._columns.id_name)):
-                raise TightfitError(f"It has a key twice, as {key!r:.40} and {keys[plain(key)]!r:.40}.")
+            name = normalize_name(key)
+            is_used = keys_are_columns or name in _RECORD_FIELDS or name == id_name
+            if is_used and keys[name] != key:
+                raise TightfitError(f"It has a key twice, as {key!r:.40} and {keys[name]!r:.40}.")
         if is_request:
-            for media in (key for key, each in value.items() if each and plain(key) in _MEDIA):
-                raise TightfitError(f"It has {media}, and tightfit reads only text.")
-        if reads_columns:
-            return fields | self._as_row(value, keys)
+            _refuse_media(value)
+
+        if keys_are_columns:
+            return fields | self._fields_from_columns(value, keys)
         if self.questions and "questions" not in fields:
-            # In an export of tickets, `state` is "open" or "closed", and the text is under another key.
-            others = [name for name, key in keys.items() if name not in _MEDIA and _is_filled(value[key])]
-            self._columns.roles(others, self._question_ids)
+            # Refuse a state that another key competes with. In an export of tickets, `state` is "open" or "closed",
+            # and the text is under another key.
+            filled = [name for name, key in keys.items() if name not in _MEDIA_FIELDS and _is_filled(value[key])]
+            self._columns.assign_roles(filled, self._question_ids)
         return fields
 
-    def _as_row(self, value: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
-        """The state and labels of an object whose keys are read as a table's columns. `keys` are by plain name."""
+    def _fields_from_columns(self, value: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
+        """Returns the state and labels of a flat object. `keys` maps each normalized name to the key as written."""
         if not any(map(_is_filled, value.values())):
             return {"state": None}
-        by_question = "labels" in keys and (
+        has_labels_object = "labels" in keys and (
             self._columns.show_unnamed_labels or isinstance(value[keys["labels"]], dict)
         )
-        names = [name for name in keys if not (name == "labels" and by_question)]
-        roles = self._columns.roles(names, self._question_ids)
-        state = {keys[name]: value[keys[name]] for name in roles.state}
-        if not any(map(_is_filled, state.values())):
-            state.clear()
-        labels = {question: value[keys[columns[0]]] for question, columns in roles.labels.items()}
-        return {
-            "state": state if len(state) > 1 else next(iter(state.values()), None),
-            "labels": value[keys["labels"]] if by_question else labels,
-        }
+        names = list(keys)
+        if has_labels_object:
+            names.remove("labels")
+        roles = self._columns.assign_roles(names, self._question_ids)
 
-    def _record(self, fields: dict[str, Any]) -> Record:
-        if (state := fields.get("state")) is None:
+        state: Any = {keys[name]: value[keys[name]] for name in roles.state}
+        if not any(map(_is_filled, state.values())):
+            state = None
+        elif len(state) == 1:
+            (state,) = state.values()
+
+        if has_labels_object:
+            labels = value[keys["labels"]]
+        else:
+            labels = {question_id: value[keys[columns[0]]] for question_id, columns in roles.labels.items()}
+        return {"state": state, "labels": labels}
+
+    def _build_record(self, fields: dict[str, Any]) -> Record:
+        state = fields.get("state")
+        if state is None:
             raise TightfitError("There is no state.")
         if fields.get("questions") is not None:
             return Record.of(state, fields["questions"])
         if not self.questions:
             raise TightfitError('It has no "questions", and there is no --questions FILE.')
-        text_of(state, "The state")
+        check_json(state, "The state")
         return Record(state, self.questions)
+
+
+def _refuse_media(request: dict[str, Any]) -> None:
+    for key, value in request.items():
+        if value and normalize_name(key) in _MEDIA_FIELDS:
+            raise TightfitError(f"It has {key}, and tightfit reads only text.")
+
+
+def _without_traceback(error: TightfitError) -> TightfitError:
+    """Returns a new error with the same message. The original's traceback would keep the whole line in memory."""
+    return TightfitError(str(error))
 
 
 def _is_filled(value: Any) -> bool:

@@ -1,4 +1,7 @@
-"""What a job came to. It is worked out from the files alone, so it is the same however often the job was stopped."""
+"""The summary of a finished job: its errors and its scores.
+
+It is computed from the files alone, so it is the same however often the job was stopped and resumed.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -6,17 +9,19 @@ from itertools import repeat, zip_longest
 from pathlib import Path
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.lines import plain
-from tightfit.jobs.decide.output import Written, cell
+from tightfit.jobs.decide.lines import normalize_name
+from tightfit.jobs.decide.output import OutputRow, cell
 from tightfit.jobs.decide.questions import Record
-from tightfit.jobs.decide.records import Entry, Records
+from tightfit.jobs.decide.records import RecordEntry, Records
 from tightfit.jobs.decide.scores import Tally, option_of
 
-_NAMED = 5
+_MAX_KEPT_MESSAGES = 5
 
 
 @dataclass
 class Faults:
+    """A count of errors in a file's lines, with the messages of the first few. The fields are keys of `--json`."""
+
     count: int = 0
     first: list[str] = field(default_factory=list)
 
@@ -25,12 +30,14 @@ class Faults:
 
     def add(self, line: int, cause: object) -> None:
         self.count += 1
-        if len(self.first) < _NAMED:
+        if len(self.first) < _MAX_KEPT_MESSAGES:
             self.first.append(f"Line {line:,}: {cause}")
 
 
 @dataclass
 class Summary:
+    """The errors and scores of a finished job. The fields are the keys of `--json`."""
+
     records: int
     errors: Faults
     bad_labels: Faults
@@ -39,54 +46,74 @@ class Summary:
     questions: dict[str, dict[str, float | None]]
 
     @classmethod
-    def of(cls, records: Records, rows: Iterable[Written], reference: Iterable[Written] | None) -> "Summary":
-        count, errors, bad_labels, reference_errors, tally = 0, Faults(), Faults(), Faults(), Tally()
-        others: Iterable[Written | None] = repeat(None) if reference is None else reference
-        for entry, row, other in zip(records, rows, others, strict=False):
+    def compute(
+        cls, records: Records, rows: Iterable[OutputRow], reference_rows: Iterable[OutputRow] | None
+    ) -> "Summary":
+        """Scores the output's rows against the records' labels, and against a reference's rows if there are any."""
+        count = 0
+        errors = Faults()
+        bad_labels = Faults()
+        reference_errors = Faults()
+        tally = Tally()
+        references: Iterable[OutputRow | None] = repeat(None) if reference_rows is None else reference_rows
+        for entry, row, reference in zip(records, rows, references, strict=False):
             count += 1
             if row.error or not isinstance(entry.record, Record):
                 errors.add(entry.line, row.error)
                 continue
-            if other and other.error:
-                reference_errors.add(entry.line, f"{other.error!s:.300}")
-            labelled = truths(entry, bad_labels)
+            if reference and reference.error:
+                reference_errors.add(entry.line, f"{reference.error!s:.300}")
+                reference = None
+            labels = truths(entry, bad_labels)
             for question in entry.record.questions:
-                theirs = other.probabilities(question) if other and not other.error else None
-                tally.add(question.id, row.probabilities(question), labelled.get(question.id), theirs)
-        return cls(count, errors, bad_labels, reference_errors, **tally.scores())
+                tally.add(
+                    question.id,
+                    row.probabilities(question),
+                    label=labels.get(question.id),
+                    reference=reference.probabilities(question) if reference else None,
+                )
+        return cls(
+            records=count, errors=errors, bad_labels=bad_labels, reference_errors=reference_errors, **tally.scores()
+        )
 
 
-def truths(entry: Entry, faults: Faults) -> dict[str, int]:
-    """The place of the right option, for each question that has a good label."""
+def truths(entry: RecordEntry, errors: Faults) -> dict[str, int]:
+    """Returns the index of the correct option for each question that has a valid label. Bad labels go to `errors`."""
     if not isinstance(entry.record, Record) or not entry.labels:
         return {}
     if not isinstance(entry.labels, dict):
-        faults.add(entry.line, "Its labels must be an object, by question.")
+        errors.add(entry.line, "Its labels must be an object, by question.")
         return {}
-    questions, found = entry.record.questions, {}
-    by_name = {plain(each.id): each for each in questions} | {each.id: each for each in questions}
+
+    by_name = {normalize_name(question.id): question for question in entry.record.questions}
+    by_name |= {question.id: question for question in entry.record.questions}  # an exact id takes precedence
+    indices = {}
     for name, label in entry.labels.items():
         if label in (None, ""):
             continue
+        question = by_name.get(name) or by_name.get(normalize_name(name))
+        if question is None:
+            errors.add(entry.line, f"There is a label for {name!r:.60}, which is not a question.")
+            continue
         try:
-            if not (question := by_name.get(name) or by_name.get(plain(name))):
-                raise TightfitError(f"There is a label for {name!r:.60}, which is not a question.")
-            found[question.id] = option_of(label, question)
+            indices[question.id] = option_of(label, question)
         except TightfitError as error:
-            faults.add(entry.line, error)
-    return found
+            errors.add(entry.line, error)
+    return indices
 
 
-def check_reference(records: Records, path: Path, rows: Iterable[Written]) -> None:
-    """Refuses an earlier output unless it answers these records' questions, in their order."""
-    refusal = f"{path} is not an output for the same records and questions"
+def check_reference(records: Records, path: Path, rows: Iterable[OutputRow]) -> None:
+    """Refuses an earlier output unless it answers these records' questions, in the same order."""
+    mismatch = f"{path} is not an output for the same records and questions"
     for entry, row in zip_longest(records, rows):
         if entry is None or row is None:
-            raise TightfitError(f"{refusal}: it has {'fewer' if entry else 'more'} rows.")
-        if cell(entry.id).split() != cell(row.id).split():
-            raise TightfitError(f"{refusal}: it has the id {row.id!r:.60} in place of {entry.id!r:.60}.")
-        for question in entry.record.questions if isinstance(entry.record, Record) and not row.error else ():
+            raise TightfitError(f"{mismatch}: it has {'fewer' if entry else 'more'} rows.")
+        if cell(entry.id).split() != cell(row.id).split():  # as CSV cells, since that format loses types and spaces
+            raise TightfitError(f"{mismatch}: it has the id {row.id!r:.60} in place of {entry.id!r:.60}.")
+        if row.error or not isinstance(entry.record, Record):
+            continue
+        for question in entry.record.questions:
             try:
                 row.probabilities(question)
             except (LookupError, TypeError, ValueError, OverflowError):
-                raise TightfitError(f"{refusal}: it does not answer {question.id!r:.60} for {row.id!r:.60}.") from None
+                raise TightfitError(f"{mismatch}: it does not answer {question.id!r:.60} for {row.id!r:.60}.") from None

@@ -16,11 +16,11 @@ from tightfit.runtime.block_manager import page_marks
 from tightfit.runtime.request import SOLE_OWNER, CacheOwner, Request
 from tightfit.runtime.scheduler import Scheduler
 
-_MAX_REQUESTS = 8  # at once, since each has its own copy of the state's token ids
+_MAX_REQUESTS = 8  # how many are scheduled at once, since each has its own copy of the state's token ids
 
 
 class DecisionTask(Task):
-    """Its `decision` is ready once the task is done."""
+    """An engine task that decides one record. Its `decision` is set once the task is done."""
 
     decision: Decision
 
@@ -52,7 +52,7 @@ class DecisionTask(Task):
         for request in [request for request in self._path_numbers if request.finish_reason]:
             raise_if_failed(request)
             assert request.states_out is not None
-            self._case.take(self._path_numbers.pop(request), request.states_out, head_rows)
+            self._case.add_states(self._path_numbers.pop(request), request.states_out, head_rows)
         if self._path_numbers or self._unscheduled:
             return False
         self.decision = self._case.decision()

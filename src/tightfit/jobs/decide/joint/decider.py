@@ -1,12 +1,4 @@
-"""Decisions by a checkpoint's own joint-schema head, as Clef has one. All of a record's questions share one pass.
-
-wording.py    the sentences that the head was trained on
-encoding.py   a record as tokens, with the spans of its questions and options
-shape.py      the head's config, the tensors that it implies, and the memory that it takes
-weights.py    those tensors, read as they are used
-layers.py     torch's attention and transformer layers
-forward.py    the forward pass
-"""
+"""The `Decider` for a checkpoint with a joint-schema head. All of a record's questions share one forward pass."""
 
 from collections.abc import Sequence
 
@@ -14,43 +6,46 @@ from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.engine.task import HeadRows
 from tightfit.jobs.decide.case import DecisionCase, Floats, PromptPath
-from tightfit.jobs.decide.joint.encoding import Encoder, Schema, option_order
+from tightfit.jobs.decide.joint.encoding import RecordEncoder, Schema, option_order
 from tightfit.jobs.decide.joint.forward import option_logits
+from tightfit.jobs.decide.joint.prompt_text import JointPromptText
 from tightfit.jobs.decide.joint.shape import Shape
 from tightfit.jobs.decide.joint.weights import HeadFile
-from tightfit.jobs.decide.joint.wording import Wording
 from tightfit.jobs.decide.questions import Decision, Question, Record
 from tightfit.runtime.model_loader import DECISION_HEAD_CONFIG
 
 
-class Joint:
-    """A `Decider`."""
+class JointHeadDecider:
+    """Decides with a joint-schema head. Creating it checks all three of the head's files, and reads no weight."""
 
-    wants_every_token = True
-
-    def __init__(self, checkpoint: Checkpoint, prompts: PromptEncoder, width: int) -> None:
-        """Checks all three of the head's files, and reads no weight."""
-        shape = Shape.of(checkpoint.optional_config(DECISION_HEAD_CONFIG), width)
-        self.own_bytes, self.token_bytes = shape.own_bytes, shape.token_bytes
-        self._file = HeadFile(checkpoint.source, shape)
-        self._encoder = Encoder(prompts, Wording.read(checkpoint))
+    def __init__(self, checkpoint: Checkpoint, prompts: PromptEncoder, hidden_size: int) -> None:
+        config = Shape.parse(checkpoint.optional_config(DECISION_HEAD_CONFIG), backbone_hidden_size=hidden_size)
+        self.own_bytes = config.own_bytes
+        self.token_bytes = config.token_bytes
+        self._head_file = HeadFile(checkpoint.source, config)
+        self._encoder = RecordEncoder(prompts, JointPromptText.read(checkpoint))
 
     def case(self, record: Record, context: int) -> DecisionCase:
-        return _Case(self._file, record.questions, self._encoder.encode(record, context))
+        return _JointHeadCase(self._head_file, record.questions, self._encoder.encode(record, context))
 
 
-class _Case:
-    def __init__(self, file: HeadFile, questions: Sequence[Question], schema: Schema) -> None:
-        self.paths = [PromptPath((schema.ids,), wanted=len(schema.ids))]
-        self._file, self._questions, self._schema = file, questions, schema
+class _JointHeadCase:
+    """The `DecisionCase` of a `JointHeadDecider`. It has one prompt, and needs the states of all its tokens."""
+
+    def __init__(self, head_file: HeadFile, questions: Sequence[Question], encoded: Schema) -> None:
+        self.paths = [PromptPath((encoded.ids,), wanted=len(encoded.ids))]
+        self._head_file = head_file
+        self._questions = questions
+        self._encoded = encoded
         self._logits: list[Floats] = []
 
-    def take(self, path: int, states: Floats, head: HeadRows) -> None:
-        with self._file.opened() as weights:
-            logits = option_logits(states, self._schema, head, weights)
-        for question, field in zip(self._questions, self._schema.fields, strict=True):
-            places = {name: place for place, name in enumerate(option_order(question), field.options.start)}
-            self._logits.append(logits[[places[name] for name in question.options]])
+    def add_states(self, path_index: int, states: Floats, head_rows: HeadRows) -> None:
+        with self._head_file.opened() as weights:
+            logits = option_logits(states, self._encoded, head_rows, weights)
+        # The prompt has the options in the head's order, and a decision has them in the question's.
+        for question, field in zip(self._questions, self._encoded.fields, strict=True):
+            indices = {name: index for index, name in enumerate(option_order(question), start=field.options.start)}
+            self._logits.append(logits[[indices[name] for name in question.options]])
 
     def decision(self) -> Decision:
-        return Decision(self._questions, self._logits, len(self._schema.ids), top_is_confidence=True)
+        return Decision(self._questions, self._logits, input_tokens=len(self._encoded.ids), top_is_confidence=True)

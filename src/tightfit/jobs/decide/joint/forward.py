@@ -1,7 +1,8 @@
-"""The head's forward pass, in float32.
+"""The joint head's forward pass, in float32.
 
-Each option gathers evidence from the tokens. Each question becomes a field, which sums up its options and then sees the
-other fields. An option's logit is how well it suits its field, plus a prior from how its words suit the question.
+Each option attends to the prompt's tokens. Each question becomes a field, which pools its options and then attends to
+the other fields. An option's logit is how well it matches its field, plus a prior from how well its tokens' rows of the
+language-model head match the question.
 """
 
 import math
@@ -12,99 +13,122 @@ import numpy as np
 from tightfit.engine.task import HeadRows
 from tightfit.jobs.decide.case import Floats
 from tightfit.jobs.decide.joint.encoding import Field, Option, Schema
-from tightfit.jobs.decide.joint.layers import cosine, decoder_layer, evidence_layer, mlp, softmax
+from tightfit.jobs.decide.joint.layers import cosine_similarity, decoder_layer, evidence_layer, mlp, softmax
 from tightfit.jobs.decide.joint.shape import BLOCK
-from tightfit.jobs.decide.joint.weights import Weights
+from tightfit.jobs.decide.joint.weights import JointHeadWeights
 from tightfit.ops.linalg import blocks
 
-Tokens = Callable[[slice], Floats]
-"""A vector for each token of a span, [tokens, hidden_size]. They are made when asked for, being too large to keep."""
+_SpanVectors = Callable[[slice], Floats]
+"""Returns a vector for each token of a span, [tokens, hidden_size]. All tokens' vectors are too large to keep."""
 
-_LARGEST_SCALE = 100
+_MAX_LOGIT_SCALE = 100
 
 
-def option_logits(states: Floats, schema: Schema, lm_head: HeadRows, weights: Weights) -> Floats:
-    """From the backbone's final states [tokens, hidden_size] to a logit for every option of every question."""
-    shape, owners = weights.shape, np.array([option.field for option in schema.options])
+def option_logits(states: Floats, record: Schema, head_rows: HeadRows, weights: JointHeadWeights) -> Floats:
+    """Returns a logit for every option of every question, from the backbone's final states [tokens, hidden_size]."""
+    config = weights.config
+    field_of_option = np.array([option.field for option in record.options])
 
-    def hidden(span: slice) -> Floats:
-        return weights.norm("hidden_norm", states[span])
+    def normed_states(span: slice) -> Floats:
+        return weights.layer_norm("hidden_norm", states[span])
 
-    def lexical(span: slice) -> Floats:
-        return lm_head(schema.ids[span])
+    def lexical_vectors(span: slice) -> Floats:
+        return head_rows(record.ids[span])
 
-    memory = np.empty((len(states), shape.width), np.float32)
+    memory = np.empty((len(states), config.width), np.float32)  # torch's name for what cross-attention attends to
     for rows in blocks(len(memory), BLOCK):
-        memory[rows] = weights.linear("memory_projection", hidden(rows))
-    last = hidden(slice(-1, None))
-    questions = _means(hidden, schema.fields, shape.hidden_size)
+        memory[rows] = weights.linear("memory_projection", normed_states(rows))
+    last_state = normed_states(slice(-1, None))
+    question_means = _span_means(normed_states, record.fields, config.hidden_size)
 
-    options, priors = np.empty((len(owners), shape.width), np.float32), np.empty(len(owners), np.float32)
+    options = np.empty((len(record.options), config.width), np.float32)
+    priors = np.empty(len(record.options), np.float32)
     for rows in blocks(len(options), BLOCK):
-        contexts, words = (_means(tokens, schema.options[rows], shape.hidden_size) for tokens in (hidden, lexical))
-        options[rows], priors[rows] = _first_options(contexts, words, questions[owners[rows]], last, weights)
-        del contexts, words
-    for number in range(shape.routing_layers):
-        evidence_layer(options, memory, weights.inside(f"evidence_layers.{number}"))
+        options[rows], priors[rows] = _embed_options(
+            weights,
+            context_means=_span_means(normed_states, record.options[rows], config.hidden_size),
+            lexical_means=_span_means(lexical_vectors, record.options[rows], config.hidden_size),
+            question_means=question_means[field_of_option[rows]],
+            last_state=last_state,
+        )
+    for layer in range(config.routing_layers):
+        evidence_layer(options, memory, weights.submodule(f"evidence_layers.{layer}"))
 
-    fields = np.empty((len(questions), shape.width), np.float32)
+    fields = np.empty((len(record.fields), config.width), np.float32)
     for rows in blocks(len(fields), BLOCK):
-        fields[rows] = _first_fields(schema.fields[rows], questions[rows], options, last, weights)
-    for number in range(shape.layers):
-        decoder_layer(fields, memory, weights.inside(f"layers.{number}"))
+        fields[rows] = _embed_fields(
+            weights, record.fields[rows], question_means=question_means[rows], options=options, last_state=last_state
+        )
+    for layer in range(config.layers):
+        decoder_layer(fields, memory, weights.submodule(f"layers.{layer}"))
 
-    fits = np.concatenate([_fits(fields[owners[rows]], options[rows], weights) for rows in blocks(len(options), BLOCK)])
+    match_scores = np.empty(len(options), np.float32)
+    for rows in blocks(len(options), BLOCK):
+        match_scores[rows] = _match_scores(weights, fields=fields[field_of_option[rows]], options=options[rows])
     gate = (1 + math.tanh(weights.read("residual_gate") / 2)) / 2  # the sigmoid, in a form that cannot overflow
-    return np.asarray(priors + gate * fits)
+    return np.asarray(priors + gate * match_scores)
 
 
-def _first_options(
-    contexts: Floats, words: Floats, questions: Floats, last: Floats, weights: Weights
+def _embed_options(
+    weights: JointHeadWeights,
+    *,
+    context_means: Floats,
+    lexical_means: Floats,
+    question_means: Floats,
+    last_state: Floats,
 ) -> tuple[Floats, Floats]:
-    """From three of [options, hidden_size] to the options [options, width] and their priors [options]."""
+    """Returns the options' initial vectors [options, width] and priors [options]. Means are [options, hidden_size]."""
     options = (
-        weights.linear("option_context_projection", contexts)
-        + weights.linear("option_lexical_projection", words)
-        + weights.linear("option_question_projection", questions)
+        weights.linear("option_context_projection", context_means)
+        + weights.linear("option_lexical_projection", lexical_means)
+        + weights.linear("option_question_projection", question_means)
     )
-    return options, _scale("prior_logit_scale", weights) * cosine(words, questions + last)
+    priors = _logit_scale(weights, "prior_logit_scale") * cosine_similarity(lexical_means, question_means + last_state)
+    return options, priors
 
 
-def _first_fields(
-    fields: Sequence[Field], questions: Floats, options: Floats, last: Floats, weights: Weights
+def _embed_fields(
+    weights: JointHeadWeights, fields: Sequence[Field], *, question_means: Floats, options: Floats, last_state: Floats
 ) -> Floats:
-    """[questions, hidden_size] to [questions, width]."""
-    projected = weights.linear("question_projection", questions)
-    pooled = np.stack([_pool(options[field.options], query) for field, query in zip(fields, projected, strict=True)])
+    """Returns the fields' initial vectors [questions, width], from `question_means` [questions, hidden_size]."""
+    queries = weights.linear("question_projection", question_means)
+    pooled = np.stack(
+        [_attention_pool(options[field.options], query) for field, query in zip(fields, queries, strict=True)]
+    )
     return (
-        projected
-        + weights.norm("option_summary_norm", pooled)
-        + weights.linear("global_projection", last)
+        queries
+        + weights.layer_norm("option_summary_norm", pooled)
+        + weights.linear("global_projection", last_state)
         + weights.read("type_embedding.weight")[[field.type for field in fields]]
     )
 
 
-def _pool(options: Floats, query: Floats) -> Floats:
-    """The mean of one question's options [options, width], weighted by how well each suits the `query` [width]."""
-    shares = softmax((options * query).sum(-1) / math.sqrt(len(query)))
-    return np.asarray((shares[:, None] * options).sum(0))
+def _attention_pool(options: Floats, query: Floats) -> Floats:
+    """Returns the mean of one question's options [options, width], weighted by the attention of `query` [width]."""
+    attention = softmax((options * query).sum(-1) / math.sqrt(len(query)))
+    return np.asarray((attention[:, None] * options).sum(0))
 
 
-def _fits(fields: Floats, options: Floats, weights: Weights) -> Floats:
-    """How well each option suits its field: two of [options, width] to [options]."""
-    f, u = weights.norm("field_norm", fields), weights.norm("option_norm", options)
-    residual = mlp(weights, "residual_scorer.0", "residual_scorer.3", np.hstack([f, u, f * u, abs(f - u)]))
-    return _scale("joint_logit_scale", weights) * cosine(f, u) + residual[:, 0]
+def _match_scores(weights: JointHeadWeights, *, fields: Floats, options: Floats) -> Floats:
+    """Returns how well each option matches its field, [options]. Both arguments are [options, width]."""
+    fields = weights.layer_norm("field_norm", fields)
+    options = weights.layer_norm("option_norm", options)
+    features = np.hstack([fields, options, fields * options, abs(fields - options)])
+    residual = mlp(features, weights, up="residual_scorer.0", down="residual_scorer.3")
+    return _logit_scale(weights, "joint_logit_scale") * cosine_similarity(fields, options) + residual[:, 0]
 
 
-def _means(tokens: Tokens, parts: Sequence[Field] | Sequence[Option], hidden_size: int) -> Floats:
-    """Over the span of each: [parts, hidden_size]. A span that the tokenizer left empty gives zeros."""
-    means = np.zeros((len(parts), hidden_size), np.float32)
-    for mean, span in zip(means, (part.span for part in parts), strict=True):
-        for first in range(span.start, span.stop, BLOCK):
-            mean += tokens(slice(first, min(first + BLOCK, span.stop))).sum(0) / (span.stop - span.start)
+def _span_means(vectors: _SpanVectors, items: Sequence[Field] | Sequence[Option], hidden_size: int) -> Floats:
+    """Returns the mean vector over each item's span, [items, hidden_size]. An empty span gives zeros."""
+    means = np.zeros((len(items), hidden_size), np.float32)
+    for index in range(len(items)):
+        span = items[index].span
+        for start in range(span.start, span.stop, BLOCK):
+            block = slice(start, min(start + BLOCK, span.stop))
+            means[index] += vectors(block).sum(0) / (span.stop - span.start)
     return means
 
 
-def _scale(name: str, weights: Weights) -> float:
-    return math.exp(min(float(weights.read(name)), math.log(_LARGEST_SCALE)))
+def _logit_scale(weights: JointHeadWeights, name: str) -> float:
+    """Returns a learned scale, which is stored as its logarithm."""
+    return math.exp(min(float(weights.read(name)), math.log(_MAX_LOGIT_SCALE)))

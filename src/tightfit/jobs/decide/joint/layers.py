@@ -1,4 +1,7 @@
-"""torch's attention and transformer layers, unmasked. They take a block of rows at a time, and change them in place."""
+"""The joint head's layers: torch's attention and transformer layers in numpy, without masks.
+
+To bound their memory, the layers work on one block of rows at a time and update their input in place.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,72 +11,92 @@ import numpy as np
 
 from tightfit.jobs.decide.case import Floats
 from tightfit.jobs.decide.joint.shape import BLOCK
-from tightfit.jobs.decide.joint.weights import Weights
+from tightfit.jobs.decide.joint.weights import JointHeadWeights
 from tightfit.ops.linalg import blocks
 
-
-def evidence_layer(options: Floats, memory: Floats, weights: Weights) -> None:
-    """Each option [options, width] gathers from the tokens [tokens, width]."""
-    to_memory = Attention(weights.inside("attention"), memory, partial(weights.norm, "memory_norm"))
-    for x in row_blocks(options):
-        x += to_memory(weights.norm("query_norm", x))
-        x += mlp(weights, "feedforward.0", "feedforward.3", weights.norm("feedforward_norm", x))
+_MIN_NORM_PRODUCT = 1e-24  # keeps a cosine from dividing by zero
 
 
-def decoder_layer(fields: Floats, memory: Floats, weights: Weights) -> None:
-    """A pre-norm TransformerDecoderLayer: each field [questions, width] gathers from the others, then the tokens."""
-    to_fields = Attention(weights.inside("self_attn"), fields, partial(weights.norm, "norm1"))
-    to_memory = Attention(weights.inside("multihead_attn"), memory)
-    for x in row_blocks(fields):
-        x += to_fields(weights.norm("norm1", x))
-        x += to_memory(weights.norm("norm2", x))
-        x += mlp(weights, "linear1", "linear2", weights.norm("norm3", x))
+def evidence_layer(options: Floats, memory: Floats, weights: JointHeadWeights) -> None:
+    """Lets each option [options, width] attend to the prompt's tokens [tokens, width]."""
+    memory_norm = partial(weights.layer_norm, "memory_norm")
+    cross_attention = JointHeadAttention(weights.submodule("attention"), memory, norm=memory_norm)
+    for x in _row_blocks(options):
+        x += cross_attention(weights.layer_norm("query_norm", x))
+        x += mlp(weights.layer_norm("feedforward_norm", x), weights, up="feedforward.0", down="feedforward.3")
 
 
-class Attention:
-    """MultiheadAttention to the rows of `source` [sources, width], as they are now."""
+def decoder_layer(fields: Floats, memory: Floats, weights: JointHeadWeights) -> None:
+    """Lets each field [questions, width] attend to all fields and then to the prompt's tokens [tokens, width].
 
-    def __init__(self, weights: Weights, source: Floats, norm: Callable[[Floats], Floats] = lambda x: x) -> None:
+    This is torch's pre-norm TransformerDecoderLayer.
+    """
+    norm1 = partial(weights.layer_norm, "norm1")
+    self_attention = JointHeadAttention(weights.submodule("self_attn"), fields, norm=norm1)
+    cross_attention = JointHeadAttention(weights.submodule("multihead_attn"), memory)
+    for x in _row_blocks(fields):
+        x += self_attention(norm1(x))
+        x += cross_attention(weights.layer_norm("norm2", x))
+        x += mlp(weights.layer_norm("norm3", x), weights, up="linear1", down="linear2")
+
+
+class JointHeadAttention:
+    """torch's MultiheadAttention over the rows of `source` [sources, width].
+
+    The keys and values are computed when it is created, so later changes to `source` do not affect it.
+    """
+
+    def __init__(
+        self, weights: JointHeadWeights, source: Floats, *, norm: Callable[[Floats], Floats] = lambda x: x
+    ) -> None:
         self._weights = weights
-        self._keys, self._values = np.empty(source.shape[::-1], np.float32), np.empty_like(source)
+        self._keys = np.empty(source.shape[::-1], np.float32)  # transposed: [width, sources]
+        self._values = np.empty_like(source)
         for rows in blocks(len(source), BLOCK):
             x = norm(source[rows])
-            self._keys[:, rows], self._values[rows] = weights.in_projection(1, x).T, weights.in_projection(2, x)
+            self._keys[:, rows] = weights.in_projection("key", x).T
+            self._values[rows] = weights.in_projection("value", x)
 
     def __call__(self, x: Floats) -> Floats:
-        """[rows, width] to the same."""
-        weights, product = self._weights, self._weights.algebra.product
-        width, head_dim = weights.shape.width, weights.shape.width // weights.shape.heads
-        x = weights.in_projection(0, x) / np.float32(math.sqrt(head_dim))
-        for head in blocks(width, head_dim):
-            x[:, head] = product(softmax(product(x[:, head], self._keys[head])), self._values[:, head])
+        """Returns the attention's output [rows, width] for the queries' inputs [rows, width]."""
+        weights = self._weights
+        matmul = weights.algebra.product
+        head_dim = weights.config.width // weights.config.heads
+        x = weights.in_projection("query", x) / np.float32(math.sqrt(head_dim))
+        for head in blocks(weights.config.width, head_dim):
+            probabilities = softmax(matmul(x[:, head], self._keys[head]))
+            x[:, head] = matmul(probabilities, self._values[:, head])
+            del probabilities  # the budget has space for only one head's scores
         return weights.linear("out_proj", x)
 
 
-def mlp(weights: Weights, up: str, down: str, x: Floats) -> Floats:
+def mlp(x: Floats, weights: JointHeadWeights, *, up: str, down: str) -> Floats:
+    """Applies the linear modules called `up` and `down`, with a GELU between them."""
     return weights.linear(down, gelu(weights.linear(up, x)))
 
 
 def gelu(x: Floats) -> Floats:
-    """The exact one, in place. numpy has no erf, and the head has few rows."""
+    """Applies the exact GELU in place. numpy has no erf, and the head has few enough rows for `math.erf`."""
     for row in x:
-        row *= (1 + np.fromiter(map(math.erf, (row / math.sqrt(2)).tolist()), np.float32)) / 2
+        erf = np.fromiter(map(math.erf, (row / math.sqrt(2)).tolist()), np.float32)
+        row *= (1 + erf) / 2
     return x
 
 
 def softmax(x: Floats) -> Floats:
-    """Of each row, in place."""
+    """Applies softmax to each row, in place."""
     x -= x.max(-1, keepdims=True)
     np.exp(x, out=x)
     x /= x.sum(-1, keepdims=True)
     return x
 
 
-def cosine(a: Floats, b: Floats) -> Floats:
-    """Of each row of `a` with the same row of `b`. It is 0 if either is."""
-    lengths = np.sqrt(np.square(a).sum(-1)) * np.sqrt(np.square(b).sum(-1))
-    return np.asarray((a * b).sum(-1) / np.maximum(lengths, 1e-24))
+def cosine_similarity(a: Floats, b: Floats) -> Floats:
+    """Returns the cosine between each row of `a` and the same row of `b`. It is 0 if either row is zero."""
+    norm_products = np.sqrt(np.square(a).sum(-1)) * np.sqrt(np.square(b).sum(-1))
+    return np.asarray((a * b).sum(-1) / np.maximum(norm_products, _MIN_NORM_PRODUCT))
 
 
-def row_blocks(x: Floats) -> Iterator[Floats]:
+def _row_blocks(x: Floats) -> Iterator[Floats]:
+    """Yields views of consecutive blocks of rows."""
     return (x[rows] for rows in blocks(len(x), BLOCK))

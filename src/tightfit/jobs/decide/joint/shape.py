@@ -1,84 +1,123 @@
-"""The head's config, the tensors that it implies, and the memory that a pass takes."""
+"""The joint head's config, the tensors that it implies, and the memory that a forward pass takes."""
 
 from typing import NamedTuple
 
 from tightfit.checkpoint.config import Config
-from tightfit.jobs.decide.questions import MOST_QUESTIONS, TYPES
+from tightfit.jobs.decide.questions import MAX_QUESTIONS, QUESTION_TYPES
 from tightfit.sizes import MIB
 
-Shapes = dict[str, tuple[int, ...]]
+TensorShapes = dict[str, tuple[int, ...]]
 
 BLOCK = 128
-"""The rows in hand at once: tokens, options, questions, or those of a weight. No budget changes it, so none changes a
-sum."""
+"""How many rows are processed at once, whether they are tokens, options, questions or rows of a weight.
 
-_MOST_LAYERS = 256
+It does not depend on the budget, so the budget cannot change the order of any sum.
+"""
+
+_MAX_LAYERS = 256
+_SCALARS = ("prior_logit_scale", "joint_logit_scale", "residual_gate")
 _PROJECTIONS = ("memory", "question", "global", "option_question", "option_context", "option_lexical")
-_OPTION_TOKENS = 3  # at the least: its number, its JSON and the end of its line
-_WIDE_BLOCKS, _HEAP_SLACK, _PER_TOKEN = 8, 2 * MIB, 256  # a little above what was measured at Clef's shape
+_MIN_OPTION_TOKENS = 3  # its number, its JSON and the end of its line
+_FLOAT_BYTES = 4
+# These three are a little above what was measured at Clef's size.
+_LIVE_WIDE_BLOCKS = 8
+_HEAP_SLACK_BYTES = 2 * MIB
+_SLACK_BYTES_PER_TOKEN = 256
 
 
 class Shape(NamedTuple):
-    """The keys of joint_head_config.json."""
+    """The sizes of a joint head. The field names are the keys of joint_head_config.json."""
 
     hidden_size: int
+    """The backbone's hidden size."""
     width: int
+    """The head's own hidden size."""
     routing_layers: int
+    """The number of evidence layers, in which options attend to tokens."""
     layers: int
+    """The number of decoder layers, in which fields attend to each other and to tokens."""
     heads: int
     feedforward: int
 
     @classmethod
-    def of(cls, config: Config, backbone_width: int) -> "Shape":
-        for key in sorted(config.values.keys() - {*cls._fields, "dropout"}):
-            raise config.unsupported(key, f"The keys are {', '.join(cls._fields)} and dropout.")
-        depths = {key: config.integer(key, least=0, most=_MOST_LAYERS) for key in ("routing_layers", "layers")}
-        shape = cls(**{key: config.integer(key) for key in cls._fields if key not in depths}, **depths)
-        if shape.hidden_size != backbone_width:
-            raise config.unsupported("hidden_size", f"The backbone's is {backbone_width:,}.")
-        if shape.width % shape.heads:
-            raise config.unsupported("heads", f"It must divide the width, {shape.width:,}.")
-        return shape
+    def parse(cls, config: Config, *, backbone_hidden_size: int) -> "Shape":
+        """Validates the head's config, and refuses any key that it does not know."""
+        unknown = config.values.keys() - {*cls._fields, "dropout"}
+        if unknown:
+            raise config.unsupported(min(unknown), f"The keys are {', '.join(cls._fields)} and dropout.")
+        head = cls(
+            routing_layers=config.integer("routing_layers", least=0, most=_MAX_LAYERS),
+            layers=config.integer("layers", least=0, most=_MAX_LAYERS),
+            hidden_size=config.integer("hidden_size"),
+            width=config.integer("width"),
+            heads=config.integer("heads"),
+            feedforward=config.integer("feedforward"),
+        )
+        if head.hidden_size != backbone_hidden_size:
+            raise config.unsupported("hidden_size", f"The backbone's is {backbone_hidden_size:,}.")
+        if head.width % head.heads:
+            raise config.unsupported("heads", f"It must divide the width, {head.width:,}.")
+        return head
 
     @property
     def own_bytes(self) -> int:
-        """Each question's mean, field, key and value, and a few blocks of the widest activations and weights."""
-        widest = max(self.hidden_size, self.feedforward, 4 * self.width)
-        return 4 * (MOST_QUESTIONS * (self.hidden_size + 3 * self.width) + _WIDE_BLOCKS * BLOCK * widest) + _HEAP_SLACK
+        """The memory that a forward pass takes, however long the prompt is."""
+        question_floats = MAX_QUESTIONS * (self.hidden_size + 3 * self.width)  # a mean, a field, a key and a value
+        widest_row = max(self.hidden_size, self.feedforward, 4 * self.width)
+        block_floats = _LIVE_WIDE_BLOCKS * BLOCK * widest_row  # of activations and weights
+        return _FLOAT_BYTES * (question_floats + block_floats) + _HEAP_SLACK_BYTES
 
     @property
     def token_bytes(self) -> int:
-        """Its memory, key and value, its share of an option, and a block of attention's scores."""
-        return 4 * (3 * self.width + self.width // _OPTION_TOKENS + BLOCK) + _PER_TOKEN
+        """The further memory that a forward pass takes for each token of the prompt."""
+        own_floats = 3 * self.width  # its projection, its key and its value
+        option_floats = self.width // _MIN_OPTION_TOKENS  # its share of an option's vector
+        score_floats = BLOCK  # its attention scores from one block of queries
+        return _FLOAT_BYTES * (own_floats + option_floats + score_floats) + _SLACK_BYTES_PER_TOKEN
 
-    def tensors(self) -> Shapes:
-        """By the names that torch gives them."""
-        width, wide = self.width, self.feedforward
-        shapes: Shapes = dict.fromkeys(("prior_logit_scale", "joint_logit_scale", "residual_gate"), ())
+    def tensors(self) -> TensorShapes:
+        """Returns the shape of every tensor of the head, by the name that torch gives it."""
+        width = self.width
+        shapes: TensorShapes = dict.fromkeys(_SCALARS, ())
         shapes |= {f"{name}_projection.weight": (width, self.hidden_size) for name in _PROJECTIONS}
-        shapes["type_embedding.weight"] = (len(TYPES), width)
-
-        def biased(prefix: str, *weight: int) -> None:
-            shapes.update({f"{prefix}weight": weight, f"{prefix}bias": weight[:1]})
-
-        def layer(name: str, norms: tuple[str, ...], attentions: tuple[str, ...], up: str, down: str) -> None:
-            for norm in norms:
-                biased(f"{name}.{norm}.", width)
-            for attention in attentions:
-                biased(f"{name}.{attention}.in_proj_", 3 * width, width)
-                biased(f"{name}.{attention}.out_proj.", width, width)
-            biased(f"{name}.{up}.", wide, width)
-            biased(f"{name}.{down}.", width, wide)
-
-        biased("hidden_norm.", self.hidden_size)
-        for number in range(self.routing_layers):
-            norms = "query_norm", "memory_norm", "feedforward_norm"
-            layer(f"evidence_layers.{number}", norms, ("attention",), "feedforward.0", "feedforward.3")
-        for number in range(self.layers):
-            norms = "norm1", "norm2", "norm3"
-            layer(f"layers.{number}", norms, ("self_attn", "multihead_attn"), "linear1", "linear2")
-        for name in ("option_summary_norm", "field_norm", "option_norm"):
-            biased(f"{name}.", width)
-        biased("residual_scorer.0.", width, 4 * width)
-        biased("residual_scorer.3.", 1, width)
+        shapes["type_embedding.weight"] = (len(QUESTION_TYPES), width)
+        shapes |= _weight_and_bias("hidden_norm.", (self.hidden_size,))
+        for layer in range(self.routing_layers):
+            shapes |= self._layer_tensors(
+                f"evidence_layers.{layer}",
+                norms=("query_norm", "memory_norm", "feedforward_norm"),
+                attentions=("attention",),
+                up="feedforward.0",
+                down="feedforward.3",
+            )
+        for layer in range(self.layers):
+            shapes |= self._layer_tensors(
+                f"layers.{layer}",
+                norms=("norm1", "norm2", "norm3"),
+                attentions=("self_attn", "multihead_attn"),
+                up="linear1",
+                down="linear2",
+            )
+        for norm in ("option_summary_norm", "field_norm", "option_norm"):
+            shapes |= _weight_and_bias(f"{norm}.", (width,))
+        shapes |= _weight_and_bias("residual_scorer.0.", (width, 4 * width))
+        shapes |= _weight_and_bias("residual_scorer.3.", (1, width))
         return shapes
+
+    def _layer_tensors(
+        self, layer: str, *, norms: tuple[str, ...], attentions: tuple[str, ...], up: str, down: str
+    ) -> TensorShapes:
+        width = self.width
+        shapes: TensorShapes = {}
+        for norm in norms:
+            shapes |= _weight_and_bias(f"{layer}.{norm}.", (width,))
+        for attention in attentions:
+            shapes |= _weight_and_bias(f"{layer}.{attention}.in_proj_", (3 * width, width))
+            shapes |= _weight_and_bias(f"{layer}.{attention}.out_proj.", (width, width))
+        shapes |= _weight_and_bias(f"{layer}.{up}.", (self.feedforward, width))
+        shapes |= _weight_and_bias(f"{layer}.{down}.", (width, self.feedforward))
+        return shapes
+
+
+def _weight_and_bias(prefix: str, weight_shape: tuple[int, ...]) -> TensorShapes:
+    return {f"{prefix}weight": weight_shape, f"{prefix}bias": weight_shape[:1]}

@@ -1,0 +1,167 @@
+"""Decides many records at once, in offline batches.
+
+The records' prompts are packed into chunks without padding, and each layer's weights are read once for a chunk.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from tightfit.engine.task import HeadRows
+from tightfit.errors import TightfitError
+from tightfit.jobs.decide.case import Decider, DecisionCase, Floats, PromptPath
+from tightfit.jobs.decide.questions import Decision, Record
+from tightfit.ops import PAGE_TOKENS
+from tightfit.runtime.batch import Batch, Segment, run_pipelined
+from tightfit.runtime.offline_runner import OfflinePlanner
+
+Key = TypeVar("Key")
+
+Outcome = Decision | TightfitError
+
+_BASE_CHUNK_TOKENS = 1024
+_MAX_DEFAULT_CONTEXT = 16384
+_MAX_WAITING_RECORDS = 256  # bad records add no tokens, so a long run of them would never fill a chunk
+
+
+class BulkDecider(NamedTuple):
+    """A decider with a memory plan for running it over many records. No weight is read before `run`."""
+
+    decider: Decider
+    planner: OfflinePlanner
+    hidden_size: int
+    available_bytes: int
+    context: int
+    """The most tokens in one prompt."""
+    chunk_tokens: int
+    """The size that a chunk is filled to. A longer prompt gets a chunk to itself."""
+
+    @classmethod
+    def plan(
+        cls,
+        decider: Decider,
+        planner: OfflinePlanner,
+        *,
+        hidden_size: int,
+        available_bytes: int,
+        min_context: int,
+        max_context: int,
+    ) -> "BulkDecider":
+        """Chooses the context and the chunk size. Chunks are no larger than it takes to hide the reading of weights."""
+        target_chunk_tokens = _BASE_CHUNK_TOKENS
+        if not planner.resident(available_bytes, min_context):
+            target_chunk_tokens *= 2 * max(1, planner.sparsity // 4)
+        largest_useful = max(min_context, target_chunk_tokens, min(max_context, _MAX_DEFAULT_CONTEXT))
+        batch_tokens = planner.largest(available_bytes, range(min_context, largest_useful + 1, PAGE_TOKENS))
+        return cls(
+            decider=decider,
+            planner=planner,
+            hidden_size=hidden_size,
+            available_bytes=available_bytes,
+            context=min(batch_tokens, max_context),
+            chunk_tokens=min(batch_tokens, target_chunk_tokens),
+        )
+
+    def with_context(self, tokens: int) -> "BulkDecider":
+        """Returns a copy with a context of `tokens`, or this one unchanged if that does not fit in memory."""
+        if self.planner.minimum(tokens) > self.available_bytes:
+            return self
+        return self._replace(context=tokens)
+
+    def run(
+        self, records: Iterable[tuple[Key, Record | TightfitError]], cost_of: Callable[[Key], int] = lambda _: 1
+    ) -> Iterator[list[tuple[Key, Outcome]]]:
+        """Yields, for each chunk, the keys and outcomes of the records that it completed, in their input order.
+
+        An error in place of a record passes through as its outcome. `cost_of` says how many ordinary records' worth
+        of memory a record holds while it waits for its chunk.
+        """
+        with self.planner.running(self.available_bytes, max(self.context, self.chunk_tokens)) as runner:
+            batches = ((chunk, chunk.batch()) for chunk in self._pack(records, cost_of))
+            for chunk, _ in run_pipelined(runner, batches):
+                yield chunk.outcomes(runner.head_rows)
+
+    def _pack(
+        self, records: Iterable[tuple[Key, Record | TightfitError]], cost_of: Callable[[Key], int]
+    ) -> Iterator["_PromptChunk[Key]"]:
+        """Packs the records' prompts into chunks. One record's prompts may span several chunks."""
+        chunk = _PromptChunk[Key](self.hidden_size)
+        for key, record in records:
+            case = self._case_or_error(record)
+            if not isinstance(case, TightfitError):
+                for path_index, path in enumerate(case.paths):
+                    if chunk.token_ids and len(chunk.token_ids) + chunk.new_tokens(path) > self.chunk_tokens:
+                        yield chunk
+                        chunk = _PromptChunk(self.hidden_size)
+                    chunk.add(case, path_index)
+            chunk.completed.append((key, case))
+            if sum(cost_of(waiting) for waiting, _ in chunk.completed) >= _MAX_WAITING_RECORDS:
+                yield chunk
+                chunk = _PromptChunk(self.hidden_size)
+        yield chunk
+
+    def _case_or_error(self, record: Record | TightfitError) -> DecisionCase | TightfitError:
+        if isinstance(record, TightfitError):
+            return record
+        try:
+            return self.decider.case(record, self.context)
+        except TightfitError as error:
+            return error.with_traceback(None)  # the traceback would keep the record's text in memory
+
+
+class _PromptChunk(Generic[Key]):
+    """The prompts of one batch. Each shares its leading pieces with the prompt before it, where they are equal."""
+
+    def __init__(self, hidden_size: int) -> None:
+        self.completed: list[tuple[Key, DecisionCase | TightfitError]] = []
+        """The records that have no prompt in a later chunk."""
+        self.token_ids: list[int] = []
+        self._hidden_size = hidden_size
+        self._segments: list[Segment] = []
+        self._paths: list[tuple[DecisionCase, int]] = []  # each as its case and its index there
+        self._final_states: list[tuple[int, Floats]] = []
+        self._previous_pieces: tuple[Sequence[int], ...] = ()
+
+    def new_tokens(self, path: PromptPath) -> int:
+        """Returns the number of tokens that adding `path` would add to the batch."""
+        return sum(map(len, self._new_pieces(path)))
+
+    def add(self, case: DecisionCase, path_index: int) -> None:
+        path = case.paths[path_index]
+        position = path.tokens - self.new_tokens(path)
+        for piece in self._new_pieces(path):
+            self._segments.append(Segment(sequence=None, position=position, tokens=len(piece)))
+            self.token_ids += piece
+            position += len(piece)
+        states = np.empty((path.wanted, self._hidden_size), np.float32)
+        self._final_states.append((len(self.token_ids) - path.wanted, states))
+        self._paths.append((case, path_index))
+        self._previous_pieces = path.pieces
+
+    def batch(self) -> Batch | None:
+        """Returns the batch to run, or None if the chunk holds no prompt."""
+        if not self.token_ids:
+            return None
+        return Batch(
+            self._segments,
+            decode=[False] * len(self.token_ids),
+            token_ids=self.token_ids,
+            final_states=self._final_states,
+        )
+
+    def outcomes(self, head_rows: HeadRows) -> list[tuple[Key, Outcome]]:
+        """Hands the hidden states to their cases, and returns the completed records. The batch must have run."""
+        for (case, path_index), (_, states) in zip(self._paths, self._final_states, strict=True):
+            case.add_states(path_index, states, head_rows)
+        self._final_states.clear()
+        return [(key, case if isinstance(case, TightfitError) else case.decision()) for key, case in self.completed]
+
+    def _new_pieces(self, path: PromptPath) -> tuple[Sequence[int], ...]:
+        """Returns the pieces that must be computed. The last is always among them, since its states are needed."""
+        shared = 0
+        for previous, piece in zip(self._previous_pieces, path.pieces[:-1], strict=False):
+            if previous != piece:
+                break
+            shared += 1
+        return path.pieces[shared:]
