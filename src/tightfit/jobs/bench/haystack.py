@@ -1,4 +1,4 @@
-"""A text with numbers hidden in it, and the questions that ask for them."""
+"""Builds needle-in-a-haystack tests: a text with numbers hidden in it, and the questions that ask for them."""
 
 import os
 import random
@@ -12,30 +12,41 @@ from tightfit.errors import TightfitError
 from tightfit.text import corpus, sample_text
 from tightfit.text.tokenizer import Tokenizer
 
-_NAMES = "lighthouse", "orchard", "violin", "glacier", "harbour"
+_NEEDLE_NAMES = ("lighthouse", "orchard", "violin", "glacier", "harbour")
+_MAX_NEEDLE_SHARE = 0.75  # of the prompt's tokens
 
 
 class Needle(NamedTuple):
+    """A sentence that is hidden in the prompt, split where its number begins."""
+
     depth: int
-    """In percent, from the prompt's start."""
+    """Its position, in percent from the prompt's start."""
     question: list[int]
     answer: list[int]
+    """The number and the full stop after it."""
 
 
 class Haystack(NamedTuple):
+    """One test: a prompt with needles in it, and the text that follows the prompt."""
+
     prompt: "array[int]"
     sequel: list[int]
-    """How the text goes on."""
+    """The tokens with which the text continues. They are fed one at a time, to measure decoding."""
     needles: list[Needle]
 
     @property
     def tokens(self) -> int:
-        return len(self.prompt) + len(self.sequel) + sum(len(each.question + each.answer) for each in self.needles)
+        """The number of tokens that the whole test feeds to the model."""
+        needle_tokens = sum(len(needle.question) + len(needle.answer) for needle in self.needles)
+        return len(self.prompt) + len(self.sequel) + needle_tokens
 
 
 def read(path: Path | None, tokenizer: Tokenizer, tokens: int) -> "array[int]":
+    """Returns the first `tokens` token ids of a text file, or of the built-in sample text if `path` is None."""
+
     def encode(pieces: Iterable[str]) -> "array[int]":
-        return array("i", islice(chain.from_iterable(map(tokenizer.encode_plain, pieces)), tokens))
+        token_ids = chain.from_iterable(map(tokenizer.encode_plain, pieces))
+        return array("i", islice(token_ids, tokens))
 
     if path is None:
         return encode(sample_text.pieces())
@@ -46,20 +57,40 @@ def read(path: Path | None, tokenizer: Tokenizer, tokens: int) -> "array[int]":
     return ids
 
 
-def build(text: "array[int]", tokenizer: Tokenizer, length: int, sequel: int, seed: int) -> Haystack:
-    """With as many needles, evenly spaced, as three quarters of the prompt hold."""
-    chance, sentences = random.Random(seed), list[tuple[list[int], list[int]]]()
-    for name in chance.sample(_NAMES, len(_NAMES)):
-        words = f" The secret number of the {name} is"
-        asked, whole = map(tokenizer.encode_plain, (words, f"{words} {chance.randrange(10_000, 100_000)}."))
-        if sum(len(a + b) for a, b in sentences) + len(whole) <= 0.75 * length:
-            shared = len(os.path.commonprefix([asked, whole]))
-            sentences.append((whole[:shared], whole[shared:]))
-    opening = [] if (token := corpus.opening_token(tokenizer)) is None else [token]
-    plain = length - len(opening) - sum(len(a + b) for a, b in sentences)
-    prompt, needles = text[:plain].tolist(), []
-    for number, (question, answer) in reversed(list(enumerate(sentences))):
-        depth = round(100 * (number + 0.5) / len(sentences))
-        prompt[plain * depth // 100 : plain * depth // 100] = question + answer
+def build(
+    text: "array[int]", tokenizer: Tokenizer, prompt_tokens: int, continuation_tokens: int, seed: int
+) -> Haystack:
+    """Builds a test from `text`, with as many evenly spaced needles as three quarters of the prompt hold."""
+    sentences = _needle_sentences(tokenizer, max_tokens=_MAX_NEEDLE_SHARE * prompt_tokens, seed=seed)
+    start_token = corpus.opening_token(tokenizer)
+    opening = [] if start_token is None else [start_token]
+    needle_tokens = sum(len(question) + len(answer) for question, answer in sentences)
+    filler_tokens = prompt_tokens - len(opening) - needle_tokens
+
+    prompt = text[:filler_tokens].tolist()
+    needles = []
+    for index in reversed(range(len(sentences))):  # the deepest first, so that no insertion shifts the next one
+        question, answer = sentences[index]
+        depth = round(100 * (index + 0.5) / len(sentences))
+        position = filler_tokens * depth // 100
+        prompt[position:position] = question + answer
         needles.append(Needle(depth, question, answer))
-    return Haystack(array("i", opening + prompt), text[plain : plain + sequel].tolist(), needles)
+    continuation = text[filler_tokens : filler_tokens + continuation_tokens].tolist()
+    return Haystack(array("i", opening + prompt), continuation, needles)
+
+
+def _needle_sentences(tokenizer: Tokenizer, *, max_tokens: float, seed: int) -> list[tuple[list[int], list[int]]]:
+    """Returns random sentences that together fit in `max_tokens`, each as its question's and its answer's tokens."""
+    rng = random.Random(seed)
+    sentences = []
+    total_tokens = 0
+    for name in rng.sample(_NEEDLE_NAMES, len(_NEEDLE_NAMES)):
+        question = f" The secret number of the {name} is"
+        number = rng.randrange(10_000, 100_000)
+        question_ids = tokenizer.encode_plain(question)
+        sentence_ids = tokenizer.encode_plain(f"{question} {number}.")
+        if total_tokens + len(sentence_ids) <= max_tokens:
+            split = len(os.path.commonprefix([question_ids, sentence_ids]))
+            sentences.append((sentence_ids[:split], sentence_ids[split:]))
+            total_tokens += len(sentence_ids)
+    return sentences

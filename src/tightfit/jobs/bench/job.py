@@ -1,10 +1,10 @@
-"""What each KV cache costs and what it loses, on one model at several lengths."""
+"""The `bench` job: measures the memory, speed and accuracy of several KV caches, on one model at several contexts."""
 
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 
 from tightfit.config import EngineConfig
 from tightfit.engine.kv_tuner import resolve_auto_kv
@@ -12,42 +12,34 @@ from tightfit.engine.loader import parse_kv
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import TightfitError, check_integer
 from tightfit.jobs.bench import haystack
-from tightfit.jobs.bench.trial import Trials
+from tightfit.jobs.bench.haystack import Haystack
+from tightfit.jobs.bench.measurement import KVCacheMeasurement, KVCacheResult
 from tightfit.kv.eviction import POLICIES
 from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.platform.folders import TemporaryFile
 from tightfit.progress import Progress
 from tightfit.sizes import MB, round_up
 from tightfit.text.corpus import ENCODING_BYTES
+from tightfit.text.tokenizer import Tokenizer
 
-LEAST_CONTEXT, MOST_CONTEXT = 16, 1 << 20
-_MOST_CONTEXTS = 32
-_SEQUEL = 64
-_USUAL_CODECS, _USUAL_LIMIT = ("int8", "affine4", "rotated3"), 512
-_CARD_CODECS = "int8", "affine4", "affine3"
-
-
-@dataclass(frozen=True)
-class Row:
-    context: int
-    cache: str
-    kv_bytes: int
-    kv_bits_per_value: float
-    peak_memory_bytes: int
-    prefill_seconds: float
-    first_token_seconds: float
-    seconds_per_token: float
-    kl: float
-    cosine: float
-    needle_recall: dict[int, float]
-    """By depth, in percent."""
+_MIN_CONTEXT = 16
+_MAX_CONTEXT = 1 << 20
+_MAX_CONTEXT_DIGITS = 8
+_MAX_CONTEXT_COUNT = 32
+_MIN_PROMPT_TOKENS = 2
+_CONTINUATION_TOKENS = 64
+_DEFAULT_CPU_CODECS = ("int8", "affine4", "rotated3")
+_DEFAULT_GPU_CODECS = ("int8", "affine4", "affine3")
+_DEFAULT_KV_LIMIT = 512
 
 
 def parse_contexts(text: str, name: str = "--contexts") -> list[int]:
+    """Parses a list of context lengths, and returns them sorted. `name` is what an error message calls the list."""
     words = text.replace(",", " ").replace(";", " ").split()
-    if not 0 < len(words) <= _MOST_CONTEXTS or not all(word.isdecimal() and len(word) < 9 for word in words):
-        raise TightfitError(f"{name} takes up to {_MOST_CONTEXTS} lengths, such as 128,512,2048, not {text!r:.60}.")
-    return sorted({check_integer("A context", int(word), LEAST_CONTEXT, MOST_CONTEXT) for word in words})
+    are_numbers = all(word.isdecimal() and len(word) <= _MAX_CONTEXT_DIGITS for word in words)
+    if not are_numbers or not 0 < len(words) <= _MAX_CONTEXT_COUNT:
+        raise TightfitError(f"{name} takes up to {_MAX_CONTEXT_COUNT} lengths, such as 128,512,2048, not {text!r:.60}.")
+    return sorted({check_integer("A context", int(word), _MIN_CONTEXT, _MAX_CONTEXT) for word in words})
 
 
 def caches(
@@ -57,29 +49,34 @@ def caches(
     limits: EngineConfig | None = None,
     on_gpu: bool = False,
 ) -> dict[str, KVOptions]:
-    """Returns the caches to compare by name, the exact one first. By default they are some codecs and every policy.
+    """Returns the caches to compare by name, the exact one first.
 
-    `limits` has the sizes for the policies.
+    By default they are a few codecs and, on a CPU, every eviction policy. `limits` has the sizes for the policies.
     """
     limits = limits or EngineConfig()
     has_limits = limits != limits.with_exact_kv()
     if not (codecs or policies or has_limits):
-        codecs = _CARD_CODECS if on_gpu else _USUAL_CODECS
+        codecs = _DEFAULT_GPU_CODECS if on_gpu else _DEFAULT_CPU_CODECS
         has_limits = not on_gpu
-    found = {"exact": EXACT_KV} | {codec.strip().lower(): KVOptions.parse(codec) for codec in codecs}
+    if has_limits and not policies:
+        policies = list(POLICIES)
 
-    limit = _USUAL_LIMIT if limits.kv_limit is None else limits.kv_limit
-    policies = [policy.strip().lower() for policy in policies or (POLICIES if has_limits else ())]
+    options = {"exact": EXACT_KV}
+    for codec in codecs:
+        options[codec.strip().lower()] = KVOptions.parse(codec)
+
+    limit = _DEFAULT_KV_LIMIT if limits.kv_limit is None else limits.kv_limit
+    policies = [policy.strip().lower() for policy in policies]
     for policy in policies:
         config = replace(limits, kv_limit=limit, kv_policy=policy)
-        if policy != "spectral" and "spectral" in policies:
+        if policy != "spectral" and "spectral" in policies:  # --kv-bands is meant for that one, and others refuse it
             config = replace(config, kv_bands=None)
-        found[f"{policy} {limit}"] = parse_kv(config)
-    return found
+        options[f"{policy} {limit}"] = parse_kv(config)
+    return options
 
 
 class Bench:
-    """A job that has been checked in every way that needs no weight, and is ready to `run`."""
+    """A benchmark of KV caches that is ready to `run`. Creating it makes every check that needs no weight."""
 
     def __init__(
         self,
@@ -91,49 +88,69 @@ class Bench:
         afterwards: int = 0,
         progress: Progress | None = None,
     ) -> None:
-        """`afterwards` is the room that the caller needs once the job has run."""
+        """The first of `caches` is the reference. `afterwards` is the bytes that the caller needs after the run."""
         model.spec.require_generation()
-        tokenizer, longest = model.prompts.require_tokenizer(), model.spec.decoder.max_context
-        check_integer("--repeats", repeats, 1, max(1, MOST_CONTEXT // max(contexts)))
-        if max(contexts) > longest:
+        tokenizer = model.prompts.require_tokenizer()
+        decoder = model.spec.decoder
+        longest_context = max(contexts)
+        check_integer("--repeats", repeats, 1, max(1, _MAX_CONTEXT // longest_context))
+        if longest_context > decoder.max_context:
             raise TightfitError(
-                f"A context of {max(contexts):,} tokens is more than this model's limit of {longest:,}."
+                f"A context of {longest_context:,} tokens is more than this model's limit of {decoder.max_context:,}."
             )
         self._planners = {
             name: model.with_kv(resolve_auto_kv(model, kv, progress=progress)) for name, kv in caches.items()
         }
-        stride = max(contexts) + _SEQUEL
+
+        # Each repeat uses its own stretch of the text.
+        stride = longest_context + _CONTINUATION_TOKENS
         ids = haystack.read(text, tokenizer, repeats * stride)
-        check_integer("A token id of the tokenizer", max(ids), 0, model.spec.decoder.vocab_size - 1)
+        check_integer("A token id of the tokenizer", max(ids), 0, decoder.vocab_size - 1)
+        self._haystacks: dict[int, list[Haystack]] = {context: [] for context in contexts}
+        for repeat in range(repeats):
+            stretch = ids[repeat * stride : (repeat + 1) * stride]
+            for context, tests in self._haystacks.items():
+                tests.append(_fit_haystack(stretch, tokenizer, context, max_tokens=decoder.max_context, seed=repeat))
 
-        def fitting(context: int, seed: int) -> haystack.Haystack:
-            """What follows the prompt must be inside the model's limit too."""
-            whole = haystack.build(part := ids[seed * stride :][:stride], tokenizer, context, _SEQUEL, seed)
-            return haystack.build(part, tokenizer, max(2, context - max(0, whole.tokens - longest)), _SEQUEL, seed)
+        self.steps = len(caches) * sum(test.tokens for tests in self._haystacks.values() for test in tests)
+        """The total that `run` reports to `advance`: one step for each token."""
+        max_tokens = max(test.tokens for test in self._haystacks[longest_context])
+        self._check_budget(model, max_tokens=max_tokens, bytes_afterwards=afterwards)
 
-        self._texts = {context: [fitting(context, seed) for seed in range(repeats)] for context in contexts}
-        self.steps = len(caches) * sum(each.tokens for texts in self._texts.values() for each in texts)
-        most = max(each.tokens for each in self._texts[max(contexts)])
+    def run(self, advance: Callable[[int], None] = lambda steps: None) -> Iterator[KVCacheResult]:
+        """Yields a result for each context and cache. The model is loaded anew for each."""
+        for context, tests in self._haystacks.items():
+            max_tokens = max(test.tokens for test in tests)
+            with TemporaryFile() as reference_file:
+                for index, (name, planner) in enumerate(self._planners.items()):
+                    reference_file.seek(0)
+                    with closing(planner.load_runner(planner.plan(max_tokens))) as runner:
+                        measurement = KVCacheMeasurement(
+                            runner,
+                            hidden_size=planner.spec.decoder.hidden_size,
+                            reference_file=reference_file,
+                            is_reference=index == 0,
+                            advance=advance,
+                        )
+                        for test in tests:
+                            measurement.run(test)
+                    yield measurement.result(context=context, cache=name)
+
+    def _check_budget(self, model: MemoryPlanner, *, max_tokens: int, bytes_afterwards: int) -> None:
+        """Refuses a budget in which some cache cannot hold `max_tokens`."""
+        planners = self._planners.values()
         if gpu := model.spec.device.gpu:
-            gpu.require(max(each.gpu_minimum(most) for each in self._planners.values()))
-        least = max(each.minimum(most) for each in self._planners.values())
-        if model.budget.bytes < (least := round_up(max(least, model.overhead + max(afterwards, ENCODING_BYTES)), MB)):
-            raise model.budget.too_small_error(least)
-
-    def run(self, advance: Callable[[int], None] = lambda steps: None) -> Iterator[Row]:
-        for context, texts in self._texts.items():
-            with TemporaryFile() as reference:
-                for number, (name, planner) in enumerate(self._planners.items()):
-                    reference.seek(0)
-                    with closing(planner.load_runner(planner.plan(max(text.tokens for text in texts)))) as runner:
-                        trials = Trials(runner, planner.spec.decoder.hidden_size, reference, not number, advance)
-                        for text in texts:
-                            trials.run(text)
-                    yield _row(context, name, trials)
+            gpu.require(max(planner.gpu_minimum(max_tokens) for planner in planners))
+        during_run = max(planner.minimum(max_tokens) for planner in planners)
+        outside_run = model.overhead + max(bytes_afterwards, ENCODING_BYTES)
+        minimum = round_up(max(during_run, outside_run), MB)
+        if model.budget.bytes < minimum:
+            raise model.budget.too_small_error(minimum)
 
 
-def _row(context: int, name: str, trials: Trials) -> Row:
-    seconds = (fmean(trials.seconds[part]) for part in ("prefill", "first", "token"))
-    kl, cosine = trials.logits.scores(1).kl or 0.0, trials.states.scores(1).cosine or 0.0
-    recall = {depth: fmean(trials.recalled[depth]) for depth in sorted(trials.recalled)}
-    return Row(context, name, *trials.usage, trials.peak, *seconds, kl, cosine, recall)  # type: ignore[call-arg,arg-type]
+def _fit_haystack(text: "array[int]", tokenizer: Tokenizer, context: int, *, max_tokens: int, seed: int) -> Haystack:
+    """Builds a test with a prompt of `context` tokens, or a shorter one if the whole test would exceed `max_tokens`."""
+    full_size = haystack.build(text, tokenizer, context, _CONTINUATION_TOKENS, seed=seed)
+    excess = max(0, full_size.tokens - max_tokens)
+    prompt_tokens = max(_MIN_PROMPT_TOKENS, context - excess)
+    return haystack.build(text, tokenizer, prompt_tokens, _CONTINUATION_TOKENS, seed=seed)

@@ -1,4 +1,4 @@
-"""Which of a benchmark's figures go in its table and its plots, wherever those are drawn."""
+"""Says which of a benchmark's figures go in its table and its plots. The command and the console both draw them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
@@ -7,63 +7,100 @@ from typing import Any, NamedTuple
 from tightfit.sizes import MB, format_size
 
 Rows = Sequence[Mapping[str, Any]]
+"""A benchmark's results, as `--json` prints them."""
+
+
+class ReportColumn(NamedTuple):
+    """One column of a benchmark's table."""
+
+    heading: str
+    format: Callable[[Any], str]
+
+
+class ReportPanel(NamedTuple):
+    """One plot of a figure against the context."""
+
+    title: str
+    value: Callable[[Any], float | None]
+    """Converts the figure to the height of its point. It returns None to leave the point out."""
+    logarithmic: bool
 
 
 class Layout(NamedTuple):
+    """The table and the plots of one benchmark. `columns` and `panels` are keyed by the figure that they show."""
+
     series: str
-    """The key that tells a context's rows apart."""
-    columns: dict[str, tuple[str, Callable[[Any], str]]]
-    panels: dict[str, tuple[str, Callable[[Any], float | None], bool]]
-    """Each with whether its scale is logarithmic."""
+    """The key that tells apart the rows of one context. Each of its values is a line in the plots."""
+    columns: dict[str, ReportColumn]
+    panels: dict[str, ReportPanel]
 
     def cells(self, rows: Rows) -> list[list[str]]:
-        """The headings come first."""
-        columns: dict[str, tuple[str, Callable[[Any], str]]]
-        columns = {"context": ("Context", "{:,}".format), self.series: (self.series.title(), str), **self.columns}
-        lines = [["-" if row[key] is None else show(row[key]) for key, (_, show) in columns.items()] for row in rows]
-        return [[label for label, _ in columns.values()], *lines]
+        """Returns the table as text, with the headings as its first row."""
+        columns = {
+            "context": ReportColumn("Context", "{:,}".format),
+            self.series: ReportColumn(self.series.title(), str),
+            **self.columns,
+        }
+        table = [[column.heading for column in columns.values()]]
+        for row in rows:
+            table.append(["-" if row[key] is None else column.format(row[key]) for key, column in columns.items()])
+        return table
 
 
-def _milliseconds(seconds: float) -> str:
-    return f"{1000 * seconds:.2f} ms"
+def _format_seconds(seconds: float) -> str:
+    return f"{seconds:.2f} s"
 
 
-def _recall(by_depth: Mapping[int, float]) -> str:
-    return " ".join(f"{share:4.0%}" for share in by_depth.values())
+def _format_milliseconds(seconds: float) -> str:
+    return f"{_to_milliseconds(seconds):.2f} ms"
 
 
-_SECONDS = "{:.2f} s".format
-_PER_TOKEN = "Milliseconds a token", lambda seconds: 1000 * seconds
+def _format_recall(recall_by_depth: Mapping[int, float]) -> str:
+    return " ".join(f"{recall:4.0%}" for recall in recall_by_depth.values())
+
+
+def _to_milliseconds(seconds: float) -> float:
+    return 1000 * seconds
+
+
+def _to_megabytes(size: int) -> float:
+    return size / MB
+
+
+def _mean_recall_percent(recall_by_depth: Mapping[int, float]) -> float | None:
+    return 100 * fmean(recall_by_depth.values()) if recall_by_depth else None
+
+
 CACHES = Layout(
-    "cache",
-    {
-        "kv_bytes": ("Size", format_size),
-        "kv_bits_per_value": ("Bits", "{:.2f}".format),
-        "peak_memory_bytes": ("Peak", format_size),
-        "prefill_seconds": ("Prefill", _SECONDS),
-        "first_token_seconds": ("First token", _SECONDS),
-        "seconds_per_token": ("Per token", _milliseconds),
-        "kl": ("KL", "{:.4f}".format),
-        "cosine": ("Cosine", "{:.4f}".format),
-        "needle_recall": ("Recall, oldest first", _recall),
+    series="cache",
+    columns={
+        "kv_bytes": ReportColumn("Size", format_size),
+        "kv_bits_per_value": ReportColumn("Bits", "{:.2f}".format),
+        "peak_memory_bytes": ReportColumn("Peak", format_size),
+        "prefill_seconds": ReportColumn("Prefill", _format_seconds),
+        "first_token_seconds": ReportColumn("First token", _format_seconds),
+        "seconds_per_token": ReportColumn("Per token", _format_milliseconds),
+        "kl": ReportColumn("KL", "{:.4f}".format),
+        "cosine": ReportColumn("Cosine", "{:.4f}".format),
+        "needle_recall": ReportColumn("Recall, oldest first", _format_recall),
     },
-    {
-        "kv_bytes": ("The cache, MB", lambda size: size / MB, True),
-        "seconds_per_token": (*_PER_TOKEN, False),
-        "kl": ("KL from the exact cache", lambda kl: kl or None, True),
-        "needle_recall": ("Needles recalled, %", lambda found: 100 * fmean(found.values()) if found else None, False),
+    panels={
+        "kv_bytes": ReportPanel("The cache, MB", _to_megabytes, logarithmic=True),
+        "seconds_per_token": ReportPanel("Milliseconds a token", _to_milliseconds, logarithmic=False),
+        "kl": ReportPanel("KL from the exact cache", lambda kl: kl or None, logarithmic=True),  # 0 has no logarithm
+        "needle_recall": ReportPanel("Needles recalled, %", _mean_recall_percent, logarithmic=False),
     },
 )
 PHASE = Layout(
-    "attention",
-    {
-        "state_bytes": ("State", format_size),
-        "prefill_seconds": ("Prefill", _SECONDS),
-        "seconds_per_token": ("Per token", _milliseconds),
+    series="attention",
+    columns={
+        "state_bytes": ReportColumn("State", format_size),
+        "prefill_seconds": ReportColumn("Prefill", _format_seconds),
+        "seconds_per_token": ReportColumn("Per token", _format_milliseconds),
     },
-    {
-        "state_bytes": ("State, MB", lambda size: size / MB, True),
-        "prefill_seconds": ("Prefill, seconds", float, True),
-        "seconds_per_token": (*_PER_TOKEN, True),
+    panels={
+        "state_bytes": ReportPanel("State, MB", _to_megabytes, logarithmic=True),
+        "prefill_seconds": ReportPanel("Prefill, seconds", float, logarithmic=True),
+        "seconds_per_token": ReportPanel("Milliseconds a token", _to_milliseconds, logarithmic=True),
     },
 )

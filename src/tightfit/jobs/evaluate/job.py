@@ -1,6 +1,7 @@
-"""Perplexity, and a model's distance from a reference, inside one budget.
+"""The `eval` job: measures perplexity, and a model's divergence from a reference, inside one budget.
 
-Each model's layers run in turn, with all of the budget. Then both heads share it, for a block of tokens at a time.
+First each model's backbone runs in turn, with the whole budget, and writes its hidden states to a temporary file. Then
+the two heads share the budget, and compute the logits for one block of tokens at a time.
 """
 
 from collections.abc import Callable
@@ -11,30 +12,36 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from tightfit import ops
 from tightfit.config import EngineConfig, PathOrRepo
 from tightfit.engine.loader import Hardware, create_planner, parse_kv
 from tightfit.errors import TightfitError, check_integer
-from tightfit.jobs.evaluate.subject import EvaluatedModel, read_outputs, write_states
+from tightfit.jobs.evaluate.evaluated_model import FLOAT_BYTES, EvaluatedModel, read_states, write_states
 from tightfit.jobs.evaluate.text import read_chunks
-from tightfit.ops import PAGE_TOKENS
 from tightfit.platform import process
 from tightfit.platform.folders import TemporaryFile
 from tightfit.progress import Progress
 from tightfit.runtime.divergence import DivergenceTally, Scores
-from tightfit.runtime.offline_runner import OfflineRunner
+from tightfit.runtime.offline_runner import OfflinePlanner, OfflineRunner
 from tightfit.sizes import MB, round_up
 from tightfit.text.corpus import ENCODING_BYTES
 from tightfit.text.tokenizer import Tokenizer
 
-_MOST_TOKENS = 1 << 24
-_LEAST_BLOCK, _USUAL_BLOCK = 8, 128  # tokens whose logits are in hand at once
-_PER_VOCABULARY_ENTRY = 48  # one token's logits in float64, several times over
+_MAX_TOKENS = 1 << 24
+_MIN_CHUNK_TOKENS = 3  # a shorter chunk has no prediction to score
+_MAX_CHUNK_TOKENS = 1 << 20
+# A block is the tokens whose logits are in memory at once.
+_MIN_BLOCK_TOKENS = 8
+_MAX_BLOCK_TOKENS = 128
+_BYTES_PER_VOCAB_ENTRY = 48  # for several float64 copies of one token's logits
+_TOKEN_ID_COPIES = 4
 
 
 class Evaluation:
-    """A job that has been checked in every way that needs no weight, and is ready to `run`.
+    """An evaluation that is ready to `run`. Creating it makes every check that needs no weight.
 
     Each chunk of the text starts from an empty context, and the predictions made in its second half are scored.
+    If either model has no language-model head, the models are compared by their final hidden states instead.
     """
 
     def __init__(
@@ -48,139 +55,215 @@ class Evaluation:
         chunk_tokens: int,
         progress: Progress | None = None,
     ) -> None:
-        """The `reference` model has an exact KV cache. `progress` lets `--kv auto` measure the model.
-
-        On a cluster, the layers run there and the heads here. A relay has only the model's layers.
-        """
-        check_integer("--chunks", chunks, 1, _MOST_TOKENS // check_integer("--chunk-tokens", chunk_tokens, 3, 1 << 20))
-        budget, gpu, cluster_client = hardware
+        """The `reference` model has an exact KV cache. `progress` lets `--kv auto` measure the model."""
+        check_integer("--chunk-tokens", chunk_tokens, _MIN_CHUNK_TOKENS, _MAX_CHUNK_TOKENS)
+        check_integer("--chunks", chunks, 1, _MAX_TOKENS // chunk_tokens)
         kv = parse_kv(config)
         if kv.auto:
             kv = create_planner(config, hardware, progress=progress).kv
-        self._subjects = subjects = [EvaluatedModel(config, hardware, chunk_tokens=chunk_tokens, kv=kv)]
-        if reference is not None:
-            subjects.append(EvaluatedModel(config.for_reference(reference), hardware, chunk_tokens=chunk_tokens))
-        checkpoints = [subject.spec.base_checkpoint for subject in subjects]
-        threads = subjects[0].spec.device.threads
-        self._by_states = not all(subject.has_head for subject in subjects)
-        self._check_shapes(chunk_tokens)
-        self._tokenizer_bytes = self._parsing_bytes = 0
-        self._chunks = self._encode(text, chunk_tokens, chunks)
-        self._scored = slice(chunk_tokens // 2, -1)
-        self._paged = round_up(chunk_tokens, PAGE_TOKENS)  # since each chunk begins a KV page of its own
-        places = cluster_client, None if cluster_client and cluster_client.chained else cluster_client
-        self._bodies = [each.body(self._by_states, place) for each, place in zip(subjects, places, strict=False)]
-        self._heads = [] if self._by_states else [subject.head() for subject in subjects]
-        if gpu:
-            each = max((head.gpu_minimum(_USUAL_BLOCK) - gpu.overhead for head in self._heads), default=0)
-            bodies = (body.gpu_minimum(self._paged) for body in self._bodies if isinstance(body, OfflineRunner))
-            gpu.require(max(gpu.overhead + len(self._heads) * each, *bodies))
-            share = (gpu.budget - gpu.overhead) // 2 * (len(self._heads) - 1)
-            self._heads = [subject.head(share) for subject in subjects[: len(self._heads)]]
-        self.steps = self._chunks.size * sum(len(subject.decoder.layers) + 1 for subject in subjects)
-        """What `run` advances by in all."""
 
-        tables = sum(each.tensors.own_bytes for each in checkpoints) + 4 * self._chunks.nbytes
-        tables += cluster_client.library_bytes if cluster_client else 0
-        on_hub, remote = any(each.on_hub for each in checkpoints), sum(each.is_remote for each in checkpoints)
-        overhead = budget.overhead(
-            threads=threads * len(subjects),
-            on_hub=on_hub,
-            remote=remote,
-            tables=tables + self._tokenizer_bytes,
-            gpu=gpu,
-        )
-        overhead += _PER_VOCABULARY_ENTRY * subjects[0].decoder.vocab_size
-        reached = budget.opening_peak(
-            on_hub=on_hub,
-            tables=tables + self._tokenizer_bytes,
-            index_bytes=max(subject.spec.index_bytes for subject in subjects),
-            tokenizer=max(self._parsing_bytes, ENCODING_BYTES),
-        )
-        least = max(self._heads_minimum(_LEAST_BLOCK), *(body.minimum(self._paged) for body in self._bodies))
-        if budget.bytes < (minimum := round_up(max(overhead + least, reached), MB)):
-            raise budget.too_small_error(minimum)
-        self._room = budget.bytes - overhead
+        self._models = [EvaluatedModel(config, hardware, chunk_tokens=chunk_tokens, kv=kv)]
+        if reference is not None:
+            self._models.append(EvaluatedModel(config.for_reference(reference), hardware, chunk_tokens=chunk_tokens))
+        self._specs = [model.spec for model in self._models]
+        self._compares_states = not all(model.has_head for model in self._models)
+        self._check_models(chunk_tokens)
+
+        self._tokenizer_bytes = 0
+        self._tokenizer_parsing_bytes = 0
+        self._chunks = self._tokenize(text, chunk_tokens=chunk_tokens, max_chunks=chunks)
+        self._scored = slice(chunk_tokens // 2, -1)
+        self._padded_chunk_tokens = round_up(chunk_tokens, ops.PAGE_TOKENS)  # each chunk begins a KV page of its own
+        self.steps = self._chunks.size * sum(len(spec.layers) + 1 for spec in self._specs)
+        """The total that `run` reports to `advance`: one step for each token in each layer and head."""
+
+        self._bodies = self._plan_backbones(hardware)
+        self._heads = [] if self._compares_states else [model.plan_head() for model in self._models]
+        if hardware.gpu:
+            self._share_gpu(hardware.gpu)
+        self._room = self._check_budget(hardware)
 
     def download(self) -> None:
-        for checkpoint in (subject.checkpoint for subject in self._subjects):
-            checkpoint.download()
+        for spec in self._specs:
+            spec.checkpoint.download()
 
     def run(self, advance: Callable[[int], None] = lambda steps: None) -> Scores:
-        count, paged = len(self._chunks), self._paged
+        """Runs the models over the text, and returns their scores."""
+        scored_tokens = self._chunks[:, self._scored].size
+        total_bytes = self._state_bytes(scored_tokens)
         with ExitStack() as stack:
-            widths = sum(subject.decoder.hidden_size for subject in self._subjects)
-            total_bytes = 4 * widths * self._chunks[:, self._scored].size
-            spills: list[BinaryIO] = [stack.enter_context(TemporaryFile(total_bytes)) for _ in self._bodies]
-            for subject, body, spill in zip(self._subjects, self._bodies, spills, strict=True):
-                step = body.batch_size(self._room, range(paged, count * paged + 1, paged)) // paged
-                groups = (self._chunks[first : first + step] for first in range(0, count, step))
-                with body.running(self._room, step * paged, advance) as runner:
-                    write_states(runner, subject.decoder.hidden_size, groups, self._scored, self._by_states, spill)
-                spill.seek(0)
-            return self._compare(spills, stack, advance).scores(count)
+            state_files: list[BinaryIO] = [stack.enter_context(TemporaryFile(total_bytes)) for _ in self._models]
+            for spec, backbone, file in zip(self._specs, self._bodies, state_files, strict=True):
+                self._run_backbone(backbone, file, hidden_size=spec.decoder.hidden_size, advance=advance)
+                file.seek(0)
+            return self._compare(state_files, stack, advance).scores(len(self._chunks))
 
-    def _compare(self, spills: list[BinaryIO], stack: ExitStack, advance: Callable[[int], None]) -> DivergenceTally:
-        least, tally = self._heads_minimum(_LEAST_BLOCK), DivergenceTally()
-        sizes = range(_LEAST_BLOCK, _USUAL_BLOCK + 1, _LEAST_BLOCK)
-        block = max(size for size in sizes if self._heads_minimum(size) <= (least + self._room) / 2)
-        spare = (self._room - self._heads_minimum(block)) // len(spills)
-        heads = [stack.enter_context(head.running(head.minimum(block) + spare, block)) for head in self._heads]
+    def _run_backbone(
+        self, backbone: OfflinePlanner, out: BinaryIO, *, hidden_size: int, advance: Callable[[int], None]
+    ) -> None:
+        """Runs one model's layers over all the chunks, and writes the scored tokens' hidden states to `out`."""
+        chunk_count = len(self._chunks)
+        padded = self._padded_chunk_tokens
+        batch_sizes = range(padded, chunk_count * padded + 1, padded)
+        chunks_per_batch = backbone.batch_size(self._room, batch_sizes) // padded
+        groups = (self._chunks[start : start + chunks_per_batch] for start in range(0, chunk_count, chunks_per_batch))
+        with backbone.running(self._room, chunks_per_batch * padded, advance) as runner:
+            write_states(
+                runner, groups, out, hidden_size=hidden_size, scored=self._scored, with_final_norm=self._compares_states
+            )
+
+    def _compare(
+        self, state_files: list[BinaryIO], stack: ExitStack, advance: Callable[[int], None]
+    ) -> DivergenceTally:
+        """Scores the stored hidden states block by block, through the heads unless the states are what is compared."""
+        block_tokens = self._choose_block_tokens()
+        spare_bytes = (self._room - self._heads_minimum(block_tokens)) // len(state_files)
+        heads = [
+            stack.enter_context(head.running(head.minimum(block_tokens) + spare_bytes, block_tokens))
+            for head in self._heads
+        ]
+
+        def next_outputs(model_index: int, tokens: int) -> NDArray[np.float32]:
+            hidden_size = self._specs[model_index].decoder.hidden_size
+            states = read_states(state_files[model_index], tokens=tokens, hidden_size=hidden_size)
+            return states if self._compares_states else heads[model_index].logits(states)
+
+        tally = DivergenceTally()
         targets = self._chunks[:, self._scored.start + 1 :].ravel()
-        for first in range(0, len(targets), block):
-            wanted = targets[first : first + block].tolist()
-            outputs = [
-                read_outputs(heads[at] if heads else None, spill, len(wanted), self._subjects[at].decoder.hidden_size)
-                for at, spill in enumerate(spills)
-            ]
-            for row, target in enumerate(wanted):
-                rows = (output[row] for output in outputs)
-                tally.add_states(*rows) if self._by_states else tally.add_logits(target, *rows)
-            del outputs  # before the next block's are made
-            advance(len(spills) * self._chunks.size * len(wanted) // len(targets))
+        for start in range(0, len(targets), block_tokens):
+            block_targets = targets[start : start + block_tokens].tolist()
+            outputs = [next_outputs(index, len(block_targets)) for index in range(len(state_files))]
+            for row, target in enumerate(block_targets):
+                rows = (output[row] for output in outputs)  # the model's, and then any reference's
+                if self._compares_states:
+                    tally.add_states(*rows)
+                else:
+                    tally.add_logits(target, *rows)
+            del outputs  # free them before the next block's are allocated
+            advance(len(state_files) * self._chunks.size * len(block_targets) // len(targets))
         return tally
 
-    def _heads_minimum(self, block: int) -> int:
-        states = sum(4 * block * subject.decoder.hidden_size for subject in self._subjects)
-        return sum(head.minimum(block) for head in self._heads) or states
+    def _choose_block_tokens(self) -> int:
+        """Returns the largest block size that leaves half of the spare memory for the heads' weights."""
+        limit = (self._heads_minimum(_MIN_BLOCK_TOKENS) + self._room) / 2
+        sizes = range(_MIN_BLOCK_TOKENS, _MAX_BLOCK_TOKENS + 1, _MIN_BLOCK_TOKENS)
+        return max(size for size in sizes if self._heads_minimum(size) <= limit)
 
-    def _check_shapes(self, chunk_tokens: int) -> None:
-        for subject in self._subjects:
-            if subject.positions > (limit := subject.decoder.max_context):
-                raise TightfitError(f"--chunk-tokens {chunk_tokens} is more than {subject.name}'s limit of {limit:,}.")
-        model, reference = self._subjects[0], self._subjects[-1]
-        if self._by_states and model is reference:
+    def _heads_minimum(self, block_tokens: int) -> int:
+        """Returns the least memory in which blocks of this size can be compared."""
+        if self._compares_states:
+            return self._state_bytes(block_tokens)
+        return sum(head.minimum(block_tokens) for head in self._heads)
+
+    def _state_bytes(self, tokens: int) -> int:
+        """Returns the size of all the models' hidden states for this many tokens."""
+        return FLOAT_BYTES * tokens * sum(spec.decoder.hidden_size for spec in self._specs)
+
+    def _plan_backbones(self, hardware: Hardware) -> list[OfflinePlanner]:
+        """Plans each model's layers. With a cluster, the layers run there and the heads run here."""
+        reference_hardware = hardware
+        if hardware.cluster_client and hardware.cluster_client.chained:  # relays hold only the first model's layers
+            reference_hardware = hardware._replace(cluster_client=None)
+        return [
+            model.plan_backbone(its_hardware, with_final_norm=self._compares_states)
+            for model, its_hardware in zip(self._models, (hardware, reference_hardware), strict=False)
+        ]
+
+    def _share_gpu(self, gpu: ops.Gpu) -> None:
+        """Refuses a GPU budget that is too small, and gives each of two heads half of it."""
+        head_bytes = max((head.gpu_minimum(_MAX_BLOCK_TOKENS) - gpu.overhead for head in self._heads), default=0)
+        minimums = [gpu.overhead + len(self._heads) * head_bytes]
+        for backbone in self._bodies:
+            if isinstance(backbone, OfflineRunner):
+                minimums.append(backbone.gpu_minimum(self._padded_chunk_tokens))
+        gpu.require(max(minimums))
+        if len(self._heads) > 1:
+            half = (gpu.budget - gpu.overhead) // 2
+            self._heads = [model.plan_head(reserved_gpu_bytes=half) for model in self._models]
+
+    def _check_budget(self, hardware: Hardware) -> int:
+        """Refuses a budget that is too small. Returns the bytes that are left for a backbone, or for the heads."""
+        budget = hardware.budget
+        model = self._specs[0]
+        checkpoints = [spec.base_checkpoint for spec in self._specs]
+        on_hub = any(checkpoint.on_hub for checkpoint in checkpoints)
+
+        table_bytes = sum(checkpoint.tensors.own_bytes for checkpoint in checkpoints)
+        table_bytes += _TOKEN_ID_COPIES * self._chunks.nbytes + self._tokenizer_bytes
+        if hardware.cluster_client:
+            table_bytes += hardware.cluster_client.library_bytes
+
+        overhead = budget.overhead(
+            threads=model.device.threads * len(self._specs),
+            on_hub=on_hub,
+            remote=sum(checkpoint.is_remote for checkpoint in checkpoints),
+            tables=table_bytes,
+            gpu=hardware.gpu,
+        )
+        overhead += _BYTES_PER_VOCAB_ENTRY * model.decoder.vocab_size
+        opening_peak = budget.opening_peak(
+            on_hub=on_hub,
+            tables=table_bytes,
+            index_bytes=max(spec.index_bytes for spec in self._specs),
+            tokenizer=max(self._tokenizer_parsing_bytes, ENCODING_BYTES),
+        )
+
+        heads_bytes = self._heads_minimum(_MIN_BLOCK_TOKENS)
+        backbone_bytes = max(backbone.minimum(self._padded_chunk_tokens) for backbone in self._bodies)
+        minimum = round_up(max(overhead + max(heads_bytes, backbone_bytes), opening_peak), MB)
+        if budget.bytes < minimum:
+            raise budget.too_small_error(minimum)
+        return budget.bytes - overhead
+
+    def _check_models(self, chunk_tokens: int) -> None:
+        """Refuses chunks that are too long for a model, and models that cannot be scored or compared."""
+        for spec in self._specs:
+            assert spec.positions is not None
+            limit = spec.decoder.max_context
+            if spec.positions > limit:
+                raise TightfitError(f"--chunk-tokens {chunk_tokens} is more than {spec.name}'s limit of {limit:,}.")
+
+        model = self._specs[0]
+        reference = self._specs[-1]
+        if self._compares_states and len(self._specs) == 1:
             raise TightfitError(
                 f"{model.name} has no language-model head, and so no perplexity. "
                 "Add --against to compare its hidden states with another model's."
             )
-        ours, theirs = model.decoder, reference.decoder
-        if ours.vocab_size != theirs.vocab_size:
-            raise self._other_vocabulary(f"{ours.vocab_size:,} tokens against {theirs.vocab_size:,}")
-        if self._by_states and ours.hidden_size != theirs.hidden_size:
+        if model.decoder.vocab_size != reference.decoder.vocab_size:
+            reason = f"{model.decoder.vocab_size:,} tokens against {reference.decoder.vocab_size:,}"
+            raise self._vocabulary_mismatch_error(reason)
+        if self._compares_states and model.decoder.hidden_size != reference.decoder.hidden_size:
             raise TightfitError(
                 f"Without a head, models are compared by their hidden states, and {model.name}'s are "
-                f"{ours.hidden_size:,} wide where {reference.name}'s are {theirs.hidden_size:,}."
+                f"{model.decoder.hidden_size:,} wide where {reference.name}'s are {reference.decoder.hidden_size:,}."
             )
 
-    def _encode(self, text: Path, length: int, most: int) -> NDArray[np.int32]:
-        """With each tokenizer that there is, one in memory at a time."""
-        found = []
-        for subject in self._subjects:
-            if tokenizer := Tokenizer.find(subject.checkpoint):
-                found.append(read_chunks(text, tokenizer, length, most))
-                self._tokenizer_bytes = max(self._tokenizer_bytes, tokenizer.own_bytes)
-                self._parsing_bytes = max(self._parsing_bytes, tokenizer.parsing_bytes)
-                del tokenizer
-                process.return_freed_memory()
-        model = self._subjects[0]
-        if not found:
-            raise TightfitError(f"{model.name} has no tokenizer.json or tiktoken.model, so it cannot read a text.")
-        if not np.array_equal(found[0], found[-1]):
-            raise self._other_vocabulary("their tokenizers encode this text differently")
-        check_integer(f"A token id of {model.name}'s tokenizer", found[0].max(), 0, model.decoder.vocab_size - 1)
-        return found[0]
+    def _tokenize(self, text: Path, *, chunk_tokens: int, max_chunks: int) -> NDArray[np.int32]:
+        """Returns the text's chunks, and checks that every model's tokenizer gives the same ones.
 
-    def _other_vocabulary(self, reason: str) -> TightfitError:
-        names = " and ".join(subject.name for subject in self._subjects)
+        Only one tokenizer is in memory at a time. The most memory that any of them took is recorded.
+        """
+        encodings = []
+        for spec in self._specs:
+            tokenizer = Tokenizer.find(spec.checkpoint)
+            if tokenizer is None:
+                continue
+            encodings.append(read_chunks(text, tokenizer, chunk_tokens, max_chunks))
+            self._tokenizer_bytes = max(self._tokenizer_bytes, tokenizer.own_bytes)
+            self._tokenizer_parsing_bytes = max(self._tokenizer_parsing_bytes, tokenizer.parsing_bytes)
+            del tokenizer
+            process.return_freed_memory()
+
+        model = self._specs[0]
+        if not encodings:
+            raise TightfitError(f"{model.name} has no tokenizer.json or tiktoken.model, so it cannot read a text.")
+        chunks = encodings[0]
+        if not np.array_equal(chunks, encodings[-1]):
+            raise self._vocabulary_mismatch_error("their tokenizers encode this text differently")
+        check_integer(f"A token id of {model.name}'s tokenizer", chunks.max(), 0, model.decoder.vocab_size - 1)
+        return chunks
+
+    def _vocabulary_mismatch_error(self, reason: str) -> TightfitError:
+        names = " and ".join(spec.name for spec in self._specs)
         return TightfitError(f"{names} have different vocabularies ({reason}), so they cannot be compared.")

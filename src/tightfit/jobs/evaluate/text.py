@@ -1,4 +1,4 @@
-"""A text file as equal chunks of tokens, read only as far as they need."""
+"""Tokenizes a text file into chunks of equal length, and reads no more of the file than they need."""
 
 from array import array
 from pathlib import Path
@@ -11,20 +11,22 @@ from tightfit.text import corpus
 from tightfit.text.tokenizer import Tokenizer
 
 
-def read_chunks(path: Path, tokenizer: Tokenizer, length: int, most: int) -> NDArray[np.int32]:
-    """[chunks, length]. If the model expects a token at the start of a text, it takes each chunk's first place."""
+def read_chunks(path: Path, tokenizer: Tokenizer, chunk_tokens: int, max_chunks: int) -> NDArray[np.int32]:
+    """Returns token ids [chunks, chunk_tokens]. If the model has a start token, it replaces each chunk's first."""
     ids = array("i")
     with corpus.opened(path) as file:
         for piece in corpus.pieces(file):
             ids.extend(tokenizer.encode_plain(piece))
-            if len(ids) >= most * length:
+            if len(ids) >= max_chunks * chunk_tokens:
                 break
-    if not (count := min(most, len(ids) // length)):
+    chunk_count = min(max_chunks, len(ids) // chunk_tokens)
+    if not chunk_count:
         raise TightfitError(
-            f"{path} has {len(ids):,} tokens, and one chunk takes {length:,}. "
+            f"{path} has {len(ids):,} tokens, and one chunk takes {chunk_tokens:,}. "
             "Use a longer text, or a smaller --chunk-tokens."
         )
-    chunks = np.array(ids[: count * length], np.int32).reshape(count, length)
-    if (opening := corpus.opening_token(tokenizer)) is not None:
-        chunks[:, 0] = opening
+    chunks = np.array(ids[: chunk_count * chunk_tokens], np.int32).reshape(chunk_count, chunk_tokens)
+    start_token = corpus.opening_token(tokenizer)
+    if start_token is not None:
+        chunks[:, 0] = start_token
     return chunks
