@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tightfit import ops
 from tightfit.kv.paged_cache import KVUsage
 from tightfit.layers.block import ForwardContext
+from tightfit.memory.layer_weights import StoredWeights
 from tightfit.memory.planner import MemoryPlan
 from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_store import WeightStore
@@ -98,6 +99,16 @@ class ModelRunner:
         except BaseException:
             self._replay.forget()
             raise
+
+    def run_branch(self, batch: Batch, branch: Callable[[ForwardContext, StoredWeights], None]) -> BatchResult:
+        """Runs a batch through `branch` in place of the layers, for a runner that was loaded with only its weights.
+
+        Quantization uses this to step through a model by half layers, and to wrap the weights in an observer.
+        """
+        with self.store.batch(len(batch.decode)):
+            context = self.begin(batch)
+            branch(context, self.store.blocks[0])
+            return self.finish(batch, context.hidden)
 
     def begin(self, batch: Batch) -> ForwardContext:
         """Embeds a batch, and finds its sequences' KV pages and recurrent states."""
