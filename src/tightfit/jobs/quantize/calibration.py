@@ -1,10 +1,10 @@
-"""A calibration file as chunks of tokens, read only as far as they need."""
+"""Reads a calibration file as chunks of token ids, and no further than the tokens that are asked for."""
 
 import io
 import json
 import re
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
@@ -20,104 +20,138 @@ from tightfit.text import corpus
 from tightfit.text.chat_template import normalize_messages
 
 Chunk = NDArray[np.int32]
+"""The token ids of one calibration sample, which runs as a context of its own."""
 
-_LONGEST_LINE = 1_000_000  # characters
-_LONGEST_DECISION = 4096  # tokens, unless chunks are longer. So many are encoded whole in corpus.ENCODING_BYTES
+_MAX_LINE_CHARACTERS = 1_000_000
+_MAX_DECISION_TOKENS = 4096
+"""The limit on a decision prompt, unless chunks are longer. One this long is encoded within corpus.ENCODING_BYTES."""
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"')
-_RECORD = (
+_RECORD_HELP = (
     'Each line must be a text, {"text": ...}, {"messages": [{"role": ..., "content": ...}, ...]}, '
     'or {"state": ..., "questions": ...}.'
 )
-_ARRAY = " If the file is one JSON array, give each item a line of its own: jq -c '.[]' FILE"
+_ARRAY_HELP = " If the file is one JSON array, give each item a line of its own: jq -c '.[]' FILE"
 
 
 class Calibration:
-    def __init__(self, prompts: PromptEncoder, decider: Callable[[], Decider], context: int) -> None:
-        """`decider` is called only for a decision record, since not every model has one. `context` is the model's."""
-        self._tokenizer = tokenizer = prompts.require_tokenizer()
-        self._template, self._decider, self._context = prompts.template, cache(decider), context
-        self._opening = [token] if (token := corpus.opening_token(tokenizer)) is not None else []
+    """A reader of calibration files: plain text, or JSONL of texts, chats and the records that `decide` takes."""
 
-    def read(self, path: Path, length: int, most: int) -> list[Chunk]:
-        """Up to `most` tokens from the file's start. Texts are cut every `length`, and no chunk spans two records."""
+    def __init__(self, prompts: PromptEncoder, get_decider: Callable[[], Decider], max_context: int) -> None:
+        """`get_decider` is called only for a decision record, since not every model has a decider."""
+        self._tokenizer = prompts.require_tokenizer()
+        self._template = prompts.template
+        self._get_decider = cache(get_decider)
+        self._max_context = max_context
+        start_token = corpus.opening_token(self._tokenizer)
+        self._start_ids = [] if start_token is None else [start_token]
+
+    def read(self, path: Path, chunk_tokens: int, max_tokens: int) -> list[Chunk]:
+        """Returns up to `max_tokens` tokens from the start of the file.
+
+        Texts are split every `chunk_tokens` tokens, and no chunk spans two records.
+        """
         chunks: list[Chunk] = []
-        length = min(length, self._context)
+        chunk_tokens = min(chunk_tokens, self._max_context)
+        remaining = max_tokens
         with corpus.opened(path) as file:
-            start = file.buffer.peek()  # type: ignore[attr-defined]
-            if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _JSON_START.match(start):
-                contexts = self._records(file, path, length)
+            first_bytes = file.buffer.peek()  # type: ignore[attr-defined]
+            if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(first_bytes):
+                samples = self._read_records(file, path, chunk_tokens)
             else:
-                contexts = self._divide(map(self._tokenizer.encode_plain, corpus.pieces(file)), length)
-            for ids in contexts:
-                chunks.append(np.array(ids[:most], np.int32))
-                if not (most := most - len(chunks[-1])):
+                encoded_pieces = map(self._tokenizer.encode_plain, corpus.pieces(file))
+                samples = self._split(encoded_pieces, chunk_tokens)
+            for ids in samples:
+                chunks.append(np.array(ids[:remaining], np.int32))
+                remaining -= len(chunks[-1])
+                if not remaining:
                     break
         return chunks
 
-    def _divide(self, text: Iterator[list[int]], length: int) -> Iterator[list[int]]:
-        """Each chunk begins as the model expects a text to."""
-        chunk = list(self._opening)
-        for id in (id for piece in text for id in piece):
-            if chunk != [id] or not self._opening:  # a chat template writes its own
-                chunk.append(id)
-            if len(chunk) == length:
+    def _split(self, encoded_pieces: Iterator[list[int]], chunk_tokens: int) -> Iterator[list[int]]:
+        """Splits one text into chunks. Each begins with the model's start token, if it has one."""
+        chunk = list(self._start_ids)
+        for token in chain.from_iterable(encoded_pieces):
+            repeats_start = bool(self._start_ids) and chunk == [token]  # a chat template writes its own start token
+            if not repeats_start:
+                chunk.append(token)
+            if len(chunk) == chunk_tokens:
                 yield chunk
-                chunk = list(self._opening)
-        if chunk != self._opening:
+                chunk = list(self._start_ids)
+        if chunk != self._start_ids:
             yield chunk
 
-    def _records(self, file: TextIO, path: Path, length: int) -> Iterator[list[int]]:
-        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), 1):
-            hint = _ARRAY * (number == 1 and line.lstrip().startswith("["))
+    def _read_records(self, file: TextIO, path: Path, chunk_tokens: int) -> Iterator[list[int]]:
+        """Yields the chunks of each line of a JSONL file. An error names the line."""
+        lines = iter(partial(file.readline, _MAX_LINE_CHARACTERS + 1), "")
+        for line_number, line in enumerate(lines, start=1):
+            location = f"{path}, line {line_number}"
+            may_be_array = line_number == 1 and line.lstrip().startswith("[")
+            hint = _ARRAY_HELP if may_be_array else ""
             try:
-                if len(line) > _LONGEST_LINE:
-                    raise TightfitError(f"It is longer than the limit of {_LONGEST_LINE:,} characters.")
-                if not line.strip():
-                    continue
-                record = json.loads(line)
-                if isinstance(record, dict) and (fields := _lowered(record)).keys() >= {"state", "questions"}:
-                    yield from self._prompts(Record.of(fields["state"], fields["questions"]), length)
-                else:
-                    yield from self._divide(self._encode(record), length)
+                yield from self._read_record(line, chunk_tokens)
             except (ValueError, RecursionError) as error:
-                raise TightfitError(f"{path}, line {number}: It is not JSON by itself. {_RECORD}{hint}") from error
+                raise TightfitError(f"{location}: It is not JSON by itself. {_RECORD_HELP}{hint}") from error
             except TightfitError as error:
-                raise TightfitError(f"{path}, line {number}: {error}{hint}") from error
+                raise TightfitError(f"{location}: {error}{hint}") from error
 
-    def _prompts(self, record: Record, length: int) -> Iterator[list[int]]:
-        """Those that `decide` would run, whole. One that only adds a label to the last would repeat it, and is left."""
-        decider, context = self._decider(), min(self._context, max(length, _LONGEST_DECISION))
+    def _read_record(self, line: str, chunk_tokens: int) -> Iterator[list[int]]:
+        if len(line) > _MAX_LINE_CHARACTERS:
+            raise TightfitError(f"It is longer than the limit of {_MAX_LINE_CHARACTERS:,} characters.")
+        if not line.strip():
+            return
+        record = json.loads(line)
+        fields = _normalize_keys(record) if isinstance(record, dict) else {}
+        if "state" in fields and "questions" in fields:
+            yield from self._decision_prompts(Record.of(fields["state"], fields["questions"]), chunk_tokens)
+        else:
+            yield from self._split(self._encode(record), chunk_tokens)
+
+    def _decision_prompts(self, record: Record, chunk_tokens: int) -> Iterator[list[int]]:
+        """Returns the prompts that `decide` would run for a record, unsplit.
+
+        A prompt that only adds a label to the one before it would repeat those tokens, so it is left out.
+        """
+        decider = self._get_decider()
+        max_tokens = min(self._max_context, max(chunk_tokens, _MAX_DECISION_TOKENS))
         try:
-            first, *others = decider.case(record, context).paths
+            first, *others = decider.case(record, max_tokens).paths
         except TightfitError as error:
             raise TightfitError(str(error).replace("--context", "--chunk-tokens")) from error
         kept = [first.pieces]
-        for path in others:
-            if path.pieces[:-1] != kept[-1]:
-                kept.append(path.pieces)
-        return (list(chain(*pieces)) for pieces in kept)
+        for prompt in others:
+            if prompt.pieces[:-1] != kept[-1]:
+                kept.append(prompt.pieces)
+        return (list(chain.from_iterable(pieces)) for pieces in kept)
 
     def _encode(self, record: Any) -> Iterator[list[int]]:
+        """Encodes a record that holds a text or a chat, a piece at a time."""
+        content = record
         if isinstance(record, dict):
-            fields = _lowered(record)
-            record = fields.get("messages") or fields.get("text")
-            if fields.get("messages") and not isinstance(record, list):  # such as a list that a table saved as text
-                raise TightfitError(f'Its "messages" is not a list. {_RECORD}')
-        if isinstance(record, str):
-            text, encode = record, self._tokenizer.encode_plain
-        elif not (isinstance(record, list) and record and all(isinstance(each, dict) for each in record)):
-            raise TightfitError(_RECORD)
-        elif self._template is None:
-            raise TightfitError("It holds messages, and this model has no chat template. Use plain texts.")
+            fields = _normalize_keys(record)
+            content = fields.get("messages") or fields.get("text")
+            if fields.get("messages") and not isinstance(content, list):  # such as a list that a table saved as text
+                raise TightfitError(f'Its "messages" is not a list. {_RECORD_HELP}')
+        if isinstance(content, str):
+            text = content
+            encode = self._tokenizer.encode_plain
         else:
-            messages = normalize_messages(
-                [{**each, "content": each.get("content") or ""} for each in map(_lowered, record)]
-            )
-            text = self._template.render(messages, finished=messages[-1]["role"] == "assistant")
+            text = self._render_chat(content)
             encode = self._tokenizer.encode_rendered
         text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
         return map(encode, corpus.pieces(io.StringIO(text)))
 
+    def _render_chat(self, content: Any) -> str:
+        is_chat = isinstance(content, list) and content and all(isinstance(message, dict) for message in content)
+        if not is_chat:
+            raise TightfitError(_RECORD_HELP)
+        if self._template is None:
+            raise TightfitError("It holds messages, and this model has no chat template. Use plain texts.")
+        messages = normalize_messages(
+            [{**message, "content": message.get("content") or ""} for message in map(_normalize_keys, content)]
+        )
+        return self._template.render(messages, finished=messages[-1]["role"] == "assistant")
 
-def _lowered(record: dict[str, Any]) -> dict[str, Any]:
+
+def _normalize_keys(record: dict[str, Any]) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in record.items()}

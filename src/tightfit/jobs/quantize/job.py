@@ -1,4 +1,4 @@
-"""Writes a smaller copy of a checkpoint, inside the budget."""
+"""The `quantize` job: checks a recipe against the model, the budget and the disk, and then runs it."""
 
 import shutil
 from dataclasses import asdict, replace
@@ -15,28 +15,34 @@ from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import TightfitError, check_integer
 from tightfit.formats.weight import FLOATS
 from tightfit.jobs.decide.choice import choose_decider
+from tightfit.jobs.quantize.bit_allocation import BitAllocator
 from tightfit.jobs.quantize.calibration import Calibration, Chunk
-from tightfit.jobs.quantize.contents import Contents, side_files
-from tightfit.jobs.quantize.recipe import LEAST_TOKENS, Recipe
+from tightfit.jobs.quantize.checkpoint_writer import CheckpointWriter
+from tightfit.jobs.quantize.output_layout import OutputLayout, side_files
+from tightfit.jobs.quantize.recipe import MIN_CALIBRATION_TOKENS, Recipe
 from tightfit.jobs.quantize.report import Report
 from tightfit.jobs.quantize.shards import write_json
-from tightfit.jobs.quantize.sizing import Sizing
 from tightfit.jobs.quantize.workspace import Workspace
-from tightfit.jobs.quantize.writing import Writing
 from tightfit.memory.budget import Budget
 from tightfit.progress import Progress, no_progress
 from tightfit.runtime.model_loader import open_model
 from tightfit.sizes import KIB, MB, round_up
 from tightfit.text.corpus import ENCODING_BYTES
 
-_PER_TENSOR = 4 * KIB  # its targets and entries, in Python objects and in a header's JSON
-_PER_CHUNK = 256
-_LINEAR_ALGEBRA = 8 * MB  # LAPACK's code and buffers
-_SIZING_COPIES = 4  # of the contents
+_SOURCE_TYPES = {*FLOATS.values(), "e4m3"}
+_BYTES_PER_TENSOR = 4 * KIB  # its targets and entries, as Python objects and in a header's JSON
+_BYTES_PER_CHUNK = 256
+_BYTES_PER_TOKEN = 16
+_LAPACK_BYTES = 8 * MB  # its code and buffers
+_LAYOUTS_WITH_SIZE = 4  # the `OutputLayout`s that --size holds at once
 
 
 class Quantization:
-    """A job that has been checked in every way that needs no weight, and is ready to `run`."""
+    """A quantization job that has passed every check that needs no weight, and is ready to `run`.
+
+    Args:
+        bytes_afterwards: The memory that the caller needs once the job has run.
+    """
 
     def __init__(
         self,
@@ -47,115 +53,160 @@ class Quantization:
         recipe: Recipe,
         bytes_afterwards: int = 0,
     ) -> None:
-        """`bytes_afterwards` is the memory that the caller needs once the job has run."""
-        budget, gpu = hardware.budget, hardware.gpu
-        self._spec = spec = open_model(replace(config, adapter=NO_ADAPTER), positions=recipe.chunk_tokens, gpu=gpu)
-        self._checkpoint = checkpoint = spec.base_checkpoint
+        gpu = hardware.gpu
+        self._spec = open_model(replace(config, adapter=NO_ADAPTER), positions=recipe.chunk_tokens, gpu=gpu)
+        self._checkpoint = self._spec.base_checkpoint
         self._recipe = recipe
-        self.workspace = Workspace(out, checkpoint)
-        self._decoder = decoder = spec.decoder
-        self._device = device = spec.device
+        self.workspace = Workspace(out, self._checkpoint)
+        self._decoder = self._spec.decoder
+        self._device = self._spec.device
         if gpu and not recipe.calibration:
             raise TightfitError("Plain rounding has no work for a GPU. Add --calibration FILE, or leave out --device.")
-        name = checkpoint.source.name
-        if checkpoint.adapters or checkpoint.source.size(adapter.CONFIG_FILE) is not None:
-            raise TightfitError(f"{name} has an adapter beside its weights. Start from a model without one.")
-        weight_map = spec.weight_map
-        if weight_map.types - {*FLOATS.values(), "e4m3"}:
-            raise TightfitError(f"{name} is already quantized. Start from the original model.")
-        self._contents = Contents(weight_map, recipe)
+        self._check_source()
+        self._layout = OutputLayout(self._spec.weight_map, recipe)
 
-        self._tokenizer_bytes = self._parsing_bytes = 0
-        self._chunks = self._calibration(recipe.calibration) if recipe.calibration else []
-        self._tokens = sum(map(len, self._chunks))
-        self._sizing = (
-            None if recipe.size is None else Sizing(self._contents, recipe.size, decoder, device, self._chunks)
-        )
-        largest = Writing(self._sizing.widest if self._sizing else self._contents, decoder, device, self._chunks)
+        self._tokenizer_bytes = 0
+        self._tokenizer_parsing_bytes = 0
+        self._chunks = self._read_calibration(recipe.calibration) if recipe.calibration else []
+        self._calibration_tokens = sum(map(len, self._chunks))
+        self._bit_allocator: BitAllocator | None = None
+        if recipe.size is not None:
+            self._bit_allocator = BitAllocator(
+                self._layout, self._decoder, self._device, self._chunks, target_bytes=recipe.size
+            )
+
+        # With --size, the layout is not known until the job runs, so it is planned for the largest that it can be.
+        largest = self._writer_for(self._bit_allocator.largest_layout if self._bit_allocator else self._layout)
+        steps: list[CheckpointWriter | BitAllocator] = [largest]
+        if self._bit_allocator:
+            steps.append(self._bit_allocator)
         if gpu:
-            gpu.require(max(largest.gpu_minimum(), self._sizing.gpu_minimum() if self._sizing else 0))
-        least = max(largest.minimum(), self._sizing.minimum() if self._sizing else 0, bytes_afterwards)
-        self._room = self._check_budget(budget, least)
-
-        disk = largest.disk_bytes
-        if self._sizing:
-            disk = max(self._sizing.disk_bytes, disk - max(0, largest.contents.weight_bytes - (recipe.size or 0)))
-        disk += sum(checkpoint.source.size(file) or 0 for file in side_files(checkpoint)) - self._contents.side_bytes
-        self.workspace.check(self._identity(), disk)
+            gpu.require(max(step.min_gpu_bytes() for step in steps))
+        min_bytes = max(step.min_host_bytes() for step in steps)
+        self._available_bytes = self._check_budget(hardware.budget, max(min_bytes, bytes_afterwards))
+        self.workspace.check(self._identity(), self._disk_bytes(largest))
 
     def download(self) -> None:
-        """Fetches the source's files, if they are on the Hub, but for weights that are read by the range."""
+        """Downloads the source's files if they are on the Hub, except weights that are read by range requests."""
         self._checkpoint.download()
         self._checkpoint.source.paths(side_files(self._checkpoint))
 
     def run(self, progress: Progress = no_progress) -> Report:
-        checkpoint, workspace, files = self._checkpoint, self.workspace, side_files(self._checkpoint)
+        """Writes the checkpoint, or finishes the one that a stopped run of the same job began."""
+        workspace = self.workspace
         with workspace.building():
-            for file, path in zip(files, checkpoint.source.paths(files), strict=True):
-                (workspace.model / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, workspace.model / file)
-            contents = self._sizing.choose(workspace, self._room, progress) if self._sizing else self._contents
-            writing = Writing(contents, self._decoder, self._device, self._chunks)
-            layers = writing.run(workspace, workspace.model, self._room, progress, "Quantizing")
-            write_json(workspace.model / "config.json", contents.config.values)  # last: only now is it a checkpoint
-        asked = self._recipe.calibration_tokens
-        short = [f"{self._recipe.calibration} has only {self._tokens:,} tokens, of the {asked:,} that were asked for."]
+            self._copy_side_files()
+            layout = self._layout
+            if self._bit_allocator:
+                layout = self._bit_allocator.choose_layout(workspace, self._available_bytes, progress)
+            layers = self._writer_for(layout).write(
+                workspace, workspace.model, available_bytes=self._available_bytes, progress=progress, label="Quantizing"
+            )
+            write_json(workspace.model / "config.json", layout.config.values)  # last: only now is it a checkpoint
         return Report(
-            method="gptq" if self._recipe.gptq else "rtn",
-            source_bytes=sum(tensor.extent.size for tensor in checkpoint.tensors) + contents.side_bytes,
-            output_bytes=contents.weight_bytes,
-            adapter_bytes=contents.adapter_bytes,
-            calibration_tokens=self._tokens,
+            method=self._recipe.resolved_method,
+            source_bytes=sum(tensor.extent.size for tensor in self._checkpoint.tensors) + layout.side_weight_bytes,
+            output_bytes=layout.weight_bytes,
+            adapter_bytes=layout.adapter_bytes,
+            calibration_tokens=self._calibration_tokens,
             layers=layers,
-            notes=short * (0 < self._tokens < asked) + contents.notes,
+            notes=self._calibration_notes() + layout.notes,
         )
 
-    def _calibration(self, path: Path) -> list[Chunk]:
-        checkpoint, recipe, name = self._checkpoint, self._recipe, self._checkpoint.source.name
-        prompts = PromptEncoder(checkpoint, self._decoder.vocab_size)
-        if (tokenizer := prompts.tokenizer) is None:
+    def _writer_for(self, layout: OutputLayout) -> CheckpointWriter:
+        return CheckpointWriter(layout, self._decoder, self._device, self._chunks)
+
+    def _copy_side_files(self) -> None:
+        files = side_files(self._checkpoint)
+        for file, source_path in zip(files, self._checkpoint.source.paths(files), strict=True):
+            destination = self.workspace.model / file
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source_path, destination)
+
+    def _check_source(self) -> None:
+        source = self._checkpoint.source
+        if self._checkpoint.adapters or source.size(adapter.CONFIG_FILE) is not None:
+            raise TightfitError(f"{source.name} has an adapter beside its weights. Start from a model without one.")
+        if self._spec.weight_map.types - _SOURCE_TYPES:
+            raise TightfitError(f"{source.name} is already quantized. Start from the original model.")
+
+    def _read_calibration(self, path: Path) -> list[Chunk]:
+        """Returns the calibration file's chunks, and notes the memory that the tokenizer took."""
+        name = self._checkpoint.source.name
+        prompts = PromptEncoder(self._checkpoint, self._decoder.vocab_size)
+        tokenizer = prompts.tokenizer
+        if tokenizer is None:
             raise TightfitError(f"{name} has no tokenizer.json or tiktoken.model, so it cannot read a text.")
-        self._tokenizer_bytes, self._parsing_bytes = tokenizer.own_bytes, max(tokenizer.parsing_bytes, ENCODING_BYTES)
-        decider = partial(choose_decider, self._spec, prompts)
-        calibration = Calibration(prompts, decider, self._decoder.max_context)
-        chunks = calibration.read(path, recipe.chunk_tokens, recipe.calibration_tokens)
-        if (tokens := sum(map(len, chunks))) < LEAST_TOKENS:
+        self._tokenizer_bytes = tokenizer.own_bytes
+        self._tokenizer_parsing_bytes = max(tokenizer.parsing_bytes, ENCODING_BYTES)
+
+        reader = Calibration(prompts, partial(choose_decider, self._spec, prompts), self._decoder.max_context)
+        chunks = reader.read(path, self._recipe.chunk_tokens, self._recipe.calibration_tokens)
+        tokens = sum(map(len, chunks))
+        if tokens < MIN_CALIBRATION_TOKENS:
             raise TightfitError(
-                f"{path} has {tokens} tokens. Calibration needs at least {LEAST_TOKENS}, and does best with "
+                f"{path} has {tokens} tokens. Calibration needs at least {MIN_CALIBRATION_TOKENS}, and does best with "
                 f"{Recipe.calibration_tokens:,} or more: about 150 kB of text."
             )
-        check_integer(f"A token id of {name}'s tokenizer", max(map(max, chunks)), 0, self._decoder.vocab_size - 1)
+        largest_id = max(map(max, chunks))
+        check_integer(f"A token id of {name}'s tokenizer", largest_id, 0, self._decoder.vocab_size - 1)
         return chunks
 
-    def _check_budget(self, budget: Budget, least: int) -> int:
-        """Gives the room that is left for the work."""
-        checkpoint, on_hub = self._checkpoint, self._checkpoint.on_hub
-        tables = (
-            checkpoint.tensors.own_bytes + self._tokenizer_bytes + 16 * self._tokens + _PER_CHUNK * len(self._chunks)
-        )
-        objects = _PER_TENSOR * len(checkpoint.tensors) * (_SIZING_COPIES if self._sizing else 1)
-        threads = self._device.threads * (2 if self._chunks else 1)
+    def _calibration_notes(self) -> list[str]:
+        found = self._calibration_tokens
+        requested = self._recipe.calibration_tokens
+        if 0 < found < requested:
+            return [f"{self._recipe.calibration} has only {found:,} tokens, of the {requested:,} that were asked for."]
+        return []
+
+    def _check_budget(self, budget: Budget, min_bytes: int) -> int:
+        """Returns the bytes that the process's overhead leaves for the work, which must be at least `min_bytes`."""
+        checkpoint = self._checkpoint
+        calibration_bytes = _BYTES_PER_TOKEN * self._calibration_tokens + _BYTES_PER_CHUNK * len(self._chunks)
+        table_bytes = checkpoint.tensors.own_bytes + self._tokenizer_bytes + calibration_bytes
+        num_layouts = _LAYOUTS_WITH_SIZE if self._bit_allocator else 1
+        layout_bytes = num_layouts * _BYTES_PER_TENSOR * len(checkpoint.tensors)
+        thread_pools = 2 if self._chunks else 1  # the solver has one, and a calibration pass has another
         overhead = budget.overhead(
-            threads=threads, on_hub=on_hub, remote=checkpoint.is_remote, tables=tables + objects, gpu=self._device.gpu
+            threads=thread_pools * self._device.threads,
+            on_hub=checkpoint.on_hub,
+            remote=checkpoint.is_remote,
+            tables=table_bytes + layout_bytes,
+            gpu=self._device.gpu,
         )
-        overhead += _LINEAR_ALGEBRA * bool(self._recipe.rank)
-        index_bytes = self._spec.index_bytes
-        reached = budget.opening_peak(
-            on_hub=on_hub, tables=tables, index_bytes=index_bytes, tokenizer=self._parsing_bytes
+        if self._recipe.rank:
+            overhead += _LAPACK_BYTES
+        opening_peak = budget.opening_peak(
+            on_hub=checkpoint.on_hub,
+            tables=table_bytes,
+            index_bytes=self._spec.index_bytes,
+            tokenizer=self._tokenizer_parsing_bytes,
         )
-        if budget.bytes < (minimum := round_up(max(overhead + least, reached), MB)):
-            raise budget.too_small_error(minimum)
+        min_budget = round_up(max(overhead + min_bytes, opening_peak), MB)
+        if budget.bytes < min_budget:
+            raise budget.too_small_error(min_budget)
         return budget.bytes - overhead
 
+    def _disk_bytes(self, largest: CheckpointWriter) -> int:
+        """Returns the most disk that the job uses at any time. `largest` writes the largest output that it may have."""
+        disk_bytes = largest.disk_bytes
+        if self._bit_allocator:
+            beyond_size = max(0, largest.layout.weight_bytes - self._bit_allocator.target_bytes)
+            # The draft is removed before the output is written.
+            disk_bytes = max(self._bit_allocator.disk_bytes, disk_bytes - beyond_size)
+        side_file_bytes = sum(self._checkpoint.source.size(file) or 0 for file in side_files(self._checkpoint))
+        return disk_bytes + side_file_bytes - self._layout.side_weight_bytes  # those are counted as weights already
+
     def _identity(self) -> dict[str, object]:
-        """All that decides the output's bytes, by the names that a message would give."""
-        checkpoint, text = self._checkpoint, xxhash.xxh3_128()
+        """Returns all that decides the output's bytes. The journal stores it, and errors quote its keys."""
+        calibration_hash = xxhash.xxh3_128()
         for chunk in self._chunks:
-            text.update(len(chunk).to_bytes(4) + chunk.tobytes())
+            calibration_hash.update(len(chunk).to_bytes(4) + chunk.tobytes())
         options = asdict(self._recipe) | {
-            "method": "gptq" if self._recipe.gptq else "rtn",
-            "group_size": self._contents.writer.group,
-            "calibration": text.hexdigest(),
+            "method": self._recipe.resolved_method,
+            "group_size": self._layout.writer.group_size,
+            "calibration": calibration_hash.hexdigest(),
         }
-        stamp = checkpoint.source.stamp(["config.json", *checkpoint.tensors.files])
-        return {"the source": stamp} | {f"--{name.replace('_', '-')}": value for name, value in options.items()}
+        flags = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
+        fingerprint = self._checkpoint.source.stamp(["config.json", *self._checkpoint.tensors.files])
+        return {"the source": fingerprint} | flags

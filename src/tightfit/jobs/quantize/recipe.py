@@ -1,4 +1,4 @@
-"""The options of a job, checked against each other."""
+"""`Recipe`, the options of a quantization job, which are checked against each other."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +7,12 @@ from tightfit.errors import TightfitError, check_integer
 from tightfit.formats.weight import GROUP, LARGEST_RANK
 
 UNCHANGED_BITS = 16
-LEAST_TOKENS, _MOST_TOKENS = 64, 1 << 24
+"""As a number of bits, this means that a matrix is copied as it is."""
+MIN_CALIBRATION_TOKENS = 64
+_MAX_CALIBRATION_TOKENS = 1 << 24
+_MIN_CHUNK_TOKENS = 2
+_MAX_CHUNK_TOKENS = 1 << 20
+_MAX_GROUP_SIZE = 1 << 20
 _HOW_TO_CALIBRATE = (
     "needs sample text: add --calibration FILE. Use 150 kB or more of what the model will see, as plain text or as "
     'JSONL with a "text" or a "messages" on each line.'
@@ -16,7 +21,10 @@ _HOW_TO_CALIBRATE = (
 
 @dataclass(frozen=True)
 class Recipe:
-    """Each field is a flag of `quantize`. None is a default that depends on the others."""
+    """How to quantize a model. Each field is a flag of `quantize`, and None is a default that depends on the others.
+
+    The journal identifies a job by these fields, so renaming one would keep a stopped job from resuming.
+    """
 
     method: str | None = None
     format: str = "compressed-tensors"
@@ -40,24 +48,33 @@ class Recipe:
         for part, bits in (("head", self.head_bits), ("embedding", self.embedding_bits)):
             if bits not in (None, 4, 8, UNCHANGED_BITS):
                 raise TightfitError(f"--{part}-bits must be 4, 8, or 16 to leave the {part} alone, not {bits}.")
-        if self.group_size is not None and check_integer("--group-size", self.group_size, GROUP, 1 << 20) % GROUP:
-            raise TightfitError(f"--group-size must be a multiple of {GROUP}, not {self.group_size}.")
+        if self.group_size is not None:
+            check_integer("--group-size", self.group_size, GROUP, _MAX_GROUP_SIZE)
+            if self.group_size % GROUP:
+                raise TightfitError(f"--group-size must be a multiple of {GROUP}, not {self.group_size}.")
         check_integer("--rank", self.rank, 0, LARGEST_RANK)
-        check_integer("--calibration-tokens", self.calibration_tokens, LEAST_TOKENS, _MOST_TOKENS)
-        check_integer("--chunk-tokens", self.chunk_tokens, 2, 1 << 20)
+        check_integer("--calibration-tokens", self.calibration_tokens, MIN_CALIBRATION_TOKENS, _MAX_CALIBRATION_TOKENS)
+        check_integer("--chunk-tokens", self.chunk_tokens, _MIN_CHUNK_TOKENS, _MAX_CHUNK_TOKENS)
         check_integer("--min-expert-tokens", self.min_expert_tokens, 0)
         if not 0 <= self.damp <= 1:
             raise TightfitError(f"--damp must be from 0 to 1, not {self.damp}.")
         if self.size is not None and self.bits == 8:
             raise TightfitError("--size chooses between 4 and 8 bits for each matrix. Leave out --bits 8.")
-        needing = {"--method gptq": self.gptq, "--rank": self.rank > 0, "--size": self.size is not None}
-        if self.calibration is None and any(needing.values()):
-            raise TightfitError(f"{next(filter(needing.get, needing))} {_HOW_TO_CALIBRATE}")
-
-    def trusts(self, expert: int | None, tokens: int) -> bool:
-        """Whether a Hessian of so many tokens may decide anything."""
-        return tokens >= (1 if expert is None else max(1, self.min_expert_tokens))
+        calibrated_options = {"--method gptq": self.gptq, "--rank": self.rank > 0, "--size": self.size is not None}
+        for flag, is_set in calibrated_options.items():
+            if is_set and self.calibration is None:
+                raise TightfitError(f"{flag} {_HOW_TO_CALIBRATE}")
 
     @property
     def gptq(self) -> bool:
+        """Whether the method is GPTQ, which is the default when there is a calibration file."""
         return self.method == "gptq" if self.method else self.calibration is not None
+
+    @property
+    def resolved_method(self) -> str:
+        return "gptq" if self.gptq else "rtn"
+
+    def has_enough_tokens(self, expert: int | None, tokens: int) -> bool:
+        """Returns whether a Hessian of `tokens` tokens may steer GPTQ and the adapter. A dense linear's needs one."""
+        min_tokens = 1 if expert is None else max(1, self.min_expert_tokens)
+        return tokens >= min_tokens

@@ -1,35 +1,40 @@
-"""What quantizing cost, layer by layer."""
+"""The report of a quantization job: its sizes, and the error of each layer.
+
+The fields of `LayerReport` and `Report` are the keys of `--json`, and the journal stores `LayerReport`s by them.
+"""
 
 from dataclasses import dataclass
 from statistics import fmean, median_low
 from typing import NamedTuple
 
-from tightfit.jobs.quantize.targets import Target
-
-_ERRORS = ("error", "rounding_error", "compensated_error")
+from tightfit.jobs.quantize.targets import QuantTarget
 
 
-class Errors(NamedTuple):
-    """tr(X H X'), for X the weights, their errors, those of plain rounding, and those left by the adapter."""
+class MatrixErrors(NamedTuple):
+    """Squared norms of a matrix's output on the calibration tokens. Each is tr(X H X') for some X."""
 
     signal: float
+    """X is the weights."""
     error: float
+    """X is the errors of the codes that were written."""
     rounding: float
+    """X is the errors that round-to-nearest has."""
     compensated: float
+    """X is the errors that remain with the adapter."""
 
 
-class Solved(NamedTuple):
-    """A matrix that has been written."""
+class SolvedMatrix(NamedTuple):
+    """A matrix that has been quantized and written."""
 
-    target: Target
-    errors: Errors
+    target: QuantTarget
+    errors: MatrixErrors
     tokens: int | None
-    """Those of its Hessian, if it had one."""
+    """The number of tokens in its Hessian, if it had one."""
 
 
 @dataclass(frozen=True)
 class LayerReport:
-    """Errors are relative to the signal, and are means over the layer's `matrices`."""
+    """One layer's results. Its errors are relative to the signal, and are means over its `matrices`."""
 
     layer: int | str
     error: float
@@ -38,46 +43,67 @@ class LayerReport:
     least_expert_tokens: int | None
     median_expert_tokens: int | None
     fallbacks: int
-    """Experts that had too few tokens for GPTQ."""
+    """The number of experts that had too few tokens for GPTQ, and were rounded."""
     seconds: float
     matrices: dict[str, dict[str, float]]
-    """For each: its `bits`, and the three errors."""
+    """Each unit's `bits` and its three errors."""
 
 
 class LayerTally:
+    """Collects the results of a layer's matrices into a `LayerReport`."""
+
     def __init__(self) -> None:
-        self._units: dict[str, tuple[int, list[Errors]]] = {}
-        self._experts: dict[int, tuple[int, bool]] = {}
+        self._units: dict[str, tuple[int, list[MatrixErrors]]] = {}  # the bits, and each matrix's errors
+        self._expert_tokens: dict[int, int] = {}
+        self._fell_back: dict[int, bool] = {}
 
-    def add(self, unit: str, bits: int, errors: Errors) -> None:
-        self._units.setdefault(unit, (bits, []))[1].append(errors)
+    def add_matrix(self, unit: str, bits: int, errors: MatrixErrors) -> None:
+        _, unit_errors = self._units.setdefault(unit, (bits, []))
+        unit_errors.append(errors)
 
-    def count(self, expert: int, tokens: int, fell_back: bool) -> None:
-        self._experts[expert] = tokens, fell_back
+    def add_expert(self, expert: int, tokens: int, *, fell_back: bool) -> None:
+        self._expert_tokens[expert] = tokens
+        self._fell_back[expert] = fell_back
 
     def report(self, layer: int | str, seconds: float) -> LayerReport | None:
-        """None if nothing in the layer was quantized."""
-        matrices: dict[str, dict[str, float]] = {}
-        for unit, (bits, parts) in self._units.items():
-            signal, *errors = map(sum, zip(*parts, strict=True))
-            relative = (error / signal if signal else 0.0 for error in errors)
-            matrices[unit] = {"bits": bits, **dict(zip(_ERRORS, relative, strict=True))}
-        if not matrices:
+        """Returns the report, or None if nothing in the layer was quantized."""
+        if not self._units:
             return None
-        error, rounding, compensated = (fmean(each[name] for each in matrices.values()) for name in _ERRORS)
-        tokens = [tokens for tokens, _ in self._experts.values()]
-        least, median = (min(tokens), median_low(tokens)) if tokens else (None, None)
-        fallbacks = sum(fell_back for _, fell_back in self._experts.values())
-        return LayerReport(layer, error, rounding, compensated, least, median, fallbacks, round(seconds, 2), matrices)
+        matrices = {unit: {"bits": bits, **_relative_errors(errors)} for unit, (bits, errors) in self._units.items()}
+
+        def mean(key: str) -> float:
+            return fmean(matrix[key] for matrix in matrices.values())
+
+        expert_tokens = self._expert_tokens.values()
+        return LayerReport(
+            layer=layer,
+            error=mean("error"),
+            rounding_error=mean("rounding_error"),
+            compensated_error=mean("compensated_error"),
+            least_expert_tokens=min(expert_tokens, default=None),
+            median_expert_tokens=median_low(expert_tokens) if expert_tokens else None,
+            fallbacks=sum(self._fell_back.values()),
+            seconds=round(seconds, 2),
+            matrices=matrices,
+        )
 
 
 @dataclass(frozen=True)
 class Report:
+    """The results of a whole quantization job."""
+
     method: str
     source_bytes: int
     output_bytes: int
-    """Of every safetensors file that was written."""
+    """The size of all the safetensors files that were written."""
     adapter_bytes: int
     calibration_tokens: int
     layers: list[LayerReport]
     notes: list[str]
+
+
+def _relative_errors(matrices: list[MatrixErrors]) -> dict[str, float]:
+    """Returns the summed errors of a unit's matrices, as shares of their summed signal."""
+    signal, error, rounding, compensated = map(sum, zip(*matrices, strict=True))
+    totals = {"error": error, "rounding_error": rounding, "compensated_error": compensated}
+    return {key: total / signal if signal else 0.0 for key, total in totals.items()}

@@ -1,10 +1,10 @@
-"""Safetensors files whose headers are written first, so that data can follow in any order."""
+"""Writes safetensors shards. Their headers are written first, so the tensors' data can follow in any order."""
 
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,59 +13,75 @@ from tightfit.checkpoint.safetensors import DTYPE_BYTES, write_header
 from tightfit.checkpoint.tensor_index import SINGLE_FILE, shard_name
 from tightfit.sizes import MB
 
-Entry = tuple[str, str, tuple[int, ...]]
+TensorEntry = tuple[str, str, tuple[int, ...]]
 """A tensor's name, dtype and shape."""
 
 SHARD_BYTES = 5000 * MB
 
 
-def data_bytes(entries: Iterable[Entry]) -> int:
+def data_bytes(entries: Iterable[TensorEntry]) -> int:
     return sum(DTYPE_BYTES[dtype] * math.prod(shape) for _, dtype, shape in entries)
 
 
-def file_bytes(entries: Sequence[Entry]) -> int:
-    return len(write_header(entries)[0]) + data_bytes(entries)
+def file_bytes(entries: Sequence[TensorEntry]) -> int:
+    """Returns the size of a file that holds these tensors, with its header."""
+    header, _ = write_header(entries)
+    return len(header) + data_bytes(entries)
 
 
-def divide(modules: Iterable[Sequence[Entry]]) -> dict[str, list[Entry]]:
-    """Each file's tensors. An item of `modules` stays together."""
-    shards: list[list[Entry]] = []
-    room = 0
-    for entries in modules:
-        if (size := data_bytes(entries)) > room or not shards:
+def split_into_shards(entry_groups: Iterable[Sequence[TensorEntry]]) -> dict[str, list[TensorEntry]]:
+    """Returns the tensors of each file, by its name. The tensors of one group stay in one file."""
+    shards: list[list[TensorEntry]] = []
+    free_bytes = 0
+    for entries in entry_groups:
+        size = data_bytes(entries)
+        if not shards or size > free_bytes:
             shards.append([])
-            room = SHARD_BYTES
+            free_bytes = SHARD_BYTES
         shards[-1] += entries
-        room -= size
+        free_bytes -= size
     if len(shards) == 1:
         return {SINGLE_FILE: shards[0]}
-    return {shard_name(number, len(shards)): shard for number, shard in enumerate(shards, 1)}
+    return {shard_name(number, len(shards)): shard for number, shard in enumerate(shards, start=1)}
 
 
-class Shards:
-    def __init__(self, folder: Path, files: Mapping[str, Sequence[Entry]]) -> None:
-        """Makes the files, at their full size. What they hold already stays."""
+class _TensorLocation(NamedTuple):
+    """Where in the output a tensor's data begins, and its shape."""
+
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+
+
+class ShardWriter:
+    """A set of safetensors files, any part of whose tensors can be written at any time."""
+
+    def __init__(self, folder: Path, files: Mapping[str, Sequence[TensorEntry]]) -> None:
+        """Creates the files at their full size. Data that a stopped job wrote to them is kept."""
         self.paths = [folder / file for file in files]
-        self._places: dict[str, tuple[Path, int, tuple[int, ...]]] = {}
+        self._locations: dict[str, _TensorLocation] = {}
         for path, entries in zip(self.paths, files.values(), strict=True):
             header, offsets = write_header(entries)
             path.touch()
             with path.open("r+b") as file:
                 file.write(header)
                 file.truncate(len(header) + data_bytes(entries))
-            self._places |= {name: (path, offsets[name], shape) for name, _, shape in entries}
+            for name, _, shape in entries:
+                self._locations[name] = _TensorLocation(path, offsets[name], shape)
 
     def write(self, name: str, offset: int, data: memoryview) -> None:
-        path, start, _ = self._places[name]
-        with path.open("r+b") as file:
-            file.seek(start + offset)
+        """Writes `data` at a byte offset within a tensor."""
+        location = self._locations[name]
+        with location.path.open("r+b") as file:
+            file.seek(location.offset + offset)
             file.write(data)
 
-    def write_lines(self, name: str, index: int, first: int, lines: NDArray[Any]) -> None:
-        """Rows of a matrix or, if the tensor is a stack, of the one at `index`."""
-        shape = self._places[name][2]
-        first += index * shape[1] if len(shape) == 3 else 0
-        self.write(name, first * lines[0].nbytes, np.ascontiguousarray(lines).data)
+    def write_rows(self, name: str, rows: NDArray[Any], *, first_row: int, stack_index: int) -> None:
+        """Writes consecutive rows of a matrix or, if the tensor is a stack of matrices, of the one at `stack_index`."""
+        shape = self._locations[name].shape
+        if len(shape) == 3:
+            first_row += stack_index * shape[1]
+        self.write(name, first_row * rows[0].nbytes, np.ascontiguousarray(rows).data)
 
 
 def write_json(path: Path, value: object) -> None:

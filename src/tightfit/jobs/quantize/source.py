@@ -1,6 +1,7 @@
-"""Reads the source once: some rows at a time as float32, or some bytes at a time as they are."""
+"""Reads the source checkpoint once: a matrix as blocks of float32 rows, or any tensor as blocks of its stored bytes."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,32 +17,51 @@ from tightfit.platform.files import Extent, FileSet, ReadPriority
 from tightfit.sizes import MIB, round_up
 
 _BLOCK_BYTES = 4 * MIB
-_MOST_PANELS = 16
-_RING_PIECES = 3
+_MAX_PANELS = 16
+_CHUNKS_IN_RING = 3
 
 
-def block_rows(weight: Weight, threads: int) -> int:
-    """How many rows are in hand at once: enough for each thread to round some."""
-    rows = max(_BLOCK_BYTES // (4 * weight.columns), ROW_PANEL * min(threads, _MOST_PANELS))
+class SourceBuffers(NamedTuple):
+    """The sizes of the two parts of a `SourceReader`'s arena."""
+
+    repack_bytes: int
+    ring_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.repack_bytes + self.ring_bytes
+
+
+def rows_per_block(weight: Weight, threads: int) -> int:
+    """Returns how many of a matrix's rows are held as float32 at once: enough for each thread to quantize a panel."""
+    rows = max(_BLOCK_BYTES // (4 * weight.columns), ROW_PANEL * min(threads, _MAX_PANELS))
     return min(weight.rows, rows - rows % ROW_PANEL)
 
 
-def arena_sizes(weights: Iterable[Weight], threads: int) -> tuple[int, int]:
-    """Of the workshop and the ring."""
-    workshop, ring = 0, _BLOCK_BYTES
+def plan_source_buffers(weights: Iterable[Weight], threads: int) -> SourceBuffers:
+    """Returns the sizes of buffers through which any of `weights` can be read."""
+    repack_bytes = 0
+    ring_bytes = _BLOCK_BYTES
     for weight in weights:
-        piece = weight if weight.packed else weight.cut(0, block_rows(weight, threads))
-        workshop = max(workshop, workshop_bytes(weight))
-        ring = max(ring, (room_anywhere([piece]) + slack(weight)) * (1 if weight.packed else _RING_PIECES))
-    return round_up(workshop, ALIGNMENT), round_up(ring, ALIGNMENT)
+        chunk = weight if weight.packed else weight.cut(0, rows_per_block(weight, threads))
+        num_chunks = 1 if weight.packed else _CHUNKS_IN_RING
+        repack_bytes = max(repack_bytes, workshop_bytes(weight))
+        ring_bytes = max(ring_bytes, num_chunks * (room_anywhere([chunk]) + slack(weight)))
+    return SourceBuffers(round_up(repack_bytes, ALIGNMENT), round_up(ring_bytes, ALIGNMENT))
 
 
 class SourceReader:
-    def __init__(self, files: FileSet, sizes: tuple[int, int], device: ops.Device) -> None:
-        self._arena, self._threads = Arena(sum(sizes)), device.threads
-        self._backend, self._reader = ops.CpuBackend(self._arena, device), AsyncReader(files, self._arena)
-        workshop, self._room = map(self._arena.take, sizes)
-        self._ring = PrefetchRing(FileWeightSource(self._reader, self._backend, workshop), self._room, ReadPriority.NOW)
+    """A streaming reader of the source's tensors, with an arena and threads of its own. `algebra` uses the threads."""
+
+    def __init__(self, files: FileSet, buffers: SourceBuffers, device: ops.Device) -> None:
+        self._threads = device.threads
+        self._arena = Arena(buffers.total_bytes)
+        self._backend = ops.CpuBackend(self._arena, device)
+        self._reader = AsyncReader(files, self._arena)
+        repack_region = self._arena.take(buffers.repack_bytes)
+        self._ring_region = self._arena.take(buffers.ring_bytes)
+        weight_source = FileWeightSource(self._reader, self._backend, repack_region)
+        self._ring = PrefetchRing(weight_source, self._ring_region, ReadPriority.NOW)
         self.algebra = LinearAlgebra(self._backend.machine)
 
     def close(self) -> None:
@@ -50,23 +70,27 @@ class SourceReader:
         self._backend.close()
         self._arena.release()
 
-    def bytes(self, tensor: TensorInfo) -> Iterator[tuple[int, memoryview]]:
-        """(offset, data). Each is valid until the next is taken."""
+    def read_bytes(self, tensor: TensorInfo) -> Iterator[tuple[int, memoryview]]:
+        """Yields a tensor's stored bytes as (offset, data). Each block is valid only until the next is taken."""
         file, offset, size = tensor.extent
-        for block in blocks(size, self._room.size - 2 * ALIGNMENT):
+        buffer = self._ring_region
+        for block in blocks(size, buffer.size - 2 * ALIGNMENT):  # a read is widened to the alignment at both ends
             length = block.stop - block.start
             layout = plan_reads([Extent(file, offset + block.start, length)])
-            self._reader.read(layout, self._room.start, ReadPriority.NOW).wait()
-            yield block.start, self._arena.bytes.data[self._room.start + layout.places[0] :][:length]
+            self._reader.read(layout, buffer.start, ReadPriority.NOW).wait()
+            start = buffer.start + layout.places[0]
+            yield block.start, self._arena.bytes.data[start : start + length]
 
-    def rows(self, weight: Weight) -> Iterator[tuple[int, Floats]]:
-        """(first row, values). A weight that is stored transposed is read whole."""
-        step = block_rows(weight, self._threads)
-        cuts = (weight.cut(block.start, block.stop) for block in blocks(weight.rows, step))
-        parts = [weight] if weight.packed else cuts
-        pieces = (WeightChunk(part, part.first_row - weight.first_row, room_of([part])) for part in parts)
-        for piece, slice in self._ring.stream(pieces):
-            for block in blocks(piece.weight.rows, step):
+    def read_rows(self, weight: Weight) -> Iterator[tuple[int, Floats]]:
+        """Yields a matrix as (first row, float32 values). A matrix that is stored transposed is read whole first."""
+        block_rows = rows_per_block(weight, self._threads)
+        parts: Iterable[Weight] = [weight]
+        if not weight.packed:
+            parts = (weight.cut(block.start, block.stop) for block in blocks(weight.rows, block_rows))
+        chunks = (WeightChunk(part, part.first_row - weight.first_row, room_of([part])) for part in parts)
+        for chunk, loaded in self._ring.stream(chunks):
+            first_row = chunk.column  # a weight's rows are the columns of its matmul's output
+            for block in blocks(chunk.weight.rows, block_rows):
                 values = np.empty((block.stop - block.start, weight.columns), np.float32)
-                self.algebra.expand(slice, block.start, values)
-                yield piece.column + block.start, values
+                self.algebra.expand(loaded, block.start, values)
+                yield first_row + block.start, values

@@ -1,5 +1,6 @@
-"""`Solver`'s work on a card, for as many experts at once as it has room for."""
+"""The solver on a GPU: does `MatrixSolver`'s work for as many experts at once as the GPU's memory holds."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -8,122 +9,192 @@ from typing import Self
 import numpy as np
 
 from tightfit import ops
-from tightfit.jobs.quantize.contents import Contents
-from tightfit.jobs.quantize.hessian import Hessian, ridge_for, rounding_order
-from tightfit.jobs.quantize.report import Errors, Solved
-from tightfit.jobs.quantize.solver import GPTQ_CLIPS, ROUNDING_CLIPS, Solver, bad_input, not_finite
-from tightfit.jobs.quantize.source import block_rows
-from tightfit.jobs.quantize.targets import ByExpert, Target
+from tightfit.jobs.quantize.hessian import RIDGE_GROWTH, Hessian, activation_order, compute_ridge
+from tightfit.jobs.quantize.output_layout import OutputLayout
+from tightfit.jobs.quantize.report import MatrixErrors, SolvedMatrix
+from tightfit.jobs.quantize.solver import (
+    GPTQ_CLIPS,
+    ROUNDING_CLIPS,
+    MatrixSolver,
+    non_finite_input_error,
+    non_finite_weight_error,
+)
+from tightfit.jobs.quantize.source import rows_per_block
+from tightfit.jobs.quantize.targets import QuantTarget, TargetsByExpert
 from tightfit.ops.gpu import gptq
 from tightfit.ops.gpu.arena import room_on
 from tightfit.ops.linalg import ROW_PANEL, Floats, blocks
 
-# With a margin, since torch cannot use all the gaps that it leaves.
-_FACTOR_COPIES, _WEIGHT_COPIES, _TRIAL_BYTES = 5, 10, 8
+# These include a margin, since torch cannot use all the gaps that it leaves in its memory.
+_FACTOR_COPIES = 5
+_WEIGHT_COPIES = 10
+_BYTES_PER_TRIAL_VALUE = 8
+_EXTRA_TRIAL_VALUES = 8  # a clip is tried on a group's weights, and has its own scale, offset, loss and temporaries
+
 _MOST_TOGETHER = 256
+"""The most experts that are solved as one batch."""
 
 
-def _bytes(target: Target, rows: int) -> int:
-    columns, grid = target.source.columns, target.output.grid
-    row = _WEIGHT_COPIES * 4 * columns + _TRIAL_BYTES * len(GPTQ_CLIPS[grid.bits]) * (grid.group + 8)
-    return _FACTOR_COPIES * Hessian.bytes_for(columns) + rows * row
+def min_solver_bytes(target: QuantTarget, layout: OutputLayout) -> int:
+    """Returns the least GPU memory that solving a matrix takes, besides its Hessian.
+
+    A matrix can be solved a few rows at a time, unless it cannot be split or gets an adapter.
+    """
+    needs_all_rows = target.source.whole or layout.adapter_entries(target.module)
+    rows = target.source.rows if needs_all_rows else ROW_PANEL
+    return _factor_bytes(target) + rows * _row_bytes(target)
 
 
-def least_bytes(target: Target, contents: Contents) -> int:
-    """Beside its Hessian. A matrix may be taken some rows at a time, unless it is to be compensated."""
-    whole = target.source.whole or contents.adapter_entries(target.output)
-    return _bytes(target, target.source.rows if whole else ROW_PANEL)
+def _factor_bytes(target: QuantTarget) -> int:
+    return _FACTOR_COPIES * Hessian.bytes_for(target.source.columns)
 
 
-class _Sums:
-    def __init__(self, stack: gptq.HessianStack, number: int) -> None:
-        self._stack, self._number, self.tokens = stack, number, 0
+def _row_bytes(target: QuantTarget) -> int:
+    """Returns the GPU memory for each of a matrix's rows that is being solved."""
+    grid = target.module.grid
+    trial_values = len(GPTQ_CLIPS[grid.bits]) * (grid.group + _EXTRA_TRIAL_VALUES)
+    return _WEIGHT_COPIES * 4 * target.source.columns + _BYTES_PER_TRIAL_VALUE * trial_values
+
+
+class _GpuHessian:
+    """The `HessianAccumulator` for one Hessian of a `HessianStack`."""
+
+    def __init__(self, stack: gptq.HessianStack, index: int) -> None:
+        self._stack = stack
+        self._index = index
+        self.tokens = 0
 
     def add(self, x: ops.Activation, rows: Sequence[int] | None = None, weights: Sequence[float] | None = None) -> None:
-        self._stack.add(self._number, x, rows, weights)
+        self._stack.add(self._index, x, rows, weights)
         self.tokens += x.tokens if rows is None else len(rows)
 
 
-class Stack(ExitStack):
-    def __init__(self, gpu: ops.Gpu, by_expert: ByExpert, contents: Contents) -> None:
-        """`gpu` has the Hessians' room reserved."""
+class GpuSolver(ExitStack):
+    """A context that holds some experts' `hessians` on a GPU, and solves their matrices in batches.
+
+    A dense linear counts as a single expert. Private methods take `experts` as a slice of those in `by_expert`.
+
+    Args:
+        gpu: It has the Hessians' memory reserved already.
+        host_solver: Reads the source, fits the adapters and writes the output.
+    """
+
+    def __init__(
+        self, gpu: ops.Gpu, by_expert: TargetsByExpert, layout: OutputLayout, host_solver: MatrixSolver
+    ) -> None:
         super().__init__()
-        self._gpu, self._by_expert, self._contents = gpu, by_expert, contents
+        self._gpu = gpu
+        self._by_expert = by_expert
         self._targets = list(by_expert.values())
+        self._layout = layout
+        self._host_solver = host_solver
+        self._available_bytes = gpu.budget - gpu.overhead
 
     def __enter__(self) -> Self:
+        columns = self._targets[0][0].source.columns
         with room_on(self._gpu):
-            self._stack = gptq.HessianStack(self._gpu, len(self._targets), self._targets[0][0].source.columns)
+            self._stack = gptq.HessianStack(self._gpu, len(self._targets), columns)
         self.enter_context(closing(self._stack))
         self.enter_context(room_on(self._gpu))
-        self.hessians = {expert: _Sums(self._stack, number) for number, expert in enumerate(self._by_expert)}
+        self.hessians = {expert: _GpuHessian(self._stack, index) for index, expert in enumerate(self._by_expert)}
         return self
 
-    def solve(self, solver: Solver, most_tokens: int) -> Iterator[Solved]:
-        recipe, self._diagonals = self._contents.recipe, self._stack.diagonals()
-        self._tokens = [each.tokens for each in self.hessians.values()]
-        self._trusted = [recipe.trusts(expert, each.tokens) for expert, each in self.hessians.items()]
-        self._ridges = np.empty_like(self._diagonals)
-        for number, targets in enumerate(self._targets):
-            ridge = ridge_for(self._diagonals[number], min(self._tokens[number], most_tokens), recipe.damp)
-            if ridge is None:
-                raise bad_input(targets[0])
-            self._ridges[number] = ridge
-        room = self._gpu.budget - self._gpu.overhead
-        largest = max(_bytes(target, target.source.rows) for target in self._targets[0])
-        count = -(-len(self._targets) // max(1, min(_MOST_TOGETHER, room // largest)))
-        for numbers in blocks(len(self._targets), -(-len(self._targets) // count)):
-            by_group = defaultdict[int, list[Sequence[Target]]](list)
-            for alike in zip(*self._targets[numbers], strict=True):
-                by_group[alike[0].output.grid.group].append(alike)
-            for group, stacks in by_group.items():
-                feedback = self._factor(numbers, group) if recipe.gptq and any(self._trusted[numbers]) else None
-                for matrices in stacks:
+    def solve(self, max_effective_tokens: int) -> Iterator[SolvedMatrix]:
+        """Quantizes and writes every matrix, once the `hessians` have been collected."""
+        self._finish_hessians(max_effective_tokens)
+        for experts in blocks(len(self._targets), self._experts_per_batch()):
+            use_gptq = self._layout.recipe.gptq and any(self._trusted[experts])
+            # A stack is the same matrix of each expert. Stacks that have one group size share their factors.
+            stacks_by_group_size = defaultdict[int, list[Sequence[QuantTarget]]](list)
+            for targets in zip(*self._targets[experts], strict=True):
+                stacks_by_group_size[targets[0].module.grid.group].append(targets)
+            for group_size, stacks in stacks_by_group_size.items():
+                feedback = self._factor(experts, group_size) if use_gptq else None
+                for stack in stacks:
                     self._stack.tidy()
-                    yield from self._solve(solver, numbers, matrices, feedback, room)
-                del feedback
+                    yield from self._solve_stack(experts, stack, feedback)
+                del feedback  # frees it before the next is made
 
-    def _factor(self, numbers: slice, group: int) -> gptq.ErrorFeedback:
-        ridges = self._ridges[numbers]
-        orders = np.stack([rounding_order(each, group) for each in self._diagonals[numbers] + ridges])
+    def _finish_hessians(self, max_effective_tokens: int) -> None:
+        """Works out each Hessian's ridge, and whether it has enough tokens to be trusted."""
+        recipe = self._layout.recipe
+        self._diagonals = self._stack.diagonals()
+        self._tokens = [hessian.tokens for hessian in self.hessians.values()]
+        self._trusted = [recipe.has_enough_tokens(expert, hessian.tokens) for expert, hessian in self.hessians.items()]
+        self._ridges = np.empty_like(self._diagonals)
+        for index, targets in enumerate(self._targets):
+            ridge = compute_ridge(self._diagonals[index], min(self._tokens[index], max_effective_tokens), recipe.damp)
+            if ridge is None:
+                raise non_finite_input_error(targets[0])
+            self._ridges[index] = ridge
+
+    def _experts_per_batch(self) -> int:
+        """Returns the size that splits the experts evenly into the fewest batches that fit."""
+        expert_bytes = max(
+            _factor_bytes(target) + target.source.rows * _row_bytes(target) for target in self._targets[0]
+        )
+        max_experts = max(1, min(_MOST_TOGETHER, self._available_bytes // expert_bytes))
+        num_batches = math.ceil(len(self._targets) / max_experts)
+        return math.ceil(len(self._targets) / num_batches)
+
+    def _factor(self, experts: slice, group_size: int) -> gptq.ErrorFeedback:
+        """Factors some experts' Hessians. The ridge of any that is not positive definite is raised until it is."""
+        ridges = self._ridges[experts]
+        orders = np.stack([activation_order(diagonal, group_size) for diagonal in self._diagonals[experts] + ridges])
         while True:
             self._stack.tidy()
-            feedback, failed = self._stack.factor(numbers, ridges, orders)
+            feedback, failed = self._stack.factor(experts, ridges, orders)
             if not any(failed):
                 return feedback
-            ridges[failed] *= 10
-            del feedback
+            ridges[failed] *= RIDGE_GROWTH
+            del feedback  # frees it before the next attempt
 
-    def _solve(
-        self, solver: Solver, numbers: slice, targets: Sequence[Target], feedback: gptq.ErrorFeedback | None, room: int
-    ) -> Iterator[Solved]:
-        """The same matrix of each of some experts."""
-        first, stack, trusted = targets[0], self._stack, self._trusted[numbers]
-        grid, rows, fixed = first.output.grid, first.source.rows, _bytes(first, 0)
-        fitting = (room // len(targets) - fixed) // (_bytes(first, 1) - fixed)
-        totals, made_up = np.zeros((3, len(targets))), np.zeros(len(targets))
-        for part in blocks(rows, rows if fitting >= rows else fitting - fitting % ROW_PANEL):
-            sources = (solver.source.rows(target.source.cut(part.start, part.stop)) for target in targets)
-            weights = stack.stack(len(targets), part.stop - part.start, sources)
-            if not all(finite := gptq.finite(weights)):
-                raise not_finite(targets[finite.index(False)])
-            rounded = plain = gptq.round_plainly(weights, grid, ROUNDING_CLIPS)
+    def _solve_stack(
+        self, experts: slice, targets: Sequence[QuantTarget], feedback: gptq.ErrorFeedback | None
+    ) -> Iterator[SolvedMatrix]:
+        """Quantizes and writes the same matrix of each of some experts, as many rows at a time as fit."""
+        grid = targets[0].module.grid
+        untrusted = [index for index, trusted in enumerate(self._trusted[experts]) if not trusted]
+        totals = np.zeros((3, len(targets)))  # each matrix's signal, error and rounding error
+        removed_by_adapter = [0.0] * len(targets)
+        for rows in blocks(targets[0].source.rows, self._rows_at_once(targets)):
+            reader = self._host_solver.source
+            sources = (reader.read_rows(target.source.cut(rows.start, rows.stop)) for target in targets)
+            weights = self._stack.stack(len(targets), rows.stop - rows.start, sources)
+            is_finite = gptq.finite(weights)
+            if not all(is_finite):
+                raise non_finite_weight_error(targets[is_finite.index(False)])
+
+            nearest = gptq.round_plainly(weights, grid, ROUNDING_CLIPS)
+            quantized = nearest
             if feedback:
-                rounded = gptq.round_with(feedback, weights, grid, GPTQ_CLIPS[grid.bits])
-                rounded.take(plain, [at for at, each in enumerate(trusted) if not each])
-            totals += [stack.quadratic(numbers, x) for x in (weights, rounded.errors, plain.errors)]
-            for at, target in enumerate(targets):
-                for block in blocks(part.stop - part.start, block_rows(target.source, 1)):
-                    solver.write(target, part.start + block.start, rounded.codes_of(at, block))
-                if self._contents.adapter_entries(target.output):
-                    made_up[at] = self._compensate(solver, target, numbers.start + at, rounded.errors_of(at))
-            del weights, rounded, plain
-        for target, tokens, (signal, error, rounding), less in zip(
-            targets, self._tokens[numbers], totals.T.tolist(), made_up.tolist(), strict=True
-        ):
-            yield Solved(target, Errors(signal, error, rounding, max(0.0, error - less)), tokens)
+                quantized = gptq.round_with(feedback, weights, grid, GPTQ_CLIPS[grid.bits])
+                quantized.take(nearest, untrusted)
+            totals += [self._stack.quadratic(experts, x) for x in (weights, quantized.errors, nearest.errors)]
 
-    def _compensate(self, solver: Solver, target: Target, number: int, errors: Floats) -> float:
+            for index, target in enumerate(targets):
+                for block in blocks(rows.stop - rows.start, rows_per_block(target.source, threads=1)):
+                    self._host_solver.write_codes(target, rows.start + block.start, quantized.codes_of(index, block))
+                if self._layout.adapter_entries(target.module):
+                    removed = self._write_adapter(target, experts.start + index, quantized.errors_of(index))
+                    removed_by_adapter[index] = removed
+            del weights, quantized, nearest  # frees them before the next rows are uploaded
+
+        for index, target in enumerate(targets):
+            signal, error, rounding = totals[:, index].tolist()
+            compensated = max(0.0, error - removed_by_adapter[index])
+            errors = MatrixErrors(signal=signal, error=error, rounding=rounding, compensated=compensated)
+            yield SolvedMatrix(target, errors, self._tokens[experts.start + index])
+
+    def _rows_at_once(self, targets: Sequence[QuantTarget]) -> int:
+        """Returns how many rows of each matrix of a stack fit in memory: all of them, or else whole panels."""
+        target = targets[0]
+        rows = (self._available_bytes // len(targets) - _factor_bytes(target)) // _row_bytes(target)
+        return target.source.rows if rows >= target.source.rows else rows - rows % ROW_PANEL
+
+    def _write_adapter(self, target: QuantTarget, index: int, errors: Floats) -> float:
+        """Copies a Hessian to the host and fits the adapter there. Returns how much of the error that removes."""
         hessian = Hessian(errors.shape[1])
-        hessian.sums, hessian.ridge = self._stack.sums(number), self._ridges[number]
-        return solver.compensate(target, errors, hessian, self._trusted[number])
+        hessian.sums = self._stack.sums(index)
+        hessian.ridge = self._ridges[index]
+        return self._host_solver.write_adapter(target, errors, hessian, trusted=self._trusted[index])

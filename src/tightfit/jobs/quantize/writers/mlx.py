@@ -1,4 +1,4 @@
-"""Writes what `formats/mlx.py` reads, under the names that mlx-lm loads."""
+"""Writes MLX's affine format, under the names that mlx-lm loads. `formats/mlx.py` has the reader."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,77 +7,88 @@ from typing import Any
 from tightfit.errors import TightfitError
 from tightfit.formats.weight import Weight
 from tightfit.jobs.quantize.recipe import Recipe
-from tightfit.jobs.quantize.shards import Entry
-from tightfit.jobs.quantize.writers.writer import (
-    DTYPES,
-    Lines,
-    Output,
+from tightfit.jobs.quantize.shards import TensorEntry
+from tightfit.jobs.quantize.writers.format_writer import (
+    SAFETENSORS_DTYPES,
+    WORD_BITS,
+    FormatWriter,
+    QuantizedModule,
     Role,
-    Writer,
+    TensorRows,
     has_fp8,
-    narrowed,
-    packed,
-    unsigned,
+    pack_codes,
+    to_float_type,
+    to_unsigned,
 )
 from tightfit.memory import expert_layouts
 from tightfit.memory.needs import MatrixSpec
 from tightfit.memory.weight_map import WeightMap
 from tightfit.ops.linalg import QuantGrid, QuantizedRows
 
-_GROUPS = (128, 64, 32)
+_GROUP_SIZES = (128, 64, 32)
 
 
-class MlxWriter(Writer):
+class MlxWriter(FormatWriter):
+    """MLX's format: codes packed into uint32, with a scale and a bias for each group, and stacked experts."""
+
     expert_layout = expert_layouts.MLX
 
     def __init__(self, weight_map: WeightMap, recipe: Recipe) -> None:
         super().__init__(weight_map, recipe)
-        if self.group not in _GROUPS:
-            raise TightfitError(f"--format mlx takes a --group-size of 32, 64 or 128, not {self.group}.")
+        if self.group_size not in _GROUP_SIZES:
+            raise TightfitError(f"--format mlx takes a --group-size of 32, 64 or 128, not {self.group_size}.")
         if any(experts.needs.bias for experts in weight_map.experts.values()):
             raise TightfitError("--format mlx cannot be written for experts with biases. Leave out --format.")
 
-    def group_for(self, columns: int, most: int) -> int | None:
-        return next((size for size in _GROUPS if size <= most and columns % size == 0), None)
+    def largest_group_size(self, columns: int, limit: int) -> int | None:
+        return next((size for size in _GROUP_SIZES if size <= limit and columns % size == 0), None)
 
-    def takes(self, matrix: MatrixSpec, role: Role) -> bool:
-        """mlx-lm takes latent attention's joined matrix apart as it loads, and would round its halves again."""
+    def can_quantize(self, matrix: MatrixSpec, role: Role) -> bool:
+        """Leaves out MLA's fused up-projection. mlx-lm splits it as it loads, and would round its halves again."""
         return not matrix.unsplittable
 
     def grid(self, symmetric: QuantGrid, role: Role) -> QuantGrid:
         return symmetric._replace(offset="bias")
 
-    def entries(self, output: Output) -> list[Entry]:
-        name, _, grid, _ = output
-        numbers = DTYPES[grid.scale_type], output.shape_by(grid.group)
-        codes = f"{name}.weight", "U32", output.shape_by(32 // grid.bits)
-        return [codes, (f"{name}.scales", *numbers), (f"{name}.biases", *numbers)]
+    def entries(self, module: QuantizedModule) -> list[TensorEntry]:
+        name, _, grid, _ = module
+        scale_dtype = SAFETENSORS_DTYPES[grid.scale_type]
+        scale_shape = module.blocked_shape(columns=grid.group)
+        return [
+            (f"{name}.weight", "U32", module.blocked_shape(columns=WORD_BITS // grid.bits)),
+            (f"{name}.scales", scale_dtype, scale_shape),
+            (f"{name}.biases", scale_dtype, scale_shape),
+        ]
 
-    def encode(self, output: Output, first_row: int, codes: QuantizedRows) -> Iterator[Lines]:
-        name, _, grid, _ = output
-        yield f"{name}.weight", first_row, packed(unsigned(codes.codes, grid.bits), grid.bits)
-        yield f"{name}.scales", first_row, narrowed(codes.scales, grid.scale_type)
-        yield f"{name}.biases", first_row, narrowed(codes.offsets, grid.scale_type)
+    def encode(self, module: QuantizedModule, first_row: int, codes: QuantizedRows) -> Iterator[TensorRows]:
+        name, _, grid, _ = module
+        yield f"{name}.weight", first_row, pack_codes(to_unsigned(codes.codes, grid.bits), grid.bits)
+        yield f"{name}.scales", first_row, to_float_type(codes.scales, grid.scale_type)
+        yield f"{name}.biases", first_row, to_float_type(codes.offsets, grid.scale_type)
 
-    def config(self, outputs: Sequence[Output], left: Mapping[str, Weight]) -> dict[str, Any]:
-        usual = {"group_size": self.group, "bits": self.recipe.bits}
-        schemes = {self._as_loaded(name): {"group_size": grid.group, "bits": grid.bits} for name, _, grid, _ in outputs}
-        settings = {**usual, "mode": "affine", **{name: each for name, each in schemes.items() if each != usual}}
-        repeated = self.refused_by_transformers() if has_fp8(left) else settings
-        return {"quantization": settings, "quantization_config": repeated}
+    def config(self, modules: Sequence[QuantizedModule], unquantized: Mapping[str, Weight]) -> dict[str, Any]:
+        default_scheme = {"group_size": self.group_size, "bits": self.recipe.bits}
+        settings: dict[str, Any] = {**default_scheme, "mode": "affine"}
+        for module in modules:
+            scheme = {"group_size": module.grid.group, "bits": module.grid.bits}
+            if scheme != default_scheme:
+                settings[self._mlx_lm_name(module.name)] = scheme
+        for_transformers = self.config_refused_by_transformers() if has_fp8(unquantized) else settings
+        return {"quantization": settings, "quantization_config": for_transformers}
 
-    def notes(self, outputs: Sequence[Output], left: Mapping[str, Weight]) -> Iterator[str]:
-        if has_fp8(left):
+    def notes(self, modules: Sequence[QuantizedModule], unquantized: Mapping[str, Weight]) -> Iterator[str]:
+        if has_fp8(unquantized):
             yield "Run this checkpoint with tightfit only. mlx-lm does not load the FP8 weights that were left."
         if self.recipe.rank:
             yield "mlx-lm runs this checkpoint without its adapter, which is in PEFT's format."
 
-    def _as_loaded(self, module: str) -> str:
+    def _mlx_lm_name(self, module: str) -> str:
+        """Returns a module's name once mlx-lm has loaded it. It differs in multimodal models and in Qwen3.5."""
         config = self.weight_map.formats.checkpoint.config
         if "text_config" not in config and not config.text("model_type").startswith("qwen3_5"):
             return module
-        plain = re.sub(r"^(model\.|language_model\.)*", "", module)
-        return f"language_model.{plain}" if plain == "lm_head" else f"language_model.model.{plain}"
+        bare_name = re.sub(r"^(model\.|language_model\.)*", "", module)
+        return "language_model.lm_head" if bare_name == "lm_head" else f"language_model.model.{bare_name}"
 
 
 WRITER = MlxWriter

@@ -1,0 +1,177 @@
+"""Runs the calibration tokens through one residual branch, which is half a layer.
+
+Between passes, the tokens' hidden states wait in a file, so memory holds only one batch of them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tightfit import ops
+from tightfit.errors import TightfitError
+from tightfit.formats.resolver import WeightResolver
+from tightfit.jobs.quantize.calibration import Chunk
+from tightfit.jobs.quantize.observer import HessianAccumulator, InputObserver
+from tightfit.layers.block import ForwardContext
+from tightfit.memory.layer_weights import LayerWeights, StoredWeights
+from tightfit.memory.needs import ModelNeeds
+from tightfit.memory.weight_map import WeightMap
+from tightfit.models.decoder import DecoderModel, ResidualBranch
+from tightfit.ops.linalg import Floats
+from tightfit.runtime.batch import Batch, Segment
+from tightfit.runtime.offline_runner import OfflineRunner
+from tightfit.sizes import MIB, round_up
+
+TABLE_MARGIN_BYTES = 4 * MIB
+"""Passes are planned on the source's weights. Quantized ones have more tables, such as scales, which need this."""
+
+
+def with_margin(planned_bytes: int) -> int:
+    """Adds an eighth to the memory of a pass that was planned on the source's weights, but runs on quantized ones."""
+    return planned_bytes + planned_bytes // 8
+
+
+class HiddenStateFile(NamedTuple):
+    """A file of float32 hidden states, [tokens, hidden_size], seen from its token `base` on."""
+
+    path: Path
+    hidden_size: int
+    base: int = 0
+
+    def read(self, first: int, tokens: int) -> Floats:
+        count = tokens * self.hidden_size
+        values = np.fromfile(self.path, np.float32, count, offset=self._offset(first))
+        if len(values) < count:
+            raise TightfitError(f"{self.path} was cut short. Remove {self.path.parent} to start over.")
+        return values.reshape(tokens, self.hidden_size)
+
+    def write(self, first: int, values: Floats) -> None:
+        self.path.touch()
+        with self.path.open("r+b") as file:
+            file.seek(self._offset(first))
+            file.write(values.data)
+
+    def _offset(self, token: int) -> int:
+        return 4 * self.hidden_size * (self.base + token)
+
+
+def branches_of(decoder: DecoderModel, block: int) -> Sequence[ResidualBranch]:
+    """Returns a layer's two branches or, for the block after the last layer, one that stands for the head.
+
+    The head's branch can be observed, but not run forward, since it has nowhere to put logits.
+    """
+    if block < len(decoder.layers):
+        return decoder.layers[block].branches
+
+    def run_head(context: ForwardContext, weights: LayerWeights) -> None:
+        decoder.head(context.hidden, weights, None)
+
+    head_needs = decoder.needs(range(block, block)).head
+    assert head_needs
+    return [ResidualBranch(head_needs, run_head)]
+
+
+class BranchPass:
+    """A pass of all the calibration chunks through one branch. Its weights are loaded only while it runs.
+
+    Args:
+        embeds: The embedding is loaded too, so that the pass can start from token ids.
+    """
+
+    def __init__(
+        self,
+        decoder: DecoderModel,
+        branch: ResidualBranch,
+        *,
+        weights: WeightResolver,
+        device: ops.Device,
+        chunks: Sequence[Chunk],
+        embeds: bool = False,
+    ) -> None:
+        embedding = decoder.needs(range(0)).embedding if embeds else None
+        needs = ModelNeeds(decoder.hidden_size, embedding=embedding, layers=(branch.needs,), head=None)
+        floats_per_token = 2 * decoder.hidden_size  # the states that are read, and those that are written
+        weight_map = WeightMap(needs, weights)
+        self._planner = OfflineRunner(decoder, range(0), weight_map, device, floats_per_token, lazy=not embeds)
+        self._branch = branch
+        self._chunks = chunks
+        self._padded_lengths = [round_up(len(chunk), ops.PAGE_TOKENS) for chunk in chunks]  # each begins a KV page
+
+    @classmethod
+    def for_embedding(
+        cls, decoder: DecoderModel, *, weights: WeightResolver, device: ops.Device, chunks: Sequence[Chunk]
+    ) -> "BranchPass":
+        """Returns a pass that only embeds the token ids."""
+        idle_branch = decoder.layers[0].branches[0]._replace(run=lambda context, weights: None)
+        return cls(decoder, idle_branch, weights=weights, device=device, chunks=chunks, embeds=True)
+
+    @cached_property
+    def min_host_bytes(self) -> int:
+        return self._planner.minimum(max(self._padded_lengths))
+
+    @property
+    def min_gpu_bytes(self) -> int:
+        return self._planner.gpu_minimum(max(self._padded_lengths)) + TABLE_MARGIN_BYTES
+
+    def forward(self, available_bytes: int, *, inputs: HiddenStateFile | None, outputs: HiddenStateFile) -> None:
+        """Runs the branch on `inputs`, or else on the token ids, and writes `outputs`. The two may be the same file."""
+        self._run(self._branch.run, available_bytes, inputs=inputs, outputs=outputs)
+
+    def observe(
+        self,
+        available_bytes: int,
+        *,
+        inputs: HiddenStateFile,
+        linear: str,
+        hessians: Mapping[int | None, HessianAccumulator],
+    ) -> None:
+        """Runs the branch as far as `linear`, and adds that linear's input to `hessians`, which are by expert."""
+
+        def run_observed(context: ForwardContext, weights: StoredWeights) -> None:
+            observer = InputObserver(weights, context, needs=self._branch.needs, linear=linear, hessians=hessians)
+            self._branch.run(context, observer)
+
+        self._run(run_observed, available_bytes, inputs=inputs, outputs=None)
+
+    def _run(
+        self,
+        branch: Callable[[ForwardContext, StoredWeights], None],
+        available_bytes: int,
+        *,
+        inputs: HiddenStateFile | None,
+        outputs: HiddenStateFile | None,
+    ) -> None:
+        available_bytes = max(available_bytes, self.min_host_bytes)
+        batch_sizes = range(max(self._padded_lengths), sum(self._padded_lengths) + 1, ops.PAGE_TOKENS)
+        batch_tokens = self._planner.batch_size(available_bytes, batch_sizes)
+        first = 0
+        with self._planner.running(available_bytes, batch_tokens) as runner:
+            for chunks in self._split_into_batches(batch_tokens):
+                tokens = sum(map(len, chunks))
+                batch = Batch(
+                    segments=[Segment(sequence=None, position=0, tokens=len(chunk)) for chunk in chunks],
+                    decode=[False] * tokens,
+                    token_ids=() if inputs else np.concatenate(chunks).tolist(),
+                    hidden=inputs.read(first, tokens) if inputs else None,
+                    want_hidden=outputs is not None,
+                )
+                hidden = runner.run_branch(batch, branch).hidden
+                if outputs and hidden is not None:
+                    outputs.write(first, hidden)
+                first += tokens
+                del batch, hidden  # frees them before the next batch is read
+
+    def _split_into_batches(self, batch_tokens: int) -> Iterator[Sequence[Chunk]]:
+        """Yields runs of consecutive chunks whose padded lengths add up to at most `batch_tokens`."""
+        first = 0
+        tokens = 0
+        for index, length in enumerate(self._padded_lengths):
+            if tokens + length > batch_tokens:
+                yield self._chunks[first:index]
+                first = index
+                tokens = 0
+            tokens += length
+        yield self._chunks[first:]

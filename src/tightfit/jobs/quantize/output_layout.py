@@ -1,0 +1,155 @@
+"""The layout of the output checkpoint: its tensors, files and config, all known before any weight is read."""
+
+import re
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from tightfit.checkpoint import adapter
+from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.tensor_index import INDEX_FILE, SINGLE_FILE
+from tightfit.formats.stored_module import tensors_of
+from tightfit.jobs.quantize import shards
+from tightfit.jobs.quantize.recipe import Recipe
+from tightfit.jobs.quantize.shards import ShardWriter, TensorEntry, write_json
+from tightfit.jobs.quantize.targets import TargetSelection
+from tightfit.jobs.quantize.writers.compressed_tensors import transformers_name
+from tightfit.jobs.quantize.writers.format_writer import QuantizedModule, create_format_writer
+from tightfit.memory.weight_map import WeightMap
+
+_WEIGHT_SUFFIXES = {".bin", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".pt", ".pth", ".tflite"}
+_TIED_KEY = "tie_word_embeddings"
+_SENTENCE_TRANSFORMERS_MODULE = re.compile(r"\d+_[A-Z]\w*/")
+"""A folder such as 2_Dense/. Its weights are its own, and not a copy of the model's."""
+
+
+class OutputLayout:
+    """Every tensor, file and setting of the checkpoint that a recipe makes of a source.
+
+    Args:
+        promoted_units: The units that get 8 bits, whatever the recipe says.
+    """
+
+    def __init__(self, weight_map: WeightMap, recipe: Recipe, promoted_units: Collection[str] = ()) -> None:
+        self.weight_map = weight_map
+        self.recipe = recipe
+        self.source = weight_map.formats.checkpoint
+        self.writer = create_format_writer(weight_map, recipe)
+        self.targets = TargetSelection(weight_map, recipe, self.writer, promoted_units)
+        modules = self.targets.modules
+        self.notes = [*self.targets.notes, *self.writer.notes(modules, self.targets.unquantized)]
+
+        source_modules = dict.fromkeys(target.source_module for target in self.targets.all)
+        self.replaced_tensors = {module: self._tensors_except_bias(module) for module in source_modules}
+        """The names of the tensors that quantizing replaces, by their module in the source."""
+        replaced_names = {name for names in self.replaced_tensors.values() for name in names}
+        self.copied_tensors = [tensor for tensor in self.source.tensors if tensor.name not in replaced_names]
+
+        entry_groups: list[list[TensorEntry]] = [
+            [(tensor.name, tensor.dtype, tensor.shape)] for tensor in self.copied_tensors
+        ]
+        entry_groups += [self.writer.entries(module) for module in modules]
+        self.files = shards.split_into_shards(sorted(entry_groups))
+        self._all_adapter_entries = [entry for module in modules for entry in self.adapter_entries(module)]
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """The size of all the output's safetensors files."""
+        shard_bytes = sum(map(shards.file_bytes, self.files.values()))
+        return shard_bytes + self.adapter_bytes + self.side_weight_bytes
+
+    @cached_property
+    def side_weight_bytes(self) -> int:
+        """The size of the safetensors files that are copied whole, such as a decision model's head."""
+        files = (file for file in side_files(self.source) if file.endswith(".safetensors"))
+        return sum(self.source.source.size(file) or 0 for file in files)
+
+    @cached_property
+    def adapter_bytes(self) -> int:
+        return shards.file_bytes(self._all_adapter_entries) if self._all_adapter_entries else 0
+
+    @cached_property
+    def config(self) -> Config:
+        """The output's config.json."""
+        format_settings = self.writer.config(self.targets.modules, self.targets.unquantized)
+        values = {**self.source.config.values, **format_settings}
+        text_config = values.get("text_config") or {}
+        if "quantization_config" in text_config and values.get("quantization_config"):
+            # The source's nested setting would take precedence over the new one.
+            values["text_config"] = {key: value for key, value in text_config.items() if key != "quantization_config"}
+        if self.weight_map.has_head and not self.weight_map.tied:
+            # A config that says tied, or a family's default, would make other tools drop the stored head.
+            values[_TIED_KEY] = False
+            if text_config:
+                values["text_config"] = {**values["text_config"], _TIED_KEY: False}
+        return Config(values, "config.json")
+
+    def adapter_entries(self, module: QuantizedModule) -> list[TensorEntry]:
+        """Returns the module's lora_A and lora_B tensors, or nothing if it gets no adapter."""
+        rank = self.recipe.rank
+        if not rank or module.role not in ("layer", "expert"):
+            return []
+        *stack, rows, columns = module.shape
+        name = adapter.PREFIX + transformers_name(module.name)
+        return [
+            (f"{name}.lora_A.weight", "BF16", (*stack, rank, columns)),
+            (f"{name}.lora_B.weight", "BF16", (*stack, rows, rank)),
+        ]
+
+    def create_files(self, folder: Path) -> ShardWriter:
+        """Creates every file that holds or describes weights, except config.json, and returns a writer for them."""
+        folder.mkdir(parents=True, exist_ok=True)
+        if SINGLE_FILE not in self.files:
+            file_by_tensor = {name: file for file, entries in self.files.items() for name, _, _ in entries}
+            total_size = sum(map(shards.data_bytes, self.files.values()))
+            write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_size}, "weight_map": file_by_tensor})
+        files = dict(self.files)
+        if self._all_adapter_entries:
+            (folder / adapter.COMPENSATION).mkdir(exist_ok=True)
+            write_json(folder / adapter.COMPENSATION / adapter.CONFIG_FILE, self._adapter_config())
+            files[adapter.COMPENSATION + adapter.WEIGHTS_FILE] = self._all_adapter_entries
+        return ShardWriter(folder, files)
+
+    def _tensors_except_bias(self, module: str) -> list[str]:
+        return [tensor.name for kind, tensor in tensors_of(self.source.tensors, module).items() if kind != "bias"]
+
+    def _adapter_config(self) -> dict[str, Any]:
+        """Returns the adapter's config, in PEFT's format."""
+        target_modules = [_peft_target(module) for module in self.targets.modules if self.adapter_entries(module)]
+        return {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM" if self.weight_map.has_head else None,
+            "base_model_name_or_path": None,
+            "r": self.recipe.rank,
+            "lora_alpha": self.recipe.rank,
+            "inference_mode": True,
+            "target_modules": list(dict.fromkeys(target_modules)),
+        }
+
+
+def side_files(checkpoint: Checkpoint) -> list[str]:
+    """Returns the files that are copied whole: all but the config, the weights, and the weights in other formats."""
+
+    def holds_model_weights(file: str) -> bool:
+        if file in checkpoint.tensors.files:
+            return True
+        if _SENTENCE_TRANSFORMERS_MODULE.match(file):
+            return False
+        path = PurePosixPath(file.removesuffix(".index.json"))
+        if path.suffix == ".safetensors":
+            return path.name.startswith(("model", "consolidated"))
+        return path.suffix.lower() in _WEIGHT_SUFFIXES
+
+    return [file for file in checkpoint.source.files() if file != "config.json" and not holds_model_weights(file)]
+
+
+def _peft_target(module: QuantizedModule) -> str:
+    """Returns the name by which PEFT finds a module.
+
+    transformers stacks and renames experts as it loads them, so they are found only by the last part of their names.
+    """
+    if module.role == "expert":
+        return module.name.rpartition(".")[2]
+    return transformers_name(module.name)
