@@ -1,7 +1,6 @@
-"""The routes."""
+"""The FastAPI application: the routes of the OpenAI API, `/v1/systemone`, `/health` and `/metrics`."""
 
 import time
-from collections.abc import Callable
 from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
@@ -15,43 +14,45 @@ from starlette.types import ASGIApp
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.generation import GenerationTask
-from tightfit.engine.input_processor import Chat
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.choice import choose_decider
 from tightfit.jobs.decide.questions import Record
 from tightfit.jobs.decide.task import DecisionTask
 from tightfit.runtime.request import CacheOwner
 from tightfit.server import openapi
-from tightfit.server.access import Access
+from tightfit.server.access import AccessPolicy
 from tightfit.server.errors import ApiError
-from tightfit.server.guard import guarded
 from tightfit.server.limits import ServerLimits, body_limit
 from tightfit.server.metrics import Metrics
-from tightfit.server.middleware import logging_refusals
-from tightfit.server.protocol import ChatRequest, CompletionRequest, DecisionRequest
-from tightfit.server.request_body import Intake
+from tightfit.server.middleware import RefusalLogMiddleware, with_access_control
+from tightfit.server.protocol import ChatRequest, CompletionRequest, DecisionRequest, GenerationRequest
+from tightfit.server.request_body import RequestBodyReader
 from tightfit.server.responses import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
-from tightfit.server.streaming import Decided, Streamed, Whole
+from tightfit.server.streaming import DecisionResponse, NonStreamingResponse, Streamed
 
-_ROUTES = "The API has POST /v1/chat/completions, /v1/completions and /v1/systemone, and GET /v1/models."
+_ROUTES_HINT = "The API has POST /v1/chat/completions, /v1/completions and /v1/systemone, and GET /v1/models."
 
 
-def build(engine: AsyncEngine, access: Access, limits: ServerLimits) -> ASGIApp:
+def build_app(engine: AsyncEngine, access: AccessPolicy, limits: ServerLimits) -> ASGIApp:
+    """Returns the API inside its middleware. With `--ui`, the console sits between the two."""
     metrics = Metrics(engine)
-    app: ASGIApp = _api(engine, metrics, keyed=bool(access.keys))
+    requires_key = bool(access.api_keys)
+    app: ASGIApp = _build_api(engine, metrics, requires_key=requires_key)
     if limits.ui:
         from tightfit.ui.console import with_console
 
-        app = with_console(app, engine, keyed=bool(access.keys))
-    return logging_refusals(guarded(app, access, body_limit(engine.plan.context)), metrics.refused)
+        app = with_console(app, engine, requires_key=requires_key)
+    app = with_access_control(app, access, max_body_bytes=body_limit(engine.plan.context))
+    return RefusalLogMiddleware(app, on_refusal=metrics.record_refusal)
 
 
-def _api(engine: AsyncEngine, metrics: Metrics, keyed: bool) -> FastAPI:
+def _build_api(engine: AsyncEngine, metrics: Metrics, *, requires_key: bool) -> FastAPI:
     app = FastAPI(title="tightfit", version=version("tightfit"), docs_url=None, redoc_url=None, redirect_slashes=False)
-    intake, tokenizer = Intake(engine), engine.planner.prompts.require_tokenizer()
+    body_reader = RequestBodyReader(engine)
+    tokenizer = engine.planner.prompts.require_tokenizer()
     spec = engine.planner.spec
-    decider = cache(partial(choose_decider, spec, engine.planner.prompts))
-    started = time.strftime("%Y-%m-%d")
+    get_decider = cache(partial(choose_decider, spec, engine.planner.prompts))
+    start_date = time.strftime("%Y-%m-%d")
     model_card = {
         "id": engine.name,
         "object": "model",
@@ -60,77 +61,96 @@ def _api(engine: AsyncEngine, metrics: Metrics, keyed: bool) -> FastAPI:
         "max_model_len": engine.plan.context,
     }
 
-    async def generate(
-        request: Request, body: ChatRequest | CompletionRequest, shape: Callable[..., ResponseBuilder]
-    ) -> Response:
-        cache_scope = body.scope(request.state.api_key)
-        job = await engine.generate(body.prompts(), body.sampling_params(), cache_scope=cache_scope, n=body.n or 1)
-        answer = shape(job, engine.name, tokenizer.token_bytes, body.alternatives is not None)
-        usage = bool(body.stream_options and body.stream_options.include_usage)
-        return Streamed(engine, answer, usage, metrics.ended) if body.stream else Whole(engine, answer, metrics.ended)
+    async def submit(request: Request, body: GenerationRequest) -> GenerationTask:
+        cache_scope = body.cache_scope(request.state.api_key)
+        return await engine.generate(body.prompts(), body.sampling_params(), cache_scope=cache_scope, n=body.n or 1)
 
-    @app.post("/v1/chat/completions", openapi_extra=openapi.takes(ChatRequest))
+    def respond(body: GenerationRequest, builder: ResponseBuilder) -> Response:
+        if not body.stream:
+            return NonStreamingResponse(engine, builder, on_end=metrics.record_task)
+        include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        return Streamed(engine, builder, include_usage=include_usage, on_end=metrics.record_task)
+
+    def echoed_prompts(body: CompletionRequest) -> list[str]:
+        """Returns the text that comes before each choice: its prompt with `echo`, and otherwise nothing."""
+        echoes = []
+        for prompt in body.prompts():
+            if not body.echo:
+                text = ""
+            elif isinstance(prompt, str):
+                text = prompt
+            else:
+                text = tokenizer.decode(prompt)
+            echoes += [text] * (body.n or 1)
+        return echoes
+
+    @app.post("/v1/chat/completions", openapi_extra=openapi.describe_route(ChatRequest))
     async def chat_completions(request: Request) -> Response:
-        async with intake.body(request, ChatRequest) as body:
-            return await generate(request, body, ChatResponseBuilder)
-
-    @app.post("/v1/completions", openapi_extra=openapi.takes(CompletionRequest))
-    async def completions(request: Request) -> Response:
-        def shape(
-            job: GenerationTask, model: str, token_bytes: Callable[[int], bytes], logprobs: bool
-        ) -> ResponseBuilder:
-            texts = [prompt if body.echo and not isinstance(prompt, Chat) else "" for prompt in body.prompts()]
-            echoes = [text if isinstance(text, str) else tokenizer.decode(text) for text in texts]
-            return CompletionResponseBuilder(
-                job, model, token_bytes, logprobs, [echo for echo in echoes for _ in range(body.n or 1)]
+        async with body_reader.read(request, ChatRequest) as body:
+            task = await submit(request, body)
+            builder = ChatResponseBuilder(
+                task, engine.name, token_bytes=tokenizer.token_bytes, logprobs=body.num_top_logprobs is not None
             )
+            return respond(body, builder)
 
-        async with intake.body(request, CompletionRequest) as body:
-            return await generate(request, body, shape)
+    @app.post("/v1/completions", openapi_extra=openapi.describe_route(CompletionRequest))
+    async def completions(request: Request) -> Response:
+        async with body_reader.read(request, CompletionRequest) as body:
+            task = await submit(request, body)
+            builder = CompletionResponseBuilder(
+                task,
+                engine.name,
+                token_bytes=tokenizer.token_bytes,
+                logprobs=body.num_top_logprobs is not None,
+                echoes=echoed_prompts(body),
+            )
+            return respond(body, builder)
 
-    @app.post("/v1/systemone", openapi_extra=openapi.takes(DecisionRequest))
+    @app.post("/v1/systemone", openapi_extra=openapi.describe_route(DecisionRequest))
     async def system_one(request: Request) -> Response:
-        async with intake.body(request, DecisionRequest) as body:
+        async with body_reader.read(request, DecisionRequest) as body:
             engine.check_capacity()
             case = await engine.encode(
-                lambda: decider().case(Record.of(body.state, body.questions), engine.plan.context)
+                lambda: get_decider().case(Record.of(body.state, body.questions), engine.plan.context)
             )
-            owner = CacheOwner.new_group(body.scope(request.state.api_key))
+            owner = CacheOwner.new_group(body.cache_scope(request.state.api_key))
             task = DecisionTask(case, hidden_size=spec.decoder.hidden_size, owner=owner)
             engine.submit(task)
-            return Decided(engine, task, metrics.ended)
+            return DecisionResponse(engine, task, on_end=metrics.record_task)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        """OpenAI's clients read `data`, and SystemOne's `models`."""
-        listed = {"name": engine.name, "description": "Served by tightfit.", "release_date": started}
-        return {"object": "list", "data": [model_card], "models": [listed]}
+        """Lists the served model twice: OpenAI's clients read `data`, and SystemOne's read `models`."""
+        system_one_entry = {"name": engine.name, "description": "Served by tightfit.", "release_date": start_date}
+        return {"object": "list", "data": [model_card], "models": [system_one_entry]}
 
     @app.get("/v1/models/{model:path}")
     async def model(model: str) -> dict[str, Any]:
-        intake.check_model(model)
+        body_reader.check_model(model)
         return model_card
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", openapi_extra={"security": []})
     async def health() -> dict[str, str]:
-        if changed := engine.planner.spec.checkpoint.source.versions.error:
-            raise ApiError(503, "The model's files have changed. Restart the server.") from changed
+        if file_changed_error := engine.planner.spec.checkpoint.source.versions.error:
+            raise ApiError(503, "The model's files have changed. Restart the server.") from file_changed_error
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def prometheus() -> Response:
-        return Response(metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        if isinstance(error, ClientDisconnect):
-            error = ApiError(400, "The request's body was cut off.")
-        elif type(error) is HTTPException:
-            message = f"{error.detail}: {request.method} {request.scope['path']:.80}. {_ROUTES}"
-            error = ApiError(error.status_code, message, headers=error.headers)
-        return ApiError.of(error).response(request.scope)
-
-    for kind in (HTTPException, ClientDisconnect, TightfitError, Exception):
-        app.add_exception_handler(kind, refuse)
-    openapi.complete(app, [ChatRequest, CompletionRequest, DecisionRequest], keyed)
+    for error_type in (HTTPException, ClientDisconnect, TightfitError, Exception):
+        app.add_exception_handler(error_type, _handle_error)
+    openapi.complete_spec(app, [ChatRequest, CompletionRequest, DecisionRequest], requires_key=requires_key)
     return app
+
+
+async def _handle_error(request: Request, error: Exception) -> Response:
+    """Returns any error that a route raises as a response in OpenAI's format."""
+    if isinstance(error, ClientDisconnect):
+        error = ApiError(400, "The request's body was cut off.")
+    elif type(error) is HTTPException:  # the router knows no such path or method
+        message = f"{error.detail}: {request.method} {request.scope['path']:.80}. {_ROUTES_HINT}"
+        error = ApiError(error.status_code, message, headers=error.headers)
+    return ApiError.from_exception(error).response(request.scope)

@@ -1,8 +1,8 @@
 """Accepts connections, no more at once than the memory budget and the limit on open files allow.
 
 A client passes three stages. It waits in the kernel's backlog, at no cost to this process. It is then accepted as a
-bare socket, which costs a descriptor. Once it has sent something and there is room, it becomes an HTTP connection,
-which has buffers. When a stage is full, the client that has kept the server waiting longest makes room.
+bare socket, which costs a descriptor. Once it has sent something and a connection is free, it becomes an HTTP
+connection, which has buffers. When a stage is full, the client that has kept the server waiting longest is dropped.
 """
 
 import asyncio
@@ -22,16 +22,17 @@ _BACKLOG = 65535  # the kernel lowers it to its own limit
 _MAX_BARE_SOCKETS = 2048
 _MAX_HEADERS = 100
 _READ_BYTES = 16 * KIB
-_CROWDED_SHARE = 3 / 4  # of the connections
+_CROWDED_FRACTION = 3 / 4  # of the most connections
 _POLL_SECONDS = 0.01
-# When others wait for its room, a client is dropped if it is this far behind in sending a request at this rate.
-_GRACE_SECONDS, _MIN_BYTES_PER_SECOND = 2, 16 * KIB
+# When others wait for its connection, a client is dropped if it is this far behind in sending a request at this rate.
+_GRACE_SECONDS = 2
+_MIN_BYTES_PER_SECOND = 16 * KIB
 
 _log = logging.getLogger("tightfit")
 
 
-class _Parser(h11.Connection):
-    """Refuses a request with too many headers, since a parsed header takes a hundred times its shortest text."""
+class _LimitedHeaderParser(h11.Connection):
+    """An HTTP parser that refuses too many headers, since a parsed header takes a hundred times its shortest text."""
 
     def next_event(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
         event = super().next_event()
@@ -47,7 +48,7 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.conn = _Parser(h11.SERVER)
+        self.conn = _LimitedHeaderParser(h11.SERVER)
         self.idle_since = time.monotonic()
 
     @property
@@ -59,8 +60,10 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
+        """Parses what was read. Each byte takes a little off the idle time, so only a slow sender falls behind."""
         now = time.monotonic()
-        if self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]:  # a request begins
+        begins_request = self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]
+        if begins_request:
             self.idle_since = now
         else:
             self.idle_since = min(now, self.idle_since + nbytes / _MIN_BYTES_PER_SECOND)
@@ -81,86 +84,91 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
 class Listener:
     """Hands the clients of a bound socket to HTTP connections, at most `max_connections` at once, in their order."""
 
-    def __init__(self, bound: socket.socket, max_connections: int) -> None:
-        self._bound = bound
-        sockets = max(2, process.free_descriptors() // 2)  # the other half is for the model and temporary files
-        self._max_connections = min(max_connections, sockets * 3 // 4)
-        self._max_bare = min(_MAX_BARE_SOCKETS, sockets - self._max_connections)
+    def __init__(self, server_socket: socket.socket, max_connections: int) -> None:
+        self._server_socket = server_socket
+        max_sockets = max(2, process.free_descriptors() // 2)  # the other half is for the model and temporary files
+        self._max_connections = min(max_connections, max_sockets * 3 // 4)
+        self._max_bare_sockets = min(_MAX_BARE_SOCKETS, max_sockets - self._max_connections)
         if self._max_connections < max_connections:
             _log.info("The limit on open files (ulimit -n) allows %d connections at once.", self._max_connections)
         self._connections: set[Any] = set()
-        self._silent: dict[socket.socket, float] = {}  # with the time when each was accepted
-        self._ready: asyncio.Queue[socket.socket] = asyncio.Queue()
+        self._silent_sockets: dict[
+            socket.socket, float
+        ] = {}  # those that have sent nothing, with when each was accepted
+        self._ready_sockets: asyncio.Queue[socket.socket] = asyncio.Queue()  # those that have sent something
 
-    @property
-    def crowded(self) -> bool:
-        """Whether connections should be closed after their response, and not kept for another request."""
-        return len(self._connections) >= _CROWDED_SHARE * self._max_connections
+    def is_crowded(self) -> bool:
+        """Returns whether connections should be closed after their response, and not kept for another request."""
+        return len(self._connections) >= _CROWDED_FRACTION * self._max_connections
 
     def start(self, new_connection: Callable[[], HttpConnection], connections: set[Any]) -> None:
         """Begins to listen. `connections` is the set in which uvicorn keeps the open ones."""
-        self._loop, self._connections = asyncio.get_running_loop(), connections
-        self._bound.setblocking(False)
-        self._bound.listen(_BACKLOG)
-        self._admitting = asyncio.create_task(self._admit(new_connection))
-        self._resume()
+        self._loop = asyncio.get_running_loop()
+        self._connections = connections
+        self._server_socket.setblocking(False)
+        self._server_socket.listen(_BACKLOG)
+        self._admission_task = asyncio.create_task(self._admit(new_connection))
+        self._resume_accepting()
 
     def close(self) -> None:
         """Closes the port, and drops the clients that have no HTTP connection yet."""
-        self._admitting.cancel()
-        for each in (self._bound, *self._silent):
-            self._loop.remove_reader(each)
-            each.close()
-        while not self._ready.empty():
-            self._ready.get_nowait().close()
+        self._admission_task.cancel()
+        for open_socket in (self._server_socket, *self._silent_sockets):
+            self._loop.remove_reader(open_socket)
+            open_socket.close()
+        while not self._ready_sockets.empty():
+            self._ready_sockets.get_nowait().close()
 
     def drop_uploads(self) -> None:
         """Closes the connections on which a request's body is still arriving."""
-        for each in list(self._connections):
-            if each.conn.their_state is h11.SEND_BODY:
-                each.transport.abort()
+        for connection in list(self._connections):
+            if connection.conn.their_state is h11.SEND_BODY:
+                connection.transport.abort()
 
     def _accept(self) -> None:
-        if len(self._silent) + self._ready.qsize() >= self._max_bare and not self._drop_silent():
-            self._pause()
+        """Accepts one client as a bare socket, or leaves it in the backlog if there are too many of those."""
+        bare_sockets = len(self._silent_sockets) + self._ready_sockets.qsize()
+        if bare_sockets >= self._max_bare_sockets and not self._drop_silent_socket():
+            self._pause_accepting()
             return
         try:
-            client, _ = self._bound.accept()
+            client, _ = self._server_socket.accept()
         except OSError:  # the client has left, or the system has no descriptor to spare just now
-            self._pause()
+            self._pause_accepting()
             return
-        self._silent[client] = time.monotonic()
+        self._silent_sockets[client] = time.monotonic()
         self._loop.add_reader(client, self._on_first_bytes, client)
 
-    def _pause(self) -> None:
-        self._loop.remove_reader(self._bound)
-        self._loop.call_later(_POLL_SECONDS, self._resume)
+    def _pause_accepting(self) -> None:
+        self._loop.remove_reader(self._server_socket)
+        self._loop.call_later(_POLL_SECONDS, self._resume_accepting)
 
-    def _resume(self) -> None:
-        if self._bound.fileno() >= 0:
-            self._loop.add_reader(self._bound, self._accept)
+    def _resume_accepting(self) -> None:
+        if self._server_socket.fileno() >= 0:
+            self._loop.add_reader(self._server_socket, self._accept)
 
-    def _drop_silent(self) -> bool:
+    def _drop_silent_socket(self) -> bool:
         """Closes the oldest socket that has sent nothing, if its time is up. Returns whether it did."""
-        oldest = next(iter(self._silent), None)
-        if oldest is None or time.monotonic() - self._silent[oldest] < _GRACE_SECONDS:
+        oldest = next(iter(self._silent_sockets), None)
+        if oldest is None or time.monotonic() - self._silent_sockets[oldest] < _GRACE_SECONDS:
             return False
         self._loop.remove_reader(oldest)
-        del self._silent[oldest]
+        del self._silent_sockets[oldest]
         oldest.close()
         return True
 
     def _on_first_bytes(self, client: socket.socket) -> None:
         self._loop.remove_reader(client)
-        del self._silent[client]
-        self._ready.put_nowait(client)
+        del self._silent_sockets[client]
+        self._ready_sockets.put_nowait(client)
 
     async def _admit(self, new_connection: Callable[[], HttpConnection]) -> None:
+        """Turns each ready socket into an HTTP connection, as soon as one is free."""
         while True:
-            client = await self._ready.get()
+            client = await self._ready_sockets.get()
             try:
                 while len(self._connections) >= self._max_connections:
-                    self._drop_idle()
+                    self._drop_idle_connection()
                     await asyncio.sleep(_POLL_SECONDS)
                 await self._loop.connect_accepted_socket(new_connection, client)
             except OSError:  # the client has left
@@ -169,9 +177,9 @@ class Listener:
                 client.close()
                 raise
 
-    def _drop_idle(self) -> None:
+    def _drop_idle_connection(self) -> None:
         """Closes the connection whose client has kept the server waiting longest, if its time is up."""
-        idle = [each for each in self._connections if each.waits_for_client]
-        slowest = min(idle, key=lambda each: each.idle_since, default=None)
+        idle = [connection for connection in self._connections if connection.waits_for_client]
+        slowest = min(idle, key=lambda connection: connection.idle_since, default=None)
         if slowest and time.monotonic() - slowest.idle_since >= _GRACE_SECONDS:
             slowest.transport.abort()

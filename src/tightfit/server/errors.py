@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape, and with its status codes."""
+"""The API's errors, with OpenAI's JSON format and status codes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,14 +12,16 @@ from tightfit.engine.async_engine import QueueFullError, ShuttingDownError
 from tightfit.engine.prompt_encoder import ContextLengthError
 from tightfit.errors import TightfitError
 
-REASON = "tightfit.refusal"
-"""The key in a request's ASGI scope that says why it was refused, without any of its text."""
+REFUSAL_REASON_KEY = "tightfit.refusal"
+"""The key in a request's ASGI scope that says why it was refused. The value quotes none of the request's text."""
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_RETRY = {"Retry-After": "1"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_RETRY_HEADERS = {"Retry-After": "1"}
 
 
-class Error(BaseModel):
+class ErrorInfo(BaseModel):
+    """What went wrong, and in which field of the request."""
+
     message: str
     type: str
     param: str | None
@@ -27,10 +29,14 @@ class Error(BaseModel):
 
 
 class ErrorResponse(BaseModel):
-    error: Error
+    """The body of every response that reports an error."""
+
+    error: ErrorInfo
 
 
 class ApiError(HTTPException):
+    """An error that the client receives as an `ErrorResponse`. `param` names the request's field that is at fault."""
+
     def __init__(
         self,
         status: int,
@@ -41,34 +47,47 @@ class ApiError(HTTPException):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(status, message, headers)
-        self.code, self.param = code, param
+        self.code = code
+        self.param = param
 
     @classmethod
-    def of(cls, error: Exception) -> "ApiError":
-        """For what went wrong before an answer began."""
+    def from_exception(cls, error: Exception) -> "ApiError":
+        """Chooses the status for an error that was raised before the engine took the request."""
         match error:
             case ApiError():
                 return error
             case QueueFullError():
-                return cls(429, str(error), code="rate_limit_exceeded", headers=_RETRY)
+                return cls(429, str(error), code="rate_limit_exceeded", headers=_RETRY_HEADERS)
             case ShuttingDownError():
-                return cls(503, str(error), headers=_RETRY)
+                return cls(503, str(error), headers=_RETRY_HEADERS)
             case ContextLengthError():
                 return cls(400, str(error), code="context_length_exceeded")
             case TightfitError():
                 return cls(400, str(error))
-        return cls.failure(error)
+        return cls.internal(error)
 
     @classmethod
-    def failure(cls, error: Exception) -> "ApiError":
-        return cls(500, str(error) if isinstance(error, TightfitError) else "The server failed. Its log says why.")
+    def internal(cls, error: Exception) -> "ApiError":
+        """Returns a 500. Only the message of a `TightfitError` is fit to show to a client."""
+        if isinstance(error, TightfitError):
+            return cls(500, str(error))
+        return cls(500, "The server failed. Its log says why.")
 
     def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status_code >= 500 else _TYPES.get(self.status_code, "invalid_request_error")
-        message = self.detail.encode(errors="replace").decode()
-        return ErrorResponse(error=Error(message=message, type=kind, param=self.param, code=self.code)).model_dump()
+        if self.status_code >= 500:
+            error_type = "server_error"
+        else:
+            error_type = _ERROR_TYPES.get(self.status_code, "invalid_request_error")
+        message = self.detail.encode(errors="replace").decode()  # it may quote a lone surrogate
+        info = ErrorInfo(message=message, type=error_type, param=self.param, code=self.code)
+        return ErrorResponse(error=info).model_dump()
 
     def response(self, scope: Scope) -> JSONResponse:
-        """The response to the request of `scope`, in which the reason is noted for the log."""
-        scope[REASON] = " ".join(filter(None, (self.code, self.param and f"in {self.param}")))
+        """Returns the response, and notes the reason in the request's `scope` for `RefusalLogMiddleware`."""
+        reason = []
+        if self.code:
+            reason.append(self.code)
+        if self.param:
+            reason.append(f"in {self.param}")
+        scope[REFUSAL_REASON_KEY] = " ".join(reason)
         return JSONResponse(self.body(), self.status_code, self.headers)

@@ -1,4 +1,4 @@
-"""uvicorn, with a limit on its connections, and made to finish the answers that it has taken on before it stops."""
+"""The uvicorn servers, which limit their connections and finish the accepted requests before they stop."""
 
 import asyncio
 import logging
@@ -11,20 +11,25 @@ from starlette.types import ASGIApp
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.server.connections import HttpConnection, Listener
-from tightfit.server.middleware import closing_connections
+from tightfit.server.middleware import ConnectionCloseMiddleware
 
-_LAST_SECONDS = 2  # for connections that carry no answer, such as a console's
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that none finds it closed
+_SHUTDOWN_SECONDS = 2  # for the connections that carry no task, such as the console's
+_POLL_SECONDS = 0.05
 
 _log = logging.getLogger("tightfit")
 
 
 class HttpServer(uvicorn.Server):
-    """Serves `app` on a bound socket, over at most `max_connections` at once. Further clients wait their turn."""
+    """Serves `app` on a bound socket, over at most `max_connections` at once. Further clients wait in order."""
 
-    def __init__(self, app: ASGIApp, bound: socket.socket, max_connections: int, on_ready: Callable[[], None]) -> None:
-        self._listener, self._on_ready = Listener(bound, max_connections), on_ready
+    def __init__(
+        self, app: ASGIApp, server_socket: socket.socket, *, max_connections: int, on_ready: Callable[[], None]
+    ) -> None:
+        self._listener = Listener(server_socket, max_connections)
+        self._on_ready = on_ready
         config = uvicorn.Config(
-            closing_connections(app, crowded=lambda: self._listener.crowded),
+            ConnectionCloseMiddleware(app, is_crowded=self._listener.is_crowded),
             http=HttpConnection,
             ws="none",
             loop="asyncio",
@@ -32,8 +37,8 @@ class HttpServer(uvicorn.Server):
             log_level="error",
             access_log=False,
             server_header=False,
-            timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so that none finds it closed
-            timeout_graceful_shutdown=_LAST_SECONDS,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         super().__init__(config)
 
@@ -41,43 +46,48 @@ class HttpServer(uvicorn.Server):
         def new_connection() -> HttpConnection:
             return HttpConnection(config=self.config, server_state=self.server_state, app_state=self.lifespan.state)
 
-        await super().startup(sockets=[])  # uvicorn would accept every client that comes
+        await super().startup(sockets=[])  # given the socket, uvicorn would accept every client that comes
         self._listener.start(new_connection, self.server_state.connections)
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._listener.close()
-        await self._finish_work()
+        await self._finish_requests()
         self._listener.drop_uploads()
         await super().shutdown()
 
-    async def _finish_work(self) -> None:
-        """Runs once the port is closed, and before the connections are."""
+    async def _finish_requests(self) -> None:
+        """Lets a subclass wait for its requests, after the port is closed and before the connections are."""
 
 
 class ApiServer(HttpServer):
-    """The first signal stops it once the engine's answers have ended. A second cuts them off."""
+    """The server of the OpenAI API. A first signal stops it once the engine's tasks end, and a second aborts them."""
 
     def __init__(
         self,
         app: ASGIApp,
-        bound: socket.socket,
+        server_socket: socket.socket,
+        engine: AsyncEngine,
+        *,
         max_connections: int,
         on_ready: Callable[[], None],
-        engine: AsyncEngine,
     ) -> None:
-        super().__init__(app, bound, max_connections, on_ready)
+        super().__init__(app, server_socket, max_connections=max_connections, on_ready=on_ready)
         self._engine = engine
+        self._should_abort = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """uvicorn's own would raise the signal again at the end, and so turn a clean stop into a failure."""
-        self._impatient, self.should_exit = self.should_exit, True
+        """Notes a signal. uvicorn's handler would raise it again at the end, and so make a clean stop a failure."""
+        if self.should_exit:
+            self._should_abort = True
+        self.should_exit = True
 
-    async def _finish_work(self) -> None:
+    async def _finish_requests(self) -> None:
         self._engine.is_closing = True
-        if taken := self._engine.used_slots:
-            _log.info("Finishing %d answers. A second signal cuts them off.", taken)
-        while self._engine.tasks and not self._impatient:
-            await asyncio.sleep(0.05)
-        for connection in list(self.server_state.connections) if self._impatient else ():
-            connection.transport.abort()
+        if used_slots := self._engine.used_slots:
+            _log.info("Finishing %d answers. A second signal cuts them off.", used_slots)
+        while self._engine.tasks and not self._should_abort:
+            await asyncio.sleep(_POLL_SECONDS)
+        if self._should_abort:
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()

@@ -1,4 +1,4 @@
-"""What a server takes on at once, and the memory that this needs beside the model's."""
+"""The limits on what a server accepts at once, and the memory that it reserves for them beside the model's."""
 
 from dataclasses import dataclass
 
@@ -9,70 +9,101 @@ from tightfit.memory.planner import Workload
 from tightfit.sizes import KIB, MB
 from tightfit.text.grammar import MATCHER_BYTES, MATCHER_TOKEN_BYTES
 
-BODIES = 16
-"""All the bodies that are on their way in may add up to so many of the largest."""
+MAX_BUFFERED_BODIES = 16
+"""The request bodies that are being received may together take as many bytes as this many of the largest size."""
 
-_MOST_PARALLEL, _MOST_QUEUED, _KEPT_PROMPTS = 64, 4096, 64
-_SPARE_CONNECTIONS = 48  # beside one for each place: for requests that arrive or are refused, and for other routes
-_LEAST_GUIDES, _GUIDES_SHARE = 2, 1 / 50  # of the room above the minimum
-_BODY, _BODY_PER_TOKEN = 256 * KIB, 24  # escaped in JSON, a letter of most alphabets takes 6 bytes
+_MAX_PARALLEL = 64
+_MAX_QUEUE = 4096
+_CACHED_PREFIXES = 64
+_SPARE_CONNECTIONS = 48  # beside one for each queue slot: for requests that arrive or are refused, and for other routes
+_MIN_GRAMMARS = 2
+_GRAMMAR_MEMORY_FRACTION = 1 / 50  # of the budget above the minimum
+_BASE_BODY_BYTES = 256 * KIB
+_BODY_BYTES_PER_TOKEN = 24  # escaped in JSON, a letter of most alphabets takes 6 bytes
 
 # Resident bytes, each a little above what was measured.
-_LIBRARIES, _CONSOLE_LIBRARIES = 28 * MB, 82 * MB
-_CONSOLE_USE = 32 * MB
-_PER_CONNECTION = 120_000  # the part of a request that nobody has read yet, and of a response that its client has not
-_BARE_SOCKETS = 640_000
-_PER_PLACE = 96 * KIB  # its events, and the log-probabilities that have not yet gone to a file
-_PER_PARSED_BYTE = 48
-_PER_ID, _PER_ANSWER_TOKEN = 4, 32
+_LIBRARY_BYTES = 28 * MB
+_CONSOLE_LIBRARY_BYTES = 82 * MB
+_CONSOLE_WORKING_BYTES = 32 * MB
+_BYTES_PER_CONNECTION = 120_000  # the unread part of a request, and the part of a response that is not yet sent
+_BARE_SOCKETS_BYTES = 640_000
+_BYTES_PER_QUEUE_SLOT = 96 * KIB  # its outputs, and the logprobs that have not yet gone to a file
+_BYTES_PER_PARSED_BYTE = 48
+_BYTES_PER_TOKEN_ID = 4
+_BYTES_PER_GENERATED_TOKEN = 32
 
 
 @dataclass(frozen=True)
 class ServerLimits:
+    """The flags of `tightfit serve` that decide how much memory the server itself takes."""
+
     parallel: int
+    """The most sequences in one batch."""
     queue: int
+    """How many more sequences may wait."""
     ui: bool
+    """Whether the console is served too."""
 
     def __post_init__(self) -> None:
-        check_integer("--parallel", self.parallel, 1, _MOST_PARALLEL)
-        check_integer("--queue", self.queue, 0, _MOST_QUEUED)
+        check_integer("--parallel", self.parallel, 1, _MAX_PARALLEL)
+        check_integer("--queue", self.queue, 0, _MAX_QUEUE)
 
     @property
-    def places(self) -> int:
+    def queue_slots(self) -> int:
+        """The most sequences that may be running or waiting."""
         return self.parallel + self.queue
 
     @property
-    def connections(self) -> int:
-        return self.places + _SPARE_CONNECTIONS
+    def max_connections(self) -> int:
+        return self.queue_slots + _SPARE_CONNECTIONS
 
-    def applied_to(self, planner: MemoryPlanner, imported: int = 0) -> MemoryPlanner:
-        """Returns a planner for a server with these limits. `imported` is the memory that its libraries took."""
-        least = self._applied(planner, imported, _LEAST_GUIDES)
-        context = least.context()
-        spare_bytes = max(0, planner.budget.bytes - least.minimum(context))
-        more = int(_GUIDES_SHARE * spare_bytes / (MATCHER_BYTES + context * MATCHER_TOKEN_BYTES))
-        return self._applied(planner, imported, min(self.parallel, _LEAST_GUIDES + more))
+    def applied_to(self, planner: MemoryPlanner, imported_bytes: int = 0) -> MemoryPlanner:
+        """Returns a planner for a server with these limits. `imported_bytes` is the memory that its libraries took.
 
-    def minimum(self, planner: MemoryPlanner) -> int:
+        A small fraction of the budget above the minimum lets more requests use a grammar at once.
+        """
+        smallest = self._reserve(planner, imported_bytes=imported_bytes, max_grammars=_MIN_GRAMMARS)
+        context = smallest.context()
+        spare_bytes = max(0, planner.budget.bytes - smallest.minimum(context))
+        bytes_per_grammar = MATCHER_BYTES + context * MATCHER_TOKEN_BYTES
+        extra_grammars = int(_GRAMMAR_MEMORY_FRACTION * spare_bytes / bytes_per_grammar)
+        max_grammars = min(self.parallel, _MIN_GRAMMARS + extra_grammars)
+        return self._reserve(planner, imported_bytes=imported_bytes, max_grammars=max_grammars)
+
+    def minimum_bytes(self, planner: MemoryPlanner) -> int:
         """Returns the smallest budget in which a server with these limits runs the model."""
-        least = self._applied(planner, 0, _LEAST_GUIDES)
-        return planner.budget.with_tolerance(least.minimum(least.min_context()))
+        smallest = self._reserve(planner, imported_bytes=0, max_grammars=_MIN_GRAMMARS)
+        return planner.budget.with_tolerance(smallest.minimum(smallest.min_context()))
 
-    def _applied(self, planner: MemoryPlanner, imported: int, grammars: int) -> MemoryPlanner:
-        bodies, sequences = BODIES + _PER_PARSED_BYTE, self.parallel + _KEPT_PROMPTS
-        reserved = planner.budget.declared_or_measured(_LIBRARIES + self.ui * _CONSOLE_LIBRARIES, imported)
-        reserved += connection_bytes(self.connections)
-        reserved += self.ui * _CONSOLE_USE + self.places * _PER_PLACE + bodies * _BODY
-        per_token = bodies * _BODY_PER_TOKEN + (self.places * CONTEXTS + sequences) * _PER_ID
-        per_token += self.parallel * _PER_ANSWER_TOKEN
-        planner = planner.with_workload(Workload(self.parallel, sequences, serving=True))
-        return planner.with_reserve(reserved, per_context_token=per_token).with_grammars(grammars)
+    def _reserve(self, planner: MemoryPlanner, *, imported_bytes: int, max_grammars: int) -> MemoryPlanner:
+        """Returns a planner that sets the server's own memory aside: a fixed part, and one that grows with context."""
+        max_sequences = self.parallel + _CACHED_PREFIXES
+        body_copies = MAX_BUFFERED_BODIES + _BYTES_PER_PARSED_BYTE  # those being received, and the one being parsed
+
+        library_bytes = _LIBRARY_BYTES
+        if self.ui:
+            library_bytes += _CONSOLE_LIBRARY_BYTES
+        fixed_bytes = planner.budget.declared_or_measured(library_bytes, imported_bytes)
+        fixed_bytes += connection_bytes(self.max_connections)
+        fixed_bytes += self.queue_slots * _BYTES_PER_QUEUE_SLOT
+        fixed_bytes += body_copies * _BASE_BODY_BYTES
+        if self.ui:
+            fixed_bytes += _CONSOLE_WORKING_BYTES
+
+        bytes_per_token = body_copies * _BODY_BYTES_PER_TOKEN
+        bytes_per_token += (self.queue_slots * CONTEXTS + max_sequences) * _BYTES_PER_TOKEN_ID
+        bytes_per_token += self.parallel * _BYTES_PER_GENERATED_TOKEN
+
+        planner = planner.with_workload(Workload(self.parallel, max_sequences, serving=True))
+        planner = planner.with_reserve(fixed_bytes, per_context_token=bytes_per_token)
+        return planner.with_grammars(max_grammars)
 
 
-def connection_bytes(connections: int) -> int:
-    """The most memory that clients take before their bodies are read, however many there are."""
-    return _BARE_SOCKETS + connections * _PER_CONNECTION
+def connection_bytes(max_connections: int) -> int:
+    """Returns the most memory that clients take before their bodies are read, however many of them there are."""
+    return _BARE_SOCKETS_BYTES + max_connections * _BYTES_PER_CONNECTION
 
 
 def body_limit(context: int) -> int:
-    return _BODY + context * _BODY_PER_TOKEN
+    """Returns the most bytes that a request's body may have, on a server with a context of this many tokens."""
+    return _BASE_BODY_BYTES + context * _BODY_BYTES_PER_TOKEN

@@ -1,4 +1,4 @@
-"""What `/openapi.json` cannot learn from the routes, since they read their own bodies."""
+"""The parts of `/openapi.json` that FastAPI cannot derive, because the routes read their own bodies."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,25 +9,29 @@ from pydantic.json_schema import models_json_schema
 
 from tightfit.server.errors import ErrorResponse
 
-_REFERENCE = "#/components/schemas/{model}"
+_REF_TEMPLATE = "#/components/schemas/{model}"
 
 
-def takes(body: type[BaseModel]) -> dict[str, Any]:
-    streamed: dict[str, Any] = {"200": {"content": {"text/event-stream": {}}}}
-    return {"requestBody": {"required": True, "content": _json(body)}, "responses": streamed}
+def describe_route(request_type: type[BaseModel]) -> dict[str, Any]:
+    """Returns the `openapi_extra` of a route that takes this body, and may answer with server-sent events."""
+    return {
+        "requestBody": {"required": True, "content": _json_content(request_type)},
+        "responses": {"200": {"content": {"text/event-stream": {}}}},
+    }
 
 
-def complete(app: FastAPI, bodies: Sequence[type[BaseModel]], keyed: bool) -> None:
-    spec = app.openapi()  # which FastAPI keeps, and serves from then on
-    models: list[type[BaseModel]] = [*bodies, ErrorResponse]
-    _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
+def complete_spec(app: FastAPI, request_types: Sequence[type[BaseModel]], *, requires_key: bool) -> None:
+    """Adds the bodies' schemas, the API key and the error response to the app's specification."""
+    spec = app.openapi()  # FastAPI caches this dictionary, and serves it from then on
+    models: list[type[BaseModel]] = [*request_types, ErrorResponse]
+    _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REF_TEMPLATE)
     spec["components"] = {"schemas": schemas["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
-    spec["security"] = [{"key": []}] * keyed
+    spec["security"] = [{"key": []}] if requires_key else []
     for methods in spec["paths"].values():
         for operation in methods.values():
             operation["responses"].pop("422", None)
-            operation["responses"]["default"] = {"description": "An error", "content": _json(ErrorResponse)}
+            operation["responses"]["default"] = {"description": "An error", "content": _json_content(ErrorResponse)}
 
 
-def _json(model: type[BaseModel]) -> dict[str, Any]:
-    return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=model.__name__)}}}
+def _json_content(model: type[BaseModel]) -> dict[str, Any]:
+    return {"application/json": {"schema": {"$ref": _REF_TEMPLATE.format(model=model.__name__)}}}

@@ -1,4 +1,4 @@
-"""The requests of OpenAI's API, and SystemOne's. `unsupported` has the fields that are refused."""
+"""The request bodies of OpenAI's API and of SystemOne's, as pydantic models. `unsupported` lists the refused fields."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -12,14 +12,18 @@ from tightfit.engine.cache_scope import cache_scope
 from tightfit.engine.input_processor import Chat
 from tightfit.engine.prompt_encoder import Prompt
 from tightfit.server.errors import ApiError
-from tightfit.server.unsupported import TEXT_ONLY, refuse_unsupported, unsupported
+from tightfit.server.unsupported import TEXT_ONLY, refuse_unsupported, unsupported_error
 
 T = TypeVar("T")
 
-_MOST_BIASES, _MOST_ANSWERS = 1024, 128
-_MOST_BAD_WORDS, _MOST_BAD_CHARACTERS = 256, 4096
-_OTHER_LIMITS = {"max_output_tokens", "max_new_tokens", "n_predict", "num_predict"}
-_SAME_NAME = {
+_MAX_LISTED_TOKENS = 1024
+_MAX_CHOICES = 128
+_MAX_BAD_WORDS = 256
+_MAX_BAD_WORD_CHARACTERS = 4096
+_DEFAULT_COMPLETION_TOKENS = 16
+_MAX_TOKENS_ALIASES = {"max_output_tokens", "max_new_tokens", "n_predict", "num_predict"}
+# The fields that have the same name and meaning in `SamplingParams`.
+_SAMPLING_FIELDS = {
     "seed",
     "temperature",
     "top_p",
@@ -35,301 +39,347 @@ _SAME_NAME = {
 }
 
 
-def _few(biases: Any) -> Any:
-    """Checked before its entries are, since each bad one would make an error of its own."""
-    if isinstance(biases, dict) and len(biases) > _MOST_BIASES:
-        raise ValueError(f"it may have at most {_MOST_BIASES} entries")
+def _check_bias_count(biases: Any) -> Any:
+    """Limits the size of `logit_bias` before its entries are validated, since each bad one makes its own error."""
+    if isinstance(biases, dict) and len(biases) > _MAX_LISTED_TOKENS:
+        raise ValueError(f"it may have at most {_MAX_LISTED_TOKENS} entries")
     return biases
 
 
-def _short(words: list[str]) -> list[str]:
-    if sum(map(len, words)) > _MOST_BAD_CHARACTERS:
-        raise ValueError(f"it may have at most {_MOST_BAD_CHARACTERS:,} characters in all")
+def _check_bad_words_length(words: list[str]) -> list[str]:
+    if sum(map(len, words)) > _MAX_BAD_WORD_CHARACTERS:
+        raise ValueError(f"it may have at most {_MAX_BAD_WORD_CHARACTERS:,} characters in all")
     return words
 
 
-def _one_of(spellings: dict[str, T | None]) -> T | None:
+def _resolve_aliases(values_by_name: dict[str, T | None]) -> T | None:
     """Returns the value of a setting that has several names. Two that disagree are refused."""
-    given = [(name, value) for name, value in spellings.items() if value is not None]
+    given = [(name, value) for name, value in values_by_name.items() if value is not None]
+    if not given:
+        return None
+    first_name, first_value = given[0]
     for name, value in given[1:]:
-        if value != given[0][1]:
-            raise ApiError(400, f"{given[0][0]} and {name} disagree. Send only one of them.", param=name)
-    return given[0][1] if given else None
+        if value != first_value:
+            raise ApiError(400, f"{first_name} and {name} disagree. Send only one of them.", param=name)
+    return first_value
 
 
-def _refused(remedy: str = "") -> AfterValidator:
-    """For a field that other servers take, and that it would be wrong to ignore."""
+def _refuse_if_set(remedy: str = "") -> AfterValidator:
+    """Returns a validator that refuses a field which other servers take, and which it would be wrong to ignore."""
 
-    def check(value: object, about: ValidationInfo) -> None:
+    def check(value: object, info: ValidationInfo) -> None:
         if value:
-            raise unsupported(about.field_name, remedy)
+            raise unsupported_error(info.field_name, remedy)
 
     return AfterValidator(check)
 
 
-Media = Annotated[Any, _refused(TEXT_ONLY)]
-Several = Annotated[list[T], Field(fail_fast=True)]
-Count = Annotated[int, Field(ge=1)]
-Length = Count | Literal[-1]  # llama.cpp's clients send -1 for no limit
-Repetition = Annotated[float, Field(ge=0.01, le=100)]
-Effort = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
+UnsupportedMedia = Annotated[Any, _refuse_if_set(TEXT_ONLY)]
+FailFastList = Annotated[list[T], Field(fail_fast=True)]  # stops at the first bad item, to bound the errors' memory
+PositiveCount = Annotated[int, Field(ge=1)]
+TokenLimit = PositiveCount | Literal[-1]  # llama.cpp's clients send -1 for no limit
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
+ReasoningEffort = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
 Schema = dict[str, Any]
-Alternatives = Annotated[int, Field(ge=0, le=20)]
+TopLogprobCount = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Stop = Annotated[str, Field(max_length=256)]
-Biases = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
+Probability = Annotated[float, Field(ge=0, le=1)]
+StopString = Annotated[str, Field(max_length=256)]
+LogitBias = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
 
 
-class Strict(BaseModel):
+class StrictModel(BaseModel):
+    """A model that converts no types, and takes neither NaN nor infinity."""
+
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
-class Body(Strict):
-    ANY_MODEL: ClassVar[str | None] = None
-    """The name that a client sends when its user has given none."""
+class BaseRequest(StrictModel):
+    """The fields that every route takes."""
+
+    DEFAULT_MODEL: ClassVar[str | None] = None
+    """The model name that a client sends when its user has given none. It is always accepted."""
 
     model: str | None = None
     cache_salt: str | int | None = None
     user: str | int | None = None
     safety_identifier: str | int | None = None  # OpenAI's newer name for `user`
 
-    def scope(self, api_key: str | None) -> bytes:
-        """Returns the scope within which this request's prompt may be reused."""
+    def cache_scope(self, api_key: str | None) -> bytes:
+        """Returns the prefix cache's scope for this request. Only requests of one scope reuse each other's prompts."""
         labels = self.model_dump(include={"cache_salt", "user", "safety_identifier"}, exclude_none=True)
         return cache_scope(api_key, **labels)
 
 
-class StreamOptions(Strict):
+class StreamOptions(StrictModel):
+    """The options of a streamed response."""
+
     include_usage: bool | None = None
 
 
-class Generation(Body):
+class JsonSchemaResponseFormat(StrictModel):
+    """OpenAI's wrapper around the schema of a response format."""
+
+    name: str | None = None
+    definition: Schema | None = Field(default=None, alias="schema")
+
+
+class ResponseFormat(StrictModel):
+    """The format that the generated text must have. Some clients put the schema here, without its wrapper."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaResponseFormat | None = None
+    definition: Schema | None = Field(default=None, alias="schema")
+
+
+class GenerationRequest(BaseRequest):
+    """The fields that chat completions and completions share, with the names that other servers give them."""
+
     model_config = ConfigDict(extra="allow")
 
-    max_tokens: Length | None = None
-    max_completion_tokens: Length | None = None
-    max_output_tokens: Length | None = None
-    max_new_tokens: Length | None = None
-    n_predict: Length | None = None
-    num_predict: Length | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    max_output_tokens: TokenLimit | None = None
+    max_new_tokens: TokenLimit | None = None
+    n_predict: TokenLimit | None = None
+    num_predict: TokenLimit | None = None
     min_tokens: Annotated[int, Field(ge=0)] | None = None
     best_of: int | None = None
-    n: Annotated[Count, Field(le=_MOST_ANSWERS)] | None = None
+    n: Annotated[PositiveCount, Field(le=_MAX_CHOICES)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    stop: Stop | Annotated[Several[Stop], Field(max_length=16)] | None = None
+    stop: StopString | Annotated[FailFastList[StopString], Field(max_length=16)] | None = None
     ignore_eos: bool | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Repetition | None = None
-    repeat_penalty: Repetition | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    repeat_penalty: RepetitionPenalty | None = None
     repeat_last_n: Annotated[int, Field(ge=-1, lt=1 << 31)] | None = None
-    logit_bias: Annotated[Biases, BeforeValidator(_few)] | None = None
-    response_format: "ResponseFormat | None" = None
+    logit_bias: Annotated[LogitBias, BeforeValidator(_check_bias_count)] | None = None
+    response_format: ResponseFormat | None = None
     json_schema: Schema | None = None
     format: Literal["", "json"] | Schema | None = None
-    stop_token_ids: Annotated[Several[int], Field(max_length=_MOST_BIASES)] | None = None
-    bad_words: Annotated[Several[str], Field(max_length=_MOST_BAD_WORDS), AfterValidator(_short)] | None = None
+    stop_token_ids: Annotated[FailFastList[int], Field(max_length=_MAX_LISTED_TOKENS)] | None = None
+    bad_words: (
+        Annotated[FailFastList[str], Field(max_length=_MAX_BAD_WORDS), AfterValidator(_check_bad_words_length)] | None
+    ) = None
     add_special_tokens: bool | None = None
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
         refuse_unsupported(self.model_extra or {})
         if (self.best_of or 1) > (self.n or 1):
-            raise unsupported("best_of", " above n")
+            raise unsupported_error("best_of", " above n")
         if self.min_tokens and self.stop:
-            raise unsupported("min_tokens", " together with stop: use stop_token_ids")
+            raise unsupported_error("min_tokens", " together with stop: use stop_token_ids")
         return self
 
     @property
-    def longest(self) -> int | None:
-        """The most tokens in an answer. OpenAI's newer name wins over its older one."""
-        limits = self.model_dump(include=_OTHER_LIMITS)
-        limit: int | None = _one_of({"max_tokens": self.max_completion_tokens or self.max_tokens, **limits})
+    def token_limit(self) -> int | None:
+        """The most tokens to generate for a choice, or None for no limit. OpenAI's newer name wins over the older."""
+        aliases = self.model_dump(include=_MAX_TOKENS_ALIASES)
+        limit: int | None = _resolve_aliases({"max_tokens": self.max_completion_tokens or self.max_tokens, **aliases})
         return None if limit == -1 else limit
 
     @property
     @abstractmethod
-    def alternatives(self) -> int | None:
-        """How many of the likeliest tokens to report for each token, or None for no log-probabilities."""
+    def num_top_logprobs(self) -> int | None:
+        """How many of the likeliest tokens to report for each token, or None for no logprobs."""
 
     @abstractmethod
-    def prompts(self) -> Sequence[Prompt | Chat]: ...
+    def prompts(self) -> Sequence[Prompt | Chat]:
+        """Returns the prompts, each of which gets `n` choices."""
 
     def sampling_params(self) -> SamplingParams:
         """Translates the request for the engine. What it leaves out takes the model's defaults."""
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        schema = self._schema()
+        schema = self._response_schema()
         return SamplingParams(
-            **self.model_dump(include=_SAME_NAME),
-            max_tokens=self.longest,
+            **self.model_dump(include=_SAMPLING_FIELDS),
+            max_tokens=self.token_limit,
             top_k=0 if self.top_k == -1 else self.top_k,
-            repetition_penalty=_one_of(self.model_dump(include={"repetition_penalty", "repeat_penalty"})),
+            repetition_penalty=_resolve_aliases(self.model_dump(include={"repetition_penalty", "repeat_penalty"})),
             repeat_last_n=None if self.repeat_last_n == -1 else self.repeat_last_n,
             stop=None if stops is None else [stop for stop in stops if stop],
-            logprobs=self.alternatives,
+            logprobs=self.num_top_logprobs,
             response_format=None if schema is None else {"type": "json_schema", "schema": schema},
         )
 
-    def _schema(self) -> Schema | None:
+    def _response_schema(self) -> Schema | None:
         """Returns the schema that the answer must fit, from wherever the client put it."""
-        response = self.response_format or ResponseFormat(type="text")
-        schema = _one_of(
+        response_format = self.response_format or ResponseFormat(type="text")
+        wrapper = response_format.json_schema
+        schema = _resolve_aliases(
             {
-                "response_format.json_schema.schema": response.json_schema.definition if response.json_schema else None,
-                "response_format.schema": response.definition,
+                "response_format.json_schema.schema": wrapper.definition if wrapper else None,
+                "response_format.schema": response_format.definition,
                 "json_schema": self.json_schema,
                 "format": self.format if isinstance(self.format, dict) else None,
             }
         )
-        if schema is None and response.type == "json_schema":
+        if schema is None and response_format.type == "json_schema":
             raise ApiError(400, "response_format has no json_schema.schema.", param="response_format")
-        if schema is None and (response.type == "json_object" or self.format == "json"):
+        if schema is None and (response_format.type == "json_object" or self.format == "json"):
             return {"type": "object"}
         return schema
 
 
-class JsonSchema(Strict):
-    name: str | None = None
-    definition: Schema | None = Field(default=None, alias="schema")
+class ReasoningParam(StrictModel):
+    """The `reasoning` field, with which clients of OpenRouter and ollama ask for reasoning."""
 
-
-class ResponseFormat(Strict):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-    definition: Schema | None = Field(default=None, alias="schema")
-
-
-class ReasoningBody(Strict):
-    """How OpenRouter and ollama ask for reasoning."""
-
-    effort: Effort | None = None
+    effort: ReasoningEffort | None = None
     enabled: bool | None = None
-    max_tokens: Annotated[Any, _refused(" in reasoning: use its effort")] = None
-    exclude: Annotated[Any, _refused(" in reasoning")] = None
+    max_tokens: Annotated[Any, _refuse_if_set(" in reasoning: use its effort")] = None
+    exclude: Annotated[Any, _refuse_if_set(" in reasoning")] = None
 
 
-class ThinkingBody(Strict):
-    """How DeepSeek, Kimi and GLM ask for it."""
+class ThinkingParam(StrictModel):
+    """The `thinking` field, with which clients of DeepSeek, Kimi and GLM ask for reasoning."""
 
     type: Literal["enabled", "disabled"]
-    budget_tokens: Annotated[Any, _refused(": use reasoning_effort")] = None
+    budget_tokens: Annotated[Any, _refuse_if_set(": use reasoning_effort")] = None
 
 
-class Named(Strict):
+class NamedFunction(StrictModel):
+    """The name of a function that the model may call."""
+
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
-class Function(Named):
+class FunctionDefinition(NamedFunction):
+    """A function that the model may call, with the JSON schema of its parameters."""
+
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class ToolBody(Strict):
+class ToolParam(StrictModel):
+    """An entry of `tools`."""
+
     type: Literal["function"]
-    function: Function
+    function: FunctionDefinition
 
 
-class ChosenTool(Strict):
+class NamedToolChoice(StrictModel):
+    """A `tool_choice` that makes the model call one function."""
+
     type: Literal["function"]
-    function: Named
+    function: NamedFunction
 
 
-class FunctionCallBody(Strict):
+class FunctionCallParam(StrictModel):
+    """The function that an earlier message called, with its arguments as JSON text."""
+
     name: str
     arguments: str
 
 
-class ToolCallBody(Strict):
+class ToolCallParam(StrictModel):
+    """A tool call in an earlier message of the assistant's."""
+
     id: str | None = None
     type: Literal["function"] = "function"
-    function: FunctionCallBody
+    function: FunctionCallParam
 
 
-class Message(Strict):
+class ChatMessageParam(StrictModel):
+    """One message of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Several[dict[str, Any]] | None = None
+    content: str | FailFastList[dict[str, Any]] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Several[ToolCallBody] | None = None
+    tool_calls: FailFastList[ToolCallParam] | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
-    function_call: Annotated[Any, _refused(": use tool_calls")] = None
-    images: Media = None
-    audio: Media = None
+    function_call: Annotated[Any, _refuse_if_set(": use tool_calls")] = None
+    images: UnsupportedMedia = None
+    audio: UnsupportedMedia = None
 
     def as_dict(self) -> dict[str, Any]:
         """Returns the message as templates take it, with one name for its reasoning."""
-        names = {"reasoning_content", "reasoning", "thinking"}
-        reasoning = _one_of({name: text or None for name, text in self.model_dump(include=names).items()})
+        reasoning = _resolve_aliases(
+            {
+                "reasoning_content": self.reasoning_content or None,
+                "reasoning": self.reasoning or None,
+                "thinking": self.thinking or None,
+            }
+        )
         message = self.model_dump(exclude={"reasoning", "thinking"}, exclude_none=True)
-        return message | {"reasoning_content": reasoning} if reasoning else message
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        return message
 
 
-class ChatRequest(Generation):
+class ChatRequest(GenerationRequest):
+    """A request to `/v1/chat/completions`."""
+
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}]}
     )
 
-    messages: Annotated[Several[Message], Field(min_length=1)]
+    messages: Annotated[FailFastList[ChatMessageParam], Field(min_length=1)]
     logprobs: bool | None = None
-    top_logprobs: Alternatives | None = None
-    tools: Annotated[Several[ToolBody], Field(max_length=128)] | None = None
-    tool_choice: Literal["auto", "none", "required"] | ChosenTool | None = None
+    top_logprobs: TopLogprobCount | None = None
+    tools: Annotated[FailFastList[ToolParam], Field(max_length=128)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: Effort | None = None
-    reasoning: ReasoningBody | None = None
-    thinking: ThinkingBody | None = None
-    think: bool | Effort | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    reasoning: ReasoningParam | None = None
+    thinking: ThinkingParam | None = None
+    think: bool | ReasoningEffort | None = None
     enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    documents: Several[dict[str, Any]] | None = None
+    documents: FailFastList[dict[str, Any]] | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        return self.top_logprobs or 0 if self.logprobs else None
+        if not self.logprobs:
+            return None
+        return self.top_logprobs or 0
 
     def prompts(self) -> Sequence[Prompt | Chat]:
         return [Chat([message.as_dict() for message in self.messages])]
 
     def sampling_params(self) -> SamplingParams:
         if self.add_special_tokens:
-            raise unsupported("add_special_tokens", " in a chat: the template writes those that the model expects")
+            raise unsupported_error(
+                "add_special_tokens", " in a chat: the template writes those that the model expects"
+            )
         no_new_turn = None if self.add_generation_prompt is None else not self.add_generation_prompt
-        continues = _one_of(
+        continues = _resolve_aliases(
             {"continue_final_message": self.continue_final_message, "add_generation_prompt": no_new_turn}
         )
         variables = self._reasoning_variables() | (self.chat_template_kwargs or {})
         if self.documents:
             variables["documents"] = self.documents
-        given = self.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"}, exclude_none=True)
+        tool_fields = self.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"}, exclude_none=True)
         return replace(
-            super().sampling_params(), chat_template_kwargs=variables, continue_final_message=continues, **given
+            super().sampling_params(), chat_template_kwargs=variables, continue_final_message=continues, **tool_fields
         )
 
     def _reasoning_variables(self) -> dict[str, Any]:
         """Turns each client's way to ask for more or less reasoning into the variables that templates read."""
-        reasoning = self.reasoning or ReasoningBody()
-        effort = _one_of(
+        reasoning = self.reasoning or ReasoningParam()
+        effort = _resolve_aliases(
             {
                 "reasoning_effort": self.reasoning_effort,
                 "reasoning.effort": reasoning.effort,
                 "think": self.think if isinstance(self.think, str) else None,
             }
         )
-        enabled = _one_of(
+        enabled = _resolve_aliases(
             {
                 "reasoning_effort": False if effort == "none" else None,
                 "reasoning.enabled": reasoning.enabled,
@@ -339,41 +389,51 @@ class ChatRequest(Generation):
             }
         )
         variables: dict[str, Any] = {} if enabled is None else thinking_variables(enabled=enabled)
-        return variables if effort in (None, "none") else variables | {"reasoning_effort": effort}
+        if effort in (None, "none"):
+            return variables
+        return variables | {"reasoning_effort": effort}
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationRequest):
+    """A request to `/v1/completions`."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 16}]})
 
-    prompt: str | Several[int] | Annotated[Several[str | Several[int]], Field(max_length=_MOST_ANSWERS)]
-    logprobs: Alternatives | None = None
+    prompt: str | FailFastList[int] | Annotated[FailFastList[str | FailFastList[int]], Field(max_length=_MAX_CHOICES)]
+    logprobs: TopLogprobCount | None = None
     echo: bool | None = None
 
     @property
-    def longest(self) -> int | None:
-        """OpenAI's default is 16 here, and null asks for no limit."""
-        limited = not self.model_fields_set.isdisjoint({"max_tokens", "max_completion_tokens", *_OTHER_LIMITS})
-        return super().longest if limited or self.response_format or self._schema() is not None else 16
+    def token_limit(self) -> int | None:
+        """OpenAI's default is 16 on this route, and null asks for no limit. Structured output has no default limit."""
+        names_a_limit = not self.model_fields_set.isdisjoint(
+            {"max_tokens", "max_completion_tokens", *_MAX_TOKENS_ALIASES}
+        )
+        if names_a_limit or self.response_format or self._response_schema() is not None:
+            return super().token_limit
+        return _DEFAULT_COMPLETION_TOKENS
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.logprobs
 
-    def prompts(self) -> Sequence[Prompt | Chat]:
+    def prompts(self) -> Sequence[Prompt]:
         if self.echo and self.logprobs is not None:
-            raise unsupported("echo", " together with logprobs")
-        many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return cast(Sequence[Prompt], self.prompt if many else [self.prompt])
+            raise unsupported_error("echo", " together with logprobs")
+        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return cast(Sequence[Prompt], self.prompt if is_batch else [self.prompt])
 
 
-class DecisionRequest(Body):
-    ANY_MODEL = "jev-latest"
+class DecisionRequest(BaseRequest):
+    """A request to `/v1/systemone`: typed questions about one state."""
+
+    DEFAULT_MODEL = "jev-latest"
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"state": "Help!", "questions": {"urgent": {"type": "noul"}}}]}
     )
 
     state: Any
     questions: dict[str, Any]
-    assets: Media = None
-    images: Media = None
-    videos: Media = None
+    assets: UnsupportedMedia = None
+    images: UnsupportedMedia = None
+    videos: UnsupportedMedia = None

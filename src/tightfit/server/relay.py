@@ -1,7 +1,13 @@
-"""A node behind one HTTP port: JSON for whole sequences, as other chains speak it, and bytes that keep state."""
+"""The HTTP server of `tightfit stage`: a relay, which runs a range of layers and passes its hidden states on.
+
+It speaks two protocols on one port. `/process` takes the hidden states of whole sequences as JSON, as the nodes of
+other chains do. The binary route carries tightfit's own messages, and keeps each sequence's state between calls.
+"""
 
 import asyncio
+import codecs
 import json
+import math
 import secrets
 import socket
 import time
@@ -16,6 +22,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from tightfit.cluster.identity import ModelName
 from tightfit.cluster.messages import SMALL_MESSAGE, parse
@@ -25,61 +32,84 @@ from tightfit.cluster.placement import spelled
 from tightfit.cluster.relay_budget import json_setup, reserve_for_json
 from tightfit.cluster.relays import BINARY_ROUTE, VIA_HEADER, HttpLink, via
 from tightfit.errors import TightfitError
-from tightfit.server.access import Access
+from tightfit.server.access import AccessPolicy
 from tightfit.server.errors import ApiError
-from tightfit.server.guard import guarded
 from tightfit.server.http_server import HttpServer
 from tightfit.server.limits import connection_bytes
-from tightfit.server.middleware import logging_refusals
+from tightfit.server.middleware import RefusalLogMiddleware, content_length, with_access_control
 from tightfit.sizes import KIB, MB
 
-M = TypeVar("M", bound="_States")
+BodyT = TypeVar("BodyT", bound="_HiddenStatesBody")
 
-_CONNECTIONS = 80  # more than the calls and the JSON requests that may wait
-LIBRARY_BYTES = 36 * MB + connection_bytes(_CONNECTIONS)
+_MAX_CONNECTIONS = 80  # more than the binary calls and the JSON requests that may wait
+LIBRARY_BYTES = 36 * MB + connection_bytes(_MAX_CONNECTIONS)
+"""The memory that the HTTP libraries and the connections take."""
 
-_TEXT_PER_NUMBER = 32  # bytes of JSON
-_OTHER_VALUES, _NUMBERS_AT_ONCE = 2048, 4096
-_WAITING_SECONDS, _MOST_WAITING = 600, 32
-_MODE, _LARGER = "tightfit", "A larger --context takes more."
+_NO_BODY_LIMIT = 1 << 62  # each route has a limit of its own
+_JSON_BYTES_PER_NUMBER = 32
+_JSON_OVERHEAD_BYTES = 16 * KIB
+_MAX_OTHER_VALUES = 2048  # in a JSON body, beside its hidden states
+_NUMBERS_PER_WRITE = 4096
+_WAIT_TIMEOUT_SECONDS = 600
+_MAX_WAITING = 32
+_MODE = "tightfit"
+_CONTEXT_REMEDY = "A larger --context takes more."
 
 
-class _States(BaseModel):
+class _HiddenStatesBody(BaseModel):
+    """A JSON body that holds hidden states [batch_size, seq_len, hidden_size] as one flat list."""
+
     model_config = ConfigDict(strict=True)
     hidden_states: list[float]
     batch_size: PositiveInt
     seq_len: PositiveInt
 
 
-class _Asked(_States):
+class _ProcessRequest(_HiddenStatesBody):
+    """A request to `/process`. Its range of layers includes both ends."""
+
     layer_start: NonNegativeInt
     layer_end: NonNegativeInt
 
 
-class _Answered(_States):
+class _ProcessResponse(_HiddenStatesBody):
+    """The next node's response to `/process`."""
+
     layers_processed: list[int]
 
 
-class Relay:
-    def __init__(
-        self, node: Node, model: ModelName, layers: range, following: HttpLink | None, context: int | None
-    ) -> None:
-        """Loads the layers."""
-        self._node, self._layers, self._next, self._mark = node, layers, following, secrets.token_hex(4)
-        self._holding = holding = node.keep_to(model, layers)
-        self._width = holding.decoder.hidden_size
-        self.context = reserve_for_json(holding, node.budget, layers, context)
-        self._setup = json_setup(self.context, positions=context)
-        holding.open(layers, self._setup)
-        self._turn, self._waiting, self._arriving = asyncio.Lock(), 0, 0
+class RelayServer:
+    """Serves a range of a model's layers. Its error messages follow the node's name, and so begin in lower case."""
 
-    def run(self, access: Access, bound: socket.socket, on_ready: Callable[[], None]) -> None:
-        routes = [Route("/", self._about), Route("/health", self._health)]
-        routes += [Route("/process", self._process, methods=["POST"])]
-        routes += [Route(BINARY_ROUTE, self._call, methods=["POST"])]
-        refused = HTTPException, TightfitError, ClientDisconnect
-        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(refused, self._refuse))
-        HttpServer(logging_refusals(guarded(app, access, 1 << 62)), bound, _CONNECTIONS, on_ready).run()
+    def __init__(
+        self, node: Node, model: ModelName, *, layers: range, next_link: HttpLink | None, context: int | None
+    ) -> None:
+        """Loads the layers. `context` is the most tokens in a JSON request, or None to choose it from the budget."""
+        self._node = node
+        self._layers = layers
+        self._next_link = next_link
+        self._via_token = secrets.token_hex(4)
+        self._model = node.keep_to(model, layers)
+        self._hidden_size = self._model.decoder.hidden_size
+        self.context = reserve_for_json(self._model, node.budget, layers, context)
+        self._json_setup = json_setup(self.context, positions=context)
+        self._model.open(layers, self._json_setup)
+        self._json_lock = asyncio.Lock()
+        self._pending_json_requests = 0
+        self._pending_binary_calls = 0
+
+    def run(self, access: AccessPolicy, server_socket: socket.socket, on_ready: Callable[[], None]) -> None:
+        """Serves until SIGTERM or Ctrl-C."""
+        routes = [
+            Route("/", self._about),
+            Route("/health", self._health),
+            Route("/process", self._process_json, methods=["POST"]),
+            Route(BINARY_ROUTE, self._process_binary, methods=["POST"]),
+        ]
+        error_types = (HTTPException, TightfitError, ClientDisconnect)
+        app: ASGIApp = Starlette(routes=routes, exception_handlers=dict.fromkeys(error_types, self._handle_error))
+        app = RefusalLogMiddleware(with_access_control(app, access, max_body_bytes=_NO_BODY_LIMIT))
+        HttpServer(app, server_socket, max_connections=_MAX_CONNECTIONS, on_ready=on_ready).run()
 
     async def _about(self, request: Request) -> Response:
         layers = spelled(self._layers)
@@ -88,115 +118,132 @@ class Relay:
     async def _health(self, request: Request) -> Response:
         return JSONResponse({"status": "healthy", "space_id": self._node.name, "mode": _MODE})
 
-    async def _call(self, request: Request) -> Response:
-        self._check_loop(request)
-        setup = self._holding.setup or self._setup
-        if self._arriving >= setup.depth + _MOST_WAITING:
+    async def _process_binary(self, request: Request) -> Response:
+        """Hands one message of tightfit's own protocol to the node, and returns its reply."""
+        self._check_for_loop(request)
+        setup = self._model.setup or self._json_setup
+        if self._pending_binary_calls >= setup.depth + _MAX_WAITING:
             raise ApiError(429, "too many calls are under way.")
-        # As many as a session has under way may be large. Calls without hidden states are small.
-        limit = setup.message_bytes(self._width) if self._arriving <= 2 * setup.depth else SMALL_MESSAGE
-        if self._next:
-            self._next.most_bytes = setup.message_bytes(self._width, self._holding.decoder.vocab_size)
-        self._arriving += 1
+        # Only as many calls as a session has under way may be large. Calls without hidden states are small.
+        may_be_large = self._pending_binary_calls <= 2 * setup.depth
+        max_bytes = setup.message_bytes(self._hidden_size) if may_be_large else SMALL_MESSAGE
+        if self._next_link:
+            self._next_link.most_bytes = setup.message_bytes(self._hidden_size, self._model.decoder.vocab_size)
+        self._pending_binary_calls += 1
         try:
-            answer = await self._node.answer(await _body(request, limit), self._next)
+            reply = await self._node.answer(await _read_body(request, max_bytes), self._next_link)
         finally:
-            self._arriving -= 1
-        return Response(answer, media_type="application/octet-stream")
+            self._pending_binary_calls -= 1
+        return Response(reply, media_type="application/octet-stream")
 
-    async def _process(self, request: Request) -> Response:
-        """One at a time, since parsed JSON is many times its size."""
-        self._check_loop(request)
-        if self._waiting >= _MOST_WAITING:
-            raise ApiError(429, f"{_MOST_WAITING} requests are waiting already.")
-        self._waiting += 1
+    async def _process_json(self, request: Request) -> Response:
+        """Serves `/process`, one request at a time, because parsed JSON takes many times the size of its text."""
+        self._check_for_loop(request)
+        if self._pending_json_requests >= _MAX_WAITING:
+            raise ApiError(429, f"{_MAX_WAITING} requests are waiting already.")
+        self._pending_json_requests += 1
         try:
-            async with asyncio.timeout(_WAITING_SECONDS) as waiting, self._turn:
-                began, body = time.monotonic(), await _body(request, self._text_limit, _LARGER)
-                waiting.reschedule(None)
-                asked, states = self._parsed(body, _Asked)
-                del body
-                layers = await self._compute(asked, states)
-                if self._next and layers[-1] == self._layers[-1] < len(self._holding.decoder.layers) - 1:
-                    layers, states = await self._forward(self._next, layers, states)
+            async with asyncio.timeout(_WAIT_TIMEOUT_SECONDS) as timeout, self._json_lock:
+                started_at = time.monotonic()
+                text = await _read_body(request, self._max_json_bytes, remedy=_CONTEXT_REMEDY)
+                timeout.reschedule(None)
+                body, states = self._parse_json(text, _ProcessRequest)
+                del text
+                layers = await self._run_layers(body, states)
+                ran_own_last_layer = layers[-1] == self._layers[-1]
+                has_later_layers = self._layers.stop < len(self._model.decoder.layers)
+                if self._next_link and ran_own_last_layer and has_later_layers:
+                    later_layers, states = await self._send_to_next_node(self._next_link, states)
+                    layers += later_layers
         except TimeoutError:
-            raise ApiError(
-                503, f"the request did not get its turn, or arrive, in {_WAITING_SECONDS} seconds."
-            ) from None
+            message = f"the request did not get its turn, or arrive, in {_WAIT_TIMEOUT_SECONDS} seconds."
+            raise ApiError(503, message) from None
         finally:
-            self._waiting -= 1
-        text = _as_json(states, layers_processed=layers, time_sec=time.monotonic() - began)
-        return StreamingResponse(text, media_type="application/json")
+            self._pending_json_requests -= 1
+        fragments = _encode_json(states, layers_processed=layers, time_sec=time.monotonic() - started_at)
+        return StreamingResponse(fragments, media_type="application/json")
 
-    async def _compute(self, asked: _Asked, states: NDArray[np.float32]) -> list[int]:
-        if asked.layer_start not in self._layers or asked.layer_end < asked.layer_start:
-            wanted = f"{asked.layer_start}-{asked.layer_end}"
-            raise TightfitError(f"it has the layers {spelled(self._layers)}, and so cannot begin {wanted}.")
-        layers = range(asked.layer_start, min(asked.layer_end + 1, self._layers.stop))
-        await self._node.alone(lambda: self._holding.process(states, layers, self._layers, self._setup))
+    async def _run_layers(self, body: _ProcessRequest, states: NDArray[np.float32]) -> list[int]:
+        """Updates `states` in place through the requested layers that this node has, and returns their indices."""
+        if body.layer_start not in self._layers or body.layer_end < body.layer_start:
+            requested = f"{body.layer_start}-{body.layer_end}"
+            raise TightfitError(f"it has the layers {spelled(self._layers)}, and so cannot begin {requested}.")
+        layers = range(body.layer_start, min(body.layer_end + 1, self._layers.stop))
+        await self._node.alone(lambda: self._model.process(states, layers, self._layers, self._json_setup))
         return list(layers)
 
-    async def _forward(
-        self, link: HttpLink, layers: list[int], states: NDArray[np.float32]
+    async def _send_to_next_node(
+        self, link: HttpLink, states: NDArray[np.float32]
     ) -> tuple[list[int], NDArray[np.float32]]:
-        rest = range(self._layers.stop, len(self._holding.decoder.layers))
-        text = _as_json(states, layer_start=rest[0], layer_end=rest[-1])
+        """Has the rest of the chain run the remaining layers. Returns their indices and the resulting states."""
+        remaining = range(self._layers.stop, len(self._model.decoder.layers))
+        fragments = _encode_json(states, layer_start=remaining[0], layer_end=remaining[-1])
         try:
-            asking = link.post("/process", text, "application/json", self._text_limit)
-            answered, later = self._parsed(await link.watched(asking), _Answered)
-            if later.shape != states.shape or answered.layers_processed != list(rest):
-                raise TightfitError(f"it did not take these states through the layers {spelled(rest)}.")
+            pending = link.post("/process", fragments, "application/json", self._max_json_bytes)
+            response, new_states = self._parse_json(await link.watched(pending), _ProcessResponse)
+            if new_states.shape != states.shape or response.layers_processed != list(remaining):
+                raise TightfitError(f"it did not take these states through the layers {spelled(remaining)}.")
         except TightfitError as error:
             raise ApiError(502, f"the next node, {link.address}, failed: {error}") from error
-        return layers + answered.layers_processed, later
+        return response.layers_processed, new_states
 
-    def _parsed(self, text: bytes, kind: type[M]) -> tuple[M, NDArray[np.float32]]:
-        """The states are [batch_size, seq_len, width]."""
-        too_many = f"the hidden states are of more than {self.context:,} tokens. {_LARGER}"
-        if text.count(b",") > self.context * self._width + _OTHER_VALUES:
-            raise ApiError(413, too_many)
-        if sum(map(text.count, b'[{"')) > _OTHER_VALUES:
+    def _parse_json(self, text: bytes, body_type: type[BodyT]) -> tuple[BodyT, NDArray[np.float32]]:
+        """Returns a body without its hidden states, and those as an array [batch_size, seq_len, hidden_size]."""
+        too_many_tokens = f"the hidden states are of more than {self.context:,} tokens. {_CONTEXT_REMEDY}"
+        # Counting the punctuation first bounds the memory that parsing takes.
+        if text.count(b",") > self.context * self._hidden_size + _MAX_OTHER_VALUES:
+            raise ApiError(413, too_many_tokens)
+        if sum(map(text.count, b'[{"')) > _MAX_OTHER_VALUES:
             raise TightfitError("hidden_states must be one flat list of numbers.")
-        found = parse(text.removeprefix(b"\xef\xbb\xbf"), kind)
-        shape, numbers, found.hidden_states = (found.batch_size, found.seq_len, self._width), found.hidden_states, []
-        if len(numbers) != shape[0] * shape[1] * shape[2]:
+
+        body = parse(text.removeprefix(codecs.BOM_UTF8), body_type)
+        numbers = body.hidden_states
+        body.hidden_states = []
+        shape = (body.batch_size, body.seq_len, self._hidden_size)
+        if len(numbers) != math.prod(shape):
             raise TightfitError(f"hidden_states has {len(numbers):,} numbers, and not {' x '.join(map(str, shape))}.")
-        if shape[0] * shape[1] > self.context:
-            raise ApiError(413, too_many)
+        if body.batch_size * body.seq_len > self.context:
+            raise ApiError(413, too_many_tokens)
         with np.errstate(over="ignore"):
-            return found, finite(np.array(numbers, np.float32).reshape(shape), "it was sent")
+            return body, finite(np.array(numbers, np.float32).reshape(shape), "it was sent")
 
     @property
-    def _text_limit(self) -> int:
-        return self.context * self._width * _TEXT_PER_NUMBER + 16 * KIB
+    def _max_json_bytes(self) -> int:
+        return self.context * self._hidden_size * _JSON_BYTES_PER_NUMBER + _JSON_OVERHEAD_BYTES
 
-    def _check_loop(self, request: Request) -> None:
-        passed = request.headers.get(VIA_HEADER, "")
-        if self._mark in passed:
+    def _check_for_loop(self, request: Request) -> None:
+        """Refuses a request that has passed this node before, and marks whatever this node forwards for it."""
+        visited = request.headers.get(VIA_HEADER, "")
+        if self._via_token in visited:
             raise ApiError(508, "the chain has a loop: a --next leads back to it.")
-        via.set(f"{passed} {self._mark}".strip())
+        via.set(f"{visited} {self._via_token}".strip())
 
-    async def _refuse(self, request: Request, error: Exception) -> Response:
-        status, text = (error.status_code, error.detail) if isinstance(error, HTTPException) else (400, str(error))
-        return ApiError(status, f"{self._node.name}: {text or 'the body was cut off.'}").response(request.scope)
+    async def _handle_error(self, request: Request, error: Exception) -> Response:
+        """Returns an error with this node's name in front, so that a client can tell where in the chain it arose."""
+        status = error.status_code if isinstance(error, HTTPException) else 400
+        message = error.detail if isinstance(error, HTTPException) else str(error)
+        return ApiError(status, f"{self._node.name}: {message or 'the body was cut off.'}").response(request.scope)
 
 
-async def _body(request: Request, limit: int, remedy: str = "") -> bytes:
-    refusal = ApiError(413, f"the body is larger than the limit of {limit:,} bytes. {remedy}".rstrip())
+async def _read_body(request: Request, max_bytes: int, remedy: str = "") -> bytes:
+    too_large = ApiError(413, f"the body is larger than the limit of {max_bytes:,} bytes. {remedy}".rstrip())
+    if content_length(request.headers) > max_bytes:
+        raise too_large
     body = bytearray()
-    if int(request.headers.get("content-length", "0").partition(",")[0]) > limit:
-        raise refusal
     async for chunk in request.stream():
         body += chunk
-        if len(body) > limit:
-            raise refusal
+        if len(body) > max_bytes:
+            raise too_large
     return bytes(body)
 
 
-async def _as_json(states: NDArray[np.float32], **others: Any) -> AsyncIterator[bytes]:
-    """In pieces. Every float32 reads back as the same bits."""
-    flat, opening = states.ravel(), json.dumps({"batch_size": len(states), "seq_len": states.shape[1], **others})
-    yield f'{opening[:-1]}, "hidden_states": ['.encode()
-    for first in range(0, len(flat), _NUMBERS_AT_ONCE):
-        yield ("," * bool(first) + ",".join(map(repr, flat[first : first + _NUMBERS_AT_ONCE].tolist()))).encode()
+async def _encode_json(states: NDArray[np.float32], **fields: Any) -> AsyncIterator[bytes]:
+    """Yields a JSON body with `states` and `fields`, in fragments. Every float32 reads back as the same bits."""
+    header = json.dumps({"batch_size": len(states), "seq_len": states.shape[1], **fields})
+    yield (header.removesuffix("}") + ', "hidden_states": [').encode()
+    numbers = states.ravel()
+    for start in range(0, len(numbers), _NUMBERS_PER_WRITE):
+        separator = "," if start else ""
+        text = ",".join(map(repr, numbers[start : start + _NUMBERS_PER_WRITE].tolist()))
+        yield (separator + text).encode()
     yield b"]}"

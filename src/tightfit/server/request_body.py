@@ -1,4 +1,4 @@
-"""From a request's bytes to a checked body. Parsed JSON is many times its size, so bodies are parsed one at a time."""
+"""Reads, decompresses and validates request bodies, within a fixed amount of memory."""
 
 import asyncio
 import codecs
@@ -14,89 +14,105 @@ from starlette.requests import Request
 
 from tightfit.engine.async_engine import AsyncEngine, QueueFullError
 from tightfit.server.errors import ApiError
-from tightfit.server.guard import check_size
-from tightfit.server.limits import BODIES, body_limit
-from tightfit.server.protocol import Body
+from tightfit.server.limits import MAX_BUFFERED_BODIES, body_limit
+from tightfit.server.middleware import check_body_size
+from tightfit.server.protocol import BaseRequest, NamedToolChoice
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-B = TypeVar("B", bound=Body)
+RequestT = TypeVar("RequestT", bound=BaseRequest)
 
-_READING_SECONDS, _WINDOW_BITS = 60, 23
-# What pydantic calls the members of a union.
-_ALTERNATIVES = {"str", "int", "bool", "constrained-str", "constrained-int", "ChosenTool"}
+_READ_TIMEOUT_SECONDS = 60
+_MAX_ZSTD_WINDOW_BITS = 23
+# pydantic puts these names of a union's members in an error's location, where a client would take them for fields.
+_UNION_MEMBER_NAMES = {"str", "int", "bool", "constrained-str", "constrained-int", NamedToolChoice.__name__}
 
 
-class Intake:
+class RequestBodyReader:
+    """Turns HTTP requests into the classes of `protocol`.
+
+    Bodies that are being received share one allowance of bytes. They are parsed one at a time, because parsed JSON
+    takes many times the size of its text.
+    """
+
     def __init__(self, engine: AsyncEngine) -> None:
-        self._engine, self._limit = engine, body_limit(engine.plan.context)
-        self._room, self._turn = BODIES * self._limit, asyncio.Lock()
+        self._engine = engine
+        self._max_body_bytes = body_limit(engine.plan.context)
+        self._free_bytes = MAX_BUFFERED_BODIES * self._max_body_bytes
+        self._parse_lock = asyncio.Lock()
 
     @asynccontextmanager
-    async def body(self, request: Request, kind: type[B]) -> AsyncIterator[B]:
-        """Do not keep it past the block."""
+    async def read(self, request: Request, request_type: type[RequestT]) -> AsyncIterator[RequestT]:
+        """Yields the validated body. The caller must not keep it past the block, where the next one is parsed."""
         self._engine.check_capacity()
-        data = bytearray()
+        buffer = bytearray()
         try:
-            await self._read(request, data)
-            async with self._turn:
+            await self._receive_into(buffer, request)
+            async with self._parse_lock:
                 self._engine.check_capacity()
-                body = _parsed(self._decoded(data, request.headers).removeprefix(codecs.BOM_UTF8), kind)
-                if body.model not in (None, kind.ANY_MODEL):
+                body = _validate(self._decompress(buffer, request.headers), request_type)
+                if body.model not in (None, request_type.DEFAULT_MODEL):
                     self.check_model(body.model)
                 yield body
         finally:
-            self._room += len(data)
+            self._free_bytes += len(buffer)
 
     def check_model(self, name: str | None) -> None:
-        served = self._engine.name
-        if name not in (served, served.rstrip("/").rpartition("/")[2]):
-            message = f"There is no model {name!r:.80} here. This server has {served!r}."
+        """Raises a 404 unless `name` is the served model's name, or its part after the last slash."""
+        served_name = self._engine.name
+        short_name = served_name.rstrip("/").rpartition("/")[2]
+        if name not in (served_name, short_name):
+            message = f"There is no model {name!r:.80} here. This server has {served_name!r}."
             raise ApiError(404, message, code="model_not_found", param="model")
 
-    def _decoded(self, data: bytearray, headers: Headers) -> bytes | bytearray:
-        """SystemOne's client compresses what it sends, where Python has zstd."""
+    async def _receive_into(self, buffer: bytearray, request: Request) -> None:
+        try:
+            async with asyncio.timeout(_READ_TIMEOUT_SECONDS):
+                async for chunk in request.stream():
+                    if len(chunk) > self._free_bytes:
+                        raise QueueFullError("Too many large requests are arriving at once. Try again shortly.")
+                    self._free_bytes -= len(chunk)
+                    buffer += chunk
+        except TimeoutError:
+            raise ApiError(408, f"The request's body did not arrive within {_READ_TIMEOUT_SECONDS} seconds.") from None
+
+    def _decompress(self, data: bytearray, headers: Headers) -> bytes | bytearray:
+        """Undoes the body's Content-Encoding. SystemOne's client compresses what it sends, if its Python has zstd."""
         if headers.get("content-type", "").startswith("multipart/"):
             raise ApiError(415, "The body must be JSON. tightfit reads only text, and takes no attachments.")
-        if (encoding := headers.get("content-encoding", "identity").strip().lower()) == "identity":
+        encoding = headers.get("content-encoding", "identity").strip().lower()
+        if encoding == "identity":
             return data
         if encoding != "zstd":
             raise ApiError(415, f"The body's Content-Encoding may be zstd, but not {encoding!r:.40}.")
         try:
-            decoder = zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: _WINDOW_BITS})
-            decoded: bytes = decoder.decompress(data, self._limit + 1)
+            decoder = zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: _MAX_ZSTD_WINDOW_BITS})
+            decompressed: bytes = decoder.decompress(data, self._max_body_bytes + 1)
         except zstd.ZstdError as error:
             raise ApiError(400, f"The body is not valid zstd: {error}.") from None
-        check_size(len(decoded), self._limit)
+        check_body_size(len(decompressed), self._max_body_bytes)
         if not decoder.eof or decoder.unused_data:
             raise ApiError(400, "The body must be one whole zstd frame.")
-        return decoded
-
-    async def _read(self, request: Request, into: bytearray) -> None:
-        try:
-            async with asyncio.timeout(_READING_SECONDS):
-                async for chunk in request.stream():
-                    if len(chunk) > self._room:
-                        raise QueueFullError("Too many large requests are arriving at once. Try again shortly.")
-                    self._room -= len(chunk)
-                    into += chunk
-        except TimeoutError:
-            raise ApiError(408, f"The request's body did not arrive within {_READING_SECONDS} seconds.") from None
+        return decompressed
 
 
-def _parsed(data: bytes | bytearray, kind: type[B]) -> B:
+def _validate(data: bytes | bytearray, request_type: type[RequestT]) -> RequestT:
+    """Parses JSON as `request_type`, or raises a 400 that names the field at fault."""
+    data = data.removeprefix(codecs.BOM_UTF8)
     try:
-        return kind.model_validate_json(data)
+        return request_type.model_validate_json(data)
     except ValidationError as error:
-        problem = max(error.errors(include_input=False, include_url=False), key=_progress)
-    path = (str(part)[:40] for part in problem["loc"] if part not in _ALTERNATIVES and "[" not in str(part))
-    param = ".".join(path) or None
-    raise ApiError(400, f"{param or 'The body'}: {problem['msg']}.", param=param)
+        details = max(error.errors(include_input=False, include_url=False), key=_relevance)
+    fields = [part for part in details["loc"] if part not in _UNION_MEMBER_NAMES and "[" not in str(part)]
+    param = ".".join(str(field)[:40] for field in fields) or None
+    raise ApiError(400, f"{param or 'The body'}: {details['msg']}.", param=param)
 
 
-def _progress(problem: ErrorDetails) -> tuple[bool, list[int], int]:
-    """Of a union's members, the one that got furthest is probably the one that was meant."""
-    return problem["type"] == "too_long", [at for at in problem["loc"] if isinstance(at, int)], len(problem["loc"])
+def _relevance(details: ErrorDetails) -> tuple[bool, list[int], int]:
+    """Ranks a validation error. Of a union's members, the one that got furthest is probably the one that was meant."""
+    is_too_long = details["type"] == "too_long"
+    list_indices = [part for part in details["loc"] if isinstance(part, int)]
+    return is_too_long, list_indices, len(details["loc"])

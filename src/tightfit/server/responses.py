@@ -1,4 +1,4 @@
-"""A job's events in the shapes of OpenAI's responses: whole, and as the chunks of a stream."""
+"""Builds OpenAI's response bodies from the engine's outputs: complete responses, and the chunks of a stream."""
 
 import secrets
 import struct
@@ -16,197 +16,243 @@ from tightfit.platform.folders import TemporaryFile
 from tightfit.text.output_parser import OutputDelta, ToolCall
 
 Json = dict[str, Any]
-Ranked = list[tuple[int, float]]
-"""Ids with their log-probabilities: the chosen token, then the likeliest ones."""
+LogprobPairs = list[tuple[int, float]]
+"""The token ids and logprobs at one position: first the sampled token, and then the likeliest ones."""
 
 _PAIR = struct.Struct("if")
-_SPOOLED_BYTES = 1 << 14
+_MAX_LOGPROB_BYTES_IN_MEMORY = 1 << 14
 
 
-class Gathered:
-    """An answer that is sent once it is whole. Its log-probabilities can be large, and then wait in a file."""
+class ChoiceBuffer:
+    """Collects one choice of a response that is not streamed. Its logprobs can be large, and then go to a file."""
 
     def __init__(self) -> None:
-        self.content, self.reasoning = StringIO(), StringIO()
-        self.calls: list[ToolCall] = []
+        self.content = StringIO()
+        self.reasoning = StringIO()
+        self.tool_calls: list[ToolCall] = []
         self.finish_reason: str | None = None
-        self._odds: BinaryIO = BytesIO()
-        self._width = 0
+        self._logprobs: BinaryIO = BytesIO()
+        self._bytes_per_token = 0
 
-    def add(self, event: RequestOutput) -> None:
-        self.content.write(event.delta.content)
-        self.reasoning.write(event.delta.reasoning)
-        self.calls += event.delta.calls
-        self.finish_reason = event.finish_reason
-        if event.logprobs:
-            self._width = self._odds.write(b"".join(_PAIR.pack(*pair) for pair in event.logprobs.pairs()))
-        if isinstance(self._odds, BytesIO) and self._odds.tell() > _SPOOLED_BYTES:
-            held = self._odds.getvalue()
-            self._odds = TemporaryFile()
-            self._odds.write(held)
+    def add(self, output: RequestOutput) -> None:
+        self.content.write(output.delta.content)
+        self.reasoning.write(output.delta.reasoning)
+        self.tool_calls += output.delta.calls
+        self.finish_reason = output.finish_reason
+        if output.logprobs:
+            packed = b"".join(_PAIR.pack(*pair) for pair in output.logprobs.pairs())
+            self._bytes_per_token = self._logprobs.write(packed)
+        if isinstance(self._logprobs, BytesIO) and self._logprobs.tell() > _MAX_LOGPROB_BYTES_IN_MEMORY:
+            in_memory = self._logprobs.getvalue()
+            self._logprobs = TemporaryFile()
+            self._logprobs.write(in_memory)
 
-    def ranked(self) -> Iterator[Ranked]:
-        self._odds.seek(0)
-        while data := self._odds.read(self._width):
-            yield list(_PAIR.iter_unpack(data))
+    def read_logprobs(self) -> Iterator[LogprobPairs]:
+        """Yields each token's logprobs, from the first token on."""
+        self._logprobs.seek(0)
+        while packed := self._logprobs.read(self._bytes_per_token):
+            yield list(_PAIR.iter_unpack(packed))
 
     def close(self) -> None:
-        self._odds.close()
+        self._logprobs.close()
 
 
 class ResponseBuilder(ABC):
-    """Lists in what it gives may be iterators."""
+    """Formats one task's outputs. A subclass supplies the fields of a choice, which differ between the routes.
 
-    _PREFIX: str
-    _WHOLE: str
-    _CHUNK: str
+    A long array in the JSON that it returns may be an iterator, so that it is never in memory all at once.
+    """
 
-    def __init__(self, job: GenerationTask, model: str, token_bytes: Callable[[int], bytes], logprobs: bool) -> None:
-        self.job, self._token_bytes, self._logprobs = job, token_bytes, logprobs
-        self._head = {"id": f"{self._PREFIX}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self._unfinished = set(range(len(job.answers)))
+    _ID_PREFIX: str
+    _RESPONSE_OBJECT: str
+    _CHUNK_OBJECT: str
 
-    def whole(self, answers: Sequence[Gathered]) -> Json:
+    def __init__(
+        self, task: GenerationTask, model: str, *, token_bytes: Callable[[int], bytes], logprobs: bool
+    ) -> None:
+        self.task = task
+        self._token_bytes = token_bytes
+        self._include_logprobs = logprobs
+        self._header = {"id": f"{self._ID_PREFIX}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._unfinished_choices = set(range(len(task.answers)))
+
+    def full_response(self, buffers: Sequence[ChoiceBuffer]) -> Json:
+        """Returns the body of a response that is not streamed."""
         choices = (
-            {"index": index, **self._whole(index, answer), "finish_reason": answer.finish_reason}
-            for index, answer in enumerate(answers)
+            {"index": index, **self._full_choice(index, buffer), "finish_reason": buffer.finish_reason}
+            for index, buffer in enumerate(buffers)
         )
-        return {**self._head, "object": self._WHOLE, "choices": choices, "usage": self._usage()}
+        return {**self._header, "object": self._RESPONSE_OBJECT, "choices": choices, "usage": self._usage()}
 
-    def opening(self) -> list[Json]:
-        return [self._chunk(index, self._opening(index)) for index in range(len(self.job.answers))]
+    def first_chunks(self) -> list[Json]:
+        """Returns the chunks that begin a stream, before any token."""
+        return [self._chunk(index, self._first_delta(index)) for index in range(len(self.task.answers))]
 
-    def chunks(self, events: Iterable[RequestOutput]) -> Iterator[Json]:
-        for event in events:
-            if event.finish_reason:
-                self._unfinished.remove(event.choice)
-            if any(event.delta) or event.logprobs or event.finish_reason:
-                yield self._chunk(event.choice, self._piece(event), event.finish_reason)
+    def chunks(self, outputs: Iterable[RequestOutput]) -> Iterator[Json]:
+        """Yields a chunk for each output that has something to tell the client."""
+        for output in outputs:
+            if output.finish_reason:
+                self._unfinished_choices.remove(output.choice)
+            if any(output.delta) or output.logprobs or output.finish_reason:
+                yield self._chunk(output.choice, self._delta(output), output.finish_reason)
 
-    def keep_alive(self) -> Json:
-        """A chunk that adds nothing to an unfinished answer. Some clients' timeouts take no notice of a comment."""
-        index = min(self._unfinished)
-        return self._chunk(index, self._piece(RequestOutput(index, OutputDelta())))
+    def keep_alive_chunk(self) -> Json:
+        """Returns a chunk that adds nothing to an unfinished choice. Some clients' timeouts ignore an SSE comment."""
+        index = min(self._unfinished_choices)
+        return self._chunk(index, self._delta(RequestOutput(index, OutputDelta())))
 
-    def closing(self) -> Json:
-        return {**self._head, "object": self._CHUNK, "choices": [], "usage": self._usage()}
-
-    @abstractmethod
-    def _whole(self, index: int, answer: Gathered) -> Json: ...
-
-    @abstractmethod
-    def _opening(self, index: int) -> Json: ...
+    def usage_chunk(self) -> Json:
+        return {**self._header, "object": self._CHUNK_OBJECT, "choices": [], "usage": self._usage()}
 
     @abstractmethod
-    def _piece(self, event: RequestOutput) -> Json: ...
+    def _full_choice(self, index: int, buffer: ChoiceBuffer) -> Json:
+        """Returns a choice's fields in a response that is not streamed."""
+
+    @abstractmethod
+    def _first_delta(self, index: int) -> Json:
+        """Returns a choice's fields in its first chunk."""
+
+    @abstractmethod
+    def _delta(self, output: RequestOutput) -> Json:
+        """Returns a choice's fields in the chunk for one output."""
 
     def _chunk(self, index: int, fields: Json, finish_reason: str | None = None) -> Json:
         choice = {"index": index, "logprobs": None, **fields, "finish_reason": finish_reason}
-        return {**self._head, "object": self._CHUNK, "choices": [choice]}
+        return {**self._header, "object": self._CHUNK_OBJECT, "choices": [choice]}
 
-    def _text(self, id: int) -> str:
-        return self._token_bytes(id).decode(errors="backslashreplace")
+    def _token_text(self, token_id: int) -> str:
+        return self._token_bytes(token_id).decode(errors="backslashreplace")
 
     def _usage(self) -> Json:
-        job = self.job
+        task = self.task
         return {
-            "prompt_tokens": job.prompt_tokens,
-            "completion_tokens": job.generated_tokens,
-            "total_tokens": job.prompt_tokens + job.generated_tokens,
-            "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": job.reasoning_tokens},
+            "prompt_tokens": task.prompt_tokens,
+            "completion_tokens": task.generated_tokens,
+            "total_tokens": task.prompt_tokens + task.generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": task.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": task.reasoning_tokens},
         }
 
 
 class ChatResponseBuilder(ResponseBuilder):
-    _PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    """Builds the responses of `/v1/chat/completions`."""
 
-    def __init__(self, job: GenerationTask, model: str, token_bytes: Callable[[int], bytes], logprobs: bool) -> None:
-        super().__init__(job, model, token_bytes, logprobs)
-        self._calls = Counter[int]()
+    _ID_PREFIX = "chatcmpl"
+    _RESPONSE_OBJECT = "chat.completion"
+    _CHUNK_OBJECT = "chat.completion.chunk"
 
-    def _whole(self, index: int, answer: Gathered) -> Json:
-        content = answer.content.getvalue()
-        message: Json = {"role": "assistant", "content": content or (None if answer.calls else ""), "refusal": None}
-        message |= _present(
-            reasoning_content=answer.reasoning.getvalue(), tool_calls=[openai_tool_call(*call) for call in answer.calls]
-        )
-        return {"message": message, "logprobs": self._odds(map(self._token, answer.ranked()))}
+    def __init__(
+        self, task: GenerationTask, model: str, *, token_bytes: Callable[[int], bytes], logprobs: bool
+    ) -> None:
+        super().__init__(task, model, token_bytes=token_bytes, logprobs=logprobs)
+        self._streamed_calls = Counter[int]()  # by choice
 
-    def _opening(self, index: int) -> Json:
+    def _full_choice(self, index: int, buffer: ChoiceBuffer) -> Json:
+        content: str | None = buffer.content.getvalue()
+        if not content and buffer.tool_calls:
+            content = None
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        tool_calls = [openai_tool_call(*call) for call in buffer.tool_calls]
+        message |= _non_empty(reasoning_content=buffer.reasoning.getvalue(), tool_calls=tool_calls)
+        return {"message": message, "logprobs": self._format_logprobs(buffer.read_logprobs())}
+
+    def _first_delta(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def _piece(self, event: RequestOutput) -> Json:
-        content, reasoning, calls = event.delta
-        numbered = [
-            {"index": at, **openai_tool_call(*call)} for at, call in enumerate(calls, self._calls[event.choice])
-        ]
-        self._calls[event.choice] += len(calls)
+    def _delta(self, output: RequestOutput) -> Json:
+        content, reasoning, calls = output.delta
+        first_index = self._streamed_calls[output.choice]
+        tool_calls = [{"index": index, **openai_tool_call(*call)} for index, call in enumerate(calls, first_index)]
+        self._streamed_calls[output.choice] += len(calls)
         return {
-            "delta": _present(content=content, reasoning_content=reasoning, tool_calls=numbered),
-            "logprobs": self._odds([self._token(event.logprobs.pairs())]) if event.logprobs else None,
+            "delta": _non_empty(content=content, reasoning_content=reasoning, tool_calls=tool_calls),
+            "logprobs": self._format_logprobs([output.logprobs.pairs()]) if output.logprobs else None,
         }
 
-    def _odds(self, tokens: Iterable[Json]) -> Json | None:
-        return {"content": tokens, "refusal": None} if self._logprobs else None
+    def _format_logprobs(self, positions: Iterable[LogprobPairs]) -> Json | None:
+        if not self._include_logprobs:
+            return None
+        return {"content": map(self._format_position, positions), "refusal": None}
 
-    def _token(self, ranked: Ranked) -> Json:
-        chosen, *best = ({"token": self._text(id), "logprob": p, "bytes": [*self._token_bytes(id)]} for id, p in ranked)
-        return {**chosen, "top_logprobs": best}
+    def _format_position(self, pairs: LogprobPairs) -> Json:
+        sampled, *likeliest = (
+            {"token": self._token_text(token_id), "logprob": logprob, "bytes": list(self._token_bytes(token_id))}
+            for token_id, logprob in pairs
+        )
+        return {**sampled, "top_logprobs": likeliest}
 
 
 class CompletionResponseBuilder(ResponseBuilder):
-    _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
+    """Builds the responses of `/v1/completions`."""
+
+    _ID_PREFIX = "cmpl"
+    _RESPONSE_OBJECT = "text_completion"
+    _CHUNK_OBJECT = "text_completion"
 
     def __init__(
         self,
-        job: GenerationTask,
+        task: GenerationTask,
         model: str,
+        *,
         token_bytes: Callable[[int], bytes],
         logprobs: bool,
         echoes: Sequence[str],
     ) -> None:
-        """`echoes` is what stands before each answer."""
-        super().__init__(job, model, token_bytes, logprobs)
-        self._echoes, self._offsets = echoes, Counter[int]()
+        """`echoes` holds, for each choice, the text that comes before what is generated."""
+        super().__init__(task, model, token_bytes=token_bytes, logprobs=logprobs)
+        self._echoes = echoes
+        self._text_offsets = Counter[int]()  # by choice
 
-    def opening(self) -> list[Json]:
-        return super().opening() if any(self._echoes) else []
+    def first_chunks(self) -> list[Json]:
+        return super().first_chunks() if any(self._echoes) else []
 
-    def _whole(self, index: int, answer: Gathered) -> Json:
-        return {"text": self._echoes[index] + answer.content.getvalue(), "logprobs": self._odds(index, answer.ranked)}
-
-    def _opening(self, index: int) -> Json:
-        return {"text": self._echoes[index]}
-
-    def _piece(self, event: RequestOutput) -> Json:
-        ranked = [event.logprobs.pairs()] if event.logprobs else []
-        return {"text": event.delta.content, "logprobs": self._odds(event.choice, ranked.copy)}
-
-    def _odds(self, index: int, ranked: Callable[[], Iterable[Ranked]]) -> Json | None:
-        def offset(id: int) -> int:
-            before = self._offsets[index]
-            self._offsets[index] += sum(byte >> 6 != 0b10 for byte in self._token_bytes(id))  # the characters it begins
-            return before
-
-        def likeliest(each: Ranked) -> dict[str, float]:
-            by_text: dict[str, float] = {}
-            for id, logprob in (*each[1:], each[0]):
-                by_text.setdefault(self._text(id), logprob)
-            return by_text
-
-        def column(cell: Callable[[Ranked], object]) -> Iterator[object]:
-            yield from map(cell, ranked())
-
-        if not self._logprobs:
-            return None
+    def _full_choice(self, index: int, buffer: ChoiceBuffer) -> Json:
         return {
-            "tokens": column(lambda each: self._text(each[0][0])),
-            "token_logprobs": column(lambda each: each[0][1]),
-            "top_logprobs": column(likeliest),
-            "text_offset": column(lambda each: offset(each[0][0])),
+            "text": self._echoes[index] + buffer.content.getvalue(),
+            "logprobs": self._format_logprobs(index, buffer.read_logprobs),
         }
 
+    def _first_delta(self, index: int) -> Json:
+        return {"text": self._echoes[index]}
 
-def _present(**fields: object) -> Json:
+    def _delta(self, output: RequestOutput) -> Json:
+        positions = [output.logprobs.pairs()] if output.logprobs else []
+        return {"text": output.delta.content, "logprobs": self._format_logprobs(output.choice, lambda: positions)}
+
+    def _format_logprobs(self, index: int, read_positions: Callable[[], Iterable[LogprobPairs]]) -> Json | None:
+        """Returns this route's four parallel arrays. Each reads the positions anew, when it is serialized."""
+        if not self._include_logprobs:
+            return None
+
+        def sampled_tokens() -> Iterator[tuple[int, float]]:
+            for pairs in read_positions():
+                yield pairs[0]
+
+        def top_logprobs() -> Iterator[dict[str, float]]:
+            for sampled, *likeliest in read_positions():
+                by_text: dict[str, float] = {}
+                for token_id, logprob in (*likeliest, sampled):
+                    by_text.setdefault(self._token_text(token_id), logprob)
+                yield by_text
+
+        return {
+            "tokens": (self._token_text(token_id) for token_id, _ in sampled_tokens()),
+            "token_logprobs": (logprob for _, logprob in sampled_tokens()),
+            "top_logprobs": top_logprobs(),
+            "text_offset": (self._advance_text_offset(index, token_id) for token_id, _ in sampled_tokens()),
+        }
+
+    def _advance_text_offset(self, index: int, token_id: int) -> int:
+        """Returns the character at which a choice's next token begins, and moves the offset past that token."""
+        offset = self._text_offsets[index]
+        self._text_offsets[index] += sum(map(_begins_character, self._token_bytes(token_id)))
+        return offset
+
+
+def _begins_character(byte: int) -> bool:
+    """Returns whether a byte of UTF-8 is other than a continuation byte."""
+    return byte >> 6 != 0b10
+
+
+def _non_empty(**fields: object) -> Json:
     return {name: value for name, value in fields.items() if value}

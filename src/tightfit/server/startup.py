@@ -1,4 +1,4 @@
-"""The OpenAI API over HTTP. Its libraries are imported only once the budget is known to hold them."""
+"""Starts the API server. The HTTP libraries are imported only once the budget is known to hold them."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -11,7 +11,7 @@ from tightfit.errors import TightfitError
 from tightfit.extras import install_command
 from tightfit.jobs.decide.choice import refuse_prism, reserve_for_decision_head
 from tightfit.platform import process
-from tightfit.server.access import Access
+from tightfit.server.access import AccessPolicy
 from tightfit.server.limits import ServerLimits
 from tightfit.ui.environment import isolate_gradio
 
@@ -20,7 +20,7 @@ def serve(
     name: str,
     planner: MemoryPlanner,
     *,
-    access: Access,
+    access: AccessPolicy,
     limits: ServerLimits,
     on_ready: Callable[[AsyncEngine, str], None],
 ) -> None:
@@ -32,18 +32,25 @@ def serve(
     planner.prompts.require_tokenizer()
     if limits.ui and not find_spec("gradio"):
         raise TightfitError(f"--ui needs gradio: {install_command('ui')}")
-    limits.applied_to(planner).plan()  # refuses a budget that the libraries alone would pass
+    limits.applied_to(planner).plan()  # refuses a budget that the libraries alone would exceed
 
-    with access.bind() as socket:
-        before = process.resident_bytes()
-        from tightfit.server import app, http_server
+    with access.bind() as server_socket:
+        bytes_before_import = process.resident_bytes()
+        from tightfit.server.app import build_app
+        from tightfit.server.http_server import ApiServer
 
         if limits.ui:
             isolate_gradio()
             import_module("tightfit.ui.console")
-        planner = limits.applied_to(planner, imported=process.resident_bytes() - before)
+        planner = limits.applied_to(planner, imported_bytes=process.resident_bytes() - bytes_before_import)
 
-        with closing(AsyncEngine(name, planner, planner.plan(), queue_slots=limits.places)) as engine:
-            url = access.url(socket)
-            routes = app.build(engine, access, limits)
-            http_server.ApiServer(routes, socket, limits.connections, lambda: on_ready(engine, url), engine).run()
+        with closing(AsyncEngine(name, planner, planner.plan(), queue_slots=limits.queue_slots)) as engine:
+            url = access.url(server_socket)
+            server = ApiServer(
+                build_app(engine, access, limits),
+                server_socket,
+                engine,
+                max_connections=limits.max_connections,
+                on_ready=lambda: on_ready(engine, url),
+            )
+            server.run()

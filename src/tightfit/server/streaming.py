@@ -1,10 +1,10 @@
-"""Sends an answer, whole or as server-sent events, and ends its task the moment that the client leaves."""
+"""The ASGI responses that send a task's results, as one JSON body or as server-sent events."""
 
 import asyncio
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
@@ -15,146 +15,181 @@ from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.task import Task
 from tightfit.jobs.decide.task import DecisionTask
 from tightfit.server.errors import ApiError
-from tightfit.server.responses import Gathered, Json, ResponseBuilder
+from tightfit.server.responses import ChoiceBuffer, Json, ResponseBuilder
 
-_STALLED_SECONDS = 60  # that a client may leave its answer unread
-_QUIET_SECONDS = 15  # since the last write, before an empty chunk tells clients and proxies that the stream is alive
-_WRITE_CHARACTERS = 1 << 15
+_WRITE_TIMEOUT_SECONDS = 60  # how long a client may leave its response unread
+_QUIET_SECONDS = 15  # after this long without a write, an empty chunk tells clients and proxies that a stream is alive
+_CHARACTERS_PER_WRITE = 1 << 15
+
+_Header = tuple[bytes, bytes]
 
 _dumps = partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
 
 
-class Delivery(Response, ABC):
+class TaskResponse(Response, ABC):
+    """A response that owns an engine task, and aborts it as soon as the client disconnects.
+
+    However the response ends, the task's queue slots are released and `on_end` is called.
+    """
+
     def __init__(self, engine: AsyncEngine, task: Task, on_end: Callable[[Task], None]) -> None:
         super().__init__()
-        self._engine, self._task, self._on_end = engine, task, on_end
+        self._engine = engine
+        self._task = task
+        self._on_end = on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending, leaving = asyncio.create_task(self._send(send)), asyncio.create_task(_disconnection(receive))
+        sending = asyncio.create_task(self._send_results(send))
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if sending.done():
-                with suppress(TimeoutError):
+                with suppress(TimeoutError):  # the client has stopped reading
                     sending.result()
         finally:
             sending.cancel()
-            leaving.cancel()
+            disconnect.cancel()
             self._engine.release(self._task)
             self._on_end(self._task)
 
     @abstractmethod
-    async def _send(self, send: Send) -> None: ...
+    async def _send_results(self, send: Send) -> None:
+        """Waits for the task's results, and sends the response's headers and body."""
 
 
-class Decided(Delivery):
+class DecisionResponse(TaskResponse):
+    """The response of `/v1/systemone`."""
+
     def __init__(self, engine: AsyncEngine, task: DecisionTask, on_end: Callable[[Task], None]) -> None:
         super().__init__(engine, task, on_end)
         self._decision_task = task
 
-    async def _send(self, send: Send) -> None:
-        async def body() -> Json:
-            await self._engine.wait(self._task)
-            return self._decision_task.decision.response(self._engine.name)
+    async def _send_results(self, send: Send) -> None:
+        request_id = (b"x-typesafe-request-id", secrets.token_hex(12).encode())
+        await _send_json(send, self._wait_for_body(), extra_headers=[request_id])
 
-        await _send_json(send, body(), (b"x-typesafe-request-id", secrets.token_hex(12).encode()))
-
-
-class Whole(Delivery):
-    def __init__(self, engine: AsyncEngine, answer: ResponseBuilder, on_end: Callable[[Task], None]) -> None:
-        super().__init__(engine, answer.job, on_end)
-        self._answer = answer
-
-    async def _send(self, send: Send) -> None:
-        async def body() -> Json:
-            while not self._task.is_delivered:
-                for event in await self._engine.next_outputs(self._answer.job):
-                    answers[event.choice].add(event)
-            return self._answer.whole(answers)
-
-        with ExitStack() as files:
-            answers = [files.enter_context(closing(Gathered())) for _ in self._answer.job.answers]
-            await _send_json(send, body())
+    async def _wait_for_body(self) -> Json:
+        await self._engine.wait(self._task)
+        return self._decision_task.decision.response(self._engine.name)
 
 
-class Streamed(Delivery):
+class NonStreamingResponse(TaskResponse):
+    """Sends a generation as one JSON body, once every choice has finished."""
+
+    def __init__(self, engine: AsyncEngine, builder: ResponseBuilder, on_end: Callable[[Task], None]) -> None:
+        super().__init__(engine, builder.task, on_end)
+        self._builder = builder
+
+    async def _send_results(self, send: Send) -> None:
+        with ExitStack() as stack:
+            buffers = [stack.enter_context(closing(ChoiceBuffer())) for _ in self._builder.task.answers]
+            await _send_json(send, self._wait_for_body(buffers))
+
+    async def _wait_for_body(self, buffers: Sequence[ChoiceBuffer]) -> Json:
+        task = self._builder.task
+        while not task.is_delivered:
+            for output in await self._engine.next_outputs(task):
+                buffers[output.choice].add(output)
+        return self._builder.full_response(buffers)
+
+
+class Streamed(TaskResponse):
+    """Sends a generation as server-sent events. With `include_usage`, the last chunk holds the token counts."""
+
     def __init__(
-        self, engine: AsyncEngine, answer: ResponseBuilder, usage: bool, on_end: Callable[[Task], None]
+        self, engine: AsyncEngine, builder: ResponseBuilder, include_usage: bool, on_end: Callable[[Task], None]
     ) -> None:
-        """With `usage`, the last chunk holds the counts."""
-        super().__init__(engine, answer.job, on_end)
-        self._answer, self._usage = answer, usage
+        super().__init__(engine, builder.task, on_end)
+        self._builder = builder
+        self._include_usage = include_usage
 
-    async def _send(self, send: Send) -> None:
-        answer = self._answer
-        await _start(send, 200, b"text/event-stream; charset=utf-8")
-        await _write(send, "".join(map(_event, answer.opening())))
+    async def _send_results(self, send: Send) -> None:
+        builder = self._builder
+        task = builder.task
+        await _send_headers(send, status=200, content_type=b"text/event-stream; charset=utf-8")
+        await _write(send, _format_sse(builder.first_chunks()))
+
         clock = asyncio.get_running_loop().time
-        deadline = clock() + _QUIET_SECONDS
-        while not answer.job.is_delivered:
+        keep_alive_at = clock() + _QUIET_SECONDS
+        while not task.is_delivered:
             try:
-                async with asyncio.timeout_at(deadline):
-                    text = "".join(map(_event, answer.chunks(await self._engine.next_outputs(answer.job))))
+                async with asyncio.timeout_at(keep_alive_at):
+                    outputs = await self._engine.next_outputs(task)
+                text = _format_sse(builder.chunks(outputs))
             except Exception as error:
-                if error is answer.job.error or not isinstance(error, TimeoutError):
-                    return await _write(send, _event(ApiError.failure(error).body()), more=False)
+                is_keep_alive_due = isinstance(error, TimeoutError) and error is not task.error
+                if not is_keep_alive_due:
+                    await _write(send, _format_sse([ApiError.internal(error).body()]), is_last=True)
+                    return
                 text = ""
             # Tokens may keep coming and give no text, as while a tool call is withheld.
-            if text or clock() >= deadline:
-                await _write(send, text or _event(answer.keep_alive()))
-                deadline = clock() + _QUIET_SECONDS
-        usage = _event(answer.closing()) if self._usage else ""
-        await _write(send, usage + "data: [DONE]\n\n", more=False)
+            if text or clock() >= keep_alive_at:
+                await _write(send, text or _format_sse([builder.keep_alive_chunk()]))
+                keep_alive_at = clock() + _QUIET_SECONDS
+
+        usage = _format_sse([builder.usage_chunk()]) if self._include_usage else ""
+        await _write(send, usage + "data: [DONE]\n\n", is_last=True)
 
 
-async def _send_json(send: Send, making: Awaitable[Json], *headers: tuple[bytes, bytes]) -> None:
+async def _send_json(send: Send, pending_body: Awaitable[Json], extra_headers: Sequence[_Header] = ()) -> None:
+    """Waits for a body and sends it, or a 500 if it fails. Other requests get to run between the writes."""
+    status = 200
     try:
-        status, body = 200, await making
+        body = await pending_body
     except Exception as error:
-        status, body = 500, ApiError.failure(error).body()
-    await _start(send, status, b"application/json", *headers)
+        status = 500
+        body = ApiError.internal(error).body()
+    await _send_headers(send, status=status, content_type=b"application/json", extra_headers=extra_headers)
     text = ""
-    for piece in _pieces(body):
-        if len(text := text + piece) > _WRITE_CHARACTERS:
+    for fragment in _encode_incrementally(body):
+        text += fragment
+        if len(text) > _CHARACTERS_PER_WRITE:
             await _write(send, text)
             await asyncio.sleep(0)
             text = ""
-    await _write(send, text, more=False)
+    await _write(send, text, is_last=True)
 
 
-def _event(chunk: object) -> str:
-    """In ASCII, since some clients take characters such as U+2028 for the end of a line."""
-    return f"data: {_dumps(chunk, default=list, ensure_ascii=True)}\n\n"
+def _format_sse(chunks: Iterable[Json]) -> str:
+    """Returns chunks as server-sent events. They are ASCII, since some clients end a line at U+2028 and its like."""
+    return "".join(f"data: {_dumps(chunk, default=list, ensure_ascii=True)}\n\n" for chunk in chunks)
 
 
-def _pieces(value: object) -> Iterator[str]:
-    """JSON a little at a time, with iterators as its long arrays."""
+def _encode_incrementally(value: object) -> Iterator[str]:
+    """Yields the JSON of `value` in fragments. An iterator becomes an array, which is encoded an item at a time."""
     try:
         yield _dumps(value)
-    except TypeError:
+    except TypeError:  # it is an iterator, or holds one
         if isinstance(value, dict):
-            brackets, items = "{}", ((f"{_dumps(key)}:", item) for key, item in value.items())
+            yield "{"
+            for index, (key, item) in enumerate(value.items()):
+                separator = "," if index else ""
+                yield f"{separator}{_dumps(key)}:"
+                yield from _encode_incrementally(item)
+            yield "}"
         elif isinstance(value, Iterator):
-            brackets, items = "[]", (("", item) for item in value)
+            yield "["
+            for index, item in enumerate(value):
+                if index:
+                    yield ","
+                yield from _encode_incrementally(item)
+            yield "]"
         else:
             raise
-        yield brackets[0]
-        for index, (label, item) in enumerate(items):
-            yield "," * bool(index) + label
-            yield from _pieces(item)
-        yield brackets[1]
 
 
-async def _start(send: Send, status: int, kind: bytes, *more: tuple[bytes, bytes]) -> None:
-    headers = [(b"content-type", kind), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no"), *more]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
+async def _send_headers(send: Send, *, status: int, content_type: bytes, extra_headers: Sequence[_Header] = ()) -> None:
+    headers = [(b"content-type", content_type), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
+    await send({"type": "http.response.start", "status": status, "headers": [*headers, *extra_headers]})
 
 
-async def _write(send: Send, text: str, more: bool = True) -> None:
-    if text or not more:
-        async with asyncio.timeout(_STALLED_SECONDS):
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+async def _write(send: Send, text: str, *, is_last: bool = False) -> None:
+    """Sends a part of the body. Raises TimeoutError if the client has stopped reading."""
+    if text or is_last:
+        async with asyncio.timeout(_WRITE_TIMEOUT_SECONDS):
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
 
 
-async def _disconnection(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
