@@ -190,9 +190,18 @@ def test_in_a_browser(server):
         assert all(url.startswith(f"{server.url}/") and "seen" not in url for url in requests) and not errors
 
 
-def test_a_conversation_is_read_back_without_its_reasoning():
-    shown = conversation.paragraphs(user=MARKUP, reasoning="Hmm.") + conversation.paragraphs(user="a", assistant="<p>")
-    assert conversation.turns(shown) == [("user", MARKUP), ("assistant", ""), ("user", "a"), ("assistant", "<p>")]
+def test_a_conversation_is_read_back_with_its_reasoning_apart():
+    shown = conversation.paragraphs(user=MARKUP, reasoning="Hmm.")
+    shown += conversation.paragraphs(user="a", reasoning="1 < 2", assistant="<p>")
+    shown += conversation.paragraphs(user="b", assistant="c")
+    assert conversation.parse_history(shown) == [
+        {"role": "user", "content": MARKUP},
+        {"role": "assistant", "content": "", "reasoning_content": "Hmm."},
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": "<p>", "reasoning_content": "1 < 2"},
+        {"role": "user", "content": "b"},
+        {"role": "assistant", "content": "c"},
+    ]
 
 
 def test_charts_leave_out_what_their_scale_cannot_show():
@@ -203,8 +212,9 @@ def test_charts_leave_out_what_their_scale_cannot_show():
 
 
 def test_a_refusal_of_the_profile_counts_the_server_too():
-    planner = SimpleNamespace(budget=Budget("400MB", whole_process=True), device=SimpleNamespace(threads=1))
+    spec = SimpleNamespace(device=SimpleNamespace(threads=1))
+    planner = SimpleNamespace(budget=Budget("400MB", whole_process=True), spec=spec)
     plan = SimpleNamespace(peak=400 * 10**6, arena=100 * 10**6, context=512, host=None)
     with pytest.raises(BudgetError, match="400MB is too small") as refusal:
-        trials.Laboratory(SimpleNamespace(planner=planner, plan=plan, closing=False)).phase(trials.Trial(), [100])
+        trials.Laboratory(SimpleNamespace(planner=planner, plan=plan, is_closing=False)).phase(trials.Trial(), [100])
     assert refusal.value.minimum_bytes > 600 * 10**6

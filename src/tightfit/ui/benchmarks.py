@@ -1,4 +1,4 @@
-"""The two benchmarks' tabs."""
+"""The console's two benchmark tabs: KV caches, and phase attention."""
 
 from collections.abc import AsyncIterator
 
@@ -8,40 +8,71 @@ from tightfit.jobs.bench import layouts
 from tightfit.jobs.bench.layouts import Layout
 from tightfit.ui import markup
 from tightfit.ui.charts import charts
-from tightfit.ui.trials import Laboratory, Measure, Trial
-from tightfit.ui.watching import PRIVATE, watching
+from tightfit.ui.handlers import PRIVATE_HANDLER, run_with_ticks
+from tightfit.ui.trials import BenchmarkFunction, Laboratory, Trial
 
-CACHE_CONTEXTS, PHASE_CONTEXTS = "128,512,2048", "1000,4000,16000,64000"
+DEFAULT_KV_CONTEXTS = "128,512,2048"
+DEFAULT_PHASE_CONTEXTS = "1000,4000,16000,64000"
 TICK_SECONDS = 0.5
 
-_LABEL = "Context lengths"
+_CONTEXTS_LABEL = "Context lengths"
 
 
-def caches_tab(laboratory: Laboratory) -> None:
-    about = "One text goes through each KV cache. KL and cosine compare a cache's outputs with the exact one's."
-    _tab(laboratory, laboratory.caches, layouts.CACHES, CACHE_CONTEXTS, about)
+def build_kv_tab(runner: Laboratory) -> None:
+    _build_tab(
+        runner,
+        runner.caches,
+        layout=layouts.CACHES,
+        default_contexts=DEFAULT_KV_CONTEXTS,
+        description="One text goes through each KV cache. KL and cosine compare its outputs with the exact cache's.",
+    )
 
 
-def phase_tab(laboratory: Laboratory) -> None:
-    about = "One untrained layer of phase attention against one of standard attention. A dash: too large or too slow."
-    _tab(laboratory, laboratory.phase, layouts.PHASE, PHASE_CONTEXTS, about)
+def build_phase_tab(runner: Laboratory) -> None:
+    _build_tab(
+        runner,
+        runner.phase,
+        layout=layouts.PHASE,
+        default_contexts=DEFAULT_PHASE_CONTEXTS,
+        description=(
+            "This compares one untrained layer of phase attention with one of standard attention. "
+            "A dash marks a run that is too large or too slow."
+        ),
+    )
 
 
-def _tab(laboratory: Laboratory, measure: Measure, layout: Layout, usual: str, about: str) -> None:
-    async def run(lengths: str) -> AsyncIterator[tuple[str, str]]:
-        trial = Trial()
-        with watching(laboratory.run(measure, trial, f"'{_LABEL}'", lengths), TICK_SECONDS, in_page=True) as ticks:
+def _build_tab(
+    runner: Laboratory, benchmark: BenchmarkFunction, *, layout: Layout, default_contexts: str, description: str
+) -> None:
+    """Adds a box for the context lengths, the Run and Stop buttons, and panels for the progress and the results."""
+
+    async def run(contexts_text: str) -> AsyncIterator[tuple[str, str]]:
+        state = Trial()
+        work = runner.run(benchmark, state, contexts_text, argument_name=f"'{_CONTEXTS_LABEL}'")
+        with run_with_ticks(work, tick_seconds=TICK_SECONDS, escape_errors=True) as ticks:
             async for _ in ticks:
-                rows = list(trial.rows)
+                rows = list(state.rows)
                 results = markup.render("results.html", cells=layout.cells(rows), charts=list(charts(rows, layout)))
-                yield markup.render("progress.html", trial=trial), results
+                yield markup.render("progress.html", state=state), results
 
-    markup.panel(markup.render("note.html", text=f"{about} The model lends its memory, so answers wait meanwhile."))
+    note = f"{description} The benchmark borrows the model's memory, so other requests wait until it ends."
+    markup.panel(markup.render("note.html", text=note))
     with gr.Row():
-        lengths = gr.Textbox(usual, label=_LABEL, container=False, placeholder=_LABEL, max_lines=1, scale=4)
-        start, stop = gr.Button("Run", variant="primary"), gr.Button("Stop")
-    progress, results = markup.panel(""), markup.panel("")
-    running = gr.on([lengths.submit, start.click], run, lengths, [progress, results], **PRIVATE)
-    stop.click(None, cancels=running, **PRIVATE)
-    for cut_short in (stop.click, running.failure):
-        cut_short(None, None, progress, js="() => ''", **PRIVATE)
+        contexts_box = gr.Textbox(
+            default_contexts, label=_CONTEXTS_LABEL, container=False, placeholder=_CONTEXTS_LABEL, max_lines=1, scale=4
+        )
+        run_button = gr.Button("Run", variant="primary")
+        stop_button = gr.Button("Stop")
+    progress_panel = markup.panel("")
+    results_panel = markup.panel("")
+
+    running = gr.on(
+        [contexts_box.submit, run_button.click],
+        run,
+        inputs=contexts_box,
+        outputs=[progress_panel, results_panel],
+        **PRIVATE_HANDLER,
+    )
+    stop_button.click(None, cancels=running, **PRIVATE_HANDLER)
+    for on_interruption in (stop_button.click, running.failure):
+        on_interruption(None, inputs=None, outputs=progress_panel, js="() => ''", **PRIVATE_HANDLER)

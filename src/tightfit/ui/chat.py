@@ -1,4 +1,4 @@
-"""The chat tab."""
+"""The console's chat tab."""
 
 from collections.abc import AsyncIterator
 
@@ -6,61 +6,77 @@ import gradio as gr
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.errors import TightfitError
-from tightfit.ui import conversation, gauges, markup
-from tightfit.ui.answer import Answer
-from tightfit.ui.watching import PRIVATE, text, watching
+from tightfit.ui import conversation, markup, memory_panel
+from tightfit.ui.generation import LiveGeneration
+from tightfit.ui.handlers import PRIVATE_HANDLER, check_text, run_with_ticks
 
 _TICK_SECONDS = 0.1
-_USUAL_TOKENS = 1024
+_DEFAULT_MAX_TOKENS = 1024
 
-_Outputs = tuple[str, int, str]
+_ChatOutputs = tuple[str, int, str]
+"""The conversation's HTML, how many of the user's messages it has, and the speed panel's HTML."""
 
 
-def tab(engine: AsyncEngine) -> None:
-    chats, context = bool(engine.planner.prompts.template), engine.plan.context
+def build_tab(engine: AsyncEngine) -> None:
+    """Adds the chat's components and handlers to the page that is being built."""
+    has_template = bool(engine.planner.prompts.template)
 
     async def reply(
-        shown: str, words: str, system: str, temperature: float, max_tokens: int, request: gr.Request
-    ) -> AsyncIterator[_Outputs]:
-        """The message stays in its box until the engine has taken it, so a refusal loses nothing."""
-        answer = Answer(engine, request)
+        history_html: str, message: str, system_prompt: str, temperature: float, max_tokens: int, request: gr.Request
+    ) -> AsyncIterator[_ChatOutputs]:
+        """Streams the answer. The message stays in its box until the engine accepts it, so a refusal loses nothing."""
+        generation = LiveGeneration(engine, request)
 
-        async def ask() -> None:
-            if not text("The message", words).strip():
+        async def generate() -> None:
+            if not check_text("The message", message).strip():
                 raise TightfitError("The message is empty.")
-            turns = [("system", system)] if text("The system prompt", system).strip() else []
-            turns += [*conversation.turns(text("The conversation", shown)), ("user", words)]
-            await answer.run(turns, max_tokens, temperature)
+            messages = []
+            if check_text("The system prompt", system_prompt).strip():
+                messages.append({"role": "system", "content": system_prompt})
+            messages += conversation.parse_history(check_text("The conversation", history_html))
+            messages.append({"role": "user", "content": message})
+            await generation.run(messages, max_tokens=max_tokens, temperature=temperature)
 
-        with watching(ask(), _TICK_SECONDS, in_page=True) as ticks:
+        with run_with_ticks(generate(), tick_seconds=_TICK_SECONDS, escape_errors=True) as ticks:
             async for _ in ticks:
-                new = conversation.paragraphs(user=words, reasoning=answer.reasoning, assistant=answer.content)
-                whole = shown + new if answer.job else shown
-                yield whole, conversation.messages(whole), markup.render("speed.html", answer=answer, job=answer.job)
+                new_html = history_html
+                if generation.task:
+                    new_html += conversation.paragraphs(
+                        user=message, reasoning=generation.reasoning, assistant=generation.content
+                    )
+                speed_html = markup.render("speed.html", generation=generation, task=generation.task)
+                yield new_html, conversation.count_user_messages(new_html), speed_html
 
-    async def forget() -> _Outputs:
+    async def clear() -> _ChatOutputs:
         return "", 0, markup.render("speed.html")
 
     with gr.Row():
         with gr.Column(scale=2, min_width=360):
-            shown = markup.panel("", elem_id="conversation", autoscroll=True, max_height=478)
-            hint = "Send a message" if chats else "This model has no chat template, so it continues your text"
-            words = gr.Textbox(label="Message", placeholder=hint, container=False, max_lines=8, autofocus=True)
+            history_panel = markup.panel("", elem_id="conversation", autoscroll=True, max_height=478)
+            hint = "Send a message" if has_template else "This model has no chat template, so it continues your text"
+            message_box = gr.Textbox(label="Message", placeholder=hint, container=False, max_lines=8, autofocus=True)
             with gr.Row():
-                send, stop, clear = gr.Button("Send", variant="primary"), gr.Button("Stop"), gr.Button("New chat")
+                send_button = gr.Button("Send", variant="primary")
+                stop_button = gr.Button("Stop")
+                clear_button = gr.Button("New chat")
         with gr.Column(scale=1, min_width=340):
-            speed = markup.panel(markup.render("speed.html"))
-            gauges.panel(engine)
-            system = gr.Textbox("", label="System prompt", max_lines=6, visible=chats)
+            speed_panel = markup.panel(markup.render("speed.html"))
+            memory_panel.build_panel(engine)
+            system_box = gr.Textbox("", label="System prompt", max_lines=6, visible=has_template)
             with gr.Row():
-                usual = engine.planner.prompts.default_temperature
-                temperature = gr.Number(usual, label="Temperature", step=0.1, minimum=0, min_width=120)
-                longest = gr.Number(min(_USUAL_TOKENS, context), label="Max tokens", minimum=1, min_width=120)
+                default_temperature = engine.planner.prompts.default_temperature
+                temperature_box = gr.Number(
+                    default_temperature, label="Temperature", step=0.1, minimum=0, min_width=120
+                )
+                default_max_tokens = min(_DEFAULT_MAX_TOKENS, engine.plan.context)
+                max_tokens_box = gr.Number(default_max_tokens, label="Max tokens", minimum=1, min_width=120)
 
-    # Were the box an output, Gradio would rebuild it at every tick only to leave it as it is.
-    taken = gr.Number(0, visible="hidden")
-    taken.change(None, None, words, js="() => ''", **PRIVATE)
-    inputs, outputs = [shown, words, system, temperature, longest], [shown, taken, speed]
-    replying = gr.on([words.submit, send.click], reply, inputs, outputs, **PRIVATE)
-    stop.click(None, cancels=replying, **PRIVATE)
-    clear.click(forget, None, outputs, cancels=replying, **PRIVATE)
+    # A hidden counter empties the message box. If the box were an output, Gradio would rebuild it at every tick.
+    accepted_messages = gr.Number(0, visible="hidden")
+    accepted_messages.change(None, inputs=None, outputs=message_box, js="() => ''", **PRIVATE_HANDLER)
+
+    inputs = [history_panel, message_box, system_box, temperature_box, max_tokens_box]
+    outputs = [history_panel, accepted_messages, speed_panel]
+    replying = gr.on([message_box.submit, send_button.click], reply, inputs, outputs, **PRIVATE_HANDLER)
+    stop_button.click(None, cancels=replying, **PRIVATE_HANDLER)
+    clear_button.click(clear, inputs=None, outputs=outputs, cancels=replying, **PRIVATE_HANDLER)

@@ -1,34 +1,39 @@
-"""The tabs, put together in front of the API."""
+"""Assembles the console's page from its tabs, and mounts it in front of the API."""
 
 import gradio as gr
 from starlette.types import ASGIApp
 
 from tightfit.engine.async_engine import AsyncEngine
-from tightfit.ui import benchmarks, chat, endpoints, examples, gauges, hosting, markup
-from tightfit.ui.gradio_filter import Door
+from tightfit.ui import benchmarks, chat, endpoints, examples, markup, memory_panel
+from tightfit.ui.gradio_filter import GradioFilter
+from tightfit.ui.gradio_host import GradioHost, temporary_gradio_folder
 from tightfit.ui.trials import Laboratory
 
 
-def with_console(api: ASGIApp, engine: AsyncEngine, keyed: bool) -> ASGIApp:
-    """Whatever is not the console's goes to `api`. With `keyed`, the examples show where the key goes."""
-    with hosting.building():
-        host = hosting.Host(_page(engine, keyed), markup.THEME, markup.STYLE)
-    gauges.serve(host.app, engine)
-    return Door(host, api)
+def with_console(api: ASGIApp, engine: AsyncEngine, *, requires_key: bool) -> ASGIApp:
+    """Returns an app that serves the console, and hands every other request to `api`.
+
+    With `requires_key`, the examples show where the API key goes.
+    """
+    with temporary_gradio_folder():
+        page = _build_page(engine, requires_key=requires_key)
+        host = GradioHost(page, theme=markup.THEME, css=markup.STYLE)
+    memory_panel.add_route(host.app, engine)
+    return GradioFilter(host, api)
 
 
-def _page(engine: AsyncEngine, keyed: bool) -> gr.Blocks:
-    laboratory = Laboratory(engine)
+def _build_page(engine: AsyncEngine, *, requires_key: bool) -> gr.Blocks:
+    runner = Laboratory(engine)
     page = gr.Blocks(title="tightfit", analytics_enabled=False, fill_width=True)
     with page:
         markup.panel(markup.render("heading.html", name=engine.name, context=engine.plan.context))
         with gr.Tab("Chat"):
-            chat.tab(engine)
+            chat.build_tab(engine)
         with gr.Tab("KV benchmark"):
-            benchmarks.caches_tab(laboratory)
+            benchmarks.build_kv_tab(runner)
         with gr.Tab("Phase attention", elem_id="phase"):
-            benchmarks.phase_tab(laboratory)
+            benchmarks.build_phase_tab(runner)
         with gr.Tab("API"):
-            examples.tab(page, engine, keyed)
-        endpoints.add(engine, laboratory)
+            examples.build_tab(page, engine, requires_key=requires_key)
+        endpoints.add_endpoints(engine, runner)
     return page

@@ -1,4 +1,4 @@
-"""A conversation is kept by its page alone, as the very HTML that shows it.
+"""Converts a conversation to HTML and back. The server stores none: the page's HTML is its only copy.
 
 Paragraphs are left open, as HTML allows. A growing answer then only appends, and Gradio sends just the new part.
 """
@@ -6,24 +6,31 @@ Paragraphs are left open, as HTML allows. A growing answer then only appends, an
 import html
 import re
 
-_PARAGRAPH = re.compile(r'<p class="(user|assistant)">([^<]*)')
+_PARAGRAPH = re.compile(r'<p class="(user|reasoning|assistant)">([^<]*)')
 
 
-def paragraphs(**words_by_role: str) -> str:
-    return "".join(f'<p class="{role}">{html.escape(words, False)}' for role, words in words_by_role.items() if words)
+def paragraphs(*, user: str, reasoning: str = "", assistant: str = "") -> str:
+    """Returns the HTML of one exchange, with a paragraph for each of its texts that is not empty."""
+    texts = {"user": user, "reasoning": reasoning, "assistant": assistant}
+    return "".join(f'<p class="{kind}">{html.escape(text, quote=False)}' for kind, text in texts.items() if text)
 
 
-def messages(shown: str) -> int:
-    """How many the user has sent."""
-    return shown.count('<p class="user">')
+def count_user_messages(history_html: str) -> int:
+    return history_html.count('<p class="user">')
 
 
-def turns(shown: str) -> list[tuple[str, str]]:
-    """Without reasoning. An answer that was stopped before its first word is empty, so that the roles alternate."""
-    found: list[tuple[str, str]] = []
-    for role, words in _PARAGRAPH.findall(shown):
-        if role == "user":
-            found += [(role, html.unescape(words)), ("assistant", "")]
-        elif found:
-            found[-1] = role, html.unescape(words)
-    return found
+def parse_history(history_html: str) -> list[dict[str, str]]:
+    """Returns the conversation as chat messages, with each answer's reasoning apart in `reasoning_content`.
+
+    An answer that was stopped before its first word becomes an empty message, so that the roles alternate.
+    """
+    messages: list[dict[str, str]] = []
+    for kind, escaped_text in _PARAGRAPH.findall(history_html):
+        text = html.unescape(escaped_text)
+        if kind == "user":
+            messages.append({"role": "user", "content": text})
+            messages.append({"role": "assistant", "content": ""})
+        elif messages:
+            field = "reasoning_content" if kind == "reasoning" else "content"
+            messages[-1][field] = text
+    return messages

@@ -1,4 +1,7 @@
-"""The named endpoints, for `gradio_client`. Each yields its result so far, and `predict` returns the last."""
+"""The console's named endpoints, for `gradio_client`. Each yields its result so far, and `predict` returns the last.
+
+The handlers' names, parameter names and docstrings are public: Gradio publishes them in its listing.
+"""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -7,51 +10,59 @@ import gradio as gr
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.errors import TightfitError
-from tightfit.ui.answer import Answer
-from tightfit.ui.benchmarks import CACHE_CONTEXTS, PHASE_CONTEXTS, TICK_SECONDS
+from tightfit.ui.benchmarks import DEFAULT_KV_CONTEXTS, DEFAULT_PHASE_CONTEXTS, TICK_SECONDS
+from tightfit.ui.generation import LiveGeneration
+from tightfit.ui.handlers import PUBLIC_HANDLER, check_text, run_with_ticks
 from tightfit.ui.trials import Laboratory, Trial
-from tightfit.ui.watching import RAW, text, watching
 
-_USUAL_TOKENS = 256
+_DEFAULT_MAX_TOKENS = 256
 
 
-def add(engine: AsyncEngine, laboratory: Laboratory) -> None:
+def add_endpoints(engine: AsyncEngine, runner: Laboratory) -> None:
+    """Adds the endpoints to the page that is being built."""
+
     async def generate(
         prompt: str, max_tokens: int, temperature: float, request: gr.Request
     ) -> AsyncIterator[tuple[str, float, int, int]]:
         """Answers a prompt. Gives the text, the seconds that it took, its bytes of KV cache, and the model's layers."""
-        answer = Answer(engine, request)
+        generation = LiveGeneration(engine, request)
 
-        async def ask() -> None:
-            if not text("prompt", prompt):
+        async def work() -> None:
+            if not check_text("prompt", prompt):
                 raise TightfitError("The prompt is empty.")
-            await answer.run([("user", prompt)], max_tokens, temperature)
+            await generation.run([{"role": "user", "content": prompt}], max_tokens=max_tokens, temperature=temperature)
 
-        with watching(ask(), TICK_SECONDS, in_page=False) as ticks:
+        with run_with_ticks(work(), tick_seconds=TICK_SECONDS, escape_errors=False) as ticks:
             async for _ in ticks:
-                kv_bytes = answer.job.kv_bytes if answer.job else 0
-                yield answer.content, answer.seconds, kv_bytes, len(engine.planner.spec.layers)
+                kv_bytes = generation.task.kv_bytes if generation.task else 0
+                yield generation.content, generation.seconds, kv_bytes, len(engine.planner.spec.layers)
 
     async def run_benchmark(context_lengths_str: str) -> AsyncIterator[dict[str, Any]]:
         """Compares the KV caches at comma-separated lengths, as `tightfit bench --json` does."""
-        work = laboratory.run(laboratory.caches, trial := Trial(), "context_lengths_str", context_lengths_str)
-        with watching(work, TICK_SECONDS, in_page=False) as ticks:
+        state = Trial()
+        work = runner.run(runner.caches, state, context_lengths_str, argument_name="context_lengths_str")
+        with run_with_ticks(work, tick_seconds=TICK_SECONDS, escape_errors=False) as ticks:
             async for _ in ticks:
-                yield {"results": list(trial.rows)}
+                yield {"results": list(state.rows)}
 
     async def benchmark_phase_attention(ctx_str: str) -> AsyncIterator[dict[str, Any]]:
         """Profiles phase attention at comma-separated lengths, as `tightfit bench --phase --json` does."""
-        work = laboratory.run(laboratory.phase, trial := Trial(), "ctx_str", ctx_str)
-        with watching(work, TICK_SECONDS, in_page=False) as ticks:
+        state = Trial()
+        work = runner.run(runner.phase, state, ctx_str, argument_name="ctx_str")
+        with run_with_ticks(work, tick_seconds=TICK_SECONDS, escape_errors=False) as ticks:
             async for _ in ticks:
-                yield {"results": list(trial.rows)}
+                yield {"results": list(state.rows)}
 
     # Components that are never shown give the listing its types and defaults.
     with gr.Column(visible=False):
-        never, results = gr.Button(), gr.JSON(label="results")
-        temperature = engine.planner.prompts.default_temperature
-        asked = [gr.Textbox(), gr.Number(_USUAL_TOKENS, precision=0), gr.Number(temperature)]
+        trigger = gr.Button()
+        results = gr.JSON(label="results")
+        generate_inputs = [
+            gr.Textbox(),
+            gr.Number(_DEFAULT_MAX_TOKENS, precision=0),
+            gr.Number(engine.planner.prompts.default_temperature),
+        ]
         figures = [gr.Number(label=label) for label in ("latency_seconds", "cache_bytes", "layers")]
-        never.click(generate, asked, [gr.Textbox(label="text"), *figures], **RAW)
-        never.click(run_benchmark, gr.Textbox(CACHE_CONTEXTS), results, **RAW)
-        never.click(benchmark_phase_attention, gr.Textbox(PHASE_CONTEXTS), results, **RAW)
+        trigger.click(generate, generate_inputs, [gr.Textbox(label="text"), *figures], **PUBLIC_HANDLER)
+        trigger.click(run_benchmark, gr.Textbox(DEFAULT_KV_CONTEXTS), results, **PUBLIC_HANDLER)
+        trigger.click(benchmark_phase_attention, gr.Textbox(DEFAULT_PHASE_CONTEXTS), results, **PUBLIC_HANDLER)

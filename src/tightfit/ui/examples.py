@@ -1,4 +1,4 @@
-"""The API tab: one request in four languages."""
+"""The console's API tab, which shows one request to this server in four languages."""
 
 import json
 import re
@@ -9,47 +9,58 @@ import gradio as gr
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.ui import markup
-from tightfit.ui.watching import PRIVATE
+from tightfit.ui.handlers import PRIVATE_HANDLER
 
-_SYNTAX: dict[str, Literal["shell", "python", "javascript"]]
-_SYNTAX = {"curl": "shell", "PowerShell": "shell", "Python": "python", "JavaScript": "javascript"}
+_HIGHLIGHTING: dict[str, Literal["shell", "python", "javascript"]] = {
+    "curl": "shell",
+    "PowerShell": "shell",
+    "Python": "python",
+    "JavaScript": "javascript",
+}
+# Behind a proxy, only the browser knows the server's URL.
+_SERVER_URL_JS = "() => (location.origin + location.pathname).replace(/\\/$/, '')"
 
 
-def examples(address: str, name: str, keyed: bool, chats: bool) -> dict[str, str]:
-    """They take the key from the environment."""
+def examples(server_url: str, model: str, requires_key: bool, has_template: bool) -> dict[str, str]:
+    """Returns the example's code in each language. The code takes the API key from the environment."""
+    route = "chat/completions" if has_template else "completions"
     values = {
-        "base": f"{address}/v1",
-        "url": f"{address}/v1/{'chat/' * chats}completions",
-        "name": name,
-        "keyed": keyed,
-        "chats": chats,
-        "words": "Why is the sky blue?" if chats else "The sky is blue because",
+        "base_url": f"{server_url}/v1",
+        "url": f"{server_url}/v1/{route}",
+        "model": model,
+        "requires_key": requires_key,
+        "has_template": has_template,
+        "prompt": "Why is the sky blue?" if has_template else "The sky is blue because",
     }
-    quoting = {"shell": shlex.quote, "powershell": _powershell, "json": _json}
-    return {language: markup.render(f"examples/{language}.txt", **values, **quoting) for language in _SYNTAX}
+    quoting = {"shell": shlex.quote, "powershell": _quote_powershell, "json": _quote_json}
+    return {language: markup.render(f"examples/{language}.txt", **values, **quoting) for language in _HIGHLIGHTING}
 
 
-def tab(page: gr.Blocks, engine: AsyncEngine, keyed: bool) -> None:
-    async def fill(address: str) -> list[str]:
-        return list(examples(str(address), engine.name, keyed, bool(engine.planner.prompts.template)).values())
+def build_tab(page: gr.Blocks, engine: AsyncEngine, *, requires_key: bool) -> None:
+    """Adds a box for each language. They are filled in when the page loads."""
 
-    about = "Any OpenAI client works with this server." + " Put its key in the variable TIGHTFIT_API_KEY." * keyed
-    markup.panel(markup.render("note.html", text=about))
+    async def fill(server_url: str) -> list[str]:
+        has_template = bool(engine.planner.prompts.template)
+        code = examples(str(server_url), engine.name, requires_key=requires_key, has_template=has_template)
+        return list(code.values())
+
+    note = "Any OpenAI client works with this server."
+    if requires_key:
+        note += " Put its key in the variable TIGHTFIT_API_KEY."
+    markup.panel(markup.render("note.html", text=note))
     with gr.Column(elem_classes="examples"):
         boxes = [
-            gr.Code(label=name, language=syntax, interactive=False, show_line_numbers=False, buttons=["copy"])
-            for name, syntax in _SYNTAX.items()
+            gr.Code(label=language, language=syntax, interactive=False, show_line_numbers=False, buttons=["copy"])
+            for language, syntax in _HIGHLIGHTING.items()
         ]
-    # Behind a proxy, only the browser knows its address.
-    address = "() => (location.origin + location.pathname).replace(/\\/$/, '')"
-    page.load(fill, gr.Textbox(visible=False), boxes, js=address, **PRIVATE)
+    page.load(fill, inputs=gr.Textbox(visible=False), outputs=boxes, js=_SERVER_URL_JS, **PRIVATE_HANDLER)
 
 
-def _json(text: str) -> str:
-    """A literal in Python and JavaScript too."""
+def _quote_json(text: str) -> str:
+    """Returns a JSON string, which is also a literal in Python and JavaScript."""
     return json.dumps(text, ensure_ascii=False)
 
 
-def _powershell(text: str) -> str:
-    """It takes typographic single quotes for the plain one."""
+def _quote_powershell(text: str) -> str:
+    """Returns a PowerShell literal. Typographic single quotes are doubled too, since they would also end it."""
     return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", text) + "'"

@@ -1,4 +1,4 @@
-"""One answer from the engine, as it stands."""
+"""Runs one generation for the console, and keeps its text and speed so far for a handler to show."""
 
 import time
 from collections.abc import Sequence
@@ -11,37 +11,50 @@ from tightfit.engine.cache_scope import cache_scope
 from tightfit.engine.generation import GenerationTask
 from tightfit.engine.input_processor import Chat
 from tightfit.errors import check_integer
+from tightfit.text.chat_template import Message
 
 
-class Answer:
+class LiveGeneration:
+    """The state of one generation, which `run` keeps up to date as tokens arrive."""
+
     def __init__(self, engine: AsyncEngine, request: gr.Request) -> None:
-        """`request` is the call that asks for it, whose API key decides which prompts it may reuse."""
+        """`request` is the call that asks for it. Its API key decides which cached prompts may be reused."""
         assert request.request
-        self._engine, self._cache_scope = engine, cache_scope(request.request.state.api_key)
-        self.job: GenerationTask | None = None
-        """Once the engine has taken the request."""
-        self.content = self.reasoning = ""
+        self._engine = engine
+        self._cache_scope = cache_scope(request.request.state.api_key)
+        self.task: GenerationTask | None = None
+        """None until the engine has accepted the request."""
+        self.content = ""
+        self.reasoning = ""
         self.finish_reason: str | None = None
         self.tokens_per_second: float | None = None
+        """The speed of decoding, which is measured from the first output on."""
         self.seconds = 0.0
 
-    async def run(self, turns: Sequence[tuple[str, str]], max_tokens: int, temperature: float) -> None:
-        """`turns` are roles with their words. A model without a chat template continues the words."""
+    async def run(self, messages: Sequence[Message], *, max_tokens: int, temperature: float) -> None:
+        """Generates the next message. A model without a chat template continues the messages' joined text."""
+        prompt: Chat | str
         if self._engine.planner.prompts.template:
-            prompt: Chat | str = Chat([{"role": role, "content": words} for role, words in turns])
+            prompt = Chat(list(messages))
         else:
-            prompt = "".join(words for _, words in turns)
+            prompt = "".join(message["content"] for message in messages)
         params = SamplingParams(max_tokens=check_integer("max_tokens", max_tokens, 1), temperature=temperature)
-        began, first = time.monotonic(), None
-        self.job = await self._engine.generate([prompt], params, cache_scope=self._cache_scope)
+
+        started_at = time.monotonic()
+        first_output: tuple[float, int] | None = None
+        task = self.task = await self._engine.generate([prompt], params, cache_scope=self._cache_scope)
         try:
-            while not self.job.is_delivered:
-                events = await self._engine.next_outputs(self.job)
-                self.content += "".join(event.delta.content for event in events)
-                self.reasoning += "".join(event.delta.reasoning for event in events)
-                self.finish_reason, self.seconds = events[-1].finish_reason, time.monotonic() - began
-                seconds, tokens = first = first or (self.seconds, self.job.generated_tokens)
-                if self.job.generated_tokens > tokens:
-                    self.tokens_per_second = (self.job.generated_tokens - tokens) / (self.seconds - seconds)
+            while not task.is_delivered:
+                outputs = await self._engine.next_outputs(task)
+                self.content += "".join(output.delta.content for output in outputs)
+                self.reasoning += "".join(output.delta.reasoning for output in outputs)
+                self.finish_reason = outputs[-1].finish_reason
+                self.seconds = time.monotonic() - started_at
+                if first_output is None:
+                    first_output = (self.seconds, task.generated_tokens)
+                    continue
+                first_seconds, first_tokens = first_output
+                if task.generated_tokens > first_tokens:
+                    self.tokens_per_second = (task.generated_tokens - first_tokens) / (self.seconds - first_seconds)
         finally:
-            self._engine.release(self.job)
+            self._engine.release(task)

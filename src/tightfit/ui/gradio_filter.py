@@ -1,4 +1,4 @@
-"""What may reach Gradio: a few of its routes, and calls whose arguments are plain values."""
+"""The ASGI filter in front of Gradio, which lets through only a few routes, and calls with scalar arguments."""
 
 import asyncio
 import json
@@ -13,26 +13,30 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tightfit.ui.hosting import Host
+from tightfit.ui.gradio_host import GradioHost
 
-_JOIN, _LISTEN = "/gradio_api/queue/join", "/gradio_api/queue/data"
-_ROUTES = re.compile(
+_JOIN_PATH = "/gradio_api/queue/join"
+_RESULTS_PATH = "/gradio_api/queue/data"
+_ALLOWED_ROUTES = re.compile(
     r"GET /(|config|gauges|theme\.css|manifest\.json|favicon\.ico|gradio_api/info|(assets|static)/[\w./-]{1,200})"
-    rf"|GET {_LISTEN}|POST {_JOIN}|POST /gradio_api/cancel",
+    rf"|GET {_RESULTS_PATH}|POST {_JOIN_PATH}|POST /gradio_api/cancel",
     re.ASCII,
 )
-_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data:; form-action 'none'; frame-ancestors 'none'"
-_UNKNOWN = {
+_CONTENT_SECURITY_POLICY = (
+    "default-src 'self' 'unsafe-inline' 'unsafe-eval' data:; form-action 'none'; frame-ancestors 'none'"
+)
+_SESSION_EXPIRED = {
     "msg": "unexpected_error",
     "message": "The session has expired.",
     "session_not_found": True,
     "success": False,
 }
-_BODIES, _READING_SECONDS = 4, 30
+_MAX_CONCURRENT_READS = 4
+_READ_TIMEOUT_SECONDS = 30
 
 
-class _Call(BaseModel):
-    """The other fields of Gradio's own are dropped."""
+class _GradioCall(BaseModel):
+    """The body of a call to a handler, or of its cancellation. Gradio's other fields are dropped."""
 
     fn_index: int
     session_hash: str = Field(max_length=64)
@@ -40,21 +44,25 @@ class _Call(BaseModel):
     event_id: str | None = Field(None, max_length=64)
 
 
-class Door:
-    def __init__(self, host: Host, api: ASGIApp) -> None:
-        self._host, self._api, self._reading = host, api, asyncio.Semaphore(_BODIES)
+class GradioFilter:
+    """Sends the console's requests to Gradio once they are checked, and every other request to the API."""
+
+    def __init__(self, host: GradioHost, api: ASGIApp) -> None:
+        self._host = host
+        self._api = api
+        self._read_slots = asyncio.Semaphore(_MAX_CONCURRENT_READS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._host.app(scope, receive, send)
         if scope["path"] == "/gradio_api/reset":  # the page sends this after a cancel, and Gradio does nothing with it
             return await JSONResponse({"success": True})(scope, receive, send)
-        if not _ROUTES.fullmatch(f"{scope['method']} {scope['path']}"):
+        if not _ALLOWED_ROUTES.fullmatch(f"{scope['method']} {scope['path']}"):
             return await self._api(scope, receive, send)
 
         async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)["content-security-policy"] = _POLICY
+                MutableHeaders(scope=message)["content-security-policy"] = _CONTENT_SECURITY_POLICY
             await send(message)
 
         # Gradio would compress on the event loop, and a query can make it load a saved page from disk.
@@ -63,53 +71,62 @@ class Door:
             scope["query_string"] = b""
         if scope["method"] == "POST":
             with suppress(ClientDisconnect):
-                await self._post(Request(scope, receive), send)
-        elif scope["path"] == _LISTEN:
-            await self._listen(Request(scope, receive), send)
+                await self._forward_call(Request(scope, receive), send)
+        elif scope["path"] == _RESULTS_PATH:
+            await self._stream_results(Request(scope, receive), send)
         else:
             await self._host.app(scope, receive, send_with_policy)
 
-    async def _listen(self, request: Request, send: Send) -> None:
+    async def _stream_results(self, request: Request, send: Send) -> None:
+        """Streams the results of a session's calls."""
         session = request.query_params.get("session_hash", "")
-        if not self._host.knows(session):  # Gradio would answer the same, and log a traceback
-            unknown = Response(f"data: {json.dumps(_UNKNOWN)}\n\n", media_type="text/event-stream")
-            return await unknown(request.scope, request.receive, send)
+        if not self._host.has_session(session):  # Gradio would answer the same, and log a traceback
+            response = Response(f"data: {json.dumps(_SESSION_EXPIRED)}\n\n", media_type="text/event-stream")
+            return await response(request.scope, request.receive, send)
         with self._host.listening(session):
             await self._host.app(request.scope, request.receive, send)
 
-    async def _post(self, request: Request, send: Send) -> None:
+    async def _forward_call(self, request: Request, send: Send) -> None:
+        """Reads and checks a call, and hands Gradio a body that has only the checked fields."""
         try:
-            call = await self._read(request)
-            if request.scope["path"] == _JOIN:
-                self._check(call)
+            call = await self._read_call(request)
+            if request.scope["path"] == _JOIN_PATH:
+                self._check_arguments(call)
             else:
                 call.data = []
         except HTTPException as error:
             return await JSONResponse({"detail": error.detail}, error.status_code)(request.scope, request.receive, send)
-        unread = [call.model_dump_json(exclude_none=True).encode()]
+        unsent_bodies = [call.model_dump_json(exclude_none=True).encode()]
 
         async def replay() -> Message:
-            return {"type": "http.request", "body": unread.pop()} if unread else await request.receive()
+            if unsent_bodies:
+                return {"type": "http.request", "body": unsent_bodies.pop()}
+            return await request.receive()
 
-        self._host.expect(call.session_hash)
+        self._host.touch_session(call.session_hash)
         await self._host.app(request.scope, replay, send)
 
-    async def _read(self, request: Request) -> _Call:
+    async def _read_call(self, request: Request) -> _GradioCall:
         try:
-            async with self._reading, asyncio.timeout(_READING_SECONDS):
-                return _Call.model_validate_json(b"".join([chunk async for chunk in request.stream()]))
+            async with self._read_slots, asyncio.timeout(_READ_TIMEOUT_SECONDS):
+                chunks = [chunk async for chunk in request.stream()]
+                return _GradioCall.model_validate_json(b"".join(chunks))
         except TimeoutError:
-            raise HTTPException(408, f"The call did not arrive within {_READING_SECONDS} seconds.") from None
+            raise HTTPException(408, f"The call did not arrive within {_READ_TIMEOUT_SECONDS} seconds.") from None
         except ValidationError as error:
-            problem = error.errors(include_input=False)[0]
-            raise HTTPException(400, f"{'.'.join(map(str, problem['loc'])) or 'The body'}: {problem['msg']}.") from None
+            details = error.errors(include_input=False)[0]
+            field = ".".join(map(str, details["loc"])) or "The body"
+            raise HTTPException(400, f"{field}: {details['msg']}.") from None
 
-    def _check(self, call: _Call) -> None:
-        """Gradio downloads whatever an argument describes as a file, even where text was expected."""
+    def _check_arguments(self, call: _GradioCall) -> None:
+        """Refuses a call to an unknown handler, or with a list or an object as an argument.
+
+        Gradio downloads whatever an argument describes as a file, even where text was expected.
+        """
         function = self._host.page.fns.get(call.fn_index)
         if function is None or function.fn is None or len(call.data) != len(function.inputs):
             raise HTTPException(400, f"There is no function {call.fn_index} with {len(call.data)} arguments.")
         for name, value in zip(function.input_parameter_names or (), call.data, strict=True):
             if isinstance(value, list | dict):
-                problem = {"parameter_name": name, "message": "must be text or a number"}
-                raise HTTPException(422, [{"__type__": "validate", "is_valid": False, **problem}])  # type: ignore[arg-type]
+                details = {"parameter_name": name, "message": "must be text or a number"}
+                raise HTTPException(422, [{"__type__": "validate", "is_valid": False, **details}])  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Gradio, made to keep to a budget and to share a process with the engine. Only this file touches its internals."""
+"""Hosts Gradio in bounded memory, in one process with the engine. Only this file touches Gradio's internals."""
 
 import asyncio
 import sys
@@ -15,32 +15,41 @@ from gradio.state_holder import SessionState, StateHolder
 
 from tightfit.platform.folders import temporary_directory
 
-_RUNNING, _QUEUED = 32, 32
+_MAX_RUNNING_CALLS = 32
+_MAX_QUEUED_CALLS = 32
 _THREADS = 2  # for Gradio's own routes, which read its files
-_POLL_SECONDS = 0.03  # Gradio's own millisecond would keep taking the GIL from the engine
-_ABSENT_SECONDS = 10  # that a session may go without listening before it is forgotten
+_POLL_SECONDS = 0.03  # Gradio's default of a millisecond would keep taking the GIL from the engine
+_SESSION_TIMEOUT_SECONDS = 10  # how long a session may go without listening before it is forgotten
 
 
 @contextmanager
-def building() -> Iterator[None]:
-    """Each time that Gradio sets a page up, it makes a folder for a feature that is off."""
+def temporary_gradio_folder() -> Iterator[None]:
+    """Points Gradio at a folder that is removed afterwards. Setting up a page creates one for a feature that is off."""
     with temporary_directory() as folder:
         vars(routes)["DEFAULT_TEMP_DIR"] = folder
         yield
 
 
-class Host:
-    def __init__(self, page: gr.Blocks, theme: gr.themes.Base, css: str) -> None:
-        self.page = page.queue(max_size=_QUEUED, default_concurrency_limit=None)
+class GradioHost:
+    """Mounts a page in `app`, runs Gradio's queue only while there are sessions, and forgets sessions that leave."""
+
+    def __init__(self, page: gr.Blocks, *, theme: gr.themes.Base, css: str) -> None:
+        self.page = page.queue(max_size=_MAX_QUEUED_CALLS, default_concurrency_limit=None)
         self.app = FastAPI(openapi_url=None, lifespan=self._lifespan)
-        self._listeners, self._seen, self._called = Counter[str](), dict[str, float](), asyncio.Event()
-        self._queue = queue = page._queue
-        queue.max_thread_count, queue.sleep_when_free = _RUNNING, _POLL_SECONDS
-        # Its start would set three loops polling for good. `_attend` runs the one that is needed, while it is.
-        queue.active_jobs, vars(queue)["start"] = [None] * _RUNNING, lambda: None
-        # For its monitoring page, it would keep 10,000 calls and summarize them after each.
-        queue.ANALYTICS_MAX_EVENTS, queue.ANAYLTICS_CACHE_FREQUENCY = 1, sys.maxsize
-        # Around each call it would import matplotlib, where that is installed.
+        self._listeners = Counter[str]()  # the open result streams of each session
+        self._last_seen: dict[str, float] = {}
+        self._has_sessions = asyncio.Event()
+
+        queue = self._queue = page._queue
+        queue.max_thread_count = _MAX_RUNNING_CALLS
+        queue.sleep_when_free = _POLL_SECONDS
+        # The queue's `start` would leave three loops polling for good. `_supervise_queue` runs the one that is needed.
+        vars(queue)["start"] = lambda: None
+        queue.active_jobs = [None] * _MAX_RUNNING_CALLS
+        # For its monitoring page, the queue would keep 10,000 calls and summarize them after each.
+        queue.ANALYTICS_MAX_EVENTS = 1
+        queue.ANAYLTICS_CACHE_FREQUENCY = sys.maxsize
+        # Around each call, Gradio would import matplotlib, where that is installed.
         vars(utils)["MatplotlibBackendMananger"] = nullcontext
         gr.mount_gradio_app(
             self.app,
@@ -56,61 +65,70 @@ class Host:
             pwa=False,
             show_error=False,
         )
-        self.app.routes[-1].app.state_holder = _Stateless(page)  # type: ignore[attr-defined]
+        self.app.routes[-1].app.state_holder = _SharedStateHolder(page)  # type: ignore[attr-defined]
 
-    def expect(self, session: str) -> None:
-        """It is about to call a function, and should then listen for the results."""
-        self._seen[session] = time.monotonic()
-        self._called.set()
+    def touch_session(self, session: str) -> None:
+        """Notes that a session is active, which starts the queue. The session must then listen for its results."""
+        self._last_seen[session] = time.monotonic()
+        self._has_sessions.set()
 
-    def knows(self, session: str) -> bool:
+    def has_session(self, session: str) -> bool:
         return session in self._queue.pending_messages_per_session
 
     @contextmanager
     def listening(self, session: str) -> Iterator[None]:
+        """Keeps a session from expiring while its results are being streamed."""
         self._listeners[session] += 1
         try:
             yield
         finally:
-            self._listeners -= Counter([session])
-            self.expect(session)
+            self._listeners -= Counter([session])  # which removes a count of zero
+            self.touch_session(session)
 
     @asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
         anyio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
-        attending = asyncio.create_task(self._attend())
+        supervisor = asyncio.create_task(self._supervise_queue())
         yield
-        attending.cancel()
+        supervisor.cancel()
 
-    async def _attend(self) -> None:
-        while await self._called.wait():
-            processing = asyncio.create_task(self._process())
+    async def _supervise_queue(self) -> None:
+        """Runs Gradio's queue from a session's first call until no session is left, so an idle console never polls."""
+        while await self._has_sessions.wait():
+            processing = asyncio.create_task(self._process_queue())
             try:
-                await self._sweep()
+                await self._expire_sessions()
             finally:
-                self._called.clear()
+                self._has_sessions.clear()
                 processing.cancel()
 
-    async def _process(self) -> None:
+    async def _process_queue(self) -> None:
         try:
             await self._queue.start_processing()
         finally:
             self._queue.stopped = False  # or it would refuse the next call
 
-    async def _sweep(self) -> None:
-        """Until no session is left. Gradio would keep 2,000, and go on working for one that never reads its results."""
-        while self._seen:
+    async def _expire_sessions(self) -> None:
+        """Forgets each session that has stopped listening, and returns once none is left.
+
+        Gradio would keep 2,000 of them, and go on working for one that never reads its results.
+        """
+        while self._last_seen:
             await asyncio.sleep(1)
-            for session in list(self._seen):
-                if session not in self._listeners and time.monotonic() - self._seen[session] > _ABSENT_SECONDS:
-                    del self._seen[session]
+            for session in list(self._last_seen):
+                absent_seconds = time.monotonic() - self._last_seen[session]
+                if session not in self._listeners and absent_seconds > _SESSION_TIMEOUT_SECONDS:
+                    del self._last_seen[session]
                     await self._queue.clean_events(session_hash=session)
                     self._queue.pending_messages_per_session.pop(session, None)
                     self._queue.pending_event_ids_session.pop(session, None)
 
 
-class _Stateless(StateHolder):
-    """Gradio copies the page, with its last inputs and outputs, for each session. No handler reads that copy."""
+class _SharedStateHolder(StateHolder):
+    """Gives every session the same state.
+
+    Gradio would copy the page, with its last inputs and outputs, for each session. No handler reads that copy.
+    """
 
     def __init__(self, page: gr.Blocks) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""The console's look, and its own HTML. The templates in page/ escape whatever they are given."""
+"""The console's theme, style sheet and HTML templates. The HTML templates in page/ escape every value."""
 
 from importlib.resources import files
 from typing import Any
@@ -8,7 +8,7 @@ import jinja2
 
 from tightfit.sizes import format_size
 
-# Fonts that are on the user's machine: Gradio fetches any other name.
+# These fonts are on the user's machine. Gradio would fetch any other from the internet.
 THEME = gr.themes.Default(
     primary_hue="teal",
     neutral_hue="slate",
@@ -28,8 +28,10 @@ _templates.filters.update(size=format_size, count="{:,}".format)
 
 
 def render(template: str, **values: object) -> str:
+    """Renders a template from page/."""
     return _templates.get_template(template).render(values)
 
 
 def panel(html: str, js_on_load: str | None = None, **options: Any) -> gr.HTML:
+    """Returns a component that shows our own HTML, without Gradio's styles."""
     return gr.HTML(html, js_on_load=js_on_load, apply_default_css=False, **options)

@@ -1,4 +1,4 @@
-"""Where the budget goes. The page polls this by itself, which costs far less than a Gradio event."""
+"""The panel that shows where the memory budget goes. The page polls it, which costs far less than a Gradio event."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from tightfit.platform import process
 from tightfit.sizes import MB
 from tightfit.ui import markup
 
-_POLL = """
+_POLL_JS = """
 const refresh = async () => {
   if (element.offsetParent && !document.hidden) {
     const response = await fetch(`${location.origin}${location.pathname}gauges`).catch(() => null);
@@ -24,45 +24,58 @@ setTimeout(refresh);
 """
 
 
-class Share(NamedTuple):
+class BudgetSegment(NamedTuple):
+    """One part of the memory budget, as the panel's bar shows it."""
+
     kind: str
+    """Its CSS class."""
     label: str
     bytes: int
-    used: int | None = None
+    used_bytes: int | None = None
+    """How much of it is in use now, if that varies."""
 
 
-def shares(engine: AsyncEngine) -> list[Share]:
-    """They add up to the budget, but for crumbs. With a card, that is the card's."""
-    plan, load, gpu = engine.plan, engine.stats, engine.planner.spec.device.gpu
-    every = [
-        Share("weights", "Resident weights", plan.resident_bytes + plan.vectors),
-        Share("experts", "Expert cache", plan.expert_slots * plan.slot_bytes),
-        Share("kv", "KV cache", min(plan.kv_bytes, plan.arena), load.kv_bytes + load.prefix_cache_bytes),
-        Share("buffers", "Buffers", plan.buffers),
-        Share("python", "Driver and reserves" if gpu else "Python and reserves", plan.peak - plan.arena),
-        Share("unused", "Unused", (gpu.budget if gpu else engine.planner.budget.bytes) - plan.peak),
-    ]
-    return [share for share in every if share.bytes >= (MB if share.kind == "unused" else 1)]
+def build_panel(engine: AsyncEngine) -> None:
+    """Adds the panel to the page that is being built."""
+    markup.panel(_render(engine), js_on_load=_POLL_JS)
 
 
-def panel(engine: AsyncEngine) -> None:
-    markup.panel(_picture(engine), js_on_load=_POLL)
+def add_route(app: FastAPI, engine: AsyncEngine) -> None:
+    """Adds `/gauges`, from which the panel fetches its HTML."""
+
+    async def gauges(request: object) -> HTMLResponse:
+        return HTMLResponse(_render(engine), headers={"cache-control": "no-store"})
+
+    app.routes.insert(0, Route("/gauges", gauges))  # before Gradio, which takes every path
 
 
-def serve(app: FastAPI, engine: AsyncEngine) -> None:
-    async def picture(request: object) -> HTMLResponse:
-        return HTMLResponse(_picture(engine), headers={"cache-control": "no-store"})
-
-    app.routes.insert(0, Route("/gauges", picture))  # before Gradio, which takes every path
-
-
-def _picture(engine: AsyncEngine) -> str:
+def _render(engine: AsyncEngine) -> str:
     return markup.render(
         "budget.html",
-        shares=shares(engine),
-        load=engine.stats,
+        segments=_budget_segments(engine),
+        stats=engine.stats,
         gpu=engine.planner.spec.device.gpu,
         budget=engine.planner.budget.bytes,
         resident=process.resident_bytes(),
         peak=process.peak_resident_bytes(),
     )
+
+
+def _budget_segments(engine: AsyncEngine) -> list[BudgetSegment]:
+    """Returns the parts of the budget, or of the GPU's if there is one. Less than 1 MB of unused memory is left out."""
+    plan = engine.plan
+    stats = engine.stats
+    gpu = engine.planner.spec.device.gpu
+    kv_used_bytes = stats.kv_bytes + stats.prefix_cache_bytes
+    segments = [
+        BudgetSegment("weights", "Resident weights", plan.resident_bytes + plan.vectors),
+        BudgetSegment("experts", "Expert cache", plan.expert_slots * plan.slot_bytes),
+        BudgetSegment("kv", "KV cache", min(plan.kv_bytes, plan.arena), used_bytes=kv_used_bytes),
+        BudgetSegment("buffers", "Buffers", plan.buffers),
+        BudgetSegment("python", "Driver and reserves" if gpu else "Python and reserves", plan.peak - plan.arena),
+    ]
+    budget_bytes = gpu.budget if gpu else engine.planner.budget.bytes
+    unused_bytes = budget_bytes - plan.peak
+    if unused_bytes >= MB:
+        segments.append(BudgetSegment("unused", "Unused", unused_bytes))
+    return [segment for segment in segments if segment.bytes > 0]

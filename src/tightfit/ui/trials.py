@@ -1,4 +1,4 @@
-"""The benchmarks, run one at a time in the memory that the model gives up for them."""
+"""Runs the console's benchmarks one at a time, in the memory that the model gives up for them."""
 
 import json
 import re
@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -15,99 +15,119 @@ from tightfit.engine.async_engine import AsyncEngine, QueueFullError, ShuttingDo
 from tightfit.errors import TightfitError
 from tightfit.jobs.bench.job import Bench, caches, parse_contexts
 from tightfit.sizes import MB, round_up
-from tightfit.ui.watching import text
+from tightfit.ui.handlers import check_text
 
 _POLL_SECONDS = 0.1
 
 
 @dataclass
 class Trial:
-    """Another thread fills it in, and the event loop reads it."""
+    """The progress and results of one benchmark. The benchmark's thread writes them, and the event loop reads them."""
 
     rows: list[dict[str, Any]] = field(default_factory=list)
-    began: float | None = None
-    """None while answers that were running end."""
-    done: float | None = None
-    """The share, where it is known."""
-    finished: bool = False
-    abandoned: threading.Event = field(default_factory=threading.Event)
+    started_at: float | None = None
+    """None while the benchmark waits for running requests to end."""
+    fraction_done: float | None = None
+    """None if the benchmark does not report its progress."""
+    is_finished: bool = False
+    cancelled: threading.Event = field(default_factory=threading.Event)
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self.began if self.began else 0
+        return time.monotonic() - self.started_at if self.started_at else 0
 
 
-Measure = Callable[[Trial, list[int]], None]
+BenchmarkFunction = Callable[[Trial, list[int]], None]
+"""Measures at these context lengths, and writes the results into the state."""
 
 
 class Laboratory:
-    def __init__(self, engine: AsyncEngine) -> None:
-        self._engine, self._occupied = engine, False
+    """Runs one benchmark at a time with the model unloaded. Its other public methods are the benchmarks."""
 
-    async def run(self, measure: Measure, trial: Trial, name: str, lengths: str) -> None:
-        """`name` is what the user knows `lengths` by. Cancelling this stops the measurement."""
-        contexts = parse_contexts(text(name, lengths), name)
-        if self._occupied:
+    def __init__(self, engine: AsyncEngine) -> None:
+        self._engine = engine
+        self._is_running = False
+
+    async def run(self, benchmark: BenchmarkFunction, state: Trial, contexts_text: str, *, argument_name: str) -> None:
+        """Runs a benchmark at comma-separated context lengths. Cancelling this stops it.
+
+        `argument_name` is what an error's message calls `contexts_text`.
+        """
+        contexts = parse_contexts(check_text(argument_name, contexts_text), argument_name)
+        if self._is_running:
             raise QueueFullError("A benchmark is already running. Try again when it has ended.")
 
         def work() -> None:
-            self._check(trial)
-            trial.began = time.monotonic()
-            measure(trial, contexts)
+            self._raise_if_stopped(state)
+            state.started_at = time.monotonic()
+            benchmark(state, contexts)
 
-        self._occupied = True
+        self._is_running = True
         try:
             await self._engine.run_exclusively(work)
-            trial.finished = True
+            state.is_finished = True
         finally:
-            self._occupied = False
-            trial.abandoned.set()
+            self._is_running = False
+            state.cancelled.set()
 
-    def caches(self, trial: Trial, contexts: list[int]) -> None:
+    def caches(self, state: Trial, contexts: list[int]) -> None:
+        """Compares the KV caches, as `tightfit bench` does."""
         planner = self._engine.planner
-        bench, steps = Bench(planner, contexts, caches(on_gpu=planner.spec.device.gpu is not None)), 0
+        bench = Bench(planner, contexts, caches(on_gpu=planner.spec.device.gpu is not None))
+        finished_steps = 0
 
-        def advance(coming: int) -> None:
-            nonlocal steps
-            self._check(trial)
-            trial.done, steps = steps / bench.steps, steps + coming
+        def advance(next_steps: int) -> None:
+            nonlocal finished_steps
+            self._raise_if_stopped(state)
+            state.fraction_done = finished_steps / bench.steps
+            finished_steps += next_steps
 
         for row in bench.run(advance):
-            trial.rows.append(json.loads(json.dumps(asdict(row))))  # with its keys as text, as `--json` has them
+            state.rows.append(json.loads(json.dumps(asdict(row))))  # makes its keys strings, as `--json` has them
 
-    def phase(self, trial: Trial, contexts: list[int]) -> None:
-        """In a child process, since torch's memory is never given back."""
-        planner, plan = self._engine.planner, self._engine.plan
-        held = round_up(plan.host.overhead if plan.host else plan.peak - plan.arena, MB)
-        options = {
-            "contexts": ",".join(map(str, contexts)),
-            "memory": max(MB, planner.budget.bytes - held),
-            "threads": planner.spec.device.threads,
-        }
-        flags = (f"--{name}={value}" for name, value in options.items())
-        status, output, errors = self._command(trial, "bench", "--phase", "--json", *flags)
-        if least := re.search(r"--memory (\d+)MB", errors):
+    def phase(self, state: Trial, contexts: list[int]) -> None:
+        """Profiles phase attention in a child process, since torch never gives its memory back.
+
+        The child gets what is left of the budget once the server has unloaded the model.
+        """
+        planner = self._engine.planner
+        plan = self._engine.plan
+        server_bytes = round_up(plan.host.overhead if plan.host else plan.peak - plan.arena, MB)
+        arguments = [
+            "bench",
+            "--phase",
+            "--json",
+            f"--contexts={','.join(map(str, contexts))}",
+            f"--memory={max(MB, planner.budget.bytes - server_bytes)}",
+            f"--threads={planner.spec.device.threads}",
+        ]
+        status, stdout, stderr = self._run_tightfit(state, arguments)
+        if minimum := re.search(r"--memory (\d+)MB", stderr):
             remedy = f"That holds torch beside this server, with --context {plan.context}."
-            raise planner.budget.too_small_error(int(least[1]) * MB + held, remedy)
+            raise planner.budget.too_small_error(int(minimum[1]) * MB + server_bytes, remedy)
         if status:
-            cause = errors.strip().rpartition("\n")[2].removeprefix("tightfit: ")
+            last_line = stderr.strip().rpartition("\n")[2]
+            cause = last_line.removeprefix("tightfit: ")
             raise TightfitError(cause or f"The profile's process ended with status {status}.")
-        trial.rows = json.loads(output)["results"]
+        state.rows = json.loads(stdout)["results"]
 
-    def _command(self, trial: Trial, *arguments: str) -> tuple[int, str, str]:
-        command, pipe = [sys.executable, "-P", "-m", "tightfit", *arguments], subprocess.PIPE
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True) as child:
+    def _run_tightfit(self, state: Trial, arguments: Sequence[str]) -> tuple[int, str, str]:
+        """Returns a command's exit status, standard output and standard error. Stopping the benchmark kills it."""
+        command = [sys.executable, "-P", "-m", "tightfit", *arguments]
+        with subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        ) as child:
             try:
                 while True:
-                    self._check(trial)
+                    self._raise_if_stopped(state)
                     with suppress(subprocess.TimeoutExpired):
-                        output, errors = child.communicate(timeout=_POLL_SECONDS)
-                        return child.returncode, output, errors
+                        stdout, stderr = child.communicate(timeout=_POLL_SECONDS)
+                        return child.returncode, stdout, stderr
             finally:
                 child.kill()
 
-    def _check(self, trial: Trial) -> None:
+    def _raise_if_stopped(self, state: Trial) -> None:
         if self._engine.is_closing:
             raise ShuttingDownError("The server is shutting down.")
-        if trial.abandoned.is_set():
+        if state.cancelled.is_set():
             raise TightfitError("The benchmark was stopped.")
