@@ -1,4 +1,4 @@
-"""`tightfit bench`."""
+"""`tightfit bench`: compares KV caches on a model, or profiles phase attention."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,10 +10,11 @@ from tightfit.cli.progress import progress_bar
 from tightfit.config import EngineConfig
 from tightfit.errors import TightfitError
 
-_CONTEXTS, _PHASE_CONTEXTS = "128,512,2048", "1000,4000,16000,64000,128000"
+_KV_CONTEXTS = "128,512,2048"
+_PHASE_CONTEXTS = "1000,4000,16000,64000,128000"
 _ENGINE_FLAGS = Flags(
     exclude=("kv", "kv_policy", "context", "draft", "generation_config", "cluster"),
-    help={"kv_limit": "The policies' limit.  [default: 512]"},
+    help={"kv_limit": "Hold the cache of each policy to this many tokens.  [default: 512]"},
     model="optional",
 )
 
@@ -21,21 +22,28 @@ _ENGINE_FLAGS = Flags(
 def bench(
     config: Annotated[EngineConfig, _ENGINE_FLAGS],
     contexts: Annotated[
-        str | None, Option(metavar="N,N,...", help=f"Prompts' lengths.  [default: {_CONTEXTS}]")
+        str | None, Option(metavar="N,N,...", help=f"Measure with prompts of these lengths.  [default: {_KV_CONTEXTS}]")
     ] = None,
     kv: Annotated[
-        list[str] | None, Option(metavar="CODEC", help="A codec to compare with the exact cache. May be repeated.")
+        list[str] | None,
+        Option(metavar="CODEC", help="Compare this codec with the exact cache. Repeat the flag for several."),
     ] = None,
-    kv_policy: Annotated[list[str] | None, Option(metavar="NAME", help="A policy to compare. May be repeated.")] = None,
-    text: Annotated[Path | None, Option(metavar="FILE", help="Plain text.  [default: Python's reference]")] = None,
-    repeats: Annotated[int, Option(metavar="N", help="Stretches of the text to take the mean over.")] = 1,
+    kv_policy: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Compare this eviction policy too. Repeat the flag for several.")
+    ] = None,
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="Take the prompts from this text file.  [default: Python's reference]")
+    ] = None,
+    repeats: Annotated[int, Option(metavar="N", help="Take the mean over this many passages of the text.")] = 1,
     phase: Annotated[
         bool, Option("--phase", help="Profile a layer of phase attention instead. It needs no MODEL.")
     ] = False,
     json: Json = False,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the results, as PNG, SVG or PDF.")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the results into this PNG, SVG or PDF file.")
+    ] = None,
 ) -> None:
-    """Compare KV caches: memory, speed, KL and recall."""
+    """Compare KV caches by memory, speed, KL divergence and recall."""
     from dataclasses import asdict
     from json import dumps
 
@@ -45,26 +53,28 @@ def bench(
     from tightfit.jobs.bench import layouts
     from tightfit.jobs.bench.job import Bench, caches, parse_contexts
 
-    bytes_afterwards = plots.BYTES if plot else 0
-    lengths = parse_contexts((_PHASE_CONTEXTS if phase else _CONTEXTS) if contexts is None else contexts)
+    plot_bytes = plots.DRAWING_BYTES if plot else 0
+    if contexts is None:
+        contexts = _PHASE_CONTEXTS if phase else _KV_CONTEXTS
+    lengths = parse_contexts(contexts)
     if plot:
-        plots.check(plot)
+        plots.check_path(plot)
     with open_hardware(config, whole_process=True) as hardware:
         if phase and hardware.gpu:
             raise TightfitError("--phase profiles the CPU's memory. Leave out --device.")
         if phase:
-            rows = profile_phase(lengths, hardware.budget, config.threads, bytes_afterwards)
+            rows = profile_phase(lengths, hardware.budget, config.threads, plot_bytes)
             layout = layouts.PHASE
         elif not config.model:
             raise TightfitError("Name a MODEL to measure, or use --phase.")
         else:
-            compared = caches(kv or [], kv_policy or [], limits=config, on_gpu=hardware.gpu is not None)
+            compared_caches = caches(kv or [], kv_policy or [], limits=config, on_gpu=hardware.gpu is not None)
             planner = create_planner(config.with_exact_kv(), hardware)
-            job = Bench(planner, lengths, compared, text, repeats, bytes_afterwards, progress=progress_bar)
+            job = Bench(planner, lengths, compared_caches, text, repeats, plot_bytes, progress=progress_bar)
             planner.spec.checkpoint.download()
             with progress_bar("Measuring", job.steps) as advance:
                 rows = [asdict(row) for row in job.run(advance)]
             layout = layouts.CACHES
-    print(dumps({"results": rows}) if json else bench_report.table(rows, layout))
+    print(dumps({"results": rows}) if json else bench_report.format_results(rows, layout))
     if plot:
-        bench_report.plot(rows, layout, plot)
+        bench_report.plot_results(rows, layout, plot)

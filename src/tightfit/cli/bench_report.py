@@ -1,28 +1,33 @@
-"""The rows of `bench`, as a table and as a plot."""
+"""Formats the results of `tightfit bench` as a table, and draws them as a plot."""
 
+import math
 from pathlib import Path
 
 from tightfit.cli import plots
 from tightfit.jobs.bench.layouts import Layout, Rows
 
 
-def table(rows: Rows, layout: Layout) -> str:
+def format_results(rows: Rows, layout: Layout) -> str:
+    """Returns a table whose columns are all aligned right."""
     lines = layout.cells(rows)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
 
 
-def plot(rows: Rows, layout: Layout, path: Path) -> None:
+def plot_results(rows: Rows, layout: Layout, path: Path) -> None:
+    """Draws each of the layout's panels against the context length, with a line for each series."""
     contexts = sorted({row["context"] for row in rows})
-    with plots.drawing(path, len(layout.panels)) as panels:
-        for axes, (key, (title, value, logarithmic)) in zip(panels, layout.panels.items(), strict=True):
-            for name in dict.fromkeys(row[layout.series] for row in rows):
-                own = [None if row[key] is None else value(row[key]) for row in rows if row[layout.series] == name]
-                axes.plot(contexts, [float("nan") if each is None else each for each in own], "o-", label=name)
-            logarithmic &= any(row[key] for row in rows)
-            axes.set(title=title, xlabel="Context, tokens", xscale="log", yscale="log" if logarithmic else "linear")
+    series_names = list(dict.fromkeys(row[layout.series] for row in rows))
+    with plots.drawing(path, panels=len(layout.panels)) as all_axes:
+        for axes, (key, (title, to_number, prefers_log)) in zip(all_axes, layout.panels.items(), strict=True):
+            for name in series_names:
+                figures = [row[key] for row in rows if row[layout.series] == name]
+                values = [None if figure is None else to_number(figure) for figure in figures]
+                axes.plot(contexts, [math.nan if value is None else value for value in values], "o-", label=name)
+            is_log = prefers_log and any(row[key] for row in rows)
+            axes.set(title=title, xlabel="Context, tokens", xscale="log", yscale="log" if is_log else "linear")
             axes.set_xticks(contexts, [f"{context:,}" for context in contexts])
             axes.set_xticks([], minor=True)
-            if not logarithmic:
+            if not is_log:
                 axes.set_ylim(bottom=0)
-        panels[0].legend(fontsize="small")
+        all_axes[0].legend(fontsize="small")

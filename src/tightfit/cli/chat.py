@@ -65,7 +65,7 @@ class TerminalChat:
         with closing(Stream(engine, engine.generate(chat if self._uses_template else prompt, self._params))) as stream:
             is_reasoning = False
             for token in () if self._as_json else stream:
-                with progress.aside():
+                with progress.paused():
                     if token.reasoning:
                         _write(sys.stderr, token.reasoning, dim=True)
                         is_reasoning = True

@@ -1,31 +1,49 @@
-"""`tightfit cluster`."""
+"""`tightfit cluster`: creates a cluster's secret, starts its head and its workers, and shows their status."""
 
 import os
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from tightfit.cli.options import NODE_DISK_HELP, Flags, Json, Port, expand_flags
-from tightfit.cli.progress import logger
-from tightfit.cli.tables import table
+from tightfit.cli.progress import configure_logging
+from tightfit.cli.tables import format_table
 from tightfit.config import EngineConfig
 from tightfit.errors import TightfitError, check_integer
 from tightfit.sizes import format_size, parse_size
 
+if TYPE_CHECKING:
+    from tightfit.cluster.messages import Offer
+
+_MAX_PORT = 65535
+_WORKER_FLAGS = Flags(only=("memory", "disk", "threads"), help={"disk": NODE_DISK_HELP}, model="absent")
+_STATUS_HEADING = ("Worker", "Layers", "Memory", "Peak", "Budget", "Load", "Sequences", "Kernels", "Model")
+_STATUS_JSON_FIELDS = {
+    "name",
+    "address",
+    "model",
+    "budget_bytes",
+    "memory_bytes",
+    "peak_memory_bytes",
+    "load",
+    "sequences",
+    "threads",
+    "instruction_set",
+}
+
 cluster = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Split models over several machines.")
 
-Address = Annotated[str, Argument(metavar="ADDRESS", help="The head's, such as tls://10.0.0.1:8786.")]
+Address = Annotated[
+    str, Argument(metavar="ADDRESS", help="Reach the head at this address, such as tls://10.0.0.1:8786.")
+]
 
 
 @cluster.callback()
-def _any() -> None:
+def _before_any_command() -> None:
     from tightfit.cluster.connect import require_dask
 
     require_dask()
-
-
-_WORKER_FLAGS = Flags(only=("memory", "disk", "threads"), help={"disk": NODE_DISK_HELP}, model="absent")
 
 
 @cluster.command()
@@ -33,13 +51,16 @@ def init() -> None:
     """Write the secret that every member of the cluster needs."""
     from tightfit.cluster import secret
 
-    secret.write(path := secret.default_path())
+    path = secret.default_path()
+    secret.write(path)
     print(f"Wrote {path}. Copy it to the same place on every worker and client: whoever has it can run code on them.")
 
 
 @cluster.command()
 def head(
-    host: Annotated[str, Option(metavar="ADDRESS", help="This machine's, as the others reach it.")] = "127.0.0.1",
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Listen on this address, which the other machines must be able to reach.")
+    ] = "127.0.0.1",
     port: Port = 8786,
 ) -> None:
     """Start the head, through which workers and clients find each other."""
@@ -47,10 +68,11 @@ def head(
 
     from tightfit.cluster import daemons, secret
 
-    security, log = secret.security(secret.default_path()), logger()
+    security = secret.security(secret.default_path())
+    log = configure_logging()
 
     async def serve() -> None:
-        async with daemons.head(host, check_integer("--port", port, 0, 65535), security) as scheduler:
+        async with daemons.head(host, check_integer("--port", port, 0, _MAX_PORT), security) as scheduler:
             log.info("The head is at %s", scheduler.address)
             if host.strip("[]") in ("127.0.0.1", "::1", "localhost"):
                 log.info("Only this machine can reach it. For others, give its address as --host.")
@@ -64,14 +86,21 @@ def head(
 def join(
     config: Annotated[EngineConfig, _WORKER_FLAGS],
     address: Address,
-    name: Annotated[str | None, Option(metavar="TEXT", help="[default: the host's name and the process]")] = None,
+    name: Annotated[
+        str | None,
+        Option(metavar="TEXT", help="Give the worker this name.  [default: the host's name and the process id]"),
+    ] = None,
     host: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Where to listen.  [default: the address that faces the head]")
+        str | None,
+        Option(metavar="ADDRESS", help="Listen on this address.  [default: the address that faces the head]"),
     ] = None,
     port: Port = 0,
     advertise: Annotated[
         str | None,
-        Option(metavar="HOST[:PORT]", help="Where clients reach it, if it is behind NAT.  [default: where it listens]"),
+        Option(
+            metavar="HOST[:PORT]",
+            help="Tell clients to reach the worker here, if it is behind NAT.  [default: where it listens]",
+        ),
     ] = None,
     until_input_ends: Annotated[bool, Option(hidden=True)] = False,
 ) -> None:
@@ -86,21 +115,25 @@ def join(
     from tightfit.memory.budget import Budget
 
     if until_input_ends:
-        threading.Thread(target=lambda: os._exit(len(os.read(0, 1))), daemon=True).start()
-    address, budget, log = head_address(address), Budget(config.memory, whole_process=True), logger()
+        threading.Thread(target=_exit_when_input_ends, daemon=True).start()
+    address = head_address(address)
+    budget = Budget(config.memory, whole_process=True)
+    log = configure_logging()
     advertised = None if advertise is None else Endpoint.parse(advertise)
     if advertise is not None and advertised is None:
         raise TightfitError(f"--advertise takes HOST or HOST:PORT, such as 203.0.113.7:9000, not {advertise!r:.80}.")
-    security, cap = secret.security(secret.default_path()), None if config.disk is None else parse_size(config.disk)
-    node = Node(name or f"{os.uname().nodename}-{os.getpid()}", budget, cap, config.threads, DASK_BYTES)
+    security = secret.security(secret.default_path())
+    disk_bytes = None if config.disk is None else parse_size(config.disk)
+    name = name or f"{os.uname().nodename}-{os.getpid()}"
+    node = Node(name, budget, disk_bytes, config.threads, DASK_BYTES)
     if not until_input_ends:  # `local:N` knows the model, and so has a better figure to refuse with
         node.check_budget()
     node.measure()
 
-    def announce(own: str) -> None:
-        log.info("%s has joined %s from %s, with %s.", node.name, address, own, format_size(budget.bytes))
+    def announce(worker_address: str) -> None:
+        log.info("%s has joined %s from %s, with %s.", node.name, address, worker_address, format_size(budget.bytes))
 
-    port = check_integer("--port", port, 0, 65535)
+    port = check_integer("--port", port, 0, _MAX_PORT)
     asyncio.run(daemons.work(node, address, host, port, advertised, security, announce))
 
 
@@ -111,31 +144,54 @@ def status(address: Address, json: Json = False) -> None:
 
     from tightfit.cluster.connect import connect
     from tightfit.cluster.messages import Offer
-    from tightfit.cluster.placement import spelled
 
     with connect(EngineConfig(cluster=address)) as cluster_client:
         assert cluster_client
-        found = cluster_client.run(cluster_client.survey(None)).result().values()
-    offers = sorted((each for each in found if isinstance(each, Offer)), key=lambda each: each.layers or (1 << 30,))
-    errors = [str(each) for each in found if isinstance(each, TightfitError)]
-    shown = {"name", "address", "model", "budget_bytes", "memory_bytes", "peak_memory_bytes", "load", "sequences"}
-    workers = [
-        {"layers": each.layers and spelled(range(*each.layers))}
-        | each.model_dump(include=shown | {"threads", "instruction_set"})
-        | {"bytes_read": each.work.bytes_read, "bytes_fetched": each.work.bytes_fetched}
-        for each in offers
-    ]
+        replies = cluster_client.run(cluster_client.survey(None)).result().values()
+    workers = [reply for reply in replies if isinstance(reply, Offer)]
+    workers.sort(key=lambda worker: (not worker.layers, worker.layers or ()))  # those without layers come last
+    errors = [str(reply) for reply in replies if isinstance(reply, TightfitError)]
     if json:
-        print(dumps({"workers": workers, "errors": errors}))
+        print(dumps({"workers": [_status_json(worker) for worker in workers], "errors": errors}))
         return
-    rows = [
-        [
-            each.name,
-            spelled(range(*each.layers)) if each.layers else "-",
-            *map(format_size, (each.memory_bytes, each.peak_memory_bytes, each.budget_bytes)),
-            *(f"{each.load:.0%}", each.sequences, each.instruction_set or "-", each.model or "-"),
-        ]
-        for each in offers
+    if workers:
+        print(format_table(_STATUS_HEADING, [_status_row(worker) for worker in workers]))
+    else:
+        print("No worker has joined.")
+    for error in errors:
+        print(error)
+
+
+def _exit_when_input_ends() -> None:
+    """Ends a worker that `local:N` started, once its parent has gone and so has closed standard input."""
+    received = os.read(0, 1)
+    os._exit(1 if received else 0)
+
+
+def _format_layers(worker: "Offer") -> str | None:
+    from tightfit.cluster.placement import spelled
+
+    return spelled(range(*worker.layers)) if worker.layers else None
+
+
+def _status_json(worker: "Offer") -> dict[str, Any]:
+    return {
+        "layers": _format_layers(worker),
+        **worker.model_dump(include=_STATUS_JSON_FIELDS),
+        "bytes_read": worker.work.bytes_read,
+        "bytes_fetched": worker.work.bytes_fetched,
+    }
+
+
+def _status_row(worker: "Offer") -> list[object]:
+    return [
+        worker.name,
+        _format_layers(worker) or "-",
+        format_size(worker.memory_bytes),
+        format_size(worker.peak_memory_bytes),
+        format_size(worker.budget_bytes),
+        f"{worker.load:.0%}",
+        worker.sequences,
+        worker.instruction_set or "-",
+        worker.model or "-",
     ]
-    heading = ["Worker", "Layers", "Memory", "Peak", "Budget", "Load", "Sequences", "Kernels", "Model"]
-    print(table(heading, rows) if rows else "No worker has joined.", *errors, sep="\n")

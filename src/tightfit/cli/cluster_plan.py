@@ -1,9 +1,9 @@
-"""`tightfit plan` for a cluster."""
+"""`tightfit plan` for a cluster: prints which layers each worker would get, and the speed to expect."""
 
 import json
 from contextlib import AbstractContextManager, closing
 
-from tightfit.cli.tables import table
+from tightfit.cli.tables import format_table
 from tightfit.cluster.client import ClusterClient
 from tightfit.cluster.connect import connect
 from tightfit.cluster.placement import Share, spelled
@@ -17,6 +17,7 @@ from tightfit.platform import process
 from tightfit.sizes import format_size
 
 _HOP_SECONDS = 0.002
+_HEADING = ("Worker", "Layers", "Budget", "Weights", "Peak, at most", "Read for a token", "ms a token")
 
 
 def connect_or_simulate(config: EngineConfig, workers: str | None) -> AbstractContextManager[ClusterClient | None]:
@@ -28,46 +29,62 @@ def connect_or_simulate(config: EngineConfig, workers: str | None) -> AbstractCo
     return closing(SimulatedWorkers(workers, process.thread_count(config.threads)))
 
 
-def show(model: str, planner: MemoryPlanner, as_json: bool) -> None:
+def print_placement(model: str, planner: MemoryPlanner, *, as_json: bool) -> None:
+    """Prints each worker's layers and memory, or else the memory that the cluster lacks."""
     cluster_planner = planner.arena_planner
     assert isinstance(cluster_planner, ClusterPlanner)
     plan = planner.smallest_plan(planner.context())
     try:
-        shares = cluster_planner.shares(plan)
+        stages = cluster_planner.shares(plan)
     except BudgetError as error:
         print(json.dumps({"fits": False, "minimum_bytes": error.minimum_bytes}) if as_json else error)
         return
-    machines = {share.offer.machine for share in shares}
-    busiest = max(sum(share.seconds for share in shares if share.offer.machine == each) for each in machines)
-    alone, together = 1 / sum(share.seconds + _HOP_SECONDS for share in shares), 1 / busiest
-    client = planner.minimum(plan.context)
+
+    # One sequence waits for every stage in turn. Many at once wait only for the busiest machine.
+    machines = {stage.offer.machine for stage in stages}
+    machine_seconds = [sum(stage.seconds for stage in stages if stage.offer.machine == machine) for machine in machines]
+    tokens_per_s = 1 / sum(stage.seconds + _HOP_SECONDS for stage in stages)
+    pipelined_tokens_per_s = 1 / max(machine_seconds)
+    client_bytes = planner.minimum(plan.context)
+
     if as_json:
-        totals = {"tokens_per_s": alone, "pipelined_tokens_per_s": together, "client_minimum_bytes": client}
-        workers = [_named(share) | _sizes(share) | {"seconds_per_token": share.seconds} for share in shares]
-        print(json.dumps({"fits": True, "context": plan.context, **totals, "workers": workers}))
+        workers = [_identity(stage) | _sizes(stage) | {"seconds_per_token": stage.seconds} for stage in stages]
+        summary = {
+            "fits": True,
+            "context": plan.context,
+            "tokens_per_s": tokens_per_s,
+            "pipelined_tokens_per_s": pipelined_tokens_per_s,
+            "client_minimum_bytes": client_bytes,
+            "workers": workers,
+        }
+        print(json.dumps(summary))
         return
-    rows = [
-        [*_named(share).values(), *map(format_size, _sizes(share).values()), f"{1000 * share.seconds:,.0f}"]
-        for share in shares
-    ]
+
     print(f"{model}, with a context of {plan.context:,} tokens:\n")
-    print(table(["Worker", "Layers", "Budget", "Weights", "Peak, at most", "Read for a token", "ms a token"], rows))
-    many = f", and {together:.3g} in all with {len(machines)} answers at once" * (len(machines) > 1)
-    print(f"\nExpect {alone:.3g} tokens a second for one answer{many}.")
-    if all(share.offer.speeds == ASSUMED_BANDWIDTH for share in shares):
+    print(format_table(_HEADING, [_table_row(stage) for stage in stages]))
+    speed = f"Expect {tokens_per_s:.3g} tokens a second for one answer"
+    if len(machines) > 1:
+        speed += f", and {pipelined_tokens_per_s:.3g} in all with {len(machines)} answers at once"
+    print(f"\n{speed}.")
+    if all(stage.offer.speeds == ASSUMED_BANDWIDTH for stage in stages):
         memory, disk = map(format_size, ASSUMED_BANDWIDTH)
         print(f"That assumes {memory}/s from memory, {disk}/s from disk, and {1000 * _HOP_SECONDS:g} ms a hop.")
-    print(f"The client needs {format_size(client)}.")
+    print(f"The client needs {format_size(client_bytes)}.")
 
 
-def _named(share: Share) -> dict[str, str]:
-    return {"name": share.offer.name, "layers": spelled(share.layers)}
+def _table_row(stage: Share) -> list[str]:
+    sizes = [format_size(size) for size in _sizes(stage).values()]
+    return [*_identity(stage).values(), *sizes, f"{1000 * stage.seconds:,.0f}"]
 
 
-def _sizes(share: Share) -> dict[str, int]:
+def _identity(stage: Share) -> dict[str, str]:
+    return {"name": stage.offer.name, "layers": spelled(stage.layers)}
+
+
+def _sizes(stage: Share) -> dict[str, int]:
     return {
-        "budget_bytes": share.offer.budget_bytes,
-        "weight_bytes": share.weight_map.dense_bytes + share.weight_map.expert_bytes,
-        "peak_bytes": share.plan.peak,
-        "read_bytes_per_token": read_bytes_per_token(share.weight_map, share.plan),
+        "budget_bytes": stage.offer.budget_bytes,
+        "weight_bytes": stage.weight_map.dense_bytes + stage.weight_map.expert_bytes,
+        "peak_bytes": stage.plan.peak,
+        "read_bytes_per_token": read_bytes_per_token(stage.weight_map, stage.plan),
     }

@@ -1,4 +1,4 @@
-"""`tightfit decide`."""
+"""`tightfit decide`: answers typed questions about each record of a file, and prints a summary."""
 
 import os
 import sys
@@ -9,40 +9,45 @@ from typer import Argument, Option
 
 from tightfit.cli.options import Flags, Json
 from tightfit.cli.progress import progress_bar
-from tightfit.cli.tables import table
+from tightfit.cli.tables import format_table
 from tightfit.config import KV_CACHE, EngineConfig
 from tightfit.errors import TightfitError
 
 if TYPE_CHECKING:
     from tightfit.jobs.decide.summary import Summary
 
-_LABELLED = {"labelled": "{:,}", "accuracy": "{:.1%}", "brier": "{:.3f}", "calibration_error": "{:.3f}"}
-_COMPARED = {"compared": "{:,}", "agreement": "{:.1%}", "distance": "{:.4f}"}
+# The summary's columns, each with the format of its cells.
+_LABEL_COLUMNS = {"labelled": "{:,}", "accuracy": "{:.1%}", "brier": "{:.3f}", "calibration_error": "{:.3f}"}
+_COMPARISON_COLUMNS = {"compared": "{:,}", "agreement": "{:.1%}", "distance": "{:.4f}"}
 _ENGINE_FLAGS = Flags(
     exclude=(KV_CACHE, "draft", "generation_config"),
-    help={"context": "The most tokens in a state with a question.  [default: chosen from the budget]"},
+    help={"context": "Allow this many tokens for a state with a question.  [default: chosen from the budget]"},
 )
 
 
 def decide(
     config: Annotated[EngineConfig, _ENGINE_FLAGS],
-    records: Annotated[Path, Argument(metavar="RECORDS", help="JSONL, a record on each line, or CSV or TSV.")],
-    out: Annotated[Path, Option(metavar="FILE", help="A row for each record: JSONL, or CSV if it is a .csv.")],
+    records: Annotated[Path, Argument(metavar="RECORDS", help="Read the records from this JSONL, CSV or TSV file.")],
+    out: Annotated[
+        Path, Option(metavar="FILE", help="Write a row for each record here, as JSONL or, in a .csv, as CSV.")
+    ],
     questions: Annotated[
-        Path | None, Option(metavar="FILE", help="JSON: the questions for records that have none of their own.")
+        Path | None,
+        Option(metavar="FILE", help="Ask the questions in this JSON file of each record that has none of its own."),
     ] = None,
     text_column: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME", help="A column or key that the model sees. Repeat it for several.  [default: the only one]"
+            metavar="NAME",
+            help="Show the model this column or key. Repeat the flag for several.  [default: the only one]",
         ),
     ] = None,
     id_column: Annotated[
-        str | None, Option(metavar="NAME", help="The column or key that identifies a record.  [default: id]")
+        str | None, Option(metavar="NAME", help="Identify each record by this column or key.  [default: id]")
     ] = None,
     logits: Annotated[bool, Option("--logits", help="Also write each option's logit.")] = False,
     against: Annotated[
-        str | None, Option(metavar="REFERENCE", help="A model to compare with, or an earlier output file.")
+        str | None, Option(metavar="REFERENCE", help="Compare with this model, or with this earlier output file.")
     ] = None,
     json: Json = False,
 ) -> None:
@@ -55,37 +60,50 @@ def decide(
     from tightfit.jobs.decide.job import DecideJob
     from tightfit.jobs.decide.planning import plan_in_turn
 
-    earlier = Path(against) if against and (os.path.isfile(against) or against.endswith((".jsonl", ".csv"))) else None
-    job = DecideJob(records, questions, out, logits, earlier, Columns(text=text_column or (), id=id_column))
+    earlier_output = None
+    if against and (os.path.isfile(against) or against.endswith((".jsonl", ".csv"))):
+        earlier_output = Path(against)
+    columns = Columns(text=text_column or (), id=id_column)
+    job = DecideJob(records, questions, out, logits, earlier_output, columns)
     configs = [config]
-    if against is not None and not earlier:
+    if against is not None and not earlier_output:
         configs.append(config.for_reference(against))
     with open_hardware(config, whole_process=True) as hardware:
-        planners = [create_planner(each, hardware, computes_logits=False) for each in configs]
+        planners = [create_planner(model_config, hardware, computes_logits=False) for model_config in configs]
         try:
-            summary = job.run(plan_in_turn(planners, reserved=job.reserved), config.context, progress_bar, _tell)
+            summary = job.run(plan_in_turn(planners, reserved=job.reserved), config.context, progress_bar, _print_note)
         except (KeyboardInterrupt, SystemExit):
-            _tell("Stopped. Run the same command to go on.")
+            _print_note("Stopped. Run the same command to go on.")
             raise
-    print(dumps(asdict(summary)) if json else _report(summary, out), flush=True)
+    print(dumps(asdict(summary)) if json else _format_summary(summary, out), flush=True)
     if errors := summary.errors:
         raise TightfitError(f"{errors.count:,} of {summary.records:,} records have error rows. {errors.first[0]}")
 
 
-def _tell(note: str) -> None:
+def _print_note(note: str) -> None:
     print(note, file=sys.stderr)
 
 
-def _report(summary: "Summary", out: Path) -> str:
-    lines = [f"Answered {summary.records - summary.errors.count:,} of {summary.records:,} records in {out}."]
-    columns = (_LABELLED if summary.overall["labelled"] else {}) | (_COMPARED if summary.overall["compared"] else {})
+def _format_summary(summary: "Summary", out: Path) -> str:
+    """Returns the count of answered records, the scores if there were labels or a reference, and what was left out."""
+    answered = summary.records - summary.errors.count
+    lines = [f"Answered {answered:,} of {summary.records:,} records in {out}."]
+
+    columns: dict[str, str] = {}
+    if summary.overall["labelled"]:
+        columns |= _LABEL_COLUMNS
+    if summary.overall["compared"]:
+        columns |= _COMPARISON_COLUMNS
     if columns:
-        rows = [
-            [name, *("-" if scores[key] is None else form.format(scores[key]) for key, form in columns.items())]
-            for name, scores in [*summary.questions.items(), ("Overall", summary.overall)]
-        ]
-        lines += ["", table(["Question", *(key.replace("_", " ").capitalize() for key in columns)], rows)]
+        heading = ["Question", *(key.replace("_", " ").capitalize() for key in columns)]
+        rows = []
+        for name, scores in [*summary.questions.items(), ("Overall", summary.overall)]:
+            cells = ["-" if scores[key] is None else template.format(scores[key]) for key, template in columns.items()]
+            rows.append([name, *cells])
+        lines += ["", format_table(heading, rows)]
+
     left_out = {"Labels left out": summary.bad_labels, "Records that the reference failed": summary.reference_errors}
-    for what, faults in left_out.items():
-        lines += ["", f"{what}: {faults.count:,}", *faults.first] if faults else []
+    for title, errors in left_out.items():
+        if errors:
+            lines += ["", f"{title}: {errors.count:,}", *errors.first]
     return "\n".join(lines)

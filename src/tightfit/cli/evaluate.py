@@ -1,4 +1,4 @@
-"""`tightfit eval`."""
+"""`tightfit eval`: measures a model's perplexity on a text, and its divergence from a reference model."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +9,8 @@ from tightfit.cli.options import Flags, Json
 from tightfit.cli.progress import progress_bar
 from tightfit.config import EngineConfig
 
-_LINES = {
+# The label and the format of each score that is printed.
+_SCORE_LINES = {
     "perplexity": ("Perplexity", "{:.3f}"),
     "reference_perplexity": ("The reference's", "{:.3f}"),
     "kl": ("KL divergence", "{:.5f} nats"),
@@ -22,12 +23,14 @@ _LINES = {
 
 def evaluate(
     config: Annotated[EngineConfig, Flags(exclude=("context", "draft", "generation_config"))],
-    text: Annotated[Path, Option(metavar="FILE", help="Plain text to score.")],
+    text: Annotated[Path, Option(metavar="FILE", help="Score the text in this file.")],
     against: Annotated[
-        str | None, Option(metavar="REFERENCE", help="A model to compare with, such as the original.")
+        str | None, Option(metavar="REFERENCE", help="Compare with this model, such as the unquantized original.")
     ] = None,
-    chunks: Annotated[int, Option(metavar="N", help="The most chunks to take from the text's start.")] = 16,
-    chunk_tokens: Annotated[int, Option(metavar="N", help="Tokens in a chunk. Its second half is scored.")] = 512,
+    chunks: Annotated[int, Option(metavar="N", help="Take at most this many chunks from the start of the text.")] = 16,
+    chunk_tokens: Annotated[
+        int, Option(metavar="N", help="Put this many tokens in a chunk. Its second half is scored.")
+    ] = 512,
     json: Json = False,
 ) -> None:
     """Measure perplexity, and the distance from another model."""
@@ -53,7 +56,7 @@ def evaluate(
     if json:
         print(dumps(scores))
         return
-    for key, (label, form) in _LINES.items():
+    for key, (label, template) in _SCORE_LINES.items():
         if scores[key] is not None:
-            print(f"{label:<23}{form.format(scores[key])}")
+            print(f"{label:<23}{template.format(scores[key])}")
     print(f"{'Tokens scored':<23}{scores['tokens']:,}, from {scores['chunks']:,} x {chunk_tokens:,}")

@@ -1,4 +1,4 @@
-"""Tells the failures that a user can put right from bugs. The first get one line, and only bugs get a traceback."""
+"""Decides how a failure is reported: one line if the user can put it right, and a traceback only for a bug."""
 
 import errno
 import os
@@ -10,11 +10,11 @@ from collections.abc import Iterator
 
 from tightfit.errors import TightfitError
 
-_LIMITS = {"ulimit -v": resource.RLIMIT_AS, "ulimit -d": resource.RLIMIT_DATA}
-_LEAST_ADDRESS_SPACE = 150_000_000  # with less, numpy's BLAS may end the process as it is imported
+_ULIMITS = {"ulimit -v": resource.RLIMIT_AS, "ulimit -d": resource.RLIMIT_DATA}
+_MIN_ADDRESS_SPACE_BYTES = 150_000_000  # with less, numpy's BLAS may end the process as it is imported
 _RESEND_SECONDS = 0.01
 # How the dynamic loader, Python, C++ and Rust say that they could not map a library or a thread's stack.
-_NO_ADDRESS_SPACE = (
+_ADDRESS_SPACE_PHRASES = (
     "failed to map segment",
     "cannot map zero-fill pages",
     "cannot allocate memory",
@@ -29,13 +29,13 @@ _NO_ADDRESS_SPACE = (
 def install_hooks() -> None:
     """Handles the failures that never reach `main`: those of other threads, and those of finalizers."""
 
-    def in_thread(failure: threading.ExceptHookArgs) -> None:
-        if failure.exc_value and (message := _explain_memory(failure.exc_value)):
+    def on_thread_failure(failure: threading.ExceptHookArgs) -> None:
+        if failure.exc_value and (message := _explain_out_of_memory(failure.exc_value)):
             print(f"tightfit: {message}", file=sys.stderr)
             os._exit(1)  # the main thread may be waiting for this one
         threading.__excepthook__(failure)
 
-    def in_finalizer(failure: "sys.UnraisableHookArgs") -> None:
+    def on_finalizer_failure(failure: "sys.UnraisableHookArgs") -> None:
         # Each import runs a finalizer, and Python would print a Ctrl-C that lands in one and then carry on.
         if isinstance(failure.exc_value, KeyboardInterrupt):
             timer = threading.Timer(_RESEND_SECONDS, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
@@ -44,17 +44,19 @@ def install_hooks() -> None:
         elif not isinstance(failure.exc_value, MemoryError):
             sys.__unraisablehook__(failure)
 
-    threading.excepthook = in_thread
-    sys.unraisablehook = in_finalizer
+    threading.excepthook = on_thread_failure
+    sys.unraisablehook = on_finalizer_failure
 
 
 def require_address_space() -> None:
-    if 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] < _LEAST_ADDRESS_SPACE:
+    """Raises MemoryError if `ulimit -v` is too low even to import the libraries."""
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if 0 <= soft_limit < _MIN_ADDRESS_SPACE_BYTES:
         raise MemoryError
 
 
 def was_interrupted(error: BaseException) -> bool:
-    """Whether Ctrl-C caused `error`. A library that is being imported may raise another error in its place."""
+    """Returns whether Ctrl-C caused `error`. A library that is being imported may raise another error in its place."""
     if isinstance(error, TightfitError):
         return False
     return any(isinstance(cause, KeyboardInterrupt) for cause in _causes(error))
@@ -62,17 +64,22 @@ def was_interrupted(error: BaseException) -> bool:
 
 def explain(error: BaseException) -> str | None:
     """Returns the line to print for `error`, or None if it is a bug."""
-    if message := _explain_memory(error):
+    if message := _explain_out_of_memory(error):
         return message
     return str(error) if isinstance(error, TightfitError | OSError) else None
 
 
-def _explain_memory(error: BaseException) -> str | None:
-    limits = {name: resource.getrlimit(kind)[0] for name, kind in _LIMITS.items()}
-    named = " and ".join(f"`{name} {size // 1024}`" for name, size in limits.items() if size != resource.RLIM_INFINITY)
-    if named and any(map(_lacked_address_space, _causes(error))):
+def _explain_out_of_memory(error: BaseException) -> str | None:
+    """Returns the line to print if `error` came from a lack of memory or of address space, and otherwise None."""
+    active_limits = []
+    for command, resource_id in _ULIMITS.items():
+        soft_limit, _ = resource.getrlimit(resource_id)
+        if soft_limit != resource.RLIM_INFINITY:
+            active_limits.append(f"`{command} {soft_limit // 1024}`")
+    if active_limits and any(map(_lacked_address_space, _causes(error))):
         return (
-            f"The limit of {named} leaves too little address space, which also counts libraries and threads' stacks. "
+            f"The limit of {' and '.join(active_limits)} leaves too little address space, "
+            "which also counts libraries and threads' stacks. "
             "Raise or remove that limit, and let --memory bound the memory that is used."
         )
     if isinstance(error, MemoryError) and not error.args:
@@ -83,10 +90,11 @@ def _explain_memory(error: BaseException) -> str | None:
 def _lacked_address_space(error: BaseException) -> bool:
     if isinstance(error, OSError) and error.errno == errno.ENOMEM:
         return True
-    return isinstance(error, MemoryError) or any(phrase in str(error).lower() for phrase in _NO_ADDRESS_SPACE)
+    return isinstance(error, MemoryError) or any(phrase in str(error).lower() for phrase in _ADDRESS_SPACE_PHRASES)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields `error`, and then each exception that led to it."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

@@ -1,4 +1,4 @@
-"""Shows how much has been fetched from the Hub, whenever an answer is waiting for it."""
+"""Shows how much has been fetched from the Hub, whenever the output is waiting for weights."""
 
 import sys
 import threading
@@ -10,20 +10,27 @@ from typing import Self
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.sizes import format_size
 
-_TERMINAL_SECONDS, _LOG_SECONDS = 0.5, 10.0
+_TERMINAL_SECONDS = 0.5
+_LOG_SECONDS = 10.0
 # Saves the cursor, writes dim text without wrapping, and goes back: so a note can follow an unfinished line.
-_NOTE, _ERASE = "\x1b7\x1b[?7l\x1b[2m {}\x1b[0m\x1b[K\x1b[?7h\x1b8", "\x1b[K"
+_NOTE_TEMPLATE = "\x1b7\x1b[?7l\x1b[2m {}\x1b[0m\x1b[K\x1b[?7h\x1b8"
+_ERASE_TO_LINE_END = "\x1b[K"
 
 
 class FetchProgress:
+    """Reports a remote checkpoint's downloads on standard error from a thread, while nothing else is printed."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._source, self._terminal = checkpoint.source, sys.stderr.isatty()
-        self._period = _TERMINAL_SECONDS if self._terminal else _LOG_SECONDS
+        self._source = checkpoint.source
+        self._is_terminal = sys.stderr.isatty()
+        self._period_seconds = _TERMINAL_SECONDS if self._is_terminal else _LOG_SECONDS
         self._lock = threading.RLock()
-        self._running, self._showing, self._last_output = checkpoint.is_remote, False, 0.0
+        self._is_running = checkpoint.is_remote
+        self._is_note_visible = False
+        self._last_output_at = 0.0
 
     def __enter__(self) -> Self:
-        if self._running:
+        if self._is_running:
             threading.Thread(target=self._watch, daemon=True).start()
         return self
 
@@ -31,25 +38,33 @@ class FetchProgress:
         self.close()
 
     def close(self) -> None:
-        with self.aside():
-            self._running = False
+        with self.paused():
+            self._is_running = False
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Makes way for other output."""
+    def paused(self) -> Iterator[None]:
+        """Erases the note, and keeps it away while the block prints other output."""
         with self._lock:
-            if self._showing:
-                print(_ERASE, end="", file=sys.stderr, flush=True)
-            self._showing, self._last_output = False, time.monotonic()
+            if self._is_note_visible:
+                print(_ERASE_TO_LINE_END, end="", file=sys.stderr, flush=True)
+            self._is_note_visible = False
+            self._last_output_at = time.monotonic()
             yield
 
     def _watch(self) -> None:
-        first = fetched = self._source.bytes_fetched
-        while self._running:
-            time.sleep(self._period)
-            before, fetched = fetched, self._source.bytes_fetched
-            text = f"[fetched {format_size(fetched - first)}, at {format_size((fetched - before) / self._period)}/s]"
-            with self._lock:
-                if self._running and fetched > before and time.monotonic() - self._last_output > self._period:
-                    self._showing = self._terminal
-                    print(_NOTE.format(text) if self._terminal else f"{text}\n", end="", file=sys.stderr, flush=True)
+        initial_bytes = previous_bytes = self._source.bytes_fetched
+        while self._is_running:
+            time.sleep(self._period_seconds)
+            fetched_bytes = self._source.bytes_fetched
+            if fetched_bytes > previous_bytes:
+                bytes_per_s = (fetched_bytes - previous_bytes) / self._period_seconds
+                self._show(f"[fetched {format_size(fetched_bytes - initial_bytes)}, at {format_size(bytes_per_s)}/s]")
+            previous_bytes = fetched_bytes
+
+    def _show(self, text: str) -> None:
+        """Prints the note, unless there was other output within the last period."""
+        with self._lock:
+            if self._is_running and time.monotonic() - self._last_output_at > self._period_seconds:
+                self._is_note_visible = self._is_terminal
+                note = _NOTE_TEMPLATE.format(text) if self._is_terminal else f"{text}\n"
+                print(note, end="", file=sys.stderr, flush=True)

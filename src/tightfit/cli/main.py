@@ -10,6 +10,7 @@ from tightfit.errors import TightfitError
 
 
 def main() -> None:
+    """Runs a command. A failure that the user can put right becomes one line on standard error, and status 1."""
     try:
         failures.install_hooks()
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start threads that nothing here uses
@@ -33,7 +34,7 @@ def main() -> None:
 
 
 class _StandardError(io.FileIO):
-    """Drops what cannot be written, so that a job does not end over a line of its progress."""
+    """A standard error that drops what it cannot write, so that a job does not fail over a line of progress."""
 
     def write(self, data: bytes) -> int:  # type: ignore[override]
         try:
@@ -43,6 +44,7 @@ class _StandardError(io.FileIO):
 
 
 def _prepare_streams() -> None:
+    """Makes the standard streams safe to write to, even if they are closed or have a narrow encoding."""
     # A closed stream's descriptor would go to the next file that is opened, and messages would be written into it.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)

@@ -13,12 +13,12 @@ from tightfit.config import EngineConfig, Flag, flags_of
 from tightfit.errors import TightfitError
 from tightfit.sizes import MB
 
-Host = Annotated[str, Option(metavar="ADDRESS", help="Where to listen. Beyond loopback, a key is needed.")]
-Port = Annotated[int, Option(metavar="N", help="The port to listen on. 0 takes any that is free.")]
+Host = Annotated[str, Option(metavar="ADDRESS", help="Listen on this address. Any but loopback needs an API key.")]
+Port = Annotated[int, Option(metavar="N", help="Listen on this port. With 0, any free port is taken.")]
 NoApiKey = Annotated[bool, Option("--no-api-key", help="Answer anyone who can reach --host.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
-NODE_DISK_HELP = "The most to keep of what is fetched from the Hub.  [default: 80% of the free disk]"
+NODE_DISK_HELP = "Keep at most this much of what is fetched from the Hub.  [default: 80% of the free disk]"
 
 _MODEL = Argument(metavar="MODEL", help="A checkpoint's folder, or its id on the Hugging Face Hub.")
 _PYTHON_TYPES = {"text": str, "integer": int, "number": float, "switch": bool, "texts": list[str], "json": str}

@@ -1,4 +1,4 @@
-"""`tightfit plan`."""
+"""`tightfit plan`: prints how a memory budget would be spent and the speed to expect, without loading weights."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,23 +15,26 @@ if TYPE_CHECKING:
 
 
 def plan(
-    invocation: typer.Context,
+    cli_context: typer.Context,
     config: Annotated[EngineConfig, Flags()],
     command: Annotated[
         str,
         Option(
             "--for",
             metavar="COMMAND",
-            help="run, serve, decide, eval, quantize, bench or stage. Add that command's own arguments.",
+            help="Plan for run, serve, decide, eval, quantize, bench or stage. Add that command's own arguments.",
         ),
     ] = "run",
     workers: Annotated[
         str | None,
-        Option(metavar="16x48GB", help="Place the layers on such workers, on paper. Or list them: 8GB,16GB."),
+        Option(
+            metavar="16x48GB",
+            help="Plan for simulated workers of this number and size, or for a list such as 8GB,16GB.",
+        ),
     ] = None,
     json: Json = False,
 ) -> None:
-    """Show how a budget would be spent, and how fast that will be. Loads no weights."""
+    """Show how a budget would be spent, and how fast that will be. No weights are loaded."""
     from dataclasses import asdict, replace
     from json import dumps
 
@@ -40,108 +43,157 @@ def plan(
     from tightfit.engine.plan_report import report, shown_plan
     from tightfit.engine.speed_estimate import forecast
     from tightfit.jobs.decide.choice import reserve_for_decision_head
-    from tightfit.memory.budget import DEFAULT_SHARE
     from tightfit.ops import open_gpu
 
-    command = plan_for.checked_command(invocation, command)
+    command = plan_for.check_command(cli_context, command)
     budget = plan_for.planned_budget(config.memory)
     if command not in ("run", "serve"):
-        plan_for.show_minimum(invocation, command, budget, as_json=json)
+        plan_for.print_minimum(cli_context, command, budget, as_json=json)
         return
-    serving = command == "serve"
-    limits = plan_for.server_limits(invocation)
+    is_serving = command == "serve"
+    limits = plan_for.server_limits(cli_context)
     model = str(config.model)
 
     gpu = open_gpu(config.device, config.gpu_memory, workers or config.cluster, whole_process=True)
     if workers is not None or config.cluster is not None:
-        from tightfit.cli.placement import connect_or_simulate, show
+        from tightfit.cli.cluster_plan import connect_or_simulate, print_placement
 
         with connect_or_simulate(config, workers) as cluster_client:
             planner = reserve_for_decision_head(create_planner(config, Hardware(budget, cluster_client=cluster_client)))
-            show(model, limits.applied_to(planner) if serving else planner, json)
+            print_placement(model, limits.applied_to(planner) if is_serving else planner, as_json=json)
         return
+
     planner = reserve_for_decision_head(create_planner(config, Hardware(budget, gpu=gpu)))
-    planned = limits.applied_to(planner) if serving else planner
-    found = report(planned)
-    speed = forecast(planned, shown_plan(planned))
-    if serving:
-        found = replace(found, minimum_bytes=limits.minimum(planner))
+    command_planner = limits.applied_to(planner) if is_serving else planner
+    summary = report(command_planner)
+    speed = forecast(command_planner, shown_plan(command_planner))
+    if is_serving:
+        summary = replace(summary, minimum_bytes=limits.minimum_bytes(planner))
     if json:
-        print(dumps(asdict(found) | speed._asdict()))
+        print(dumps(asdict(summary) | speed._asdict()))
         return
 
-    size = format_size(found.budget_bytes)
-    size += "" if budget.is_explicit else f" ({DEFAULT_SHARE:.0%} of the available memory)"
-    print(f"{model} has {format_size(found.weight_bytes)} of weights.")
-    size = f"{format_size(on_gpu.budget_bytes)} of {on_gpu.name}, and {size}" if (on_gpu := found.gpu) else size
-    print(f"It fits in {size}:" if found.fits else f"It does not fit in {size}. At the smallest budget:")
-    print(f"\n{_table(found)}\n")
-    if on_gpu and on_gpu.copy_bytes_per_token:
-        print(f"Each token copies about {format_size(on_gpu.copy_bytes_per_token)} to the GPU.")
-    streamed = 0 if on_gpu else found.streamed_bytes
-    reads = [f"{format_size(streamed)} of streamed weights"] * bool(streamed)
-    if missed := found.read_bytes_per_token - streamed:
-        reads.append(f"about {format_size(missed)} of {'weights' if on_gpu else 'experts'}")
-    nothing = "Nothing is read from disk twice." if on_gpu and on_gpu.copy_bytes_per_token else "Nothing is streamed."
-    print(f"Each token reads {' and '.join(reads)} from disk." if reads else nothing)
-    if found.kv_spilled_bytes:
-        print(f"{format_size(found.kv_spilled_bytes)} of a full KV cache is on disk, and is read for each token too.")
-    if found.remote_bytes:
-        print(_fetching(found))
-    if not on_gpu:
-        print(_expecting(found, speed))
-    least = f"--memory {found.minimum_bytes // MB}MB" + (
-        f" --gpu-memory {on_gpu.minimum_bytes // MB}MB" if on_gpu else ""
-    )
-    print(f"The smallest budget is {least}, with --context {found.minimum_context}.")
-    if not serving:
-        needed = limits.minimum(planner) // MB
-        print(f"That is for `run`, and `serve` needs {needed}MB. --for plans for it, or for another command.")
+    print(f"{model} has {format_size(summary.weight_bytes)} of weights.")
+    print(_describe_fit(summary, is_explicit_budget=budget.is_explicit))
+    print(f"\n{_format_memory_table(summary)}\n")
+    print(_describe_reads(summary))
+    if summary.remote_bytes:
+        print(_describe_fetching(summary))
+    if not summary.gpu:
+        print(_describe_speed(summary, speed))
+    print(_describe_minimum(summary))
+    if not is_serving:
+        serving_mb = limits.minimum_bytes(planner) // MB
+        print(f"That is for `run`, and `serve` needs {serving_mb}MB. --for plans for it, or for another command.")
 
 
-def _table(found: "Report") -> str:
-    gpu = found.gpu
-    arena = [
-        ("Resident weights", found.resident_bytes, ""),
-        ("Expert cache", found.expert_cache_bytes, f"{found.cached_experts:,} of {found.experts:,} experts"),
-        ("KV cache", found.kv_bytes, f"a context of {found.context:,} tokens"),
-        ("Buffers", found.buffer_bytes, f"prompts run {found.chunk_tokens:,} tokens at a time"),
-        ("Draft", found.draft_bytes, ""),
-    ]
-    kernels = "with torch" if gpu else f"threads: {found.threads}, kernels: {found.instruction_set}"
-    process = [("Python, libraries", found.overhead_bytes, kernels), ("Peak, at most", found.peak_bytes, "")]
+def _describe_fit(summary: "Report", *, is_explicit_budget: bool) -> str:
+    from tightfit.memory.budget import DEFAULT_SHARE
 
-    def lines(*rows: tuple[str, int, str]) -> str:
-        shown = (row for row in rows if {"Expert cache": found.experts, "Draft": row[1]}.get(row[0], True))
-        return "\n".join(f"  {name:<18}{format_size(size):>8}   {remark}".rstrip() for name, size, remark in shown)
+    budget = format_size(summary.budget_bytes)
+    if not is_explicit_budget:
+        budget += f" ({DEFAULT_SHARE:.0%} of the available memory)"
+    if summary.gpu:
+        budget = f"{format_size(summary.gpu.budget_bytes)} of {summary.gpu.name}, and {budget}"
+    if summary.fits:
+        return f"It fits in {budget}:"
+    return f"It does not fit in {budget}. At the smallest budget:"
 
+
+def _format_memory_table(summary: "Report") -> str:
+    """Returns the parts of the budget. With a GPU, there is one table for it and another for the host's memory."""
+    arena_rows = [("Resident weights", summary.resident_bytes, "")]
+    if summary.experts:
+        cached_experts = f"{summary.cached_experts:,} of {summary.experts:,} experts"
+        arena_rows.append(("Expert cache", summary.expert_cache_bytes, cached_experts))
+    arena_rows.append(("KV cache", summary.kv_bytes, f"a context of {summary.context:,} tokens"))
+    arena_rows.append(("Buffers", summary.buffer_bytes, f"prompts run {summary.chunk_tokens:,} tokens at a time"))
+    if summary.draft_bytes:
+        arena_rows.append(("Draft", summary.draft_bytes, ""))
+
+    gpu = summary.gpu
+    backend = "with torch" if gpu else f"threads: {summary.threads}, kernels: {summary.instruction_set}"
+    process_rows = [("Python, libraries", summary.overhead_bytes, backend), ("Peak, at most", summary.peak_bytes, "")]
     if not gpu:
-        return lines(*arena, *process)
-    on_gpu = lines(*arena, ("Driver, torch", gpu.overhead_bytes, ""), ("Peak, at most", gpu.peak_bytes, ""))
-    kept = ("Weights", gpu.host_weight_bytes, "that the GPU has no room for"), ("Buffers", gpu.host_buffer_bytes, "")
-    return f"On the GPU:\n{on_gpu}\n\nIn memory:\n{lines(*kept, *process)}"
+        return _format_rows(arena_rows + process_rows)
+
+    gpu_rows = [*arena_rows, ("Driver, torch", gpu.overhead_bytes, ""), ("Peak, at most", gpu.peak_bytes, "")]
+    host_rows = [
+        ("Weights", gpu.host_weight_bytes, "that the GPU has no room for"),
+        ("Buffers", gpu.host_buffer_bytes, ""),
+        *process_rows,
+    ]
+    return f"On the GPU:\n{_format_rows(gpu_rows)}\n\nIn memory:\n{_format_rows(host_rows)}"
 
 
-def _expecting(found: "Report", speed: "Forecast") -> str:
+def _format_rows(rows: list[tuple[str, int, str]]) -> str:
+    return "\n".join(f"  {name:<18}{format_size(size):>8}   {remark}".rstrip() for name, size, remark in rows)
+
+
+def _describe_reads(summary: "Report") -> str:
+    """Returns the lines that say what each token copies to the GPU and reads from disk."""
+    lines = []
+    copied_bytes = summary.gpu.copy_bytes_per_token if summary.gpu else 0
+    if copied_bytes:
+        lines.append(f"Each token copies about {format_size(copied_bytes)} to the GPU.")
+
+    streamed_bytes = 0 if summary.gpu else summary.streamed_bytes
+    missed_bytes = summary.read_bytes_per_token - streamed_bytes
+    reads = []
+    if streamed_bytes:
+        reads.append(f"{format_size(streamed_bytes)} of streamed weights")
+    if missed_bytes:
+        reads.append(f"about {format_size(missed_bytes)} of {'weights' if summary.gpu else 'experts'}")
+    if reads:
+        lines.append(f"Each token reads {' and '.join(reads)} from disk.")
+    elif copied_bytes:
+        lines.append("Nothing is read from disk twice.")
+    else:
+        lines.append("Nothing is streamed.")
+
+    if summary.kv_spilled_bytes:
+        spilled = format_size(summary.kv_spilled_bytes)
+        lines.append(f"{spilled} of a full KV cache is on disk, and is read for each token too.")
+    return "\n".join(lines)
+
+
+def _describe_fetching(summary: "Report") -> str:
+    """Returns what a model on the Hub would download: all of it, or with `--disk` a part for each token."""
+    cold = format_size(summary.cold_fetch_bytes_per_token)
+    if summary.disk_bytes is None:
+        download = f"The first run downloads {format_size(summary.remote_bytes)}"
+        if not summary.fits_disk:
+            download += ", which the disk has no room for"
+        return f"{download}. With --disk, a cold token would fetch about {cold}."
+
+    warm_bytes = summary.warm_fetch_bytes_per_token
+    warm = f"about {format_size(warm_bytes)}" if warm_bytes else "nothing"
+    disk = format_size(summary.disk_bytes)
+    text = f"With --disk {disk}, a cold token fetches about {cold} from the Hub, and a warm one {warm}."
+    if not summary.fits_disk:
+        text += " But the disk has no room for that cache."
+    return text
+
+
+def _describe_speed(summary: "Report", speed: "Forecast") -> str:
+    """Returns the speed to expect, what limits it, and what would help."""
     from tightfit.memory.cost_model import ASSUMED_BANDWIDTH
 
     assert speed.tokens_per_s and speed.memory_bytes_per_s
     rate = f"{speed.tokens_per_s:,.0f}" if speed.tokens_per_s >= 10 else f"{speed.tokens_per_s:.2g}"
-    lead = f"Expect about {rate} tokens a second{' without the draft' * bool(found.draft_bytes)}"
+    estimate = f"Expect about {rate} tokens a second"
+    if summary.draft_bytes:
+        estimate += " without the draft"
     if speed.limited_by == "memory":
-        return f"{lead}. The limit is memory, which gives {format_size(speed.memory_bytes_per_s)}/s of weights."
+        return f"{estimate}. The limit is memory, which gives {format_size(speed.memory_bytes_per_s)}/s of weights."
     disk = format_size(speed.disk_bytes_per_s or ASSUMED_BANDWIDTH.disk)
     verb = "reads" if speed.disk_bytes_per_s else "is assumed to read"
-    helps = "More --memory or a quantized model" if found.experts else "More --memory, a quantized model or --draft"
-    return f"{lead}. The limit is the disk, which {verb} {disk}/s. {helps} would help."
+    remedy = "More --memory or a quantized model" if summary.experts else "More --memory, a quantized model or --draft"
+    return f"{estimate}. The limit is the disk, which {verb} {disk}/s. {remedy} would help."
 
 
-def _fetching(found: "Report") -> str:
-    cold, warm = map(format_size, (found.cold_fetch_bytes_per_token, found.warm_fetch_bytes_per_token))
-    if found.disk_bytes is None:
-        download = f"The first run downloads {format_size(found.remote_bytes)}"
-        download += "." if found.fits_disk else ", which the disk has no room for."
-        return f"{download} With --disk, a cold token would fetch about {cold}."
-    cap, later = format_size(found.disk_bytes), f"about {warm}" if found.warm_fetch_bytes_per_token else "nothing"
-    fetches = f"With --disk {cap}, a cold token fetches about {cold} from the Hub, and a warm one {later}."
-    return fetches if found.fits_disk else f"{fetches} But the disk has no room for that cache."
+def _describe_minimum(summary: "Report") -> str:
+    flags = f"--memory {summary.minimum_bytes // MB}MB"
+    if summary.gpu:
+        flags += f" --gpu-memory {summary.gpu.minimum_bytes // MB}MB"
+    return f"The smallest budget is {flags}, with --context {summary.minimum_context}."

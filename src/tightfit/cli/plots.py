@@ -1,4 +1,4 @@
-"""Plots, which need the `plot` extra."""
+"""Checks and writes the file of `--plot`. Drawing needs matplotlib, from the `plot` extra."""
 
 import io
 import os
@@ -16,16 +16,17 @@ from tightfit.sizes import MB
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-BYTES = 64 * MB
-"""What importing matplotlib and drawing take."""
+DRAWING_BYTES = 64 * MB
+"""The memory that it takes to import matplotlib and draw."""
 
 
-def check(path: Path, made_later: Path | None = None) -> None:
-    """Refuses now what would otherwise fail after a long job."""
+def check_path(path: Path, future_folder: Path | None = None) -> None:
+    """Refuses now a plot that would fail after a long job. `future_folder` is one that the job will create."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir():
         raise TightfitError(f"--plot takes a file whose name ends in .png, .svg or .pdf, not {path}.")
     folder = path.resolve().parent
-    if not os.access(folder, os.W_OK | os.X_OK) and folder != (made_later and made_later.resolve()):
+    will_be_created = future_folder is not None and folder == future_folder.resolve()
+    if not os.access(folder, os.W_OK | os.X_OK) and not will_be_created:
         raise TightfitError(f"Cannot write {path}: its folder is missing or read-only.")
     if not find_spec("matplotlib"):
         raise TightfitError(f"--plot needs matplotlib: {install_command('plot')}")
@@ -33,18 +34,20 @@ def check(path: Path, made_later: Path | None = None) -> None:
 
 @contextmanager
 def drawing(path: Path, panels: int = 1) -> Iterator[list["Axes"]]:
+    """Yields the axes of each panel to draw on, and then writes the figure to `path` atomically."""
     process.return_freed_memory()
     from matplotlib.figure import Figure
 
     rows, columns = (2, 2) if panels == 4 else (1, panels)
-    figure, picture = Figure((6 + 2 * columns, 1.5 + 3 * rows), layout="constrained"), io.BytesIO()
+    figure = Figure(figsize=(6 + 2 * columns, 1.5 + 3 * rows), layout="constrained")
     for number in range(panels):
         figure.add_subplot(rows, columns, number + 1).grid(alpha=0.3)
     yield figure.axes
-    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=120)
-    fresh = path.with_name(f".{path.name}.partial")
+    image = io.BytesIO()
+    figure.savefig(image, format=path.suffix[1:].lower(), dpi=120)
+    partial_path = path.with_name(f".{path.name}.partial")
     try:
-        fresh.write_bytes(picture.getvalue())
-        fresh.replace(path)
+        partial_path.write_bytes(image.getvalue())
+        partial_path.replace(path)
     finally:
-        fresh.unlink(missing_ok=True)
+        partial_path.unlink(missing_ok=True)

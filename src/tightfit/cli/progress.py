@@ -1,4 +1,4 @@
-"""Progress with the time left: a bar at a terminal, and elsewhere a line now and then."""
+"""Reports progress on standard error: as a bar at a terminal, and elsewhere as an occasional line."""
 
 import logging
 import sys
@@ -9,37 +9,44 @@ from datetime import timedelta
 from functools import partial
 
 _LOG_SECONDS = 20
+_SPEED_ESTIMATE_SECONDS = 24 * 3600  # one step can take far longer than rich's default window
 
 
 @contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives the function that advances it."""
+    """Shows the progress and the time left, and yields the function that advances it by a number of steps."""
     if not sys.stderr.isatty():
-        yield _logger(label, total)
+        yield _line_reporter(label, total)
         return
     from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True, speed_estimate_period=24 * 3600) as progress:
-        yield partial(progress.advance, progress.add_task(label, total=total))
+    with Progress(
+        console=Console(stderr=True), transient=True, speed_estimate_period=_SPEED_ESTIMATE_SECONDS
+    ) as progress:
+        task_id = progress.add_task(label, total=total)
+        yield partial(progress.advance, task_id)
 
 
-def _logger(label: str, total: int) -> Callable[[int], None]:
-    began = told = time.monotonic()
+def _line_reporter(label: str, total: int) -> Callable[[int], None]:
+    """Returns a function that counts steps, and prints a line at most once in `_LOG_SECONDS`."""
+    started_at = reported_at = time.monotonic()
     done = 0
 
     def advance(steps: int) -> None:
-        nonlocal done, told
-        done, now = done + steps, time.monotonic()
-        if now - told >= _LOG_SECONDS and 0 < done < total:
-            told, left = now, timedelta(seconds=round((now - began) * (total - done) / done))
-            print(f"{label}: {done / total:.0%}, {left} left", file=sys.stderr)
+        nonlocal done, reported_at
+        done += steps
+        now = time.monotonic()
+        if now - reported_at >= _LOG_SECONDS and 0 < done < total:
+            reported_at = now
+            time_left = timedelta(seconds=round((now - started_at) * (total - done) / done))
+            print(f"{label}: {done / total:.0%}, {time_left} left", file=sys.stderr)
 
     return advance
 
 
-def logger() -> logging.Logger:
-    """For commands that keep running."""
+def configure_logging() -> logging.Logger:
+    """Sends tightfit's log to standard error, and returns its logger. The commands that keep running call this."""
     logging.basicConfig(format="%(message)s")
     log = logging.getLogger("tightfit")
     log.setLevel(logging.INFO)

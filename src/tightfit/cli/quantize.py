@@ -1,4 +1,4 @@
-"""`tightfit quantize`."""
+"""`tightfit quantize`: writes a quantized copy of a model, and reports each layer's error."""
 
 import sys
 from pathlib import Path
@@ -16,39 +16,59 @@ _ENGINE_FLAGS = ("revision", "subfolder", "memory", "disk", "threads", "device",
 
 def quantize(
     config: Annotated[EngineConfig, Flags(only=_ENGINE_FLAGS)],
-    out: Annotated[Path, Argument(metavar="OUT", help="A new folder for the result.")],
+    out: Annotated[Path, Argument(metavar="OUT", help="Write the result into this new folder.")],
     method: Annotated[
         Literal["rtn", "gptq"] | None,
-        Option(help="rtn rounds, and needs no data. gptq does far less damage.  [default: gptq with --calibration]"),
+        Option(
+            help="Choose rtn, which rounds to nearest and needs no data, or gptq, which loses far less accuracy."
+            "  [default: gptq with --calibration]"
+        ),
     ] = None,
     calibration: Annotated[
-        Path | None, Option(metavar="FILE", help="Sample text: plain, or JSONL of texts or chat messages.")
+        Path | None,
+        Option(metavar="FILE", help="Calibrate on this file: plain text, or JSONL of texts or chat messages."),
     ] = None,
-    calibration_tokens: Annotated[int, Option(metavar="N", help="The most tokens to take from its start.")] = 32768,
-    chunk_tokens: Annotated[int, Option(metavar="N", help="The most calibration tokens in one context.")] = 512,
-    bits: Annotated[int, Option(metavar="4|8", help="Bits for each weight of the layers.")] = 4,
+    calibration_tokens: Annotated[
+        int, Option(metavar="N", help="Take at most this many tokens from the start of the calibration file.")
+    ] = 32768,
+    chunk_tokens: Annotated[
+        int, Option(metavar="N", help="Put at most this many calibration tokens in one context.")
+    ] = 512,
+    bits: Annotated[int, Option(metavar="4|8", help="Store each weight of the layers in this many bits.")] = 4,
     size: Annotated[
-        str | None, Option("--size", metavar="SIZE", help="Fill this size, with 8 bits where they help most.")
+        str | None,
+        Option("--size", metavar="SIZE", help="Fill this size, by giving 8 bits to the matrices where they help most."),
     ] = None,
     rank: Annotated[int, Option(metavar="R", help="Make up for the error with a LoRA adapter of this rank.")] = 0,
     group_size: Annotated[
-        int | None, Option(metavar="N", help="Weights that share a scale: a multiple of 32.  [default: 32]")
+        int | None,
+        Option(metavar="N", help="Let this many weights share a scale. It must be a multiple of 32.  [default: 32]"),
     ] = None,
     asymmetric: Annotated[bool, Option("--asymmetric", help="Give each group a zero point too.")] = False,
     head_bits: Annotated[
-        int | None, Option(metavar="4|8|16", help="Bits for the head. 16 leaves it as it is.  [default: 8]")
+        int | None,
+        Option(metavar="4|8|16", help="Store the head in this many bits. With 16, it is left as it is.  [default: 8]"),
     ] = None,
     embedding_bits: Annotated[
-        int | None, Option(metavar="4|8|16", help="Bits for the embedding.  [default: 16, or the head's if tied]")
+        int | None,
+        Option(metavar="4|8|16", help="Store the embedding in this many bits.  [default: 16, or the head's if tied]"),
     ] = None,
-    only: Annotated[Literal["experts"] | None, Option(help="Leave all but the routed experts as they are.")] = None,
+    only: Annotated[
+        Literal["experts"] | None, Option(help="Quantize only the routed experts, and leave the rest as it is.")
+    ] = None,
     format: Annotated[
-        Literal["compressed-tensors", "mlx", "stacked-int4"], Option(help="How the result is stored.")
+        Literal["compressed-tensors", "mlx", "stacked-int4"], Option(help="Store the result in this format.")
     ] = "compressed-tensors",
-    damp: Annotated[float, Option(metavar="D", help="Added to each Hessian's diagonal, times its mean.")] = 0.01,
-    min_expert_tokens: Annotated[int, Option(metavar="N", help="An expert with fewer tokens is rounded.")] = 512,
+    damp: Annotated[
+        float, Option(metavar="D", help="Add this fraction of its mean to each Hessian's diagonal.")
+    ] = 0.01,
+    min_expert_tokens: Annotated[
+        int, Option(metavar="N", help="Use rtn for an expert that gets fewer calibration tokens than this.")
+    ] = 512,
     json: Json = False,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw each layer's error, as PNG, SVG or PDF.")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw each layer's error into this PNG, SVG or PDF file.")
+    ] = None,
 ) -> None:
     """Write a smaller copy of a model. A stopped job resumes when it is run again."""
     from dataclasses import asdict
@@ -77,9 +97,10 @@ def quantize(
         min_expert_tokens=min_expert_tokens,
     )
     if plot:
-        plots.check(plot, made_later=out)
+        plots.check_path(plot, future_folder=out)
+    plot_bytes = plots.DRAWING_BYTES if plot else 0
     with open_hardware(config, whole_process=True) as hardware:
-        job = Quantization(config, hardware, out=out, recipe=recipe, bytes_afterwards=plots.BYTES if plot else 0)
+        job = Quantization(config, hardware, out=out, recipe=recipe, bytes_afterwards=plot_bytes)
     if job.workspace.saved:
         print("Resuming after the last finished layer.", file=sys.stderr)
     job.download()
@@ -96,8 +117,10 @@ def quantize(
         print(dumps(asdict(report)))
     else:
         if calibration:
-            print(layer_report.table(report))
-        written, source, adapter = map(format_size, (report.output_bytes, report.source_bytes, report.adapter_bytes))
-        print(f"Wrote {out}: {written} of weights, from {source}." + f" The adapter is {adapter} of that." * bool(rank))
+            print(layer_report.format_errors(report))
+        line = f"Wrote {out}: {format_size(report.output_bytes)} of weights, from {format_size(report.source_bytes)}."
+        if rank:
+            line += f" The adapter is {format_size(report.adapter_bytes)} of that."
+        print(line)
     if plot:
-        layer_report.plot(report, plot)
+        layer_report.plot_errors(report, plot)

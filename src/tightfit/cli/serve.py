@@ -1,4 +1,4 @@
-"""`tightfit serve`."""
+"""`tightfit serve`: starts the OpenAI-compatible server, and logs what it has loaded."""
 
 import os
 from typing import TYPE_CHECKING, Annotated
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from tightfit.cli.options import Flags, Host, NoApiKey, Port
-from tightfit.cli.progress import logger, progress_bar
+from tightfit.cli.progress import configure_logging, progress_bar
 from tightfit.config import EngineConfig
 from tightfit.errors import TightfitError
 from tightfit.sizes import format_size
@@ -24,35 +24,40 @@ def serve(
         Option(
             metavar="KEY",
             envvar="TIGHTFIT_API_KEY",
-            help="What clients must send. May be repeated: clients with different keys share no cached prompt.",
+            help="Require this key of clients. Repeat the flag for several keys, which share no cached prompts.",
         ),
     ] = None,
     no_api_key: NoApiKey = False,
     allow_origin: Annotated[
-        list[str] | None, Option(metavar="URL", help="Let pages from this origin call the API. May be repeated.")
+        list[str] | None,
+        Option(metavar="URL", help="Let pages from this origin call the API. Repeat the flag for several."),
     ] = None,
     ui: Annotated[bool, Option("--ui", help="Serve a web console too.")] = False,
-    name: Annotated[str | None, Option(metavar="TEXT", help="The model's name in the API.  [default: MODEL]")] = None,
-    parallel: Annotated[int, Option(metavar="N", help="The most answers in one batch.")] = 16,
-    queue: Annotated[int, Option(metavar="N", help="How many more may wait. The next gets a 429.")] = 64,
+    name: Annotated[
+        str | None, Option(metavar="TEXT", help="Give the model this name in the API.  [default: MODEL]")
+    ] = None,
+    parallel: Annotated[int, Option(metavar="N", help="Run at most this many sequences in one batch.")] = 16,
+    queue: Annotated[
+        int, Option(metavar="N", help="Let this many more sequences wait. Further requests get a 429.")
+    ] = 64,
 ) -> None:
     """Serve the OpenAI API, to many clients at once."""
     from tightfit.engine.loader import create_planner, open_hardware
     from tightfit.server import startup
-    from tightfit.server.access import Access
+    from tightfit.server.access import AccessPolicy
     from tightfit.server.limits import ServerLimits
 
     if not api_key and os.environ.get("TIGHTFIT_API_KEY", "").isspace():  # which would be read as a list of none
         raise TightfitError("TIGHTFIT_API_KEY has only spaces. Set it to a key, or unset it.")
-    access = Access(host, port, keys=api_key or [], keyless=no_api_key, origins=allow_origin or [])
+    access = AccessPolicy(host, port, api_keys=api_key or [], allow_no_key=no_api_key, origins=allow_origin or [])
     limits = ServerLimits(parallel=parallel, queue=queue, ui=ui)
-    log = logger()
+    log = configure_logging()
 
     def announce(engine: "AsyncEngine", url: str) -> None:
-        for line in _describe(engine):
+        for line in _describe_engine(engine):
             log.info("%s", line)
         if ui:
-            login = " (any user name, with a key as its password)" if access.keys else ""
+            login = " (any user name, with a key as its password)" if access.api_keys else ""
             log.info("The console is at %s%s", url, login)
         log.info("The OpenAI API is at %s/v1", url)
 
@@ -61,17 +66,21 @@ def serve(
         startup.serve(name or str(config.model), planner, access=access, limits=limits, on_ready=announce)
 
 
-def _describe(engine: "AsyncEngine") -> list[str]:
+def _describe_engine(engine: "AsyncEngine") -> list[str]:
     """Returns the lines that tell what a server has loaded."""
     from tightfit.memory.cost_model import read_bytes_per_token
     from tightfit.ops import PAGE_TOKENS
 
-    planner, plan = engine.planner, engine.plan
-    shared = "" if planner.kv.limit else f", which share {plan.capacity.pages * PAGE_TOKENS:,} tokens of KV cache"
+    planner = engine.planner
+    plan = engine.plan
+    concurrency = f"Answers at once: up to {plan.capacity.running}"
+    if not planner.kv.limit:
+        concurrency += f", which share {plan.capacity.pages * PAGE_TOKENS:,} tokens of KV cache"
     lines = [
         f"{engine.name} in {format_size(planner.budget.bytes)}, with a context of {plan.context:,} tokens.",
-        f"Answers at once: up to {plan.capacity.running}{shared}.",
+        f"{concurrency}.",
     ]
-    if not planner.membership and (read_bytes := read_bytes_per_token(planner.spec.weight_map, plan)):
+    read_bytes = 0 if planner.membership else read_bytes_per_token(planner.spec.weight_map, plan)
+    if read_bytes:
         lines.append(f"The weights do not all fit: a step reads about {format_size(read_bytes)} from disk.")
     return lines

@@ -1,31 +1,38 @@
-"""`tightfit stage`."""
+"""`tightfit stage`: serves a range of a model's layers over HTTP, as one node of a chain."""
 
 from typing import Annotated
 
 from typer import Option
 
 from tightfit.cli.options import NODE_DISK_HELP, Flags, Host, NoApiKey, Port
-from tightfit.cli.progress import logger
+from tightfit.cli.progress import configure_logging
 from tightfit.config import EngineConfig
 from tightfit.sizes import parse_size
 
 _ENGINE_FLAGS = Flags(
     only=("revision", "subfolder", "adapter", "memory", "context", "disk", "threads"),
-    help={"context": "The most tokens in a JSON request.  [default: chosen from the budget]", "disk": NODE_DISK_HELP},
+    help={
+        "context": "Allow this many tokens in a JSON request.  [default: chosen from the budget]",
+        "disk": NODE_DISK_HELP,
+    },
 )
 
 
 def stage(
     config: Annotated[EngineConfig, _ENGINE_FLAGS],
-    layers: Annotated[str, Option(metavar="FIRST-LAST", help="This node's, counted from 0, such as 31-45.")],
-    next_url: Annotated[str | None, Option("--next", metavar="URL", help="The node that has the next layer.")] = None,
+    layers: Annotated[str, Option(metavar="FIRST-LAST", help="Run these layers, counted from 0, such as 31-45.")],
+    next_url: Annotated[
+        str | None,
+        Option("--next", metavar="URL", help="Pass the hidden states on to this node, which has the next layer."),
+    ] = None,
     host: Host = "127.0.0.1",
     port: Port = 7860,
     id: Annotated[
-        str | None, Option("--id", metavar="TEXT", envvar="SPACE_ID", help="Its name.  [default: its layers]")
+        str | None,
+        Option("--id", metavar="TEXT", envvar="SPACE_ID", help="Give the node this name.  [default: its layers]"),
     ] = None,
     api_key: Annotated[
-        str | None, Option(metavar="KEY", envvar="TIGHTFIT_API_KEY", help="What clients must send.")
+        str | None, Option(metavar="KEY", envvar="TIGHTFIT_API_KEY", help="Require this key of clients.")
     ] = None,
     no_api_key: NoApiKey = False,
 ) -> None:
@@ -36,15 +43,22 @@ def stage(
     from tightfit.cluster.relays import HttpLink
     from tightfit.memory.budget import Budget
     from tightfit.server import relay
-    from tightfit.server.access import Access
+    from tightfit.server.access import AccessPolicy
 
-    access = Access(host, port, keys=[] if api_key is None else [api_key], keyless=no_api_key, origins=[])
-    own, log = parse_layers(layers), logger()
-    following = None if next_url is None else HttpLink(next_url, access.keys[0] if access.keys else None)
+    api_keys = [] if api_key is None else [api_key]
+    access = AccessPolicy(host, port, api_keys=api_keys, allow_no_key=no_api_key, origins=[])
+    layer_range = parse_layers(layers)
+    log = configure_logging()
+    next_link = None
+    if next_url is not None:
+        next_link = HttpLink(next_url, access.api_keys[0] if access.api_keys else None)
     budget = Budget(config.memory, whole_process=True)
     disk_bytes = None if config.disk is None else parse_size(config.disk)
-    node = Node(id or f"layers-{spelled(own)}", budget, disk_bytes, config.threads, relay.LIBRARY_BYTES)
-    with access.bind() as socket:
-        served = relay.Relay(node, ModelName.from_config(config), own, following, config.context)
-        log.info("A JSON request may have %s tokens.", f"{served.context:,}")
-        served.run(access, socket, lambda: log.info("%s is at %s", node.name, access.url(socket)))
+    name = id or f"layers-{spelled(layer_range)}"
+    node = Node(name, budget, disk_bytes, config.threads, relay.LIBRARY_BYTES)
+    with access.bind() as server_socket:
+        model = ModelName.from_config(config)
+        server = relay.RelayServer(node, model, layers=layer_range, next_link=next_link, context=config.context)
+        log.info("A JSON request may have %s tokens.", f"{server.context:,}")
+        url = access.url(server_socket)
+        server.run(access, server_socket, on_ready=lambda: log.info("%s is at %s", node.name, url))
