@@ -29,7 +29,7 @@ format: .venv/installed-dev
 	$(BIN)/clang-format -i $(NATIVE) tests/native/*.cpp
 
 bench: .venv/installed-bench
-	$(BIN)/python benchmarks/speed.py $(ARGS)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from benchmarks.support.commands import run_tightfit
-from tightfit.jobs.decide.labels import wording
+from tightfit.jobs.decide.label_decider import format_question
 from tightfit.jobs.decide.questions import parse_questions
 
 Json = dict[str, Any]
@@ -168,7 +168,7 @@ def scored_prompts(tokenizer: Any, records: list[Json], answers: list[Json]) -> 
     prompts = []
     for record, answer in zip(records, answers, strict=True):
         for question in parse_questions(record["questions"]):
-            messages = [{"role": "user", "content": f"{record['state']}\n\n{wording(question)}"}]
+            messages = [{"role": "user", "content": f"{record['state']}\n\n{format_question(question)}"}]
             text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + "Answer:"
             if question.type == "noul":
                 labels = [" True", " False"]

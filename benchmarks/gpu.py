@@ -173,13 +173,13 @@ def quantize_layer(source: Path, *, max_stack: int, gpu_memory: str) -> tuple["L
     from tightfit import ops
     from tightfit.config import EngineConfig
     from tightfit.engine.loader import Hardware
-    from tightfit.jobs.quantize import stacks
+    from tightfit.jobs.quantize import gpu_solver
     from tightfit.jobs.quantize.job import Quantization
     from tightfit.jobs.quantize.recipe import Recipe
     from tightfit.memory.budget import Budget
     from tightfit.platform import process
 
-    stacks._MOST_TOGETHER = min(stacks._MOST_TOGETHER, max_stack)
+    gpu_solver._MAX_EXPERTS_PER_BATCH = min(gpu_solver._MAX_EXPERTS_PER_BATCH, max_stack)
     with TemporaryDirectory(dir=source.parent) as folder:
         text = Path(folder, "text.txt")
         text.write_bytes(np.random.default_rng(0).integers(ord("!"), ord("~") + 1, 40000, np.uint8).tobytes())

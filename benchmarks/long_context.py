@@ -36,7 +36,7 @@ class LongSequence:
         budget = Budget(memory, whole_process=memory is not None)
         planner = create_planner(EngineConfig(model=model, kv=kv), Hardware(budget))
         start = text.read_text(encoding="utf-8-sig")[: 6 * PROMPT_TOKENS]
-        self.prompt = planner.prompts.ids(start, 2 * PROMPT_TOKENS)[:PROMPT_TOKENS]
+        self.prompt = planner.prompts.encode(start, 2 * PROMPT_TOKENS)[:PROMPT_TOKENS]
         if len(self.prompt) < PROMPT_TOKENS:
             raise SystemExit(f"The start of {text} has fewer than {PROMPT_TOKENS} tokens.")
         self.position = 0

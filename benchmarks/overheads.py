@@ -57,7 +57,7 @@ def python_share(args: argparse.Namespace) -> None:
     with load(args) as model:
         stream = start_decoding(model, args.tokens)
         with (
-            time_calls(DecodeReplay, DecodeReplay.play, kernel_seconds),
+            time_calls(DecodeReplay, DecodeReplay.replay, kernel_seconds),
             time_calls(CpuBackend, CpuBackend.matmul, kernel_seconds),
         ):
             start = time.perf_counter()
@@ -91,7 +91,7 @@ def wrong_draft(args: argparse.Namespace) -> None:
     """Prints the cost of a draft model that does all its work, and whose draft tokens are then made wrong."""
     if args.draft is None:
         raise SystemExit("This trial needs --draft MODEL.")
-    propose = DraftModelProposer.guess
+    propose = DraftModelProposer.propose
 
     def propose_wrongly(*arguments: Any, **options: Any) -> list[DraftToken | None]:
         return [draft and draft._replace(token=0) for draft in propose(*arguments, **options)]

@@ -37,7 +37,7 @@ def chat_prompts(model: Path) -> list[list[int]]:
     any_vocab_size = 1 << 30
     encoder = PromptEncoder(Checkpoint(model), any_vocab_size)
     texts = [encoder.render([{"role": "user", "content": chat}], PROMPT_TOKENS) for chat in CHATS]
-    return [encoder.ids(text, PROMPT_TOKENS, rendered=True) for text in texts]
+    return [encoder.encode(text, PROMPT_TOKENS, rendered=True) for text in texts]
 
 
 def format_comparison(ours: float, theirs: float) -> list[str]:

@@ -16,10 +16,10 @@ from tightfit.engine.loader import create_planner, open_hardware
 from tightfit.engine.prompt_encoder import Prompt
 from tightfit.engine.stream import Completion, Logprob, Stats, Stream, Token
 from tightfit.engine.task import PrefillTask
-from tightfit.jobs.decide.case import Decider
-from tightfit.jobs.decide.choice import choose_decider, reserve_for_decision_head
-from tightfit.jobs.decide.questions import Record
-from tightfit.jobs.decide.task import DecisionTask
+from tightfit.jobs.decide.decider_factory import choose_decider, reserve_for_decision_head
+from tightfit.jobs.decide.engine_task import DecisionTask
+from tightfit.jobs.decide.interfaces import Decider
+from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.progress import no_progress
 from tightfit.runtime.request import Request
 from tightfit.text.chat_template import Message
@@ -74,7 +74,7 @@ class Model:
         """Returns a probability for each option of each question, in the shape of SystemOne's response."""
         with self._engine.lock:
             self._engine.require_open()
-            case = self._decider.case(Record.of(state, questions), self.context)
+            case = self._decider.build_case(DecisionRecord.parse(state, questions), self.context)
         task = DecisionTask(case, hidden_size=self._spec.decoder.hidden_size)
         self._engine.run(task)
         return task.decision.response(self._spec.name)
@@ -95,7 +95,7 @@ class Model:
 
     def _checked_ids(self, token_ids: Sequence[int]) -> list[int]:
         with self._engine.lock:
-            return self._engine.planner.prompts.ids(token_ids, self.context)
+            return self._engine.planner.prompts.encode(token_ids, self.context)
 
 
 def load(path_or_repo: PathOrRepo, **options: Any) -> Model:

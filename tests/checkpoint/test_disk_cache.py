@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tightfit import TightfitError
-from tightfit.checkpoint.remote.cache_index import CacheIndex, cost
+from tightfit.checkpoint.remote.cache_index import CacheIndex, entry_bytes
 from tightfit.checkpoint.remote.disk_cache import DiskCache
 from tightfit.checkpoint.remote.remote_files import CachedRanges
-from tightfit.platform.files import BLOCK
+from tightfit.platform.files import CACHE_BLOCK_BYTES
 
-DATA = random.Random(0).randbytes(400 * BLOCK - 1234)
+DATA = random.Random(0).randbytes(400 * CACHE_BLOCK_BYTES - 1234)
 UNIT = 8  # blocks
 
 
@@ -28,15 +28,15 @@ class Link:
     def fetch(self, file, offset, buffers, cancelled):
         self.blocks += len(buffers)
         for number, buffer in enumerate(buffers):
-            part = DATA[offset + number * BLOCK : offset + (number + 1) * BLOCK]
+            part = DATA[offset + number * CACHE_BLOCK_BYTES : offset + (number + 1) * CACHE_BLOCK_BYTES]
             buffer[: len(part)] = part
 
 
 class User:
     def __init__(self, folder, units=10, commit="a"):
-        self.link, self.cap = Link(), (1 << 20) + units * cost(UNIT)
+        self.link, self.cap = Link(), (1 << 20) + units * entry_bytes(UNIT)
         self.ranges = CachedRanges(self.link, DiskCache(folder, "org/model", commit, self.cap))
-        self.ranges.cache.claim(0)
+        self.ranges.cache.reserve(0)
 
     def read(self, offset, size, always=False):
         """Whether it was all in the cache."""
@@ -46,10 +46,10 @@ class User:
         return self.link.blocks == before
 
     def hits(self, units, always=False):
-        return [unit for unit in units if self.read(unit * UNIT * BLOCK, UNIT * BLOCK, always)]
+        return [unit for unit in units if self.read(unit * UNIT * CACHE_BLOCK_BYTES, UNIT * CACHE_BLOCK_BYTES, always)]
 
 
-READS = st.tuples(st.integers(0, len(DATA) // 4096), st.integers(1, 100 * BLOCK), st.booleans())
+READS = st.tuples(st.integers(0, len(DATA) // 4096), st.integers(1, 100 * CACHE_BLOCK_BYTES), st.booleans())
 
 
 @settings(max_examples=25)
@@ -121,4 +121,4 @@ def test_a_later_format_is_left_alone(tmp_path):
         index.execute("PRAGMA user_version = 2")
     with pytest.raises(TightfitError, match=r"has format 2.*cache clear"):
         User(tmp_path)
-    assert CacheIndex(tmp_path).clear() == UNIT * BLOCK and User(tmp_path).hits([0, 0]) == [0]
+    assert CacheIndex(tmp_path).clear() == UNIT * CACHE_BLOCK_BYTES and User(tmp_path).hits([0, 0]) == [0]

@@ -27,7 +27,7 @@ from serving import PLAIN_COMPLETIONS, serving, until
 
 import tightfit
 from tightfit import TightfitError
-from tightfit.cluster.messages import Edit
+from tightfit.cluster.messages import SequenceEdit
 from tightfit.cluster.placement import parse_layers
 from tightfit.cluster.token_history import TokenHistory
 from tightfit.cluster.workers import head_address
@@ -291,14 +291,14 @@ STEPS = st.tuples(st.sampled_from(["add", "fork", "truncate", "free"]), st.integ
 def test_a_replay_makes_the_same_sequences(steps, chunk):
     history, again = TokenHistory(), TokenHistory()
     for kind, sequence, number in steps:
-        length = len(history._texts[sequence].marks) if sequence in history._texts else 0
+        length = len(history._sequences[sequence].tagged_ids) if sequence in history._sequences else 0
         if kind == "add":
             history.add(Batch([Segment(sequence, length, number + 1)], [number > 5] * (number + 1), [2] * (number + 1)))
         else:
-            history.edit([Edit(kind, sequence, number)])
+            history.edit([SequenceEdit(kind, sequence, number)])
     for edits, batch in history.replay(chunk):
         again.edit(edits)
         if batch:
             assert len(batch.decode) <= chunk
             again.add(batch)
-    assert again._texts == history._texts
+    assert again._sequences == history._sequences

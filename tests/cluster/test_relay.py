@@ -18,7 +18,7 @@ from commands import forked
 
 import tightfit
 from tightfit import BudgetError, TightfitError
-from tightfit.cluster.messages import Call, Describe, Reply, decode, encode
+from tightfit.cluster.messages import DescribeAction, NodeRequest, NodeResponse, decode, encode
 
 
 @pytest.fixture(scope="module")
@@ -92,9 +92,9 @@ def test_a_chain_gives_the_same_bits_and_speaks_json(here, model):
         assert response.status_code == status and "node-0" in response.text and cause in response.text, response.text
     for call, cause in (
         (pickle.dumps(zeros), "not safetensors"),
-        (encode(Call(client="c", build="0.0.1", action=Describe())), "its caller 0.0.1"),
+        (encode(NodeRequest(client="c", build="0.0.1", action=DescribeAction())), "its caller 0.0.1"),
     ):
-        assert cause in decode(post(first, "/v1/relay", content=call).content, Reply)[0].error
+        assert cause in decode(post(first, "/v1/relay", content=call).content, NodeResponse)[0].error
     for path in ("/process", "/v1/relay"):
         assert httpx2.post(first.address + path, trust_env=False).status_code == 401
     assert all(node.peak() <= 300e6 for node in nodes)

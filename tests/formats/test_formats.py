@@ -38,19 +38,23 @@ def expanded(folder, rows, columns, piece_rows, isa):
     weight = WeightResolver(checkpoint).matrix("m", rows, columns)
     backend, reader = ops.CpuBackend(arena, ops.Device(isa, 2)), AsyncReader(checkpoint.open_shards(), arena)
     loader = FileWeightSource(
-        reader, backend, arena.take(weight_chunks.workshop_bytes(weight.cut(0, rows if weight.whole else 3)))
+        reader,
+        backend,
+        arena.allocate(weight_chunks.repack_scratch_bytes(weight.slice_rows(0, rows if weight.unsplittable else 3))),
     )
     piece_bytes, slices = piece_rows * weight_chunks.row_bytes(weight), []
-    for piece in weight_chunks.cut([weight], piece_bytes):
-        assert weight.whole or piece.size <= piece_bytes + weight_chunks.slack(weight)
-        loading = loader.load([piece.weight], [piece.column], arena.take(piece.size).start, ReadPriority.NOW)
+    for piece in weight_chunks.split_weights([weight], piece_bytes):
+        assert weight.unsplittable or piece.footprint_bytes <= piece_bytes + weight_chunks.chunk_slack_bytes(weight)
+        loading = loader.load(
+            [piece.weight], [piece.column], arena.allocate(piece.footprint_bytes).start, ReadPriority.NOW
+        )
         loading.wait()
         slices += [(piece, *loading.wait())]  # which must not unpack it twice
     reader.close()
-    backend.begin(arena.take(1 << 23))
+    backend.begin(arena.allocate(1 << 23))
     out = ops.start(backend, columns, [False] * rows)
     for piece, slice in slices:
-        ops.expand(slice, range(piece.weight.rows), out, range(piece.column, piece.column + piece.weight.rows))
+        ops.dequantize_rows(slice, range(piece.weight.rows), out, range(piece.column, piece.column + piece.weight.rows))
     found = [ops.export(out)]
     for decode in (False, True):
         unit = ops.start(backend, columns, [decode] * columns, np.eye(columns, dtype=np.float32))

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from tightfit import TightfitError, kv
 from tightfit.integrations import PhaseAttention, TightfitCache, attention, phase_profile, rotary
-from tightfit.kv.eviction import POLICIES, merged, salience
+from tightfit.kv.eviction import POLICIES, merge_low_bands, salience
 
 CACHE = "cache" if Version(transformers.__version__) >= Version("5.24") else "past_key_values"
 CODECS = [
@@ -142,7 +142,7 @@ def test_a_policy_keeps_what_its_rule_says_at_places_within_the_cache(policy):
     [frequencies] = rotary.frequencies(None, config, ["full_attention"])
 
     def placed(x, first=0):
-        return rotary.turned(x, first + torch.arange(x.shape[2]), frequencies)
+        return rotary.rotate(x, first + torch.arange(x.shape[2]), frequencies)
 
     queries, keys, values = states(64 * 10 + 1, batch=1)
     keys[:, :, [70, 200]] *= -1  # two pages that stand out
@@ -159,7 +159,7 @@ def test_a_policy_keeps_what_its_rule_says_at_places_within_the_cache(policy):
             middle.append(page)
             if len(middle) == 5:
                 rows = torch.cat(middle, 2).mT.flatten(0, 2).numpy()
-                middle = list(torch.tensor(merged(rows, 128)).view(2, 2, 40, 128).mT.split(64, 2))
+                middle = list(torch.tensor(merge_low_bands(rows, 128)).view(2, 2, 40, 128).mT.split(64, 2))
     table = torch.cat([pages[0], *middle, *pages[9:]], 2)
     close(ours, softmax_attention(placed(queries[:, :, -1:], table.shape[2] - 1), placed(table[:1]), table[1:]), 3e-3)
 

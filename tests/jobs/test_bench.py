@@ -8,7 +8,7 @@ from commands import tightfit as command
 
 from tightfit import TightfitError
 from tightfit.jobs.bench import haystack
-from tightfit.jobs.bench.job import Bench, caches, parse_contexts
+from tightfit.jobs.bench.job import KVCacheBenchmark, caches_to_compare, parse_contexts
 
 
 def test_every_cache_at_every_length_inside_the_smallest_budget(checkpoints, tmp_path):
@@ -40,7 +40,7 @@ def test_needles_lie_at_their_depths(checkpoints):
     tokenizer = tiny.planner(checkpoints("llama")).prompts.tokenizer
     text = haystack.build(array("i", tokenizer.encode("." * 5100)), tokenizer, 5000, 64, seed=0)
     prompt = tokenizer.decode(text.prompt)
-    assert (len(text.prompt), len(text.sequel), len(text.needles)) == (5000, 64, 5)
+    assert (len(text.prompt), len(text.continuation), len(text.needles)) == (5000, 64, 5)
     for depth, question, answer in text.needles:
         assert prompt.index(tokenizer.decode(question + answer)) / 50 == pytest.approx(depth, abs=1)
 
@@ -52,8 +52,8 @@ def test_bad_contexts(text):
 
 
 def test_what_cannot_be_measured(checkpoints):
-    model, asked = tiny.planner(checkpoints("llama")), caches()
+    model, asked = tiny.planner(checkpoints("llama")), caches_to_compare()
     with pytest.raises(TightfitError, match="model's limit of 1,024"):
-        Bench(model, [2048], asked)
+        KVCacheBenchmark(model, [2048], asked)
     with pytest.raises(TightfitError, match="contexts and repeats need 21,280"):
-        Bench(model, [1000], asked, tiny.LICENCE, repeats=20)
+        KVCacheBenchmark(model, [1000], asked, tiny.LICENCE, repeats=20)

@@ -16,8 +16,8 @@ from serving import serving
 import tightfit
 from tightfit import BudgetError, TightfitError
 from tightfit.engine.prompt_encoder import ContextLengthError
-from tightfit.jobs.decide.labels import wording
-from tightfit.jobs.decide.questions import Decision, Record, parse_questions
+from tightfit.jobs.decide.label_decider import format_question
+from tightfit.jobs.decide.questions import Decision, DecisionRecord, parse_questions
 from tightfit.runtime.model_runner import ModelRunner
 
 QUESTIONS = {
@@ -45,7 +45,7 @@ def test_probabilities_are_transformers_label_logits(checkpoints, family):
     folder, asked = checkpoints(family), {**QUESTIONS, **MANY}
     with tightfit.load(folder) as model:
         answers = model.decide(state=STATES[0], questions=asked)["answers"]
-    requests = {each.id: f"{STATES[0]}\n\n{wording(each)}" for each in parse_questions(asked)}
+    requests = {each.id: f"{STATES[0]}\n\n{format_question(each)}" for each in parse_questions(asked)}
 
     def expected(id, labels, lead="Answer: "):
         return last_logits(folder, (requests[id], lead))(labels).softmax(-1)
@@ -75,7 +75,7 @@ def test_neither_neighbours_nor_the_budget_nor_the_path_changes_a_bit(checkpoint
     with pytest.raises(BudgetError) as refused:
         in_bulk(folder, [], 1, context=448)
     for memory in ("4GB", refused.value.minimum_bytes + 8_000_000):
-        _, decisions = in_bulk(folder, [Record.of(state, asked) for state in STATES], memory, context=448)
+        _, decisions = in_bulk(folder, [DecisionRecord.parse(state, asked) for state in STATES], memory, context=448)
         assert [decision.answers() for decision in decisions] == alone
 
 
@@ -89,19 +89,19 @@ def test_a_state_is_computed_once_and_the_head_is_not_read(checkpoints, monkeypa
 
     monkeypatch.setattr(ModelRunner, "submit", counted)
     assert not tiny.planner(checkpoints("llama"), logits=False).spec.weight_map.has_head
-    _, decisions = in_bulk(checkpoints("llama"), [Record.of(letter * 200, QUESTIONS) for letter in "ab"])
+    _, decisions = in_bulk(checkpoints("llama"), [DecisionRecord.parse(letter * 200, QUESTIONS) for letter in "ab"])
     opening = len("<") + len("user\n")
     assert rows == [sum(each.input_tokens for each in decisions) - opening]
     assert (
-        in_bulk(checkpoints("llama"), [Record.of("a" * 300, QUESTIONS)])[1][0].input_tokens
+        in_bulk(checkpoints("llama"), [DecisionRecord.parse("a" * 300, QUESTIONS)])[1][0].input_tokens
         == decisions[0].input_tokens + 100
     )
 
 
 def test_errors_keep_their_place_among_the_decisions(checkpoints):
-    fine, bad = Record.of("Hi", QUESTIONS), TightfitError("bad")
+    fine, bad = DecisionRecord.parse("Hi", QUESTIONS), TightfitError("bad")
     _, outcomes = in_bulk(
-        checkpoints("llama"), [bad, fine, Record.of("x" * 600, QUESTIONS), *[bad] * 300, fine], context=512
+        checkpoints("llama"), [bad, fine, DecisionRecord.parse("x" * 600, QUESTIONS), *[bad] * 300, fine], context=512
     )
     assert [type(each) for each in outcomes] == [
         TightfitError,
@@ -127,7 +127,7 @@ def answer(kind, probabilities, **options):
 def test_a_question_without_instructions_is_asked_by_its_name():
     for instructions in (None, ""):
         (question,) = parse_questions({"urgent": {"type": "noul", "instructions": instructions}})
-        assert wording(question) == "Question: urgent True or False?"
+        assert format_question(question) == "Question: urgent True or False?"
 
 
 def test_confidence_and_score():
@@ -157,7 +157,7 @@ def test_confidence_and_score():
 )
 def test_a_bad_record_is_refused_by_its_cause(state, questions, cause):
     with pytest.raises(TightfitError, match=cause):
-        Record.of(state, questions)
+        DecisionRecord.parse(state, questions)
 
 
 JSON = st.recursive(
@@ -173,7 +173,7 @@ def test_any_json_is_a_question_or_is_refused(kind, instructions, criteria):
     except TightfitError as error:
         assert str(error).startswith("Question 'q': It")
     else:
-        assert len(wording(question).splitlines()) > (question.type != "noul") * len(question.options)
+        assert len(format_question(question).splitlines()) > (question.type != "noul") * len(question.options)
 
 
 def test_systemones_client_works_beside_other_requests(checkpoints):

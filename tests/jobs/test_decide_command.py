@@ -19,16 +19,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tightfit import TightfitError, load
-from tightfit.jobs.decide.cells import read_rows
-from tightfit.jobs.decide.columns import Columns
+from tightfit.jobs.decide.column_roles import ColumnChoice
+from tightfit.jobs.decide.csv_rows import read_csv_rows
 from tightfit.jobs.decide.job import DecideJob
-from tightfit.jobs.decide.journal import journalled
-from tightfit.jobs.decide.lines import BLANK, LONGEST
-from tightfit.jobs.decide.output import cell
+from tightfit.jobs.decide.journal import open_journal
+from tightfit.jobs.decide.line_reader import BLANK_CHARS, MAX_RECORD_CHARS
+from tightfit.jobs.decide.output_formats import to_csv_cell
 from tightfit.jobs.decide.questions import parse_questions
-from tightfit.jobs.decide.records import Records, read_questions
-from tightfit.jobs.decide.scores import Tally, option_of
-from tightfit.jobs.decide.summary import Faults, truths
+from tightfit.jobs.decide.record_reader import RecordFile, read_questions
+from tightfit.jobs.decide.scores import DecisionScorer, option_index
+from tightfit.jobs.decide.summary import LineErrors, label_indices
 
 pytestmark = pytest.mark.usefixtures("own_cores")
 
@@ -55,8 +55,8 @@ def read(path, columns=None, questions=QUESTIONS):
     return [
         (each.line, str(each.record))
         if isinstance(each.record, TightfitError)
-        else (each.id, each.record.state, truths(each, Faults()))
-        for each in Records(path, questions, columns or Columns())
+        else (each.id, each.record.state, label_indices(each, LineErrors()))
+        for each in RecordFile(path, questions, columns or ColumnChoice())
     ]
 
 
@@ -80,7 +80,7 @@ def job(checkpoints, questions):
 
     def run(records, out, model=None, logits=False, earlier=None, asked=questions, advance=lambda steps: None, **named):
         subject = tiny.deciding_model(model or checkpoints("llama"))
-        job = DecideJob(records, asked, out, logits, earlier, Columns(**named))
+        job = DecideJob(records, asked, out, logits, earlier, ColumnChoice(**named))
         return job.run([subject], None, lambda *_: nullcontext(advance), print)
 
     return run
@@ -140,7 +140,7 @@ def test_an_earlier_output_must_be_for_the_same_records(questions, tmp_path, ear
 
 
 def test_scores_by_hand():
-    tally = Tally()
+    tally = DecisionScorer()
     tally.add("q", [0.75, 0.25], 0, [0.5, 0.5])
     tally.add("q", [0.25, 0.75], 0, [1.0, 0.0])
     tally.add("q", [1.0, 0.0], 0, None)
@@ -150,12 +150,12 @@ def test_scores_by_hand():
 
 def test_labels_as_they_are_typed():
     urgent, team, mood = QUESTIONS
-    assert [option_of(label, urgent) for label in (True, "YES", 1, False, "n ", "0.0")] == [0, 0, 0, 1, 1, 1]
-    assert [option_of(label, mood) for label in (2, "2,0", "Glad")] == [2, 2, 2] and option_of("Sales", team) == 0
+    assert [option_index(label, urgent) for label in (True, "YES", 1, False, "n ", "0.0")] == [0, 0, 0, 1, 1, 1]
+    assert [option_index(label, mood) for label in (2, "2,0", "Glad")] == [2, 2, 2] and option_index("Sales", team) == 0
     stars = parse_questions({"stars": {"type": "score", "criteria": ["1", "2", "3"]}})[0]
     for label, question, cause in ((-1, mood, "not an"), ("maybe", urgent, "not an"), ("2", stars, "more than one")):
         with pytest.raises(TightfitError, match=cause):
-            option_of(label, question)
+            option_index(label, question)
 
 
 def test_killed_at_random_it_writes_the_same_bytes(checkpoints, job, questions, tmp_path):
@@ -178,14 +178,14 @@ def test_killed_at_random_it_writes_the_same_bytes(checkpoints, job, questions, 
 
 def test_a_write_that_was_cut_at_any_byte_is_finished(tmp_path):
     out, whole = tmp_path / "out", "one\ntwé\n".encode()
-    with journalled(out, {}, 1) as journal:
+    with open_journal(out, {}, 1) as journal:
         journal.append("one\n", 1)
         journal.append("twé\n", 1)
-        with pytest.raises(TightfitError, match="Another process"), journalled(out, {}, 1):
+        with pytest.raises(TightfitError, match="Another process"), open_journal(out, {}, 1):
             pass
     for size in range(len("one\n"), len(whole) + 1):
         os.truncate(out, size)
-        with journalled(out, {}, 1) as journal:
+        with open_journal(out, {}, 1) as journal:
             assert (journal.rows, out.read_bytes()) == (2, whole)
 
 
@@ -228,7 +228,7 @@ def test_a_file_that_changes_during_the_job_stops_it(job, tmp_path, changed):
 
 
 def test_the_peak_is_under_the_stated_minimum(checkpoints, questions, tmp_path):
-    nested = {"state": [[[]]] * (LONGEST // 7)}
+    nested = {"state": [[[]]] * (MAX_RECORD_CHARS // 7)}
     wide = {"id": "i" * 200_000, "state": "a"}
     lines = [*[{"state": f"{at:400}"} for at in range(6)], nested, "x" * 30_000_000, *[wide] * 40, *["bad"] * 2000]
     records, out = write(tmp_path / "r.jsonl", lines), tmp_path / "out.csv"
@@ -294,10 +294,10 @@ def test_a_file_that_cannot_be_read_is_refused_by_its_cause(questions, tmp_path,
         ("r.csv", 'b,"Never closed' + "\n" * 10_001, "stray quote"),
         ("r.csv", "b,Hello, world", "3 cells"),
         ("r.csv", "b,", "nothing under text"),
-        ("r.csv", 'b,"' + "line\n" * LONGEST + '"', "run on to line"),
-        ("r.csv", "b," + "x" * LONGEST, "250,000 characters"),
-        ("r.jsonl", "[" * (LONGEST + 1), "250,000 characters"),
-        ("r.jsonl", "[" * LONGEST, "32 levels"),
+        ("r.csv", 'b,"' + "line\n" * MAX_RECORD_CHARS + '"', "run on to line"),
+        ("r.csv", "b," + "x" * MAX_RECORD_CHARS, "250,000 characters"),
+        ("r.jsonl", "[" * (MAX_RECORD_CHARS + 1), "250,000 characters"),
+        ("r.jsonl", "[" * MAX_RECORD_CHARS, "32 levels"),
         ("r.jsonl", "1" * 5000, "digits"),
         ("r.jsonl", '{"state": 1, "state": 2}', "twice"),
         ("r.jsonl", '{"state": NaN}', "not JSON"),
@@ -337,9 +337,11 @@ def test_the_model_never_sees_a_label(tmp_path, name):
 @pytest.mark.parametrize("name", ["r.csv", "r.jsonl"])
 def test_named_columns_are_the_only_ones_used(tmp_path, name):
     path = saved_as(tmp_path / name, Ticket_No="a", id="7", subject="Hi", body="Help", state="shut", urgent="no")
-    assert read(path, Columns(text=["Body"], id="ticket no")) == [("a", "Help", {"urgent": 1})]
-    assert read(path, Columns(text=["body", "subject"])) == [("7", {"subject": "Hi", "body": "Help"}, {"urgent": 1})]
-    for misspelt in (Columns(text=["body", "subjet"]), Columns(text=["body"], id="subjet")):
+    assert read(path, ColumnChoice(text=["Body"], id="ticket no")) == [("a", "Help", {"urgent": 1})]
+    assert read(path, ColumnChoice(text=["body", "subject"])) == [
+        ("7", {"subject": "Hi", "body": "Help"}, {"urgent": 1})
+    ]
+    for misspelt in (ColumnChoice(text=["body", "subjet"]), ColumnChoice(text=["body"], id="subjet")):
         with pytest.raises(TightfitError, match="'subjet'"):
             read(path, misspelt)
 
@@ -347,7 +349,7 @@ def test_named_columns_are_the_only_ones_used(tmp_path, name):
 @pytest.mark.parametrize("name", ["r.csv", "r.jsonl"])
 def test_a_column_called_state_does_not_hide_the_text(tmp_path, name):
     with pytest.raises(TightfitError, match="any of these: title, state"):
-        read(saved_as(tmp_path / name, id="1", title="Server on fire", state="open"), Columns())
+        read(saved_as(tmp_path / name, id="1", title="Server on fire", state="open"), ColumnChoice())
 
 
 def test_the_command_asks_for_columns_and_takes_them(checkpoints, questions, tmp_path):
@@ -363,7 +365,7 @@ def as_the_first_release_left_it(whole, out):
     """The first row of `whole`, under a journal with that release's keys and its hash of ASKED."""
     saved = json.loads(whole.with_name(f".{whole.name}.tightfit-job").read_text())
     identity = {key: saved["job"][key] for key in ("the model", "the adapter", "the records", "--logits", "--context")}
-    with journalled(out, identity | {"--questions": "d564a62995075d7660f4f3b416966c58"}, saved["context"]) as journal:
+    with open_journal(out, identity | {"--questions": "d564a62995075d7660f4f3b416966c58"}, saved["context"]) as journal:
         journal.append(whole.read_text().splitlines(keepends=True)[0], 1)
     return out
 
@@ -390,17 +392,17 @@ def test_a_job_that_the_first_release_began_resumes(job, tmp_path, suffix, colum
 def test_questions_may_be_a_whole_request_and_have_a_limit(tmp_path):
     assert read_questions(write(tmp_path / "q", json.dumps({"state": 1, "questions": ASKED}, indent=1))) == QUESTIONS
     with pytest.raises(TightfitError, match="250,000 characters"):
-        read_questions(write(tmp_path / "q", "\n" * 2 * LONGEST))
+        read_questions(write(tmp_path / "q", "\n" * 2 * MAX_RECORD_CHARS))
 
 
-CELLS = st.text(st.sampled_from('ab1 é,;|"\t\n'), max_size=8).map(lambda text: text.strip(BLANK))
+CELLS = st.text(st.sampled_from('ab1 é,;|"\t\n'), max_size=8).map(lambda text: text.strip(BLANK_CHARS))
 
 
 @given(st.lists(st.tuples(CELLS, CELLS).filter(any), max_size=6), st.sampled_from(",;\t|"), st.booleans())
 def test_any_table_is_read_back(scratch, rows, separator, titled):
     title = [["Tickets"], []] * titled
     csv.writer(text := io.StringIO(), delimiter=separator).writerows([*title, ["text", "note"], *rows])
-    found = read(write(scratch / "any.csv", text.getvalue()), Columns(text=["text", "note"]))
+    found = read(write(scratch / "any.csv", text.getvalue()), ColumnChoice(text=["text", "note"]))
     assert found == [(at, {"text": text, "note": note}, {}) for at, (text, note) in enumerate(rows, 1)]
 
 
@@ -417,7 +419,7 @@ def test_any_bytes_are_records_or_are_refused(scratch, content, suffix):
 
 @given(st.text(st.sampled_from('=+-@\uff1d a1;"\t\r\n')))
 def test_no_cell_begins_a_formula(text):
-    for part in re.split(r"[;\t\r\n]", written := cell(text)):
+    for part in re.split(r"[;\t\r\n]", written := to_csv_cell(text)):
         assert not part.lstrip(' "').startswith((*"=+-@\uff1d",)) or re.fullmatch(r"-1+", written)
     assert written.replace("'", "") == text
 
@@ -425,6 +427,6 @@ def test_no_cell_begins_a_formula(text):
 def test_a_written_csv_has_no_formula(job, tmp_path):
     records = write(tmp_path / "r.jsonl", [{"id": "=1+1", "state": "a"}, {"id": "@x"}, {"id": -3, "state": "b"}])
     job(records, tmp_path / "out.csv", logits=True)
-    rows = [row.cells for row in read_rows(tmp_path / "out.csv", ",")]
+    rows = [row.cells for row in read_csv_rows(tmp_path / "out.csv", ",")]
     assert [row[0] for row in rows] == ["id", "'=1+1", "'@x", "-3"]
     assert not any(each.startswith(("=", "@")) for row in rows for each in row)

@@ -14,7 +14,7 @@ from tokenizers import normalizers, processors
 
 import tightfit
 from tightfit.checkpoint.checkpoint import Checkpoint
-from tightfit.jobs.evaluate import text
+from tightfit.jobs.evaluate import text_chunks
 from tightfit.text.tokenizer import Tokenizer
 
 PROSE = ("The ferry crosses to the islands twice a day.\nIn winter, it waits for the tide. " * 5)[:330]
@@ -45,8 +45,8 @@ def test_scores_are_those_of_the_logits_at_any_budget(family, checkpoints, prose
     assert (scores.kl, scores.kl_standard_error) == pytest.approx((kl.mean(), kl.std() / 147**0.5))
     assert scores.top1 == pytest.approx((ours.argmax(1) == theirs.argmax(1)).mean())
     assert sum(steps) == pytest.approx(evaluation.steps, rel=0.01)
-    least = max(evaluation._heads_minimum(8), *(body.minimum(128) for body in evaluation._bodies))
-    for evaluation._room in (least, least + 400_000, 3 * least):
+    least = max(evaluation._heads_minimum(8), *(body.minimum(128) for body in evaluation._backbones))
+    for evaluation._available_bytes in (least, least + 400_000, 3 * least):
         assert evaluation.run() == scores
 
 
@@ -86,7 +86,7 @@ def test_a_text_read_in_pieces_is_the_text(checkpoints, tmp_path_factory, words)
     path.write_text(words)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tightfit.text.corpus._PIECE", 7)
-        chunks = text.read_chunks(path, Tokenizer.find(Checkpoint(checkpoints("llama"))), 4, 999)
+        chunks = text_chunks.read_chunks(path, Tokenizer.find(Checkpoint(checkpoints("llama"))), 4, 999)
     assert chunks.ravel().tolist() == (ids := tiny.byte_tokenizer().encode(words).ids)[: len(ids) // 4 * 4]
 
 
@@ -94,7 +94,7 @@ def test_each_chunk_opens_as_the_model_expects(llama, prose):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     tokenizer.save(str(llama / "tokenizer.json"))
-    chunks = text.read_chunks(prose, Tokenizer.find(Checkpoint(llama)), 100, 2)
+    chunks = text_chunks.read_chunks(prose, Tokenizer.find(Checkpoint(llama)), 100, 2)
     assert not chunks[:, 0].any() and np.array_equal(chunks[:, 1:], IDS[:2, 1:])
 
 

@@ -158,7 +158,7 @@ def test_the_budget_and_the_threads_change_no_byte(family, checkpoints, quantize
 @pytest.mark.threads
 def test_experts_whose_hessians_do_not_all_fit(checkpoints, quantize, tmp_path, monkeypatch):
     quantize(checkpoints("qwen3_moe"), tmp_path / "together", **CALIBRATED)
-    monkeypatch.setattr("tightfit.jobs.quantize.layers._HESSIANS_SHARE", 0)
+    monkeypatch.setattr("tightfit.jobs.quantize.layer_quantizer._HESSIANS_SHARE", 0)
     quantize(checkpoints("qwen3_moe"), tmp_path / "apart", **CALIBRATED)
     assert contents(tmp_path / "together") == contents(tmp_path / "apart")
 

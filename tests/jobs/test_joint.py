@@ -19,12 +19,12 @@ from serving import serving
 import tightfit
 from tightfit import BudgetError, CheckpointError, TightfitError, ops
 from tightfit.checkpoint.checkpoint import Checkpoint
-from tightfit.jobs.decide.joint.encoding import Field, Option, Schema
+from tightfit.jobs.decide.joint.config import BLOCK_ROWS, JointHeadConfig
+from tightfit.jobs.decide.joint.encoding import EncodedField, EncodedOption, EncodedRecord
 from tightfit.jobs.decide.joint.forward import option_logits
-from tightfit.jobs.decide.joint.shape import BLOCK, Shape
-from tightfit.jobs.decide.joint.weights import HeadFile
-from tightfit.jobs.decide.questions import Record
-from tightfit.jobs.quantize.calibration import Calibration
+from tightfit.jobs.decide.joint.weights import JointHeadFile
+from tightfit.jobs.decide.questions import DecisionRecord
+from tightfit.jobs.quantize.calibration import CalibrationReader
 from tightfit.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.usefixtures("own_cores")
@@ -63,7 +63,7 @@ def records(tmp_path):
 
 def in_bulk(folder, states, memory="4GB", **options):
     bulk = tiny.deciding_model(folder, memory, **options).bulk
-    records = enumerate(Record.of(state, QUESTIONS) for state in states)
+    records = enumerate(DecisionRecord.parse(state, QUESTIONS) for state in states)
     return [outcome for done in bulk.run(records) for _, outcome in done]
 
 
@@ -138,18 +138,18 @@ def test_other_formats_keep_the_head(format, folder, quantize, tmp_path):
 
 def test_calibration_takes_a_record_whole(folder, records):
     model = tiny.planner(folder)
-    chunks = Calibration(model.prompts, lambda: tiny.decider(model), 1024).read(records, 96, 10_000)
+    chunks = CalibrationReader(model.prompts, lambda: tiny.decider(model), 1024).read(records, 96, 10_000)
     assert [chunk.tolist() for chunk in chunks] == [clef.encode(folder, state, QUESTIONS)[0] for state in STATES]
 
 
 def head_alone(folder, tokens, fields):
     """A function that gives our logits for random states, and the arguments that torch's head takes for those."""
-    shape, random = Shape(**json.loads((folder / CONFIG).read_text())), np.random.default_rng(0)
+    shape, random = JointHeadConfig(**json.loads((folder / CONFIG).read_text())), np.random.default_rng(0)
     states, table = (random.standard_normal((rows, shape.hidden_size), np.float32) for rows in (tokens, 301))
-    schema, file = Schema(tiny.ids(tokens), [], []), HeadFile(Checkpoint(folder).source, shape)
+    schema, file = EncodedRecord(tiny.ids(tokens), [], []), JointHeadFile(Checkpoint(folder).source, shape)
     for number, (kind, span, spans) in enumerate(fields):
-        schema.fields.append(Field(kind, span, slice(len(schema.options), len(schema.options) + len(spans))))
-        schema.options.extend(Option(number, span) for span in spans)
+        schema.fields.append(EncodedField(kind, span, slice(len(schema.options), len(schema.options) + len(spans))))
+        schema.options.extend(EncodedOption(number, span) for span in spans)
 
     def ours():
         with file.opened() as weights:
@@ -161,9 +161,9 @@ def head_alone(folder, tokens, fields):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_the_head_alone_is_exact_past_every_block(dtype, copied):
     clef.add_head(copied, dtype, prior_logit_scale=9.0)  # which is over the cap
-    fields = [(1, slice(3, 2 * BLOCK + 9), [slice(at, at + 2) for at in range(254)] + [slice(5, BLOCK + 50)])]
-    fields += [(at % 3, slice(at, at + 3), [slice(at + 1, at + 2)] * (1 + at % 2)) for at in range(BLOCK + 5)]
-    ours, arguments = head_alone(copied, 2 * BLOCK + 30, fields)
+    fields = [(1, slice(3, 2 * BLOCK_ROWS + 9), [slice(at, at + 2) for at in range(254)] + [slice(5, BLOCK_ROWS + 50)])]
+    fields += [(at % 3, slice(at, at + 3), [slice(at + 1, at + 2)] * (1 + at % 2)) for at in range(BLOCK_ROWS + 5)]
+    ours, arguments = head_alone(copied, 2 * BLOCK_ROWS + 30, fields)
     np.testing.assert_allclose(ours(), clef.head_of(copied)(*arguments), atol=5e-5)
 
 
@@ -171,10 +171,10 @@ def test_an_empty_span_gives_no_nan(folder):
     assert np.isfinite(head_alone(folder, 9, [(0, slice(2, 2), [slice(3, 3), slice(4, 6)])])[0]()).all()
 
 
-@pytest.mark.parametrize(("tokens", "options"), [(BLOCK, [1] * 256), (5000, [BLOCK])])
+@pytest.mark.parametrize(("tokens", "options"), [(BLOCK_ROWS, [1] * 256), (5000, [BLOCK_ROWS])])
 def test_a_pass_takes_no_more_than_it_declares(tokens, options, copied):
     """With the published proportions, at a quarter of the size."""
-    shape = Shape(hidden_size=1024, width=256, routing_layers=1, layers=1, heads=2, feedforward=1024)
+    shape = JointHeadConfig(hidden_size=1024, width=256, routing_layers=1, layers=1, heads=2, feedforward=1024)
     clef.add_head(copied, config=shape._asdict())
     ours, _ = head_alone(copied, tokens, [(1, slice(0, 2), [slice(0, 2)] * count) for count in options])
     tracemalloc.start()
@@ -183,11 +183,13 @@ def test_a_pass_takes_no_more_than_it_declares(tokens, options, copied):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert 0.4 < peak / (shape.own_bytes + tokens * shape.token_bytes) < 1
+    assert 0.4 < peak / (shape.fixed_bytes + tokens * shape.bytes_per_token) < 1
 
 
 def test_the_published_config_implies_the_published_parameters():
-    shapes = Shape(hidden_size=4096, width=1024, routing_layers=2, layers=4, heads=16, feedforward=4096).tensors()
+    shapes = JointHeadConfig(
+        hidden_size=4096, width=1024, routing_layers=2, layers=4, heads=16, feedforward=4096
+    ).tensors()
     assert (len(shapes), sum(map(np.prod, shapes.values()))) == (122, 121_762_820)
 
 
@@ -196,7 +198,7 @@ def test_no_text_of_a_users_becomes_a_control_token(folder):
 
     def added(text):
         questions = {text: {"type": "choice", "instructions": text, "criteria": {text: text}}}
-        (path,) = decider.case(Record.of(text, questions), 1024).paths
+        (path,) = decider.build_case(DecisionRecord.parse(text, questions), 1024).paths
         return [id for id in path.pieces[0] if not 2 <= id < 258]
 
     assert added(marks) == added("a") == [258, 259, 258, 259, 258, 260, 261]
@@ -211,22 +213,22 @@ def test_a_record_has_the_tokens_that_clef_gives_it(template, copied):
         "absent": {"type": "noul"},
         "<think>": {"type": "choice", "criteria": {"</think>": None, "b": "<think>"}},
     }
-    (path,) = tiny.decider(tiny.planner(copied)).case(Record.of(state, questions), 1024).paths
+    (path,) = tiny.decider(tiny.planner(copied)).build_case(DecisionRecord.parse(state, questions), 1024).paths
     assert list(path.pieces[0]) == clef.encode(copied, state, questions)[0]
 
 
 def test_a_long_record_is_refused_before_it_is_encoded_whole(folder, monkeypatch):
-    decider, record = tiny.decider(tiny.planner(folder)), Record.of("Hi", QUESTIONS)
-    tokens = decider.case(record, 1024).paths[0].tokens
-    assert decider.case(record, tokens).paths[0].wanted == tokens
+    decider, record = tiny.decider(tiny.planner(folder)), DecisionRecord.parse("Hi", QUESTIONS)
+    tokens = decider.build_case(record, 1024).paths[0].tokens
+    assert decider.build_case(record, tokens).paths[0].output_tokens == tokens
     with pytest.raises(TightfitError, match=f"at least {tokens} tokens"):
-        decider.case(record, tokens - 1)
+        decider.build_case(record, tokens - 1)
     encoded, encode = [], Tokenizer._encode
     monkeypatch.setattr(Tokenizer, "_encode", lambda *given, **how: encoded.append(given[1]) or encode(*given, **how))
     many = {str(number): {"type": "noul", "instructions": "a" * 400} for number in range(256)}
     for state, questions in (("a" * 10**6, QUESTIONS), ("", {"a" * 10**6: {"type": "noul"}}), ("", many)):
         with pytest.raises(TightfitError, match="at least"):
-            decider.case(Record.of(state, questions), 1024)
+            decider.build_case(DecisionRecord.parse(state, questions), 1024)
     assert sum(map(len, encoded)) < 20_000
 
 

@@ -160,7 +160,7 @@ def test_side_files_are_copied_and_other_weights_are_not(llama, quantize, tmp_pa
 
 def test_shards_and_small_pieces_change_nothing(checkpoints, quantize, tmp_path, monkeypatch):
     monkeypatch.setattr("tightfit.jobs.quantize.shards.SHARD_BYTES", 100_000)
-    monkeypatch.setattr("tightfit.jobs.quantize.source._BLOCK_BYTES", 3 * 4096)
+    monkeypatch.setattr("tightfit.jobs.quantize.source_reader._BLOCK_BYTES", 3 * 4096)
     source, whole = checkpoints("granitemoe"), tmp_path / "whole"
     quantize(source, tmp_path / "out")
     monkeypatch.undo()

@@ -10,7 +10,7 @@ import tightfit
 from tightfit import TightfitError, kv
 from tightfit.kv.cache_shape import PageShape
 from tightfit.kv.codecs import EXACT, CodecPair
-from tightfit.kv.eviction import merged
+from tightfit.kv.eviction import merge_low_bands
 from tightfit.kv.options import KVOptions
 from tightfit.ops import _native as native
 
@@ -68,9 +68,9 @@ def test_the_kernels_attend_as_the_decoded_pages_do(name, dim, sharing, tokens, 
     shapes = [PageShape(2, dim, latent > 0, each) for each in (EXACT, pair)]
     pools = [np.full((2, 2, shape.dtype.itemsize), 0xFF, np.uint8) for shape in shapes]
     table, old = [(1, 1, 0), (0, 0, 500), (1, 0, 70_000), (0, 1, 9)], {"keys": [], "values": []}
-    shared = shapes[1].halves["keys"].shared_basis(numbers(rng, "plain", 2, dim, 64))
+    shared = shapes[1].layouts["keys"].shared_basis(numbers(rng, "plain", 2, dim, 64))
     for encoded, slot, _ in table[:3]:
-        for half, layout in shapes[encoded].halves.items():
+        for half, layout in shapes[encoded].layouts.items():
             records = pools[encoded][slot].view(shapes[encoded].dtype)[:, 0][half]
             basis = shared if encoded and half == "keys" else None
             layout.encode(numbers(rng, texture, 2, 64, dim).mT.copy(), records, basis)
@@ -110,11 +110,11 @@ def test_the_native_encoder_gives_the_references_bytes(name, dim, texture, size,
     page, (ours, theirs) = np.zeros(3, exact.dtype), np.zeros((2, 3), encoded.dtype)
     pools = (each.view(np.uint8).reshape(1, 3, -1) for each in (page, ours))
     pages = native.Pages(native.Heads(3, 3, dim, 1, 0, [], 1), *pools, *encoded.codings, np.zeros((1, 3), np.int32))
-    for half, layout in encoded.halves.items():
-        exact.halves[half].encode(size * numbers(rng, texture, 3, 64, dim).mT, page[half])
-        error = layout.encode(exact.halves[half].decode(page[half]), theirs[half])
+    for half, layout in encoded.layouts.items():
+        exact.layouts[half].encode(size * numbers(rng, texture, 3, 64, dim).mT, page[half])
+        error = layout.encode(exact.layouts[half].decode(page[half]), theirs[half])
         machine = next(iter(MACHINES.values()))[1]
-        assert machine.encode_evenly(pages, 0, layout.keys, ours.view(np.uint8)) == pytest.approx(error, rel=1e-4)
+        assert machine.encode_evenly(pages, 0, layout.is_keys, ours.view(np.uint8)) == pytest.approx(error, rel=1e-4)
     assert ours.tobytes() == theirs.tobytes()
 
 
@@ -163,7 +163,9 @@ def test_merging_keeps_the_lowest_bands(bands, more, rng):
     def signal(count):
         return amplitudes[:, :count] @ np.cos(np.pi / count * np.outer(range(count), np.arange(count) + 0.5))
 
-    np.testing.assert_allclose(merged(signal(bands + more).astype(np.float32), bands), signal(bands), atol=1e-4)
+    np.testing.assert_allclose(
+        merge_low_bands(signal(bands + more).astype(np.float32), bands), signal(bands), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from commands import tightfit as command
 
 import tightfit
 from tightfit import TightfitError, kv
-from tightfit.engine.plan_report import report
+from tightfit.engine.plan_report import build_plan_report
 from tightfit.kv.options import KVOptions
 from tightfit.runtime.batch import Batch, Segment
 
@@ -82,7 +82,10 @@ def test_the_engine_stores_what_the_reference_encodes(one_layer):
         stage.submit(Batch([Segment(0, 0, 200)], [False] * 200, IDS[:200]))
         pool = stage.store.kv._pools[0]
         pages.append(
-            [pool.floats(pool.block_tables[0].pages[1], half, pool.block_tables[0]).mT for half in ("keys", "values")]
+            [
+                pool.read_floats(pool.block_tables[0].pages[1], half, pool.block_tables[0]).mT
+                for half in ("keys", "values")
+            ]
         )
         stage.store.close()
     for exact, stored, codec, kind in zip(*pages, ("rotated3", "affine4"), ("keys", "values"), strict=True):
@@ -242,11 +245,11 @@ def test_a_merge_during_an_answer_leaves_room_for_the_kept_prompt(codec, one_lay
 def test_a_text_without_spaces_is_not_cut_inside_a_control_token(length, one_layer):
     whole, pieces = (tiny.planner(one_layer, kv=KVOptions.parse(limit=limit)).prompts for limit in (None, 256))
     text = whole.render([{"role": "user", "content": "好" * length}, {"role": "user", "content": "a b " * 5000}], 10**5)
-    assert pieces.ids(text, 10**5, rendered=True) == whole.ids(text, 10**5, rendered=True)
+    assert pieces.encode(text, 10**5, rendered=True) == whole.encode(text, 10**5, rendered=True)
 
 
 def test_what_is_advised_for_a_limit_works(one_layer):
-    least = report(tiny.planner(one_layer, "1MB", kv=KVOptions.parse(limit=512))).minimum_context
+    least = build_plan_report(tiny.planner(one_layer, "1MB", kv=KVOptions.parse(limit=512))).minimum_context
     assert least == tiny.planner(one_layer, "1MB", kv=KVOptions.parse(limit=512)).context()
     with pytest.raises(TightfitError, match="--kv-limit 1408 or more"):
         KVOptions.parse(limit=512, policy="salient").limit.sink_pages(1015)

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tightfit
-from tightfit.engine.plan_report import report
+from tightfit.engine.plan_report import build_plan_report
 from tightfit.formats.resolver import WeightResolver
 from tightfit.kv.options import EXACT_KV
 from tightfit.memory.planner import ArenaPlanner
@@ -87,7 +87,10 @@ def test_the_ceiling_holds_and_logits_are_identical_at_every_budget(family, form
 def test_the_budgets_above_cover_every_way_of_holding_experts(checkpoints):
     budgets = Budgets(checkpoints("granitemoe"))
     plans = [budgets.plan(share) for share in (0, 0.1, 0.3, 0.6, 0.9, 1.2, 100)]
-    assert plans[0].expert_ring and plans[0].piece_bytes < budgets.planner.spec.weight_map.largest_matrix
+    assert (
+        plans[0].expert_ring_bytes
+        and plans[0].weight_chunk_bytes < budgets.planner.spec.weight_map.largest_matrix_bytes
+    )
     assert any(plan.spare_slots and plan.chunk_tokens > plans[0].chunk_tokens for plan in plans)
     assert plans[-1].expert_slots == budgets.planner.spec.weight_map.expert_count and not plans[-1].ring_bytes
 
@@ -100,7 +103,7 @@ def test_any_plan_keeps_its_budget_and_can_be_built(family, checkpoints):
     @given(st.floats(0, 2))
     def check(share):
         plan = budgets.plan(share)
-        assert plan.peak <= budgets.least + share * budgets.weights
+        assert plan.peak_bytes <= budgets.least + share * budgets.weights
         if plan not in built:  # many of the shares are all but 0
             stage = budgets.stage(share)
             assert replay(stage) == expected
@@ -124,7 +127,7 @@ def test_decoding_reads_what_the_plan_says(tmp_path):
     tiny.save(tmp_path, "llama", hidden_size=512, intermediate_size=2048, num_hidden_layers=4)
     planner = tiny.planner(tmp_path, context=CONTEXT)
     planner.budget.bytes = planner.minimum(CONTEXT) + 10**7
-    expected = report(planner).read_bytes_per_token
+    expected = build_plan_report(planner).read_bytes_per_token
     with tiny.model_with(planner, planner.plan(CONTEXT)) as model:
         model.generate(PROMPT, max_tokens=2, ignore_eos=True)  # borrows the pinned weights' room, and gives it back
         read = model.generate([5], max_tokens=20, ignore_eos=True).stats.bytes_read
@@ -196,9 +199,9 @@ def test_a_read_ahead_that_failed_while_idle_is_tried_again(checkpoints):
     stage = Budgets(checkpoints("llama")).stage(0)
     expected = replay(stage)
     stage.store.reader.wait_idle()
-    for _, loading in stage.store._dense._ring.queue:
-        loading.ticket.error = tightfit.CheckpointError("The network was down.")
-    assert stage.store._dense.failed and replay(stage) == expected
+    for _, loading in stage.store._streamer._ring.queue:
+        loading.future.error = tightfit.CheckpointError("The network was down.")
+    assert stage.store._streamer.failed and replay(stage) == expected
     stage.store.close()
 
 

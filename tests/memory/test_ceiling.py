@@ -81,7 +81,7 @@ def test_a_minimum_that_rests_on_a_measurement_allows_for_the_next_one(monkeypat
     def overhead(resident):
         monkeypatch.setattr(process, "resident_bytes", lambda: resident)
         budget = Budget(1, whole_process=True)
-        return budget, budget.overhead(threads=1, on_hub=False, remote=0)
+        return budget, budget.overhead_bytes(threads=1, on_hub=False, remote=0)
 
     budget, first = overhead(199 * MB)
     assert budget.too_small_error(first).minimum_bytes >= overhead(201 * MB)[1] > first

@@ -30,11 +30,11 @@ def decode(stage, between=lambda at: None):
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "glm4_moe", "qwen3_5_moe", "gemma3_text"])
 def test_a_tape_gives_the_bits_that_python_does(family, checkpoints, monkeypatch):
-    planner, played = tiny.planner(checkpoints(family)), counting(monkeypatch, DecodeReplay, "play")
+    planner, played = tiny.planner(checkpoints(family)), counting(monkeypatch, DecodeReplay, "replay")
     stage = planner.load_runner(planner.plan(512))
     taped = decode(stage, lambda at: at == 20 and stage.fork(0, 2))
     assert len(played) > 70
-    monkeypatch.setattr(DecodeReplay, "suits", staticmethod(lambda batch: False))
+    monkeypatch.setattr(DecodeReplay, "can_capture", staticmethod(lambda batch: False))
     assert decode(planner.load_runner(planner.plan(512))) == taped
 
 
@@ -77,5 +77,5 @@ def test_plan_names_what_limits_the_speed(tmp_path):
 def test_a_resident_linear_is_one_product(checkpoints):
     planner = tiny.planner(checkpoints("llama"))
     with closing(planner.load_runner(planner.plan(64))) as stage:
-        linears = [list(block._parts(name)) for block in stage.store.blocks for name in block._pieces]
+        linears = [list(block._parts(name)) for block in stage.store.blocks for name in block._chunks]
     assert {len(parts) for parts in linears} == {1} and max(len(slices) for ((slices,),) in linears) == 3

@@ -94,7 +94,7 @@ def test_chat_prompts_are_transformers(repo):
     theirs = transformers.AutoTokenizer.from_pretrained(folder(repo))
     prompts = tiny.planner(folder(repo)).prompts
     expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert prompts.ids(prompts.render(messages, 999), 999, rendered=True) == expected
+    assert prompts.encode(prompts.render(messages, 999), 999, rendered=True) == expected
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from gpu_models import CUDA, DEVICE, TOKENS, logits, on_gpu
 
 import tightfit
 from tightfit import BudgetError, TightfitError, ops
-from tightfit.jobs.quantize import stacks
+from tightfit.jobs.quantize import gpu_solver
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.memory.host_cache import HostWeightSource
 from tightfit.models.registry import FAMILIES
@@ -70,8 +70,8 @@ def test_the_kernels_replay_a_step(monkeypatch, tmp_path):
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_key_head_dim": 4, "linear_value_head_dim": 4}
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     folder = tiny.save(tmp_path, "qwen3_5_moe_text", torch.float32, **sizes, **layers)
-    played, play = [], DecodeReplay.play
-    monkeypatch.setattr(DecodeReplay, "play", lambda *arguments: played.append(play(*arguments)))
+    played, play = [], DecodeReplay.replay
+    monkeypatch.setattr(DecodeReplay, "replay", lambda *arguments: played.append(play(*arguments)))
     monkeypatch.setattr("tightfit.ops.gpu.discovery.open_backend", TritonBackend)
     assert_close(tiny.oracle_logits(tiny.oracle(folder), TOKENS[:5]), logits_of(on_gpu(folder), TOKENS[:5], 3), folder)
     assert len(played) == 2
@@ -83,24 +83,24 @@ def test_neither_budget_changes_the_answer(family, format, checkpoints, monkeypa
     folder, ids = checkpoints(family, format), TOKENS[:90]
     ample, loads = on_gpu(folder), counting(monkeypatch, HostWeightSource, "load")
     expected, tiers = logits_of(ample, ids, 8), set()
-    least, most = ample.arena_planner.gpu_minimum(512) - ample.spec.device.gpu.overhead, ample.plan(512).arena
+    least, most = ample.arena_planner.gpu_minimum(512) - ample.spec.device.gpu.overhead, ample.plan(512).arena_bytes
     for share, spare in [(0, 0), (0, 10**8), (0.1, 10**5), (0.3, 3 * 10**5), (0.3, 10**8)]:
         planner = on_gpu(folder, room := least + int(share * (most - least)))
         plan = planner.arena_planner.plan(budget := planner.arena_planner.minimum(512) + spare, 512)
-        assert plan.arena <= room and plan.host.peak <= budget
+        assert plan.arena_bytes <= room and plan.host.peak_bytes <= budget
         with closing(planner.load_runner(plan)) as stage:
             for _ in range(2):
                 loads.clear()
                 found = logits(stage, ids, 8)
                 np.testing.assert_allclose(found, expected, rtol=0, atol=0 if CUDA else 5e-3)
-            tiers.add((bool(plan.host.dense or plan.host.slots), not loads))
+            tiers.add((bool(plan.host.dense_bytes or plan.host.expert_slots), not loads))
     assert {(False, False), (True, True)} <= tiers  # with room on the host, nothing is read twice
 
 
 def test_a_failed_read_leaves_the_tiers_sound(checkpoints, monkeypatch):
     ample, draw = on_gpu(checkpoints("granitemoe")), random.Random(0)
     expected = logits_of(ample, TOKENS[:20], 4)
-    planner = on_gpu(checkpoints("granitemoe"), ample.plan(512).arena // 2)
+    planner = on_gpu(checkpoints("granitemoe"), ample.plan(512).arena_bytes // 2)
     with closing(
         planner.load_runner(planner.arena_planner.plan(planner.arena_planner.minimum(64) + 2 * 10**5, 64))
     ) as stage:
@@ -179,9 +179,9 @@ def test_a_command_cannot_allocate_past_its_gpu_budget():
     program = """
 import torch
 from tightfit import ops
-from tightfit.ops.gpu.arena import room_on
+from tightfit.ops.gpu.arena import explain_out_of_memory
 card = ops.open_gpu("cuda", "2GB", whole_process=True)
-with room_on(card):
+with explain_out_of_memory(card):
     held = torch.empty(card.budget - card.overhead, dtype=torch.uint8, device="cuda")
     print("the arena fits")
     torch.empty(card.overhead - card.driver + 10**7, dtype=torch.uint8, device="cuda")
@@ -240,7 +240,7 @@ def test_eval_and_decide_agree_with_the_cpu(checkpoints):
     ids=str,
 )
 def test_gptq_does_as_well_as_on_the_cpu(family, recipe, together, checkpoints, tmp_path, monkeypatch):
-    monkeypatch.setattr(stacks, "_MOST_TOGETHER", together)
+    monkeypatch.setattr(gpu_solver, "_MAX_EXPERTS_PER_BATCH", together)
     recipe, source = Recipe(**tiny.CALIBRATED | {"min_expert_tokens": 250} | recipe), checkpoints(family)
 
     def quantized(gpu):

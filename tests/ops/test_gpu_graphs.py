@@ -67,7 +67,7 @@ def check_graphs(monkeypatch, planner, prompts, steps):
     """Checks that graphs change no bit, and returns how many were recorded."""
     captures = counting(monkeypatch, TritonBackend, "capture")
     replayed = run_steps(planner, prompts, steps)
-    monkeypatch.setattr(DecodeGraphCache, "suits", lambda self, batch: False)
+    monkeypatch.setattr(DecodeGraphCache, "can_capture", lambda self, batch: False)
     np.testing.assert_array_equal(replayed, run_steps(planner, prompts, steps))
     return len(captures)
 
@@ -115,7 +115,7 @@ def test_offloaded_experts_give_the_bits_of_resident_ones(monkeypatch, tmp_path)
         assert len(captures) == 1 and experts.hits > 0 and experts.misses > 12
 
         with monkeypatch.context() as failing, pytest.raises(ZeroDivisionError):
-            failing.setattr(stage.store.backend.link, "upload", lambda runs: 1 / 0)
+            failing.setattr(stage.store.backend.transfers, "upload", lambda runs: 1 / 0)
             logits(stage, ids, 4)
         stage.free(0)
         np.testing.assert_array_equal(logits(stage, ids, 4), expected)

@@ -91,7 +91,7 @@ def test_each_kernel_compiles(capability):
     done = subprocess.run([sys.executable, cases.__file__, str(capability)], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     names, shared = zip(*map(str.split, done.stdout.splitlines()), strict=True)
-    products, attention = {"prepare", "multiply_decode", "multiply_prefill"}, {"turn_and_append", "attend", "merge"}
+    products, attention = {"prepare", "matmul_decode", "matmul_prefill"}, {"rotate_and_append", "attend", "merge"}
     experts = {"route", "assign_slots", "fetch_experts", "combine"}
     assert set(names) == {*products, *attention, *experts, "rms_norm", "add", "gate"}
     assert max(map(int, shared)) <= 99 * 1024  # what an RTX 30 or 40 has

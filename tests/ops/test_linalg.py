@@ -44,9 +44,7 @@ def correlated(rng, tokens, columns):
 @given(sizes, sizes, sizes, st.booleans(), seeds)
 def test_products_are_right_on_any_threads(name, rows, depth, columns, transposed, rng):
     a, b = normal(rng, rows, depth), normal(rng, depth, columns)
-    one, three = (
-        LinearAlgebra(each).product(a.T.copy() if transposed else a, b, transposed) for each in MACHINES[name]
-    )
+    one, three = (LinearAlgebra(each).matmul(a.T.copy() if transposed else a, b, transposed) for each in MACHINES[name])
     np.testing.assert_allclose(one, a.astype(float) @ b, atol=2e-4)
     assert np.array_equal(one, three)
 

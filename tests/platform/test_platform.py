@@ -58,7 +58,7 @@ def test_extents_arrive_where_their_layout_says(tmp_path_factory, ranges):
     reader = AsyncReader(LocalFiles(paths), arena)
     reader.read(layout, 0, ReadPriority.NOW).wait()
     reader.close()
-    for (file, offset, size), place in zip(extents, layout.places, strict=True):
+    for (file, offset, size), place in zip(extents, layout.offsets, strict=True):
         assert arena.bytes[place : place + size].tobytes() == data[file][offset : offset + size]
 
 
@@ -86,7 +86,7 @@ def test_the_cache_keeps_favourites_through_a_cycle_and_then_follows_a_change():
 
 def test_held_slots_are_never_claimed():
     cache = DecayedCache(np.zeros(9), 2, half_life=1)
-    cache.empty(0, hold=True)
+    cache.evict(0, hold=True)
     assert [cache.claim(5), cache.claim(6)] == [1, None]
 
 

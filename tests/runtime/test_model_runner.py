@@ -86,7 +86,7 @@ def test_filters_keep_what_transformers_keeps(seed, temperature, top_k, top_p, m
     for warper, value in ((transformers.TopKLogitsWarper, top_k), (transformers.TopPLogitsWarper, top_p)):
         scores = warper(value)(None, scores) if value else scores
     scores = transformers.MinPLogitsWarper(min_p)(None, scores)[0]
-    own, floor = Sampler(1.0, temperature, top_k, top_p, min_p).scores(logits, logits.argmax())
+    own, floor = Sampler(1.0, temperature, top_k, top_p, min_p).scores_and_cutoff(logits, logits.argmax())
     ids = np.flatnonzero(own >= floor)
     assert ids.tolist() == scores.isfinite().nonzero()[:, 0].tolist()
 

@@ -84,7 +84,11 @@ def test_a_crowd_in_a_small_cache_gets_the_logits_that_each_would_alone(scheduli
                     request.finish_reason = request.finish_reason or "cancelled"
             scheduler.step()
         scheduler.step()
-        assert (scheduler.running, list(scheduler.waiting), scheduler.block_manager.pages(kept=False)) == ([], [], 0)
+        assert (
+            scheduler.running,
+            list(scheduler.waiting),
+            scheduler.block_manager.count_pages(include_cached=False),
+        ) == ([], [], 0)
         for request, (prompt, _) in zip(crowd, cases, strict=True):
             if request.seen:
                 run(scheduler, alone := ask(prompt, len(request.seen), shares=False))

@@ -23,7 +23,7 @@ from tightfit.runtime.request import Request
 from tightfit.runtime.sampler import Sampler
 from tightfit.runtime.speculation import speculator
 from tightfit.runtime.speculation.proposers import NgramProposer
-from tightfit.runtime.speculation.speculator import MAX_DRAFT_TOKENS, DraftToken, Speculator, StepTimes
+from tightfit.runtime.speculation.speculator import MAX_DRAFT_TOKENS, DraftToken, Speculator, StepTimeModel
 
 PROMPT = tiny.ids(50)
 ANSWERS = [
@@ -35,8 +35,8 @@ ANSWERS = [
 @pytest.fixture
 def slow(monkeypatch):
     """A step seems to take long, however many tokens it has, as it does when weights stream."""
-    add = StepTimes.add
-    monkeypatch.setattr(StepTimes, "add", lambda self, tokens, seconds: add(self, tokens, 100.0))
+    add = StepTimeModel.add
+    monkeypatch.setattr(StepTimeModel, "add", lambda self, tokens, seconds: add(self, tokens, 100.0))
 
 
 def answers(folder, **options):
@@ -149,7 +149,7 @@ def test_lookup_continues_the_latest_of_the_longest_matches(text):
         return next((n for n in range(min(8, end), 0, -1) if text[end - n : end] == text[-n:]), 0)
 
     best = max(range(len(text)), key=lambda end: (match(end), end))
-    (guess,) = NgramProposer().guess([Request(array("i", text))], 1)
+    (guess,) = NgramProposer().propose([Request(array("i", text))], 1)
     assert (guess.token if guess else None) == (text[best] if match(best) else None)
 
 
@@ -158,19 +158,21 @@ def simulate(monkeypatch, right, step_seconds, guess_seconds, tokens=256):
     clock, draw, request = [0.0], random.Random(0), Request([0])
 
     class Source:
-        def guess(self, requests, most):
+        def propose(self, requests, most):
             clock[0] += guess_seconds
             return [DraftToken(0, draw.randrange(4))]
 
-        def stop(self):
+        def reset(self):
             pass
 
     monkeypatch.setattr(speculator.time, "perf_counter", lambda: clock[0])
     policy, made, lengths = Speculator(Source()), 0, []
     while made < tokens:
-        draft = policy.draft({request: MAX_DRAFT_TOKENS}, 1, MAX_DRAFT_TOKENS)[request]
-        policy.times.add(1 + len(draft), seconds := step_seconds(1 + len(draft)) * draw.uniform(0.9, 1.1))
-        policy.score(draft, accepted := next((n for n in range(len(draft)) if draw.random() >= right), len(draft)))
+        draft = policy.propose_drafts({request: MAX_DRAFT_TOKENS}, 1, MAX_DRAFT_TOKENS)[request]
+        policy.step_times.add(1 + len(draft), seconds := step_seconds(1 + len(draft)) * draw.uniform(0.9, 1.1))
+        policy.record_acceptance(
+            draft, accepted := next((n for n in range(len(draft)) if draw.random() >= right), len(draft))
+        )
         clock[0], made = clock[0] + seconds, made + 1 + accepted
         lengths.append(len(draft))
     return made * step_seconds(1) / clock[0], np.mean(lengths)

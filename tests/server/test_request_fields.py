@@ -7,7 +7,7 @@ import pytest
 import tiny
 from serving import PLAIN_COMPLETIONS, serving
 
-from tightfit.server.protocol import ChatRequest
+from tightfit.server.protocol import ChatCompletionRequest
 
 pytestmark = PLAIN_COMPLETIONS
 
@@ -136,7 +136,7 @@ def test_a_continued_message_is_the_same_prompt_as_a_completion(server):
 
 
 def ask(**fields):
-    return ChatRequest.model_validate_json(json.dumps({"messages": HI, **fields}))
+    return ChatCompletionRequest.model_validate_json(json.dumps({"messages": HI, **fields}))
 
 
 @pytest.mark.parametrize(

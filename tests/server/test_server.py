@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from serving import PLAIN_COMPLETIONS, serving
 
 import tightfit
-from tightfit.server.limits import body_limit
+from tightfit.server.limits import max_request_bytes
 from tightfit.server.request_body import zstd
 
 pytestmark = [pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
@@ -220,7 +220,7 @@ def test_a_body_as_an_editor_saved_it(server):
 
 @pytest.mark.parametrize("chunked", [False, True])
 def test_a_large_body_is_refused_before_it_has_all_come(server, chunked):
-    size, url = body_limit(1024) + 1, httpx2.URL(server.url)
+    size, url = max_request_bytes(1024) + 1, httpx2.URL(server.url)
     start = (
         f"Transfer-Encoding: chunked\r\n\r\n{size:x}\r\n{' ' * size}" if chunked else f"Content-Length: {size}\r\n\r\n"
     )

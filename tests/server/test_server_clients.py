@@ -17,8 +17,8 @@ from serving import PLAIN_COMPLETIONS, serving, smallest_budget, until
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.output_processor import RequestOutput
-from tightfit.jobs.decide.questions import Record
-from tightfit.jobs.decide.task import DecisionTask
+from tightfit.jobs.decide.engine_task import DecisionTask
+from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.runtime.request import CacheOwner
 from tightfit.server import streaming
 from tightfit.server.responses import ChatResponseBuilder, CompletionResponseBuilder
@@ -144,7 +144,7 @@ def test_a_decision_reuses_whole_pages_and_only_in_its_scope(checkpoints):
     async def reused(names, scope):
         cached_tokens.clear()
         questions = {name: {"type": "noul"} for name in names}
-        case = tiny.decider(planner).case(Record.of("A long state. " * 20, questions), 1024)
+        case = tiny.decider(planner).build_case(DecisionRecord.parse("A long state. " * 20, questions), 1024)
         task = DecisionTask(case, hidden_size=planner.spec.decoder.hidden_size, owner=CacheOwner.new_group(scope))
         service.submit(task)
         await service.wait(task)
@@ -201,9 +201,11 @@ def test_a_stream_without_text_is_kept_alive_with_chunks(monkeypatch, shape, tok
     async def send(message):
         lines.extend(message.get("body", b"").decode().splitlines())
 
-    monkeypatch.setattr(streaming, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(streaming, "_KEEP_ALIVE_SECONDS", 0.01)
     lines, job = [], SimpleNamespace(answers=[0, 1], is_delivered=False, error=None)
     engine = Withholding(release=lambda task: None)
-    stream = streaming.Streamed(engine, shape(job, "model", token_bytes=None, logprobs=False), False, lambda job: None)
+    stream = streaming.EventStreamResponse(
+        engine, shape(job, "model", token_bytes=None, logprobs=False), False, lambda job: None
+    )
     asyncio.run(asyncio.wait_for(stream({}, asyncio.Future, send), 5))
     assert (finish_reasons(0), finish_reasons(1)) == (["stop"], [None] * 4 + ["stop"])

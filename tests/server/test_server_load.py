@@ -10,7 +10,7 @@ import pytest
 import tiny
 from serving import PLAIN_COMPLETIONS, serving, smallest_budget, until
 
-from tightfit.server.limits import body_limit
+from tightfit.server.limits import max_request_bytes
 
 pytestmark = [pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
 
@@ -51,7 +51,7 @@ def test_conversations_with_a_third_cut_off_keep_the_budget_and_leak_nothing(che
 @pytest.mark.parametrize("ui", [[], ["--ui"]], ids=["api", "ui"])
 def test_the_worst_requests_keep_the_smallest_budget(checkpoints, ui):
     flags = "--kv-limit", 256, "--context", 4096, "--threads", 1, *ui
-    budget, many = smallest_budget(checkpoints("llama"), *flags), [{}] * (body_limit(4096) // 3 - 200)
+    budget, many = smallest_budget(checkpoints("llama"), *flags), [{}] * (max_request_bytes(4096) // 3 - 200)
     ask = {"messages": [{"role": "user", "content": "a"}], "stream": True, "ignore_eos": True}
     schema = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "minLength": 999, "examples": many}}}
     at_once = [(CHAT, {"messages": many}), (CHAT, {"messages": [{"role": "user", "content": many}]})]

@@ -33,9 +33,9 @@ class Rig:
         self.backend = self.host = ops.CpuBackend(self.arena, ops.Device("portable", 1))
         if kind:
             self.backend = kind(ops.open_gpu(device, None), SIZE, self.host)
-            self.backend.link.pin(self.arena.bytes, Region(0, SIZE))
+            self.backend.link.page_lock(self.arena.bytes, Region(0, SIZE))
         self.backend.begin(SCRATCH)
-        self.workshop = self.arena.take(1 << 20)
+        self.workshop = self.arena.allocate(1 << 20)
 
     def close(self):
         self.backend.close()
@@ -49,15 +49,18 @@ class Rig:
         weight = WeightResolver(checkpoint).matrix(name, rows, columns, bias=True)
         with closing(AsyncReader(checkpoint.open_shards(), self.arena)) as reader:
             loader = FileWeightSource(reader, self.host, self.workshop)
-            for piece in weight_chunks.cut([weight], piece_rows * weight_chunks.row_bytes(weight)):
-                start, layout = self.arena.take(piece.size).start, weight_chunks.layout_of([piece.weight])
+            for piece in weight_chunks.split_weights([weight], piece_rows * weight_chunks.row_bytes(weight)):
+                start, layout = (
+                    self.arena.allocate(piece.footprint_bytes).start,
+                    weight_chunks.plan_weight_reads([piece.weight]),
+                )
                 (slice,) = loader.load([piece.weight], [piece.column], start, ReadPriority.NOW).wait()
                 if self.backend is not self.host:
-                    places = [start + place for place in layout.places]
+                    places = [start + place for place in layout.offsets]
                     image, runs = GpuWeightPack.of([piece.weight], [piece.column], places, start + layout.size)
-                    assert image.size <= piece.size
-                    self.backend.link.upload([(at, start + to, size) for at, to, size in runs]).precede()
-                    image.forms[0].reordered, (slice,) = slice.reordered, image.slices(start)
+                    assert image.size <= piece.footprint_bytes
+                    self.backend.link.upload([(at, start + to, size) for at, to, size in runs]).wait_on_gpu()
+                    image.layouts[0].reordered, (slice,) = slice.reordered, image.slices(start)
                 found.append(slice)
         return found
 
@@ -120,13 +123,13 @@ def mixture(rig, router, decode):
     up, down = ([slices[f"{half}{n}"] for n in range(6)] for half in ("up", "down"))
     x, shape = rig.normal(decode, 32), (16, ops.Gate(ops.GateKind.silu), False)
     routing = ops.Routing(ROUTERS[router], rig.normal(decode, 6), rig.normal([False], 6, 0.3))
-    if out := ops.ExpertBank(rig.backend.bank(up, down, *shape[1:]), shape[0])(x, routing):
+    if out := ops.ExpertBank(rig.backend.fused_moe(up, down, *shape[1:]), shape[0])(x, routing):
         return ops.export(out)
     waves = ops.MoeOp(x, routing, *shape)
     for loads in (routing.loads[1::2], routing.loads[::2]):
         experts, rows = zip(*loads, strict=True)
         waves.down(waves.up(experts, sum(rows), [[up[each] for each in experts]]), [[down[each] for each in experts]])
-    return ops.export(waves.total())
+    return ops.export(waves.combine())
 
 
 def turning(pairs):

@@ -15,7 +15,7 @@ TOKENS = tiny.ids(150)
 def on_gpu(folder, room=None, memory="8GB", **options):
     """`room` is for the arena."""
     gpu = ops.open_gpu(DEVICE, None)
-    return tiny.planner(folder, memory, gpu=gpu._replace(asked=room and gpu.overhead + room), **options)
+    return tiny.planner(folder, memory, gpu=gpu._replace(requested_bytes=room and gpu.overhead + room), **options)
 
 
 def logits(stage, ids=TOKENS, sampled=24):

@@ -16,9 +16,9 @@ import tightfit
 from tightfit.config import EngineConfig
 from tightfit.engine.engine import Engine
 from tightfit.engine.loader import Hardware, create_planner
-from tightfit.jobs.decide.choice import choose_decider, reserve_for_decision_head
-from tightfit.jobs.decide.planning import plan_in_turn
-from tightfit.jobs.evaluate.job import Evaluation
+from tightfit.jobs.decide.decider_factory import choose_decider, reserve_for_decision_head
+from tightfit.jobs.decide.memory_planning import plan_in_turn
+from tightfit.jobs.evaluate.job import EvalJob
 from tightfit.jobs.quantize.job import Quantization
 from tightfit.memory.budget import Budget
 
@@ -269,7 +269,7 @@ def quantization(source, out, recipe, memory="4GB", *, gpu=None, threads=1):
 
 
 def evaluation(model, reference=None, *, memory="4GB", gpu=None, threads=None, **options):
-    return Evaluation(EngineConfig(model=model, threads=threads), hardware(memory, gpu), reference=reference, **options)
+    return EvalJob(EngineConfig(model=model, threads=threads), hardware(memory, gpu), reference=reference, **options)
 
 
 def model_with(planner, plan):

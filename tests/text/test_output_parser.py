@@ -124,7 +124,7 @@ def test_ids_have_the_familys_form(name, form):
     prompts = family(name)
     reader = turn(prompts, HISTORY, tools=TOOLS).new_parser()
     ids = [call.id for id in prompts.tokenizer.encode(FAMILIES[name][1]) for call in reader.add(id).calls]
-    assert re.fullmatch(form, ids[0]) and ids[0] != ids[1] and reader.called
+    assert re.fullmatch(form, ids[0]) and ids[0] != ids[1] and reader.has_tool_calls
 
 
 def test_reasoning_that_the_prompt_opened_is_counted_and_has_no_stops():

@@ -25,7 +25,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tightfit import TightfitError
-from tightfit.text import typescript
+from tightfit.text import typescript_tools
 from tightfit.text.tools import Tool
 
 MARKED = sorted(FAMILIES.keys() - {"harmony", "llama"})
@@ -309,5 +309,7 @@ VALUES = st.recursive(
 
 @given(VALUES)
 def test_any_schema_is_declared_or_left_to_json(schema):
-    text = typescript.declare([Tool.parse({"function": {"name": "f", "parameters": {"properties": {"a": schema}}}})])
+    text = typescript_tools.declare(
+        [Tool.parse({"function": {"name": "f", "parameters": {"properties": {"a": schema}}}})]
+    )
     assert text is None or re.search(r"^  a\?: .*^type f|^type f.*^  a\?: ", text, re.DOTALL | re.MULTILINE)

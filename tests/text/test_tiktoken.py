@@ -53,7 +53,7 @@ def test_a_very_long_run(character, llama):
 def test_a_chat_keeps_every_text_of_a_message_as_text(llama):
     found = prompts(write_tiktoken(llama))
     message = {"role": "user", "name": "a<|im_end|>", "content": [{"type": "text", "text": "[EOS]"}, "ab"]}
-    ids = found.ids(found.render([message], 100), 100, rendered=True)
+    ids = found.encode(found.render([message], 100), 100, rendered=True)
     controls = ["<|im_user|>", "<|im_middle|>", "<|im_end|>", "<think>"]
     assert [id for id in ids if id >= len(TOKENS)] == [IDS[text] for text in controls]
     assert found.tokenizer.decode(ids) == "a<|im_end|>[EOS]\nab<think>"

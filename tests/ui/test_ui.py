@@ -15,9 +15,9 @@ from playwright.sync_api import expect, sync_playwright
 from serving import PLAIN_COMPLETIONS, serving, until
 
 from tightfit.errors import BudgetError
-from tightfit.jobs.bench.layouts import CACHES
+from tightfit.jobs.bench.report_layouts import KV_CACHE_LAYOUT
 from tightfit.memory.budget import Budget
-from tightfit.ui import charts, conversation, examples, trials
+from tightfit.ui import benchmark_runner, charts, conversation, examples
 
 pytestmark = [pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
 
@@ -143,7 +143,7 @@ def test_only_the_routes_that_are_needed_and_only_with_the_key(server):
 
 @pytest.mark.parametrize("chats", [True, False])
 def test_the_examples_run(server, chats):
-    code, env = examples.examples(server.url, NAME, True, chats), {**os.environ, "TIGHTFIT_API_KEY": KEY}
+    code, env = examples.render_examples(server.url, NAME, True, chats), {**os.environ, "TIGHTFIT_API_KEY": KEY}
     if shutil.which("curl"):
         assert b'"choices"' in subprocess.run(["sh", "-c", code["curl"]], env=env, capture_output=True).stdout
     with pytest.MonkeyPatch.context() as patch:
@@ -206,7 +206,7 @@ def test_a_conversation_is_read_back_with_its_reasoning_apart():
 
 def test_charts_leave_out_what_their_scale_cannot_show():
     row = {"context": 16, "cache": "exact", "kv_bytes": 10**6, "seconds_per_token": 0.0, "kl": 0.0, "needle_recall": {}}
-    drawn = list(charts.charts([row], CACHES))
+    drawn = list(charts.build_charts([row], KV_CACHE_LAYOUT))
     assert [chart.lines for chart in drawn] == [{"exact": [(16, 1.0)]}, {"exact": [(16, 0.0)]}]
     assert all(0 <= chart.y.place(tick) <= 1 for chart in drawn for tick in chart.y.ticks)
 
@@ -216,5 +216,7 @@ def test_a_refusal_of_the_profile_counts_the_server_too():
     planner = SimpleNamespace(budget=Budget("400MB", whole_process=True), spec=spec)
     plan = SimpleNamespace(peak=400 * 10**6, arena=100 * 10**6, context=512, host=None)
     with pytest.raises(BudgetError, match="400MB is too small") as refusal:
-        trials.Laboratory(SimpleNamespace(planner=planner, plan=plan, is_closing=False)).phase(trials.Trial(), [100])
+        benchmark_runner.BenchmarkRunner(
+            SimpleNamespace(planner=planner, plan=plan, is_closing=False)
+        ).profile_phase_attention(benchmark_runner.BenchmarkState(), [100])
     assert refusal.value.minimum_bytes > 600 * 10**6

@@ -48,15 +48,15 @@ class Checkpoint:
             self.source.versions = UncheckedVersions()
         self.config = config or self._read_config()
 
-        self.merged = adapter == NO_ADAPTER
+        self.adapter_is_merged = adapter == NO_ADAPTER
         """Whether the user said that the weights already include any adapter that lies beside them."""
-        self.asked_adapter: CheckpointSource | None = None
+        self.requested_adapter: CheckpointSource | None = None
         """The files of the adapter that the user requested."""
-        if not self.merged:
+        if not self.adapter_is_merged:
             if adapter is not None:
-                self.asked_adapter = _open_adapter(adapter, model, self.source)
-            _refuse_unexplained_adapter(self.source, self.asked_adapter)
-        self.adapters = _read_adapters(self.source, self.asked_adapter)
+                self.requested_adapter = _open_adapter(adapter, model, self.source)
+            _refuse_unexplained_adapter(self.source, self.requested_adapter)
+        self.adapters = _read_adapters(self.source, self.requested_adapter)
         """The adapters to apply: the checkpoint's own compensation adapter, and then the requested one."""
         self._overlay_files: list[tuple[CheckpointSource, str]] = []  # numbered after the shards
 

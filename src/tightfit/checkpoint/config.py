@@ -70,7 +70,7 @@ class Config:
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def states(self, key: str) -> bool:
+    def is_explicit(self, key: str) -> bool:
         """Returns whether the key has a value that did not come from `with_defaults`."""
         return key in self and key not in self._defaulted
 

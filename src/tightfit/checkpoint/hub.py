@@ -26,7 +26,7 @@ from tightfit.checkpoint.remote.download import Download
 from tightfit.checkpoint.remote.range_client import RangeClient
 from tightfit.checkpoint.remote.remote_files import CachedRanges, RemoteFiles
 from tightfit.checkpoint.remote.retry import RangesNotSupported, RetryPolicy, explain_write_failure
-from tightfit.checkpoint.source import FREE_DISK, LocalFolder, RemoteShards
+from tightfit.checkpoint.source import AUTO_DISK_CAP, LocalFolder, RemoteShards
 from tightfit.checkpoint.tensor_index import INDEX_FILE
 from tightfit.errors import CheckpointError
 from tightfit.platform.files import FileSet, LocalFiles
@@ -88,7 +88,7 @@ class HubRepo:
             raise CheckpointError(f"{repo} has no subfolder {subfolder}.")
 
         self._client = RangeClient(repo, self.commit, repo_sizes, self._retry)
-        self._cap = self._automatic_cap() if disk == FREE_DISK else disk
+        self._cap = self._automatic_cap() if disk == AUTO_DISK_CAP else disk
         self._cached_ranges: CachedRanges | None = None
         self._uncached_headers: dict[str, int] = {}  # the size of each header for which the cache had no free space
         if self._cap is not None:
@@ -106,7 +106,7 @@ class HubRepo:
     def files(self) -> list[str]:
         return sorted(self._sizes)
 
-    def stamp(self, files: Sequence[str]) -> str:
+    def fingerprint(self, files: Sequence[str]) -> str:
         return f"{self.commit}/{self._prefix}"
 
     def size(self, file: str) -> int | None:
@@ -184,7 +184,7 @@ class HubRepo:
                 # Before evicting, fetch one byte to prove that the server is reachable and serves ranges.
                 remote_path = repo_paths[local_paths.index(None)]
                 self._client.fetch(remote_path, offset=1, buffers=[memoryview(bytearray(1))])
-            cache.claim(remote_bytes)
+            cache.reserve(remote_bytes)
             self._cache_headers()
         return RemoteFiles(repo_paths, local_paths, self._cached_ranges)
 
@@ -199,7 +199,7 @@ class HubRepo:
             return Path(str(self._retry(resolve)))
 
     def _automatic_cap(self) -> int:
-        uncapped = DiskCache(default_folder(), self.name, self.commit, cap=FREE_DISK)
+        uncapped = DiskCache(default_folder(), self.name, self.commit, cap=AUTO_DISK_CAP)
         return int(_AUTO_CAP_SHARE * uncapped.available_bytes())
 
     def _cache_headers(self) -> None:

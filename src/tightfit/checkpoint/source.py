@@ -11,7 +11,7 @@ from tightfit.platform.files import FileSet, LocalFiles
 
 T = TypeVar("T")
 
-FREE_DISK = 1 << 62
+AUTO_DISK_CAP = 1 << 62
 """Given as a disk cache's cap, this lets the cache take most of the disk's free space."""
 
 
@@ -20,11 +20,11 @@ class RemoteShards(NamedTuple):
 
     bytes: int = 0
     """The bytes that are not on this machine."""
-    free: int = 0
+    free_disk_bytes: int = 0
     """The disk's free space. If the shards go to the disk cache, it includes what that cache already takes."""
     cap: int | None = None
     """The disk cache's cap. Without one, the shards are downloaded whole."""
-    room: int | None = None
+    weight_capacity: int | None = None
     """The bytes that the cap leaves for weights."""
 
 
@@ -50,7 +50,7 @@ class CheckpointSource(Protocol):
 
     def files(self) -> list[str]: ...
 
-    def stamp(self, files: Sequence[str]) -> str:
+    def fingerprint(self, files: Sequence[str]) -> str:
         """Returns a fingerprint that changes when any of these files does."""
 
     def size(self, file: str) -> int | None:
@@ -99,7 +99,7 @@ class LocalFolder:
                     folders.append(path)
         return sorted(found)
 
-    def stamp(self, files: Sequence[str]) -> str:
+    def fingerprint(self, files: Sequence[str]) -> str:
         return str([(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, self.paths(files))])
 
     def size(self, file: str) -> int | None:

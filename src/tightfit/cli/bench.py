@@ -50,8 +50,8 @@ def bench(
     from tightfit.cli import bench_report, plots
     from tightfit.engine.loader import create_planner, open_hardware
     from tightfit.integrations.phase_benchmark import profile_phase
-    from tightfit.jobs.bench import layouts
-    from tightfit.jobs.bench.job import Bench, caches, parse_contexts
+    from tightfit.jobs.bench import report_layouts
+    from tightfit.jobs.bench.job import KVCacheBenchmark, caches_to_compare, parse_contexts
 
     plot_bytes = plots.DRAWING_BYTES if plot else 0
     if contexts is None:
@@ -64,17 +64,19 @@ def bench(
             raise TightfitError("--phase profiles the CPU's memory. Leave out --device.")
         if phase:
             rows = profile_phase(lengths, hardware.budget, config.threads, plot_bytes)
-            layout = layouts.PHASE
+            layout = report_layouts.PHASE_LAYOUT
         elif not config.model:
             raise TightfitError("Name a MODEL to measure, or use --phase.")
         else:
-            compared_caches = caches(kv or [], kv_policy or [], limits=config, on_gpu=hardware.gpu is not None)
+            compared_caches = caches_to_compare(
+                kv or [], kv_policy or [], limits=config, on_gpu=hardware.gpu is not None
+            )
             planner = create_planner(config.with_exact_kv(), hardware)
-            job = Bench(planner, lengths, compared_caches, text, repeats, plot_bytes, progress=progress_bar)
+            job = KVCacheBenchmark(planner, lengths, compared_caches, text, repeats, plot_bytes, progress=progress_bar)
             planner.spec.checkpoint.download()
             with progress_bar("Measuring", job.steps) as advance:
                 rows = [asdict(row) for row in job.run(advance)]
-            layout = layouts.CACHES
+            layout = report_layouts.KV_CACHE_LAYOUT
     print(dumps({"results": rows}) if json else bench_report.format_results(rows, layout))
     if plot:
         bench_report.plot_results(rows, layout, plot)

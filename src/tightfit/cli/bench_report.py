@@ -4,17 +4,17 @@ import math
 from pathlib import Path
 
 from tightfit.cli import plots
-from tightfit.jobs.bench.layouts import Layout, Rows
+from tightfit.jobs.bench.report_layouts import ReportLayout, ResultRows
 
 
-def format_results(rows: Rows, layout: Layout) -> str:
+def format_results(rows: ResultRows, layout: ReportLayout) -> str:
     """Returns a table whose columns are all aligned right."""
     lines = layout.cells(rows)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
 
 
-def plot_results(rows: Rows, layout: Layout, path: Path) -> None:
+def plot_results(rows: ResultRows, layout: ReportLayout, path: Path) -> None:
     """Draws each of the layout's panels against the context length, with a line for each series."""
     contexts = sorted({row["context"] for row in rows})
     series_names = list(dict.fromkeys(row[layout.series] for row in rows))

@@ -20,7 +20,7 @@ def list_models(json: Json = False) -> None:
     from tightfit.checkpoint.remote.cache_index import CacheIndex, default_folder
 
     index = CacheIndex(default_folder())
-    models = index.holdings()
+    models = index.cached_models()
     total_bytes = sum(model.bytes for model in models)
     if json:
         entries = [model._asdict() for model in models]
@@ -46,6 +46,6 @@ def clear(
     from tightfit.checkpoint.remote.cache_index import CacheIndex, default_folder
 
     index = CacheIndex(default_folder())
-    if model is not None and model.lower() not in {cached.repo.lower() for cached in index.holdings()}:
+    if model is not None and model.lower() not in {cached.repo.lower() for cached in index.cached_models()}:
         raise TightfitError(f"The disk cache has nothing of {model}. `tightfit cache list` shows what it has.")
     print(f"Freed {format_size(index.clear(model))}.")

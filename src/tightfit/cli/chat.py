@@ -7,7 +7,7 @@ import sys
 from contextlib import closing, suppress
 from typing import TextIO
 
-from tightfit.cli.fetching import FetchProgress
+from tightfit.cli.fetch_progress import FetchProgress
 from tightfit.config import SamplingParams
 from tightfit.engine.engine import Engine
 from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar

@@ -14,7 +14,7 @@ from tightfit.errors import TightfitError, check_integer
 from tightfit.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
-    from tightfit.cluster.messages import Offer
+    from tightfit.cluster.messages import NodeInfo
 
 _MAX_PORT = 65535
 _WORKER_FLAGS = Flags(only=("memory", "disk", "threads"), help={"disk": NODE_DISK_HELP}, model="absent")
@@ -72,7 +72,7 @@ def head(
     log = configure_logging()
 
     async def serve() -> None:
-        async with daemons.head(host, check_integer("--port", port, 0, _MAX_PORT), security) as scheduler:
+        async with daemons.run_head(host, check_integer("--port", port, 0, _MAX_PORT), security) as scheduler:
             log.info("The head is at %s", scheduler.address)
             if host.strip("[]") in ("127.0.0.1", "::1", "localhost"):
                 log.info("Only this machine can reach it. For others, give its address as --host.")
@@ -128,13 +128,13 @@ def join(
     node = Node(name, budget, disk_bytes, config.threads, DASK_BYTES)
     if not until_input_ends:  # `local:N` knows the model, and so has a better figure to refuse with
         node.check_budget()
-    node.measure()
+    node.measure_bandwidth()
 
     def announce(worker_address: str) -> None:
         log.info("%s has joined %s from %s, with %s.", node.name, address, worker_address, format_size(budget.bytes))
 
     port = check_integer("--port", port, 0, _MAX_PORT)
-    asyncio.run(daemons.work(node, address, host, port, advertised, security, announce))
+    asyncio.run(daemons.run_worker(node, address, host, port, advertised, security, announce))
 
 
 @cluster.command()
@@ -143,12 +143,12 @@ def status(address: Address, json: Json = False) -> None:
     from json import dumps
 
     from tightfit.cluster.connect import connect
-    from tightfit.cluster.messages import Offer
+    from tightfit.cluster.messages import NodeInfo
 
     with connect(EngineConfig(cluster=address)) as cluster_client:
         assert cluster_client
-        replies = cluster_client.run(cluster_client.survey(None)).result().values()
-    workers = [reply for reply in replies if isinstance(reply, Offer)]
+        replies = cluster_client.run(cluster_client.discover(None)).result().values()
+    workers = [reply for reply in replies if isinstance(reply, NodeInfo)]
     workers.sort(key=lambda worker: (not worker.layers, worker.layers or ()))  # those without layers come last
     errors = [str(reply) for reply in replies if isinstance(reply, TightfitError)]
     if json:
@@ -168,22 +168,22 @@ def _exit_when_input_ends() -> None:
     os._exit(1 if received else 0)
 
 
-def _format_layers(worker: "Offer") -> str | None:
-    from tightfit.cluster.placement import spelled
+def _format_layers(worker: "NodeInfo") -> str | None:
+    from tightfit.cluster.placement import format_layers
 
-    return spelled(range(*worker.layers)) if worker.layers else None
+    return format_layers(range(*worker.layers)) if worker.layers else None
 
 
-def _status_json(worker: "Offer") -> dict[str, Any]:
+def _status_json(worker: "NodeInfo") -> dict[str, Any]:
     return {
         "layers": _format_layers(worker),
         **worker.model_dump(include=_STATUS_JSON_FIELDS),
-        "bytes_read": worker.work.bytes_read,
-        "bytes_fetched": worker.work.bytes_fetched,
+        "bytes_read": worker.io_counters.bytes_read,
+        "bytes_fetched": worker.io_counters.bytes_fetched,
     }
 
 
-def _status_row(worker: "Offer") -> list[object]:
+def _status_row(worker: "NodeInfo") -> list[object]:
     return [
         worker.name,
         _format_layers(worker) or "-",

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, closing
 from tightfit.cli.tables import format_table
 from tightfit.cluster.client import ClusterClient
 from tightfit.cluster.connect import connect
-from tightfit.cluster.placement import Share, spelled
+from tightfit.cluster.placement import StageAssignment, format_layers
 from tightfit.cluster.planner import ClusterPlanner
 from tightfit.cluster.simulated import SimulatedWorkers
 from tightfit.config import EngineConfig
@@ -35,20 +35,24 @@ def print_placement(model: str, planner: MemoryPlanner, *, as_json: bool) -> Non
     assert isinstance(cluster_planner, ClusterPlanner)
     plan = planner.smallest_plan(planner.context())
     try:
-        stages = cluster_planner.shares(plan)
+        stages = cluster_planner.assign_stages(plan)
     except BudgetError as error:
         print(json.dumps({"fits": False, "minimum_bytes": error.minimum_bytes}) if as_json else error)
         return
 
     # One sequence waits for every stage in turn. Many at once wait only for the busiest machine.
-    machines = {stage.offer.machine for stage in stages}
-    machine_seconds = [sum(stage.seconds for stage in stages if stage.offer.machine == machine) for machine in machines]
-    tokens_per_s = 1 / sum(stage.seconds + _HOP_SECONDS for stage in stages)
+    machines = {stage.node.machine for stage in stages}
+    machine_seconds = [
+        sum(stage.seconds_per_token for stage in stages if stage.node.machine == machine) for machine in machines
+    ]
+    tokens_per_s = 1 / sum(stage.seconds_per_token + _HOP_SECONDS for stage in stages)
     pipelined_tokens_per_s = 1 / max(machine_seconds)
     client_bytes = planner.minimum(plan.context)
 
     if as_json:
-        workers = [_identity(stage) | _sizes(stage) | {"seconds_per_token": stage.seconds} for stage in stages]
+        workers = [
+            _identity(stage) | _sizes(stage) | {"seconds_per_token": stage.seconds_per_token} for stage in stages
+        ]
         summary = {
             "fits": True,
             "context": plan.context,
@@ -66,25 +70,25 @@ def print_placement(model: str, planner: MemoryPlanner, *, as_json: bool) -> Non
     if len(machines) > 1:
         speed += f", and {pipelined_tokens_per_s:.3g} in all with {len(machines)} answers at once"
     print(f"\n{speed}.")
-    if all(stage.offer.speeds == ASSUMED_BANDWIDTH for stage in stages):
+    if all(stage.node.bandwidth == ASSUMED_BANDWIDTH for stage in stages):
         memory, disk = map(format_size, ASSUMED_BANDWIDTH)
         print(f"That assumes {memory}/s from memory, {disk}/s from disk, and {1000 * _HOP_SECONDS:g} ms a hop.")
     print(f"The client needs {format_size(client_bytes)}.")
 
 
-def _table_row(stage: Share) -> list[str]:
+def _table_row(stage: StageAssignment) -> list[str]:
     sizes = [format_size(size) for size in _sizes(stage).values()]
-    return [*_identity(stage).values(), *sizes, f"{1000 * stage.seconds:,.0f}"]
+    return [*_identity(stage).values(), *sizes, f"{1000 * stage.seconds_per_token:,.0f}"]
 
 
-def _identity(stage: Share) -> dict[str, str]:
-    return {"name": stage.offer.name, "layers": spelled(stage.layers)}
+def _identity(stage: StageAssignment) -> dict[str, str]:
+    return {"name": stage.node.name, "layers": format_layers(stage.layers)}
 
 
-def _sizes(stage: Share) -> dict[str, int]:
+def _sizes(stage: StageAssignment) -> dict[str, int]:
     return {
-        "budget_bytes": stage.offer.budget_bytes,
+        "budget_bytes": stage.node.budget_bytes,
         "weight_bytes": stage.weight_map.dense_bytes + stage.weight_map.expert_bytes,
-        "peak_bytes": stage.plan.peak,
+        "peak_bytes": stage.plan.peak_bytes,
         "read_bytes_per_token": read_bytes_per_token(stage.weight_map, stage.plan),
     }

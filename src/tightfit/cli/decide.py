@@ -14,7 +14,7 @@ from tightfit.config import KV_CACHE, EngineConfig
 from tightfit.errors import TightfitError
 
 if TYPE_CHECKING:
-    from tightfit.jobs.decide.summary import Summary
+    from tightfit.jobs.decide.summary import DecideSummary
 
 # The summary's columns, each with the format of its cells.
 _LABEL_COLUMNS = {"labelled": "{:,}", "accuracy": "{:.1%}", "brier": "{:.3f}", "calibration_error": "{:.3f}"}
@@ -56,14 +56,14 @@ def decide(
     from json import dumps
 
     from tightfit.engine.loader import create_planner, open_hardware
-    from tightfit.jobs.decide.columns import Columns
+    from tightfit.jobs.decide.column_roles import ColumnChoice
     from tightfit.jobs.decide.job import DecideJob
-    from tightfit.jobs.decide.planning import plan_in_turn
+    from tightfit.jobs.decide.memory_planning import plan_in_turn
 
     earlier_output = None
     if against and (os.path.isfile(against) or against.endswith((".jsonl", ".csv"))):
         earlier_output = Path(against)
-    columns = Columns(text=text_column or (), id=id_column)
+    columns = ColumnChoice(text=text_column or (), id=id_column)
     job = DecideJob(records, questions, out, logits, earlier_output, columns)
     configs = [config]
     if against is not None and not earlier_output:
@@ -71,7 +71,9 @@ def decide(
     with open_hardware(config, whole_process=True) as hardware:
         planners = [create_planner(model_config, hardware, computes_logits=False) for model_config in configs]
         try:
-            summary = job.run(plan_in_turn(planners, reserved=job.reserved), config.context, progress_bar, _print_note)
+            summary = job.run(
+                plan_in_turn(planners, reserved=job.reserved_bytes), config.context, progress_bar, _print_note
+            )
         except (KeyboardInterrupt, SystemExit):
             _print_note("Stopped. Run the same command to go on.")
             raise
@@ -84,7 +86,7 @@ def _print_note(note: str) -> None:
     print(note, file=sys.stderr)
 
 
-def _format_summary(summary: "Summary", out: Path) -> str:
+def _format_summary(summary: "DecideSummary", out: Path) -> str:
     """Returns the count of answered records, the scores if there were labels or a reference, and what was left out."""
     answered = summary.records - summary.errors.count
     lines = [f"Answered {answered:,} of {summary.records:,} records in {out}."]

@@ -38,10 +38,10 @@ def evaluate(
     from json import dumps
 
     from tightfit.engine.loader import open_hardware
-    from tightfit.jobs.evaluate.job import Evaluation
+    from tightfit.jobs.evaluate.job import EvalJob
 
     with open_hardware(config, whole_process=True) as hardware:
-        job = Evaluation(
+        job = EvalJob(
             config,
             hardware,
             reference=against,

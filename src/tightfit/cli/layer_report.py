@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from tightfit.cli import plots
-from tightfit.jobs.quantize.report import LayerReport, Report
+from tightfit.jobs.quantize.report import LayerReport, QuantizationReport
 
 
-def format_errors(report: Report) -> str:
+def format_errors(report: QuantizationReport) -> str:
     """Returns a table with a row for each layer. With mixed precision, a last column names the 8-bit matrices."""
     is_moe = any(layer.least_expert_tokens is not None for layer in report.layers)
     bit_widths = {matrix["bits"] for layer in _decoder_layers(report) for matrix in layer.matrices.values()}
@@ -27,7 +27,7 @@ def format_errors(report: Report) -> str:
     return "\n".join(lines)
 
 
-def plot_errors(report: Report, path: Path) -> None:
+def plot_errors(report: QuantizationReport, path: Path) -> None:
     layers = _decoder_layers(report)
     with plots.drawing(path) as (axes,):
         for label, field in _error_fields(report).items():
@@ -37,7 +37,7 @@ def plot_errors(report: Report, path: Path) -> None:
         axes.legend()
 
 
-def _decoder_layers(report: Report) -> list[LayerReport]:
+def _decoder_layers(report: QuantizationReport) -> list[LayerReport]:
     return [layer for layer in report.layers if layer.layer != "head"]
 
 
@@ -54,7 +54,7 @@ def _cells(layer: LayerReport, error_fields: dict[str, str], *, is_moe: bool) ->
     return {label: "" if value is None else value for label, value in cells.items()}
 
 
-def _error_fields(report: Report) -> dict[str, str]:
+def _error_fields(report: QuantizationReport) -> dict[str, str]:
     """Returns the fields of `LayerReport` that hold distinct errors in this report, by their labels."""
     fields = {"Rounding error": "rounding_error"}
     if report.method == "gptq":

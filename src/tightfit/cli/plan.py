@@ -10,8 +10,8 @@ from tightfit.config import EngineConfig
 from tightfit.sizes import MB, format_size
 
 if TYPE_CHECKING:
-    from tightfit.engine.plan_report import Report
-    from tightfit.engine.speed_estimate import Forecast
+    from tightfit.engine.plan_report import PlanReport
+    from tightfit.engine.speed_estimate import SpeedEstimate
 
 
 def plan(
@@ -40,9 +40,9 @@ def plan(
 
     from tightfit.cli import plan_for
     from tightfit.engine.loader import Hardware, create_planner
-    from tightfit.engine.plan_report import report, shown_plan
-    from tightfit.engine.speed_estimate import forecast
-    from tightfit.jobs.decide.choice import reserve_for_decision_head
+    from tightfit.engine.plan_report import build_plan_report, plan_to_report
+    from tightfit.engine.speed_estimate import estimate_speed
+    from tightfit.jobs.decide.decider_factory import reserve_for_decision_head
     from tightfit.ops import open_gpu
 
     command = plan_for.check_command(cli_context, command)
@@ -65,8 +65,8 @@ def plan(
 
     planner = reserve_for_decision_head(create_planner(config, Hardware(budget, gpu=gpu)))
     command_planner = limits.applied_to(planner) if is_serving else planner
-    summary = report(command_planner)
-    speed = forecast(command_planner, shown_plan(command_planner))
+    summary = build_plan_report(command_planner)
+    speed = estimate_speed(command_planner, plan_to_report(command_planner))
     if is_serving:
         summary = replace(summary, minimum_bytes=limits.minimum_bytes(planner))
     if json:
@@ -87,7 +87,7 @@ def plan(
         print(f"That is for `run`, and `serve` needs {serving_mb}MB. --for plans for it, or for another command.")
 
 
-def _describe_fit(summary: "Report", *, is_explicit_budget: bool) -> str:
+def _describe_fit(summary: "PlanReport", *, is_explicit_budget: bool) -> str:
     from tightfit.memory.budget import DEFAULT_SHARE
 
     budget = format_size(summary.budget_bytes)
@@ -100,7 +100,7 @@ def _describe_fit(summary: "Report", *, is_explicit_budget: bool) -> str:
     return f"It does not fit in {budget}. At the smallest budget:"
 
 
-def _format_memory_table(summary: "Report") -> str:
+def _format_memory_table(summary: "PlanReport") -> str:
     """Returns the parts of the budget. With a GPU, there is one table for it and another for the host's memory."""
     arena_rows = [("Resident weights", summary.resident_bytes, "")]
     if summary.experts:
@@ -130,7 +130,7 @@ def _format_rows(rows: list[tuple[str, int, str]]) -> str:
     return "\n".join(f"  {name:<18}{format_size(size):>8}   {remark}".rstrip() for name, size, remark in rows)
 
 
-def _describe_reads(summary: "Report") -> str:
+def _describe_reads(summary: "PlanReport") -> str:
     """Returns the lines that say what each token copies to the GPU and reads from disk."""
     lines = []
     copied_bytes = summary.gpu.copy_bytes_per_token if summary.gpu else 0
@@ -157,7 +157,7 @@ def _describe_reads(summary: "Report") -> str:
     return "\n".join(lines)
 
 
-def _describe_fetching(summary: "Report") -> str:
+def _describe_fetching(summary: "PlanReport") -> str:
     """Returns what a model on the Hub would download: all of it, or with `--disk` a part for each token."""
     cold = format_size(summary.cold_fetch_bytes_per_token)
     if summary.disk_bytes is None:
@@ -175,7 +175,7 @@ def _describe_fetching(summary: "Report") -> str:
     return text
 
 
-def _describe_speed(summary: "Report", speed: "Forecast") -> str:
+def _describe_speed(summary: "PlanReport", speed: "SpeedEstimate") -> str:
     """Returns the speed to expect, what limits it, and what would help."""
     from tightfit.memory.cost_model import ASSUMED_BANDWIDTH
 
@@ -186,13 +186,13 @@ def _describe_speed(summary: "Report", speed: "Forecast") -> str:
         estimate += " without the draft"
     if speed.limited_by == "memory":
         return f"{estimate}. The limit is memory, which gives {format_size(speed.memory_bytes_per_s)}/s of weights."
-    disk = format_size(speed.disk_bytes_per_s or ASSUMED_BANDWIDTH.disk)
+    disk = format_size(speed.disk_bytes_per_s or ASSUMED_BANDWIDTH.disk_bytes_per_s)
     verb = "reads" if speed.disk_bytes_per_s else "is assumed to read"
     remedy = "More --memory or a quantized model" if summary.experts else "More --memory, a quantized model or --draft"
     return f"{estimate}. The limit is the disk, which {verb} {disk}/s. {remedy} would help."
 
 
-def _describe_minimum(summary: "Report") -> str:
+def _describe_minimum(summary: "PlanReport") -> str:
     flags = f"--memory {summary.minimum_bytes // MB}MB"
     if summary.gpu:
         flags += f" --gpu-memory {summary.gpu.minimum_bytes // MB}MB"

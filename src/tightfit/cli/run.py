@@ -24,7 +24,7 @@ def run(
     from contextlib import closing
 
     from tightfit.cli.chat import TerminalChat
-    from tightfit.cli.fetching import FetchProgress
+    from tightfit.cli.fetch_progress import FetchProgress
     from tightfit.cli.prompt_input import reading_prompt
     from tightfit.engine.loader import create_planner, open_hardware
 

@@ -39,8 +39,8 @@ def stage(
     """Serve some of a model's layers over HTTP, as a node in a chain."""
     from tightfit.cluster.identity import ModelName
     from tightfit.cluster.node import Node
-    from tightfit.cluster.placement import parse_layers, spelled
-    from tightfit.cluster.relays import HttpLink
+    from tightfit.cluster.placement import format_layers, parse_layers
+    from tightfit.cluster.relays import HttpTransport
     from tightfit.memory.budget import Budget
     from tightfit.server import relay
     from tightfit.server.access import AccessPolicy
@@ -51,10 +51,10 @@ def stage(
     log = configure_logging()
     next_link = None
     if next_url is not None:
-        next_link = HttpLink(next_url, access.api_keys[0] if access.api_keys else None)
+        next_link = HttpTransport(next_url, access.api_keys[0] if access.api_keys else None)
     budget = Budget(config.memory, whole_process=True)
     disk_bytes = None if config.disk is None else parse_size(config.disk)
-    name = id or f"layers-{spelled(layer_range)}"
+    name = id or f"layers-{format_layers(layer_range)}"
     node = Node(name, budget, disk_bytes, config.threads, relay.LIBRARY_BYTES)
     with access.bind() as server_socket:
         model = ModelName.from_config(config)

@@ -10,14 +10,14 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tightfit.cluster.identity import ModelName
-from tightfit.cluster.messages import Offer
+from tightfit.cluster.messages import NodeInfo
 from tightfit.cluster.transport import Transport
 from tightfit.errors import TightfitError
 from tightfit.sizes import MB
 
 T = TypeVar("T")
 
-Discovery = Mapping[str, Offer | TightfitError]
+Discovery = Mapping[str, NodeInfo | TightfitError]
 """By address, each node's description, or the error that came instead."""
 
 DASK_BYTES = 36 * MB
@@ -29,7 +29,7 @@ _CLOSE_TIMEOUT_SECONDS = 3
 class ClusterClient(ABC):
     """A client's handle on a cluster. All network I/O runs on an event loop that has its own thread."""
 
-    chained: bool
+    is_relay_chain: bool
     """Whether the nodes are relays, which have their own model and layers, and forward requests by themselves."""
     library_bytes: int
     """The memory that the transport's libraries take in the client."""
@@ -59,14 +59,14 @@ class ClusterClient(ABC):
         self._loop.close()
 
     @abstractmethod
-    async def survey(self, model: ModelName | None, exclude: Collection[str] = ()) -> Discovery:
+    async def discover(self, model: ModelName | None, exclude: Collection[str] = ()) -> Discovery:
         """Asks each node to describe itself, except those at the addresses in `exclude`.
 
         Workers open `model` first, if it is given. Relays are returned in the order of their chain.
         """
 
     @abstractmethod
-    def transports(self, nodes: Sequence[Offer], max_response_bytes: int) -> list[Transport]:
+    def transports(self, nodes: Sequence[NodeInfo], max_response_bytes: int) -> list[Transport]:
         """Returns the transports over which a request is sent, in order, to pass through these nodes."""
 
     async def _start(self) -> None:  # noqa: B027

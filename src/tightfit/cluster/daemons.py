@@ -74,7 +74,7 @@ async def _running(server: Any, where: str) -> AsyncIterator[Any]:
             await asyncio.wait_for(server.close(), _CLOSE_TIMEOUT_SECONDS)
 
 
-def head(host: str, port: int, security: Any) -> Any:
+def run_head(host: str, port: int, security: Any) -> Any:
     """Returns an asynchronous context manager that runs the head, and yields Dask's `Scheduler`."""
     _configure_dask()
     ttl = max(_MIN_WORKER_TTL_SECONDS, _WORKER_TTL_TIMEOUTS * heartbeat_timeout())
@@ -83,7 +83,7 @@ def head(host: str, port: int, security: Any) -> Any:
     return _running(scheduler, f"{host}, port {port}")
 
 
-async def work(
+async def run_worker(
     node: Node,
     address: str,
     host: str | None,
@@ -166,7 +166,7 @@ async def _running_worker(node: Node, head: str, **network: Any) -> AsyncIterato
     """Runs a Dask worker that passes tightfit's requests to `node`. `network` is its addresses and its security."""
 
     async def handle_request(data: bytes) -> bytes:
-        return await node.answer(data)
+        return await node.handle_request(data)
 
     with temporary_directory() as folder:
         worker: Any = Worker(

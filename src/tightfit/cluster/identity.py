@@ -11,7 +11,7 @@ import xxhash
 
 import tightfit
 from tightfit.checkpoint.checkpoint import NO_ADAPTER, Checkpoint
-from tightfit.checkpoint.source import FREE_DISK, CheckpointSource, LocalFolder
+from tightfit.checkpoint.source import AUTO_DISK_CAP, CheckpointSource, LocalFolder
 from tightfit.config import EngineConfig
 from tightfit.runtime.model_loader import ModelSpec, open_model
 
@@ -39,9 +39,9 @@ class ModelName(NamedTuple):
     def of(cls, checkpoint: Checkpoint) -> "ModelName":
         """Names an open checkpoint exactly: by its commit on the Hub, or by its absolute path."""
         source = checkpoint.source
-        adapter = NO_ADAPTER if checkpoint.merged else None
-        if checkpoint.asked_adapter:
-            adapter = _absolute_name(checkpoint.asked_adapter)
+        adapter = NO_ADAPTER if checkpoint.adapter_is_merged else None
+        if checkpoint.requested_adapter:
+            adapter = _absolute_name(checkpoint.requested_adapter)
         return cls(_absolute_name(source), source.commit, source.subfolder, adapter)
 
     @classmethod
@@ -51,7 +51,7 @@ class ModelName(NamedTuple):
 
     def open(self, *, disk: int | str | None, threads: int | None = None) -> ModelSpec:
         """Opens the model on a node. One on the Hub is never downloaded whole."""
-        config = EngineConfig(**self._asdict(), disk=disk or FREE_DISK, threads=threads)
+        config = EngineConfig(**self._asdict(), disk=disk or AUTO_DISK_CAP, threads=threads)
         return open_model(config, layers_only=True)
 
 

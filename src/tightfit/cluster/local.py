@@ -15,7 +15,7 @@ from tightfit.cluster import daemons, secret
 from tightfit.cluster.simulated import MAX_WORKERS, parse_budgets
 from tightfit.cluster.workers import DaskClusterClient
 from tightfit.errors import TightfitError, check_integer
-from tightfit.memory.budget import Budget, attainable
+from tightfit.memory.budget import Budget, max_attainable_budget
 from tightfit.platform.folders import temporary_directory
 from tightfit.sizes import MB, format_size, parse_size
 
@@ -30,7 +30,7 @@ def _within_headroom(asked: list[int]) -> list[int]:
 
     No worker could tell this by itself, since they all start before any takes its share.
     """
-    limit = attainable(whole_process=True)
+    limit = max_attainable_budget(whole_process=True)
     for_workers = max(limit.bytes - _CLIENT_BYTES, limit.bytes // 2)
     if sum(asked) <= for_workers:
         return asked
@@ -88,7 +88,7 @@ class LocalClusterClient(DaskClusterClient):
         return os.environ | {secret.PATH_VARIABLE: str(self._secret_path)}
 
     async def _start(self) -> None:
-        head = daemons.head(host="127.0.0.1", port=0, security=self._security)
+        head = daemons.run_head(host="127.0.0.1", port=0, security=self._security)
         scheduler = await self._head_context.enter_async_context(head)
         self.head = scheduler.address
         started = [self._spawn_worker(number, budget) for number, budget in enumerate(self._budgets, 1)]

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.cluster.client import ClusterClient, Discovery
 from tightfit.cluster.identity import Fingerprint, ModelName
-from tightfit.cluster.messages import Offer
+from tightfit.cluster.messages import NodeInfo
 from tightfit.cluster.transport import NodeLostError, heartbeat_timeout
 from tightfit.errors import TightfitError
 
@@ -26,7 +26,7 @@ class Membership:
         self.cluster_client = cluster_client
         self.model_name = ModelName.of(checkpoint)
         self._fingerprint = Fingerprint.of(checkpoint)
-        self.nodes: list[Offer] = []
+        self.nodes: list[NodeInfo] = []
         self._lost: set[str] = set()
         """The addresses of nodes that stopped answering. They may come back."""
         self._rejected: set[str] = set()
@@ -40,8 +40,8 @@ class Membership:
         client = self.cluster_client
         deadline = time.monotonic() + _BUSY_WAIT_TIMEOUTS * heartbeat_timeout()
         while True:
-            found = client.run(client.survey(self.model_name, exclude=self._lost | self._rejected)).result()
-            self.nodes = self._usable_nodes(found, strict=strict or client.chained)
+            found = client.run(client.discover(self.model_name, exclude=self._lost | self._rejected)).result()
+            self.nodes = self._usable_nodes(found, strict=strict or client.is_relay_chain)
             busy = [node for node in self.nodes if node.busy]
             if not busy:
                 break
@@ -55,16 +55,16 @@ class Membership:
 
     def mark_lost(self, error: NodeLostError) -> None:
         """Leaves out the worker that an error names, so that nothing waits for it until it answers again."""
-        if error.address and not self.cluster_client.chained:
+        if error.address and not self.cluster_client.is_relay_chain:
             self._lost.add(error.address)
 
     def poll_for_new_nodes(self) -> bool:
         """Returns whether a node has joined or come back. It asks in the background now and then, and never blocks."""
         client = self.cluster_client
         if self._pending_discovery is None:
-            if not client.chained and time.monotonic() > self._last_discovery + _DISCOVERY_INTERVAL_SECONDS:
+            if not client.is_relay_chain and time.monotonic() > self._last_discovery + _DISCOVERY_INTERVAL_SECONDS:
                 alive = {node.address for node in self.nodes} - self._lost
-                self._pending_discovery = client.run(client.survey(self.model_name, exclude=alive | self._rejected))
+                self._pending_discovery = client.run(client.discover(self.model_name, exclude=alive | self._rejected))
             return False
         if not self._pending_discovery.done():
             return False
@@ -78,13 +78,13 @@ class Membership:
         self._lost -= {node.address for node in new_nodes}
         return bool(new_nodes)
 
-    def _usable_nodes(self, found: Discovery, *, strict: bool) -> list[Offer]:
+    def _usable_nodes(self, found: Discovery, *, strict: bool) -> list[NodeInfo]:
         """Returns the nodes that can run the model, and records the others as lost or rejected."""
         usable = []
         for address, outcome in found.items():
-            if isinstance(outcome, Offer):
+            if isinstance(outcome, NodeInfo):
                 outcome = self._model_mismatch(outcome) or outcome
-            if isinstance(outcome, Offer):
+            if isinstance(outcome, NodeInfo):
                 usable.append(outcome)
             elif isinstance(outcome, NodeLostError):
                 if address not in self._lost:
@@ -97,7 +97,7 @@ class Membership:
                 _log.warning("A worker is left out. %s", outcome)
         return usable
 
-    def _model_mismatch(self, node: Offer) -> TightfitError | None:
+    def _model_mismatch(self, node: NodeInfo) -> TightfitError | None:
         if node.busy or not node.fingerprint:  # a busy node describes another client's model
             return None
         difference = node.fingerprint.difference(self._fingerprint)

@@ -25,7 +25,7 @@ Count = Annotated[int, Field(ge=1, le=1 << 24)]
 Span = tuple[Unsigned, Unsigned]
 """A range's start and stop."""
 
-SMALL_MESSAGE = 256 * KIB
+MAX_JSON_BYTES = 256 * KIB
 """The most bytes of JSON in one message."""
 
 FLOAT_BYTES = 4
@@ -47,18 +47,18 @@ class SessionConfig(NamedTuple):
     """The most tokens in a batch."""
     max_logits: Unsigned
     """The most rows of logits in a batch. If 0, only single rows of the language-model head are read."""
-    depth: Annotated[int, Field(ge=1, le=1024)]
+    pipeline_depth: Annotated[int, Field(ge=1, le=1024)]
     """The most batches that are in flight at once."""
     stateless: bool
     """Whether no batch continues an earlier one, so that nodes keep no sequences."""
     kv: tuple[str, int | None, str | None, int | None, int | None]
     """The arguments of `KVOptions.parse`."""
 
-    def message_bytes(self, hidden_size: int, vocab_size: int = 0) -> int:
+    def max_message_bytes(self, hidden_size: int, vocab_size: int = 0) -> int:
         """Returns the size of the largest request or, with `vocab_size`, of the last node's largest response."""
         token_bytes = FLOAT_BYTES * hidden_size + _TOKEN_METADATA_BYTES
         logits_bytes = FLOAT_BYTES * self.max_logits * vocab_size
-        return SMALL_MESSAGE + self.chunk_tokens * token_bytes + logits_bytes
+        return MAX_JSON_BYTES + self.chunk_tokens * token_bytes + logits_bytes
 
     def in_flight_bytes(self, hidden_size: int, vocab_size: int = 0) -> int:
         """Returns the memory to set aside for the messages that are in flight.
@@ -66,11 +66,11 @@ class SessionConfig(NamedTuple):
         Each is held three times: as arrays, as bytes and as the transport's frames. Further short-lived copies leave
         holes in the heap: at a pipeline depth of 3, a client on a busy machine has grown by 17 messages.
         """
-        copies = 3 * self.depth + 8
-        return 4 * MIB + copies * self.message_bytes(hidden_size, vocab_size)
+        copies = 3 * self.pipeline_depth + 8
+        return 4 * MIB + copies * self.max_message_bytes(hidden_size, vocab_size)
 
 
-class Describe(BaseModel):
+class DescribeAction(BaseModel):
     """Asks a node for its `NodeInfo`."""
 
     op: Literal["describe"] = "describe"
@@ -88,7 +88,7 @@ class OpenAction(BaseModel):
     config: SessionConfig
 
 
-class Edit(NamedTuple):
+class SequenceEdit(NamedTuple):
     """One call of `Runner.fork`, `Runner.truncate` or `Runner.free`, as data."""
 
     kind: Literal["fork", "truncate", "free"]
@@ -107,7 +107,7 @@ class StepAction(BaseModel):
     op: Literal["step"] = "step"
     serial: Unsigned
     """The step's number in its session. Steps may arrive in any order, and run in this one."""
-    edits: list[Edit]
+    edits: list[SequenceEdit]
     segments: list[tuple[Unsigned | None, Unsigned, Count, Unsigned]]
     logits_for: list[Unsigned]
     final_spans: list[Span]
@@ -128,10 +128,10 @@ class CloseAction(BaseModel):
     op: Literal["close"] = "close"
 
 
-Action = Describe | OpenAction | StepAction | HeadRowsAction | CloseAction
+Action = DescribeAction | OpenAction | StepAction | HeadRowsAction | CloseAction
 
 
-class Call(BaseModel):
+class NodeRequest(BaseModel):
     """A request to a node: an action, and the client and session that it belongs to."""
 
     build: str = Field(default_factory=build_id)
@@ -140,7 +140,7 @@ class Call(BaseModel):
     action: Action = Field(discriminator="op")
 
 
-class Offer(BaseModel):
+class NodeInfo(BaseModel):
     """A node's description of itself: its memory, its speed, its model and its present state.
 
     `cluster status --json` prints several of these fields under their own names.
@@ -160,7 +160,7 @@ class Offer(BaseModel):
     """A relay's `--context`. Its overhead includes the memory to parse a JSON request of that size."""
     threads: Count
     instruction_set: str = ""
-    speeds: tuple[PositiveFloat, PositiveFloat]
+    bandwidth: tuple[PositiveFloat, PositiveFloat]
     """The bytes a second that it reads from memory, and from disk."""
     model: str | None = None
     fingerprint: Fingerprint | None = None
@@ -175,7 +175,7 @@ class Offer(BaseModel):
     load: float = 0.0
     """The fraction of the last few seconds that it spent working."""
     sequences: Unsigned = 0
-    work: IOCounters = IOCounters()
+    io_counters: IOCounters = IOCounters()
     """Its I/O since it opened the model."""
 
 
@@ -190,18 +190,18 @@ class StageStats(BaseModel):
     """Its I/O since its last report."""
 
 
-class Reply(BaseModel):
+class NodeResponse(BaseModel):
     """A node's response. A relay's also covers the nodes after it."""
 
-    nodes: list[Offer] = []
+    nodes: list[NodeInfo] = []
     stats: list[StageStats] = []
     error: str | None = None
     recoverable: bool = False
     """Whether a new session can get past the error."""
 
-    def followed_by(self, later: "Reply") -> "Reply":
+    def followed_by(self, later: "NodeResponse") -> "NodeResponse":
         """Returns this response joined with that of the nodes later in the pipeline."""
-        return Reply(nodes=self.nodes + later.nodes, stats=self.stats + later.stats)
+        return NodeResponse(nodes=self.nodes + later.nodes, stats=self.stats + later.stats)
 
 
 class _Envelope(BaseModel):
@@ -210,7 +210,7 @@ class _Envelope(BaseModel):
     build: str
 
 
-def encode(message: Call | Reply, arrays: Arrays | None = None) -> bytes:
+def encode(message: NodeRequest | NodeResponse, arrays: Arrays | None = None) -> bytes:
     text = np.frombuffer(message.model_dump_json().encode(), np.uint8)
     return safetensors.numpy.save({**(arrays or {}), "json": text})
 
@@ -222,21 +222,21 @@ def decode(data: bytes, kind: type[M]) -> tuple[M, Arrays]:
         raise TightfitError("the message is not safetensors bytes with a header of at most 4 KiB.")
     try:
         arrays = safetensors.numpy.load(data)
-        text = arrays.pop("json")[: SMALL_MESSAGE + 1].tobytes()
+        text = arrays.pop("json")[: MAX_JSON_BYTES + 1].tobytes()
     except (safetensors.SafetensorError, KeyError, IndexError, TypeError) as error:
         raise TightfitError(f"the message is not safetensors bytes with a tensor `json`: {error}.") from None
-    if len(text) > SMALL_MESSAGE:
-        raise TightfitError(f"the message has more than {SMALL_MESSAGE:,} bytes of JSON.")
-    if kind is Call:
-        caller_build = parse(text, _Envelope).build
+    if len(text) > MAX_JSON_BYTES:
+        raise TightfitError(f"the message has more than {MAX_JSON_BYTES:,} bytes of JSON.")
+    if kind is NodeRequest:
+        caller_build = parse_json(text, _Envelope).build
         if caller_build != build_id():
             raise TightfitError(
                 f"it runs tightfit {build_id()}, and its caller {caller_build:.40}. Install the same commit on both."
             )
-    return parse(text, kind), arrays
+    return parse_json(text, kind), arrays
 
 
-def parse(text: bytes, kind: type[M]) -> M:
+def parse_json(text: bytes, kind: type[M]) -> M:
     """Validates JSON against a pydantic model. The error names the first bad field, and never quotes the input."""
     try:
         return kind.model_validate_json(text)

@@ -15,20 +15,20 @@ from tightfit import ops
 from tightfit.cluster.identity import ModelName, build_id, machine_id
 from tightfit.cluster.messages import (
     Arrays,
-    Call,
     CloseAction,
-    Describe,
+    DescribeAction,
     HeadRowsAction,
-    Offer,
+    NodeInfo,
+    NodeRequest,
+    NodeResponse,
     OpenAction,
-    Reply,
     StageStats,
     StepAction,
     decode,
     encode,
 )
 from tightfit.cluster.node_model import NodeModel
-from tightfit.cluster.placement import spelled
+from tightfit.cluster.placement import format_layers
 from tightfit.cluster.transport import NodeLostError, heartbeat_timeout
 from tightfit.errors import TightfitError
 from tightfit.memory import bandwidth_probe
@@ -38,7 +38,7 @@ from tightfit.platform import process
 from tightfit.sizes import MB, format_size, round_up
 
 T = TypeVar("T")
-Forward = Callable[[Call, Arrays], Awaitable[tuple[Reply, Arrays]]]
+Forward = Callable[[NodeRequest, Arrays], Awaitable[tuple[NodeResponse, Arrays]]]
 """Sends a request on to the next relay."""
 _SessionKey = tuple[str, int]
 """A client's id, and its number for the session."""
@@ -58,12 +58,12 @@ class Node:
         self._library_bytes = libraries
         self._timeout = heartbeat_timeout()
         build_id()  # cached now, before an upgrade can replace the files that it hashes
-        self._info = Offer(
+        self._info = NodeInfo(
             name=name,
             machine=machine_id(),
             budget_bytes=budget.bytes,
             threads=process.thread_count(threads),
-            speeds=ASSUMED_BANDWIDTH,
+            bandwidth=ASSUMED_BANDWIDTH,
         )
 
         self._model: NodeModel | None = None
@@ -89,33 +89,33 @@ class Node:
     def check_budget(self) -> None:
         """Refuses a budget in which no model could run."""
         threads = self._info.threads
-        idle_bytes = self.budget.overhead(threads=threads, on_hub=False, remote=False, tables=self._library_bytes)
+        idle_bytes = self.budget.overhead_bytes(threads=threads, on_hub=False, remote=False, tables=self._library_bytes)
         if self.budget.bytes < idle_bytes:
             remedy = "That is for an idle worker, and layers need more."
             raise self.budget.too_small_error(round_up(idle_bytes, MB), remedy)
 
-    def measure(self) -> None:
+    def measure_bandwidth(self) -> None:
         """Measures the memory's bandwidth. That takes up to half the free budget, so it must precede any loading."""
         threads = self._info.threads
-        free_bytes = self.budget.bytes - self.budget.overhead(threads=threads, on_hub=False, remote=False)
+        free_bytes = self.budget.bytes - self.budget.overhead_bytes(threads=threads, on_hub=False, remote=False)
         device = ops.Device(ops.instruction_set(), threads)
         memory_speed = bandwidth_probe.memory_speed(device, free_bytes // 2)
-        self._info.speeds = (memory_speed, ASSUMED_BANDWIDTH.disk)
+        self._info.bandwidth = (memory_speed, ASSUMED_BANDWIDTH.disk_bytes_per_s)
 
-    def keep_to(self, model_name: ModelName, layers: range) -> NodeModel:
+    def fix_model_and_layers(self, model_name: ModelName, layers: range) -> NodeModel:
         """Opens a model, and makes this node a relay, whose clients can choose neither the model nor the layers."""
         model = self._open_model(model_name)
         self._fixed_layers = layers
         return model
 
-    async def answer(self, data: bytes, forward: Forward | None = None) -> bytes:
+    async def handle_request(self, data: bytes, forward: Forward | None = None) -> bytes:
         """Handles an encoded request, and returns the encoded response, which carries any error.
 
         A relay that is not the last then sends the request `forward`, and responds for the nodes after it too.
         """
         try:
             try:
-                request, arrays = decode(data, Call)
+                request, arrays = decode(data, NodeRequest)
                 del data  # the arrays are a copy
                 response, arrays = await self._dispatch(request, arrays)
             except TightfitError as error:
@@ -126,32 +126,32 @@ class Node:
                 response = response.followed_by(later_response)
             return encode(response, arrays)
         except TightfitError as error:
-            return encode(Reply(error=str(error), recoverable=isinstance(error, NodeLostError)))
+            return encode(NodeResponse(error=str(error), recoverable=isinstance(error, NodeLostError)))
 
-    async def alone(self, work: Callable[[], T]) -> T:
+    async def run_exclusively(self, work: Callable[[], T]) -> T:
         """Runs `work` on the model's thread, after ending any session. Its client will replay its sequences."""
         await self._set_session(None)
         return await self._submit(work)
 
-    async def _dispatch(self, request: Call, arrays: Arrays) -> tuple[Reply, Arrays]:
+    async def _dispatch(self, request: NodeRequest, arrays: Arrays) -> tuple[NodeResponse, Arrays]:
         session = (request.client, request.session)
         action = request.action
         match action:
-            case Describe():
-                return Reply(nodes=[await self._describe(request.client, action.model)]), {}
+            case DescribeAction():
+                return NodeResponse(nodes=[await self._describe(request.client, action.model)]), {}
             case OpenAction():
                 await self._set_session(session)
-                return Reply(stats=[await self._submit(lambda: self._load_layers(action))]), {}
+                return NodeResponse(stats=[await self._submit(lambda: self._load_layers(action))]), {}
             case CloseAction():
                 if self._session_client == request.client:
                     await self._set_session(None)
-                return Reply(), {}
+                return NodeResponse(), {}
             case HeadRowsAction():
-                return Reply(), await self._submit(lambda: self._require_session(session).head_rows(arrays))
+                return NodeResponse(), await self._submit(lambda: self._require_session(session).head_rows(arrays))
             case StepAction():
                 return await self._step(session, action, arrays)
 
-    async def _step(self, session: _SessionKey, step: StepAction, arrays: Arrays) -> tuple[Reply, Arrays]:
+    async def _step(self, session: _SessionKey, step: StepAction, arrays: Arrays) -> tuple[NodeResponse, Arrays]:
         """Runs a step, once all of its session's earlier steps are queued."""
         async with self._step_order:
             await self._step_order.wait_for(lambda: self._session != session or self._next_serial >= step.serial)
@@ -161,9 +161,9 @@ class Node:
             self._next_serial += 1
             self._step_order.notify_all()
         stats, outputs = await result
-        return Reply(stats=[stats]), outputs
+        return NodeResponse(stats=[stats]), outputs
 
-    async def _describe(self, client_id: str, model_name: ModelName | None) -> Offer:
+    async def _describe(self, client_id: str, model_name: ModelName | None) -> NodeInfo:
         """Returns this node's description. A worker that is not busy opens `model_name` first."""
         is_active = self._is_working or time.monotonic() < self._last_work_at + self._timeout
         busy = is_active and self._session_client not in (None, client_id)
@@ -186,7 +186,7 @@ class Node:
             return self._info.model_copy(update=state)
         info = model.info.model_copy(update=state)
         info.sequences = len(model.sequences) if self._session else 0
-        info.work = model.io_counters
+        info.io_counters = model.io_counters
         return info
 
     @property
@@ -248,16 +248,16 @@ class Node:
             self._model_name = None
         if model_name != self._model_name:
             model = self._open_model(model_name)
-            memory_speed, _ = self._info.speeds
-            model.info.speeds = (memory_speed, model.measure_disk_speed())
+            memory_speed, _ = self._info.bandwidth
+            model.info.bandwidth = (memory_speed, model.measure_disk_speed())
 
     def _load_layers(self, action: OpenAction) -> StageStats:
         model = self._model if self._model and self._fixed_layers else self._open_model(action.model)
         previous_runner = model.runner
-        runner = model.open(self._fixed_layers or range(*action.layers), action.config)
+        runner = model.load_layers(self._fixed_layers or range(*action.layers), action.config)
         if runner is not previous_runner:
-            peak = format_size(runner.store.plan.peak)
-            _log.info("Running layers %s of %s, in at most %s.", spelled(runner.layers), model.info.model, peak)
+            peak = format_size(runner.store.plan.peak_bytes)
+            _log.info("Running layers %s of %s, in at most %s.", format_layers(runner.layers), model.info.model, peak)
         return StageStats(io_counters=model.take_new_io())
 
 

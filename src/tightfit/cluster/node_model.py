@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.cluster.identity import Fingerprint
-from tightfit.cluster.messages import Arrays, Edit, Offer, SessionConfig, StageStats, StepAction
-from tightfit.cluster.placement import Placement, spelled
+from tightfit.cluster.messages import Arrays, NodeInfo, SequenceEdit, SessionConfig, StageStats, StepAction
+from tightfit.cluster.placement import Placement, format_layers
 from tightfit.errors import TightfitError
 from tightfit.kv.paged_cache import KVUsage
 from tightfit.memory import bandwidth_probe
@@ -31,14 +31,14 @@ _JSON_SEQUENCE = 0  # the one sequence in which a relay runs JSON requests
 class NodeModel:
     """An open model, of which one range of layers at a time is loaded. It is not thread-safe."""
 
-    def __init__(self, spec: ModelSpec, *, budget: Budget, node: Offer, library_bytes: int) -> None:
+    def __init__(self, spec: ModelSpec, *, budget: Budget, node: NodeInfo, library_bytes: int) -> None:
         """`library_bytes` is the memory that the transport takes."""
         self._spec = spec
         self._checkpoint = spec.checkpoint
         self.decoder = spec.decoder
         self.info = _describe_with_model(node, spec, budget=budget, library_bytes=library_bytes)
         self.runner: ModelRunner | None = None
-        self.setup: SessionConfig | None = None
+        self.session_config: SessionConfig | None = None
         """The config that `runner` was loaded for."""
         self.sequences: set[int] = set()
         """The sequences whose state the runner holds."""
@@ -59,7 +59,7 @@ class NodeModel:
     def measure_disk_speed(self) -> float:
         """Returns the bytes a second at which the weights are read. For a model on the Hub, it is only assumed."""
         if self.info.remote:
-            return ASSUMED_BANDWIDTH.disk
+            return ASSUMED_BANDWIDTH.disk_bytes_per_s
         source = self._checkpoint.source
         files = self._checkpoint.tensors.files
         model_bytes = sum(source.size(file) or 0 for file in files)
@@ -71,7 +71,7 @@ class NodeModel:
     def check_layers(self, layers: range) -> None:
         count = len(self.decoder.layers)
         if not 0 <= layers.start < layers.stop <= count:
-            raise TightfitError(f"This model has the layers 0-{count - 1}, and not {spelled(layers)}.")
+            raise TightfitError(f"This model has the layers 0-{count - 1}, and not {format_layers(layers)}.")
 
     def read_weight_map(self, positions: int | None, *, logits: bool) -> WeightMap:
         """Builds the model for a context of `positions`, and returns where all of its weights are."""
@@ -79,10 +79,10 @@ class NodeModel:
         self.decoder = spec.decoder
         return spec.weight_map
 
-    def open(self, layers: range, config: SessionConfig) -> ModelRunner:
+    def load_layers(self, layers: range, config: SessionConfig) -> ModelRunner:
         """Loads layers for a session. If they are loaded with that config already, it only frees the sequences."""
-        if self.runner and self.runner.layers == layers and self.setup == config:
-            self._apply_edits([Edit("free", sequence) for sequence in self.sequences])
+        if self.runner and self.runner.layers == layers and self.session_config == config:
+            self._apply_edits([SequenceEdit("free", sequence) for sequence in self.sequences])
             return self.runner
         self.close()
         self.check_layers(layers)
@@ -91,7 +91,7 @@ class NodeModel:
         self.runner = ModelRunner.load(
             self.decoder, layers, weight_map=stage.weight_map, plan=stage.plan, device=self._spec.device
         )
-        self.setup = config
+        self.session_config = config
         return self.runner
 
     def step(self, step: StepAction, arrays: Arrays) -> tuple[StageStats, Arrays]:
@@ -107,7 +107,7 @@ class NodeModel:
             if not self.is_last_stage:
                 outputs["decode"] = arrays["decode"]
             if result.hidden is not None:
-                outputs["hidden"] = finite(result.hidden, "its layers gave")
+                outputs["hidden"] = require_finite(result.hidden, "its layers gave")
             if result.logits is not None:
                 outputs["logits"] = result.logits
             if batch.final_states:
@@ -121,22 +121,22 @@ class NodeModel:
 
     def head_rows(self, arrays: Arrays) -> Arrays:
         """Returns the language-model head's rows for the array `ids`. Any node but the last passes the ids on."""
-        assert self.runner and self.setup
+        assert self.runner and self.session_config
         ids = self._token_ids(arrays, count=len(arrays.get("ids", ())))
-        if len(ids) > self.setup.chunk_tokens:
-            raise TightfitError(f"it gives at most {self.setup.chunk_tokens} rows at once.")
+        if len(ids) > self.session_config.chunk_tokens:
+            raise TightfitError(f"it gives at most {self.session_config.chunk_tokens} rows at once.")
         if not self.is_last_stage:
             return arrays
         return {"rows": self.runner.head_rows(ids)}
 
-    def process(self, states: NDArray[np.float32], layers: range, held: range, config: SessionConfig) -> None:
+    def run_hidden_states(self, states: NDArray[np.float32], layers: range, held: range, config: SessionConfig) -> None:
         """Runs whole sequences, `states` [sequences, tokens, hidden_size], through `layers` in place.
 
         `held` is all of the node's layers. They are loaded anew with `config`, unless their present config will do.
         """
-        if self.setup and _can_serve(self.setup, config):
-            config = self.setup
-        runner = self.open(held, config)
+        if self.session_config and _can_serve(self.session_config, config):
+            config = self.session_config
+        runner = self.load_layers(held, config)
         for sequence in states:
             runner.free(_JSON_SEQUENCE)
             for position in range(0, len(sequence), runner.chunk_tokens):
@@ -145,7 +145,7 @@ class NodeModel:
                 batch = Batch([segment], decode=[False] * len(chunk), hidden=chunk, want_hidden=True)
                 chunk[:] = runner.submit(batch, layers).hidden
         runner.free(_JSON_SEQUENCE)
-        finite(states, "its layers gave")
+        require_finite(states, "its layers gave")
 
     def take_new_io(self) -> IOCounters:
         """Returns the I/O since the last call, and adds it to `io_counters`."""
@@ -160,7 +160,7 @@ class NodeModel:
         """Unloads the layers. Others may be loaded afterwards."""
         runner = self.runner
         self.runner = None
-        self.setup = None
+        self.session_config = None
         self.sequences = set()
         # The next runner counts from zero, except for the bytes fetched, which the checkpoint counts.
         self._reported_io = IOCounters(bytes_fetched=self._reported_io.bytes_fetched)
@@ -171,10 +171,10 @@ class NodeModel:
         """Returns values that change whenever the config, the weights or an adapter does."""
         source = self._checkpoint.source
         files = [file for file in ("config.json", *self._checkpoint.tensors.files) if source.size(file) is not None]
-        adapter_stamps = [adapter.source.stamp([adapter.file]) for adapter in self._checkpoint.adapters]
-        return [source.stamp(files), *adapter_stamps]
+        adapter_stamps = [adapter.source.fingerprint([adapter.file]) for adapter in self._checkpoint.adapters]
+        return [source.fingerprint(files), *adapter_stamps]
 
-    def _apply_edits(self, edits: Sequence[Edit]) -> None:
+    def _apply_edits(self, edits: Sequence[SequenceEdit]) -> None:
         assert self.runner
         for kind, sequence, argument in edits:
             if sequence not in self.sequences:
@@ -190,17 +190,17 @@ class NodeModel:
 
     def _admit(self, sequences: Sequence[int | None]) -> None:
         """Adds to `self.sequences`, and refuses more than the memory was planned for."""
-        assert self.setup
+        assert self.session_config
         admitted = self.sequences | {sequence for sequence in sequences if sequence is not None}
-        max_sequences = 0 if self.setup.stateless else self.setup.sequences
+        max_sequences = 0 if self.session_config.stateless else self.session_config.sequences
         if len(admitted) > max_sequences:
             raise TightfitError(f"it was set up to keep {max_sequences} sequences, and not {len(admitted)}.")
         self.sequences = admitted
 
     def _build_batch(self, step: StepAction, arrays: Arrays) -> Batch:
         """Checks a step and its arrays, and returns them as a batch for this node's runner."""
-        assert self.runner and self.setup
-        config = self.setup
+        assert self.runner and self.session_config
+        config = self.session_config
         hidden_size = self.decoder.hidden_size
         segments = [Segment(*fields) for fields in step.segments]
         tokens = sum(segment.tokens for segment in segments)
@@ -220,7 +220,7 @@ class NodeModel:
             batch.token_ids = self._token_ids(arrays, count=tokens)
         else:
             hidden = _require_array(arrays, "hidden", np.float32, shape=(tokens, hidden_size))
-            batch.hidden = finite(hidden, "it was sent")
+            batch.hidden = require_finite(hidden, "it was sent")
         if self.is_last_stage:
             batch.logits_for = step.logits_for
             batch.want_hidden = step.want_hidden
@@ -236,19 +236,21 @@ class NodeModel:
         return ids
 
 
-def finite(states: NDArray[np.float32], origin: str) -> NDArray[np.float32]:
+def require_finite(states: NDArray[np.float32], origin: str) -> NDArray[np.float32]:
     """Returns hidden states, or refuses them if any is not finite. `origin` completes "the hidden states that ..."."""
     if not np.isfinite(states).all():
         raise TightfitError(f"the hidden states that {origin} have a NaN or an infinity.")
     return states
 
 
-def _describe_with_model(node: Offer, spec: ModelSpec, *, budget: Budget, library_bytes: int) -> Offer:
+def _describe_with_model(node: NodeInfo, spec: ModelSpec, *, budget: Budget, library_bytes: int) -> NodeInfo:
     """Returns a node's description, with the fields that depend on its model filled in."""
     checkpoint = spec.base_checkpoint
     on_hub = checkpoint.on_hub
     table_bytes = spec.checkpoint.tensors.own_bytes + library_bytes
-    overhead = budget.overhead(threads=node.threads, on_hub=on_hub, remote=checkpoint.is_remote, tables=table_bytes)
+    overhead = budget.overhead_bytes(
+        threads=node.threads, on_hub=on_hub, remote=checkpoint.is_remote, tables=table_bytes
+    )
     index_bytes = spec.index_bytes
     fields = {
         "model": checkpoint.source.name,
@@ -256,7 +258,7 @@ def _describe_with_model(node: Offer, spec: ModelSpec, *, budget: Budget, librar
         "remote": checkpoint.is_remote,
         "instruction_set": spec.device.instruction_set,
         "overhead_bytes": overhead,
-        "tolerance_bytes": budget.tolerance,
+        "tolerance_bytes": budget.tolerance_bytes,
         "opening_bytes": max(overhead, opening_bytes(on_hub=on_hub, tables=table_bytes, index_bytes=index_bytes)),
     }
     return node.model_copy(update=fields)

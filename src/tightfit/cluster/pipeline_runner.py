@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.cluster.membership import Membership
-from tightfit.cluster.messages import Arrays, Edit, Reply
-from tightfit.cluster.placement import Placement, spelled
+from tightfit.cluster.messages import Arrays, NodeResponse, SequenceEdit
+from tightfit.cluster.placement import Placement, format_layers
 from tightfit.cluster.session import PendingResponse, PipelineSession
 from tightfit.cluster.token_history import TokenHistory
 from tightfit.cluster.transport import NodeLostError, heartbeat_timeout
@@ -37,7 +37,7 @@ _log = logging.getLogger("tightfit")
 class _PendingBatch:
     """A batch in flight, with the edits that precede it. Both are kept so that they can be sent again."""
 
-    def __init__(self, edits: list[Edit], batch: Batch | None, finish_oldest: Callable[[], None]) -> None:
+    def __init__(self, edits: list[SequenceEdit], batch: Batch | None, finish_oldest: Callable[[], None]) -> None:
         self.edits = edits
         self.batch = batch
         self._finish_oldest = finish_oldest
@@ -70,7 +70,7 @@ class PipelineRunner:
 
         self._history = TokenHistory()
         """The sequences as they are after the last finished batch."""
-        self._unsent_edits: list[Edit] = []
+        self._unsent_edits: list[SequenceEdit] = []
         self._in_flight: deque[_PendingBatch] = deque()
         self._kv_usage: dict[int, KVUsage] = {}
         self._io_counters = IOCounters()
@@ -98,13 +98,13 @@ class PipelineRunner:
         return pending
 
     def fork(self, parent: int, child: int) -> None:
-        self._queue_edit(Edit("fork", parent, child))
+        self._queue_edit(SequenceEdit("fork", parent, child))
 
     def truncate(self, sequence: int, length: int) -> None:
-        self._queue_edit(Edit("truncate", sequence, length))
+        self._queue_edit(SequenceEdit("truncate", sequence, length))
 
     def free(self, sequence: int) -> None:
-        self._queue_edit(Edit("free", sequence))
+        self._queue_edit(SequenceEdit("free", sequence))
 
     def usage(self, sequence: int) -> KVUsage:
         """Returns the KV cache that a sequence uses on all nodes, if it was in the last finished batch."""
@@ -127,7 +127,7 @@ class PipelineRunner:
             with suppress(TimeoutError):
                 self._latest_session.close().result(_CLOSE_TIMEOUT_SECONDS)
 
-    def _queue_edit(self, edit: Edit) -> None:
+    def _queue_edit(self, edit: SequenceEdit) -> None:
         """Queues an edit to travel with the next batch, or without one if the message would grow too large."""
         self._unsent_edits.append(edit)
         if len(self._unsent_edits) == _MAX_EDITS_PER_STEP:
@@ -137,7 +137,7 @@ class PipelineRunner:
         """Waits for the oldest batch in flight, and records its outcome."""
         pending = self._in_flight[0]
 
-        def wait(session: PipelineSession) -> tuple[Reply, Arrays]:
+        def wait(session: PipelineSession) -> tuple[NodeResponse, Arrays]:
             assert pending.response  # starting a session sends every batch in flight
             return pending.response.result()
 
@@ -214,7 +214,7 @@ class PipelineRunner:
             try:
                 if not is_first:
                     membership.refresh()
-                stages = placement.assign(membership.nodes, fixed=membership.cluster_client.chained)
+                stages = placement.assign(membership.nodes, fixed=membership.cluster_client.is_relay_chain)
                 return PipelineSession(
                     membership, stages, config=placement.config, max_response_bytes=placement.max_response_bytes
                 )
@@ -239,7 +239,7 @@ class PipelineRunner:
         for response in replaying:
             self._count_io(response.result()[0])
 
-    def _count_io(self, response: Reply) -> None:
+    def _count_io(self, response: NodeResponse) -> None:
         for stats in response.stats:
             self._io_counters = self._io_counters.plus(stats.io_counters)
 
@@ -247,9 +247,9 @@ class PipelineRunner:
 def _log_placement(session: PipelineSession, *, is_first: bool) -> None:
     """Warns that the layers have moved, and that the nodes' kernels differ, if either is so."""
     if not is_first:
-        stages = (f"{spelled(stage.layers)} on {stage.offer.name}" for stage in session.stages)
+        stages = (f"{format_layers(stage.layers)} on {stage.node.name}" for stage in session.stages)
         _log.warning("The layers are now %s.", ", ".join(stages))
-    instruction_sets = {stage.offer.instruction_set for stage in session.stages}
+    instruction_sets = {stage.node.instruction_set for stage in session.stages}
     if len(instruction_sets) > 1:
         _log.warning(
             "The nodes' kernels differ (%s), so the logits' last bits depend on the placement. "
@@ -268,7 +268,7 @@ def _copy_outputs(batch: Batch, arrays: Arrays) -> None:
         start += len(out)
 
 
-def _total_kv_usage(batch: Batch, response: Reply) -> dict[int, KVUsage]:
+def _total_kv_usage(batch: Batch, response: NodeResponse) -> dict[int, KVUsage]:
     """Returns each sequence's KV usage on all nodes: its bytes summed, and its bits averaged over the layers."""
     kv_layers = sum(stats.kv_layers for stats in response.stats)
     totals = {}

@@ -9,7 +9,7 @@ from functools import cache, partial
 from math import inf
 from typing import NamedTuple
 
-from tightfit.cluster.messages import Offer, SessionConfig
+from tightfit.cluster.messages import NodeInfo, SessionConfig
 from tightfit.errors import BudgetError, TightfitError
 from tightfit.kv.options import KVOptions
 from tightfit.memory.cost_model import Bandwidth, token_seconds
@@ -21,7 +21,7 @@ _BISECTION_STEPS = 16
 _MAX_BUDGET_MB = 1 << 24  # where the search for a budget that works ends
 
 
-def spelled(layers: range) -> str:
+def format_layers(layers: range) -> str:
     """Formats a range of layers as `--layers` takes it: the first and the last, as in 31-45."""
     return f"{layers.start}-{layers.stop - 1}"
 
@@ -37,19 +37,19 @@ def parse_layers(text: str) -> range:
     raise TightfitError(f"--layers takes the first and the last, as in 31-45, and not {text!r:.40}.")
 
 
-class Share(NamedTuple):
+class StageAssignment(NamedTuple):
     """One stage of the pipeline: a node, its layers, and the plan for its memory."""
 
-    offer: Offer
+    node: NodeInfo
     layers: range
     weight_map: WeightMap
     """The weights of these layers alone."""
     plan: MemoryPlan
 
     @property
-    def seconds(self) -> float:
+    def seconds_per_token(self) -> float:
         """The estimated time that this stage takes to decode one token."""
-        return token_seconds(self.weight_map, self.plan, Bandwidth(*self.offer.speeds))
+        return token_seconds(self.weight_map, self.plan, Bandwidth(*self.node.bandwidth))
 
 
 class _StageCost(NamedTuple):
@@ -67,17 +67,17 @@ class Placement:
         """`weight_map` is that of the whole model."""
         self.config = config
         self.layer_count = len(weight_map.needs.layers)
-        self.max_response_bytes = config.message_bytes(weight_map.needs.width, vocab_size)
+        self.max_response_bytes = config.max_message_bytes(weight_map.needs.hidden_size, vocab_size)
         self._weight_map = weight_map
         self._weights_for = cache(weight_map.for_layers)
         self._vocab_size = vocab_size
         self._kv = KVOptions.parse(*config.kv)
 
-    def assign(self, nodes: Sequence[Offer], *, fixed: bool) -> list[Share]:
+    def assign(self, nodes: Sequence[NodeInfo], *, fixed: bool) -> list[StageAssignment]:
         """Returns the pipeline's stages, in order. If `fixed`, the nodes are relays, and keep their own layers."""
         return self._assign_fixed(nodes) if fixed else self._assign_balanced(nodes)
 
-    def plan_stage(self, node: Offer, layers: range) -> Share:
+    def plan_stage(self, node: NodeInfo, layers: range) -> StageAssignment:
         """Plans a node's memory for these layers, or refuses its budget with one that works."""
         planner = self._arena_planner(node, layers)
         minimum = self._min_budget(node, planner)
@@ -88,18 +88,18 @@ class Placement:
                 # A relay's default context grows with its budget, so the figure holds only for its present context.
                 flags += f" --context {node.json_tokens}"
             raise BudgetError(
-                f"A budget of {format_size(node.budget_bytes)} is too small for layers {spelled(layers)}, with a "
+                f"A budget of {format_size(node.budget_bytes)} is too small for layers {format_layers(layers)}, with a "
                 f"context of {self.config.context:,} tokens. The smallest that works is {flags}.",
                 minimum,
             )
         plan = planner.plan(node.budget_bytes, self.config.context)
-        return Share(node, layers, weight_map=self._weights_for(layers), plan=plan)
+        return StageAssignment(node, layers, weight_map=self._weights_for(layers), plan=plan)
 
-    def min_budget(self, node: Offer, layers: range) -> int:
+    def min_budget(self, node: NodeInfo, layers: range) -> int:
         """Returns the smallest budget in which this node runs these layers."""
         return self._min_budget(node, self._arena_planner(node, layers))
 
-    def _assign_fixed(self, nodes: Sequence[Offer]) -> list[Share]:
+    def _assign_fixed(self, nodes: Sequence[NodeInfo]) -> list[StageAssignment]:
         """Checks that a chain of relays runs each layer once. One error names every budget that is too small."""
         stages = []
         refusals = []
@@ -110,7 +110,9 @@ class Placement:
             if layers.start != next_layer:
                 fault = "a gap" if layers.start > next_layer else "an overlap"
                 before = f"{previous_name} ends with layer {next_layer - 1}" if previous_name else "it is the first"
-                raise TightfitError(f"The chain has {fault}: {node.name} has layers {spelled(layers)}, and {before}.")
+                raise TightfitError(
+                    f"The chain has {fault}: {node.name} has layers {format_layers(layers)}, and {before}."
+                )
             try:
                 stages.append(self.plan_stage(node, layers))
             except BudgetError as error:
@@ -118,7 +120,7 @@ class Placement:
             next_layer = layers.stop
             previous_name = node.name
         if next_layer < self.layer_count:
-            missing = spelled(range(next_layer, self.layer_count))
+            missing = format_layers(range(next_layer, self.layer_count))
             raise TightfitError(
                 f"The chain has a gap: no node has layers {missing}, since {previous_name} has no --next."
             )
@@ -126,7 +128,7 @@ class Placement:
             raise BudgetError(" ".join(map(str, refusals)), max(refusal.minimum_bytes for refusal in refusals))
         return stages
 
-    def _assign_balanced(self, nodes: Sequence[Offer]) -> list[Share]:
+    def _assign_balanced(self, nodes: Sequence[NodeInfo]) -> list[StageAssignment]:
         """Makes the slowest stage as quick as it can be, with all weights resident if any partition allows that.
 
         The largest budget comes last, since the last node has the language-model head too.
@@ -140,7 +142,7 @@ class Placement:
                 stage = self.plan_stage(nodes[node_index], layers)
             except BudgetError:
                 return _StageCost(inf, is_resident=False)
-            return _StageCost(stage.seconds, is_resident=stage.plan.is_resident(stage.weight_map))
+            return _StageCost(stage.seconds_per_token, is_resident=stage.plan.is_resident(stage.weight_map))
 
         def partition_within(max_seconds: float, *, must_be_resident: bool) -> list[range] | None:
             def accepts(node_index: int, layers: range) -> bool:
@@ -185,7 +187,7 @@ class Placement:
                 return ranges[::-1]
         return None
 
-    def _too_small_error(self, nodes: Sequence[Offer]) -> BudgetError:
+    def _too_small_error(self, nodes: Sequence[NodeInfo]) -> BudgetError:
         """Returns the refusal that names the smallest budget that works if every node has it."""
 
         def is_enough(megabytes: int) -> bool:
@@ -205,23 +207,23 @@ class Placement:
             min_megabytes * MB,
         )
 
-    def _min_budget(self, node: Offer, planner: ArenaPlanner) -> int:
+    def _min_budget(self, node: NodeInfo, planner: ArenaPlanner) -> int:
         return round_up(max(node.opening_bytes, planner.minimum(self.config.context)), MB)
 
-    def _arena_planner(self, node: Offer, layers: range) -> ArenaPlanner:
+    def _arena_planner(self, node: NodeInfo, layers: range) -> ArenaPlanner:
         config = self.config
         weight_map = self._weights_for(layers)
         handles_logits = layers.stop == self.layer_count or node.json_tokens > 0  # they go back through every relay
         vocab_size = self._vocab_size if handles_logits else 0
-        overhead_bytes = node.overhead_bytes + config.in_flight_bytes(weight_map.needs.width, vocab_size)
+        overhead_bytes = node.overhead_bytes + config.in_flight_bytes(weight_map.needs.hidden_size, vocab_size)
         overhead_bytes += node.threads * weight_map.thread_bytes
         return ArenaPlanner(
             weight_map,
             self._kv_options_for(layers),
-            overhead=overhead_bytes,
-            vocabulary=0,
+            overhead_bytes=overhead_bytes,
+            vocab_size=0,
             remote=node.remote,
-            passing=config.stateless,
+            stateless=config.stateless,
             workload=Workload(allocation=FixedAllocation(config.pages, config.sequences, config.chunk_tokens)),
         )
 

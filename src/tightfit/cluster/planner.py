@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from tightfit.cluster.membership import Membership
 from tightfit.cluster.messages import FLOAT_BYTES, SessionConfig
 from tightfit.cluster.pipeline_runner import PipelineRunner
-from tightfit.cluster.placement import Placement, Share
+from tightfit.cluster.placement import Placement, StageAssignment
 from tightfit.errors import BudgetError
 from tightfit.kv.cache_shape import CacheShape
 from tightfit.kv.options import EXACT_KV, KVOptions
@@ -53,7 +53,7 @@ def _config_from_plan(
         sequences=plan.sequences,
         chunk_tokens=chunk_tokens,
         max_logits=min(chunk_tokens, logit_rows),
-        depth=depth,
+        pipeline_depth=depth,
         stateless=False,
         kv=kv.arguments(),
     )
@@ -61,7 +61,7 @@ def _config_from_plan(
 
 def min_client_config(weight_map: WeightMap, *, vocab_size: int, max_context: int) -> SessionConfig:
     """Returns what a client with default settings asks of nodes that have no memory to spare."""
-    planner = ArenaPlanner(weight_map, EXACT_KV, overhead=0, vocabulary=vocab_size)
+    planner = ArenaPlanner(weight_map, EXACT_KV, overhead_bytes=0, vocab_size=vocab_size)
     context = planner.default_context(0, max_context)
     return _config_from_plan(
         planner.plan(planner.minimum(context), context),
@@ -79,7 +79,7 @@ class ClusterModel:
 
     membership: Membership
     weight_map: WeightMap
-    vocabulary: int
+    vocab_size: int
     positions: int | None
     """The context that the user asked for, which some rotary embeddings depend on."""
     kv: KVOptions
@@ -88,7 +88,7 @@ class ClusterModel:
         """Returns the planner for generation. `overhead` is the client's bytes outside any arena."""
         return ClusterPlanner(self, overhead, workload)
 
-    def part(self, floats_per_token: int) -> "ClusterOfflinePlanner":
+    def offline_planner(self, floats_per_token: int) -> "ClusterOfflinePlanner":
         """Returns the planner for batches that keep no state. The caller holds `floats_per_token` for each token."""
         return ClusterOfflinePlanner(self, floats_per_token)
 
@@ -108,14 +108,16 @@ class ClusterModel:
             sequences=1,
             chunk_tokens=chunk_tokens,
             max_logits=max_logits,
-            depth=self.pipeline_depth,
+            pipeline_depth=self.pipeline_depth,
             stateless=stateless,
             kv=self.kv.arguments(),
         )
 
-    def assign_stages(self, config: SessionConfig) -> list[Share]:
+    def assign_stages(self, config: SessionConfig) -> list[StageAssignment]:
         """Places the layers on the present nodes, without loading them."""
-        return self._placement(config).assign(self.membership.nodes, fixed=self.membership.cluster_client.chained)
+        return self._placement(config).assign(
+            self.membership.nodes, fixed=self.membership.cluster_client.is_relay_chain
+        )
 
     def load_runner(
         self, config: SessionConfig, capacity: KVCapacity, on_progress: Callable[[int], None] = lambda tokens: None
@@ -131,17 +133,17 @@ class ClusterModel:
 
     def in_flight_bytes(self, config: SessionConfig) -> int:
         """Returns the memory for messages in flight, in a process that handles the logits too."""
-        return config.in_flight_bytes(self.weight_map.needs.width, self.vocabulary)
+        return config.in_flight_bytes(self.weight_map.needs.hidden_size, self.vocab_size)
 
     def _placement(self, config: SessionConfig) -> Placement:
-        return Placement(self.weight_map, self.vocabulary, config)
+        return Placement(self.weight_map, self.vocab_size, config)
 
 
 class _ClientPlan(MemoryPlan):
     """A client's plan. Its KV cache is that of all nodes together, but its memory is the client's alone."""
 
     @property
-    def arena(self) -> int:
+    def arena_bytes(self) -> int:
         return 0
 
 
@@ -152,10 +154,10 @@ class ClusterPlanner:
         self._model = model
         workload = workload._replace(bytes_per_cached_token=workload.bytes_per_cached_token + _HISTORY_BYTES_PER_TOKEN)
         self._pooled_planner = ArenaPlanner(
-            model.weight_map, model.kv, overhead=overhead_bytes, vocabulary=model.vocabulary, workload=workload
+            model.weight_map, model.kv, overhead_bytes=overhead_bytes, vocab_size=model.vocab_size, workload=workload
         )
         self._chunk_tokens = _chunk_tokens(model.weight_map)
-        self._logit_rows = _logit_rows(model.weight_map, model.vocabulary, workload)
+        self._logit_rows = _logit_rows(model.weight_map, model.vocab_size, workload)
         self._pooled_budget = overhead_bytes + self._pooled_free_bytes()
 
     def default_context(self, budget: int, limit: int, at_least: int = 0) -> int:
@@ -169,7 +171,7 @@ class ClusterPlanner:
 
     def minimum(self, context: int, spilling: bool = True) -> int:
         """Returns the client's smallest budget. It holds no KV cache, so `spilling` makes no difference."""
-        return self.plan(budget=0, context=context).peak
+        return self.plan(budget=0, context=context).peak_bytes
 
     def plan(self, budget: int, context: int) -> MemoryPlan:
         """Returns the client's plan. It holds no weights, so its `budget` makes no difference."""
@@ -178,22 +180,22 @@ class ClusterPlanner:
         return _ClientPlan(
             context=context,
             chunk_tokens=min(context, self._chunk_tokens),
-            overhead=pooled.overhead + self._model.in_flight_bytes(self._session_config(pooled)),
+            overhead_bytes=pooled.overhead_bytes + self._model.in_flight_bytes(self._session_config(pooled)),
             kv=pooled.kv,
-            state=pooled.state,
+            recurrent_state_bytes=pooled.recurrent_state_bytes,
             running=pooled.running,
-            scratch=0,
-            staging=0,
-            vectors=0,
+            scratch_bytes=0,
+            staging_bytes=0,
+            vector_bytes=0,
             repack_bytes=0,
             resident_bytes=0,
         )
 
-    def shares(self, plan: MemoryPlan) -> list[Share]:
+    def assign_stages(self, plan: MemoryPlan) -> list[StageAssignment]:
         """Places the layers for a plan, without loading them."""
         return self._model.assign_stages(self._session_config(plan))
 
-    def chain(self, plan: MemoryPlan) -> PipelineRunner:
+    def load_runner(self, plan: MemoryPlan) -> PipelineRunner:
         """Has the nodes load the model as `plan` says, and returns a runner over them."""
         return self._model.load_runner(self._session_config(plan), plan.capacity)
 
@@ -211,7 +213,7 @@ class ClusterPlanner:
         buffer_bytes = model.in_flight_bytes(config) + weight_map.scratch_bytes(self._chunk_tokens)
         free_bytes = [max(0, node.budget_bytes - node.overhead_bytes - buffer_bytes) for node in nodes]
 
-        if model.membership.cluster_client.chained:
+        if model.membership.cluster_client.is_relay_chain:
             # A relay's layers cannot move, so the one with the least memory for each layer sets the limit.
             limits = []
             for node, free in zip(nodes, free_bytes, strict=True):
@@ -248,29 +250,29 @@ class ClusterOfflinePlanner:
     def minimum(self, tokens: int) -> int:
         """Returns the client's smallest budget."""
         config = self._session_config(tokens)
-        return self._model.in_flight_bytes(config) + config.depth * tokens * self._caller_bytes_per_token
+        return self._model.in_flight_bytes(config) + config.pipeline_depth * tokens * self._caller_bytes_per_token
 
-    def resident(self, budget: int, tokens: int) -> bool:
+    def is_resident(self, budget: int, tokens: int) -> bool:
         """Returns whether every node keeps all its weights in memory."""
         return all(stage.plan.is_resident(stage.weight_map) for stage in self._assign_stages(tokens))
 
-    def batch_size(self, budget: int, sizes: range) -> int:
+    def best_batch_size(self, budget: int, sizes: range) -> int:
         """Returns the smallest of `sizes` if the weights are then resident, and otherwise the largest that fits."""
-        return sizes[0] if self.resident(budget, sizes[0]) else self.largest(budget, sizes)
+        return sizes[0] if self.is_resident(budget, sizes[0]) else self.max_batch_size(budget, sizes)
 
-    def largest(self, budget: int, sizes: range) -> int:
+    def max_batch_size(self, budget: int, sizes: range) -> int:
         """Returns the largest of `sizes` that keeps the weights resident.
 
         If they are streamed even with the smallest, a batch takes at most half of the nodes' spare memory.
         """
-        can_be_resident = self.resident(budget, sizes[0])
+        can_be_resident = self.is_resident(budget, sizes[0])
 
         def is_too_large(tokens: int) -> bool:
             try:
                 if self.minimum(tokens) > budget:
                     return True
                 if can_be_resident:
-                    return not self.resident(budget, tokens)
+                    return not self.is_resident(budget, tokens)
                 self._assign_stages(2 * tokens)  # raises unless twice the batch would fit
                 return False
             except BudgetError:
@@ -282,7 +284,7 @@ class ClusterOfflinePlanner:
         return sizes[max(0, fitting_count - 1)]
 
     @contextmanager
-    def running(
+    def load_runner(
         self, budget: int, tokens: int, advance: Callable[[int], None] = lambda tokens: None
     ) -> Iterator[PipelineRunner]:
         """Has the nodes load the model, and yields a runner. `advance` is told of the tokens that pass each layer."""
@@ -291,11 +293,11 @@ class ClusterOfflinePlanner:
         with closing(self._model.load_runner(config, capacity, on_progress=advance)) as runner:
             yield runner
 
-    def _assign_stages(self, tokens: int) -> list[Share]:
+    def _assign_stages(self, tokens: int) -> list[StageAssignment]:
         return self._model.assign_stages(self._session_config(tokens))
 
     def _session_config(self, tokens: int) -> SessionConfig:
-        pages = CacheShape(self._model.weight_map.needs.heads, self._model.kv).pages(tokens, 1)
+        pages = CacheShape(self._model.weight_map.needs.heads, self._model.kv).min_pages(tokens, 1)
         return self._model.single_sequence_config(
             context=tokens, pages=pages, chunk_tokens=tokens, max_logits=0, stateless=True
         )

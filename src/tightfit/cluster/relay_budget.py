@@ -2,9 +2,9 @@
 
 from bisect import bisect_right
 
-from tightfit.cluster.messages import Offer, SessionConfig
+from tightfit.cluster.messages import NodeInfo, SessionConfig
 from tightfit.cluster.node_model import NodeModel
-from tightfit.cluster.placement import Placement, spelled
+from tightfit.cluster.placement import Placement, format_layers
 from tightfit.cluster.planner import min_client_config
 from tightfit.errors import check_integer
 from tightfit.kv.eviction import pages_for
@@ -18,7 +18,7 @@ _MAX_DEFAULT_TOKENS = 2048
 _CHUNK_TOKENS = 256
 
 
-def json_setup(tokens: int, *, positions: int | None) -> SessionConfig:
+def json_session_config(tokens: int, *, positions: int | None) -> SessionConfig:
     """Returns the config for JSON requests of up to `tokens` tokens."""
     return SessionConfig(
         context=tokens,
@@ -27,7 +27,7 @@ def json_setup(tokens: int, *, positions: int | None) -> SessionConfig:
         sequences=1,
         chunk_tokens=min(tokens, _CHUNK_TOKENS),
         max_logits=0,
-        depth=1,
+        pipeline_depth=1,
         stateless=False,
         kv=EXACT_KV.arguments(),
     )
@@ -44,13 +44,13 @@ def reserve_for_json(model: NodeModel, budget: Budget, layers: range, asked_toke
     token_bytes = decoder.hidden_size * _BYTES_PER_NUMBER
     client_config = min_client_config(weight_map, vocab_size=decoder.vocab_size, max_context=decoder.max_context)
 
-    def info_with(tokens: int) -> Offer:
+    def info_with(tokens: int) -> NodeInfo:
         overhead_bytes = model.info.overhead_bytes + tokens * token_bytes
         return model.info.model_copy(update={"json_tokens": tokens, "overhead_bytes": overhead_bytes})
 
     def min_budget(tokens: int) -> int:
         info = info_with(tokens)
-        configs = (client_config, json_setup(tokens, positions=asked_tokens))
+        configs = (client_config, json_session_config(tokens, positions=asked_tokens))
         return max(Placement(weight_map, decoder.vocab_size, config).min_budget(info, layers) for config in configs)
 
     if asked_tokens is None:
@@ -61,7 +61,7 @@ def reserve_for_json(model: NodeModel, budget: Budget, layers: range, asked_toke
         min_tokens = max_tokens = check_integer("--context", asked_tokens, 1, decoder.max_context)
     if budget.bytes < min_budget(min_tokens):
         context = client_config.context
-        remedy = f"That is for layers {spelled(layers)}, and a client with a context of {context:,} tokens."
+        remedy = f"That is for layers {format_layers(layers)}, and a client with a context of {context:,} tokens."
         raise budget.too_small_error(min_budget(min_tokens), remedy)
     tokens = min_tokens + bisect_right(range(min_tokens + 1, max_tokens + 1), budget.bytes, key=min_budget)
     model.info = info_with(tokens)

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from tightfit.cluster.client import ClusterClient, Discovery
 from tightfit.cluster.identity import ModelName
-from tightfit.cluster.messages import SMALL_MESSAGE, Call, Describe, Offer, parse
+from tightfit.cluster.messages import MAX_JSON_BYTES, DescribeAction, NodeInfo, NodeRequest, parse_json
 from tightfit.cluster.transport import Transport
 from tightfit.errors import TightfitError
 from tightfit.sizes import KIB, MB
@@ -19,7 +19,7 @@ from tightfit.sizes import KIB, MB
 BINARY_ROUTE = "/v1/relay"
 VIA_HEADER = "Tightfit-Via"
 
-via = ContextVar("via", default="")
+relays_passed = ContextVar("via", default="")
 """The ids of the relays that the current request has passed. One that finds its own there has found a loop."""
 
 _MAX_ERROR_BYTES = 4 * KIB
@@ -37,7 +37,7 @@ class _RelayErrorBody(BaseModel):
     error: _RelayErrorDetail
 
 
-class HttpLink(Transport):
+class HttpTransport(Transport):
     """The connection to a relay, from a client or from the relay before it."""
 
     def __init__(self, url: str, key: str | None) -> None:
@@ -52,7 +52,7 @@ class HttpLink(Transport):
             raise TightfitError("The API key must be ASCII without spaces.")
         address = str(parsed).rstrip("/")
         super().__init__(address, name=f"The node at {address}")
-        self.most_bytes = SMALL_MESSAGE
+        self.max_response_bytes = MAX_JSON_BYTES
         """The size of the largest response that `send` accepts."""
 
         headers = {"Accept-Encoding": "identity"}
@@ -67,14 +67,14 @@ class HttpLink(Transport):
         self._client = httpx2.AsyncClient(base_url=parsed, headers=headers, timeout=None, **connection)
 
     async def send(self, data: bytes) -> bytes:
-        return await self.post(BINARY_ROUTE, data, "application/octet-stream", self.most_bytes)
+        return await self.post(BINARY_ROUTE, data, "application/octet-stream", self.max_response_bytes)
 
     async def ping(self) -> None:
         await self._request("GET", "/health", _MAX_ERROR_BYTES)
 
     async def post(self, route: str, content: bytes | AsyncIterable[bytes], content_type: str, max_bytes: int) -> bytes:
         """Posts `content`, and returns the body of the response, which may have at most `max_bytes`."""
-        headers = {"Content-Type": content_type, VIA_HEADER: via.get()}
+        headers = {"Content-Type": content_type, VIA_HEADER: relays_passed.get()}
         return await self._request("POST", route, max_bytes, content=content, headers=headers)
 
     async def close(self) -> None:
@@ -94,7 +94,7 @@ class HttpLink(Transport):
         if response.is_success:
             return bytes(body)
         try:
-            reason = parse(bytes(body), _RelayErrorBody).error.message
+            reason = parse_json(bytes(body), _RelayErrorBody).error.message
         except TightfitError:
             if response.status_code in _GATEWAY_STATUSES:
                 raise OSError from None
@@ -118,20 +118,20 @@ def _is_this_machine(host: str) -> bool:
 class RelayClusterClient(ClusterClient):
     """A client of a chain of relays. It talks only to the first, which responds for them all."""
 
-    chained = True
+    is_relay_chain = True
     library_bytes = 16 * MB
 
     def __init__(self, url: str) -> None:
         keys = os.environ.get("TIGHTFIT_API_KEY", "").split()  # `serve` may have several for its own clients
-        self._first_relay = HttpLink(url, keys[0] if keys else None)
+        self._first_relay = HttpTransport(url, keys[0] if keys else None)
         super().__init__()
 
-    async def survey(self, model: ModelName | None, exclude: Collection[str] = ()) -> Discovery:
-        response, _ = await self._first_relay(Call(client=self.client_id, action=Describe()))
+    async def discover(self, model: ModelName | None, exclude: Collection[str] = ()) -> Discovery:
+        response, _ = await self._first_relay(NodeRequest(client=self.client_id, action=DescribeAction()))
         return {str(index): node for index, node in enumerate(response.nodes)}
 
-    def transports(self, nodes: Sequence[Offer], max_response_bytes: int) -> list[Transport]:
-        self._first_relay.most_bytes = max_response_bytes
+    def transports(self, nodes: Sequence[NodeInfo], max_response_bytes: int) -> list[Transport]:
+        self._first_relay.max_response_bytes = max_response_bytes
         return [self._first_relay]
 
     async def _stop(self) -> None:

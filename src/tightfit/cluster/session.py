@@ -12,20 +12,20 @@ from tightfit.cluster.membership import Membership
 from tightfit.cluster.messages import (
     Action,
     Arrays,
-    Call,
     CloseAction,
-    Edit,
     HeadRowsAction,
+    NodeRequest,
+    NodeResponse,
     OpenAction,
-    Reply,
+    SequenceEdit,
     SessionConfig,
     StepAction,
 )
-from tightfit.cluster.placement import Share
+from tightfit.cluster.placement import StageAssignment
 from tightfit.cluster.transport import Transport
 from tightfit.runtime.batch import Batch
 
-PendingResponse = Future[tuple[Reply, Arrays]]
+PendingResponse = Future[tuple[NodeResponse, Arrays]]
 
 _CLOSE_TIMEOUT_SECONDS = 1
 
@@ -36,36 +36,41 @@ class PipelineSession:
     """One placement of the layers, from when its nodes load them until one node is lost. No method blocks."""
 
     def __init__(
-        self, membership: Membership, stages: Sequence[Share], *, config: SessionConfig, max_response_bytes: int
+        self,
+        membership: Membership,
+        stages: Sequence[StageAssignment],
+        *,
+        config: SessionConfig,
+        max_response_bytes: int,
     ) -> None:
         self.stages = stages
-        machines = {stage.offer.machine for stage in stages}
-        self.pipeline_depth = min(config.depth, len(machines))
+        machines = {stage.node.machine for stage in stages}
+        self.pipeline_depth = min(config.pipeline_depth, len(machines))
         self._config = config
         self._model_name = membership.model_name
         self._client = membership.cluster_client
-        self._transports = self._client.transports([stage.offer for stage in stages], max_response_bytes)
+        self._transports = self._client.transports([stage.node for stage in stages], max_response_bytes)
         self._number = next(_session_numbers)
         self._serials = itertools.count()
 
-    def open(self) -> Future[Reply]:
+    def open(self) -> Future[NodeResponse]:
         """Has every node load its layers. Workers do so at the same time."""
 
-        async def open_all() -> Reply:
+        async def open_all() -> NodeResponse:
             openings = []
             # A chain of relays has only one transport, and its nodes know their own layers.
             for transport, stage in zip(self._transports, self.stages, strict=False):
                 layers = (stage.layers.start, stage.layers.stop)
                 action = OpenAction(model=self._model_name, layers=layers, config=self._config)
                 openings.append(transport(self._request(action)))
-            combined = Reply()
+            combined = NodeResponse()
             for response, _ in await asyncio.gather(*openings):
                 combined = combined.followed_by(response)
             return combined
 
         return self._client.run(open_all())
 
-    def step(self, edits: list[Edit], batch: Batch | None) -> PendingResponse:
+    def step(self, edits: list[SequenceEdit], batch: Batch | None) -> PendingResponse:
         """Sends edits, and then any batch, through all the nodes."""
         batch = batch or Batch(segments=[], decode=[])
         step = StepAction(
@@ -95,13 +100,15 @@ class PipelineSession:
 
         return self._client.run(close_all())
 
-    def _request(self, action: Action) -> Call:
-        return Call(client=self._client.client_id, session=self._number, action=action)
+    def _request(self, action: Action) -> NodeRequest:
+        return NodeRequest(client=self._client.client_id, session=self._number, action=action)
 
 
-async def _send_through(transports: Sequence[Transport], request: Call, arrays: Arrays) -> tuple[Reply, Arrays]:
+async def _send_through(
+    transports: Sequence[Transport], request: NodeRequest, arrays: Arrays
+) -> tuple[NodeResponse, Arrays]:
     """Sends a request to each node in turn, with the arrays that the node before it returned."""
-    combined = Reply()
+    combined = NodeResponse()
     for transport in transports:
         response, arrays = await transport(request, arrays)
         combined = combined.followed_by(response)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from tightfit.cluster.client import DASK_BYTES, ClusterClient, Discovery
 from tightfit.cluster.identity import ModelName
-from tightfit.cluster.messages import Offer
+from tightfit.cluster.messages import NodeInfo
 from tightfit.cluster.transport import Transport
 from tightfit.errors import TightfitError, check_integer
 from tightfit.memory.budget import declared_overhead
@@ -37,7 +37,7 @@ def parse_budgets(text: str) -> list[int]:
 class SimulatedWorkers(ClusterClient):
     """A client whose workers do not exist. Each is described as a machine of its own, with assumed speeds."""
 
-    chained = False
+    is_relay_chain = False
     library_bytes = DASK_BYTES
 
     def __init__(self, workers: str, threads: int) -> None:
@@ -45,7 +45,7 @@ class SimulatedWorkers(ClusterClient):
         self._threads = threads
         super().__init__()
 
-    async def survey(self, model: ModelName | None, exclude: Collection[str] = ()) -> Discovery:
+    async def discover(self, model: ModelName | None, exclude: Collection[str] = ()) -> Discovery:
         on_hub = bool(model and model.revision)
         table_bytes = DASK_BYTES + _INDEX_BYTES
         overhead_bytes = declared_overhead(threads=self._threads, on_hub=on_hub, remote=on_hub, tables=table_bytes)
@@ -53,16 +53,16 @@ class SimulatedWorkers(ClusterClient):
         nodes = {}
         for number, budget in enumerate(self._budgets, 1):
             name = f"worker-{number:0{digits}}"
-            nodes[name] = Offer(
+            nodes[name] = NodeInfo(
                 name=name,
                 machine=name,
                 budget_bytes=budget,
                 overhead_bytes=overhead_bytes,
                 threads=self._threads,
-                speeds=ASSUMED_BANDWIDTH,
+                bandwidth=ASSUMED_BANDWIDTH,
                 remote=on_hub,
             )
         return nodes
 
-    def transports(self, nodes: Sequence[Offer], max_response_bytes: int) -> list[Transport]:
+    def transports(self, nodes: Sequence[NodeInfo], max_response_bytes: int) -> list[Transport]:
         raise TightfitError("Simulated workers cannot run a model. Use --cluster for that.")

@@ -4,16 +4,16 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tightfit.cluster.messages import Edit
+from tightfit.cluster.messages import SequenceEdit
 from tightfit.runtime.batch import Batch, Segment
-from tightfit.runtime.block_manager import common_length
+from tightfit.runtime.block_manager import common_prefix_length
 
 
 class _SequenceHistory(NamedTuple):
     """One sequence's tokens."""
 
     system_tokens: int
-    marks: "array[int]"
+    tagged_ids: "array[int]"
     """For each token, twice its id, plus 1 if its phase is decode."""
 
 
@@ -21,20 +21,20 @@ class TokenHistory:
     """Mirrors the sequences that a runner holds, as token ids with their phases."""
 
     def __init__(self) -> None:
-        self._texts: dict[int, _SequenceHistory] = {}
+        self._sequences: dict[int, _SequenceHistory] = {}
 
-    def edit(self, edits: Iterable[Edit]) -> None:
+    def edit(self, edits: Iterable[SequenceEdit]) -> None:
         """Applies forks, truncations and frees, as the nodes do."""
         for kind, sequence, argument in edits:
-            history = self._texts.get(sequence)
+            history = self._sequences.get(sequence)
             if history is None:
                 continue
             if kind == "fork":
-                self._texts[argument] = history._replace(marks=history.marks[:])
+                self._sequences[argument] = history._replace(tagged_ids=history.tagged_ids[:])
             elif kind == "truncate" and argument > 0:
-                del history.marks[argument:]
+                del history.tagged_ids[argument:]
             else:
-                del self._texts[sequence]
+                del self._sequences[sequence]
 
     def add(self, batch: Batch) -> None:
         """Appends a finished batch's tokens, except the tentative ones, which leave no state behind."""
@@ -43,18 +43,20 @@ class TokenHistory:
             if sequence is not None:
                 tentative = batch.tentative[index] if index < len(batch.tentative) else 0
                 rows = range(start, start + tokens - tentative)
-                history = self._texts.setdefault(sequence, _SequenceHistory(system_tokens, array("i")))
-                history.marks.extend(2 * batch.token_ids[row] + batch.decode[row] for row in rows)
+                history = self._sequences.setdefault(sequence, _SequenceHistory(system_tokens, array("i")))
+                history.tagged_ids.extend(2 * batch.token_ids[row] + batch.decode[row] for row in rows)
             start += tokens
 
-    def replay(self, chunk_tokens: int) -> Iterator[tuple[list[Edit], Batch | None]]:
+    def replay(self, chunk_tokens: int) -> Iterator[tuple[list[SequenceEdit], Batch | None]]:
         """Yields the steps that rebuild every sequence: each is some edits, and then a batch or None.
 
         It walks the sequences' prefix tree, a level at a time. A common prefix is computed once and then forked, so
         sequences share at least the pages that they shared before, and no state has to be truncated.
         """
         # A branch is a position, and sequences that agree up to it. Only the first of them exists on the nodes yet.
-        by_system_prompt = _group_by_key((history.system_tokens, sequence) for sequence, history in self._texts.items())
+        by_system_prompt = _group_by_key(
+            (history.system_tokens, sequence) for sequence, history in self._sequences.items()
+        )
         branches = [(0, group) for group in by_system_prompt]
         while branches:
             segments = []
@@ -63,12 +65,12 @@ class TokenHistory:
             for start, sequences in branches:
                 leader = sequences[0]
                 end = self._common_prefix_length(sequences)
-                segments.append(Segment(leader, start, end - start, self._texts[leader].system_tokens))
+                segments.append(Segment(leader, start, end - start, self._sequences[leader].system_tokens))
                 for group in _group_by_key((self._branch_key(sequence, end), sequence) for sequence in sequences):
                     group_leader = group[0]
                     if group_leader != leader:
-                        forks.append(Edit("fork", leader, group_leader))
-                    if len(self._texts[group_leader].marks) > end:
+                        forks.append(SequenceEdit("fork", leader, group_leader))
+                    if len(self._sequences[group_leader].tagged_ids) > end:
                         next_branches.append((end, group))
             for batch_segments in _pack_segments(segments, chunk_tokens):
                 yield [], self._build_batch(batch_segments)
@@ -77,19 +79,19 @@ class TokenHistory:
             branches = next_branches
 
     def _common_prefix_length(self, sequences: Sequence[int]) -> int:
-        first, *others = (self._texts[sequence].marks for sequence in sequences)
-        return min((common_length(first, other) for other in others), default=len(first))
+        first, *others = (self._sequences[sequence].tagged_ids for sequence in sequences)
+        return min((common_prefix_length(first, other) for other in others), default=len(first))
 
     def _branch_key(self, sequence: int, position: int) -> int:
         """Returns a key that is equal for sequences with the same token at `position`, and unique if it has ended."""
-        tagged_ids = self._texts[sequence].marks
+        tagged_ids = self._sequences[sequence].tagged_ids
         return tagged_ids[position] if position < len(tagged_ids) else -1 - sequence
 
     def _build_batch(self, segments: Sequence[Segment]) -> Batch:
         tagged_ids = array("i")
         for sequence, position, tokens, _ in segments:
             assert sequence is not None
-            tagged_ids += self._texts[sequence].marks[position : position + tokens]
+            tagged_ids += self._sequences[sequence].tagged_ids[position : position + tokens]
         return Batch(
             segments,
             decode=[bool(tagged % 2) for tagged in tagged_ids],

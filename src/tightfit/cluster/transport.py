@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from tightfit.cluster.messages import Arrays, Call, Reply, decode, encode
+from tightfit.cluster.messages import Arrays, NodeRequest, NodeResponse, decode, encode
 from tightfit.errors import TightfitError
 
 T = TypeVar("T")
@@ -46,11 +46,11 @@ class Transport(ABC):
     async def ping(self) -> None:
         """Returns once the node has shown that it is alive."""
 
-    async def __call__(self, request: Call, arrays: Arrays | None = None) -> tuple[Reply, Arrays]:
+    async def __call__(self, request: NodeRequest, arrays: Arrays | None = None) -> tuple[NodeResponse, Arrays]:
         """Sends a request and returns the response. An error that the node reports is raised here."""
-        data = await self.watched(self.send(encode(request, arrays)))
+        data = await self.with_heartbeat(self.send(encode(request, arrays)))
         try:
-            response, arrays = decode(data, Reply)
+            response, arrays = decode(data, NodeResponse)
         except TightfitError as error:
             raise TightfitError(f"{self.name} does not answer as a tightfit node: {error}") from None
         if response.error:
@@ -58,7 +58,7 @@ class Transport(ABC):
             raise error_type(response.error)
         return response, arrays
 
-    async def watched(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    async def with_heartbeat(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Awaits a coroutine for as long as the node answers pings, and raises `NodeLostError` once it does not."""
         work = asyncio.ensure_future(coroutine)
         heartbeat = asyncio.ensure_future(self._ping_until_silent())

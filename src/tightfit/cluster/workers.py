@@ -19,7 +19,7 @@ from distributed.core import ConnectionPool
 from tightfit.cluster import secret
 from tightfit.cluster.client import DASK_BYTES, ClusterClient, Discovery
 from tightfit.cluster.identity import ModelName
-from tightfit.cluster.messages import Call, Describe, Offer
+from tightfit.cluster.messages import DescribeAction, NodeInfo, NodeRequest
 from tightfit.cluster.transport import NodeLostError, Transport, heartbeat_timeout
 from tightfit.errors import TightfitError
 
@@ -102,7 +102,7 @@ class _DaskTransport(Transport):
 class DaskClusterClient(ClusterClient):
     """A client of the workers that have joined one head."""
 
-    chained = False
+    is_relay_chain = False
     library_bytes = DASK_BYTES
 
     def __init__(self, head: str, secret_path: Path | None = None) -> None:
@@ -112,21 +112,21 @@ class DaskClusterClient(ClusterClient):
         self._worker_names: dict[str, str] = {}
         super().__init__()
 
-    async def survey(self, model: ModelName | None, exclude: Collection[str] = ()) -> Discovery:
+    async def discover(self, model: ModelName | None, exclude: Collection[str] = ()) -> Discovery:
         with suppress(NodeLostError):  # workers outlive their head for a while, so the last list may still be good
             self._worker_names = await list_workers(self._pool, self.head)
         workers = {address: name for address, name in self._worker_names.items() if address not in exclude}
         outcomes = await asyncio.gather(*(self._describe(address, name, model) for address, name in workers.items()))
         return dict(zip(workers, outcomes, strict=True))
 
-    def transports(self, nodes: Sequence[Offer], max_response_bytes: int) -> list[Transport]:
+    def transports(self, nodes: Sequence[NodeInfo], max_response_bytes: int) -> list[Transport]:
         return [_DaskTransport(self._pool, node.address, node.name) for node in nodes]
 
-    async def _describe(self, address: str, name: str, model: ModelName | None) -> Offer | TightfitError:
+    async def _describe(self, address: str, name: str, model: ModelName | None) -> NodeInfo | TightfitError:
         """Asks one worker to describe itself. An error is returned and not raised, so that the others still count."""
         try:
             transport = _DaskTransport(self._pool, address, name)
-            response, _ = await transport(Call(client=self.client_id, action=Describe(model=model)))
+            response, _ = await transport(NodeRequest(client=self.client_id, action=DescribeAction(model=model)))
         except TightfitError as error:
             if isinstance(error, NodeLostError) and error.address:
                 error.args = (f"{error} {_UNREACHABLE_HINT.format(address=address)}",)

@@ -62,7 +62,7 @@ class AsyncEngine:
         self._engine = Engine(planner, plan, step_tokens=_step_tokens(planner, plan))
         self._touch_pages()
         if planner.prompts.tokenizer:
-            planner.prompts.tokenizer.yield_to_threads()
+            planner.prompts.tokenizer.enable_gil_release()
         self._encoder = ThreadPoolExecutor(1, "encoder")
         self._thread = threading.Thread(target=self._run_engine, name="engine", daemon=True)
         self._thread.start()

@@ -13,7 +13,7 @@ from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import CheckpointError
 from tightfit.kv.options import KVOptions
 from tightfit.memory.gpu_planner import planner_for
-from tightfit.memory.planner import ENDLESS_CONTEXT, FixedAllocation, MemoryPlan, Workload
+from tightfit.memory.planner import MAX_LIMITED_CONTEXT, FixedAllocation, MemoryPlan, Workload
 from tightfit.runtime.model_loader import ModelSpec, open_model
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.speculation.proposers import DraftModelProposer, NgramProposer
@@ -70,11 +70,11 @@ class DraftModelSpec(DraftSpec):
         self.thread_bytes = spec.weight_map.thread_bytes
         self._plan = cache(self._make_plan)
         if host := self._plan(1, MAX_DRAFT_TOKENS).host:
-            self.host_bytes += 2 * host.peak  # since it grows a little with the pages
+            self.host_bytes += 2 * host.peak_bytes  # since it grows a little with the pages
 
     def arena_bytes(self, pages: int, sequences: int) -> int:
         plan = self._plan(pages, sequences)
-        return self._logits_bytes + (plan.arena if plan.host else plan.peak)
+        return self._logits_bytes + (plan.arena_bytes if plan.host else plan.peak_bytes)
 
     @contextmanager
     def load(self, target_plan: MemoryPlan) -> Iterator[Speculator]:
@@ -100,16 +100,16 @@ class DraftModelSpec(DraftSpec):
         """Plans two sequences for each request that it drafts for, since each may need a snapshot to come back to."""
         running = min(target_sequences, MAX_DRAFT_TOKENS // 2)
         pages = 2 * running * (target_pages // target_sequences) if self._kv.limit else target_pages + 2
-        gpu = self._device.gpu and self._device.gpu._replace(asked=None, available=_UNLIMITED_BYTES)
+        gpu = self._device.gpu and self._device.gpu._replace(requested_bytes=None, available=_UNLIMITED_BYTES)
         planner = planner_for(
             self._device._replace(gpu=gpu),
             self._spec.weight_map,
             self._kv,
-            overhead=self._spec.checkpoint.tensors.own_bytes,
-            vocabulary=self._spec.decoder.vocab_size,
+            overhead_bytes=self._spec.checkpoint.tensors.own_bytes,
+            vocab_size=self._spec.decoder.vocab_size,
             workload=Workload(running, allocation=FixedAllocation(pages, 2 * running, _CHUNK_TOKENS)),
         )
-        context = ENDLESS_CONTEXT if self._kv.limit else pages * ops.PAGE_TOKENS
+        context = MAX_LIMITED_CONTEXT if self._kv.limit else pages * ops.PAGE_TOKENS
         return planner.plan(planner.minimum(context) if gpu else _UNLIMITED_BYTES, context)
 
 

@@ -149,8 +149,8 @@ class Engine:
 
     def scheduler_stats(self) -> SchedulerStats:
         block_manager = self.scheduler.block_manager
-        running_bytes = self.plan.kv_bytes * block_manager.pages(kept=False) // self.plan.capacity.pages
-        all_bytes = self.plan.kv_bytes * block_manager.pages(kept=True) // self.plan.capacity.pages
+        running_bytes = self.plan.kv_bytes * block_manager.count_pages(include_cached=False) // self.plan.capacity.pages
+        all_bytes = self.plan.kv_bytes * block_manager.count_pages(include_cached=True) // self.plan.capacity.pages
         return SchedulerStats(
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
@@ -220,7 +220,7 @@ class Engine:
                 f"Load the model with memory='{size // MB}MB' and context={self.plan.context}."
             )
             raise BudgetError(message, size) from error
-        if (plan.host or plan).arena < (self.plan.host or self.plan).arena:
+        if (plan.host or plan).arena_bytes < (self.plan.host or self.plan).arena_bytes:
             self._reload(plan)
         self.planner = planner
         self.grammar_slots.count = planner.max_grammars

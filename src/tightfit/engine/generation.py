@@ -9,7 +9,7 @@ from tightfit.config import SamplingParams
 from tightfit.engine.input_processor import ProcessedInput
 from tightfit.engine.output_processor import GrammarSlots, OutputProcessor, RequestOutput
 from tightfit.engine.task import HeadRows, Task, raise_if_failed
-from tightfit.runtime.block_manager import shareable_marks
+from tightfit.runtime.block_manager import shareable_snapshot_lengths
 from tightfit.runtime.request import SOLE_OWNER, CacheOwner, Request
 from tightfit.runtime.sampler import Sampler
 from tightfit.runtime.scheduler import Scheduler
@@ -142,4 +142,4 @@ class GenerationTask(Task):
     def _snapshot_lengths(self, processed: ProcessedInput) -> set[int]:
         if self._owner is SOLE_OWNER:
             return set(processed.snapshot_lengths)
-        return shareable_marks(processed.snapshot_lengths, len(processed.ids))
+        return shareable_snapshot_lengths(processed.snapshot_lengths, len(processed.ids))

@@ -15,8 +15,8 @@ from tightfit.text import assistant_prefill, lark_grammar
 from tightfit.text.chat_renderer import ChatRenderer
 from tightfit.text.chat_template import Message, normalize_messages
 from tightfit.text.detokenizer import CONTEXT_TOKENS, Detokenizer
-from tightfit.text.grammar import GrammarMatcher
-from tightfit.text.output_parser import OutputParser, ParserConfig, TextParser, chat_parser
+from tightfit.text.output_parser import OutputParser, ParserConfig, TextParser, create_chat_parser
+from tightfit.text.structured_output import GrammarMatcher
 from tightfit.text.tool_formats import HARMONY, THINK
 from tightfit.text.tools import Tool, ToolPolicy
 
@@ -58,7 +58,7 @@ class ProcessedInput(NamedTuple):
 
 def needs_grammar(params: SamplingParams) -> bool:
     """Whether a schema, or a forced or strict tool, constrains the answer."""
-    return _tool_policy(params).enforced
+    return _tool_policy(params).needs_grammar
 
 
 class InputProcessor:
@@ -76,7 +76,7 @@ class InputProcessor:
     def process(self, prompt: Prompt | Chat, params: SamplingParams) -> ProcessedInput:
         """Refuses a prompt that leaves no place in the context for an answer."""
         asked_stop_ids = {self._check_id(token_id, "stop_token_ids") for token_id in params.stop_token_ids or ()}
-        stops = self._prompts.stops(params.stop_strings)
+        stops = self._prompts.stop_strings(params.stop_strings)
         if isinstance(prompt, Chat):
             processed = self._process_chat(normalize_messages(prompt.messages), params, stops)
             # A chat's parser looks for stop strings only in content, and takes some special tokens as its own marks.
@@ -102,14 +102,14 @@ class InputProcessor:
             settings["seed"] = None
         return Sampler(
             logit_bias={self._check_id(token_id, "logit_bias"): bias for token_id, bias in params.biases.items()},
-            banned=[*defaults.banned_sequences, *self._encode_bad_words(params.bad_words or ())],
+            banned_sequences=[*defaults.banned_sequences, *self._encode_bad_words(params.bad_words or ())],
             **{name: value for name, value in settings.items() if value is not None},
         )
 
     def check_without_grammar(self, prompt: Prompt | Chat, params: SamplingParams) -> None:
         """Refuses a prompt that is malformed or too long. It compiles no grammar, and so needs no memory for one."""
         if isinstance(prompt, Chat):
-            self._prompts.ids(self.render(prompt, params), self._context, rendered=True, answer=True)
+            self._prompts.encode(self.render(prompt, params), self._context, rendered=True, answer=True)
         else:
             self.process(prompt, replace(params, response_format=None))
 
@@ -117,18 +117,20 @@ class InputProcessor:
         """Returns the text that the model will be given for a chat. A system prompt past a KV limit is refused."""
         messages = normalize_messages(chat.messages)
         tools = _shown_tools(params)
-        self._prompts.pinned(messages, self._context, self._kv_limit, tools, params.template_variables)
+        self._prompts.count_system_tokens(messages, self._context, self._kv_limit, tools, params.template_variables)
         return self._render(messages, tools, params)
 
     def _process_prompt(self, prompt: Prompt, params: SamplingParams, stops: Sequence[str]) -> ProcessedInput:
         if params.tools or params.template_variables:
             raise TightfitError("Tools, reasoning_effort and template variables need messages, not a plain prompt.")
         prompts = self._prompts
-        ids = prompts.ids(prompt, self._context, rendered=params.add_special_tokens is False, answer=True)
+        ids = prompts.encode(prompt, self._context, rendered=params.add_special_tokens is False, answer=True)
         new_detokenizer = partial(Detokenizer, prompts.tokenizer, stops, before=ids[-CONTEXT_TOKENS:])
         new_matcher = None
         if params.schema is not None:
-            new_matcher = prompts.grammars.compile(lark_grammar.of_schema(params.schema), prompts.stop_ids)
+            new_matcher = prompts.grammar_compiler.compile(
+                lark_grammar.build_schema_grammar(params.schema), prompts.stop_ids
+            )
         return ProcessedInput(
             ids=ids,
             stop_ids=prompts.stop_ids,
@@ -143,28 +145,30 @@ class InputProcessor:
         tools = _shown_tools(params)
         variables = params.template_variables
         tokenizer = prompts.require_tokenizer()
-        renderer = prompts.history(tools)
+        renderer = prompts.chat_renderer(tools)
         if variables.get("documents") and "documents" not in renderer.template.source:
             raise TightfitError("This model's chat template does not take documents. Put them in a message.")
 
         continued = _continued_message(messages, params)
         text = self._render(messages, tools, params)
         _refuse_dropped_roles(messages, template=renderer.template.source, rendered=text)
-        ids = prompts.ids(text, context, rendered=True, answer=True)
-        system_tokens = prompts.pinned(messages, context, self._kv_limit, tools, variables)
-        snapshots = prompts.marks(messages, text, ids, context, tools, variables) if self._wants_snapshots else ()
+        ids = prompts.encode(text, context, rendered=True, answer=True)
+        system_tokens = prompts.count_system_tokens(messages, context, self._kv_limit, tools, variables)
+        snapshots = (
+            prompts.snapshot_lengths(messages, text, ids, context, tools, variables) if self._wants_snapshots else ()
+        )
 
         config = _parser_config(renderer, policy, messages, rendered=text, continued=continued)
         added_tokens = tokenizer.added_tokens
         format_stop_ids = {added_tokens[token] for token in config.tool_format.stop_tokens if token in added_tokens}
         stop_ids = prompts.stop_ids | format_stop_ids
-        new_matcher = self._compile_grammar(config, continued, stop_ids) if policy.enforced else None
+        new_matcher = self._compile_grammar(config, continued, stop_ids) if policy.needs_grammar else None
         if policy.schema:  # a parser asks only whether there is one, and a queue of schemas would outgrow the budget
             config = replace(config, tool_policy=policy._replace(schema={}))
         return ProcessedInput(
             ids=ids,
             stop_ids=stop_ids,
-            new_parser=partial(chat_parser, tokenizer, config, stops),
+            new_parser=partial(create_chat_parser, tokenizer, config, stops),
             new_matcher=new_matcher,
             system_tokens=system_tokens,
             snapshot_lengths=snapshots,
@@ -181,7 +185,9 @@ class InputProcessor:
         tokenizer = self._prompts.require_tokenizer()
         policy = config.tool_policy
         if continued is None or (config.starts_in_reasoning and config.tool_format is not HARMONY):
-            return self._prompts.grammars.compile(lark_grammar.of_answer(config, tokenizer.special_tokens), stop_ids)
+            return self._prompts.grammar_compiler.compile(
+                lark_grammar.build_answer_grammar(config, tokenizer.special_tokens), stop_ids
+            )
         if policy.schema is None or policy.tools or config.starts_in_reasoning:
             raise TightfitError(
                 "The assistant's last message cannot be continued under this tool_choice, strict tool or schema. "
@@ -190,17 +196,22 @@ class InputProcessor:
         content = continued["content"]
         if content.lstrip().startswith(config.reasoning_format.opening):
             content = content.partition(config.reasoning_format.closing)[2]
-        prefix = array("i", tokenizer.encode_inner(content.lstrip()))
-        return self._prompts.grammars.compile(lark_grammar.of_schema(policy.schema), stop_ids, prefix)
+        prefix = array("i", tokenizer.encode_continuation(content.lstrip()))
+        return self._prompts.grammar_compiler.compile(
+            lark_grammar.build_schema_grammar(policy.schema), stop_ids, prefix
+        )
 
     def _encode_bad_words(self, words: Sequence[str]) -> list[Sequence[int]]:
         """Encodes each word with and without a space before it, as vLLM does."""
         texts = {lead + word.lstrip() for word in words if word.strip() for lead in ("", " ")}
         texts |= {word for word in words if word.isspace()}
-        return [array("i", self._prompts.require_tokenizer().encode_inner(text, parse_special=True)) for text in texts]
+        return [
+            array("i", self._prompts.require_tokenizer().encode_continuation(text, parse_special=True))
+            for text in texts
+        ]
 
     def _check_id(self, token_id: int, option: str) -> int:
-        return check_integer(f"A token id in {option}", token_id, 0, self._prompts.vocabulary - 1)
+        return check_integer(f"A token id in {option}", token_id, 0, self._prompts.vocab_size - 1)
 
 
 def _tool_policy(params: SamplingParams) -> ToolPolicy:
@@ -255,5 +266,5 @@ def _parser_config(
         may_reason=may_reason,
         starts_in_reasoning=starts_in_reasoning,
         earlier_calls=sum(len(message.get("tool_calls") or ()) for message in messages),
-        continues=continued is not None,
+        continues_message=continued is not None,
     )

@@ -31,8 +31,8 @@ from tightfit.models.decoder import DecoderModel
 from tightfit.platform.folders import cache_folder
 from tightfit.progress import Progress
 from tightfit.runtime.batch import Batch, Segment
-from tightfit.runtime.divergence import DivergenceTally
-from tightfit.runtime.offline_runner import OfflineRunner
+from tightfit.runtime.divergence import DivergenceAccumulator
+from tightfit.runtime.offline_planner import LocalOfflinePlanner
 from tightfit.sizes import MB, round_up
 from tightfit.text import corpus, sample_text
 from tightfit.text.tokenizer import Tokenizer
@@ -67,7 +67,7 @@ _MIN_NORM = 1e-30
 
 def resolve_auto_kv(planner: MemoryPlanner, kv: KVOptions, *, progress: Progress | None) -> KVOptions:
     """Returns `kv` with its codecs chosen, if they are `auto`. Without `progress`, only a saved choice will do."""
-    if not kv.auto:
+    if not kv.auto_max_kl:
         return kv
     spec = planner.spec
     spec.require_generation()
@@ -117,11 +117,11 @@ class KVTuner:
 
     def sample_ids(self, tokenizer: Tokenizer) -> list[int]:
         """Returns the tokens of the built-in text that the model is measured on."""
-        start_id = corpus.opening_token(tokenizer)
+        start_id = corpus.start_token_id(tokenizer)
         ids = [] if start_id is None else [start_id]
         pieces = sample_text.pieces()
         while len(ids) < _SAMPLE_TOKENS:
-            ids += tokenizer.encode_plain(next(pieces))
+            ids += tokenizer.encode_ordinary(next(pieces))
         return ids[: min(_SAMPLE_TOKENS, self._decoder.max_context)]
 
     def minimum(self, ids: Sequence[int]) -> int:
@@ -151,7 +151,7 @@ class KVTuner:
 
             # Where activations are rounded, any change at all costs some KL. The widest candidate shows how much.
             widest = len(candidates) - 1
-            kl_limit = self._options.auto or 0
+            kl_limit = self._options.auto_max_kl or 0
             max_kl = min(kl_limit, measure(widest) + _KL_SHARE * kl_limit)
             best = bisect_left(range(widest), True, key=lambda index: measure(index) <= max_kl)
 
@@ -210,15 +210,15 @@ class KVTuner:
         """Loads `layers` with these codecs, and returns their output for `hidden`, or else for the embedded `ids`."""
         segment = Segment(sequence=None, position=0, tokens=len(ids))
         batch = Batch([segment], decode=[False] * len(ids), token_ids=ids, hidden=hidden, want_hidden=True)
-        with self._layers_planner(layers, codecs).running(budget, len(ids)) as runner:
+        with self._layers_planner(layers, codecs).load_runner(budget, len(ids)) as runner:
             outputs = runner.submit(batch).hidden
         assert outputs is not None
         return outputs
 
     def _kl_divergence(self, reference: Floats, states: Floats, budget: int) -> float:
         """Returns the mean KL divergence of the logits of two sets of hidden states, over the text's second half."""
-        divergence = DivergenceTally()
-        with self._head_planner().running(budget, _HEAD_BATCH_TOKENS) as head:
+        divergence = DivergenceAccumulator()
+        with self._head_planner().load_runner(budget, _HEAD_BATCH_TOKENS) as head:
             for first in range(len(states) // 2, len(states), _SCORED_TOKENS):
                 rows = slice(first, first + _SCORED_TOKENS)
                 both = np.concatenate([states[rows], reference[rows]])
@@ -226,14 +226,18 @@ class KVTuner:
                     divergence.add_logits(0, logits, reference_logits)  # the KL divergence needs no target token
         return divergence.scores(chunks=1).kl or 0.0
 
-    def _layers_planner(self, layers: range, codecs: Sequence[CodecPair]) -> OfflineRunner:
+    def _layers_planner(self, layers: range, codecs: Sequence[CodecPair]) -> LocalOfflinePlanner:
         weight_map = WeightMap(replace(self._decoder.needs(layers), head=None), self._resolver)
-        return OfflineRunner(self._decoder, layers, weight_map, self._device, outside=0, kv=KVOptions(tuple(codecs)))
+        return LocalOfflinePlanner(
+            self._decoder, layers, weight_map, self._device, outside=0, kv=KVOptions(tuple(codecs))
+        )
 
-    def _head_planner(self) -> OfflineRunner:
+    def _head_planner(self) -> LocalOfflinePlanner:
         no_layers = range(self._layers.stop, self._layers.stop)
         weight_map = WeightMap(self._decoder.needs(no_layers), self._resolver)
-        return OfflineRunner(self._decoder, no_layers, weight_map, self._device, outside=2 * self._decoder.vocab_size)
+        return LocalOfflinePlanner(
+            self._decoder, no_layers, weight_map, self._device, outside=2 * self._decoder.vocab_size
+        )
 
     def _own_bytes(self, ids: Sequence[int]) -> int:
         """Returns the memory of the tuner's own arrays, which lie outside any runner."""
@@ -243,8 +247,11 @@ class KVTuner:
     def _find_record_path(self) -> Path | None:
         """Returns the file of the saved choice. Its name is a hash of the model's files, the limit and the adapters."""
         checkpoint = self._resolver.checkpoint
-        identity = [checkpoint.source.stamp(["config.json", *checkpoint.tensors.files]), str(self._options.auto)]
-        identity += [adapter.source.stamp([adapter.file]) for adapter in checkpoint.adapters]
+        identity = [
+            checkpoint.source.fingerprint(["config.json", *checkpoint.tensors.files]),
+            str(self._options.auto_max_kl),
+        ]
+        identity += [adapter.source.fingerprint([adapter.file]) for adapter in checkpoint.adapters]
         key = xxhash.xxh3_128_hexdigest(repr(identity).encode())
         folder = cache_folder()
         return folder / "kv-auto" / f"{key}.json" if folder else None

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from tightfit import ops
-from tightfit.checkpoint.source import FREE_DISK
+from tightfit.checkpoint.source import AUTO_DISK_CAP
 from tightfit.cluster.connect import connect
 from tightfit.config import EngineConfig
 from tightfit.engine.draft import open_draft
@@ -55,7 +55,7 @@ def parse_kv(config: EngineConfig) -> KVOptions:
 def open_model_on(config: EngineConfig, hardware: Hardware, *, positions: int | None) -> ModelSpec:
     """Opens a model for this hardware. A cluster's client needs few weights, so it fetches them by the range."""
     if hardware.cluster_client and config.disk is None:
-        config = replace(config, disk=FREE_DISK)
+        config = replace(config, disk=AUTO_DISK_CAP)
     return open_model(config, positions=positions, gpu=hardware.gpu)
 
 
@@ -98,12 +98,12 @@ def create_planner(
         spec,
         budget=hardware.budget,
         prompts=prompts,
-        kv=KVOptions(limit=kv.limit) if kv.auto else kv,
+        kv=KVOptions(limit=kv.limit) if kv.auto_max_kl else kv,
         asked_context=config.context,
         draft=None if config.draft is None else open_draft(config.draft, target=spec, prompts=prompts, kv=kv),
         membership=membership,
     )
-    if kv.auto:
+    if kv.auto_max_kl:
         return planner.with_kv(resolve_auto_kv(planner, kv, progress=None if membership else progress))
     return planner
 

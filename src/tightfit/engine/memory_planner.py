@@ -13,13 +13,13 @@ from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.kv.options import KVOptions
 from tightfit.memory.budget import Budget
 from tightfit.memory.gpu_planner import GpuPlanner, planner_for
-from tightfit.memory.planner import ENDLESS_CONTEXT, SINGLE_USER, ArenaPlanner, MemoryPlan, Workload
+from tightfit.memory.planner import MAX_LIMITED_CONTEXT, SINGLE_USER, ArenaPlanner, MemoryPlan, Workload
 from tightfit.runtime.batch import Runner
 from tightfit.runtime.model_loader import ModelSpec
 from tightfit.runtime.model_runner import ModelRunner
-from tightfit.runtime.offline_runner import OfflinePlanner, OfflineRunner
+from tightfit.runtime.offline_planner import LocalOfflinePlanner, OfflinePlanner
 from tightfit.sizes import MB, format_size, round_up
-from tightfit.text.grammar import MATCHER_BYTES, MATCHER_TOKEN_BYTES, grammar_bytes
+from tightfit.text.structured_output import MATCHER_BYTES, MATCHER_TOKEN_BYTES, grammar_bytes
 
 if TYPE_CHECKING:
     from tightfit.cluster.membership import Membership
@@ -54,7 +54,7 @@ class MemoryPlanner:
         self.draft = draft
         self.membership = membership
         self.asked_context = asked_context
-        self.max_context = asked_context or (ENDLESS_CONTEXT if kv.limit else spec.decoder.max_context)
+        self.max_context = asked_context or (MAX_LIMITED_CONTEXT if kv.limit else spec.decoder.max_context)
         self.max_grammars = 0
         """How many requests may follow a grammar at once."""
 
@@ -133,9 +133,9 @@ class MemoryPlanner:
 
     def plan_for_prompt(self, text: str, *, rendered: bool, max_tokens: int | None) -> MemoryPlan:
         """Returns a plan whose context suits one known prompt. A prompt that is too long is refused now."""
-        prompt_tokens = self.prompts.estimate(text, self.max_context) + _ADDED_TOKENS
+        prompt_tokens = self.prompts.estimate_tokens(text, self.max_context) + _ADDED_TOKENS
         plan = self.plan(self.asked_context or self._context_for(prompt_tokens, max_tokens), prompt_tokens)
-        self.prompts.ids(text, plan.context, rendered=rendered, answer=True)
+        self.prompts.encode(text, plan.context, rendered=rendered, answer=True)
         return plan
 
     def smallest_plan(self, context: int) -> MemoryPlan:
@@ -146,16 +146,16 @@ class MemoryPlanner:
     def load_runner(self, plan: MemoryPlan) -> Runner:
         """Loads the weights as `plan` says, here or on the cluster."""
         if not isinstance(self.arena_planner, ArenaPlanner | GpuPlanner):
-            return self.arena_planner.chain(plan)
+            return self.arena_planner.load_runner(plan)
         spec = self.spec
         return ModelRunner.load(spec.decoder, spec.layers, weight_map=spec.weight_map, plan=plan, device=spec.device)
 
     def offline_planner(self, *, floats_per_token: int) -> OfflinePlanner:
         """Returns a planner for batches that keep no state. The caller holds `floats_per_token` for each token."""
         if self.membership:
-            return self._cluster_model(self.membership).part(floats_per_token)
+            return self._cluster_model(self.membership).offline_planner(floats_per_token)
         spec = self.spec
-        return OfflineRunner(spec.decoder, spec.layers, spec.weight_map, spec.device, floats_per_token)
+        return LocalOfflinePlanner(spec.decoder, spec.layers, spec.weight_map, spec.device, floats_per_token)
 
     def _context_for(self, prompt_tokens: int, max_tokens: int | None) -> int:
         if self.membership:  # nodes keep their weights for as long as the context stays the same
@@ -180,11 +180,11 @@ class MemoryPlanner:
 
     def _measure_overhead(self) -> int:
         spec, draft, tokenizer = self.spec, self.draft, self.prompts.tokenizer
-        overhead = self.budget.overhead(
+        overhead = self.budget.overhead_bytes(
             threads=spec.device.threads,
             on_hub=self._uses_hub,
             remote=spec.checkpoint.is_remote,
-            tables=self._table_bytes + (tokenizer.own_bytes if tokenizer else 0),
+            tables=self._table_bytes + (tokenizer.resident_bytes if tokenizer else 0),
             gpu=spec.device.gpu,
         )
         overhead += spec.device.threads * spec.weight_map.thread_bytes
@@ -196,8 +196,10 @@ class MemoryPlanner:
         tokenizer = self.prompts.tokenizer
         parsing_bytes = tokenizer.parsing_bytes if tokenizer else 0
         if self.draft and self.draft.parsing_bytes:  # the draft's tokenizer is parsed while the model's is held
-            parsing_bytes = max(parsing_bytes, self.draft.parsing_bytes + (tokenizer.own_bytes if tokenizer else 0))
-        return self.budget.opening_peak(
+            parsing_bytes = max(
+                parsing_bytes, self.draft.parsing_bytes + (tokenizer.resident_bytes if tokenizer else 0)
+            )
+        return self.budget.opening_peak_bytes(
             on_hub=self._uses_hub, tokenizer=parsing_bytes, tables=self._table_bytes, index_bytes=self.spec.index_bytes
         )
 
@@ -224,8 +226,8 @@ class MemoryPlanner:
             spec.device,
             spec.weight_map,
             self.kv,
-            overhead=self.overhead,
-            vocabulary=spec.decoder.vocab_size,
+            overhead_bytes=self.overhead,
+            vocab_size=spec.decoder.vocab_size,
             remote=spec.checkpoint.is_remote,
             workload=workload,
         )

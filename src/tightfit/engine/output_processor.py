@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from tightfit.engine.input_processor import ProcessedInput
 from tightfit.runtime.request import Request
 from tightfit.runtime.sampler import Sampler, TokenLogprobs, token_logprobs
-from tightfit.text.grammar import GrammarMatcher
 from tightfit.text.output_parser import OutputDelta
+from tightfit.text.structured_output import GrammarMatcher
 
 
 class RequestOutput(NamedTuple):
@@ -83,7 +83,7 @@ class OutputProcessor:
         delta = self.parser.finish(cut_off=reason == "length")
         if self.parser.stopped:
             reason = "stop"
-        if self.parser.called and reason == "stop":
+        if self.parser.has_tool_calls and reason == "stop":
             reason = "tool_calls"
         self._outputs.append(RequestOutput(self._index, delta, finish_reason=reason))
 

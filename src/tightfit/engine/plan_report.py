@@ -29,7 +29,7 @@ class GpuReport:
 
 
 @dataclass(frozen=True)
-class Report:
+class PlanReport:
     """How a plan spends the budget. If the budget is too small, the sizes are those at the minimum.
 
     With a `gpu`, the weights, the KV cache, the buffers and the draft are in its memory. The budget, the minimum, the
@@ -75,16 +75,16 @@ class Report:
     gpu: GpuReport | None
 
 
-def shown_plan(planner: MemoryPlanner) -> MemoryPlan:
+def plan_to_report(planner: MemoryPlanner) -> MemoryPlan:
     """Returns the plan for the budget or, if that is too small, the plan at the minimum."""
     if planner.fits(planner.min_context()):
         return planner.plan(planner.context())
     return planner.smallest_plan(planner.context())
 
 
-def report(planner: MemoryPlanner) -> Report:
+def build_plan_report(planner: MemoryPlanner) -> PlanReport:
     """Describes the plan for the budget. It reads no weights."""
-    plan = shown_plan(planner)
+    plan = plan_to_report(planner)
     min_context = planner.min_context()
     weight_map = planner.spec.weight_map
     weight_bytes = _total_weight_bytes(weight_map)
@@ -92,31 +92,31 @@ def report(planner: MemoryPlanner) -> Report:
     remote = planner.spec.checkpoint.remote_shards
     remote_share = min(1, remote.bytes / weight_bytes)
     needed_disk_bytes = min(remote.bytes, remote.cap or remote.bytes)
-    return Report(
+    return PlanReport(
         fits=planner.fits(min_context),
         budget_bytes=planner.budget.bytes,
         minimum_bytes=planner.budget.with_tolerance(planner.minimum(min_context)),
         minimum_context=min_context,
-        peak_bytes=(plan.host or plan).peak,
+        peak_bytes=(plan.host or plan).peak_bytes,
         context=plan.context,
         chunk_tokens=plan.chunk_tokens,
         threads=planner.spec.device.threads,
         instruction_set=planner.spec.device.instruction_set,
         weight_bytes=weight_bytes,
-        resident_bytes=plan.resident_bytes + plan.vectors,
+        resident_bytes=plan.resident_bytes + plan.vector_bytes,
         streamed_bytes=streamed_bytes(weight_map, plan),
         experts=weight_map.expert_count,
         cached_experts=plan.expert_slots,
         expert_cache_bytes=plan.expert_slots * plan.slot_bytes,
         kv_bytes=plan.kv_bytes,
         kv_spilled_bytes=plan.kv.spilled_bytes,
-        buffer_bytes=plan.buffers,
+        buffer_bytes=plan.buffer_bytes,
         draft_bytes=draft_bytes,
-        overhead_bytes=plan.host.overhead if plan.host else plan.peak - plan.arena - draft_bytes,
+        overhead_bytes=plan.host.overhead_bytes if plan.host else plan.peak_bytes - plan.arena_bytes - draft_bytes,
         read_bytes_per_token=read_bytes_per_token(weight_map, plan),
         remote_bytes=remote.bytes,
         disk_bytes=remote.cap,
-        fits_disk=needed_disk_bytes <= remote.free,
+        fits_disk=needed_disk_bytes <= remote.free_disk_bytes,
         cold_fetch_bytes_per_token=int(remote_share * (weight_map.dense_bytes + _routed_bytes(weight_map))),
         warm_fetch_bytes_per_token=_warm_fetch_bytes(weight_map, plan, remote=remote, remote_share=remote_share),
         gpu=_gpu_report(planner, plan, draft_bytes=draft_bytes),
@@ -127,16 +127,16 @@ def _gpu_report(planner: MemoryPlanner, plan: MemoryPlan, *, draft_bytes: int) -
     gpu = planner.spec.device.gpu
     if not gpu or not plan.host:
         return None
-    host_weight_bytes = plan.host.dense + plan.host.expert_bytes
+    host_weight_bytes = plan.host.dense_bytes + plan.host.expert_bytes
     return GpuReport(
         name=gpu.label,
         budget_bytes=gpu.budget,
         minimum_bytes=planner.gpu_minimum(planner.min_context()),
-        peak_bytes=plan.peak,
-        overhead_bytes=plan.peak - plan.arena - draft_bytes,
+        peak_bytes=plan.peak_bytes,
+        overhead_bytes=plan.peak_bytes - plan.arena_bytes - draft_bytes,
         copy_bytes_per_token=missing_bytes_per_token(planner.spec.weight_map, plan),
         host_weight_bytes=host_weight_bytes,
-        host_buffer_bytes=plan.host.arena - host_weight_bytes,
+        host_buffer_bytes=plan.host.arena_bytes - host_weight_bytes,
     )
 
 
@@ -153,10 +153,10 @@ def _routed_bytes(weight_map: WeightMap) -> float:
 
 def _warm_fetch_bytes(weight_map: WeightMap, plan: MemoryPlan, *, remote: RemoteShards, remote_share: float) -> int:
     """Returns what a token fetches once the caches are full, when `remote_share` of the weights is remote."""
-    if remote.room is None or not remote_share:
+    if remote.weight_capacity is None or not remote_share:
         return 0
     # The disk cache holds only remote weights, so it covers more of the model than its own size.
-    covered_bytes = remote.room / remote_share
+    covered_bytes = remote.weight_capacity / remote_share
     # Always-used weights come first.
     dense_on_disk = min(1, covered_bytes / weight_map.dense_bytes)
     experts_on_disk = (covered_bytes - weight_map.dense_bytes) / max(1, weight_map.expert_bytes)

@@ -15,9 +15,9 @@ from tightfit.kv.eviction import KVLimit
 from tightfit.memory.planner import TEXT_BYTES_PER_TOKEN
 from tightfit.runtime.sampler import Sampler
 from tightfit.text import corpus
-from tightfit.text.chat_renderer import ChatRenderer, leading_instructions, parse_messages
+from tightfit.text.chat_renderer import ChatRenderer, leading_system_messages, parse_messages
 from tightfit.text.chat_template import ChatTemplate, Message, normalize_messages
-from tightfit.text.grammar import GrammarCompiler
+from tightfit.text.structured_output import GrammarCompiler
 from tightfit.text.tokenizer import Tokenizer
 from tightfit.text.tokenizer_files import find_config
 from tightfit.text.tools import Tool
@@ -59,7 +59,7 @@ class PromptEncoder:
         self._model_name = checkpoint.source.name
         self._in_pieces = in_pieces
         self._renderers: dict[ChatTemplate, ChatRenderer] = {}
-        self.vocabulary = vocab_size
+        self.vocab_size = vocab_size
         self.tokenizer = Tokenizer.find(checkpoint)
         self.template = ChatTemplate.find(checkpoint, self.tokenizer) if self.tokenizer else None
 
@@ -76,7 +76,7 @@ class PromptEncoder:
         temperature = self.generation_config.temperature
         return Sampler.temperature if temperature is None else temperature
 
-    def stops(self, given: Sequence[str] | None) -> Sequence[str]:
+    def stop_strings(self, given: Sequence[str] | None) -> Sequence[str]:
         """Returns the stop strings that were given, or else the model's own."""
         if given is None:
             return self.generation_config.stop_strings if self.tokenizer else []
@@ -92,17 +92,17 @@ class PromptEncoder:
         return self.tokenizer
 
     @cached_property
-    def grammars(self) -> GrammarCompiler:
-        return GrammarCompiler(self.require_tokenizer(), self.vocabulary)
+    def grammar_compiler(self) -> GrammarCompiler:
+        return GrammarCompiler(self.require_tokenizer(), self.vocab_size)
 
     # From messages to text
 
-    def history(self, tools: Sequence[Tool] = ()) -> ChatRenderer:
+    def chat_renderer(self, tools: Sequence[Tool] = ()) -> ChatRenderer:
         """Returns the renderer for a conversation with these tools. Some models have a second template for tools."""
         self.require_tokenizer()
         if self.template is None:
             raise TightfitError(f"{self._model_name} has no chat template. Give it plain text: generate(), or --raw.")
-        template = self.template.for_tools if tools else self.template
+        template = self.template.tool_use_template if tools else self.template
         if template not in self._renderers:
             self._renderers[template] = ChatRenderer(template)
         return self._renderers[template]
@@ -116,13 +116,13 @@ class PromptEncoder:
         continue_final: bool = True,
     ) -> str:
         """Applies the chat template. With `continue_final`, a last message of the assistant's is left open."""
-        renderer = self.history(tools)
+        renderer = self.chat_renderer(tools)
         messages = normalize_messages(messages)
         template_inputs = [messages, [tool.declaration for tool in tools], variables]
         _check_text_bytes(_count_characters(template_inputs, limit=_max_text_bytes(context)), context)
         return renderer.render(parse_messages(messages), tools, variables, continue_final)
 
-    def pinned(
+    def count_system_tokens(
         self,
         messages: Sequence[Message],
         context: int,
@@ -141,7 +141,7 @@ class PromptEncoder:
         limit.sink_pages(tokens)  # which raises if they do not fit
         return tokens
 
-    def marks(
+    def snapshot_lengths(
         self,
         messages: Sequence[Message],
         text: str,
@@ -167,7 +167,7 @@ class PromptEncoder:
         lengths = set()
         for later_text in later_texts:
             shared_characters = len(os.path.commonprefix([text, later_text]))
-            shared_tokens = tokenizer.position(ids, text, shared_characters)
+            shared_tokens = tokenizer.count_stable_tokens(ids, text, shared_characters)
             if shared_tokens >= _MIN_SNAPSHOT_TOKENS:
                 lengths.add(min(shared_tokens, len(ids) - 1))
             if shared_characters == len(text):  # the last tokens are shared too, unless they merge with the answer
@@ -178,7 +178,7 @@ class PromptEncoder:
         self, messages: Sequence[Message], context: int, tools: Sequence[Tool], variables: TemplateVariables
     ) -> str:
         """Returns all that the template writes before the first user's words: the system prompt and the tools."""
-        system_messages = leading_instructions(normalize_messages(messages))
+        system_messages = leading_system_messages(normalize_messages(messages))
         texts = [
             self.render([*system_messages, {"role": "user", "content": content}], context, tools, variables)
             for content in ("A", "B")
@@ -187,7 +187,7 @@ class PromptEncoder:
 
     # From text to token ids
 
-    def estimate(self, text: str, context: int) -> int:
+    def estimate_tokens(self, text: str, context: int) -> int:
         """Estimates the context that a text needs. One that is far too long is refused before it is encoded whole."""
         max_estimate = context + context * _ESTIMATE_ERROR_PERCENT // 100 + _ESTIMATE_ERROR_TOKENS
         tokens = self.require_tokenizer().estimate_tokens(text, max_estimate)
@@ -199,13 +199,13 @@ class PromptEncoder:
         context_for_bytes = (text_bytes - _FREE_TEXT_BYTES) // TEXT_BYTES_PER_TOKEN + 1
         return max(tokens, context_for_bytes)
 
-    def ids(self, prompt: Prompt, context: int, *, rendered: bool = False, answer: bool = False) -> list[int]:
+    def encode(self, prompt: Prompt, context: int, *, rendered: bool = False, answer: bool = False) -> list[int]:
         """Returns a prompt's token ids, checked against the vocabulary and the context.
 
         `rendered` says that the text is the chat template's output. With `answer`, one more token must fit after it.
         """
         if isinstance(prompt, str):
-            self.estimate(prompt, context)  # which refuses a text that is too long to encode
+            self.estimate_tokens(prompt, context)  # which refuses a text that is too long to encode
             prompt = self._tokenize(prompt, rendered=rendered)
         if isinstance(prompt, bytes) or not isinstance(prompt, Collection):
             raise TightfitError(f"A prompt must be text or a list of token ids, not {type(prompt).__name__}.")
@@ -214,7 +214,7 @@ class PromptEncoder:
         max_tokens = context - 1 if answer else context
         if len(prompt) > max_tokens:
             raise _too_many_tokens(f"{len(prompt):,}", context)
-        return [check_integer("A token id", token_id, 0, self.vocabulary - 1) for token_id in prompt]
+        return [check_integer("A token id", token_id, 0, self.vocab_size - 1) for token_id in prompt]
 
     def _tokenize(self, text: str, *, rendered: bool) -> list[int]:
         tokenizer = self.require_tokenizer()
@@ -223,7 +223,7 @@ class PromptEncoder:
             return encode(text)
         # Pieces are split before a space. Some tokenizers mark the start of a text, so a word goes in front of each
         # later piece, and its tokens are dropped again.
-        pieces = corpus.cut(text, tokenizer)
+        pieces = corpus.split_text(text, tokenizer)
         ids = encode(next(pieces))
         for piece in pieces:
             lead = "a" if piece.startswith((" ", *tokenizer.special_tokens)) else ""

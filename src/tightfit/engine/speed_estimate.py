@@ -15,7 +15,7 @@ _FOUR_BIT_TYPES = {"u4", "e2m1"}
 _DISK_BOUND_SLOWDOWN = 1.5  # a plan is limited by the disk if reading makes a token take this many times as long
 
 
-class Forecast(NamedTuple):
+class SpeedEstimate(NamedTuple):
     """A plan's expected decode speed, and the bandwidths behind it. With a GPU, every field is None."""
 
     tokens_per_s: float | None = None
@@ -27,13 +27,13 @@ class Forecast(NamedTuple):
     """None if it was not measured, because nothing streams or the weights are not on this machine."""
 
 
-def forecast(planner: MemoryPlanner, plan: MemoryPlan) -> Forecast:
+def estimate_speed(planner: MemoryPlanner, plan: MemoryPlan) -> SpeedEstimate:
     """Measures the bandwidths within the budget, and returns the speed that the cost model gives for them."""
     if plan.host:  # only a plan for a GPU has one
-        return Forecast()
+        return SpeedEstimate()
     weight_map = planner.spec.weight_map
     checkpoint = planner.spec.checkpoint
-    probe_bytes = max(_MIN_PROBE_BYTES, min(planner.budget.bytes - plan.overhead, plan.arena))
+    probe_bytes = max(_MIN_PROBE_BYTES, min(planner.budget.bytes - plan.overhead_bytes, plan.arena_bytes))
 
     has_four_bit_weights = bool(weight_map.types & _FOUR_BIT_TYPES)
     memory_speed = bandwidth_probe.memory_speed(planner.spec.device, probe_bytes, has_four_bit_weights)
@@ -41,9 +41,9 @@ def forecast(planner: MemoryPlanner, plan: MemoryPlan) -> Forecast:
     if read_bytes_per_token(weight_map, plan) and not checkpoint.remote_shards.bytes:
         disk_speed = _measure_disk_speed(checkpoint, probe_bytes)
 
-    seconds = token_seconds(weight_map, plan, Bandwidth(memory_speed, disk_speed or ASSUMED_BANDWIDTH.disk))
+    seconds = token_seconds(weight_map, plan, Bandwidth(memory_speed, disk_speed or ASSUMED_BANDWIDTH.disk_bytes_per_s))
     compute_seconds = token_seconds(weight_map, plan, Bandwidth(memory_speed, math.inf))
-    return Forecast(
+    return SpeedEstimate(
         tokens_per_s=1 / seconds,
         limited_by="disk" if seconds > _DISK_BOUND_SLOWDOWN * compute_seconds else "memory",
         memory_bytes_per_s=memory_speed,

@@ -80,7 +80,7 @@ class CompressedTensorsFormat:
 
         weight = Weight(rows, columns, tables, group=group_size)
         weight = module.with_group_index(weight, "weight_g_idx", reordered=self._reordered[bits] == {True})
-        if weight.packed and (weight.type == "i8" or scales.span > 1):
+        if weight.needs_unpacking and (weight.type == "i8" or scales.span > 1):
             raise CheckpointError(
                 f"{module.name} has zero points or reordered groups, which are supported only in pack-quantized "
                 "weights with scales by group or by channel."

@@ -20,7 +20,9 @@ def read(module: StoredModule, *, transposed: bool = False) -> Weight:
         return Weight(rows, columns, {"data": module.table("weight", (rows, columns))})
     if columns % 2:
         raise CheckpointError(f"{module.name} is stored transposed with an odd width, which is not supported.")
-    return Weight(rows, columns, {"data": module.table("weight", (columns, rows))}, packing="columns", whole=True)
+    return Weight(
+        rows, columns, {"data": module.table("weight", (columns, rows))}, packing="columns", unsplittable=True
+    )
 
 
 def read_vector(tensor: TensorInfo, shape: tuple[int, ...]) -> Weight:

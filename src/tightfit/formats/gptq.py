@@ -127,4 +127,4 @@ def _read_transposed(
     tables = {"data": codes, "scales": module.table("scales", (groups, rows))}
     if not symmetric:
         tables["zero_points"] = module.table("qzeros", (groups, zero_point_words), INT32)
-    return Weight(rows, columns, tables, group=group_size, packing=packing, whole=True)
+    return Weight(rows, columns, tables, group=group_size, packing=packing, unsplittable=True)

@@ -12,7 +12,7 @@ from tightfit.checkpoint.safetensors import TensorInfo
 from tightfit.checkpoint.tensor_index import TensorIndex
 from tightfit.errors import CheckpointError
 from tightfit.formats.stored_module import StoredModule, tensors_of
-from tightfit.formats.weight import EVERY_ROW, LARGEST_RANK, Weight
+from tightfit.formats.weight import EVERY_ROW, MAX_LORA_RANK, Weight
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -49,7 +49,7 @@ def _replacement_tensors(
         name = stored_name(tensor.name)
         module, _, _ = name.rpartition(".")
         if tensor.name != _HEAD and not index.has_prefix(f"{module}."):  # a tied model stores no head
-            raise stranger(adapter, tensor.name)
+            raise unknown_tensor_error(adapter, tensor.name)
         yield tensor._replace(name=name)
 
 
@@ -71,8 +71,8 @@ def add_terms(weight: Weight, module: StoredModule, name: str, adapters: Sequenc
             continue
         a, b = adapter.pairs[name]
         rank = a.shape[-2]
-        if not 0 < rank <= LARGEST_RANK:
-            raise CheckpointError(f"{adapter.name} has a rank of {rank}, and the limit is {LARGEST_RANK}.")
+        if not 0 < rank <= MAX_LORA_RANK:
+            raise CheckpointError(f"{adapter.name} has a rank of {rank}, and the limit is {MAX_LORA_RANK}.")
         term = len(weight.adapters)  # it is below `number` if an earlier adapter skips this module
         try:
             tables = {
@@ -99,7 +99,7 @@ def blame_adapter(error: CheckpointError, name: str, adapters: Sequence[Adapter]
     return error
 
 
-def stranger(adapter: Adapter, name: str) -> CheckpointError:
+def unknown_tensor_error(adapter: Adapter, name: str) -> CheckpointError:
     """Returns the error for an adapter that changes a module or a tensor which the model does not have."""
     return CheckpointError(
         f"{adapter.name} changes {name}, which this model does not have. Use the model that it was trained for."

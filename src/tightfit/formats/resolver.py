@@ -83,7 +83,7 @@ class WeightResolver:
             raise lora.blame_adapter(error, name, self.checkpoint.adapters) from None
         return weight
 
-    def adapted(self, weight: Weight, name: str, stack: int | None = None) -> Weight:
+    def with_adapters(self, weight: Weight, name: str, stack: int | None = None) -> Weight:
         """Returns the weight with the LoRA terms that the adapters have for the module `name`."""
         if not self.checkpoint.adapters:
             return weight
@@ -98,7 +98,7 @@ class WeightResolver:
             raise lora.blame_adapter(error, name, self.checkpoint.adapters) from None
 
     @cached_property
-    def has_added_ones(self) -> bool:
+    def norms_include_one(self) -> bool:
         """Whether norms that scale by 1 + w are stored as that sum, and not as w."""
         return mlx.norms_include_one(self._tensors)
 

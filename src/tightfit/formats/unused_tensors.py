@@ -51,7 +51,7 @@ def _unused_error(name: str, resolver: WeightResolver, layers: int) -> Checkpoin
     for adapter in checkpoint.adapters:
         for tensor in adapter.replaced:
             if resolver.stored_name(tensor.name) == name:
-                return lora.stranger(adapter, tensor.name)
+                return lora.unknown_tensor_error(adapter, tensor.name)
     return CheckpointError(
         f"{checkpoint.source.name} has the tensor {name}, which the {checkpoint.config.text('model_type')} model "
         f"of {layers} layers that its config.json describes would leave out."

@@ -12,7 +12,7 @@ GROUP = 32
 """A quantization group, which is a run of columns that share a scale, has a multiple of this many columns."""
 EVERY_ROW = 1 << 40
 """The `span` of a table whose single line serves every row."""
-LARGEST_RANK = 512
+MAX_LORA_RANK = 512
 """The largest rank of a LoRA adapter."""
 
 _COLUMN_INDEX_BYTES = 4
@@ -55,7 +55,7 @@ class Weight(NamedTuple):
     """The number of columns that share a scale."""
     packing: str = "rows"
     """The order in which `data` is stored. The kernels compute on `rows`, and any other is unpacked to that."""
-    whole: bool = False
+    unsplittable: bool = False
     """Whether it must be loaded whole, and cannot be sliced by rows."""
     first_row: int = 0
     """For a slice, the number of its first row in the full matrix."""
@@ -76,12 +76,12 @@ class Weight(NamedTuple):
         return sum(table.extent.size for table in self.tables.values())
 
     @property
-    def packed(self) -> bool:
+    def needs_unpacking(self) -> bool:
         """Whether it must be unpacked before the kernels can use it."""
         return self.packing != "rows" or "zero_points" in self.tables or "group_of" in self.tables
 
     @property
-    def spare_bytes(self) -> int:
+    def unpack_extra_bytes(self) -> int:
         """The bytes that unpacking adds to `size`."""
         extra = 0
         if "zero_points" in self.tables:  # each becomes an offset as wide as its scale
@@ -96,7 +96,7 @@ class Weight(NamedTuple):
         last_line = (self.first_row + self.rows - 1) // table.span
         return table.extent.size // (last_line - first_line + 1)
 
-    def cut(self, start: int, stop: int) -> "Weight":
+    def slice_rows(self, start: int, stop: int) -> "Weight":
         """Returns the rows [start, stop), with the lines of each table that serve them."""
         if stop - start == self.rows:
             return self
@@ -112,7 +112,7 @@ class Weight(NamedTuple):
             tables[role] = WeightTable(name, type, extent, span)
         return self._replace(rows=stop - start, tables=tables, first_row=first_row)
 
-    def in_stack(self, first: int, count: int = 1) -> "Weight":
+    def slice_stack(self, first: int, count: int = 1) -> "Weight":
         """Returns `count` matrices of a stack from number `first` on, as one taller matrix.
 
         A stack is a set of matrices, usually experts, that share tensors with a leading axis. `self` is its first.
@@ -121,4 +121,6 @@ class Weight(NamedTuple):
         for role, (name, type, (file, offset, size), span) in self.tables.items():
             tables[role] = WeightTable(name, type, Extent(file, offset + first * size, count * size), span)
         # This runs for each expert that is read, and the constructor is faster than `_replace`.
-        return Weight(count * self.rows, self.columns, tables, self.group, self.packing, self.whole, 0, self.adapters)
+        return Weight(
+            count * self.rows, self.columns, tables, self.group, self.packing, self.unsplittable, 0, self.adapters
+        )

@@ -14,7 +14,7 @@ from transformers.masking_utils import sdpa_mask
 
 from tightfit.errors import TightfitError
 from tightfit.integrations.paged_layer import PagedLayer
-from tightfit.integrations.rotary import turned
+from tightfit.integrations.rotary import rotate
 from tightfit.ops import PAGE_TOKENS
 
 NAME = "tightfit"
@@ -161,7 +161,7 @@ def _attend_to_layer(
     def shifted_rows(shifts: Tensor) -> Tensor:
         """Returns the rows, rotated for each page by its position shift, [batch, pages]."""
         if layer.limit and shifts.any():
-            return turned(rows, shifts[:, None, :, None], layer.frequencies)
+            return rotate(rows, shifts[:, None, :, None], layer.frequencies)
         return rows
 
     def add_exact(query_rows: Tensor, tokens: slice, mask: Tensor) -> None:

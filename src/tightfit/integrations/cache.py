@@ -46,7 +46,7 @@ class TightfitCache(Cache):
         if not isinstance(kv, str) or kv.strip().lower() == "auto":
             raise TightfitError(f"kv must name a codec or KEYS/VALUES, such as affine4, not {kv!r:.40}.")
         self._codecs = CodecPair.parse(kv)
-        self._limit = KVLimit.of(kv_limit, kv_policy, kv_window, kv_bands)
+        self._limit = KVLimit.from_options(kv_limit, kv_policy, kv_window, kv_bands)
         self._config = None if model is None else _decoder_config(model)
         system_tokens = check_integer("system_tokens", system_tokens, 0)
 

@@ -95,7 +95,7 @@ class EncodedPages:
         self._fixed_basis = None if layout.basis is None else self._upload_floats(layout.basis)
         self._gaussian_levels: Tensor | None = None
         if layout.codec.family == "rotated":
-            self._gaussian_levels = self._upload_floats(quantizers.GAUSSIAN[layout.bits])
+            self._gaussian_levels = self._upload_floats(quantizers.GAUSSIAN_LEVELS[layout.bits])
 
     def __len__(self) -> int:
         """Returns the number of pages."""
@@ -164,7 +164,7 @@ class EncodedPages:
         codes = self._fields["codes"][:, :, pages]
         if layout.bits < _FLOAT_BITS:
             codes = _unpack_codes(codes)
-        if not layout.keys:  # values are stored token by token
+        if not layout.is_keys:  # values are stored token by token
             codes = codes.mT
         segments = layout.codec.segments
         if segments > 1:  # each segment of tokens has a basis of its own, and coefficients of 0 on the other bases
@@ -191,7 +191,7 @@ def to_numpy_pages(x: Tensor) -> Floats:
 def _unpack_codes(words: Tensor) -> Tensor:
     """Reverses `quantizers.pack`, from words [..., lines / 32, bits, lanes] to codes [..., lines, lanes]."""
     bits = words.shape[-2]
-    first_bits = words.new_tensor([_WORD_BITS * word + shift for word, shift in quantizers.places(bits)])
+    first_bits = words.new_tensor([_WORD_BITS * word + shift for word, shift in quantizers.code_positions(bits)])
     if _WORD_BITS % bits:  # some codes straddle two words, so each word is joined to the next
         word_pairs = (words.long() & 0xFFFFFFFF) | (words.roll(-1, dims=-2).long() << _WORD_BITS)
         shifts = first_bits[:, None] % _WORD_BITS

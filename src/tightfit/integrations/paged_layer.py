@@ -10,9 +10,9 @@ from transformers.cache_utils import CacheLayerMixin
 
 from tightfit.errors import TightfitError
 from tightfit.integrations.encoded_pages import EncodedPages, to_numpy_pages
-from tightfit.integrations.rotary import turned
+from tightfit.integrations.rotary import rotate
 from tightfit.kv.codecs import CodecPair
-from tightfit.kv.eviction import RECENT_PAGES, KVLimit, merged, salience
+from tightfit.kv.eviction import RECENT_PAGES, KVLimit, merge_low_bands, salience
 from tightfit.kv.page_layout import PageLayout
 from tightfit.ops import PAGE_TOKENS
 
@@ -204,7 +204,7 @@ class PagedLayer(CacheLayerMixin):
         """Shrinks the middle of a full cache."""
         pages_before = len(self.encoded[0])
         if limit.policy == "spectral":
-            self._merge_middle(limit.bands(self.sink_tokens // PAGE_TOKENS))
+            self._merge_middle(limit.band_pages(self.sink_tokens // PAGE_TOKENS))
         else:
             self._drop_middle_page(self._saliences.argmin(dim=1, keepdim=True))
         self.evicted_tokens += (pages_before - len(self.encoded[0])) * PAGE_TOKENS
@@ -228,9 +228,9 @@ class PagedLayer(CacheLayerMixin):
         keys, values = (pages.factors().decode().cpu() for pages in self.encoded)
         positions = torch.arange(keys.shape[2], device="cpu")
         num_tokens = num_pages * PAGE_TOKENS
-        keys = turned(keys, -positions, self.frequencies)
+        keys = rotate(keys, -positions, self.frequencies)
         keys = _merge_tokens(keys, num_tokens)
-        keys = turned(keys, positions[-num_tokens:], self.frequencies)
+        keys = rotate(keys, positions[-num_tokens:], self.frequencies)
         values = _merge_tokens(values, num_tokens)
 
         no_pages = self.position_shifts[:, :0]
@@ -245,4 +245,4 @@ def _merge_tokens(x: Tensor, num_tokens: int) -> Tensor:
     """Shortens [batch, heads, tokens, dim] to `num_tokens` tokens, which keep its lowest frequencies along time."""
     batch, heads = x.shape[:2]
     rows = np.ascontiguousarray(x.mT.flatten(0, 2).numpy())  # [batch * heads * dim, tokens]
-    return torch.from_numpy(merged(rows, num_tokens)).view(batch, heads, -1, num_tokens).mT
+    return torch.from_numpy(merge_low_bands(rows, num_tokens)).view(batch, heads, -1, num_tokens).mT

@@ -15,7 +15,7 @@ def profile_phase(
     contexts: Sequence[int], budget: Budget, threads: int | None, afterwards: int = 0
 ) -> list[dict[str, Any]]:
     threads = process.thread_count(threads)
-    overhead = budget.overhead(threads=threads, on_hub=False, remote=0) + integrations.IMPORT_BYTES
+    overhead = budget.overhead_bytes(threads=threads, on_hub=False, remote=0) + integrations.IMPORT_BYTES
     if budget.bytes < (least := round_up(overhead + max(_LEAST_ROOM, afterwards), MB)):
         raise budget.too_small_error(least, "Most of that is for torch.")
     from tightfit.integrations.phase_profile import profile

@@ -41,7 +41,7 @@ def frequencies(model: PreTrainedModel | None, config: PreTrainedConfig, layer_t
     return [getattr(embedding, name).cpu().double() for name in buffer_names]
 
 
-def turned(x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
+def rotate(x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
     """Returns `x` [..., dim] rotated forward by `positions` [...].
 
     `positions` and `frequencies` stay on the CPU, since not every device has float64.

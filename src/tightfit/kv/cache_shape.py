@@ -11,7 +11,7 @@ from tightfit.kv.codecs import EXACT, GROUP_SIZES, CodecPair
 from tightfit.kv.eviction import RECENT_PAGES, pages_for
 from tightfit.kv.options import KVOptions
 from tightfit.kv.page_layout import VECTOR_LANES, PageLayout, pad_axis
-from tightfit.kv.quantizers import GAUSSIAN, Floats
+from tightfit.kv.quantizers import GAUSSIAN_LEVELS, Floats
 from tightfit.ops import PAGE_TOKENS
 from tightfit.platform.arena import ALIGNMENT
 from tightfit.sizes import MB, round_up
@@ -41,20 +41,20 @@ class PageShape:
     def __init__(self, heads: int, dim: int, latent: bool, codecs: CodecPair) -> None:
         if latent and (codecs.keys.keys_only or codecs.keys != codecs.values):
             raise TightfitError("This model's keys and values are one latent. Give --kv one codec, such as affine4.")
-        self.halves = {"keys": PageLayout(codecs.keys, dim, keys=True)}
+        self.layouts = {"keys": PageLayout(codecs.keys, dim, keys=True)}
         if not latent:
-            self.halves["values"] = PageLayout(codecs.values, dim, keys=False)
-        self.dtype = np.dtype([(kind, layout.dtype) for kind, layout in self.halves.items()])
+            self.layouts["values"] = PageLayout(codecs.values, dim, keys=False)
+        self.dtype = np.dtype([(kind, layout.dtype) for kind, layout in self.layouts.items()])
         self.bytes = heads * self.dtype.itemsize
-        self.value_count = heads * dim * PAGE_TOKENS * len(self.halves)
+        self.value_count = heads * dim * PAGE_TOKENS * len(self.layouts)
         """How many numbers a page stands for, over its keys and values."""
         self.codings = self.codings_with(None)
 
     def codings_with(self, shared: Floats | None) -> tuple[ops.Coding, ops.Coding]:
         """Returns the kernels' descriptions of the keys and of the values. `shared` is a sequence's basis for keys."""
-        key_layout = self.halves["keys"]
+        key_layout = self.layouts["keys"]
         key_coding = _coding(key_layout, record_offset=0, shared_basis=shared)
-        value_layout = self.halves.get("values")
+        value_layout = self.layouts.get("values")
         if value_layout is None:
             return key_coding, key_coding
         return key_coding, _coding(value_layout, record_offset=key_layout.dtype.itemsize, shared_basis=None)
@@ -115,7 +115,7 @@ class CacheShape:
         self.private_pages = 0 if self.is_exact else RECENT_PAGES
         """See `KVCapacity.private_pages`."""
 
-    def pages(self, context: int, sequences: int) -> int:
+    def min_pages(self, context: int, sequences: int) -> int:
         """Returns the fewest pages that a layer needs.
 
         With a limit, each sequence has pages of its own. Without one, the sequences share the pages of one context,
@@ -145,7 +145,7 @@ class CacheShape:
             merge_bytes_per_token = 32 * (dim + 32)
             total += self.limit.pages * (float_page_bytes // 2 + PAGE_TOKENS * merge_bytes_per_token)
         for layer in self.layers:
-            key_layout = layer.encoded.halves["keys"]
+            key_layout = layer.encoded.layouts["keys"]
             if key_layout.codec.basis == "shared":
                 basis_values = layer.heads.kv * round_up(dim, VECTOR_LANES) * round_up(key_layout.width, VECTOR_LANES)
                 total += sequences * basis_values * _BYTES_PER_SHARED_BASIS_VALUE
@@ -165,7 +165,7 @@ def _coding(layout: PageLayout, record_offset: int, shared_basis: Floats | None)
 
     constants = {}
     if layout.codec.family == "rotated":
-        constants["levels"] = GAUSSIAN[layout.bits]
+        constants["levels"] = GAUSSIAN_LEVELS[layout.bits]
     basis = layout.basis if shared_basis is None else shared_basis
     if basis is not None:
         by_head = basis.reshape(-1, *basis.shape[-2:])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tightfit import ops
 from tightfit.kv.block_table import BlockTable, BlockTableEntry
 from tightfit.kv.cache_shape import PAGES_PER_ESCAPE
-from tightfit.kv.eviction import KVLimit, merged, salience
+from tightfit.kv.eviction import KVLimit, merge_low_bands, salience
 from tightfit.kv.page_layout import Records
 from tightfit.kv.page_pool import PagePool
 from tightfit.kv.quantizers import Floats, to_float16
@@ -39,11 +39,11 @@ def _encode_page(pool: PagePool, block_table: BlockTable, index: int) -> None:
     page_shape = pool.shape.encoded
     records = np.zeros(pool.shape.heads.kv, page_shape.dtype)
     errors = []
-    for kind, layout in page_shape.halves.items():
+    for kind, layout in page_shape.layouts.items():
         if layout.is_uniform:
-            error = pool.encode_uniform(block_table, index, layout.keys, records)
+            error = pool.encode_uniform(block_table, index, layout.is_keys, records)
         else:
-            error = _encode_floats(pool, block_table, kind, pool.floats(page, kind, block_table), records)
+            error = _encode_floats(pool, block_table, kind, pool.read_floats(page, kind, block_table), records)
         errors.append(error)
 
     errors_and_sums = list(zip(errors, block_table.error_sums, strict=False))  # a latent has no error for values
@@ -75,10 +75,10 @@ def _may_escape(block_table: BlockTable, index: int) -> bool:
 
 def _encode_floats(pool: PagePool, block_table: BlockTable, kind: str, floats: Floats, records: Records) -> float:
     """Encodes a page's keys or values into `records` with numpy, and returns the squared error."""
-    layout = pool.shape.encoded.halves[kind]
+    layout = pool.shape.encoded.layouts[kind]
     if block_table.shared_basis is None:
         block_table.shared_basis = layout.shared_basis(floats)
-    return layout.encode(floats, records[kind], block_table.shared_basis if layout.keys else None)
+    return layout.encode(floats, records[kind], block_table.shared_basis if layout.is_keys else None)
 
 
 def _evict(pool: PagePool, block_table: BlockTable, limit: KVLimit) -> None:
@@ -87,13 +87,13 @@ def _evict(pool: PagePool, block_table: BlockTable, limit: KVLimit) -> None:
     middle = range(block_table.sink_pages, len(pages) - limit.window_pages + 1)  # ends with the page leaving the window
     if limit.policy == "salient" and middle:
         leaving = pages[middle[-1]]
-        keys = pool.floats(leaving, "keys", block_table)
+        keys = pool.read_floats(leaving, "keys", block_table)
         pages[middle[-1]] = leaving._replace(salience=salience(keys))
     if len(pages) < limit.pages:
         return
 
     if limit.policy == "spectral":
-        _merge_pages(pool, block_table, middle, limit.bands(block_table.sink_pages))
+        _merge_pages(pool, block_table, middle, limit.band_pages(block_table.sink_pages))
     else:
         victim = min(middle, key=lambda index: pages[index].salience)  # with `window` all tie, so the oldest goes
         _remove_pages(block_table, range(victim, victim + 1), freed_pages=1)
@@ -140,13 +140,15 @@ def _low_bands(pool: PagePool, block_table: BlockTable, middle: range, tokens: i
     undo_rope = _rotations(heads, -positions - shifts)
     redo_rope = _rotations(heads, positions[:tokens])
 
-    results = {kind: np.empty((heads.kv, heads.dim, tokens), np.float16) for kind in pool.shape.exact.halves}
+    results = {kind: np.empty((heads.kv, heads.dim, tokens), np.float16) for kind in pool.shape.exact.layouts}
     for head in range(heads.kv):
         for kind, result in results.items():
-            x = np.concatenate([pool.floats(page, kind, block_table, slice(head, head + 1))[0] for page in pages], -1)
+            x = np.concatenate(
+                [pool.read_floats(page, kind, block_table, slice(head, head + 1))[0] for page in pages], -1
+            )
             if kind == "keys":
                 _rotate(x, heads, undo_rope)
-            x = merged(x, tokens)
+            x = merge_low_bands(x, tokens)
             if kind == "keys":
                 _rotate(x, heads, redo_rope)
             result[head] = to_float16(x)

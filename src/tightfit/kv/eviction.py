@@ -42,7 +42,9 @@ class KVLimit:
     """From `--kv-bands`, if it was given."""
 
     @classmethod
-    def of(cls, tokens: int | None, policy: str | None, window: int | None, bands: int | None) -> "KVLimit | None":
+    def from_options(
+        cls, tokens: int | None, policy: str | None, window: int | None, bands: int | None
+    ) -> "KVLimit | None":
         """Checks the options, whose sizes are in tokens, and returns their limit. None means that there is no limit."""
         if tokens is None:
             for flag, value in {"--kv-policy": policy, "--kv-window": window, "--kv-bands": bands}.items():
@@ -85,7 +87,7 @@ class KVLimit:
             raise self._too_small_error(system_tokens, sink_pages)
         return sink_pages
 
-    def bands(self, sink_pages: int) -> int:
+    def band_pages(self, sink_pages: int) -> int:
         """Returns how many pages `spectral` merges the middle into. The default is half of the middle."""
         return self.requested_band_pages or max(1, (self.pages - sink_pages - self.window_pages) // 2)
 
@@ -127,7 +129,7 @@ def salience(keys: Floats) -> float:
     return -float(np.sort(cosines)[..., :_SALIENT_KEYS].mean())
 
 
-def merged(x: Floats, bands: int) -> Floats:
+def merge_low_bands(x: Floats, bands: int) -> Floats:
     """Shrinks `x` [dim, tokens] to [dim, bands] by keeping the lowest bands of a DCT along time (arXiv 2505.00570).
 
     The DCT is computed as the Fourier transform of the signal followed by its mirror image. The two differ only by a

@@ -18,7 +18,7 @@ class KVOptions:
     codecs: tuple[CodecPair, ...] = (EXACT,)
     """One pair for all the layers that attend, or one for each."""
     limit: KVLimit | None = None
-    auto: float | None = None
+    auto_max_kl: float | None = None
     """For `--kv auto`, until the codecs have been chosen: the most KL divergence that they may cause, in nats."""
 
     @classmethod
@@ -31,10 +31,10 @@ class KVOptions:
         bands: int | None = None,
     ) -> "KVOptions":
         """Parses the values of `--kv`, `--kv-limit`, `--kv-policy`, `--kv-window` and `--kv-bands`."""
-        kv_limit = KVLimit.of(limit, policy, window, bands)
+        kv_limit = KVLimit.from_options(limit, policy, window, bands)
         text = "exact" if kv is None else str(kv).strip().lower()
         if text.partition(":")[0] == "auto":
-            return cls(limit=kv_limit, auto=_parse_max_kl(text))
+            return cls(limit=kv_limit, auto_max_kl=_parse_max_kl(text))
         codecs = tuple(CodecPair.parse(pair) for pair in text.split(","))
         return cls(codecs=codecs, limit=kv_limit)
 
@@ -42,7 +42,7 @@ class KVOptions:
         """Refuses what the GPU's kernels cannot do. They read only exact pages and uniform codes, and never evict."""
         if self.limit:
             raise TightfitError("--kv-limit does not run on a GPU. Use --kv affine4 there, or --device cpu.")
-        if self.auto:
+        if self.auto_max_kl:
             unsupported = ["auto"]
         else:
             unsupported = [str(codec) for pair in self.codecs for codec in pair if not codec.runs_on_gpu]

@@ -54,7 +54,7 @@ class PageLayout:
     def __init__(self, codec: Codec, dim: int, keys: bool) -> None:
         self.codec = codec if keys else codec.for_values()
         self.dim = dim
-        self.keys = keys
+        self.is_keys = keys
         self.is_uniform = codec.family in ("int", "affine", "symmetric")
         """Whether its levels are evenly spaced."""
 
@@ -103,7 +103,7 @@ class PageLayout:
             coefficients = basis.mT @ page
 
         if self.bits == _FLOAT16_BITS:
-            fields["codes"] = to_float16(coefficients if self.keys else coefficients.mT)
+            fields["codes"] = to_float16(coefficients if self.is_keys else coefficients.mT)
             error = 0.0
             if self.codec.keys_only:  # the error of a projection is the energy that it drops
                 error = float(np.square(page).sum() - np.square(coefficients).sum())
@@ -112,7 +112,7 @@ class PageLayout:
             codes, tables, error = self._quantize(by_group)
             codes = codes.reshape(coefficients.shape)
             fields |= tables
-            fields["codes"] = quantizers.pack(codes if self.keys else codes.mT, self.bits)
+            fields["codes"] = quantizers.pack(codes if self.is_keys else codes.mT, self.bits)
 
         for name, values in fields.items():
             into[name] = values
@@ -122,7 +122,7 @@ class PageLayout:
         """Unpacks records into the terms of the formula."""
         fields: dict[str, Any] = {name: records[name] for name in self.dtype.names or ()}
         codes = fields["codes"] if self.bits == _FLOAT16_BITS else quantizers.unpack(fields["codes"])
-        if not self.keys:
+        if not self.is_keys:
             codes = codes.mT
         segments = self.codec.segments
         if segments > 1:  # a token has coefficients of 0 on the bases of the other segments
@@ -135,7 +135,7 @@ class PageLayout:
         if self.codec.family == "codebook":
             levels = np.take_along_axis(fields["levels"][..., None, :], levels, -1)
         elif self.codec.family == "rotated":
-            levels = quantizers.GAUSSIAN[self.bits][levels]
+            levels = quantizers.GAUSSIAN_LEVELS[self.bits][levels]
         elif self.is_uniform:
             offsets = quantizers.uniform_offsets(scales, fields.get("zeros"), self.bits)
 
@@ -184,10 +184,10 @@ class PageLayout:
         """Returns the name, type and shape of each field of the record, in the order that they are stored."""
         family = self.codec.family
         groups = self.width // self.group
-        lines, lanes = (self.width, PAGE_TOKENS) if self.keys else (PAGE_TOKENS, self.width)
+        lines, lanes = (self.width, PAGE_TOKENS) if self.is_keys else (PAGE_TOKENS, self.width)
 
         fields: list[tuple[str, str, tuple[int, ...]]] = []
-        if self.keys and family != "exact":
+        if self.is_keys and family != "exact":
             fields.append(("mean", "<f2", (round_up(self.dim, VECTOR_LANES),)))
         if family == "sketch":
             fields.append(("basis", "<f2", (self.dim, self.codec.segments * self.width)))

@@ -79,14 +79,16 @@ class PagePool:
     def write_records(self, page: BlockTableEntry, records: Records) -> None:
         self._backend.write(self._slots[page.encoded][page.slot], records.view(np.uint8).reshape(len(records), -1))
 
-    def floats(self, page: BlockTableEntry, kind: str, block_table: BlockTable, heads: slice = slice(None)) -> Floats:
+    def read_floats(
+        self, page: BlockTableEntry, kind: str, block_table: BlockTable, heads: slice = slice(None)
+    ) -> Floats:
         """Returns a page's keys or values as float32, [heads, dim, tokens]. `kind` is "keys" or "values"."""
         records = self.read_records(page, heads)[kind]
         if page.encoded:
             shared_basis = None
             if kind == "keys" and block_table.shared_basis is not None:
                 shared_basis = block_table.shared_basis[heads]
-            return self.shape.encoded.halves[kind].decode(records, shared_basis)
+            return self.shape.encoded.layouts[kind].decode(records, shared_basis)
         stored = records["codes"]
         if kind == "values":
             stored = stored[..., : self.shape.heads.dim].mT

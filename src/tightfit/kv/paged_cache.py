@@ -158,7 +158,7 @@ class PagedKVCache:
             _attend_stateless(pool, batch.stateless, attention)
         return attention.out
 
-    def extend(self, batch: "BatchKVCache") -> list[list[ops.Span]]:
+    def append_slots(self, batch: "BatchKVCache") -> list[list[ops.Span]]:
         """Gives a batch its pages in every layer. See `BatchKVCache.append_slots`."""
         return [
             [
@@ -253,13 +253,13 @@ class BatchKVCache(NamedTuple):
         """
         return self.cache.attend(self, layer, qkv, sinks)
 
-    def extend(self) -> list[list[ops.Span]]:
+    def append_slots(self) -> list[list[ops.Span]]:
         """Does the bookkeeping of `attend` for every layer at once, for a decode graph that does the arithmetic.
 
         Returns each layer's spans. Every sequence must already have begun. In an encoded cache, no segment may go past
         the end of the page that its first token is in.
         """
-        return self.cache.extend(self)
+        return self.cache.append_slots(self)
 
 
 def _pages_of(pool: PagePool, segments: Sequence[_SegmentRows]) -> list[BlockTableEntry]:

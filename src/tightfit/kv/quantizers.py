@@ -26,7 +26,7 @@ _POSITIVE_LEVELS = {
     3: (0.245, 0.756, 1.344, 2.152),
     4: (0.128, 0.388, 0.657, 0.942, 1.256, 1.618, 2.069, 2.733),
 }
-GAUSSIAN = {
+GAUSSIAN_LEVELS = {
     bits: np.array([-level for level in reversed(positive)] + list(positive), np.float32)
     for bits, positive in _POSITIVE_LEVELS.items()
 }
@@ -69,7 +69,7 @@ def quantize_uniform(x: Floats, bits: int, symmetric: bool) -> Quantized:
 
 def quantize_gaussian(x: Floats, bits: int) -> Quantized:
     """Quantizes to `level * scale`, with Gaussian levels and a scale that keeps the norm of each token's group."""
-    levels = GAUSSIAN[bits]
+    levels = GAUSSIAN_LEVELS[bits]
     squared_norms = np.square(x).sum(-2)
     rms = np.sqrt(squared_norms / x.shape[-2])
     codes = _nearest_level(x * _reciprocal(rms)[..., None, :], levels)
@@ -92,7 +92,7 @@ def pack(codes: NDArray[Any], bits: int) -> NDArray[np.uint32]:
     lanes = codes.shape[-1]
     blocks = codes.reshape(*codes.shape[:-2], -1, PACKED_CODES, lanes)
     words = np.zeros((bits, *blocks.shape[:-2], lanes), np.uint32)
-    for line, (word, shift) in enumerate(places(bits)):
+    for line, (word, shift) in enumerate(code_positions(bits)):
         line_codes = blocks[..., line, :].astype(np.uint32)
         words[word] |= line_codes << shift
         if shift + bits > _WORD_BITS:  # the code straddles two words
@@ -103,14 +103,14 @@ def pack(codes: NDArray[Any], bits: int) -> NDArray[np.uint32]:
 def unpack(words: NDArray[np.uint32]) -> NDArray[np.uint8]:
     """Undoes `pack`."""
     bits, lanes = words.shape[-2:]
-    word, shift = np.array(places(bits), np.uint64).T
+    word, shift = np.array(code_positions(bits), np.uint64).T
     next_words = np.roll(words, -1, -2)
     word_pairs = words.astype(np.uint64) | (next_words.astype(np.uint64) << _WORD_BITS)
     codes: NDArray[np.uint8] = ((word_pairs[..., word, :] >> shift[:, None]) & (2**bits - 1)).astype(np.uint8)
     return codes.reshape(*words.shape[:-3], -1, lanes)
 
 
-def places(bits: int) -> list[tuple[int, int]]:
+def code_positions(bits: int) -> list[tuple[int, int]]:
     """Returns the word and the lowest bit of each of the 32 codes that are packed together.
 
     Codes follow one another, except at 4 bits. There a word's low nibbles hold four consecutive codes and its high

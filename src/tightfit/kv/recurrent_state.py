@@ -41,7 +41,7 @@ class RecurrentStates:
             state_rows.append((tokens, position, slot, tentative_tokens))
         return BatchStates(self._backend.states(self._pool, state_rows))
 
-    def layout(self, segments: Segments, tentative: Sequence[int]) -> Hashable:
+    def graph_key(self, segments: Segments, tentative: Sequence[int]) -> Hashable:
         """Returns a key that two batches share only if their rows use the same states in the same way."""
         if not self._has_state:
             return None
@@ -75,7 +75,7 @@ class BatchStates(NamedTuple):
 
     states: ops.States
 
-    def mix(self, layer: int, recurrence: ops.DeltaNetOp) -> ops.Activation:
+    def run_recurrence(self, layer: int, recurrence: ops.DeltaNetOp) -> ops.Activation:
         """Runs one layer's recurrence over every row of the batch, and updates the states."""
         recurrence.add(slice(None), self.states, layer)
         return recurrence.out
@@ -90,7 +90,7 @@ class BranchingStates(NamedTuple):
     pool: ops.Array
     segments: Segments
 
-    def mix(self, layer: int, recurrence: ops.DeltaNetOp) -> ops.Activation:
+    def run_recurrence(self, layer: int, recurrence: ops.DeltaNetOp) -> ops.Activation:
         """Runs one layer's recurrence over each segment in order, from a copy of its parent's state."""
         first_row = 0
         branch_points = [0]  # for each depth, the position at which a segment of that depth begins

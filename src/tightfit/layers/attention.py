@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from tightfit import ops
 from tightfit.checkpoint.config import Config
 from tightfit.errors import CheckpointError
-from tightfit.layers.block import ForwardContext, scratch_needs
+from tightfit.layers.interfaces import ForwardContext, scratch_needs
 from tightfit.layers.norm import RmsNorm
 from tightfit.layers.rope import read_rope
 from tightfit.memory.layer_weights import LayerWeights
@@ -162,12 +162,12 @@ def _read_sliding_window(config: Config, layer: int, *, sliding: bool) -> int:
         return window if sliding and enabled and sliding_by_index else _NO_WINDOW
 
     listed_as_sliding = layer_types[layer] != "full_attention"
-    index_is_deliberate = config.states("max_window_layers") and first_sliding_layer != _DEFAULT_MAX_WINDOW_LAYERS
+    index_is_deliberate = config.is_explicit("max_window_layers") and first_sliding_layer != _DEFAULT_MAX_WINDOW_LAYERS
     if window and enabled and index_is_deliberate and listed_as_sliding != sliding_by_index:
         raise config.conflict("max_window_layers", "layer_types", layer_types)
     if not listed_as_sliding:
         return _NO_WINDOW
-    if not enabled and config.states("use_sliding_window"):
+    if not enabled and config.is_explicit("use_sliding_window"):
         raise config.conflict("use_sliding_window", "layer_types", "sliding_attention")
     if not window:
         raise config.conflict("sliding_window", "layer_types", "sliding_attention")

@@ -2,7 +2,7 @@
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.layers.block import ForwardContext, scratch_needs
+from tightfit.layers.interfaces import ForwardContext, scratch_needs
 from tightfit.memory.layer_weights import LayerWeights
 from tightfit.memory.needs import BlockNeeds, MatrixSpec, VectorSpec
 
@@ -53,5 +53,5 @@ class GatedDeltaNet:
     def __call__(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> ops.Activation:
         vectors = [weights.vector(name) for name in self._vector_names]
         recurrence = ops.DeltaNetOp(weights.linear("in", x), self._heads, vectors)
-        attended = forward_context.states.mix(weights.state_index, recurrence)
+        attended = forward_context.states.run_recurrence(weights.state_index, recurrence)
         return weights.linear("out", attended)

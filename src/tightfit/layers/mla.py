@@ -2,7 +2,7 @@
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.layers.block import ForwardContext, scratch_needs
+from tightfit.layers.interfaces import ForwardContext, scratch_needs
 from tightfit.layers.norm import RmsNorm
 from tightfit.layers.rope import mla_score_multiplier, read_rope
 from tightfit.memory.layer_weights import LayerWeights

@@ -2,7 +2,7 @@
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.layers.block import scratch_needs
+from tightfit.layers.interfaces import scratch_needs
 from tightfit.memory.layer_weights import LayerWeights
 from tightfit.memory.needs import BlockNeeds, MatrixSpec
 

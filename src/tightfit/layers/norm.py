@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tightfit import ops
-from tightfit.layers.block import AttentionBlock, MlpBlock
+from tightfit.layers.interfaces import AttentionBlock, MlpBlock
 from tightfit.memory.layer_weights import LayerWeights
 from tightfit.memory.needs import BlockNeeds, VectorSpec
 

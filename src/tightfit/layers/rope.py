@@ -143,7 +143,7 @@ def _stated_settings(config: Config, old: Config, new: Config) -> Iterator[tuple
             if value is not None:
                 yield f"{owner} {key}", key, value
     for key in _TOP_LEVEL_KEYS:
-        if config.states(key):
+        if config.is_explicit(key):
             yield key, key, config.values[key]
 
 

@@ -48,7 +48,7 @@ def opening_bytes(*, on_hub: bool, tables: int, index_bytes: int, tokenizer: int
     return _bytes_before_planning(on_hub=on_hub, tables=tables) + parsing_bytes
 
 
-def attainable(*, whole_process: bool) -> process.Headroom:
+def max_attainable_budget(*, whole_process: bool) -> process.Headroom:
     """Returns the largest budget that this machine, and any container around this process, can back."""
     headroom = process.headroom()
     held_bytes = process.private_bytes() if whole_process else 0
@@ -71,25 +71,27 @@ class Budget:
         self._whole_process = whole_process
         self._baseline_bytes = 0 if whole_process else process.resident_bytes()
         self._lowered_by: str | None = None
-        self.tolerance = 0
+        self.tolerance_bytes = 0
         """How many bytes more than in this run the process may measure in the next."""
         self.is_explicit = memory is not None
         self.bytes = int(DEFAULT_SHARE * process.available_bytes()) if memory is None else parse_size(memory)
         if self.is_explicit and not hypothetical:
-            self._lower_to(attainable(whole_process=whole_process))
+            self._lower_to(max_attainable_budget(whole_process=whole_process))
 
-    def overhead(self, *, threads: int, on_hub: bool, remote: int, tables: int = 0, gpu: Gpu | None = None) -> int:
+    def overhead_bytes(
+        self, *, threads: int, on_hub: bool, remote: int, tables: int = 0, gpu: Gpu | None = None
+    ) -> int:
         """Returns the bytes to set aside for everything but the arena."""
         process.return_freed_memory()
         declared_bytes = _bytes_before_planning(on_hub=on_hub, tables=tables)
         later_bytes = _bytes_after_planning(threads=threads, remote=remote)
         if gpu:
-            declared_bytes += gpu.libraries
-            later_bytes += gpu.growth
+            declared_bytes += gpu.host_library_bytes
+            later_bytes += gpu.host_growth_bytes
         measured_bytes = process.resident_bytes() - self._baseline_bytes
         return self.declared_or_measured(declared_bytes, measured_bytes) + later_bytes
 
-    def opening_peak(self, *, on_hub: bool, tables: int, index_bytes: int, tokenizer: int = 0) -> int:
+    def opening_peak_bytes(self, *, on_hub: bool, tables: int, index_bytes: int, tokenizer: int = 0) -> int:
         """Returns the peak that opening the model has already reached. A smaller budget can no longer be kept."""
         declared_bytes = opening_bytes(on_hub=on_hub, tables=tables, index_bytes=index_bytes, tokenizer=tokenizer)
         measured_bytes = process.peak_resident_bytes() if self._whole_process else 0
@@ -103,12 +105,12 @@ class Budget:
         """
         if measured <= declared:
             return declared
-        self.tolerance = _MEASUREMENT_STEP_BYTES
+        self.tolerance_bytes = _MEASUREMENT_STEP_BYTES
         return round_up(measured, _MEASUREMENT_STEP_BYTES)
 
     def with_tolerance(self, minimum: int) -> int:
         """Returns the budget to recommend for a job that needs `minimum` bytes in this run."""
-        return minimum + self.tolerance
+        return minimum + self.tolerance_bytes
 
     def too_small_error(self, minimum: int, remedy: str = "") -> BudgetError:
         """Returns the error that refuses a job which needs `minimum` bytes, and names a budget that works."""

@@ -9,12 +9,12 @@ from tightfit.memory.weight_map import WeightMap
 class Bandwidth(NamedTuple):
     """How fast a machine gets through weights, in bytes a second."""
 
-    memory: float
+    memory_bytes_per_s: float
     """In one token's matmul with resident weights."""
-    disk: float
+    disk_bytes_per_s: float
 
 
-ASSUMED_BANDWIDTH = Bandwidth(memory=20e9, disk=2e9)
+ASSUMED_BANDWIDTH = Bandwidth(memory_bytes_per_s=20e9, disk_bytes_per_s=2e9)
 """Stands in for a machine or a disk that is not measured."""
 
 
@@ -48,7 +48,7 @@ def read_bytes_per_token(weight_map: WeightMap, plan: MemoryPlan) -> int:
     if plan.host is None:
         return missing_bytes_per_token(weight_map, plan)
     return missing_bytes_per_token(
-        weight_map, plan, host_dense_bytes=plan.host.dense, host_expert_slots=plan.host.slots
+        weight_map, plan, host_dense_bytes=plan.host.dense_bytes, host_expert_slots=plan.host.expert_slots
     )
 
 
@@ -58,12 +58,12 @@ def token_seconds(weight_map: WeightMap, plan: MemoryPlan, bandwidth: Bandwidth)
     Dense weights are prefetched, so their reads overlap the arithmetic. An expert is read only once the router has
     chosen it, so the token waits for that read, as it does for spilled KV pages.
     """
-    compute_seconds = (weight_map.dense_bytes + routed_bytes(weight_map)) / bandwidth.memory
-    streaming_seconds = streamed_bytes(weight_map, plan) / bandwidth.disk
+    compute_seconds = (weight_map.dense_bytes + routed_bytes(weight_map)) / bandwidth.memory_bytes_per_s
+    streaming_seconds = streamed_bytes(weight_map, plan) / bandwidth.disk_bytes_per_s
 
     # Routers have favourites: with a quarter of granite's experts cached, the miss rate is not 3/4 but about (3/4)^2.
     uncached_share = 1 - plan.expert_slots / max(1, weight_map.expert_count)
     missed_expert_bytes = routed_bytes(weight_map) * uncached_share**2
     spilled_kv_bytes = plan.kv.spilled_bytes // 2  # for a context that is half full
-    stall_seconds = (missed_expert_bytes + spilled_kv_bytes) / bandwidth.disk
+    stall_seconds = (missed_expert_bytes + spilled_kv_bytes) / bandwidth.disk_bytes_per_s
     return max(compute_seconds, streaming_seconds) + stall_seconds

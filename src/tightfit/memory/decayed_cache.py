@@ -52,7 +52,7 @@ class DecayedCache:
         slot = int(self._priorities.argmin())
         if self._priorities[slot] == _HELD:
             return None
-        self.empty(slot, hold=True)
+        self.evict(slot, hold=True)
         self._key_in[slot] = key
         self.slot_of[key] = slot
         return slot
@@ -61,7 +61,7 @@ class DecayedCache:
         """Lets a key's slot be evicted again."""
         self._priorities[self.slot_of[key]] = self._counts[key]
 
-    def empty(self, slot: int, *, hold: bool) -> None:
+    def evict(self, slot: int, *, hold: bool) -> None:
         """Evicts a slot's key. With `hold`, no key can claim the slot until it is evicted again without."""
         key = self._key_in[slot]
         self._key_in[slot] = None

@@ -32,7 +32,7 @@ class EmbeddingTable:
                 rows_by_missing_id[token_id].append(row)
 
         for chunk, rows in rows_by_chunk.items():
-            ops.expand(chunk.loaded, [ids[row] - chunk.column for row in rows], out, rows)
+            ops.dequantize_rows(chunk.loaded, [ids[row] - chunk.column for row in rows], out, rows)
 
         missing_ids = sorted(rows_by_missing_id)
         for token_id, embedding in zip(missing_ids, self._reader.read_rows(self._weight, missing_ids), strict=True):

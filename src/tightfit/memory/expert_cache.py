@@ -20,7 +20,7 @@ from tightfit import ops
 from tightfit.formats.weight import Weight
 from tightfit.memory.decayed_cache import DecayedCache
 from tightfit.memory.expert_stats import ExpertStats
-from tightfit.memory.weight_chunks import WeightChunk, cut
+from tightfit.memory.weight_chunks import WeightChunk, split_weights
 from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_source import PendingWeights, PrefetchRing, WeightSource
 from tightfit.platform.arena import Region
@@ -145,7 +145,7 @@ class ExpertCache:
         self._release_prefetched(list(self._prefetched))
         lent_slots = sum(address < limit for address in self._slot_addresses)
         for slot in range(min(lent_slots, self._lent_slots), max(lent_slots, self._lent_slots)):
-            self._policy.empty(slot, hold=slot < lent_slots)
+            self._policy.evict(slot, hold=slot < lent_slots)
         self._lent_slots = lent_slots
 
     def prefetch(self, layer: int, likely: Sequence[int]) -> None:
@@ -161,7 +161,7 @@ class ExpertCache:
             return None
         gate_up = [contents.gate_up for contents in resident]
         down = [contents.down for contents in resident]
-        return backend.bank(gate_up, down, gate, interleaved)
+        return backend.fused_moe(gate_up, down, gate, interleaved)
 
     def waves(self, layer: int, routed: Sequence[RoutedExpert], max_rows: int) -> Iterator[ExpertWave]:
         """Yields each of the `routed` experts once. Those that are cached run while the others are read."""
@@ -349,7 +349,7 @@ class ExpertStream:
     def _split(self, layer: int, expert: int) -> tuple[list[WeightChunk], list[WeightChunk]]:
         """Returns the chunks of an expert's gate and up matrices, and those of its down matrix."""
         *gate_up, down = self._weight_map.experts[layer].weights(expert)
-        return cut(gate_up, self._chunk_bytes), cut([down], self._chunk_bytes)
+        return split_weights(gate_up, self._chunk_bytes), split_weights([down], self._chunk_bytes)
 
 
 def counted_tokens(batch_tokens: int) -> int:

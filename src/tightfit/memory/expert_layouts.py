@@ -7,14 +7,14 @@ from tightfit.formats.resolver import WeightResolver
 from tightfit.formats.weight import Weight
 from tightfit.memory.needs import ExpertsSpec, Linear, MatrixSpec
 
-Layout = tuple[str, ...]
+ExpertLayout = tuple[str, ...]
 """The names of an expert's modules: gate and up, as two modules or as one, and then down.
 
 `{}` stands for the expert's number. A name without it is a stack, which holds that matrix of every expert.
 """
 
-PRISM: Layout = ("experts.gate_up", "experts.down")
-MLX: Layout = ("switch_mlp.gate_proj", "switch_mlp.up_proj", "switch_mlp.down_proj")
+PRISM: ExpertLayout = ("experts.gate_up", "experts.down")
+MLX: ExpertLayout = ("switch_mlp.gate_proj", "switch_mlp.up_proj", "switch_mlp.down_proj")
 _LAYOUTS = (
     ("experts.{}.gate_proj", "experts.{}.up_proj", "experts.{}.down_proj"),
     ("experts.{}.w1", "experts.{}.w3", "experts.{}.w2"),  # Mixtral
@@ -44,7 +44,7 @@ class StoredExperts:
         self.interleaved = needs.interleaved and self.fused
         self._first_in_stacks = self._look_up(0) if self.stacked else []
 
-    def matrices(self, expert: int, layout: Layout | None = None) -> Linear:
+    def matrices(self, expert: int, layout: ExpertLayout | None = None) -> Linear:
         """Describes an expert's gate, up and down matrices as they are stored, or as they would be in `layout`."""
         needs = self.needs
         *gate_up_names, down_name = layout or self._layout
@@ -54,14 +54,14 @@ class StoredExperts:
             module = f"{needs.module}.{name.format(expert)}"
             return MatrixSpec(module, rows, columns, bias=needs.bias, stack=stack, transposed=self.interleaved)
 
-        gate_up_rows = 2 * needs.width // len(gate_up_names)
-        gate_up = [matrix(name, gate_up_rows, needs.hidden) for name in gate_up_names]
-        return (*gate_up, matrix(down_name, needs.hidden, needs.width))
+        gate_up_rows = 2 * needs.intermediate_size // len(gate_up_names)
+        gate_up = [matrix(name, gate_up_rows, needs.hidden_size) for name in gate_up_names]
+        return (*gate_up, matrix(down_name, needs.hidden_size, needs.intermediate_size))
 
     def weights(self, expert: int) -> list[Weight]:
         """Returns an expert's gate and up weights, as two or as one, and then its down weight."""
         if self.stacked:
-            return [first.in_stack(expert) for first in self._first_in_stacks]
+            return [first.slice_stack(expert) for first in self._first_in_stacks]
         return self._look_up(expert)
 
     @cached_property
@@ -84,7 +84,7 @@ class StoredExperts:
         signatures = [self._formats.signature(f"{self.needs.module}.experts.{expert}") for expert in range(self.count)]
         return {signatures.index(signature): count for signature, count in Counter(signatures).items()}
 
-    def _share_present(self, layout: Layout) -> float:
+    def _share_present(self, layout: ExpertLayout) -> float:
         """Returns the share of a layout's modules that the checkpoint has, for the first expert and the last."""
         names = [name.format(expert) for name in layout for expert in (0, self.count - 1)]
         return sum(self._formats.has(f"{self.needs.module}.{name}") for name in names) / len(names)
@@ -108,5 +108,5 @@ def find_weight(formats: WeightResolver, matrix: MatrixSpec, adapted_as: str | N
         by_input=matrix.transposed,
         may_have_bias=matrix.module.startswith("model.layers.") and not matrix.unsplittable,
     )
-    weight = formats.adapted(weight, adapted_as or matrix.module, matrix.stack)
-    return weight._replace(whole=True) if matrix.unsplittable else weight
+    weight = formats.with_adapters(weight, adapted_as or matrix.module, matrix.stack)
+    return weight._replace(unsplittable=True) if matrix.unsplittable else weight

@@ -38,19 +38,19 @@ class _GpuArenaPlanner(ArenaPlanner):
         weight_map: WeightMap,
         kv: KVOptions,
         *,
-        overhead: int,
-        vocabulary: int,
+        overhead_bytes: int,
+        vocab_size: int,
         remote: bool,
-        passing: bool,
+        stateless: bool,
         workload: Workload,
     ) -> None:
         super().__init__(
             weight_map,
             kv,
-            overhead=overhead + weight_map.expert_count * _BYTES_PER_EXPERT,
-            vocabulary=vocabulary,
+            overhead_bytes=overhead_bytes + weight_map.expert_count * _BYTES_PER_EXPERT,
+            vocab_size=vocab_size,
             remote=remote,
-            passing=passing,
+            stateless=stateless,
             workload=workload._replace(draft_bytes=None),  # a draft model counts against the GPU, and not the host
         )
         self._gpu = gpu
@@ -59,7 +59,7 @@ class _GpuArenaPlanner(ArenaPlanner):
         # The smallest transfer buffer holds two of the largest reads.
         embedding_bytes = weight_map.embedding.size if weight_map.embedding else 0
         chunk_bytes = max(_WEIGHT_CHUNK_BYTES, self._min_chunk_bytes)
-        chunk_bytes = min(chunk_bytes, max(weight_map.largest_matrix, embedding_bytes))
+        chunk_bytes = min(chunk_bytes, max(weight_map.largest_matrix_bytes, embedding_bytes))
         largest_read_bytes = max(
             chunk_bytes + 2 * weight_map.chunk_slack_bytes,
             weight_map.largest_unsplittable_bytes,
@@ -73,13 +73,15 @@ class _GpuArenaPlanner(ArenaPlanner):
         """Splits the base plan between the GPU and the host. It ignores `resident_layers`, since nothing spills."""
         plan = super()._base_plan(context, sequences=sequences, pages=pages)
         host = HostPlan(
-            overhead=plan.overhead,
+            overhead_bytes=plan.overhead_bytes,
             repack_bytes=plan.repack_bytes,
-            staging_bytes=plan.staging,
+            staging_bytes=plan.staging_bytes,
             transfer_bytes=self._min_transfer_bytes,
         )
         draft_bytes = self._draft_bytes(plan.kv.pages, plan.sequences) if self._draft_bytes else 0
-        return replace(plan, overhead=self._gpu.overhead + draft_bytes, repack_bytes=0, staging=0, host=host)
+        return replace(
+            plan, overhead_bytes=self._gpu.overhead + draft_bytes, repack_bytes=0, staging_bytes=0, host=host
+        )
 
 
 class GpuPlanner:
@@ -93,10 +95,10 @@ class GpuPlanner:
         gpu: ops.Gpu,
         weight_map: WeightMap,
         kv: KVOptions,
-        overhead: int,
-        vocabulary: int,
+        overhead_bytes: int,
+        vocab_size: int,
         remote: bool = False,
-        passing: bool = False,
+        stateless: bool = False,
         workload: Workload = SINGLE_USER,
     ) -> None:
         kv.require_gpu_support()
@@ -106,10 +108,10 @@ class GpuPlanner:
             gpu,
             weight_map,
             kv,
-            overhead=overhead,
-            vocabulary=vocabulary,
+            overhead_bytes=overhead_bytes,
+            vocab_size=vocab_size,
             remote=remote,
-            passing=passing,
+            stateless=stateless,
             workload=workload,
         )
         self._gpu_plan = cache(self._make_gpu_plan)
@@ -121,7 +123,7 @@ class GpuPlanner:
     def minimum(self, context: int, spilling: bool = True) -> int:
         """Returns the smallest budget for the host, in bytes. `spilling` makes no difference on a GPU."""
         _, host = self._gpu_plan(context)
-        return host.peak
+        return host.peak_bytes
 
     def default_context(self, budget: int, limit: int, at_least: int = 0) -> int:
         """Returns the default context for the GPU's budget, halved until the host's budget holds it too."""
@@ -139,7 +141,7 @@ class GpuPlanner:
         """
         weight_map = self._weight_map
         plan, host = self._gpu_plan(context)
-        free_bytes = budget - host.peak
+        free_bytes = budget - host.peak_bytes
 
         def take(wanted_bytes: int, unit_bytes: int = ALIGNMENT) -> int:
             """Takes as many whole units as are wanted and free, and returns their size."""
@@ -156,7 +158,7 @@ class GpuPlanner:
         if plan.ring_bytes:
             # Resident chunks leave gaps in the GPU's arena, so a little more streams than the plan's sizes say.
             margin_bytes = len(weight_map.linears) * _MARGIN_CHUNKS_PER_BLOCK * weight_map.chunk_slack_bytes
-            margin_bytes += 2 * (plan.piece_bytes or 0)
+            margin_bytes += 2 * (plan.weight_chunk_bytes or 0)
             streamed_bytes = min(weight_map.dense_bytes, weight_map.dense_bytes - plan.resident_bytes + margin_bytes)
             dense_bytes = take(streamed_bytes + margin_bytes)
 
@@ -172,9 +174,9 @@ class GpuPlanner:
 
         host = host._replace(
             transfer_bytes=host.transfer_bytes + more_transfer_bytes,
-            dense=dense_bytes,
+            dense_bytes=dense_bytes,
             expert_bytes=expert_bytes,
-            slots=expert_slots,
+            expert_slots=expert_slots,
             caches_resident_weights=caches_resident_weights,
         )
         return replace(plan, host=host)
@@ -191,15 +193,24 @@ def planner_for(
     device: ops.Device,
     weight_map: WeightMap,
     kv: KVOptions,
-    overhead: int,
-    vocabulary: int,
+    overhead_bytes: int,
+    vocab_size: int,
     remote: bool = False,
-    passing: bool = False,
+    stateless: bool = False,
     workload: Workload = SINGLE_USER,
 ) -> ArenaPlanner | GpuPlanner:
     """Returns the planner for a device. `ArenaPlanner` describes the other arguments."""
     if device.gpu:
         return GpuPlanner(
-            device.gpu, weight_map, kv, overhead, vocabulary, remote=remote, passing=passing, workload=workload
+            device.gpu,
+            weight_map,
+            kv,
+            overhead_bytes,
+            vocab_size,
+            remote=remote,
+            stateless=stateless,
+            workload=workload,
         )
-    return ArenaPlanner(weight_map, kv, overhead, vocabulary, remote=remote, passing=passing, workload=workload)
+    return ArenaPlanner(
+        weight_map, kv, overhead_bytes, vocab_size, remote=remote, stateless=stateless, workload=workload
+    )

@@ -17,10 +17,10 @@ from tightfit.errors import TightfitError
 from tightfit.formats.weight import Weight
 from tightfit.memory.decayed_cache import DecayedCache
 from tightfit.memory.planner import HostPlan
-from tightfit.memory.weight_chunks import WeightChunk, layout_of, room_of
+from tightfit.memory.weight_chunks import WeightChunk, footprint_bytes, plan_weight_reads
 from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_source import CacheKey, FileWeightSource, PendingRead
-from tightfit.ops.gpu_layout import GpuWeightPack, Run
+from tightfit.ops.gpu_layout import CopyRange, GpuWeightPack
 from tightfit.platform.arena import Arena, Region, RingAllocator
 from tightfit.platform.files import ReadPriority
 
@@ -53,7 +53,7 @@ class _Upload:
     slices: list[ops.Slice]
     key: CacheKey | None = None
     read: PendingRead | None = None
-    runs: Sequence[Run] = ()
+    runs: Sequence[CopyRange] = ()
     """The copies that build the pack: (address in the transfer buffer, offset in the pack, bytes)."""
     copy: "Transfer | None" = None
     error: TightfitError | None = None
@@ -72,7 +72,7 @@ class _Upload:
         if self.error:
             raise self.error
         assert self.copy
-        self.copy.precede()
+        self.copy.wait_on_gpu()
         return self.slices
 
 
@@ -94,10 +94,10 @@ class HostWeightSource:
         self._caches_resident_weights = host.caches_resident_weights
         self._slot_bytes = weight_map.slot_bytes
 
-        transfer_region = arena.take(host.transfer_bytes)
-        self._free_dense_region = arena.take(host.dense)
-        self._expert_region = arena.take(host.expert_bytes)
-        transfers.pin(self._host_memory, Region(transfer_region.start, self._expert_region.end))
+        transfer_region = arena.allocate(host.transfer_bytes)
+        self._free_dense_region = arena.allocate(host.dense_bytes)
+        self._expert_region = arena.allocate(host.expert_bytes)
+        transfers.page_lock(self._host_memory, Region(transfer_region.start, self._expert_region.end))
 
         self._transfer_buffer = RingAllocator(transfer_region)
         self._in_transfer_buffer: deque[_Upload] = deque()
@@ -109,7 +109,7 @@ class HostWeightSource:
         # This cache sees only the GPU's misses, and its time is counted in those. So an expert that stays on the GPU
         # fades from here, and the two caches come to hold different experts.
         half_life = _HALF_LIFE_TOKENS * max(1, weight_map.experts_per_token)
-        self._policy = DecayedCache(np.zeros(weight_map.expert_count), slots=host.slots, half_life=half_life)
+        self._policy = DecayedCache(np.zeros(weight_map.expert_count), slots=host.expert_slots, half_life=half_life)
 
     def load_cached(self, key: CacheKey, destination: int) -> _Upload | None:
         """Starts to copy cached weights to the GPU. Returns None if they are not cached."""
@@ -128,9 +128,9 @@ class HostWeightSource:
         key: CacheKey | None,
     ) -> _Upload:
         """Starts to read weights into the transfer buffer. `send` takes them on from there."""
-        address = self._reserve_transfer_space(room_of(weights))
-        layout = layout_of(weights)
-        table_addresses = (address + offset for offset in layout.places)
+        address = self._reserve_transfer_space(footprint_bytes(weights))
+        layout = plan_weight_reads(weights)
+        table_addresses = (address + offset for offset in layout.offsets)
         pack, runs = GpuWeightPack.of(weights, columns, table_addresses, address + layout.size)
         read = self._file_source.load(weights, columns, address, priority)
         upload = _Upload(self, pack, destination, pack.slices(destination or 0), key=key, read=read, runs=runs)
@@ -171,23 +171,23 @@ class HostWeightSource:
         self.send(needed=None)
         self._transfers.drain()
         self._in_transfer_buffer.clear()
-        self._transfer_buffer.taken.clear()
+        self._transfer_buffer.allocations.clear()
 
     def _reserve_transfer_space(self, size_bytes: int) -> int:
         """Returns an address in the transfer buffer, after finishing as many of the oldest uploads as that takes."""
-        while (address := self._transfer_buffer.take(size_bytes)) is None:
+        while (address := self._transfer_buffer.allocate(size_bytes)) is None:
             oldest = self._in_transfer_buffer[0]
             self.send(oldest)
             if oldest.copy:
-                oldest.copy.wait()
+                oldest.copy.wait_on_host()
             self._in_transfer_buffer.popleft()
-            self._transfer_buffer.taken.popleft()
+            self._transfer_buffer.allocations.popleft()
         return address
 
     def _send_one(self, upload: _Upload) -> None:
         if upload.read:
             host_slices = upload.read.wait()
-            for layout, host_slice in zip(upload.pack.forms, host_slices, strict=False):
+            for layout, host_slice in zip(upload.pack.layouts, host_slices, strict=False):
                 layout.reordered = host_slice.reordered  # which is known only once the weight is unpacked
 
         cached = None
@@ -238,7 +238,7 @@ class HostWeightSource:
         self._policy.release(key)
         evicted = self._experts.pop(slot, None)
         if evicted and evicted.last_copy:
-            evicted.last_copy.wait()
+            evicted.last_copy.wait_on_host()
         self._experts[slot] = self._write_pack(key, upload, self._expert_region.start + slot * self._slot_bytes)
         return self._experts[slot]
 

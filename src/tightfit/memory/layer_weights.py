@@ -56,7 +56,7 @@ class StoredWeights:
         """`index` is the block's number in `weight_map`. `chunks` has the weight chunks of each of its linears."""
         self.state_index = weight_map.needs.state_index(index)
         self._index = index
-        self._pieces = chunks
+        self._chunks = chunks
         self._vectors = vectors
         self._streamer = streamer
         self._expert_source = expert_source
@@ -69,9 +69,9 @@ class StoredWeights:
 
     def load_resident(self) -> None:
         """Reads the linears now and for good, so that they bypass the streamer. Their memory must never be lent."""
-        self._streamer.load([chunk for chunks in self._pieces.values() for chunk in chunks])
+        self._streamer.load([chunk for chunks in self._chunks.values() for chunk in chunks])
         # Now that they are loaded, each linear's chunks come as a single part, which is a single matmul.
-        self._resident_parts = {name: list(self._streamer.parts(chunks)) for name, chunks in self._pieces.items()}
+        self._resident_parts = {name: list(self._streamer.parts(chunks)) for name, chunks in self._chunks.items()}
 
     def vector(self, name: str) -> ops.Activation:
         return self._vectors[name]
@@ -84,11 +84,11 @@ class StoredWeights:
     ) -> ops.Activation:
         # A streamed slice is valid only until the next is taken, so the value half is taken after attention.
         slices = (weight_slice for (part,) in self._parts(name) for weight_slice in part)
-        is_one_matrix = len(self._pieces[name]) == 1
+        is_one_matrix = len(self._chunks[name]) == 1
         key_half = next(slices)
-        attended = attend(shape.fold(queries, latents, key_half, is_one_matrix))
+        attended = attend(shape.absorb_queries(queries, latents, key_half, is_one_matrix))
         value_half = key_half if is_one_matrix else next(slices)
-        out = shape.unfold(attended, value_half, is_one_matrix)
+        out = shape.project_values(attended, value_half, is_one_matrix)
         next(slices, None)  # frees the last slice's space in the ring
         return out
 
@@ -104,9 +104,9 @@ class StoredWeights:
         `watch` is called with each wave's experts and the input of their down matrices.
         """
         assert self._stored_experts
-        intermediate_size = self._stored_experts.needs.width
+        intermediate_size = self._stored_experts.needs.intermediate_size
         interleaved = self._stored_experts.interleaved
-        max_rows = ops.MoeOp.wave_rows(x.tokens, routing.top_k)
+        max_rows = ops.MoeOp.max_wave_rows(x.tokens, routing.top_k)
         fits_one_wave = max_rows == x.tokens * routing.top_k
         if fits_one_wave and not watch:
             if self._expert_bank is None:
@@ -121,7 +121,7 @@ class StoredWeights:
             if watch:
                 watch(wave.experts, intermediate)
             moe.down(intermediate, wave.down)
-        return moe.total()
+        return moe.combine()
 
     def _parts(self, name: str) -> ops.Parts:
-        return self._resident_parts.get(name) or self._streamer.parts(self._pieces[name])
+        return self._resident_parts.get(name) or self._streamer.parts(self._chunks[name])

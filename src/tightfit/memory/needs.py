@@ -52,8 +52,8 @@ class ExpertsSpec:
     module: str
     count: int
     top_k: int
-    hidden: int
-    width: int
+    hidden_size: int
+    intermediate_size: int
     bias: bool = False
     interleaved: bool = False
     """Whether a tensor that holds both gate and up alternates their rows, and is stored transposed, as is `down`."""
@@ -104,7 +104,7 @@ class RecurrentStateSpec(NamedTuple):
 class ModelNeeds:
     """The needs of a range of layers. Only a model's first range has the embedding, and only its last has the head."""
 
-    width: int
+    hidden_size: int
     embedding: MatrixSpec | None
     layers: tuple[BlockNeeds, ...]
     head: BlockNeeds | None

@@ -88,7 +88,7 @@ class OffloadedExperts:
         all_slices = [cached.pack.slices(0) for cached in self._on_host[layer]]  # the kernels add each slot's address
         gate_up = [slices[:-1] for slices in all_slices]
         down = [slices[-1:] for slices in all_slices]
-        return self._backend.bank(gate_up, down, gate, interleaved, cached=(self._slots, self._layers[layer]))
+        return self._backend.fused_moe(gate_up, down, gate, interleaved, cached=(self._slots, self._layers[layer]))
 
     def waves(self, layer: int, routed: Sequence[RoutedExpert], max_rows: int) -> Iterator[ExpertWave]:
         """Yields each of the `routed` experts once, in groups of as many as there are slots."""
@@ -98,7 +98,7 @@ class OffloadedExperts:
 
     def reset(self) -> None:
         """Empties the cache, because after a failure a slot may belong to an expert that was never copied to it."""
-        self._backend.link.drain()
+        self._backend.transfers.drain()
         self._slots.clear()
 
     def close(self) -> None:
@@ -125,9 +125,9 @@ class OffloadedExperts:
                 (on_host[expert].address, addresses[expert], on_host[expert].pack.size)
                 for expert in missing.intersection(wave.experts)
             ]
-            waves_and_copies.append((wave, self._backend.link.upload(runs)))
+            waves_and_copies.append((wave, self._backend.transfers.upload(runs)))
         for wave, copy in waves_and_copies:
-            copy.precede()
+            copy.wait_on_gpu()
             yield wave
 
 

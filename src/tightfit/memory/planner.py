@@ -33,7 +33,7 @@ from tightfit.kv.eviction import pages_for
 from tightfit.kv.options import KVOptions
 from tightfit.kv.paged_cache import KVCacheConfig, KVCapacity
 from tightfit.memory.row_reader import split_adapters
-from tightfit.memory.weight_chunks import cut, room_anywhere
+from tightfit.memory.weight_chunks import max_footprint_bytes, split_weights
 from tightfit.memory.weight_map import WeightMap
 from tightfit.platform.arena import ALIGNMENT
 from tightfit.sizes import KIB, MIB, round_up
@@ -42,7 +42,7 @@ from tightfit.text.corpus import ENCODING_BYTES
 TEXT_BYTES_PER_TOKEN = 12
 """The most text, for each token of the context, that a plan has the memory to tokenize. Prose has about 4."""
 
-ENDLESS_CONTEXT = 1 << 22
+MAX_LIMITED_CONTEXT = 1 << 22
 """The longest context with `--kv-limit`, in tokens."""
 
 # The default context.
@@ -113,28 +113,28 @@ SINGLE_USER = Workload()
 class HostPlan(NamedTuple):
     """How the host's budget is spent when the model runs on a GPU."""
 
-    overhead: int
+    overhead_bytes: int
     """Outside the host's arena."""
     repack_bytes: int
     staging_bytes: int
     transfer_bytes: int
     """For weights on their way from the files to the GPU. It is page-locked, like the two caches that follow."""
-    dense: int = 0
+    dense_bytes: int = 0
     """The cache of the dense weights that the GPU streams."""
     expert_bytes: int = 0
     """The cache of experts."""
-    slots: int = 0
+    expert_slots: int = 0
     """How many experts that holds."""
     caches_resident_weights: bool = False
     """Whether the dense cache also holds the GPU's resident weights, whose memory a long prompt borrows."""
 
     @property
-    def arena(self) -> int:
-        return self.repack_bytes + self.staging_bytes + self.transfer_bytes + self.dense + self.expert_bytes
+    def arena_bytes(self) -> int:
+        return self.repack_bytes + self.staging_bytes + self.transfer_bytes + self.dense_bytes + self.expert_bytes
 
     @property
-    def peak(self) -> int:
-        return self.overhead + self.arena
+    def peak_bytes(self) -> int:
+        return self.overhead_bytes + self.arena_bytes
 
 
 @dataclass(frozen=True)
@@ -148,24 +148,24 @@ class MemoryPlan:
     """The most tokens in a sequence."""
     chunk_tokens: int
     """The most tokens in a batch. A longer prompt is prefilled in chunks of this size."""
-    overhead: int
+    overhead_bytes: int
     """Everything outside the arena."""
-    scratch: int
+    scratch_bytes: int
     """For activations. A batch that needs more borrows it."""
-    staging: int
+    staging_bytes: int
     """For vectors and single rows of weights, between being read and being converted to float32."""
-    vectors: int
+    vector_bytes: int
     """For norms and other small tensors, as float32."""
     repack_bytes: int
     """For rearranging packed weights, such as GPTQ's, once they are read."""
     kv: KVCacheConfig
-    state: int
+    recurrent_state_bytes: int
     """The recurrent state of one sequence."""
     resident_bytes: int
     """For the dense weights that stay in memory. The rest of them stream through the ring."""
     ring_bytes: int = 0
     """It is 0 if all the dense weights are resident."""
-    piece_bytes: int | None = None
+    weight_chunk_bytes: int | None = None
     """The size of the chunks that matrices are split into, or None if they are not split."""
     slot_bytes: int = 0
     """The size of one expert's slot."""
@@ -173,7 +173,7 @@ class MemoryPlan:
     """The expert slots that a long prompt may borrow."""
     working_slots: int = 0
     """The expert slots that are never lent."""
-    expert_ring: int = 0
+    expert_ring_bytes: int = 0
     """A ring that experts stream through in place of slots, when they are too large to hold whole."""
     embedding_resident: bool = False
     """Whether `resident_bytes` includes an embedding table that is not tied to the head."""
@@ -199,7 +199,7 @@ class MemoryPlan:
             private_pages=shape.private_pages,
             sequences=self.sequences,
             running=min(self.running, self.sequences),
-            can_truncate=shape.is_exact and not self.state,
+            can_truncate=shape.is_exact and not self.recurrent_state_bytes,
         )
 
     @property
@@ -207,24 +207,24 @@ class MemoryPlan:
         return self.spare_slots + self.working_slots
 
     @property
-    def buffers(self) -> int:
+    def buffer_bytes(self) -> int:
         """The parts of the arena that hold only temporary data."""
-        return self.scratch + self.ring_bytes + self.expert_ring + self.repack_bytes + self.staging
+        return self.scratch_bytes + self.ring_bytes + self.expert_ring_bytes + self.repack_bytes + self.staging_bytes
 
     @property
     def kv_bytes(self) -> int:
         """The state of all sequences: KV pages and recurrent state."""
-        return self.kv.bytes + self.sequences * self.state
+        return self.kv.bytes + self.sequences * self.recurrent_state_bytes
 
     @property
-    def arena(self) -> int:
-        weight_bytes = self.resident_bytes + self.expert_slots * self.slot_bytes + self.vectors
-        return self.buffers + weight_bytes + self.kv_bytes
+    def arena_bytes(self) -> int:
+        weight_bytes = self.resident_bytes + self.expert_slots * self.slot_bytes + self.vector_bytes
+        return self.buffer_bytes + weight_bytes + self.kv_bytes
 
     @property
-    def peak(self) -> int:
+    def peak_bytes(self) -> int:
         """The most memory that the plan uses, which is never more than its budget."""
-        return self.overhead + self.arena + self.expert_slots * _BYTES_PER_SLOT
+        return self.overhead_bytes + self.arena_bytes + self.expert_slots * _BYTES_PER_SLOT
 
     def is_resident(self, weight_map: WeightMap) -> bool:
         """Returns whether the arena holds all the dense weights, all the experts and the whole KV cache."""
@@ -252,27 +252,27 @@ class ArenaPlanner:
         self,
         weight_map: WeightMap,
         kv: KVOptions,
-        overhead: int,
-        vocabulary: int,
+        overhead_bytes: int,
+        vocab_size: int,
         remote: bool = False,
-        passing: bool = False,
+        stateless: bool = False,
         workload: Workload = SINGLE_USER,
     ) -> None:
-        """`overhead` is the bytes that the process takes outside the arena, before what the planner adds itself.
+        """`overhead_bytes` is the bytes that the process takes outside the arena, before what the planner adds itself.
 
-        `vocabulary` is the size of the vocabulary, or 0 if this process does not sample. If `remote`, reads may cross
-        the network. If `passing`, every batch is stateless: it fills the context at once and is never continued, so
+        `vocab_size` is the size of the vocabulary, or 0 if this process does not sample. If `remote`, reads may cross
+        the network. If `stateless`, every batch is stateless: it fills the context at once and is never continued, so
         all the layers use the same KV pages.
         """
         self._weight_map = weight_map
         self._is_remote = remote
-        self._is_stateless = passing
+        self._is_stateless = stateless
         self._workload = workload
         self._cache_shape = CacheShape(weight_map.needs.heads, kv)
 
         # A weight chunk holds at least one row, and is large enough that a huge model does not have too many.
         self._min_chunk_bytes = max(
-            min(_MIN_CHUNK_BYTES, weight_map.largest_matrix // _CHUNKS_PER_RING),
+            min(_MIN_CHUNK_BYTES, weight_map.largest_matrix_bytes // _CHUNKS_PER_RING),
             weight_map.dense_bytes // _MAX_CHUNKS,
             weight_map.largest_row_bytes,
         )
@@ -281,8 +281,8 @@ class ArenaPlanner:
 
         dense_weights = list(weight_map.dense_weights())
         max_chunks = len(dense_weights) + 2 * weight_map.dense_bytes // self._min_chunk_bytes
-        sampler_bytes = vocabulary * (_BYTES_PER_LOGIT * workload.running + _BYTES_PER_VOCABULARY_ENTRY)
-        self._fixed_overhead_bytes = overhead + sampler_bytes + max_chunks * _BYTES_PER_CHUNK
+        sampler_bytes = vocab_size * (_BYTES_PER_LOGIT * workload.running + _BYTES_PER_VOCABULARY_ENTRY)
+        self._fixed_overhead_bytes = overhead_bytes + sampler_bytes + max_chunks * _BYTES_PER_CHUNK
 
         # What it costs to make weights resident.
         self._all_dense_bytes = sum(self._bytes_if_resident(weight) for weight in dense_weights)
@@ -312,7 +312,7 @@ class ArenaPlanner:
             return min(limit, shortest + text_bytes // bytes_per_token)
 
         base = self._base_plan(shortest)
-        free_bytes = budget - base.peak
+        free_bytes = budget - base.peak_bytes
         share_bytes = min(
             self._kv_share_bytes(free_bytes + base.kv.bytes, shortest) - base.kv.bytes,
             budget - self._minimum_for(base),
@@ -325,7 +325,7 @@ class ArenaPlanner:
     def plan(self, budget: int, context: int) -> MemoryPlan:
         """Returns the plan for a budget, which must be at least `minimum(context)`."""
         base = self._plan_state(budget, context)
-        free_bytes = budget - base.peak
+        free_bytes = budget - base.peak_bytes
         if free_bytes < self._all_dense_bytes + self._working_slots * self._slot_cost_bytes:
             return self._plan_streaming(base, free_bytes)
         if free_bytes < self._all_weights_bytes:
@@ -351,15 +351,17 @@ class ArenaPlanner:
             expert_ring_bytes = ring_bytes
         free_bytes -= working_slots * self._slot_cost_bytes + expert_ring_bytes
 
-        all_chunks_bytes = sum(chunk.size for chunk in cut(list(weight_map.dense_weights()), chunk_bytes))
+        all_chunks_bytes = sum(
+            chunk.footprint_bytes for chunk in split_weights(list(weight_map.dense_weights()), chunk_bytes)
+        )
         resident_bytes = min(_align_down(free_bytes), all_chunks_bytes)
         plan = replace(
             base,
             resident_bytes=resident_bytes,
             ring_bytes=ring_bytes,
-            piece_bytes=chunk_bytes,
+            weight_chunk_bytes=chunk_bytes,
             working_slots=working_slots,
-            expert_ring=expert_ring_bytes,
+            expert_ring_bytes=expert_ring_bytes,
         )
         return self._with_chunk_tokens(plan, lendable_bytes=resident_bytes)
 
@@ -384,10 +386,10 @@ class ArenaPlanner:
                 embedding_bytes = table_bytes
         free_bytes -= embedding_bytes
 
-        wanted_scratch_bytes = max(base.scratch, self._resident_scratch_bytes(base.context))
+        wanted_scratch_bytes = max(base.scratch_bytes, self._resident_scratch_bytes(base.context))
         plan = replace(
             base,
-            scratch=min(base.scratch + _align_down(free_bytes), wanted_scratch_bytes),
+            scratch_bytes=min(base.scratch_bytes + _align_down(free_bytes), wanted_scratch_bytes),
             resident_bytes=self._all_dense_bytes + embedding_bytes,
             working_slots=weight_map.expert_count,
             embedding_resident=embedding_bytes > 0,
@@ -397,7 +399,7 @@ class ArenaPlanner:
     def _with_chunk_tokens(self, plan: MemoryPlan, lendable_bytes: int) -> MemoryPlan:
         """Sets `chunk_tokens` to the largest batch whose activations fit in the scratch and what it can borrow."""
         batch_sizes = range(1, self._max_chunk_tokens(plan.context) + 1)
-        chunk_tokens = bisect_right(batch_sizes, plan.scratch + lendable_bytes, key=self._scratch_bytes)
+        chunk_tokens = bisect_right(batch_sizes, plan.scratch_bytes + lendable_bytes, key=self._scratch_bytes)
         return replace(plan, chunk_tokens=chunk_tokens)
 
     # The state of sequences.
@@ -419,7 +421,7 @@ class ArenaPlanner:
         for sequences in range(self._workload.sequences, base.sequences, -1):
             larger = self._base_plan(context, sequences=sequences)
             share = _SECOND_SEQUENCE_SHARE if sequences == 2 else _EXTRA_SEQUENCES_SHARE
-            if larger.peak - base.peak <= surplus_bytes * share:
+            if larger.peak_bytes - base.peak_bytes <= surplus_bytes * share:
                 return larger
         return base
 
@@ -442,11 +444,11 @@ class ArenaPlanner:
         """Plans a server's KV cache, which gets more sequences and more pages than one context needs."""
         context = base.context
         has_limit = self._cache_shape.limit is not None
-        free_bytes = budget - base.peak
+        free_bytes = budget - base.peak_bytes
         extra_bytes = min(surplus_bytes, self._kv_share_bytes(free_bytes + base.kv_bytes, context) - base.kv_bytes)
 
         def cost_bytes(sequences: int, pages: int = 0) -> int:
-            return self._base_plan(context, sequences=sequences, pages=pages).peak - base.peak
+            return self._base_plan(context, sequences=sequences, pages=pages).peak_bytes - base.peak_bytes
 
         # Sequences may take half of the extra memory. With a limit they may take it all, since it has no shared pages.
         sequence_bytes = max(extra_bytes if has_limit else extra_bytes / 2, surplus_bytes * _EXTRA_SEQUENCES_SHARE)
@@ -478,7 +480,9 @@ class ArenaPlanner:
     def _longest_context(self, base: MemoryPlan, extra_bytes: float, max_tokens: int) -> int:
         """Returns the longest context, in whole pages, that costs at most `extra_bytes` more than that of `base`."""
         contexts = range(round_up(base.context, ops.PAGE_TOKENS), max_tokens + 1, ops.PAGE_TOKENS)
-        fitting = bisect_right(contexts, extra_bytes, key=lambda context: self._base_plan(context).peak - base.peak)
+        fitting = bisect_right(
+            contexts, extra_bytes, key=lambda context: self._base_plan(context).peak_bytes - base.peak_bytes
+        )
         return contexts[fitting - 1] if fitting else base.context
 
     # The base plan.
@@ -498,10 +502,10 @@ class ArenaPlanner:
         else:
             chunk_tokens = context if self._is_stateless else min(context, _MIN_PREFILL_TOKENS)
             if shape.is_exact and not states.layers:  # a sequence then has nothing of its own, so more cost nothing
-                pages = max(pages, shape.pages(context, sequences=1))
+                pages = max(pages, shape.min_pages(context, sequences=1))
                 sequences = self._workload.sequences
             else:
-                pages = max(pages, shape.pages(context, sequences))
+                pages = max(pages, shape.min_pages(context, sequences))
             request_bytes = self._request_overhead_bytes(context, pages=pages, sequences=sequences)
 
         if self._is_stateless:
@@ -512,17 +516,19 @@ class ArenaPlanner:
         return MemoryPlan(
             context=context,
             chunk_tokens=chunk_tokens,
-            overhead=self._fixed_overhead_bytes + request_bytes + shape.overhead_bytes(pages, sequences),
-            scratch=self._scratch_bytes(chunk_tokens),
-            staging=self._staging_bytes,
-            vectors=self._vector_bytes,
+            overhead_bytes=self._fixed_overhead_bytes + request_bytes + shape.overhead_bytes(pages, sequences),
+            scratch_bytes=self._scratch_bytes(chunk_tokens),
+            staging_bytes=self._staging_bytes,
+            vector_bytes=self._vector_bytes,
             repack_bytes=round_up(self._weight_map.repack_bytes, ALIGNMENT),
             kv=KVCacheConfig(
                 shape, pages=pages, sequences=sequences, resident_layers=resident_layers, stateless=self._is_stateless
             ),
-            state=round_up(states.blocks_per_sequence(stateless=self._is_stateless) * states.bytes, ALIGNMENT),
+            recurrent_state_bytes=round_up(
+                states.blocks_per_sequence(stateless=self._is_stateless) * states.bytes, ALIGNMENT
+            ),
             resident_bytes=0,
-            piece_bytes=self.resident_chunk_bytes,
+            weight_chunk_bytes=self.resident_chunk_bytes,
             slot_bytes=self._weight_map.slot_bytes,
             is_remote=self._is_remote,
             running=self._workload.running,
@@ -531,7 +537,7 @@ class ArenaPlanner:
     def _minimum_for(self, base: MemoryPlan) -> int:
         """Returns the smallest budget for a base plan: that, a ring for the dense weights, and one for any experts."""
         rings = 2 if self._weight_map.experts else 1
-        return base.peak + rings * self._min_ring_bytes
+        return base.peak_bytes + rings * self._min_ring_bytes
 
     def _request_overhead_bytes(self, context: int, *, pages: int, sequences: int) -> int:
         """Returns what requests take outside the arena: their text and ids, a server's buffers, and any draft model."""
@@ -563,17 +569,17 @@ class ArenaPlanner:
         return self._scratch_bytes(min(context, self.resident_prefill_tokens))
 
     def _bytes_if_resident(self, weight: Weight) -> int:
-        return sum(chunk.size for chunk in cut([weight], self.resident_chunk_bytes))
+        return sum(chunk.footprint_bytes for chunk in split_weights([weight], self.resident_chunk_bytes))
 
     @cached_property
     def _staging_bytes(self) -> int:
         """The size of a buffer that holds several of the largest vector, or of the largest row that is read alone."""
         weight_map = self._weight_map
         read_by_row = [weight_map.embedding] if weight_map.embedding else []
-        if weight_map.head and not weight_map.head.whole:
+        if weight_map.head and not weight_map.head.unsplittable:
             read_by_row += split_adapters(weight_map.head)
-        rows = weight_map.all_vectors() + [weight.cut(0, 1) for weight in read_by_row]
-        return _STAGED_ROWS * max(room_anywhere([row]) for row in rows)
+        rows = weight_map.all_vectors() + [weight.slice_rows(0, 1) for weight in read_by_row]
+        return _STAGED_ROWS * max(max_footprint_bytes([row]) for row in rows)
 
     @cached_property
     def _vector_bytes(self) -> int:

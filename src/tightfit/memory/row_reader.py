@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tightfit import ops
 from tightfit.formats.weight import Weight
-from tightfit.memory.weight_chunks import room_anywhere
+from tightfit.memory.weight_chunks import max_footprint_bytes
 from tightfit.memory.weight_source import FileWeightSource
 from tightfit.platform.arena import Region
 from tightfit.platform.files import ReadPriority
@@ -39,7 +39,7 @@ class RowReader:
     ) -> Iterator[NDArray[np.float32]]:
         """Yields the values of weights that have one row each. As many are in flight as the staging buffer holds."""
         source = self._file_source
-        stride_bytes = max((room_anywhere([vector]) for vector in vectors), default=1)
+        stride_bytes = max((max_footprint_bytes([vector]) for vector in vectors), default=1)
         group_size = self._staging.size // stride_bytes
         for start in range(0, len(vectors), group_size):
             group = vectors[start : start + group_size]
@@ -50,13 +50,15 @@ class RowReader:
             for vector, read in zip(group, reads, strict=True):
                 (weight_slice,) = read.wait()
                 out = np.empty((1, vector.columns), np.float32)
-                ops.expand(weight_slice, [0], ops.Activation(source.backend, out), [0])
+                ops.dequantize_rows(weight_slice, [0], ops.Activation(source.backend, out), [0])
                 yield out[0]
 
     def read_rows(self, weight: Weight, ids: Sequence[int]) -> Iterator[NDArray[np.float32]]:
         """Yields the rows `ids` of a weight."""
         for start in range(0, len(ids), _ROWS_AT_ONCE):
-            yield from self.read_vectors([weight.cut(row, row + 1) for row in ids[start : start + _ROWS_AT_ONCE]])
+            yield from self.read_vectors(
+                [weight.slice_rows(row, row + 1) for row in ids[start : start + _ROWS_AT_ONCE]]
+            )
 
     def read_adapted_rows(self, weight: Weight, ids: Sequence[int]) -> NDArray[np.float32]:
         """Returns the rows `ids` of a weight with its adapters added in, as [ids, columns]."""

@@ -27,7 +27,7 @@ class WeightChunk:
     weight: Weight
     column: int
     """Where its outputs begin among those of its linear."""
-    size: int
+    footprint_bytes: int
     """What it takes in the arena."""
     address: int | None = None
     """Where it stays in the arena if it is resident, or None if it streams."""
@@ -35,7 +35,7 @@ class WeightChunk:
     """Set while its data is at `address`."""
 
 
-def cut(weights: Sequence[Weight], chunk_bytes: int | None) -> list[WeightChunk]:
+def split_weights(weights: Sequence[Weight], chunk_bytes: int | None) -> list[WeightChunk]:
     """Splits the matrices of a linear into chunks that take at most `chunk_bytes`, plus their `chunk_slack_bytes`.
 
     A matrix that cannot be split is one chunk, however large. So is every matrix if `chunk_bytes` is None.
@@ -43,27 +43,27 @@ def cut(weights: Sequence[Weight], chunk_bytes: int | None) -> list[WeightChunk]
     chunks = []
     column = 0
     for weight in weights:
-        chunk_rows = weight.rows if chunk_bytes is None or weight.whole else chunk_bytes // row_bytes(weight)
+        chunk_rows = weight.rows if chunk_bytes is None or weight.unsplittable else chunk_bytes // row_bytes(weight)
         if _PANEL_ROWS < chunk_rows < weight.rows:
             chunk_rows -= chunk_rows % _PANEL_ROWS
         for start in range(0, weight.rows, chunk_rows):
-            rows = weight.cut(start, min(start + chunk_rows, weight.rows))
-            chunks.append(WeightChunk(rows, column=column + start, size=room_of([rows])))
+            rows = weight.slice_rows(start, min(start + chunk_rows, weight.rows))
+            chunks.append(WeightChunk(rows, column=column + start, footprint_bytes=footprint_bytes([rows])))
         column += weight.rows
     return chunks
 
 
-def layout_of(weights: Sequence[Weight]) -> ReadLayout:
+def plan_weight_reads(weights: Sequence[Weight]) -> ReadLayout:
     """Returns the reads that fetch these weights, and where each of their tables lands."""
     return plan_reads([extent for weight in weights for extent in weight.extents])
 
 
-def room_of(weights: Sequence[Weight]) -> int:
+def footprint_bytes(weights: Sequence[Weight]) -> int:
     """Returns what these weights take in the arena: the blocks that are read, and the tables that unpacking adds."""
-    return layout_of(weights).size + _unpacked_table_bytes(weights)
+    return plan_weight_reads(weights).size + _unpacked_table_bytes(weights)
 
 
-def room_anywhere(weights: Sequence[Weight]) -> int:
+def max_footprint_bytes(weights: Sequence[Weight]) -> int:
     """Returns the largest footprint that weights of these sizes can have, however they are aligned in their files."""
     read_bytes = sum(max_read_bytes(extent.size) for weight in weights for extent in weight.extents)
     return read_bytes + _unpacked_table_bytes(weights)
@@ -77,15 +77,15 @@ def row_bytes(weight: Weight) -> int:
     return stored_bytes
 
 
-def slack(weight: Weight) -> int:
+def chunk_slack_bytes(weight: Weight) -> int:
     """Returns the most that a chunk of this weight takes beyond the `row_bytes` of its rows."""
     alignment_bytes = 2 * ALIGNMENT * len(weight.tables)  # a partial block at each end of each table
     shared_line_bytes = sum(2 * weight.line_bytes(table) for table in weight.tables.values() if table.span > 1)
-    column_order_bytes = ALIGNMENT + 4 * weight.columns if weight.packed else 0
+    column_order_bytes = ALIGNMENT + 4 * weight.columns if weight.needs_unpacking else 0
     return round_up(alignment_bytes + shared_line_bytes + column_order_bytes, ALIGNMENT)
 
 
-def workshop_bytes(weight: Weight) -> int:
+def repack_scratch_bytes(weight: Weight) -> int:
     """Returns the scratch in which a weight's codes are rearranged after they are read, or 0 if they need not be.
 
     A weight that cannot be split is rearranged all at once, and any other some rows at a time.
@@ -93,10 +93,10 @@ def workshop_bytes(weight: Weight) -> int:
     if weight.packing == "rows" and "group_of" not in weight.tables:
         return 0
     code_bytes = weight.tables["data"].extent.size
-    if weight.whole:
+    if weight.unsplittable:
         return code_bytes
     return min(code_bytes, max(_REPACK_STEP_BYTES, code_bytes // weight.rows))
 
 
 def _unpacked_table_bytes(weights: Sequence[Weight]) -> int:
-    return round_up(sum(weight.spare_bytes for weight in weights), ALIGNMENT)
+    return round_up(sum(weight.unpack_extra_bytes for weight in weights), ALIGNMENT)

@@ -61,7 +61,7 @@ class WeightMap:
 
         part = copy(self)
         part.needs = ModelNeeds(
-            width=self.needs.width,
+            hidden_size=self.needs.hidden_size,
             embedding=self.needs.embedding if is_first else None,
             layers=self.needs.layers[blocks],
             head=self.needs.head if is_last else None,
@@ -111,7 +111,7 @@ class WeightMap:
     def scratch_bytes(self, tokens: int) -> int:
         """Returns the size of a batch's activations: the hidden states, and those of the largest residual branch."""
         largest_branch_bytes = max(branch(tokens) for block in self.needs.blocks for branch in block.scratch)
-        return ops.activation_bytes(tokens, self.needs.width) + largest_branch_bytes
+        return ops.activation_bytes(tokens, self.needs.hidden_size) + largest_branch_bytes
 
     def _measure(self) -> None:
         """Computes the counts and sizes that the planner works from."""
@@ -126,23 +126,23 @@ class WeightMap:
         """How many experts there are for each one that a token uses. It is 1 for a dense model."""
         kinds = [kind for experts in self.experts.values() for kind in experts.kinds]
         self.expert_bytes = sum(weight.size * count for weights, count in kinds for weight in weights)
-        self.slot_bytes = max((weight_chunks.room_anywhere(weights) for weights, _ in kinds), default=0)
+        self.slot_bytes = max((weight_chunks.max_footprint_bytes(weights) for weights, _ in kinds), default=0)
         """The size of a slot that holds any one expert."""
 
         dense = list(self.dense_weights())
         self.dense_bytes = sum(weight.size for weight in dense)
-        self.largest_matrix = max(weight.size for weight in dense)
+        self.largest_matrix_bytes = max(weight.size for weight in dense)
         """Of the dense weights."""
 
         streamable = dense + self._representative_expert_weights()
         self.largest_row_bytes = max(weight_chunks.row_bytes(weight) for weight in streamable)
         self.largest_unsplittable_bytes = max(
-            (weight_chunks.room_anywhere([weight]) for weight in streamable if weight.whole), default=0
+            (weight_chunks.max_footprint_bytes([weight]) for weight in streamable if weight.unsplittable), default=0
         )
-        self.chunk_slack_bytes = max(weight_chunks.slack(weight) for weight in streamable)
+        self.chunk_slack_bytes = max(weight_chunks.chunk_slack_bytes(weight) for weight in streamable)
 
         matrices = streamable + self._weights_read_by_row()
-        self.repack_bytes = max(weight_chunks.workshop_bytes(weight) for weight in matrices)
+        self.repack_bytes = max(weight_chunks.repack_scratch_bytes(weight) for weight in matrices)
         self.types = {weight.type for weight in matrices}
         adapter_bytes = max((ops.adapter_bytes(weight.columns) for weight in matrices if weight.adapters), default=0)
         attention_bytes = max((attention_thread_bytes(heads) for heads in self.needs.heads), default=0)
@@ -175,7 +175,7 @@ class WeightMap:
         """Refuses an adapter that has a module which would go unused."""
         for adapter in self.formats.checkpoint.adapters:
             if unused := adapter.pairs.keys() - {matrix.module for matrix in self._adaptable_matrices()}:
-                raise lora.stranger(adapter, min(unused))
+                raise lora.unknown_tensor_error(adapter, min(unused))
 
     def _adaptable_matrices(self) -> Iterator[MatrixSpec]:
         for block in self.needs.blocks:
@@ -199,7 +199,7 @@ class WeightMap:
                 weight = find_weight(self.formats, matrix, adapted_as=wanted.module)
                 if matrix.stack:
                     _check_stackable(weight)
-                    weight = weight.in_stack(0, matrix.stack)
+                    weight = weight.slice_stack(0, matrix.stack)
                 weights.append(weight)
         return weights
 
@@ -207,13 +207,13 @@ class WeightMap:
         vectors = {}
         for name, spec in block.vectors.items():
             weight = self.formats.vector(spec.tensor, spec.shape)
-            addend = 1.0 if spec.plus_one and not self.formats.has_added_ones else 0.0
+            addend = 1.0 if spec.plus_one and not self.formats.norms_include_one else 0.0
             vectors[name] = StoredVector(weight, addend)
         return vectors
 
     def _find_embedding(self, matrix: MatrixSpec) -> Weight:
         (weight,) = self._find_linear((matrix,))
-        if weight.whole:
+        if weight.unsplittable:
             raise CheckpointError(
                 f"{weight.tables['data'].name} is stored by input, which an embedding cannot be, because its rows are "
                 "read one at a time. Use a checkpoint whose embedding is not quantized in this format."
@@ -223,7 +223,7 @@ class WeightMap:
 
 def _check_stackable(weight: Weight) -> None:
     """Refuses a stack whose matrices cannot be used as one, because they are packed or their rows share scales."""
-    if weight.packed or any(table.span > 1 for table in weight.tables.values()):
+    if weight.needs_unpacking or any(table.span > 1 for table in weight.tables.values()):
         raise CheckpointError(
             f"{weight.tables['data'].name} is a stack in a format that is not supported there. "
             "Use a checkpoint that stores it as floats, or with scales for each row."

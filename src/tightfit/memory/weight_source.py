@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from tightfit import ops
 from tightfit.formats.weight import Weight
-from tightfit.memory.weight_chunks import WeightChunk, layout_of
+from tightfit.memory.weight_chunks import WeightChunk, plan_weight_reads
 from tightfit.platform.arena import Region, RingAllocator
 from tightfit.platform.async_reader import AsyncReader, ReadFuture
 from tightfit.platform.files import ReadPriority
@@ -61,21 +61,21 @@ class WeightSource(Protocol):
 class PendingRead(NamedTuple):
     """`PendingWeights` that come from files."""
 
-    ticket: ReadFuture
+    future: ReadFuture
     slices: list[ops.Slice]
     unpack_steps: list[Callable[[], None]]
     """One for each packed weight. Running one again does nothing, so `wait` may be called more than once."""
 
     @property
     def ready(self) -> bool:
-        return not self.ticket.remaining
+        return not self.future.remaining
 
     @property
     def failed(self) -> bool:
-        return self.ticket.error is not None
+        return self.future.error is not None
 
     def wait(self) -> list[ops.Slice]:
-        self.ticket.wait()
+        self.future.wait()
         for unpack in self.unpack_steps:
             unpack()
         return self.slices
@@ -98,18 +98,18 @@ class FileWeightSource:
         priority: ReadPriority,
         key: CacheKey | None = None,
     ) -> PendingRead:
-        layout = layout_of(weights)
+        layout = plan_weight_reads(weights)
         future = self.reader.read(layout, destination, priority)
-        table_addresses = (destination + offset for offset in layout.places)  # each slice takes those of its tables
+        table_addresses = (destination + offset for offset in layout.offsets)  # each slice takes those of its tables
         spare_address = destination + layout.size  # the tables that unpacking adds follow what is read
         slices = []
         unpack_steps: list[Callable[[], None]] = []
         for weight, column in zip(weights, columns, strict=True):
             weight_slice = self.backend.slice(weight, table_addresses, column, spare_address)
             slices.append(weight_slice)
-            if weight.packed:
+            if weight.needs_unpacking:
                 unpack_steps.append(partial(self.backend.unpack, weight, weight_slice, self._repack_buffer))
-                spare_address += weight.spare_bytes
+                spare_address += weight.unpack_extra_bytes
         return PendingRead(future, slices, unpack_steps)
 
     def load_cached(self, key: CacheKey, destination: int) -> None:
@@ -134,7 +134,7 @@ class PrefetchRing:
         With a `resident_address`, the chunk is read to that address and takes no space in the buffer. A `cacheable`
         chunk will be wanted again, so the weight source may keep it.
         """
-        address = self._allocator.take(chunk.size) if resident_address is None else resident_address
+        address = self._allocator.allocate(chunk.footprint_bytes) if resident_address is None else resident_address
         if address is None:
             return False
         pending = self._weight_source.load_cached(chunk, address)
@@ -148,7 +148,7 @@ class PrefetchRing:
         """Drops the oldest chunk from the queue. Unless it was read to a resident address, that frees its space."""
         self.queue.popleft()
         if not is_resident:
-            self._allocator.taken.popleft()
+            self._allocator.allocations.popleft()
 
     def stream(self, chunks: Iterable[WeightChunk]) -> Iterator[tuple[WeightChunk, ops.Slice]]:
         """Yields each chunk with its slice, while the later ones are read. The ring must be empty at the start.
@@ -169,4 +169,4 @@ class PrefetchRing:
         """Waits for the reads in flight, and then empties the queue and the buffer."""
         self._weight_source.wait_idle()
         self.queue.clear()
-        self._allocator.taken.clear()
+        self._allocator.allocations.clear()

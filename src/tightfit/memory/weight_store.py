@@ -17,7 +17,7 @@ from tightfit.memory.host_cache import HostWeightSource
 from tightfit.memory.layer_weights import StoredWeights
 from tightfit.memory.planner import MemoryPlan
 from tightfit.memory.row_reader import RowReader
-from tightfit.memory.weight_chunks import WeightChunk, cut
+from tightfit.memory.weight_chunks import WeightChunk, split_weights
 from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_source import FileWeightSource, WeightSource
 from tightfit.memory.weight_streamer import WeightStreamer
@@ -63,7 +63,7 @@ class WeightStore:
     experts: ExpertSource
     kv: PagedKVCache
     states: RecurrentStates
-    _dense: WeightStreamer
+    _streamer: WeightStreamer
     _regions: _ArenaRegions
     _scratch_end: int
     """Where the scratch ends, including what it has borrowed."""
@@ -76,13 +76,13 @@ class WeightStore:
         self._scratch_bytes = lru_cache(_REMEMBERED_BATCH_SIZES)(weight_map.scratch_bytes)
         self._batch_unfinished = False
 
-        self._host_has_all_experts = plan.host is not None and plan.host.slots == weight_map.expert_count
-        self.is_settled = plan.is_resident(weight_map) and not (plan.is_remote and weight_map.experts)
+        self._host_has_all_experts = plan.host is not None and plan.host.expert_slots == weight_map.expert_count
+        self.can_replay_decode = plan.is_resident(weight_map) and not (plan.is_remote and weight_map.experts)
         """Whether a decode step needs the host to fetch no weight and no page, so that it can be replayed."""
         self.prefetches_experts = plan.spare_slots > 0 and not plan.is_remote and not self._host_has_all_experts
         """Whether it is worth predicting experts for `ExpertSource.prefetch`."""
 
-        self._host_arena = Arena(plan.host.arena if plan.host else plan.arena)
+        self._host_arena = Arena(plan.host.arena_bytes if plan.host else plan.arena_bytes)
         self._cpu_backend = ops.CpuBackend(self._host_arena, device)
         self.backend = self._cpu_backend
         self.reader = AsyncReader(shards, self._host_arena)
@@ -100,8 +100,8 @@ class WeightStore:
         A batch may fail or be interrupted at any point. The next one then first forgets every read that was in flight.
         """
         recovering = self._batch_unfinished
-        if recovering or self._dense.failed:
-            self._dense.reset()
+        if recovering or self._streamer.failed:
+            self._streamer.reset()
         if recovering:
             self.experts.reset()
 
@@ -110,7 +110,7 @@ class WeightStore:
         self._batch_unfinished = True
         if recovering or scratch_end != self._scratch_end:
             self._scratch_end = scratch_end
-            self._dense.lend(scratch_end)
+            self._streamer.lend(scratch_end)
             self.experts.lend(scratch_end)
 
         self.experts.begin_batch(tokens)
@@ -141,20 +141,20 @@ class WeightStore:
     def _build(self, gpu: ops.Gpu | None) -> None:
         """Divides the arena, and creates the owner of each part."""
         plan = self.plan
-        repack_buffer = self._host_arena.take((plan.host or plan).repack_bytes)
+        repack_buffer = self._host_arena.allocate((plan.host or plan).repack_bytes)
         file_source = FileWeightSource(self.reader, self._cpu_backend, repack_buffer)
         weight_source: WeightSource
         if gpu and plan.host:
             from tightfit.ops.gpu.discovery import open_backend  # imports torch
 
-            gpu_backend = open_backend(gpu, plan.arena, self._cpu_backend)
+            gpu_backend = open_backend(gpu, plan.arena_bytes, self._cpu_backend)
             self.backend = gpu_backend
             self._resources.callback(gpu_backend.close)
             weight_source = HostWeightSource(
-                self._weight_map, plan.host, self._host_arena, file_source, transfers=gpu_backend.link
+                self._weight_map, plan.host, self._host_arena, file_source, transfers=gpu_backend.transfers
             )
-            self._regions = _divide_arena(plan, BumpAllocator(plan.arena))
-            staging = self._host_arena.take(plan.host.staging_bytes)
+            self._regions = _divide_arena(plan, BumpAllocator(plan.arena_bytes))
+            staging = self._host_arena.allocate(plan.host.staging_bytes)
         else:
             weight_source = file_source
             self._regions = _divide_arena(plan, self._host_arena)
@@ -189,11 +189,11 @@ class WeightStore:
         plan = self.plan
         slot_addresses = self._regions.slot_addresses
         if not slot_addresses:
-            return ExpertStream(self._weight_map, weight_source, self._regions.expert_ring, plan.piece_bytes)
+            return ExpertStream(self._weight_map, weight_source, self._regions.expert_ring, plan.weight_chunk_bytes)
         if self._host_has_all_experts and not plan.is_remote and self.backend.captures_graphs:
             from tightfit.memory.offloaded_experts import OffloadedExperts  # imports torch
 
-            self.is_settled = not plan.ring_bytes  # the GPU fetches the experts that it misses by itself
+            self.can_replay_decode = not plan.ring_bytes  # the GPU fetches the experts that it misses by itself
             host_source = cast(HostWeightSource, weight_source)
             return OffloadedExperts(self._weight_map, host_source, cast("TritonBackend", self.backend), slot_addresses)
         return ExpertCache(self._weight_map, weight_source, slot_addresses)
@@ -203,18 +203,18 @@ class WeightStore:
         plan = self.plan
         weight_map = self._weight_map
         block_chunks = [
-            {name: cut(weights, plan.piece_bytes) for name, weights in linears.items()}
+            {name: split_weights(weights, plan.weight_chunk_bytes) for name, weights in linears.items()}
             for linears in weight_map.linears
         ]
         embedding_chunks: list[WeightChunk] = []
         if weight_map.embedding and plan.embedding_resident:
-            embedding_chunks = cut([weight_map.embedding], plan.piece_bytes)
+            embedding_chunks = split_weights([weight_map.embedding], plan.weight_chunk_bytes)
 
         in_order_of_use = list(embedding_chunks)
         for linears in block_chunks:
             for chunks in linears.values():
                 in_order_of_use += chunks
-        self._dense = WeightStreamer(
+        self._streamer = WeightStreamer(
             weight_source, in_order_of_use, resident=self._regions.resident_weights, ring=self._regions.ring
         )
 
@@ -224,7 +224,7 @@ class WeightStore:
                 index,
                 chunks=block_chunks[index],
                 vectors=vectors,
-                streamer=self._dense,
+                streamer=self._streamer,
                 expert_source=self.experts,
             )
             for index, vectors in enumerate(self._load_vectors())
@@ -236,7 +236,7 @@ class WeightStore:
 
         # If dense weights stream, the first batch reads the resident ones as it comes to them. Otherwise read them now.
         if not plan.ring_bytes:
-            self._dense.load(embedding_chunks)
+            self._streamer.load(embedding_chunks)
             for block in self.blocks:
                 block.load_resident()
 
@@ -248,7 +248,7 @@ class WeightStore:
         for stored_vectors in self._weight_map.vectors:
             vectors = {}
             for name, (weight, addend) in stored_vectors.items():
-                vector = self.backend.place(address, 1, weight.columns)
+                vector = self.backend.activation_at(address, 1, weight.columns)
                 ops.fill(vector, 0, next(values) + np.float32(addend))
                 vectors[name] = vector
                 address = vector.end
@@ -258,18 +258,18 @@ class WeightStore:
 
 def _divide_arena(plan: MemoryPlan, arena: BumpAllocator) -> _ArenaRegions:
     """Takes each part of a plan from an arena. What a long prompt may borrow comes directly after the scratch."""
-    scratch = arena.take(plan.scratch)
-    spare_slots = [arena.take(plan.slot_bytes).start for _ in range(plan.spare_slots)]
-    resident_weights = arena.take(plan.resident_bytes)
-    working_slots = [arena.take(plan.slot_bytes).start for _ in range(plan.working_slots)]
+    scratch = arena.allocate(plan.scratch_bytes)
+    spare_slots = [arena.allocate(plan.slot_bytes).start for _ in range(plan.spare_slots)]
+    resident_weights = arena.allocate(plan.resident_bytes)
+    working_slots = [arena.allocate(plan.slot_bytes).start for _ in range(plan.working_slots)]
     return _ArenaRegions(
         scratch=scratch,
         slot_addresses=spare_slots + working_slots,
         resident_weights=resident_weights,
-        expert_ring=arena.take(plan.expert_ring),
-        ring=arena.take(plan.ring_bytes),
-        staging=arena.take(plan.staging),
-        vectors=arena.take(plan.vectors),
-        kv_pages=arena.take(plan.kv.bytes),
-        recurrent_state=arena.take(plan.sequences * plan.state),
+        expert_ring=arena.allocate(plan.expert_ring_bytes),
+        ring=arena.allocate(plan.ring_bytes),
+        staging=arena.allocate(plan.staging_bytes),
+        vectors=arena.allocate(plan.vector_bytes),
+        kv_pages=arena.allocate(plan.kv.bytes),
+        recurrent_state=arena.allocate(plan.sequences * plan.recurrent_state_bytes),
     )

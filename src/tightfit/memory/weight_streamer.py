@@ -126,12 +126,12 @@ def _assign_addresses(chunks: Sequence[WeightChunk], region: Region) -> None:
     With an even spread, the disk reads the streamed chunks while the resident ones between them are multiplied. If the
     resident ones all came first, the disk would be idle during those, and the arithmetic idle during the rest.
     """
-    total_bytes = sum(chunk.size for chunk in chunks)
+    total_bytes = sum(chunk.footprint_bytes for chunk in chunks)
     seen_bytes = 0
     address = region.start
     for chunk in chunks:
-        seen_bytes += chunk.size
+        seen_bytes += chunk.footprint_bytes
         fair_end = region.start + region.size * seen_bytes // total_bytes
-        if address + chunk.size <= fair_end:
+        if address + chunk.footprint_bytes <= fair_end:
             chunk.address = address
-            address += chunk.size
+            address += chunk.footprint_bytes

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.layers.block import AttentionBlock, ForwardContext, MlpBlock
+from tightfit.layers.interfaces import AttentionBlock, ForwardContext, MlpBlock
 from tightfit.layers.moe import MoeBlock
 from tightfit.layers.norm import RmsNorm
 from tightfit.layers.rope import read_max_context
@@ -73,7 +73,7 @@ class DecoderLayer:
         normed = self.mlp_norm(hidden, weights)
         ops.add(hidden, self.mlp(normed, weights), self._residual_scale)
 
-    def route(self, forward_context: ForwardContext, weights: LayerWeights) -> list[int]:
+    def predict_experts(self, forward_context: ForwardContext, weights: LayerWeights) -> list[int]:
         """Returns the experts that this layer would pick for the hidden states as they are now, the likeliest first.
 
         The runner calls this a layer early, to prefetch them. A dense layer returns none.
@@ -127,7 +127,7 @@ class DecoderModel:
         table.rows(ids, hidden)
         ops.scale(hidden, self._embedding_scale)
 
-    def head(self, hidden: ops.Activation, weights: LayerWeights, logits: Any) -> None:
+    def compute_logits(self, hidden: ops.Activation, weights: LayerWeights, logits: Any) -> None:
         """Applies the final norm and the head, and fills the caller's array `logits`, [tokens, vocab_size]."""
         normed = self.final_norm(hidden, weights)
         ops.scale(weights.linear("head", normed, logits), self.logit_scale)

@@ -2,7 +2,7 @@
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.layers.block import MlpBlock
+from tightfit.layers.interfaces import MlpBlock
 from tightfit.layers.mla import LatentAttention
 from tightfit.layers.mlp import GatedMlp
 from tightfit.layers.moe import MoeBlock

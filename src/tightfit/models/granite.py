@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention
-from tightfit.layers.block import MlpBlock
+from tightfit.layers.interfaces import MlpBlock
 from tightfit.layers.mlp import GatedMlp
 from tightfit.models.decoder import DecoderLayer, DecoderModel
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention, is_full_attention
-from tightfit.layers.block import AttentionBlock, MlpBlock
 from tightfit.layers.delta_net import GatedDeltaNet
+from tightfit.layers.interfaces import AttentionBlock, MlpBlock
 from tightfit.layers.mlp import GatedMlp
 from tightfit.models.decoder import DecoderLayer, DecoderModel
 

@@ -1,7 +1,7 @@
 """Qwen3-MoE: Qwen3 with an MoE in most layers."""
 
 from tightfit.checkpoint.config import Config
-from tightfit.layers.block import MlpBlock
+from tightfit.layers.interfaces import MlpBlock
 from tightfit.layers.mlp import GatedMlp
 from tightfit.layers.moe import MoeBlock, softmax_router
 from tightfit.models import qwen2, qwen3

@@ -37,7 +37,7 @@ FAMILIES = {
 _GENERATIVE_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration")
 
 
-def other_task(config: Config) -> str | None:
+def non_generative_architecture(config: Config) -> str | None:
     """Returns the checkpoint's architecture if its head does not generate text, as a classifier's does not."""
     architectures: list[str] = config.list_of("architectures", str)
     for name in architectures:

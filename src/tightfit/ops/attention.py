@@ -63,7 +63,7 @@ class MlaOp:
         self._separate_values = HeadMatmul(heads, rank, value_dim, 0, value_dim, False)
         self._joined_values = HeadMatmul(heads, rank, value_dim, nope_dim, joined_rows, False)
 
-    def fold(self, queries: Activation, latents: Activation, weight: Slice, joined: bool) -> Activation:
+    def absorb_queries(self, queries: Activation, latents: Activation, weight: Slice, joined: bool) -> Activation:
         """Projects queries [tokens, heads, nope_dim + rope_dim] into the latent space, and appends the latents.
 
         Returns attention's input, [tokens, heads + 1, rank + rope_dim].
@@ -80,7 +80,7 @@ class MlaOp:
         backend.matmul_by_head(queries, shape, weight, columns(out, 0, heads * self._latent_dim))
         return out
 
-    def unfold(self, attended: Activation, weight: Slice, joined: bool) -> Activation:
+    def project_values(self, attended: Activation, weight: Slice, joined: bool) -> Activation:
         """Projects attention's output [tokens, heads, rank] to values [tokens, heads, value_dim]."""
         out = attended.backend.push(attended.tokens, self._heads * self._value_dim, attended.phases)
         shape = self._joined_values if joined else self._separate_values

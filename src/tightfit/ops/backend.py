@@ -106,7 +106,7 @@ class FusedMoe(Protocol):
 class DecodeGraph(Protocol):
     """A captured decode step, which can be replayed for any sequences that have as many tokens in all."""
 
-    most_pages: int
+    max_pages: int
     """The most KV pages that those sequences may have between them in a layer."""
 
     def bind(self, spans: Sequence[Sequence[Span]]) -> None:
@@ -147,7 +147,7 @@ class Backend(ABC):
         if activation is None:
             if len(self._activations) > _MAX_CACHED_ACTIVATIONS:
                 self._activations.clear()
-            activation = self.place(self.stack_top, tokens, width)
+            activation = self.activation_at(self.stack_top, tokens, width)
             self._activations[key] = activation
         if activation.end > self.stack_limit:
             raise MemoryError("a block used more scratch than it declared")
@@ -155,7 +155,7 @@ class Backend(ABC):
         activation.phases = phases
         return activation
 
-    def place(self, offset: int, tokens: int, width: int) -> Activation:
+    def activation_at(self, offset: int, tokens: int, width: int) -> Activation:
         """Returns an activation at a fixed offset in the arena, without pushing it."""
         array = self.array(offset, (tokens, width), "float32")
         return Activation(self, array, offset + activation_bytes(tokens, width))
@@ -180,7 +180,7 @@ class Backend(ABC):
         """Returns an activation's array in the form that the kernels take."""
         return array
 
-    def bank(self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool) -> FusedMoe | None:
+    def fused_moe(self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool) -> FusedMoe | None:
         """Returns a fused MoE layer over each expert's slices, or None if the back end has none for them."""
         return None
 

@@ -172,7 +172,7 @@ class CpuBackend(Backend):
         # It is not captured, but `route` comes first and has cleared `replayable`.
         chosen.combine(self.machine, expert_outputs.native, out.native)
 
-    def bank(self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool) -> "_CpuFusedMoe":
+    def fused_moe(self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool) -> "_CpuFusedMoe":
         return _CpuFusedMoe(self, CpuExpertBank(gate_up, down, how, interleaved))
 
     def pages(

@@ -38,13 +38,13 @@ class Gpu(NamedTuple):
     total: int
     available: int
     """What was free for this process when the GPU was opened."""
-    asked: int | None
+    requested_bytes: int | None
     """The value of `--gpu-memory`, if it was given."""
     driver: int
     """The GPU memory that the driver takes."""
-    libraries: int
+    host_library_bytes: int
     """The host memory that torch and the driver take at first."""
-    growth: int
+    host_growth_bytes: int
     """The host memory that they add as kernels are loaded."""
     reserved: int = 0
     """The GPU memory that the caller keeps for its own use."""
@@ -54,16 +54,16 @@ class Gpu(NamedTuple):
     @property
     def budget(self) -> int:
         """The most GPU memory that this process may use."""
-        if self.asked is None:
+        if self.requested_bytes is None:
             return self.available
-        return min(self.available, self.asked)
+        return min(self.available, self.requested_bytes)
 
     @property
     def overhead(self) -> int:
         """The part of the budget that is not for the arena."""
         return self.driver + WORKSPACE + self.reserved
 
-    def beside(self, size: int) -> "Gpu":
+    def with_reserved(self, size: int) -> "Gpu":
         """Returns a copy with `size` more bytes reserved for the caller."""
         return self._replace(reserved=self.reserved + size)
 
@@ -103,8 +103,8 @@ class Device(NamedTuple):
     threads: int
     gpu: Gpu | None = None
 
-    def beside(self, size: int) -> "Device":
+    def with_reserved(self, size: int) -> "Device":
         """Returns a copy with `size` more bytes of the GPU's memory, if there is a GPU, reserved for the caller."""
         if self.gpu is None:
             return self
-        return self._replace(gpu=self.gpu.beside(size))
+        return self._replace(gpu=self.gpu.with_reserved(size))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tightfit.formats.weight import Weight
 
-Run = tuple[int, int, int]
+CopyRange = tuple[int, int, int]
 """A range of bytes to copy: (source offset, destination offset, size)."""
 
 _BITS = {"f32": 32, "f16": 16, "bf16": 16, "u4": 4, "e2m1": 4}
@@ -71,16 +71,16 @@ class GpuSlice(NamedTuple):
 class GpuWeightPack:
     """The layout of some weights as one range of bytes. It is never larger than the buffer that they are read into."""
 
-    __slots__ = ("forms", "size")
+    __slots__ = ("layouts", "size")
 
     def __init__(self, forms: list[GpuWeightLayout], size: int) -> None:
-        self.forms = forms
+        self.layouts = forms
         self.size = size
 
     @classmethod
     def of(
         cls, weights: Sequence[Weight], columns: Sequence[int], places: Iterable[int], spare: int
-    ) -> tuple["GpuWeightPack", list[Run]]:
+    ) -> tuple["GpuWeightPack", list[CopyRange]]:
         """Lays out weights, and returns the pack and the copies that build it from the unpacked weights on the host.
 
         `columns` has each weight's first output column. `places` has the host offset of each table of each weight, and
@@ -94,7 +94,7 @@ class GpuWeightPack:
             layouts.append(layout)
             for role, (source, size) in _unpacked_tables(weight, host_offsets, spare).items():
                 tables.append((size, source, layout, role))
-            spare += weight.spare_bytes
+            spare += weight.unpack_extra_bytes
 
         # With the best aligned sizes first, every table is aligned without any padding.
         tables.sort(key=lambda table: -_alignment(table[0]))
@@ -108,7 +108,7 @@ class GpuWeightPack:
 
     def slices(self, start: int) -> list[GpuSlice]:
         """Returns each weight's slice, for a copy of the pack at `start` in the GPU's arena."""
-        return [GpuSlice(layout, start) for layout in self.forms]
+        return [GpuSlice(layout, start) for layout in self.layouts]
 
 
 def _alignment(size: int) -> int:

@@ -17,7 +17,7 @@ __all__ = [
     "LinearAlgebra",
     "QuantGrid",
     "QuantizedRows",
-    "add_squares",
+    "accumulate_hessian",
     "blocks",
     "rounding_bytes",
 ]
@@ -51,7 +51,7 @@ def blocks(size: int, step: int = _BLOCK) -> Iterator[slice]:
     return (slice(first, min(first + step, size)) for first in range(0, size, step))
 
 
-def add_squares(
+def accumulate_hessian(
     sums: Floats, x: Activation, rows: Sequence[int] | None = None, weights: Sequence[float] | None = None
 ) -> None:
     """Adds x' x to the upper triangle of a Hessian's `sums`: for all tokens, or for `rows`, each times its weight."""
@@ -77,19 +77,19 @@ class LinearAlgebra:
         """Returns one with threads of its own, for a caller that has no back end."""
         return cls(Machine(device.instruction_set, device.threads))
 
-    def expand(self, slice: Slice, first: int, out: Floats) -> None:
+    def dequantize_rows(self, slice: Slice, first: int, out: Floats) -> None:
         """Dequantizes as many rows of a weight as `out` has, from row `first` on."""
         self._machine.dequantize_rows(slice, first, Rows(out))
 
-    def add_product(self, c: Floats, a: Floats, b: Floats, scale: float = 1, transposed: bool = False) -> Floats:
+    def add_matmul(self, c: Floats, a: Floats, b: Floats, scale: float = 1, transposed: bool = False) -> Floats:
         """Computes c += scale * a b, or scale * a' b if `transposed`, and returns `c`."""
         self._machine.add_matmul(Rows(c), Rows(a), Rows(b), scale, transposed, False)  # not only the upper half
         return c
 
-    def product(self, a: Floats, b: Floats, transposed: bool = False) -> Floats:
+    def matmul(self, a: Floats, b: Floats, transposed: bool = False) -> Floats:
         """Returns a b, or a' b if `transposed`."""
         rows = a.shape[1] if transposed else a.shape[0]
-        return self.add_product(np.zeros((rows, b.shape[1]), np.float32), a, b, transposed=transposed)
+        return self.add_matmul(np.zeros((rows, b.shape[1]), np.float32), a, b, transposed=transposed)
 
     def quadratic(self, x: Floats, h: Floats | None) -> float:
         """Returns tr(x H x'), at half the work since H is symmetric. None stands for the identity."""
@@ -97,9 +97,9 @@ class LinearAlgebra:
             return _sum_of_products(x, x)
         total = 0.0
         for block in blocks(len(h)):
-            weighted = self.product(x[:, block], h[block, block])
+            weighted = self.matmul(x[:, block], h[block, block])
             if block.start:
-                self.add_product(weighted, x[:, : block.start], h[: block.start, block], scale=2)
+                self.add_matmul(weighted, x[:, : block.start], h[: block.start, block], scale=2)
             total += _sum_of_products(weighted, x[:, block])
         return total
 

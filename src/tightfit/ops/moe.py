@@ -89,7 +89,7 @@ class MoeOp:
         self._expert_outputs = x.backend.push(x.tokens * routing.top_k, x.width, x.phases)
 
     @staticmethod
-    def wave_rows(tokens: int, top: int) -> int:
+    def max_wave_rows(tokens: int, top: int) -> int:
         """Returns the most (token, expert) pairs in a wave. That is always enough for any one expert."""
         return min(tokens * top, max(tokens, _CACHED_WAVE_ROWS))
 
@@ -97,7 +97,7 @@ class MoeOp:
     def scratch_bytes(cls, tokens: int, top: int, hidden: int, width: int, after: int = 0) -> int:
         """Returns the scratch that the layer needs. `after` is the bytes that the caller pushes above its output."""
         expert_outputs = activation_bytes(tokens * top, hidden)
-        during_a_wave = matmul_bytes(cls.wave_rows(tokens, top), max(hidden, width), 2 * width)
+        during_a_wave = matmul_bytes(cls.max_wave_rows(tokens, top), max(hidden, width), 2 * width)
         at_the_end = activation_bytes(tokens, hidden) + after
         return expert_outputs + max(during_a_wave, at_the_end)
 
@@ -117,7 +117,7 @@ class MoeOp:
         inner.backend.matmul(inner, self._scatter, down, self._expert_outputs)
         inner.backend.stack_top = self._expert_outputs.end
 
-    def total(self) -> Activation:
+    def combine(self) -> Activation:
         """Returns each token's weighted sum of its experts' outputs."""
         x = self._x
         out = x.backend.push(x.tokens, x.width, x.phases)

@@ -57,7 +57,7 @@ def fill(out: Activation, token: int, values: NDArray[np.float32]) -> None:
     out.backend.write(out.array[token], values)
 
 
-def expand(slice: Slice, rows: Sequence[int], out: Activation, tokens: Sequence[int]) -> None:
+def dequantize_rows(slice: Slice, rows: Sequence[int], out: Activation, tokens: Sequence[int]) -> None:
     """Dequantizes `rows` of a weight into the rows `tokens` of `out`, as an embedding lookup does."""
     out.backend.dequantize_rows(slice, rows, out, tokens)
 

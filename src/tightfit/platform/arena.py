@@ -37,7 +37,7 @@ class BumpAllocator:
         self._size = size
         self._taken = 0
 
-    def take(self, size: int) -> Region:
+    def allocate(self, size: int) -> Region:
         """Allocates the next `size` bytes, rounded up to `ALIGNMENT`."""
         region = Region(self._taken, self._taken + round_up(size, ALIGNMENT))
         if region.end > self._size:
@@ -51,24 +51,24 @@ class RingAllocator:
 
     def __init__(self, region: Region) -> None:
         self._region = region
-        self.taken: deque[Region] = deque()
+        self.allocations: deque[Region] = deque()
         """The live allocations, oldest first. The owner frees the oldest with `popleft`."""
 
-    def take(self, size: int) -> int | None:
+    def allocate(self, size: int) -> int | None:
         """Allocates `size` contiguous bytes and returns their offset, or None if no gap is large enough."""
         start, end = self._region
-        if not self.taken:
+        if not self.allocations:
             gaps = [(start, end)]
         else:
-            oldest_start = self.taken[0].start
-            newest_end = self.taken[-1].end
+            oldest_start = self.allocations[0].start
+            newest_end = self.allocations[-1].end
             if oldest_start < newest_end:
                 gaps = [(newest_end, end), (start, oldest_start)]
             else:  # the allocations have wrapped around
                 gaps = [(newest_end, oldest_start)]
         for gap_start, gap_end in gaps:
             if gap_end - gap_start >= size:
-                self.taken.append(Region(gap_start, gap_start + size))
+                self.allocations.append(Region(gap_start, gap_start + size))
                 return gap_start
         return None
 

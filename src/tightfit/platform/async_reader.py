@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tightfit.platform.arena import ALIGNMENT, Arena
-from tightfit.platform.files import BLOCK, MAX_REQUEST_BYTES, Extent, FileSet, ReadPriority
+from tightfit.platform.files import CACHE_BLOCK_BYTES, MAX_REQUEST_BYTES, Extent, FileSet, ReadPriority
 from tightfit.sizes import round_up
 
 _CLOSE_TIMEOUT_SECONDS = 0.2
@@ -24,7 +24,7 @@ class ReadLayout(NamedTuple):
 
     reads: list[tuple[Extent, int]]
     """Each read, which starts on an aligned file offset, and its offset in memory."""
-    places: list[int]
+    offsets: list[int]
     """The offset in memory of each extent's first byte, in the order in which the extents were given."""
     size: int
     """The bytes of memory that the reads fill, with their padding."""
@@ -114,7 +114,7 @@ class AsyncReader:
         requests = []
         for (file, offset, size), memory_offset in layout.reads:
             end = offset + size
-            split_points = range(offset - offset % BLOCK + MAX_REQUEST_BYTES, end, MAX_REQUEST_BYTES)
+            split_points = range(offset - offset % CACHE_BLOCK_BYTES + MAX_REQUEST_BYTES, end, MAX_REQUEST_BYTES)
             for start, stop in pairwise([offset, *split_points, end]):
                 address = destination + memory_offset + start - offset
                 requests.append((Extent(file, start, stop - start), address))

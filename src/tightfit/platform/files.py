@@ -12,7 +12,7 @@ from tightfit.errors import CheckpointError
 from tightfit.platform.file_versions import FileVersions
 from tightfit.sizes import KIB, MIB
 
-BLOCK = 64 * KIB
+CACHE_BLOCK_BYTES = 64 * KIB
 """The disk cache's block size. A long read is split on block boundaries, so that no two parts share a block."""
 MAX_REQUEST_BYTES = 4 * MIB
 """The most that one thread reads at a time."""

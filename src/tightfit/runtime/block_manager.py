@@ -31,7 +31,7 @@ class CachedPrefix(NamedTuple):
     owner: CacheOwner
 
     @classmethod
-    def of(cls, request: Request) -> "CachedPrefix":
+    def from_request(cls, request: Request) -> "CachedPrefix":
         """Returns the part of a request's prompt that is computed so far."""
         return cls(
             sequence=request.sequence,
@@ -41,7 +41,7 @@ class CachedPrefix(NamedTuple):
             owner=request.owner,
         )
 
-    def shared_with(self, other: "CachedPrefix") -> int:
+    def shareable_tokens(self, other: "CachedPrefix") -> int:
         """Returns how many of this prompt's tokens `other` may reuse, once they are computed.
 
         This must be the only comparison of two requests' prompts. Whatever the scheduler did with a finer one would
@@ -49,7 +49,7 @@ class CachedPrefix(NamedTuple):
         """
         if self.owner.cache_scope != other.owner.cache_scope or self.system_tokens != other.system_tokens:
             return 0
-        common = common_length(self.prompt, other.prompt)
+        common = common_prefix_length(self.prompt, other.prompt)
         if self.owner == other.owner or common == len(self.prompt):
             return common
         return _round_down_to_page(common)
@@ -95,7 +95,7 @@ class PrefixCache:
         if old.owner != new.owner and old.prompt != new.prompt:
             return False
         is_reachable = old.length <= new.length if self._can_truncate else old.length == new.length
-        return is_reachable and old.shared_with(new) >= old.length
+        return is_reachable and old.shareable_tokens(new) >= old.length
 
 
 class BlockManager:
@@ -110,13 +110,13 @@ class BlockManager:
         self._capacity = runner.capacity
         self._block_tables: dict[int, list[int]] = {}  # each sequence's page ids
         self._unused_ids = itertools.count()  # for sequences and pages alike
-        self.kept = PrefixCache(can_truncate=runner.capacity.can_truncate)
+        self.prefix_cache = PrefixCache(can_truncate=runner.capacity.can_truncate)
 
-    def pages(self, kept: bool) -> int:
+    def count_pages(self, include_cached: bool) -> int:
         """Counts the pages in use, with or without those that only the prefix cache holds."""
-        return len(self._pages_of(self._block_tables if kept else self._active_sequences()))
+        return len(self._pages_of(self._block_tables if include_cached else self._active_sequences()))
 
-    def open(self, tokens: int, parent: int | None = None, length: int = 0) -> int | None:
+    def allocate(self, tokens: int, parent: int | None = None, length: int = 0) -> int | None:
         """Allocates a sequence with pages for `tokens`, which starts as the first `length` tokens of `parent`.
 
         Returns None if the active sequences leave too few pages, or no free sequence.
@@ -124,13 +124,13 @@ class BlockManager:
         shared_pages = [] if parent is None else self._shareable_pages(parent, length)
         if not self._can_allocate(tokens, shared_pages):
             return None
-        if parent is not None and parent in self.kept and not self._capacity.can_truncate:
-            self.kept.touch(parent)
+        if parent is not None and parent in self.prefix_cache and not self._capacity.can_truncate:
+            self.prefix_cache.touch(parent)
         self._evict_for_new_sequence(parent)
 
         if parent is not None and not self._has_free_sequence():
             sequence = parent  # no copy fits, so the request takes the cached sequence itself
-            self.kept.discard(parent)
+            self.prefix_cache.discard(parent)
         else:
             sequence = next(self._unused_ids)
         self._block_tables[sequence] = shared_pages
@@ -138,35 +138,35 @@ class BlockManager:
             if sequence != parent:
                 self._runner.fork(parent, sequence)
             self._runner.truncate(sequence, length)
-        self.grow(sequence, tokens)
+        self.ensure_capacity(sequence, tokens)
         return sequence
 
-    def grow(self, sequence: int, tokens: int) -> bool:
+    def ensure_capacity(self, sequence: int, tokens: int) -> bool:
         """Gives a sequence pages for `tokens` in all, and evicts cached prefixes for them. Returns whether they fit."""
         block_table = self._block_tables[sequence]
         missing_pages = pages_for(tokens) - len(block_table)
         if missing_pages <= 0:
             return True
-        if self.pages(kept=False) + missing_pages > self._capacity.pages:
+        if self.count_pages(include_cached=False) + missing_pages > self._capacity.pages:
             return False
         block_table.extend(itertools.islice(self._unused_ids, missing_pages))
-        while self.pages(kept=True) > self._capacity.pages:
-            victim = self.kept.least_recently_used()
+        while self.count_pages(include_cached=True) > self._capacity.pages:
+            victim = self.prefix_cache.least_recently_used()
             assert victim is not None  # since the active sequences fit
             self.free(victim)
         return True
 
-    def keep(self, prefix: CachedPrefix) -> None:
+    def cache_prefix(self, prefix: CachedPrefix) -> None:
         """Truncates a sequence to `prefix` and moves it to the prefix cache, in place of those that it supersedes."""
         self._runner.truncate(prefix.sequence, prefix.length)
         del self._block_tables[prefix.sequence][pages_for(prefix.length) :]
-        for sequence in self.kept.superseded_by(prefix):
+        for sequence in self.prefix_cache.superseded_by(prefix):
             self.free(sequence)
-        self.kept.add(prefix)
+        self.prefix_cache.add(prefix)
 
     def free(self, sequence: int) -> None:
         self._runner.free(sequence)
-        self.kept.discard(sequence)
+        self.prefix_cache.discard(sequence)
         self._block_tables.pop(sequence, None)
 
     def clear(self) -> None:
@@ -189,7 +189,7 @@ class BlockManager:
     def _evict_for_new_sequence(self, parent: int | None) -> None:
         """Evicts cached sequences until one more fits, or only `parent` is left."""
         while not self._has_free_sequence():
-            victim = self.kept.least_recently_used(excluding=parent)
+            victim = self.prefix_cache.least_recently_used(excluding=parent)
             if victim is None:
                 return
             self.free(victim)
@@ -198,24 +198,24 @@ class BlockManager:
         return len(self._block_tables) < self._capacity.sequences
 
     def _active_sequences(self) -> list[int]:
-        return [sequence for sequence in self._block_tables if sequence not in self.kept]
+        return [sequence for sequence in self._block_tables if sequence not in self.prefix_cache]
 
     def _pages_of(self, sequences: Iterable[int]) -> set[int]:
         return set[int]().union(*(self._block_tables[sequence] for sequence in sequences))
 
 
-def shareable_marks(lengths: Sequence[int], prompt_tokens: int) -> set[int]:
+def shareable_snapshot_lengths(lengths: Sequence[int], prompt_tokens: int) -> set[int]:
     """Moves snapshot lengths to where a snapshot can serve other groups too: a page's end, or the prompt's."""
     at_prompt_end = {length for length in lengths if length >= prompt_tokens - 1}
-    return at_prompt_end | page_marks(lengths)
+    return at_prompt_end | page_aligned_lengths(lengths)
 
 
-def page_marks(lengths: Iterable[int]) -> set[int]:
+def page_aligned_lengths(lengths: Iterable[int]) -> set[int]:
     """Rounds each length down to whole pages, and drops those that are shorter than a page."""
     return {_round_down_to_page(length) for length in lengths} - {0}
 
 
-def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+def common_prefix_length(one: Sequence[int], other: Sequence[int]) -> int:
     """Returns the length of the longest common prefix of two lists of tokens."""
     length = min(len(one), len(other))
     differing = np.flatnonzero(np.not_equal(one[:length], other[:length]))

@@ -20,7 +20,7 @@ class DecodeGraphCache:
         self._store = store
         self._graphs: OrderedDict[Hashable, ops.DecodeGraph] = OrderedDict()  # the least recently used first
 
-    def suits(self, batch: Batch) -> bool:
+    def can_capture(self, batch: Batch) -> bool:
         """Whether the batch has only sampled and draft tokens, and each layer can attend to them in one call."""
         if not all(batch.decode) or len(batch.decode) > _MAX_GRAPH_TOKENS:
             return False
@@ -38,11 +38,11 @@ class DecodeGraphCache:
 
         Returns the graph, or None if the step could not be captured.
         """
-        key = len(batch.decode), self._store.states.layout(batch.segments, batch.tentative)
+        key = len(batch.decode), self._store.states.graph_key(batch.segments, batch.tentative)
         pages = sum(pages_for(position + tokens) for _, position, tokens, _ in batch.segments)
         graph = self._graphs.pop(key, None)
-        if graph and pages <= graph.most_pages:
-            graph.bind(kv_cache.extend())
+        if graph and pages <= graph.max_pages:
+            graph.bind(kv_cache.append_slots())
             graph(0)
         else:
             graph = self._store.backend.capture(forward, pages)

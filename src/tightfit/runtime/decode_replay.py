@@ -19,30 +19,30 @@ class DecodeReplay:
         self._shift = 0  # the steps since the graph was captured
 
     @staticmethod
-    def suits(batch: Batch) -> bool:
+    def can_capture(batch: Batch) -> bool:
         """Whether the batch has exactly one sampled token for each of its sequences."""
         if len(batch.segments) != len(batch.decode) or not all(batch.decode):
             return False
         return all(segment.sequence is not None and segment.position for segment in batch.segments)
 
-    def keep(self, batch: Batch, graph: Callable[[int], None] | None) -> None:
+    def store(self, batch: Batch, graph: Callable[[int], None] | None) -> None:
         """Stores the graph that ran `batch`. It takes the number of tokens by which the sequences have moved on."""
         self._graph = graph
         self._shift = 0
         self._expect_step_after(batch)
 
-    def follows(self, batch: Batch) -> bool:
+    def can_replay(self, batch: Batch) -> bool:
         """Whether `batch` is the very next step of the stored graph's sequences."""
         return self._graph is not None and batch.segments == self._expected_segments and all(batch.decode)
 
-    def play(self, batch: Batch) -> None:
+    def replay(self, batch: Batch) -> None:
         """Runs that next step by replaying the graph."""
         assert self._graph
         self._shift += 1
         self._graph(self._shift)
         self._expect_step_after(batch)
 
-    def forget(self) -> None:
+    def invalidate(self) -> None:
         self._graph = None
 
     def _expect_step_after(self, batch: Batch) -> None:
@@ -51,4 +51,4 @@ class DecodeReplay:
             Segment(sequence, position + 1, 1, system_tokens) for sequence, position, _, system_tokens in batch.segments
         ]
         if any(segment.position % PAGE_TOKENS == 0 for segment in self._expected_segments):
-            self.forget()
+            self.invalidate()

@@ -17,7 +17,7 @@ _MAX_LOSS = 700  # the exponential of much more overflows a float
 
 
 @dataclass(frozen=True)
-class Scores:
+class DivergenceScores:
     """Means over the scored tokens. A score that does not apply is None."""
 
     chunks: int
@@ -35,7 +35,7 @@ class Scores:
     """The norm of the hidden states' difference, over the norm of the reference's."""
 
 
-class DivergenceTally:
+class DivergenceAccumulator:
     """Adds up the scores of one token after another."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class DivergenceTally:
             top1=reference_logprobs.argmax() == logprobs.argmax(),
         )
 
-    def add_states(self, state: Row, reference: Row) -> None:
+    def add_hidden_states(self, state: Row, reference: Row) -> None:
         """Scores one position by its hidden states."""
         actual = state.astype(np.float64)
         expected = reference.astype(np.float64)
@@ -67,14 +67,14 @@ class DivergenceTally:
             relative_error=_norm(actual - expected) / _norm(expected),
         )
 
-    def scores(self, chunks: int) -> Scores:
+    def scores(self, chunks: int) -> DivergenceScores:
         """Returns the means so far. `chunks` is the number of pieces of text that the tokens came from."""
         means = {name: total / self._tokens for name, total in self._sums.items()}
         kl_standard_error = None
         if "kl" in means:
             variance = max(0, means["kl_squared"] - means["kl"] ** 2)
             kl_standard_error = math.sqrt(variance / self._tokens)
-        return Scores(
+        return DivergenceScores(
             chunks=chunks,
             tokens=self._tokens,
             perplexity=_perplexity(means.get("loss")),

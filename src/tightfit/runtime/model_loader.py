@@ -15,7 +15,7 @@ from tightfit.errors import CheckpointError
 from tightfit.formats.resolver import WeightResolver
 from tightfit.memory.weight_map import WeightMap
 from tightfit.models.decoder import DecoderModel
-from tightfit.models.registry import build_decoder, other_task
+from tightfit.models.registry import build_decoder, non_generative_architecture
 from tightfit.platform import process
 
 DECISION_HEAD_CONFIG = "joint_head_config.json"
@@ -72,7 +72,7 @@ class ModelSpec:
         remedy = "It gives only hidden states: model.hidden_states(token_ids)."
         if self.has_decision_head:
             raise CheckpointError(f"{self.name} has a decision head, and does not generate text. Ask it with `decide`.")
-        if architecture := other_task(self.checkpoint.config):
+        if architecture := non_generative_architecture(self.checkpoint.config):
             raise CheckpointError(f"{self.name} is a {architecture:.80}, which does not generate text. {remedy}")
         if not self.weight_map.has_head:
             raise CheckpointError(f"{self.name} has no language-model head (no tensor lm_head.weight). {remedy}")

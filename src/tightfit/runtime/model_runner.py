@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tightfit import ops
 from tightfit.kv.paged_cache import KVUsage
-from tightfit.layers.block import ForwardContext
+from tightfit.layers.interfaces import ForwardContext
 from tightfit.memory.layer_weights import StoredWeights
 from tightfit.memory.planner import MemoryPlan
 from tightfit.memory.weight_map import WeightMap
@@ -48,7 +48,7 @@ class ModelRunner:
         self.max_logits = store.plan.chunk_tokens
         self._on_layer_done = on_layer_done
         self._replay = DecodeReplay()
-        self._graphs = DecodeGraphCache(store) if store.is_settled and store.backend.captures_graphs else None
+        self._graphs = DecodeGraphCache(store) if store.can_replay_decode and store.backend.captures_graphs else None
 
     @classmethod
     def load(
@@ -77,27 +77,27 @@ class ModelRunner:
         layers = layers or self.layers
         try:
             with self.store.batch(tokens):
-                if self._replay.follows(batch):
+                if self._replay.can_replay(batch):
                     return self.finish(batch, self._replay_step(batch))
-                self._replay.forget()
+                self._replay.invalidate()
 
                 context = self.begin(batch)
                 prefetch_experts = self.store.prefetches_experts and all(batch.decode)
                 forward = partial(self.run_layers, layers, context, prefetch_experts=prefetch_experts)
                 graph: Callable[[int], None] | None = None
-                if self._graphs and layers == self.layers and self._graphs.suits(batch):
+                if self._graphs and layers == self.layers and self._graphs.can_capture(batch):
                     graph = self._graphs.run(batch, context.kv_cache, forward=forward)
-                elif self.store.is_settled and DecodeReplay.suits(batch):
+                elif self.store.can_replay_decode and DecodeReplay.can_capture(batch):
                     graph = self.store.backend.record(forward)
                 else:
                     forward()
-                if graph and DecodeReplay.suits(batch):
-                    self._replay.keep(batch, graph)
+                if graph and DecodeReplay.can_capture(batch):
+                    self._replay.store(batch, graph)
 
                 self._move_sequence_ends(batch, [-count for count in batch.tentative])
                 return self.finish(batch, context.hidden)
         except BaseException:
-            self._replay.forget()
+            self._replay.invalidate()
             raise
 
     def run_branch(self, batch: Batch, branch: Callable[[ForwardContext, StoredWeights], None]) -> BatchResult:
@@ -128,7 +128,7 @@ class ModelRunner:
             block = index - self.layers.start
             layer.run_attention(context, self.store.blocks[block])
             if prefetch_experts and index + 1 in self.layers:
-                likely_experts = self.decoder.layers[index + 1].route(context, self.store.blocks[block + 1])
+                likely_experts = self.decoder.layers[index + 1].predict_experts(context, self.store.blocks[block + 1])
                 if likely_experts:
                     self.store.experts.prefetch(block + 1, likely_experts)
             layer.run_mlp(context, self.store.blocks[block])
@@ -145,7 +145,9 @@ class ModelRunner:
                 logits = batch.logits_into
                 if logits is None:
                     logits = np.empty((len(batch.logits_for), self.decoder.vocab_size), np.float32)
-                self.decoder.head(ops.select(hidden, batch.logits_for, batch.decode), self.store.blocks[-1], logits)
+                self.decoder.compute_logits(
+                    ops.select(hidden, batch.logits_for, batch.decode), self.store.blocks[-1], logits
+                )
         return BatchResult(logits=logits, hidden=ops.export(hidden) if batch.want_hidden else None)
 
     def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -157,24 +159,24 @@ class ModelRunner:
         return logits
 
     def fork(self, parent: int, child: int) -> None:
-        self._replay.forget()
+        self._replay.invalidate()
         self.store.states.fork(parent, child)
         self.store.kv.fork(parent, child)
 
     def truncate(self, sequence: int, length: int) -> None:
         if not self.capacity.can_truncate and 0 < length < self.store.kv.length(sequence):
             raise ValueError("this state cannot be rewound")
-        self._replay.forget()
+        self._replay.invalidate()
         self.store.kv.truncate(sequence, length)
 
     def free(self, sequence: int) -> None:
-        self._replay.forget()
+        self._replay.invalidate()
         self.store.states.free(sequence)
         self.store.kv.free(sequence)
 
     def usage(self, sequence: int) -> KVUsage:
         kv_bytes, bits_per_value = self.store.kv.usage(sequence)
-        return KVUsage(kv_bytes + self.store.plan.state, bits_per_value)
+        return KVUsage(kv_bytes + self.store.plan.recurrent_state_bytes, bits_per_value)
 
     def head_rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
         return self.store.head_rows(ids)
@@ -188,7 +190,7 @@ class ModelRunner:
         )
 
     def close(self) -> None:
-        self._replay.forget()
+        self._replay.invalidate()
         if self._graphs:
             self._graphs.clear()
         self.store.close()
@@ -203,7 +205,7 @@ class ModelRunner:
     def _replay_step(self, batch: Batch) -> ops.Activation:
         hidden = self._embed(batch)
         self._move_sequence_ends(batch, [1] * len(batch.segments))
-        self._replay.play(batch)
+        self._replay.replay(batch)
         return hidden
 
     def _move_sequence_ends(self, batch: Batch, moves: Sequence[int]) -> None:

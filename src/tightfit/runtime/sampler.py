@@ -46,7 +46,7 @@ class Sampler:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     repeat_last_n: int | None = None
     """How many of the latest tokens `repetition_penalty` looks at. None means all."""
-    banned: Sequence[Sequence[int]] = ()
+    banned_sequences: Sequence[Sequence[int]] = ()
     """Sequences of tokens that the answer may not contain."""
     min_tokens: int = 0
     stop_ids: Collection[int] = ()
@@ -63,7 +63,7 @@ class Sampler:
             self._apply_count_penalties(logits, answer=tokens[prompt_tokens:])
         if self.repetition_penalty != 1 and self.repeat_last_n != 0:
             self._apply_repetition_penalty(logits, tokens)
-        if self.banned or self.min_tokens:
+        if self.banned_sequences or self.min_tokens:
             self._apply_bans(logits, tokens, prompt_tokens)
 
         best = int(logits.argmax())  # which is a NaN's index, if there is one
@@ -71,10 +71,10 @@ class Sampler:
             raise TightfitError("The model's logits are not finite. Its weights are probably damaged.")
         if self.temperature < _GREEDY_TEMPERATURE:
             return best
-        scores, cutoff = self.scores(logits, best)
+        scores, cutoff = self.scores_and_cutoff(logits, best)
         return ops.draw(scores, cutoff, int(self.seed) & _SEED_MASK, len(tokens))
 
-    def scores(self, logits: NDArray[np.float32], best: int) -> tuple[NDArray[np.float32], float]:
+    def scores_and_cutoff(self, logits: NDArray[np.float32], best: int) -> tuple[NDArray[np.float32], float]:
         """Returns each token's score, and the lowest score that passes top-k, top-p and min-p.
 
         A score is the token's logprob at this temperature, less that of the `best` token.
@@ -116,7 +116,7 @@ class Sampler:
         answer_tokens = len(tokens) - prompt_tokens
         if answer_tokens < self.min_tokens:
             yield from self.stop_ids
-        for sequence in self.banned:
+        for sequence in self.banned_sequences:
             prefix_length = len(sequence) - 1
             if not 0 <= prefix_length <= answer_tokens:
                 continue

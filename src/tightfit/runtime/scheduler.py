@@ -120,14 +120,16 @@ class Scheduler:
         for scheduled, _ in self._in_flight:
             scheduled.token_counts.pop(request, None)
         if request.use_prefix_cache and request.computed_tokens and self._capacity.can_truncate:
-            self.block_manager.keep(CachedPrefix.of(request))
+            self.block_manager.cache_prefix(CachedPrefix.from_request(request))
         else:
             self.block_manager.free(request.sequence)
 
     def _preempt_until_all_fit(self) -> None:
         """Gives each running request pages for its tokens. Paused requests make way first, and then the youngest."""
         for request in list(self.running):
-            while request in self.running and not self.block_manager.grow(request.sequence, len(request.tokens)):
+            while request in self.running and not self.block_manager.ensure_capacity(
+                request.sequence, len(request.tokens)
+            ):
                 victim = max(reversed(self.running), key=lambda each: each.paused)
                 self.waiting.appendleft(victim)
                 self._retire(victim)
@@ -143,7 +145,7 @@ class Scheduler:
             if self._should_wait_for_prefix(request, cached_tokens):
                 continue
             tokens = min(len(request.tokens) + PAGE_TOKENS, request.prompt_tokens + request.max_tokens)
-            sequence = self.block_manager.open(tokens, parent, cached_tokens)
+            sequence = self.block_manager.allocate(tokens, parent, cached_tokens)
             if sequence is None:
                 return
             if request.sequence < 0:  # and not after a preemption
@@ -157,14 +159,14 @@ class Scheduler:
         """Returns the sequence that a request can start from, and how many of its tokens it can use."""
         if not request.use_prefix_cache:
             return None, 0
-        own = CachedPrefix.of(request)
-        running = [CachedPrefix.of(each) for each in self.running if each.use_prefix_cache]
+        own = CachedPrefix.from_request(request)
+        running = [CachedPrefix.from_request(each) for each in self.running if each.use_prefix_cache]
         parent = None
         usable_tokens = longest_common = 0
-        for prefix in (*self.block_manager.kept.values(), *running):
-            common = min(prefix.shared_with(own), prefix.length, request.reusable_tokens)
+        for prefix in (*self.block_manager.prefix_cache.values(), *running):
+            common = min(prefix.shareable_tokens(own), prefix.length, request.reusable_tokens)
             longest_common = max(longest_common, common)
-            is_whole_snapshot = common == prefix.length and prefix.sequence in self.block_manager.kept
+            is_whole_snapshot = common == prefix.length and prefix.sequence in self.block_manager.prefix_cache
             if (self._capacity.can_truncate or is_whole_snapshot) and common > usable_tokens:
                 parent = prefix.sequence
                 usable_tokens = common
@@ -178,7 +180,10 @@ class Scheduler:
             return False
         for other in self.running:
             if other.use_prefix_cache and other.computed_tokens < other.prompt_tokens:
-                common = min(CachedPrefix.of(other).shared_with(CachedPrefix.of(request)), request.reusable_tokens)
+                common = min(
+                    CachedPrefix.from_request(other).shareable_tokens(CachedPrefix.from_request(request)),
+                    request.reusable_tokens,
+                )
                 if common > other.computed_tokens and common >= cached_tokens + _MIN_SHARED_TOKENS:
                     other.snapshot_lengths.add(common)
                     return True
@@ -245,13 +250,13 @@ class Scheduler:
         tokens = sum(token_counts.values())
         max_total = min(MAX_DRAFT_TOKENS, self._step_tokens - tokens, self._runner.max_logits - len(token_counts))
         limits = {request: self._draft_limit(request, max_total) for request in token_counts if request.sampler}
-        return self._speculator.draft(limits, tokens, max_total)
+        return self._speculator.propose_drafts(limits, tokens, max_total)
 
     def _draft_limit(self, request: Request, max_total: int) -> int:
         """Returns the most draft tokens for a request. They may start a new page only if it can be taken back."""
         length = len(request.tokens)
         limit = min(max_total, request.max_tokens - request.generated_tokens - 1)
-        if self._capacity.can_truncate and self.block_manager.grow(request.sequence, length + limit):
+        if self._capacity.can_truncate and self.block_manager.ensure_capacity(request.sequence, length + limit):
             return limit
         return min(limit, -length % PAGE_TOKENS)
 
@@ -279,7 +284,7 @@ class Scheduler:
     def _process_output(self, scheduled: _ScheduledBatch, logits: NDArray[np.float32] | None) -> None:
         if self._speculator and scheduled.drafts and scheduled.token_counts:
             tokens = sum(count + len(scheduled.drafts.get(each, ())) for each, count in scheduled.token_counts.items())
-            self._speculator.times.add(tokens, time.perf_counter() - scheduled.submitted_at)
+            self._speculator.step_times.add(tokens, time.perf_counter() - scheduled.submitted_at)
         for request, count in scheduled.token_counts.items():
             request.computed_tokens += count
             draft = scheduled.drafts.get(request, ())
@@ -296,9 +301,9 @@ class Scheduler:
     def _snapshot_if_due(self, request: Request) -> None:
         length = request.computed_tokens
         if length == request.scheduled_tokens and length in self._snapshot_lengths(request):
-            copy = self.block_manager.open(length, request.sequence, length)
+            copy = self.block_manager.allocate(length, request.sequence, length)
             if copy is not None:
-                self.block_manager.keep(CachedPrefix.of(request)._replace(sequence=copy))
+                self.block_manager.cache_prefix(CachedPrefix.from_request(request)._replace(sequence=copy))
 
     def _verify_draft(self, request: Request, draft: Sequence[DraftToken], logits: NDArray[np.float32]) -> None:
         """Accepts draft tokens as long as each is the one that was sampled. `logits` has the row after each of them."""
@@ -309,7 +314,7 @@ class Scheduler:
         request.drafted_tokens += len(draft)
         request.accepted_tokens += accepted
         if self._speculator and not request.finish_reason:
-            self._speculator.score(draft, accepted)
+            self._speculator.record_acceptance(draft, accepted)
         if self._capacity.can_truncate:
             request.computed_tokens += accepted
             request.scheduled_tokens = request.computed_tokens

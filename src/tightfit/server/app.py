@@ -15,20 +15,20 @@ from starlette.types import ASGIApp
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.generation import GenerationTask
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.choice import choose_decider
-from tightfit.jobs.decide.questions import Record
-from tightfit.jobs.decide.task import DecisionTask
+from tightfit.jobs.decide.decider_factory import choose_decider
+from tightfit.jobs.decide.engine_task import DecisionTask
+from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.runtime.request import CacheOwner
 from tightfit.server import openapi
 from tightfit.server.access import AccessPolicy
 from tightfit.server.errors import ApiError
-from tightfit.server.limits import ServerLimits, body_limit
+from tightfit.server.limits import ServerLimits, max_request_bytes
 from tightfit.server.metrics import Metrics
 from tightfit.server.middleware import RefusalLogMiddleware, with_access_control
-from tightfit.server.protocol import ChatRequest, CompletionRequest, DecisionRequest, GenerationRequest
+from tightfit.server.protocol import ChatCompletionRequest, CompletionRequest, DecisionRequest, GenerationRequest
 from tightfit.server.request_body import RequestBodyReader
 from tightfit.server.responses import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
-from tightfit.server.streaming import DecisionResponse, NonStreamingResponse, Streamed
+from tightfit.server.streaming import DecisionResponse, EventStreamResponse, NonStreamingResponse
 
 _ROUTES_HINT = "The API has POST /v1/chat/completions, /v1/completions and /v1/systemone, and GET /v1/models."
 
@@ -42,7 +42,7 @@ def build_app(engine: AsyncEngine, access: AccessPolicy, limits: ServerLimits) -
         from tightfit.ui.console import with_console
 
         app = with_console(app, engine, requires_key=requires_key)
-    app = with_access_control(app, access, max_body_bytes=body_limit(engine.plan.context))
+    app = with_access_control(app, access, max_body_bytes=max_request_bytes(engine.plan.context))
     return RefusalLogMiddleware(app, on_refusal=metrics.record_refusal)
 
 
@@ -69,7 +69,7 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, *, requires_key: bool) -> 
         if not body.stream:
             return NonStreamingResponse(engine, builder, on_end=metrics.record_task)
         include_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return Streamed(engine, builder, include_usage=include_usage, on_end=metrics.record_task)
+        return EventStreamResponse(engine, builder, include_usage=include_usage, on_end=metrics.record_task)
 
     def echoed_prompts(body: CompletionRequest) -> list[str]:
         """Returns the text that comes before each choice: its prompt with `echo`, and otherwise nothing."""
@@ -84,9 +84,9 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, *, requires_key: bool) -> 
             echoes += [text] * (body.n or 1)
         return echoes
 
-    @app.post("/v1/chat/completions", openapi_extra=openapi.describe_route(ChatRequest))
+    @app.post("/v1/chat/completions", openapi_extra=openapi.describe_route(ChatCompletionRequest))
     async def chat_completions(request: Request) -> Response:
-        async with body_reader.read(request, ChatRequest) as body:
+        async with body_reader.read(request, ChatCompletionRequest) as body:
             task = await submit(request, body)
             builder = ChatResponseBuilder(
                 task, engine.name, token_bytes=tokenizer.token_bytes, logprobs=body.num_top_logprobs is not None
@@ -111,7 +111,7 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, *, requires_key: bool) -> 
         async with body_reader.read(request, DecisionRequest) as body:
             engine.check_capacity()
             case = await engine.encode(
-                lambda: get_decider().case(Record.of(body.state, body.questions), engine.plan.context)
+                lambda: get_decider().build_case(DecisionRecord.parse(body.state, body.questions), engine.plan.context)
             )
             owner = CacheOwner.new_group(body.cache_scope(request.state.api_key))
             task = DecisionTask(case, hidden_size=spec.decoder.hidden_size, owner=owner)
@@ -142,7 +142,7 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, *, requires_key: bool) -> 
 
     for error_type in (HTTPException, ClientDisconnect, TightfitError, Exception):
         app.add_exception_handler(error_type, _handle_error)
-    openapi.complete_spec(app, [ChatRequest, CompletionRequest, DecisionRequest], requires_key=requires_key)
+    openapi.complete_spec(app, [ChatCompletionRequest, CompletionRequest, DecisionRequest], requires_key=requires_key)
     return app
 
 

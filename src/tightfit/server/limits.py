@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import check_integer
-from tightfit.jobs.decide.labels import CONTEXTS
+from tightfit.jobs.decide.label_decider import MAX_CONTEXTS_PER_RECORD
 from tightfit.memory.planner import Workload
 from tightfit.sizes import KIB, MB
-from tightfit.text.grammar import MATCHER_BYTES, MATCHER_TOKEN_BYTES
+from tightfit.text.structured_output import MATCHER_BYTES, MATCHER_TOKEN_BYTES
 
 MAX_BUFFERED_BODIES = 16
 """The request bodies that are being received may together take as many bytes as this many of the largest size."""
@@ -91,7 +91,7 @@ class ServerLimits:
             fixed_bytes += _CONSOLE_WORKING_BYTES
 
         bytes_per_token = body_copies * _BODY_BYTES_PER_TOKEN
-        bytes_per_token += (self.queue_slots * CONTEXTS + max_sequences) * _BYTES_PER_TOKEN_ID
+        bytes_per_token += (self.queue_slots * MAX_CONTEXTS_PER_RECORD + max_sequences) * _BYTES_PER_TOKEN_ID
         bytes_per_token += self.parallel * _BYTES_PER_GENERATED_TOKEN
 
         planner = planner.with_workload(Workload(self.parallel, max_sequences, serving=True))
@@ -104,6 +104,6 @@ def connection_bytes(max_connections: int) -> int:
     return _BARE_SOCKETS_BYTES + max_connections * _BYTES_PER_CONNECTION
 
 
-def body_limit(context: int) -> int:
+def max_request_bytes(context: int) -> int:
     """Returns the most bytes that a request's body may have, on a server with a context of this many tokens."""
     return _BASE_BODY_BYTES + context * _BODY_BYTES_PER_TOKEN

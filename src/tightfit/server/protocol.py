@@ -318,7 +318,7 @@ class ChatMessageParam(StrictModel):
         return message
 
 
-class ChatRequest(GenerationRequest):
+class ChatCompletionRequest(GenerationRequest):
     """A request to `/v1/chat/completions`."""
 
     model_config = ConfigDict(

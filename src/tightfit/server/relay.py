@@ -25,12 +25,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from tightfit.cluster.identity import ModelName
-from tightfit.cluster.messages import SMALL_MESSAGE, parse
+from tightfit.cluster.messages import MAX_JSON_BYTES, parse_json
 from tightfit.cluster.node import Node
-from tightfit.cluster.node_model import finite
-from tightfit.cluster.placement import spelled
-from tightfit.cluster.relay_budget import json_setup, reserve_for_json
-from tightfit.cluster.relays import BINARY_ROUTE, VIA_HEADER, HttpLink, via
+from tightfit.cluster.node_model import require_finite
+from tightfit.cluster.placement import format_layers
+from tightfit.cluster.relay_budget import json_session_config, reserve_for_json
+from tightfit.cluster.relays import BINARY_ROUTE, VIA_HEADER, HttpTransport, relays_passed
 from tightfit.errors import TightfitError
 from tightfit.server.access import AccessPolicy
 from tightfit.server.errors import ApiError
@@ -82,18 +82,18 @@ class RelayServer:
     """Serves a range of a model's layers. Its error messages follow the node's name, and so begin in lower case."""
 
     def __init__(
-        self, node: Node, model: ModelName, *, layers: range, next_link: HttpLink | None, context: int | None
+        self, node: Node, model: ModelName, *, layers: range, next_link: HttpTransport | None, context: int | None
     ) -> None:
         """Loads the layers. `context` is the most tokens in a JSON request, or None to choose it from the budget."""
         self._node = node
         self._layers = layers
         self._next_link = next_link
         self._via_token = secrets.token_hex(4)
-        self._model = node.keep_to(model, layers)
+        self._model = node.fix_model_and_layers(model, layers)
         self._hidden_size = self._model.decoder.hidden_size
         self.context = reserve_for_json(self._model, node.budget, layers, context)
-        self._json_setup = json_setup(self.context, positions=context)
-        self._model.open(layers, self._json_setup)
+        self._json_setup = json_session_config(self.context, positions=context)
+        self._model.load_layers(layers, self._json_setup)
         self._json_lock = asyncio.Lock()
         self._pending_json_requests = 0
         self._pending_binary_calls = 0
@@ -112,7 +112,7 @@ class RelayServer:
         HttpServer(app, server_socket, max_connections=_MAX_CONNECTIONS, on_ready=on_ready).run()
 
     async def _about(self, request: Request) -> Response:
-        layers = spelled(self._layers)
+        layers = format_layers(self._layers)
         return JSONResponse({"space_id": self._node.name, "layers": layers, "mode": _MODE, "status": "ready"})
 
     async def _health(self, request: Request) -> Response:
@@ -121,17 +121,19 @@ class RelayServer:
     async def _process_binary(self, request: Request) -> Response:
         """Hands one message of tightfit's own protocol to the node, and returns its reply."""
         self._check_for_loop(request)
-        setup = self._model.setup or self._json_setup
-        if self._pending_binary_calls >= setup.depth + _MAX_WAITING:
+        setup = self._model.session_config or self._json_setup
+        if self._pending_binary_calls >= setup.pipeline_depth + _MAX_WAITING:
             raise ApiError(429, "too many calls are under way.")
         # Only as many calls as a session has under way may be large. Calls without hidden states are small.
-        may_be_large = self._pending_binary_calls <= 2 * setup.depth
-        max_bytes = setup.message_bytes(self._hidden_size) if may_be_large else SMALL_MESSAGE
+        may_be_large = self._pending_binary_calls <= 2 * setup.pipeline_depth
+        max_bytes = setup.max_message_bytes(self._hidden_size) if may_be_large else MAX_JSON_BYTES
         if self._next_link:
-            self._next_link.most_bytes = setup.message_bytes(self._hidden_size, self._model.decoder.vocab_size)
+            self._next_link.max_response_bytes = setup.max_message_bytes(
+                self._hidden_size, self._model.decoder.vocab_size
+            )
         self._pending_binary_calls += 1
         try:
-            reply = await self._node.answer(await _read_body(request, max_bytes), self._next_link)
+            reply = await self._node.handle_request(await _read_body(request, max_bytes), self._next_link)
         finally:
             self._pending_binary_calls -= 1
         return Response(reply, media_type="application/octet-stream")
@@ -167,22 +169,24 @@ class RelayServer:
         """Updates `states` in place through the requested layers that this node has, and returns their indices."""
         if body.layer_start not in self._layers or body.layer_end < body.layer_start:
             requested = f"{body.layer_start}-{body.layer_end}"
-            raise TightfitError(f"it has the layers {spelled(self._layers)}, and so cannot begin {requested}.")
+            raise TightfitError(f"it has the layers {format_layers(self._layers)}, and so cannot begin {requested}.")
         layers = range(body.layer_start, min(body.layer_end + 1, self._layers.stop))
-        await self._node.alone(lambda: self._model.process(states, layers, self._layers, self._json_setup))
+        await self._node.run_exclusively(
+            lambda: self._model.run_hidden_states(states, layers, self._layers, self._json_setup)
+        )
         return list(layers)
 
     async def _send_to_next_node(
-        self, link: HttpLink, states: NDArray[np.float32]
+        self, link: HttpTransport, states: NDArray[np.float32]
     ) -> tuple[list[int], NDArray[np.float32]]:
         """Has the rest of the chain run the remaining layers. Returns their indices and the resulting states."""
         remaining = range(self._layers.stop, len(self._model.decoder.layers))
         fragments = _encode_json(states, layer_start=remaining[0], layer_end=remaining[-1])
         try:
             pending = link.post("/process", fragments, "application/json", self._max_json_bytes)
-            response, new_states = self._parse_json(await link.watched(pending), _ProcessResponse)
+            response, new_states = self._parse_json(await link.with_heartbeat(pending), _ProcessResponse)
             if new_states.shape != states.shape or response.layers_processed != list(remaining):
-                raise TightfitError(f"it did not take these states through the layers {spelled(remaining)}.")
+                raise TightfitError(f"it did not take these states through the layers {format_layers(remaining)}.")
         except TightfitError as error:
             raise ApiError(502, f"the next node, {link.address}, failed: {error}") from error
         return response.layers_processed, new_states
@@ -196,7 +200,7 @@ class RelayServer:
         if sum(map(text.count, b'[{"')) > _MAX_OTHER_VALUES:
             raise TightfitError("hidden_states must be one flat list of numbers.")
 
-        body = parse(text.removeprefix(codecs.BOM_UTF8), body_type)
+        body = parse_json(text.removeprefix(codecs.BOM_UTF8), body_type)
         numbers = body.hidden_states
         body.hidden_states = []
         shape = (body.batch_size, body.seq_len, self._hidden_size)
@@ -205,7 +209,7 @@ class RelayServer:
         if body.batch_size * body.seq_len > self.context:
             raise ApiError(413, too_many_tokens)
         with np.errstate(over="ignore"):
-            return body, finite(np.array(numbers, np.float32).reshape(shape), "it was sent")
+            return body, require_finite(np.array(numbers, np.float32).reshape(shape), "it was sent")
 
     @property
     def _max_json_bytes(self) -> int:
@@ -216,7 +220,7 @@ class RelayServer:
         visited = request.headers.get(VIA_HEADER, "")
         if self._via_token in visited:
             raise ApiError(508, "the chain has a loop: a --next leads back to it.")
-        via.set(f"{visited} {self._via_token}".strip())
+        relays_passed.set(f"{visited} {self._via_token}".strip())
 
     async def _handle_error(self, request: Request, error: Exception) -> Response:
         """Returns an error with this node's name in front, so that a client can tell where in the chain it arose."""

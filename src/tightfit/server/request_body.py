@@ -14,7 +14,7 @@ from starlette.requests import Request
 
 from tightfit.engine.async_engine import AsyncEngine, QueueFullError
 from tightfit.server.errors import ApiError
-from tightfit.server.limits import MAX_BUFFERED_BODIES, body_limit
+from tightfit.server.limits import MAX_BUFFERED_BODIES, max_request_bytes
 from tightfit.server.middleware import check_body_size
 from tightfit.server.protocol import BaseRequest, NamedToolChoice
 
@@ -40,7 +40,7 @@ class RequestBodyReader:
 
     def __init__(self, engine: AsyncEngine) -> None:
         self._engine = engine
-        self._max_body_bytes = body_limit(engine.plan.context)
+        self._max_body_bytes = max_request_bytes(engine.plan.context)
         self._free_bytes = MAX_BUFFERED_BODIES * self._max_body_bytes
         self._parse_lock = asyncio.Lock()
 

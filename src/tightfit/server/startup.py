@@ -9,7 +9,7 @@ from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import TightfitError
 from tightfit.extras import install_command
-from tightfit.jobs.decide.choice import refuse_prism, reserve_for_decision_head
+from tightfit.jobs.decide.decider_factory import refuse_prism, reserve_for_decision_head
 from tightfit.platform import process
 from tightfit.server.access import AccessPolicy
 from tightfit.server.limits import ServerLimits

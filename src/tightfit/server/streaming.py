@@ -13,12 +13,12 @@ from starlette.types import Receive, Scope, Send
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.task import Task
-from tightfit.jobs.decide.task import DecisionTask
+from tightfit.jobs.decide.engine_task import DecisionTask
 from tightfit.server.errors import ApiError
 from tightfit.server.responses import ChoiceBuffer, Json, ResponseBuilder
 
 _WRITE_TIMEOUT_SECONDS = 60  # how long a client may leave its response unread
-_QUIET_SECONDS = 15  # after this long without a write, an empty chunk tells clients and proxies that a stream is alive
+_KEEP_ALIVE_SECONDS = 15  # after this long without a write, an empty chunk tells clients and proxies that a stream is alive
 _CHARACTERS_PER_WRITE = 1 << 15
 
 _Header = tuple[bytes, bytes]
@@ -93,7 +93,7 @@ class NonStreamingResponse(TaskResponse):
         return self._builder.full_response(buffers)
 
 
-class Streamed(TaskResponse):
+class EventStreamResponse(TaskResponse):
     """Sends a generation as server-sent events. With `include_usage`, the last chunk holds the token counts."""
 
     def __init__(
@@ -110,7 +110,7 @@ class Streamed(TaskResponse):
         await _write(send, _format_sse(builder.first_chunks()))
 
         clock = asyncio.get_running_loop().time
-        keep_alive_at = clock() + _QUIET_SECONDS
+        keep_alive_at = clock() + _KEEP_ALIVE_SECONDS
         while not task.is_delivered:
             try:
                 async with asyncio.timeout_at(keep_alive_at):
@@ -125,7 +125,7 @@ class Streamed(TaskResponse):
             # Tokens may keep coming and give no text, as while a tool call is withheld.
             if text or clock() >= keep_alive_at:
                 await _write(send, text or _format_sse([builder.keep_alive_chunk()]))
-                keep_alive_at = clock() + _QUIET_SECONDS
+                keep_alive_at = clock() + _KEEP_ALIVE_SECONDS
 
         usage = _format_sse([builder.usage_chunk()]) if self._include_usage else ""
         await _write(send, usage + "data: [DONE]\n\n", is_last=True)

@@ -16,7 +16,7 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from tightfit.errors import TightfitError
-from tightfit.text import assistant_prefill, typescript
+from tightfit.text import assistant_prefill, typescript_tools
 from tightfit.text.chat_template import ChatTemplate, Message, map_texts
 from tightfit.text.reasoning import REASONING_FIELDS, extract_reasoning, nearest_effort
 from tightfit.text.template_capabilities import PROBE_WORD, TemplateCapabilities
@@ -85,7 +85,7 @@ def _parse_earlier_call(call: Any) -> dict[str, Any]:
     return {"id": str(call.get("id", "")), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def leading_instructions(messages: Sequence[Message]) -> list[Message]:
+def leading_system_messages(messages: Sequence[Message]) -> list[Message]:
     """Returns the system and developer messages that the conversation begins with."""
     return list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
 
@@ -130,11 +130,11 @@ class ChatRenderer:
         if declarations and not self._capabilities.supports_tools:
             adapted = self._put_tools_in_system_message(adapted, declarations)
             declarations = []
-        if declarations and typescript.TEMPLATE_VARIABLE in self.template.source:
-            variables = {typescript.TEMPLATE_VARIABLE: typescript.declare(tools), **variables}
+        if declarations and typescript_tools.TEMPLATE_VARIABLE in self.template.source:
+            variables = {typescript_tools.TEMPLATE_VARIABLE: typescript_tools.declare(tools), **variables}
 
         render = partial(
-            self.template.run, tools=declarations, variables=map_texts(variables, escape), finished=finished
+            self.template.render_escaped, tools=declarations, variables=map_texts(variables, escape), finished=finished
         )
         return render(_arrange_system_messages(adapted, render))
 
@@ -180,7 +180,7 @@ class ChatRenderer:
 
         A conversation that begins with both roles gets one system message, since many templates take no more.
         """
-        leading = leading_instructions(messages)
+        leading = leading_system_messages(messages)
         if len({message["role"] for message in leading}) > 1:
             messages = [{"role": "system", "content": _join_contents(leading)}, *messages[len(leading) :]]
         if "'developer'" in self.template.source.replace('"', "'"):
@@ -248,7 +248,7 @@ class ChatRenderer:
         self, messages: list[MessageDict], declarations: list[dict[str, Any]]
     ) -> list[MessageDict]:
         """Describes the tools in the first system message, for a template that does not render `tools`."""
-        if not leading_instructions(messages):
+        if not leading_system_messages(messages):
             messages = [{"role": "system", "content": ""}, *messages]
         system, *rest = messages
         functions = [declaration["function"] for declaration in declarations]

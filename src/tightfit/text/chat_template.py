@@ -92,7 +92,7 @@ class ChatTemplate:
         """`owner` names the model or the adapter in error messages."""
         self.source = source
         self.tokenizer = tokenizer
-        self.for_tools = tool_use or self
+        self.tool_use_template = tool_use or self
         """The template for conversations with tools: the checkpoint's `tool_use` template, or else this one."""
         self.tool_format = find_tool_format(source)
         self.reasoning_format = find_reasoning_format(source)
@@ -117,7 +117,7 @@ class ChatTemplate:
 
         Unless the conversation is `finished`, the text ends with the generation prompt.
         """
-        return self.run(self.escape(messages), finished=finished)
+        return self.render_escaped(self.escape(messages), finished=finished)
 
     def escape(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """Returns copies of the messages with special tokens escaped.
@@ -132,7 +132,7 @@ class ChatTemplate:
                 message["content"] = self.tokenizer.unescape(message["content"], reasoning_markers)
         return escaped
 
-    def run(
+    def render_escaped(
         self,
         messages: Sequence[Message],
         tools: Sequence[Mapping[str, Any]] = (),

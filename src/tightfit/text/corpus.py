@@ -19,7 +19,7 @@ _UP_TO_LAST_WORD_BREAK = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path) -> Iterator[TextIO]:
     """Opens a UTF-8 text file. A failure to open, read or decode it is raised as a `TightfitError`."""
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -30,7 +30,7 @@ def opened(path: Path) -> Iterator[TextIO]:
         raise TightfitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def pieces(file: TextIO) -> Iterator[str]:
+def read_pieces(file: TextIO) -> Iterator[str]:
     """Yields the file's text in pieces that are split between words, without the blank lines at its two ends."""
     text = file.read(_PIECE).lstrip("\n")
     while more := file.read(_PIECE):
@@ -40,7 +40,7 @@ def pieces(file: TextIO) -> Iterator[str]:
     yield text.rstrip("\n")
 
 
-def cut(text: str, tokenizer: Tokenizer) -> Iterator[str]:
+def split_text(text: str, tokenizer: Tokenizer) -> Iterator[str]:
     """Yields `text` in pieces that are split between words, and never inside a special token."""
     start = 0
     while len(text) - start > _PIECE:
@@ -53,10 +53,10 @@ def cut(text: str, tokenizer: Tokenizer) -> Iterator[str]:
     yield text[start:]
 
 
-def opening_token(tokenizer: Tokenizer) -> int | None:
+def start_token_id(tokenizer: Tokenizer) -> int | None:
     """Returns the token that the model expects at the start of a text, usually BOS, or None if it expects none."""
     first = tokenizer.encode("a")[0]
-    return first if first != tokenizer.encode_plain("a")[0] else None
+    return first if first != tokenizer.encode_ordinary("a")[0] else None
 
 
 def _last_word_break(text: str) -> int:

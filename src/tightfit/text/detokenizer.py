@@ -28,7 +28,7 @@ class Detokenizer:
         return self._stop_matcher.stopped
 
     @property
-    def holding(self) -> bool:
+    def has_pending_text(self) -> bool:
         """Whether part of a character, or the possible start of a stop string, is being held back."""
         undecoded, _ = self._utf8_decoder.getstate()
         return bool(undecoded or self._stop_matcher.pending)

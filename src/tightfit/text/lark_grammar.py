@@ -18,7 +18,7 @@ from tightfit.errors import TightfitError
 from tightfit.text.json_schemas import DEFINITION_KEYWORDS, ArgumentSchema, Schema, dereference, make_standalone
 from tightfit.text.output_parser import ParserConfig
 from tightfit.text.schema_limits import GRAMMAR_CHARS, SchemaLimits
-from tightfit.text.tokenizer import any_of
+from tightfit.text.tokenizer import compile_trie_regex
 from tightfit.text.tool_formats import HARMONY, HARMONY_MARKERS
 from tightfit.text.tool_parser import fill_pattern, split_pattern
 from tightfit.text.tools import Tool
@@ -34,14 +34,14 @@ _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |.')
 _ID_SENTINEL = "\0"
 
 
-def of_schema(schema: Schema) -> str:
+def build_schema_grammar(schema: Schema) -> str:
     """Returns the grammar for JSON that fits `schema`."""
     builder = _GrammarBuilder(marker_ids={})
     value = builder.json_value(builder.limits.validate(schema))
     return builder.finish(start=f"{_OPTIONAL_SPACE} {value}")
 
 
-def of_answer(config: ParserConfig, special_tokens: Mapping[str, int]) -> str:
+def build_answer_grammar(config: ParserConfig, special_tokens: Mapping[str, int]) -> str:
     """Returns the grammar for a whole chat answer: free reasoning, and then what the tool policy allows."""
     marker_text = config.marker_text
     marker_ids = {token: id for token, id in special_tokens.items() if token in marker_text}
@@ -59,7 +59,7 @@ class _GrammarBuilder:
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
         self.limits = SchemaLimits()
         self._marker_ids = marker_ids
-        self._marker_regex = any_of(marker_ids)
+        self._marker_regex = compile_trie_regex(marker_ids)
         self._rule_names: dict[tuple[str, str], str] = {}
         """The name of each rule, by its body and its attributes."""
 

@@ -44,7 +44,7 @@ class OutputDelta(NamedTuple):
 class OutputParser(Protocol):
     """A parser that turns the tokens of one answer into `OutputDelta`s."""
 
-    called: bool
+    has_tool_calls: bool
     """Whether a tool call has been emitted."""
     reasoning_tokens: int
     """How many of the tokens so far were reasoning."""
@@ -67,7 +67,7 @@ class OutputParser(Protocol):
 class TextParser:
     """The `OutputParser` for a raw completion, whose output is all content."""
 
-    called = False
+    has_tool_calls = False
     reasoning_tokens = 0
 
     def __init__(self, detokenizer: Detokenizer) -> None:
@@ -79,7 +79,7 @@ class TextParser:
 
     @property
     def holds_text(self) -> bool:
-        return self._detokenizer.holding
+        return self._detokenizer.has_pending_text
 
     def add(self, id: int) -> OutputDelta:
         return OutputDelta(self._detokenizer.add(id))
@@ -101,7 +101,7 @@ class ParserConfig:
     """Whether the prompt has already opened the reasoning."""
     earlier_calls: int = 0
     """The number of tool calls in the conversation so far. Some formats number their call ids."""
-    continues: bool = False
+    continues_message: bool = False
     """Whether the prompt ends inside the assistant's message: in its reasoning or else in its content."""
 
     @property
@@ -149,7 +149,7 @@ class ChatParser:
     """
 
     def __init__(self, tokenizer: Tokenizer, config: ParserConfig, stops: Sequence[str]) -> None:
-        self.called = False
+        self.has_tool_calls = False
         self.reasoning_tokens = 0
 
         self._tokenizer = tokenizer
@@ -159,10 +159,10 @@ class ChatParser:
         self._marker_text = config.marker_text
         self._triggers = self._tool_format.triggers if self._policy.tools else ()
         # A grammar does not check calls inside the reasoning. It makes the model close the reasoning and then answer.
-        self._triggers_in_reasoning = () if self._policy.enforced else self._triggers
+        self._triggers_in_reasoning = () if self._policy.needs_grammar else self._triggers
 
         # Input
-        begins_message = not config.continues
+        begins_message = not config.continues_message
         self._is_first_token = begins_message
         self._utf8_decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._buffer = ""
@@ -187,7 +187,7 @@ class ChatParser:
         self._state: Callable[[], None]
         if config.starts_in_reasoning:
             self._state = self._state_reasoning
-        elif config.continues:
+        elif config.continues_message:
             self._enter_content()
         else:
             self._state = self._state_start
@@ -217,7 +217,7 @@ class ChatParser:
         self._final = True
         self._cut_off = cut_off
         self._feed(self._utf8_decoder.decode(b"", final=True))
-        trailing_space = "" if self.called else self._content_trimmer.flush()
+        trailing_space = "" if self.has_tool_calls else self._content_trimmer.flush()
         rest = self._stop_matcher.add(trailing_space, final=True)
         delta = self._delta
         self._delta = OutputDelta()
@@ -386,7 +386,7 @@ class ChatParser:
             self._next_call_index += 1
             tool_call = ToolCall(call_id, call.name, call.arguments_json)
             self._delta = self._delta._replace(calls=(*self._delta.calls, tool_call))
-        self.called = True
+        self.has_tool_calls = True
         self._content_trimmer.strip_leading = True
 
 
@@ -455,7 +455,7 @@ class HarmonyParser(ChatParser):
         self._state = self._state_start
 
 
-def chat_parser(tokenizer: Tokenizer, config: ParserConfig, stops: Sequence[str]) -> OutputParser:
+def create_chat_parser(tokenizer: Tokenizer, config: ParserConfig, stops: Sequence[str]) -> OutputParser:
     """Creates the parser for one chat answer in the model's format."""
     parser_class = HarmonyParser if config.tool_format is HARMONY else ChatParser
     return parser_class(tokenizer, config, stops)

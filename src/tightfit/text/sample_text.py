@@ -18,5 +18,5 @@ def pieces() -> Iterator[str]:
 
     other_topics = sorted(topics.keys() - set(_FIRST_TOPICS))
     for topic in cycle([*_FIRST_TOPICS, *other_topics]):
-        for piece in corpus.pieces(StringIO(topics[topic])):
+        for piece in corpus.read_pieces(StringIO(topics[topic])):
             yield " " + " ".join(piece.split())

@@ -98,7 +98,7 @@ class TemplateCapabilities:
     ) -> str:
         """Returns the rendered conversation, or "" if the template refuses it or fails."""
         try:
-            return self._template.run(messages, tools, variables)
+            return self._template.render_escaped(messages, tools, variables)
         except TightfitError:
             return ""
 

@@ -63,8 +63,8 @@ class TiktokenModel:
         }
         self.hidden_ids: Set[int] = set(self.special_tokens.values())
 
-        self.own_bytes = _LIBRARY_BYTES + _BYTES_PER_VOCAB_ENTRY * len(ranks)
-        self.parsing_bytes = self.own_bytes
+        self.resident_bytes = _LIBRARY_BYTES + _BYTES_PER_VOCAB_ENTRY * len(ranks)
+        self.parsing_bytes = self.resident_bytes
         try:
             self._encoding = tiktoken.Encoding(
                 path.name, pat_str=_read_pattern(checkpoint), mergeable_ranks=ranks, special_tokens=added
@@ -79,7 +79,7 @@ class TiktokenModel:
         ids = {text: self.added_tokens[text] for text in tokens}
         self.special_tokens = {**self.special_tokens, **ids}
 
-    def yield_to_threads(self) -> None:
+    def enable_gil_release(self) -> None:
         """Does nothing, since tiktoken always releases the GIL."""
 
     def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> list[int]:

@@ -42,7 +42,7 @@ class TokenizerBackend(Protocol):
     """The special tokens, and the tokens that were added to the vocabulary without being flagged as special."""
     hidden_ids: Set[int]
     """The tokens that `decode` leaves out."""
-    own_bytes: int
+    resident_bytes: int
     """The memory that the loaded vocabulary holds."""
     parsing_bytes: int
     """The peak memory that parsing the file took."""
@@ -52,7 +52,7 @@ class TokenizerBackend(Protocol):
     def make_special(self, tokens: Collection[str]) -> None:
         """Turns some added tokens into special tokens. They are still decoded as before."""
 
-    def yield_to_threads(self) -> None:
+    def enable_gil_release(self) -> None:
         """Releases the GIL from now on while a long text is encoded, so that other threads can run."""
 
     def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> list[int]:
@@ -89,10 +89,10 @@ class Tokenizer:
         self.special_tokens = backend.special_tokens
         self.added_tokens = backend.added_tokens
         self.hidden_ids = backend.hidden_ids
-        self.own_bytes = backend.own_bytes
+        self.resident_bytes = backend.resident_bytes
         self.parsing_bytes = backend.parsing_bytes
         self.token_bytes = backend.token_bytes
-        self.yield_to_threads = backend.yield_to_threads
+        self.enable_gil_release = backend.enable_gil_release
 
         self.path = find_vocabulary(checkpoint)
         self.config = find_config(checkpoint, "tokenizer_config.json")
@@ -100,7 +100,7 @@ class Tokenizer:
         self.named_tokens = _named_tokens({**special_tokens_map.values, **self.config.values})
         """The text of `bos_token`, `eos_token` and the like."""
 
-        self._special_token_regex = any_of(self.special_tokens)
+        self._special_token_regex = compile_trie_regex(self.special_tokens)
         self._effects = {"": _SpecialTokenEffects()}
         self._bos_id = backend.token_to_id(self.named_tokens.get("bos_token", ""))
         self._add_bos = self.config.flag("add_bos_token") if "add_bos_token" in self.config else None
@@ -139,7 +139,7 @@ class Tokenizer:
         if markers:
             self._backend.make_special(markers)
             self.special_tokens = self._backend.special_tokens
-            self._special_token_regex = any_of(self.special_tokens)
+            self._special_token_regex = compile_trie_regex(self.special_tokens)
 
     def estimate_tokens(self, text: str, limit: int) -> int:
         """Counts the tokens in `text`, give or take a few for each window, and stops once the count is past `limit`.
@@ -167,11 +167,11 @@ class Tokenizer:
             return ids if ids[:1] == [self._bos_id] else [self._bos_id, *ids]
         return ids[1:] if self._backend_adds_bos() else ids
 
-    def encode_plain(self, text: str) -> list[int]:
+    def encode_ordinary(self, text: str) -> list[int]:
         """Encodes `text` as ordinary text: no token is added, and no special token is recognized."""
         return self._encode(text, parse_special=False)
 
-    def encode_inner(self, text: str, *, parse_special: bool = False) -> list[int]:
+    def encode_continuation(self, text: str, *, parse_special: bool = False) -> list[int]:
         """Encodes `text` as the continuation of a longer text, so without the space that SentencePiece puts first.
 
         With `parse_special`, special tokens that are spelled out in the text are recognized.
@@ -234,7 +234,7 @@ class Tokenizer:
                 return token.start()
         return offset - 1 if text[offset - 1] == _ESCAPE else offset
 
-    def position(self, ids: Sequence[int], text: str, offset: int) -> int:
+    def count_stable_tokens(self, ids: Sequence[int], text: str, offset: int) -> int:
         """Counts the leading `ids` of a rendered `text` that stay the same whatever follows `offset`. It errs low.
 
         Tokens are aligned with the text by their bytes other than white space, which tokenizers add and drop.
@@ -267,7 +267,7 @@ class Tokenizer:
             text = text.lstrip(_WHITE_SPACE)
         if self._effects_of(token_after).lstrip:
             text = text.rstrip(_WHITE_SPACE)
-        return self.encode_plain(text) if effects_before.starts_new_text else self.encode_inner(text)
+        return self.encode_ordinary(text) if effects_before.starts_new_text else self.encode_continuation(text)
 
     def _effects_of(self, token: str) -> _SpecialTokenEffects:
         """Probes a special token's effects, since its flags, the normalizer and the pre-tokenizer all have a say."""
@@ -288,7 +288,7 @@ class Tokenizer:
         return self._backend.encode(text, add_special_tokens=add_special_tokens, parse_special=parse_special)
 
 
-def any_of(words: Iterable[str]) -> re.Pattern[str]:
+def compile_trie_regex(words: Iterable[str]) -> re.Pattern[str]:
     """Compiles a regex that matches the longest of `words`, and captures it in a group.
 
     The regex has the shape of a trie, because a flat list of thousands of tokens would be tried whole at every `<`.

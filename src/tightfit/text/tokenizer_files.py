@@ -27,7 +27,7 @@ class Templates(NamedTuple):
 
 def find_file(checkpoint: Checkpoint, name: str) -> Path | None:
     """Returns the adapter's file of this name, or else the model's."""
-    adapter = checkpoint.asked_adapter
+    adapter = checkpoint.requested_adapter
     adapter_path = _path_if_present(adapter, name) if adapter else None
     return adapter_path or checkpoint.file(name)
 
@@ -42,7 +42,7 @@ def find_config(checkpoint: Checkpoint, name: str) -> Config:
     path = find_file(checkpoint, name)
     if path is None:
         return Config({}, name)
-    adapter = checkpoint.asked_adapter
+    adapter = checkpoint.requested_adapter
     if adapter and adapter.size(name) is not None:
         return Config(Config.read(path).values, f"{name} of the adapter {adapter.name}")
     return Config.read(path)
@@ -50,7 +50,7 @@ def find_config(checkpoint: Checkpoint, name: str) -> Config:
 
 def find_templates(checkpoint: Checkpoint) -> Templates | None:
     """Returns the adapter's chat templates, or else the model's. The two are never mixed."""
-    adapter = checkpoint.asked_adapter
+    adapter = checkpoint.requested_adapter
     adapter_templates = read_templates(adapter, owner=f"The adapter {adapter.name}") if adapter else None
     return adapter_templates or read_templates(checkpoint.source)
 

@@ -59,7 +59,7 @@ class TokenizerJson:
         self.hidden_ids: Set[int] = {id for text, id in self.special_tokens.items() if text not in visible}
 
         # Counting the added tokens too would copy the whole vocabulary.
-        self.own_bytes = _BYTES_PER_VOCAB_ENTRY * int(tokenizer.get_vocab_size(with_added_tokens=False))
+        self.resident_bytes = _BYTES_PER_VOCAB_ENTRY * int(tokenizer.get_vocab_size(with_added_tokens=False))
         quotes = data.count(b'"')
         self.parsing_bytes = _PARSING_BYTES_PER_STRING * quotes // 2 + _PARSING_BYTES_PER_FILE_BYTE * len(data)
 
@@ -80,7 +80,7 @@ class TokenizerJson:
         self._tokenizer.add_special_tokens(entries)
         self.special_tokens = {**self.special_tokens, **ids}
 
-    def yield_to_threads(self) -> None:
+    def enable_gil_release(self) -> None:
         """Switches long texts to the library's batch call, which is the only one that releases the GIL."""
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or that call starts a thread for each core
         self._releases_gil = True

@@ -103,6 +103,6 @@ class ToolPolicy(NamedTuple):
         return cls({name: by_name[name]}, required=True, parallel=False)
 
     @property
-    def enforced(self) -> bool:
+    def needs_grammar(self) -> bool:
         """Whether a grammar must constrain the answer."""
         return self.required or self.schema is not None or any(tool.strict for tool in self.tools.values())

@@ -4,12 +4,12 @@ from collections.abc import AsyncIterator
 
 import gradio as gr
 
-from tightfit.jobs.bench import layouts
-from tightfit.jobs.bench.layouts import Layout
+from tightfit.jobs.bench import report_layouts
+from tightfit.jobs.bench.report_layouts import ReportLayout
 from tightfit.ui import markup
-from tightfit.ui.charts import charts
+from tightfit.ui.benchmark_runner import BenchmarkFunction, BenchmarkRunner, BenchmarkState
+from tightfit.ui.charts import build_charts
 from tightfit.ui.handlers import PRIVATE_HANDLER, run_with_ticks
-from tightfit.ui.trials import BenchmarkFunction, Laboratory, Trial
 
 DEFAULT_KV_CONTEXTS = "128,512,2048"
 DEFAULT_PHASE_CONTEXTS = "1000,4000,16000,64000"
@@ -18,21 +18,21 @@ TICK_SECONDS = 0.5
 _CONTEXTS_LABEL = "Context lengths"
 
 
-def build_kv_tab(runner: Laboratory) -> None:
+def build_kv_tab(runner: BenchmarkRunner) -> None:
     _build_tab(
         runner,
-        runner.caches,
-        layout=layouts.CACHES,
+        runner.compare_kv_caches,
+        layout=report_layouts.KV_CACHE_LAYOUT,
         default_contexts=DEFAULT_KV_CONTEXTS,
         description="One text goes through each KV cache. KL and cosine compare its outputs with the exact cache's.",
     )
 
 
-def build_phase_tab(runner: Laboratory) -> None:
+def build_phase_tab(runner: BenchmarkRunner) -> None:
     _build_tab(
         runner,
-        runner.phase,
-        layout=layouts.PHASE,
+        runner.profile_phase_attention,
+        layout=report_layouts.PHASE_LAYOUT,
         default_contexts=DEFAULT_PHASE_CONTEXTS,
         description=(
             "This compares one untrained layer of phase attention with one of standard attention. "
@@ -42,17 +42,24 @@ def build_phase_tab(runner: Laboratory) -> None:
 
 
 def _build_tab(
-    runner: Laboratory, benchmark: BenchmarkFunction, *, layout: Layout, default_contexts: str, description: str
+    runner: BenchmarkRunner,
+    benchmark: BenchmarkFunction,
+    *,
+    layout: ReportLayout,
+    default_contexts: str,
+    description: str,
 ) -> None:
     """Adds a box for the context lengths, the Run and Stop buttons, and panels for the progress and the results."""
 
     async def run(contexts_text: str) -> AsyncIterator[tuple[str, str]]:
-        state = Trial()
+        state = BenchmarkState()
         work = runner.run(benchmark, state, contexts_text, argument_name=f"'{_CONTEXTS_LABEL}'")
         with run_with_ticks(work, tick_seconds=TICK_SECONDS, escape_errors=True) as ticks:
             async for _ in ticks:
                 rows = list(state.rows)
-                results = markup.render("results.html", cells=layout.cells(rows), charts=list(charts(rows, layout)))
+                results = markup.render(
+                    "results.html", cells=layout.cells(rows), charts=list(build_charts(rows, layout))
+                )
                 yield markup.render("progress.html", state=state), results
 
     note = f"{description} The benchmark borrows the model's memory, so other requests wait until it ends."

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from tightfit.jobs.bench.layouts import Layout, Rows
+from tightfit.jobs.bench.report_layouts import ReportLayout, ResultRows
 
 _MAX_TICKS = 6
 _MIN_TICK_DISTANCE = 1 / (_MAX_TICKS + 2)  # as a fraction of the axis
@@ -28,7 +28,7 @@ class Chart(NamedTuple):
     """The points of each series. Every chart has every series in the same order, so that their colours agree."""
 
 
-def charts(rows: Rows, layout: Layout) -> Iterator[Chart]:
+def build_charts(rows: ResultRows, layout: ReportLayout) -> Iterator[Chart]:
     """Yields a chart for each of the layout's panels that has a point which its scale can show."""
     for key, (title, to_number, is_logarithmic) in layout.panels.items():
         lines: dict[str, list[tuple[int, float]]] = {row[layout.series]: [] for row in rows}

@@ -5,9 +5,9 @@ from starlette.types import ASGIApp
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.ui import benchmarks, chat, endpoints, examples, markup, memory_panel
+from tightfit.ui.benchmark_runner import BenchmarkRunner
 from tightfit.ui.gradio_filter import GradioFilter
 from tightfit.ui.gradio_host import GradioHost, temporary_gradio_folder
-from tightfit.ui.trials import Laboratory
 
 
 def with_console(api: ASGIApp, engine: AsyncEngine, *, requires_key: bool) -> ASGIApp:
@@ -23,7 +23,7 @@ def with_console(api: ASGIApp, engine: AsyncEngine, *, requires_key: bool) -> AS
 
 
 def _build_page(engine: AsyncEngine, *, requires_key: bool) -> gr.Blocks:
-    runner = Laboratory(engine)
+    runner = BenchmarkRunner(engine)
     page = gr.Blocks(title="tightfit", analytics_enabled=False, fill_width=True)
     with page:
         markup.panel(markup.render("heading.html", name=engine.name, context=engine.plan.context))

@@ -10,15 +10,15 @@ import gradio as gr
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.errors import TightfitError
+from tightfit.ui.benchmark_runner import BenchmarkRunner, BenchmarkState
 from tightfit.ui.benchmarks import DEFAULT_KV_CONTEXTS, DEFAULT_PHASE_CONTEXTS, TICK_SECONDS
 from tightfit.ui.generation import LiveGeneration
 from tightfit.ui.handlers import PUBLIC_HANDLER, check_text, run_with_ticks
-from tightfit.ui.trials import Laboratory, Trial
 
 _DEFAULT_MAX_TOKENS = 256
 
 
-def add_endpoints(engine: AsyncEngine, runner: Laboratory) -> None:
+def add_endpoints(engine: AsyncEngine, runner: BenchmarkRunner) -> None:
     """Adds the endpoints to the page that is being built."""
 
     async def generate(
@@ -39,16 +39,16 @@ def add_endpoints(engine: AsyncEngine, runner: Laboratory) -> None:
 
     async def run_benchmark(context_lengths_str: str) -> AsyncIterator[dict[str, Any]]:
         """Compares the KV caches at comma-separated lengths, as `tightfit bench --json` does."""
-        state = Trial()
-        work = runner.run(runner.caches, state, context_lengths_str, argument_name="context_lengths_str")
+        state = BenchmarkState()
+        work = runner.run(runner.compare_kv_caches, state, context_lengths_str, argument_name="context_lengths_str")
         with run_with_ticks(work, tick_seconds=TICK_SECONDS, escape_errors=False) as ticks:
             async for _ in ticks:
                 yield {"results": list(state.rows)}
 
     async def benchmark_phase_attention(ctx_str: str) -> AsyncIterator[dict[str, Any]]:
         """Profiles phase attention at comma-separated lengths, as `tightfit bench --phase --json` does."""
-        state = Trial()
-        work = runner.run(runner.phase, state, ctx_str, argument_name="ctx_str")
+        state = BenchmarkState()
+        work = runner.run(runner.profile_phase_attention, state, ctx_str, argument_name="ctx_str")
         with run_with_ticks(work, tick_seconds=TICK_SECONDS, escape_errors=False) as ticks:
             async for _ in ticks:
                 yield {"results": list(state.rows)}

@@ -21,7 +21,7 @@ _HIGHLIGHTING: dict[str, Literal["shell", "python", "javascript"]] = {
 _SERVER_URL_JS = "() => (location.origin + location.pathname).replace(/\\/$/, '')"
 
 
-def examples(server_url: str, model: str, requires_key: bool, has_template: bool) -> dict[str, str]:
+def render_examples(server_url: str, model: str, requires_key: bool, has_template: bool) -> dict[str, str]:
     """Returns the example's code in each language. The code takes the API key from the environment."""
     route = "chat/completions" if has_template else "completions"
     values = {
@@ -41,7 +41,7 @@ def build_tab(page: gr.Blocks, engine: AsyncEngine, *, requires_key: bool) -> No
 
     async def fill(server_url: str) -> list[str]:
         has_template = bool(engine.planner.prompts.template)
-        code = examples(str(server_url), engine.name, requires_key=requires_key, has_template=has_template)
+        code = render_examples(str(server_url), engine.name, requires_key=requires_key, has_template=has_template)
         return list(code.values())
 
     note = "Any OpenAI client works with this server."

@@ -68,14 +68,16 @@ def _budget_segments(engine: AsyncEngine) -> list[BudgetSegment]:
     gpu = engine.planner.spec.device.gpu
     kv_used_bytes = stats.kv_bytes + stats.prefix_cache_bytes
     segments = [
-        BudgetSegment("weights", "Resident weights", plan.resident_bytes + plan.vectors),
+        BudgetSegment("weights", "Resident weights", plan.resident_bytes + plan.vector_bytes),
         BudgetSegment("experts", "Expert cache", plan.expert_slots * plan.slot_bytes),
-        BudgetSegment("kv", "KV cache", min(plan.kv_bytes, plan.arena), used_bytes=kv_used_bytes),
-        BudgetSegment("buffers", "Buffers", plan.buffers),
-        BudgetSegment("python", "Driver and reserves" if gpu else "Python and reserves", plan.peak - plan.arena),
+        BudgetSegment("kv", "KV cache", min(plan.kv_bytes, plan.arena_bytes), used_bytes=kv_used_bytes),
+        BudgetSegment("buffers", "Buffers", plan.buffer_bytes),
+        BudgetSegment(
+            "python", "Driver and reserves" if gpu else "Python and reserves", plan.peak_bytes - plan.arena_bytes
+        ),
     ]
     budget_bytes = gpu.budget if gpu else engine.planner.budget.bytes
-    unused_bytes = budget_bytes - plan.peak
+    unused_bytes = budget_bytes - plan.peak_bytes
     if unused_bytes >= MB:
         segments.append(BudgetSegment("unused", "Unused", unused_bytes))
     return [segment for segment in segments if segment.bytes > 0]

@@ -36,7 +36,7 @@ from typing import NamedTuple, TypeVar
 from filelock import lock_descriptor
 
 from tightfit.errors import TightfitError
-from tightfit.platform.files import BLOCK
+from tightfit.platform.files import CACHE_BLOCK_BYTES
 from tightfit.sizes import KIB
 
 T = TypeVar("T")
@@ -56,10 +56,10 @@ CREATE TABLE entries (
 CREATE INDEX by_place ON entries (file, first);
 CREATE INDEX by_worth ON entries (model, always, score);
 CREATE TRIGGER added AFTER INSERT ON entries BEGIN
-    UPDATE models SET bytes = bytes + new.blocks * {BLOCK} + {_ENTRY_OVERHEAD} WHERE id = new.model;
+    UPDATE models SET bytes = bytes + new.blocks * {CACHE_BLOCK_BYTES} + {_ENTRY_OVERHEAD} WHERE id = new.model;
 END;
 CREATE TRIGGER removed AFTER DELETE ON entries BEGIN
-    UPDATE models SET bytes = bytes - old.blocks * {BLOCK} - {_ENTRY_OVERHEAD} WHERE id = old.model;
+    UPDATE models SET bytes = bytes - old.blocks * {CACHE_BLOCK_BYTES} - {_ENTRY_OVERHEAD} WHERE id = old.model;
 END;
 PRAGMA user_version = {VERSION};
 COMMIT;
@@ -67,7 +67,9 @@ COMMIT;
 # Nothing is synced, since checksums and `reconcile` repair what a power cut damages. Unlike a write-ahead log, a
 # persistent journal needs no shared memory.
 _PRAGMAS = f"PRAGMA synchronous = OFF; PRAGMA journal_mode = PERSIST; PRAGMA journal_size_limit = {256 * KIB};"
-_MODEL_BYTES_QUERY = f"SELECT total(blocks * {BLOCK} + {_ENTRY_OVERHEAD}) FROM entries WHERE model = models.id"
+_MODEL_BYTES_QUERY = (
+    f"SELECT total(blocks * {CACHE_BLOCK_BYTES} + {_ENTRY_OVERHEAD}) FROM entries WHERE model = models.id"
+)
 # These are the disk's fault. Any other error means that the index is damaged.
 _DISK_ERROR_CODES = {
     sqlite3.SQLITE_FULL,
@@ -80,9 +82,9 @@ _DISK_ERROR_CODES = {
 _PRIMARY_CODE_MASK = 0xFF  # of SQLite's extended error codes
 
 
-def cost(blocks: int) -> int:
+def entry_bytes(blocks: int) -> int:
     """Returns the bytes that an entry of this many blocks counts against the cap."""
-    return blocks * BLOCK + _ENTRY_OVERHEAD
+    return blocks * CACHE_BLOCK_BYTES + _ENTRY_OVERHEAD
 
 
 def default_folder() -> Path:
@@ -147,7 +149,7 @@ class CacheIndex:
         if db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]:
             raise sqlite3.DatabaseError("the index is damaged")
         for file in os.scandir(self._entries_folder):
-            blocks = file.stat().st_size / BLOCK
+            blocks = file.stat().st_size / CACHE_BLOCK_BYTES
             has_row = db.execute("SELECT 1 FROM entries WHERE id = ? AND blocks >= ?", (file.name, blocks)).fetchone()
             if not has_row:
                 os.unlink(file)
@@ -156,7 +158,7 @@ class CacheIndex:
         db.execute(f"UPDATE models SET bytes = ({_MODEL_BYTES_QUERY})")
         db.execute("DELETE FROM models WHERE NOT bytes")
 
-    def holdings(self) -> list[CachedModel]:
+    def cached_models(self) -> list[CachedModel]:
         """Lists the cached commits, the most recently used first."""
         if not self._database_path.exists():
             return []

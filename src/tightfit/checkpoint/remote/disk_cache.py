@@ -25,12 +25,12 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from tightfit.checkpoint.remote.cache_index import CacheIndex, cost
+from tightfit.checkpoint.remote.cache_index import CacheIndex, entry_bytes
 from tightfit.errors import TightfitError
-from tightfit.platform.files import BLOCK, MAX_REQUEST_BYTES, open_direct
+from tightfit.platform.files import CACHE_BLOCK_BYTES, MAX_REQUEST_BYTES, open_direct
 from tightfit.sizes import MB, MIB, format_size, round_up
 
-_MAX_ENTRY_BLOCKS = MAX_REQUEST_BYTES // BLOCK
+_MAX_ENTRY_BLOCKS = MAX_REQUEST_BYTES // CACHE_BLOCK_BYTES
 _CHECKSUM_BYTES = 8
 _FIXED_OVERHEAD = MIB  # the folders, and an empty index
 _HALF_LIFE_CAPACITIES = 4  # counts halve each time that this many times the capacity has been read
@@ -68,7 +68,7 @@ class DiskCache:
         self._model_id = _hash_id(f"{repo}@{commit}")
         self.capacity = cap - other_bytes - _FIXED_OVERHEAD
         """The bytes that the cap leaves for entries."""
-        shortfall = cost(_MAX_ENTRY_BLOCKS) - self.capacity
+        shortfall = entry_bytes(_MAX_ENTRY_BLOCKS) - self.capacity
         if shortfall > 0:
             raise TightfitError(
                 f"A disk cache of {format_size(cap)} is too small for one read. "
@@ -86,7 +86,7 @@ class DiskCache:
     def is_over_cap(self) -> bool:
         return self._index.transact(_used_bytes) > self.capacity
 
-    def claim(self, may_fetch: int) -> None:
+    def reserve(self, may_fetch: int) -> None:
         """Brings the cache under its cap, and allows eviction from now on.
 
         `may_fetch` is the size of the commit's remote files. Raises if the disk cannot hold what the cache may grow to.
@@ -122,7 +122,7 @@ class DiskCache:
         for hit in hits:
             wanted = slice(hit.start - first, hit.stop - first)
             buffers = blocks[wanted]
-            was_read = self._read_entry(hit.entry, (hit.start - hit.entry_start) * BLOCK, buffers)
+            was_read = self._read_entry(hit.entry, (hit.start - hit.entry_start) * CACHE_BLOCK_BYTES, buffers)
             if was_read and _checksums(file, hit.start, buffers) == hit.checksums:
                 is_missing[wanted] = [False] * len(buffers)
             else:
@@ -147,7 +147,7 @@ class DiskCache:
                 score = float(np.logaddexp2(self._ghost_scores[slot], clock))
                 self._ghost_scores[slot] = score
 
-                excess = _used_bytes(db) + cost(len(part)) - self.capacity
+                excess = _used_bytes(db) + entry_bytes(len(part)) - self.capacity
                 victims: Iterator[_Victim] = iter(())
                 if self._may_evict:
                     victims = self._victims(db, always=always, max_score=np.inf if always else score)
@@ -188,7 +188,7 @@ class DiskCache:
         if row is None:
             db.execute("INSERT INTO models VALUES (?, ?, ?, 0, 0, 0)", (self._model_id, self._repo, self._commit))
         clock = float(row[0]) if row else 0.0
-        clock += blocks * BLOCK / (_HALF_LIFE_CAPACITIES * self.capacity)
+        clock += blocks * CACHE_BLOCK_BYTES / (_HALF_LIFE_CAPACITIES * self.capacity)
         db.execute("UPDATE models SET clock = ?, used = ? WHERE id = ?", (clock, time.time(), self._model_id))
         return clock
 
@@ -214,7 +214,7 @@ class DiskCache:
             entry, blocks, ghost_key, score = victim
             self._ghost_scores[int(ghost_key) % _GHOST_SLOTS] = score
             chosen.append(entry)
-            excess -= cost(blocks)
+            excess -= entry_bytes(blocks)
         self._index.remove(db, chosen)
         return True
 
@@ -222,13 +222,13 @@ class DiskCache:
         """Reads blocks from an entry's file, and returns whether all of them were there."""
         try:
             with open(self._index.entry_path(entry), "rb", buffering=0, opener=open_direct) as file:
-                return os.preadv(file.fileno(), blocks, offset) == len(blocks) * BLOCK
+                return os.preadv(file.fileno(), blocks, offset) == len(blocks) * CACHE_BLOCK_BYTES
         except OSError:
             return False
 
     def _write_entry(self, entry: int, blocks: Sequence[memoryview]) -> None:
         with open(self._index.entry_path(entry), "wb", buffering=0, opener=open_direct) as file:
-            if os.writev(file.fileno(), blocks) < len(blocks) * BLOCK:
+            if os.writev(file.fileno(), blocks) < len(blocks) * CACHE_BLOCK_BYTES:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tightfit.checkpoint.remote.disk_cache import DiskCache
 from tightfit.checkpoint.remote.range_client import RangeClient
-from tightfit.platform.files import BLOCK, Extent, LocalFiles, ReadPriority
+from tightfit.platform.files import CACHE_BLOCK_BYTES, Extent, LocalFiles, ReadPriority
 
 
 class CachedRanges:
@@ -24,15 +24,17 @@ class CachedRanges:
         `always` says that every token uses them. The cache works in whole blocks. Those that lie inside the range are
         read straight into `into`, and a partial block at either end goes through a buffer of its own.
         """
-        first_block = offset // BLOCK
+        first_block = offset // CACHE_BLOCK_BYTES
         stop = offset + len(into)
         blocks = []
         edges = []  # for each partial block: an offset in `into`, and the bytes that go there
-        for block_start in range(first_block * BLOCK, stop, BLOCK):
-            if offset <= block_start <= stop - BLOCK:
-                blocks.append(into[block_start - offset :][:BLOCK])
+        for block_start in range(first_block * CACHE_BLOCK_BYTES, stop, CACHE_BLOCK_BYTES):
+            if offset <= block_start <= stop - CACHE_BLOCK_BYTES:
+                blocks.append(into[block_start - offset :][:CACHE_BLOCK_BYTES])
             else:
-                buffer = memoryview(mmap.mmap(-1, BLOCK, mmap.MAP_PRIVATE))  # a mapping is aligned for direct I/O
+                buffer = memoryview(
+                    mmap.mmap(-1, CACHE_BLOCK_BYTES, mmap.MAP_PRIVATE)
+                )  # a mapping is aligned for direct I/O
                 blocks.append(buffer)
                 start = max(block_start, offset)
                 edges.append((start - offset, buffer[start - block_start : stop - block_start]))
@@ -41,7 +43,7 @@ class CachedRanges:
         for gap in self.cache.load(file, first_block, blocks, always=always):
             first_missing = first_block + gap.start
             missing = blocks[gap.start : gap.stop]
-            self._client.fetch(file, first_missing * BLOCK, missing, cancelled)
+            self._client.fetch(file, first_missing * CACHE_BLOCK_BYTES, missing, cancelled)
             all_cached &= self.cache.store(
                 file, first_missing, missing, always=always, is_intact=lambda: not cancelled()
             )

@@ -30,7 +30,7 @@ class Haystack(NamedTuple):
     """One test: a prompt with needles in it, and the text that follows the prompt."""
 
     prompt: "array[int]"
-    sequel: list[int]
+    continuation: list[int]
     """The tokens with which the text continues. They are fed one at a time, to measure decoding."""
     needles: list[Needle]
 
@@ -38,20 +38,20 @@ class Haystack(NamedTuple):
     def tokens(self) -> int:
         """The number of tokens that the whole test feeds to the model."""
         needle_tokens = sum(len(needle.question) + len(needle.answer) for needle in self.needles)
-        return len(self.prompt) + len(self.sequel) + needle_tokens
+        return len(self.prompt) + len(self.continuation) + needle_tokens
 
 
 def read(path: Path | None, tokenizer: Tokenizer, tokens: int) -> "array[int]":
     """Returns the first `tokens` token ids of a text file, or of the built-in sample text if `path` is None."""
 
     def encode(pieces: Iterable[str]) -> "array[int]":
-        token_ids = chain.from_iterable(map(tokenizer.encode_plain, pieces))
+        token_ids = chain.from_iterable(map(tokenizer.encode_ordinary, pieces))
         return array("i", islice(token_ids, tokens))
 
     if path is None:
         return encode(sample_text.pieces())
-    with corpus.opened(path) as file:
-        ids = encode(corpus.pieces(file))
+    with corpus.open_text(path) as file:
+        ids = encode(corpus.read_pieces(file))
     if len(ids) < tokens:
         raise TightfitError(f"{path} has {len(ids):,} tokens, and these contexts and repeats need {tokens:,}.")
     return ids
@@ -62,7 +62,7 @@ def build(
 ) -> Haystack:
     """Builds a test from `text`, with as many evenly spaced needles as three quarters of the prompt hold."""
     sentences = _needle_sentences(tokenizer, max_tokens=_MAX_NEEDLE_SHARE * prompt_tokens, seed=seed)
-    start_token = corpus.opening_token(tokenizer)
+    start_token = corpus.start_token_id(tokenizer)
     opening = [] if start_token is None else [start_token]
     needle_tokens = sum(len(question) + len(answer) for question, answer in sentences)
     filler_tokens = prompt_tokens - len(opening) - needle_tokens
@@ -87,8 +87,8 @@ def _needle_sentences(tokenizer: Tokenizer, *, max_tokens: float, seed: int) -> 
     for name in rng.sample(_NEEDLE_NAMES, len(_NEEDLE_NAMES)):
         question = f" The secret number of the {name} is"
         number = rng.randrange(10_000, 100_000)
-        question_ids = tokenizer.encode_plain(question)
-        sentence_ids = tokenizer.encode_plain(f"{question} {number}.")
+        question_ids = tokenizer.encode_ordinary(question)
+        sentence_ids = tokenizer.encode_ordinary(f"{question} {number}.")
         if total_tokens + len(sentence_ids) <= max_tokens:
             split = len(os.path.commonprefix([question_ids, sentence_ids]))
             sentences.append((sentence_ids[:split], sentence_ids[split:]))

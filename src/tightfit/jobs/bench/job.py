@@ -42,7 +42,7 @@ def parse_contexts(text: str, name: str = "--contexts") -> list[int]:
     return sorted({check_integer("A context", int(word), _MIN_CONTEXT, _MAX_CONTEXT) for word in words})
 
 
-def caches(
+def caches_to_compare(
     codecs: Sequence[str] = (),
     policies: Sequence[str] = (),
     *,
@@ -75,7 +75,7 @@ def caches(
     return options
 
 
-class Bench:
+class KVCacheBenchmark:
     """A benchmark of KV caches that is ready to `run`. Creating it makes every check that needs no weight."""
 
     def __init__(

@@ -14,7 +14,7 @@ from tightfit.jobs.bench.haystack import Haystack, Needle
 from tightfit.kv.paged_cache import KVUsage
 from tightfit.platform import process
 from tightfit.runtime.batch import Batch, Runner, Segment
-from tightfit.runtime.divergence import DivergenceTally
+from tightfit.runtime.divergence import DivergenceAccumulator
 
 _SEQUENCE = 0  # only one sequence runs at a time
 _UNUSED_TARGET = 0  # the tally wants a target token for its perplexity, which is not reported
@@ -61,8 +61,8 @@ class KVCacheMeasurement:
         self._advance = advance
         self._position = 0
 
-        self._logit_divergence = DivergenceTally()
-        self._state_divergence = DivergenceTally()
+        self._logit_divergence = DivergenceAccumulator()
+        self._state_divergence = DivergenceAccumulator()
         self._prefill_seconds: list[float] = []
         self._first_token_seconds: list[float] = []
         self._decode_seconds: list[float] = []
@@ -79,7 +79,7 @@ class KVCacheMeasurement:
         self._first_token_seconds.append(time.perf_counter() - start)
         self._kv_usage = self._runner.usage(_SEQUENCE)
 
-        for token_id in test.sequel:
+        for token_id in test.continuation:
             start = time.perf_counter()
             logits, state = self._step(token_id)
             self._decode_seconds.append(time.perf_counter() - start)
@@ -147,7 +147,7 @@ class KVCacheMeasurement:
         reference_logits = self._reference_for(logits)
         reference_state = self._reference_for(state)
         self._logit_divergence.add_logits(_UNUSED_TARGET, logits, reference_logits)
-        self._state_divergence.add_states(state, reference_state)
+        self._state_divergence.add_hidden_states(state, reference_state)
 
     def _reference_for(self, output: NDArray[np.float32]) -> NDArray[np.float32]:
         """Returns the reference's counterpart of the next output. The reference itself stores the output instead."""

@@ -10,11 +10,11 @@ import numpy as np
 
 from tightfit.engine.task import HeadRows
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.case import Decider, DecisionCase, Floats, PromptPath
-from tightfit.jobs.decide.questions import Decision, Record
+from tightfit.jobs.decide.interfaces import Decider, DecisionCase, Floats, PromptPath
+from tightfit.jobs.decide.questions import Decision, DecisionRecord
 from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.batch import Batch, Segment, run_pipelined
-from tightfit.runtime.offline_runner import OfflinePlanner
+from tightfit.runtime.offline_planner import OfflinePlanner
 
 Key = TypeVar("Key")
 
@@ -50,10 +50,10 @@ class BulkDecider(NamedTuple):
     ) -> "BulkDecider":
         """Chooses the context and the chunk size. Chunks are no larger than it takes to hide the reading of weights."""
         target_chunk_tokens = _BASE_CHUNK_TOKENS
-        if not planner.resident(available_bytes, min_context):
+        if not planner.is_resident(available_bytes, min_context):
             target_chunk_tokens *= 2 * max(1, planner.sparsity // 4)
         largest_useful = max(min_context, target_chunk_tokens, min(max_context, _MAX_DEFAULT_CONTEXT))
-        batch_tokens = planner.largest(available_bytes, range(min_context, largest_useful + 1, PAGE_TOKENS))
+        batch_tokens = planner.max_batch_size(available_bytes, range(min_context, largest_useful + 1, PAGE_TOKENS))
         return cls(
             decider=decider,
             planner=planner,
@@ -70,20 +70,20 @@ class BulkDecider(NamedTuple):
         return self._replace(context=tokens)
 
     def run(
-        self, records: Iterable[tuple[Key, Record | TightfitError]], cost_of: Callable[[Key], int] = lambda _: 1
+        self, records: Iterable[tuple[Key, DecisionRecord | TightfitError]], cost_of: Callable[[Key], int] = lambda _: 1
     ) -> Iterator[list[tuple[Key, Outcome]]]:
         """Yields, for each chunk, the keys and outcomes of the records that it completed, in their input order.
 
         An error in place of a record passes through as its outcome. `cost_of` says how many ordinary records' worth
         of memory a record holds while it waits for its chunk.
         """
-        with self.planner.running(self.available_bytes, max(self.context, self.chunk_tokens)) as runner:
+        with self.planner.load_runner(self.available_bytes, max(self.context, self.chunk_tokens)) as runner:
             batches = ((chunk, chunk.batch()) for chunk in self._pack(records, cost_of))
             for chunk, _ in run_pipelined(runner, batches):
                 yield chunk.outcomes(runner.head_rows)
 
     def _pack(
-        self, records: Iterable[tuple[Key, Record | TightfitError]], cost_of: Callable[[Key], int]
+        self, records: Iterable[tuple[Key, DecisionRecord | TightfitError]], cost_of: Callable[[Key], int]
     ) -> Iterator["_PromptChunk[Key]"]:
         """Packs the records' prompts into chunks. One record's prompts may span several chunks."""
         chunk = _PromptChunk[Key](self.hidden_size)
@@ -101,11 +101,11 @@ class BulkDecider(NamedTuple):
                 chunk = _PromptChunk(self.hidden_size)
         yield chunk
 
-    def _case_or_error(self, record: Record | TightfitError) -> DecisionCase | TightfitError:
+    def _case_or_error(self, record: DecisionRecord | TightfitError) -> DecisionCase | TightfitError:
         if isinstance(record, TightfitError):
             return record
         try:
-            return self.decider.case(record, self.context)
+            return self.decider.build_case(record, self.context)
         except TightfitError as error:
             return error.with_traceback(None)  # the traceback would keep the record's text in memory
 
@@ -134,8 +134,8 @@ class _PromptChunk(Generic[Key]):
             self._segments.append(Segment(sequence=None, position=position, tokens=len(piece)))
             self.token_ids += piece
             position += len(piece)
-        states = np.empty((path.wanted, self._hidden_size), np.float32)
-        self._final_states.append((len(self.token_ids) - path.wanted, states))
+        states = np.empty((path.output_tokens, self._hidden_size), np.float32)
+        self._final_states.append((len(self.token_ids) - path.output_tokens, states))
         self._paths.append((case, path_index))
         self._previous_pieces = path.pieces
 

@@ -8,9 +8,9 @@ from statistics import multimode
 from typing import Any, NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.cells import CsvRow, read_rows
-from tightfit.jobs.decide.columns import LABEL_PREFIX, AmbiguousColumnsError, Columns
-from tightfit.jobs.decide.lines import normalize_name, read_first_line
+from tightfit.jobs.decide.column_roles import LABEL_PREFIX, AmbiguousColumnsError, ColumnChoice
+from tightfit.jobs.decide.csv_rows import CsvRow, read_csv_rows
+from tightfit.jobs.decide.line_reader import normalize_name, read_first_line
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a table of one column, whose cells may hold any of the separators unquoted
@@ -23,7 +23,7 @@ _MAX_COLUMNS = 16384
 class CsvTable:
     """A CSV or TSV file of records. Creating it finds and checks the header."""
 
-    def __init__(self, path: Path, question_ids: Sequence[str], choice: Columns) -> None:
+    def __init__(self, path: Path, question_ids: Sequence[str], choice: ColumnChoice) -> None:
         self._path = path
         self._question_ids = question_ids
         self._separator, header = _find_header(path, question_ids, choice.named)
@@ -62,7 +62,7 @@ class CsvTable:
 
     def rows(self) -> Iterator[CsvRow]:
         """Yields the records' rows. The header is skipped wherever it appears, since concatenated files repeat it."""
-        for row in read_rows(self._path, self._separator, skip_lines=self._header_line - 1):
+        for row in read_csv_rows(self._path, self._separator, skip_lines=self._header_line - 1):
             if not self._is_header(row):
                 yield row
 
@@ -149,7 +149,7 @@ def _find_header(path: Path, question_ids: Sequence[str], named_columns: Sequenc
 
     if header.width <= 1:
         separator = _NO_SEPARATOR
-    row = next(read_rows(path, separator, skip_lines=header.line - 1))
+    row = next(read_csv_rows(path, separator, skip_lines=header.line - 1))
     if not header.has_known_name and row.cells[0].isdigit():
         raise TightfitError(f"Line {row.line} of {path} looks like a record. Add a header that names the columns.")
     if len(row.cells) > _MAX_COLUMNS:
@@ -194,7 +194,7 @@ def _sample_rows(path: Path, separator: str, known_names: Collection[str], *, sk
             width=row.width,
             has_known_name=any(normalize_name(cell) in known_names for cell in row.cells),
         )
-        for row in islice(read_rows(path, separator, skip_lines=skip_lines), _SAMPLE_ROWS)
+        for row in islice(read_csv_rows(path, separator, skip_lines=skip_lines), _SAMPLE_ROWS)
         if row.cells
     ]
 

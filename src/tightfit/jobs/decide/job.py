@@ -18,13 +18,13 @@ from tightfit.checkpoint.adapter import CONFIG_FILE, WEIGHTS_FILE
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.bulk_decider import BulkDecider, Outcome
-from tightfit.jobs.decide.columns import Columns
-from tightfit.jobs.decide.journal import JobIdentity, OutputJournal, file_version, journalled, saved_identity
-from tightfit.jobs.decide.lines import normalize_name
-from tightfit.jobs.decide.output import CsvOutput, JsonlOutput, OutputFormat, OutputRow, output_format_for
-from tightfit.jobs.decide.questions import Record
-from tightfit.jobs.decide.records import RecordEntry, Records, read_questions
-from tightfit.jobs.decide.summary import Faults, Summary, check_reference, truths
+from tightfit.jobs.decide.column_roles import ColumnChoice
+from tightfit.jobs.decide.journal import JobIdentity, OutputJournal, file_version, open_journal, saved_identity
+from tightfit.jobs.decide.line_reader import normalize_name
+from tightfit.jobs.decide.output_formats import CsvOutput, JsonlOutput, OutputFormat, OutputRow, output_format_for
+from tightfit.jobs.decide.questions import DecisionRecord
+from tightfit.jobs.decide.record_reader import RecordEntry, RecordFile, read_questions
+from tightfit.jobs.decide.summary import DecideSummary, LineErrors, check_reference, label_indices
 from tightfit.progress import Progress
 from tightfit.runtime.model_loader import DECISION_HEAD_CONFIG, DECISION_HEAD_WEIGHTS
 from tightfit.sizes import KIB, MB
@@ -46,7 +46,7 @@ _MODEL_FILES = (
     "joint_schema_model.py",
 )
 # The first release had no --text-column. It showed the model every column that was not named after a question.
-_FIRST_RELEASE_COLUMNS = Columns(join_ambiguous=True, show_unnamed_labels=True)
+_FIRST_RELEASE_COLUMNS = ColumnChoice(join_ambiguous=True, show_unnamed_labels=True)
 
 
 class DecidingModel(NamedTuple):
@@ -85,7 +85,7 @@ class DecideJob:
         out: Path,
         logits: bool,
         earlier: Path | None,
-        columns: Columns | None = None,
+        columns: ColumnChoice | None = None,
     ) -> None:
         """`logits` adds each option's logit to the rows. `earlier` is an earlier job's output to compare with."""
         for source in (records, questions, earlier):
@@ -95,18 +95,18 @@ class DecideJob:
         self._with_logits = logits
         self._earlier = earlier
         self._records_version = file_version(records)
-        self._columns = columns or Columns()
+        self._columns = columns or ColumnChoice()
 
         # The columns of a job that the first release began were settled then, so they are not ambiguous now.
         effective_columns = replace(self._columns, join_ambiguous=_is_from_first_release(out))
         default_questions = read_questions(questions) if questions else None
-        self._records = Records(records, default_questions, effective_columns)
+        self._records = RecordFile(records, default_questions, effective_columns)
         self._output_format = output_format_for(out, default_questions, with_logits=logits)
 
         self._record_count = 0
         self._max_record_chars = 0
-        self._bad_records = Faults()
-        self._bad_labels = Faults()
+        self._bad_records = LineErrors()
+        self._bad_labels = LineErrors()
         for entry in self._records:
             self._inspect(entry)
         if not self._record_count:
@@ -114,12 +114,12 @@ class DecideJob:
         self._earlier_rows()  # to refuse an unsuitable file before any work is done
 
         parsed_chars = self._max_record_chars + len(json.dumps(default_questions))
-        self.reserved = _WAITING_BYTES + _PARSED_BYTES_PER_CHAR * parsed_chars
+        self.reserved_bytes = _WAITING_BYTES + _PARSED_BYTES_PER_CHAR * parsed_chars
         """The bytes of memory that reading records and writing rows take."""
 
     def run(
         self, models: Sequence[DecidingModel], context: int | None, progress: Progress, tell: Callable[[str], None]
-    ) -> Summary:
+    ) -> DecideSummary:
         """Decides the records that have no row yet, and returns the summary of the whole output.
 
         `models` are the model and perhaps a reference, whose rows go to a file beside the output. `context` is the
@@ -139,7 +139,7 @@ class DecideJob:
 
             outputs = [each.output_format.read(each.journal.path, trusted=True) for each in passes]
             reference_rows = outputs[1] if len(outputs) > 1 else self._earlier_rows()
-            return Summary.compute(self._records, outputs[0], reference_rows)
+            return DecideSummary.compute(self._records, outputs[0], reference_rows)
 
     def _open_passes(self, models: Sequence[DecidingModel], context: int | None, stack: ExitStack) -> list[_ModelPass]:
         """Opens and locks each model's output file, for as long as `stack` is open."""
@@ -151,7 +151,7 @@ class DecideJob:
             return _ModelPass(
                 progress_label=label,
                 model=model,
-                journal=stack.enter_context(journalled(out, identity, model.bulk.context)),
+                journal=stack.enter_context(open_journal(out, identity, model.bulk.context)),
                 output_format=output_format,
                 with_logits=with_logits,
             )
@@ -181,7 +181,7 @@ class DecideJob:
         """Counts a record, and notes its size and anything that is wrong with it."""
         self._record_count += 1
         self._max_record_chars = max(self._max_record_chars, entry.chars)
-        truths(entry, self._bad_labels)
+        label_indices(entry, self._bad_labels)
         if isinstance(entry.record, TightfitError):
             self._bad_records.add(entry.line, entry.record)
         elif isinstance(self._output_format, CsvOutput) and entry.record.questions != self._records.questions:
@@ -215,7 +215,7 @@ class DecideJob:
         model_files = [file for file in _MODEL_FILES if source.size(file) is not None]
         model_files += checkpoint.tensors.files
         adapter_fingerprints = [
-            adapter.source.stamp([adapter.file, adapter.file.replace(WEIGHTS_FILE, CONFIG_FILE)])
+            adapter.source.fingerprint([adapter.file, adapter.file.replace(WEIGHTS_FILE, CONFIG_FILE)])
             for adapter in checkpoint.adapters
         ]
 
@@ -228,7 +228,7 @@ class DecideJob:
         if self._records.questions:
             questions = [(each.id, each.type, each.instructions, each.options) for each in self._records.questions]
         return {
-            "the model": source.stamp(model_files),
+            "the model": source.fingerprint(model_files),
             "the adapter": str(adapter_fingerprints),
             "the records": records_digest,
             "--questions": xxhash.xxh3_128_hexdigest(json.dumps(questions).encode()),
@@ -246,9 +246,9 @@ class DecideJob:
 
     def _require_first_release_states(self, out: Path) -> None:
         """Refuses to add rows to the first release's output unless the model sees what it saw then."""
-        as_first_read = Records(self._records.path, self._records.questions, _FIRST_RELEASE_COLUMNS)
+        as_first_read = RecordFile(self._records.path, self._records.questions, _FIRST_RELEASE_COLUMNS)
         for now, then in zip(self._records, as_first_read, strict=False):
-            if isinstance(then.record, Record) and (now.id, now.record) != (then.id, then.record):
+            if isinstance(then.record, DecisionRecord) and (now.id, now.record) != (then.id, then.record):
                 state = then.record.state
                 shown = f": {', '.join(state):.300}" if isinstance(state, dict) else ""
                 raise TightfitError(
@@ -282,9 +282,9 @@ class DecideJob:
         if journal.rows != self._record_count:
             raise self._records_changed_error()
 
-    def _keyed_records(self, start: int) -> Iterator[tuple[_RecordKey, Record | TightfitError]]:
+    def _keyed_records(self, start: int) -> Iterator[tuple[_RecordKey, DecisionRecord | TightfitError]]:
         for entry in islice(self._records, start, None):
-            questions = entry.record.questions if isinstance(entry.record, Record) else None
+            questions = entry.record.questions if isinstance(entry.record, DecisionRecord) else None
             kept_chars = len(json.dumps([entry.id, questions]))
             yield _RecordKey(id=entry.id, line=entry.line, cost=1 + kept_chars // KIB), entry.record
 
@@ -294,10 +294,10 @@ class DecideJob:
 
 def _tokenizer_identity(checkpoint: Checkpoint) -> JobIdentity:
     """Returns the part of a job's identity that an adapter may bring in place of the model's own."""
-    adapter = checkpoint.asked_adapter
+    adapter = checkpoint.requested_adapter
     fingerprint = None
     if adapter:
-        fingerprint = adapter.stamp([file for file in _MODEL_FILES if adapter.size(file) is not None])
+        fingerprint = adapter.fingerprint([file for file in _MODEL_FILES if adapter.size(file) is not None])
     return {"the chat template": _template_digest(find_templates(checkpoint)), "the adapter's tokenizer": fingerprint}
 
 

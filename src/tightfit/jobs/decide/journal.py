@@ -130,7 +130,7 @@ class OutputJournal:
 
 
 @contextmanager
-def journalled(out: Path, job: JobIdentity, context: int) -> Iterator[OutputJournal]:
+def open_journal(out: Path, job: JobIdentity, context: int) -> Iterator[OutputJournal]:
     """Opens and locks `out`, and refuses it if another job wrote it. A missing or empty file begins the job."""
     path = Path(os.path.realpath(out))
     if out.exists() and not out.is_file():

@@ -43,14 +43,14 @@ class Question(NamedTuple):
         return self.id if self.instructions in (None, "") else to_text(self.instructions)
 
 
-class Record(NamedTuple):
+class DecisionRecord(NamedTuple):
     """A state and the questions to answer about it."""
 
     state: Any
     questions: Sequence[Question]
 
     @classmethod
-    def of(cls, state: object, questions: object) -> "Record":
+    def parse(cls, state: object, questions: object) -> "DecisionRecord":
         """Validates a state and parses its questions, both as a user gave them."""
         if state is None:
             raise TightfitError("There is no state.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.lines import normalize_name
+from tightfit.jobs.decide.line_reader import normalize_name
 from tightfit.jobs.decide.questions import MAX_QUESTIONS, Question
 
 _CALIBRATION_BINS = 10
@@ -14,7 +14,7 @@ _TRUE_WORDS = ("true", "t", "yes", "y", "1")
 _FALSE_WORDS = ("false", "f", "no", "n", "0")
 
 
-def option_of(label: Any, question: Question) -> int:
+def option_index(label: Any, question: Question) -> int:
     """Returns the index of the option that a label names. A level can be named by its number or its description."""
     names = list(question.options)
     if question.type == "choice" and label in names:
@@ -79,7 +79,7 @@ class _ScoreSums:
         }
 
 
-class Tally:
+class DecisionScorer:
     """Accumulates scores, overall and by question.
 
     Every record may bring new questions, so only the first `MAX_QUESTIONS` ids get scores of their own.

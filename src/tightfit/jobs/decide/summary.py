@@ -9,17 +9,17 @@ from itertools import repeat, zip_longest
 from pathlib import Path
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.lines import normalize_name
-from tightfit.jobs.decide.output import OutputRow, cell
-from tightfit.jobs.decide.questions import Record
-from tightfit.jobs.decide.records import RecordEntry, Records
-from tightfit.jobs.decide.scores import Tally, option_of
+from tightfit.jobs.decide.line_reader import normalize_name
+from tightfit.jobs.decide.output_formats import OutputRow, to_csv_cell
+from tightfit.jobs.decide.questions import DecisionRecord
+from tightfit.jobs.decide.record_reader import RecordEntry, RecordFile
+from tightfit.jobs.decide.scores import DecisionScorer, option_index
 
 _MAX_KEPT_MESSAGES = 5
 
 
 @dataclass
-class Faults:
+class LineErrors:
     """A count of errors in a file's lines, with the messages of the first few. The fields are keys of `--json`."""
 
     count: int = 0
@@ -35,36 +35,36 @@ class Faults:
 
 
 @dataclass
-class Summary:
+class DecideSummary:
     """The errors and scores of a finished job. The fields are the keys of `--json`."""
 
     records: int
-    errors: Faults
-    bad_labels: Faults
-    reference_errors: Faults
+    errors: LineErrors
+    bad_labels: LineErrors
+    reference_errors: LineErrors
     overall: dict[str, float | None]
     questions: dict[str, dict[str, float | None]]
 
     @classmethod
     def compute(
-        cls, records: Records, rows: Iterable[OutputRow], reference_rows: Iterable[OutputRow] | None
-    ) -> "Summary":
+        cls, records: RecordFile, rows: Iterable[OutputRow], reference_rows: Iterable[OutputRow] | None
+    ) -> "DecideSummary":
         """Scores the output's rows against the records' labels, and against a reference's rows if there are any."""
         count = 0
-        errors = Faults()
-        bad_labels = Faults()
-        reference_errors = Faults()
-        tally = Tally()
+        errors = LineErrors()
+        bad_labels = LineErrors()
+        reference_errors = LineErrors()
+        tally = DecisionScorer()
         references: Iterable[OutputRow | None] = repeat(None) if reference_rows is None else reference_rows
         for entry, row, reference in zip(records, rows, references, strict=False):
             count += 1
-            if row.error or not isinstance(entry.record, Record):
+            if row.error or not isinstance(entry.record, DecisionRecord):
                 errors.add(entry.line, row.error)
                 continue
             if reference and reference.error:
                 reference_errors.add(entry.line, f"{reference.error!s:.300}")
                 reference = None
-            labels = truths(entry, bad_labels)
+            labels = label_indices(entry, bad_labels)
             for question in entry.record.questions:
                 tally.add(
                     question.id,
@@ -77,9 +77,9 @@ class Summary:
         )
 
 
-def truths(entry: RecordEntry, errors: Faults) -> dict[str, int]:
+def label_indices(entry: RecordEntry, errors: LineErrors) -> dict[str, int]:
     """Returns the index of the correct option for each question that has a valid label. Bad labels go to `errors`."""
-    if not isinstance(entry.record, Record) or not entry.labels:
+    if not isinstance(entry.record, DecisionRecord) or not entry.labels:
         return {}
     if not isinstance(entry.labels, dict):
         errors.add(entry.line, "Its labels must be an object, by question.")
@@ -96,21 +96,23 @@ def truths(entry: RecordEntry, errors: Faults) -> dict[str, int]:
             errors.add(entry.line, f"There is a label for {name!r:.60}, which is not a question.")
             continue
         try:
-            indices[question.id] = option_of(label, question)
+            indices[question.id] = option_index(label, question)
         except TightfitError as error:
             errors.add(entry.line, error)
     return indices
 
 
-def check_reference(records: Records, path: Path, rows: Iterable[OutputRow]) -> None:
+def check_reference(records: RecordFile, path: Path, rows: Iterable[OutputRow]) -> None:
     """Refuses an earlier output unless it answers these records' questions, in the same order."""
     mismatch = f"{path} is not an output for the same records and questions"
     for entry, row in zip_longest(records, rows):
         if entry is None or row is None:
             raise TightfitError(f"{mismatch}: it has {'fewer' if entry else 'more'} rows.")
-        if cell(entry.id).split() != cell(row.id).split():  # as CSV cells, since that format loses types and spaces
+        if (
+            to_csv_cell(entry.id).split() != to_csv_cell(row.id).split()
+        ):  # as CSV cells, since that format loses types and spaces
             raise TightfitError(f"{mismatch}: it has the id {row.id!r:.60} in place of {entry.id!r:.60}.")
-        if row.error or not isinstance(entry.record, Record):
+        if row.error or not isinstance(entry.record, DecisionRecord):
             continue
         for question in entry.record.questions:
             try:

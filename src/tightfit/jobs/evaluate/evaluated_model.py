@@ -14,9 +14,9 @@ from tightfit.config import EngineConfig
 from tightfit.engine.loader import Hardware, join_cluster, open_model_on
 from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.memory.weight_map import WeightMap
-from tightfit.models.registry import other_task
+from tightfit.models.registry import non_generative_architecture
 from tightfit.runtime.batch import Batch, Runner, Segment, run_pipelined
-from tightfit.runtime.offline_runner import OfflinePlanner, OfflineRunner
+from tightfit.runtime.offline_planner import LocalOfflinePlanner, OfflinePlanner
 
 FLOAT_BYTES = 4
 
@@ -30,7 +30,7 @@ class EvaluatedModel:
         # With a KV limit, positions count within the cache.
         positions = min(chunk_tokens, kv.limit.tokens) if kv.limit else chunk_tokens
         self.spec = open_model_on(config, hardware, positions=positions)
-        self.has_head = self.spec.weight_map.has_head and not other_task(self.spec.checkpoint.config)
+        self.has_head = self.spec.weight_map.has_head and not non_generative_architecture(self.spec.checkpoint.config)
         self._kv = kv
 
     def plan_backbone(self, hardware: Hardware, *, with_final_norm: bool) -> OfflinePlanner:
@@ -44,9 +44,9 @@ class EvaluatedModel:
 
         weight_map = WeightMap(spec.decoder.needs(spec.layers, logits=False), spec.resolver)
         cluster_model = ClusterModel(membership, weight_map, spec.decoder.vocab_size, spec.positions, self._kv)
-        return cluster_model.part(hidden_size)
+        return cluster_model.offline_planner(hidden_size)
 
-    def plan_head(self, *, reserved_gpu_bytes: int = 0) -> OfflineRunner:
+    def plan_head(self, *, reserved_gpu_bytes: int = 0) -> LocalOfflinePlanner:
         """Returns the planner for the final norm and the head. Another head may take `reserved_gpu_bytes` meanwhile."""
         decoder = self.spec.decoder
         end = len(decoder.layers)
@@ -59,16 +59,16 @@ class EvaluatedModel:
 
     def _plan_locally(
         self, layers: range, *, with_head: bool, floats_per_token: int, reserved_gpu_bytes: int = 0
-    ) -> OfflineRunner:
+    ) -> LocalOfflinePlanner:
         """Returns the planner for some layers in this process. The caller holds `floats_per_token` outside it."""
         spec = self.spec
         needs = spec.decoder.needs(layers)
         if not with_head:
             needs = replace(needs, head=None)
         weight_map = WeightMap(needs, spec.resolver)
-        device = spec.device.beside(reserved_gpu_bytes)
+        device = spec.device.with_reserved(reserved_gpu_bytes)
         kv = self._kv if layers else EXACT_KV
-        return OfflineRunner(spec.decoder, layers, weight_map, device, floats_per_token, kv=kv)
+        return LocalOfflinePlanner(spec.decoder, layers, weight_map, device, floats_per_token, kv=kv)
 
 
 def write_states(

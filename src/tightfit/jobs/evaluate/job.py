@@ -17,12 +17,12 @@ from tightfit.config import EngineConfig, PathOrRepo
 from tightfit.engine.loader import Hardware, create_planner, parse_kv
 from tightfit.errors import TightfitError, check_integer
 from tightfit.jobs.evaluate.evaluated_model import FLOAT_BYTES, EvaluatedModel, read_states, write_states
-from tightfit.jobs.evaluate.text import read_chunks
+from tightfit.jobs.evaluate.text_chunks import read_chunks
 from tightfit.platform import process
 from tightfit.platform.folders import TemporaryFile
 from tightfit.progress import Progress
-from tightfit.runtime.divergence import DivergenceTally, Scores
-from tightfit.runtime.offline_runner import OfflinePlanner, OfflineRunner
+from tightfit.runtime.divergence import DivergenceAccumulator, DivergenceScores
+from tightfit.runtime.offline_planner import LocalOfflinePlanner, OfflinePlanner
 from tightfit.sizes import MB, round_up
 from tightfit.text.corpus import ENCODING_BYTES
 from tightfit.text.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ _BYTES_PER_VOCAB_ENTRY = 48  # for several float64 copies of one token's logits
 _TOKEN_ID_COPIES = 4
 
 
-class Evaluation:
+class EvalJob:
     """An evaluation that is ready to `run`. Creating it makes every check that needs no weight.
 
     Each chunk of the text starts from an empty context, and the predictions made in its second half are scored.
@@ -59,7 +59,7 @@ class Evaluation:
         check_integer("--chunk-tokens", chunk_tokens, _MIN_CHUNK_TOKENS, _MAX_CHUNK_TOKENS)
         check_integer("--chunks", chunks, 1, _MAX_TOKENS // chunk_tokens)
         kv = parse_kv(config)
-        if kv.auto:
+        if kv.auto_max_kl:
             kv = create_planner(config, hardware, progress=progress).kv
 
         self._models = [EvaluatedModel(config, hardware, chunk_tokens=chunk_tokens, kv=kv)]
@@ -77,23 +77,23 @@ class Evaluation:
         self.steps = self._chunks.size * sum(len(spec.layers) + 1 for spec in self._specs)
         """The total that `run` reports to `advance`: one step for each token in each layer and head."""
 
-        self._bodies = self._plan_backbones(hardware)
+        self._backbones = self._plan_backbones(hardware)
         self._heads = [] if self._compares_states else [model.plan_head() for model in self._models]
         if hardware.gpu:
             self._share_gpu(hardware.gpu)
-        self._room = self._check_budget(hardware)
+        self._available_bytes = self._check_budget(hardware)
 
     def download(self) -> None:
         for spec in self._specs:
             spec.checkpoint.download()
 
-    def run(self, advance: Callable[[int], None] = lambda steps: None) -> Scores:
+    def run(self, advance: Callable[[int], None] = lambda steps: None) -> DivergenceScores:
         """Runs the models over the text, and returns their scores."""
         scored_tokens = self._chunks[:, self._scored].size
         total_bytes = self._state_bytes(scored_tokens)
         with ExitStack() as stack:
             state_files: list[BinaryIO] = [stack.enter_context(TemporaryFile(total_bytes)) for _ in self._models]
-            for spec, backbone, file in zip(self._specs, self._bodies, state_files, strict=True):
+            for spec, backbone, file in zip(self._specs, self._backbones, state_files, strict=True):
                 self._run_backbone(backbone, file, hidden_size=spec.decoder.hidden_size, advance=advance)
                 file.seek(0)
             return self._compare(state_files, stack, advance).scores(len(self._chunks))
@@ -105,21 +105,21 @@ class Evaluation:
         chunk_count = len(self._chunks)
         padded = self._padded_chunk_tokens
         batch_sizes = range(padded, chunk_count * padded + 1, padded)
-        chunks_per_batch = backbone.batch_size(self._room, batch_sizes) // padded
+        chunks_per_batch = backbone.best_batch_size(self._available_bytes, batch_sizes) // padded
         groups = (self._chunks[start : start + chunks_per_batch] for start in range(0, chunk_count, chunks_per_batch))
-        with backbone.running(self._room, chunks_per_batch * padded, advance) as runner:
+        with backbone.load_runner(self._available_bytes, chunks_per_batch * padded, advance) as runner:
             write_states(
                 runner, groups, out, hidden_size=hidden_size, scored=self._scored, with_final_norm=self._compares_states
             )
 
     def _compare(
         self, state_files: list[BinaryIO], stack: ExitStack, advance: Callable[[int], None]
-    ) -> DivergenceTally:
+    ) -> DivergenceAccumulator:
         """Scores the stored hidden states block by block, through the heads unless the states are what is compared."""
         block_tokens = self._choose_block_tokens()
-        spare_bytes = (self._room - self._heads_minimum(block_tokens)) // len(state_files)
+        spare_bytes = (self._available_bytes - self._heads_minimum(block_tokens)) // len(state_files)
         heads = [
-            stack.enter_context(head.running(head.minimum(block_tokens) + spare_bytes, block_tokens))
+            stack.enter_context(head.load_runner(head.minimum(block_tokens) + spare_bytes, block_tokens))
             for head in self._heads
         ]
 
@@ -128,7 +128,7 @@ class Evaluation:
             states = read_states(state_files[model_index], tokens=tokens, hidden_size=hidden_size)
             return states if self._compares_states else heads[model_index].logits(states)
 
-        tally = DivergenceTally()
+        tally = DivergenceAccumulator()
         targets = self._chunks[:, self._scored.start + 1 :].ravel()
         for start in range(0, len(targets), block_tokens):
             block_targets = targets[start : start + block_tokens].tolist()
@@ -136,7 +136,7 @@ class Evaluation:
             for row, target in enumerate(block_targets):
                 rows = (output[row] for output in outputs)  # the model's, and then any reference's
                 if self._compares_states:
-                    tally.add_states(*rows)
+                    tally.add_hidden_states(*rows)
                 else:
                     tally.add_logits(target, *rows)
             del outputs  # free them before the next block's are allocated
@@ -145,7 +145,7 @@ class Evaluation:
 
     def _choose_block_tokens(self) -> int:
         """Returns the largest block size that leaves half of the spare memory for the heads' weights."""
-        limit = (self._heads_minimum(_MIN_BLOCK_TOKENS) + self._room) / 2
+        limit = (self._heads_minimum(_MIN_BLOCK_TOKENS) + self._available_bytes) / 2
         sizes = range(_MIN_BLOCK_TOKENS, _MAX_BLOCK_TOKENS + 1, _MIN_BLOCK_TOKENS)
         return max(size for size in sizes if self._heads_minimum(size) <= limit)
 
@@ -162,7 +162,9 @@ class Evaluation:
     def _plan_backbones(self, hardware: Hardware) -> list[OfflinePlanner]:
         """Plans each model's layers. With a cluster, the layers run there and the heads run here."""
         reference_hardware = hardware
-        if hardware.cluster_client and hardware.cluster_client.chained:  # relays hold only the first model's layers
+        if (
+            hardware.cluster_client and hardware.cluster_client.is_relay_chain
+        ):  # relays hold only the first model's layers
             reference_hardware = hardware._replace(cluster_client=None)
         return [
             model.plan_backbone(its_hardware, with_final_norm=self._compares_states)
@@ -173,8 +175,8 @@ class Evaluation:
         """Refuses a GPU budget that is too small, and gives each of two heads half of it."""
         head_bytes = max((head.gpu_minimum(_MAX_BLOCK_TOKENS) - gpu.overhead for head in self._heads), default=0)
         minimums = [gpu.overhead + len(self._heads) * head_bytes]
-        for backbone in self._bodies:
-            if isinstance(backbone, OfflineRunner):
+        for backbone in self._backbones:
+            if isinstance(backbone, LocalOfflinePlanner):
                 minimums.append(backbone.gpu_minimum(self._padded_chunk_tokens))
         gpu.require(max(minimums))
         if len(self._heads) > 1:
@@ -193,7 +195,7 @@ class Evaluation:
         if hardware.cluster_client:
             table_bytes += hardware.cluster_client.library_bytes
 
-        overhead = budget.overhead(
+        overhead = budget.overhead_bytes(
             threads=model.device.threads * len(self._specs),
             on_hub=on_hub,
             remote=sum(checkpoint.is_remote for checkpoint in checkpoints),
@@ -201,7 +203,7 @@ class Evaluation:
             gpu=hardware.gpu,
         )
         overhead += _BYTES_PER_VOCAB_ENTRY * model.decoder.vocab_size
-        opening_peak = budget.opening_peak(
+        opening_peak = budget.opening_peak_bytes(
             on_hub=on_hub,
             tables=table_bytes,
             index_bytes=max(spec.index_bytes for spec in self._specs),
@@ -209,7 +211,7 @@ class Evaluation:
         )
 
         heads_bytes = self._heads_minimum(_MIN_BLOCK_TOKENS)
-        backbone_bytes = max(backbone.minimum(self._padded_chunk_tokens) for backbone in self._bodies)
+        backbone_bytes = max(backbone.minimum(self._padded_chunk_tokens) for backbone in self._backbones)
         minimum = round_up(max(overhead + max(heads_bytes, backbone_bytes), opening_peak), MB)
         if budget.bytes < minimum:
             raise budget.too_small_error(minimum)
@@ -250,7 +252,7 @@ class Evaluation:
             if tokenizer is None:
                 continue
             encodings.append(read_chunks(text, tokenizer, chunk_tokens, max_chunks))
-            self._tokenizer_bytes = max(self._tokenizer_bytes, tokenizer.own_bytes)
+            self._tokenizer_bytes = max(self._tokenizer_bytes, tokenizer.resident_bytes)
             self._tokenizer_parsing_bytes = max(self._tokenizer_parsing_bytes, tokenizer.parsing_bytes)
             del tokenizer
             process.return_freed_memory()

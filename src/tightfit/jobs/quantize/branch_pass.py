@@ -15,14 +15,14 @@ from tightfit.errors import TightfitError
 from tightfit.formats.resolver import WeightResolver
 from tightfit.jobs.quantize.calibration import Chunk
 from tightfit.jobs.quantize.observer import HessianAccumulator, InputObserver
-from tightfit.layers.block import ForwardContext
+from tightfit.layers.interfaces import ForwardContext
 from tightfit.memory.layer_weights import LayerWeights, StoredWeights
 from tightfit.memory.needs import ModelNeeds
 from tightfit.memory.weight_map import WeightMap
 from tightfit.models.decoder import DecoderModel, ResidualBranch
 from tightfit.ops.linalg import Floats
 from tightfit.runtime.batch import Batch, Segment
-from tightfit.runtime.offline_runner import OfflineRunner
+from tightfit.runtime.offline_planner import LocalOfflinePlanner
 from tightfit.sizes import MIB, round_up
 
 TABLE_MARGIN_BYTES = 4 * MIB
@@ -67,7 +67,7 @@ def branches_of(decoder: DecoderModel, block: int) -> Sequence[ResidualBranch]:
         return decoder.layers[block].branches
 
     def run_head(context: ForwardContext, weights: LayerWeights) -> None:
-        decoder.head(context.hidden, weights, None)
+        decoder.compute_logits(context.hidden, weights, None)
 
     head_needs = decoder.needs(range(block, block)).head
     assert head_needs
@@ -95,7 +95,7 @@ class BranchPass:
         needs = ModelNeeds(decoder.hidden_size, embedding=embedding, layers=(branch.needs,), head=None)
         floats_per_token = 2 * decoder.hidden_size  # the states that are read, and those that are written
         weight_map = WeightMap(needs, weights)
-        self._planner = OfflineRunner(decoder, range(0), weight_map, device, floats_per_token, lazy=not embeds)
+        self._planner = LocalOfflinePlanner(decoder, range(0), weight_map, device, floats_per_token, lazy=not embeds)
         self._branch = branch
         self._chunks = chunks
         self._padded_lengths = [round_up(len(chunk), ops.PAGE_TOKENS) for chunk in chunks]  # each begins a KV page
@@ -146,9 +146,9 @@ class BranchPass:
     ) -> None:
         available_bytes = max(available_bytes, self.min_host_bytes)
         batch_sizes = range(max(self._padded_lengths), sum(self._padded_lengths) + 1, ops.PAGE_TOKENS)
-        batch_tokens = self._planner.batch_size(available_bytes, batch_sizes)
+        batch_tokens = self._planner.best_batch_size(available_bytes, batch_sizes)
         first = 0
-        with self._planner.running(available_bytes, batch_tokens) as runner:
+        with self._planner.load_runner(available_bytes, batch_tokens) as runner:
             for chunks in self._split_into_batches(batch_tokens):
                 tokens = sum(map(len, chunks))
                 batch = Batch(

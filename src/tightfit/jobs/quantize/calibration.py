@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.case import Decider
-from tightfit.jobs.decide.questions import Record
+from tightfit.jobs.decide.interfaces import Decider
+from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.text import corpus
 from tightfit.text.chat_template import normalize_messages
 
@@ -34,7 +34,7 @@ _RECORD_HELP = (
 _ARRAY_HELP = " If the file is one JSON array, give each item a line of its own: jq -c '.[]' FILE"
 
 
-class Calibration:
+class CalibrationReader:
     """A reader of calibration files: plain text, or JSONL of texts, chats and the records that `decide` takes."""
 
     def __init__(self, prompts: PromptEncoder, get_decider: Callable[[], Decider], max_context: int) -> None:
@@ -43,7 +43,7 @@ class Calibration:
         self._template = prompts.template
         self._get_decider = cache(get_decider)
         self._max_context = max_context
-        start_token = corpus.opening_token(self._tokenizer)
+        start_token = corpus.start_token_id(self._tokenizer)
         self._start_ids = [] if start_token is None else [start_token]
 
     def read(self, path: Path, chunk_tokens: int, max_tokens: int) -> list[Chunk]:
@@ -54,12 +54,12 @@ class Calibration:
         chunks: list[Chunk] = []
         chunk_tokens = min(chunk_tokens, self._max_context)
         remaining = max_tokens
-        with corpus.opened(path) as file:
+        with corpus.open_text(path) as file:
             first_bytes = file.buffer.peek()  # type: ignore[attr-defined]
             if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(first_bytes):
                 samples = self._read_records(file, path, chunk_tokens)
             else:
-                encoded_pieces = map(self._tokenizer.encode_plain, corpus.pieces(file))
+                encoded_pieces = map(self._tokenizer.encode_ordinary, corpus.read_pieces(file))
                 samples = self._split(encoded_pieces, chunk_tokens)
             for ids in samples:
                 chunks.append(np.array(ids[:remaining], np.int32))
@@ -103,11 +103,11 @@ class Calibration:
         record = json.loads(line)
         fields = _normalize_keys(record) if isinstance(record, dict) else {}
         if "state" in fields and "questions" in fields:
-            yield from self._decision_prompts(Record.of(fields["state"], fields["questions"]), chunk_tokens)
+            yield from self._decision_prompts(DecisionRecord.parse(fields["state"], fields["questions"]), chunk_tokens)
         else:
             yield from self._split(self._encode(record), chunk_tokens)
 
-    def _decision_prompts(self, record: Record, chunk_tokens: int) -> Iterator[list[int]]:
+    def _decision_prompts(self, record: DecisionRecord, chunk_tokens: int) -> Iterator[list[int]]:
         """Returns the prompts that `decide` would run for a record, unsplit.
 
         A prompt that only adds a label to the one before it would repeat those tokens, so it is left out.
@@ -115,7 +115,7 @@ class Calibration:
         decider = self._get_decider()
         max_tokens = min(self._max_context, max(chunk_tokens, _MAX_DECISION_TOKENS))
         try:
-            first, *others = decider.case(record, max_tokens).paths
+            first, *others = decider.build_case(record, max_tokens).paths
         except TightfitError as error:
             raise TightfitError(str(error).replace("--context", "--chunk-tokens")) from error
         kept = [first.pieces]
@@ -134,12 +134,12 @@ class Calibration:
                 raise TightfitError(f'Its "messages" is not a list. {_RECORD_HELP}')
         if isinstance(content, str):
             text = content
-            encode = self._tokenizer.encode_plain
+            encode = self._tokenizer.encode_ordinary
         else:
             text = self._render_chat(content)
             encode = self._tokenizer.encode_rendered
         text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
-        return map(encode, corpus.pieces(io.StringIO(text)))
+        return map(encode, corpus.read_pieces(io.StringIO(text)))
 
     def _render_chat(self, content: Any) -> str:
         is_chat = isinstance(content, list) and content and all(isinstance(message, dict) for message in content)

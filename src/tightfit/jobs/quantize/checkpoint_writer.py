@@ -10,12 +10,12 @@ from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.formats.resolver import WeightResolver
 from tightfit.jobs.quantize.branch_pass import TABLE_MARGIN_BYTES, BranchPass, HiddenStateFile
 from tightfit.jobs.quantize.calibration import Chunk
-from tightfit.jobs.quantize.layers import LayerQuantizer, SolverContext
+from tightfit.jobs.quantize.layer_quantizer import LayerQuantizer, SolverContext
 from tightfit.jobs.quantize.output_layout import OutputLayout
 from tightfit.jobs.quantize.report import LayerReport
 from tightfit.jobs.quantize.shards import ShardWriter
 from tightfit.jobs.quantize.solver import MatrixSolver, solver_bytes
-from tightfit.jobs.quantize.source import SourceReader, plan_source_buffers
+from tightfit.jobs.quantize.source_reader import SourceReader, plan_source_buffers
 from tightfit.jobs.quantize.workspace import Workspace
 from tightfit.models.decoder import DecoderModel
 from tightfit.progress import Progress

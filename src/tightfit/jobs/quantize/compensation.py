@@ -28,21 +28,21 @@ def compensate(errors: Floats, hessian: Hessian | None, rank: int, algebra: Line
 
     def apply(vectors: Floats) -> Floats:
         """Returns D H D' vectors."""
-        projected = algebra.product(errors, vectors, transposed=True)
+        projected = algebra.matmul(errors, vectors, transposed=True)
         weighted = hessian.matmul(projected, algebra) if hessian else projected
-        return algebra.product(errors, weighted)
+        return algebra.matmul(errors, weighted)
 
     num_vectors = min(rank + _OVERSAMPLING, *errors.shape)
     basis = np.random.default_rng(0).standard_normal((len(errors), num_vectors), np.float32)
     for _ in range(_ITERATIONS):
         basis = np.ascontiguousarray(np.linalg.qr(apply(basis)).Q)
 
-    eigenvectors = np.linalg.eigh(algebra.product(basis, apply(basis), transposed=True)).eigenvectors
+    eigenvectors = np.linalg.eigh(algebra.matmul(basis, apply(basis), transposed=True)).eigenvectors
     top = eigenvectors[:, ::-1][:, :rank]  # eigh sorts by rising eigenvalue
     missing = rank - top.shape[1]  # if the matrix is smaller than the rank
-    lora_b = algebra.product(basis, np.pad(top, ((0, 0), (0, missing))).copy())
+    lora_b = algebra.matmul(basis, np.pad(top, ((0, 0), (0, missing))).copy())
     lora_b = _round_to_bf16(lora_b)
-    lora_a = algebra.product(lora_b, errors, transposed=True)
+    lora_a = algebra.matmul(lora_b, errors, transposed=True)
     return lora_a, lora_b
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit import ops
-from tightfit.ops.linalg import Floats, LinearAlgebra, add_squares, blocks
+from tightfit.ops.linalg import Floats, LinearAlgebra, accumulate_hessian, blocks
 
 RIDGE_GROWTH = 10
 """Multiplies the ridge each time that a Hessian turns out not to be positive definite."""
@@ -63,7 +63,7 @@ class Hessian:
 
         An expert's error reaches the output times the routing weight, so its tokens are weighted by that.
         """
-        add_squares(self.sums, x, rows, weights)
+        accumulate_hessian(self.sums, x, rows, weights)
         self.tokens += x.tokens if rows is None else len(rows)
 
     def finish(self, damp: float, max_effective_tokens: int) -> bool:
@@ -78,7 +78,7 @@ class Hessian:
 
     def matmul(self, x: Floats, algebra: LinearAlgebra) -> Floats:
         """Returns the damped Hessian times `x`."""
-        return algebra.add_product(self.ridge[:, None] * x, self.sums, x)
+        return algebra.add_matmul(self.ridge[:, None] * x, self.sums, x)
 
     def factor(self, group_size: int, algebra: LinearAlgebra) -> tuple[Floats, NDArray[np.int32]]:
         """Returns the damped Hessian's factor and the order of its columns, as `LinearAlgebra.round` takes them.

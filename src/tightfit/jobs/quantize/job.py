@@ -14,13 +14,13 @@ from tightfit.engine.loader import Hardware
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import TightfitError, check_integer
 from tightfit.formats.weight import FLOATS
-from tightfit.jobs.decide.choice import choose_decider
+from tightfit.jobs.decide.decider_factory import choose_decider
 from tightfit.jobs.quantize.bit_allocation import BitAllocator
-from tightfit.jobs.quantize.calibration import Calibration, Chunk
+from tightfit.jobs.quantize.calibration import CalibrationReader, Chunk
 from tightfit.jobs.quantize.checkpoint_writer import CheckpointWriter
 from tightfit.jobs.quantize.output_layout import OutputLayout, side_files
 from tightfit.jobs.quantize.recipe import MIN_CALIBRATION_TOKENS, Recipe
-from tightfit.jobs.quantize.report import Report
+from tightfit.jobs.quantize.report import QuantizationReport
 from tightfit.jobs.quantize.shards import write_json
 from tightfit.jobs.quantize.workspace import Workspace
 from tightfit.memory.budget import Budget
@@ -91,7 +91,7 @@ class Quantization:
         self._checkpoint.download()
         self._checkpoint.source.paths(side_files(self._checkpoint))
 
-    def run(self, progress: Progress = no_progress) -> Report:
+    def run(self, progress: Progress = no_progress) -> QuantizationReport:
         """Writes the checkpoint, or finishes the one that a stopped run of the same job began."""
         workspace = self.workspace
         with workspace.building():
@@ -103,7 +103,7 @@ class Quantization:
                 workspace, workspace.model, available_bytes=self._available_bytes, progress=progress, label="Quantizing"
             )
             write_json(workspace.model / "config.json", layout.config.values)  # last: only now is it a checkpoint
-        return Report(
+        return QuantizationReport(
             method=self._recipe.resolved_method,
             source_bytes=sum(tensor.extent.size for tensor in self._checkpoint.tensors) + layout.side_weight_bytes,
             output_bytes=layout.weight_bytes,
@@ -137,10 +137,10 @@ class Quantization:
         tokenizer = prompts.tokenizer
         if tokenizer is None:
             raise TightfitError(f"{name} has no tokenizer.json or tiktoken.model, so it cannot read a text.")
-        self._tokenizer_bytes = tokenizer.own_bytes
+        self._tokenizer_bytes = tokenizer.resident_bytes
         self._tokenizer_parsing_bytes = max(tokenizer.parsing_bytes, ENCODING_BYTES)
 
-        reader = Calibration(prompts, partial(choose_decider, self._spec, prompts), self._decoder.max_context)
+        reader = CalibrationReader(prompts, partial(choose_decider, self._spec, prompts), self._decoder.max_context)
         chunks = reader.read(path, self._recipe.chunk_tokens, self._recipe.calibration_tokens)
         tokens = sum(map(len, chunks))
         if tokens < MIN_CALIBRATION_TOKENS:
@@ -167,7 +167,7 @@ class Quantization:
         num_layouts = _LAYOUTS_WITH_SIZE if self._bit_allocator else 1
         layout_bytes = num_layouts * _BYTES_PER_TENSOR * len(checkpoint.tensors)
         thread_pools = 2 if self._chunks else 1  # the solver has one, and a calibration pass has another
-        overhead = budget.overhead(
+        overhead = budget.overhead_bytes(
             threads=thread_pools * self._device.threads,
             on_hub=checkpoint.on_hub,
             remote=checkpoint.is_remote,
@@ -176,7 +176,7 @@ class Quantization:
         )
         if self._recipe.rank:
             overhead += _LAPACK_BYTES
-        opening_peak = budget.opening_peak(
+        opening_peak = budget.opening_peak_bytes(
             on_hub=checkpoint.on_hub,
             tables=table_bytes,
             index_bytes=self._spec.index_bytes,
@@ -208,5 +208,5 @@ class Quantization:
             "calibration": calibration_hash.hexdigest(),
         }
         flags = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
-        fingerprint = self._checkpoint.source.stamp(["config.json", *self._checkpoint.tensors.files])
+        fingerprint = self._checkpoint.source.fingerprint(["config.json", *self._checkpoint.tensors.files])
         return {"the source": fingerprint} | flags

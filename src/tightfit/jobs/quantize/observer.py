@@ -7,7 +7,7 @@ from tightfit import ops
 from tightfit.jobs.quantize.targets import EXPERTS_DOWN, EXPERTS_GATE_UP
 from tightfit.kv.paged_cache import BatchKVCache
 from tightfit.kv.recurrent_state import BatchStates
-from tightfit.layers.block import ForwardContext
+from tightfit.layers.interfaces import ForwardContext
 from tightfit.memory.layer_weights import Attend, StoredWeights
 from tightfit.memory.needs import BlockNeeds
 from tightfit.ops.linalg import Floats
@@ -124,5 +124,5 @@ class _SkippedAttention(BatchKVCache):
 class _SkippedRecurrence(BatchStates):
     """A batch's view of the recurrent states that returns a placeholder instead of running the recurrence."""
 
-    def mix(self, layer: int, recurrence: ops.DeltaNetOp) -> ops.Activation:
+    def run_recurrence(self, layer: int, recurrence: ops.DeltaNetOp) -> ops.Activation:
         return recurrence.out

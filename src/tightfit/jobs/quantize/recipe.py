@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tightfit.errors import TightfitError, check_integer
-from tightfit.formats.weight import GROUP, LARGEST_RANK
+from tightfit.formats.weight import GROUP, MAX_LORA_RANK
 
 UNCHANGED_BITS = 16
 """As a number of bits, this means that a matrix is copied as it is."""
@@ -52,7 +52,7 @@ class Recipe:
             check_integer("--group-size", self.group_size, GROUP, _MAX_GROUP_SIZE)
             if self.group_size % GROUP:
                 raise TightfitError(f"--group-size must be a multiple of {GROUP}, not {self.group_size}.")
-        check_integer("--rank", self.rank, 0, LARGEST_RANK)
+        check_integer("--rank", self.rank, 0, MAX_LORA_RANK)
         check_integer("--calibration-tokens", self.calibration_tokens, MIN_CALIBRATION_TOKENS, _MAX_CALIBRATION_TOKENS)
         check_integer("--chunk-tokens", self.chunk_tokens, _MIN_CHUNK_TOKENS, _MAX_CHUNK_TOKENS)
         check_integer("--min-expert-tokens", self.min_expert_tokens, 0)

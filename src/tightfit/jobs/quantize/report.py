@@ -1,6 +1,7 @@
 """The report of a quantization job: its sizes, and the error of each layer.
 
-The fields of `LayerReport` and `Report` are the keys of `--json`, and the journal stores `LayerReport`s by them.
+The fields of `LayerReport` and `QuantizationReport` are the keys of `--json`. The journal stores each
+`LayerReport` under the same keys.
 """
 
 from dataclasses import dataclass
@@ -89,7 +90,7 @@ class LayerTally:
 
 
 @dataclass(frozen=True)
-class Report:
+class QuantizationReport:
     """The results of a whole quantization job."""
 
     method: str

@@ -21,7 +21,7 @@ from tightfit.jobs.quantize.targets import QuantTarget
 from tightfit.memory.weight_map import WeightMap
 from tightfit.models.decoder import DecoderModel, ResidualBranch
 from tightfit.ops.linalg import Floats, blocks
-from tightfit.runtime.offline_runner import OfflineRunner
+from tightfit.runtime.offline_planner import LocalOfflinePlanner
 
 _TOKENS_SCORED_AT_ONCE = 32
 _SCORING_STRIDE = 2  # every second token is scored
@@ -55,11 +55,13 @@ class SensitivityProbes:
         )
         self.disk_bytes = 4 * decoder.hidden_size * self._tokens * (1 + len(self.units))
 
-        self._head: OfflineRunner | None = None
+        self._head: LocalOfflinePlanner | None = None
         if draft.weight_map.has_head:
             head_only = range(len(decoder.layers), len(decoder.layers))
             weight_map = WeightMap(decoder.needs(head_only), self._source_weights)
-            self._head = OfflineRunner(decoder, head_only, weight_map, self._device, _LOGIT_COPIES * decoder.vocab_size)
+            self._head = LocalOfflinePlanner(
+                decoder, head_only, weight_map, self._device, _LOGIT_COPIES * decoder.vocab_size
+            )
 
     def min_gpu_bytes(self) -> int:
         pass_bytes = max(self._pass(branch, self._source_weights).min_gpu_bytes for branch in self._branches)
@@ -116,7 +118,7 @@ class SensitivityProbes:
         """Returns each probe's distance from the baseline: by KL or, if there is no head, by the hidden states."""
         if self._head is None:
             return self._sum_distances(states, _normalize, _squared_distance_from)
-        with self._head.running(available_bytes, _TOKENS_SCORED_AT_ONCE) as head:
+        with self._head.load_runner(available_bytes, _TOKENS_SCORED_AT_ONCE) as head:
             return self._sum_distances(states, head.logits, _kl_divergence_from)
 
     def _sum_distances(

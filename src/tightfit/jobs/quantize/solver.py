@@ -11,7 +11,7 @@ from tightfit.jobs.quantize.output_layout import OutputLayout
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.jobs.quantize.report import MatrixErrors
 from tightfit.jobs.quantize.shards import ShardWriter
-from tightfit.jobs.quantize.source import SourceReader, rows_per_block
+from tightfit.jobs.quantize.source_reader import SourceReader, rows_per_block
 from tightfit.jobs.quantize.targets import QuantTarget
 from tightfit.jobs.quantize.workspace import NonFiniteError
 from tightfit.jobs.quantize.writers.format_writer import to_float_type

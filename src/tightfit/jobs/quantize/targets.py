@@ -192,9 +192,9 @@ def _expert_matrices(
     *output_specs, down_output_spec = experts.matrices(expert, writer.expert_layout)
     if len(specs) < len(output_specs):  # fused in the source, and separate in the output
         (fused,) = weights
-        intermediate_size = experts.needs.width
+        intermediate_size = experts.needs.intermediate_size
         specs = specs * 2
-        weights = [fused.cut(0, intermediate_size), fused.cut(intermediate_size, 2 * intermediate_size)]
+        weights = [fused.slice_rows(0, intermediate_size), fused.slice_rows(intermediate_size, 2 * intermediate_size)]
 
     site = InputSite(block, EXPERTS_GATE_UP, expert)
     rows_before = 0

@@ -28,7 +28,7 @@ DTYPES = {
 
 
 @contextmanager
-def room_on(gpu: Gpu) -> Iterator[None]:
+def explain_out_of_memory(gpu: Gpu) -> Iterator[None]:
     """Converts torch's out-of-memory error, inside this block, to one that names the budget and the remedy."""
     try:
         yield
@@ -64,7 +64,7 @@ class GpuArena:
 
     def __init__(self, gpu: Gpu, size: int) -> None:
         self.device = torch.device(gpu.name)
-        with room_on(gpu):
+        with explain_out_of_memory(gpu):
             self.bytes = torch.empty(size, dtype=torch.uint8, device=self.device)
         self.typed = {name: self.bytes.view(dtype) for name, dtype in DTYPES.items()}
         """The whole arena as each type, by the type's name."""

@@ -140,7 +140,7 @@ class AttentionLauncher:
         tokens, prefill_blocks, decode_blocks, block_tables = tables.split()
 
         launch(
-            attention.turn_and_append,
+            attention.rotate_and_append,
             (len(tokens) // _TOKEN_FIELDS, heads.queries + heads.kv),
             qkv,
             tokens,

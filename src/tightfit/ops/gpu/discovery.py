@@ -55,10 +55,10 @@ def _stand_in(requested_bytes: int | None) -> Gpu:
         label="The stand-in",
         total=memory.total,
         available=memory.available,
-        asked=requested_bytes,
+        requested_bytes=requested_bytes,
         driver=0,
-        libraries=_TORCH_LIBRARY_BYTES,
-        growth=_TORCH_GROWTH_BYTES,
+        host_library_bytes=_TORCH_LIBRARY_BYTES,
+        host_growth_bytes=_TORCH_GROWTH_BYTES,
     )
 
 
@@ -71,10 +71,10 @@ def _find_apple(requested_bytes: int | None) -> Gpu:
         label="The Apple GPU",
         total=total,
         available=total - torch.mps.driver_allocated_memory(),
-        asked=requested_bytes,
+        requested_bytes=requested_bytes,
         driver=0,
-        libraries=_TORCH_LIBRARY_BYTES,
-        growth=_CUDA_GROWTH_BYTES,
+        host_library_bytes=_TORCH_LIBRARY_BYTES,
+        host_growth_bytes=_CUDA_GROWTH_BYTES,
     )
 
 
@@ -117,9 +117,9 @@ def _find_nvidia(index: int, requested_bytes: int | None) -> Gpu:
         label=properties.name,
         total=total,
         available=max(0, available),
-        asked=requested_bytes,
+        requested_bytes=requested_bytes,
         driver=driver,
-        libraries=_CUDA_LIBRARY_BYTES,
-        growth=_CUDA_GROWTH_BYTES,
+        host_library_bytes=_CUDA_LIBRARY_BYTES,
+        host_growth_bytes=_CUDA_GROWTH_BYTES,
         allocator_peak=torch.cuda.max_memory_reserved,
     )

@@ -50,7 +50,7 @@ class RoundedStack(NamedTuple):
         """Returns one matrix's errors, on the host."""
         return _to_host(self.errors[matrix])
 
-    def take(self, other: "RoundedStack", matrices: Sequence[int]) -> None:
+    def copy_from(self, other: "RoundedStack", matrices: Sequence[int]) -> None:
         """Overwrites these matrices with those of `other`."""
         for matrix in matrices:
             for ours, theirs in zip(self, other, strict=True):
@@ -101,7 +101,7 @@ class HessianStack:
         _diagonals(factors).copy_(roots.square())
         return ErrorFeedback(factors, order), failed.bool().tolist()
 
-    def stack(self, count: int, rows: int, matrices: Iterable[Iterable[tuple[int, Floats]]]) -> Tensor:
+    def upload_weights(self, count: int, rows: int, matrices: Iterable[Iterable[tuple[int, Floats]]]) -> Tensor:
         """Uploads weights as [count, rows, columns]. Each matrix comes as blocks of (first row, values)."""
         weights = self._sums.new_empty(count, rows, self._sums.shape[1])
         for matrix, row_blocks in zip(weights, matrices, strict=True):
@@ -113,13 +113,13 @@ class HessianStack:
         """Returns tr(x H x') for each of these Hessians and its matrix in `x`."""
         return (x @ self._sums[numbers]).mul_(x).sum((1, 2)).tolist()
 
-    def tidy(self) -> None:
+    def empty_cache(self) -> None:
         """Returns torch's cached memory to the driver, so that the gaps in it do not count against the budget."""
         empty_cache(self._device)
 
     def close(self) -> None:
         del self._sums
-        self.tidy()
+        self.empty_cache()
 
 
 def finite(weights: Tensor) -> list[bool]:
@@ -127,7 +127,7 @@ def finite(weights: Tensor) -> list[bool]:
     return weights.isfinite().flatten(1).all(1).tolist()
 
 
-def round_plainly(weights: Tensor, grid: QuantGrid, clips: Sequence[float]) -> RoundedStack:
+def round_to_nearest(weights: Tensor, grid: QuantGrid, clips: Sequence[float]) -> RoundedStack:
     """Quantizes by rounding to the nearest code. Each group takes the clip with the least squared error."""
     groups = torch.unflatten(weights, 2, (-1, grid.group))
     low, high = groups.aminmax(dim=3, keepdim=True)
@@ -149,7 +149,9 @@ def round_plainly(weights: Tensor, grid: QuantGrid, clips: Sequence[float]) -> R
     return RoundedStack(_signed(codes.flatten(2), grid), scale[..., 0], offset[..., 0], errors.flatten(2))
 
 
-def round_with(feedback: ErrorFeedback, weights: Tensor, grid: QuantGrid, clips: Sequence[float]) -> RoundedStack:
+def round_with_feedback(
+    feedback: ErrorFeedback, weights: Tensor, grid: QuantGrid, clips: Sequence[float]
+) -> RoundedStack:
     """Quantizes with GPTQ, from the last column to the first.
 
     Every clip is tried on a whole group at once, and each row keeps its best.

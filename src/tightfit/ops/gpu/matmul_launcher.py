@@ -124,12 +124,12 @@ class MatmulLauncher:
         prepared = self._prepare(x, entries, launch, scratch)
 
         if entries.tiles is None:
-            kernel = matmul.multiply_decode
+            kernel = matmul.matmul_decode
             work_items = entries.groups
             work_count = len(entries.sources)
             last_argument: Tensor | int | None = starts
         else:
-            kernel = matmul.multiply_prefill
+            kernel = matmul.matmul_prefill
             work_items = entries.tiles
             work_count = len(entries.tiles) // TILE_FIELDS
             last_argument = TILE_TOKENS

@@ -16,7 +16,7 @@ from tightfit.ops.backend import Activation, Backend, Parts, Slices, Span, State
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Gpu
 from tightfit.ops.gpu import torch_attention, torch_delta_net
-from tightfit.ops.gpu.arena import BLOCK_FLOATS, GpuArena, room_on, rows_per_block, to_device
+from tightfit.ops.gpu.arena import BLOCK_FLOATS, GpuArena, explain_out_of_memory, rows_per_block, to_device
 from tightfit.ops.gpu.row_maps import GpuExpertChoices, GpuPhases, GpuRowMap, choose_experts
 from tightfit.ops.gpu.torch_attention import GpuPages
 from tightfit.ops.gpu.torch_matmul import TorchMatmul
@@ -44,15 +44,15 @@ class TorchBackend(Backend):
         self._host = host
         self._eager = TorchMatmul(self.memory)
         transfers_class = CudaTransfers if self.device.type == "cuda" else HostTransfers
-        self.link = transfers_class(self.memory.bytes)
+        self.transfers = transfers_class(self.memory.bytes)
         self._cached_phases = lru_cache(_CACHED_PHASES)(partial(GpuPhases, device=self.device))
 
     def close(self) -> None:
-        self.link.close()
+        self.transfers.close()
         self.memory.release()
 
     def active(self) -> AbstractContextManager[object]:
-        return room_on(self.gpu)
+        return explain_out_of_memory(self.gpu)
 
     def array(self, offset: int, shape: tuple[int, ...], type: str) -> Tensor:
         return self.memory.view(offset, shape, type)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from tightfit.errors import TightfitError
-from tightfit.ops.gpu_layout import Run
+from tightfit.ops.gpu_layout import CopyRange
 from tightfit.platform.arena import Region
 from tightfit.sizes import format_size
 
@@ -18,10 +18,10 @@ _cuda: Any = torch.cuda  # whose streams have no annotations
 class Transfer:
     """A copy to the GPU. This base class stands for a synchronous copy, which has ended already."""
 
-    def precede(self) -> None:
+    def wait_on_gpu(self) -> None:
         """Makes later computation on the GPU wait for the copy. The host does not wait."""
 
-    def wait(self) -> None:
+    def wait_on_host(self) -> None:
         """Blocks the host until the copy's source may be overwritten."""
 
 
@@ -34,12 +34,12 @@ class HostTransfers:
         self._host_bytes = gpu_bytes
         self.page_locked = gpu_bytes
 
-    def pin(self, host: NDArray[np.uint8], region: Region) -> None:
+    def page_lock(self, host: NDArray[np.uint8], region: Region) -> None:
         """Declares that all copies will come from this region of `host`, and page-locks it if the device needs that."""
         self._host_bytes = torch.from_numpy(host)
         self.page_locked = self._host_bytes[region.start : region.end]
 
-    def upload(self, runs: Sequence[Run]) -> Transfer:
+    def upload(self, runs: Sequence[CopyRange]) -> Transfer:
         """Starts copies. They begin once the computation so far has ended, since it may be reading the destination."""
         for source, destination, size in runs:
             on_host = self._host_bytes[source : source + size]
@@ -60,10 +60,10 @@ class _CudaTransfer(Transfer):
         self._event = event
         self._device = device
 
-    def precede(self) -> None:
+    def wait_on_gpu(self) -> None:
         _cuda.current_stream(self._device).wait_event(self._event)
 
-    def wait(self) -> None:
+    def wait_on_host(self) -> None:
         self._event.synchronize()
 
 
@@ -76,9 +76,9 @@ class CudaTransfers(HostTransfers):
         self._stream = _cuda.Stream(self._device)
         self._locked_address = 0
 
-    def pin(self, host: NDArray[np.uint8], region: Region) -> None:
+    def page_lock(self, host: NDArray[np.uint8], region: Region) -> None:
         """Page-locks the region in place. torch's own pinned memory comes in powers of two, which break a budget."""
-        super().pin(host, region)
+        super().page_lock(host, region)
         address = self._host_bytes.data_ptr() + region.start
         with _cuda.device(self._device):
             error_code = int(_cuda.cudart().cudaHostRegister(address, region.size, 0))
@@ -88,7 +88,7 @@ class CudaTransfers(HostTransfers):
             )
         self._locked_address = address
 
-    def upload(self, runs: Sequence[Run]) -> Transfer:
+    def upload(self, runs: Sequence[CopyRange]) -> Transfer:
         self._stream.wait_stream(_cuda.current_stream(self._device))
         # Without the device's context, leaving the stream's would touch GPU 0.
         with _cuda.device(self._device), _cuda.stream(self._stream):

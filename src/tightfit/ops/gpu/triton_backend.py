@@ -15,7 +15,7 @@ from tightfit.ops._native import DeltaHeads, Gate, HeadMatmul, Router
 from tightfit.ops.backend import Activation, DecodeGraph, RouterInputs, Slices, Span
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Gpu
-from tightfit.ops.gpu.arena import room_on, to_device
+from tightfit.ops.gpu.arena import explain_out_of_memory, to_device
 from tightfit.ops.gpu.attention_launcher import AttentionLauncher, FixedTables
 from tightfit.ops.gpu.expert_slots import ExpertLayer, ExpertSlots
 from tightfit.ops.gpu.graph_recorder import GraphRecorder
@@ -60,7 +60,7 @@ class TritonBackend(TorchBackend):
     @contextmanager
     def active(self) -> Iterator[None]:
         on_device = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-        with room_on(self.gpu), on_device:
+        with explain_out_of_memory(self.gpu), on_device:
             yield
 
     def capture(self, work: Callable[[], None], pages: int) -> DecodeGraph | None:
@@ -77,7 +77,7 @@ class TritonBackend(TorchBackend):
         return ExpertSlots(
             self.memory,
             self._recorder,
-            self.link,
+            self.transfers,
             slot_starts=slot_starts,
             host_starts=host_starts,
             counts=counts,
@@ -133,7 +133,7 @@ class TritonBackend(TorchBackend):
     def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:
         self._attention.attend(qkv.array, qkv.phases, spans, sinks.array if sinks else None, out.array)
 
-    def bank(
+    def fused_moe(
         self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool, cached: _CachedExperts | None = None
     ) -> "_TritonFusedMoe | None":
         """Returns a fused MoE layer, or None if some expert has an adapter, is reordered or does not suit the kernels.
@@ -246,7 +246,7 @@ class _CudaDecodeGraph:
     """The GPU's `DecodeGraph`: recorded launches, and the attention tables that point them at sequences."""
 
     def __init__(self, tables: FixedTables, replay: Callable[[int], None]) -> None:
-        self.most_pages = tables.max_pages
+        self.max_pages = tables.max_pages
         self._tables = tables
         self._replay = replay
 

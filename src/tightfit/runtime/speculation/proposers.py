@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tightfit.runtime.batch import Runner
 from tightfit.runtime.request import Request
 from tightfit.runtime.scheduler import Scheduler
-from tightfit.runtime.speculation.speculator import GRADES, DraftToken
+from tightfit.runtime.speculation.speculator import CONFIDENCE_LEVELS, DraftToken
 
 _LOOKUP_WINDOW = 32768  # the latest tokens, in which n-grams are looked up
 _MAX_NGRAM = 8
@@ -23,10 +23,10 @@ class NgramProposer:
     def __init__(self) -> None:
         self._texts: dict[Request, NDArray[np.int32]] = {}  # each request's tokens, with its draft so far
 
-    def guess(self, requests: Sequence[Request], max_tokens: int) -> list[DraftToken | None]:
+    def propose(self, requests: Sequence[Request], max_tokens: int) -> list[DraftToken | None]:
         return [self._propose_for(request) for request in requests]
 
-    def stop(self) -> None:
+    def reset(self) -> None:
         self._texts.clear()
 
     def _propose_for(self, request: Request) -> DraftToken | None:
@@ -67,7 +67,7 @@ class DraftModelProposer:
         self._draft_requests: dict[Request, Request] = {}  # by the target model's request
         self._proposals: dict[Request, DraftToken] = {}
 
-    def guess(self, requests: Sequence[Request], max_tokens: int) -> list[DraftToken | None]:
+    def propose(self, requests: Sequence[Request], max_tokens: int) -> list[DraftToken | None]:
         for request in requests:
             if request not in self._draft_requests:
                 self._start_draft(request, max_tokens)
@@ -82,7 +82,7 @@ class DraftModelProposer:
                 request.fail(draft_request.error)
         return [self._proposals.get(request) for request in requests]
 
-    def stop(self) -> None:
+    def reset(self) -> None:
         for draft_request in self._draft_requests.values():
             draft_request.cancel()
         self._draft_requests.clear()
@@ -110,6 +110,6 @@ class DraftModelProposer:
         logits = np.pad(logits[: self._shared_vocab_size], (0, missing_ids), constant_values=-np.inf)
         token = request.sampler(logits, tokens, request.prompt_tokens)
         probability = 1 / np.exp(np.minimum(logits - logits[token], _MAX_LOGIT_GAP)).sum()
-        confidence = min(GRADES - 1, int(GRADES * probability))
+        confidence = min(CONFIDENCE_LEVELS - 1, int(CONFIDENCE_LEVELS * probability))
         self._proposals[request] = DraftToken(token, confidence)
         return token

@@ -14,10 +14,10 @@ from tightfit.runtime.request import Request
 
 MAX_DRAFT_TOKENS = 16
 """The most draft tokens in a batch, over all its requests."""
-GRADES = 4
+CONFIDENCE_LEVELS = 4
 """How many levels of confidence there are. Each has its own acceptance rate."""
 
-_PRIOR_ACCEPTANCE_RATES = np.linspace(0.3, 0.9, GRADES)
+_PRIOR_ACCEPTANCE_RATES = np.linspace(0.3, 0.9, CONFIDENCE_LEVELS)
 _PRIOR_WEIGHT = 1.0  # in verified tokens
 _ACCEPTANCE_DECAY = 1 - 1 / 256  # at each step, so that a proposer that has failed is tried again
 
@@ -34,17 +34,17 @@ class DraftToken(NamedTuple):
     """A token that a proposer expects the model to sample."""
 
     token: int
-    grade: int
+    confidence: int
     """The proposer's level of confidence in it. 0 is the lowest."""
 
 
 class Proposer(Protocol):
     """Proposes draft tokens, one for each request at a time."""
 
-    def guess(self, requests: Sequence[Request], max_tokens: int) -> list[DraftToken | None]:
+    def propose(self, requests: Sequence[Request], max_tokens: int) -> list[DraftToken | None]:
         """Returns the next token of each request's draft, or None if it has none. No draft outgrows `max_tokens`."""
 
-    def stop(self) -> None:
+    def reset(self) -> None:
         """Ends the current drafts. The next ones start from the requests' own tokens."""
 
 
@@ -55,7 +55,7 @@ class _Timing(NamedTuple):
     seconds: float
 
 
-class StepTimes:
+class StepTimeModel:
     """Predicts a step's time from its number of tokens, by a line that is fitted to the recent steps."""
 
     def __init__(self) -> None:
@@ -100,30 +100,32 @@ class Speculator:
 
     def __init__(self, proposer: Proposer) -> None:
         self._proposer = proposer
-        self.times = StepTimes()
+        self.step_times = StepTimeModel()
         # Decayed counts of draft tokens, by level of confidence.
-        self._accepted = np.zeros(GRADES)
-        self._verified = np.zeros(GRADES)
+        self._accepted = np.zeros(CONFIDENCE_LEVELS)
+        self._verified = np.zeros(CONFIDENCE_LEVELS)
         self._proposal_seconds = 0.0  # for one more token of each request
 
-    def draft(self, limits: Mapping[Request, int], tokens: int, max_total: int) -> dict[Request, list[DraftToken]]:
+    def propose_drafts(
+        self, limits: Mapping[Request, int], tokens: int, max_total: int
+    ) -> dict[Request, list[DraftToken]]:
         """Returns each request's draft, within its limit, for a step that has `tokens` and takes `max_total` more."""
         self._accepted *= _ACCEPTANCE_DECAY
         self._verified *= _ACCEPTANCE_DECAY
         drafts: dict[Request, list[DraftToken]] = {request: [] for request in limits}
-        if self.times.has_samples:
+        if self.step_times.has_samples:
             try:
                 self._extend_drafts(drafts, limits, tokens=tokens, max_total=max_total)
             finally:
-                self._proposer.stop()
+                self._proposer.reset()
         return drafts
 
-    def score(self, draft: Sequence[DraftToken], accepted: int) -> None:
+    def record_acceptance(self, draft: Sequence[DraftToken], accepted: int) -> None:
         """Records that a draft's first `accepted` tokens were right. Those after the first wrong one say nothing."""
         for draft_token in draft[:accepted]:
-            self._accepted[draft_token.grade] += 1
+            self._accepted[draft_token.confidence] += 1
         for draft_token in draft[: accepted + 1]:
-            self._verified[draft_token.grade] += 1
+            self._verified[draft_token.confidence] += 1
 
     def _extend_drafts(
         self, drafts: Mapping[Request, list[DraftToken]], limits: Mapping[Request, int], *, tokens: int, max_total: int
@@ -135,8 +137,8 @@ class Speculator:
         rates = (self._accepted + _PRIOR_ACCEPTANCE_RATES * _PRIOR_WEIGHT) / (self._verified + _PRIOR_WEIGHT)
         prior_accepted = _PRIOR_ACCEPTANCE_RATES.mean() * _PRIOR_WEIGHT
         mean_rate = (self._accepted.sum() + prior_accepted) / (self._verified.sum() + _PRIOR_WEIGHT)
-        verify_seconds = self.times.slope
-        step_seconds = self.times.predict_seconds(tokens)
+        verify_seconds = self.step_times.slope
+        step_seconds = self.step_times.predict_seconds(tokens)
         expected_tokens = float(len(drafts))
         tokens_left = max_total
         chances = dict.fromkeys(drafts, 1.0)  # for each draft that is still growing, that all of it is accepted
@@ -159,7 +161,7 @@ class Speculator:
             for request, proposal in zip(growing, proposals, strict=True):
                 if proposal is None:
                     continue
-                chance = chances[request] * rates[proposal.grade]
+                chance = chances[request] * rates[proposal.confidence]
                 if chance > verify_seconds * expected_tokens / step_seconds:
                     drafts[request].append(proposal)
                     next_chances[request] = chance
@@ -174,7 +176,7 @@ class Speculator:
     ) -> list[DraftToken | None]:
         """Calls the proposer, and updates the moving average of its time."""
         began = time.perf_counter()
-        proposals = self._proposer.guess(requests, max_tokens)
+        proposals = self._proposer.propose(requests, max_tokens)
         seconds = time.perf_counter() - began
         if mean := self._proposal_seconds:
             self._proposal_seconds += (min(seconds, _MAX_SLOWDOWN * mean) - mean) / _PROPOSAL_TIMING_WINDOW

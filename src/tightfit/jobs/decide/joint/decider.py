@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.engine.task import HeadRows
-from tightfit.jobs.decide.case import DecisionCase, Floats, PromptPath
-from tightfit.jobs.decide.joint.encoding import RecordEncoder, Schema, option_order
+from tightfit.jobs.decide.interfaces import DecisionCase, Floats, PromptPath
+from tightfit.jobs.decide.joint.config import JointHeadConfig
+from tightfit.jobs.decide.joint.encoding import EncodedRecord, RecordEncoder, option_order
 from tightfit.jobs.decide.joint.forward import option_logits
 from tightfit.jobs.decide.joint.prompt_text import JointPromptText
-from tightfit.jobs.decide.joint.shape import Shape
-from tightfit.jobs.decide.joint.weights import HeadFile
-from tightfit.jobs.decide.questions import Decision, Question, Record
+from tightfit.jobs.decide.joint.weights import JointHeadFile
+from tightfit.jobs.decide.questions import Decision, DecisionRecord, Question
 from tightfit.runtime.model_loader import DECISION_HEAD_CONFIG
 
 
@@ -19,21 +19,23 @@ class JointHeadDecider:
     """Decides with a joint-schema head. Creating it checks all three of the head's files, and reads no weight."""
 
     def __init__(self, checkpoint: Checkpoint, prompts: PromptEncoder, hidden_size: int) -> None:
-        config = Shape.parse(checkpoint.optional_config(DECISION_HEAD_CONFIG), backbone_hidden_size=hidden_size)
-        self.own_bytes = config.own_bytes
-        self.token_bytes = config.token_bytes
-        self._head_file = HeadFile(checkpoint.source, config)
+        config = JointHeadConfig.parse(
+            checkpoint.optional_config(DECISION_HEAD_CONFIG), backbone_hidden_size=hidden_size
+        )
+        self.fixed_bytes = config.fixed_bytes
+        self.bytes_per_token = config.bytes_per_token
+        self._head_file = JointHeadFile(checkpoint.source, config)
         self._encoder = RecordEncoder(prompts, JointPromptText.read(checkpoint))
 
-    def case(self, record: Record, context: int) -> DecisionCase:
+    def build_case(self, record: DecisionRecord, context: int) -> DecisionCase:
         return _JointHeadCase(self._head_file, record.questions, self._encoder.encode(record, context))
 
 
 class _JointHeadCase:
     """The `DecisionCase` of a `JointHeadDecider`. It has one prompt, and needs the states of all its tokens."""
 
-    def __init__(self, head_file: HeadFile, questions: Sequence[Question], encoded: Schema) -> None:
-        self.paths = [PromptPath((encoded.ids,), wanted=len(encoded.ids))]
+    def __init__(self, head_file: JointHeadFile, questions: Sequence[Question], encoded: EncodedRecord) -> None:
+        self.paths = [PromptPath((encoded.ids,), output_tokens=len(encoded.ids))]
         self._head_file = head_file
         self._questions = questions
         self._encoded = encoded

@@ -11,15 +11,15 @@ from typing import NamedTuple
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import CheckpointError, TightfitError
 from tightfit.jobs.decide.joint.prompt_text import JointPromptText
-from tightfit.jobs.decide.questions import QUESTION_TYPES, Question, Record, to_text
-from tightfit.text.tokenizer import Tokenizer, any_of
+from tightfit.jobs.decide.questions import QUESTION_TYPES, DecisionRecord, Question, to_text
+from tightfit.text.tokenizer import Tokenizer, compile_trie_regex
 
 _OPENING = "<|im_start|>system\n{}<|im_end|>\n<|im_start|>user\nSTATE:\n"
 _CLOSING = "\n<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\nJOINT SCHEMA DECISIONS:"
 _REQUIRED_TOKENS = ("<|im_start|>", "<|im_end|>")
 
 
-class Field(NamedTuple):
+class EncodedField(NamedTuple):
     """A question's type and its position in the prompt."""
 
     type: int
@@ -30,7 +30,7 @@ class Field(NamedTuple):
     """Its options, among all the record's options."""
 
 
-class Option(NamedTuple):
+class EncodedOption(NamedTuple):
     """An option's position in the prompt."""
 
     field: int
@@ -39,12 +39,12 @@ class Option(NamedTuple):
     """The tokens of its name and description."""
 
 
-class Schema(NamedTuple):
+class EncodedRecord(NamedTuple):
     """A record as token ids, with the positions of its questions and options."""
 
     ids: Sequence[int]
-    fields: Sequence[Field]
-    options: Sequence[Option]
+    fields: Sequence[EncodedField]
+    options: Sequence[EncodedOption]
 
 
 def option_order(question: Question) -> list[str]:
@@ -66,11 +66,11 @@ class RecordEncoder:
         self._opening = tokenizer.encode_rendered(_OPENING.format(prompt_text.system_prompt))
         self._closing = tokenizer.encode_rendered(_CLOSING)
 
-    def encode(self, record: Record, context: int) -> Schema:
+    def encode(self, record: DecisionRecord, context: int) -> EncodedRecord:
         """Encodes a record, and refuses it as soon as it has more than `context` tokens."""
         prompt = _JointPromptBuilder(self._prompts, self._text_encoder, opening=self._opening, context=context)
-        fields: list[Field] = []
-        options: list[Option] = []
+        fields: list[EncodedField] = []
+        options: list[EncodedOption] = []
         prompt.add_text(to_text(record.state))
         prompt.add_text("\n\nSCHEMA FIELDS:\n")
         for field_index, question in enumerate(record.questions):
@@ -82,12 +82,12 @@ class RecordEncoder:
                 prompt.add_text(f"OPTION {number}: ")
                 option_span = prompt.add_text(self._option_text(question, name))
                 prompt.add_text("\n")
-                options.append(Option(field=field_index, span=option_span))
+                options.append(EncodedOption(field=field_index, span=option_span))
             prompt.add_text("END FIELD\n")
             type_index = QUESTION_TYPES.index(question.type)
-            fields.append(Field(type=type_index, span=question_span, options=slice(first_option, len(options))))
+            fields.append(EncodedField(type=type_index, span=question_span, options=slice(first_option, len(options))))
         prompt.add_ids(self._closing)
-        return Schema(ids=array("i", self._prompts.ids(prompt.ids, context)), fields=fields, options=options)
+        return EncodedRecord(ids=array("i", self._prompts.encode(prompt.ids, context)), fields=fields, options=options)
 
     def _option_text(self, question: Question, name: str) -> str:
         option = {"option_id": name}
@@ -106,7 +106,7 @@ class _UserTextEncoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._added_token_pattern = any_of(
+        self._added_token_pattern = compile_trie_regex(
             text for text, token_id in tokenizer.added_tokens.items() if token_id not in tokenizer.hidden_ids
         )
 
@@ -116,7 +116,7 @@ class _UserTextEncoder:
             if index % 2:  # `split` puts the matches at the odd indices
                 ids.append(self._tokenizer.added_tokens[part])
             else:
-                ids += self._tokenizer.encode_plain(part)
+                ids += self._tokenizer.encode_ordinary(part)
         return ids
 
 
@@ -133,7 +133,9 @@ class _JointPromptBuilder:
 
     def add_text(self, text: str) -> slice:
         """Appends a text and returns its span. No part of the text becomes a special token."""
-        self._prompts.estimate(text, self._context)  # refuses a text that is far too long, before it is encoded whole
+        self._prompts.estimate_tokens(
+            text, self._context
+        )  # refuses a text that is far too long, before it is encoded whole
         return self.add_ids(self._text_encoder.encode(text))
 
     def add_ids(self, ids: Sequence[int]) -> slice:

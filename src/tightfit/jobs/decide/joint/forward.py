@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tightfit.engine.task import HeadRows
-from tightfit.jobs.decide.case import Floats
-from tightfit.jobs.decide.joint.encoding import Field, Option, Schema
+from tightfit.jobs.decide.interfaces import Floats
+from tightfit.jobs.decide.joint.config import BLOCK_ROWS
+from tightfit.jobs.decide.joint.encoding import EncodedField, EncodedOption, EncodedRecord
 from tightfit.jobs.decide.joint.layers import cosine_similarity, decoder_layer, evidence_layer, mlp, softmax
-from tightfit.jobs.decide.joint.shape import BLOCK
 from tightfit.jobs.decide.joint.weights import JointHeadWeights
 from tightfit.ops.linalg import blocks
 
@@ -24,7 +24,7 @@ _SpanVectors = Callable[[slice], Floats]
 _MAX_LOGIT_SCALE = 100
 
 
-def option_logits(states: Floats, record: Schema, head_rows: HeadRows, weights: JointHeadWeights) -> Floats:
+def option_logits(states: Floats, record: EncodedRecord, head_rows: HeadRows, weights: JointHeadWeights) -> Floats:
     """Returns a logit for every option of every question, from the backbone's final states [tokens, hidden_size]."""
     config = weights.config
     field_of_option = np.array([option.field for option in record.options])
@@ -36,14 +36,14 @@ def option_logits(states: Floats, record: Schema, head_rows: HeadRows, weights: 
         return head_rows(record.ids[span])
 
     memory = np.empty((len(states), config.width), np.float32)  # torch's name for what cross-attention attends to
-    for rows in blocks(len(memory), BLOCK):
+    for rows in blocks(len(memory), BLOCK_ROWS):
         memory[rows] = weights.linear("memory_projection", normed_states(rows))
     last_state = normed_states(slice(-1, None))
     question_means = _span_means(normed_states, record.fields, config.hidden_size)
 
     options = np.empty((len(record.options), config.width), np.float32)
     priors = np.empty(len(record.options), np.float32)
-    for rows in blocks(len(options), BLOCK):
+    for rows in blocks(len(options), BLOCK_ROWS):
         options[rows], priors[rows] = _embed_options(
             weights,
             context_means=_span_means(normed_states, record.options[rows], config.hidden_size),
@@ -55,7 +55,7 @@ def option_logits(states: Floats, record: Schema, head_rows: HeadRows, weights: 
         evidence_layer(options, memory, weights.submodule(f"evidence_layers.{layer}"))
 
     fields = np.empty((len(record.fields), config.width), np.float32)
-    for rows in blocks(len(fields), BLOCK):
+    for rows in blocks(len(fields), BLOCK_ROWS):
         fields[rows] = _embed_fields(
             weights, record.fields[rows], question_means=question_means[rows], options=options, last_state=last_state
         )
@@ -63,7 +63,7 @@ def option_logits(states: Floats, record: Schema, head_rows: HeadRows, weights: 
         decoder_layer(fields, memory, weights.submodule(f"layers.{layer}"))
 
     match_scores = np.empty(len(options), np.float32)
-    for rows in blocks(len(options), BLOCK):
+    for rows in blocks(len(options), BLOCK_ROWS):
         match_scores[rows] = _match_scores(weights, fields=fields[field_of_option[rows]], options=options[rows])
     gate = (1 + math.tanh(weights.read("residual_gate") / 2)) / 2  # the sigmoid, in a form that cannot overflow
     return np.asarray(priors + gate * match_scores)
@@ -88,7 +88,12 @@ def _embed_options(
 
 
 def _embed_fields(
-    weights: JointHeadWeights, fields: Sequence[Field], *, question_means: Floats, options: Floats, last_state: Floats
+    weights: JointHeadWeights,
+    fields: Sequence[EncodedField],
+    *,
+    question_means: Floats,
+    options: Floats,
+    last_state: Floats,
 ) -> Floats:
     """Returns the fields' initial vectors [questions, width], from `question_means` [questions, hidden_size]."""
     queries = weights.linear("question_projection", question_means)
@@ -118,13 +123,15 @@ def _match_scores(weights: JointHeadWeights, *, fields: Floats, options: Floats)
     return _logit_scale(weights, "joint_logit_scale") * cosine_similarity(fields, options) + residual[:, 0]
 
 
-def _span_means(vectors: _SpanVectors, items: Sequence[Field] | Sequence[Option], hidden_size: int) -> Floats:
+def _span_means(
+    vectors: _SpanVectors, items: Sequence[EncodedField] | Sequence[EncodedOption], hidden_size: int
+) -> Floats:
     """Returns the mean vector over each item's span, [items, hidden_size]. An empty span gives zeros."""
     means = np.zeros((len(items), hidden_size), np.float32)
     for index in range(len(items)):
         span = items[index].span
-        for start in range(span.start, span.stop, BLOCK):
-            block = slice(start, min(start + BLOCK, span.stop))
+        for start in range(span.start, span.stop, BLOCK_ROWS):
+            block = slice(start, min(start + BLOCK_ROWS, span.stop))
             means[index] += vectors(block).sum(0) / (span.stop - span.start)
     return means
 

@@ -9,8 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from tightfit.jobs.decide.case import Floats
-from tightfit.jobs.decide.joint.shape import BLOCK
+from tightfit.jobs.decide.interfaces import Floats
+from tightfit.jobs.decide.joint.config import BLOCK_ROWS
 from tightfit.jobs.decide.joint.weights import JointHeadWeights
 from tightfit.ops.linalg import blocks
 
@@ -52,7 +52,7 @@ class JointHeadAttention:
         self._weights = weights
         self._keys = np.empty(source.shape[::-1], np.float32)  # transposed: [width, sources]
         self._values = np.empty_like(source)
-        for rows in blocks(len(source), BLOCK):
+        for rows in blocks(len(source), BLOCK_ROWS):
             x = norm(source[rows])
             self._keys[:, rows] = weights.in_projection("key", x).T
             self._values[rows] = weights.in_projection("value", x)
@@ -60,7 +60,7 @@ class JointHeadAttention:
     def __call__(self, x: Floats) -> Floats:
         """Returns the attention's output [rows, width] for the queries' inputs [rows, width]."""
         weights = self._weights
-        matmul = weights.algebra.product
+        matmul = weights.algebra.matmul
         head_dim = weights.config.width // weights.config.heads
         x = weights.in_projection("query", x) / np.float32(math.sqrt(head_dim))
         for head in blocks(weights.config.width, head_dim):
@@ -99,4 +99,4 @@ def cosine_similarity(a: Floats, b: Floats) -> Floats:
 
 def _row_blocks(x: Floats) -> Iterator[Floats]:
     """Yields views of consecutive blocks of rows."""
-    return (x[rows] for rows in blocks(len(x), BLOCK))
+    return (x[rows] for rows in blocks(len(x), BLOCK_ROWS))

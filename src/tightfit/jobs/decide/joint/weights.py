@@ -14,8 +14,8 @@ from tightfit import ops
 from tightfit.checkpoint.safetensors import TensorInfo, read_tensors
 from tightfit.checkpoint.source import CheckpointSource
 from tightfit.errors import CheckpointError
-from tightfit.jobs.decide.case import Floats
-from tightfit.jobs.decide.joint.shape import BLOCK, Shape
+from tightfit.jobs.decide.interfaces import Floats
+from tightfit.jobs.decide.joint.config import BLOCK_ROWS, JointHeadConfig
 from tightfit.ops.linalg import LinearAlgebra, blocks
 from tightfit.runtime.model_loader import DECISION_HEAD_CONFIG, DECISION_HEAD_WEIGHTS
 
@@ -29,7 +29,7 @@ class JointHeadWeights(NamedTuple):
 
     file: BinaryIO
     tensors: Mapping[str, TensorInfo]
-    config: Shape
+    config: JointHeadConfig
     algebra: LinearAlgebra
     """Does the matmuls. numpy's take buffers that no budget counts, and sum in an order that depends on the threads."""
     prefix: str = ""
@@ -76,20 +76,20 @@ class JointHeadWeights(NamedTuple):
         """Returns x @ W.T + b for some rows of W. It is computed as (W @ x.T).T, so that W is used as it is stored."""
         x_transposed = x.T.copy()
         out = np.zeros((len(rows), len(x)), np.float32)
-        for block in blocks(len(rows), BLOCK):
-            self.algebra.add_product(out[block], self.read(f"{stem}weight", rows[block]), x_transposed)
+        for block in blocks(len(rows), BLOCK_ROWS):
+            self.algebra.add_matmul(out[block], self.read(f"{stem}weight", rows[block]), x_transposed)
         if f"{self.prefix}{stem}bias" in self.tensors:
             out += self.read(f"{stem}bias", rows)[:, None]
         return out.T.copy()
 
 
-class HeadFile:
+class JointHeadFile:
     """The joint head's safetensors file.
 
     Creating it checks the file's header against the config. A file on the Hub is not downloaded for that.
     """
 
-    def __init__(self, source: CheckpointSource, config: Shape) -> None:
+    def __init__(self, source: CheckpointSource, config: JointHeadConfig) -> None:
         self._source = source
         self._config = config
         self._name = f"{source.name}/{DECISION_HEAD_WEIGHTS}"

@@ -13,7 +13,7 @@ from tightfit.formats.compressed_tensors import METHOD
 from tightfit.formats.weight import FLOATS, GROUP, Weight
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.jobs.quantize.shards import TensorEntry
-from tightfit.memory.expert_layouts import Layout
+from tightfit.memory.expert_layouts import ExpertLayout
 from tightfit.memory.needs import MatrixSpec
 from tightfit.memory.weight_map import WeightMap
 from tightfit.ops.linalg import Floats, QuantGrid, QuantizedRows
@@ -50,7 +50,7 @@ class FormatWriter(ABC):
     default_group_size = GROUP
     only_experts = False
     """Whether the format can quantize nothing but routed experts."""
-    expert_layout: Layout | None = None
+    expert_layout: ExpertLayout | None = None
     """How the format stores experts. None keeps the source's layout."""
 
     def __init__(self, weight_map: WeightMap, recipe: Recipe) -> None:

@@ -57,7 +57,7 @@ def _to_float16(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize_on_alignment=["tokens", "block_tables"])
-def turn_and_append(
+def rotate_and_append(
     qkv: tl.tensor,
     tokens: tl.tensor,
     block_tables: tl.tensor,

@@ -197,7 +197,7 @@ def _row_pointers(memory: tl.tensor, slice_entry: tl.tensor, rows: tl.tensor, WO
 
 
 @triton.jit(do_not_specialize=["entries", "stride"], do_not_specialize_on_alignment=["targets", "groups", "out"])
-def multiply_decode(
+def matmul_decode(
     memory: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -267,7 +267,7 @@ def multiply_decode(
 
 
 @triton.jit(do_not_specialize=["tile_count", "stride"], do_not_specialize_on_alignment=["targets", "tiles", "out"])
-def multiply_prefill(
+def matmul_prefill(
     memory: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,

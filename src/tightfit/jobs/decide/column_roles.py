@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.lines import normalize_name
+from tightfit.jobs.decide.line_reader import normalize_name
 
 LABEL_PREFIX = "label_"
 _UNNAMED_LABELS = ("label", "labels")  # these names do not say which question they answer
@@ -25,7 +25,7 @@ class ColumnRoles(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnChoice:
     """The user's choice of columns, and the rules for the columns that the user did not name."""
 
     text: Sequence[str] = ()

@@ -10,9 +10,9 @@ from itertools import accumulate, chain
 import numpy as np
 
 from tightfit.engine.task import HeadRows, Task, raise_if_failed
-from tightfit.jobs.decide.case import DecisionCase, PromptPath
+from tightfit.jobs.decide.interfaces import DecisionCase, PromptPath
 from tightfit.jobs.decide.questions import Decision
-from tightfit.runtime.block_manager import page_marks
+from tightfit.runtime.block_manager import page_aligned_lengths
 from tightfit.runtime.request import SOLE_OWNER, CacheOwner, Request
 from tightfit.runtime.scheduler import Scheduler
 
@@ -44,7 +44,7 @@ class DecisionTask(Task):
             number, path = self._unscheduled.popleft()
             request = self._request_for(path)
             if number == 0 and self._owner is not SOLE_OWNER:  # so that a later call can reuse the state's pages
-                request.snapshot_lengths |= page_marks(request.snapshot_lengths)
+                request.snapshot_lengths |= page_aligned_lengths(request.snapshot_lengths)
             self._path_numbers[request] = number
             scheduler.add(request)
 
@@ -62,8 +62,8 @@ class DecisionTask(Task):
         branch_points = set(accumulate(map(len, path.pieces))) - {path.tokens}
         return Request(
             list(chain(*path.pieces)),
-            states_out=np.empty((path.wanted, self._hidden_size), np.float32),
-            use_prefix_cache=path.wanted < path.tokens,
+            states_out=np.empty((path.output_tokens, self._hidden_size), np.float32),
+            use_prefix_cache=path.output_tokens < path.tokens,
             snapshot_lengths=branch_points,
             owner=self._owner,
         )

@@ -177,7 +177,7 @@ class LayerQuantizer:
         inputs: HiddenStateFile,
     ) -> Iterator[SolvedMatrix]:
         """Solves and writes a linear's matrices. A pass collects as many Hessians as fit, which are solved together."""
-        from tightfit.jobs.quantize.stacks import GpuSolver  # imports torch
+        from tightfit.jobs.quantize.gpu_solver import GpuSolver  # imports torch
 
         gpu = self._device.gpu
         assert gpu and context.output_weights
@@ -189,7 +189,7 @@ class LayerQuantizer:
         for batch in blocks(len(experts), experts_per_pass):
             batch_targets = {expert: by_expert[expert] for expert in experts[batch]}
             reserved_bytes = len(batch_targets) * hessian_bytes
-            with GpuSolver(gpu.beside(reserved_bytes), batch_targets, self._layout, context.solver) as solver:
+            with GpuSolver(gpu.with_reserved(reserved_bytes), batch_targets, self._layout, context.solver) as solver:
                 branch_pass = self._pass(branch, context.output_weights, reserved_gpu_bytes=reserved_bytes)
                 branch_pass.observe(context.available_bytes, inputs=inputs, linear=linear, hessians=solver.hessians)
                 yield from solver.solve(self._max_effective_tokens)
@@ -203,7 +203,7 @@ class LayerQuantizer:
             tally.add_expert(expert, tokens, fell_back=fell_back)
 
     def _pass(self, branch: ResidualBranch, weights: WeightResolver, *, reserved_gpu_bytes: int = 0) -> BranchPass:
-        device = self._device.beside(reserved_gpu_bytes)
+        device = self._device.with_reserved(reserved_gpu_bytes)
         return BranchPass(self._decoder, branch, weights=weights, device=device, chunks=self._chunks)
 
     def _source_pass(self, branch: ResidualBranch) -> BranchPass:
@@ -212,7 +212,7 @@ class LayerQuantizer:
 
     def _min_gpu_bytes_for(self, gpu: ops.Gpu, branch: ResidualBranch, targets: list[QuantTarget]) -> int:
         """Returns the GPU memory for one Hessian, plus the larger of collecting it and solving its `targets`."""
-        from tightfit.jobs.quantize.stacks import min_solver_bytes  # imports torch
+        from tightfit.jobs.quantize.gpu_solver import min_solver_bytes  # imports torch
 
         pass_bytes = gpu.overhead + with_margin(self._source_pass(branch).min_gpu_bytes - gpu.overhead)
         solve_bytes = gpu.overhead + max(min_solver_bytes(target, self._layout) for target in targets)

@@ -8,7 +8,13 @@ import numpy as np
 from tightfit import ops
 from tightfit.checkpoint.safetensors import TensorInfo
 from tightfit.formats.weight import Weight
-from tightfit.memory.weight_chunks import WeightChunk, room_anywhere, room_of, slack, workshop_bytes
+from tightfit.memory.weight_chunks import (
+    WeightChunk,
+    chunk_slack_bytes,
+    footprint_bytes,
+    max_footprint_bytes,
+    repack_scratch_bytes,
+)
 from tightfit.memory.weight_source import FileWeightSource, PrefetchRing
 from tightfit.ops.linalg import ROW_PANEL, Floats, LinearAlgebra, blocks
 from tightfit.platform.arena import ALIGNMENT, Arena
@@ -43,10 +49,10 @@ def plan_source_buffers(weights: Iterable[Weight], threads: int) -> SourceBuffer
     repack_bytes = 0
     ring_bytes = _BLOCK_BYTES
     for weight in weights:
-        chunk = weight if weight.packed else weight.cut(0, rows_per_block(weight, threads))
-        num_chunks = 1 if weight.packed else _CHUNKS_IN_RING
-        repack_bytes = max(repack_bytes, workshop_bytes(weight))
-        ring_bytes = max(ring_bytes, num_chunks * (room_anywhere([chunk]) + slack(weight)))
+        chunk = weight if weight.needs_unpacking else weight.slice_rows(0, rows_per_block(weight, threads))
+        num_chunks = 1 if weight.needs_unpacking else _CHUNKS_IN_RING
+        repack_bytes = max(repack_bytes, repack_scratch_bytes(weight))
+        ring_bytes = max(ring_bytes, num_chunks * (max_footprint_bytes([chunk]) + chunk_slack_bytes(weight)))
     return SourceBuffers(round_up(repack_bytes, ALIGNMENT), round_up(ring_bytes, ALIGNMENT))
 
 
@@ -58,8 +64,8 @@ class SourceReader:
         self._arena = Arena(buffers.total_bytes)
         self._backend = ops.CpuBackend(self._arena, device)
         self._reader = AsyncReader(files, self._arena)
-        repack_region = self._arena.take(buffers.repack_bytes)
-        self._ring_region = self._arena.take(buffers.ring_bytes)
+        repack_region = self._arena.allocate(buffers.repack_bytes)
+        self._ring_region = self._arena.allocate(buffers.ring_bytes)
         weight_source = FileWeightSource(self._reader, self._backend, repack_region)
         self._ring = PrefetchRing(weight_source, self._ring_region, ReadPriority.NOW)
         self.algebra = LinearAlgebra(self._backend.machine)
@@ -78,19 +84,19 @@ class SourceReader:
             length = block.stop - block.start
             layout = plan_reads([Extent(file, offset + block.start, length)])
             self._reader.read(layout, buffer.start, ReadPriority.NOW).wait()
-            start = buffer.start + layout.places[0]
+            start = buffer.start + layout.offsets[0]
             yield block.start, self._arena.bytes.data[start : start + length]
 
     def read_rows(self, weight: Weight) -> Iterator[tuple[int, Floats]]:
         """Yields a matrix as (first row, float32 values). A matrix that is stored transposed is read whole first."""
         block_rows = rows_per_block(weight, self._threads)
         parts: Iterable[Weight] = [weight]
-        if not weight.packed:
-            parts = (weight.cut(block.start, block.stop) for block in blocks(weight.rows, block_rows))
-        chunks = (WeightChunk(part, part.first_row - weight.first_row, room_of([part])) for part in parts)
+        if not weight.needs_unpacking:
+            parts = (weight.slice_rows(block.start, block.stop) for block in blocks(weight.rows, block_rows))
+        chunks = (WeightChunk(part, part.first_row - weight.first_row, footprint_bytes([part])) for part in parts)
         for chunk, loaded in self._ring.stream(chunks):
             first_row = chunk.column  # a weight's rows are the columns of its matmul's output
             for block in blocks(chunk.weight.rows, block_rows):
                 values = np.empty((block.stop - block.start, weight.columns), np.float32)
-                self.algebra.expand(loaded, block.start, values)
+                self.algebra.dequantize_rows(loaded, block.start, values)
                 yield first_row + block.start, values

@@ -14,11 +14,11 @@ import numpy as np
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.engine.task import HeadRows
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.case import DecisionCase, Floats, PromptPath
-from tightfit.jobs.decide.questions import Decision, Question, Record, log_softmax, to_text
-from tightfit.runtime.block_manager import common_length
+from tightfit.jobs.decide.interfaces import DecisionCase, Floats, PromptPath
+from tightfit.jobs.decide.questions import Decision, DecisionRecord, Question, log_softmax, to_text
+from tightfit.runtime.block_manager import common_prefix_length
 
-CONTEXTS = 4
+MAX_CONTEXTS_PER_RECORD = 4
 """A record's state and all its questions together may have this many times the context's tokens."""
 
 _MAX_TEMPLATE_TOKENS = 4096
@@ -48,12 +48,12 @@ class _PromptTail(NamedTuple):
 class LabelDecider:
     """The `Decider` for chat models. It builds one prompt for each question, and the prompts share the state."""
 
-    own_bytes = 0
-    token_bytes = 0
+    fixed_bytes = 0
+    bytes_per_token = 0
 
     def __init__(self, prompts: PromptEncoder, logit_scale: float) -> None:
         self._prompts = prompts
-        self._template = prompts.history().template
+        self._template = prompts.chat_renderer().template
         self._logit_scale = np.float32(logit_scale)
         self._booleans = self._tokenize_labels(_BOOLEAN_LABELS)
         self._letters = self._tokenize_labels(_LETTER_LABELS)
@@ -63,15 +63,15 @@ class LabelDecider:
         # What two different requests have in common is the chat template's opening, which all records share.
         one = self._encode_request("A", _MAX_TEMPLATE_TOKENS)
         other = self._encode_request("B", _MAX_TEMPLATE_TOKENS)
-        self._template_opening = one[: common_length(one, other)]
+        self._template_opening = one[: common_prefix_length(one, other)]
 
-    def case(self, record: Record, context: int) -> DecisionCase:
+    def build_case(self, record: DecisionRecord, context: int) -> DecisionCase:
         """Builds the record's prefix tree: the template's opening, then the state, then a branch for each question."""
         first_prompt, tails = self._encode_prompts(record, context)
 
         # Each branch needs a token of its own, so a prompt with an empty tail leaves the trunk one token early.
         trunk_tokens = min(tail.start if tail.ids else tail.start - 1 for tail in tails)
-        opening_tokens = min(trunk_tokens, common_length(first_prompt, self._template_opening))
+        opening_tokens = min(trunk_tokens, common_prefix_length(first_prompt, self._template_opening))
         trunk_pieces = (first_prompt[:opening_tokens], first_prompt[opening_tokens:trunk_tokens])
         trunk = tuple(piece for piece in trunk_pieces if piece)
 
@@ -89,10 +89,10 @@ class LabelDecider:
             rows.update(zip(missing, head_rows(missing), strict=True))
         return np.array([(rows[token_id] * state).sum() for token_id in token_ids], np.float32) * self._logit_scale
 
-    def _encode_prompts(self, record: Record, context: int) -> tuple["array[int]", list[_PromptTail]]:
+    def _encode_prompts(self, record: DecisionRecord, context: int) -> tuple["array[int]", list[_PromptTail]]:
         """Returns the first question's prompt and every question's tail, so that the state is stored only once."""
         state = to_text(record.state)
-        max_total_tokens = CONTEXTS * context
+        max_total_tokens = MAX_CONTEXTS_PER_RECORD * context
         first_prompt = array("i")
         tails: list[_PromptTail] = []
         for question in record.questions:
@@ -100,10 +100,10 @@ class LabelDecider:
             label_tokens = len(labels.prefix)
             if _needs_digits(question):
                 label_tokens += 1 + len(self._digits_after_letter[0].prefix)
-            request_ids = self._encode_request(f"{state}\n\n{wording(question)}", context - label_tokens)
+            request_ids = self._encode_request(f"{state}\n\n{format_question(question)}", context - label_tokens)
             prompt = array("i", request_ids + labels.prefix)
             first_prompt = first_prompt or prompt
-            shared = common_length(first_prompt, prompt)
+            shared = common_prefix_length(first_prompt, prompt)
             tails.append(_PromptTail(start=shared, ids=prompt[shared:]))
             if len(first_prompt) + sum(len(tail.ids) for tail in tails) > max_total_tokens:
                 raise TightfitError(f"The questions have more than {max_total_tokens:,} tokens. Ask fewer at once.")
@@ -131,21 +131,21 @@ class LabelDecider:
         The prefix is rendered as a finished answer, because a template closes any reasoning block before one.
         """
         messages = [{"role": "user", "content": request}, {"role": "assistant", "content": _ANSWER_PREFIX}]
-        text = self._template.run(self._template.escape(messages), variables=_NO_THINKING, finished=True)
+        text = self._template.render_escaped(self._template.escape(messages), variables=_NO_THINKING, finished=True)
         if _ANSWER_PREFIX not in text:
             raise TightfitError("This model's chat template does not write an answer as it is given.")
         end = text.rindex(_ANSWER_PREFIX) + len(_ANSWER_PREFIX)
-        return self._prompts.ids(text[:end], max_tokens, rendered=True)
+        return self._prompts.encode(text[:end], max_tokens, rendered=True)
 
     def _tokenize_labels(self, labels: Sequence[str], *, after: str = "") -> _LabelTokens:
         """Tokenizes the labels as they appear behind the answer's prefix and the text `after`."""
-        encode = self._prompts.require_tokenizer().encode_plain
+        encode = self._prompts.require_tokenizer().encode_ordinary
         lead = encode(_ANSWER_PREFIX + after)
         answers = [encode(_ANSWER_PREFIX + after + label) for label in labels]
-        shared = min(common_length(answers[0], answer) for answer in answers[1:])
+        shared = min(common_prefix_length(answers[0], answer) for answer in answers[1:])
         ids = [answer[shared] for answer in answers if len(answer) > shared]
 
-        merges_with_lead = common_length(lead, answers[0]) < len(lead) or shared < len(lead)
+        merges_with_lead = common_prefix_length(lead, answers[0]) < len(lead) or shared < len(lead)
         if merges_with_lead or len(set(ids)) < len(labels):
             raise TightfitError(f"This model's tokenizer does not tell the labels {', '.join(labels[:2])} apart.")
         return _LabelTokens(prefix=answers[0][len(lead) : shared], ids=ids)
@@ -182,7 +182,7 @@ class _LabelCase:
         return Decision(self._questions, question_logits, input_tokens=self._input_tokens)
 
 
-def wording(question: Question) -> str:
+def format_question(question: Question) -> str:
     """Returns a question as the model reads it, with its labelled options."""
     descriptions = {name: None if value is None else to_text(value) for name, value in question.options.items()}
     if question.type == "noul":

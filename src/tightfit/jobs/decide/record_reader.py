@@ -6,15 +6,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.cells import CsvRow
-from tightfit.jobs.decide.columns import AmbiguousColumnsError, Columns
+from tightfit.jobs.decide.column_roles import AmbiguousColumnsError, ColumnChoice
+from tightfit.jobs.decide.csv_rows import CsvRow
 from tightfit.jobs.decide.csv_table import CsvTable
-from tightfit.jobs.decide.lines import BLANK, LONGEST, TextLine, normalize_name, parse_json, read_lines
-from tightfit.jobs.decide.questions import Question, Record, check_json, parse_questions
+from tightfit.jobs.decide.line_reader import (
+    BLANK_CHARS,
+    MAX_RECORD_CHARS,
+    TextLine,
+    normalize_name,
+    parse_json,
+    read_lines,
+)
+from tightfit.jobs.decide.questions import DecisionRecord, Question, check_json, parse_questions
 
 _RECORD_FIELDS = ("id", "state", "questions", "labels")
 _MEDIA_FIELDS = ("assets", "images", "videos")
-_DEFAULT_COLUMNS = Columns()
+_DEFAULT_COLUMNS = ColumnChoice()
 
 
 class RecordEntry(NamedTuple):
@@ -25,7 +32,7 @@ class RecordEntry(NamedTuple):
     line: int
     chars: int
     """The number of characters that were parsed."""
-    record: Record | TightfitError
+    record: DecisionRecord | TightfitError
     """The record, or the reason why it could not be read."""
     labels: Any = None
 
@@ -35,7 +42,7 @@ def read_questions(path: Path) -> list[Question]:
     text = ""
     for line in read_lines(path):
         text += line.text
-        if len(text) > LONGEST + 1:  # too long even without a final newline, so `parse_json` refuses it
+        if len(text) > MAX_RECORD_CHARS + 1:  # too long even without a final newline, so `parse_json` refuses it
             break
     try:
         value = parse_json(TextLine(number=1, text=text))
@@ -46,10 +53,12 @@ def read_questions(path: Path) -> list[Question]:
         raise TightfitError(f"{path}: {error}") from None
 
 
-class Records:
+class RecordFile:
     """A file of records, which can be iterated any number of times. `questions` are for records that have none."""
 
-    def __init__(self, path: Path, questions: Sequence[Question] | None, columns: Columns = _DEFAULT_COLUMNS) -> None:
+    def __init__(
+        self, path: Path, questions: Sequence[Question] | None, columns: ColumnChoice = _DEFAULT_COLUMNS
+    ) -> None:
         self.path = path
         self.questions = questions
         self.table: CsvTable | None = None
@@ -69,12 +78,12 @@ class Records:
         return (self._entry_from_line(line, number) for number, line in enumerate(self._nonblank_lines(), start=1))
 
     def _nonblank_lines(self) -> Iterator[TextLine]:
-        return (line for line in read_lines(self.path) if line.text.strip(BLANK) or line.is_too_long)
+        return (line for line in read_lines(self.path) if line.text.strip(BLANK_CHARS) or line.is_too_long)
 
     def _is_jsonl(self) -> bool:
         """Tells JSONL from a table by the suffix, or else by the first line. Refuses a file that is one JSON value."""
         first_line = next(self._nonblank_lines(), None)
-        start = first_line.text.strip(BLANK) if first_line else ""
+        start = first_line.text.strip(BLANK_CHARS) if first_line else ""
         suffix = self.path.suffix.lower()
         if start == "[" or (suffix == ".json" and (start == "{" or start.startswith("["))):
             raise TightfitError(f"{self.path} is one JSON value, and must be JSONL: a whole record on each line.")
@@ -101,7 +110,7 @@ class Records:
         record_id = table.id(row) or number
         chars = row.width + sum(map(len, row.cells))
         try:
-            record = Record(table.state(row), self.questions or ())
+            record = DecisionRecord(table.state(row), self.questions or ())
         except TightfitError as error:
             return RecordEntry(id=record_id, line=row.line, chars=chars, record=_without_traceback(error))
         return RecordEntry(id=record_id, line=row.line, chars=chars, record=record, labels=table.labels(row))
@@ -179,16 +188,16 @@ class Records:
             labels = {question_id: value[keys[columns[0]]] for question_id, columns in roles.labels.items()}
         return {"state": state, "labels": labels}
 
-    def _build_record(self, fields: dict[str, Any]) -> Record:
+    def _build_record(self, fields: dict[str, Any]) -> DecisionRecord:
         state = fields.get("state")
         if state is None:
             raise TightfitError("There is no state.")
         if fields.get("questions") is not None:
-            return Record.of(state, fields["questions"])
+            return DecisionRecord.parse(state, fields["questions"])
         if not self.questions:
             raise TightfitError('It has no "questions", and there is no --questions FILE.')
         check_json(state, "The state")
-        return Record(state, self.questions)
+        return DecisionRecord(state, self.questions)
 
 
 def _refuse_media(request: dict[str, Any]) -> None:
@@ -203,4 +212,4 @@ def _without_traceback(error: TightfitError) -> TightfitError:
 
 
 def _is_filled(value: Any) -> bool:
-    return bool(value.strip(BLANK)) if isinstance(value, str) else value is not None
+    return bool(value.strip(BLANK_CHARS)) if isinstance(value, str) else value is not None

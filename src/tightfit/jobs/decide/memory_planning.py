@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import BudgetError
 from tightfit.jobs.decide.bulk_decider import BulkDecider
-from tightfit.jobs.decide.case import Decider
-from tightfit.jobs.decide.choice import choose_decider
+from tightfit.jobs.decide.decider_factory import choose_decider
+from tightfit.jobs.decide.interfaces import Decider
 from tightfit.jobs.decide.job import DecidingModel
 from tightfit.sizes import MB, round_up
 
@@ -23,7 +23,7 @@ def plan_in_turn(planners: Sequence[MemoryPlanner], *, reserved: int) -> list[De
     deciders = [choose_decider(planner.spec, planner.prompts) for planner in planners]
     overheads = [_overhead(planner, decider) for planner, decider in zip(planners, deciders, strict=True)]
     overhead = reserved + max(overheads)  # the later planner measured both models
-    overhead += sum(_LEFT_BEHIND_BYTES + decider.own_bytes for decider in deciders[:-1])
+    overhead += sum(_LEFT_BEHIND_BYTES + decider.fixed_bytes for decider in deciders[:-1])
 
     models = []
     refusals = []
@@ -38,13 +38,13 @@ def plan_in_turn(planners: Sequence[MemoryPlanner], *, reserved: int) -> list[De
 
 
 def _overhead(planner: MemoryPlanner, decider: Decider) -> int:
-    return planner.overhead + (decider.own_bytes if planner.spec.has_decision_head else 0)
+    return planner.overhead + (decider.fixed_bytes if planner.spec.has_decision_head else 0)
 
 
 def _plan_bulk(planner: MemoryPlanner, decider: Decider, *, overhead: int) -> BulkDecider:
     """Plans one model in what `overhead` leaves of the budget, or raises a BudgetError that names the minimum."""
     hidden_size = planner.spec.decoder.hidden_size
-    decider_floats_per_token = math.ceil(decider.token_bytes / 4)
+    decider_floats_per_token = math.ceil(decider.bytes_per_token / 4)
     offline_planner = planner.offline_planner(floats_per_token=hidden_size + decider_floats_per_token)
     min_tokens = planner.asked_context or min(planner.max_context, _MIN_RECORD_TOKENS)
     minimum = round_up(max(overhead + offline_planner.minimum(min_tokens), planner.opening_peak), MB)

@@ -3,9 +3,9 @@
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import CheckpointError
-from tightfit.jobs.decide.case import Decider
-from tightfit.jobs.decide.labels import LabelDecider
-from tightfit.models.registry import other_task
+from tightfit.jobs.decide.interfaces import Decider
+from tightfit.jobs.decide.label_decider import LabelDecider
+from tightfit.models.registry import non_generative_architecture
 from tightfit.runtime.model_loader import ModelSpec
 
 
@@ -19,9 +19,9 @@ def choose_decider(spec: ModelSpec, prompts: PromptEncoder) -> Decider:
     """Returns the decider for a model, or refuses a model that cannot decide."""
     refuse_prism(spec)
     head = spec.weight_map.head
-    if head is None or (other_task(spec.checkpoint.config) and not spec.has_decision_head):
+    if head is None or (non_generative_architecture(spec.checkpoint.config) and not spec.has_decision_head):
         raise CheckpointError(f"{spec.name} has no language-model head, and a decision needs some of its rows.")
-    if head.whole:
+    if head.unsplittable:
         raise CheckpointError(f"{spec.name}'s head is stored transposed, and a decision needs single rows of it.")
     if spec.has_decision_head:
         from tightfit.jobs.decide.joint.decider import JointHeadDecider
@@ -39,5 +39,5 @@ def reserve_for_decision_head(planner: MemoryPlanner) -> MemoryPlanner:
     decider = choose_decider(planner.spec, planner.prompts)
     final_state_bytes = 4 * planner.spec.decoder.hidden_size
     return planner.with_reserve(
-        decider.own_bytes, per_context_token=decider.token_bytes, per_cached_token=final_state_bytes
+        decider.fixed_bytes, per_context_token=decider.bytes_per_token, per_cached_token=final_state_bytes
     )

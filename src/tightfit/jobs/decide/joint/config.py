@@ -8,7 +8,7 @@ from tightfit.sizes import MIB
 
 TensorShapes = dict[str, tuple[int, ...]]
 
-BLOCK = 128
+BLOCK_ROWS = 128
 """How many rows are processed at once, whether they are tokens, options, questions or rows of a weight.
 
 It does not depend on the budget, so the budget cannot change the order of any sum.
@@ -25,7 +25,7 @@ _HEAP_SLACK_BYTES = 2 * MIB
 _SLACK_BYTES_PER_TOKEN = 256
 
 
-class Shape(NamedTuple):
+class JointHeadConfig(NamedTuple):
     """The sizes of a joint head. The field names are the keys of joint_head_config.json."""
 
     hidden_size: int
@@ -40,7 +40,7 @@ class Shape(NamedTuple):
     feedforward: int
 
     @classmethod
-    def parse(cls, config: Config, *, backbone_hidden_size: int) -> "Shape":
+    def parse(cls, config: Config, *, backbone_hidden_size: int) -> "JointHeadConfig":
         """Validates the head's config, and refuses any key that it does not know."""
         unknown = config.values.keys() - {*cls._fields, "dropout"}
         if unknown:
@@ -60,19 +60,19 @@ class Shape(NamedTuple):
         return head
 
     @property
-    def own_bytes(self) -> int:
+    def fixed_bytes(self) -> int:
         """The memory that a forward pass takes, however long the prompt is."""
         question_floats = MAX_QUESTIONS * (self.hidden_size + 3 * self.width)  # a mean, a field, a key and a value
         widest_row = max(self.hidden_size, self.feedforward, 4 * self.width)
-        block_floats = _LIVE_WIDE_BLOCKS * BLOCK * widest_row  # of activations and weights
+        block_floats = _LIVE_WIDE_BLOCKS * BLOCK_ROWS * widest_row  # of activations and weights
         return _FLOAT_BYTES * (question_floats + block_floats) + _HEAP_SLACK_BYTES
 
     @property
-    def token_bytes(self) -> int:
+    def bytes_per_token(self) -> int:
         """The further memory that a forward pass takes for each token of the prompt."""
         own_floats = 3 * self.width  # its projection, its key and its value
         option_floats = self.width // _MIN_OPTION_TOKENS  # its share of an option's vector
-        score_floats = BLOCK  # its attention scores from one block of queries
+        score_floats = BLOCK_ROWS  # its attention scores from one block of queries
         return _FLOAT_BYTES * (own_floats + option_floats + score_floats) + _SLACK_BYTES_PER_TOKEN
 
     def tensors(self) -> TensorShapes:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.lines import BLANK, LONGEST, TOO_LONG_MESSAGE, TextLine, read_lines
+from tightfit.jobs.decide.line_reader import BLANK_CHARS, MAX_RECORD_CHARS, TOO_LONG_MESSAGE, TextLine, read_lines
 
 _MAX_ROW_LINES = 10_000
 _STRAY_QUOTE_MESSAGE = 'It has a stray quote. Inside a quoted cell, write " as "".'
@@ -32,7 +32,7 @@ class CsvRow(NamedTuple):
         return self.cells[index] if index < len(self.cells) else ""
 
 
-def read_rows(path: Path, separator: str, skip_lines: int = 0) -> Iterator[CsvRow]:
+def read_csv_rows(path: Path, separator: str, skip_lines: int = 0) -> Iterator[CsvRow]:
     """Yields the rows that are not blank."""
     parser = _CsvRowParser(path, separator, skip_lines)
     while (row := parser.next_row()) is not None:
@@ -62,7 +62,7 @@ class _CsvRowParser:
             return self._skip_overlong_row(str(error))
         if cells is None:
             return None
-        stripped = [cell.strip(BLANK) for cell in cells]
+        stripped = [cell.strip(BLANK_CHARS) for cell in cells]
         while stripped and not stripped[-1]:
             stripped.pop()
         return CsvRow(self._row_lines[0].number, cells=stripped, width=len(cells))
@@ -78,7 +78,7 @@ class _CsvRowParser:
                 raise TightfitError(f'Line {line.number:,} of {self._path} is not UTF-8. Save the file as "CSV UTF-8".')
             self._row_lines.append(line)
             row_chars += len(line.text)
-            if row_chars > LONGEST:
+            if row_chars > MAX_RECORD_CHARS:
                 raise OverflowError(TOO_LONG_MESSAGE)
             if len(self._row_lines) > _MAX_ROW_LINES:
                 raise OverflowError(f"It has more than {_MAX_ROW_LINES:,} lines.")

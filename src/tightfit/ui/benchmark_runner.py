@@ -13,7 +13,7 @@ from typing import Any
 
 from tightfit.engine.async_engine import AsyncEngine, QueueFullError, ShuttingDownError
 from tightfit.errors import TightfitError
-from tightfit.jobs.bench.job import Bench, caches, parse_contexts
+from tightfit.jobs.bench.job import KVCacheBenchmark, caches_to_compare, parse_contexts
 from tightfit.sizes import MB, round_up
 from tightfit.ui.handlers import check_text
 
@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.1
 
 
 @dataclass
-class Trial:
+class BenchmarkState:
     """The progress and results of one benchmark. The benchmark's thread writes them, and the event loop reads them."""
 
     rows: list[dict[str, Any]] = field(default_factory=list)
@@ -37,18 +37,20 @@ class Trial:
         return time.monotonic() - self.started_at if self.started_at else 0
 
 
-BenchmarkFunction = Callable[[Trial, list[int]], None]
+BenchmarkFunction = Callable[[BenchmarkState, list[int]], None]
 """Measures at these context lengths, and writes the results into the state."""
 
 
-class Laboratory:
+class BenchmarkRunner:
     """Runs one benchmark at a time with the model unloaded. Its other public methods are the benchmarks."""
 
     def __init__(self, engine: AsyncEngine) -> None:
         self._engine = engine
         self._is_running = False
 
-    async def run(self, benchmark: BenchmarkFunction, state: Trial, contexts_text: str, *, argument_name: str) -> None:
+    async def run(
+        self, benchmark: BenchmarkFunction, state: BenchmarkState, contexts_text: str, *, argument_name: str
+    ) -> None:
         """Runs a benchmark at comma-separated context lengths. Cancelling this stops it.
 
         `argument_name` is what an error's message calls `contexts_text`.
@@ -70,10 +72,10 @@ class Laboratory:
             self._is_running = False
             state.cancelled.set()
 
-    def caches(self, state: Trial, contexts: list[int]) -> None:
+    def compare_kv_caches(self, state: BenchmarkState, contexts: list[int]) -> None:
         """Compares the KV caches, as `tightfit bench` does."""
         planner = self._engine.planner
-        bench = Bench(planner, contexts, caches(on_gpu=planner.spec.device.gpu is not None))
+        bench = KVCacheBenchmark(planner, contexts, caches_to_compare(on_gpu=planner.spec.device.gpu is not None))
         finished_steps = 0
 
         def advance(next_steps: int) -> None:
@@ -85,14 +87,14 @@ class Laboratory:
         for row in bench.run(advance):
             state.rows.append(json.loads(json.dumps(asdict(row))))  # makes its keys strings, as `--json` has them
 
-    def phase(self, state: Trial, contexts: list[int]) -> None:
+    def profile_phase_attention(self, state: BenchmarkState, contexts: list[int]) -> None:
         """Profiles phase attention in a child process, since torch never gives its memory back.
 
         The child gets what is left of the budget once the server has unloaded the model.
         """
         planner = self._engine.planner
         plan = self._engine.plan
-        server_bytes = round_up(plan.host.overhead if plan.host else plan.peak - plan.arena, MB)
+        server_bytes = round_up(plan.host.overhead_bytes if plan.host else plan.peak_bytes - plan.arena_bytes, MB)
         arguments = [
             "bench",
             "--phase",
@@ -111,7 +113,7 @@ class Laboratory:
             raise TightfitError(cause or f"The profile's process ended with status {status}.")
         state.rows = json.loads(stdout)["results"]
 
-    def _run_tightfit(self, state: Trial, arguments: Sequence[str]) -> tuple[int, str, str]:
+    def _run_tightfit(self, state: BenchmarkState, arguments: Sequence[str]) -> tuple[int, str, str]:
         """Returns a command's exit status, standard output and standard error. Stopping the benchmark kills it."""
         command = [sys.executable, "-P", "-m", "tightfit", *arguments]
         with subprocess.Popen(
@@ -126,7 +128,7 @@ class Laboratory:
             finally:
                 child.kill()
 
-    def _raise_if_stopped(self, state: Trial) -> None:
+    def _raise_if_stopped(self, state: BenchmarkState) -> None:
         if self._engine.is_closing:
             raise ShuttingDownError("The server is shutting down.")
         if state.cancelled.is_set():

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from tightfit.errors import TightfitError
 
-LONGEST = 250_000
+MAX_RECORD_CHARS = 250_000
 """The most characters in a record."""
-TOO_LONG_MESSAGE = f"It is longer than the limit of {LONGEST:,} characters."
-BLANK = " \t\n\xa0\ufeff\x1a"
+TOO_LONG_MESSAGE = f"It is longer than the limit of {MAX_RECORD_CHARS:,} characters."
+BLANK_CHARS = " \t\n\xa0\ufeff\x1a"
 """White space, and what concatenating files leaves between them: a byte-order mark and DOS's end-of-file mark."""
 
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte that is not UTF-8
@@ -32,7 +32,7 @@ class TextLine(NamedTuple):
     @property
     def is_too_long(self) -> bool:
         newline_chars = 1 if self.text.endswith("\n") else 0
-        return len(self.text) - newline_chars > LONGEST
+        return len(self.text) - newline_chars > MAX_RECORD_CHARS
 
     @property
     def is_utf8(self) -> bool:
@@ -46,7 +46,7 @@ def read_lines(path: Path) -> Iterator[TextLine]:
             raise TightfitError(f"{path} is not a regular file, and it has to be read more than once.")
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for number in count(1):
-                text = file.readline(LONGEST + 1)
+                text = file.readline(MAX_RECORD_CHARS + 1)
                 if not text:
                     return
                 if number == 1 and "\0" in text:  # as in a workbook, an archive or UTF-16
@@ -54,7 +54,7 @@ def read_lines(path: Path) -> Iterator[TextLine]:
                 quotes = text.count('"')
                 piece = text
                 while piece and not piece.endswith("\n"):
-                    piece = file.readline(LONGEST)
+                    piece = file.readline(MAX_RECORD_CHARS)
                     quotes += piece.count('"')
                 yield TextLine(number, text, quotes)
     except OSError as error:
@@ -74,7 +74,7 @@ def parse_json(line: TextLine) -> Any:
     if not line.is_utf8:
         raise TightfitError("It is not UTF-8 text. Save the file as UTF-8.")
     try:
-        return json.loads(line.text.lstrip("\ufeff").rstrip(BLANK), object_pairs_hook=_dict_without_duplicates)
+        return json.loads(line.text.lstrip("\ufeff").rstrip(BLANK_CHARS), object_pairs_hook=_dict_without_duplicates)
     except RecursionError:
         raise TightfitError("It is nested deeper than the limit of 32 levels.") from None
     except json.JSONDecodeError as error:
@@ -89,7 +89,7 @@ def parse_json(line: TextLine) -> Any:
 def normalize_name(name: str) -> str:
     """Returns a name without the differences in how people type it: `Ticket No` and `ticket-no` give `ticket_no`."""
     folded = unicodedata.normalize("NFKC", name).casefold()
-    return re.sub(r"[\s_-]+", "_", folded.strip().strip(BLANK))
+    return re.sub(r"[\s_-]+", "_", folded.strip().strip(BLANK_CHARS))
 
 
 def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

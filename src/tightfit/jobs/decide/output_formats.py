@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.cells import read_rows
-from tightfit.jobs.decide.lines import BLANK, parse_json, read_lines
+from tightfit.jobs.decide.csv_rows import read_csv_rows
+from tightfit.jobs.decide.line_reader import BLANK_CHARS, parse_json, read_lines
 from tightfit.jobs.decide.questions import Question
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -66,7 +66,7 @@ class JsonlOutput:
 
     def _read_checked(self, path: Path) -> Iterator[OutputRow]:
         for line in read_lines(path):
-            if not line.text.strip(BLANK):
+            if not line.text.strip(BLANK_CHARS):
                 continue
             try:
                 row = parse_json(line)
@@ -85,7 +85,7 @@ class CsvOutput:
 
     def __init__(self, questions: Sequence[Question], *, with_logits: bool) -> None:
         self._key_paths = [keys for question in questions for keys in _key_paths(question, with_logits=with_logits)]
-        self._column_names = [cell(".".join(keys)) for keys in self._key_paths]
+        self._column_names = [to_csv_cell(".".join(keys)) for keys in self._key_paths]
         if len(set(self._column_names)) < len(self._column_names):
             raise TightfitError("The questions' names would give two columns one name. Take the dots out of them.")
         self.header = _csv_line(["id", *self._column_names, "line", "error"])
@@ -100,7 +100,7 @@ class CsvOutput:
     def read(self, path: Path, *, trusted: bool) -> Iterator[OutputRow]:
         """Yields a file's rows. This job's own output is `trusted`, since a row can be longer than a record may be."""
         with path.open(encoding="utf-8", newline="") as file:
-            rows = csv.reader(file) if trusted else (row.cells for row in read_rows(path, ","))
+            rows = csv.reader(file) if trusted else (row.cells for row in read_csv_rows(path, ","))
             header = [name.strip() for name in next(rows, [])]
             for cells in rows:
                 by_column = dict(zip(header, cells, strict=False))
@@ -122,7 +122,7 @@ def output_format_for(path: Path, questions: Sequence[Question] | None, *, with_
     return CsvOutput(questions, with_logits=with_logits)
 
 
-def cell(value: Any) -> str:
+def to_csv_cell(value: Any) -> str:
     """Returns a value as a CSV cell. Apostrophes are inserted where a spreadsheet would run text as a formula."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if _NUMBER.fullmatch(text) else _FORMULA_START.sub("'", text)
@@ -153,5 +153,5 @@ def _set_nested(target: dict[str, Any], keys: _KeyPath, value: Any) -> None:
 
 def _csv_line(values: Sequence[Any]) -> str:
     buffer = io.StringIO()
-    csv.writer(buffer).writerow(map(cell, values))
+    csv.writer(buffer).writerow(map(to_csv_cell, values))
     return buffer.getvalue()

@@ -19,10 +19,10 @@ from tightfit.jobs.quantize.solver import (
     non_finite_input_error,
     non_finite_weight_error,
 )
-from tightfit.jobs.quantize.source import rows_per_block
+from tightfit.jobs.quantize.source_reader import rows_per_block
 from tightfit.jobs.quantize.targets import QuantTarget, TargetsByExpert
 from tightfit.ops.gpu import gptq
-from tightfit.ops.gpu.arena import room_on
+from tightfit.ops.gpu.arena import explain_out_of_memory
 from tightfit.ops.linalg import ROW_PANEL, Floats, blocks
 
 # These include a margin, since torch cannot use all the gaps that it leaves in its memory.
@@ -31,7 +31,7 @@ _WEIGHT_COPIES = 10
 _BYTES_PER_TRIAL_VALUE = 8
 _EXTRA_TRIAL_VALUES = 8  # a clip is tried on a group's weights, and has its own scale, offset, loss and temporaries
 
-_MOST_TOGETHER = 256
+_MAX_EXPERTS_PER_BATCH = 256
 """The most experts that are solved as one batch."""
 
 
@@ -40,7 +40,7 @@ def min_solver_bytes(target: QuantTarget, layout: OutputLayout) -> int:
 
     A matrix can be solved a few rows at a time, unless it cannot be split or gets an adapter.
     """
-    needs_all_rows = target.source.whole or layout.adapter_entries(target.module)
+    needs_all_rows = target.source.unsplittable or layout.adapter_entries(target.module)
     rows = target.source.rows if needs_all_rows else ROW_PANEL
     return _factor_bytes(target) + rows * _row_bytes(target)
 
@@ -92,10 +92,10 @@ class GpuSolver(ExitStack):
 
     def __enter__(self) -> Self:
         columns = self._targets[0][0].source.columns
-        with room_on(self._gpu):
+        with explain_out_of_memory(self._gpu):
             self._stack = gptq.HessianStack(self._gpu, len(self._targets), columns)
         self.enter_context(closing(self._stack))
-        self.enter_context(room_on(self._gpu))
+        self.enter_context(explain_out_of_memory(self._gpu))
         self.hessians = {expert: _GpuHessian(self._stack, index) for index, expert in enumerate(self._by_expert)}
         return self
 
@@ -111,7 +111,7 @@ class GpuSolver(ExitStack):
             for group_size, stacks in stacks_by_group_size.items():
                 feedback = self._factor(experts, group_size) if use_gptq else None
                 for stack in stacks:
-                    self._stack.tidy()
+                    self._stack.empty_cache()
                     yield from self._solve_stack(experts, stack, feedback)
                 del feedback  # frees it before the next is made
 
@@ -133,7 +133,7 @@ class GpuSolver(ExitStack):
         expert_bytes = max(
             _factor_bytes(target) + target.source.rows * _row_bytes(target) for target in self._targets[0]
         )
-        max_experts = max(1, min(_MOST_TOGETHER, self._available_bytes // expert_bytes))
+        max_experts = max(1, min(_MAX_EXPERTS_PER_BATCH, self._available_bytes // expert_bytes))
         num_batches = math.ceil(len(self._targets) / max_experts)
         return math.ceil(len(self._targets) / num_batches)
 
@@ -142,7 +142,7 @@ class GpuSolver(ExitStack):
         ridges = self._ridges[experts]
         orders = np.stack([activation_order(diagonal, group_size) for diagonal in self._diagonals[experts] + ridges])
         while True:
-            self._stack.tidy()
+            self._stack.empty_cache()
             feedback, failed = self._stack.factor(experts, ridges, orders)
             if not any(failed):
                 return feedback
@@ -159,17 +159,17 @@ class GpuSolver(ExitStack):
         removed_by_adapter = [0.0] * len(targets)
         for rows in blocks(targets[0].source.rows, self._rows_at_once(targets)):
             reader = self._host_solver.source
-            sources = (reader.read_rows(target.source.cut(rows.start, rows.stop)) for target in targets)
-            weights = self._stack.stack(len(targets), rows.stop - rows.start, sources)
+            sources = (reader.read_rows(target.source.slice_rows(rows.start, rows.stop)) for target in targets)
+            weights = self._stack.upload_weights(len(targets), rows.stop - rows.start, sources)
             is_finite = gptq.finite(weights)
             if not all(is_finite):
                 raise non_finite_weight_error(targets[is_finite.index(False)])
 
-            nearest = gptq.round_plainly(weights, grid, ROUNDING_CLIPS)
+            nearest = gptq.round_to_nearest(weights, grid, ROUNDING_CLIPS)
             quantized = nearest
             if feedback:
-                quantized = gptq.round_with(feedback, weights, grid, GPTQ_CLIPS[grid.bits])
-                quantized.take(nearest, untrusted)
+                quantized = gptq.round_with_feedback(feedback, weights, grid, GPTQ_CLIPS[grid.bits])
+                quantized.copy_from(nearest, untrusted)
             totals += [self._stack.quadratic(experts, x) for x in (weights, quantized.errors, nearest.errors)]
 
             for index, target in enumerate(targets):

@@ -33,20 +33,22 @@ class OfflinePlanner(Protocol):
     def minimum(self, tokens: int) -> int:
         """Returns the smallest budget for this batch size."""
 
-    def resident(self, budget: int, tokens: int) -> bool:
+    def is_resident(self, budget: int, tokens: int) -> bool:
         """Whether all the weights stay in memory."""
 
-    def batch_size(self, budget: int, sizes: range) -> int:
+    def best_batch_size(self, budget: int, sizes: range) -> int:
         """Returns the batch size that is expected to be fastest."""
 
-    def largest(self, budget: int, sizes: range) -> int:
+    def max_batch_size(self, budget: int, sizes: range) -> int:
         """Returns the largest batch size that still leaves some memory for the weights."""
 
-    def running(self, budget: int, tokens: int, advance: Callable[[int], None] = ...) -> AbstractContextManager[Runner]:
+    def load_runner(
+        self, budget: int, tokens: int, advance: Callable[[int], None] = ...
+    ) -> AbstractContextManager[Runner]:
         """Loads a runner for a `with` block. `advance` is called with the tokens that have passed each layer."""
 
 
-class OfflineRunner:
+class LocalOfflinePlanner:
     """The `OfflinePlanner` for layers that run in this process. It loads a `ModelRunner`."""
 
     def __init__(
@@ -70,10 +72,10 @@ class OfflineRunner:
             device,
             weight_map,
             kv,
-            overhead=device.threads * weight_map.thread_bytes,
-            vocabulary=0,
+            overhead_bytes=device.threads * weight_map.thread_bytes,
+            vocab_size=0,
             remote=lazy or weight_map.formats.checkpoint.is_remote,
-            passing=True,
+            stateless=True,
         )
 
     def gpu_minimum(self, tokens: int) -> int:
@@ -89,23 +91,23 @@ class OfflineRunner:
     def plan(self, budget: int, tokens: int) -> MemoryPlan:
         return self._planner.plan(budget - tokens * self._caller_bytes_per_token, tokens)
 
-    def resident(self, budget: int, tokens: int) -> bool:
+    def is_resident(self, budget: int, tokens: int) -> bool:
         return self.plan(budget, tokens).is_resident(self._weight_map)
 
-    def batch_size(self, budget: int, sizes: range) -> int:
+    def best_batch_size(self, budget: int, sizes: range) -> int:
         """Prefers resident weights: with a batch that just keeps the hardware busy, or else with the smallest.
 
         If the weights must stream either way, it returns the largest batch size.
         """
-        largest = self.largest(budget, sizes)
+        largest = self.max_batch_size(budget, sizes)
         saturating_tokens = _SATURATING_GPU_TOKENS if self._device.gpu else _SATURATING_CPU_TOKENS
         index = min(len(sizes) - 1, bisect_left(sizes, saturating_tokens))
         for size in (min(largest, sizes[index]), sizes[0]):
-            if self.resident(budget, size):
+            if self.is_resident(budget, size):
                 return size
         return largest
 
-    def largest(self, budget: int, sizes: range) -> int:
+    def max_batch_size(self, budget: int, sizes: range) -> int:
         host_limit = _batch_memory_limit(self.minimum(sizes[0]), budget)
         if gpu := self._device.gpu:
             gpu_limit = _batch_memory_limit(self.gpu_minimum(sizes[0]), gpu.budget)
@@ -113,7 +115,7 @@ class OfflineRunner:
         return sizes[bisect_right(sizes, host_limit, key=self.minimum) - 1]
 
     @contextmanager
-    def running(
+    def load_runner(
         self, budget: int, tokens: int, advance: Callable[[int], None] = lambda tokens: None
     ) -> Iterator[ModelRunner]:
         runner = ModelRunner.load(

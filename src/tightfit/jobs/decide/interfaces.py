@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.engine.task import HeadRows
-from tightfit.jobs.decide.questions import Decision, Record
+from tightfit.jobs.decide.questions import Decision, DecisionRecord
 
 Floats = NDArray[np.float32]
 
@@ -24,7 +24,7 @@ class PromptPath(NamedTuple):
 
     pieces: tuple[Sequence[int], ...]
     """The token ids. No piece is empty, and there are at most `kv.recurrent_state.BRANCH_DEPTH` pieces."""
-    wanted: int = 1
+    output_tokens: int = 1
     """How many tokens, at the end of the last piece, need their final hidden states."""
 
     @property
@@ -51,10 +51,10 @@ class DecisionCase(Protocol):
 class Decider(Protocol):
     """A way to put questions to a model: by the logits of labels, or by a decision head."""
 
-    own_bytes: int
+    fixed_bytes: int
     """The fixed part of the memory that `DecisionCase.add_states` needs while it runs."""
-    token_bytes: int
+    bytes_per_token: int
     """The further memory that it needs for each token of the path."""
 
-    def case(self, record: Record, context: int) -> DecisionCase:
+    def build_case(self, record: DecisionRecord, context: int) -> DecisionCase:
         """Tokenizes a record. Refuses it if any of its prompts has more than `context` tokens."""

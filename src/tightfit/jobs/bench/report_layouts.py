@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tightfit.sizes import MB, format_size
 
-Rows = Sequence[Mapping[str, Any]]
+ResultRows = Sequence[Mapping[str, Any]]
 """A benchmark's results, as `--json` prints them."""
 
 
@@ -26,7 +26,7 @@ class ReportPanel(NamedTuple):
     logarithmic: bool
 
 
-class Layout(NamedTuple):
+class ReportLayout(NamedTuple):
     """The table and the plots of one benchmark. `columns` and `panels` are keyed by the figure that they show."""
 
     series: str
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
     columns: dict[str, ReportColumn]
     panels: dict[str, ReportPanel]
 
-    def cells(self, rows: Rows) -> list[list[str]]:
+    def cells(self, rows: ResultRows) -> list[list[str]]:
         """Returns the table as text, with the headings as its first row."""
         columns = {
             "context": ReportColumn("Context", "{:,}".format),
@@ -71,7 +71,7 @@ def _mean_recall_percent(recall_by_depth: Mapping[int, float]) -> float | None:
     return 100 * fmean(recall_by_depth.values()) if recall_by_depth else None
 
 
-CACHES = Layout(
+KV_CACHE_LAYOUT = ReportLayout(
     series="cache",
     columns={
         "kv_bytes": ReportColumn("Size", format_size),
@@ -91,7 +91,7 @@ CACHES = Layout(
         "needle_recall": ReportPanel("Needles recalled, %", _mean_recall_percent, logarithmic=False),
     },
 )
-PHASE = Layout(
+PHASE_LAYOUT = ReportLayout(
     series="attention",
     columns={
         "state_bytes": ReportColumn("State", format_size),
