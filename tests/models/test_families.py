@@ -156,7 +156,7 @@ def test_omitted_settings_take_transformers_defaults(family, tmp_path):
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in omitted}))
     oracle = tiny.oracle(folder)
     assert_close(tiny.oracle_logits(oracle, TOKENS), tiny.logits(folder, TOKENS), folder)
-    decoder = tiny.blueprint(folder).decoder
+    decoder = tiny.planner(folder).spec.decoder
     assert decoder.max_context == oracle.config.max_position_embeddings
     assert decoder.layers[0].attention_norm.eps == oracle.config.rms_norm_eps
 

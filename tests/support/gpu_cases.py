@@ -33,7 +33,7 @@ class Rig:
         self.backend = self.host = ops.CpuBackend(self.arena, ops.Device("portable", 1))
         if kind:
             self.backend = kind(ops.open_gpu(device, None), SIZE, self.host)
-            self.backend.link.page_lock(self.arena.bytes, Region(0, SIZE))
+            self.backend.transfers.page_lock(self.arena.bytes, Region(0, SIZE))
         self.backend.begin(SCRATCH)
         self.workshop = self.arena.allocate(1 << 20)
 
@@ -59,7 +59,7 @@ class Rig:
                     places = [start + place for place in layout.offsets]
                     image, runs = GpuWeightPack.of([piece.weight], [piece.column], places, start + layout.size)
                     assert image.size <= piece.footprint_bytes
-                    self.backend.link.upload([(at, start + to, size) for at, to, size in runs]).wait_on_gpu()
+                    self.backend.transfers.upload([(at, start + to, size) for at, to, size in runs]).wait_on_gpu()
                     image.layouts[0].reordered, (slice,) = slice.reordered, image.slices(start)
                 found.append(slice)
         return found

@@ -23,6 +23,7 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
     auto_reload=False,
+    undefined=jinja2.StrictUndefined,
 )
 _templates.filters.update(size=format_size, count="{:,}".format)
 
