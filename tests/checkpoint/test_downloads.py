@@ -25,7 +25,7 @@ from tightfit.checkpoint.remote import retry
 from tightfit.checkpoint.remote.download import CONNECTIONS
 from tightfit.checkpoint.remote.partial_file import PartialFile
 
-pytestmark = pytest.mark.usefixtures("own_cores")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cores")]
 
 MB = 10**6
 RUN = ("run", "org/tiny", "Hi", "--max-tokens", "4", "--ignore-eos", "--seed", "0", "--context", "64", "--json")

@@ -23,7 +23,7 @@ from hub_server import FAULTS, TOKEN, Hub, disk_usage, watching
 
 import tightfit
 
-pytestmark = pytest.mark.usefixtures("own_cores")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cores")]
 
 PROMPT, TOKENS, MB = "Hello", 6, 10**6
 OPTIONS = {"max_tokens": TOKENS, "ignore_eos": True, "seed": 0}

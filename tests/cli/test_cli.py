@@ -71,6 +71,7 @@ def test_output_that_cannot_be_written(llama):
 
 
 @pytest.mark.parametrize("options", [(), ("--calibration", tiny.LICENCE, "--calibration-tokens", 512, "--rank", 4)])
+@pytest.mark.slow
 def test_quantize_keeps_its_minimum(options, tmp_path):
     source = tiny.save(tmp_path / "source", "mixtral", hidden_size=512, intermediate_size=2048, num_hidden_layers=2)
     arguments = "quantize", source, tmp_path / "out", *options, "--min-expert-tokens", 1, "--memory"

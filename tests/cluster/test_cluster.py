@@ -33,6 +33,8 @@ from tightfit.cluster.token_history import TokenHistory
 from tightfit.cluster.workers import head_address
 from tightfit.runtime.batch import Batch, Segment
 
+pytestmark = pytest.mark.slow
+
 BUDGETS = {"one": 200_000_000, "two": 170_000_000, "three": 400_000_000}
 
 

@@ -213,6 +213,7 @@ def test_auto_meets_its_limit_and_is_remembered(family, checkpoints, tmp_path, m
 
 
 @pytest.mark.parametrize("flags", [(), ("--kv", "codebook4", "--kv-limit", 768, "--kv-policy", "spectral")])
+@pytest.mark.slow
 def test_the_command_keeps_its_minimum_while_it_spills(flags, tmp_path):
     heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128, "num_hidden_layers": 4}
     arguments = tiny.save(tmp_path, "llama", **heads), "--context", 1024, *flags

@@ -31,13 +31,13 @@ class Budgets:
 
     def __init__(self, folder):
         self.planner = tiny.planner(folder)
-        self.planner = ArenaPlanner(self.planner.spec.weight_map, self.planner.kv, 0, 0)
-        self.least = self.planner.minimum(CONTEXT)
+        self.arena_planner = ArenaPlanner(self.planner.spec.weight_map, self.planner.kv, 0, 0)
+        self.least = self.arena_planner.minimum(CONTEXT)
         weight_map = self.planner.spec.weight_map
         self.weights = weight_map.dense_bytes + weight_map.expert_bytes
 
     def plan(self, share):
-        return self.planner.plan(self.least + int(share * self.weights), CONTEXT)
+        return self.arena_planner.plan(self.least + int(share * self.weights), CONTEXT)
 
     def stage(self, share, threads=2):
         spec = self.planner.spec
@@ -146,7 +146,7 @@ def test_the_minimum_is_exact(checkpoints):
 
 @given(st.integers(0, 10**7))
 def test_a_default_context_fits_whenever_the_least_does(checkpoints, extra):
-    planner = Budgets(checkpoints("granitemoe")).planner
+    planner = Budgets(checkpoints("granitemoe")).arena_planner
     budget = planner.minimum(512) + extra
     context = planner.default_context(budget, 100_000)
     assert context >= 512 and planner.minimum(context) <= budget
@@ -210,10 +210,10 @@ def test_two_stages_in_a_row_are_one(checkpoints):
     decoder, result = planner.spec.decoder, None
     for layers in (range(1), range(1, 3)):
         weight_map = WeightMap(decoder.needs(layers), WeightResolver(planner.spec.checkpoint))
-        planner = ArenaPlanner(weight_map, EXACT_KV, 0, 0)
+        arena_planner = ArenaPlanner(weight_map, EXACT_KV, 0, 0)
         store = WeightStore(
             weight_map,
-            planner.plan(planner.minimum(64), 64),
+            arena_planner.plan(arena_planner.minimum(64), 64),
             planner.spec.checkpoint.open_shards(),
             planner.spec.device,
         )

@@ -19,6 +19,8 @@ from tightfit.memory.budget import Budget
 from tightfit.platform import process
 from tightfit.sizes import MB
 
+pytestmark = pytest.mark.slow
+
 
 def named_minimum(message):
     return int(re.search(r"--memory (\d+)MB", str(message))[1]) * MB

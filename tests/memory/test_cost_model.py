@@ -39,10 +39,10 @@ def test_a_tape_gives_the_bits_that_python_does(family, checkpoints, monkeypatch
 
 
 def with_some_experts(planner):
-    planner, weight_map = ArenaPlanner(planner.spec.weight_map, planner.kv, 0, 0), planner.spec.weight_map
-    return planner.load_runner(
-        planner.plan(planner.minimum(512, False) + weight_map.dense_bytes + 9 * weight_map.slot_bytes, 512)
-    )
+    weight_map = planner.spec.weight_map
+    arena_planner = ArenaPlanner(weight_map, planner.kv, overhead_bytes=0, vocab_size=0)
+    budget = arena_planner.minimum(512, spilling=False) + weight_map.dense_bytes + 9 * weight_map.slot_bytes
+    return planner.load_runner(arena_planner.plan(budget, 512))
 
 
 def test_experts_that_are_read_ahead_change_nothing(checkpoints, monkeypatch):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from commands import tightfit as command
 
-pytestmark = pytest.mark.usefixtures("own_cores")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cores")]
 
 TOKEN_BYTES = 33e9
 

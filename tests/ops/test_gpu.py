@@ -28,7 +28,7 @@ from tightfit.ops.device import WORKSPACE
 from tightfit.runtime.batch import Batch, Segment
 from tightfit.runtime.decode_replay import DecodeReplay
 
-pytestmark = pytest.mark.usefixtures("own_cores")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cores")]
 
 
 def logits_of(planner, *arguments):

@@ -27,7 +27,11 @@ from tightfit.ops.gpu import triton_backend
 from tightfit.ops.gpu.expert_slots import ExpertLayer
 from tightfit.ops.gpu.triton_backend import TritonBackend
 
-pytestmark = [pytest.mark.usefixtures("own_cores"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("own_cores"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]
 
 SMALL = {"hidden_size": 32, "head_dim": 16, "num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 64}
 DENSE = SMALL | {"intermediate_size": 8, "num_hidden_layers": 2 if CUDA else 1}
@@ -105,7 +109,7 @@ def test_offloaded_experts_give_the_bits_of_resident_ones(monkeypatch, tmp_path)
     with closing(ample.load_runner(plan)) as stage:
         assert isinstance(stage.store.experts, ExpertCache)
         expected = logits(stage, ids, 4)
-    host = plan.host._replace(slots=plan.expert_slots, expert_bytes=plan.expert_slots * plan.slot_bytes)
+    host = plan.host._replace(expert_slots=plan.expert_slots, expert_bytes=plan.expert_slots * plan.slot_bytes)
     tight = replace(plan, working_slots=5, host=host)
     captures = counting(monkeypatch, TritonBackend, "capture")
     with closing(ample.load_runner(tight)) as stage:

@@ -18,7 +18,11 @@ from tightfit.ops.gpu.torch_backend import TorchBackend
 pytest.importorskip("triton")
 from tightfit.ops.gpu.triton_backend import TritonBackend
 
-pytestmark = [pytest.mark.usefixtures("own_cores"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("own_cores"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]
 
 DEVICE = "cuda" if torch.cuda.is_available() else "stand-in"
 each_backend = pytest.mark.parametrize("kind", [TorchBackend, TritonBackend], ids=["plain", "triton"])

@@ -14,6 +14,8 @@ import pytest
 
 from tightfit.ops import _native
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 EMULATOR = "qemu-aarch64"

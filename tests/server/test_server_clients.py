@@ -66,6 +66,7 @@ def completion(size=0, headers=""):
     return f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n{body}".encode()
 
 
+@pytest.mark.slow
 def test_two_thousand_clients_at_once_keep_the_smallest_budget(checkpoints):
     budget = smallest_budget(checkpoints("llama"), "--threads", 1)
     with serving(checkpoints("llama"), "--memory", budget, "--threads", 1) as server:

@@ -12,7 +12,7 @@ from serving import PLAIN_COMPLETIONS, serving, smallest_budget, until
 
 from tightfit.server.limits import max_request_bytes
 
-pytestmark = [pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
 
 CHAT = "/v1/chat/completions"
 ENDLESS = {"max_tokens": 100_000, "extra_body": {"ignore_eos": True}}

@@ -19,7 +19,7 @@ from tightfit.jobs.bench.report_layouts import KV_CACHE_LAYOUT
 from tightfit.memory.budget import Budget
 from tightfit.ui import benchmark_runner, charts, conversation, examples
 
-pytestmark = [pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
 
 KEY, OTHER_KEY, BUDGET = "open-sesame", "shibboleth", 900 * 10**6
 NAME = """it's <b>"$HOME" `id` \\ \u00e9"""
@@ -214,7 +214,7 @@ def test_charts_leave_out_what_their_scale_cannot_show():
 def test_a_refusal_of_the_profile_counts_the_server_too():
     spec = SimpleNamespace(device=SimpleNamespace(threads=1))
     planner = SimpleNamespace(budget=Budget("400MB", whole_process=True), spec=spec)
-    plan = SimpleNamespace(peak=400 * 10**6, arena=100 * 10**6, context=512, host=None)
+    plan = SimpleNamespace(peak_bytes=400 * 10**6, arena_bytes=100 * 10**6, context=512, host=None)
     with pytest.raises(BudgetError, match="400MB is too small") as refusal:
         benchmark_runner.BenchmarkRunner(
             SimpleNamespace(planner=planner, plan=plan, is_closing=False)

@@ -227,9 +227,13 @@ def _shown_tools(params: SamplingParams) -> list[Tool]:
 
 
 def _refuse_dropped_roles(messages: Sequence[Message], *, template: str, rendered: str) -> None:
-    """Refuses a role outside OpenAI's unless the template names it, as Llama's names `ipython`, or has written it."""
+    """Refuses a role outside OpenAI's unless the template names it, as Llama's names `ipython`, or has written it.
+
+    It must be one word, since punctuation could join the template's own text to spell a special token.
+    """
     for role in {message["role"] for message in messages}.difference(_ROLES):
-        if role not in template and role not in rendered:
+        is_rendered = role in template or role in rendered
+        if not (is_rendered and role.isidentifier()):
             raise TightfitError(f"A message's role must be one of {', '.join(_ROLES)}, not {role!r:.40}.")
 
 

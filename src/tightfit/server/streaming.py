@@ -18,7 +18,9 @@ from tightfit.server.errors import ApiError
 from tightfit.server.responses import ChoiceBuffer, Json, ResponseBuilder
 
 _WRITE_TIMEOUT_SECONDS = 60  # how long a client may leave its response unread
-_KEEP_ALIVE_SECONDS = 15  # after this long without a write, an empty chunk tells clients and proxies that a stream is alive
+_KEEP_ALIVE_SECONDS = (
+    15  # after this long without a write, an empty chunk tells clients and proxies that a stream is alive
+)
 _CHARACTERS_PER_WRITE = 1 << 15
 
 _Header = tuple[bytes, bytes]

@@ -44,11 +44,11 @@ def build_tab(engine: AsyncEngine) -> None:
                     new_html += conversation.paragraphs(
                         user=message, reasoning=generation.reasoning, assistant=generation.content
                     )
-                speed_html = markup.render("speed.html", generation=generation, task=generation.task)
+                speed_html = _render_speed(generation)
                 yield new_html, conversation.count_user_messages(new_html), speed_html
 
     async def clear() -> _ChatOutputs:
-        return "", 0, markup.render("speed.html")
+        return "", 0, _render_speed(None)
 
     with gr.Row():
         with gr.Column(scale=2, min_width=360):
@@ -60,7 +60,7 @@ def build_tab(engine: AsyncEngine) -> None:
                 stop_button = gr.Button("Stop")
                 clear_button = gr.Button("New chat")
         with gr.Column(scale=1, min_width=340):
-            speed_panel = markup.panel(markup.render("speed.html"))
+            speed_panel = markup.panel(_render_speed(None))
             memory_panel.build_panel(engine)
             system_box = gr.Textbox("", label="System prompt", max_lines=6, visible=has_template)
             with gr.Row():
@@ -80,3 +80,8 @@ def build_tab(engine: AsyncEngine) -> None:
     replying = gr.on([message_box.submit, send_button.click], reply, inputs, outputs, **PRIVATE_HANDLER)
     stop_button.click(None, cancels=replying, **PRIVATE_HANDLER)
     clear_button.click(clear, inputs=None, outputs=outputs, cancels=replying, **PRIVATE_HANDLER)
+
+
+def _render_speed(generation: LiveGeneration | None) -> str:
+    task = generation.task if generation else None
+    return markup.render("speed.html", generation=generation, task=task)
