@@ -174,7 +174,7 @@ def quantize_layer(source: Path, *, max_stack: int, gpu_memory: str) -> tuple["L
     from tightfit.config import EngineConfig
     from tightfit.engine.loader import Hardware
     from tightfit.jobs.quantize import gpu_solver
-    from tightfit.jobs.quantize.job import Quantization
+    from tightfit.jobs.quantize.job import QuantizeJob
     from tightfit.jobs.quantize.recipe import Recipe
     from tightfit.memory.budget import Budget
     from tightfit.platform import process
@@ -185,7 +185,7 @@ def quantize_layer(source: Path, *, max_stack: int, gpu_memory: str) -> tuple["L
         text.write_bytes(np.random.default_rng(0).integers(ord("!"), ord("~") + 1, 40000, np.uint8).tobytes())
         hardware = Hardware(Budget(None, whole_process=True), ops.open_gpu("cuda", gpu_memory, whole_process=True))
         recipe = Recipe(calibration=text, min_expert_tokens=0)
-        report = Quantization(EngineConfig(model=source), hardware, out=Path(folder, "out"), recipe=recipe).run()
+        report = QuantizeJob(EngineConfig(model=source), hardware, out=Path(folder, "out"), recipe=recipe).run()
     return report.layers[0], process.peak_resident_bytes()
 
 

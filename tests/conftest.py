@@ -13,7 +13,7 @@ import pytest
 import tightfit
 from tightfit.config import EngineConfig
 from tightfit.engine.loader import Hardware
-from tightfit.jobs.quantize.job import Quantization
+from tightfit.jobs.quantize.job import QuantizeJob
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.memory.budget import Budget
 from tightfit.ops import _native
@@ -74,7 +74,7 @@ def quantize():
     def run(source, out, memory="4GB", threads=None, progress=(), **recipe):
         hardware = Hardware(Budget(memory, whole_process=False))
         config = EngineConfig(model=source, threads=threads)
-        return Quantization(config, hardware, out=out, recipe=Recipe(**recipe)).run(*progress)
+        return QuantizeJob(config, hardware, out=out, recipe=Recipe(**recipe)).run(*progress)
 
     return run
 

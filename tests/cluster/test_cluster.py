@@ -27,10 +27,10 @@ from serving import PLAIN_COMPLETIONS, serving, until
 
 import tightfit
 from tightfit import TightfitError
+from tightfit.cluster.dask_transport import head_address
 from tightfit.cluster.messages import SequenceEdit
 from tightfit.cluster.placement import parse_layers
 from tightfit.cluster.token_history import TokenHistory
-from tightfit.cluster.workers import head_address
 from tightfit.runtime.batch import Batch, Segment
 
 pytestmark = pytest.mark.slow

@@ -15,9 +15,9 @@ from serving import serving
 
 import tightfit
 from tightfit import BudgetError, TightfitError
-from tightfit.cli.chat import TerminalChat
 from tightfit.cli.fetch_progress import FetchProgress
 from tightfit.cli.run import run
+from tightfit.cli.terminal_chat import TerminalChat
 from tightfit.config import EngineConfig, SamplingParams
 from tightfit.engine.engine import Engine
 from tightfit.ops import CpuBackend

@@ -15,7 +15,7 @@ from tiny import CALIBRATED
 import tightfit
 from tightfit import CheckpointError
 from tightfit.checkpoint.checkpoint import Checkpoint
-from tightfit.cluster.identity import ModelName
+from tightfit.cluster.fingerprints import ModelName
 
 IDS, WEIGHTS = tiny.unseen_ids(100), "adapter_model.safetensors"
 ALL_LINEAR = {"target_modules": "all-linear", "target_parameters": []}

@@ -9,7 +9,7 @@ import transformers
 from packaging.version import Version
 
 from tightfit import TightfitError, kv
-from tightfit.integrations import PhaseAttention, TightfitCache, attention, phase_profile, rotary
+from tightfit.integrations import PhaseAttention, TightfitCache, attention, phase_attention_timing, rotary
 from tightfit.kv.eviction import POLICIES, merge_low_bands, salience
 
 CACHE = "cache" if Version(transformers.__version__) >= Version("5.24") else "past_key_values"
@@ -317,7 +317,7 @@ def test_phase_attention_names_a_wrong_shape():
 
 
 def test_the_profile_measures_only_what_fits():
-    rows = phase_profile.profile([100, 700, 2000], 1, phase_profile.SCRATCH_BYTES + 2_000_000)
+    rows = phase_attention_timing.profile([100, 700, 2000], 1, phase_attention_timing.SCRATCH_BYTES + 2_000_000)
     assert [(row["context"], row["attention"]) for row in rows[:2]] == [(100, "phase"), (100, "standard")]
     assert [row["state_bytes"] for row in rows] == [65536, 204_800, 65536, 1_433_600, 65536, None]
     assert [bool(row["prefill_seconds"]) for row in rows] == [True, True, True, False, True, False]

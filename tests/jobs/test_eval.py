@@ -85,7 +85,7 @@ def test_a_text_read_in_pieces_is_the_text(checkpoints, tmp_path_factory, words)
     path = tmp_path_factory.getbasetemp() / "pieces.txt"
     path.write_text(words)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tightfit.text.corpus._PIECE", 7)
+        patch.setattr("tightfit.text.text_splitter._PIECE", 7)
         chunks = text_chunks.read_chunks(path, Tokenizer.find(Checkpoint(checkpoints("llama"))), 4, 999)
     assert chunks.ravel().tolist() == (ids := tiny.byte_tokenizer().encode(words).ids)[: len(ids) // 4 * 4]
 

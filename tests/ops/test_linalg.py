@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import FLOATS, MACHINES, each_isa, seeds
 
-from tightfit.jobs.quantize.compensation import compensate
 from tightfit.jobs.quantize.hessian import Hessian
+from tightfit.jobs.quantize.lora_compensation import compensate
 from tightfit.ops.linalg import LinearAlgebra, QuantGrid
 
 CLIPS = (1, 0.96, 0.92, 0.88, 0.84, 0.8)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tightfit import TightfitError
-from tightfit.memory.decayed_cache import DecayedCache
+from tightfit.memory.lfu_policy import DecayedCache
 from tightfit.platform import process
 from tightfit.platform.arena import Arena
 from tightfit.platform.async_reader import AsyncReader, max_read_bytes, plan_reads

@@ -19,7 +19,7 @@ from tightfit.engine.loader import Hardware, create_planner
 from tightfit.jobs.decide.decider_factory import choose_decider, reserve_for_decision_head
 from tightfit.jobs.decide.memory_planning import plan_in_turn
 from tightfit.jobs.evaluate.job import EvalJob
-from tightfit.jobs.quantize.job import Quantization
+from tightfit.jobs.quantize.job import QuantizeJob
 from tightfit.memory.budget import Budget
 
 transformers.logging.disable_progress_bar()
@@ -265,7 +265,7 @@ def deciding_model(folder, memory="4GB", **options):
 
 
 def quantization(source, out, recipe, memory="4GB", *, gpu=None, threads=1):
-    return Quantization(EngineConfig(model=source, threads=threads), hardware(memory, gpu), out=out, recipe=recipe)
+    return QuantizeJob(EngineConfig(model=source, threads=threads), hardware(memory, gpu), out=out, recipe=recipe)
 
 
 def evaluation(model, reference=None, *, memory="4GB", gpu=None, threads=None, **options):

@@ -17,7 +17,7 @@ from serving import PLAIN_COMPLETIONS, serving, until
 from tightfit.errors import BudgetError
 from tightfit.jobs.bench.report_layouts import KV_CACHE_LAYOUT
 from tightfit.memory.budget import Budget
-from tightfit.ui import benchmark_runner, charts, conversation, examples
+from tightfit.ui import api_tab, benchmark_runner, charts, conversation_html
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
 
@@ -143,7 +143,7 @@ def test_only_the_routes_that_are_needed_and_only_with_the_key(server):
 
 @pytest.mark.parametrize("chats", [True, False])
 def test_the_examples_run(server, chats):
-    code, env = examples.render_examples(server.url, NAME, True, chats), {**os.environ, "TIGHTFIT_API_KEY": KEY}
+    code, env = api_tab.render_examples(server.url, NAME, True, chats), {**os.environ, "TIGHTFIT_API_KEY": KEY}
     if shutil.which("curl"):
         assert b'"choices"' in subprocess.run(["sh", "-c", code["curl"]], env=env, capture_output=True).stdout
     with pytest.MonkeyPatch.context() as patch:
@@ -191,10 +191,10 @@ def test_in_a_browser(server):
 
 
 def test_a_conversation_is_read_back_with_its_reasoning_apart():
-    shown = conversation.paragraphs(user=MARKUP, reasoning="Hmm.")
-    shown += conversation.paragraphs(user="a", reasoning="1 < 2", assistant="<p>")
-    shown += conversation.paragraphs(user="b", assistant="c")
-    assert conversation.parse_history(shown) == [
+    shown = conversation_html.paragraphs(user=MARKUP, reasoning="Hmm.")
+    shown += conversation_html.paragraphs(user="a", reasoning="1 < 2", assistant="<p>")
+    shown += conversation_html.paragraphs(user="b", assistant="c")
+    assert conversation_html.parse_history(shown) == [
         {"role": "user", "content": MARKUP},
         {"role": "assistant", "content": "", "reasoning_content": "Hmm."},
         {"role": "user", "content": "a"},

@@ -47,18 +47,18 @@ def bench(
     from dataclasses import asdict
     from json import dumps
 
-    from tightfit.cli import bench_report, plots
+    from tightfit.cli import bench_report, plot_file
     from tightfit.engine.loader import create_planner, open_hardware
-    from tightfit.integrations.phase_benchmark import profile_phase
+    from tightfit.integrations.phase_attention_job import profile_phase
     from tightfit.jobs.bench import report_layouts
     from tightfit.jobs.bench.job import KVCacheBenchmark, caches_to_compare, parse_contexts
 
-    plot_bytes = plots.DRAWING_BYTES if plot else 0
+    plot_bytes = plot_file.DRAWING_BYTES if plot else 0
     if contexts is None:
         contexts = _PHASE_CONTEXTS if phase else _KV_CONTEXTS
     lengths = parse_contexts(contexts)
     if plot:
-        plots.check_path(plot)
+        plot_file.check_path(plot)
     with open_hardware(config, whole_process=True) as hardware:
         if phase and hardware.gpu:
             raise TightfitError("--phase profiles the CPU's memory. Leave out --device.")

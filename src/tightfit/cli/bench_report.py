@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from tightfit.cli import plots
+from tightfit.cli import plot_file
 from tightfit.jobs.bench.report_layouts import ReportLayout, ResultRows
 
 
@@ -18,7 +18,7 @@ def plot_results(rows: ResultRows, layout: ReportLayout, path: Path) -> None:
     """Draws each of the layout's panels against the context length, with a line for each series."""
     contexts = sorted({row["context"] for row in rows})
     series_names = list(dict.fromkeys(row[layout.series] for row in rows))
-    with plots.drawing(path, panels=len(layout.panels)) as all_axes:
+    with plot_file.drawing(path, panels=len(layout.panels)) as all_axes:
         for axes, (key, (title, to_number, prefers_log)) in zip(all_axes, layout.panels.items(), strict=True):
             for name in series_names:
                 figures = [row[key] for row in rows if row[layout.series] == name]

@@ -110,8 +110,8 @@ def join(
 
     from tightfit.cluster import daemons, secret
     from tightfit.cluster.client import DASK_BYTES
+    from tightfit.cluster.dask_transport import Endpoint, head_address
     from tightfit.cluster.node import Node
-    from tightfit.cluster.workers import Endpoint, head_address
     from tightfit.memory.budget import Budget
 
     if until_input_ends:

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, closing
 from tightfit.cli.tables import format_table
 from tightfit.cluster.client import ClusterClient
 from tightfit.cluster.connect import connect
+from tightfit.cluster.dry_run_workers import SimulatedWorkers
 from tightfit.cluster.placement import StageAssignment, format_layers
 from tightfit.cluster.planner import ClusterPlanner
-from tightfit.cluster.simulated import SimulatedWorkers
 from tightfit.config import EngineConfig
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import BudgetError, TightfitError

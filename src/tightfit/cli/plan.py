@@ -38,20 +38,20 @@ def plan(
     from dataclasses import asdict, replace
     from json import dumps
 
-    from tightfit.cli import plan_for
+    from tightfit.cli import command_budget
     from tightfit.engine.loader import Hardware, create_planner
     from tightfit.engine.plan_report import build_plan_report, plan_to_report
     from tightfit.engine.speed_estimate import estimate_speed
     from tightfit.jobs.decide.decider_factory import reserve_for_decision_head
     from tightfit.ops import open_gpu
 
-    command = plan_for.check_command(cli_context, command)
-    budget = plan_for.planned_budget(config.memory)
+    command = command_budget.check_command(cli_context, command)
+    budget = command_budget.planned_budget(config.memory)
     if command not in ("run", "serve"):
-        plan_for.print_minimum(cli_context, command, budget, as_json=json)
+        command_budget.print_minimum(cli_context, command, budget, as_json=json)
         return
     is_serving = command == "serve"
-    limits = plan_for.server_limits(cli_context)
+    limits = command_budget.server_limits(cli_context)
     model = str(config.model)
 
     gpu = open_gpu(config.device, config.gpu_memory, workers or config.cluster, whole_process=True)

@@ -74,9 +74,9 @@ def quantize(
     from dataclasses import asdict
     from json import dumps
 
-    from tightfit.cli import layer_report, plots
+    from tightfit.cli import plot_file, quantize_report
     from tightfit.engine.loader import open_hardware
-    from tightfit.jobs.quantize.job import Quantization
+    from tightfit.jobs.quantize.job import QuantizeJob
     from tightfit.jobs.quantize.recipe import Recipe
 
     recipe = Recipe(
@@ -97,10 +97,10 @@ def quantize(
         min_expert_tokens=min_expert_tokens,
     )
     if plot:
-        plots.check_path(plot, future_folder=out)
-    plot_bytes = plots.DRAWING_BYTES if plot else 0
+        plot_file.check_path(plot, future_folder=out)
+    plot_bytes = plot_file.DRAWING_BYTES if plot else 0
     with open_hardware(config, whole_process=True) as hardware:
-        job = Quantization(config, hardware, out=out, recipe=recipe, bytes_afterwards=plot_bytes)
+        job = QuantizeJob(config, hardware, out=out, recipe=recipe, bytes_afterwards=plot_bytes)
     if job.workspace.saved:
         print("Resuming after the last finished layer.", file=sys.stderr)
     job.download()
@@ -117,10 +117,10 @@ def quantize(
         print(dumps(asdict(report)))
     else:
         if calibration:
-            print(layer_report.format_errors(report))
+            print(quantize_report.format_errors(report))
         line = f"Wrote {out}: {format_size(report.output_bytes)} of weights, from {format_size(report.source_bytes)}."
         if rank:
             line += f" The adapter is {format_size(report.adapter_bytes)} of that."
         print(line)
     if plot:
-        layer_report.plot_errors(report, plot)
+        quantize_report.plot_errors(report, plot)

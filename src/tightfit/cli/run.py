@@ -14,7 +14,7 @@ def run(
     config: Annotated[EngineConfig, Flags()],
     params: Annotated[SamplingParams, Flags()],
     prompt: Annotated[
-        str | None, Argument(metavar="PROMPT", help="It follows any text on standard input. Without either, chat.")
+        str | None, Argument(metavar="PROMPT", help="What to ask, after any text on standard input. Omit both to chat.")
     ] = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
@@ -23,9 +23,9 @@ def run(
     """Answer a prompt, or chat."""
     from contextlib import closing
 
-    from tightfit.cli.chat import TerminalChat
     from tightfit.cli.fetch_progress import FetchProgress
     from tightfit.cli.prompt_input import reading_prompt
+    from tightfit.cli.terminal_chat import TerminalChat
     from tightfit.engine.loader import create_planner, open_hardware
 
     if raw and system is not None:

@@ -37,12 +37,12 @@ def stage(
     no_api_key: NoApiKey = False,
 ) -> None:
     """Serve some of a model's layers over HTTP, as a node in a chain."""
-    from tightfit.cluster.identity import ModelName
+    from tightfit.cluster.fingerprints import ModelName
+    from tightfit.cluster.http_transport import HttpTransport
     from tightfit.cluster.node import Node
     from tightfit.cluster.placement import format_layers, parse_layers
-    from tightfit.cluster.relays import HttpTransport
     from tightfit.memory.budget import Budget
-    from tightfit.server import relay
+    from tightfit.server import stage_server
     from tightfit.server.access import AccessPolicy
 
     api_keys = [] if api_key is None else [api_key]
@@ -55,10 +55,10 @@ def stage(
     budget = Budget(config.memory, whole_process=True)
     disk_bytes = None if config.disk is None else parse_size(config.disk)
     name = id or f"layers-{format_layers(layer_range)}"
-    node = Node(name, budget, disk_bytes, config.threads, relay.LIBRARY_BYTES)
+    node = Node(name, budget, disk_bytes, config.threads, stage_server.LIBRARY_BYTES)
     with access.bind() as server_socket:
         model = ModelName.from_config(config)
-        server = relay.RelayServer(node, model, layers=layer_range, next_link=next_link, context=config.context)
+        server = stage_server.RelayServer(node, model, layers=layer_range, next_link=next_link, context=config.context)
         log.info("A JSON request may have %s tokens.", f"{server.context:,}")
         url = access.url(server_socket)
         server.run(access, server_socket, on_ready=lambda: log.info("%s is at %s", node.name, url))

@@ -9,9 +9,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from tightfit.cluster.identity import ModelName
+from tightfit.cluster.fingerprints import ModelName
 from tightfit.cluster.messages import NodeInfo
-from tightfit.cluster.transport import Transport
+from tightfit.cluster.node_connection import Transport
 from tightfit.errors import TightfitError
 from tightfit.sizes import MB
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tightfit.config import EngineConfig
 from tightfit.errors import TightfitError
-from tightfit.extras import install_command
+from tightfit.optional_dependencies import install_command
 
 if TYPE_CHECKING:
     from tightfit.cluster.client import ClusterClient
@@ -35,13 +35,13 @@ def _create_client(config: EngineConfig) -> "ClusterClient":
     address = str(config.cluster).strip()
     scheme, _, after_scheme = address.lower().partition(":")
     if scheme in ("http", "https"):
-        from tightfit.cluster.relays import RelayClusterClient
+        from tightfit.cluster.http_transport import RelayClusterClient
 
         return RelayClusterClient(address)
 
     require_dask()
+    from tightfit.cluster.dask_transport import DaskClusterClient
     from tightfit.cluster.local import LocalClusterClient
-    from tightfit.cluster.workers import DaskClusterClient
 
     if scheme == "local":
         return LocalClusterClient(after_scheme, memory=config.memory, disk=config.disk, threads=config.threads)

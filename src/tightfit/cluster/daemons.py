@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 import dask
 from distributed import Scheduler, Worker
 
+from tightfit.cluster.dask_transport import Endpoint, connection_pool, list_workers
 from tightfit.cluster.node import Node
-from tightfit.cluster.transport import NodeLostError, heartbeat_timeout
-from tightfit.cluster.workers import Endpoint, connection_pool, list_workers
+from tightfit.cluster.node_connection import NodeLostError, heartbeat_timeout
 from tightfit.errors import TightfitError
 from tightfit.platform.folders import temporary_directory
 

@@ -12,8 +12,8 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from tightfit.cluster import daemons, secret
-from tightfit.cluster.simulated import MAX_WORKERS, parse_budgets
-from tightfit.cluster.workers import DaskClusterClient
+from tightfit.cluster.dask_transport import DaskClusterClient
+from tightfit.cluster.dry_run_workers import MAX_WORKERS, parse_budgets
 from tightfit.errors import TightfitError, check_integer
 from tightfit.memory.budget import Budget, max_attainable_budget
 from tightfit.platform.folders import temporary_directory

@@ -6,9 +6,9 @@ from concurrent.futures import Future
 
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.cluster.client import ClusterClient, Discovery
-from tightfit.cluster.identity import Fingerprint, ModelName
+from tightfit.cluster.fingerprints import Fingerprint, ModelName
 from tightfit.cluster.messages import NodeInfo
-from tightfit.cluster.transport import NodeLostError, heartbeat_timeout
+from tightfit.cluster.node_connection import NodeLostError, heartbeat_timeout
 from tightfit.errors import TightfitError
 
 _DISCOVERY_INTERVAL_SECONDS = 1.0

@@ -12,7 +12,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, PositiveFloat, ValidationError
 
-from tightfit.cluster.identity import Fingerprint, ModelName, build_id
+from tightfit.cluster.fingerprints import Fingerprint, ModelName, build_id
 from tightfit.errors import TightfitError
 from tightfit.kv.paged_cache import KVUsage
 from tightfit.runtime.batch import IOCounters
@@ -116,7 +116,7 @@ class StepAction(BaseModel):
     tentative: list[Unsigned]
 
 
-class HeadRowsAction(BaseModel):
+class LmHeadRowsAction(BaseModel):
     """Asks the last node for rows of the language-model head. The array `ids` selects them, and `rows` returns them."""
 
     op: Literal["head_rows"] = "head_rows"
@@ -128,7 +128,7 @@ class CloseAction(BaseModel):
     op: Literal["close"] = "close"
 
 
-Action = DescribeAction | OpenAction | StepAction | HeadRowsAction | CloseAction
+Action = DescribeAction | OpenAction | StepAction | LmHeadRowsAction | CloseAction
 
 
 class NodeRequest(BaseModel):

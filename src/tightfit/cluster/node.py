@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tightfit import ops
-from tightfit.cluster.identity import ModelName, build_id, machine_id
+from tightfit.cluster.fingerprints import ModelName, build_id, machine_id
 from tightfit.cluster.messages import (
     Arrays,
     CloseAction,
     DescribeAction,
-    HeadRowsAction,
+    LmHeadRowsAction,
     NodeInfo,
     NodeRequest,
     NodeResponse,
@@ -27,9 +27,9 @@ from tightfit.cluster.messages import (
     decode,
     encode,
 )
+from tightfit.cluster.node_connection import NodeLostError, heartbeat_timeout
 from tightfit.cluster.node_model import NodeModel
 from tightfit.cluster.placement import format_layers
-from tightfit.cluster.transport import NodeLostError, heartbeat_timeout
 from tightfit.errors import TightfitError
 from tightfit.memory import bandwidth_probe
 from tightfit.memory.budget import Budget
@@ -146,7 +146,7 @@ class Node:
                 if self._session_client == request.client:
                     await self._set_session(None)
                 return NodeResponse(), {}
-            case HeadRowsAction():
+            case LmHeadRowsAction():
                 return NodeResponse(), await self._submit(lambda: self._require_session(session).head_rows(arrays))
             case StepAction():
                 return await self._step(session, action, arrays)

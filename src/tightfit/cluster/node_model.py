@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.cluster.identity import Fingerprint
+from tightfit.cluster.fingerprints import Fingerprint
 from tightfit.cluster.messages import Arrays, NodeInfo, SequenceEdit, SessionConfig, StageStats, StepAction
 from tightfit.cluster.placement import Placement, format_layers
 from tightfit.errors import TightfitError

@@ -14,12 +14,12 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tightfit.cluster.client_session import PendingResponse, PipelineSession
 from tightfit.cluster.membership import Membership
 from tightfit.cluster.messages import Arrays, NodeResponse, SequenceEdit
+from tightfit.cluster.node_connection import NodeLostError, heartbeat_timeout
 from tightfit.cluster.placement import Placement, format_layers
-from tightfit.cluster.session import PendingResponse, PipelineSession
 from tightfit.cluster.token_history import TokenHistory
-from tightfit.cluster.transport import NodeLostError, heartbeat_timeout
 from tightfit.errors import BudgetError, TightfitError
 from tightfit.kv.paged_cache import KVCapacity, KVUsage
 from tightfit.runtime.batch import Batch, BatchResult, IOCounters

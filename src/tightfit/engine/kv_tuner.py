@@ -32,9 +32,9 @@ from tightfit.platform.folders import cache_folder
 from tightfit.progress import Progress
 from tightfit.runtime.batch import Batch, Segment
 from tightfit.runtime.divergence import DivergenceAccumulator
-from tightfit.runtime.offline_planner import LocalOfflinePlanner
+from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner
 from tightfit.sizes import MB, round_up
-from tightfit.text import corpus, sample_text
+from tightfit.text import sample_text, text_splitter
 from tightfit.text.tokenizer import Tokenizer
 
 
@@ -117,7 +117,7 @@ class KVTuner:
 
     def sample_ids(self, tokenizer: Tokenizer) -> list[int]:
         """Returns the tokens of the built-in text that the model is measured on."""
-        start_id = corpus.start_token_id(tokenizer)
+        start_id = text_splitter.start_token_id(tokenizer)
         ids = [] if start_id is None else [start_id]
         pieces = sample_text.pieces()
         while len(ids) < _SAMPLE_TOKENS:

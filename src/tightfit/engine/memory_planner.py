@@ -17,7 +17,7 @@ from tightfit.memory.planner import MAX_LIMITED_CONTEXT, SINGLE_USER, ArenaPlann
 from tightfit.runtime.batch import Runner
 from tightfit.runtime.model_loader import ModelSpec
 from tightfit.runtime.model_runner import ModelRunner
-from tightfit.runtime.offline_planner import LocalOfflinePlanner, OfflinePlanner
+from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner, OfflinePlanner
 from tightfit.sizes import MB, format_size, round_up
 from tightfit.text.structured_output import MATCHER_BYTES, MATCHER_TOKEN_BYTES, grammar_bytes
 

@@ -14,7 +14,7 @@ from tightfit.errors import TightfitError, check_integer
 from tightfit.kv.eviction import KVLimit
 from tightfit.memory.planner import TEXT_BYTES_PER_TOKEN
 from tightfit.runtime.sampler import Sampler
-from tightfit.text import corpus
+from tightfit.text import text_splitter
 from tightfit.text.chat_renderer import ChatRenderer, leading_system_messages, parse_messages
 from tightfit.text.chat_template import ChatTemplate, Message, normalize_messages
 from tightfit.text.structured_output import GrammarCompiler
@@ -223,7 +223,7 @@ class PromptEncoder:
             return encode(text)
         # Pieces are split before a space. Some tokenizers mark the start of a text, so a word goes in front of each
         # later piece, and its tokens are dropped again.
-        pieces = corpus.split_text(text, tokenizer)
+        pieces = text_splitter.split_text(text, tokenizer)
         ids = encode(next(pieces))
         for piece in pieces:
             lead = "a" if piece.startswith((" ", *tokenizer.special_tokens)) else ""

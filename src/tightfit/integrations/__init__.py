@@ -6,17 +6,17 @@ Importing this package imports neither library. Each public name is imported on 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tightfit.extras import needs_extra
+from tightfit.optional_dependencies import needs_extra
 
 if TYPE_CHECKING:
     from tightfit.integrations.cache import TightfitCache
-    from tightfit.integrations.phase import PhaseAttention
+    from tightfit.integrations.phase_attention import PhaseAttention
 
 __all__ = ["PhaseAttention", "TightfitCache"]
 
 IMPORT_BYTES = 240_000_000
-"""What importing and using torch for `phase_profile` adds to the resident size. Its CPU build measured 228 MB."""
-_MODULE_BY_NAME = {"PhaseAttention": "phase", "TightfitCache": "cache"}
+"""What importing and using torch for the phase attention benchmark adds to the resident size. Its CPU build measured 228 MB."""
+_MODULE_BY_NAME = {"PhaseAttention": "phase_attention", "TightfitCache": "cache"}
 
 
 def __getattr__(name: str) -> object:

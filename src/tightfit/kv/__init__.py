@@ -6,6 +6,6 @@ sequence begins a new page, `compaction` encodes or evicts an older one. `page_l
 The public part of the package is the numpy reference for the codecs, which is exported here. See docs/kv.md.
 """
 
-from tightfit.kv.reference import Page, attend, decode_page, encode_page, mix, score
+from tightfit.kv.reference_codecs import Page, attend, decode_page, encode_page, mix, score
 
 __all__ = ["Page", "attend", "decode_page", "encode_page", "mix", "score"]

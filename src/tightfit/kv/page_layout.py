@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.errors import TightfitError
-from tightfit.kv import bases, quantizers
+from tightfit.kv import quantizers, rotation_bases
 from tightfit.kv.codecs import Codec
 from tightfit.kv.quantizers import PACKED_CODES, Floats, to_float16
 from tightfit.ops import PAGE_TOKENS
@@ -84,7 +84,7 @@ class PageLayout:
         """Returns the basis that `basis=shared` fits to a sequence's first page, for all its pages. Otherwise None."""
         if self.codec.basis != "shared":
             return None
-        return bases.principal_components(page - page.mean(-1, keepdims=True), self.width)
+        return rotation_bases.principal_components(page - page.mean(-1, keepdims=True), self.width)
 
     def encode(self, page: Floats, into: Records, shared: Floats | None = None) -> float:
         """Encodes `page` into the records `into`, and returns an estimate of the squared error. Overwrites `page`."""
@@ -153,14 +153,14 @@ class PageLayout:
 
     def _fixed_basis(self) -> Floats | None:
         if self.codec.family == "rotated":
-            return bases.hadamard(self.dim, self.group)
+            return rotation_bases.hadamard(self.dim, self.group)
         if self.codec.family != "projected":
             return None
         if self.codec.basis == "dct":
-            full = bases.dct(self.dim)
+            full = rotation_bases.dct(self.dim)
         else:
             next_power_of_two = 1 << (self.dim - 1).bit_length()
-            full = bases.hadamard(self.dim, next_power_of_two)
+            full = rotation_bases.hadamard(self.dim, next_power_of_two)
         return np.linalg.qr(full[:, : self.width]).Q  # Hadamard vectors cut short at `dim` are no longer orthonormal
 
     def _sketch(self, page: Floats) -> tuple[NDArray[np.float16], Floats]:
@@ -168,7 +168,7 @@ class PageLayout:
         own_bases = []
         coefficients = []
         for segment in np.split(page, self.codec.segments, -1):
-            basis = to_float16(bases.principal_components(segment, self.width))
+            basis = to_float16(rotation_bases.principal_components(segment, self.width))
             own_bases.append(basis)
             coefficients.append(basis.mT @ segment)
         return np.concatenate(own_bases, -1), np.concatenate(coefficients, -1)

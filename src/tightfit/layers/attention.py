@@ -8,8 +8,8 @@ from tightfit.errors import CheckpointError
 from tightfit.layers.interfaces import ForwardContext, scratch_needs
 from tightfit.layers.norm import RmsNorm
 from tightfit.layers.rope import read_rope
+from tightfit.memory.layer_needs import BlockNeeds, MatrixSpec, VectorSpec
 from tightfit.memory.layer_weights import LayerWeights
-from tightfit.memory.needs import BlockNeeds, MatrixSpec, VectorSpec
 
 _NO_WINDOW = 0
 _DEFAULT_MAX_WINDOW_LAYERS = 28  # transformers writes this into Qwen's configs, whatever their layer_types

@@ -3,8 +3,8 @@
 from tightfit import ops
 from tightfit.checkpoint.config import Config
 from tightfit.layers.interfaces import ForwardContext, scratch_needs
+from tightfit.memory.layer_needs import BlockNeeds, MatrixSpec, VectorSpec
 from tightfit.memory.layer_weights import LayerWeights
-from tightfit.memory.needs import BlockNeeds, MatrixSpec, VectorSpec
 
 
 class GatedDeltaNet:

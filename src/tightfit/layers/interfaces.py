@@ -10,8 +10,8 @@ from typing import Protocol
 from tightfit import ops
 from tightfit.kv.paged_cache import BatchKVCache
 from tightfit.kv.recurrent_state import BatchStates, BranchingStates
+from tightfit.memory.layer_needs import BlockNeeds
 from tightfit.memory.layer_weights import LayerWeights
-from tightfit.memory.needs import BlockNeeds
 
 
 @dataclass(slots=True)

@@ -5,8 +5,8 @@ from tightfit.checkpoint.config import Config
 from tightfit.layers.interfaces import ForwardContext, scratch_needs
 from tightfit.layers.norm import RmsNorm
 from tightfit.layers.rope import mla_score_multiplier, read_rope
+from tightfit.memory.layer_needs import BlockNeeds, MatrixSpec
 from tightfit.memory.layer_weights import LayerWeights
-from tightfit.memory.needs import BlockNeeds, MatrixSpec
 
 _LATENT_NORM_EPS = 1e-6  # whatever the config's rms_norm_eps is
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from tightfit import ops
 from tightfit.checkpoint.config import Config
 from tightfit.layers.mlp import GatedMlp, read_act_fn
+from tightfit.memory.layer_needs import BlockNeeds, ExpertsSpec, MatrixSpec, VectorSpec
 from tightfit.memory.layer_weights import LayerWeights
-from tightfit.memory.needs import BlockNeeds, ExpertsSpec, MatrixSpec, VectorSpec
 
 
 def softmax_router(config: Config, num_experts: int, *, renormalize: bool = True) -> ops.Router:

@@ -5,8 +5,8 @@ from typing import Any
 
 from tightfit import ops
 from tightfit.layers.interfaces import AttentionBlock, MlpBlock
+from tightfit.memory.layer_needs import BlockNeeds, VectorSpec
 from tightfit.memory.layer_weights import LayerWeights
-from tightfit.memory.needs import BlockNeeds, VectorSpec
 
 
 class RmsNorm:

@@ -18,8 +18,8 @@ import numpy as np
 
 from tightfit import ops
 from tightfit.formats.weight import Weight
-from tightfit.memory.decayed_cache import DecayedCache
 from tightfit.memory.expert_stats import ExpertStats
+from tightfit.memory.lfu_policy import DecayedCache
 from tightfit.memory.weight_chunks import WeightChunk, split_weights
 from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_source import PendingWeights, PrefetchRing, WeightSource

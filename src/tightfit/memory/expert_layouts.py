@@ -5,7 +5,7 @@ from functools import cached_property
 
 from tightfit.formats.resolver import WeightResolver
 from tightfit.formats.weight import Weight
-from tightfit.memory.needs import ExpertsSpec, Linear, MatrixSpec
+from tightfit.memory.layer_needs import ExpertsSpec, Linear, MatrixSpec
 
 ExpertLayout = tuple[str, ...]
 """The names of an expert's modules: gate and up, as two modules or as one, and then down.

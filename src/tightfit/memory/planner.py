@@ -37,7 +37,7 @@ from tightfit.memory.weight_chunks import max_footprint_bytes, split_weights
 from tightfit.memory.weight_map import WeightMap
 from tightfit.platform.arena import ALIGNMENT
 from tightfit.sizes import KIB, MIB, round_up
-from tightfit.text.corpus import ENCODING_BYTES
+from tightfit.text.text_splitter import ENCODING_BYTES
 
 TEXT_BYTES_PER_TOKEN = 12
 """The most text, for each token of the context, that a plan has the memory to tokenize. Prose has about 4."""

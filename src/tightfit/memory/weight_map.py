@@ -13,7 +13,7 @@ from tightfit.formats.weight import Weight
 from tightfit.kv.cache_shape import attention_thread_bytes
 from tightfit.memory import weight_chunks
 from tightfit.memory.expert_layouts import StoredExperts, find_weight
-from tightfit.memory.needs import BlockNeeds, Linear, MatrixSpec, ModelNeeds
+from tightfit.memory.layer_needs import BlockNeeds, Linear, MatrixSpec, ModelNeeds
 
 
 class StoredVector(NamedTuple):

@@ -10,8 +10,8 @@ from tightfit.layers.moe import MoeBlock
 from tightfit.layers.norm import RmsNorm
 from tightfit.layers.rope import read_max_context
 from tightfit.memory.embedding import EmbeddingTable
+from tightfit.memory.layer_needs import BlockNeeds, MatrixSpec, ModelNeeds
 from tightfit.memory.layer_weights import LayerWeights
-from tightfit.memory.needs import BlockNeeds, MatrixSpec, ModelNeeds
 
 _EMBEDDING_MODULE = "model.embed_tokens"
 _HEAD_MODULE = "lm_head"

@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from tightfit.config import SamplingParams, thinking_variables
-from tightfit.engine.cache_scope import cache_scope
 from tightfit.engine.input_processor import Chat
+from tightfit.engine.prefix_cache_scope import cache_scope
 from tightfit.engine.prompt_encoder import Prompt
 from tightfit.server.errors import ApiError
-from tightfit.server.unsupported import TEXT_ONLY, refuse_unsupported, unsupported_error
+from tightfit.server.unsupported_fields import TEXT_ONLY, refuse_unsupported, unsupported_error
 
 T = TypeVar("T")
 

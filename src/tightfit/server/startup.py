@@ -8,12 +8,12 @@ from importlib.util import find_spec
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import TightfitError
-from tightfit.extras import install_command
 from tightfit.jobs.decide.decider_factory import refuse_prism, reserve_for_decision_head
+from tightfit.optional_dependencies import install_command
 from tightfit.platform import process
 from tightfit.server.access import AccessPolicy
 from tightfit.server.limits import ServerLimits
-from tightfit.ui.environment import isolate_gradio
+from tightfit.ui.gradio_environment import isolate_gradio
 
 
 def serve(

@@ -18,7 +18,7 @@ from typing import Any
 from tightfit.errors import TightfitError
 from tightfit.text import assistant_prefill, typescript_tools
 from tightfit.text.chat_template import ChatTemplate, Message, map_texts
-from tightfit.text.reasoning import REASONING_FIELDS, extract_reasoning, nearest_effort
+from tightfit.text.request_reasoning import REASONING_FIELDS, extract_reasoning, nearest_effort
 from tightfit.text.template_capabilities import PROBE_WORD, TemplateCapabilities
 from tightfit.text.tool_formats import HARMONY, HERMES, THINK
 from tightfit.text.tool_parser import FunctionCall, format_calls

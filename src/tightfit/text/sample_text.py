@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from io import StringIO
 from itertools import cycle
 
-from tightfit.text import corpus
+from tightfit.text import text_splitter
 
 _FIRST_TOPICS = ("objects", "execmodel", "types")
 
@@ -18,5 +18,5 @@ def pieces() -> Iterator[str]:
 
     other_topics = sorted(topics.keys() - set(_FIRST_TOPICS))
     for topic in cycle([*_FIRST_TOPICS, *other_topics]):
-        for piece in corpus.read_pieces(StringIO(topics[topic])):
+        for piece in text_splitter.read_pieces(StringIO(topics[topic])):
             yield " " + " ".join(piece.split())

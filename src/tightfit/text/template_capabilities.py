@@ -7,7 +7,7 @@ from typing import Any
 
 from tightfit.errors import TightfitError
 from tightfit.text.chat_template import ChatTemplate, Message
-from tightfit.text.reasoning import REASONING_FIELDS
+from tightfit.text.request_reasoning import REASONING_FIELDS
 from tightfit.text.tool_formats import HERMES, THINK
 from tightfit.text.tools import Tool
 

@@ -15,7 +15,7 @@ from tightfit.engine.async_engine import AsyncEngine, QueueFullError, ShuttingDo
 from tightfit.errors import TightfitError
 from tightfit.jobs.bench.job import KVCacheBenchmark, caches_to_compare, parse_contexts
 from tightfit.sizes import MB, round_up
-from tightfit.ui.handlers import check_text
+from tightfit.ui.handler_helpers import check_text
 
 _POLL_SECONDS = 0.1
 

@@ -4,7 +4,7 @@ import gradio as gr
 from starlette.types import ASGIApp
 
 from tightfit.engine.async_engine import AsyncEngine
-from tightfit.ui import benchmarks, chat, endpoints, examples, markup, memory_panel
+from tightfit.ui import api_tab, benchmark_tabs, chat_tab, endpoints, html_templates, memory_panel
 from tightfit.ui.benchmark_runner import BenchmarkRunner
 from tightfit.ui.gradio_filter import GradioFilter
 from tightfit.ui.gradio_host import GradioHost, temporary_gradio_folder
@@ -17,7 +17,7 @@ def with_console(api: ASGIApp, engine: AsyncEngine, *, requires_key: bool) -> AS
     """
     with temporary_gradio_folder():
         page = _build_page(engine, requires_key=requires_key)
-        host = GradioHost(page, theme=markup.THEME, css=markup.STYLE)
+        host = GradioHost(page, theme=html_templates.THEME, css=html_templates.STYLE)
     memory_panel.add_route(host.app, engine)
     return GradioFilter(host, api)
 
@@ -26,14 +26,14 @@ def _build_page(engine: AsyncEngine, *, requires_key: bool) -> gr.Blocks:
     runner = BenchmarkRunner(engine)
     page = gr.Blocks(title="tightfit", analytics_enabled=False, fill_width=True)
     with page:
-        markup.panel(markup.render("heading.html", name=engine.name, context=engine.plan.context))
+        html_templates.panel(html_templates.render("heading.html", name=engine.name, context=engine.plan.context))
         with gr.Tab("Chat"):
-            chat.build_tab(engine)
+            chat_tab.build_tab(engine)
         with gr.Tab("KV benchmark"):
-            benchmarks.build_kv_tab(runner)
+            benchmark_tabs.build_kv_tab(runner)
         with gr.Tab("Phase attention", elem_id="phase"):
-            benchmarks.build_phase_tab(runner)
+            benchmark_tabs.build_phase_tab(runner)
         with gr.Tab("API"):
-            examples.build_tab(page, engine, requires_key=requires_key)
+            api_tab.build_tab(page, engine, requires_key=requires_key)
         endpoints.add_endpoints(engine, runner)
     return page

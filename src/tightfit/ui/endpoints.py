@@ -11,9 +11,9 @@ import gradio as gr
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.errors import TightfitError
 from tightfit.ui.benchmark_runner import BenchmarkRunner, BenchmarkState
-from tightfit.ui.benchmarks import DEFAULT_KV_CONTEXTS, DEFAULT_PHASE_CONTEXTS, TICK_SECONDS
+from tightfit.ui.benchmark_tabs import DEFAULT_KV_CONTEXTS, DEFAULT_PHASE_CONTEXTS, TICK_SECONDS
 from tightfit.ui.generation import LiveGeneration
-from tightfit.ui.handlers import PUBLIC_HANDLER, check_text, run_with_ticks
+from tightfit.ui.handler_helpers import PUBLIC_HANDLER, check_text, run_with_ticks
 
 _DEFAULT_MAX_TOKENS = 256
 

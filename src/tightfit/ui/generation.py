@@ -7,9 +7,9 @@ import gradio as gr
 
 from tightfit.config import SamplingParams
 from tightfit.engine.async_engine import AsyncEngine
-from tightfit.engine.cache_scope import cache_scope
 from tightfit.engine.generation import GenerationTask
 from tightfit.engine.input_processor import Chat
+from tightfit.engine.prefix_cache_scope import cache_scope
 from tightfit.errors import check_integer
 from tightfit.text.chat_template import Message
 

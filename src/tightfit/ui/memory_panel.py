@@ -9,7 +9,7 @@ from starlette.routing import Route
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.platform import process
 from tightfit.sizes import MB
-from tightfit.ui import markup
+from tightfit.ui import html_templates
 
 _POLL_JS = """
 const refresh = async () => {
@@ -37,7 +37,7 @@ class BudgetSegment(NamedTuple):
 
 def build_panel(engine: AsyncEngine) -> None:
     """Adds the panel to the page that is being built."""
-    markup.panel(_render(engine), js_on_load=_POLL_JS)
+    html_templates.panel(_render(engine), js_on_load=_POLL_JS)
 
 
 def add_route(app: FastAPI, engine: AsyncEngine) -> None:
@@ -50,7 +50,7 @@ def add_route(app: FastAPI, engine: AsyncEngine) -> None:
 
 
 def _render(engine: AsyncEngine) -> str:
-    return markup.render(
+    return html_templates.render(
         "budget.html",
         segments=_budget_segments(engine),
         stats=engine.stats,

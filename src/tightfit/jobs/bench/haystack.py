@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.text import corpus, sample_text
+from tightfit.text import sample_text, text_splitter
 from tightfit.text.tokenizer import Tokenizer
 
 _NEEDLE_NAMES = ("lighthouse", "orchard", "violin", "glacier", "harbour")
@@ -50,8 +50,8 @@ def read(path: Path | None, tokenizer: Tokenizer, tokens: int) -> "array[int]":
 
     if path is None:
         return encode(sample_text.pieces())
-    with corpus.open_text(path) as file:
-        ids = encode(corpus.read_pieces(file))
+    with text_splitter.open_text(path) as file:
+        ids = encode(text_splitter.read_pieces(file))
     if len(ids) < tokens:
         raise TightfitError(f"{path} has {len(ids):,} tokens, and these contexts and repeats need {tokens:,}.")
     return ids
@@ -62,7 +62,7 @@ def build(
 ) -> Haystack:
     """Builds a test from `text`, with as many evenly spaced needles as three quarters of the prompt hold."""
     sentences = _needle_sentences(tokenizer, max_tokens=_MAX_NEEDLE_SHARE * prompt_tokens, seed=seed)
-    start_token = corpus.start_token_id(tokenizer)
+    start_token = text_splitter.start_token_id(tokenizer)
     opening = [] if start_token is None else [start_token]
     needle_tokens = sum(len(question) + len(answer) for question, answer in sentences)
     filler_tokens = prompt_tokens - len(opening) - needle_tokens

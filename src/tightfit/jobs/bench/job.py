@@ -19,7 +19,7 @@ from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.platform.folders import TemporaryFile
 from tightfit.progress import Progress
 from tightfit.sizes import MB, round_up
-from tightfit.text.corpus import ENCODING_BYTES
+from tightfit.text.text_splitter import ENCODING_BYTES
 from tightfit.text.tokenizer import Tokenizer
 
 _MIN_CONTEXT = 16

@@ -14,7 +14,7 @@ from tightfit.jobs.decide.interfaces import Decider, DecisionCase, Floats, Promp
 from tightfit.jobs.decide.questions import Decision, DecisionRecord
 from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.batch import Batch, Segment, run_pipelined
-from tightfit.runtime.offline_planner import OfflinePlanner
+from tightfit.runtime.offline_batch_planner import OfflinePlanner
 
 Key = TypeVar("Key")
 

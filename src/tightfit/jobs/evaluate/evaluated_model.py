@@ -16,7 +16,7 @@ from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.memory.weight_map import WeightMap
 from tightfit.models.registry import non_generative_architecture
 from tightfit.runtime.batch import Batch, Runner, Segment, run_pipelined
-from tightfit.runtime.offline_planner import LocalOfflinePlanner, OfflinePlanner
+from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner, OfflinePlanner
 
 FLOAT_BYTES = 4
 

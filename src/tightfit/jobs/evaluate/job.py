@@ -22,9 +22,9 @@ from tightfit.platform import process
 from tightfit.platform.folders import TemporaryFile
 from tightfit.progress import Progress
 from tightfit.runtime.divergence import DivergenceAccumulator, DivergenceScores
-from tightfit.runtime.offline_planner import LocalOfflinePlanner, OfflinePlanner
+from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner, OfflinePlanner
 from tightfit.sizes import MB, round_up
-from tightfit.text.corpus import ENCODING_BYTES
+from tightfit.text.text_splitter import ENCODING_BYTES
 from tightfit.text.tokenizer import Tokenizer
 
 _MAX_TOKENS = 1 << 24

@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.errors import TightfitError
-from tightfit.text import corpus
+from tightfit.text import text_splitter
 from tightfit.text.tokenizer import Tokenizer
 
 
 def read_chunks(path: Path, tokenizer: Tokenizer, chunk_tokens: int, max_chunks: int) -> NDArray[np.int32]:
     """Returns token ids [chunks, chunk_tokens]. If the model has a start token, it replaces each chunk's first."""
     ids = array("i")
-    with corpus.open_text(path) as file:
-        for piece in corpus.read_pieces(file):
+    with text_splitter.open_text(path) as file:
+        for piece in text_splitter.read_pieces(file):
             ids.extend(tokenizer.encode_ordinary(piece))
             if len(ids) >= max_chunks * chunk_tokens:
                 break
@@ -26,7 +26,7 @@ def read_chunks(path: Path, tokenizer: Tokenizer, chunk_tokens: int, max_chunks:
             "Use a longer text, or a smaller --chunk-tokens."
         )
     chunks = np.array(ids[: chunk_count * chunk_tokens], np.int32).reshape(chunk_count, chunk_tokens)
-    start_token = corpus.start_token_id(tokenizer)
+    start_token = text_splitter.start_token_id(tokenizer)
     if start_token is not None:
         chunks[:, 0] = start_token
     return chunks

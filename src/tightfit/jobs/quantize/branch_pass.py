@@ -16,13 +16,13 @@ from tightfit.formats.resolver import WeightResolver
 from tightfit.jobs.quantize.calibration import Chunk
 from tightfit.jobs.quantize.observer import HessianAccumulator, InputObserver
 from tightfit.layers.interfaces import ForwardContext
+from tightfit.memory.layer_needs import ModelNeeds
 from tightfit.memory.layer_weights import LayerWeights, StoredWeights
-from tightfit.memory.needs import ModelNeeds
 from tightfit.memory.weight_map import WeightMap
 from tightfit.models.decoder import DecoderModel, ResidualBranch
 from tightfit.ops.linalg import Floats
 from tightfit.runtime.batch import Batch, Segment
-from tightfit.runtime.offline_planner import LocalOfflinePlanner
+from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner
 from tightfit.sizes import MIB, round_up
 
 TABLE_MARGIN_BYTES = 4 * MIB

@@ -16,7 +16,7 @@ from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.interfaces import Decider
 from tightfit.jobs.decide.questions import DecisionRecord
-from tightfit.text import corpus
+from tightfit.text import text_splitter
 from tightfit.text.chat_template import normalize_messages
 
 Chunk = NDArray[np.int32]
@@ -43,7 +43,7 @@ class CalibrationReader:
         self._template = prompts.template
         self._get_decider = cache(get_decider)
         self._max_context = max_context
-        start_token = corpus.start_token_id(self._tokenizer)
+        start_token = text_splitter.start_token_id(self._tokenizer)
         self._start_ids = [] if start_token is None else [start_token]
 
     def read(self, path: Path, chunk_tokens: int, max_tokens: int) -> list[Chunk]:
@@ -54,12 +54,12 @@ class CalibrationReader:
         chunks: list[Chunk] = []
         chunk_tokens = min(chunk_tokens, self._max_context)
         remaining = max_tokens
-        with corpus.open_text(path) as file:
+        with text_splitter.open_text(path) as file:
             first_bytes = file.buffer.peek()  # type: ignore[attr-defined]
             if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(first_bytes):
                 samples = self._read_records(file, path, chunk_tokens)
             else:
-                encoded_pieces = map(self._tokenizer.encode_ordinary, corpus.read_pieces(file))
+                encoded_pieces = map(self._tokenizer.encode_ordinary, text_splitter.read_pieces(file))
                 samples = self._split(encoded_pieces, chunk_tokens)
             for ids in samples:
                 chunks.append(np.array(ids[:remaining], np.int32))
@@ -139,7 +139,7 @@ class CalibrationReader:
             text = self._render_chat(content)
             encode = self._tokenizer.encode_rendered
         text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
-        return map(encode, corpus.read_pieces(io.StringIO(text)))
+        return map(encode, text_splitter.read_pieces(io.StringIO(text)))
 
     def _render_chat(self, content: Any) -> str:
         is_chat = isinstance(content, list) and content and all(isinstance(message, dict) for message in content)

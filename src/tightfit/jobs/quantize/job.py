@@ -27,7 +27,7 @@ from tightfit.memory.budget import Budget
 from tightfit.progress import Progress, no_progress
 from tightfit.runtime.model_loader import open_model
 from tightfit.sizes import KIB, MB, round_up
-from tightfit.text.corpus import ENCODING_BYTES
+from tightfit.text.text_splitter import ENCODING_BYTES
 
 _SOURCE_TYPES = {*FLOATS.values(), "e4m3"}
 _BYTES_PER_TENSOR = 4 * KIB  # its targets and entries, as Python objects and in a header's JSON
@@ -37,7 +37,7 @@ _LAPACK_BYTES = 8 * MB  # its code and buffers
 _LAYOUTS_WITH_SIZE = 4  # the `OutputLayout`s that --size holds at once
 
 
-class Quantization:
+class QuantizeJob:
     """A quantization job that has passed every check that needs no weight, and is ready to `run`.
 
     Args:

@@ -8,8 +8,8 @@ from tightfit.jobs.quantize.targets import EXPERTS_DOWN, EXPERTS_GATE_UP
 from tightfit.kv.paged_cache import BatchKVCache
 from tightfit.kv.recurrent_state import BatchStates
 from tightfit.layers.interfaces import ForwardContext
+from tightfit.memory.layer_needs import BlockNeeds
 from tightfit.memory.layer_weights import Attend, StoredWeights
-from tightfit.memory.needs import BlockNeeds
 from tightfit.ops.linalg import Floats
 
 _HEAD_LINEAR = "head"

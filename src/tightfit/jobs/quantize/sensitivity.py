@@ -21,7 +21,7 @@ from tightfit.jobs.quantize.targets import QuantTarget
 from tightfit.memory.weight_map import WeightMap
 from tightfit.models.decoder import DecoderModel, ResidualBranch
 from tightfit.ops.linalg import Floats, blocks
-from tightfit.runtime.offline_planner import LocalOfflinePlanner
+from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner
 
 _TOKENS_SCORED_AT_ONCE = 32
 _SCORING_STRIDE = 2  # every second token is scored

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.jobs.quantize.compensation import compensate, compensation_bytes
 from tightfit.jobs.quantize.hessian import Hessian
+from tightfit.jobs.quantize.lora_compensation import compensate, compensation_bytes
 from tightfit.jobs.quantize.output_layout import OutputLayout
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.jobs.quantize.report import MatrixErrors

@@ -8,7 +8,7 @@ from tightfit.formats.weight import FLOATS, GROUP, Weight
 from tightfit.jobs.quantize.recipe import UNCHANGED_BITS, Recipe
 from tightfit.jobs.quantize.writers.format_writer import FormatWriter, QuantizedModule, Role
 from tightfit.memory.expert_layouts import StoredExperts
-from tightfit.memory.needs import MatrixSpec
+from tightfit.memory.layer_needs import MatrixSpec
 from tightfit.memory.weight_map import WeightMap
 from tightfit.ops.linalg import QuantGrid
 

@@ -52,7 +52,7 @@ class Tiling(NamedTuple):
 
 
 @cache
-def _choose_tiling(stored: matmul.StoredWeight, decode: bool) -> Tiling:
+def _choose_tiling(stored: matmul.WeightTypeConstexpr, decode: bool) -> Tiling:
     """Returns a tiling that depends only on the weight's type and width and on the phase, never on the batch."""
     if not decode:
         return Tiling(_PREFILL_ROWS, step=16 if stored.planes > 2 else 32, warps=4)
@@ -65,7 +65,7 @@ def _choose_tiling(stored: matmul.StoredWeight, decode: bool) -> Tiling:
     return Tiling(_DECODE_ROWS, _WORDS_PER_WARP, warps=1)
 
 
-_stored_weight = cache(matmul.StoredWeight.of)
+_stored_weight = cache(matmul.WeightTypeConstexpr.of)
 
 
 class MatmulLauncher:

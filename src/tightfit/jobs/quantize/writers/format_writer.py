@@ -14,7 +14,7 @@ from tightfit.formats.weight import FLOATS, GROUP, Weight
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.jobs.quantize.shards import TensorEntry
 from tightfit.memory.expert_layouts import ExpertLayout
-from tightfit.memory.needs import MatrixSpec
+from tightfit.memory.layer_needs import MatrixSpec
 from tightfit.memory.weight_map import WeightMap
 from tightfit.ops.linalg import Floats, QuantGrid, QuantizedRows
 

@@ -21,7 +21,7 @@ from tightfit.jobs.quantize.writers.format_writer import (
     to_unsigned,
 )
 from tightfit.memory import expert_layouts
-from tightfit.memory.needs import MatrixSpec
+from tightfit.memory.layer_needs import MatrixSpec
 from tightfit.memory.weight_map import WeightMap
 from tightfit.ops.linalg import QuantGrid, QuantizedRows
 

@@ -33,7 +33,7 @@ def table_entry(slice: GpuSlice, first_column: int) -> tuple[int, ...]:
     )
 
 
-class StoredWeight(NamedTuple):
+class WeightTypeConstexpr(NamedTuple):
     """A `GpuWeightType` as a constexpr, which the kernels are compiled for."""
 
     code: str
@@ -50,7 +50,7 @@ class StoredWeight(NamedTuple):
     """The integer code that stands for 0, once it is unsigned."""
 
     @classmethod
-    def of(cls, weight_type: GpuWeightType) -> "StoredWeight":
+    def of(cls, weight_type: GpuWeightType) -> "WeightTypeConstexpr":
         zero = {"u4": 8, "u8": 128, "i8": 128}.get(weight_type.type, 0)
         planes = 32 // weight_type.bits
         return cls(

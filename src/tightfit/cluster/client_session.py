@@ -13,7 +13,7 @@ from tightfit.cluster.messages import (
     Action,
     Arrays,
     CloseAction,
-    HeadRowsAction,
+    LmHeadRowsAction,
     NodeRequest,
     NodeResponse,
     OpenAction,
@@ -21,8 +21,8 @@ from tightfit.cluster.messages import (
     SessionConfig,
     StepAction,
 )
+from tightfit.cluster.node_connection import Transport
 from tightfit.cluster.placement import StageAssignment
-from tightfit.cluster.transport import Transport
 from tightfit.runtime.batch import Batch
 
 PendingResponse = Future[tuple[NodeResponse, Arrays]]
@@ -88,7 +88,7 @@ class PipelineSession:
     def head_rows(self, ids: Sequence[int]) -> PendingResponse:
         """Asks the last node for rows of the language-model head."""
         arrays = {"ids": np.array(ids, np.uint32)}
-        return self._client.run(_send_through(self._transports[-1:], self._request(HeadRowsAction()), arrays))
+        return self._client.run(_send_through(self._transports[-1:], self._request(LmHeadRowsAction()), arrays))
 
     def close(self) -> Future[None]:
         """Tells the nodes that the session is over, so that the next client need not wait. Failures are ignored."""

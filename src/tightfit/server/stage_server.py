@@ -24,13 +24,13 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from tightfit.cluster.identity import ModelName
+from tightfit.cluster.fingerprints import ModelName
+from tightfit.cluster.http_transport import BINARY_ROUTE, VIA_HEADER, HttpTransport, relays_passed
+from tightfit.cluster.json_request_budget import json_session_config, reserve_for_json
 from tightfit.cluster.messages import MAX_JSON_BYTES, parse_json
 from tightfit.cluster.node import Node
 from tightfit.cluster.node_model import require_finite
 from tightfit.cluster.placement import format_layers
-from tightfit.cluster.relay_budget import json_session_config, reserve_for_json
-from tightfit.cluster.relays import BINARY_ROUTE, VIA_HEADER, HttpTransport, relays_passed
 from tightfit.errors import TightfitError
 from tightfit.server.access import AccessPolicy
 from tightfit.server.errors import ApiError

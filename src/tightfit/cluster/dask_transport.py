@@ -18,9 +18,9 @@ from distributed.core import ConnectionPool
 
 from tightfit.cluster import secret
 from tightfit.cluster.client import DASK_BYTES, ClusterClient, Discovery
-from tightfit.cluster.identity import ModelName
+from tightfit.cluster.fingerprints import ModelName
 from tightfit.cluster.messages import DescribeAction, NodeInfo, NodeRequest
-from tightfit.cluster.transport import NodeLostError, Transport, heartbeat_timeout
+from tightfit.cluster.node_connection import NodeLostError, Transport, heartbeat_timeout
 from tightfit.errors import TightfitError
 
 HEAD_PORT = 8786

@@ -8,8 +8,8 @@ from typing import Literal
 import gradio as gr
 
 from tightfit.engine.async_engine import AsyncEngine
-from tightfit.ui import markup
-from tightfit.ui.handlers import PRIVATE_HANDLER
+from tightfit.ui import html_templates
+from tightfit.ui.handler_helpers import PRIVATE_HANDLER
 
 _HIGHLIGHTING: dict[str, Literal["shell", "python", "javascript"]] = {
     "curl": "shell",
@@ -33,7 +33,9 @@ def render_examples(server_url: str, model: str, requires_key: bool, has_templat
         "prompt": "Why is the sky blue?" if has_template else "The sky is blue because",
     }
     quoting = {"shell": shlex.quote, "powershell": _quote_powershell, "json": _quote_json}
-    return {language: markup.render(f"examples/{language}.txt", **values, **quoting) for language in _HIGHLIGHTING}
+    return {
+        language: html_templates.render(f"examples/{language}.txt", **values, **quoting) for language in _HIGHLIGHTING
+    }
 
 
 def build_tab(page: gr.Blocks, engine: AsyncEngine, *, requires_key: bool) -> None:
@@ -47,7 +49,7 @@ def build_tab(page: gr.Blocks, engine: AsyncEngine, *, requires_key: bool) -> No
     note = "Any OpenAI client works with this server."
     if requires_key:
         note += " Put its key in the variable TIGHTFIT_API_KEY."
-    markup.panel(markup.render("note.html", text=note))
+    html_templates.panel(html_templates.render("note.html", text=note))
     with gr.Column(elem_classes="examples"):
         boxes = [
             gr.Code(label=language, language=syntax, interactive=False, show_line_numbers=False, buttons=["copy"])

@@ -18,6 +18,6 @@ def profile_phase(
     overhead = budget.overhead_bytes(threads=threads, on_hub=False, remote=0) + integrations.IMPORT_BYTES
     if budget.bytes < (least := round_up(overhead + max(_LEAST_ROOM, afterwards), MB)):
         raise budget.too_small_error(least, "Most of that is for torch.")
-    from tightfit.integrations.phase_profile import profile
+    from tightfit.integrations.phase_attention_timing import profile
 
     return profile(contexts, threads, budget.bytes - overhead)

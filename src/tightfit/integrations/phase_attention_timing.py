@@ -6,13 +6,13 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from tightfit.errors import check_integer
-from tightfit.extras import needs_extra
+from tightfit.optional_dependencies import needs_extra
 
 with needs_extra("Profiling phase attention"):
     import torch
     from torch import Tensor, nn
 
-    from tightfit.integrations.phase import PhaseAttention
+    from tightfit.integrations.phase_attention import PhaseAttention
 
 CONTEXTS = (1_000, 4_000, 16_000, 32_000, 64_000, 128_000)
 HIDDEN_SIZE = 256

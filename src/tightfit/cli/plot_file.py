@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tightfit.errors import TightfitError
-from tightfit.extras import install_command
+from tightfit.optional_dependencies import install_command
 from tightfit.platform import process
 from tightfit.sizes import MB
 

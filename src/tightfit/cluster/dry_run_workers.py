@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Sequence
 
 from tightfit.cluster.client import DASK_BYTES, ClusterClient, Discovery
-from tightfit.cluster.identity import ModelName
+from tightfit.cluster.fingerprints import ModelName
 from tightfit.cluster.messages import NodeInfo
-from tightfit.cluster.transport import Transport
+from tightfit.cluster.node_connection import Transport
 from tightfit.errors import TightfitError, check_integer
 from tightfit.memory.budget import declared_overhead
 from tightfit.memory.cost_model import ASSUMED_BANDWIDTH

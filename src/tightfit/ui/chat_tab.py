@@ -6,9 +6,9 @@ import gradio as gr
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.errors import TightfitError
-from tightfit.ui import conversation, markup, memory_panel
+from tightfit.ui import conversation_html, html_templates, memory_panel
 from tightfit.ui.generation import LiveGeneration
-from tightfit.ui.handlers import PRIVATE_HANDLER, check_text, run_with_ticks
+from tightfit.ui.handler_helpers import PRIVATE_HANDLER, check_text, run_with_ticks
 
 _TICK_SECONDS = 0.1
 _DEFAULT_MAX_TOKENS = 1024
@@ -33,7 +33,7 @@ def build_tab(engine: AsyncEngine) -> None:
             messages = []
             if check_text("The system prompt", system_prompt).strip():
                 messages.append({"role": "system", "content": system_prompt})
-            messages += conversation.parse_history(check_text("The conversation", history_html))
+            messages += conversation_html.parse_history(check_text("The conversation", history_html))
             messages.append({"role": "user", "content": message})
             await generation.run(messages, max_tokens=max_tokens, temperature=temperature)
 
@@ -41,18 +41,18 @@ def build_tab(engine: AsyncEngine) -> None:
             async for _ in ticks:
                 new_html = history_html
                 if generation.task:
-                    new_html += conversation.paragraphs(
+                    new_html += conversation_html.paragraphs(
                         user=message, reasoning=generation.reasoning, assistant=generation.content
                     )
                 speed_html = _render_speed(generation)
-                yield new_html, conversation.count_user_messages(new_html), speed_html
+                yield new_html, conversation_html.count_user_messages(new_html), speed_html
 
     async def clear() -> _ChatOutputs:
         return "", 0, _render_speed(None)
 
     with gr.Row():
         with gr.Column(scale=2, min_width=360):
-            history_panel = markup.panel("", elem_id="conversation", autoscroll=True, max_height=478)
+            history_panel = html_templates.panel("", elem_id="conversation", autoscroll=True, max_height=478)
             hint = "Send a message" if has_template else "This model has no chat template, so it continues your text"
             message_box = gr.Textbox(label="Message", placeholder=hint, container=False, max_lines=8, autofocus=True)
             with gr.Row():
@@ -60,7 +60,7 @@ def build_tab(engine: AsyncEngine) -> None:
                 stop_button = gr.Button("Stop")
                 clear_button = gr.Button("New chat")
         with gr.Column(scale=1, min_width=340):
-            speed_panel = markup.panel(_render_speed(None))
+            speed_panel = html_templates.panel(_render_speed(None))
             memory_panel.build_panel(engine)
             system_box = gr.Textbox("", label="System prompt", max_lines=6, visible=has_template)
             with gr.Row():
@@ -84,4 +84,4 @@ def build_tab(engine: AsyncEngine) -> None:
 
 def _render_speed(generation: LiveGeneration | None) -> str:
     task = generation.task if generation else None
-    return markup.render("speed.html", generation=generation, task=task)
+    return html_templates.render("speed.html", generation=generation, task=task)

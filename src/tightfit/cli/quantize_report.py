@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tightfit.cli import plots
+from tightfit.cli import plot_file
 from tightfit.jobs.quantize.report import LayerReport, QuantizationReport
 
 
@@ -29,7 +29,7 @@ def format_errors(report: QuantizationReport) -> str:
 
 def plot_errors(report: QuantizationReport, path: Path) -> None:
     layers = _decoder_layers(report)
-    with plots.drawing(path) as (axes,):
+    with plot_file.drawing(path) as (axes,):
         for label, field in _error_fields(report).items():
             axes.plot([layer.layer for layer in layers], [getattr(layer, field) for layer in layers], "o-", label=label)
         axes.set(xlabel="Layer", ylabel="Squared error, relative to the signal", ylim=(0, None))

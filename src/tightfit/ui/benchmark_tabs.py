@@ -6,10 +6,10 @@ import gradio as gr
 
 from tightfit.jobs.bench import report_layouts
 from tightfit.jobs.bench.report_layouts import ReportLayout
-from tightfit.ui import markup
+from tightfit.ui import html_templates
 from tightfit.ui.benchmark_runner import BenchmarkFunction, BenchmarkRunner, BenchmarkState
 from tightfit.ui.charts import build_charts
-from tightfit.ui.handlers import PRIVATE_HANDLER, run_with_ticks
+from tightfit.ui.handler_helpers import PRIVATE_HANDLER, run_with_ticks
 
 DEFAULT_KV_CONTEXTS = "128,512,2048"
 DEFAULT_PHASE_CONTEXTS = "1000,4000,16000,64000"
@@ -57,21 +57,21 @@ def _build_tab(
         with run_with_ticks(work, tick_seconds=TICK_SECONDS, escape_errors=True) as ticks:
             async for _ in ticks:
                 rows = list(state.rows)
-                results = markup.render(
+                results = html_templates.render(
                     "results.html", cells=layout.cells(rows), charts=list(build_charts(rows, layout))
                 )
-                yield markup.render("progress.html", state=state), results
+                yield html_templates.render("progress.html", state=state), results
 
     note = f"{description} The benchmark borrows the model's memory, so other requests wait until it ends."
-    markup.panel(markup.render("note.html", text=note))
+    html_templates.panel(html_templates.render("note.html", text=note))
     with gr.Row():
         contexts_box = gr.Textbox(
             default_contexts, label=_CONTEXTS_LABEL, container=False, placeholder=_CONTEXTS_LABEL, max_lines=1, scale=4
         )
         run_button = gr.Button("Run", variant="primary")
         stop_button = gr.Button("Stop")
-    progress_panel = markup.panel("")
-    results_panel = markup.panel("")
+    progress_panel = html_templates.panel("")
+    results_panel = html_templates.panel("")
 
     running = gr.on(
         [contexts_box.submit, run_button.click],

@@ -10,9 +10,9 @@ import httpx2
 from pydantic import BaseModel
 
 from tightfit.cluster.client import ClusterClient, Discovery
-from tightfit.cluster.identity import ModelName
+from tightfit.cluster.fingerprints import ModelName
 from tightfit.cluster.messages import MAX_JSON_BYTES, DescribeAction, NodeInfo, NodeRequest, parse_json
-from tightfit.cluster.transport import Transport
+from tightfit.cluster.node_connection import Transport
 from tightfit.errors import TightfitError
 from tightfit.sizes import KIB, MB
 
