@@ -49,6 +49,10 @@ def pytest_collection_finish():
     gc.freeze()  # so that no collection walks through torch and transformers
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or else Triton reports its frozen objects as leaks at exit
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """So that no run leaves its experts' counts in the user's. The Hub's cache stays where it is."""

@@ -20,6 +20,8 @@ import tightfit
 from tightfit import BudgetError, TightfitError
 from tightfit.cluster.messages import DescribeAction, NodeRequest, NodeResponse, decode, encode
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):

@@ -159,6 +159,7 @@ def test_modules_are_named_as_transformers_loads_them_not_as_it_saves_them(check
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3", "qwen3_5", "mixtral", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.slow
 def test_transformers_and_peft_load_our_compensation(family, quantize, tmp_path):
     source, out = tiny.save(tmp_path / "source", family, torch.float32), tmp_path / "out"
     (note,) = quantize(source, out, rank=16, method="rtn", **CALIBRATED).notes

@@ -27,6 +27,7 @@ def test_every_cache_at_every_length_inside_the_smallest_budget(checkpoints, tmp
     assert b"Needles recalled" in (tmp_path / "a.svg").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_tables(checkpoints):
     lines = command("bench", checkpoints("llama"), "--contexts", 64, "--kv", "Int8").out.splitlines()
     assert [line.split()[:2] for line in lines] == [["Context", "Cache"], ["64", "exact"], ["64", "int8"]]

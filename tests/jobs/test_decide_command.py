@@ -158,6 +158,7 @@ def test_labels_as_they_are_typed():
             option_index(label, question)
 
 
+@pytest.mark.slow
 def test_killed_at_random_it_writes_the_same_bytes(checkpoints, job, questions, tmp_path):
     chance, out = random.Random(0), tmp_path / "out.jsonl"
     lines = [{"id": f"r{at}", "state": f"{at} " * chance.randrange(40)} if at % 9 else "bad" for at in range(120)]

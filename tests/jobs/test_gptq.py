@@ -53,6 +53,7 @@ def stopping(label, share):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.slow
 def test_gptq_beats_rounding_on_unseen_text(family, checkpoints, quantize, tmp_path):
     source = checkpoints(family)
     report = quantize(source, tmp_path / "out", **CALIBRATED)

@@ -66,6 +66,7 @@ EVERY_KIND = [
 
 
 @pytest.mark.parametrize(("family", "format"), EVERY_KIND)
+@pytest.mark.slow
 def test_the_ceiling_holds_and_logits_are_identical_at_every_budget(family, format, checkpoints):
     folder = checkpoints(family, format)
     budgets = Budgets(folder)
@@ -177,6 +178,7 @@ def test_an_interrupt_anywhere_leaves_the_stage_usable(family, share, checkpoint
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # an interrupt inside a finalizer
+@pytest.mark.slow
 def test_ctrl_c_at_random_moments_leaves_the_model_usable(family, checkpoints):
     budgets, moments = Budgets(checkpoints(family)), random.Random(0)
     model = tiny.model_with(budgets.planner, budgets.plan(0.5))

@@ -266,6 +266,7 @@ def test_a_server_that_cannot_start_says_why(server, checkpoints, flags, cause):
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions", "/v1/models/{model}"])
+@pytest.mark.slow
 def test_nothing_that_schemathesis_sends_gets_a_500(server, route):
     spec, statuses = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json()), set()
     operation = spec[route]["GET" if "models" in route else "POST"]
