@@ -257,7 +257,8 @@ def test_a_missing_extra_gives_the_install_line():
     program = """
 import sys, importlib, tightfit, tightfit.integrations as it
 sys.modules["torch"] = None
-for use in (lambda: it.TightfitCache, lambda: it.PhaseAttention, lambda: __import__(it.__name__ + ".phase_profile")):
+timing = "tightfit.integrations.phase_attention_timing"
+for use in (lambda: it.TightfitCache, lambda: it.PhaseAttention, lambda: importlib.import_module(timing)):
     try:
         use()
     except tightfit.TightfitError as error:
