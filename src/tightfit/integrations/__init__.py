@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 __all__ = ["PhaseAttention", "TightfitCache"]
 
 IMPORT_BYTES = 240_000_000
-"""What importing and using torch for the phase attention benchmark adds to the resident size. Its CPU build measured 228 MB."""
+"""What torch adds to the resident size in the phase attention benchmark. Its CPU build measured 228 MB."""
 _MODULE_BY_NAME = {"PhaseAttention": "phase_attention", "TightfitCache": "cache"}
 
 
