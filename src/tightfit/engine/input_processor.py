@@ -58,7 +58,8 @@ class ProcessedInput(NamedTuple):
 
 def needs_grammar(params: SamplingParams) -> bool:
     """Whether a schema, or a forced or strict tool, constrains the answer."""
-    return _tool_policy(params).needs_grammar
+    policy, _ = _parse_tools(params)
+    return policy.needs_grammar
 
 
 class InputProcessor:
@@ -90,10 +91,11 @@ class InputProcessor:
 
     def sampler(self, params: SamplingParams) -> Sampler:
         """Builds a request's sampler. Options that it leaves open take the model's defaults."""
-        if params.min_tokens and needs_grammar(params):
+        has_grammar = needs_grammar(params)
+        if params.min_tokens and has_grammar:
             raise TightfitError("min_tokens cannot be kept under a schema or a forced tool, which decide the end.")
         defaults = self._prompts.generation_config
-        if needs_grammar(params) or params.stop:  # these decide the end, whatever the model's own minimum
+        if has_grammar or params.stop:  # these decide the end, whatever the model's own minimum
             params = replace(params, min_tokens=0)
         params = defaults.apply(params)
 
@@ -116,7 +118,7 @@ class InputProcessor:
     def render(self, chat: Chat, params: SamplingParams) -> str:
         """Returns the text that the model will be given for a chat. A system prompt past a KV limit is refused."""
         messages = normalize_messages(chat.messages)
-        tools = _shown_tools(params)
+        _, tools = _parse_tools(params)
         self._prompts.count_system_tokens(messages, self._context, self._kv_limit, tools, params.template_variables)
         return self._render(messages, tools, params)
 
@@ -141,8 +143,7 @@ class InputProcessor:
 
     def _process_chat(self, messages: list[Message], params: SamplingParams, stops: Sequence[str]) -> ProcessedInput:
         prompts, context = self._prompts, self._context
-        policy = _tool_policy(params)
-        tools = _shown_tools(params)
+        policy, tools = _parse_tools(params)
         variables = params.template_variables
         tokenizer = prompts.require_tokenizer()
         renderer = prompts.chat_renderer(tools)
@@ -214,16 +215,15 @@ class InputProcessor:
         return check_integer(f"A token id in {option}", token_id, 0, self._prompts.vocab_size - 1)
 
 
-def _tool_policy(params: SamplingParams) -> ToolPolicy:
+def _parse_tools(params: SamplingParams) -> tuple[ToolPolicy, list[Tool]]:
+    """Returns the request's tool policy, and the tools for its prompt.
+
+    A model that is shown tools calls them, so it is shown none if it may call none.
+    """
     tools = [Tool.parse(entry) for entry in params.tools or ()]
-    return ToolPolicy.parse(tools, params.tool_choice or "auto", params.parallel_tool_calls is not False, params.schema)
-
-
-def _shown_tools(params: SamplingParams) -> list[Tool]:
-    """Returns the tools for the prompt. A model that is shown tools calls them, so it sees none if it may call none."""
-    if not _tool_policy(params).tools:
-        return []
-    return [Tool.parse(entry) for entry in params.tools or ()]
+    allows_parallel_calls = params.parallel_tool_calls is not False
+    policy = ToolPolicy.parse(tools, params.tool_choice or "auto", allows_parallel_calls, params.schema)
+    return policy, tools if policy.tools else []
 
 
 def _refuse_dropped_roles(messages: Sequence[Message], *, template: str, rendered: str) -> None:
