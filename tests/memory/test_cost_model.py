@@ -29,13 +29,13 @@ def decode(stage, between=lambda at: None):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "glm4_moe", "qwen3_5_moe", "gemma3_text"])
-def test_a_tape_gives_the_bits_that_python_does(family, checkpoints, monkeypatch):
+def test_a_decode_graph_gives_the_bits_that_python_does(family, checkpoints, monkeypatch):
     planner, played = tiny.planner(checkpoints(family)), counting(monkeypatch, DecodeReplay, "replay")
     stage = planner.load_runner(planner.plan(512))
-    taped = decode(stage, lambda at: at == 20 and stage.fork(0, 2))
+    replayed = decode(stage, lambda at: at == 20 and stage.fork(0, 2))
     assert len(played) > 70
     monkeypatch.setattr(DecodeReplay, "can_capture", staticmethod(lambda batch: False))
-    assert decode(planner.load_runner(planner.plan(512))) == taped
+    assert decode(planner.load_runner(planner.plan(512))) == replayed
 
 
 def with_some_experts(planner):

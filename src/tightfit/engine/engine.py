@@ -36,7 +36,10 @@ class SchedulerStats(NamedTuple):
 
 
 class Engine:
-    """Threads may share an engine, and their requests then share each pass over the weights."""
+    """Owns a loaded model and its scheduler, and advances every submitted task by one batch at each `step`.
+
+    Threads may share an engine, and their requests then share each pass over the weights.
+    """
 
     def __init__(
         self,

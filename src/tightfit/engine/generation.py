@@ -18,7 +18,10 @@ _SEED_RANGE = 1 << 64
 
 
 class GenerationTask(Task):
-    """Its answers are numbered in the order in which they were added. The caller takes them with `take_outputs`."""
+    """A task that generates answers to one or more prompts.
+
+    Its answers are numbered in the order in which they were added. The caller takes them with `take_outputs`.
+    """
 
     def __init__(
         self,

@@ -63,7 +63,10 @@ def needs_grammar(params: SamplingParams) -> bool:
 
 
 class InputProcessor:
-    """It serves one thread at a time. The parsers and matchers that it makes may run on others meanwhile."""
+    """Checks, renders and tokenizes a request's prompt, and builds its sampler.
+
+    It serves one thread at a time. The parsers and matchers that it makes may run on others meanwhile.
+    """
 
     def __init__(
         self, prompts: PromptEncoder, *, context: int, kv_limit: KVLimit | None = None, wants_snapshots: bool = True

@@ -35,7 +35,7 @@ class Task(ABC):
     @property
     @abstractmethod
     def requests(self) -> Iterable[Request]:
-        """Its requests that are in the scheduler."""
+        """The task's requests that are in the scheduler."""
 
     @property
     def has_output(self) -> bool:

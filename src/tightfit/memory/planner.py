@@ -258,11 +258,11 @@ class ArenaPlanner:
         stateless: bool = False,
         workload: Workload = SINGLE_USER,
     ) -> None:
-        """`overhead_bytes` is the bytes that the process takes outside the arena, before what the planner adds itself.
+        """`overhead_bytes` is what the process takes outside the arena, before what the planner adds itself.
 
         `vocab_size` is the size of the vocabulary, or 0 if this process does not sample. If `remote`, reads may cross
-        the network. If `stateless`, every batch is stateless: it fills the context at once and is never continued, so
-        all the layers use the same KV pages.
+        the network. If `stateless`, every batch fills the context at once and is never continued, so all the
+        layers use the same KV pages.
         """
         self._weight_map = weight_map
         self._is_remote = remote
