@@ -8,6 +8,7 @@ from tightfit.checkpoint.tensor_index import TensorIndex
 from tightfit.errors import CheckpointError
 from tightfit.formats import compressed_tensors, floats, gptq, lora, mlx
 from tightfit.formats.fp8 import Fp8Format
+from tightfit.formats.gguf import GgufFormat
 from tightfit.formats.mxfp4 import Mxfp4Format
 from tightfit.formats.stacked_int4 import StackedInt4Format
 from tightfit.formats.stored_module import StoredModule, WeightFormat, tensors_of
@@ -159,6 +160,7 @@ def _build_formats(checkpoint: Checkpoint) -> list[WeightFormat]:
     has_stacked_experts = isinstance(mlx_settings.values.get("routed_experts"), dict)
     compressed = compressed_tensors.CompressedTensorsFormat(settings_for(compressed_tensors.METHOD))
     return [
+        GgufFormat(),
         Mxfp4Format(),
         compressed,
         Fp8Format(settings_for("fp8", ""), compressed.fp8_blocks),
