@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tightfit.checkpoint.adapter import COMPENSATION, CONFIG_FILE, Adapter
 from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.gguf.architectures import translate
+from tightfit.checkpoint.gguf.model_files import GgufModel
 from tightfit.checkpoint.safetensors import TensorInfo
 from tightfit.checkpoint.source import CheckpointSource, LocalFolder, RemoteShards
 from tightfit.checkpoint.tensor_index import TensorIndex, other_format_error, stays_inside
@@ -38,15 +40,28 @@ class Checkpoint:
 
         `config` is for a checkpoint that is still being written, which has no config.json and whose files may change.
         """
-        self.source = _open_source(
-            model,
-            revision=revision,
-            subfolder=(subfolder or "").strip("/"),
-            disk=None if disk is None else parse_size(disk),
-        )
+        self.gguf: GgufModel | None = None
+        """The GGUF files' own metadata and tensors, or None for safetensors."""
+        self.source: CheckpointSource
+        if isinstance(model, str | os.PathLike) and os.path.isfile(path := Path(model).expanduser()):
+            folder = LocalFolder(path.parent)
+            self.gguf = GgufModel(folder, path.name, name=str(path))
+            self.gguf.require_language_model()
+            self.source = folder.narrowed(self.gguf.files, self.gguf.name)
+        else:
+            self.source = _open_source(
+                model,
+                revision=revision,
+                subfolder=(subfolder or "").strip("/"),
+                disk=None if disk is None else parse_size(disk),
+            )
         if config:
             self.source.versions = UncheckedVersions()
-        self.config = config or self._read_config()
+        if self.gguf:
+            self.config, tensors = translate(self.gguf)
+            self.tensors = TensorIndex(self.source.name, self.gguf.files, tensors)
+        else:
+            self.config = config or self._read_config()
 
         self.adapter_is_merged = adapter == NO_ADAPTER
         """Whether the user said that the weights already include any adapter that lies beside them."""
@@ -62,7 +77,7 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> TensorIndex:
-        return TensorIndex(self.source)
+        return TensorIndex.of_safetensors(self.source)
 
     @property
     def on_hub(self) -> bool:

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -90,7 +91,8 @@ class HubRepo:
         self._client = RangeClient(repo, self.commit, repo_sizes, self._retry)
         self._cap = self._automatic_cap() if disk == AUTO_DISK_CAP else disk
         self._cached_ranges: CachedRanges | None = None
-        self._uncached_headers: dict[str, int] = {}  # the size of each header for which the cache had no free space
+        # The offset and size of each part of a header for which the cache had no free space.
+        self._uncached_headers: dict[str, list[tuple[int, int]]] = {}
         if self._cap is not None:
             small_bytes = sum(self._sizes.get(file, 0) for file in _SMALL_FILES)
             cache = DiskCache(default_folder(), repo, self.commit, cap=self._cap, other_bytes=small_bytes)
@@ -106,6 +108,13 @@ class HubRepo:
     def files(self) -> list[str]:
         return sorted(self._sizes)
 
+    def narrowed(self, files: Sequence[str], name: str) -> "HubRepo":
+        view = copy(self)
+        view.name = name
+        view._local = self._local.narrowed(files, name)
+        view._sizes = {file: self._sizes[file] for file in files}
+        return view
+
     def fingerprint(self, files: Sequence[str]) -> str:
         return f"{self.commit}/{self._prefix}"
 
@@ -113,19 +122,19 @@ class HubRepo:
         local_size = self._local.size(file)
         return self._sizes.get(file) if local_size is None else local_size
 
-    def read_prefix(self, file: str, size: int) -> bytes:
+    def read_range(self, file: str, offset: int, size: int) -> bytes:
         if path := self._local_path(file):
-            return LocalFolder(path.parent, self.versions).read_prefix(path.name, size)
-        size = min(size, self._sizes[file])
-        if not size:
+            return LocalFolder(path.parent, self.versions).read_range(path.name, offset, size)
+        size = min(size, self._sizes[file] - offset)
+        if size <= 0:
             return b""
         buffer = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))  # a mapping is aligned for the cache's direct I/O
         if self._cached_ranges is None:
-            self._client.fetch(self._prefix + file, 0, [buffer])
+            self._client.fetch(self._prefix + file, offset, [buffer])
         else:
-            is_cached = self._cached_ranges.read(self._prefix + file, 0, buffer, always=True)
+            is_cached = self._cached_ranges.read(self._prefix + file, offset, buffer, always=True)
             if not is_cached:
-                self._uncached_headers[file] = size
+                self._uncached_headers.setdefault(file, []).append((offset, size))
         return bytes(buffer)
 
     def map_files(self, read: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
@@ -204,9 +213,14 @@ class HubRepo:
 
     def _cache_headers(self) -> None:
         """Fetches again the headers that the cache could not keep before it might evict. An offline run needs them."""
-        sizes = self._uncached_headers
-        self._uncached_headers = {}
-        for _ in self.map_files(lambda file: self.read_prefix(file, sizes[file]), list(sizes)):
+        ranges = self._uncached_headers.copy()
+        self._uncached_headers.clear()
+
+        def read_again(file: str) -> None:
+            for offset, size in ranges[file]:
+                self.read_range(file, offset, size)
+
+        for _ in self.map_files(read_again, list(ranges)):
             pass
 
     def _download_for(self, file: str) -> Download:

@@ -59,14 +59,14 @@ def read_header(source: CheckpointSource, file: str) -> bytes:
     file_size = source.size(file)
     if file_size is None:
         raise CheckpointError(f"{location} is missing. Download it again.")
-    start = source.read_prefix(file, LFS_PROBE_BYTES)
+    start = source.read_range(file, 0, LFS_PROBE_BYTES)
     refuse_lfs_pointer(start, location)
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
     if length > _MAX_HEADER_BYTES:
         raise CheckpointError(f"{location} is not a safetensors file: it claims a header of {length:,} bytes.")
     if _LENGTH_BYTES + length > file_size:
         raise CheckpointError(f"{location} is truncated: it ends inside its header. Download it again.")
-    return source.read_prefix(file, _LENGTH_BYTES + length)[_LENGTH_BYTES:]
+    return source.read_range(file, 0, _LENGTH_BYTES + length)[_LENGTH_BYTES:]
 
 
 def parse_header(source: CheckpointSource, file: str, text: bytes, kinds: dict[TensorKind, int]) -> SafetensorsHeader:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -50,14 +51,17 @@ class CheckpointSource(Protocol):
 
     def files(self) -> list[str]: ...
 
+    def narrowed(self, files: Sequence[str], name: str) -> "CheckpointSource":
+        """Returns a view, called `name`, that has only these files. What lies beside a GGUF model is no part of it."""
+
     def fingerprint(self, files: Sequence[str]) -> str:
         """Returns a fingerprint that changes when any of these files does."""
 
     def size(self, file: str) -> int | None:
         """Returns a file's size in bytes, or None if there is no such file."""
 
-    def read_prefix(self, file: str, size: int) -> bytes:
-        """Reads up to `size` bytes from a file's start, without fetching the rest."""
+    def read_range(self, file: str, offset: int, size: int) -> bytes:
+        """Reads up to `size` bytes of a file's header, without fetching the rest."""
 
     def map_files(self, read: Callable[[str], T], files: Sequence[str]) -> Iterator[T]:
         """Yields `read(file)` for each file in order. Several are read at a time if that is faster."""
@@ -83,12 +87,15 @@ class LocalFolder:
         self.name = str(path)
         self.path = path
         self.versions = versions or FileVersions()
+        self._only_files: Sequence[str] | None = None
 
     def cancel_requests(self) -> None:
         """Does nothing, since a folder makes no requests."""
 
     def files(self) -> list[str]:
         """Lists the files at any depth. Hidden folders and links to folders are skipped."""
+        if self._only_files is not None:
+            return list(self._only_files)
         found: list[str] = []
         folders = [self.path]
         while folders:
@@ -99,17 +106,26 @@ class LocalFolder:
                     folders.append(path)
         return sorted(found)
 
+    def narrowed(self, files: Sequence[str], name: str) -> "LocalFolder":
+        view = copy(self)
+        view.name = name
+        view._only_files = files
+        return view
+
     def fingerprint(self, files: Sequence[str]) -> str:
         return str([(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, self.paths(files))])
 
     def size(self, file: str) -> int | None:
+        if self._only_files is not None and file not in self._only_files:
+            return None
         path = self.path / file
         return path.stat().st_size if os.path.isfile(path) else None
 
-    def read_prefix(self, file: str, size: int) -> bytes:
+    def read_range(self, file: str, offset: int, size: int) -> bytes:
         path = self.path / file
         try:
             with path.open("rb") as stream:
+                stream.seek(offset)
                 data = stream.read(size)
                 self.versions.check(path, stream.fileno())
                 return data

@@ -27,28 +27,45 @@ class TensorIndex:
     UTF-8. Each row of `_records` has the number of a tensor's kind, and then its extent: file, offset and size.
     """
 
-    def __init__(self, source: CheckpointSource) -> None:
-        self._source_name = source.name
-        self.files, file_of_tensor = _find_shards(source)
+    def __init__(self, source_name: str, files: list[str], tensors: Sequence[TensorInfo] = ()) -> None:
+        """The file numbers in the tensors' extents index `files`."""
+        self._source_name = source_name
+        self.files = files
+        self._kinds: list[TensorKind] = []
+        self._names = np.array([], "S")
+        self._records = np.empty((0, 4), np.int64)
+        self._change(tensors, removed=())
+
+    @classmethod
+    def of_safetensors(cls, source: CheckpointSource) -> "TensorIndex":
+        """Finds a checkpoint's shards, and reads their headers."""
+        files, file_of_tensor = _find_shards(source)
+        index = cls(source.name, files)
         kinds: dict[TensorKind, int] = {}
         names = []
         records = []
-        texts = source.map_files(partial(read_header, source), self.files)
-        for file_number, (file, text) in enumerate(zip(self.files, texts, strict=True)):
+        texts = source.map_files(partial(read_header, source), files)
+        for file_number, (file, text) in enumerate(zip(files, texts, strict=True)):
             header = parse_header(source, file, text, kinds)
             # Where shards repeat a tensor, the index file says which copy counts.
             counted = np.array([not file_of_tensor or file_of_tensor.get(name) == file for name in header.names], bool)
             names.append(np.array([name.encode() for name in header.names], "S")[counted])
             records.append(np.insert(header.records[counted], 1, file_number, axis=1))
         del file_of_tensor  # it is large, so free it before the arrays are copied
-        self._kinds = list(kinds)
-        self._names = np.concatenate(names)
-        order = self._names.argsort(kind="stable")  # a stable sort is quick on runs that are in order already
-        self._names = self._names[order]
-        self._records = np.concatenate(records)[order]
+        index._kinds = list(kinds)
+        index._names = np.concatenate(names)
+        order = index._names.argsort(kind="stable")  # a stable sort is quick on runs that are in order already
+        index._names = index._names[order]
+        index._records = np.concatenate(records)[order]
+        return index
 
     def with_changes(self, added: Sequence[TensorInfo], removed: Collection[str] = ()) -> "TensorIndex":
         """Returns a copy with some tensors added and some removed. An added tensor replaces any of the same name."""
+        other = copy(self)
+        other._change(added, removed)
+        return other
+
+    def _change(self, added: Sequence[TensorInfo], removed: Collection[str]) -> None:
         kinds = {kind: number for number, kind in enumerate(self._kinds)}
         added_names = np.array([tensor.name.encode() for tensor in added], "S")
         added_records = []
@@ -59,11 +76,9 @@ class TensorIndex:
         kept = ~np.isin(self._names, [*added_names, *(name.encode() for name in removed)])
         names = np.concatenate([self._names[kept], added_names])
         order = names.argsort(kind="stable")
-        other = copy(self)
-        other._kinds = list(kinds)
-        other._names = names[order]
-        other._records = np.concatenate([self._records[kept], np.array(added_records, np.int64).reshape(-1, 4)])[order]
-        return other
+        self._kinds = list(kinds)
+        self._names = names[order]
+        self._records = np.concatenate([self._records[kept], np.array(added_records, np.int64).reshape(-1, 4)])[order]
 
     @property
     def own_bytes(self) -> int:
@@ -90,7 +105,7 @@ class TensorIndex:
         return tensor
 
     def missing_error(self, name: str) -> CheckpointError:
-        return CheckpointError(f"{self._source_name} has no tensor {name}, which its config.json calls for.")
+        return CheckpointError(f"{self._source_name} has no tensor {name}, which its config calls for.")
 
     def has_prefix(self, prefix: str) -> bool:
         """Returns whether any tensor's name starts with `prefix`."""

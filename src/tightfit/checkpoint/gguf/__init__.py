@@ -1,0 +1,1 @@
+"""Reads GGUF files where they lie: their headers, their splits, and what they mean in transformers' terms."""
