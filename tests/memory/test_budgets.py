@@ -9,6 +9,7 @@ import numpy as np
 import packers
 import pytest
 import tiny
+import torch
 from commands import tightfit as command
 from hypothesis import given
 from hypothesis import strategies as st
@@ -112,6 +113,32 @@ def test_any_plan_keeps_its_budget_and_can_be_built(family, checkpoints):
             built.append(plan)
 
     check()
+
+
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    """The budgets of a model whose middle layer has experts twice as large as the others'."""
+    folder = tiny.save(tmp_path_factory.mktemp("uneven"), "mixtral", hidden_size=128, intermediate_size=512)
+    tiny.cast_experts(folder, layer=1, dtype=torch.float32)
+    return Budgets(folder)
+
+
+def test_experts_take_only_their_own_size(uneven):
+    weight_map = uneven.planner.spec.weight_map
+    assert weight_map.expert_bytes < uneven.plan(100).slots.bytes < 1.04 * weight_map.expert_bytes
+    half = uneven.plan(0.6).slots
+    assert half.count > half.bytes // half.largest_bytes
+
+
+def test_experts_of_different_sizes_give_the_same_bits_at_every_budget(uneven):
+    answers, sizes = set(), set()
+    for share in (0, 0.25, 0.35, 0.5, 0.7, 0.9, 100):
+        plan = uneven.plan(share)
+        assert plan.peak_bytes <= uneven.least + share * uneven.weights
+        sizes.add(len(plan.slots.classes))
+        with contextlib.closing(uneven.stage(share)) as stage:
+            answers.add((replay(stage), replay(stage, 2, 30)))
+    assert len(answers) == 1 and sizes == {0, 1, 2}
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

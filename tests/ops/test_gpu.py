@@ -93,7 +93,7 @@ def test_neither_budget_changes_the_answer(family, format, checkpoints, monkeypa
                 loads.clear()
                 found = logits(stage, ids, 8)
                 np.testing.assert_allclose(found, expected, rtol=0, atol=0 if CUDA else 5e-3)
-            tiers.add((bool(plan.host.dense_bytes or plan.host.expert_slots), not loads))
+            tiers.add((bool(plan.host.dense_bytes or plan.host.slots.count), not loads))
     assert {(False, False), (True, True)} <= tiers  # with room on the host, nothing is read twice
 
 

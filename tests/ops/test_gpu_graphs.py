@@ -42,7 +42,7 @@ HYBRID = SMALL | {
     "num_hidden_layers": 2,
     "layer_types": ["linear_attention", "full_attention"],
 }
-SPARSE = SMALL | {"moe_intermediate_size": 8, "num_hidden_layers": 2, "mlp_only_layers": [], "num_experts": 8}
+SPARSE = SMALL | {"moe_intermediate_size": 40, "num_hidden_layers": 2, "mlp_only_layers": [], "num_experts": 8}
 
 
 @pytest.fixture(autouse=True)
@@ -102,15 +102,19 @@ def test_a_graph_sees_the_pages_that_are_encoded_between_steps(monkeypatch, chec
 
 
 def test_offloaded_experts_give_the_bits_of_resident_ones(monkeypatch, tmp_path):
-    """The prompt wants more experts in a layer than there are slots. A copy that fails leaves the cache sound."""
+    """The layers' experts differ in size, and the prompt wants more in a layer than there are slots.
+
+    A copy that fails leaves the cache sound.
+    """
     folder = tiny.save(tmp_path, "qwen3_moe", torch.float32, **SPARSE, num_experts_per_tok=2)
+    tiny.cast_experts(folder, layer=1, dtype=torch.bfloat16)
     ample, ids = on_gpu(folder), [each % 64 for each in tiny.ids(12)]
     plan = ample.plan(64)
     with closing(ample.load_runner(plan)) as stage:
         assert isinstance(stage.store.experts, ExpertCache)
         expected = logits(stage, ids, 4)
-    host = plan.host._replace(expert_slots=plan.expert_slots, expert_bytes=plan.expert_slots * plan.slot_bytes)
-    tight = replace(plan, working_slots=5, host=host)
+    assert len(plan.slots.classes) == 2
+    tight = replace(plan, slots=plan.slots.scaled(5, min_largest=2), host=plan.host._replace(slots=plan.slots))
     captures = counting(monkeypatch, TritonBackend, "capture")
     with closing(ample.load_runner(tight)) as stage:
         experts = stage.store.experts

@@ -293,6 +293,15 @@ def edit_header(path, change):
     path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
 
 
+def cast_experts(folder, *, layer, dtype):
+    """Stores one layer's experts in another type, and so in another size."""
+    from safetensors.torch import save_file
+
+    tensors = stored_tensors(folder)
+    tensors |= {name: value.to(dtype) for name, value in tensors.items() if re.search(rf"\.{layer}\..*experts", name)}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
 def stored_tensors(folder, pattern=""):
     from safetensors.torch import load_file
 

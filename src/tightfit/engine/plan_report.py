@@ -107,7 +107,7 @@ def build_plan_report(planner: MemoryPlanner) -> PlanReport:
         streamed_bytes=streamed_bytes(weight_map, plan),
         experts=weight_map.expert_count,
         cached_experts=plan.expert_slots,
-        expert_cache_bytes=plan.expert_slots * plan.slot_bytes,
+        expert_cache_bytes=plan.slots.bytes,
         kv_bytes=plan.kv_bytes,
         kv_spilled_bytes=plan.kv.spilled_bytes,
         buffer_bytes=plan.buffer_bytes,
@@ -127,7 +127,7 @@ def _gpu_report(planner: MemoryPlanner, plan: MemoryPlan, *, draft_bytes: int) -
     gpu = planner.spec.device.gpu
     if not gpu or not plan.host:
         return None
-    host_weight_bytes = plan.host.dense_bytes + plan.host.expert_bytes
+    host_weight_bytes = plan.host.dense_bytes + plan.host.slots.bytes
     return GpuReport(
         name=gpu.label,
         budget_bytes=gpu.budget,

@@ -8,7 +8,7 @@ The files are easiest to read in the order that a load goes through them:
 4. `planner`: a pure function from the weight map and the budget to a `MemoryPlan`.
 5. `weight_store`: allocates the arena and divides it as the plan says.
 6. `layer_weights`: the handle through which a block uses its weights. Behind it, `weight_streamer` supplies the dense
-   weights and `expert_cache` the experts.
+   weights and `expert_cache` the experts, in the slots that `slot_layout` sizes.
 
 With a GPU, `gpu_planner`, `host_cache` and `offloaded_experts` add the host's memory as a tier between it and the disk.
 """

@@ -48,7 +48,7 @@ def read_bytes_per_token(weight_map: WeightMap, plan: MemoryPlan) -> int:
     if plan.host is None:
         return missing_bytes_per_token(weight_map, plan)
     return missing_bytes_per_token(
-        weight_map, plan, host_dense_bytes=plan.host.dense_bytes, host_expert_slots=plan.host.expert_slots
+        weight_map, plan, host_dense_bytes=plan.host.dense_bytes, host_expert_slots=plan.host.slots.count
     )
 
 

@@ -20,6 +20,7 @@ from tightfit import ops
 from tightfit.formats.weight import Weight
 from tightfit.memory.expert_stats import ExpertStats
 from tightfit.memory.lfu_policy import DecayedCache
+from tightfit.memory.slot_layout import SlotLayout
 from tightfit.memory.weight_chunks import WeightChunk, split_weights
 from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_source import PendingWeights, PrefetchRing, WeightSource
@@ -90,20 +91,24 @@ class _SlotContents(NamedTuple):
 
 
 class ExpertCache:
-    """An `ExpertSource` that caches whole experts in equal slots, which all layers share.
+    """An `ExpertSource` that caches whole experts in slots, which all layers share as far as their experts fit.
 
     An expert's key is its number among all the model's experts. Its slot is held, and so cannot be evicted, from when
     it is routed to or prefetched until its wave has run.
     """
 
-    def __init__(self, weight_map: WeightMap, weight_source: WeightSource, slot_addresses: Sequence[int]) -> None:
-        """`slot_addresses` are in the arena, in rising order."""
+    def __init__(
+        self, weight_map: WeightMap, weight_source: WeightSource, slots: SlotLayout, slot_addresses: Sequence[int]
+    ) -> None:
+        """`slot_addresses` has each slot's address in the arena. They are in rising order."""
         self.hits = 0
         self.misses = 0
         self._weight_map = weight_map
         self._weight_source = weight_source
         self._slot_addresses = slot_addresses
         self._first_key = weight_map.first_expert_keys()
+        self._first_slot = weight_map.first_fitting_slots(slots)
+        self._first_largest_slot = slots.first_fitting(slots.largest_bytes)
         self._expert_stats = ExpertStats(weight_map) if len(slot_addresses) < weight_map.expert_count else None
 
         self._contents: dict[int, _SlotContents] = {}
@@ -123,9 +128,11 @@ class ExpertCache:
 
     def load_all(self) -> None:
         """Reads every expert, for good. There must be a slot for each."""
-        for layer, experts in self._weight_map.experts.items():
-            first_key = self._first_key[layer]
-            loaded = [self._read(layer, expert, first_key + expert) for expert in range(experts.count)]
+        next_slot = 0
+        for layer in sorted(self._first_slot, key=self._first_slot.__getitem__):
+            count = self._weight_map.experts[layer].count
+            loaded = [self._read(layer, expert, next_slot + expert) for expert in range(count)]
+            next_slot += count
             for contents in loaded:
                 contents.pending.wait()
             self._resident_layers[layer] = loaded
@@ -244,24 +251,27 @@ class ExpertCache:
     def _start_reads(
         self, layer: int, missing: deque[RoutedExpert], reading: deque[tuple[RoutedExpert, _SlotContents]]
     ) -> None:
-        """Moves experts from `missing` to `reading`, until enough reads are in flight or every slot is held."""
+        """Moves experts from `missing` to `reading`, until enough reads are in flight or no slot is left."""
         while missing and len(reading) < _MAX_READS_IN_FLIGHT:
             expert, _ = missing[0]
-            slot = self._policy.claim(self._first_key[layer] + expert)
+            slot = self._policy.claim(self._first_key[layer] + expert, self._first_slot[layer])
             if slot is None:
                 return
             reading.append((missing.popleft(), self._read(layer, expert, slot)))
 
     def _start_prefetches(self, layer: int) -> None:
-        """Starts to read a layer's predicted experts, into at most half the slots, unless predictions are poor."""
+        """Starts to read a layer's predicted experts, unless predictions are poor.
+
+        Prefetches hold at most half as many slots as there are of the largest size, so any layer can still claim one.
+        """
         if self._prediction_accuracy < _MIN_PREDICTION_ACCURACY:
             return
-        max_prefetched = (len(self._slot_addresses) - self._lent_slots) // 2
+        max_prefetched = (len(self._slot_addresses) - max(self._lent_slots, self._first_largest_slot)) // 2
         for expert in self._predictions.get(layer, ()):
             key = self._first_key[layer] + expert
             if len(self._prefetched) >= max_prefetched or key in self._policy.slot_of:
                 continue
-            slot = self._policy.claim(key)
+            slot = self._policy.claim(key, self._first_slot[layer])
             if slot is not None:
                 self._prefetched[key] = self._read(layer, expert, slot, ReadPriority.AHEAD)
 

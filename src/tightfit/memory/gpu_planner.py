@@ -10,6 +10,7 @@ from functools import cache
 from tightfit import ops
 from tightfit.kv.options import KVOptions
 from tightfit.memory.planner import SINGLE_USER, ArenaPlanner, HostPlan, MemoryPlan, Workload
+from tightfit.memory.slot_layout import NO_SLOTS
 from tightfit.memory.weight_map import WeightMap
 from tightfit.platform.arena import ALIGNMENT
 from tightfit.sizes import KIB, MIB, round_up
@@ -63,7 +64,7 @@ class _GpuArenaPlanner(ArenaPlanner):
         largest_read_bytes = max(
             chunk_bytes + 2 * weight_map.chunk_slack_bytes,
             weight_map.largest_unsplittable_bytes,
-            weight_map.slot_bytes,
+            weight_map.all_slots.largest_bytes,
         )
         self._min_transfer_bytes = 2 * round_up(largest_read_bytes, ALIGNMENT)
 
@@ -143,10 +144,10 @@ class GpuPlanner:
         plan, host = self._gpu_plan(context)
         free_bytes = budget - host.peak_bytes
 
-        def take(wanted_bytes: int, unit_bytes: int = ALIGNMENT) -> int:
-            """Takes as many whole units as are wanted and free, and returns their size."""
+        def take(wanted_bytes: int) -> int:
+            """Takes as many whole aligned blocks as are wanted and free, and returns their size."""
             nonlocal free_bytes
-            taken_bytes = max(0, min(round_up(wanted_bytes, unit_bytes), free_bytes // unit_bytes * unit_bytes))
+            taken_bytes = max(0, min(round_up(wanted_bytes, ALIGNMENT), free_bytes // ALIGNMENT * ALIGNMENT))
             free_bytes -= taken_bytes
             return taken_bytes
 
@@ -162,11 +163,10 @@ class GpuPlanner:
             streamed_bytes = min(weight_map.dense_bytes, weight_map.dense_bytes - plan.resident_bytes + margin_bytes)
             dense_bytes = take(streamed_bytes + margin_bytes)
 
-        expert_bytes = 0
-        expert_slots = 0
+        slots = NO_SLOTS
         if 0 < plan.expert_slots < weight_map.expert_count:
-            expert_bytes = take(weight_map.expert_count * plan.slot_bytes, unit_bytes=plan.slot_bytes)
-            expert_slots = expert_bytes // plan.slot_bytes
+            slots = weight_map.all_slots.scaled_to_fit(free_bytes, min_largest=1)
+            free_bytes -= slots.bytes
 
         caches_resident_weights = plan.ring_bytes > 0 and free_bytes >= plan.resident_bytes
         if caches_resident_weights:
@@ -175,8 +175,7 @@ class GpuPlanner:
         host = host._replace(
             transfer_bytes=host.transfer_bytes + more_transfer_bytes,
             dense_bytes=dense_bytes,
-            expert_bytes=expert_bytes,
-            expert_slots=expert_slots,
+            slots=slots,
             caches_resident_weights=caches_resident_weights,
         )
         return replace(plan, host=host)

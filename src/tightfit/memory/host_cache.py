@@ -92,12 +92,17 @@ class HostWeightSource:
         self._transfers = transfers
         self._host_memory = arena.bytes
         self._caches_resident_weights = host.caches_resident_weights
-        self._slot_bytes = weight_map.slot_bytes
 
         transfer_region = arena.allocate(host.transfer_bytes)
         self._free_dense_region = arena.allocate(host.dense_bytes)
-        self._expert_region = arena.allocate(host.expert_bytes)
-        transfers.page_lock(self._host_memory, Region(transfer_region.start, self._expert_region.end))
+        expert_region = arena.allocate(host.slots.bytes)
+        transfers.page_lock(self._host_memory, Region(transfer_region.start, expert_region.end))
+
+        self._slot_addresses = host.slots.addresses(expert_region.start)
+        self._first_slot: list[int] = []
+        """By key: the first slot that is large enough for the expert."""
+        for layer, first_slot in weight_map.first_fitting_slots(host.slots).items():
+            self._first_slot += [first_slot] * weight_map.experts[layer].count
 
         self._transfer_buffer = RingAllocator(transfer_region)
         self._in_transfer_buffer: deque[_Upload] = deque()
@@ -109,7 +114,7 @@ class HostWeightSource:
         # This cache sees only the GPU's misses, and its time is counted in those. So an expert that stays on the GPU
         # fades from here, and the two caches come to hold different experts.
         half_life = _HALF_LIFE_TOKENS * max(1, weight_map.experts_per_token)
-        self._policy = DecayedCache(np.zeros(weight_map.expert_count), slots=host.expert_slots, half_life=half_life)
+        self._policy = DecayedCache(np.zeros(weight_map.expert_count), slots=host.slots.count, half_life=half_life)
 
     def load_cached(self, key: CacheKey, destination: int) -> _Upload | None:
         """Starts to copy cached weights to the GPU. Returns None if they are not cached."""
@@ -230,16 +235,16 @@ class HostWeightSource:
 
     def _cache_expert(self, key: int, upload: _Upload) -> HostCachedWeights | None:
         """Caches an expert that is not cached yet. It evicts by decayed use count, as the GPU's cache does."""
-        if not self._expert_region.size or key in self._policy.slot_of:
+        if not self._slot_addresses or key in self._policy.slot_of:
             return None
-        slot = self._policy.claim(key)
+        slot = self._policy.claim(key, self._first_slot[key])
         if slot is None:
             return None
         self._policy.release(key)
         evicted = self._experts.pop(slot, None)
         if evicted and evicted.last_copy:
             evicted.last_copy.wait_on_host()
-        self._experts[slot] = self._write_pack(key, upload, self._expert_region.start + slot * self._slot_bytes)
+        self._experts[slot] = self._write_pack(key, upload, self._slot_addresses[slot])
         return self._experts[slot]
 
     def _write_pack(self, key: CacheKey, upload: _Upload, address: int) -> HostCachedWeights:

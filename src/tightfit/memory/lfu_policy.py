@@ -47,9 +47,12 @@ class DecayedCache:
         if key in self.slot_of:
             self._priorities[self.slot_of[key]] = _HELD
 
-    def claim(self, key: int) -> int | None:
-        """Gives a key the slot with the lowest priority, and holds it until `release`. Returns None if all are held."""
-        slot = int(self._priorities.argmin())
+    def claim(self, key: int, first_slot: int) -> int | None:
+        """Gives a key a slot, and holds it until `release`. Returns None if all that it could take are held.
+
+        Of the slots from `first_slot` on, it is the one with the lowest priority, and the first among equals.
+        """
+        slot = first_slot + int(self._priorities[first_slot:].argmin())
         if self._priorities[slot] == _HELD:
             return None
         self.evict(slot, hold=True)

@@ -21,6 +21,7 @@ from tightfit.memory.expert_cache import (
 )
 from tightfit.memory.expert_stats import ExpertStats
 from tightfit.memory.host_cache import HostCachedWeights, HostWeightSource
+from tightfit.memory.slot_layout import SlotLayout
 from tightfit.memory.weight_map import WeightMap
 from tightfit.ops.gpu.expert_slots import ExpertLayer
 
@@ -36,6 +37,7 @@ class OffloadedExperts:
         weight_map: WeightMap,
         host_source: HostWeightSource,
         backend: "TritonBackend",
+        slots: SlotLayout,
         slot_addresses: Sequence[int],
     ) -> None:
         """Reads every expert into the host's memory. `slot_addresses` are in the GPU's arena, in rising order."""
@@ -47,11 +49,14 @@ class OffloadedExperts:
         self._layers: dict[int, ExpertLayer] = {}
         self._on_host: dict[int, list[HostCachedWeights]] = {}
         """By layer, and then by expert."""
+        first_slots = weight_map.first_fitting_slots(slots)
         for layer, first_key in weight_map.first_expert_keys().items():
             experts = weight_map.experts[layer]
             self._on_host[layer] = all_on_host[first_key : first_key + experts.count]
             largest_bytes = max(cached.pack.size for cached in self._on_host[layer])
-            self._layers[layer] = ExpertLayer(first_key, experts.count, experts.needs.top_k, largest_bytes)
+            self._layers[layer] = ExpertLayer(
+                first_key, experts.count, experts.needs.top_k, largest_bytes, first_slot=first_slots[layer]
+            )
 
         self._slots = backend.expert_slots(
             slot_starts=slot_addresses,
@@ -91,8 +96,8 @@ class OffloadedExperts:
         return self._backend.fused_moe(gate_up, down, gate, interleaved, cached=(self._slots, self._layers[layer]))
 
     def waves(self, layer: int, routed: Sequence[RoutedExpert], max_rows: int) -> Iterator[ExpertWave]:
-        """Yields each of the `routed` experts once, in groups of as many as there are slots."""
-        group_size = self._slots.usable
+        """Yields each of the `routed` experts once, in groups of as many as there are slots for them."""
+        group_size = self._slots.usable(self._layers[layer])
         for start in range(0, len(routed), group_size):
             yield from self._group_waves(layer, routed[start : start + group_size], max_rows)
 

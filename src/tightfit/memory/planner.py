@@ -33,6 +33,7 @@ from tightfit.kv.eviction import pages_for
 from tightfit.kv.options import KVOptions
 from tightfit.kv.paged_cache import KVCacheConfig, KVCapacity
 from tightfit.memory.row_reader import split_adapters
+from tightfit.memory.slot_layout import NO_SLOTS, SlotLayout
 from tightfit.memory.weight_chunks import max_footprint_bytes, split_weights
 from tightfit.memory.weight_map import WeightMap
 from tightfit.platform.arena import ALIGNMENT
@@ -121,16 +122,14 @@ class HostPlan(NamedTuple):
     """For weights on their way from the files to the GPU. It is page-locked, like the two caches that follow."""
     dense_bytes: int = 0
     """The cache of the dense weights that the GPU streams."""
-    expert_bytes: int = 0
+    slots: SlotLayout = NO_SLOTS
     """The cache of experts."""
-    expert_slots: int = 0
-    """How many experts that holds."""
     caches_resident_weights: bool = False
     """Whether the dense cache also holds the GPU's resident weights, whose memory a long prompt borrows."""
 
     @property
     def arena_bytes(self) -> int:
-        return self.repack_bytes + self.staging_bytes + self.transfer_bytes + self.dense_bytes + self.expert_bytes
+        return self.repack_bytes + self.staging_bytes + self.transfer_bytes + self.dense_bytes + self.slots.bytes
 
     @property
     def peak_bytes(self) -> int:
@@ -167,12 +166,10 @@ class MemoryPlan:
     """It is 0 if all the dense weights are resident."""
     weight_chunk_bytes: int | None = None
     """The size of the chunks that matrices are split into, or None if they are not split."""
-    slot_bytes: int = 0
-    """The size of one expert's slot."""
+    slots: SlotLayout = NO_SLOTS
+    """The cache of experts."""
     spare_slots: int = 0
-    """The expert slots that a long prompt may borrow."""
-    working_slots: int = 0
-    """The expert slots that are never lent."""
+    """How many of the first slots a long prompt may borrow. The others, the working slots, are never lent."""
     expert_ring_bytes: int = 0
     """A ring that experts stream through in place of slots, when they are too large to hold whole."""
     embedding_resident: bool = False
@@ -204,7 +201,7 @@ class MemoryPlan:
 
     @property
     def expert_slots(self) -> int:
-        return self.spare_slots + self.working_slots
+        return self.slots.count
 
     @property
     def buffer_bytes(self) -> int:
@@ -218,7 +215,7 @@ class MemoryPlan:
 
     @property
     def arena_bytes(self) -> int:
-        weight_bytes = self.resident_bytes + self.expert_slots * self.slot_bytes + self.vector_bytes
+        weight_bytes = self.resident_bytes + self.slots.bytes + self.vector_bytes
         return self.buffer_bytes + weight_bytes + self.kv_bytes
 
     @property
@@ -286,10 +283,9 @@ class ArenaPlanner:
 
         # What it costs to make weights resident.
         self._all_dense_bytes = sum(self._bytes_if_resident(weight) for weight in dense_weights)
-        self._slot_cost_bytes = weight_map.slot_bytes + _BYTES_PER_SLOT
-        self._all_weights_bytes = self._all_dense_bytes + weight_map.expert_count * self._slot_cost_bytes
+        self._all_weights_bytes = self._all_dense_bytes + _cost_bytes(weight_map.all_slots)
 
-        # Working slots hold the experts that one token uses in one layer.
+        # Working slots hold the experts that one token uses in any one layer, so they are of the largest size.
         top_k = max((experts.needs.top_k for experts in weight_map.experts.values()), default=0)
         self._working_slots = min(weight_map.expert_count, max(_MIN_WORKING_SLOTS, top_k))
 
@@ -326,13 +322,14 @@ class ArenaPlanner:
         """Returns the plan for a budget, which must be at least `minimum(context)`."""
         base = self._plan_state(budget, context)
         free_bytes = budget - base.peak_bytes
-        if free_bytes < self._all_dense_bytes + self._working_slots * self._slot_cost_bytes:
-            return self._plan_streaming(base, free_bytes)
-        if free_bytes < self._all_weights_bytes:
-            return self._plan_expert_cache(base, free_bytes)
-        return self._plan_resident(base, free_bytes)
+        if free_bytes >= self._all_weights_bytes:
+            return self._plan_resident(base, free_bytes)
+        slots = self._slots_within(free_bytes - self._all_dense_bytes)
+        if slots.count and slots.count >= self._working_slots:
+            return self._plan_expert_cache(base, slots)
+        return self._plan_streaming(base, free_bytes)
 
-    # The weights. Each of these three spends the `free_bytes` that the budget has beyond a base plan.
+    # The weights. `free_bytes` is what the budget has beyond a base plan.
 
     def _plan_streaming(self, base: MemoryPlan, free_bytes: int) -> MemoryPlan:
         """Plans for a budget in which dense weights stream. Experts get their working slots at most."""
@@ -344,12 +341,13 @@ class ArenaPlanner:
         free_bytes -= ring_bytes
 
         # Slots may take half of what is left. If that is too few of them, experts stream through a ring of their own.
-        working_slots = min(self._working_slots, free_bytes // 2 // self._slot_cost_bytes)
+        working_slots = min(self._working_slots, self._slots_within(free_bytes // 2).count)
         expert_ring_bytes = 0
         if weight_map.experts and working_slots < _MIN_WORKING_SLOTS:
             working_slots = 0
             expert_ring_bytes = ring_bytes
-        free_bytes -= working_slots * self._slot_cost_bytes + expert_ring_bytes
+        slots = weight_map.all_slots.scaled(working_slots, min_largest=working_slots)
+        free_bytes -= _cost_bytes(slots) + expert_ring_bytes
 
         all_chunks_bytes = sum(
             chunk.footprint_bytes for chunk in split_weights(list(weight_map.dense_weights()), chunk_bytes)
@@ -360,19 +358,16 @@ class ArenaPlanner:
             resident_bytes=resident_bytes,
             ring_bytes=ring_bytes,
             weight_chunk_bytes=chunk_bytes,
-            working_slots=working_slots,
+            slots=slots,
             expert_ring_bytes=expert_ring_bytes,
         )
         return self._with_chunk_tokens(plan, lendable_bytes=resident_bytes)
 
-    def _plan_expert_cache(self, base: MemoryPlan, free_bytes: int) -> MemoryPlan:
-        """Plans for a budget that holds all the dense weights and some of the experts."""
-        slots = (free_bytes - self._all_dense_bytes) // self._slot_cost_bytes
-        spare_slots = slots - self._working_slots
-        plan = replace(
-            base, resident_bytes=self._all_dense_bytes, spare_slots=spare_slots, working_slots=self._working_slots
-        )
-        return self._with_chunk_tokens(plan, lendable_bytes=spare_slots * self._weight_map.slot_bytes)
+    def _plan_expert_cache(self, base: MemoryPlan, slots: SlotLayout) -> MemoryPlan:
+        """Plans for a budget that holds all the dense weights, and these slots for some of the experts."""
+        spare_slots = slots.count - self._working_slots
+        plan = replace(base, resident_bytes=self._all_dense_bytes, slots=slots, spare_slots=spare_slots)
+        return self._with_chunk_tokens(plan, lendable_bytes=slots.bytes - self._working_slots * slots.largest_bytes)
 
     def _plan_resident(self, base: MemoryPlan, free_bytes: int) -> MemoryPlan:
         """Plans for a budget that holds all the weights. The rest goes to the embedding, and then to the scratch."""
@@ -391,10 +386,16 @@ class ArenaPlanner:
             base,
             scratch_bytes=min(base.scratch_bytes + _align_down(free_bytes), wanted_scratch_bytes),
             resident_bytes=self._all_dense_bytes + embedding_bytes,
-            working_slots=weight_map.expert_count,
+            slots=weight_map.all_slots,
             embedding_resident=embedding_bytes > 0,
         )
         return self._with_chunk_tokens(plan, lendable_bytes=0)
+
+    def _slots_within(self, max_bytes: int) -> SlotLayout:
+        """Returns the most expert slots that `max_bytes` pays for. The working slots come first."""
+        return self._weight_map.all_slots.scaled_to_fit(
+            max_bytes, min_largest=self._working_slots, overhead_per_slot=_BYTES_PER_SLOT
+        )
 
     def _with_chunk_tokens(self, plan: MemoryPlan, lendable_bytes: int) -> MemoryPlan:
         """Sets `chunk_tokens` to the largest batch whose activations fit in the scratch and what it can borrow."""
@@ -529,7 +530,6 @@ class ArenaPlanner:
             ),
             resident_bytes=0,
             weight_chunk_bytes=self.resident_chunk_bytes,
-            slot_bytes=self._weight_map.slot_bytes,
             is_remote=self._is_remote,
             running=self._workload.running,
         )
@@ -585,6 +585,11 @@ class ArenaPlanner:
     def _vector_bytes(self) -> int:
         sizes = (ops.activation_bytes(1, vector.columns) for vector in self._weight_map.all_vectors())
         return round_up(sum(sizes), ALIGNMENT)
+
+
+def _cost_bytes(slots: SlotLayout) -> int:
+    """Returns what expert slots take, inside the arena and outside it."""
+    return slots.bytes + slots.count * _BYTES_PER_SLOT
 
 
 def _align_down(size_bytes: int) -> int:

@@ -14,6 +14,7 @@ from tightfit.kv.cache_shape import attention_thread_bytes
 from tightfit.memory import weight_chunks
 from tightfit.memory.expert_layouts import StoredExperts, find_weight
 from tightfit.memory.layer_needs import BlockNeeds, Linear, MatrixSpec, ModelNeeds
+from tightfit.memory.slot_layout import SizeClass, SlotLayout
 
 
 class StoredVector(NamedTuple):
@@ -108,6 +109,10 @@ class WeightMap:
             key += experts.count
         return first_keys
 
+    def first_fitting_slots(self, slots: SlotLayout) -> dict[int, int]:
+        """Returns, for each MoE layer, the first of these slots that is large enough for its experts."""
+        return {layer: slots.first_fitting(slot_bytes) for layer, slot_bytes in self.slot_bytes.items()}
+
     def scratch_bytes(self, tokens: int) -> int:
         """Returns the size of a batch's activations: the hidden states, and those of the largest residual branch."""
         largest_branch_bytes = max(branch(tokens) for block in self.needs.blocks for branch in block.scratch)
@@ -126,8 +131,15 @@ class WeightMap:
         """How many experts there are for each one that a token uses. It is 1 for a dense model."""
         kinds = [kind for experts in self.experts.values() for kind in experts.kinds]
         self.expert_bytes = sum(weight.size * count for weights, count in kinds for weight in weights)
-        self.slot_bytes = max((weight_chunks.max_footprint_bytes(weights) for weights, _ in kinds), default=0)
-        """The size of a slot that holds any one expert."""
+        self.slot_bytes = {
+            layer: max(weight_chunks.max_footprint_bytes(weights) for weights, _ in experts.kinds)
+            for layer, experts in self.experts.items()
+        }
+        """By MoE layer: the size of a slot that holds any one of its experts."""
+        self.all_slots = SlotLayout.of(
+            SizeClass(self.slot_bytes[layer], slots=experts.count) for layer, experts in self.experts.items()
+        )
+        """A slot for each expert."""
 
         dense = list(self.dense_weights())
         self.dense_bytes = sum(weight.size for weight in dense)

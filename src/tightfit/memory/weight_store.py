@@ -76,7 +76,7 @@ class WeightStore:
         self._scratch_bytes = lru_cache(_REMEMBERED_BATCH_SIZES)(weight_map.scratch_bytes)
         self._batch_unfinished = False
 
-        self._host_has_all_experts = plan.host is not None and plan.host.expert_slots == weight_map.expert_count
+        self._host_has_all_experts = plan.host is not None and plan.host.slots.count == weight_map.expert_count
         self.can_replay_decode = plan.is_resident(weight_map) and not (plan.is_remote and weight_map.experts)
         """Whether a decode step needs the host to fetch no weight and no page, so that it can be replayed."""
         self.prefetches_experts = plan.spare_slots > 0 and not plan.is_remote and not self._host_has_all_experts
@@ -195,8 +195,9 @@ class WeightStore:
 
             self.can_replay_decode = not plan.ring_bytes  # the GPU fetches the experts that it misses by itself
             host_source = cast(HostWeightSource, weight_source)
-            return OffloadedExperts(self._weight_map, host_source, cast("TritonBackend", self.backend), slot_addresses)
-        return ExpertCache(self._weight_map, weight_source, slot_addresses)
+            backend = cast("TritonBackend", self.backend)
+            return OffloadedExperts(self._weight_map, host_source, backend, plan.slots, slot_addresses)
+        return ExpertCache(self._weight_map, weight_source, plan.slots, slot_addresses)
 
     def _build_blocks(self, weight_source: WeightSource) -> None:
         """Splits the dense weights into chunks, and creates their streamer, the blocks' handles and the embedding."""
@@ -259,9 +260,10 @@ class WeightStore:
 def _divide_arena(plan: MemoryPlan, arena: BumpAllocator) -> _ArenaRegions:
     """Takes each part of a plan from an arena. What a long prompt may borrow comes directly after the scratch."""
     scratch = arena.allocate(plan.scratch_bytes)
-    spare_slots = [arena.allocate(plan.slot_bytes).start for _ in range(plan.spare_slots)]
+    slot_sizes = plan.slots.sizes()
+    spare_slots = [arena.allocate(size).start for size in slot_sizes[: plan.spare_slots]]
     resident_weights = arena.allocate(plan.resident_bytes)
-    working_slots = [arena.allocate(plan.slot_bytes).start for _ in range(plan.working_slots)]
+    working_slots = [arena.allocate(size).start for size in slot_sizes[plan.spare_slots :]]
     return _ArenaRegions(
         scratch=scratch,
         slot_addresses=spare_slots + working_slots,

@@ -69,7 +69,7 @@ def _budget_segments(engine: AsyncEngine) -> list[BudgetSegment]:
     kv_used_bytes = stats.kv_bytes + stats.prefix_cache_bytes
     segments = [
         BudgetSegment("weights", "Resident weights", plan.resident_bytes + plan.vector_bytes),
-        BudgetSegment("experts", "Expert cache", plan.expert_slots * plan.slot_bytes),
+        BudgetSegment("experts", "Expert cache", plan.slots.bytes),
         BudgetSegment("kv", "KV cache", min(plan.kv_bytes, plan.arena_bytes), used_bytes=kv_used_bytes),
         BudgetSegment("buffers", "Buffers", plan.buffer_bytes),
         BudgetSegment(

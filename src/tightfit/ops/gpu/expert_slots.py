@@ -37,10 +37,12 @@ class ExpertLayer(NamedTuple):
     """The number of experts that each token goes to."""
     largest_bytes: int
     """The size of its largest expert."""
+    first_slot: int = 0
+    """The slots before this one are too small for its experts."""
 
 
 class ExpertSlots:
-    """A cache of experts in equal slots of the GPU's arena, filled from page-locked host memory."""
+    """A cache of experts in slots of the GPU's arena, filled from page-locked host memory."""
 
     def __init__(
         self,
@@ -80,10 +82,9 @@ class ExpertSlots:
         self._lent_slots = 0
         self._uses_per_choice = 1.0
 
-    @property
-    def usable(self) -> int:
-        """The slots that are not lent, which is the most experts that one call can bring in."""
-        return len(self._owners) - self._lent_slots
+    def usable(self, layer: ExpertLayer) -> int:
+        """Returns how many slots fit a layer's experts and are not lent. One call can bring in no more than that."""
+        return len(self._owners) - max(self._lent_slots, layer.first_slot)
 
     def begin(self, *, decay: float, amount: float) -> None:
         """Starts a batch: multiplies every count by `decay`. In this batch, each token's choice counts as `amount`."""
@@ -158,6 +159,7 @@ class ExpertSlots:
             self._priorities,
             self._owners,
             self._slot_starts,
+            layer.first_slot,
             slots,
             self._hits_and_misses,
             self._expert_starts,

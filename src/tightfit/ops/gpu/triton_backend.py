@@ -280,7 +280,7 @@ class _TritonFusedMoe:
         if self._cached:
             slots, layer = self._cached
             max_chosen = min(len(phases.decode) * layer.top_k, layer.experts)
-            if max_chosen > slots.usable:
+            if max_chosen > slots.usable(layer):
                 return False
         return phases.all_decode
 

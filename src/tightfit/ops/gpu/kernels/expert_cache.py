@@ -11,7 +11,7 @@ import triton.language as tl
 _LOCKED = tl.constexpr(float("inf"))
 
 
-@triton.jit(do_not_specialize=["choices", "first_key", "slots"])
+@triton.jit(do_not_specialize=["choices", "first_key", "first_slot", "slots"])
 def assign_slots(
     chosen: tl.tensor,
     token_counts: tl.tensor,
@@ -24,6 +24,7 @@ def assign_slots(
     priorities: tl.tensor,
     owners: tl.tensor,
     slot_starts: tl.tensor,
+    first_slot: tl.tensor,
     slots: tl.tensor,
     hits_and_misses: tl.tensor,
     starts: tl.tensor,
@@ -36,6 +37,7 @@ def assign_slots(
 
     A choice counts as `uses_per_choice`, times its entry in `token_counts` if that is given. `starts` gets each chosen
     expert's offset in the arena. `misses` gets the number of experts that must be copied there, and then those experts.
+    No slot before `first_slot` is given.
     """
     expert = tl.arange(0, EXPERTS)
     uses = tl.zeros((EXPERTS,), tl.float32)
@@ -59,7 +61,7 @@ def assign_slots(
         tl.store(priorities + slot, _LOCKED, used & (slot >= 0))
         tl.debug_barrier()
         every_slot = tl.arange(0, SLOTS)
-        candidates = tl.load(priorities + every_slot, every_slot < slots, _LOCKED)
+        candidates = tl.load(priorities + every_slot, (every_slot >= first_slot) & (every_slot < slots), _LOCKED)
         for earlier in range(miss_count):
             victim = tl.argmin(candidates, 0)
             candidates = tl.where(every_slot == victim, _LOCKED, candidates)
