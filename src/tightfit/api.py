@@ -99,7 +99,7 @@ class Model:
 
 
 def load(path_or_repo: PathOrRepo, **options: Any) -> Model:
-    """Opens a checkpoint, from a folder or the Hub, and loads it inside a memory budget.
+    """Loads a model inside a memory budget, from a folder, a GGUF file, a Hub id, `REPO:TYPE` or `ollama:NAME`.
 
     The options are the fields of `EngineConfig`, and have the names of the command line's flags. `memory` bounds how
     much the process grows from here on: bytes, or a size such as "1GB". Its default is 80% of what is available.

@@ -51,7 +51,7 @@ class EngineConfig:
     """Which model to open, and with what memory and hardware. None always means the default."""
 
     model: PathOrRepo = ""
-    """A checkpoint's folder, or its id on the Hugging Face Hub."""
+    """A folder, a GGUF file, an id on the Hugging Face Hub, `REPO:TYPE` or `ollama:NAME`."""
 
     revision: str | None = _option(MODEL, "text", "NAME", "A branch, tag or commit on the Hub.")
     subfolder: str | None = _option(MODEL, "text", "PATH", "Where the checkpoint is inside MODEL.")

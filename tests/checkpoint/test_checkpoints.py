@@ -196,9 +196,8 @@ def test_other_formats(llama):
     torch.save({}, llama / "pytorch_model.bin")
     refused(llama, r"pickled weights \(.bin\)")
     (llama / "pytorch_model.bin").rename(llama / "model.Q4_0.GGUF")
-    refused(llama / "model.Q4_0.GGUF", "is not a GGUF file")
-    (llama / "config.json").unlink()
-    refused(llama, "is GGUF")
+    for path in (llama, llama / "model.Q4_0.GGUF"):
+        refused(path, "model.Q4_0.GGUF is not a GGUF file")
 
 
 def test_a_file_cut_short_during_a_run(llama):

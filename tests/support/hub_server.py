@@ -19,6 +19,7 @@ from urllib.parse import unquote
 FAULTS = ("429", "503", "reset", "stall", "short", "wrong range", "200")
 TOKEN = "hf_secret"
 _CHUNK = 1 << 16
+_SHARDS = (".safetensors", ".gguf")
 
 
 class Call(NamedTuple):
@@ -84,7 +85,7 @@ class Hub:
 
     def resolves(self):
         """The shard of each call to /resolve/."""
-        return [call.path for call in self.calls if "/resolve/" in call.path and call.path.endswith(".safetensors")]
+        return [call.path for call in self.calls if "/resolve/" in call.path and call.path.endswith(_SHARDS)]
 
     @contextlib.contextmanager
     def sending(self):
@@ -98,7 +99,7 @@ class Hub:
                 self.senders -= 1
 
     def etag(self, path):
-        return sha256(path) if self.lfs and path.suffix == ".safetensors" else tag(path)
+        return sha256(path) if self.lfs and path.suffix in _SHARDS else tag(path)
 
     def oid(self, path):
         if self.etag(path) == tag(path):
@@ -171,8 +172,8 @@ class Routes(BaseHTTPRequestHandler):
             hub.injected.append("limit")
             return self.reply(429, {"Retry-After": 1})
         headers = {"ETag": hub.etag(files[name]), "X-Repo-Commit": commit}
-        if not (hub.redirects and name.endswith(".safetensors")):
-            return self.send_file(hub, files[name], headers, fault if name.endswith(".safetensors") else None)
+        if not (hub.redirects and name.endswith(_SHARDS)):
+            return self.send_file(hub, files[name], headers, fault if name.endswith(_SHARDS) else None)
         if "xet-fileinfo" in self.headers.get("Accept", ""):  # a description of the file, and no link
             return self.reply(200, {**headers, "X-Linked-Size": files[name].stat().st_size})
         link = f"{hub.cdn}/{commit}/{name}?{time.monotonic() + hub.link_seconds}"

@@ -1,4 +1,4 @@
-"""`Checkpoint`, which opens a model by folder or Hub id and knows where each tensor's bytes are."""
+"""`Checkpoint`, which opens a model by its name and knows where each tensor's bytes are."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -10,16 +10,16 @@ from pathlib import Path
 from tightfit.checkpoint.adapter import COMPENSATION, CONFIG_FILE, Adapter
 from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.gguf.architectures import translate
-from tightfit.checkpoint.gguf.model_files import GgufModel
+from tightfit.checkpoint.locator import LocatedModel, is_gguf_file, locate_model, open_source
 from tightfit.checkpoint.safetensors import TensorInfo
 from tightfit.checkpoint.source import CheckpointSource, LocalFolder, RemoteShards
-from tightfit.checkpoint.tensor_index import TensorIndex, other_format_error, stays_inside
+from tightfit.checkpoint.tensor_index import TensorIndex
+from tightfit.config import PathOrRepo
 from tightfit.errors import CheckpointError
 from tightfit.platform.file_versions import UncheckedVersions
 from tightfit.platform.files import FileSet, JoinedFiles, LocalFiles
 from tightfit.sizes import parse_size
 
-FolderOrHubId = str | os.PathLike[str]
 NO_ADAPTER = "none"
 """Given as the adapter, this says that the weights already include the adapter that lies beside them."""
 
@@ -29,34 +29,26 @@ class Checkpoint:
 
     def __init__(
         self,
-        model: FolderOrHubId,
+        model: PathOrRepo,
         revision: str | None = None,
         subfolder: str | None = None,
         disk: int | str | None = None,
-        adapter: FolderOrHubId | None = None,
+        adapter: PathOrRepo | None = None,
         config: Config | None = None,
     ) -> None:
         """With `disk`, a Hub model is not downloaded: byte ranges are fetched into a disk cache of at most that size.
 
         `config` is for a checkpoint that is still being written, which has no config.json and whose files may change.
         """
-        self.gguf: GgufModel | None = None
-        """The GGUF files' own metadata and tensors, or None for safetensors."""
-        self.source: CheckpointSource
-        if isinstance(model, str | os.PathLike) and os.path.isfile(path := Path(model).expanduser()):
-            folder = LocalFolder(path.parent)
-            self.gguf = GgufModel(folder, path.name, name=str(path))
-            self.gguf.require_language_model()
-            self.source = folder.narrowed(self.gguf.files, self.gguf.name)
-        else:
-            self.source = _open_source(
-                model,
-                revision=revision,
-                subfolder=(subfolder or "").strip("/"),
-                disk=None if disk is None else parse_size(disk),
-            )
         if config:
-            self.source.versions = UncheckedVersions()
+            located = LocatedModel(open_source(model))
+            located.source.versions = UncheckedVersions()
+        else:
+            disk_bytes = None if disk is None else parse_size(disk)
+            located = locate_model(model, revision=revision, subfolder=(subfolder or "").strip("/"), disk=disk_bytes)
+        self.source = located.source
+        self.gguf = located.gguf
+        """The GGUF files' own metadata and tensors, or None for safetensors."""
         if self.gguf:
             self.config, tensors = translate(self.gguf)
             self.tensors = TensorIndex(self.source.name, self.gguf.files, tensors)
@@ -84,6 +76,11 @@ class Checkpoint:
         """Whether the model or one of its adapters comes from the Hub."""
         sources = [self.source] + [adapter.source for adapter in self.adapters]
         return not all(isinstance(source, LocalFolder) for source in sources)
+
+    def fingerprint(self) -> str:
+        """Returns a value that changes when the config or the weights do."""
+        config_files = [] if self.source.size("config.json") is None else ["config.json"]
+        return self.source.fingerprint(config_files + self.tensors.files)
 
     def file(self, name: str) -> Path | None:
         """Returns a file's local path, after downloading it if need be, or None if there is no such file."""
@@ -145,23 +142,21 @@ class Checkpoint:
         if path := self.file("config.json"):
             return Config.read(path)
         name = self.source.name
-        top_level = [file for file in self.source.files() if "/" not in file]
-        if CONFIG_FILE in top_level:
+        if self.source.size(CONFIG_FILE) is not None:
             raise CheckpointError(f"{name} is an adapter. Name the model that it is for, and add --adapter {name}.")
-        suffixes = {Path(file).suffix.lower() for file in top_level}
-        if error := other_format_error(name, suffixes & {".gguf"}):
-            raise error
-        raise CheckpointError(f"{name} has no config.json, so it is not a Hugging Face checkpoint.")
+        raise CheckpointError(f"{name} has no config.json and no GGUF file, so it is not a checkpoint.")
 
 
-def _open_adapter(name: FolderOrHubId, model_name: FolderOrHubId, model: CheckpointSource) -> CheckpointSource:
+def _open_adapter(name: PathOrRepo, model_name: PathOrRepo, model: CheckpointSource) -> CheckpointSource:
     """Returns an adapter's files. An adapter with the model's own name shares its revision and subfolder."""
     if name == model_name and model.size(CONFIG_FILE) is not None:
         return model
     if isinstance(name, str | os.PathLike) and os.path.isfile(os.path.expanduser(name)):
+        if is_gguf_file(name):
+            raise CheckpointError(f"The adapter {name} is GGUF. Use the LoRA in PEFT's format that it was made from.")
         raise CheckpointError(f"The adapter {name} is a file. Name the folder that holds {CONFIG_FILE}.")
     try:
-        return _open_source(name)
+        return open_source(name)
     except CheckpointError as error:
         raise CheckpointError(f"Cannot open the adapter {str(name)!r:.200}. {error}") from error
 
@@ -188,38 +183,3 @@ def _read_adapters(model: CheckpointSource, requested: CheckpointSource | None) 
         adapters.append(Adapter(requested))
     by_location = {os.path.realpath(adapter.location): adapter for adapter in adapters}
     return list(by_location.values())
-
-
-def _open_source(
-    name: FolderOrHubId, *, revision: str | None = None, subfolder: str = "", disk: int | None = None
-) -> CheckpointSource:
-    """Opens a local folder if there is one of that name, and otherwise a repo on the Hub."""
-    if not isinstance(name, str | os.PathLike):
-        raise CheckpointError(f"A model is named by a folder or a Hub id, not by {name!r:.80}.")
-    model = os.fspath(name)
-    if not model:
-        raise CheckpointError("The model's name is empty. Give a folder or a Hub id.")
-    if not stays_inside(subfolder):
-        raise CheckpointError(f"The subfolder {subfolder} is outside the checkpoint.")
-
-    path = Path(os.path.expanduser(model))
-    if os.path.isdir(path):
-        if revision is not None:
-            raise CheckpointError(f"{model} is a folder, and only a model on the Hub has revisions.")
-        if not os.path.isdir(path / subfolder):
-            raise CheckpointError(f"{model} has no subfolder {subfolder}.")
-        return LocalFolder(path / subfolder)
-    if os.path.exists(path):
-        if format_error := other_format_error(model, {path.suffix.lower()}):
-            raise format_error
-        raise CheckpointError(f"{model} is a file. Name the folder that holds config.json and the weights.")
-    if model.startswith((".", "/", "~")):
-        raise CheckpointError(f"There is no folder {model}.")
-
-    try:
-        # Importing huggingface_hub takes a third of a second and 20 MB, which a local folder does not need.
-        from tightfit.checkpoint.hub import HubRepo
-    except ValueError as error:  # huggingface_hub reads the environment as it is imported
-        raise CheckpointError(f"HF_ENDPOINT or another HF_ variable is not valid: {error}.") from error
-
-    return HubRepo(model, revision=revision, subfolder="/".join(Path(subfolder).parts), disk=disk)

@@ -21,6 +21,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import get_session, httpx, tqdm  # type: ignore[attr-defined]
 
+from tightfit.checkpoint.gguf.splits import is_gguf_name
 from tightfit.checkpoint.remote.cache_index import default_folder, hub_folder
 from tightfit.checkpoint.remote.disk_cache import DiskCache
 from tightfit.checkpoint.remote.download import Download
@@ -71,6 +72,7 @@ class HubRepo:
     def __init__(self, repo: str, revision: str | None, subfolder: str, disk: int | None = None) -> None:
         """`disk` is the disk cache's cap in bytes. Without it, shards are downloaded whole."""
         self.name = repo
+        self._repo = repo
         self.subfolder = subfolder or None
         self._prefix = f"{subfolder}/" if subfolder else ""  # turns a name in the checkpoint into a path in the repo
         self._retry = RetryPolicy(repo)
@@ -90,13 +92,10 @@ class HubRepo:
 
         self._client = RangeClient(repo, self.commit, repo_sizes, self._retry)
         self._cap = self._automatic_cap() if disk == AUTO_DISK_CAP else disk
-        self._cached_ranges: CachedRanges | None = None
+        self._cached_ranges = self._open_cache()
+        self._serves_ranges = True
         # The offset and size of each part of a header for which the cache had no free space.
         self._uncached_headers: dict[str, list[tuple[int, int]]] = {}
-        if self._cap is not None:
-            small_bytes = sum(self._sizes.get(file, 0) for file in _SMALL_FILES)
-            cache = DiskCache(default_folder(), repo, self.commit, cap=self._cap, other_bytes=small_bytes)
-            self._cached_ranges = CachedRanges(self._client, cache)
 
     @property
     def bytes_fetched(self) -> int:
@@ -108,15 +107,20 @@ class HubRepo:
     def files(self) -> list[str]:
         return sorted(self._sizes)
 
+    def location(self, file: str) -> str:
+        return f"{self._repo}/{self._prefix}{file}"
+
     def narrowed(self, files: Sequence[str], name: str) -> "HubRepo":
         view = copy(self)
         view.name = name
         view._local = self._local.narrowed(files, name)
-        view._sizes = {file: self._sizes[file] for file in files}
+        view._sizes = {file: self._sizes[file] for file in files if file in self._sizes}
+        view._cached_ranges = view._open_cache()
         return view
 
     def fingerprint(self, files: Sequence[str]) -> str:
-        return f"{self.commit}/{self._prefix}"
+        gguf_files = ",".join(filter(is_gguf_name, files))  # one folder may hold several GGUF models
+        return f"{self.commit}/{self._prefix}{gguf_files}"
 
     def size(self, file: str) -> int | None:
         local_size = self._local.size(file)
@@ -130,7 +134,7 @@ class HubRepo:
             return b""
         buffer = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))  # a mapping is aligned for the cache's direct I/O
         if self._cached_ranges is None:
-            self._client.fetch(self._prefix + file, offset, [buffer])
+            self._fetch_uncached(self._prefix + file, offset, buffer)
         else:
             is_cached = self._cached_ranges.read(self._prefix + file, offset, buffer, always=True)
             if not is_cached:
@@ -172,7 +176,7 @@ class HubRepo:
                 f"{self.name} needs {format_size(needed)} more on disk, and {format_size(free)} is free. "
                 f"Add --disk {format_size(free / 2)} to fetch only what is used, into a cache of that size."
             )
-        if shards := [file for file in missing if file.endswith(".safetensors")]:
+        if shards := [file for file in missing if _is_shard(file)]:
             self._download_shards(shards)
         for file in missing:
             if not self._local_path(file):  # a small file, or a shard from a server that does not serve ranges
@@ -207,9 +211,31 @@ class HubRepo:
         with _limit_hub_library(), self._retry.detect_connectivity():
             return Path(str(self._retry(resolve)))
 
+    def _open_cache(self) -> CachedRanges | None:
+        """Opens the disk cache if there is a cap. It knows a model by `name`, so one GGUF type can evict another."""
+        if self._cap is None:
+            return None
+        small_bytes = sum(self._sizes.get(file, 0) for file in _SMALL_FILES)
+        cache = DiskCache(default_folder(), self.name, self.commit, cap=self._cap, other_bytes=small_bytes)
+        return CachedRanges(self._client, cache)
+
     def _automatic_cap(self) -> int:
         uncapped = DiskCache(default_folder(), self.name, self.commit, cap=AUTO_DISK_CAP)
         return int(_AUTO_CAP_SHARE * uncapped.available_bytes())
+
+    def _fetch_uncached(self, path: str, offset: int, buffer: memoryview) -> None:
+        """Fetches part of a header. From a server without ranges, the bytes before it come too, and are dropped."""
+        if self._serves_ranges:
+            try:
+                self._client.fetch(path, offset, [buffer])
+                return
+            except CheckpointError as error:
+                if not isinstance(error.__cause__, RangesNotSupported):
+                    raise
+                self._serves_ranges = False
+        scratch = memoryview(bytearray(MIB))
+        dropped = [scratch[: offset - start] for start in range(0, offset, MIB)]
+        self._client.fetch(path, 0, [*dropped, buffer])
 
     def _cache_headers(self) -> None:
         """Fetches again the headers that the cache could not keep before it might evict. An offline run needs them."""
@@ -247,7 +273,7 @@ class HubRepo:
 
     def _download_in_one_request(self, file: str) -> None:
         bar = None if self._sizes[file] > _PROGRESS_BAR_THRESHOLD else _HiddenProgressBar
-        download = partial(hub.hf_hub_download, self.name, self._prefix + file, revision=self.commit, tqdm_class=bar)
+        download = partial(hub.hf_hub_download, self._repo, self._prefix + file, revision=self.commit, tqdm_class=bar)
         with _limit_hub_library():
             self._retry(download, file)
 
@@ -256,6 +282,10 @@ class HubRepo:
         if self._local.size(file) is not None:
             return self._local.path / file
         return self._shards_of_other_commits.get(self._prefix + file)
+
+
+def _is_shard(file: str) -> bool:
+    return file.endswith(".safetensors") or is_gguf_name(file)
 
 
 def _cached_tree(repo: str, snapshot: Path) -> dict[str, hub.RepoFile]:
@@ -281,7 +311,7 @@ def _find_unchanged_shards(repo: str, snapshot: Path, tree: Mapping[str, hub.Rep
             continue
         for path, file in _cached_tree(repo, other_snapshot).items():
             is_unchanged = path in tree and tree[path].blob_id == file.blob_id
-            if is_unchanged and path.endswith(".safetensors") and (other_snapshot / path).is_file():
+            if is_unchanged and _is_shard(path) and (other_snapshot / path).is_file():
                 shards[path] = other_snapshot / path
     return shards
 

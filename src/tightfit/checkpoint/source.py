@@ -51,6 +51,9 @@ class CheckpointSource(Protocol):
 
     def files(self) -> list[str]: ...
 
+    def location(self, file: str) -> str:
+        """Returns how a message names a file."""
+
     def narrowed(self, files: Sequence[str], name: str) -> "CheckpointSource":
         """Returns a view, called `name`, that has only these files. What lies beside a GGUF model is no part of it."""
 
@@ -93,18 +96,21 @@ class LocalFolder:
         """Does nothing, since a folder makes no requests."""
 
     def files(self) -> list[str]:
-        """Lists the files at any depth. Hidden folders and links to folders are skipped."""
+        """Lists the files at any depth. Hidden or unreadable subfolders, and links to folders, are skipped."""
         if self._only_files is not None:
-            return list(self._only_files)
+            return [file for file in self._only_files if self.size(file) is not None]
         found: list[str] = []
         folders = [self.path]
         while folders:
             for path in folders.pop().iterdir():
                 if path.is_file():
                     found.append(path.relative_to(self.path).as_posix())
-                elif path.is_dir() and not path.is_symlink() and not path.name.startswith("."):
+                elif _should_enter(path):
                     folders.append(path)
         return sorted(found)
+
+    def location(self, file: str) -> str:
+        return str(self.path / file)
 
     def narrowed(self, files: Sequence[str], name: str) -> "LocalFolder":
         view = copy(self)
@@ -143,3 +149,8 @@ class LocalFolder:
 
     def open_shards(self, files: Sequence[str]) -> FileSet:
         return LocalFiles(self.paths(files), self.versions)
+
+
+def _should_enter(path: Path) -> bool:
+    is_visible_folder = path.is_dir() and not path.is_symlink() and not path.name.startswith(".")
+    return is_visible_folder and os.access(path, os.R_OK | os.X_OK)

@@ -202,16 +202,14 @@ def _no_weights_error(source: CheckpointSource) -> CheckpointError:
     suffixes = {PurePosixPath(file).suffix.lower() for file in source.files()}
     if ".safetensors" in suffixes:
         return CheckpointError(f"{source.name} has safetensors files, but neither {SINGLE_FILE} nor {INDEX_FILE}.")
-    return other_format_error(source.name, suffixes) or CheckpointError(f"{source.name} has no {SINGLE_FILE}.")
+    refuse_pickles(source.name, suffixes)
+    return CheckpointError(f"{source.name} has no {SINGLE_FILE}.")
 
 
-def other_format_error(name: str, suffixes: set[str]) -> CheckpointError | None:
-    """Returns an error if the file suffixes show a format that tightfit does not read: GGUF, or pickled weights."""
-    if ".gguf" in suffixes:
-        return CheckpointError(f"{name} is GGUF, and tightfit reads safetensors. Use the model that it was made from.")
+def refuse_pickles(name: str, suffixes: set[str]) -> None:
+    """Raises if the suffixes of a model's files show pickled weights."""
     if suffixes & {".bin", ".pt", ".pth"}:
-        return CheckpointError(
+        raise CheckpointError(
             f"{name} holds pickled weights (.bin), which can run code and are never opened. "
             "Use a safetensors copy: transformers' save_pretrained writes one."
         )
-    return None

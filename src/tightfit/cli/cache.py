@@ -39,13 +39,16 @@ def list_models(json: Json = False) -> None:
 @cache.command()
 def clear(
     model: Annotated[
-        str | None, Argument(metavar="MODEL", help="Clear only the model with this Hub id.  [default: every model]")
+        str | None, Argument(metavar="MODEL", help="Clear only this Hub id, or this REPO:TYPE.  [default: every model]")
     ] = None,
 ) -> None:
     """Empty the cache. The Hub's own cache is left alone."""
-    from tightfit.checkpoint.remote.cache_index import CacheIndex, default_folder
+    from tightfit.checkpoint.locator import hub_name
+    from tightfit.checkpoint.remote.cache_index import CacheIndex, default_folder, names_model
 
     index = CacheIndex(default_folder())
-    if model is not None and model.lower() not in {cached.repo.lower() for cached in index.cached_models()}:
-        raise TightfitError(f"The disk cache has nothing of {model}. `tightfit cache list` shows what it has.")
+    if model is not None:
+        model = hub_name(model)
+        if not any(names_model(model, cached.repo) for cached in index.cached_models()):
+            raise TightfitError(f"The disk cache has nothing of {model}. `tightfit cache list` shows what it has.")
     print(f"Freed {format_size(index.clear(model))}.")

@@ -55,13 +55,14 @@ def decide(
     from dataclasses import asdict
     from json import dumps
 
+    from tightfit.checkpoint.locator import is_gguf_file
     from tightfit.engine.loader import create_planner, open_hardware
     from tightfit.jobs.decide.column_roles import ColumnChoice
     from tightfit.jobs.decide.job import DecideJob
     from tightfit.jobs.decide.memory_planning import plan_in_turn
 
     earlier_output = None
-    if against and (os.path.isfile(against) or against.endswith((".jsonl", ".csv"))):
+    if against and (os.path.isfile(against) or against.endswith((".jsonl", ".csv"))) and not is_gguf_file(against):
         earlier_output = Path(against)
     columns = ColumnChoice(text=text_column or (), id=id_column)
     job = DecideJob(records, questions, out, logits, earlier_output, columns)

@@ -20,7 +20,10 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 NODE_DISK_HELP = "Keep at most this much of what is fetched from the Hub.  [default: 80% of the free disk]"
 
-_MODEL = Argument(metavar="MODEL", help="A checkpoint's folder, or its id on the Hugging Face Hub.")
+_MODEL = Argument(
+    metavar="MODEL",
+    help="A folder, a GGUF file, a Hugging Face id, REPO:TYPE for one of its GGUF models, or ollama:NAME.",
+)
 _PYTHON_TYPES = {"text": str, "integer": int, "number": float, "switch": bool, "texts": list[str], "json": str}
 _MAX_JSON_CHARACTERS = 1 * MB
 

@@ -11,6 +11,7 @@ import xxhash
 
 import tightfit
 from tightfit.checkpoint.checkpoint import NO_ADAPTER, Checkpoint
+from tightfit.checkpoint.ollama import OLLAMA_PREFIX
 from tightfit.checkpoint.source import AUTO_DISK_CAP, CheckpointSource, LocalFolder
 from tightfit.config import EngineConfig
 from tightfit.runtime.model_loader import ModelSpec, open_model
@@ -37,7 +38,7 @@ class ModelName(NamedTuple):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "ModelName":
-        """Names an open checkpoint exactly: by its commit on the Hub, or by its absolute path."""
+        """Names an open checkpoint exactly: by its commit on the Hub, its absolute path, or its name in ollama."""
         source = checkpoint.source
         adapter = NO_ADAPTER if checkpoint.adapter_is_merged else None
         if checkpoint.requested_adapter:
@@ -63,7 +64,7 @@ class Fingerprint(NamedTuple):
     commit: str | None
     """Set only for a model on the Hub."""
     weight_sample: str | None
-    """A hash of some of the weights' bytes. Set only for a model in a folder."""
+    """A hash of some of the weights' bytes. Set only for a model on this machine."""
     adapters: str
     """A hash of the adapters' scales, and of some of their bytes."""
 
@@ -103,7 +104,8 @@ def machine_id() -> str:
 
 
 def _absolute_name(source: CheckpointSource) -> str:
-    return os.path.abspath(source.name) if isinstance(source, LocalFolder) else source.name
+    is_path = isinstance(source, LocalFolder) and not source.name.startswith(OLLAMA_PREFIX)
+    return os.path.abspath(source.name) if is_path else source.name
 
 
 def _hash_samples(paths: list[Path]) -> str:

@@ -247,10 +247,7 @@ class KVTuner:
     def _find_record_path(self) -> Path | None:
         """Returns the file of the saved choice. Its name is a hash of the model's files, the limit and the adapters."""
         checkpoint = self._resolver.checkpoint
-        identity = [
-            checkpoint.source.fingerprint(["config.json", *checkpoint.tensors.files]),
-            str(self._options.auto_max_kl),
-        ]
+        identity = [checkpoint.fingerprint(), str(self._options.auto_max_kl)]
         identity += [adapter.source.fingerprint([adapter.file]) for adapter in checkpoint.adapters]
         key = xxhash.xxh3_128_hexdigest(repr(identity).encode())
         folder = cache_folder()

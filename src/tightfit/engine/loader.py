@@ -1,11 +1,13 @@
 """From an `EngineConfig` to a `MemoryPlanner`: opens the hardware, the model, its tokenizer and any draft."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from tightfit import ops
+from tightfit.checkpoint.gguf.variants import SeveralVariantsError
 from tightfit.checkpoint.source import AUTO_DISK_CAP
 from tightfit.cluster.connect import connect
 from tightfit.config import EngineConfig
@@ -13,7 +15,8 @@ from tightfit.engine.draft import open_draft
 from tightfit.engine.kv_tuner import resolve_auto_kv
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.prompt_encoder import PromptEncoder
-from tightfit.errors import TightfitError
+from tightfit.engine.variant_report import describe_variants
+from tightfit.errors import CheckpointError, TightfitError
 from tightfit.kv.options import KVOptions
 from tightfit.memory.budget import Budget
 from tightfit.progress import Progress
@@ -56,7 +59,12 @@ def open_model_on(config: EngineConfig, hardware: Hardware, *, positions: int | 
     """Opens a model for this hardware. A cluster's client needs few weights, so it fetches them by the range."""
     if hardware.cluster_client and config.disk is None:
         config = replace(config, disk=AUTO_DISK_CAP)
-    return open_model(config, positions=positions, gpu=hardware.gpu)
+    try:
+        return open_model(config, positions=positions, gpu=hardware.gpu)
+    except SeveralVariantsError as error:
+        if hardware.cluster_client:  # the budget is then not what limits the model
+            raise
+        raise CheckpointError(_describe_variants(error, config, hardware)) from None
 
 
 def join_cluster(spec: ModelSpec, hardware: Hardware) -> "Membership | None":
@@ -106,6 +114,18 @@ def create_planner(
     if kv.auto_max_kl:
         return planner.with_kv(resolve_auto_kv(planner, kv, progress=None if membership else progress))
     return planner
+
+
+def _describe_variants(choice: SeveralVariantsError, config: EngineConfig, hardware: Hardware) -> str:
+    """Returns the message that lists the GGUF models of a folder or a repo, with what each would do in the budget."""
+    on_hub = not os.path.isdir(choice.repo)
+    if not on_hub:
+        config = replace(config, subfolder=None)  # the folder's name includes it
+
+    def plan_variant(name: str) -> MemoryPlanner:
+        return create_planner(replace(config, model=name), hardware)
+
+    return describe_variants(choice, hardware.budget, on_hub=on_hub, create_planner=plan_variant)
 
 
 def _check_positions(spec: ModelSpec, *, has_kv_limit: bool) -> None:

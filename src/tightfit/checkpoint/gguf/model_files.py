@@ -21,14 +21,14 @@ class GgufModel:
 
     def __init__(self, source: CheckpointSource, file: str, *, name: str | None = None) -> None:
         """`file` is the model's file in `source`, or any of its splits. `name` names the model in errors."""
-        self.name = name or f"{source.name}/{file}"
+        self.name = name or source.location(file)
         self._source = source
         header = read_header(source, file, location=self.name)
         self.files = _find_splits(source, file, header)
         """The splits in order, as names in `source`."""
 
         def read_split(split: str) -> GgufHeader:
-            return header if split == file else read_header(source, split, location=f"{source.name}/{split}")
+            return header if split == file else read_header(source, split, location=source.location(split))
 
         self._first = read_split(self.files[0])
         self.metadata = Config(self._first.values, self.name)
@@ -111,7 +111,7 @@ def _find_splits(source: CheckpointSource, file: str, header: GgufHeader) -> lis
     if missing := [split for split in files if source.size(split) is None]:
         others = f" So are {len(missing) - 1} more." if len(missing) > 1 else ""
         raise CheckpointError(
-            f"{source.name}/{missing[0]} is missing.{others} All {count} splits of the model must be in one folder."
+            f"{source.location(missing[0])} is missing.{others} All {count} splits of the model must be in one folder."
         )
     return files
 

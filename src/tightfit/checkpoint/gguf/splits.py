@@ -1,8 +1,14 @@
-"""The names of the splits in which a large GGUF model is published: `NAME-00001-of-00003.gguf` and so on."""
+"""The names of GGUF files, and of the splits of a large model: `NAME-00001-of-00003.gguf` and so on."""
 
 import re
+from pathlib import PurePosixPath
 
 _SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})(?P<tail>-of-(?P<count>[0-9]{5})(\.gguf)?)", re.IGNORECASE)
+
+
+def is_gguf_name(file: str) -> bool:
+    """Returns whether a name has GGUF's extension. Hidden files do not count, such as those that macOS adds."""
+    return file.lower().endswith(".gguf") and not PurePosixPath(file).name.startswith(".")
 
 
 def split_names(file: str) -> list[str]:

@@ -87,6 +87,11 @@ def entry_bytes(blocks: int) -> int:
     return blocks * CACHE_BLOCK_BYTES + _ENTRY_OVERHEAD
 
 
+def names_model(name: str, cached_name: str) -> bool:
+    """Returns whether the user's `name` means a cached model. A repo's id means each of its GGUF types too."""
+    return name.lower() in (cached_name.lower(), cached_name.lower().partition(":")[0])
+
+
 def default_folder() -> Path:
     """Returns the disk cache's folder, which is among huggingface_hub's assets."""
     from huggingface_hub import constants
@@ -168,11 +173,14 @@ class CacheIndex:
         return sorted(map(CachedModel._make, rows), key=lambda model: -model.last_used)
 
     def clear(self, repo: str | None = None) -> int:
-        """Removes one repo's entries, or else everything, whatever the format's version. Returns the bytes freed."""
+        """Removes the entries of a `REPO` or `REPO:TYPE`, or else everything, whatever the format's version.
+
+        Returns the bytes freed.
+        """
 
         def remove_repo(db: sqlite3.Connection) -> None:
-            query = "SELECT entries.id FROM entries JOIN models ON model = models.id WHERE repo = ? COLLATE NOCASE"
-            self.remove(db, [entry for (entry,) in db.execute(query, (repo,))])
+            rows = db.execute("SELECT entries.id, repo FROM entries JOIN models ON model = models.id")
+            self.remove(db, [entry for entry, cached_name in rows if names_model(repo or "", cached_name)])
 
         if not self.folder.exists():
             return 0

@@ -56,6 +56,10 @@ class QuantizeJob:
         gpu = hardware.gpu
         self._spec = open_model(replace(config, adapter=NO_ADAPTER), positions=recipe.chunk_tokens, gpu=gpu)
         self._checkpoint = self._spec.base_checkpoint
+        if self._checkpoint.gguf:
+            raise TightfitError(
+                f"{self._spec.name} is GGUF, and `quantize` starts from safetensors. Use the original model."
+            )
         self._recipe = recipe
         self.workspace = Workspace(out, self._checkpoint)
         self._decoder = self._spec.decoder
@@ -208,5 +212,4 @@ class QuantizeJob:
             "calibration": calibration_hash.hexdigest(),
         }
         flags = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
-        fingerprint = self._checkpoint.source.fingerprint(["config.json", *self._checkpoint.tensors.files])
-        return {"the source": fingerprint} | flags
+        return {"the source": self._checkpoint.fingerprint()} | flags
