@@ -88,8 +88,8 @@ void delta_net(Machine& machine, const DeltaHeads& heads, const DeltaWeights& we
              [&](Size row, Size rows, Size strip, float* state) {
                const Size head = strip / head_strips, first = strip % head_strips * kStrip;
                const Size column = head * value_dim + first;
-               const float *token = x[row],
-                           *query = token + head * heads.key_heads / heads.value_heads * key_dim;
+               const float* token = x[row];
+               const float* query = token + heads.key_head(head) * key_dim;
                kernels.delta_rule({query, query + keys, token + values + column,
                                    token + steps + head, token + rates + head, x.stride, rows,
                                    key_dim, std::min(kStrip, value_dim - first), state,

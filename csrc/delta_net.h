@@ -12,7 +12,11 @@ struct DeltaHeads {
   Size key_heads, value_heads, key_dim, value_dim;
   Size taps;  // of the convolution
   float eps;
+  bool tiled = false;  // value heads cycle through the key heads, instead of being grouped by them
 
+  Size key_head(Size value_head) const {
+    return tiled ? value_head % key_heads : value_head * key_heads / value_heads;
+  }
   Size values() const { return value_heads * value_dim; }
   Size channels() const { return 2 * key_heads * key_dim + values(); }
 

@@ -378,7 +378,8 @@ NB_MODULE(_native, m) {
       .def_ro("adjacent", &Heads::adjacent)
       .def_ro("frequencies", &Heads::frequencies);
   nb::class_<DeltaHeads>(m, "DeltaHeads")
-      .def(nb::init<Size, Size, Size, Size, Size, float>())
+      .def(nb::init<Size, Size, Size, Size, Size, float, bool>(), "key_heads"_a, "value_heads"_a,
+           "key_dim"_a, "value_dim"_a, "taps"_a, "eps"_a, "tiled"_a = false)
       .def_prop_ro("outputs", &DeltaHeads::values)
       .def_ro("key_heads", &DeltaHeads::key_heads)
       .def_ro("value_heads", &DeltaHeads::value_heads)
@@ -386,6 +387,7 @@ NB_MODULE(_native, m) {
       .def_ro("value_dim", &DeltaHeads::value_dim)
       .def_ro("taps", &DeltaHeads::taps)
       .def_ro("eps", &DeltaHeads::eps)
+      .def_ro("tiled", &DeltaHeads::tiled)
       .def_prop_ro("state_bytes", [](const DeltaHeads& heads) { return 4 * heads.state_floats(); });
   nb::class_<Slice>(m, "Slice")
       .def("__init__", make_slice, "memory"_a, "type"_a, "rows"_a, "columns"_a, "data"_a,

@@ -193,8 +193,10 @@ class DeltaHeads:
     value_dim: int
     taps: int
     eps: float
+    tiled: bool
+    """Whether the value heads cycle through the key heads. Otherwise those of one key head are consecutive."""
     def __init__(
-        self, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int, eps: float, /
+        self, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int, eps: float, tiled: bool = False
     ) -> None: ...
     @property
     def outputs(self) -> int: ...
