@@ -17,7 +17,8 @@ from tightfit.checkpoint.tensor_index import TensorIndex
 from tightfit.config import PathOrRepo
 from tightfit.errors import CheckpointError
 from tightfit.platform.file_versions import UncheckedVersions
-from tightfit.platform.files import FileSet, JoinedFiles, LocalFiles
+from tightfit.platform.files import Extent, FileSet, JoinedFiles, LocalFiles
+from tightfit.platform.transposed_files import TransposedFiles, Transposition
 from tightfit.sizes import parse_size
 
 NO_ADAPTER = "none"
@@ -66,6 +67,7 @@ class Checkpoint:
         self.adapters = _read_adapters(self.source, self.requested_adapter)
         """The adapters to apply: the checkpoint's own compensation adapter, and then the requested one."""
         self._overlay_files: list[tuple[CheckpointSource, str]] = []  # numbered after the shards
+        self._transpositions: list[Transposition] = []
 
     @cached_property
     def tensors(self) -> TensorIndex:
@@ -102,21 +104,32 @@ class Checkpoint:
         """Whether weights are fetched over the network as they are used."""
         return self.remote_shards.bytes > 0 and self.remote_shards.cap is not None
 
+    def with_changes(self, added: Sequence[TensorInfo], removed: Collection[str]) -> "Checkpoint":
+        """Returns a view of the same files, with some tensors added and some left out."""
+        view = copy(self)
+        view.tensors = self.tensors.with_changes(added, removed)
+        return view
+
     def with_overlay(
         self,
         tensors: Sequence[TensorInfo],
         source: CheckpointSource,
         files: Sequence[str],
         removed: Collection[str] = (),
+        transpositions: Sequence[Transposition] = (),
     ) -> "Checkpoint":
-        """Returns a view with `tensors` added and `removed` left out. The tensors' file numbers index `files`."""
+        """Returns a view with `tensors` added and `removed` left out. The tensors' file numbers index `files`.
+
+        So do those of `transpositions`, which reorder parts of those files as they are read.
+        """
         first_file = len(self.tensors.files) + len(self._overlay_files)
-        renumbered = []
-        for tensor in tensors:
-            extent = tensor.extent._replace(file=first_file + tensor.extent.file)
-            renumbered.append(tensor._replace(extent=extent))
-        view = copy(self)
-        view.tensors = self.tensors.with_changes(renumbered, removed)
+
+        def renumber(extent: Extent) -> Extent:
+            return extent._replace(file=first_file + extent.file)
+
+        view = self.with_changes([tensor._replace(extent=renumber(tensor.extent)) for tensor in tensors], removed)
+        renumbered = [transposition._replace(extent=renumber(transposition.extent)) for transposition in transpositions]
+        view._transpositions = self._transpositions + renumbered
         view._overlay_files = self._overlay_files + [(source, file) for file in files]
         return view
 
@@ -135,7 +148,7 @@ class Checkpoint:
             paths = source.paths([file for _, file in group])
             files = JoinedFiles(files, count, LocalFiles(paths, source.versions))
             count += len(paths)
-        return files
+        return TransposedFiles(files, self._transpositions) if self._transpositions else files
 
     def _read_config(self) -> Config:
         """Reads config.json. Without one, raises an error that says what the folder holds instead."""

@@ -11,6 +11,7 @@ from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.safetensors import TensorInfo
 from tightfit.checkpoint.tensor_index import TensorIndex
 from tightfit.errors import CheckpointError
+from tightfit.formats import adapter_layout
 from tightfit.formats.stored_module import StoredModule, tensors_of
 from tightfit.formats.weight import EVERY_ROW, MAX_LORA_RANK, Weight
 
@@ -22,16 +23,34 @@ _MATRIX_KIND_PREFIXES = ("weight", "qweight", "qzeros", "g_idx", "scales", "bias
 
 def overlay_adapters(checkpoint: Checkpoint, stored_name: Callable[[str], str]) -> Checkpoint:
     """Returns a view of the checkpoint with its adapters' tensors. `stored_name` translates canonical names."""
-    is_tied = checkpoint.config.text_model().flag("tie_word_embeddings")
+    config = checkpoint.config.text_model()
+    is_tied = config.flag("tie_word_embeddings")
     for number, adapter in enumerate(checkpoint.adapters):
         replaced_names = {tensor.name for tensor in adapter.replaced}
         if is_tied and _EMBEDDING in replaced_names and _HEAD not in replaced_names:
             raise CheckpointError(f"{adapter.name} replaces a tied embedding but not the head, which is not supported.")
+        _refuse_halved_modules(adapter, checkpoint.tensors, stored_name)
+        if checkpoint.gguf:
+            checkpoint = adapter_layout.unstack_experts(checkpoint, adapter)
         added = list(_low_rank_tensors(adapter, number, stored_name))
         added += _replacement_tensors(adapter, checkpoint.tensors, stored_name)
         removed = list(_superseded_names(adapter, checkpoint.tensors, stored_name))
-        checkpoint = checkpoint.with_overlay(added, adapter.source, [adapter.file], removed=removed)
+        transpositions = list(adapter_layout.transpositions(adapter, config))
+        checkpoint = checkpoint.with_overlay(
+            added, adapter.source, [adapter.file], removed=removed, transpositions=transpositions
+        )
     return checkpoint
+
+
+def _refuse_halved_modules(adapter: Adapter, index: TensorIndex, stored_name: Callable[[str], str]) -> None:
+    """Refuses a term for MLA's `kv_b_proj` if the base has that in halves, since the keys' half is transposed."""
+    for module in adapter.pairs:
+        attention, _, name = module.rpartition(".")
+        if name == "kv_b_proj" and index.has_prefix(stored_name(f"{attention}.embed_q.")):
+            raise CheckpointError(
+                f"{adapter.name} changes {module}, which this model stores in two halves. That is not supported. "
+                "Use a checkpoint that has it whole, as transformers does."
+            )
 
 
 def _low_rank_tensors(adapter: Adapter, number: int, stored_name: Callable[[str], str]) -> Iterator[TensorInfo]:

@@ -1,9 +1,14 @@
 """`WeightResolver`, which finds a module's tensors in a checkpoint and describes them as a `Weight`."""
 
+from collections.abc import Callable
 from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.conventions import Conventions
 from tightfit.checkpoint.tensor_index import TensorIndex
 from tightfit.errors import CheckpointError
 from tightfit.formats import compressed_tensors, floats, gptq, lora, mlx
@@ -26,6 +31,9 @@ _NVFP4_KINDS = {"weight_scale_2", "weight_global_scale"}
 _MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
 _LAYERS_PREFIXES = ("layers.", "blocks.")  # transformers saves Kimi K2.5 with the second
 
+VectorDecoder = Callable[[NDArray[np.float32]], NDArray[np.float32]]
+"""Turns the stored values of a small tensor into those that the operations take."""
+
 
 class WeightResolver:
     """A look-up of a checkpoint's weights by module, in whichever format each is stored.
@@ -41,6 +49,8 @@ class WeightResolver:
         self.checkpoint = lora.overlay_adapters(checkpoint, self.stored_name)
         """The checkpoint with its adapters' tensors added. The weights' extents refer to this one's files."""
         self._tensors = self.checkpoint.tensors
+        self._conventions = Conventions.of(checkpoint.config)
+        self._replaced_names = {tensor.name for adapter in checkpoint.adapters for tensor in adapter.replaced}
 
     def stored_name(self, name: str) -> str:
         """Translates a canonical name to the one that this checkpoint uses."""
@@ -69,7 +79,8 @@ class WeightResolver:
         """Returns a module's weight or, if its tensors hold a `stack` of that many matrices, the first of them.
 
         `by_input` says that unquantized floats are stored transposed, as [columns, rows]. `bias` requires a bias.
-        AutoGPTQ gives every layer a bias, whatever the config says, and that is used if the module `may_have_bias`.
+        AutoGPTQ gives every layer a bias, whatever the config says, and GGUF has no setting for biases. In those two, a
+        stored bias is used if the module `may_have_bias`.
         """
         module = StoredModule(self._tensors, self.stored_name(name), rows, columns, stack)
         try:
@@ -77,8 +88,8 @@ class WeightResolver:
                 weight = floats.read(module, transposed=by_input)
             else:
                 weight = self._read_quantized(module, transposed=by_input)
-            uses_gptq_bias = may_have_bias and module.dtype("qweight") == "I32" and "bias" in module.tensors
-            if bias or uses_gptq_bias:
+            tensors_decide = self.checkpoint.gguf is not None or module.dtype("qweight") == "I32"
+            if bias or (may_have_bias and tensors_decide and "bias" in module.tensors):
                 weight = weight._replace(tables={**weight.tables, "bias": module.table("bias", (rows,))})
         except CheckpointError as error:
             raise lora.blame_adapter(error, name, self.checkpoint.adapters) from None
@@ -98,10 +109,19 @@ class WeightResolver:
         except CheckpointError as error:
             raise lora.blame_adapter(error, name, self.checkpoint.adapters) from None
 
+    def vector_decoder(self, name: str, *, plus_one: bool) -> VectorDecoder:
+        """Returns the decoder of a small tensor. `plus_one` says that it is a norm which scales by 1 + w."""
+        is_converted = name not in self._replaced_names  # an adapter's tensors are as transformers has them
+        if plus_one and not (is_converted and self._norms_include_one):
+            return _add_one
+        if name.endswith(".A_log") and is_converted and self._conventions.exponentiated_decay:
+            return _log_of_negated
+        return np.asarray
+
     @cached_property
-    def norms_include_one(self) -> bool:
+    def _norms_include_one(self) -> bool:
         """Whether norms that scale by 1 + w are stored as that sum, and not as w."""
-        return mlx.norms_include_one(self._tensors)
+        return self._conventions.norms_include_one or mlx.norms_include_one(self._tensors)
 
     def _read_quantized(self, module: StoredModule, *, transposed: bool) -> Weight:
         """Returns the weight from the first format that recognizes the module."""
@@ -113,6 +133,15 @@ class WeightResolver:
                 break
             return weight
         raise _unknown_format_error(module)
+
+
+def _add_one(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    return values + np.float32(1)
+
+
+def _log_of_negated(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    with np.errstate(divide="ignore"):  # a rate that underflowed to 0 has a log of minus infinity
+        return np.log(-values)
 
 
 def _unknown_format_error(module: StoredModule) -> CheckpointError:

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.conventions import Conventions
 from tightfit.errors import CheckpointError
 from tightfit.layers.interfaces import ForwardContext, scratch_needs
 from tightfit.layers.norm import RmsNorm
@@ -70,6 +71,7 @@ class Attention:
             window=window,
             frequencies=rope.frequencies,
             amplitude=rope.amplitude,
+            adjacent=Conventions.of(config).adjacent_rope_pairs,
             gated=output_gate,
         )
         self._clip_qkv = clip_qkv

@@ -68,6 +68,8 @@ def read_rope(config: Config, head_dim: int, *, partial: bool = False) -> Rope:
 
     frequencies = [theta ** (-dimension / rotary_dim) for dimension in range(0, rotary_dim, 2)]
     rope = scaling(settings, frequencies)
+    if "frequency_divisors" in settings:  # a scaling that a converter has worked out for each pair
+        rope = rope._replace(frequencies=_divide(rope.frequencies, settings, "frequency_divisors"))
     for key in settings.values:
         unread = key in settings and key not in settings.used
         if unread and key not in _ACCEPTED_WITH_ANY_TYPE:
@@ -215,8 +217,7 @@ def _longrope(settings: Config, frequencies: list[float]) -> Rope:
     requested_context = settings.integer(REQUESTED_CONTEXT, original_context)
     variant = "long" if requested_context > original_context else "short"
     settings.ignore("long_factor", "short_factor", "long_mscale", "short_mscale")  # the other variant's are not read
-    factors = settings.numbers(f"{variant}_factor", len(frequencies))
-    scaled = [frequency / factor for frequency, factor in zip(frequencies, factors, strict=True)]
+    scaled = _divide(frequencies, settings, f"{variant}_factor")
 
     extension = settings.number("factor", settings.integer("max_position_embeddings") / original_context)
     amplitude = _override_amplitude(settings, math.sqrt(1 + math.log(max(extension, 1), original_context)))
@@ -224,6 +225,12 @@ def _longrope(settings: Config, frequencies: list[float]) -> Rope:
     if mscale != amplitude and "attention_factor" in settings:
         raise settings.conflict("attention_factor", f"{variant}_mscale", mscale)
     return Rope(scaled, mscale)
+
+
+def _divide(frequencies: list[float], settings: Config, key: str) -> list[float]:
+    """Divides each frequency by its own factor, from the list that `key` names."""
+    factors = settings.numbers(key, len(frequencies))
+    return [frequency / factor for frequency, factor in zip(frequencies, factors, strict=True)]
 
 
 def _interpolate(frequency: float, factor: float, *, ramp: float) -> float:

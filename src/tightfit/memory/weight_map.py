@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tightfit import ops
 from tightfit.errors import CheckpointError
 from tightfit.formats import lora
-from tightfit.formats.resolver import WeightResolver
+from tightfit.formats.resolver import VectorDecoder, WeightResolver
 from tightfit.formats.unused_tensors import refuse_unused
 from tightfit.formats.weight import Weight
 from tightfit.kv.cache_shape import attention_thread_bytes
@@ -18,10 +18,10 @@ from tightfit.memory.slot_layout import SizeClass, SlotLayout
 
 
 class StoredVector(NamedTuple):
-    """A small tensor in a checkpoint, and the constant to add to it when it is loaded."""
+    """A small tensor in a checkpoint, and the function to apply to it when it is loaded."""
 
     weight: Weight
-    addend: float
+    decode: VectorDecoder
 
 
 class WeightMap:
@@ -219,8 +219,7 @@ class WeightMap:
         vectors = {}
         for name, spec in block.vectors.items():
             weight = self.formats.vector(spec.tensor, spec.shape)
-            addend = 1.0 if spec.plus_one and not self.formats.norms_include_one else 0.0
-            vectors[name] = StoredVector(weight, addend)
+            vectors[name] = StoredVector(weight, self.formats.vector_decoder(spec.tensor, plus_one=spec.plus_one))
         return vectors
 
     def _find_embedding(self, matrix: MatrixSpec) -> Weight:

@@ -248,9 +248,9 @@ class WeightStore:
         blocks = []
         for stored_vectors in self._weight_map.vectors:
             vectors = {}
-            for name, (weight, addend) in stored_vectors.items():
+            for name, (weight, decode) in stored_vectors.items():
                 vector = self.backend.activation_at(address, 1, weight.columns)
-                ops.fill(vector, 0, next(values) + np.float32(addend))
+                ops.fill(vector, 0, decode(next(values)))
                 vectors[name] = vector
                 address = vector.end
             blocks.append(vectors)

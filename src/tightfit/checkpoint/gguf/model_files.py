@@ -15,6 +15,8 @@ from tightfit.checkpoint.safetensors import TensorInfo
 from tightfit.checkpoint.source import CheckpointSource
 from tightfit.errors import CheckpointError
 
+_MAX_SETTINGS_TENSOR_BYTES = 4096
+
 
 class GgufModel:
     """The metadata and the tensors of a model in one GGUF file, or in several splits. No weight is read."""
@@ -55,6 +57,14 @@ class GgufModel:
         if array.dtype is None:
             return reader.strings(array.length, key)
         return np.frombuffer(reader.read(array.stop - array.start), array.dtype)
+
+    def read_floats(self, name: str) -> list[float]:
+        """Reads a tensor that is a short list of settings, such as RoPE's factors."""
+        tensor = next((tensor for tensor in self.tensors if tensor.name == name), None)
+        if tensor is None or tensor.dtype != "F32" or tensor.extent.size > _MAX_SETTINGS_TENSOR_BYTES:
+            raise CheckpointError(f"{self.name} should have {name}, as a short tensor of F32.")
+        file, offset, size = tensor.extent
+        return list(np.frombuffer(self._source.read_range(self.files[file], offset, size), "<f4").tolist())
 
     def require_language_model(self) -> None:
         """Raises if the file is one of those that are published beside a model."""

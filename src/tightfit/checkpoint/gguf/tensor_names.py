@@ -1,0 +1,211 @@
+"""Gives a GGUF model's tensors their canonical names, which are transformers'. No byte moves."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.gguf.architecture_rope import ROPE_TENSORS
+from tightfit.checkpoint.gguf.model_files import GgufModel
+from tightfit.checkpoint.safetensors import TensorInfo
+from tightfit.errors import CheckpointError
+
+FusedParts = Mapping[str, int | None]
+"""The modules whose rows follow one another in a fused tensor, and the rows of each. None stands for the rest."""
+
+_NAME = re.compile(
+    r"(?:blk\.(?P<layer>0|[1-9][0-9]{0,3})\.)?(?P<module>\w+)(?:\.(?P<expert>[0-9]{1,4}))?(?:\.(?P<kind>\w+))?"
+)
+_KINDS = {"weight": "weight", "bias": "bias", "scale": "global_scale"}
+# These are for other modalities, or for multi-token prediction. ollama keeps them in the model's file.
+_OTHER_PARTS = ("v.", "a.", "mm.", "mtp.")
+# Activations and the KV cache are not rounded as these scales assume, so there is nothing for them to undo.
+_ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
+
+_MODEL_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+# `{moe}` stands for the family's name for its MoE block.
+_LAYER_MODULES = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "{moe}.gate",
+    "ffn_gate_exps": "{moe}.experts.gate_proj",
+    "ffn_up_exps": "{moe}.experts.up_proj",
+    "ffn_gate_up_exps": "{moe}.experts.gate_up_proj",
+    "ffn_down_exps": "{moe}.experts.down_proj",
+    "ffn_gate_shexp": "{moe}.shared_experts.gate_proj",
+    "ffn_up_shexp": "{moe}.shared_experts.up_proj",
+    "ffn_down_shexp": "{moe}.shared_experts.down_proj",
+}
+_FAMILY_MODULES: dict[str, Mapping[str, str | None]] = {
+    "deepseek_v3": {
+        "attn_q_a": "self_attn.q_a_proj",
+        "attn_q_a_norm": "self_attn.q_a_layernorm",
+        "attn_q_b": "self_attn.q_b_proj",
+        "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+        "attn_kv_a_norm": "self_attn.kv_a_layernorm",
+        "attn_kv_b": "self_attn.kv_b_proj",
+        "attn_k_b": "self_attn.embed_q",  # MLX has the same halves of `kv_b_proj`, under these names
+        "attn_v_b": "self_attn.unembed_out",
+    },
+    "gemma3_text": {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"},
+    "gpt_oss": {
+        "attn_out": "self_attn.o_proj",  # ollama's name
+        "ffn_gate_inp": "mlp.router",
+        "ffn_gate_up_exps": None,  # writers differ on whether its rows alternate
+    },
+    "granitemoe": {"ffn_gate_inp": "block_sparse_moe.router.layer"},
+    "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
+    "qwen3_5_moe_text": {
+        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+        "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+        "ffn_up_shexp": "mlp.shared_expert.up_proj",
+        "ffn_down_shexp": "mlp.shared_expert.down_proj",
+    },
+}
+"""Where a family differs from `_LAYER_MODULES`, by `model_type`. None refuses a module."""
+_MOE_BLOCKS = {"granitemoe": "block_sparse_moe", "mixtral": "block_sparse_moe"}
+_DELTA_NET_MODULES = {
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+}
+_SINGLE_EXPERT_MODULES = {"ffn_gate": "w1", "ffn_up": "w3", "ffn_down": "w2"}  # Mixtral's first files have no stacks
+# Tensors that are no module's weight or bias, by module and kind. ollama leaves the kind out.
+_PARAMETERS = {
+    ("attn_sinks", "weight"): "self_attn.sinks",
+    ("attn_sinks", None): "self_attn.sinks",
+    ("exp_probs_b", "bias"): "mlp.gate.e_score_correction_bias",
+    ("ssm_a", None): "linear_attn.A_log",
+    ("ssm_dt", "bias"): "linear_attn.dt_bias",
+    ("ssm_dt", None): "linear_attn.dt_bias",
+}
+
+
+def canonical_tensors(gguf: GgufModel, config: Config) -> list[TensorInfo]:
+    """Returns the text model's tensors under their canonical names, and refuses any that has none.
+
+    A fused tensor that the family has as several modules is divided among them by rows.
+    """
+    namer = _Namer(gguf.name, config)
+    tensors: dict[str, TensorInfo] = {}
+    origins: dict[str, str] = {}
+    for stored in _text_model_tensors(gguf, config):
+        for tensor in namer.rename(stored):
+            if tensor.name in tensors:
+                raise CheckpointError(f"{gguf.name} has both {origins[tensor.name]} and {stored.name}, for one weight.")
+            tensors[tensor.name] = tensor
+            origins[tensor.name] = stored.name
+    return list(tensors.values())
+
+
+def _text_model_tensors(gguf: GgufModel, config: Config) -> Iterator[TensorInfo]:
+    """Yields the tensors that the forward pass must use."""
+    num_layers = config.integer("num_hidden_layers")
+    mtp_layers = range(num_layers, num_layers + config.integer("num_nextn_predict_layers", least=0))
+    skipped_prefixes = (*_OTHER_PARTS, *(f"blk.{layer}." for layer in mtp_layers))
+    names = {tensor.name for tensor in gguf.tensors}
+    for tensor in gguf.tensors:
+        name = tensor.name
+        if name in ROPE_TENSORS or name.startswith(skipped_prefixes) or name.endswith(_ACTIVATION_SCALES):
+            continue
+        whole_name = re.sub(r"\.attn_[kv]_b\.", ".attn_kv_b.", name)
+        if whole_name == name or whole_name not in names:  # some forks store `kv_b` whole, and in halves too
+            yield tensor
+
+
+class _Namer:
+    """Renames the tensors of one model."""
+
+    def __init__(self, model_name: str, config: Config) -> None:
+        self._model_name = model_name
+        self._config = config
+        self._model_type = config.text("model_type")
+        self._moe_block = _MOE_BLOCKS.get(self._model_type, "mlp")
+        self._modules = {**_LAYER_MODULES, **_FAMILY_MODULES.get(self._model_type, {})}
+        layer_types = config.list_of("layer_types", str)
+        self._delta_net_layers = {layer for layer, kind in enumerate(layer_types) if kind == "linear_attention"}
+
+    def rename(self, tensor: TensorInfo) -> list[TensorInfo]:
+        """Returns the tensor under its canonical name or, if it is fused, each of its parts."""
+        match = _NAME.fullmatch(tensor.name)
+        if not match:
+            raise self._unknown_error(tensor)
+        layer, module, expert, kind = match.group("layer", "module", "expert", "kind")
+        prefix = "" if layer is None else f"model.layers.{layer}."
+        if prefix and expert is None and (module, kind) in _PARAMETERS:
+            return [tensor._replace(name=prefix + _PARAMETERS[module, kind])]
+
+        parts = self._parts(None if layer is None else int(layer), module, expert)
+        if not parts or kind not in _KINDS:
+            raise self._unknown_error(tensor)
+        names = [f"{prefix}{part}.{_KINDS[kind]}" for part in parts]
+        if kind == "scale":  # one number for a matrix, or one for each expert of a stack
+            shape = () if tensor.shape == (1,) and not module.endswith("_exps") else tensor.shape
+            return [tensor._replace(name=name, shape=shape) for name in names]
+        if module == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:  # a matrix of one row
+            tensor = tensor._replace(shape=(1, *tensor.shape))
+        if len(names) == 1:
+            return [tensor._replace(name=names[0])]
+        return self._split_rows(tensor, dict(zip(names, parts.values(), strict=True)))
+
+    def _parts(self, layer: int | None, module: str, expert: str | None) -> FusedParts:
+        """Returns the canonical modules that one of GGUF's holds, which are none if it is unknown."""
+        name: str | None
+        if expert is not None:
+            matrix = _SINGLE_EXPERT_MODULES.get(module) if layer is not None else None
+            name = matrix and f"{self._moe_block}.experts.{expert}.{matrix}"
+        elif layer is None:
+            name = _MODEL_MODULES.get(module)
+        elif layer in self._delta_net_layers:
+            if parts := self._fused_delta_net_parts(module):
+                return parts
+            name = _DELTA_NET_MODULES.get(module) or self._modules.get(module)
+        elif module == "attn_qkv" and module not in self._modules and "head_dim" in self._config:
+            kv_rows = self._config.integer("num_key_value_heads") * self._config.integer("head_dim")
+            return {"self_attn.q_proj": None, "self_attn.k_proj": kv_rows, "self_attn.v_proj": kv_rows}
+        else:
+            name = self._modules.get(module)
+        return {name.format(moe=self._moe_block): None} if name else {}
+
+    def _fused_delta_net_parts(self, module: str) -> FusedParts:
+        value_heads = self._config.integer("linear_num_value_heads")
+        if module == "attn_qkv_gate":
+            gate_rows = value_heads * self._config.integer("linear_value_head_dim")
+            return {"linear_attn.in_proj_qkv": None, "linear_attn.in_proj_z": gate_rows}
+        if module == "ssm_beta_alpha":
+            return {"linear_attn.in_proj_b": None, "linear_attn.in_proj_a": value_heads}
+        return {}
+
+    def _split_rows(self, tensor: TensorInfo, parts: FusedParts) -> list[TensorInfo]:
+        """Divides a fused tensor. Blocks lie within rows, so each part is one range of the file."""
+        total_rows = tensor.shape[0] if tensor.shape else 0
+        other_rows = total_rows - sum(rows for rows in parts.values() if rows)
+        if other_rows <= 0:
+            raise CheckpointError(f"{self._model_name}: {tensor.name} has only {total_rows} rows, which is too few.")
+        row_bytes = tensor.extent.size // total_rows
+        offset = tensor.extent.offset
+        tensors = []
+        for name, stated_rows in parts.items():
+            rows = stated_rows or other_rows
+            extent = tensor.extent._replace(offset=offset, size=rows * row_bytes)
+            tensors.append(TensorInfo(name, tensor.dtype, (rows, *tensor.shape[1:]), extent))
+            offset += extent.size
+        return tensors
+
+    def _unknown_error(self, tensor: TensorInfo) -> CheckpointError:
+        return CheckpointError(
+            f"{self._model_name} has the tensor {tensor.name}, which a {self._model_type} model would leave out."
+        )
