@@ -1,12 +1,17 @@
-"""The sampling settings in a checkpoint's generation_config.json, which are the defaults of every request."""
+"""The sampling settings in generation_config.json or in a GGUF file, which are the defaults of every request."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.gguf.model_files import GgufModel
 from tightfit.config import SamplingParams
 from tightfit.errors import CheckpointError, TightfitError
+from tightfit.text.tokenizer_files import find_config, find_file
 
 _SAME_NAME = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 # transformers' other settings, each with the value that turns it off. Zero and empty values do too.
@@ -30,6 +35,21 @@ _LOGITS_PROCESSORS = {
     "token_healing": False,
     "watermarking_config": None,
 }
+# GGUF's settings: those that transformers has too, by its names, and then llama.cpp's own samplers.
+_GGUF_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+_GGUF_SAMPLERS = {
+    "general.sampling.sequence": None,
+    "general.sampling.mirostat": 0,
+    "general.sampling.xtc_probability": 0,
+}
+_GGUF_PENALTY_WINDOW = "general.sampling.penalty_last_n"
+_GGUF_SUPPRESSED_TOKENS = "tokenizer.ggml.suppress_tokens"
 _IGNORE_THE_FILE = "--generation-config none leaves out that file's sampling settings."
 
 
@@ -41,7 +61,7 @@ class GenerationConfig:
 
     def apply(self, params: SamplingParams) -> SamplingParams:
         """Returns `params`, with the model's default for each option that is None."""
-        self._refuse(_LOGITS_PROCESSORS, remedy=_IGNORE_THE_FILE)
+        self._refuse(_LOGITS_PROCESSORS | _GGUF_SAMPLERS, remedy=_IGNORE_THE_FILE)
         if params.temperature is None:
             self._refuse(_SEARCH_STRATEGIES, remedy="Give a temperature, to sample without it.")
         defaults = {name: value for name, value in self._defaults().items() if getattr(params, name) is None}
@@ -71,6 +91,8 @@ class GenerationConfig:
             defaults["top_k"] = max(0, config.integer("top_k", least=-1))  # vLLM's -1 is no limit
         if "min_new_tokens" in config:
             defaults["min_tokens"] = config.integer("min_new_tokens", least=0)
+        if (window := config.integer(_GGUF_PENALTY_WINDOW, -1, least=-1)) != -1:  # which stands for all tokens
+            defaults["repeat_last_n"] = window
         if config.flag("do_sample"):
             defaults.setdefault("temperature", 1.0)  # transformers leaves its own default out of the file
         elif "do_sample" in config:
@@ -87,3 +109,20 @@ class GenerationConfig:
         for key, off in settings.items():
             if self._config.values.get(key) and self._config.values[key] != off:
                 raise self._config.unsupported(key, remedy)
+
+
+def find_generation_settings(checkpoint: Checkpoint) -> Config:
+    """Returns the adapter's generation_config.json, or else the model's, or else what its GGUF file has instead."""
+    if checkpoint.gguf and find_file(checkpoint, "generation_config.json") is None:
+        return _gguf_settings(checkpoint.gguf)
+    return find_config(checkpoint, "generation_config.json")
+
+
+def _gguf_settings(gguf: GgufModel) -> Config:
+    metadata = gguf.metadata.values
+    settings = {name: metadata.get(key) for name, key in _GGUF_KEYS.items()}
+    settings |= {key: metadata.get(key) for key in (*_GGUF_SAMPLERS, _GGUF_PENALTY_WINDOW)}
+    if gguf.array_length(_GGUF_SUPPRESSED_TOKENS):
+        ids = gguf.read_array(_GGUF_SUPPRESSED_TOKENS)
+        settings["suppress_tokens"] = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
+    return Config(settings, gguf.name)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.config import Config
-from tightfit.engine.generation_config import GenerationConfig
+from tightfit.engine.generation_config import GenerationConfig, find_generation_settings
 from tightfit.errors import TightfitError, check_integer
 from tightfit.kv.eviction import KVLimit
 from tightfit.memory.planner import TEXT_BYTES_PER_TOKEN
@@ -19,7 +19,6 @@ from tightfit.text.chat_renderer import ChatRenderer, leading_system_messages, p
 from tightfit.text.chat_template import ChatTemplate, Message, normalize_messages
 from tightfit.text.structured_output import GrammarCompiler
 from tightfit.text.tokenizer import Tokenizer
-from tightfit.text.tokenizer_files import find_config
 from tightfit.text.tools import Tool
 
 Prompt = str | Sequence[int]
@@ -63,7 +62,7 @@ class PromptEncoder:
         self.tokenizer = Tokenizer.find(checkpoint)
         self.template = ChatTemplate.find(checkpoint, self.tokenizer) if self.tokenizer else None
 
-        generation = find_config(checkpoint, "generation_config.json")  # which may be an adapter's
+        generation = find_generation_settings(checkpoint)  # which may be an adapter's
         self.generation_config = GenerationConfig(generation if use_generation_config else Config({}, generation.name))
         base_generation = checkpoint.optional_config("generation_config.json")
         self.stop_ids = self.tokenizer.stop_ids if self.tokenizer else set()

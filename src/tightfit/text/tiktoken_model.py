@@ -16,6 +16,7 @@ from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.config import read_text
 from tightfit.errors import CheckpointError
 from tightfit.sizes import MB
+from tightfit.text.pre_tokenizers import KIMI_PATTERN
 
 _NUM_ADDED_TOKENS = 256
 # Kimi splits longer runs of spaces, or of other characters, because they would overflow the regex engine's stack.
@@ -25,24 +26,6 @@ _MAX_SOURCE_CHARS = 200_000
 # Resident memory, a little above what tiktoken 0.14 takes.
 _BYTES_PER_VOCAB_ENTRY = 480
 _LIBRARY_BYTES = 12 * MB
-
-# Kimi's pre-tokenizer regex is o200k's, except that runs of Han characters are split off first and are not letters.
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_KIMI_PATTERN = "|".join(
-    [
-        r"\p{Han}+",
-        f"{_WORD_PREFIX}{_UPPER}*{_LOWER}+{_CONTRACTION}",
-        f"{_WORD_PREFIX}{_UPPER}+{_LOWER}*{_CONTRACTION}",
-        r"\p{N}{1,3}",
-        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
-        r"\s*[\r\n]+",
-        r"\s+(?!\S)",
-        r"\s+",
-    ]
-)
 
 
 class TiktokenModel:
@@ -62,6 +45,7 @@ class TiktokenModel:
             text: id for text, id in added.items() if entries[id].flag("special", True)
         }
         self.hidden_ids: Set[int] = set(self.special_tokens.values())
+        self.named_tokens: Mapping[str, str] = {}
 
         self.resident_bytes = _LIBRARY_BYTES + _BYTES_PER_VOCAB_ENTRY * len(ranks)
         self.parsing_bytes = self.resident_bytes
@@ -133,7 +117,7 @@ def _read_pattern(checkpoint: Checkpoint) -> str:
     """
     path = checkpoint.file("tokenization_kimi.py")
     if path is None:
-        return _KIMI_PATTERN
+        return KIMI_PATTERN
     source = read_text(path)
     try:
         if len(source) > _MAX_SOURCE_CHARS:
@@ -146,4 +130,4 @@ def _read_pattern(checkpoint: Checkpoint) -> str:
                     return "".join(ast.literal_eval(value))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         raise CheckpointError(f"{path} does not state its pat_str as plain text: {error}.") from error
-    return _KIMI_PATTERN
+    return KIMI_PATTERN

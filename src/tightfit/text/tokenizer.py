@@ -6,20 +6,20 @@ characters of each special token. `Tokenizer.encode_rendered` removes those agai
 ordinary text.
 """
 
-import os
 import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.errors import TightfitError
+from tightfit.text.gguf.settings import find_stop_ids, has_tokenizer
+from tightfit.text.special_tokens import WHITE_SPACE, compile_trie_regex
 from tightfit.text.tokenizer_files import find_config, find_vocabulary
 
 _ESTIMATE_WINDOW_CHARS = 4096
-_MAX_TRIE_DEPTH = 32
 
 # Both are noncharacters, which Unicode keeps for a program's own use.
 _ESCAPE = "\ufdd0"
@@ -29,12 +29,9 @@ _INSERTED_BY_ESCAPE = re.compile(f"{_ESCAPE}(?!{_LITERAL})|(?<={_ESCAPE}){_LITER
 _BRACKETED_TOKEN = re.compile(r"<\S+>|\[\S+]")  # such as <think> or [INST]
 _PIPED_TOKEN = re.compile(r"<[|\uff5c]\S+[|\uff5c]>")  # such as <|user|>, also with DeepSeek's full-width bars
 
-# Unicode's White_Space, which the tokenizers library strips. Python's own set also has four separators.
-_WHITE_SPACE = "".join(char for char in map(chr, range(0x3001)) if char.isspace() and not "\x1c" <= char <= "\x1f")
-
 
 class TokenizerBackend(Protocol):
-    """A vocabulary file as one library reads it: tokenizers for tokenizer.json, or tiktoken for tiktoken.model."""
+    """A vocabulary in one format: tokenizer.json, tiktoken.model, or a GGUF file's metadata."""
 
     special_tokens: Mapping[str, int]
     """The tokens that only a chat template may write."""
@@ -42,6 +39,8 @@ class TokenizerBackend(Protocol):
     """The special tokens, and the tokens that were added to the vocabulary without being flagged as special."""
     hidden_ids: Set[int]
     """The tokens that `decode` leaves out."""
+    named_tokens: Mapping[str, str]
+    """The text of `bos_token` and the like, if the format has them and tokenizer_config.json is not needed."""
     resident_bytes: int
     """The memory that the loaded vocabulary holds."""
     parsing_bytes: int
@@ -97,7 +96,7 @@ class Tokenizer:
         self.path = find_vocabulary(checkpoint)
         self.config = find_config(checkpoint, "tokenizer_config.json")
         special_tokens_map = find_config(checkpoint, "special_tokens_map.json")
-        self.named_tokens = _named_tokens({**special_tokens_map.values, **self.config.values})
+        self.named_tokens = _named_tokens({**backend.named_tokens, **special_tokens_map.values, **self.config.values})
         """The text of `bos_token`, `eos_token` and the like."""
 
         self._special_token_regex = compile_trie_regex(self.special_tokens)
@@ -105,13 +104,22 @@ class Tokenizer:
         self._bos_id = backend.token_to_id(self.named_tokens.get("bos_token", ""))
         self._add_bos = self.config.flag("add_bos_token") if "add_bos_token" in self.config else None
         self._may_add_eos = self.config.flag("add_eos_token", True)
+        self._gguf_stop_ids: Set[int] = set()
+        if gguf := checkpoint.gguf:
+            self._gguf_stop_ids = find_stop_ids(
+                gguf, added_tokens=self.added_tokens, special_tokens=self.special_tokens.keys()
+            )
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
         """Loads the checkpoint's tokenizer, or returns None if it has none. Only the library it needs is imported."""
         path = find_vocabulary(checkpoint)
         if path is None:
-            return None
+            if checkpoint.gguf is None or not has_tokenizer(checkpoint.gguf):
+                return None
+            from tightfit.text.gguf.backend import GgufTokenizer
+
+            return cls(GgufTokenizer(checkpoint.gguf), checkpoint)
         if path.name == "tokenizer.json":
             from tightfit.text.tokenizer_json import TokenizerJson
 
@@ -122,9 +130,11 @@ class Tokenizer:
 
     @property
     def stop_ids(self) -> set[int]:
-        """A new set that holds the id of `eos_token`, if there is one."""
-        eos_id = self._backend.token_to_id(self.named_tokens.get("eos_token", ""))
-        return set() if eos_id is None else {eos_id}
+        """A new set that holds the id of `eos_token`, and those of the other tokens that end a GGUF model's answer."""
+        stop_ids = set(self._gguf_stop_ids)
+        if (eos_id := self._backend.token_to_id(self.named_tokens.get("eos_token", ""))) is not None:
+            stop_ids.add(eos_id)
+        return stop_ids
 
     def make_markers_special(self, template_text: str) -> None:
         """Treats added tokens that are really markers as special tokens, so that a user's text cannot produce them.
@@ -264,9 +274,9 @@ class Tokenizer:
         """Encodes ordinary text as the library would between two special tokens. "" stands for an end of the prompt."""
         effects_before = self._effects_of(token_before)
         if effects_before.rstrip:
-            text = text.lstrip(_WHITE_SPACE)
+            text = text.lstrip(WHITE_SPACE)
         if self._effects_of(token_after).lstrip:
-            text = text.rstrip(_WHITE_SPACE)
+            text = text.rstrip(WHITE_SPACE)
         return self.encode_ordinary(text) if effects_before.starts_new_text else self.encode_continuation(text)
 
     def _effects_of(self, token: str) -> _SpecialTokenEffects:
@@ -286,28 +296,6 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise TightfitError("The prompt is not valid UTF-8 text.") from error
         return self._backend.encode(text, add_special_tokens=add_special_tokens, parse_special=parse_special)
-
-
-def compile_trie_regex(words: Iterable[str]) -> re.Pattern[str]:
-    """Compiles a regex that matches the longest of `words`, and captures it in a group.
-
-    The regex has the shape of a trie, because a flat list of thousands of tokens would be tried whole at every `<`.
-    """
-    ordered = sorted(set(words), reverse=True)  # a word then comes after the longer words that begin with it
-    pattern = _trie_pattern(ordered, depth=0) if ordered else "(?!)"
-    return re.compile(f"({pattern})")
-
-
-def _trie_pattern(words: list[str], depth: int) -> str:
-    """Returns the regex for sorted `words`: their common prefix, and then a branch for each next character."""
-    prefix = os.path.commonprefix(words)
-    suffixes = [word[len(prefix) :] for word in words]
-    if len(suffixes) == 1 or depth == _MAX_TRIE_DEPTH:
-        branches = [re.escape(suffix) for suffix in suffixes]
-    else:
-        groups = groupby(suffixes, key=lambda suffix: suffix[:1])
-        branches = [_trie_pattern(list(group), depth + 1) for _, group in groups]
-    return f"{re.escape(prefix)}(?:{'|'.join(branches)})"
 
 
 def _named_tokens(settings: Mapping[str, object]) -> dict[str, str]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.config import Config, read_text
 from tightfit.checkpoint.source import CheckpointSource
+from tightfit.text.gguf.settings import chat_templates
 
 # The names of the two templates that are used, and the files that may hold each.
 _JINJA_FILES = {
@@ -33,7 +34,7 @@ def find_file(checkpoint: Checkpoint, name: str) -> Path | None:
 
 
 def find_vocabulary(checkpoint: Checkpoint) -> Path | None:
-    """Returns the file that holds the tokenizer's vocabulary."""
+    """Returns the file that holds the tokenizer's vocabulary, unless that is the GGUF file."""
     return find_file(checkpoint, "tokenizer.json") or checkpoint.file("tiktoken.model")
 
 
@@ -51,11 +52,23 @@ def find_config(checkpoint: Checkpoint, name: str) -> Config:
 def find_templates(checkpoint: Checkpoint) -> Templates | None:
     """Returns the adapter's chat templates, or else the model's. The two are never mixed."""
     adapter = checkpoint.requested_adapter
-    adapter_templates = read_templates(adapter, owner=f"The adapter {adapter.name}") if adapter else None
-    return adapter_templates or read_templates(checkpoint.source)
+    adapter_templates = _select(_read_templates(adapter), owner=f"The adapter {adapter.name}") if adapter else None
+    return adapter_templates or model_templates(checkpoint)
 
 
-def read_templates(source: CheckpointSource, owner: str = "The model") -> Templates | None:
+def model_templates(checkpoint: Checkpoint) -> Templates | None:
+    """Returns the model's own chat templates, whatever its adapter has."""
+    templates = chat_templates(checkpoint.gguf) if checkpoint.gguf else _read_templates(checkpoint.source)
+    return _select(templates, owner="The model")
+
+
+def _select(templates: dict[str, str], *, owner: str) -> Templates | None:
+    if "default" not in templates:
+        return None
+    return Templates(owner, templates["default"], templates.get("tool_use"))
+
+
+def _read_templates(source: CheckpointSource) -> dict[str, str]:
     """Reads the templates of one model or adapter. As in transformers, a Jinja file wins over a template in JSON."""
     templates: dict[str, str] = {}
     for name, files in _JINJA_FILES.items():
@@ -69,9 +82,7 @@ def read_templates(source: CheckpointSource, owner: str = "The model") -> Templa
             break
         if path := _path_if_present(source, file):
             templates = _templates_in_config(Config.read(path)) | templates
-    if "default" not in templates:
-        return None
-    return Templates(owner, templates["default"], templates.get("tool_use"))
+    return templates
 
 
 def _templates_in_config(config: Config) -> dict[str, str]:

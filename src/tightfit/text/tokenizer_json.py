@@ -9,33 +9,17 @@ import tokenizers
 
 from tightfit.checkpoint.config import read_text
 from tightfit.errors import CheckpointError
+from tightfit.text.byte_level import spelled_bytes
+from tightfit.text.special_tokens import find_hidden_ids
 
 # Resident memory, a little above what tokenizers 0.23 takes.
 _BYTES_PER_VOCAB_ENTRY = 560
 _PARSING_BYTES_PER_STRING = 280
 _PARSING_BYTES_PER_FILE_BYTE = 2
 
-# gpt-oss reasons in one channel and answers in another. If these tokens were hidden, the two would run together.
-_CHANNEL_MARKERS = ("<|channel|>", "<|message|>", "<|start|>", "<|end|>")
 _MAX_CHARS_WITH_GIL = 512  # a text of this length is encoded in a few milliseconds
 _ID_LIMIT = 2**32  # the library takes ids as uint32
 _BYTE_FALLBACK_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Returns the byte that each character of a byte-level BPE vocabulary stands for, as in GPT-2.
-
-    A printable byte is spelled as itself, and the other bytes as the characters from U+0100 on.
-    """
-    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    unprintable = [byte for byte in range(256) if byte not in printable]
-    alphabet = {chr(byte): byte for byte in printable}
-    for index, byte in enumerate(unprintable):
-        alphabet[chr(0x100 + index)] = byte
-    return alphabet
-
-
-_CHAR_TO_BYTE = _byte_level_alphabet()
 
 
 class TokenizerJson:
@@ -55,8 +39,8 @@ class TokenizerJson:
         added = tokenizer.get_added_tokens_decoder()
         self.added_tokens: Mapping[str, int] = {token.content: id for id, token in added.items()}
         self.special_tokens: Mapping[str, int] = {token.content: id for id, token in added.items() if token.special}
-        visible = _CHANNEL_MARKERS if "<|channel|>" in self.special_tokens else ()
-        self.hidden_ids: Set[int] = {id for text, id in self.special_tokens.items() if text not in visible}
+        self.hidden_ids: Set[int] = find_hidden_ids(self.special_tokens)
+        self.named_tokens: Mapping[str, str] = {}
 
         # Counting the added tokens too would copy the whole vocabulary.
         self.resident_bytes = _BYTES_PER_VOCAB_ENTRY * int(tokenizer.get_vocab_size(with_added_tokens=False))
@@ -101,8 +85,7 @@ class TokenizerJson:
         if token in self.special_tokens:
             return token.encode()
         if self._is_byte_level:
-            is_verbatim = token in self.added_tokens or not _CHAR_TO_BYTE.keys() >= set(token)
-            return token.encode() if is_verbatim else bytes(map(_CHAR_TO_BYTE.__getitem__, token))
+            return token.encode() if token in self.added_tokens else spelled_bytes(token)
         if self._has_byte_fallback and (byte := _BYTE_FALLBACK_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         # The decoder strips the leading space of the first token, so decode the token twice and keep the second.

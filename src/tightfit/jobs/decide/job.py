@@ -28,7 +28,7 @@ from tightfit.jobs.decide.summary import DecideSummary, LineErrors, check_refere
 from tightfit.progress import Progress
 from tightfit.runtime.model_loader import DECISION_HEAD_CONFIG, DECISION_HEAD_WEIGHTS
 from tightfit.sizes import KIB, MB
-from tightfit.text.tokenizer_files import Templates, find_templates, read_templates
+from tightfit.text.tokenizer_files import Templates, find_templates, model_templates
 
 _WAITING_BYTES = 8 * MB  # for the records that wait for their chunk, and then for their rows
 # Nested empty lists take 44 bytes a character once parsed, and three copies can be alive at once: the record, its
@@ -204,7 +204,7 @@ class DecideJob:
 
         self._require_first_release_states(out)
         template_in_use = _template_digest(find_templates(checkpoint))
-        base_template = _template_digest(read_templates(checkpoint.source))
+        base_template = _template_digest(model_templates(checkpoint))
         if template_in_use != base_template:  # the first release ignored an adapter's template
             return {**identity, **_tokenizer_identity(checkpoint)}
         return identity

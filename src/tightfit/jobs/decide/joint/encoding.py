@@ -12,7 +12,8 @@ from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import CheckpointError, TightfitError
 from tightfit.jobs.decide.joint.prompt_text import JointPromptText
 from tightfit.jobs.decide.questions import QUESTION_TYPES, DecisionRecord, Question, to_text
-from tightfit.text.tokenizer import Tokenizer, compile_trie_regex
+from tightfit.text.special_tokens import compile_trie_regex
+from tightfit.text.tokenizer import Tokenizer
 
 _OPENING = "<|im_start|>system\n{}<|im_end|>\n<|im_start|>user\nSTATE:\n"
 _CLOSING = "\n<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\nJOINT SCHEMA DECISIONS:"

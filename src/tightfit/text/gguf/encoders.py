@@ -1,0 +1,173 @@
+"""The two kinds of vocabulary that a GGUF file may have: byte-level BPE, and SentencePiece."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+import regex
+
+from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.gguf.model_files import GgufModel
+from tightfit.errors import CheckpointError, TightfitError
+from tightfit.text.byte_level import BYTE_TO_CHAR, spelled_bytes
+from tightfit.text.gguf.merges import MergeRanks, ScoreRanks, merge_symbols
+from tightfit.text.gguf.vocabulary import TokenType, Vocabulary, read_strings
+from tightfit.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+
+_MERGES = "tokenizer.ggml.merges"
+_PRE = "tokenizer.ggml.pre"
+_ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
+_PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
+
+_BYTE_SYMBOLS = [char.encode() for char in BYTE_TO_CHAR]
+_METASPACE = "\u2581"  # SentencePiece's spelling of a space
+_BYTE_TOKEN = re.compile(b"<0x([0-9A-Fa-f]{2})>")
+
+
+class Encoder(Protocol):
+    """Converts between tokens and ordinary text, which holds no added token."""
+
+    vocabulary: Vocabulary
+    default_ids: dict[str, int]
+    """The ids of tokens such as `bos`, where the file does not say."""
+    add_bos: bool
+    """Whether a text begins with BOS, where the file does not say."""
+    adds_space_prefix: bool
+    resident_bytes: int
+    """What it holds beside the vocabulary."""
+    loading_bytes: int
+    """What it took for a while beside that."""
+
+    def split(self, text: str, *, at_start: bool) -> Iterable[str]:
+        """Splits a text into words, which no token spans. Unless it is `at_start`, it follows an added token."""
+
+    def encode_word(self, word: str) -> list[int]: ...
+
+    def token_bytes(self, id: int) -> bytes: ...
+
+
+class ByteLevelBpe:
+    """The `Encoder` for the tokenizer model `gpt2`."""
+
+    def __init__(self, gguf: GgufModel) -> None:
+        metadata = gguf.metadata
+        pre_tokenizer = _find_pre_tokenizer(metadata)
+        metadata.require(**{_ADD_SPACE_PREFIX: False, _PREPEND_SCHEME: "never"})
+        self._patterns = [regex.compile(f"({pattern})", regex.VERSION1) for pattern in pre_tokenizer.patterns]
+        self._ignore_merges = pre_tokenizer.ignore_merges
+        self.default_ids: dict[str, int] = {}
+        self.add_bos = pre_tokenizer.add_bos
+        self.adds_space_prefix = False
+
+        self.vocabulary = Vocabulary(gguf)
+        try:
+            self._ranks = MergeRanks(read_strings(gguf, _MERGES), self.vocabulary)
+        except ValueError as error:
+            raise CheckpointError(f"{gguf.name}: {_MERGES} is damaged: {error}.") from error
+        merge_count = gguf.array_length(_MERGES) or 0
+        self.resident_bytes = MergeRanks.BYTES_PER_MERGE * merge_count
+        self.loading_bytes = MergeRanks.SORTING_BYTES_PER_MERGE * merge_count
+
+    def split(self, text: str, *, at_start: bool) -> Iterable[str]:
+        words: Iterable[str] = [text]
+        for pattern in self._patterns:
+            words = _split_each(words, pattern)
+        return words
+
+    def encode_word(self, word: str) -> list[int]:
+        ids = self.vocabulary.ordinary_ids
+        symbols = [_BYTE_SYMBOLS[byte] for byte in word.encode()]
+        if self._ignore_merges and (whole := b"".join(symbols)) in ids:
+            return [ids[whole]]
+        # Some vocabularies lack a few control characters, which their original tokenizers drop too.
+        return [ids[symbol] for symbol in merge_symbols(symbols, self._ranks) if symbol in ids]
+
+    def token_bytes(self, id: int) -> bytes:
+        if self.vocabulary.types[id] == TokenType.USER_DEFINED:
+            return self.vocabulary.tokens[id]
+        return spelled_bytes(self.vocabulary.text(id))
+
+
+class SentencePiece:
+    """The `Encoder` for the tokenizer model `llama`: BPE on characters, which falls back on bytes."""
+
+    def __init__(self, gguf: GgufModel) -> None:
+        metadata = gguf.metadata
+        self._prepend_scheme = metadata.text(_PREPEND_SCHEME, "")
+        if self._prepend_scheme not in ("", "always", "first", "never"):
+            raise metadata.unsupported(_PREPEND_SCHEME, "It should be always, first or never.")
+        self.default_ids = {"unknown": 0, "bos": 1, "eos": 2}
+        self.add_bos = True
+        self.adds_space_prefix = metadata.flag(_ADD_SPACE_PREFIX, True) and self._prepend_scheme != "never"
+
+        self.vocabulary = vocabulary = Vocabulary(gguf)
+        scores = vocabulary.read_numbers("tokenizer.ggml.scores")
+        self._ranks = ScoreRanks(scores, vocabulary)
+        self._byte_ids = {
+            int(match[1], 16): id for id, match in enumerate(map(_BYTE_TOKEN.fullmatch, vocabulary.tokens)) if match
+        }
+        self._id_bytes = {id: bytes([byte]) for byte, id in self._byte_ids.items()}
+        self._word_start = _compile_word_start(vocabulary)
+        self.resident_bytes = 4 * len(scores)
+        self.loading_bytes = 2 * scores.nbytes
+
+    def split(self, text: str, *, at_start: bool) -> Iterable[str]:
+        text = text.replace(" ", _METASPACE)
+        if self._needs_space_prefix(text, at_start=at_start):
+            text = _METASPACE + text
+        return self._word_start.split(text)
+
+    def encode_word(self, word: str) -> list[int]:
+        ordinary_ids = self.vocabulary.ordinary_ids
+        ids = []
+        for symbol in merge_symbols([char.encode() for char in word], self._ranks):
+            if symbol in ordinary_ids:
+                ids.append(ordinary_ids[symbol])
+            elif self._byte_ids.keys() >= set(symbol):
+                ids += [self._byte_ids[byte] for byte in symbol]
+            else:
+                raise TightfitError(f"The model's vocabulary has no token for the character {symbol.decode()!r}.")
+        return ids
+
+    def token_bytes(self, id: int) -> bytes:
+        return self._id_bytes.get(id) or self.vocabulary.tokens[id].replace(_METASPACE.encode(), b" ")
+
+    def _needs_space_prefix(self, text: str, *, at_start: bool) -> bool:
+        """A file has a prepend scheme only if its original has one, which never doubles a leading space."""
+        if not self.adds_space_prefix:
+            return False
+        if not self._prepend_scheme:
+            return True
+        return not text.startswith(_METASPACE) and (at_start or self._prepend_scheme == "always")
+
+
+def _find_pre_tokenizer(metadata: Config) -> PreTokenizer:
+    """Returns the pre-tokenizer that the file names. None is guessed, since a wrong one gives fluent, worse answers."""
+    name = metadata.text(_PRE, "default")
+    if name == "default":
+        raise CheckpointError(
+            f"{metadata.name} does not name its pre-tokenizer in {_PRE}, so its text cannot be split as the model "
+            "was trained. Use a file from a current version of llama.cpp's converter."
+        )
+    if name not in PRE_TOKENIZERS:
+        raise metadata.unsupported(_PRE, f"The supported pre-tokenizers are: {', '.join(sorted(PRE_TOKENIZERS))}.")
+    return PRE_TOKENIZERS[name]
+
+
+def _split_each(texts: Iterable[str], pattern: "regex.Pattern[str]") -> Iterator[str]:
+    for text in texts:
+        yield from filter(None, pattern.split(text))
+
+
+def _compile_word_start(vocabulary: Vocabulary) -> re.Pattern[str]:
+    """Compiles a regex that matches before each space that no token joins to the character in front of it.
+
+    SentencePiece merges over a whole text. Splitting it there gives the same tokens, from words that can be cached.
+    """
+    metaspace = _METASPACE.encode()
+    before_space = re.compile(f"(?s).(?={_METASPACE})")
+    joined = {_METASPACE}
+    for token in vocabulary.ordinary_ids:
+        if token.find(metaspace, 1) > 0:
+            joined.update(before_space.findall(token.decode(errors="replace")))
+    return re.compile(f"(?<![{re.escape(''.join(sorted(joined)))}])(?={_METASPACE})")
