@@ -16,7 +16,7 @@ import torch
 from call_counting import counting
 from commands import tightfit as command
 from comparisons import assert_close
-from gpu_models import CUDA, DEVICE, TOKENS, logits, on_gpu
+from gpu_models import CUDA, DEVICE, TOKENS, logits, on_gpu, peak_bytes
 
 import tightfit
 from tightfit import BudgetError, TightfitError, ops
@@ -201,9 +201,7 @@ def test_temporaries_fit_the_workspace(tmp_path):
         torch.profiler.profile(profile_memory=True) as profile,
     ):
         stage.submit(batch)
-    events = (each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]")
-    held = np.cumsum([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())])
-    assert 1 << 24 < held.max() < WORKSPACE / 2
+    assert 1 << 24 < peak_bytes(profile) < WORKSPACE / 2
 
 
 def test_a_draft_shares_the_card(checkpoints):

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from tightfit.ops.gpu.torch_backend import TorchBackend
 
 pytest.importorskip("triton")
+from tightfit.ops.gpu.kernels.gguf_blocks import BLOCK_LOADERS
 from tightfit.ops.gpu.triton_backend import TritonBackend
 
 pytestmark = [
@@ -89,10 +90,12 @@ def test_attention(kind, heads, codec, length):
     np.testing.assert_allclose(found, expected, atol=4e-3)
 
 
-@pytest.mark.parametrize("capability", [80, 90, 120])
-def test_each_kernel_compiles(capability):
+@pytest.mark.parametrize(("third", "capability"), [(0, 80), (1, 90), (2, 120)])
+def test_each_kernel_compiles(third, capability):
+    """To save time, each GGUF type is compiled for only one of the GPUs."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run([sys.executable, cases.__file__, str(capability)], env=env, capture_output=True, text=True)
+    command = [sys.executable, cases.__file__, str(capability), *list(BLOCK_LOADERS)[third::3]]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     names, shared = zip(*map(str.split, done.stdout.splitlines()), strict=True)
     products, attention = {"prepare", "matmul_decode", "matmul_prefill"}, {"rotate_and_append", "attend", "merge"}

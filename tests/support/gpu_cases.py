@@ -1,4 +1,4 @@
-"""Single operations, which any back end can run. As a program, it compiles their kernels for the cards it is given."""
+"""Single operations, which any back end can run. As a program, it compiles their kernels for the GPU it is given."""
 
 import json
 import sys
@@ -6,11 +6,14 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import gguf
 import numpy as np
 
 from tightfit import ops
 from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.formats.gguf import BLOCK_TYPES
 from tightfit.formats.resolver import WeightResolver
+from tightfit.formats.weight import Weight, WeightTable
 from tightfit.kv.cache_shape import CacheShape
 from tightfit.kv.options import KVOptions
 from tightfit.kv.paged_cache import KVCacheConfig, PagedKVCache
@@ -19,7 +22,7 @@ from tightfit.memory.weight_source import FileWeightSource
 from tightfit.ops.gpu_layout import GpuWeightPack
 from tightfit.platform.arena import Arena, Region
 from tightfit.platform.async_reader import AsyncReader
-from tightfit.platform.files import ReadPriority
+from tightfit.platform.files import Extent, ReadPriority
 
 SIZE = 1 << 25
 KEPT, SCRATCH = Region(0, SIZE // 2), Region(SIZE // 2, SIZE)
@@ -64,6 +67,23 @@ class Rig:
                 found.append(slice)
         return found
 
+    def pack(self, *weights, group=1):
+        """Uploads the weights of one linear as one pack. Each is (rows, columns, {role: (type, array)})."""
+        described, places, columns = [], [], [0]
+        for rows, width, arrays in weights:
+            tables = {}
+            for role, (type, array) in arrays.items():
+                start = self.arena.allocate(array.nbytes).start
+                self.arena.bytes[start : start + array.nbytes] = array.ravel().view(np.uint8)
+                places.append(start)
+                tables[role] = WeightTable(role, type, Extent(0, 0, array.nbytes))
+            described.append(Weight(rows, width, tables, group))
+            columns.append(columns[-1] + rows)
+        pack, runs = GpuWeightPack.of(described, columns[:-1], places, spare=0)
+        start = self.arena.allocate(pack.size).start
+        self.backend.transfers.upload([(at, start + to, size) for at, to, size in runs]).wait_on_gpu()
+        return pack.slices(start)
+
 
 @contextmanager
 def stored(format, **shapes):
@@ -93,6 +113,34 @@ def product(rig, format, rows=72, columns=640, piece_rows=40, decode=(False, Tru
     with stored(format, m=(rows, columns)) as (folder, values):
         out = ops.linear(x, rows, [[rig.slices(folder, "m", rows, columns, piece_rows)]])
     return ops.export(out), ops.export(x) @ values["m"][0].T + values["m"][1]
+
+
+def decode_blocks(type, data):
+    with np.errstate(all="ignore"):
+        return gguf.quants.dequantize(data, gguf.GGMLQuantizationType[type.upper()])
+
+
+def random_blocks(random, type, rows, columns):
+    """Rows of random bytes. Only the blocks whose largest weight is of an ordinary size are kept."""
+    block = BLOCK_TYPES[type]
+    count, kept = rows * columns // block.weights, []
+    while len(kept) < count:
+        blocks = random.integers(0, 256, (1024, block.bytes), np.uint8)
+        largest = np.abs(decode_blocks(type, blocks)).max(1)
+        kept.extend(blocks[(largest > 0.03) & (largest < 0.5)])
+    return np.reshape(kept[:count], (rows, -1))
+
+
+def block_product(rig, types, rows=9, columns=768, decode=(False, True, False)):
+    """Multiplies by a matrix of each GGUF type, with a bias, in one linear. Returns what was found and expected."""
+    weights, matrices, biases = [], [], rig.random.standard_normal((len(types), rows), np.float32)
+    for type, bias in zip(types, biases, strict=True):
+        data = random_blocks(rig.random, type, rows, columns)
+        weights.append((rows, columns, {"data": (type, data), "bias": ("f32", bias)}))
+        matrices.append(decode_blocks(type, data))
+    x = rig.normal(decode, columns)
+    out = ops.linear(x, biases.size, [[rig.pack(*weights)]])
+    return ops.export(out), ops.export(x) @ np.vstack(matrices).astype(np.float64).T + biases.ravel()
 
 
 def rowwise(rig):
@@ -158,7 +206,7 @@ def attention(rig, heads, codec, length=200):
     return np.vstack(found)
 
 
-def compile_for(capability):
+def compile_for(capability, block_types):
     """Nothing is launched. Prints each kernel's name, and the shared memory that it asks for."""
     import torch
     import triton
@@ -180,6 +228,7 @@ def compile_for(capability):
     launch, triton.JITFunction.run = triton.JITFunction.run, run
     for format in ("zero-points", "fp8-block", "mxfp4"):
         product(Rig(TritonBackend), format)
+    block_product(Rig(TritonBackend), block_types)
     rowwise(Rig(TritonBackend))
     mixture(Rig(TritonBackend), "grouped", [True])
     for heads, codec in (("window", "affine4"), ("deepseek", "affine4"), ("llama", "exact"), ("llama", "int8")):
@@ -190,4 +239,4 @@ def compile_for(capability):
 
 
 if __name__ == "__main__":
-    compile_for(int(sys.argv[1]))
+    compile_for(int(sys.argv[1]), block_types=sys.argv[2:])

@@ -28,3 +28,9 @@ def logits(stage, ids=TOKENS, sampled=24):
         found.append(stage.submit(batch).logits)
     stage.free(0)
     return np.concatenate(found)
+
+
+def peak_bytes(profile):
+    """The most that torch's tensors held at once while its profiler ran."""
+    events = (each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]")
+    return np.cumsum([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]).max()

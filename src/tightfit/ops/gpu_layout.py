@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tightfit.formats.gguf import BLOCK_TYPES
 from tightfit.formats.weight import Weight
 
 CopyRange = tuple[int, int, int]
 """A range of bytes to copy: (source offset, destination offset, size)."""
 
-_BITS = {"f32": 32, "f16": 16, "bf16": 16, "u4": 4, "e2m1": 4}
+_BITS = {"f32": 32, "f16": 16, "bf16": 16, "u2": 2, "u3": 3, "u4": 4, "u5": 5, "u6": 6, "e2m1": 4}
+_GLOBAL_ROLES = ("global_scale", "global_divisor")
 _MAX_ALIGNMENT = 256
 _MAX_SPAN = 1 << 30  # so that the kernels' row numbers fit int32
 _ORDER_ENTRY_BYTES = 4
@@ -28,10 +30,19 @@ class GpuWeightType(NamedTuple):
     offset: str
     """How a group's offset is applied: `none`, `bias` or `steps`."""
     bias_type: str | None
+    global_role: str | None
+    """`global_scale` or `global_divisor`, if one float multiplies or divides the whole matrix."""
 
     @property
     def bits(self) -> int:
+        """The bits of a value or a code. GGUF's blocks count as bytes, which is what the kernels widen them to."""
         return _BITS.get(self.type, 8)
+
+    @property
+    def row_bytes(self) -> int:
+        if block := BLOCK_TYPES.get(self.type):
+            return self.columns // block.weights * block.bytes
+        return self.columns * self.bits // 8
 
     @property
     def groups(self) -> int:
@@ -154,6 +165,7 @@ def _layout_of(weight: Weight, column: int) -> GpuWeightLayout:
         scale_type=scales.type if scales else None,
         offset=offset,
         bias_type=bias.type if bias else None,
+        global_role=next((role for role in _GLOBAL_ROLES if role in tables), None),
     )
     adapters = tuple(
         (rank, scale, tables[f"a{number}"].type, tables[f"b{number}"].type)

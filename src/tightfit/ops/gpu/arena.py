@@ -21,6 +21,7 @@ DTYPES = {
     "f16": torch.float16,
     "bf16": torch.bfloat16,
     "e8m0": torch.uint8,
+    "e4m3": torch.uint8,
     "i32": torch.int32,
     "float32": torch.float32,
     "uint8": torch.uint8,

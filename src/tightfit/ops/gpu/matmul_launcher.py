@@ -12,6 +12,7 @@ from tightfit.ops.backend import Slices
 from tightfit.ops.gpu.arena import GpuArena, to_device
 from tightfit.ops.gpu.graph_recorder import GraphRecorder
 from tightfit.ops.gpu.kernels import matmul
+from tightfit.ops.gpu.kernels.gguf_blocks import BLOCK_LOADERS
 from tightfit.ops.gpu.row_maps import TILE_FIELDS, RowEntries
 from tightfit.ops.gpu_layout import GpuSlice, GpuWeightType
 
@@ -22,7 +23,6 @@ _DECODE_ROWS = 8
 _PREFILL_ROWS = 64
 _PREPARED_WORDS = 128  # the words' worth of columns that one program of `prepare` takes
 _WORDS_PER_WARP = 128  # in decode, each of a warp's 32 threads takes 16 bytes of a row at a step
-_ROW_ALIGNMENT_BITS = 128
 _CACHED_TABLES = 2048
 _INTERPRETED = not isinstance(matmul.prepare, JITFunction)
 
@@ -68,6 +68,11 @@ def _choose_tiling(stored: matmul.WeightTypeConstexpr, decode: bool) -> Tiling:
 _stored_weight = cache(matmul.WeightTypeConstexpr.of)
 
 
+def has_kernel(slice: GpuSlice) -> bool:
+    """Returns whether the kernels can multiply by a slice. If not, eager torch must."""
+    return matmul.supports(slice.layout.weight_type)
+
+
 class MatmulLauncher:
     """Launches the Triton matmul kernels on weights in the GPU's arena."""
 
@@ -76,20 +81,17 @@ class MatmulLauncher:
         self._recorder = recorder
         self._upload_table = lru_cache(_CACHED_TABLES)(partial(to_device, type=np.int64, device=memory.device))
 
-    def plan(self, slices: Slices, first_column: int = 0) -> list[MatmulLaunch] | None:
+    def plan(self, slices: Slices, first_column: int = 0) -> list[MatmulLaunch]:
         """Returns the launches that cover the slices, for an output that begins at `first_column`.
 
-        A reordered slice gets a launch of its own. Returns None if some slice's rows are not a multiple of 16 bytes
-        long, which the kernels need.
+        A reordered slice gets a launch of its own. Slices for which `has_kernel` is false are left out.
         """
         by_launch: dict[tuple[GpuWeightType, GpuSlice | None], list[list[GpuSlice]]]
         by_launch = defaultdict(lambda: [[] for _ in slices])
         for group, group_slices in enumerate(slices):
-            for slice in group_slices:
+            for slice in filter(has_kernel, group_slices):
                 reordered = slice if slice.layout.reordered else None
                 by_launch[slice.layout.weight_type, reordered][group].append(slice)
-        if any(weight_type.columns * weight_type.bits % _ROW_ALIGNMENT_BITS for weight_type, _ in by_launch):
-            return None
 
         launches = []
         for (weight_type, reordered), groups in by_launch.items():
@@ -149,6 +151,7 @@ class MatmulLauncher:
             out,
             out.stride(0),
             stored,
+            BLOCK_LOADERS.get(weight_type.type),
             tiling.rows,
             tiling.step,
             last_argument,

@@ -1,6 +1,6 @@
 """The back end in eager torch. It runs on any device, and is the reference for each Triton kernel."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import Any
@@ -184,16 +184,22 @@ class TorchBackend(Backend):
 
     def _matmul(self, x: Tensor, rows: GpuRowMap, slices: Slices, out: Tensor, first_column: int) -> None:
         """Multiplies by one part of the weights. `out` holds the output's columns from `first_column` on."""
-        self._eager_matmul(x, rows, slices, out, first_column, adapters_only=False)
+        self._eager_matmul(x, rows, slices, out, first_column, is_done=lambda _: False)
 
     def _eager_matmul(
-        self, x: Tensor, rows: GpuRowMap, slices: Slices, out: Tensor, first_column: int, adapters_only: bool
+        self,
+        x: Tensor,
+        rows: GpuRowMap,
+        slices: Slices,
+        out: Tensor,
+        first_column: int,
+        is_done: Callable[[GpuSlice], bool],
     ) -> None:
-        """Multiplies slice by slice. With `adapters_only`, it only adds the adapters' terms to a kernel's result."""
+        """Multiplies slice by slice. Where `is_done` says that a kernel has, it only adds the adapters' terms."""
         for (sources, targets), group_slices in zip(rows.by_group, slices, strict=True):
             for slice in group_slices:
                 columns = out.narrow(1, slice.layout.column - first_column, slice.layout.rows)
-                if not adapters_only:
+                if not is_done(slice):
                     self._eager.matmul(x, sources, slice, columns, targets)
                 self._eager.add_adapters(x, sources, slice, columns, targets)
 

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
+from tightfit.formats.gguf import BLOCK_TYPES
 from tightfit.ops._native import HeadMatmul
 from tightfit.ops.gpu.arena import GpuArena, rows_per_block
+from tightfit.ops.gpu.torch_decoders import DECODERS
 from tightfit.ops.gpu_layout import GpuSlice
 from tightfit.ops.linalg import blocks
 
 _ZERO_CODES = {"u4": 8, "u8": 128}
-_E2M1_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
-_FLOAT32_EXPONENT_SHIFT = 23
+_GLOBAL_OPERATIONS = {"global_scale": torch.mul, "global_divisor": torch.div}
 
 
 class TorchMatmul:
@@ -18,29 +19,21 @@ class TorchMatmul:
 
     def __init__(self, memory: GpuArena) -> None:
         self._memory = memory
-        codes = torch.arange(256, dtype=torch.uint8)
-        values = {
-            "u4": codes[:16],
-            "u8": codes,
-            "i8": codes.view(torch.int8),
-            "e4m3": codes.view(torch.float8_e4m3fn),
-            "e2m1": torch.tensor(_E2M1_MAGNITUDES + [-magnitude for magnitude in _E2M1_MAGNITUDES]),
-            "e8m0": (codes.int() << _FLOAT32_EXPONENT_SHIFT).view(torch.float32),
-        }
-        self._code_values = {type: table.float().to(memory.device) for type, table in values.items()}
 
     def dequantize(self, slice: GpuSlice, rows: Tensor) -> Tensor:
         """Returns these rows of a weight as float32 [rows, columns], without its bias and its adapters."""
         layout = slice.layout
         weight_type = layout.weight_type
-        if weight_type.scale_type is None:
+        if weight_type.type not in DECODERS:
             return self._table(slice, "data", (layout.rows, weight_type.columns), weight_type.type)[rows].float()
 
-        row_bytes = weight_type.columns * weight_type.bits // 8
-        codes = self._table(slice, "data", (layout.rows, row_bytes), "uint8")[rows].int()
-        if weight_type.bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
-        values = self._code_values[weight_type.type][codes]
+        data = self._table(slice, "data", (layout.rows, weight_type.row_bytes), "uint8")[rows]
+        decode = DECODERS[weight_type.type]
+        if block := BLOCK_TYPES.get(weight_type.type):
+            values = decode(data.view(-1, block.bytes)).view(len(rows), weight_type.columns)
+            return self._apply_global_scale(slice, values)
+
+        values = decode(data)
         if weight_type.offset == "bias":
             values = values * self._per_column(slice, "scales", rows) + self._per_column(slice, "offsets", rows)
         else:
@@ -94,10 +87,18 @@ class TorchMatmul:
         layout = slice.layout
         weight_type = layout.weight_type
         lines = (layout.skipped + layout.rows - 1) // weight_type.span + 1
-        table = self._table(slice, role, (lines, weight_type.groups), str(weight_type.scale_type))
+        scale_type = str(weight_type.scale_type)
+        table = self._table(slice, role, (lines, weight_type.groups), scale_type)
         stored = table[(rows + layout.skipped) // weight_type.span]
-        by_group = self._code_values["e8m0"][stored.int()] if weight_type.scale_type == "e8m0" else stored.float()
+        by_group = self._apply_global_scale(slice, DECODERS.get(scale_type, Tensor.float)(stored))
         return by_group[..., None].expand(-1, -1, weight_type.group).flatten(1)[:, : weight_type.columns]
+
+    def _apply_global_scale(self, slice: GpuSlice, values: Tensor) -> Tensor:
+        """Multiplies or divides by the float that serves the whole matrix, if it has one."""
+        role = slice.layout.weight_type.global_role
+        if role is None:
+            return values
+        return _GLOBAL_OPERATIONS[role](values, self._table(slice, role, (1,), "f32"))
 
     def _adapters(self, slice: GpuSlice) -> list[tuple[Tensor, Tensor]]:
         """Returns each adapter's A, times its scale, and its B."""

@@ -20,7 +20,7 @@ from tightfit.ops.gpu.attention_launcher import AttentionLauncher, FixedTables
 from tightfit.ops.gpu.expert_slots import ExpertLayer, ExpertSlots
 from tightfit.ops.gpu.graph_recorder import GraphRecorder
 from tightfit.ops.gpu.kernels import rowwise
-from tightfit.ops.gpu.matmul_launcher import TILE_TOKENS, MatmulLaunch, MatmulLauncher
+from tightfit.ops.gpu.matmul_launcher import TILE_TOKENS, MatmulLaunch, MatmulLauncher, has_kernel
 from tightfit.ops.gpu.row_maps import GpuPhases, GpuRowMap, RowEntries
 from tightfit.ops.gpu.torch_backend import TorchBackend
 from tightfit.ops.gpu_layout import GpuSlice
@@ -140,13 +140,11 @@ class TritonBackend(TorchBackend):
 
         If the experts are `cached`, their slices' offsets count from the start of whichever slot holds them.
         """
+        for expert_slices in (*gate_up, *down):
+            if any(slice.layout.adapters or slice.layout.reordered or not has_kernel(slice) for slice in expert_slices):
+                return None
         gate_up_launches = self._matmuls.plan(gate_up)
         down_launches = self._matmuls.plan(down)
-        if not gate_up_launches or not down_launches:
-            return None
-        for expert_slices in (*gate_up, *down):
-            if any(slice.layout.adapters or slice.layout.reordered for slice in expert_slices):
-                return None
         return _TritonFusedMoe(self, gate_up_launches, down_launches, how, interleaved, cached)
 
     def _add(self, y: Tensor, x: Tensor, scale: float, gates: Tensor | None) -> None:
@@ -185,14 +183,11 @@ class TritonBackend(TorchBackend):
 
     def _matmul(self, x: Tensor, rows: GpuRowMap, slices: Slices, out: Tensor, first_column: int) -> None:
         """Launches the kernels. Eager torch adds any adapters, and multiplies weights that the kernels cannot take."""
-        launches = self._matmuls.plan(slices, first_column)
-        for launch in launches or ():
+        for launch in self._matmuls.plan(slices, first_column):
             for entries in rows.by_phase(TILE_TOKENS):
                 self._matmuls.matmul(x, entries, launch, scratch=self.stack_top, out=out)
-        has_adapters = any(slice.layout.adapters for group_slices in slices for slice in group_slices)
-        if not launches or has_adapters:
-            step = partial(self._eager_matmul, x, rows, slices, out, first_column, adapters_only=bool(launches))
-            self._recorder.run(step)
+        if any(slice.layout.adapters or not has_kernel(slice) for group_slices in slices for slice in group_slices):
+            self._recorder.run(partial(self._eager_matmul, x, rows, slices, out, first_column, is_done=has_kernel))
 
     def _choose_experts(self, router: Router, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         tokens, expert_count = logits.shape

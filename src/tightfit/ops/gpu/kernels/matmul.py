@@ -1,7 +1,8 @@
 """Triton matmul kernels on stored weights of any type, for one matrix or for all of a layer's experts in one launch.
 
 Weights are read as 32-bit words. The codes that have the same position in their words form a plane, which one shift and
-one mask convert to floats. The input is prepared by planes too, so nothing is ever interleaved.
+one mask convert to floats. The input is prepared by planes too, so nothing is ever interleaved. GGUF's blocks
+are widened to words of bytes as they are loaded: see gguf_blocks.py.
 
 A `table` [groups, slices, FIELDS] says where each slice is. An entry, as in `RowEntries`, is one input row with its
 group and its output row.
@@ -12,11 +13,25 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tightfit.formats.gguf import BLOCK_TYPES
+from tightfit.ops.gpu.kernels.gguf_blocks import BLOCK_LOADERS
 from tightfit.ops.gpu_layout import GpuSlice, GpuWeightType
 
 FIELDS = tl.constexpr(7)
 _DATA, _SCALES, _OFFSETS, _BIAS, _ROWS, _COLUMN, _SKIPPED = (tl.constexpr(field) for field in range(7))
 EMPTY_ENTRY = (0,) * 7
+
+_WORD_TYPES = {"f32", "f16", "bf16", "u4", "u8", "i8", "e4m3", "e2m1"}
+_QUAD_BYTES = 16
+
+
+def supports(weight_type: GpuWeightType) -> bool:
+    """Returns whether the kernels can multiply by a weight of this type."""
+    if weight_type.global_role or weight_type.scale_type == "e4m3":
+        return False
+    if weight_type.type in _WORD_TYPES:
+        return weight_type.row_bytes % _QUAD_BYTES == 0
+    return weight_type.type in BLOCK_LOADERS
 
 
 def table_entry(slice: GpuSlice, first_column: int) -> tuple[int, ...]:
@@ -48,13 +63,20 @@ class WeightTypeConstexpr(NamedTuple):
     offset: str
     zero: float
     """The integer code that stands for 0, once it is unsigned."""
+    scaled: bool
+    """Whether it has scales, in a table or in its blocks."""
+    block_quads: int
+    """For a GGUF type, the quads that a block is widened to. Otherwise 0."""
+    block_bytes: int
 
     @classmethod
     def of(cls, weight_type: GpuWeightType) -> "WeightTypeConstexpr":
-        zero = {"u4": 8, "u8": 128, "i8": 128}.get(weight_type.type, 0)
+        block = BLOCK_TYPES.get(weight_type.type)
+        code = "u8" if block else weight_type.type
+        zero = {"u4": 8, "u8": 128, "i8": 128}.get(code, 0)
         planes = 32 // weight_type.bits
         return cls(
-            code=weight_type.type,
+            code=code,
             planes=planes,
             words=weight_type.columns // planes,
             group=weight_type.group,
@@ -62,6 +84,9 @@ class WeightTypeConstexpr(NamedTuple):
             span=weight_type.span,
             offset=weight_type.offset,
             zero=zero,
+            scaled=bool(block or weight_type.scale_type),
+            block_quads=block.weights // _QUAD_BYTES if block else 0,
+            block_bytes=block.bytes if block else 0,
         )
 
 
@@ -191,9 +216,51 @@ def _by_word(by_quad: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _row_pointers(memory: tl.tensor, slice_entry: tl.tensor, rows: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
-    """Returns the address of each row's first word, as [rows, 1]."""
-    return memory + tl.multiple_of(tl.load(slice_entry + _DATA) // 4, 4) + rows.to(tl.int64)[:, None] * WORDS
+def _row_pointers(memory: tl.tensor, slice_entry: tl.tensor, rows: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    """Returns the address of each row's first word, or of its first byte if it is made of blocks, as [rows, 1]."""
+    data = tl.load(slice_entry + _DATA)
+    wide_rows = rows.to(tl.int64)[:, None]
+    if STORED.block_quads > 0:
+        row_bytes: tl.constexpr = STORED.words // 4 // STORED.block_quads * STORED.block_bytes
+        pointers = memory.to(tl.pointer_type(tl.uint8)) + data + wide_rows * row_bytes
+    else:
+        pointers = memory + tl.multiple_of(data // 4, 4) + wide_rows * STORED.words
+    return pointers
+
+
+@triton.jit
+def _load_step(
+    weights: tl.tensor,
+    scales: tl.tensor,
+    slice_entry: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    STORED: tl.constexpr,
+    LOAD_BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tuple:
+    """Returns STEP words of each row from the word `start` on, with each quad's scale and shift if it is `scaled`.
+
+    What it returns for the words past a row's end is finite, and is multiplied by inputs of 0.
+    """
+    quads = start // 4 + tl.arange(0, STEP // 4)
+    if STORED.block_quads > 0:
+        inside = tl.minimum(quads, STORED.words // 4 - 1)[None, :]
+        blocks = weights + inside // STORED.block_quads * STORED.block_bytes
+        quad_in_block = tl.broadcast_to(inside % STORED.block_quads, blocks.shape)
+        # The loader gets one axis. Given two, Triton 3.6 spreads a warp over the rows, and not along a row.
+        by_quad, flat_scale, flat_shift = LOAD_BLOCK(tl.ravel(blocks), tl.ravel(quad_in_block))
+        stored = tl.reshape(by_quad, (rows.shape[0], STEP))
+        scale = tl.reshape(flat_scale, blocks.shape)
+        shift = tl.reshape(flat_shift, blocks.shape)
+    else:
+        word = start + tl.arange(0, STEP)[None, :]
+        stored = tl.load(weights + word, word < STORED.words, 0)
+        if STORED.scaled:
+            scale, shift = _load_scale_and_shift(scales, slice_entry, rows, quads, STORED)
+        else:
+            scale, shift = 1.0, 0.0
+    return stored, scale, shift
 
 
 @triton.jit(do_not_specialize=["entries", "stride"], do_not_specialize_on_alignment=["targets", "groups", "out"])
@@ -209,6 +276,7 @@ def matmul_decode(
     out: tl.tensor,
     stride: tl.tensor,
     STORED: tl.constexpr,
+    LOAD_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     starts: tl.tensor = None,
@@ -216,7 +284,7 @@ def matmul_decode(
     """The matmul for decode. A program multiplies one entry by ROWS rows of one slice.
 
     Programs that read the same rows are neighbours, and so share the cache. With `starts`, a group's offsets in the
-    table count from its value there.
+    table count from its value there. LOAD_BLOCK is a GGUF type's entry in `BLOCK_LOADERS`, and otherwise None.
     """
     entry, first = tl.program_id(0) % entries, tl.program_id(0) // entries * ROWS
     group = tl.load(groups + entry)
@@ -232,17 +300,13 @@ def matmul_decode(
     if first < count:
         rows = tl.minimum(first + tl.arange(0, ROWS), count - 1)
         weights, inputs = (
-            _row_pointers(memory, slice_entry, rows, STORED.words),
+            _row_pointers(memory, slice_entry, rows, STORED),
             x + entry.to(tl.int64) * (STORED.planes * STORED.words),
         )
         totals = tl.zeros((ROWS, STEP // 4), tl.float32)  # a thread has four words of each row, with one scale
         for start in range(0, STORED.words, STEP):
             word = start + tl.arange(0, STEP)[None, :]
-            stored = tl.load(weights + word, word < STORED.words, 0)
-            if scales is not None:
-                scale, shift = _load_scale_and_shift(
-                    scales, slice_entry, rows, start // 4 + tl.arange(0, STEP // 4), STORED
-                )
+            stored, scale, shift = _load_step(weights, scales, slice_entry, rows, start, STORED, LOAD_BLOCK, STEP)
             dots, sums = tl.zeros((ROWS, STEP), tl.float32), tl.zeros((1, STEP), tl.float32)
             for plane in tl.static_range(tl.constexpr(STORED.planes)):
                 values = tl.load(inputs + plane * STORED.words + word, word < STORED.words, 0)
@@ -254,7 +318,7 @@ def matmul_decode(
             dots = tl.sum(tl.reshape(dots, (ROWS, STEP // 4, 4)), 2)
             if STORED.zero > 0:
                 dots = dots * 2.0**49 * scale + shift * tl.sum(tl.reshape(sums, (1, STEP // 4, 4)), 2)
-            elif scales is not None:
+            elif STORED.scaled:
                 dots *= scale
             totals += dots
         result = tl.sum(totals, 1)
@@ -279,6 +343,7 @@ def matmul_prefill(
     out: tl.tensor,
     stride: tl.tensor,
     STORED: tl.constexpr,
+    LOAD_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -296,22 +361,19 @@ def matmul_prefill(
             tl.load(tile + 1) + tl.minimum(tl.arange(0, TOKENS), tokens - 1),
         )
         weights, inputs = (
-            _row_pointers(memory, slice_entry, rows, STORED.words),
+            _row_pointers(memory, slice_entry, rows, STORED),
             x + entries.to(tl.int64)[None, :] * (STORED.planes * STORED.words),
         )
         result = tl.zeros((ROWS, TOKENS), tl.float32)
         for start in range(0, STORED.words, STEP):
             word = start + tl.arange(0, STEP)
-            stored = tl.load(weights + word[None, :], word[None, :] < STORED.words, 0)
-            if scales is not None:
-                scale, shift = _load_scale_and_shift(
-                    scales, slice_entry, rows, start // 4 + tl.arange(0, STEP // 4), STORED
-                )
+            stored, scale, shift = _load_step(weights, scales, slice_entry, rows, start, STORED, LOAD_BLOCK, STEP)
+            if STORED.scaled:
                 scale, shift = _by_word(scale), _by_word(shift - 2 * STORED.zero * scale)
             for plane in tl.static_range(tl.constexpr(STORED.planes)):
                 values = tl.load(inputs + plane * STORED.words + word[:, None], word[:, None] < STORED.words, 0)
                 decoded = _decode_plane(stored, plane, STORED)
-                if scales is not None:
+                if STORED.scaled:
                     decoded = decoded * scale + shift
                 result = tl.dot(decoded.to(values.dtype), values, result, input_precision="tf32x3")
         if bias is not None:
