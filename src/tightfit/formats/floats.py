@@ -33,7 +33,7 @@ def read_vector(tensor: TensorInfo, shape: tuple[int, ...]) -> Weight:
         )
     if _squeeze(tensor.shape) != _squeeze(shape):
         raise CheckpointError(
-            f"{tensor.name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}."
+            f"{tensor.name} has the shape {list(tensor.shape)}, but the config implies {list(shape)}."
         )
     data = WeightTable(tensor.name, FLOATS[tensor.dtype], tensor.extent)
     return Weight(rows=1, columns=math.prod(shape), tables={"data": data})

@@ -29,7 +29,6 @@ def overlay_adapters(checkpoint: Checkpoint, stored_name: Callable[[str], str]) 
         replaced_names = {tensor.name for tensor in adapter.replaced}
         if is_tied and _EMBEDDING in replaced_names and _HEAD not in replaced_names:
             raise CheckpointError(f"{adapter.name} replaces a tied embedding but not the head, which is not supported.")
-        _refuse_halved_modules(adapter, checkpoint.tensors, stored_name)
         if checkpoint.gguf:
             checkpoint = adapter_layout.unstack_experts(checkpoint, adapter)
         added = list(_low_rank_tensors(adapter, number, stored_name))
@@ -40,17 +39,6 @@ def overlay_adapters(checkpoint: Checkpoint, stored_name: Callable[[str], str]) 
             added, adapter.source, [adapter.file], removed=removed, transpositions=transpositions
         )
     return checkpoint
-
-
-def _refuse_halved_modules(adapter: Adapter, index: TensorIndex, stored_name: Callable[[str], str]) -> None:
-    """Refuses a term for MLA's `kv_b_proj` if the base has that in halves, since the keys' half is transposed."""
-    for module in adapter.pairs:
-        attention, _, name = module.rpartition(".")
-        if name == "kv_b_proj" and index.has_prefix(stored_name(f"{attention}.embed_q.")):
-            raise CheckpointError(
-                f"{adapter.name} changes {module}, which this model stores in two halves. That is not supported. "
-                "Use a checkpoint that has it whole, as transformers does."
-            )
 
 
 def _low_rank_tensors(adapter: Adapter, number: int, stored_name: Callable[[str], str]) -> Iterator[TensorInfo]:

@@ -81,7 +81,7 @@ class StoredModule:
             raise CheckpointError(f"{name} is {dtype}, which is not supported here. Supported: {', '.join(types)}.")
         expected = (*self._stack_shape, *shape)
         if actual != expected:
-            raise CheckpointError(f"{name} has the shape {list(actual)}, but config.json implies {list(expected)}.")
+            raise CheckpointError(f"{name} has the shape {list(actual)}, but the config implies {list(expected)}.")
         return WeightTable(name, types[dtype], Extent(file, offset, size // self._matrices), span)
 
     def infer_bits(self, kind: str, *, axis: int) -> int:

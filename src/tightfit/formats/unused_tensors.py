@@ -54,7 +54,7 @@ def _unused_error(name: str, resolver: WeightResolver, layers: int) -> Checkpoin
                 return lora.unknown_tensor_error(adapter, tensor.name)
     return CheckpointError(
         f"{checkpoint.source.name} has the tensor {name}, which the {checkpoint.config.text('model_type')} model "
-        f"of {layers} layers that its config.json describes would leave out."
+        f"of {layers} layers that its config describes would leave out."
     )
 
 

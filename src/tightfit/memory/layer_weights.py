@@ -61,6 +61,7 @@ class StoredWeights:
         self._streamer = streamer
         self._expert_source = expert_source
         self._stored_experts = weight_map.experts.get(index)
+        self._latent_terms = weight_map.latent_terms[index]
         self._output_widths = {
             name: sum(weight.rows for weight in weights) for name, weights in weight_map.linears[index].items()
         }
@@ -86,9 +87,14 @@ class StoredWeights:
         slices = (weight_slice for (part,) in self._parts(name) for weight_slice in part)
         is_one_matrix = len(self._chunks[name]) == 1
         key_half = next(slices)
-        attended = attend(shape.absorb_queries(queries, latents, key_half, is_one_matrix))
+        absorbed = shape.absorb_queries(queries, latents, key_half, is_one_matrix)
+        for term in self._latent_terms:
+            shape.add_key_term(absorbed, queries, slices, lora_rank=term.a.rows, scale=term.scale)
+        attended = attend(absorbed)
         value_half = key_half if is_one_matrix else next(slices)
         out = shape.project_values(attended, value_half, is_one_matrix)
+        for term in self._latent_terms:
+            shape.add_value_term(out, attended, slices, lora_rank=term.a.rows, scale=term.scale)
         next(slices, None)  # frees the last slice's space in the ring
         return out
 

@@ -11,7 +11,7 @@ from tightfit.formats.resolver import VectorDecoder, WeightResolver
 from tightfit.formats.unused_tensors import refuse_unused
 from tightfit.formats.weight import Weight
 from tightfit.kv.cache_shape import attention_thread_bytes
-from tightfit.memory import weight_chunks
+from tightfit.memory import latent_adapters, weight_chunks
 from tightfit.memory.expert_layouts import StoredExperts, find_weight
 from tightfit.memory.layer_needs import BlockNeeds, Linear, MatrixSpec, ModelNeeds
 from tightfit.memory.slot_layout import SizeClass, SlotLayout
@@ -35,7 +35,9 @@ class WeightMap:
         self.needs = needs
         self.formats = formats
         self.embedding = self._find_embedding(needs.embedding) if needs.embedding else None
-        self.linears = [self._find_linears(block) for block in needs.blocks]
+        self.latent_terms = [latent_adapters.find_terms(formats, block) for block in needs.blocks]
+        """For each block, the LoRA terms of an up-projection that is stored in halves."""
+        self.linears = [self._find_linears(*pair) for pair in zip(needs.blocks, self.latent_terms, strict=True)]
         """For each block, the weights of each linear by name. An optional linear that is not stored is left out."""
         self.vectors = [self._find_vectors(block) for block in needs.blocks]
         self.head: Weight | None = None
@@ -70,6 +72,7 @@ class WeightMap:
         )
         part.embedding = self.embedding if is_first else None
         part.head = self.head if is_last else None
+        part.latent_terms = self.latent_terms[blocks]
         part.linears = self.linears[blocks]
         part.vectors = self.vectors[blocks]
         part.experts = {index - layers.start: experts for index, experts in self.experts.items() if index in layers}
@@ -116,7 +119,12 @@ class WeightMap:
     def scratch_bytes(self, tokens: int) -> int:
         """Returns the size of a batch's activations: the hidden states, and those of the largest residual branch."""
         largest_branch_bytes = max(branch(tokens) for block in self.needs.blocks for branch in block.scratch)
-        return ops.activation_bytes(tokens, self.needs.hidden_size) + largest_branch_bytes
+        term_bytes = [
+            latent_adapters.scratch_bytes(block, term, tokens)
+            for block, terms in zip(self.needs.blocks, self.latent_terms, strict=True)
+            for term in terms
+        ]
+        return ops.activation_bytes(tokens, self.needs.hidden_size) + largest_branch_bytes + max(term_bytes, default=0)
 
     def _measure(self) -> None:
         """Computes the counts and sizes that the planner works from."""
@@ -199,8 +207,11 @@ class WeightMap:
         if self.needs.head_rows:
             yield self.needs.head_rows
 
-    def _find_linears(self, block: BlockNeeds) -> dict[str, list[Weight]]:
+    def _find_linears(self, block: BlockNeeds, terms: list[latent_adapters.LatentTerm]) -> dict[str, list[Weight]]:
         found = {name: self._find_linear(linear) for name, linear in block.linears.items()}
+        for name, linear in block.linears.items():
+            if terms and latent_adapters.is_halved(self.formats, linear[0]):
+                found[name] = latent_adapters.in_order_of_use(found[name], terms)
         return {name: weights for name, weights in found.items() if weights}
 
     def _find_linear(self, linear: Linear) -> list[Weight]:
@@ -208,7 +219,8 @@ class WeightMap:
         weights = []
         for wanted in linear:
             for matrix in self.stored_weights((wanted,)):
-                weight = find_weight(self.formats, matrix, adapted_as=wanted.module)
+                adapted_as = None if latent_adapters.is_halved(self.formats, wanted) else wanted.module
+                weight = find_weight(self.formats, matrix, adapted_as=adapted_as)
                 if matrix.stack:
                     _check_stackable(weight)
                     weight = weight.slice_stack(0, matrix.stack)

@@ -1,10 +1,10 @@
 """The operations through which tokens see earlier tokens: attention, Gated DeltaNet and MLA's projections."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tightfit.ops._native import DeltaHeads, HeadMatmul, Heads
 from tightfit.ops.backend import Activation, Slice, Span, States
-from tightfit.ops.rowwise import columns, rows
+from tightfit.ops.rowwise import add, columns, pop, rows
 
 
 class AttentionOp:
@@ -86,3 +86,38 @@ class MlaOp:
         shape = self._joined_values if joined else self._separate_values
         out.backend.matmul_by_head(attended, shape, weight, out)
         return out
+
+    def add_key_term(
+        self, absorbed: Activation, queries: Activation, factors: Iterator[Slice], *, lora_rank: int, scale: float
+    ) -> None:
+        """Adds the keys' part of a joined weight's LoRA term to `absorbed`. It takes B, and then A, from `factors`."""
+        backend = queries.backend
+        through_b = HeadMatmul(self._heads, self._nope_dim, lora_rank, 0, self._nope_dim + self._value_dim, True)
+        low_rank = backend.push(queries.tokens, self._heads * lora_rank, queries.phases)
+        backend.matmul_by_head(queries, through_b, next(factors), low_rank)
+
+        a = next(factors)  # which every head shares
+        through_a = HeadMatmul(1, lora_rank, self._rank, 0, lora_rank, True)
+        term = backend.push(queries.tokens, self._rank, queries.phases)
+        for head in range(self._heads):
+            backend.matmul_by_head(columns(low_rank, head * lora_rank, lora_rank), through_a, a, term)
+            backend.add(columns(absorbed, head * self._latent_dim, self._rank), term, scale)
+        pop(absorbed)
+
+    def add_value_term(
+        self, values: Activation, attended: Activation, factors: Iterator[Slice], *, lora_rank: int, scale: float
+    ) -> None:
+        """Adds the values' part of a joined weight's LoRA term to `values`. It takes A, and then B, from `factors`."""
+        backend = values.backend
+        a = next(factors)
+        through_a = HeadMatmul(1, self._rank, lora_rank, 0, lora_rank, False)
+        low_rank = backend.push(values.tokens, self._heads * lora_rank, values.phases)
+        for head in range(self._heads):
+            latents = columns(attended, head * self._rank, self._rank)
+            backend.matmul_by_head(latents, through_a, a, columns(low_rank, head * lora_rank, lora_rank))
+
+        joined_rows = self._nope_dim + self._value_dim
+        through_b = HeadMatmul(self._heads, lora_rank, self._value_dim, self._nope_dim, joined_rows, False)
+        term = backend.push(values.tokens, values.width, values.phases)
+        backend.matmul_by_head(low_rank, through_b, next(factors), term)
+        add(values, term, scale)
