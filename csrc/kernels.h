@@ -6,23 +6,9 @@
 #include <cstdint>
 #include <vector>
 
+#include "weight_types.h"
+
 namespace tightfit {
-
-using Byte = std::uint8_t;
-using Size = std::int64_t;
-
-// How the elements of a weight, or its scales, are stored.
-enum class Type {
-  f32,
-  f16,
-  bf16,
-  e4m3,  // FP8; value = code * scale
-  u4,    // two codes a byte, the low nibble first; value = (code - 8) * scale
-  u8,    // value = (code - 128) * scale
-  i8,    // value = code * scale
-  e2m1,  // FP4, two codes a byte; twice a code is an integer, so it is multiplied as one
-  e8m0,  // a power of two, which only e2m1's scales are
-};
 
 // Prefill and decode sum in different orders, so a token keeps its phase whatever shares its call.
 enum class Phase : Byte { prefill, decode };
@@ -33,19 +19,8 @@ constexpr Size kMaxHeadDim = 512;
 constexpr Size kStrip = 32;  // columns of a recurrent state that are updated together
 constexpr Size kMaxTaps = 8;
 
-constexpr bool is_float(Type type) { return type <= Type::bf16; }
-constexpr bool is_integer(Type type) { return type >= Type::u4; }
-
-constexpr Size bits_of(Type type) {
-  if (is_float(type)) return type == Type::f32 ? 32 : 16;
-  return type == Type::u4 || type == Type::e2m1 ? 4 : 8;
-}
-
 constexpr Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
 constexpr Size round_up(Size a, Size b) { return ceil_div(a, b) * b; }
-
-// Returns the code that stands for 0 in a matrix without offsets.
-constexpr int zero_of(Type type) { return type == Type::u4 ? 8 : type == Type::u8 ? 128 : 0; }
 
 // How a quantization group's offset is applied.
 enum class Offset {
@@ -60,15 +35,20 @@ struct Matrix {
   Size rows, columns;
   const Byte* data;
   Type scale_type = Type::f32;
-  Size group = 1;  // columns that share a scale: a multiple of kGroup, or the whole row
+  Size group = 1;  // columns that share a scale: a multiple of kGroup, the whole row, or NVFP4's 16
   const Byte* scales = nullptr;
   Size span = 1;     // rows that share a line of scales
   Size skipped = 0;  // rows that share the first line, but come before this matrix
   Offset offset = Offset::none;
   const Byte* offsets = nullptr;        // typed and laid out as the scales are
   const std::int32_t* order = nullptr;  // act-order: the input column for each stored column
+  const Codebook* codebook = nullptr;   // an I-quant's grid
+  const Byte* global_scale = nullptr;   // NVFP4: a float32 that multiplies every scale
+  bool global_divides = false;          // or divides it
 
-  constexpr Size row_bytes() const { return columns * bits_of(type) / 8; }
+  constexpr Size row_bytes() const {
+    return columns / traits_of(type).block_columns * traits_of(type).block_bytes;
+  }
   constexpr Size groups() const { return ceil_div(columns, group); }
   constexpr Size line_bytes() const { return groups() * bits_of(scale_type) / 8; }
   constexpr Size line_of(Size row) const { return span == 1 ? row : (skipped + row) / span; }

@@ -9,8 +9,12 @@ namespace {
 // that their prepared rows stay in the cache.
 constexpr Size kTokenBlock = 264;
 
-// Outputs in a unit of work. For prefill this is a whole number of panels on every instruction set.
-constexpr Size unit_of(Phase phase) { return phase == Phase::prefill ? 64 : 16; }
+// Outputs in a unit of work. Where there are panels, this is a whole number of them on every
+// instruction set. Block types decode several tokens through panels too.
+constexpr Size unit_of(const Matrix& w, Phase phase) {
+  if (phase == Phase::prefill) return 64;
+  return traits_of(w.type).scaling == Scaling::in_blocks ? 32 : 16;
+}
 
 void add_bias(const Kernels& kernels, const Slice& slice, Size begin, Size end,
               std::span<const Row> rows) {
@@ -81,7 +85,7 @@ void Matmul::run(const std::vector<std::vector<const Slice*>>& slices) {
           for (Size first = from; first < to; first += kTokenBlock) {
             const Size before = tasks.empty() ? 0 : tasks.back().end_unit;
             tasks.push_back({slice, phase, first, std::min(kTokenBlock, to - first),
-                             before + ceil_div(matrix.rows, unit_of(phase))});
+                             before + ceil_div(matrix.rows, unit_of(matrix, phase))});
           }
         };
         add(Phase::prefill, group.begin, group.first_decode);
@@ -119,7 +123,8 @@ void Matmul::multiply(std::span<const Task> tasks) {
         rows[i] = {scratch_ + entry * stride,
                    output_[map_.entries[entry].target] + task->slice->column};
       const Matrix& matrix = task->slice->matrix;
-      const Size unit = unit_of(task->phase), origin = task->end_unit - ceil_div(matrix.rows, unit);
+      const Size unit = unit_of(matrix, task->phase),
+                 origin = task->end_unit - ceil_div(matrix.rows, unit);
       const Size first = (begin - origin) * unit,
                  stop = std::min(matrix.rows, (end - origin) * unit);
       machine_.kernels.matmul(matrix, task->phase, first, stop, rows, task->count);

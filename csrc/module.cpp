@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
+#include "codebook.h"
 #include "delta_net.h"
 #include "kv_encoding.h"
 #include "linalg.h"
@@ -197,21 +198,22 @@ using MaybeOffset = std::optional<Size>;
 void make_slice(Slice* self, const Memory& memory, Type type, Size rows, Size columns, Size data,
                 Size column, MaybeOffset scales, Type scale_type, Size group, Size span,
                 Size first_row, MaybeOffset biases, MaybeOffset bias, Type bias_type,
-                Packing packing, MaybeOffset zero_points, MaybeOffset group_of, Size spare) {
+                Packing packing, MaybeOffset zero_points, MaybeOffset group_of, Size spare,
+                MaybeOffset global_scale, MaybeOffset global_divisor, const Codebook* codebook) {
   const auto at = [&](MaybeOffset offset, Size size) {
     return offset ? memory.at(*offset, size).data() : nullptr;
   };
   require(rows > 0 && columns > 0 && column >= 0 && group > 0 && span > 0 && first_row >= 0,
           "a slice cannot be empty");
-  require(type != Type::e8m0 && is_float(bias_type) && is_float(type) != scales.has_value() &&
-              (type == Type::e2m1 ? scale_type == Type::e8m0 : is_float(scale_type)),
-          "these types do not go together");
-  require(is_float(type) || (type == Type::e4m3 && group >= columns) ||
-              (group % kGroup == 0 && (type == Type::e4m3 || columns % kGroup == 0)),
-          "a group must be a multiple of 32 columns");
+  require(is_float(bias_type), "a bias must be floats");
+  if (type == Type::e2m1 && scale_type == Type::e4m3) type = Type::e2m1_by_16;
   Matrix w{type, rows, columns, nullptr, scale_type, group, nullptr, span, first_row % span};
   w.data = at(data, rows * w.row_bytes()), w.scales = at(scales, w.scale_bytes());
   if (biases) w.offset = Offset::bias, w.offsets = at(biases, w.scale_bytes());
+  w.codebook = codebook;
+  w.global_scale = at(global_divisor ? global_divisor : global_scale, sizeof(float));
+  w.global_divides = global_divisor.has_value();
+  require_valid(w);
   Slice slice{w, column, bias_type, at(bias, rows * bits_of(bias_type) / 8)};
 
   if (packing != Packing::rows || zero_points || group_of) {
@@ -281,16 +283,15 @@ NB_MODULE(_native, m) {
     return names;
   });
 
-  nb::enum_<Type>(m, "Type")
-      .value("f32", Type::f32)
-      .value("f16", Type::f16)
-      .value("bf16", Type::bf16)
-      .value("e4m3", Type::e4m3)
-      .value("u4", Type::u4)
-      .value("u8", Type::u8)
-      .value("i8", Type::i8)
-      .value("e2m1", Type::e2m1)
-      .value("e8m0", Type::e8m0);
+  nb::enum_<Type> types(m, "Type");
+  for (const TypeTraits& traits : kTypes) types.value(traits.name, traits.type);
+  m.def("block_size", [](Type type) {
+    return std::pair(traits_of(type).block_columns, traits_of(type).block_bytes);
+  });
+  nb::class_<Codebook>(m, "Codebook")
+      .def("__init__", [](Codebook* self, Type type, const Array<const std::int8_t, 2>& grid) {
+        new (self) Codebook(make_codebook(type, {grid.data(), grid.size()}));
+      });
   nb::enum_<Packing>(m, "Packing")
       .value("rows", Packing::rows)
       .value("split", Packing::split)
@@ -394,7 +395,9 @@ NB_MODULE(_native, m) {
            "column"_a = 0, "scales"_a = nb::none(), "scale_type"_a = Type::f32, "group"_a = 1,
            "span"_a = 1, "first_row"_a = 0, "biases"_a = nb::none(), "bias"_a = nb::none(),
            "bias_type"_a = Type::f32, "packing"_a = Packing::rows, "zero_points"_a = nb::none(),
-           "group_of"_a = nb::none(), "spare"_a = 0, nb::keep_alive<1, 2>())
+           "group_of"_a = nb::none(), "spare"_a = 0, "global_scale"_a = nb::none(),
+           "global_divisor"_a = nb::none(), "codebook"_a = nb::none(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 21>())
       .def_prop_ro("reordered", [](const Slice& slice) { return slice.matrix.order != nullptr; })
       .def("add_adapter", add_adapter, nb::keep_alive<1, 2>());
 

@@ -103,7 +103,37 @@ void write_offsets(Machine& machine, const Matrix& w, const Packed& packed, T* o
   });
 }
 
+bool scales_fit(const Matrix& w) {
+  const bool whole_groups = w.group % kGroup == 0;
+  switch (traits_of(w.type).scaling) {
+    case Scaling::none:
+      return is_float(w.type) && !w.scales && !w.offsets;
+    case Scaling::in_blocks:
+      return !w.scales && !w.offsets;
+    case Scaling::e8m0_table:
+      return w.scales && w.scale_type == Type::e8m0 && whole_groups;
+    case Scaling::e4m3_table:
+      return w.scales && w.scale_type == Type::e4m3 && w.group == 16 && !w.offsets;
+    case Scaling::float_table:
+      return w.scales && is_float(w.scale_type) &&
+             (whole_groups || (w.type == Type::e4m3 && w.group >= w.columns));
+  }
+  return false;
+}
+
 }  // namespace
+
+void require_valid(const Matrix& w) {
+  const TypeTraits& traits = traits_of(w.type);
+  require(w.columns % traits.block_columns == 0, "a row must be a whole number of blocks");
+  require(scales_fit(w),
+          "the scales do not fit the type, or a group is not a multiple of 32 columns");
+  require(!traits.grid_entries || w.codebook, "an I-quant needs its codebook");
+  require(!w.global_scale || w.type == Type::nvfp4 || w.type == Type::e2m1_by_16,
+          "only NVFP4 has a global scale");
+  require(w.type < Type::u2 || w.type > Type::u6 || (w.offsets && w.columns % w.group == 0),
+          "MLX's codes need biases and whole groups");
+}
 
 void unpack(Machine& machine, Slice& slice, std::span<Byte> repack_buffer) {
   if (!slice.packed) return;

@@ -40,6 +40,9 @@ struct Slice {
   std::vector<Adapter> adapters = {};
 };
 
+// Throws unless the kernels of a matrix's type can take its shape, its scales and its offsets.
+void require_valid(const Matrix& w);
+
 // Repacks a slice in place, unless that is done. `repack_buffer` must hold all its codes if they
 // are stored by input, and else one row. Groups of the wrong size throw std::domain_error, before
 // anything has changed.

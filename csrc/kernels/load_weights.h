@@ -17,6 +17,16 @@ TF_INLINE auto with_float_type(Type type, Body body) {
   return body(TypeTag<Type::f32>{});
 }
 
+// Calls `body` with the type of the scales of a matrix of type T, as a compile-time constant.
+template <Type T, class Body>
+TF_INLINE auto with_scale_type(const Matrix& w, Body body) {
+  if constexpr (traits_of(T).scaling == Scaling::e8m0_table) {
+    return body(TypeTag<Type::e8m0>{});
+  } else {
+    return with_float_type(w.scale_type, body);
+  }
+}
+
 // An e2m1 code is multiplied as twice its value plus 12, which is never negative.
 constexpr int kE2m1Zero = 12;
 constexpr Byte kE2m1[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
@@ -74,6 +84,13 @@ TF_INLINE float load_number(Type type, const Byte* line, Size index) {
   if (type == Type::e8m0) return ((F)splat(line[index] << 23))[0] * 0.5f;
   const I half = splat(std::int32_t(load<std::uint16_t>(line + 2 * index)));
   return type == Type::bf16 ? ((F)(half << 16))[0] : load_f16((const Byte*)&half)[0];
+}
+
+// Applies NVFP4's scale for the whole matrix, if there is one.
+TF_INLINE F with_global_scale(const Matrix& w, F scales) {
+  if (!w.global_scale) return scales;
+  const float global = load<float>(w.global_scale);
+  return w.global_divides ? scales / global : scales * global;
 }
 
 // The scales or offsets of an integer matrix, seen as one for every kGroup columns whatever its own

@@ -20,7 +20,7 @@ TF_INLINE void prefetch_ahead(const Byte* from) {
 
 // FP8 is summed a group at a time, and each sum is scaled. Other floats are one group.
 template <Type T, int Tokens>
-void decode_floats(const Matrix& w, Size begin, Size end, const Row* rows) {
+void decode_float_tile(const Matrix& w, Size begin, Size end, const Row* rows) {
   constexpr bool kScaled = T == Type::e4m3;
   constexpr Size kBytes = bits_of(T) / 8, kStep = kScaled ? 128 : 32;
   constexpr int kChains = kStep / kLanes < 4 ? 2 : 4;
@@ -114,7 +114,7 @@ TF_INLINE void add_bytes(I (&words)[8], F scales, const Row* rows, Size k, Int8R
 
 // i8 stands for u8 too.
 template <Type T, Type ScaleType, int Tokens>
-void decode_integers(const Matrix& w, Size begin, Size end, const Row* rows) {
+void decode_integer_tile(const Matrix& w, Size begin, Size end, const Row* rows) {
   constexpr bool Nibbles = bits_of(T) == 4;
   constexpr int kVectors = Nibbles ? 4 : 8;  // of codes in a block
   const StoredRows stored(w);
@@ -174,22 +174,18 @@ void decode_tiles(const Matrix& w, Size begin, Size end, const Row* rows, Size c
   }
 }
 
-void decode(const Matrix& w, Size begin, Size end, const Row* rows, Size count) {
-  if (bits_of(w.type) == 4) {
-    return decode_tiles<kNibbleTokens>(w, begin, end, rows, count, [&](auto tokens) {
-      constexpr int Tokens = tokens();
-      if (w.type == Type::e2m1) return &decode_integers<Type::e2m1, Type::e8m0, Tokens>;
-      return with_float_type(w.scale_type,
-                             [](auto type) { return &decode_integers<Type::u4, type(), Tokens>; });
-    });
-  }
-  decode_tiles<kDecodeTokens>(w, begin, end, rows, count, [&](auto tokens) {
+template <Type T>
+void decode_floats(const Matrix& w, Size begin, Size end, const Row* rows, Size count) {
+  decode_tiles<kDecodeTokens>(w, begin, end, rows, count,
+                              [](auto tokens) { return &decode_float_tile<T, tokens()>; });
+}
+
+template <Type T>
+void decode_integers(const Matrix& w, Size begin, Size end, const Row* rows, Size count) {
+  constexpr int kMost = bits_of(T) == 4 ? kNibbleTokens : kDecodeTokens;
+  decode_tiles<kMost>(w, begin, end, rows, count, [&](auto tokens) {
     constexpr int Tokens = tokens();
-    if (w.type == Type::e4m3) return &decode_floats<Type::e4m3, Tokens>;
-    return with_float_type(is_float(w.type) ? w.type : w.scale_type, [&](auto type) {
-      return is_integer(w.type) ? &decode_integers<Type::i8, type(), Tokens>
-                                : &decode_floats<type(), Tokens>;
-    });
+    return with_scale_type<T>(w, [](auto type) { return &decode_integer_tile<T, type(), Tokens>; });
   });
 }
 

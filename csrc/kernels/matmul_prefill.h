@@ -43,11 +43,11 @@ struct Lookahead {
 };
 
 template <class Panel>
-void prefill_with(const Matrix& w, Size begin, Size end, const Row* rows, Size count) {
+void prefill_with(Panel& panel, const Matrix& w, Size begin, Size end, const Row* rows,
+                  Size count) {
   constexpr Size kWidth = Panel::kVectors * kLanes;
   const StoredRows stored(w);
   const Size tiles = ceil_div(w.columns, Panel::kDepth) * ceil_div(count, Panel::kTokens);
-  Panel panel;
   for (Size first = begin; first < end; first += kWidth) {
     const Size next = lesser(first + kWidth, end);
     Lookahead lookahead(stored.row(next), lesser(kWidth, end - next) * stored.stride, tiles);
@@ -61,15 +61,18 @@ void prefill_with(const Matrix& w, Size begin, Size end, const Row* rows, Size c
   }
 }
 
+template <class Panel>
 void prefill(const Matrix& w, Size begin, Size end, const Row* rows, Size count) {
-  auto kernel = w.type == Type::u4     ? prefill_with<IntegerPanel<Type::u4>>
-                : w.type == Type::e2m1 ? prefill_with<IntegerPanel<Type::e2m1>>
-                : is_integer(w.type)   ? prefill_with<IntegerPanel<Type::i8>>
-                                       : prefill_with<FloatPanel<false>>;
+  Panel panel;
+  prefill_with(panel, w, begin, end, rows, count);
+}
+
+template <Type T>
+void prefill_floats(const Matrix& w, Size begin, Size end, const Row* rows, Size count) {
 #ifdef TF_BF16_PAIRS
-  if (in_pairs(w.type, w.columns)) kernel = prefill_with<FloatPanel<true>>;
+  if (in_pairs(T, w.columns)) return prefill<FloatPanel<true>>(w, begin, end, rows, count);
 #endif
-  kernel(w, begin, end, rows, count);
+  prefill<FloatPanel<false>>(w, begin, end, rows, count);
 }
 
 }  // namespace

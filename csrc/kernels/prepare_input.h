@@ -27,11 +27,7 @@ struct Int8RowLayout {
 
 // A group of 4-bit codes is four words. This moves each group of a block into one lane of the four
 // vectors, so that its dot product is summed there, and is scaled once.
-TF_INLINE void by_group(I (&m)[4]) {
-  const I a = zip_low(m[0], m[2]), b = zip_high(m[0], m[2]);
-  const I c = zip_low(m[1], m[3]), d = zip_high(m[1], m[3]);
-  m[0] = zip_low(a, c), m[1] = zip_high(a, c), m[2] = zip_low(b, d), m[3] = zip_high(b, d);
-}
+TF_INLINE void by_group(I (&m)[4]) { transpose_quads(m); }
 
 TF_INLINE I group_of_lane() { return (lane_numbers() & 3) * (kLanes / 4) + (lane_numbers() >> 2); }
 
@@ -89,17 +85,18 @@ TF_INLINE bool in_pairs([[maybe_unused]] Type type, [[maybe_unused]] Size column
 #endif
 }
 
-void prepare(const Matrix& w, Phase phase, const float* x, Byte* out) {
+void prepare_integers(const Matrix& w, Phase phase, const float* x, Byte* out) {
   const Size columns = w.columns;
-  if (is_integer(w.type)) {
-    for (Size first = 0; first < columns; first += kBlock) {
-      float ordered[kBlock];
-      for (Size k = first; w.order && k < lesser(first + kBlock, columns); ++k)
-        ordered[k - first] = x[w.order[k]];
-      quantize_block(w, phase, w.order ? ordered : x + first, first, out);
-    }
-    return;
+  for (Size first = 0; first < columns; first += kBlock) {
+    float ordered[kBlock];
+    for (Size k = first; w.order && k < lesser(first + kBlock, columns); ++k)
+      ordered[k - first] = x[w.order[k]];
+    quantize_block(w, phase, w.order ? ordered : x + first, first, out);
   }
+}
+
+void prepare_floats(const Matrix& w, [[maybe_unused]] Phase phase, const float* x, Byte* out) {
+  const Size columns = w.columns;
 #ifdef TF_BF16_PAIRS
   if (phase == Phase::prefill && in_pairs(w.type, columns)) {
     for (Size k = 0; k < columns; k += kLanes)

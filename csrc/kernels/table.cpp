@@ -2,13 +2,12 @@
 // All else here has internal linkage, so that no set's code can stand in for another's.
 #include "attention.h"
 #include "delta_net.h"
-#include "dequantize.h"
 #include "kv_pages.h"
-#include "matmul_decode.h"
-#include "matmul_prefill.h"
+#include "matmul_transposed.h"
 #include "repack.h"
 #include "rounding.h"
 #include "rowwise.h"
+#include "weight_kernels.h"
 
 #define TF_JOIN(a, b) a##b
 #define TF_TABLE(isa) TF_JOIN(kernels_, isa)
@@ -20,10 +19,7 @@ namespace tightfit {
 extern const Kernels TF_TABLE(TF_ISA) = {
     .name = TF_NAME(TF_ISA),
     .prepare = prepare,
-    .matmul =
-        [](const Matrix& w, Phase phase, Size begin, Size end, const Row* rows, Size count) {
-          (phase == Phase::decode ? decode : prefill)(w, begin, end, rows, count);
-        },
+    .matmul = matmul,
     .matmul_transposed = matmul_transposed,
     .repack = repack,
     .dequantize_row = dequantize_row,

@@ -8,14 +8,6 @@
 namespace tightfit {
 namespace {
 
-// Transposes one vector from each of rows [first, first + kLanes). Rows past `end` repeat the last.
-template <class Load>
-TF_INLINE void load_transposed(I (&m)[kLanes], Size first, Size end, Load load_row) {
-  TF_UNROLL
-  for (int i = 0; i < kLanes; ++i) m[i] = (I)load_row(lesser(first + i, end - 1));
-  transpose(m);
-}
-
 // Float weights, widened to float32 or, with Pairs, left as they are.
 template <bool Pairs>
 struct FloatPanel {
@@ -138,11 +130,7 @@ struct IntegerPanel {
         for (int i = 0; i < kLanes; ++i) to[group + i][v] = (F)m[i];
       }
     };
-    if constexpr (T == Type::e2m1) {
-      pack_as(TypeTag<Type::e8m0>{});
-    } else {
-      with_float_type(w.scale_type, pack_as);
-    }
+    with_scale_type<T>(w, pack_as);
   }
 
   // Where a group's codes begin in a prepared row, and each step's among them.

@@ -13,6 +13,7 @@ namespace {
 constexpr int kFloatTileVectors = 2, kFloatTileTokens = 6;
 constexpr int kIntegerTileVectors = 2, kIntegerTileTokens = 4;
 constexpr int kByteZero = 0;
+constexpr bool kUnsignedWeights = true;
 constexpr bool kNarrowSums = true;
 
 TF_INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
@@ -55,6 +56,18 @@ TF_INLINE void transpose(I (&m)[kLanes]) {
     m[i] = (I)_mm256_permute2x128_si256(corners[i], corners[i + 4], 0x20);
     m[i + 4] = (I)_mm256_permute2x128_si256(corners[i], corners[i + 4], 0x31);
   }
+}
+
+TF_INLINE I load_quads(const Byte* const* from, Size offset) {
+  return (I)_mm256_set_m128i(load<__m128i>(from[4] + offset), load<__m128i>(from[0] + offset));
+}
+
+// Single loads, with the indices passed through memory, beat the gather instruction on most CPUs.
+TF_INLINE U gather(const std::uint32_t* table, U index) {
+  std::uint32_t stored[kLanes];
+  store(stored, index);
+  asm("" : "+m"(stored));
+  return vector_of<U>([&](int lane) { return table[stored[lane]]; });
 }
 
 TF_INLINE F load_bf16(const Byte* from) {

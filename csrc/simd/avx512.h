@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kFloatTileVectors = 4, kFloatTileTokens = 6;
 constexpr int kIntegerTileVectors = 2, kIntegerTileTokens = 6;
+constexpr bool kUnsignedWeights = true;
 
 TF_INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 TF_INLINE F max(F a, F b) { return _mm512_max_ps(a, b); }
@@ -36,6 +37,19 @@ TF_INLINE void transpose(I (&m)[kLanes]) {
     TF_UNROLL
     for (int i = 0; i < kLanes; ++i) m[i] = next[i];
   }
+}
+
+TF_INLINE I load_quads(const Byte* const* from, Size offset) {
+  __m512i quads = _mm512_broadcast_i32x4(load<__m128i>(from[0] + offset));
+  TF_UNROLL
+  for (int quad = 1; quad < 4; ++quad)
+    quads =
+        _mm512_mask_broadcast_i32x4(quads, 15 << 4 * quad, load<__m128i>(from[4 * quad] + offset));
+  return (I)quads;
+}
+
+TF_INLINE U gather(const std::uint32_t* table, U index) {
+  return (U)_mm512_i32gather_epi32((__m512i)index, table, 4);
 }
 
 TF_INLINE F load_bf16(const Byte* from) {

@@ -13,6 +13,7 @@ namespace {
 constexpr int kFloatTileVectors = 4, kFloatTileTokens = 6;
 constexpr int kIntegerTileVectors = 4, kIntegerTileTokens = 3;
 constexpr int kByteZero = 0;
+constexpr bool kUnsignedWeights = false;
 constexpr bool kNarrowSums = false;
 
 TF_INLINE F fma(F a, F b, F c) { return vfmaq_f32(c, a, b); }
@@ -34,6 +35,12 @@ TF_INLINE void transpose(I (&m)[kLanes]) {
   const I c = vzip1q_s32(m[1], m[3]), d = vzip2q_s32(m[1], m[3]);
   m[0] = vzip1q_s32(a, c), m[1] = vzip2q_s32(a, c);
   m[2] = vzip1q_s32(b, d), m[3] = vzip2q_s32(b, d);
+}
+
+TF_INLINE I load_quads(const Byte* const* from, Size offset) { return load<I>(from[0] + offset); }
+
+TF_INLINE U gather(const std::uint32_t* table, U index) {
+  return vector_of<U>([&](int lane) { return table[index[lane]]; });
 }
 
 TF_INLINE F load_bf16(const Byte* from) { return (F)vshll_n_u16(load<uint16x4_t>(from), 16); }

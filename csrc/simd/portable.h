@@ -16,13 +16,10 @@ constexpr int kIntegerTileVectors = 2, kIntegerTileTokens = 2;
 
 // What `dot_bytes` wants added to a signed weight.
 constexpr int kByteZero = 0;
+// Whether `dot_nibbles` reads weights as unsigned bytes.
+constexpr bool kUnsignedWeights = false;
 // Whether `dot_nibbles` sums in 16 bits.
 constexpr bool kNarrowSums = false;
-
-template <class Vector, class Function>
-TF_INLINE Vector each_lane(Function lane) {
-  return Vector{lane(0), lane(1), lane(2), lane(3)};
-}
 
 TF_INLINE F fma(F a, F b, F c) { return a * b + c; }
 TF_INLINE F max(F a, F b) { return a > b ? a : b; }
@@ -34,7 +31,7 @@ TF_INLINE float max_lanes(F v) { return std::fmax(std::fmax(v[0], v[1]), std::fm
 TF_INLINE I nearest(F v) { return (I)(v + 0x1.8p23f) - (I)splat(0x1.8p23f); }
 
 TF_INLINE F permute(F v, I index) {
-  return each_lane<F>([&](int lane) { return v[index[lane] & 3]; });
+  return vector_of<F>([&](int lane) { return v[index[lane] & 3]; });
 }
 
 // The first two, or the last two, of every four lanes of `a` and `b`, interleaved.
@@ -43,11 +40,18 @@ TF_INLINE I zip_high(I a, I b) { return I{a[2], b[2], a[3], b[3]}; }
 
 TF_INLINE void transpose(I (&m)[kLanes]) {
   const I old[kLanes] = {m[0], m[1], m[2], m[3]};
-  for (int i = 0; i < kLanes; ++i) m[i] = each_lane<I>([&](int lane) { return old[lane][i]; });
+  for (int i = 0; i < kLanes; ++i) m[i] = vector_of<I>([&](int lane) { return old[lane][i]; });
+}
+
+// Loads 16 bytes at `offset` from every fourth of the pointers, to fill a vector.
+TF_INLINE I load_quads(const Byte* const* from, Size offset) { return load<I>(from[0] + offset); }
+
+TF_INLINE U gather(const std::uint32_t* table, U index) {
+  return vector_of<U>([&](int lane) { return table[index[lane]]; });
 }
 
 TF_INLINE U load_halves(const Byte* from) {
-  return each_lane<U>([&](int lane) -> unsigned { return load<std::uint16_t>(from + 2 * lane); });
+  return vector_of<U>([&](int lane) -> unsigned { return load<std::uint16_t>(from + 2 * lane); });
 }
 
 TF_INLINE F load_bf16(const Byte* from) { return (F)(load_halves(from) << 16); }
@@ -62,7 +66,7 @@ TF_INLINE F widen_f16(U half) {
 TF_INLINE F load_f16(const Byte* from) { return widen_f16(load_halves(from)); }
 
 TF_INLINE I load_u8(const Byte* from) {
-  return each_lane<I>([&](int lane) -> int { return from[lane]; });
+  return vector_of<I>([&](int lane) -> int { return from[lane]; });
 }
 
 // FP8 values over 256, which is what their bits say when moved into a float16. The NaN code, which

@@ -13,6 +13,23 @@ TF_INLINE Size greater(Size a, Size b) { return a > b ? a : b; }
 TF_INLINE F magnitude(F v) { return (F)((I)v & 0x7fffffff); }
 TF_INLINE F clamp(F v, float low, float high) { return min(splat(high), max(splat(low), v)); }
 
+TF_INLINE F from_f16(Halves halves) { return load_f16(reinterpret_cast<const Byte*>(&halves)); }
+
+// Transposes the 4 x 4 words that each 16 bytes of the four vectors make.
+TF_INLINE void transpose_quads(I (&m)[4]) {
+  const I a = zip_low(m[0], m[2]), b = zip_high(m[0], m[2]);
+  const I c = zip_low(m[1], m[3]), d = zip_high(m[1], m[3]);
+  m[0] = zip_low(a, c), m[1] = zip_high(a, c), m[2] = zip_low(b, d), m[3] = zip_high(b, d);
+}
+
+// Transposes one vector from each of rows [first, first + kLanes). Rows past `end` repeat the last.
+template <class Load>
+TF_INLINE void load_transposed(I (&m)[kLanes], Size first, Size end, Load load_row) {
+  TF_UNROLL
+  for (int i = 0; i < kLanes; ++i) m[i] = (I)load_row(lesser(first + i, end - 1));
+  transpose(m);
+}
+
 // Zeroes the lanes from `count` on.
 TF_INLINE F keep_first(F v, Size count) {
   return lane_numbers() < std::int32_t(lesser(count, kLanes)) ? v : F{};

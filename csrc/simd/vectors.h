@@ -3,10 +3,12 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 #include "../kernels.h"
 
 #define TF_INLINE inline __attribute__((always_inline))
+#define TF_INLINE_LAMBDA __attribute__((always_inline))
 #define TF_UNROLL _Pragma("GCC unroll 32")
 
 namespace tightfit {
@@ -17,6 +19,8 @@ constexpr int kVectorBytes = 4 * kLanes;
 using F = float __attribute__((vector_size(kVectorBytes)));
 using I = std::int32_t __attribute__((vector_size(kVectorBytes)));
 using U = std::uint32_t __attribute__((vector_size(kVectorBytes)));
+using Bytes = Byte __attribute__((vector_size(kVectorBytes)));
+using Halves = std::uint16_t __attribute__((vector_size(kVectorBytes / 2)));  // one for each lane
 
 struct TwoVectors {
   F first, second;
@@ -32,6 +36,14 @@ TF_INLINE T load(const void* from) {
 template <class T>
 TF_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
+}
+
+// Returns the vector whose lanes are value_of(0), value_of(1) and so on.
+template <class Vector, class Function>
+TF_INLINE Vector vector_of(Function value_of) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) TF_INLINE_LAMBDA {
+    return Vector{value_of(Lane)...};
+  }(std::make_integer_sequence<int, kLanes>{});
 }
 
 TF_INLINE F splat(float value) { return value - F{}; }

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_cases import FLOATS, MACHINES, each_isa, seeds
+from kernel_cases import FLOATS, MACHINES, each_isa, matmul, seeds
 
 from tightfit.kv.cache_shape import PageShape
 from tightfit.kv.codecs import EXACT
@@ -70,17 +70,6 @@ def matrices(draw, types=(*FLOATS, *ZERO_CODES)):
     return RandomWeight(
         draw(seeds), type, draw(st.integers(2, 150)), columns, draw(st.sampled_from(list(FLOATS))), group
     )
-
-
-def matmul(machine, x, decode, calls, width):
-    """Multiplies `x` by each list of slices in `calls`. The output and the scratch start as NaNs."""
-    out = np.full((len(x), width), np.nan, np.float32)
-    scratch = np.full(len(x) * native.prepared_bytes(x.shape[1]), 255, np.uint8)
-    rows = native.Phases(decode).identity
-    operation = native.Matmul(machine, rows, native.Rows(x), native.Rows(out), native.Memory(scratch), 0, len(scratch))
-    for slices in calls:
-        operation.run([slices])
-    return out
 
 
 def as_int8_groups(x):

@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.gguf.tensor_types import GRID_DTYPES, GRID_LIBRARY_BYTES
 from tightfit.checkpoint.safetensors import TensorInfo, TensorKind, parse_header, read_header
 from tightfit.checkpoint.source import CheckpointSource
 from tightfit.errors import CheckpointError
@@ -82,8 +83,9 @@ class TensorIndex:
 
     @property
     def own_bytes(self) -> int:
-        """The memory that the index itself takes."""
-        return self._names.nbytes + self._records.nbytes
+        """The memory that the index itself takes, and any library that its tensors' types need."""
+        needs_grids = any(dtype in GRID_DTYPES for dtype, _ in self._kinds)
+        return self._names.nbytes + self._records.nbytes + (GRID_LIBRARY_BYTES if needs_grids else 0)
 
     def digest(self) -> bytes:
         """Returns a hash of every tensor's name, dtype, shape and extent."""

@@ -1,7 +1,12 @@
 """Reads GGUF's quantized matrices. A row is a whole number of blocks, and each block holds its own scales."""
 
+from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tightfit.checkpoint.gguf.tensor_types import GRID_DTYPES, TYPES_BY_NAME
 from tightfit.formats.stored_module import StoredModule
 from tightfit.formats.weight import EVERY_ROW, Weight
 
@@ -11,34 +16,31 @@ class BlockSize(NamedTuple):
     bytes: int
 
 
+# fmt: off
+_DTYPES = (
+    "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4",
+    "NVFP4", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M", "TQ1_0", "TQ2_0",
+)
+# fmt: on
 BLOCK_TYPES = {
-    "q8_0": BlockSize(32, 34),
-    "q4_0": BlockSize(32, 18),
-    "q4_1": BlockSize(32, 20),
-    "q5_0": BlockSize(32, 22),
-    "q5_1": BlockSize(32, 24),
-    "q2_k": BlockSize(256, 84),
-    "q3_k": BlockSize(256, 110),
-    "q4_k": BlockSize(256, 144),
-    "q5_k": BlockSize(256, 176),
-    "q6_k": BlockSize(256, 210),
-    "iq4_nl": BlockSize(32, 18),
-    "iq4_xs": BlockSize(256, 136),
-    "mxfp4": BlockSize(32, 17),
-    "nvfp4": BlockSize(64, 36),
-    "iq3_s": BlockSize(256, 110),
-    "iq3_xxs": BlockSize(256, 98),
-    "iq2_s": BlockSize(256, 82),
-    "iq2_xs": BlockSize(256, 74),
-    "iq2_xxs": BlockSize(256, 66),
-    "iq1_s": BlockSize(256, 50),
-    "iq1_m": BlockSize(256, 56),
-    "tq1_0": BlockSize(256, 54),
-    "tq2_0": BlockSize(256, 66),
+    dtype.lower(): BlockSize(TYPES_BY_NAME[dtype].block_weights, TYPES_BY_NAME[dtype].block_bytes) for dtype in _DTYPES
 }
 """The block of each type that the kernels compute on. A type's name is GGUF's, in lower case."""
 
+GRID_TYPES = frozenset(dtype.lower() for dtype in GRID_DTYPES)
+"""The types whose codes number the entries of a grid."""
+
 _TYPE_OF_DTYPE = {type.upper(): type for type in BLOCK_TYPES}
+
+
+@cache
+def load_grid(type: str) -> NDArray[np.int8]:
+    """Returns the grid of one of `GRID_TYPES`, as [entries, weights in an entry]."""
+    from gguf import quants  # it takes memory, which other files need not pay
+
+    quant = getattr(quants, type.upper())
+    quant.init_grid()
+    return np.reshape(quant.grid, quant.grid_shape).astype(np.int8)
 
 
 class GgufFormat:
@@ -48,6 +50,8 @@ class GgufFormat:
         if module.dtype("weight") not in _TYPE_OF_DTYPE:
             return None
         tables = {"data": module.table("weight", (module.rows, module.columns), _TYPE_OF_DTYPE)}
+        if tables["data"].type in GRID_TYPES:
+            load_grid(tables["data"].type)  # now, so that the plan measures the process with the library in it
         if "global_scale" in module.tensors:  # NVFP4 may have a scale for the whole matrix
             tables["global_scale"] = module.table("global_scale", (), {"F32": "f32"}, span=EVERY_ROW)
         return Weight(module.rows, module.columns, tables)

@@ -35,7 +35,7 @@ class WeightTable(NamedTuple):
 class Weight(NamedTuple):
     """A stored [rows, columns] matrix: its type, its layout and where its bytes are. It holds no data.
 
-    The types and packings are those of csrc/kernels.h and csrc/slice.h.
+    The types and packings are those of csrc/weight_types.h and csrc/slice.h.
     """
 
     rows: int
@@ -43,8 +43,9 @@ class Weight(NamedTuple):
     tables: Mapping[str, WeightTable]
     """The tensors, by role:
 
-    data            the floats, or the quantized codes
+    data            the floats, the quantized codes, or GGUF's blocks of codes and scales
     scales          for codes, the scale of each group
+    global_scale    optional, for NVFP4: a float that multiplies every scale. A `global_divisor` divides them
     biases          optional: an offset for each group
     zero_points     optional, in place of `biases`: the code of zero in each group
     group_of        optional: the group of each column, if the columns were reordered

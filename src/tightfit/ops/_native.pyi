@@ -36,7 +36,7 @@ class BadGroups(ValueError):
     """The error for a weight whose `group_of` does not divide its columns into its groups."""
 
 class Type(Enum):
-    """How the elements of a weight, or its scales, are stored. See csrc/kernels.h."""
+    """How the elements of a weight, or its scales, are stored. See csrc/weight_types.h."""
 
     f32 = 0
     f16 = 1
@@ -46,7 +46,43 @@ class Type(Enum):
     u8 = 5
     i8 = 6
     e2m1 = 7
-    e8m0 = 8
+    u2 = 8
+    u3 = 9
+    u5 = 10
+    u6 = 11
+    e2m1_by_16 = 12
+    q8_0 = 13
+    q4_0 = 14
+    q4_1 = 15
+    q5_0 = 16
+    q5_1 = 17
+    q2_k = 18
+    q3_k = 19
+    q4_k = 20
+    q5_k = 21
+    q6_k = 22
+    iq4_nl = 23
+    iq4_xs = 24
+    mxfp4 = 25
+    nvfp4 = 26
+    iq3_s = 27
+    iq3_xxs = 28
+    iq2_s = 29
+    iq2_xs = 30
+    iq2_xxs = 31
+    iq1_s = 32
+    iq1_m = 33
+    tq1_0 = 34
+    tq2_0 = 35
+    e8m0 = 36
+
+def block_size(type: Type, /) -> tuple[int, int]:
+    """Returns the columns and the bytes of a type's block."""
+
+class Codebook:
+    """An I-quant's grid, [entries, weights in an entry], in the form that the kernels read."""
+
+    def __init__(self, type: Type, grid: NDArray[np.int8], /) -> None: ...
 
 class Packing(Enum):
     """How a checkpoint lays out a weight's codes. See csrc/slice.h."""
@@ -101,7 +137,7 @@ class Memory:
 class Slice:
     """Consecutive rows of a weight, and the first `column` of a matmul's output that they fill.
 
-    `data`, `scales`, `biases`, `bias`, `zero_points`, `group_of` and `spare` are offsets in `memory`. See `Weight`.
+    `spare`, and each argument that is named for one of a `Weight`'s tables, is an offset in `memory`.
     """
 
     reordered: bool
@@ -126,6 +162,9 @@ class Slice:
         zero_points: int | None = None,
         group_of: int | None = None,
         spare: int = 0,
+        global_scale: int | None = None,
+        global_divisor: int | None = None,
+        codebook: Codebook | None = None,
     ) -> None: ...
     def add_adapter(
         self, memory: Memory, rank: int, scale: float, a_type: Type, a: int, b_type: Type, b: int, /

@@ -1,15 +1,18 @@
 """The CPU back end, on which nearly every operation is one call into csrc/."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.errors import CheckpointError
+from tightfit.formats.gguf import GRID_TYPES, load_grid
 from tightfit.formats.weight import Weight, WeightTable
 from tightfit.ops._native import (
     BadGroups,
+    Codebook,
     Coding,
     CpuDecodeGraph,
     CpuExpertBank,
@@ -39,6 +42,12 @@ from tightfit.platform.files import Extent
 _TYPES = {type.name: type for type in Type}
 _PACKINGS = {packing.name: packing for packing in Packing}
 _ABSENT_TABLE = WeightTable("", "f32", Extent(0, 0, 0))
+
+
+@cache
+def codebook_of(type: str) -> Codebook | None:
+    """Returns the codebook that the kernels need for an I-quant, or None for any other type."""
+    return Codebook(_TYPES[type], load_grid(type)) if type in GRID_TYPES else None
 
 
 class CpuBackend(Backend):
@@ -88,6 +97,7 @@ class CpuBackend(Backend):
             bias_type=_TYPES[bias.type],
             packing=_PACKINGS[weight.packing],
             spare=spare,
+            codebook=codebook_of(weight.type),
             **offsets,
         )
         for number, (a_offset, b_offset) in enumerate(adapter_offsets):

@@ -56,6 +56,11 @@ TENSOR_TYPES = {
 }
 TYPES_BY_NAME = {tensor_type.name: tensor_type for tensor_type in TENSOR_TYPES.values()}
 
+GRID_DTYPES = frozenset({"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"})
+"""The types whose codes number the entries of a grid. The grids are not in the file, but in the `gguf` package."""
+GRID_LIBRARY_BYTES = 8_000_000
+"""The resident memory that importing that package adds."""
+
 REUSED_TYPES = frozenset(TENSOR_TYPES[type_id].name for type_id in (41, 42, 43))
 """The types whose ids forks also give to types of their own. Only a tensor's size tells them apart."""
 

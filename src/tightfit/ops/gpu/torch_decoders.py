@@ -16,6 +16,7 @@ from gguf import quants
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from tightfit.formats.gguf import load_grid
 from tightfit.ops.gpu.arena import to_device
 
 _BYTES = np.arange(256)
@@ -31,13 +32,6 @@ class _LookupTable:
 
     def __call__(self, indices: Tensor) -> Tensor:
         return self._on_device(indices.device)[indices.int()]
-
-
-def _grid(name: str) -> ArrayLike:
-    """Returns an I-quant's grid, [points, weights in a point]."""
-    quant = getattr(quants, name)
-    quant.init_grid()
-    return np.reshape(quant.grid, quant.grid_shape)
 
 
 def _ue4m3_values() -> ArrayLike:
@@ -62,12 +56,12 @@ _powers_of_3 = _LookupTable(lambda: 3 ** np.arange(5))
 _signs = _LookupTable(lambda: _sign_rows(_BYTES))
 _parity_signs = _LookupTable(lambda: _sign_rows([bits | bits.bit_count() % 2 << 7 for bits in range(128)]))
 """Eight signs for seven bits. The last sign makes the number of negative ones even."""
-_iq1_grid = _LookupTable(partial(_grid, "IQ1_S"))
-_iq2_xxs_grid = _LookupTable(partial(_grid, "IQ2_XXS"))
-_iq2_xs_grid = _LookupTable(partial(_grid, "IQ2_XS"))
-_iq2_s_grid = _LookupTable(partial(_grid, "IQ2_S"))
-_iq3_xxs_grid = _LookupTable(partial(_grid, "IQ3_XXS"))
-_iq3_s_grid = _LookupTable(partial(_grid, "IQ3_S"))
+_iq1_grid = _LookupTable(partial(load_grid, "iq1_s"))
+_iq2_xxs_grid = _LookupTable(partial(load_grid, "iq2_xxs"))
+_iq2_xs_grid = _LookupTable(partial(load_grid, "iq2_xs"))
+_iq2_s_grid = _LookupTable(partial(load_grid, "iq2_s"))
+_iq3_xxs_grid = _LookupTable(partial(load_grid, "iq3_xxs"))
+_iq3_s_grid = _LookupTable(partial(load_grid, "iq3_s"))
 
 
 # Reading a block's fields.

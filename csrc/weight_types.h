@@ -1,0 +1,117 @@
+// The table of weight types: how each is stored. kernels/weight_kernels.h gives each its kernels.
+#pragma once
+
+#include <cstdint>
+#include <iterator>
+
+namespace tightfit {
+
+using Byte = std::uint8_t;
+using Size = std::int64_t;
+
+// How the elements of a weight, or its scales, are stored. In the order of kTypes.
+// clang-format off
+enum class Type {
+  f32, f16, bf16,
+  e4m3, u4, u8, i8, e2m1, u2, u3, u5, u6, e2m1_by_16,
+  q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs, mxfp4, nvfp4,
+  iq3_s, iq3_xxs, iq2_s, iq2_xs, iq2_xxs, iq1_s, iq1_m, tq1_0, tq2_0,
+  e8m0,
+};
+// clang-format on
+
+// Where a type keeps its scales.
+enum class Scaling {
+  none,
+  float_table,  // in a tensor of their own, as f32, f16 or bf16
+  e8m0_table,
+  e4m3_table,
+  in_blocks,  // beside the codes, as in GGUF
+};
+
+struct TypeTraits {
+  Type type;
+  const char* name;
+  Size block_columns, block_bytes;  // a row is a whole number of blocks
+  Scaling scaling;
+  int zero = 0;  // the code that stands for 0 in a matrix that may have offsets, but has none
+  Size grid_entries = 0, grid_width = 0;  // an I-quant's codes number the entries of a grid
+};
+
+constexpr TypeTraits kTypes[] = {
+    {Type::f32, "f32", 1, 4, Scaling::none},
+    {Type::f16, "f16", 1, 2, Scaling::none},
+    {Type::bf16, "bf16", 1, 2, Scaling::none},
+
+    // value = (code - zero) * scale. Codes of under 8 bits are packed from the low bits up.
+    {Type::e4m3, "e4m3", 1, 1, Scaling::float_table},  // FP8
+    {Type::u4, "u4", 32, 16, Scaling::float_table, 8},
+    {Type::u8, "u8", 32, 32, Scaling::float_table, 128},
+    {Type::i8, "i8", 32, 32, Scaling::float_table},
+    {Type::e2m1, "e2m1", 32, 16, Scaling::e8m0_table},  // MXFP4
+    // These four are MLX's, and always have biases.
+    {Type::u2, "u2", 32, 8, Scaling::float_table},
+    {Type::u3, "u3", 32, 12, Scaling::float_table},
+    {Type::u5, "u5", 32, 20, Scaling::float_table},
+    {Type::u6, "u6", 32, 24, Scaling::float_table},
+    {Type::e2m1_by_16, "e2m1_by_16", 32, 16, Scaling::e4m3_table},  // NVFP4
+
+    // GGUF's types. kernels/blocks/ describes the block of each.
+    {Type::q8_0, "q8_0", 32, 34, Scaling::in_blocks},
+    {Type::q4_0, "q4_0", 32, 18, Scaling::in_blocks},
+    {Type::q4_1, "q4_1", 32, 20, Scaling::in_blocks},
+    {Type::q5_0, "q5_0", 32, 22, Scaling::in_blocks},
+    {Type::q5_1, "q5_1", 32, 24, Scaling::in_blocks},
+    {Type::q2_k, "q2_k", 256, 84, Scaling::in_blocks},
+    {Type::q3_k, "q3_k", 256, 110, Scaling::in_blocks},
+    {Type::q4_k, "q4_k", 256, 144, Scaling::in_blocks},
+    {Type::q5_k, "q5_k", 256, 176, Scaling::in_blocks},
+    {Type::q6_k, "q6_k", 256, 210, Scaling::in_blocks},
+    {Type::iq4_nl, "iq4_nl", 32, 18, Scaling::in_blocks},
+    {Type::iq4_xs, "iq4_xs", 256, 136, Scaling::in_blocks},
+    {Type::mxfp4, "mxfp4", 32, 17, Scaling::in_blocks},
+    {Type::nvfp4, "nvfp4", 64, 36, Scaling::in_blocks},
+    {Type::iq3_s, "iq3_s", 256, 110, Scaling::in_blocks, 0, 512, 4},
+    {Type::iq3_xxs, "iq3_xxs", 256, 98, Scaling::in_blocks, 0, 256, 4},
+    {Type::iq2_s, "iq2_s", 256, 82, Scaling::in_blocks, 0, 1024, 8},
+    {Type::iq2_xs, "iq2_xs", 256, 74, Scaling::in_blocks, 0, 512, 8},
+    {Type::iq2_xxs, "iq2_xxs", 256, 66, Scaling::in_blocks, 0, 256, 8},
+    {Type::iq1_s, "iq1_s", 256, 50, Scaling::in_blocks, 0, 2048, 8},
+    {Type::iq1_m, "iq1_m", 256, 56, Scaling::in_blocks, 0, 2048, 8},
+    {Type::tq1_0, "tq1_0", 256, 54, Scaling::in_blocks},
+    {Type::tq2_0, "tq2_0", 256, 66, Scaling::in_blocks},
+
+    {Type::e8m0, "e8m0", 1, 1, Scaling::none},  // a power of two, which only scales are
+};
+
+constexpr const TypeTraits& traits_of(Type type) { return kTypes[int(type)]; }
+
+// Returns whether a table has one entry for each of the first types, in their order.
+template <class Entry, std::size_t Count>
+constexpr bool in_type_order(const Entry (&table)[Count]) {
+  for (std::size_t index = 0; index < Count; ++index)
+    if (table[index].type != Type(index)) return false;
+  return true;
+}
+static_assert(in_type_order(kTypes));
+
+constexpr bool is_float(Type type) { return type <= Type::bf16; }
+constexpr int zero_of(Type type) { return traits_of(type).zero; }
+
+// Returns the bits of one element, for a type whose blocks hold no scales.
+constexpr Size bits_of(Type type) {
+  return 8 * traits_of(type).block_bytes / traits_of(type).block_columns;
+}
+
+// An I-quant's grid, in the form that the kernels read. An entry is four or eight weights, and the
+// weights of a whole grid take at most eight values.
+struct Codebook {
+  static constexpr int kZero = 64;
+
+  // Byte i of an entry holds the number of weight i's value in its low nibble, and the number of
+  // weight i + 4's in its high one. Values are numbered in rising order.
+  std::uint32_t entries[2048];
+  Byte codes[16];  // kZero plus each value, and then kZero minus each
+};
+
+}  // namespace tightfit
