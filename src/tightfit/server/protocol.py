@@ -21,6 +21,7 @@ _MAX_CHOICES = 128
 _MAX_BAD_WORDS = 256
 _MAX_BAD_WORD_CHARACTERS = 4096
 _DEFAULT_COMPLETION_TOKENS = 16
+_ALL_TOKENS = 1 << 31  # as `repeat_last_n`, where None would take the model's default
 _MAX_TOKENS_ALIASES = {"max_output_tokens", "max_new_tokens", "n_predict", "num_predict"}
 # The fields that have the same name and meaning in `SamplingParams`.
 _SAMPLING_FIELDS = {
@@ -204,7 +205,7 @@ class GenerationRequest(BaseRequest):
             max_tokens=self.token_limit,
             top_k=0 if self.top_k == -1 else self.top_k,
             repetition_penalty=_resolve_aliases(self.model_dump(include={"repetition_penalty", "repeat_penalty"})),
-            repeat_last_n=None if self.repeat_last_n == -1 else self.repeat_last_n,
+            repeat_last_n=_ALL_TOKENS if self.repeat_last_n == -1 else self.repeat_last_n,
             stop=None if stops is None else [stop for stop in stops if stop],
             logprobs=self.num_top_logprobs,
             response_format=None if schema is None else {"type": "json_schema", "schema": schema},
