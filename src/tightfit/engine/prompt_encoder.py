@@ -17,8 +17,10 @@ from tightfit.runtime.sampler import Sampler
 from tightfit.text import text_splitter
 from tightfit.text.chat_renderer import ChatRenderer, leading_system_messages, parse_messages
 from tightfit.text.chat_template import ChatTemplate, Message, normalize_messages
+from tightfit.text.gguf.settings import find_stop_ids
 from tightfit.text.structured_output import GrammarCompiler
 from tightfit.text.tokenizer import Tokenizer
+from tightfit.text.tokenizer_files import describe_vocabulary
 from tightfit.text.tools import Tool
 
 Prompt = str | Sequence[int]
@@ -56,6 +58,7 @@ class PromptEncoder:
     ) -> None:
         """With `in_pieces`, a long text is encoded a piece at a time, in constant memory."""
         self._model_name = checkpoint.source.name
+        self._vocabulary_name = describe_vocabulary(checkpoint)
         self._in_pieces = in_pieces
         self._renderers: dict[ChatTemplate, ChatRenderer] = {}
         self.vocab_size = vocab_size
@@ -68,6 +71,12 @@ class PromptEncoder:
         self.stop_ids = self.tokenizer.stop_ids if self.tokenizer else set()
         for config in (checkpoint.config, checkpoint.config.text_model(), base_generation, generation):
             self.stop_ids.update(config.list_of("eos_token_id", int))
+        if checkpoint.gguf:
+            self.stop_ids |= find_stop_ids(
+                checkpoint.gguf,
+                added_tokens=self.tokenizer.added_tokens if self.tokenizer else {},
+                special_tokens=self.tokenizer.special_tokens if self.tokenizer else {},
+            )
 
     @property
     def default_temperature(self) -> float:
@@ -86,7 +95,7 @@ class PromptEncoder:
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise TightfitError(
-                f"{self._model_name} has no tokenizer.json or tiktoken.model, so it takes token ids and not text."
+                f"{self._model_name} has no {self._vocabulary_name}, so it takes token ids and not text."
             )
         return self.tokenizer
 

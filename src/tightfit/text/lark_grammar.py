@@ -18,7 +18,7 @@ from tightfit.errors import TightfitError
 from tightfit.text.json_schemas import DEFINITION_KEYWORDS, ArgumentSchema, Schema, dereference, make_standalone
 from tightfit.text.output_parser import ParserConfig
 from tightfit.text.schema_limits import GRAMMAR_CHARS, SchemaLimits
-from tightfit.text.tokenizer import compile_trie_regex
+from tightfit.text.special_tokens import compile_trie_regex
 from tightfit.text.tool_formats import HARMONY, HARMONY_MARKERS
 from tightfit.text.tool_parser import fill_pattern, split_pattern
 from tightfit.text.tools import Tool

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.errors import TightfitError
-from tightfit.text.gguf.settings import find_stop_ids, has_tokenizer
+from tightfit.text.gguf.settings import has_tokenizer
 from tightfit.text.special_tokens import WHITE_SPACE, compile_trie_regex
 from tightfit.text.tokenizer_files import find_config, find_vocabulary
 
@@ -104,11 +104,6 @@ class Tokenizer:
         self._bos_id = backend.token_to_id(self.named_tokens.get("bos_token", ""))
         self._add_bos = self.config.flag("add_bos_token") if "add_bos_token" in self.config else None
         self._may_add_eos = self.config.flag("add_eos_token", True)
-        self._gguf_stop_ids: Set[int] = set()
-        if gguf := checkpoint.gguf:
-            self._gguf_stop_ids = find_stop_ids(
-                gguf, added_tokens=self.added_tokens, special_tokens=self.special_tokens.keys()
-            )
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
@@ -130,11 +125,9 @@ class Tokenizer:
 
     @property
     def stop_ids(self) -> set[int]:
-        """A new set that holds the id of `eos_token`, and those of the other tokens that end a GGUF model's answer."""
-        stop_ids = set(self._gguf_stop_ids)
-        if (eos_id := self._backend.token_to_id(self.named_tokens.get("eos_token", ""))) is not None:
-            stop_ids.add(eos_id)
-        return stop_ids
+        """A new set that holds the id of `eos_token`, if there is one."""
+        eos_id = self._backend.token_to_id(self.named_tokens.get("eos_token", ""))
+        return set() if eos_id is None else {eos_id}
 
     def make_markers_special(self, template_text: str) -> None:
         """Treats added tokens that are really markers as special tokens, so that a user's text cannot produce them.

@@ -38,6 +38,11 @@ def find_vocabulary(checkpoint: Checkpoint) -> Path | None:
     return find_file(checkpoint, "tokenizer.json") or checkpoint.file("tiktoken.model")
 
 
+def describe_vocabulary(checkpoint: Checkpoint) -> str:
+    """Names what a checkpoint without a tokenizer lacks, for an error message."""
+    return "tokenizer in its metadata" if checkpoint.gguf else "tokenizer.json or tiktoken.model"
+
+
 def find_config(checkpoint: Checkpoint, name: str) -> Config:
     """Reads the JSON file that `find_file` finds. Without one, the result is empty."""
     path = find_file(checkpoint, name)

@@ -26,6 +26,7 @@ from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner, OfflineP
 from tightfit.sizes import MB, round_up
 from tightfit.text.text_splitter import ENCODING_BYTES
 from tightfit.text.tokenizer import Tokenizer
+from tightfit.text.tokenizer_files import describe_vocabulary
 
 _MAX_TOKENS = 1 << 24
 _MIN_CHUNK_TOKENS = 3  # a shorter chunk has no prediction to score
@@ -259,7 +260,9 @@ class EvalJob:
 
         model = self._specs[0]
         if not encodings:
-            raise TightfitError(f"{model.name} has no tokenizer.json or tiktoken.model, so it cannot read a text.")
+            raise TightfitError(
+                f"{model.name} has no {describe_vocabulary(model.checkpoint)}, so it cannot read a text."
+            )
         chunks = encodings[0]
         if not np.array_equal(chunks, encodings[-1]):
             raise self._vocabulary_mismatch_error("their tokenizers encode this text differently")

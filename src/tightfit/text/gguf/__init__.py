@@ -3,6 +3,6 @@
 `vocabulary` reads the tokens, `encoders` turns ordinary text into them with `merges`, and `backend` adds the special
 tokens. `settings` gives the rest of the metadata the form of transformers' JSON files.
 
-The tokenizers library is not used. It would need SentencePiece's scores expanded into merges, and it holds about four
-times the memory for each token.
+The tokenizers library is not used. It would need SentencePiece's scores expanded into merges, and it takes five to
+eight times the memory to load a large vocabulary.
 """

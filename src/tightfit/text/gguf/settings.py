@@ -1,6 +1,6 @@
 """What a GGUF file's metadata says in place of the JSON files of transformers."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 
 from tightfit.checkpoint.gguf.model_files import GgufModel
 
@@ -60,13 +60,13 @@ def id_of_role(gguf: GgufModel, role: str) -> int | None:
     return gguf.metadata.integer(key, least=0, most=size - 1) if size else gguf.metadata.integer(key, least=0)
 
 
-def find_stop_ids(gguf: GgufModel, *, added_tokens: Mapping[str, int], special_tokens: Set[str]) -> set[int]:
+def find_stop_ids(gguf: GgufModel, *, added_tokens: Mapping[str, int], special_tokens: Mapping[str, int]) -> set[int]:
     """Returns the tokens that end an answer. The tokenizer may be the file's own, or an adapter's."""
     stop_ids = {id for role in _END_TOKEN_ROLES if (id := id_of_role(gguf, role)) is not None}
     stop_ids.update(gguf.metadata.list_of("tokenizer.ggml.eos_token_ids", int))  # ollama's converter writes this
     stop_ids.update(added_tokens[token] for token in END_TOKENS if token in added_tokens)
     if "</s>" in special_tokens:  # in Qwen2.5 and Gemma 3, it is only an HTML tag
-        stop_ids.add(added_tokens["</s>"])
+        stop_ids.add(special_tokens["</s>"])
     if {"<|end|>", "<|return|>", "<|call|>"} <= added_tokens.keys():  # gpt-oss goes on to its next channel
         stop_ids.discard(added_tokens["<|end|>"])
     return stop_ids

@@ -16,7 +16,7 @@ _MAX_TOKENS = 1 << 20
 _MAX_ADDED_BYTES = 1 << 20
 
 # Resident memory, a little above what CPython 3.11 takes.
-_BYTES_PER_TOKEN = 140
+_BYTES_PER_TOKEN = 150
 _BYTES_PER_ADDED_TOKEN = 1000  # in several dicts, and in the regexes that find it
 
 
@@ -49,7 +49,7 @@ class Vocabulary:
         self.special_ids = self._ids_of(TokenType.CONTROL, TokenType.UNKNOWN)
         self.added_tokens = self._read_added_tokens(self.special_ids + self._ids_of(TokenType.USER_DEFINED))
         """The control and user-defined tokens, which are found in a text before it is split."""
-        for id in self.special_ids + self._ids_of(TokenType.UNUSED, TokenType.BYTE):
+        for id in self.special_ids + self._ids_of(TokenType.UNUSED):
             self.ordinary_ids.pop(self.tokens[id], None)
 
         text_bytes = sum(map(len, self.tokens))
