@@ -110,3 +110,19 @@ class LlamaCpp:
             logits = llama_cpp.llama_get_logits_ith(self._context, -1)
             ids = [int(np.ctypeslib.as_array(logits, (self._vocab_size,)).argmax())]
             yield ids[0]
+
+    def logits(self, ids: list[int], first: int) -> NDArray[np.float32]:
+        """Returns the logits of the positions from `first` on, from an empty KV cache."""
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
+        tokens = (llama_cpp.llama_token * len(ids))(*ids)
+        batch = llama_cpp.llama_batch_get_one(tokens, len(ids))
+        batch.logits = (ctypes.c_int8 * len(ids))(*(position >= first for position in range(len(ids))))
+        if llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError("llama.cpp could not decode")
+        shape = (len(ids) - first, self._vocab_size)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape).copy()
+
+    def close(self) -> None:
+        model = llama_cpp.llama_get_model(self._context)
+        llama_cpp.llama_free(self._context)
+        llama_cpp.llama_model_free(model)

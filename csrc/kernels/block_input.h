@@ -143,16 +143,19 @@ TF_INLINE void add_group(const auto& weights, const Row* rows, Size at,
   const auto input_word = [&](int t, Size offset) {
     return splat(load<std::int32_t>(rows[t].input + at + offset));
   };
+  constexpr int kParts = How.parts();
   TF_UNROLL
-  for (int part = 0; part < How.parts(); ++part) {
+  for (int part = 0; part < kParts; ++part) {
     I dots[Tokens][Vectors] = {};
     TF_UNROLL
     for (int first = part * How.scale_steps; first < (part + 1) * How.scale_steps;
          first += How.run_steps) {
       I run[Tokens][Vectors] = {};
       TF_UNROLL
-      for (int t = 0; How.centred && t < Tokens; ++t)
-        for (I& sum : run[t]) sum = input_word(t, How.kOffsetsAt + 4 * (first / How.run_steps));
+      for (int t = 0; t < Tokens; ++t) {
+        if constexpr (How.centred)
+          for (I& sum : run[t]) sum = input_word(t, How.kOffsetsAt + 4 * (first / How.run_steps));
+      }
       TF_UNROLL
       for (int step = first; step < first + How.run_steps; ++step) {
         TF_UNROLL
