@@ -4,6 +4,7 @@ First each model's backbone runs in turn, with the whole budget, and writes its 
 the two heads share the budget, and compute the logits for one block of tokens at a time.
 """
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,7 +18,7 @@ from tightfit.config import EngineConfig, PathOrRepo
 from tightfit.engine.loader import Hardware, create_planner, parse_kv
 from tightfit.errors import TightfitError, check_integer
 from tightfit.jobs.evaluate.evaluated_model import FLOAT_BYTES, EvaluatedModel, read_states, write_states
-from tightfit.jobs.evaluate.text_chunks import read_chunks
+from tightfit.jobs.evaluate.text_chunks import digest_tokens, read_chunks
 from tightfit.platform import process
 from tightfit.platform.folders import TemporaryFile
 from tightfit.progress import Progress
@@ -36,6 +37,8 @@ _MIN_BLOCK_TOKENS = 8
 _MAX_BLOCK_TOKENS = 128
 _BYTES_PER_VOCAB_ENTRY = 48  # for several float64 copies of one token's logits
 _TOKEN_ID_COPIES = 4
+
+_log = logging.getLogger("tightfit")
 
 
 class EvalJob:
@@ -243,16 +246,18 @@ class EvalJob:
             )
 
     def _tokenize(self, text: Path, *, chunk_tokens: int, max_chunks: int) -> NDArray[np.int32]:
-        """Returns the text's chunks, and checks that every model's tokenizer gives the same ones.
+        """Returns the text's chunks, and checks that they mean the same to every model.
 
         Only one tokenizer is in memory at a time. The most memory that any of them took is recorded.
         """
         encodings = []
+        vocabulary_digests = set()
         for spec in self._specs:
             tokenizer = Tokenizer.find(spec.checkpoint)
             if tokenizer is None:
                 continue
             encodings.append(read_chunks(text, tokenizer, chunk_tokens, max_chunks))
+            vocabulary_digests.add(digest_tokens(encodings[0], tokenizer))
             self._tokenizer_bytes = max(self._tokenizer_bytes, tokenizer.resident_bytes)
             self._tokenizer_parsing_bytes = max(self._tokenizer_parsing_bytes, tokenizer.parsing_bytes)
             del tokenizer
@@ -265,7 +270,13 @@ class EvalJob:
             )
         chunks = encodings[0]
         if not np.array_equal(chunks, encodings[-1]):
-            raise self._vocabulary_mismatch_error("their tokenizers encode this text differently")
+            # A GGUF file names its pre-tokenizer from a fixed list, and that may not be quite the original's.
+            has_gguf = any(spec.checkpoint.gguf for spec in self._specs)
+            if not has_gguf or len(vocabulary_digests) > 1:
+                raise self._vocabulary_mismatch_error("their tokenizers encode this text differently")
+            _log.warning(
+                "The two tokenizers split this text differently, so both models read it as %s does.", model.name
+            )
         check_integer(f"A token id of {model.name}'s tokenizer", chunks.max(), 0, model.decoder.vocab_size - 1)
         return chunks
 

@@ -4,6 +4,7 @@ from array import array
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from tightfit.errors import TightfitError
@@ -30,3 +31,11 @@ def read_chunks(path: Path, tokenizer: Tokenizer, chunk_tokens: int, max_chunks:
     if start_token is not None:
         chunks[:, 0] = start_token
     return chunks
+
+
+def digest_tokens(ids: NDArray[np.int32], tokenizer: Tokenizer) -> int:
+    """Returns a hash of the bytes that each of `ids` stands for. It is the same in two tokenizers of one vocabulary."""
+    digest = xxhash.xxh3_128()
+    for token_id in np.unique(ids):
+        digest.update(tokenizer.token_bytes(int(token_id)) + b"\xff")
+    return digest.intdigest()
