@@ -2,6 +2,7 @@
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.conventions import Conventions
 from tightfit.layers.interfaces import ForwardContext, scratch_needs
 from tightfit.memory.layer_needs import BlockNeeds, MatrixSpec, VectorSpec
 from tightfit.memory.layer_weights import LayerWeights
@@ -21,7 +22,8 @@ class GatedDeltaNet:
         value_dim = config.integer("linear_value_head_dim", most=ops.MAX_HEAD_DIM)
         conv_kernel_size = config.integer("linear_conv_kernel_dim", most=ops.MAX_TAPS)
         eps = config.number("rms_norm_eps")
-        self._heads = ops.DeltaHeads(key_heads, value_heads, key_dim, value_dim, conv_kernel_size, eps)
+        tiled = Conventions.of(config).tiled_value_heads
+        self._heads = ops.DeltaHeads(key_heads, value_heads, key_dim, value_dim, conv_kernel_size, eps, tiled=tiled)
 
         value_width = self._heads.outputs
         qkv_width = 2 * key_heads * key_dim + value_width

@@ -57,9 +57,10 @@ def _run_chunk(x: Tensor, heads: DeltaHeads, vectors: Sequence[Tensor], state: T
     past_inputs[:] = inputs[tokens:]
     qkv = silu((inputs.unfold(0, heads.taps, 1) * convolution.view(channels, -1)).sum(-1))
 
-    qk = qkv[:, : 2 * key_width].view(tokens, 2, heads.key_heads, 1, -1)
+    qk = qkv[:, : 2 * key_width].view(tokens, 2, heads.key_heads, -1)
     qk = qk * (qk.square().sum(-1, keepdim=True) + _L2_NORM_EPS).rsqrt()
-    qk = qk.expand(-1, -1, -1, value_heads // heads.key_heads, -1).flatten(2, 3)  # a copy for each value head
+    copies = [qk] * (value_heads // heads.key_heads)  # one for each value head
+    qk = torch.stack(copies, dim=2 if heads.tiled else 3).flatten(2, 3)
     q, k = qk.permute(1, 2, 0, 3)
     v = qkv[:, 2 * key_width :].view(tokens, value_heads, -1).transpose(0, 1)
     rate = rates.sigmoid().T[..., None]
