@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from commands import forked
+from peft_adapters import ALL_LINEAR, IDS, trained
 from safetensors.torch import load_file, save_file
 from tiny import CALIBRATED
 
@@ -17,19 +18,7 @@ from tightfit import CheckpointError
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.cluster.fingerprints import ModelName
 
-IDS, WEIGHTS = tiny.unseen_ids(100), "adapter_model.safetensors"
-ALL_LINEAR = {"target_modules": "all-linear", "target_parameters": []}
-
-
-def trained(source, out, **settings):
-    """Saves a random adapter, and gives the logits that peft has with it."""
-    torch.manual_seed(0)
-    model = peft.get_peft_model(tiny.oracle(source), peft.LoraConfig(**{"r": 5, "lora_alpha": 7, **settings}))
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight += 0.05 * torch.randn_like(weight) * weight.requires_grad
-    model.save_pretrained(out)
-    return tiny.oracle_logits(model.eval(), IDS)
+WEIGHTS = "adapter_model.safetensors"
 
 
 @pytest.mark.parametrize(

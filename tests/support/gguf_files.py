@@ -46,3 +46,11 @@ def write_gguf(path, architecture, metadata, tensors, *, alignment=None, tensors
     writer.write_tensors_to_file()
     writer.close()
     return first
+
+
+def read_gguf(path):
+    """Returns the architecture, the other metadata and the tensors of a file of floats, as `write_gguf` takes them."""
+    reader = gguf.GGUFReader(path)
+    metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+    return metadata.pop("general.architecture"), metadata, tensors

@@ -76,9 +76,6 @@ def _qwen3(gguf: GgufModel, keys: Config) -> Settings:
 
 def _qwen3_moe(gguf: GgufModel, keys: Config) -> Settings:
     settings = _grouped_query_decoder(gguf, keys, "qwen3_moe") | _softmax_experts(keys, "num_experts")
-    names = {tensor.name for tensor in gguf.tensors}
-    layers = range(settings["num_hidden_layers"])
-    settings["mlp_only_layers"] = [layer for layer in layers if f"blk.{layer}.ffn_down.weight" in names]
     settings["moe_intermediate_size"] = keys.integer("expert_feed_forward_length")
     return settings
 

@@ -1,0 +1,283 @@
+"""Compares a tiny model of every family, as llama.cpp's converter writes it, with transformers."""
+
+import json
+import shutil
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+import pytest
+import tiny
+import torch
+from comparisons import assert_close
+from gguf_files import quantized, read_gguf, write_gguf
+from llama_cpp_converter import convert
+from peft_adapters import ALL_LINEAR, IDS, trained
+from safetensors.torch import load_file, save_file
+
+import tightfit
+from tightfit.models.registry import FAMILIES
+from tightfit.runtime.batch import Batch, Segment
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cores")]
+
+TOKENS = tiny.ids(90)  # past a page, and past every sliding window
+
+
+class Case(NamedTuple):
+    """A family's tiny model. `settings` take away what GGUF cannot state, and `options` are the converter's."""
+
+    family: str
+    settings: dict = {}  # noqa: RUF012
+    options: dict = {}  # noqa: RUF012
+
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1 + n / 8 for n in range(9)], "long_factor": [*range(1, 19, 2)]}
+NO_WINDOW = {"sliding_window": None, "use_sliding_window": False}
+SIGMOID = {"scoring_func": "sigmoid"}  # published configs state it, and the converter needs that
+GEMMA = {
+    "num_hidden_layers": 6,
+    "layer_types": None,
+    "query_pre_attn_scalar": 32,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+    },
+}
+HYBRID = {"linear_num_value_heads": 6, "linear_value_head_dim": 32}  # 2 x 3, so that tiling is not its own inverse
+NO_MTP = {"no_mtp": True}
+CASES = {
+    "llama": Case("llama", {"rope_parameters": {**LLAMA3, "rope_theta": 500.0}}),
+    "llama-fused": Case("llama", {"rope_parameters": tiny.YARN}, {"fuse_qkv": True}),
+    "mistral": Case("mistral", {"sliding_window": None}),
+    "mixtral": Case("mixtral"),
+    "granite": Case("granite"),
+    "granitemoe": Case("granitemoe"),
+    "qwen2": Case("qwen2", {**NO_WINDOW, "rope_parameters": {**tiny.YARN, "beta_fast": 4.0}}),
+    "qwen3": Case("qwen3"),
+    "qwen3_moe": Case("qwen3_moe", {**NO_WINDOW, "norm_topk_prob": True, "mlp_only_layers": []}),
+    "olmoe": Case("olmoe", {"clip_qkv": None}),
+    "phi3": Case("phi3", {"rope_parameters": {**LONGROPE, "rope_theta": 500.0}, **ORIGINAL}),
+    "gemma3": Case("gemma3", GEMMA),
+    "gemma3_text": Case("gemma3_text", GEMMA),
+    "gpt_oss": Case("gpt_oss", {"swiglu_limit": 7.0}),
+    "glm4_moe": Case("glm4_moe", {"num_nextn_predict_layers": 1}),
+    "deepseek_v3": Case("deepseek_v3", SIGMOID),
+    "deepseek_v3-yarn": Case(
+        "deepseek_v3",
+        {**SIGMOID, "q_lora_rank": None, "rope_parameters": {**tiny.YARN, "mscale": 0.7, "mscale_all_dim": 0.7}},
+    ),
+    "kimi_k2": Case("kimi_k2", SIGMOID),
+    "kimi_k25": Case("kimi_k25", SIGMOID),
+    "qwen3_5": Case("qwen3_5", HYBRID, NO_MTP),
+    "qwen3_5_text": Case("qwen3_5_text", HYBRID),
+    "qwen3_5_moe": Case("qwen3_5_moe", HYBRID, {**NO_MTP, "fuse_gate_up_exps": True}),
+    "qwen3_5_moe_text": Case("qwen3_5_moe_text", HYBRID, NO_MTP),
+}
+NOT_CONVERTED = {"sarvam_mla"}
+
+
+def as_published(name, folder, out):
+    """Returns a copy of a tiny checkpoint with what the converter expects of the published ones."""
+    shutil.copytree(folder, out)
+    tensors = load_file(out / "model.safetensors")
+    if name.startswith("gemma3"):  # the converter cuts the embedding to the tokenizer's size
+        vocabulary = {"model": {"vocab": list(range(tiny.VOCABULARY))}, "added_tokens": []}
+        (out / "tokenizer.json").write_text(json.dumps(vocabulary))
+    if name == "qwen3_5_text":
+        attention_layer = {key: value for key, value in tensors.items() if ".layers.1." in key}
+        tensors |= {"mtp.layers.0." + key.split(".layers.1.")[1]: value * 2 for key, value in attention_layer.items()}
+        tensors["mtp.fc.weight"] = torch.ones(96, 192)
+    if name == "kimi_k25":
+        tensors = {key.replace("model.blocks.", "model.layers."): value for key, value in tensors.items()}
+        tiny.edit_json(out / "config.json", architectures=["KimiK25ForConditionalGeneration"])
+    save_file(tensors, out / "model.safetensors", {"format": "pt"})
+    return out
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """For each case, its safetensors folder and its GGUF file."""
+    root = tmp_path_factory.mktemp("converted")
+    jobs = []
+    for name, (family, settings, options) in CASES.items():
+        folder = tiny.save(root / name, family, torch.float32, **settings)
+        jobs.append((as_published(name, folder, root / f"{name}-published"), root / f"{name}.gguf", options))
+    convert(jobs)
+    return {name: (root / name, root / f"{name}.gguf") for name in CASES}
+
+
+def decoded_logits(model):
+    """Returns the logits of `TOKENS`, which it feeds in one at a time."""
+    planner = tiny.planner(model, context=len(TOKENS))
+    runner = planner.load_runner(planner.plan(len(TOKENS)))
+    batches = (Batch([Segment(0, at, 1)], [True], [id], logits_for=[0]) for at, id in enumerate(TOKENS))
+    logits = np.concatenate([runner.submit(batch).logits for batch in batches])
+    runner.store.close()
+    return logits
+
+
+def test_every_family_that_llama_cpp_converts_has_a_case():
+    assert {case.family for case in CASES.values()} == FAMILIES.keys() - NOT_CONVERTED
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_prefill_and_decode_match_transformers(name, converted):
+    folder, file = converted[name]
+    reference = tiny.oracle_logits(tiny.oracle(folder), TOKENS)
+    assert_close(reference, tiny.logits(file, TOKENS, context=len(TOKENS)), folder)
+    assert_close(reference, decoded_logits(file), folder)
+
+
+def test_longrope_has_its_short_factors_unless_a_longer_context_is_asked_for(converted):
+    folder, file = converted["phi3"]
+    with tightfit.load(file) as model:
+        assert model.context == 64
+        assert_close(tiny.oracle_logits(tiny.oracle(folder), TOKENS[:64]), model.logits(TOKENS[:64]), folder)
+
+
+def whole_kv_b(metadata, tensors, *, keep_halves=False):
+    """As DeepSeek's files were before the converter split `kv_b`."""
+    metadata["deepseek2.attention.key_length"] = metadata.pop("deepseek2.attention.key_length_mla")
+    metadata["deepseek2.attention.value_length"] = metadata.pop("deepseek2.attention.value_length_mla")
+    metadata["deepseek2.attention.head_count_kv"] = 4
+    take = tensors.get if keep_halves else tensors.pop
+    for layer in range(3):
+        keys, values = (take(f"blk.{layer}.attn_{half}_b.weight") for half in "kv")
+        tensors[f"blk.{layer}.attn_kv_b.weight"] = np.concatenate([keys.swapaxes(1, 2), values], 1).reshape(-1, 64)
+
+
+def whole_kv_b_and_halves(metadata, tensors):
+    whole_kv_b(metadata, tensors, keep_halves=True)
+
+
+def single_experts(metadata, tensors):
+    """As Mixtral's first files were."""
+    for name in [name for name in tensors if "_exps" in name]:
+        tensors |= {name.replace("_exps", f".{number}"): matrix for number, matrix in enumerate(tensors.pop(name))}
+
+
+def ollama_gemma3(metadata, tensors):
+    metadata["gemma3.rope.global.freq_base"] = metadata.pop("gemma3.rope.freq_base")
+    metadata["gemma3.rope.local.freq_base"] = metadata.pop("gemma3.rope.freq_base_swa")
+    for key in ("rope.scaling.type", "rope.scaling.factor", "attention.layer_norm_rms_epsilon"):
+        del metadata[f"gemma3.{key}"]
+    metadata |= {"gemma3.context_length": 131072, "gemma3.final_logit_softcapping": 30.0, "gemma3.vision.patch_size": 2}
+    tensors |= dict.fromkeys(("v.blk.0.attn_q.weight", "mm.mm_soft_emb_norm.weight"), np.ones((2, 2), np.float32))
+
+
+def ollama_qwen3_5(metadata, tensors):
+    del metadata["qwen35.attention.recurrent_layers"]
+    metadata |= {"qwen35.full_attention_interval": 2, "qwen35.attention.head_count_kv": [0, 2, 0]}
+    metadata |= {"qwen35.ssm.v_head_reordered": True, "qwen35.rope.mrope_interleaved": True, "qwen35.image_token_id": 7}
+    for name in list(tensors):
+        tensors[name.replace("ssm_dt.bias", "ssm_dt")] = tensors.pop(name)
+    tensors["mtp.fc.weight"] = np.ones((2, 2), np.float32)
+
+
+def ollama_gpt_oss(metadata, tensors):
+    del metadata["gpt-oss.rope.scaling.type"], metadata["gpt-oss.expert_feed_forward_length"]
+    for key in list(metadata):
+        metadata[key.replace("gpt-oss.", "gptoss.")] = metadata.pop(key)
+    for name in list(tensors):
+        renamed = name.replace("attn_output", "attn_out").replace("post_attention_norm", "ffn_norm")
+        tensors[renamed.replace("attn_sinks.weight", "attn_sinks")] = tensors.pop(name)
+    return "gptoss"
+
+
+@pytest.mark.parametrize(
+    ("name", "respell"),
+    [
+        ("kimi_k2", whole_kv_b),
+        ("kimi_k2", whole_kv_b_and_halves),
+        ("mixtral", single_experts),
+        ("gemma3", ollama_gemma3),
+        ("qwen3_5", ollama_qwen3_5),
+        ("gpt_oss", ollama_gpt_oss),
+    ],
+)
+def test_older_files_and_those_of_ollama_give_the_same_logits(name, respell, converted, tmp_path):
+    folder, file = converted[name]
+    architecture, metadata, tensors = read_gguf(file)
+    architecture = respell(metadata, tensors) or architecture
+    respelled = write_gguf(tmp_path / "model.gguf", architecture, metadata, tensors)
+    assert_close(tiny.logits(file, TOKENS), tiny.logits(respelled, TOKENS, context=128), folder)
+
+
+@pytest.mark.parametrize("type_name", ["Q8_0", "Q4_0"])
+@pytest.mark.parametrize("name", ["granitemoe", "gpt_oss", "deepseek_v3-yarn", "qwen3_5_text"])
+def test_a_quantized_file_matches_its_decoded_weights_at_every_budget(name, type_name, converted, tmp_path):
+    architecture, metadata, tensors = read_gguf(converted[name][1])
+    blocks = {
+        key: quantized(values, type_name)
+        for key, values in tensors.items()
+        if key.endswith(".weight") and values.ndim > 1 and values.shape[-1] % 32 == 0 and "gate_inp" not in key
+    }
+    block_type = gguf.GGMLQuantizationType[type_name]
+    decoded = {key: gguf.quants.dequantize(tensor.data, block_type) for key, tensor in blocks.items()}
+    file = write_gguf(tmp_path / "blocks.gguf", architecture, metadata, tensors | blocks)
+    reference = tiny.logits(write_gguf(tmp_path / "decoded.gguf", architecture, metadata, tensors | decoded), TOKENS)
+
+    logits = tiny.logits(file, TOKENS, context=128)
+    assert np.median(tiny.kl(reference, logits)) < 1e-3
+    assert np.median(tiny.kl(reference, decoded_logits(file))) < 1e-3
+    assert np.array_equal(logits, tiny.logits(file, TOKENS, context=128, memory=tiny.planner(file).minimum(128)))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama-fused", ALL_LINEAR),
+        ("granite", {"target_modules": ["k_proj", "lm_head"], "modules_to_save": ["q_proj"]}),
+        ("gemma3_text", {"target_modules": ["q_proj"], "modules_to_save": ["input_layernorm"]}),
+        ("qwen3_5", ALL_LINEAR),
+        ("qwen3_5_text", {"target_modules": ["q_proj"], "modules_to_save": ["linear_attn"]}),
+        ("deepseek_v3", {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]}),
+        ("kimi_k2", {"target_modules": ["kv_b_proj"], "r": 40, "lora_alpha": 80}),
+    ],
+)
+def test_a_peft_adapter_gives_what_it_does_in_peft_at_every_budget(name, settings, converted, tmp_path):
+    folder, file = converted[name]
+    expected = trained(folder, tmp_path, **settings)
+    logits = tiny.logits(file, IDS, adapter=tmp_path, context=128)
+    assert tiny.kl(expected, tiny.logits(file, IDS)).mean() > 0.005
+    assert np.median(tiny.kl(expected, logits)) < 1e-4
+    least = tiny.planner(file, adapter=tmp_path).minimum(128)
+    assert np.array_equal(logits, tiny.logits(file, IDS, adapter=tmp_path, context=128, memory=least))
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_5_moe"])
+def test_an_adapter_of_single_experts_applies_to_their_stacks(name, converted, tmp_path):
+    folder, file = converted[name]
+    torch.manual_seed(0)
+    factors = {}
+    for key, matrix in tiny.stored_tensors(folder, r".*\.experts\.[1-3]\.").items():
+        module = f"base_model.model.{key.removesuffix('.weight')}"
+        factors[f"{module}.lora_A.weight"] = 0.1 * torch.randn(4, matrix.shape[1])
+        factors[f"{module}.lora_B.weight"] = 0.1 * torch.randn(matrix.shape[0], 4)
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    expected = tiny.logits(folder, TOKENS, adapter=tmp_path)
+    assert tiny.kl(expected, tiny.logits(file, TOKENS)).mean() > 0.005
+    assert_close(expected, tiny.logits(file, TOKENS, adapter=tmp_path), folder)
+
+
+@pytest.mark.parametrize("policy", ["window", "salient", "spectral"])
+def test_a_kv_limit_rotates_adjacent_pairs_as_it_does_halves(policy, converted):
+    folder, file = converted["granite"]
+    text = tiny.ids(600)
+    options = {"kv_limit": 320, "kv_policy": policy, "context": 640}
+    expected = tiny.logits(folder, text, **options)
+    assert tiny.kl(expected, tiny.logits(file, text))[-100:].mean() > 1e-3
+    assert_close(expected, tiny.logits(file, text, **options), folder)
+
+
+@pytest.mark.parametrize("codec", ["int8", "affine4", "rotated3"])
+def test_a_kv_codec_loses_no_more_with_adjacent_pairs(codec, converted):
+    text = tiny.ids(400)
+    from_safetensors, from_gguf = (
+        tiny.kl(tiny.logits(model, text), tiny.logits(model, text, kv=codec)).mean() for model in converted["mistral"]
+    )
+    assert 0 < from_gguf < 1.3 * from_safetensors
