@@ -10,7 +10,8 @@ import pytest
 import tiny
 import torch
 from comparisons import assert_close
-from gguf_files import quantized, read_gguf, write_gguf
+from gguf_files import Blocks, quantized, read_gguf, write_gguf
+from gpu_models import DEVICE
 from llama_cpp_converter import convert
 from peft_adapters import ALL_LINEAR, IDS, trained
 from safetensors.torch import load_file, save_file
@@ -206,8 +207,17 @@ def test_older_files_and_those_of_ollama_give_the_same_logits(name, respell, con
     assert_close(tiny.logits(file, TOKENS), tiny.logits(respelled, TOKENS, context=128), folder)
 
 
-@pytest.mark.parametrize("type_name", ["Q8_0", "Q4_0"])
-@pytest.mark.parametrize("name", ["granitemoe", "gpt_oss", "deepseek_v3-yarn", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    ("name", "type_name"),
+    [
+        ("granitemoe", "Q8_0"),
+        ("qwen3_5_moe", "Q4_0"),
+        ("qwen3_5_text", "Q8_0"),
+        ("deepseek_v3", "Q4_0"),
+        ("deepseek_v3-yarn", "Q8_0"),
+        ("gpt_oss", "MXFP4"),
+    ],
+)
 def test_a_quantized_file_matches_its_decoded_weights_at_every_budget(name, type_name, converted, tmp_path):
     architecture, metadata, tensors = read_gguf(converted[name][1])
     blocks = {
@@ -224,6 +234,24 @@ def test_a_quantized_file_matches_its_decoded_weights_at_every_budget(name, type
     assert np.median(tiny.kl(reference, logits)) < 1e-3
     assert np.median(tiny.kl(reference, decoded_logits(file))) < 1e-3
     assert np.array_equal(logits, tiny.logits(file, TOKENS, context=128, memory=tiny.planner(file).minimum(128)))
+
+
+def test_nvfp4_takes_a_scale_for_each_matrix_and_for_each_expert(converted, tmp_path):
+    architecture, metadata, tensors = read_gguf(converted["glm4_moe"][1])
+    random = np.random.default_rng(0)
+    stored, decoded = {}, {}
+    for module in ("blk.0.attn_output", "blk.1.ffn_down_exps"):
+        *rows, columns = tensors[f"{module}.weight"].shape
+        blocks = random.integers(0, 256, (*rows, columns // 64, 36), np.uint8)
+        blocks[..., :4] = random.integers(0x30, 0x40, blocks[..., :4].shape)  # E4M3 scales from 0.5 to 2
+        blocks = blocks.reshape(*rows, -1)
+        scales = random.uniform(0.01, 0.05, rows[:-1] or 1).astype(np.float32)
+        stored |= {f"{module}.weight": Blocks("NVFP4", blocks), f"{module}.scale": scales}
+        unscaled = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType.NVFP4)
+        decoded[f"{module}.weight"] = (unscaled.T * scales).T
+    reference = tiny.logits(write_gguf(tmp_path / "decoded.gguf", architecture, metadata, tensors | decoded), TOKENS)
+    logits = tiny.logits(write_gguf(tmp_path / "blocks.gguf", architecture, metadata, tensors | stored), TOKENS)
+    assert np.median(tiny.kl(reference, logits)) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -246,6 +274,13 @@ def test_a_peft_adapter_gives_what_it_does_in_peft_at_every_budget(name, setting
     assert np.median(tiny.kl(expected, logits)) < 1e-4
     least = tiny.planner(file, adapter=tmp_path).minimum(128)
     assert np.array_equal(logits, tiny.logits(file, IDS, adapter=tmp_path, context=128, memory=least))
+
+
+@pytest.mark.parametrize(("name", "module"), [("mistral", "k_proj"), ("qwen3_5", "out_proj"), ("kimi_k2", "kv_b_proj")])
+def test_the_gpu_back_end_follows_the_stored_order_too(name, module, converted, tmp_path):
+    folder, file = converted[name]
+    expected = trained(folder, tmp_path, target_modules=[module], lora_alpha=40)
+    assert np.median(tiny.kl(expected, tiny.logits(file, IDS, adapter=tmp_path, device=DEVICE))) < 2e-4
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_5_moe"])
