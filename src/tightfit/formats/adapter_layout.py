@@ -51,7 +51,7 @@ def transpositions(adapter: Adapter, config: Config) -> Iterator[Transposition]:
 def _reorderings(config: Config) -> dict[str, _Reordering]:
     """Returns the modules and parameters that are not stored in transformers' order, by their names in a layer."""
     conventions = Conventions.of(config)
-    reorderings = {}
+    reorderings: dict[str, _Reordering] = {}
     if conventions.adjacent_rope_pairs:
         pairs = _Reordering(rows=2, columns=config.integer("head_dim") // 2)
         reorderings |= {"self_attn.q_proj": pairs, "self_attn.k_proj": pairs}
