@@ -230,9 +230,10 @@ def test_a_quantized_file_matches_its_decoded_weights_at_every_budget(name, type
     file = write_gguf(tmp_path / "blocks.gguf", architecture, metadata, tensors | blocks)
     reference = tiny.logits(write_gguf(tmp_path / "decoded.gguf", architecture, metadata, tensors | decoded), TOKENS)
 
+    assert np.median(tiny.kl(reference, tiny.logits(file, TOKENS, device=DEVICE))) < 2e-4
     logits = tiny.logits(file, TOKENS, context=128)
-    assert np.median(tiny.kl(reference, logits)) < 1e-3
-    assert np.median(tiny.kl(reference, decoded_logits(file))) < 1e-3
+    for on_cpu in (logits, decoded_logits(file)):  # its kernels round activations to int8, which tips some routers
+        assert np.median(tiny.kl(reference, on_cpu)) < 1e-2
     assert np.array_equal(logits, tiny.logits(file, TOKENS, context=128, memory=tiny.planner(file).minimum(128)))
 
 
