@@ -1,13 +1,17 @@
 """GGUF's block types, MLX's widths and NVFP4 on the GPU back end. The `gguf` package is the oracle for blocks."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import gpu_cases as cases
 import ml_dtypes
 import numpy as np
 import pytest
+import tiny
 import torch
-from gpu_models import CUDA, DEVICE, peak_bytes
+from call_counting import counting
+from gguf_files import Blocks, write_gguf
+from gpu_models import CUDA, DEVICE, logits, on_gpu, peak_bytes
 
 from tightfit import ops
 from tightfit.formats.gguf import BLOCK_TYPES
@@ -19,6 +23,7 @@ from tightfit.ops.gpu.torch_matmul import TorchMatmul
 pytest.importorskip("triton")
 from triton.runtime.interpreter import InterpreterBuilder
 
+from tightfit.memory.offloaded_experts import OffloadedExperts
 from tightfit.ops.gpu.kernels.gguf_blocks import BLOCK_LOADERS
 from tightfit.ops.gpu.matmul_launcher import has_kernel
 from tightfit.ops.gpu.triton_backend import TritonBackend
@@ -173,3 +178,59 @@ def test_each_decoders_temporaries_fit_the_workspace(rig):
         for slice in slices:
             eager.dequantize(slice, every_row)
     assert 4 * BLOCK_FLOATS < 16 * peak_bytes(profile) < WORKSPACE / 2
+
+
+def write_moe(folder, width, types):
+    """Writes a one-layer MoE of random blocks, and its twin in F32. `types` has the type of each quantized tensor."""
+    random, experts = np.random.default_rng(0), 4
+    shapes = {"token_embd": (16, width), "output": (16, width), "blk.0.attn_output": (width, 32)}
+    shapes |= {f"blk.0.attn_{name}": (32, width) for name in "qkv"}
+    shapes |= {f"blk.0.ffn_{name}_exps": (experts, width, width) for name in ("gate", "up", "down")}
+    norms = {"output_norm": width, "blk.0.attn_norm": width, "blk.0.ffn_norm": width}
+    norms |= {"blk.0.attn_q_norm": 32, "blk.0.attn_k_norm": 32}
+    floats = {f"{name}.weight": np.ones(size, np.float32) for name, size in norms.items()}
+    floats["blk.0.ffn_gate_inp.weight"] = random.standard_normal((experts, width), np.float32)
+    quantized, decoded = dict(floats), dict(floats)
+    for name, (*rows, columns) in shapes.items():
+        type = types[name.removeprefix("blk.0.")]
+        data = cases.random_blocks(random, type, np.prod(rows), columns).reshape(*rows, -1)
+        quantized[f"{name}.weight"] = Blocks(type.upper(), data)
+        decoded[f"{name}.weight"] = cases.decode_blocks(type, data)
+
+    keys = {"block_count": 1, "context_length": 64, "embedding_length": width, "feed_forward_length": width}
+    keys |= {"attention.head_count": 1, "attention.key_length": 32, "attention.layer_norm_rms_epsilon": 1e-5}
+    keys |= {"expert_count": experts, "expert_used_count": 2, "expert_feed_forward_length": width}
+    metadata = {f"qwen3moe.{key}": value for key, value in keys.items()}
+    return (
+        write_gguf(folder / "quantized.gguf", "qwen3moe", metadata, quantized),
+        write_gguf(folder / "decoded.gguf", "qwen3moe", metadata, decoded),
+    )
+
+
+def test_a_quantized_moe_gives_the_cpus_logits_wherever_its_experts_are(monkeypatch, tmp_path):
+    """Its types are mixed, and some have no kernel. The interpreter is too slow for a model as wide as a K-quant."""
+    width = 256 if CUDA else 32
+    types = {"token_embd": "iq4_nl", "attn_q": "q4_1", "attn_k": "q5_1", "attn_v": "q8_0", "attn_output": "q4_1"}
+    types |= {"output": "q5_0", "ffn_gate_exps": "mxfp4", "ffn_up_exps": "q4_0", "ffn_down_exps": "q8_0"}
+    if CUDA:
+        types |= {"attn_q": "iq2_s", "ffn_gate_exps": "iq4_xs", "ffn_up_exps": "q4_k", "ffn_down_exps": "q6_k"}
+    quantized, decoded = write_moe(tmp_path, width, types)
+    ids = [3, 14, 1, 5, 9]
+    monkeypatch.setattr("tightfit.ops.gpu.discovery.open_backend", TritonBackend)
+    captures = counting(monkeypatch, TritonBackend, "capture")
+
+    def run(planner, plan):
+        with closing(planner.load_runner(plan)) as stage:
+            return logits(stage, ids, 2), stage.store.experts
+
+    on_cpu, planner = tiny.planner(decoded), on_gpu(quantized)
+    expected, _ = run(on_cpu, on_cpu.plan(64))
+    plan = planner.plan(64)
+    resident, _ = run(planner, plan)
+    tolerance = 3e-2 if CUDA else 2e-3  # attention is in float16
+    np.testing.assert_allclose(resident, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+    tight = replace(plan, slots=plan.slots.scaled(2, min_largest=2), host=plan.host._replace(slots=plan.slots))
+    offloaded, experts = run(planner, tight)
+    assert isinstance(experts, OffloadedExperts) and len(captures) == 2
+    np.testing.assert_array_equal(offloaded, resident)
