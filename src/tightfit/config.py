@@ -68,7 +68,7 @@ class EngineConfig:
         MODEL,
         "text",
         "auto|none",
-        "Whether the model's generation_config.json sets the sampling defaults.  [default: auto]",
+        "Whether generation_config.json or the GGUF file sets the sampling defaults.  [default: auto]",
     )
 
     memory: int | str | None = _option(

@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from functools import partial
 from pathlib import Path
@@ -31,7 +31,7 @@ from tightfit.checkpoint.remote.retry import RangesNotSupported, RetryPolicy, ex
 from tightfit.checkpoint.source import AUTO_DISK_CAP, LocalFolder, RemoteShards
 from tightfit.checkpoint.tensor_index import INDEX_FILE
 from tightfit.errors import CheckpointError
-from tightfit.platform.files import FileSet, LocalFiles
+from tightfit.platform.files import CACHE_BLOCK_BYTES, FileSet, LocalFiles
 from tightfit.sizes import MB, MIB, format_size
 
 T = TypeVar("T")
@@ -132,7 +132,9 @@ class HubRepo:
         size = min(size, self._sizes[file] - offset)
         if size <= 0:
             return b""
-        buffer = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))  # a mapping is aligned for the cache's direct I/O
+        # For the cache's direct I/O, each block of the file must be aligned in memory. A mapping's start is.
+        padding = offset % CACHE_BLOCK_BYTES
+        buffer = memoryview(mmap.mmap(-1, padding + size, mmap.MAP_PRIVATE))[padding:]
         if self._cached_ranges is None:
             self._fetch_uncached(self._prefix + file, offset, buffer)
         else:
@@ -209,7 +211,11 @@ class HubRepo:
             hub.snapshot_download, self.name, revision=revision, allow_patterns=[], tqdm_class=_HiddenProgressBar
         )
         with _limit_hub_library(), self._retry.detect_connectivity():
-            return Path(str(self._retry(resolve)))
+            snapshot = Path(str(self._retry(resolve)))
+        # Offline, the folder must exist, and a GGUF model that is fetched by the range puts no file there.
+        with suppress(OSError):
+            snapshot.mkdir(parents=True, exist_ok=True)
+        return snapshot
 
     def _open_cache(self) -> CachedRanges | None:
         """Opens the disk cache if there is a cap. It knows a model by `name`, so one GGUF type can evict another."""

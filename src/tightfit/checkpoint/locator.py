@@ -150,4 +150,5 @@ def _open_gguf(source: CheckpointSource, file: str, *, name: str) -> LocatedMode
     source = source.narrowed(split_names(file), name)
     gguf = GgufModel(source, file, name=name)
     gguf.require_language_model()
+    gguf.require_supported_types()
     return LocatedModel(source, gguf)

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.formats.gguf import BLOCK_TYPES
 from tightfit.memory import bandwidth_probe
 from tightfit.memory.cost_model import ASSUMED_BANDWIDTH, Bandwidth, read_bytes_per_token, token_seconds
 from tightfit.memory.planner import MemoryPlan
 from tightfit.sizes import MB
 
 _MIN_PROBE_BYTES = 16 * MB
-_FOUR_BIT_TYPES = {"u4", "e2m1"}
+# These are unpacked before they are multiplied, so the probe of 4-bit weights is nearer to their speed than bf16's.
+_PACKED_TYPES = {"u2", "u3", "u4", "u5", "u6", "e2m1", *BLOCK_TYPES} - {"q8_0"}
 _DISK_BOUND_SLOWDOWN = 1.5  # a plan is limited by the disk if reading makes a token take this many times as long
 
 
@@ -35,8 +37,8 @@ def estimate_speed(planner: MemoryPlanner, plan: MemoryPlan) -> SpeedEstimate:
     checkpoint = planner.spec.checkpoint
     probe_bytes = max(_MIN_PROBE_BYTES, min(planner.budget.bytes - plan.overhead_bytes, plan.arena_bytes))
 
-    has_four_bit_weights = bool(weight_map.types & _FOUR_BIT_TYPES)
-    memory_speed = bandwidth_probe.memory_speed(planner.spec.device, probe_bytes, has_four_bit_weights)
+    has_packed_weights = bool(weight_map.types & _PACKED_TYPES)
+    memory_speed = bandwidth_probe.memory_speed(planner.spec.device, probe_bytes, has_packed_weights)
     disk_speed = None
     if read_bytes_per_token(weight_map, plan) and not checkpoint.remote_shards.bytes:
         disk_speed = _measure_disk_speed(checkpoint, probe_bytes)

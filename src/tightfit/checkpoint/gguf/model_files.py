@@ -11,6 +11,7 @@ from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.gguf.field_reader import FieldReader
 from tightfit.checkpoint.gguf.header import MAX_TENSORS, GgufHeader, read_header
 from tightfit.checkpoint.gguf.splits import split_names
+from tightfit.checkpoint.gguf.tensor_types import UNSUPPORTED_TYPES
 from tightfit.checkpoint.safetensors import TensorInfo
 from tightfit.checkpoint.source import CheckpointSource
 from tightfit.errors import CheckpointError
@@ -82,6 +83,14 @@ class GgufModel:
         if not self.tensors:
             holds = "only a vocabulary" if "tokenizer.ggml.tokens" in self._first.arrays else "only metadata"
             raise CheckpointError(f"{self.name} holds {holds}, and no weights. {instead}")
+
+    def require_supported_types(self) -> None:
+        for tensor in self.tensors:
+            if tensor.dtype in UNSUPPORTED_TYPES:
+                raise CheckpointError(
+                    f"{self.name}: {tensor.name} has the type {tensor.dtype}, which is not supported. "
+                    "Use a file of another type, such as Q4_K_M or IQ2_M."
+                )
 
     def _add_tensors(self, header: GgufHeader, file_number: int) -> None:
         self.tensors += [tensor._replace(extent=tensor.extent._replace(file=file_number)) for tensor in header.tensors]

@@ -63,6 +63,8 @@ GRID_LIBRARY_BYTES = 8_000_000
 
 REUSED_TYPES = frozenset(TENSOR_TYPES[type_id].name for type_id in (41, 42, 43))
 """The types whose ids forks also give to types of their own. Only a tensor's size tells them apart."""
+UNSUPPORTED_TYPES = frozenset({"Q8_1", "Q8_K", "Q1_0", "Q2_0", "F8_E4M3"})
+"""The quantized types of llama.cpp for which there are no kernels."""
 
 _RETIRED_TYPES = {4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
 _BITNET_TYPES = {36: "I2_S", 37: "TL1", 38: "TL2"}
