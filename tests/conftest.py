@@ -85,7 +85,11 @@ def quantize():
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory, quantize):
-    """A family's tiny checkpoint, in bf16, int4 or one of `packers.FORMATS`. They are shared: do not change them."""
+    """A family's tiny checkpoint, in bf16, int4 or one of `packers.FORMATS`. They are shared: do not change them.
+
+    llama and mixtral also come as GGUF files in Q4_0, with other weights.
+    """
+    import gguf_llama
     import packers
     import tiny
 
@@ -94,6 +98,10 @@ def checkpoints(tmp_path_factory, quantize):
     def get(family, precision="bf16"):
         folder = root / f"{family}-{precision}"
         if folder.exists():
+            return folder
+        if precision == "gguf":
+            experts = {"llama": 0, "mixtral": 5}[family]
+            gguf_llama.save_gguf(folder / "Tiny.gguf", "Q4_0", vocab_size=tiny.VOCABULARY, width=128, experts=experts)
             return folder
         if precision in packers.FORMATS:
             source = tiny.save(root / f"{folder.name}-source", family, **packers.shapes(precision))

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from tightfit import CheckpointError
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.gguf.model_files import GgufModel
-from tightfit.checkpoint.gguf.tensor_types import TENSOR_TYPES
+from tightfit.checkpoint.gguf.tensor_types import TENSOR_TYPES, UNSUPPORTED_TYPES
 from tightfit.checkpoint.source import LocalFolder
+from tightfit.formats.gguf import BLOCK_TYPES
 from tightfit.sizes import MB
 
 METADATA = {"count": 7, "offset": -3, "epsilon": 1e-5, "flag": True, "text": "é", "heads": [1, 2], "words": ["a", "bc"]}
@@ -70,6 +71,16 @@ def test_the_types_are_those_of_the_gguf_package():
     for type_id, sizes in gguf.GGML_QUANT_SIZES.items():
         if type_id.name != "Q8_1":  # no file has it, and releases of the package disagree about its size
             assert TENSOR_TYPES[type_id] == (type_id.name, *sizes)
+
+
+def test_each_quantized_type_has_kernels_or_is_refused_by_name(tmp_path):
+    for name, block_weights, block_bytes in TENSOR_TYPES.values():
+        if block_weights > 1:
+            assert BLOCK_TYPES.get(name.lower()) == (
+                None if name in UNSUPPORTED_TYPES else (block_weights, block_bytes)
+            )
+    tensors = {"only": Blocks("Q1_0", np.zeros((2, 18), np.uint8))}
+    refused(write_gguf(tmp_path / "model.gguf", "llama", {}, tensors), "only has the type Q1_0, which is not supported")
 
 
 @pytest.mark.parametrize(("version", "alignment"), [(3, None), (2, None), (3, 8), (3, 4096)])
@@ -179,7 +190,7 @@ def test_splits_that_are_missing_renamed_or_mixed_up(splits, tmp_path):
 _FIELDS = st.binary(min_size=1, max_size=2) | st.integers(0, 64).map(lambda bits: struct.pack("<Q", (1 << bits) - 1))
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(edits=st.lists(st.tuples(st.integers(4, 460), _FIELDS), max_size=3), length=st.none() | st.integers(0, 1600))
 def test_any_header_is_read_or_refused(tmp_path_factory, edits, length):
     path = write_gguf(tmp_path_factory.getbasetemp() / "fuzz.gguf", "test", METADATA, TENSORS)

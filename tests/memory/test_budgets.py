@@ -63,6 +63,8 @@ EVERY_KIND = [
     *((family, "bf16") for family in tiny.FAMILIES),
     *((family, "int4") for family in ("llama", "granitemoe", "kimi_k25", "gpt_oss", "gemma3", "qwen3_5_moe")),
     *((family, format) for format, (family, _, _) in packers.FORMATS.items()),
+    ("llama", "gguf"),
+    ("mixtral", "gguf"),
 ]
 
 
