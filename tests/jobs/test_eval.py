@@ -1,5 +1,6 @@
 """`tightfit eval`."""
 
+import json
 import re
 import shutil
 
@@ -8,6 +9,7 @@ import pytest
 import tiny
 import torch
 from commands import tightfit as command
+from gguf_llama import save_gguf, save_safetensors
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import normalizers, processors
@@ -106,6 +108,21 @@ def test_another_vocabulary_is_refused(llama, prose, tmp_path):
     tokenizer.save(str(other / "tokenizer.json"))
     with pytest.raises(tightfit.TightfitError, match="encode this text differently"):
         job(prose, llama, other)
+
+
+def test_a_gguf_file_may_split_text_unlike_its_original_but_not_give_tokens_other_meanings(prose, tmp_path, caplog):
+    model, original = save_gguf(tmp_path / "model.gguf"), save_safetensors(tmp_path / "original")
+    path = original / "tokenizer.json"
+    tokenizer = json.loads(path.read_text()) | {"normalizer": {"type": "Lowercase"}}
+    path.write_text(json.dumps(tokenizer))
+    assert job(prose, model, original).run().kl < 1e-4
+    assert "split this text differently" in caplog.text
+
+    ids = tokenizer["model"]["vocab"]
+    ids["e"], ids["t"] = ids["t"], ids["e"]
+    path.write_text(json.dumps(tokenizer))
+    with pytest.raises(tightfit.TightfitError, match="encode this text differently"):
+        job(prose, model, original)
 
 
 @pytest.mark.parametrize(
