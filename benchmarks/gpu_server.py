@@ -1,9 +1,9 @@
 """Builds, tests and benchmarks the GPU back end on a server that has no network.
 
 The server needs a C++ compiler, CMake, ninja, and these Python packages: scikit-build-core, nanobind, torch,
-transformers, accelerate, pytest, pytest-xdist, hypothesis, psutil, tiktoken, typer and xxhash. Nothing is installed
-into its Python. Each step's output goes to the terminal and to a file in --out as it comes, so a run that is cut off
-keeps what it found.
+transformers, accelerate, gguf, pytest, pytest-xdist, hypothesis, psutil, tiktoken, typer and xxhash. Nothing is
+installed into its Python. Each step's output goes to the terminal and to a file in --out as it comes, so a run that is
+cut off keeps what it found.
 """
 
 import argparse
@@ -15,7 +15,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTS = ["tests/ops/test_gpu.py", "tests/ops/test_gpu_graphs.py", "tests/ops/test_gpu_kernels.py"]
+TESTS = [
+    "tests/ops/test_gpu.py",
+    "tests/ops/test_gpu_graphs.py",
+    "tests/ops/test_gpu_kernels.py",
+    "tests/ops/test_gpu_weight_types.py",
+]
 TRIALS = ["resident", "offloaded", "gptq"]
 
 

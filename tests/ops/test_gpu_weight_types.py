@@ -3,8 +3,8 @@
 from contextlib import closing
 from dataclasses import replace
 
+import gguf
 import gpu_cases as cases
-import ml_dtypes
 import numpy as np
 import pytest
 import tiny
@@ -150,8 +150,8 @@ def test_safetensors_nvfp4_decodes_exactly(role, apply, rig):
     factor = np.float32([0.37])
     data = codes[:, ::2] | codes[:, 1::2] << 4
     (slice,) = rig.pack((5, 96, {"data": ("e2m1", data), "scales": ("e4m3", scales), role: ("f32", factor)}), group=16)
-    by_group = apply(scales.view(ml_dtypes.float8_e4m3fn).astype(np.float32), factor)
-    expected = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) * by_group.repeat(16, 1)
+    by_group = apply(torch.from_numpy(scales).view(torch.float8_e4m3fn).float().numpy(), factor)
+    expected = np.float32(gguf.quants.MXFP4.kvalues)[codes] / 2 * by_group.repeat(16, 1)
     np.testing.assert_array_equal(embedding_rows(rig, slice, range(5)), expected)
     assert not has_kernel(slice)
 

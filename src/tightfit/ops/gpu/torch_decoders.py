@@ -44,7 +44,7 @@ def _ue4m3_values() -> ArrayLike:
 
 def _sign_rows(patterns: ArrayLike) -> ArrayLike:
     """Returns eight signs for each pattern of eight bits. A set bit is -1."""
-    return 1 - 2 * (np.reshape(patterns, (-1, 1)) >> np.arange(8) & 1)
+    return np.where(np.reshape(patterns, (-1, 1)) >> np.arange(8) & 1, -1, 1)
 
 
 _e2m1 = _LookupTable(lambda: np.concatenate([_E2M1_MAGNITUDES, -_E2M1_MAGNITUDES]))
@@ -227,7 +227,7 @@ def _xxs_values(points: Tensor, words: Tensor, scale: Tensor, unit: float) -> Te
 
 def _iq2_xxs(blocks: Tensor) -> Tensor:
     scale, body = _parts(blocks, 2, 64)
-    index_words, words = _read(body, torch.int32).unflatten(1, (8, 2)).unbind(2)
+    index_words, words = _read(body, torch.int32).view(-1, 8, 2).unbind(2)
     return _xxs_values(_iq2_xxs_grid(_unpack(index_words, 8, count=4)), words, scale, unit=0.25)
 
 

@@ -1,5 +1,8 @@
 """Matmuls in eager torch: a block of a weight's rows is dequantized to float32, and then multiplied."""
 
+import operator
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -11,7 +14,10 @@ from tightfit.ops.gpu_layout import GpuSlice
 from tightfit.ops.linalg import blocks
 
 _ZERO_CODES = {"u4": 8, "u8": 128}
-_GLOBAL_OPERATIONS = {"global_scale": torch.mul, "global_divisor": torch.div}
+_GLOBAL_OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "global_scale": operator.mul,
+    "global_divisor": operator.truediv,
+}
 
 
 class TorchMatmul:
