@@ -42,7 +42,7 @@ struct Matrix {
   Offset offset = Offset::none;
   const Byte* offsets = nullptr;        // typed and laid out as the scales are
   const std::int32_t* order = nullptr;  // act-order: the input column for each stored column
-  const Codebook* codebook = nullptr;   // an I-quant's grid
+  const Byte* grid = nullptr;           // an I-quant's grid, as int8. IQ1's counts in eighths
   const Byte* global_scale = nullptr;   // NVFP4: a float32 that multiplies every scale
   bool global_divides = false;          // or divides it
 

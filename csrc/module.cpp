@@ -8,7 +8,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
-#include "codebook.h"
 #include "delta_net.h"
 #include "kv_encoding.h"
 #include "linalg.h"
@@ -199,7 +198,7 @@ void make_slice(Slice* self, const Memory& memory, Type type, Size rows, Size co
                 Size column, MaybeOffset scales, Type scale_type, Size group, Size span,
                 Size first_row, MaybeOffset biases, MaybeOffset bias, Type bias_type,
                 Packing packing, MaybeOffset zero_points, MaybeOffset group_of, Size spare,
-                MaybeOffset global_scale, MaybeOffset global_divisor, const Codebook* codebook) {
+                MaybeOffset global_scale, MaybeOffset global_divisor, const Memory* grid) {
   const auto at = [&](MaybeOffset offset, Size size) {
     return offset ? memory.at(*offset, size).data() : nullptr;
   };
@@ -210,7 +209,7 @@ void make_slice(Slice* self, const Memory& memory, Type type, Size rows, Size co
   Matrix w{type, rows, columns, nullptr, scale_type, group, nullptr, span, first_row % span};
   w.data = at(data, rows * w.row_bytes()), w.scales = at(scales, w.scale_bytes());
   if (biases) w.offset = Offset::bias, w.offsets = at(biases, w.scale_bytes());
-  w.codebook = codebook;
+  if (grid) w.grid = grid->at(0, traits_of(type).grid_bytes).data();
   w.global_scale = at(global_divisor ? global_divisor : global_scale, sizeof(float));
   w.global_divides = global_divisor.has_value();
   require_valid(w);
@@ -288,10 +287,6 @@ NB_MODULE(_native, m) {
   m.def("block_size", [](Type type) {
     return std::pair(traits_of(type).block_columns, traits_of(type).block_bytes);
   });
-  nb::class_<Codebook>(m, "Codebook")
-      .def("__init__", [](Codebook* self, Type type, const Array<const std::int8_t, 2>& grid) {
-        new (self) Codebook(make_codebook(type, {grid.data(), grid.size()}));
-      });
   nb::enum_<Packing>(m, "Packing")
       .value("rows", Packing::rows)
       .value("split", Packing::split)
@@ -396,7 +391,7 @@ NB_MODULE(_native, m) {
            "span"_a = 1, "first_row"_a = 0, "biases"_a = nb::none(), "bias"_a = nb::none(),
            "bias_type"_a = Type::f32, "packing"_a = Packing::rows, "zero_points"_a = nb::none(),
            "group_of"_a = nb::none(), "spare"_a = 0, "global_scale"_a = nb::none(),
-           "global_divisor"_a = nb::none(), "codebook"_a = nb::none(), nb::keep_alive<1, 2>(),
+           "global_divisor"_a = nb::none(), "grid"_a = nb::none(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 21>())
       .def_prop_ro("reordered", [](const Slice& slice) { return slice.matrix.order != nullptr; })
       .def("add_adapter", add_adapter, nb::keep_alive<1, 2>());

@@ -128,7 +128,7 @@ void require_valid(const Matrix& w) {
   require(w.columns % traits.block_columns == 0, "a row must be a whole number of blocks");
   require(scales_fit(w),
           "the scales do not fit the type, or a group is not a multiple of 32 columns");
-  require(!traits.grid_entries || w.codebook, "an I-quant needs its codebook");
+  require(!traits.grid_bytes || w.grid, "an I-quant needs its grid");
   require(!w.global_scale || w.type == Type::nvfp4 || w.type == Type::e2m1_by_16,
           "only NVFP4 has a global scale");
   require(w.type < Type::u2 || w.type > Type::u6 || (w.offsets && w.columns % w.group == 0),

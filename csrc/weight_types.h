@@ -35,7 +35,7 @@ struct TypeTraits {
   Size block_columns, block_bytes;  // a row is a whole number of blocks
   Scaling scaling;
   int zero = 0;  // the code that stands for 0 in a matrix that may have offsets, but has none
-  Size grid_entries = 0, grid_width = 0;  // an I-quant's codes number the entries of a grid
+  Size grid_bytes = 0;  // an I-quant's codes number the entries of a grid, each of 4 or 8 bytes
 };
 
 constexpr TypeTraits kTypes[] = {
@@ -71,13 +71,13 @@ constexpr TypeTraits kTypes[] = {
     {Type::iq4_xs, "iq4_xs", 256, 136, Scaling::in_blocks},
     {Type::mxfp4, "mxfp4", 32, 17, Scaling::in_blocks},
     {Type::nvfp4, "nvfp4", 64, 36, Scaling::in_blocks},
-    {Type::iq3_s, "iq3_s", 256, 110, Scaling::in_blocks, 0, 512, 4},
-    {Type::iq3_xxs, "iq3_xxs", 256, 98, Scaling::in_blocks, 0, 256, 4},
-    {Type::iq2_s, "iq2_s", 256, 82, Scaling::in_blocks, 0, 1024, 8},
-    {Type::iq2_xs, "iq2_xs", 256, 74, Scaling::in_blocks, 0, 512, 8},
-    {Type::iq2_xxs, "iq2_xxs", 256, 66, Scaling::in_blocks, 0, 256, 8},
-    {Type::iq1_s, "iq1_s", 256, 50, Scaling::in_blocks, 0, 2048, 8},
-    {Type::iq1_m, "iq1_m", 256, 56, Scaling::in_blocks, 0, 2048, 8},
+    {Type::iq3_s, "iq3_s", 256, 110, Scaling::in_blocks, 0, 512 * 4},
+    {Type::iq3_xxs, "iq3_xxs", 256, 98, Scaling::in_blocks, 0, 256 * 4},
+    {Type::iq2_s, "iq2_s", 256, 82, Scaling::in_blocks, 0, 1024 * 8},
+    {Type::iq2_xs, "iq2_xs", 256, 74, Scaling::in_blocks, 0, 512 * 8},
+    {Type::iq2_xxs, "iq2_xxs", 256, 66, Scaling::in_blocks, 0, 256 * 8},
+    {Type::iq1_s, "iq1_s", 256, 50, Scaling::in_blocks, 0, 2048 * 8},
+    {Type::iq1_m, "iq1_m", 256, 56, Scaling::in_blocks, 0, 2048 * 8},
     {Type::tq1_0, "tq1_0", 256, 54, Scaling::in_blocks},
     {Type::tq2_0, "tq2_0", 256, 66, Scaling::in_blocks},
 
@@ -102,16 +102,5 @@ constexpr int zero_of(Type type) { return traits_of(type).zero; }
 constexpr Size bits_of(Type type) {
   return 8 * traits_of(type).block_bytes / traits_of(type).block_columns;
 }
-
-// An I-quant's grid, in the form that the kernels read. An entry is four or eight weights, and the
-// weights of a whole grid take at most eight values.
-struct Codebook {
-  static constexpr int kZero = 64;
-
-  // Byte i of an entry holds the number of weight i's value in its low nibble, and the number of
-  // weight i + 4's in its high one. Values are numbered in rising order.
-  std::uint32_t entries[2048];
-  Byte codes[16];  // kZero plus each value, and then kZero minus each
-};
 
 }  // namespace tightfit

@@ -62,12 +62,33 @@ TF_INLINE I load_quads(const Byte* const* from, Size offset) {
   return (I)_mm256_set_m128i(load<__m128i>(from[4] + offset), load<__m128i>(from[0] + offset));
 }
 
-// Single loads, with the indices passed through memory, beat the gather instruction on most CPUs.
-TF_INLINE U gather(const std::uint32_t* table, U index) {
-  std::uint32_t stored[kLanes];
-  store(stored, index);
-  asm("" : "+m"(stored));
-  return vector_of<U>([&](int lane) { return table[stored[lane]]; });
+// Loads that merge as they go beat the gather instruction on most CPUs.
+TF_INLINE U gather_words(const Byte* table, const std::uint32_t* index) {
+  const auto word = [&](int lane) {
+    return _mm_set_ss(load<float>(table + 4 * Size(index[lane])));
+  };
+  const auto four = [&](int lane) {
+    const __m128 two = _mm_insert_ps(word(lane), word(lane + 1), 0x10);
+    return _mm_insert_ps(_mm_insert_ps(two, word(lane + 2), 0x20), word(lane + 3), 0x30);
+  };
+  return (U)_mm256_set_m128(four(4), four(0));
+}
+
+TF_INLINE TwoVectors gather_pairs(const Byte* table, const std::uint32_t* index) {
+  const auto pair = [&](int lane) { return load<double>(table + 8 * Size(index[lane])); };
+  const auto two = [&](int lane) { return (__m128)_mm_set_pd(pair(lane + 1), pair(lane)); };
+  const F a = _mm256_set_m128(two(4), two(0)), b = _mm256_set_m128(two(6), two(2));
+  return {_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xdd)};
+}
+
+TF_INLINE U with_signs(U bytes, U signs) {
+  return (U)_mm256_sign_epi8((__m256i)bytes, (__m256i)signs);
+}
+
+TF_INLINE U times(U words, std::uint32_t factor) {
+  U factors = factor - U{};
+  asm("" : "+x"(factors));
+  return words * factors;
 }
 
 TF_INLINE F load_bf16(const Byte* from) {

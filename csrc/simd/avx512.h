@@ -48,8 +48,27 @@ TF_INLINE I load_quads(const Byte* const* from, Size offset) {
   return (I)quads;
 }
 
-TF_INLINE U gather(const std::uint32_t* table, U index) {
-  return (U)_mm512_i32gather_epi32((__m512i)index, table, 4);
+TF_INLINE U gather_words(const Byte* table, const std::uint32_t* index) {
+  return (U)_mm512_i32gather_epi32(load<__m512i>(index), table, 4);
+}
+
+TF_INLINE TwoVectors gather_pairs(const Byte* table, const std::uint32_t* index) {
+  const __m512i a = _mm512_i32gather_epi64(load<__m256i>(index), table, 8);
+  const __m512i b = _mm512_i32gather_epi64(load<__m256i>(index + 8), table, 8);
+  const I even = 2 * lane_numbers();
+  return {(F)_mm512_permutex2var_epi32(a, (__m512i)even, b),
+          (F)_mm512_permutex2var_epi32(a, (__m512i)(even + 1), b)};
+}
+
+TF_INLINE U with_signs(U bytes, U signs) {
+  return (U)_mm512_mask_sub_epi8((__m512i)bytes, _mm512_movepi8_mask((__m512i)signs), __m512i{},
+                                 (__m512i)bytes);
+}
+
+TF_INLINE U times(U words, std::uint32_t factor) {
+  U factors = factor - U{};
+  asm("" : "+v"(factors));
+  return words * factors;
 }
 
 TF_INLINE F load_bf16(const Byte* from) {

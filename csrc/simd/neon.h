@@ -39,9 +39,21 @@ TF_INLINE void transpose(I (&m)[kLanes]) {
 
 TF_INLINE I load_quads(const Byte* const* from, Size offset) { return load<I>(from[0] + offset); }
 
-TF_INLINE U gather(const std::uint32_t* table, U index) {
-  return vector_of<U>([&](int lane) { return table[index[lane]]; });
+TF_INLINE U gather_words(const Byte* table, const std::uint32_t* index) {
+  return vector_of<U>([&](int lane) { return load<std::uint32_t>(table + 4 * Size(index[lane])); });
 }
+
+TF_INLINE TwoVectors gather_pairs(const Byte* table, const std::uint32_t* index) {
+  const auto pair = [&](int lane) { return load<float32x2_t>(table + 8 * Size(index[lane])); };
+  const float32x4_t a = vcombine_f32(pair(0), pair(1)), b = vcombine_f32(pair(2), pair(3));
+  return {vuzp1q_f32(a, b), vuzp2q_f32(a, b)};
+}
+
+TF_INLINE U with_signs(U bytes, U signs) {
+  return (U)vbslq_s8(vcltzq_s8((int8x16_t)signs), vnegq_s8((int8x16_t)bytes), (int8x16_t)bytes);
+}
+
+TF_INLINE U times(U words, std::uint32_t factor) { return words * factor; }
 
 TF_INLINE F load_bf16(const Byte* from) { return (F)vshll_n_u16(load<uint16x4_t>(from), 16); }
 TF_INLINE F load_f16(const Byte* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }

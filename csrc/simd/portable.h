@@ -46,9 +46,27 @@ TF_INLINE void transpose(I (&m)[kLanes]) {
 // Loads 16 bytes at `offset` from every fourth of the pointers, to fill a vector.
 TF_INLINE I load_quads(const Byte* const* from, Size offset) { return load<I>(from[0] + offset); }
 
-TF_INLINE U gather(const std::uint32_t* table, U index) {
-  return vector_of<U>([&](int lane) { return table[index[lane]]; });
+// Loads each lane's entry from a table of words.
+TF_INLINE U gather_words(const Byte* table, const std::uint32_t* index) {
+  return vector_of<U>([&](int lane) { return load<std::uint32_t>(table + 4 * Size(index[lane])); });
 }
+
+// The same for a table of pairs of words. Returns the first of each pair, and the second.
+TF_INLINE TwoVectors gather_pairs(const Byte* table, const std::uint32_t* index) {
+  const auto words = [&](const Byte* from) {
+    return (F)vector_of<U>(
+        [&](int lane) { return load<std::uint32_t>(from + 8 * Size(index[lane])); });
+  };
+  return {words(table), words(table + 4)};
+}
+
+// Negates each byte whose byte of `signs` is negative. None of those may be 0.
+TF_INLINE U with_signs(U bytes, U signs) {
+  return (U)((Bytes)signs > 127 ? -(Bytes)bytes : (Bytes)bytes);
+}
+
+// A product with a constant. Layers keep the compiler from turning it into many shifts.
+TF_INLINE U times(U words, std::uint32_t factor) { return words * factor; }
 
 TF_INLINE U load_halves(const Byte* from) {
   return vector_of<U>([&](int lane) -> unsigned { return load<std::uint16_t>(from + 2 * lane); });

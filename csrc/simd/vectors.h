@@ -9,7 +9,7 @@
 
 #define TF_INLINE inline __attribute__((always_inline))
 #define TF_INLINE_LAMBDA __attribute__((always_inline))
-#define TF_UNROLL _Pragma("GCC unroll 32")
+#define TF_UNROLL _Pragma("GCC unroll 64")
 
 namespace tightfit {
 namespace {

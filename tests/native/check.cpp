@@ -104,7 +104,8 @@ void multiply(Machine& machine, const Matrix& matrix, std::span<const Phase> pha
 
 void check_matmul(Machine& machine, Type type) {
   const Size group = kGroup * between(1, 4), rows = between(1, 80), tokens = between(1, 15);
-  const Size columns = is_integer(type) ? group * between(1, 14) : between(1, 1200);
+  const Size columns =
+      traits_of(type).block_columns > 1 ? group * between(1, 14) : between(1, 1200);
   const Weights w(type, Type(between(0, 2)), rows, columns, group, zero_of(type) && between(0, 1));
   Floats x(tokens, columns), y(tokens, rows), alone(1, rows), expanded(1, columns);
   // Inputs that int8 groups and bfloat16 both hold exactly leave only the error of summing.
@@ -132,9 +133,81 @@ void check_matmul(Machine& machine, Type type) {
          "a row is dequantized");
 }
 
+// Random blocks, with the values that the portable kernels decode. The Python tests hold those to
+// each format's own library.
+struct Blocks {
+  std::vector<Byte> data, scales, offsets, grid;
+  std::vector<float> values;
+  Matrix matrix;
+
+  Blocks(Type type, Size rows, Size columns) : values(rows * columns), matrix{type, rows, columns} {
+    const TypeTraits& traits = traits_of(type);
+    for (Size i = 0; i < traits.grid_bytes; ++i) grid.push_back(Byte(8 * between(0, 1)));
+    if (traits.scaling == Scaling::e4m3_table) matrix.scale_type = Type::e4m3, matrix.group = 16;
+    if (traits.scaling == Scaling::float_table)
+      matrix.scale_type = Type(between(0, 2)), matrix.group = kGroup;
+    for (Size i = 0; traits.scaling != Scaling::in_blocks && i < rows * matrix.groups(); ++i) {
+      if (matrix.scale_type == Type::e4m3) {
+        scales.push_back(Byte(between(0, 126)));
+      } else {
+        push_number(scales, matrix.scale_type), push_number(offsets, matrix.scale_type);
+      }
+    }
+    data.resize(rows * matrix.row_bytes());
+    for (auto* bytes : {&scales, &offsets, &grid}) bytes->shrink_to_fit();
+    matrix.data = data.data(), matrix.scales = scales.data(), matrix.grid = grid.data();
+    if (!offsets.empty()) matrix.offset = Offset::bias, matrix.offsets = offsets.data();
+    require_valid(matrix);
+
+    // Blocks are drawn again until their scales are finite, and not so large that sums overflow.
+    const Kernels& portable = *supported_kernels().back();
+    for (Size row = 0; row < rows; ++row) {
+      for (bool drawn = false, redrawn = true; redrawn; drawn = true) {
+        redrawn = false;
+        for (Size k = 0; k < columns; k += traits.block_columns) {
+          const auto block = std::span(values).subspan(row * columns + k, traits.block_columns);
+          if (drawn &&
+              std::ranges::all_of(block, [](float value) { return std::abs(value) < 1e20; }))
+            continue;
+          const Size start =
+              row * matrix.row_bytes() + k / traits.block_columns * traits.block_bytes;
+          std::generate_n(&data[start], traits.block_bytes, std::ref(generator));
+          redrawn = true;
+        }
+        portable.dequantize_row(matrix, row, &values[row * columns]);
+      }
+    }
+  }
+};
+
+void check_blocks(Machine& machine, Type type) {
+  const Size rows = between(1, 20), tokens = between(2, 8);
+  const Size columns = round_up(between(1, 1300), traits_of(type).block_columns);
+  const Blocks w(type, rows, columns);
+  Floats x(tokens, columns), y(tokens, rows), alone(1, rows), expanded(1, columns);
+  // With one outlier in each group, these inputs are exact for the largest codes too.
+  for (Size i = 0; i < tokens * columns; ++i) x.values[i] = i % kGroup == 5 ? 127 : between(-7, 7);
+  const std::vector<Phase> phases(tokens, Phase::prefill);
+  multiply(machine, w.matrix, phases, x.view, y.view);
+  for (Size n = 0; n < rows; ++n) {
+    const auto values = std::span(w.values).subspan(n * columns, columns);
+    machine.kernels.dequantize_row(w.matrix, n, expanded.view[0]);
+    expect(std::ranges::equal(expanded.values, values), "blocks are dequantized");
+    for (Size t = 0; t < tokens; ++t) {
+      double sum = 0, size = 1e-30;
+      for (Size k = 0; k < columns; ++k)
+        sum += double(values[k]) * x.view[t][k], size += 8 * std::abs(values[k]);
+      expect(std::abs(y.view[t][n] - sum) <= 1e-5 * size, "a matmul on blocks is right");
+    }
+  }
+  multiply(machine, w.matrix, {&phases[0], 1}, {x.view[0], 1, columns, columns}, alone.view);
+  expect(!std::memcmp(alone.view[0], y.view[0], 4 * rows),
+         "a token's matmul on blocks is the same alone");
+}
+
 void check_transposed_matmul(Machine& machine, Type type) {
   const Size heads = between(1, 3), rows = between(1, 40), tokens = between(1, 9);
-  const Size columns = is_integer(type) ? kGroup * between(1, 4) : between(1, 130);
+  const Size columns = traits_of(type).block_columns > 1 ? kGroup * between(1, 4) : between(1, 130);
   const Weights w(type, Type::f32, heads * rows, columns, kGroup);
   Floats x(tokens, heads * rows), y(tokens, heads * columns);
   matmul_by_head(machine, {heads, rows, columns, 0, rows, true}, {w.matrix}, {}, x.view, y.view,
@@ -489,6 +562,8 @@ int main() {
         check_matmul(machine, type);
         check_transposed_matmul(machine, type);
       }
+      for (Type type = Type::u2; round < 4 && type < Type::e8m0; type = Type(int(type) + 1))
+        check_blocks(machine, type);
       for (Packing packing :
            {Packing::rows, Packing::split, Packing::columns, Packing::gptq, Packing::awq})
         check_unpacking(machine, packing);

@@ -10,7 +10,7 @@ from kernel_cases import FLOATS, MACHINES, each_isa, matmul, seeds
 
 from tightfit.formats.gguf import BLOCK_TYPES
 from tightfit.ops import _native as native
-from tightfit.ops.cpu import codebook_of
+from tightfit.ops.cpu import native_grid
 
 MLX_TYPES = ["u2", "u3", "u5", "u6"]
 TYPES = [*BLOCK_TYPES, *MLX_TYPES, "e2m1"]  # e2m1 stands for safetensors' NVFP4 here
@@ -85,7 +85,7 @@ class RandomMatrix:
             rows=len(self.values[start:stop]),
             columns=self.columns,
             column=start,
-            codebook=codebook_of(self.type),
+            grid=native_grid(self.type),
             **offsets,
             **self.options,
         )
@@ -163,6 +163,6 @@ def test_rounding_gaussian_inputs_costs_little(name, type, limit):
 
 def test_a_slice_that_the_kernels_cannot_take_is_refused():
     memory = native.Memory(np.zeros(1000, np.uint8))
-    for type, columns, message in [("q4_k", 288, "blocks"), ("iq2_s", 256, "codebook"), ("u3", 32, "scales")]:
+    for type, columns, message in [("q4_k", 288, "blocks"), ("iq2_s", 256, "grid"), ("u3", 32, "scales")]:
         with pytest.raises(ValueError, match=message):
             native.Slice(memory, native.Type[type], rows=1, columns=columns, data=0)

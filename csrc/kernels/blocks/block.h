@@ -9,8 +9,6 @@
 //     decode    a function that calls `emit` with each `CodeGroup` of a block in turn
 #pragma once
 
-#include <utility>
-
 #include "../load_weights.h"
 
 namespace tightfit {
@@ -47,9 +45,14 @@ TF_INLINE U byte_fields(U words, int first, int count) {
   return words >> first & in_each_byte((1 << count) - 1);
 }
 
+// Returns bits [first, first + count) of a word, moved to bit `to`.
+TF_INLINE U move_bits(U words, int first, int count, int to) {
+  return (first < to ? words << (to - first) : words >> (first - to)) & ((1u << count) - 1) << to;
+}
+
 // Moves bits [first, first + 4) of a word to bit `to` of its four bytes.
 TF_INLINE U spread_bits(U words, int first, int to) {
-  return (words >> first & 15) * (0x00204081u << to) & in_each_byte(1 << to);
+  return times(words >> first & 15, 0x00204081u << to) & in_each_byte(1 << to);
 }
 
 TF_INLINE F to_float(U value) { return to_float((I)value); }
@@ -65,6 +68,11 @@ struct Words {
   // Returns field number `index`, where they are `bits` wide and none crosses a word.
   TF_INLINE U field(unsigned index, unsigned bits) const {
     return words[index * bits / 32] >> index * bits % 32 & ((1u << bits) - 1);
+  }
+
+  // The same, moved to bit `to`.
+  TF_INLINE U field_at(unsigned index, unsigned bits, int to) const {
+    return move_bits(words[index * bits / 32], index * bits % 32, bits, to);
   }
 };
 

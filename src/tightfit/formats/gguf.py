@@ -12,6 +12,8 @@ from tightfit.formats.weight import EVERY_ROW, Weight
 
 
 class BlockSize(NamedTuple):
+    """The weights in one block of a type, and the bytes that it takes."""
+
     weights: int
     bytes: int
 

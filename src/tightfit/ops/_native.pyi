@@ -79,11 +79,6 @@ class Type(Enum):
 def block_size(type: Type, /) -> tuple[int, int]:
     """Returns the columns and the bytes of a type's block."""
 
-class Codebook:
-    """An I-quant's grid, [entries, weights in an entry], in the form that the kernels read."""
-
-    def __init__(self, type: Type, grid: NDArray[np.int8], /) -> None: ...
-
 class Packing(Enum):
     """How a checkpoint lays out a weight's codes. See csrc/slice.h."""
 
@@ -164,7 +159,7 @@ class Slice:
         spare: int = 0,
         global_scale: int | None = None,
         global_divisor: int | None = None,
-        codebook: Codebook | None = None,
+        grid: Memory | None = None,
     ) -> None: ...
     def add_adapter(
         self, memory: Memory, rank: int, scale: float, a_type: Type, a: int, b_type: Type, b: int, /

@@ -12,7 +12,6 @@ from tightfit.formats.gguf import GRID_TYPES, load_grid
 from tightfit.formats.weight import Weight, WeightTable
 from tightfit.ops._native import (
     BadGroups,
-    Codebook,
     Coding,
     CpuDecodeGraph,
     CpuExpertBank,
@@ -45,9 +44,12 @@ _ABSENT_TABLE = WeightTable("", "f32", Extent(0, 0, 0))
 
 
 @cache
-def codebook_of(type: str) -> Codebook | None:
-    """Returns the codebook that the kernels need for an I-quant, or None for any other type."""
-    return Codebook(_TYPES[type], load_grid(type)) if type in GRID_TYPES else None
+def native_grid(type: str) -> Memory | None:
+    """Returns an I-quant's grid as the kernels read it, or None for any other type."""
+    if type not in GRID_TYPES:
+        return None
+    steps_in_one = 8 if type in ("iq1_s", "iq1_m") else 1  # IQ1 adds or subtracts an eighth
+    return Memory((load_grid(type) * steps_in_one).view(np.uint8).ravel())
 
 
 class CpuBackend(Backend):
@@ -97,7 +99,7 @@ class CpuBackend(Backend):
             bias_type=_TYPES[bias.type],
             packing=_PACKINGS[weight.packing],
             spare=spare,
-            codebook=codebook_of(weight.type),
+            grid=native_grid(weight.type),
             **offsets,
         )
         for number, (a_offset, b_offset) in enumerate(adapter_offsets):
