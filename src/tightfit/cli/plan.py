@@ -73,7 +73,7 @@ def plan(
         print(dumps(asdict(summary) | speed._asdict()))
         return
 
-    print(f"{model} has {format_size(summary.weight_bytes)} of weights.")
+    print(_describe_weights(model, summary))
     print(_describe_fit(summary, is_explicit_budget=budget.is_explicit))
     print(f"\n{_format_memory_table(summary)}\n")
     print(_describe_reads(summary))
@@ -85,6 +85,17 @@ def plan(
     if not is_serving:
         serving_mb = limits.minimum_bytes(planner) // MB
         print(f"That is for `run`, and `serve` needs {serving_mb}MB. --for plans for it, or for another command.")
+
+
+def _describe_weights(model: str, summary: "PlanReport") -> str:
+    """Returns the size of the weights and, for GGUF, the share of each type that has at least 1%."""
+    text = f"{model} has {format_size(summary.weight_bytes)} of weights"
+    if not summary.gguf_types:
+        return f"{text}."
+    total_bytes = sum(summary.gguf_types.values())
+    shares = {name: size / total_bytes for name, size in summary.gguf_types.items()}
+    listed = ", ".join(f"{share:.0%} {name}" for name, share in shares.items() if share >= 0.01)
+    return f"{text}: {listed}."
 
 
 def _describe_fit(summary: "PlanReport", *, is_explicit_budget: bool) -> str:
@@ -185,10 +196,11 @@ def _describe_speed(summary: "PlanReport", speed: "SpeedEstimate") -> str:
     if summary.draft_bytes:
         estimate += " without the draft"
     if speed.limited_by == "memory":
-        return f"{estimate}. The limit is memory, which gives {format_size(speed.memory_bytes_per_s)}/s of weights."
+        bandwidth = format_size(speed.memory_bytes_per_s)
+        return f"{estimate}. The limit is memory and the CPU, which get through {bandwidth}/s of these weights."
     disk = format_size(speed.disk_bytes_per_s or ASSUMED_BANDWIDTH.disk_bytes_per_s)
     verb = "reads" if speed.disk_bytes_per_s else "is assumed to read"
-    remedy = "More --memory or a quantized model" if summary.experts else "More --memory, a quantized model or --draft"
+    remedy = "More --memory or smaller weights" if summary.experts else "More --memory, smaller weights or --draft"
     return f"{estimate}. The limit is the disk, which {verb} {disk}/s. {remedy} would help."
 
 

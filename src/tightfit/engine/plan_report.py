@@ -3,8 +3,10 @@
 The fields of the reports are the keys of that command's JSON.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
+from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.source import RemoteShards
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.memory.cost_model import missing_bytes_per_token, read_bytes_per_token, streamed_bytes
@@ -47,6 +49,8 @@ class PlanReport:
     threads: int
     instruction_set: str
     weight_bytes: int
+    gguf_types: dict[str, int] | None
+    """For a GGUF model, the bytes of each tensor type, the largest first. A file's name does not tell them."""
     resident_bytes: int
     """Always-used weights that stay in memory."""
     streamed_bytes: int
@@ -103,6 +107,7 @@ def build_plan_report(planner: MemoryPlanner) -> PlanReport:
         threads=planner.spec.device.threads,
         instruction_set=planner.spec.device.instruction_set,
         weight_bytes=weight_bytes,
+        gguf_types=_gguf_types(planner.spec.checkpoint),
         resident_bytes=plan.resident_bytes + plan.vector_bytes,
         streamed_bytes=streamed_bytes(weight_map, plan),
         experts=weight_map.expert_count,
@@ -144,6 +149,15 @@ def _total_weight_bytes(weight_map: WeightMap) -> int:
     embedding_bytes = weight_map.embedding.size if weight_map.embedding and not weight_map.tied else 0
     vector_bytes = sum(vector.size for vector in weight_map.all_vectors())
     return weight_map.dense_bytes + weight_map.expert_bytes + embedding_bytes + vector_bytes
+
+
+def _gguf_types(checkpoint: Checkpoint) -> dict[str, int] | None:
+    if not checkpoint.gguf:
+        return None
+    totals: Counter[str] = Counter()
+    for tensor in checkpoint.gguf.tensors:
+        totals[tensor.dtype] += tensor.extent.size
+    return dict(totals.most_common())
 
 
 def _routed_bytes(weight_map: WeightMap) -> float:

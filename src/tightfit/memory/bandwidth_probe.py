@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from tightfit import ops
+from tightfit.formats.gguf import BLOCK_TYPES
 from tightfit.formats.weight import GROUP, Weight, WeightTable
 from tightfit.platform.arena import ALIGNMENT, Arena, Region
 from tightfit.platform.async_reader import AsyncReader, plan_reads
@@ -17,19 +18,25 @@ _MAX_PROBE_BYTES = 256 * MIB  # well beyond the processor's caches
 _SCRATCH_BYTES = MIB  # besides the matmul's output
 _COLUMNS = 2048
 _REPEATS = 7
+_MEMORY_SECONDS = 0.15  # so that slow types are repeated less
 _DISK_SECONDS = 0.4  # reads are repeated for this long, because one alone can be off by half
 
-# The tables of a weight, by role: their type, and their bytes for each row.
-_BF16_TABLES = {"data": ("bf16", 2 * _COLUMNS)}
-_INT4_TABLES = {"data": ("u4", _COLUMNS // 2), "scales": ("bf16", 2 * _COLUMNS // GROUP)}
+_NARROW_BITS = {"u2": 2, "u3": 3, "u4": 4, "u5": 5, "u6": 6}
 
 
-def memory_speed(device: ops.Device, max_bytes: int, nibbles: bool = False) -> float:
+def probed_type(weight_type: str) -> str:
+    """Returns the type that is timed in place of this one. Memory alone limits those of 8 bits and more."""
+    if weight_type in BLOCK_TYPES or weight_type in _NARROW_BITS:
+        return weight_type
+    return "u4" if weight_type == "e2m1" else "bf16"
+
+
+def memory_speed(device: ops.Device, max_bytes: int, weight_type: str = "bf16") -> float:
     """Returns the bytes of resident weights a second that one token's matmul gets through.
 
-    The weights are bf16, or 4-bit if `nibbles`. The probe allocates at most about `max_bytes`.
+    That depends on their type, since unpacking can take longer than reading. It allocates at most about `max_bytes`.
     """
-    formats = _INT4_TABLES if nibbles else _BF16_TABLES
+    formats = _probe_tables(probed_type(weight_type))
     row_bytes = sum(table_row_bytes for _, table_row_bytes in formats.values())
     rows = max(1, (min(max_bytes, _MAX_PROBE_BYTES) - _SCRATCH_BYTES) // (row_bytes + 4))  # a float32 of output each
     weight_bytes = rows * row_bytes
@@ -43,14 +50,15 @@ def memory_speed(device: ops.Device, max_bytes: int, nibbles: bool = False) -> f
     arena.touch(Region(0, weight_bytes))
     with closing(ops.CpuBackend(arena, device)) as backend:
         table_addresses = iter([0, tables["data"].extent.size])
-        parts = [[[backend.slice(Weight(rows, _COLUMNS, tables, GROUP), table_addresses)]]]
+        weight = Weight(rows, _COLUMNS, tables, group=GROUP if "scales" in tables else 1)
+        parts = [[[backend.slice(weight, table_addresses)]]]
 
         def matmul() -> None:
             backend.begin(scratch)
             decode_token = ops.start(backend, _COLUMNS, [True])
             ops.linear(decode_token, rows, parts)
 
-        seconds = median(_seconds_to_run(matmul) for _ in range(_REPEATS))
+        seconds = _median_seconds(matmul, max_seconds=_MEMORY_SECONDS)
     arena.release()
     return weight_bytes / seconds
 
@@ -65,14 +73,25 @@ def disk_speed(path: Path, max_bytes: int) -> float:
         def read() -> None:
             reader.read(plan_reads([Extent(0, 0, read_bytes)]), 0, ReadPriority.NOW).wait()
 
-        seconds: list[float] = []
-        while len(seconds) < _REPEATS and sum(seconds) < _DISK_SECONDS:
-            seconds.append(_seconds_to_run(read))
+        seconds = _median_seconds(read, max_seconds=_DISK_SECONDS)
     arena.release()
-    return read_bytes / median(seconds)
+    return read_bytes / seconds
 
 
-def _seconds_to_run(work: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def _probe_tables(weight_type: str) -> dict[str, tuple[str, int]]:
+    """Returns the tables of a weight by role: their type, and their bytes for each row."""
+    if block := BLOCK_TYPES.get(weight_type):
+        return {"data": (weight_type, _COLUMNS // block.weights * block.bytes)}
+    if bits := _NARROW_BITS.get(weight_type):
+        return {"data": (weight_type, _COLUMNS * bits // 8), "scales": ("bf16", 2 * _COLUMNS // GROUP)}
+    return {"data": ("bf16", 2 * _COLUMNS)}
+
+
+def _median_seconds(work: Callable[[], None], *, max_seconds: float) -> float:
+    """Times several runs of `work`. It starts no further one after `max_seconds`."""
+    seconds: list[float] = []
+    while len(seconds) < _REPEATS and sum(seconds) < max_seconds:
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return median(seconds)

@@ -1,5 +1,6 @@
 """The cost model: how many bytes a plan reads for each decoded token, and about how long the token takes."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from tightfit.memory.planner import MemoryPlan
@@ -28,6 +29,18 @@ def streamed_bytes(weight_map: WeightMap, plan: MemoryPlan) -> int:
 def routed_bytes(weight_map: WeightMap) -> int:
     """Returns the size of the experts that one token is routed to, over all layers."""
     return weight_map.expert_bytes * weight_map.experts_per_token // max(1, weight_map.expert_count)
+
+
+def token_bytes_by_type(weight_map: WeightMap) -> Counter[str]:
+    """Returns the size of the dense weights and the experts that one token uses, by their type."""
+    totals: Counter[str] = Counter()
+    for weight in weight_map.dense_weights():
+        totals[weight.type] += weight.size
+    for experts in weight_map.experts.values():
+        for weights, count in experts.kinds:
+            for weight in weights:
+                totals[weight.type] += weight.size * count * experts.needs.top_k // experts.count
+    return totals
 
 
 def missing_bytes_per_token(
