@@ -77,9 +77,19 @@ def test_each_format_decodes_to_its_values_in_any_pieces(format, eighths, groups
         Path(folder, "config.json").write_text(json.dumps(config))
         for isa in _native.instruction_sets():
             decoded, *products = expanded(folder, rows, columns, piece_rows, isa)
-            np.testing.assert_allclose(decoded, values, rtol=0, atol=1e-6 * format.startswith("mlx"))
+            np.testing.assert_allclose(decoded, values, rtol=0, atol=1e-6 * format.startswith(("mlx", "nvfp4")))
             for product in products:
                 np.testing.assert_allclose(product, values, rtol=0, atol=2e-6 * values.abs().max())
+
+
+@pytest.mark.parametrize("bits", [2, 3, 5, 6])
+def test_each_of_mlxs_widths_decodes_to_its_values(bits, isa, tmp_path):
+    torch.manual_seed(bits)
+    tensors, values = packers.mlx(torch.randn(19, 192), bits)
+    save_file({f"m.{kind}": value for kind, value in tensors.items()}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(packers.by_mlx(bits=bits, group_size=64)))
+    for found in expanded(tmp_path, 19, 192, 7, isa):
+        np.testing.assert_allclose(found, values, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("format", packers.FORMATS)
@@ -89,14 +99,21 @@ def test_a_model_matches_transformers_on_its_decoded_weights(format, checkpoints
     assert np.median(tiny.kl(reference, tiny.logits(folder, TOKENS))) < (1e-5 if "fp8" in format else 2e-3)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "gemma3", "gpt_oss", "granitemoe", "mixtral", "qwen3_5_moe"])
-def test_the_layouts_that_mlx_lm_writes(family, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "group", "bits", "mode"),
+    [
+        *((family, 32, 4, "affine") for family in ("deepseek_v3", "gemma3", "gpt_oss", "granitemoe", "mixtral")),
+        ("qwen3_5_moe", 32, 3, "affine"),
+        ("deepseek_v3", 16, 4, "nvfp4"),
+    ],
+)
+def test_the_layouts_that_mlx_lm_writes(family, group, bits, mode, tmp_path):
     """It renames, stacks and splits tensors, and adds the 1 to Qwen3.5's norms."""
     import mlx.core as mx
     from mlx_lm import utils
 
     model, config = utils.load_model(packers.as_published(family, tmp_path))
-    model, config = utils.quantize_model(model, config, 32, 4)
+    model, config = utils.quantize_model(model, config, group, bits, mode)
     utils.save_model(tmp_path / "mlx", model)
     utils.save_config(config, tmp_path / "mlx/config.json")
     reference = np.array(packers.save_mlx_decoded(tmp_path / "mlx", tmp_path / "decoded")(mx.array([TOKENS[:40]]))[0])
@@ -143,7 +160,32 @@ def test_fp8_by_nvidias_name(checkpoints, tmp_path):
     assert np.array_equal(tiny.logits(folder, TOKENS), tiny.logits(original, TOKENS))
 
 
-NVFP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+@pytest.mark.parametrize(
+    "config",
+    [
+        None,  # the settings are only in hf_quant_config.json
+        {"quant_library": "modelopt", "quant_algo": "NVFP4"},
+        {"quant_method": "modelopt", "quantization": {"quant_algo": "W4A16_NVFP4"}},
+        {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": {"m": {"quant_algo": "FP8"}}},
+    ],
+)
+def test_nvfp4_under_each_of_nvidias_configs(config, tmp_path):
+    tensors, values = packers.modelopt_nvfp4(torch.randn(16, 96))
+    save_file({f"m.{kind}": value for kind, value in tensors.items()}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
+    np.testing.assert_allclose(expanded(tmp_path, 16, 96, 16, "portable")[0], values, rtol=1e-6)
+
+
+def test_mlxs_global_scale_is_refused(tmp_path):
+    tensors, _ = packers.mlx(torch.randn(16, 64), group=16, mode="nvfp4")
+    tensors["global_scale"] = torch.tensor(3.0)
+    save_file({f"m.{kind}": value for kind, value in tensors.items()}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(tightfit.CheckpointError, match=r"m\.global_scale is MLX's global scale"):
+        WeightResolver(Checkpoint(tmp_path)).matrix("m", 16, 64)
+
+
+MIXED_PRECISION = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "MXFP8"}}}
 
 
 @pytest.mark.parametrize(
@@ -151,9 +193,11 @@ NVFP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size
     [
         (by_method("bitsandbytes"), "'bitsandbytes' is not supported.*GPTQ"),
         (by_method("exl3"), "'exl3' is not supported.*AWQ"),
-        (by_method("modelopt", quant_algo="NVFP4"), "NVFP4.*MXFP4"),
-        (by_method("compressed-tensors", format="nvfp4-pack-quantized"), "nvfp4.* is not supported.*MXFP4"),
-        (by_scheme(**NVFP4), "NVFP4 is not supported.*MXFP4"),
+        (by_method("modelopt", quant_algo="NVFP4_AWQ"), "'NVFP4_AWQ' is not supported.*FP8, NVFP4"),
+        (by_method("modelopt", **MIXED_PRECISION), "lm_head: quant_algo 'MXFP8' is not supported"),
+        (by_method("compressed-tensors", format="mxfp8-quantized"), "mxfp8.* is not supported.*NVFP4"),
+        (by_scheme(**packers.NVFP4_SCHEME | {"group_size": 64}), "group_size 64 is not supported.*16"),
+        (by_scheme(**packers.NVFP4_SCHEME, symmetric=False), "symmetric False is not supported"),
         (by_scheme(num_bits=3), "num_bits 3 is not supported.*4 and 8"),
         (by_scheme(num_bits=4, group_size=16), "group_size 16 is not supported.*32"),
         (by_method("gptq", bits=3), "bits 3 is not supported. 4 and 8"),
@@ -163,9 +207,9 @@ NVFP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size
         (by_method("awq", bits=8), "bits 8 is not supported"),
         (by_method("fp8", fmt="e5m2"), "'e5m2' is not supported. e4m3"),
         (by_method("fp8", weight_block_size=[128, 100]), "weight_block_size.* is not supported"),
-        (packers.by_mlx(bits=6, group_size=64), "bits 6 is not supported. 4 and 8"),
-        (packers.by_mlx(bits=4, mode="nvfp4"), "'nvfp4' is not supported.*affine"),
-        (packers.by_mlx(bits=4, lm_head={"bits": 3}), "lm_head: bits 3 is not supported"),
+        (packers.by_mlx(bits=1, group_size=64), "bits 1 is not supported. 2, 3, 4, 5, 6 and 8"),
+        (packers.by_mlx(bits=8, mode="mxfp8"), "'mxfp8' is not supported.*affine"),
+        (packers.by_mlx(bits=4, lm_head={"bits": 7}), "lm_head: bits 7 is not supported"),
         ({"quantization": {"routed_experts": {"group_size": 64}}}, "group_size 64 is not supported. Only 128"),
     ],
 )
@@ -180,6 +224,7 @@ def set_first(value, tensor):
 
 
 UP, EXPERT = "model.layers.0.mlp.up_proj", "model.layers.2.mlp.experts.5.down_proj"
+STACK = "model.layers.0.mlp.experts.gate_up_proj"
 
 
 @pytest.mark.parametrize(
@@ -193,6 +238,12 @@ UP, EXPERT = "model.layers.0.mlp.up_proj", "model.layers.2.mlp.experts.5.down_pr
         ("zero-points", f"{UP}.weight_packed", lambda t: t[:, :12], "codes of 3 bits"),
         ("mlx", f"{UP}.scales", lambda t: t[:, :1], "does not divide"),
         ("mlx", f"{UP}.biases", None, "calls for"),
+        ("mlx", f"{UP}.weight", lambda t: t[:, :4], "codes of 1 bits"),
+        ("nvfp4-compressed", f"{UP}.weight_global_scale", None, "calls for"),
+        ("nvfp4-compressed", f"{UP}.weight_scale", lambda t: t[:, 1:], "has the shape"),
+        ("nvfp4-stacked", f"{STACK}_weight_scale_2", None, "calls for"),
+        ("nvfp4-stacked", f"{STACK}_weight_scale_2", lambda t: t[0], "one global scale for each matrix"),
+        ("nvfp4-stacked", f"{STACK}_weight_scale_2", lambda t: t[:, None].repeat(1, 2), "one global scale for each"),
         ("gptq", f"{UP}.scales", lambda t: t.T, "does not divide"),
         ("gptq", f"{UP}.g_idx", partial(set_first, 2), "names group 2, and there are only 2"),
         ("gptq", f"{UP}.g_idx", partial(set_first, -1), "names group -1"),

@@ -108,6 +108,30 @@ def mlx(weight, bits=4, group=64, mode="affine"):
     return {kind: torch.tensor(np.array(each)) for kind, each in stored}, values
 
 
+def mlx_any_width(weight):
+    return mlx(weight, bits=(2, 3, 5, 6)[int(torch.randint(4, ()))], group=32)
+
+
+def compressed_nvfp4(weight):
+    """The library's own `decompress` rounds to bfloat16, so the values come from the two steps that it takes."""
+    library, scheme = compressor("nvfp4-pack-quantized", **NVFP4_SCHEME)
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import dequantize
+
+    divisor = (448 * 6 / weight.abs().max()).reshape(1)
+    scales = (weight.unflatten(1, (-1, 16)).abs().amax(2) / 6 * divisor).to(torch.float8_e4m3fn).float()
+    tensors = library.compress({"weight": weight, "weight_scale": scales, "weight_global_scale": divisor}, scheme)
+    codes = unpack_fp4_from_uint8(tensors["weight_packed"], *weight.shape, dtype=torch.float32)
+    return tensors, dequantize(codes, scales, args=scheme.weights, global_scale=divisor, dtype=torch.float32)
+
+
+def modelopt_nvfp4(weight):
+    """The same codes and scales, with a factor in place of the divisor, and a scale for the activations."""
+    stored, values = compressed_nvfp4(weight)
+    scales = {"weight_scale": stored["weight_scale"], "weight_scale_2": 1 / stored["weight_global_scale"][0]}
+    return {"weight": stored["weight_packed"], **scales, "input_scale": torch.tensor(0.01)}, values
+
+
 def mixed(weight):
     packers = [compressed, partial(gptq, act_order=True), awq, mlx, fp8, compressed_mxfp4, lambda w: ({"weight": w}, w)]
     return packers[int(torch.randint(len(packers), ()))](weight)
@@ -127,6 +151,7 @@ def by_mlx(**settings):
 
 ALL = 1 << 20
 MXFP4_SCHEME = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32}
+NVFP4_SCHEME = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
 FP8_ROWS = partial(fp8, block=(1, ALL), kind="weight_scale", dtype=torch.bfloat16)
 # The family, how a matrix is packed, and what the config says.
 FORMATS = {
@@ -144,6 +169,8 @@ FORMATS = {
     "mlx": ("qwen3_5_text", mlx, by_mlx(bits=4, group_size=64)),
     "mlx-8": ("gemma3_text", partial(mlx, bits=8, group=32), by_mlx(bits=8, group_size=32, mode="affine")),
     "mlx-mxfp4": ("phi3", partial(mlx, group=32, mode="mxfp4"), by_mlx(bits=4, group_size=32, mode="mxfp4")),
+    "mlx-widths": ("deepseek_v3", mlx_any_width, by_mlx(bits=3, group_size=32, lm_head={"bits": 6, "group_size": 32})),
+    "mlx-nvfp4": ("qwen3", partial(mlx, group=16, mode="nvfp4"), by_mlx(bits=4, group_size=16, mode="nvfp4")),
     "gptq": ("llama", partial(gptq, group=96), by_method("gptq", bits=4, group_size=96)),  # the last group is short
     "gptq-v2": (
         "deepseek_v3",
@@ -155,6 +182,8 @@ FORMATS = {
     "stacked-int4": ("sarvam_mla", stacked_int4, {"quantization": {"routed_experts": {"bits": 4, "group_size": 128}}}),
     "mxfp4": ("gpt_oss", mxfp4, by_method("mxfp4")),
     "mxfp4-compressed": ("olmoe", compressed_mxfp4, by_scheme(**MXFP4_SCHEME)),
+    "nvfp4-compressed": ("deepseek_v3", compressed_nvfp4, by_scheme(**NVFP4_SCHEME)),
+    "nvfp4-stacked": ("qwen3_moe", modelopt_nvfp4, by_method("modelopt", quant_algo="NVFP4")),
     "fp8-tensor": ("mixtral", partial(fp8, block=(ALL, ALL), shape=(), kind="weight_scale"), by_method("fp8")),
     "fp8-row": ("glm4_moe", FP8_ROWS, by_scheme(type="float", num_bits=8, strategy="channel")),
     "fp8-block": ("deepseek_v3", fp8, by_method("fp8", fmt="e4m3", weight_block_size=[128, 128])),
@@ -178,7 +207,7 @@ def convert(source, out, format):
     """Writes `out` in the format, and the float32 checkpoint that it stands for as `out`-decoded."""
     torch.manual_seed(0)
     (_, packer, settings), plain = FORMATS[format], load_file(source / "model.safetensors")
-    stacks = format in ("stacked-int4", "fp8-stacked", "mxfp4")
+    stacks = format in ("stacked-int4", "fp8-stacked", "nvfp4-stacked", "mxfp4")
     stored, decoded = dict(plain), {name: value.float() for name, value in plain.items()}
     for name in plain if not stacks else ():
         sparse = name.endswith("gate.weight") or (format[:3] != "mlx" and re.search("embed_tokens|lm_head", name))
@@ -213,7 +242,8 @@ def _stack(module, packer, stored, decoded):
                 decoded |= dict(zip(names, packed[-1][1].chunk(len(names)), strict=True))
         base = f"{module}.{half}" if packer is stacked_int4 else whole
         for kind in packed[0][0]:
-            name = base + (kind.removeprefix("weight") if kind.startswith("weight") else f"_{kind}")
+            is_shortened = kind == "weight" or (kind.startswith("weight") and packer is not modelopt_nvfp4)
+            name = base + (kind.removeprefix("weight") if is_shortened else f"_{kind}")
             stored[name] = torch.stack([tensors[kind] for tensors, _ in packed])
 
 

@@ -1,4 +1,4 @@
-"""Reads the integer weights of the compressed-tensors format. Its float weights are read by fp8.py and mxfp4.py.
+"""Reads the integer weights of the compressed-tensors format. fp8.py, mxfp4.py and nvfp4.py read its floats.
 
 `weight_scale` has a scale for each group of columns. `pack-quantized` keeps codes in `weight_packed`: int32 words that
 are filled from the low bits, with each code offset by half its range. Zero points are packed likewise, but down the
@@ -7,12 +7,13 @@ rows. `int-quantized` keeps unpacked int8 in `weight`.
 
 from tightfit.checkpoint.config import Config
 from tightfit.errors import CheckpointError
+from tightfit.formats import nvfp4
 from tightfit.formats.fp8 import BlockShape, declared_block
 from tightfit.formats.stored_module import INT32, SUPPORTED_BITS, WHOLE_ROW, WORD_BITS, StoredModule
 from tightfit.formats.weight import EVERY_ROW, GROUP, Weight
 
 METHOD = "compressed-tensors"
-_SUPPORTED = "Integers of 4 and 8 bits, FP8 and MXFP4 are supported."
+_SUPPORTED = "Integers of 4 and 8 bits, FP8, MXFP4 and NVFP4 are supported."
 _FORMATS = {
     "dense",
     "mixed-precision",
@@ -21,8 +22,11 @@ _FORMATS = {
     "float-quantized",
     "naive-quantized",
     "mxfp4-pack-quantized",
+    "nvfp4-pack-quantized",
 }
 _STRATEGIES = {"int": ("group", "channel", "tensor"), "float": ("group", "channel", "tensor", "block")}
+_FP4_STRATEGIES = ("group", "tensor_group")
+_FP4_GROUP_SIZES = (nvfp4.GROUP_SIZE, GROUP)
 
 
 class CompressedTensorsFormat:
@@ -106,8 +110,9 @@ class CompressedTensorsFormat:
         strategy = scheme.text("strategy", "group")
         group_size = scheme.integer("group_size", WHOLE_ROW, least=WHOLE_ROW) if strategy == "group" else WHOLE_ROW
 
-        if number_type == "float" and bits == 4 and group_size != GROUP:
-            raise CheckpointError(f"{scheme.name}: NVFP4 is not supported. {_SUPPORTED}")
+        if number_type == "float" and bits == 4:
+            _check_fp4_scheme(scheme)
+            return
         if number_type not in _STRATEGIES:
             raise scheme.unsupported("type", _SUPPORTED)
         if bits not in SUPPORTED_BITS:
@@ -124,7 +129,17 @@ class CompressedTensorsFormat:
             self._reordered[bits].add(scheme.values.get("actorder") in (True, "group", "dynamic"))
         elif not is_symmetric:
             raise scheme.unsupported("symmetric", "Floats have no zero point.")
-        elif bits == 8:
+        else:
             self.fp8_blocks += declared_block(scheme, "block_structure")
             if group_size != WHOLE_ROW:
                 self.fp8_blocks.append((1, group_size))
+
+
+def _check_fp4_scheme(scheme: Config) -> None:
+    """Refuses 4-bit floats that are neither NVFP4 nor MXFP4."""
+    if scheme.text("strategy", "group") not in _FP4_STRATEGIES:
+        raise scheme.unsupported("strategy", f"These are supported for 4-bit floats: {', '.join(_FP4_STRATEGIES)}.")
+    if scheme.integer("group_size") not in _FP4_GROUP_SIZES:
+        raise scheme.unsupported("group_size", "4-bit floats have groups of 16 (NVFP4) or 32 (MXFP4).")
+    if not scheme.flag("symmetric", True):
+        raise scheme.unsupported("symmetric", "Floats have no zero point.")

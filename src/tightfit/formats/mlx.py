@@ -1,9 +1,15 @@
-"""Reads MLX's affine format: a value is code * scale + bias, with codes in uint32 words filled from the low bits."""
+"""Reads MLX's affine format, in which a value is code * scale + bias. mxfp4.py and nvfp4.py read its other modes.
+
+A row's codes are one stream of bits, which fills uint32 words from the low end. A code may span two words.
+"""
 
 from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.tensor_index import TensorIndex
-from tightfit.formats.stored_module import SUPPORTED_BITS, WORD_BITS, StoredModule
+from tightfit.formats.stored_module import WORD_BITS, StoredModule, list_widths
 from tightfit.formats.weight import Weight
+
+_MODES = ("affine", "mxfp4", "nvfp4")
+_BITS = (2, 3, 4, 5, 6, 8)
 
 
 class MlxFormat:
@@ -13,10 +19,10 @@ class MlxFormat:
         """`settings` has the defaults, and a section for each module that differs from them."""
         self._group_sizes: set[int] = set()
         for scheme in (settings, *settings.sections()):
-            if scheme.text("mode", "affine") not in ("affine", "mxfp4"):
-                raise scheme.unsupported("mode", "The modes affine and mxfp4 are supported.")
-            if scheme.integer("bits", 4) not in SUPPORTED_BITS:
-                raise scheme.unsupported("bits", "4 and 8 bits are supported.")
+            if scheme.text("mode", "affine") not in _MODES:
+                raise scheme.unsupported("mode", f"These are supported: {', '.join(_MODES)}.")
+            if scheme.integer("bits", 4) not in _BITS:
+                raise scheme.unsupported("bits", f"{list_widths(_BITS)} bits are supported.")
             if "group_size" in scheme:
                 self._group_sizes.add(scheme.integer("group_size"))
 
@@ -24,7 +30,7 @@ class MlxFormat:
         if module.dtype("weight") != "U32":
             return None
         rows, columns = module.rows, module.columns
-        bits = module.infer_bits("weight", axis=-1)
+        bits = module.infer_bits("weight", axis=-1, supported=_BITS)
         codes = module.table("weight", (rows, columns * bits // WORD_BITS), {"U32": f"u{bits}"})
         group_size = module.infer_group_size("scales", axis=-1, declared=self._group_sizes)
         scales_shape = (rows, -(-columns // group_size))

@@ -11,22 +11,22 @@ from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.conventions import Conventions
 from tightfit.checkpoint.tensor_index import TensorIndex
 from tightfit.errors import CheckpointError
-from tightfit.formats import compressed_tensors, floats, gptq, lora, mlx
+from tightfit.formats import compressed_tensors, floats, gptq, lora, mlx, modelopt
 from tightfit.formats.fp8 import Fp8Format
 from tightfit.formats.gguf import GgufFormat
 from tightfit.formats.mxfp4 import Mxfp4Format
+from tightfit.formats.nvfp4 import Nvfp4Format
 from tightfit.formats.stacked_int4 import StackedInt4Format
 from tightfit.formats.stored_module import StoredModule, WeightFormat, tensors_of
 from tightfit.formats.weight import FLOATS, Weight
 
-_QUANT_METHODS = (compressed_tensors.METHOD, "gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4")
+_QUANT_METHODS = (compressed_tensors.METHOD, modelopt.METHOD, "gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4")
 _SUPPORTED = (
-    "tightfit reads bf16, f16 and f32; compressed-tensors, MLX and GPTQ of 4 or 8 bits; "
-    "AWQ, FP8, MXFP4 and stacked INT4."
+    "tightfit reads bf16, f16 and f32; compressed-tensors and GPTQ of 4 or 8 bits; MLX of 2 to 6 or 8 bits; "
+    "AWQ, FP8, MXFP4, NVFP4 and stacked INT4."
 )
 _DATA_KINDS = {"weight", "weight_packed", "qweight", "blocks"}  # the tensors that hold a matrix's floats or codes
 _DATA_KIND_BESIDE = {"weight_shape": "weight_packed", "qzeros": "qweight"}  # each key implies a tensor of codes
-_NVFP4_KINDS = {"weight_scale_2", "weight_global_scale"}
 # The text model may stand alone, be inside a multimodal model, or have been saved without its head.
 _MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
 _LAYERS_PREFIXES = ("layers.", "blocks.")  # transformers saves Kimi K2.5 with the second
@@ -152,8 +152,6 @@ def _unknown_format_error(module: StoredModule) -> CheckpointError:
             if companion in kinds:
                 return module.missing_error(data_kind)
         return module.missing_error("weight")
-    if kinds & _NVFP4_KINDS:
-        return CheckpointError(f"{module.name} is NVFP4, which is not supported. {_SUPPORTED}")
     found = ", ".join(f"{kind} as {tensor.dtype}" for kind, tensor in module.tensors.items())
     return CheckpointError(f"{module.name} is in an unknown format: it has {found:.200}. {_SUPPORTED}")
 
@@ -175,7 +173,7 @@ def _build_formats(checkpoint: Checkpoint) -> list[WeightFormat]:
     config = checkpoint.config.text_model()
     settings = config.section("quantization_config")
     mlx_settings = config.section("quantization")  # Sarvam's Prism uses this key too
-    settings = _with_autogptq_file(settings, checkpoint)
+    settings = modelopt.with_method(_with_autogptq_file(settings, checkpoint))
     # MLX repeats its settings under `quantization_config`, with no method. Any other writer must name one.
     method_is_optional = mlx_settings.values or not settings.values
     method = settings.text("quant_method", "" if method_is_optional else None).lower()
@@ -190,6 +188,7 @@ def _build_formats(checkpoint: Checkpoint) -> list[WeightFormat]:
     compressed = compressed_tensors.CompressedTensorsFormat(settings_for(compressed_tensors.METHOD))
     return [
         GgufFormat(),
+        Nvfp4Format(),
         Mxfp4Format(),
         compressed,
         Fp8Format(settings_for("fp8", ""), compressed.fp8_blocks),
@@ -213,11 +212,7 @@ def _with_autogptq_file(settings: Config, checkpoint: Checkpoint) -> Config:
 
 
 def _refuse_unknown_method(method: str, settings: Config) -> None:
-    if not method or method in _QUANT_METHODS:
-        return
-    if method == "modelopt" and settings.values.get("quant_algo") == "FP8":  # NVIDIA's name for FP8
-        return
-    explanation = _SUPPORTED
-    if "quant_algo" in settings:
-        explanation = f"Nor is its {settings.text('quant_algo'):.40}. {_SUPPORTED}"
-    raise settings.unsupported("quant_method", explanation)
+    if method and method not in _QUANT_METHODS:
+        raise settings.unsupported("quant_method", _SUPPORTED)
+    if method == modelopt.METHOD:
+        modelopt.check_settings(settings)

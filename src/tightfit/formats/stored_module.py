@@ -3,7 +3,7 @@
 A tensor's kind is the part of its name after the module's, such as `weight`, `qweight` or `weight_scale`.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from tightfit.checkpoint.safetensors import TensorInfo
@@ -20,11 +20,13 @@ INT32 = {"I32": "i32"}
 """The `types` of a table that must be int32."""
 SUPPORTED_BITS = (4, 8)
 
-_UNSUPPORTED_BITS = (1, 2, 3, 5, 6, 7)
+_MAX_BITS = 8
 # A kind usually follows the module's name after a dot. A matrix that is a bare parameter, as stacked experts often
 # are, has these suffixes instead.
 _KIND_OF_SUFFIX = {
     "": "weight",
+    "_weight_scale": "weight_scale",
+    "_weight_scale_2": "weight_scale_2",
     "_scale": "weight_scale",
     "_scale_inv": "weight_scale_inv",
     "_bias": "bias",
@@ -44,6 +46,12 @@ def tensors_of(index: TensorIndex, name: str) -> dict[str, TensorInfo]:
         if kind:
             tensors[kind] = tensor
     return tensors
+
+
+def list_widths(widths: Sequence[int]) -> str:
+    """Returns widths as a message lists them, such as "2, 4 and 8"."""
+    *others, last = widths
+    return f"{', '.join(map(str, others))} and {last}"
 
 
 class StoredModule:
@@ -69,6 +77,10 @@ class StoredModule:
     def shape(self, kind: str) -> tuple[int, ...]:
         return self._tensor(kind).shape[len(self._stack_shape) :]
 
+    def has_stack_axis(self, kind: str) -> bool:
+        """Returns whether a tensor has the stack's leading axis, as it must. Without a stack, every tensor has."""
+        return self._tensor(kind).shape[: len(self._stack_shape)] == self._stack_shape
+
     def length(self, kind: str, *, axis: int) -> int:
         """Returns a tensor's length along its first axis (0) or its last (-1). A scalar gives 0."""
         shape = self.shape(kind)
@@ -84,15 +96,19 @@ class StoredModule:
             raise CheckpointError(f"{name} has the shape {list(actual)}, but the config implies {list(expected)}.")
         return WeightTable(name, types[dtype], Extent(file, offset, size // self._matrices), span)
 
-    def infer_bits(self, kind: str, *, axis: int) -> int:
+    def infer_bits(self, kind: str, *, axis: int, supported: Sequence[int] = SUPPORTED_BITS) -> int:
         """Returns the bits in a code, from the number of 32-bit words that one row's codes take along `axis`.
 
         A length that fits no width gives 4, so that `table` then reports the wrong shape.
         """
         bits, remainder = divmod(WORD_BITS * self.length(kind, axis=axis), self.columns)
-        if not remainder and bits in _UNSUPPORTED_BITS:
-            raise CheckpointError(f"{self._tensor(kind).name} has codes of {bits} bits. Only 4 and 8 are supported.")
-        return 8 if bits == 8 else 4
+        if remainder or not 1 <= bits <= _MAX_BITS:
+            return 4
+        if bits not in supported:
+            raise CheckpointError(
+                f"{self._tensor(kind).name} has codes of {bits} bits. Only {list_widths(supported)} are supported."
+            )
+        return bits
 
     def infer_group_size(self, kind: str, *, axis: int, declared: Collection[int]) -> int:
         """Returns the columns in a group, from the number of scales along `axis`.
