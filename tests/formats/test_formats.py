@@ -176,6 +176,12 @@ def test_nvfp4_under_each_of_nvidias_configs(config, tmp_path):
     np.testing.assert_allclose(expanded(tmp_path, 16, 96, 16, "portable")[0], values, rtol=1e-6)
 
 
+@pytest.mark.parametrize("format", ["mlx-widths", "nvfp4-stacked"])
+def test_these_formats_are_not_quantized_again(format, checkpoints, quantize, tmp_path):
+    with pytest.raises(tightfit.TightfitError, match="already quantized"):
+        quantize(checkpoints(packers.FORMATS[format][0], format), tmp_path / "out")
+
+
 def test_mlxs_global_scale_is_refused(tmp_path):
     tensors, _ = packers.mlx(torch.randn(16, 64), group=16, mode="nvfp4")
     tensors["global_scale"] = torch.tensor(3.0)

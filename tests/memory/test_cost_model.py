@@ -2,12 +2,17 @@
 
 from contextlib import closing
 
+import gguf_llama
 import numpy as np
 import pytest
 import tiny
 from call_counting import counting
 from commands import forked
 
+from tightfit import ops
+from tightfit.formats.gguf import BLOCK_TYPES
+from tightfit.memory import bandwidth_probe
+from tightfit.memory.cost_model import routed_bytes, token_bytes_by_type
 from tightfit.memory.expert_cache import ExpertCache
 from tightfit.memory.expert_stats import ExpertStats
 from tightfit.memory.planner import ArenaPlanner
@@ -72,6 +77,22 @@ def test_plan_names_what_limits_the_speed(tmp_path):
     assert ample["tokens_per_s"] == pytest.approx(ample["memory_bytes_per_s"] / ample["resident_bytes"], rel=0.05)
     least = forked("plan", folder, "--context", 64, "--memory", ample["minimum_bytes"], "--json").json
     assert 0 < least["tokens_per_s"] <= 1.001 * least["disk_bytes_per_s"] / least["streamed_bytes"]
+
+
+def test_every_weight_type_can_be_probed():
+    device = ops.Device(ops.instruction_set(), 1)
+    for weight_type in (*BLOCK_TYPES, "u2", "u3", "u4", "u5", "u6", "u8", "e2m1", "e4m3", "f32"):
+        assert bandwidth_probe.memory_speed(device, 1_200_000, weight_type) > 0
+
+
+def test_plan_times_and_names_a_gguf_files_types(tmp_path):
+    path = gguf_llama.save_gguf(tmp_path / "model.gguf", "Q5_1", experts=4)
+    weight_map = tiny.planner(path).spec.weight_map
+    token_bytes = token_bytes_by_type(weight_map)
+    assert token_bytes.total() == weight_map.dense_bytes + routed_bytes(weight_map)
+    assert max(token_bytes, key=token_bytes.get) == "q5_1"
+    plan = forked("plan", path, "--json").json
+    assert next(iter(plan["gguf_types"])) == "Q5_1" and sum(plan["gguf_types"].values()) == plan["weight_bytes"]
 
 
 def test_a_resident_linear_is_one_product(checkpoints):
