@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
+from itertools import accumulate
 from pathlib import Path
 from statistics import median
 
@@ -49,7 +50,7 @@ def memory_speed(device: ops.Device, max_bytes: int, weight_type: str = "bf16") 
     arena = Arena(scratch.end)
     arena.touch(Region(0, weight_bytes))
     with closing(ops.CpuBackend(arena, device)) as backend:
-        table_addresses = iter([0, tables["data"].extent.size])
+        table_addresses = accumulate((table.extent.size for table in tables.values()), initial=0)
         weight = Weight(rows, _COLUMNS, tables, group=GROUP if "scales" in tables else 1)
         parts = [[[backend.slice(weight, table_addresses)]]]
 
@@ -83,7 +84,9 @@ def _probe_tables(weight_type: str) -> dict[str, tuple[str, int]]:
     if block := BLOCK_TYPES.get(weight_type):
         return {"data": (weight_type, _COLUMNS // block.weights * block.bytes)}
     if bits := _NARROW_BITS.get(weight_type):
-        return {"data": (weight_type, _COLUMNS * bits // 8), "scales": ("bf16", 2 * _COLUMNS // GROUP)}
+        per_group = ("bf16", 2 * _COLUMNS // GROUP)
+        tables = {"data": (weight_type, _COLUMNS * bits // 8), "scales": per_group}
+        return tables if weight_type == "u4" else {**tables, "biases": per_group}  # only MLX has the other widths
     return {"data": ("bf16", 2 * _COLUMNS)}
 
 
