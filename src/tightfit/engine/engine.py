@@ -19,6 +19,7 @@ from tightfit.engine.output_processor import GrammarSlots
 from tightfit.engine.prompt_encoder import Prompt
 from tightfit.engine.task import Task, cut_off_error
 from tightfit.errors import BudgetError, TightfitError
+from tightfit.memory.loans import MemoryLoans
 from tightfit.memory.planner import MemoryPlan
 from tightfit.runtime.scheduler import Scheduler
 from tightfit.sizes import MB
@@ -52,6 +53,7 @@ class Engine:
         """Loads the weights. `step_tokens` bounds a batch. Closing the engine also closes `resources`."""
         self.planner = planner
         self.plan = plan
+        self.loans = MemoryLoans(plan.loanable_bytes)
         self.inputs = InputProcessor(
             planner.prompts,
             context=plan.context,
@@ -226,6 +228,7 @@ class Engine:
         if (plan.host or plan).arena_bytes < (self.plan.host or self.plan).arena_bytes:
             self._reload(plan)
         self.planner = planner
+        self.loans.loanable_bytes = plan.loanable_bytes
         self.grammar_slots.count = planner.max_grammars
 
     def _reload(self, plan: MemoryPlan) -> None:

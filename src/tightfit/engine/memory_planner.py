@@ -6,6 +6,7 @@ itself is divided by an `ArenaPlanner`, or by its counterpart for a GPU or a clu
 
 from collections.abc import Callable
 from copy import copy
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from tightfit.engine.draft import DraftSpec
@@ -65,6 +66,8 @@ class MemoryPlanner:
         self._workload = SINGLE_USER
         self._bytes_per_context_token = 0
         self._bytes_per_cached_token = 0
+        self._loanable_bytes = 0
+        self._loanable_bytes_per_token = 0
         self.arena_planner = self._create_arena_planner()
 
     def with_kv(self, kv: KVOptions) -> Self:
@@ -80,9 +83,17 @@ class MemoryPlanner:
         other.arena_planner = other._create_arena_planner()
         return other
 
-    def with_reserve(self, size: int, *, per_context_token: int = 0, per_cached_token: int = 0) -> Self:
-        """Returns a planner that leaves the caller `size` more bytes, and more for each token of context or cache."""
+    def with_reserve(
+        self, size: int, *, per_context_token: int = 0, per_cached_token: int = 0, loanable: bool = False
+    ) -> Self:
+        """Returns a planner that leaves the caller `size` more bytes, and more for each token of context or cache.
+
+        A `loanable` reserve may be used only under a loan from `Engine.loans`.
+        """
         other = copy(self)
+        if loanable:
+            other._loanable_bytes += size
+            other._loanable_bytes_per_token += per_context_token
         other.overhead += size
         other._bytes_per_context_token += per_context_token
         other._bytes_per_cached_token += per_cached_token
@@ -129,7 +140,8 @@ class MemoryPlanner:
                 gpu.require(self.gpu_minimum(context), remedy)
             remedy = self._remedy(self.minimum, context, prompt_tokens, holds_draft=not gpu)
             raise self.budget.too_small_error(self.minimum(context), remedy)
-        return self.arena_planner.plan(self.budget.bytes, context)
+        plan = self.arena_planner.plan(self.budget.bytes, context)
+        return replace(plan, loanable_bytes=self._loanable_bytes + context * self._loanable_bytes_per_token)
 
     def plan_for_prompt(self, text: str, *, rendered: bool, max_tokens: int | None) -> MemoryPlan:
         """Returns a plan whose context suits one known prompt. A prompt that is too long is refused now."""

@@ -178,6 +178,8 @@ class MemoryPlan:
     """Whether a read may have to cross the network, in which case nothing is read that might not be used."""
     running: int = 1
     """The most requests in one batch."""
+    loanable_bytes: int = 0
+    """How much `MemoryLoans` can lend at once, for use outside the arena."""
     host: HostPlan | None = None
 
     @property
