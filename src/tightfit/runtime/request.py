@@ -3,13 +3,16 @@
 from array import array
 from collections.abc import Callable, Sequence, Set
 from dataclasses import InitVar, dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.kv.paged_cache import KVUsage
+from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.batch import IOCounters
+from tightfit.runtime.page_hashes import hash_pages
 
 TokenSelector = Callable[[NDArray[np.float32], Sequence[int], int], int]
 """Takes the logits, the tokens so far and the prompt's length, and returns the next token."""
@@ -101,6 +104,12 @@ class Request:
     def fail(self, error: Exception) -> None:
         self.error = error
         self.finish_reason = "cancelled"
+
+    @cached_property
+    def page_hashes(self) -> list[bytes]:
+        """The hash of the prompt's first 0, 1, 2, ... whole pages. The `owner` must be set before this is used."""
+        pages = self.prompt_tokens // PAGE_TOKENS
+        return hash_pages(self.tokens, pages, cache_scope=self.owner.cache_scope, system_tokens=self.system_tokens)
 
     @property
     def generated_tokens(self) -> int:

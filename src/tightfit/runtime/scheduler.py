@@ -163,7 +163,7 @@ class Scheduler:
         running = [CachedPrefix.from_request(each) for each in self.running if each.use_prefix_cache]
         parent = None
         usable_tokens = longest_common = 0
-        for prefix in (*self.block_manager.prefix_cache.values(), *running):
+        for prefix in (*self.block_manager.prefix_cache.candidates(own), *running):
             common = min(prefix.shareable_tokens(own), prefix.length, request.reusable_tokens)
             longest_common = max(longest_common, common)
             is_whole_snapshot = common == prefix.length and prefix.sequence in self.block_manager.prefix_cache
