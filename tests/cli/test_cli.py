@@ -1,5 +1,6 @@
 """The command line, in processes of its own."""
 
+import json
 import os
 import pty
 import signal
@@ -90,16 +91,42 @@ def test_help_imports_no_engine_and_running_imports_no_torch(llama):
     assert {"numpy", "torch", "transformers", "huggingface_hub"} & imported("run", llama, "Hi", *SHORT) == {"numpy"}
 
 
-def test_chat_at_a_terminal(llama):
+def typed_into_chat(model, lines, *flags):
+    """Returns the answers, as JSON, and the standard error."""
     keyboard, terminal = pty.openpty()
-    command = [*TIGHTFIT, "run", llama, "--max-tokens", "1", "--ignore-eos", "--json"]
+    command = [*TIGHTFIT, "run", model, "--ignore-eos", "--json", *map(str, flags)]
     with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as chat:
-        os.write(keyboard, b"one\n\ntwo\n" + b"x" * 2000 + b"\n/clear\none\n/exit\n")
+        os.write(keyboard, "\n".join([*lines, "/exit\n"]).encode())
         out, err = chat.communicate(timeout=60)
     os.close(keyboard)
     os.close(terminal)
-    first, second, cleared = (int(part.split(",")[0]) for part in out.split('"prompt_tokens": ')[1:])
-    assert chat.returncode == 0 and first == cleared < second and "context holds" in err
+    assert chat.returncode == 0, err
+    return [json.loads(line) for line in out.splitlines()], err
+
+
+def test_chat_at_a_terminal(llama):
+    answers, err = typed_into_chat(llama, ["one", "", "two", "x" * 2000, "six", "/clear", "one"], "--max-tokens", 1)
+    first, second, after_refusal, cleared = (answer["stats"]["prompt_tokens"] for answer in answers)
+    assert first == cleared < second < after_refusal
+    assert "even without the earlier turns" in err and "context holds" in err and "dropped" not in err
+
+
+def test_a_chat_drops_its_oldest_turns_and_keeps_the_system_prompt(llama):
+    system = "s" * 70
+    lines = [letter * 30 for letter in "abcdefghijk"]
+    answers, err = typed_into_chat(llama, lines, "--max-tokens", 1, "--context", 512, "--system", system)
+    prompts, cached = ([answer["stats"][name] for answer in answers] for name in ("prompt_tokens", "cached_tokens"))
+    (drop,) = (turn for turn in range(1, len(lines)) if prompts[turn] < prompts[turn - 1])
+    assert err.count("To fit the context of 512 tokens, the 5 oldest turns were dropped.") == 1
+    assert cached[drop] >= 64 and cached[drop + 1] >= prompts[drop] - 1
+    assert not any(answer["filled_context"] for answer in answers)
+
+
+@pytest.mark.parametrize(("max_tokens", "is_filled"), [(62, False), (63, True)])
+def test_a_full_context_is_told_apart_from_max_tokens(llama, max_tokens, is_filled):
+    ran = forked("run", llama, "Hi", "--raw", "--ignore-eos", "--context", 64, "--max-tokens", max_tokens, "--json")
+    assert (len(ran.json["token_ids"]), ran.json["finish_reason"]) == (62, "length")
+    assert ran.json["filled_context"] == ("filled the context of 64 tokens" in ran.err) == is_filled
 
 
 @pytest.mark.parametrize("how", ["interrupt", "closed pipe"])

@@ -15,8 +15,8 @@ from serving import serving
 
 import tightfit
 from tightfit import BudgetError, TightfitError
-from tightfit.cli.fetch_progress import FetchProgress
 from tightfit.cli.run import run
+from tightfit.cli.status_note import StatusNote
 from tightfit.cli.terminal_chat import TerminalChat
 from tightfit.config import EngineConfig, SamplingParams
 from tightfit.engine.engine import Engine
@@ -112,7 +112,7 @@ def test_run_does_not_feed_reasoning_back_as_the_answer(reasoner, capfd):
     )
     with closing(Engine(planner, planner.plan(256))) as engine:
         for _ in range(2):
-            chat.answer(engine, "Hi", FetchProgress(planner.spec.checkpoint))
+            chat.answer(engine, "Hi", StatusNote(planner.spec.checkpoint))
     first, second = map(json.loads, capfd.readouterr().out.splitlines())
     assert len(first["reasoning"]) == 30
     assert second["stats"]["prompt_tokens"] == first["stats"]["prompt_tokens"] + len("<assistant\n><user\nHi>")

@@ -13,10 +13,12 @@ from unittest.mock import patch
 import httpx2
 import pytest
 import tiny
+from openai.types.chat import ChatCompletionChunk
 from serving import PLAIN_COMPLETIONS, serving, smallest_budget, until
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.output_processor import RequestOutput
+from tightfit.engine.prompt_progress import PromptProgress
 from tightfit.jobs.decide.engine_task import DecisionTask
 from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.runtime.request import CacheOwner
@@ -176,6 +178,46 @@ def test_a_bias_that_the_draft_has_no_token_for_harms_nobody(checkpoints, tmp_pa
         biased = server.complete(logit_bias={str(tiny.VOCABULARY - 1): 1}, **options)
         assert biased.usage.completion_tokens == 200
         assert "".join(chunk.choices[0].text for chunk in other) == expected
+
+
+def test_a_stream_reports_its_prompts_progress_if_asked(server):
+    options = {"stream": True, "max_tokens": 2, "stream_options": {"include_usage": True}, "user": "progress"}
+    assert not any(chunk.model_extra for chunk in server.chat("a" * 200, **options))
+    options["extra_body"] = {"return_progress": True}
+    for chunks in (list(server.chat("a" * 300, **options)), list(server.complete(["b" * 30, "c"], n=2, **options))):
+        *_, last = (chunk.prompt_progress for chunk in chunks if chunk.model_extra)
+        usage = chunks[-1].usage
+        assert last["total"] == last["processed"] == usage.prompt_tokens and last["time_left_ms"] == 0
+        assert last["cache"] == usage.prompt_tokens_details.cached_tokens
+
+
+def test_progress_is_streamed_while_a_step_runs(monkeypatch):
+    class Prefilling(SimpleNamespace):
+        """An engine whose prompt advances between the stream's looks at it, and which then ends its answer."""
+
+        async def next_outputs(self, task):
+            processed = next(self.positions)
+            task.prompt_progress = PromptProgress(100, 10, processed, seconds=1.5, seconds_left=(100 - processed) / 10)
+            if processed < 100:
+                await asyncio.sleep(60)
+            task.is_delivered = True
+            return [RequestOutput(0, OutputDelta(), finish_reason="stop")]
+
+    async def send(message):
+        lines.extend(message.get("body", b"").decode().splitlines())
+
+    monkeypatch.setattr(streaming, "_PROGRESS_SECONDS", 0.001)
+    lines, task = [], SimpleNamespace(answers=[0], is_delivered=False, error=None)
+    engine = Prefilling(release=lambda task: None, positions=iter([40, 40, 70, 100]))
+    builder = ChatResponseBuilder(task, "model", token_bytes=None, logprobs=False)
+    stream = streaming.EventStreamResponse(engine, builder, False, lambda task: None, include_progress=True)
+    asyncio.run(asyncio.wait_for(stream({}, asyncio.Future, send), 5))
+    _, *reports, end = (ChatCompletionChunk.model_validate_json(line[6:]) for line in lines if "{" in line)
+    assert [report.prompt_progress for report in reports] == [
+        {"total": 100, "cache": 10, "processed": processed, "time_ms": 1500, "time_left_ms": left}
+        for processed, left in [(40, 6000), (70, 3000), (100, 0)]
+    ]
+    assert end.choices[0].finish_reason == "stop"
 
 
 @pytest.mark.parametrize(

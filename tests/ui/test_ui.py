@@ -152,6 +152,26 @@ def test_the_examples_run(server, chats):
     assert """model = 'it''s <b>"$HOME" `id` \\ \u00e9'""" in code["PowerShell"]
 
 
+def fill_the_context(page, message, *, context):
+    """Goes on with a chat of one turn, in which each character is a token."""
+    notices = page.locator("#conversation .notice")
+    expect(page.locator("#speed")).to_contain_text("Max tokens reached")
+    expect(notices).to_have_count(0)
+
+    message.fill("x" * context)
+    message.press("Enter")
+    expect(page.locator(".toast-body")).to_contain_text("even without the earlier turns")
+    page.locator(".toast-close").click()
+    expect(message).to_have_value("x" * context)
+
+    message.fill("x" * (context - len("<user\n><assistant\n") - 2))
+    message.press("Enter")
+    expect(notices).to_contain_text(["the oldest turn was dropped", "filled the context"])
+    expect(page.locator("#speed")).to_contain_text("2 out: the context is full")
+    expect(page.locator("#conversation .user.dropped")).to_have_text(MARKUP)
+    expect(message).to_be_empty()
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_in_a_browser(server):
     with sync_playwright() as playwright:
@@ -174,6 +194,7 @@ def test_in_a_browser(server):
         expect(page.locator("#conversation .assistant")).not_to_be_empty()
         expect(page.locator("#conversation p *")).to_have_count(0)
         expect(page.locator("#budget .bar .kv div")).to_be_attached()
+        fill_the_context(page, message, context=server.client.models.list().data[0].max_model_len)
 
         page.get_by_role("tab", name="KV benchmark").click()
         (lengths := page.locator("input:visible")).fill("<b>16</b>")
@@ -202,6 +223,18 @@ def test_a_conversation_is_read_back_with_its_reasoning_apart():
         {"role": "user", "content": "b"},
         {"role": "assistant", "content": "c"},
     ]
+
+
+def test_dropped_turns_stay_in_view_for_a_while_and_are_not_read_back():
+    shown = ""
+    for turn in range(100):
+        shown += conversation_html.paragraphs(user=f"{turn}{MARKUP}", reasoning="r", assistant="a" * 1000)
+        shown += conversation_html.notice("Cut off.")
+        if turn % 2 and turn > 1:
+            shown = conversation_html.drop_turns(shown, 2)
+    contents = [message["content"] for message in conversation_html.parse_history(shown)]
+    assert contents == [f"98{MARKUP}", "a" * 1000, f"99{MARKUP}", "a" * 1000]
+    assert shown.startswith("<p ") and '<p class="user dropped">97' in shown and len(shown) < 35_000
 
 
 def test_charts_leave_out_what_their_scale_cannot_show():

@@ -23,8 +23,8 @@ def run(
     """Answer a prompt, or chat."""
     from contextlib import closing
 
-    from tightfit.cli.fetch_progress import FetchProgress
     from tightfit.cli.prompt_input import reading_prompt
+    from tightfit.cli.status_note import StatusNote
     from tightfit.cli.terminal_chat import TerminalChat
     from tightfit.engine.loader import create_planner, open_hardware
 
@@ -39,5 +39,5 @@ def run(
         if text is None:
             chat.converse()
             return
-        with FetchProgress(planner.spec.checkpoint) as progress, closing(chat.load_engine(text)) as engine:
-            chat.answer(engine, text, progress)
+        with StatusNote(planner.spec.checkpoint) as status, closing(chat.load_engine(text)) as engine:
+            chat.answer(engine, text, status)

@@ -7,11 +7,13 @@ import sys
 from contextlib import closing, suppress
 from typing import TextIO
 
-from tightfit.cli.fetch_progress import FetchProgress
+from tightfit.cli.status_note import StatusNote
 from tightfit.config import SamplingParams
+from tightfit.engine.chat_window import FittedChat, describe_drop, describe_full_context, fit_chat
 from tightfit.engine.engine import Engine
 from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
 from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.engine.prompt_encoder import ContextLengthError
 from tightfit.engine.stream import Completion, Stats, Stream
 from tightfit.errors import TightfitError
 from tightfit.kv.options import EXACT_KV
@@ -59,13 +61,17 @@ class TerminalChat:
             self._inputs.process(self._chat(prompt) if self._uses_template else prompt, self._params)
         return Engine(self._planner, plan)
 
-    def answer(self, engine: Engine, prompt: str, progress: FetchProgress) -> None:
+    def answer(self, engine: Engine, prompt: str, status: StatusNote) -> None:
         """Prints the answer to one more message, and adds both to the conversation."""
-        chat = self._chat(prompt)
-        with closing(Stream(engine, engine.generate(chat if self._uses_template else prompt, self._params))) as stream:
+        messages, dropped_turns = self._fit_chat(engine, prompt)
+        status.task = engine.generate(Chat(messages) if self._uses_template else prompt, self._params)
+        with closing(Stream(engine, status.task)) as stream:
+            if dropped_turns:
+                self._messages = messages[:-1]  # even if this answer is stopped
+                _note(describe_drop(dropped_turns, context=engine.plan.context))
             is_reasoning = False
             for token in () if self._as_json else stream:
-                with progress.paused():
+                with status.paused():
                     if token.reasoning:
                         _write(sys.stderr, token.reasoning, dim=True)
                         is_reasoning = True
@@ -74,12 +80,15 @@ class TerminalChat:
                         is_reasoning = False
                     _write(sys.stdout, token.text)
             completion = stream.completion()
-        progress.close()
+        status.close()
         if self._as_json:
             print(json.dumps(dataclasses.asdict(completion)), flush=True)
         else:
-            self._print_ending(completion, context=engine.plan.context)
-        self._messages = [*chat.messages, completion.message]
+            self._print_ending(completion)
+        if completion.filled_context:
+            _note(describe_full_context(engine.plan.context, model_limit=self._planner.spec.decoder.max_context))
+        if self._uses_template:
+            self._messages = [*messages, completion.message]
 
     def converse(self) -> None:
         """Answers each line that is typed, until the input ends."""
@@ -89,7 +98,7 @@ class TerminalChat:
             if sys.stdout.isatty():
                 readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one message
         checkpoint = self._planner.spec.checkpoint
-        with FetchProgress(checkpoint):
+        with StatusNote(checkpoint):
             engine = Engine(self._planner, self._planner.plan())
         with closing(engine):
             _note(f"A context of {engine.plan.context:,} tokens. {_HELP}")
@@ -100,27 +109,34 @@ class TerminalChat:
                     _note(_HELP)
                 elif line:
                     try:
-                        with FetchProgress(checkpoint) as progress:
-                            self.answer(engine, line, progress)
+                        with StatusNote(checkpoint) as status:
+                            self.answer(engine, line, status)
                     except KeyboardInterrupt:
                         _note("\nStopped. That turn is left out of the conversation.")
+                    except ContextLengthError as error:
+                        _note(f"tightfit: {error} That message is left out of the conversation.")
                     except TightfitError as error:
                         _note(f"tightfit: {error} /clear starts over.")
 
     def _chat(self, prompt: str) -> Chat:
         return Chat([*self._messages, {"role": "user", "content": prompt}])
 
-    def _print_ending(self, completion: Completion, *, context: int) -> None:
+    def _fit_chat(self, engine: Engine, prompt: str) -> FittedChat:
+        return fit_chat(
+            self._chat(prompt).messages,
+            lambda messages: engine.inputs.count_tokens(Chat(messages), self._params),
+            context=engine.plan.context,
+            max_tokens=self._params.max_tokens,
+        )
+
+    def _print_ending(self, completion: Completion) -> None:
         """Ends the answer's line, and prints each tool call as a line of JSON and then the statistics."""
         if completion.text or not completion.tool_calls:
             print(flush=True)
         for call in completion.tool_calls:
             function = call["function"]
             print(json.dumps({"name": function["name"], "arguments": json.loads(function["arguments"])}), flush=True)
-        stats = completion.stats
-        _note(f"[{' | '.join(_figures(stats, show_kv=self._planner.kv != EXACT_KV))}]")
-        if stats.prompt_tokens + stats.generated_tokens == context:
-            _note(f"The answer filled the context of {context:,} tokens. A larger --context lets it go on.")
+        _note(f"[{' | '.join(_figures(completion.stats, show_kv=self._planner.kv != EXACT_KV))}]")
 
 
 def _figures(stats: Stats, *, show_kv: bool) -> list[str]:

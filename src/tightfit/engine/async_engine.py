@@ -109,6 +109,10 @@ class AsyncEngine:
         self.submit(task)
         return task
 
+    def count_tokens(self, prompt: str | Chat, params: SamplingParams) -> int:
+        """Returns a prompt's length, or refuses one that is too long. It is for work that `encode` runs."""
+        return self._engine.inputs.count_tokens(prompt, params)
+
     def submit(self, task: Task) -> None:
         """Queues a task. The caller must `release` it."""
         self.check_capacity(task.queue_slots)

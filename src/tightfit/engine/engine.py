@@ -17,10 +17,12 @@ from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.output_processor import GrammarSlots
 from tightfit.engine.prompt_encoder import Prompt
+from tightfit.engine.prompt_progress import PrefillTracker
 from tightfit.engine.task import Task, cut_off_error
 from tightfit.errors import BudgetError, TightfitError
 from tightfit.memory.loans import MemoryLoans
 from tightfit.memory.planner import MemoryPlan
+from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.scheduler import Scheduler
 from tightfit.sizes import MB
 
@@ -65,6 +67,7 @@ class Engine:
         """Held during a step, and while the tokenizer is used from a caller's thread."""
         self.tasks: list[Task] = []
         self._step_tokens = step_tokens
+        self._prefill_tracker = PrefillTracker(planner.spec.weight_map.needs, planner.kv.limit)
         self._earlier_counts = Counter[str]()  # of the runners that were unloaded
 
         self._loaded = ExitStack()
@@ -109,8 +112,10 @@ class Engine:
             worked = False
             if self.is_loaded:
                 self._start_requests()
+                meters = [task.prompt_meter for task in self.tasks if task.prompt_meter]
                 try:
-                    worked = self.scheduler.step()
+                    with self._prefill_tracker.measuring(meters):
+                        worked = self.scheduler.step()
                 except Exception as error:
                     self._fail_running_tasks(error)
             return self._finish_tasks() or worked
@@ -131,6 +136,8 @@ class Engine:
         """Loads the model and any draft, as the plan says."""
         with ExitStack() as loading:
             self.runner = loading.enter_context(closing(self.planner.load_runner(self.plan)))
+            if isinstance(self.runner, ModelRunner):
+                self.runner.on_layer_done = self._prefill_tracker.on_layer_done
             draft = self.planner.draft
             speculator = loading.enter_context(draft.load(self.plan)) if draft else None
             self.scheduler = Scheduler(self.runner, self._step_tokens, speculator)

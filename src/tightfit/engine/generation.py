@@ -8,6 +8,7 @@ from dataclasses import replace
 from tightfit.config import SamplingParams
 from tightfit.engine.input_processor import ProcessedInput
 from tightfit.engine.output_processor import GrammarSlots, OutputProcessor, RequestOutput
+from tightfit.engine.prompt_progress import PromptMeter, PromptProgress
 from tightfit.engine.task import HeadRows, Task, raise_if_failed
 from tightfit.runtime.block_manager import shareable_snapshot_lengths
 from tightfit.runtime.request import SOLE_OWNER, CacheOwner, Request
@@ -22,6 +23,8 @@ class GenerationTask(Task):
 
     Its answers are numbered in the order in which they were added. The caller takes them with `take_outputs`.
     """
+
+    prompt_meter: PromptMeter
 
     def __init__(
         self,
@@ -41,6 +44,8 @@ class GenerationTask(Task):
         self._use_prefix_cache = use_prefix_cache
         self._max_backlog = max_backlog
         self._first_requests: list[Request] = []  # of each prompt
+        self.prompt_meter = PromptMeter(self._first_requests)
+        self._limited_by_context: list[OutputProcessor] = []
         self._outputs: deque[RequestOutput] = deque()
         self._unfinished: list[OutputProcessor] | None = None  # None until they are in the scheduler
         self._delivered_answers = 0
@@ -62,6 +67,8 @@ class GenerationTask(Task):
                 answer.request.use_prefix_cache = True
                 answer.request.snapshot_lengths = self._snapshot_lengths(processed)
             self.answers.append(answer)
+        if params.max_tokens is None or params.max_tokens > tokens_left:
+            self._limited_by_context += self.answers[-n:]
         self._first_requests.append(self.answers[-n].request)
         self.queue_slots = len(self.answers)
 
@@ -81,6 +88,16 @@ class GenerationTask(Task):
     @property
     def has_output(self) -> bool:
         return bool(self._outputs) or self.is_done
+
+    @property
+    def prompt_progress(self) -> PromptProgress | None:
+        """How far the prompts have got, or None while they wait to begin. Any thread may ask, even during a step."""
+        return self.prompt_meter.progress
+
+    @property
+    def filled_context(self) -> bool:
+        """Whether an answer has ended for lack of context, before it reached any `max_tokens`."""
+        return any(answer.request.finish_reason == "length" for answer in self._limited_by_context)
 
     @property
     def prompt_tokens(self) -> int:

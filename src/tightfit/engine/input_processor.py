@@ -118,6 +118,11 @@ class InputProcessor:
         else:
             self.process(prompt, replace(params, response_format=None))
 
+    def count_tokens(self, prompt: str | Chat, params: SamplingParams) -> int:
+        """Returns a prompt's length. One that leaves no place in the context for an answer is refused."""
+        text = self.render(prompt, params) if isinstance(prompt, Chat) else prompt
+        return len(self._prompts.encode(text, self._context, rendered=isinstance(prompt, Chat), answer=True))
+
     def render(self, chat: Chat, params: SamplingParams) -> str:
         """Returns the text that the model will be given for a chat. A system prompt past a KV limit is refused."""
         messages = normalize_messages(chat.messages)

@@ -81,6 +81,8 @@ class Completion:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     logprobs: list[Logprob] | None = None
     """One for each of `token_ids`, if they were asked for."""
+    filled_context: bool = False
+    """Whether a `finish_reason` of `length` is for lack of context, and not for `max_tokens`."""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -158,6 +160,7 @@ class Stream(Iterator[Token]):
             reasoning="".join(token.reasoning for token in tokens),
             tool_calls=[call for token in tokens for call in token.tool_calls],
             logprobs=logprobs or None,
+            filled_context=self._finish_reason == "length" and self._task.filled_context,
         )
 
     def _needs_output(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tightfit.engine.prompt_progress import PromptMeter
 from tightfit.errors import TightfitError
 from tightfit.runtime.request import Request
 from tightfit.runtime.scheduler import Scheduler
@@ -20,6 +21,8 @@ class Task(ABC):
 
     queue_slots = 1
     """How many slots of a server's queue it takes."""
+    prompt_meter: PromptMeter | None = None
+    """Set by a task that reports its prompts' progress."""
 
     def __init__(self) -> None:
         self.created_at = time.monotonic()

@@ -46,7 +46,7 @@ class ModelRunner:
         self.capacity = store.plan.capacity
         self.chunk_tokens = store.plan.chunk_tokens
         self.max_logits = store.plan.chunk_tokens
-        self._on_layer_done = on_layer_done
+        self.on_layer_done = on_layer_done
         self._replay = DecodeReplay()
         self._graphs = DecodeGraphCache(store) if store.can_replay_decode and store.backend.captures_graphs else None
 
@@ -132,7 +132,7 @@ class ModelRunner:
                 if likely_experts:
                     self.store.experts.prefetch(block + 1, likely_experts)
             layer.run_mlp(context, self.store.blocks[block])
-            self._on_layer_done(context.hidden.tokens)
+            self.on_layer_done(context.hidden.tokens)
 
     def finish(self, batch: Batch, hidden: ops.Activation) -> BatchResult:
         """Computes the outputs that the batch asks for. Only the model's last runner has logits and final states."""

@@ -69,7 +69,13 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, *, requires_key: bool) -> 
         if not body.stream:
             return NonStreamingResponse(engine, builder, on_end=metrics.record_task)
         include_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return EventStreamResponse(engine, builder, include_usage=include_usage, on_end=metrics.record_task)
+        return EventStreamResponse(
+            engine,
+            builder,
+            include_usage=include_usage,
+            on_end=metrics.record_task,
+            include_progress=bool(body.return_progress),
+        )
 
     def echoed_prompts(body: CompletionRequest) -> list[str]:
         """Returns the text that comes before each choice: its prompt with `echo`, and otherwise nothing."""

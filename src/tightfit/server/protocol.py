@@ -149,6 +149,7 @@ class GenerationRequest(BaseRequest):
     n: Annotated[PositiveCount, Field(le=_MAX_CHOICES)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    return_progress: bool | None = None
     stop: StopString | Annotated[FailFastList[StopString], Field(max_length=16)] | None = None
     ignore_eos: bool | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None

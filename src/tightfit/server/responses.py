@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 from tightfit.engine.generation import GenerationTask
 from tightfit.engine.output_processor import RequestOutput
+from tightfit.engine.prompt_progress import PromptProgress
 from tightfit.engine.stream import openai_tool_call
 from tightfit.platform.folders import TemporaryFile
 from tightfit.text.output_parser import OutputDelta, ToolCall
@@ -100,6 +101,18 @@ class ResponseBuilder(ABC):
         """Returns a chunk that adds nothing to an unfinished choice. Some clients' timeouts ignore an SSE comment."""
         index = min(self._unfinished_choices)
         return self._chunk(index, self._delta(RequestOutput(index, OutputDelta())))
+
+    def progress_chunk(self, progress: PromptProgress) -> Json:
+        """Returns an empty chunk with llama.cpp's `prompt_progress`, to which it adds the time left."""
+        seconds_left = progress.seconds_left
+        fields = {
+            "total": progress.total_tokens,
+            "cache": progress.cached_tokens,
+            "processed": progress.processed_tokens,
+            "time_ms": round(1000 * progress.seconds),
+            "time_left_ms": None if seconds_left is None else round(1000 * seconds_left),
+        }
+        return {**self.keep_alive_chunk(), "prompt_progress": fields}
 
     def usage_chunk(self) -> Json:
         return {**self._header, "object": self._CHUNK_OBJECT, "choices": [], "usage": self._usage()}

@@ -7,20 +7,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from itertools import chain
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tightfit.engine.async_engine import AsyncEngine
+from tightfit.engine.output_processor import RequestOutput
 from tightfit.engine.task import Task
 from tightfit.jobs.decide.engine_task import DecisionTask
 from tightfit.server.errors import ApiError
 from tightfit.server.responses import ChoiceBuffer, Json, ResponseBuilder
 
 _WRITE_TIMEOUT_SECONDS = 60  # how long a client may leave its response unread
-_KEEP_ALIVE_SECONDS = (
-    15  # after this long without a write, an empty chunk tells clients and proxies that a stream is alive
-)
+_KEEP_ALIVE_SECONDS = 15  # after this long without a write, an empty chunk tells clients and proxies to keep waiting
+_PROGRESS_SECONDS = 1
 _CHARACTERS_PER_WRITE = 1 << 15
 
 _Header = tuple[bytes, bytes]
@@ -96,14 +97,23 @@ class NonStreamingResponse(TaskResponse):
 
 
 class EventStreamResponse(TaskResponse):
-    """Sends a generation as server-sent events. With `include_usage`, the last chunk holds the token counts."""
+    """Sends a generation as server-sent events."""
 
     def __init__(
-        self, engine: AsyncEngine, builder: ResponseBuilder, include_usage: bool, on_end: Callable[[Task], None]
+        self,
+        engine: AsyncEngine,
+        builder: ResponseBuilder,
+        include_usage: bool,
+        on_end: Callable[[Task], None],
+        *,
+        include_progress: bool = False,
     ) -> None:
+        """`include_usage` adds a last chunk with the token counts, and `include_progress` chunks about the prompt."""
         super().__init__(engine, builder.task, on_end)
         self._builder = builder
         self._include_usage = include_usage
+        self._reports_progress = include_progress  # until the prompt is complete
+        self._reported_tokens: int | None = None
 
     async def _send_results(self, send: Send) -> None:
         builder = self._builder
@@ -114,16 +124,13 @@ class EventStreamResponse(TaskResponse):
         clock = asyncio.get_running_loop().time
         keep_alive_at = clock() + _KEEP_ALIVE_SECONDS
         while not task.is_delivered:
+            wake_at = min(keep_alive_at, clock() + _PROGRESS_SECONDS) if self._reports_progress else keep_alive_at
             try:
-                async with asyncio.timeout_at(keep_alive_at):
-                    outputs = await self._engine.next_outputs(task)
-                text = _format_sse(builder.chunks(outputs))
+                outputs = await self._outputs_until(wake_at)
+                text = _format_sse(chain(self._progress_chunks(), builder.chunks(outputs)))
             except Exception as error:
-                is_keep_alive_due = isinstance(error, TimeoutError) and error is not task.error
-                if not is_keep_alive_due:
-                    await _write(send, _format_sse([ApiError.internal(error).body()]), is_last=True)
-                    return
-                text = ""
+                await _write(send, _format_sse([ApiError.internal(error).body()]), is_last=True)
+                return
             # Tokens may keep coming and give no text, as while a tool call is withheld.
             if text or clock() >= keep_alive_at:
                 await _write(send, text or _format_sse([builder.keep_alive_chunk()]))
@@ -131,6 +138,26 @@ class EventStreamResponse(TaskResponse):
 
         usage = _format_sse([builder.usage_chunk()]) if self._include_usage else ""
         await _write(send, usage + "data: [DONE]\n\n", is_last=True)
+
+    async def _outputs_until(self, deadline: float) -> list[RequestOutput]:
+        """Waits for new outputs, and returns none if the event loop's clock reaches `deadline` first."""
+        task = self._builder.task
+        try:
+            async with asyncio.timeout_at(deadline):
+                return await self._engine.next_outputs(task)
+        except TimeoutError as error:
+            if error is task.error:
+                raise
+            return []
+
+    def _progress_chunks(self) -> list[Json]:
+        """Returns a chunk if the client has asked for progress, and the prompt has advanced since the last one."""
+        progress = self._builder.task.prompt_progress if self._reports_progress else None
+        if progress is None or progress.processed_tokens == self._reported_tokens:
+            return []
+        self._reported_tokens = progress.processed_tokens
+        self._reports_progress = progress.processed_tokens < progress.total_tokens
+        return [self._builder.progress_chunk(progress)]
 
 
 async def _send_json(send: Send, pending_body: Awaitable[Json], extra_headers: Sequence[_Header] = ()) -> None:

@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator
 import gradio as gr
 
 from tightfit.engine.async_engine import AsyncEngine
-from tightfit.errors import TightfitError
+from tightfit.engine.chat_window import describe_drop, describe_full_context
+from tightfit.errors import TightfitError, check_integer
 from tightfit.ui import conversation_html, html_templates, memory_panel
 from tightfit.ui.generation import LiveGeneration
 from tightfit.ui.handler_helpers import PRIVATE_HANDLER, check_text, run_with_ticks
@@ -14,7 +15,7 @@ _TICK_SECONDS = 0.1
 _DEFAULT_MAX_TOKENS = 1024
 
 _ChatOutputs = tuple[str, int, str]
-"""The conversation's HTML, how many of the user's messages it has, and the speed panel's HTML."""
+"""The conversation's HTML, how many of the user's messages were accepted, and the speed panel's HTML."""
 
 
 def build_tab(engine: AsyncEngine) -> None:
@@ -22,12 +23,19 @@ def build_tab(engine: AsyncEngine) -> None:
     has_template = bool(engine.planner.prompts.template)
 
     async def reply(
-        history_html: str, message: str, system_prompt: str, temperature: float, max_tokens: int, request: gr.Request
+        history_html: str,
+        accepted: int,
+        message: str,
+        system_prompt: str,
+        temperature: float,
+        max_tokens: int,
+        request: gr.Request,
     ) -> AsyncIterator[_ChatOutputs]:
         """Streams the answer. The message stays in its box until the engine accepts it, so a refusal loses nothing."""
         generation = LiveGeneration(engine, request)
 
         async def generate() -> None:
+            check_integer("The count of messages", accepted, 0)
             if not check_text("The message", message).strip():
                 raise TightfitError("The message is empty.")
             messages = []
@@ -39,13 +47,11 @@ def build_tab(engine: AsyncEngine) -> None:
 
         with run_with_ticks(generate(), tick_seconds=_TICK_SECONDS, escape_errors=True) as ticks:
             async for _ in ticks:
-                new_html = history_html
                 if generation.task:
-                    new_html += conversation_html.paragraphs(
-                        user=message, reasoning=generation.reasoning, assistant=generation.content
-                    )
-                speed_html = _render_speed(generation)
-                yield new_html, conversation_html.count_user_messages(new_html), speed_html
+                    new_html = _render_conversation(engine, history_html, message, generation)
+                    yield new_html, accepted + 1, _render_speed(generation)
+                else:
+                    yield history_html, accepted, _render_speed(generation)
 
     async def clear() -> _ChatOutputs:
         return "", 0, _render_speed(None)
@@ -75,13 +81,28 @@ def build_tab(engine: AsyncEngine) -> None:
     accepted_messages = gr.Number(0, visible="hidden")
     accepted_messages.change(None, inputs=None, outputs=message_box, js="() => ''", **PRIVATE_HANDLER)
 
-    inputs = [history_panel, message_box, system_box, temperature_box, max_tokens_box]
+    inputs = [history_panel, accepted_messages, message_box, system_box, temperature_box, max_tokens_box]
     outputs = [history_panel, accepted_messages, speed_panel]
     replying = gr.on([message_box.submit, send_button.click], reply, inputs, outputs, **PRIVATE_HANDLER)
     stop_button.click(None, cancels=replying, **PRIVATE_HANDLER)
     clear_button.click(clear, inputs=None, outputs=outputs, cancels=replying, **PRIVATE_HANDLER)
 
 
+def _render_conversation(engine: AsyncEngine, history_html: str, message: str, generation: LiveGeneration) -> str:
+    """Returns the conversation with its new exchange, and with a notice wherever the context was too short."""
+    context = engine.plan.context
+    shown = history_html
+    if turns := generation.dropped_turns:
+        shown = conversation_html.drop_turns(shown, turns)
+        shown += conversation_html.notice(describe_drop(turns, context=context))
+    shown += conversation_html.paragraphs(user=message, reasoning=generation.reasoning, assistant=generation.content)
+    if generation.filled_context:
+        model_limit = engine.planner.spec.decoder.max_context
+        shown += conversation_html.notice(describe_full_context(context, model_limit=model_limit))
+    return shown
+
+
 def _render_speed(generation: LiveGeneration | None) -> str:
     task = generation.task if generation else None
-    return html_templates.render("speed.html", generation=generation, task=task)
+    progress = task.prompt_progress if task else None
+    return html_templates.render("speed.html", generation=generation, task=task, progress=progress)

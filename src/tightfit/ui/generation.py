@@ -7,6 +7,7 @@ import gradio as gr
 
 from tightfit.config import SamplingParams
 from tightfit.engine.async_engine import AsyncEngine
+from tightfit.engine.chat_window import FittedChat, fit_chat
 from tightfit.engine.generation import GenerationTask
 from tightfit.engine.input_processor import Chat
 from tightfit.engine.prefix_cache_scope import cache_scope
@@ -24,6 +25,8 @@ class LiveGeneration:
         self._cache_scope = cache_scope(request.request.state.api_key)
         self.task: GenerationTask | None = None
         """None until the engine has accepted the request."""
+        self.dropped_turns = 0
+        """How many of the oldest turns were left out, to fit the context."""
         self.content = ""
         self.reasoning = ""
         self.finish_reason: str | None = None
@@ -32,15 +35,14 @@ class LiveGeneration:
         self.seconds = 0.0
 
     async def run(self, messages: Sequence[Message], *, max_tokens: int, temperature: float) -> None:
-        """Generates the next message. A model without a chat template continues the messages' joined text."""
-        prompt: Chat | str
-        if self._engine.planner.prompts.template:
-            prompt = Chat(list(messages))
-        else:
-            prompt = "".join(message["content"] for message in messages)
+        """Generates the next message, after dropping the oldest turns if the context needs that."""
         params = SamplingParams(max_tokens=check_integer("max_tokens", max_tokens, 1), temperature=temperature)
 
         started_at = time.monotonic()
+        fitted = await self._engine.encode(lambda: self._fit_chat(messages, params))
+        self.dropped_turns = fitted.dropped_turns
+        prompt = self._prompt(fitted.messages)
+
         first_output: tuple[float, int] | None = None
         task = self.task = await self._engine.generate([prompt], params, cache_scope=self._cache_scope)
         try:
@@ -58,3 +60,22 @@ class LiveGeneration:
                     self.tokens_per_second = (task.generated_tokens - first_tokens) / (self.seconds - first_seconds)
         finally:
             self._engine.release(task)
+
+    @property
+    def filled_context(self) -> bool:
+        """Whether the answer has ended for lack of context."""
+        return self.task is not None and self.finish_reason == "length" and self.task.filled_context
+
+    def _fit_chat(self, messages: Sequence[Message], params: SamplingParams) -> FittedChat:
+        return fit_chat(
+            messages,
+            lambda kept: self._engine.count_tokens(self._prompt(kept), params),
+            context=self._engine.plan.context,
+            max_tokens=params.max_tokens,
+        )
+
+    def _prompt(self, messages: Sequence[Message]) -> Chat | str:
+        """A model without a chat template continues the messages' joined text."""
+        if self._engine.planner.prompts.template:
+            return Chat(messages)
+        return "".join(message["content"] for message in messages)
