@@ -79,7 +79,25 @@ void rotate_and_append(const Kernels& kernels, const Pages& pages, Size position
   }
 }
 
-void attend(const Kernels& kernels, const Block& block, View qkv, const float* sinks, View out) {
+// The pages that one call attends to, if not all. `carried` has a row for each from `first_row` on.
+struct LoadedRange {
+  Size first_page;
+  std::vector<PageEntry> entries;
+  View carried;
+  Size first_row;
+};
+
+const Coding& encoded_values(const Pages& pages) {
+  return pages.heads.latent ? pages.encoded.keys : pages.encoded.values;
+}
+
+Size carried_floats(const Pages& pages) {
+  const Coding& values = encoded_values(pages);
+  return kCarriedFloats + (values.basis ? values.width : 0);
+}
+
+void attend(const Kernels& kernels, const Block& block, const LoadedRange* range, View qkv,
+            const float* sinks, View out) {
   const Pages& pages = *block.span->pages;
   const Heads& heads = pages.heads;
   const Size group_size = heads.queries / heads.kv, count = block.end - block.begin;
@@ -88,20 +106,97 @@ void attend(const Kernels& kernels, const Block& block, View qkv, const float* s
     const Size row = block.span->first_row + i / group_size;
     const Size position = block.span->position + i / group_size;
     const Size head = block.head * group_size + i % group_size;
-    const Size first = heads.window ? std::max<Size>(0, position + 1 - heads.window) : 0;
-    queries[i - block.begin] = {qkv[row] + head * heads.query_stride(),
-                                out[row] + head * heads.value_dim(), first, position,
-                                sinks ? sinks + head : nullptr};
+    queries[i - block.begin] = {
+        .input = qkv[row] + head * heads.query_stride(),
+        .output = out[row] + head * heads.value_dim(),
+        .first = heads.first_seen(position),
+        .last = position,
+        .sink = sinks ? sinks + head : nullptr,
+        .carried = range ? range->carried[row - range->first_row] + head * carried_floats(pages)
+                         : nullptr};
   }
   thread_local std::vector<CacheLine> scratch;
   scratch.resize(
       std::max<Size>(std::ssize(scratch), attention_bytes(pages.max_dim) / sizeof(CacheLine)));
-  const KVHead kv{pages.entries.data(), block.head,     heads.dim,         heads.value_dim(),
-                  heads.latent > 0,     heads.rotary(), block.span->phase, pages.max_dim};
+  const std::vector<PageEntry>& entries = range ? range->entries : pages.entries;
+  const Size first_page = range ? range->first_page : 0;
+  const KVHead kv{.pages = entries.data(),
+                  .first_page = first_page,
+                  .end_page = first_page + std::ssize(entries),
+                  .encoded_values = &encoded_values(pages),
+                  .head = block.head,
+                  .key_dim = heads.dim,
+                  .value_dim = heads.value_dim(),
+                  .latent = heads.latent > 0,
+                  .rotary = heads.rotary(),
+                  .phase = block.span->phase,
+                  .max_dim = pages.max_dim};
   kernels.attend(kv, queries, count, heads.scale, scratch[0].bytes);
-  for (const Query& query : std::span(queries, heads.gated ? count : 0))
+  const Size last_page = queries[count - 1].last / kPageTokens;
+  const bool finished = kv.first_page <= last_page && last_page < kv.end_page;
+  for (const Query& query : std::span(queries, heads.gated && finished ? count : 0))
     kernels.gate({Gate::sigmoid}, query.input + heads.dim, query.output, heads.value_dim(),
                  query.output);
+}
+
+void check(std::span<const Span> spans, View qkv, View out) {
+  for (const auto& [pages, first_row, rows, position, phase] : spans) {
+    require(pages && pages->heads.queries == spans[0].pages->heads.queries &&
+                pages->heads.kv == spans[0].pages->heads.kv &&
+                qkv.columns == pages->heads.inputs() && out.columns == pages->heads.outputs() &&
+                out.rows == qkv.rows,
+            "the buffers do not fit the heads");
+    require(rows > 0 && first_row >= 0 && first_row + rows <= qkv.rows, "no such rows");
+    const Size used = ceil_div(position + rows, kPageTokens);
+    require(position >= 0 && used <= std::ssize(pages->entries), "a sequence has too few pages");
+    for (Size page = position / kPageTokens; page < used; ++page) {
+      require(pages->entries[page].pool == &pages->exact, "an encoded page cannot be added to");
+      require(pages->entries[page].records, "a page is not in memory");
+    }
+  }
+}
+
+void append_spans(Machine& machine, View qkv, std::span<const Span> spans) {
+  std::vector<Size> starts{0};  // of each span, among all their rows
+  for (const Span& span : spans) starts.push_back(starts.back() + span.rows);
+  each_row(machine, starts.back(), qkv.columns, [&](Size number) {
+    const Size index = std::ranges::upper_bound(starts, number) - starts.begin() - 1;
+    const Span& span = spans[index];
+    const Size token = number - starts[index];
+    rotate_and_append(machine.kernels, *span.pages, span.position + token,
+                      qkv[span.first_row + token]);
+  });
+}
+
+void attend_spans(Machine& machine, View qkv, const float* sinks, std::span<const Span> spans,
+                  const LoadedRange* range, View out) {
+  const std::vector<Block> blocks = blocks_of(spans[0].pages->heads, spans);
+  machine.pool.run(std::ssize(blocks), 1, [&](Size begin, Size end) {
+    for (Size i = begin; i < end; ++i) attend(machine.kernels, blocks[i], range, qkv, sinks, out);
+  });
+}
+
+Size first_page_seen(const Span& span) {
+  return span.pages->heads.first_seen(span.position) / kPageTokens;
+}
+
+// Returns the entries of a range's pages, with those that are spilled pointing into its window.
+std::vector<PageEntry> entries_of(const Pages& pages, const PageRange& range) {
+  require(range.first_page >= 0 &&
+              range.first_page + std::ssize(range.offsets) <= std::ssize(pages.entries),
+          "no such pages");
+  std::vector<PageEntry> entries;
+  for (const std::int64_t offset : range.offsets) {
+    PageEntry entry = pages.entries[range.first_page + std::ssize(entries)];
+    if (offset >= 0) {
+      require(offset <= std::ssize(range.window) - pages.heads.kv * entry.pool->record_bytes,
+              "a page is outside the window");
+      entry.records = range.window.data() + offset;
+    }
+    require(entry.records, "a page is not in memory");
+    entries.push_back(entry);
+  }
+  return entries;
 }
 
 }  // namespace
@@ -122,9 +217,11 @@ Pages::Pages(const Heads& given, PagePool exact_pool, PagePool encoded_pool,
                         heads.latent ? 0 : pool->values.width});
   }
   std::int32_t shift = 0;
+  entries.reserve(table.size());
   for (const TableEntry& entry : table) {
     const PagePool& pool = entry.encoded ? encoded : exact;
-    require(0 <= entry.slot && entry.slot < pool.slots, "no such page");
+    require(-1 <= entry.slot && entry.slot < pool.slots, "no such page");
+    if (entry.slot < 0) last_absent = std::ssize(entries);
     if (entry.shift != shift) {  // in double precision, since a shift grows without end
       std::vector<float>& rotation = rotations_.emplace_back();
       shift = entry.shift;
@@ -133,38 +230,34 @@ Pages::Pages(const Heads& given, PagePool exact_pool, PagePool encoded_pool,
       for (double frequency : heads.frequencies)
         rotation.push_back(float(std::sin(frequency * shift)));
     }
-    entries.push_back({&pool, pool.records + entry.slot * heads.kv * pool.record_bytes,
-                       shift ? rotations_.back().data() : nullptr});
+    Byte* records =
+        entry.slot < 0 ? nullptr : pool.records + entry.slot * heads.kv * pool.record_bytes;
+    entries.push_back({&pool, records, shift ? rotations_.back().data() : nullptr});
   }
 }
 
 void attention(Machine& machine, View qkv, const float* sinks, std::span<const Span> spans,
                View out) {
-  std::vector<Size> starts{0};  // of each span, among all their rows
-  for (const auto& [pages, first_row, rows, position, phase] : spans) {
-    require(pages && pages->heads.queries == spans[0].pages->heads.queries &&
-                pages->heads.kv == spans[0].pages->heads.kv &&
-                qkv.columns == pages->heads.inputs() && out.columns == pages->heads.outputs() &&
-                out.rows == qkv.rows,
-            "the buffers do not fit the heads");
-    require(rows > 0 && first_row >= 0 && first_row + rows <= qkv.rows, "no such rows");
-    const Size used = ceil_div(position + rows, kPageTokens);
-    require(position >= 0 && used <= std::ssize(pages->entries), "a sequence has too few pages");
-    for (Size page = position / kPageTokens; page < used; ++page)
-      require(pages->entries[page].pool == &pages->exact, "an encoded page cannot be added to");
-    starts.push_back(starts.back() + rows);
-  }
-  each_row(machine, starts.back(), qkv.columns, [&](Size number) {
-    const Size index = std::ranges::upper_bound(starts, number) - starts.begin() - 1;
-    const Span& span = spans[index];
-    const Size token = number - starts[index];
-    rotate_and_append(machine.kernels, *span.pages, span.position + token,
-                      qkv[span.first_row + token]);
-  });
-  const std::vector<Block> blocks = blocks_of(spans[0].pages->heads, spans);
-  machine.pool.run(std::ssize(blocks), 1, [&](Size begin, Size end) {
-    for (Size i = begin; i < end; ++i) attend(machine.kernels, blocks[i], qkv, sinks, out);
-  });
+  check(spans, qkv, out);
+  for (const Span& span : spans)
+    require(span.pages->last_absent < first_page_seen(span), "a page is not in memory");
+  append_spans(machine, qkv, spans);
+  attend_spans(machine, qkv, sinks, spans, nullptr, out);
+}
+
+void attention_in_range(Machine& machine, View qkv, const float* sinks, std::span<const Span> spans,
+                        const PageRange& range, View out) {
+  check(spans, qkv, out);
+  const Pages& pages = *spans[0].pages;
+  const Size first_row = spans[0].first_row;
+  for (const Span& span : spans)
+    require(span.pages == &pages && span.first_row >= first_row &&
+                span.first_row + span.rows <= first_row + range.carried.rows &&
+                range.carried.columns >= pages.heads.queries * carried_floats(pages),
+            "the carried softmaxes do not fit the rows");
+  const LoadedRange loaded{range.first_page, entries_of(pages, range), range.carried, first_row};
+  if (range.first_page == first_page_seen(spans[0])) append_spans(machine, qkv, spans);
+  attend_spans(machine, qkv, sinks, spans, &loaded, out);
 }
 
 }  // namespace tightfit

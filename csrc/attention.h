@@ -24,6 +24,9 @@ struct Heads {
   Size query_stride() const { return gated ? 2 * dim : dim; }
   Size inputs() const { return queries * query_stride() + (latent ? 1 : 2) * kv * dim; }
   Size outputs() const { return queries * value_dim(); }
+  Size first_seen(Size position) const {
+    return window && position >= window ? position + 1 - window : 0;
+  }
   Rotary rotary() const { return {latent, std::ssize(frequencies), adjacent}; }
 };
 
@@ -32,7 +35,8 @@ struct Heads {
 class Pages {
  public:
   struct TableEntry {
-    std::int32_t encoded, slot;
+    std::int32_t encoded;
+    std::int32_t slot;   // -1 if the page is spilled, or was freed behind a sliding window
     std::int32_t shift;  // how many positions its keys were rotated beyond their position here
   };
 
@@ -43,7 +47,8 @@ class Pages {
   const Heads heads;
   PagePool exact, encoded;
   std::vector<PageEntry> entries;
-  Size max_dim;  // see KVHead
+  Size max_dim;           // see KVHead
+  Size last_absent = -1;  // the last page that is not in a pool
 
  private:
   std::vector<std::vector<float>> rotations_;
@@ -61,5 +66,19 @@ struct Span {
 // score for each query head.
 void attention(Machine& machine, View qkv, const float* sinks, std::span<const Span> spans,
                View out);
+
+// Consecutive pages of one sequence, of which those that are spilled have been read into `window`.
+struct PageRange {
+  Size first_page;
+  std::span<const std::int64_t> offsets;  // of each page in `window`, or -1 if it is in its pool
+  std::span<Byte> window;
+  View carried;  // each row's softmaxes between ranges: see kCarriedFloats
+};
+
+// Does the part of `attention` that concerns one range of pages, for consecutive spans of one
+// sequence. The ranges must come in order, from the first page that the first row sees to the last
+// row's page. The first of them also appends the rows, whose own pages must be in the exact pool.
+void attention_in_range(Machine& machine, View qkv, const float* sinks, std::span<const Span> spans,
+                        const PageRange& range, View out);
 
 }  // namespace tightfit

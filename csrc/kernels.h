@@ -125,7 +125,7 @@ struct PagePool {
 // One page of a sequence's block table.
 struct PageEntry {
   const PagePool* pool;
-  Byte* records;
+  Byte* records;          // null if the page is not in memory
   const float* rotation;  // null, or the cosines and sines of the angle that its keys are ahead by
 };
 
@@ -135,9 +135,11 @@ struct Rotary {
   bool adjacent;  // whether a pair is neighbours, or one from each half
 };
 
-// The cached keys and values of one KV head of one sequence.
+// The cached keys and values of one KV head of one sequence, in pages [first_page, end_page).
 struct KVHead {
-  const PageEntry* pages;
+  const PageEntry* pages;  // from `first_page` on
+  Size first_page, end_page;
+  const Coding* encoded_values;
   Size head, key_dim, value_dim;
   bool latent;
   Rotary rotary;
@@ -151,7 +153,11 @@ struct Query {
   float* output;
   Size first, last;
   const float* sink;  // null, or a score that takes its share of the softmax and has no value
+  float* carried;     // its softmax between two ranges of pages; null if one range has them all
 };
+
+// The floats that a query carries between ranges. If the values have a basis, their width is added.
+constexpr Size kCarriedFloats = 20;
 
 constexpr Size kQueryBlock = 48;  // the most queries that `attend` takes at once
 

@@ -102,10 +102,11 @@ double encode_evenly(Machine& machine, const Pages& pages, Size page, bool keys,
                      std::span<Byte> records) {
   const Heads& heads = pages.heads;
   const Coding& c = keys ? pages.encoded.keys : pages.encoded.values;
-  require(
-      0 <= page && page < std::ssize(pages.entries) && pages.entries[page].pool == &pages.exact &&
-          std::ssize(records) == heads.kv * pages.encoded.record_bytes && (keys || !heads.latent),
-      "no such page");
+  require(0 <= page && page < std::ssize(pages.entries) &&
+              pages.entries[page].pool == &pages.exact && pages.entries[page].records &&
+              std::ssize(records) == heads.kv * pages.encoded.record_bytes &&
+              (keys || !heads.latent),
+          "no such page");
   require(c.bits < 16 && c.scales >= 0 && !c.levels && !c.basis && c.width >= heads.dim,
           "these codes are not even");
   const Byte* halves = pages.entries[page].records + (keys ? 0 : pages.exact.values.codes);

@@ -126,10 +126,10 @@ const float* one_row(const Rows* row, Size columns) {
   return row ? row->data : nullptr;
 }
 
-// Splits each sequence's rows into a span for each run of one phase, and attends.
-void attend(Machine& machine, View qkv, const Phases& phases,
-            const std::vector<std::tuple<const Pages*, Size, Size, Size>>& sequences, View out,
-            const Rows* sinks) {
+using SequenceRows = std::tuple<const Pages*, Size, Size, Size>;  // first row, rows, position
+
+// Splits each sequence's rows into a span for each run of one phase.
+std::vector<Span> spans_of(const Phases& phases, const std::vector<SequenceRows>& sequences) {
   std::vector<Span> spans;
   for (const auto& [pages, first, rows, position] : sequences) {
     require(pages && first >= 0 && first + rows <= std::ssize(phases.values), "no such rows");
@@ -140,12 +140,28 @@ void attend(Machine& machine, View qkv, const Phases& phases,
     }
   }
   require(!spans.empty(), "there are no rows");
+  return spans;
+}
+
+void attend(Machine& machine, View qkv, const Phases& phases,
+            const std::vector<SequenceRows>& sequences, View out, const Rows* sinks) {
+  const std::vector<Span> spans = spans_of(phases, sequences);
   const float* scores = one_row(sinks, spans[0].pages->heads.queries);
   machine.run_and_capture([=, &machine](Size shift) {
     std::vector<Span> moved = spans;
     for (Span& span : moved) span.position += shift;
     attention(machine, qkv, scores, moved, out);
   });
+}
+
+void attend_in_range(Machine& machine, View qkv, const Phases& phases, const SequenceRows& sequence,
+                     Size first_page, const Array<const std::int64_t>& offsets,
+                     const Array<Byte>& window, View carried, View out, const Rows* sinks) {
+  const std::vector<Span> spans = spans_of(phases, {sequence});
+  const PageRange range{
+      first_page, {offsets.data(), offsets.size()}, {window.data(), window.size()}, carried};
+  attention_in_range(machine, qkv, one_row(sinks, spans[0].pages->heads.queries), spans, range,
+                     out);
 }
 
 // Wraps an operation that does not depend on the position, so that a decode graph captures it.
@@ -267,6 +283,7 @@ NB_MODULE(_native, m) {
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.attr("MAX_TAPS") = kMaxTaps;
+  m.attr("CARRIED_FLOATS") = kCarriedFloats;
   m.attr("ROW_PANEL") = kRowPanel;
   m.def("prepared_bytes", prepared_bytes);
   m.def("attention_bytes", attention_bytes);
@@ -438,6 +455,9 @@ NB_MODULE(_native, m) {
           },
           Unlocked())
       .def("attention", attend, "qkv"_a, "phases"_a, "spans"_a, "out"_a, "sinks"_a = nb::none(),
+           Unlocked())
+      .def("attention_in_range", attend_in_range, "qkv"_a, "phases"_a, "span"_a, "first_page"_a,
+           "offsets"_a, "window"_a.noconvert(), "carried"_a, "out"_a, "sinks"_a = nb::none(),
            Unlocked())
       .def(
           "encode_evenly",

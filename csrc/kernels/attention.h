@@ -3,6 +3,9 @@
 //
 // For a single query, codes are decoded in registers. Several queries share a decoded panel. The
 // numbers are the same either way.
+//
+// The pages may come a range at a time. A query's softmax is then put aside between the ranges
+// exactly as it stands, so where they are cut changes no bit.
 #pragma once
 
 #include "attention_int4.h"
@@ -19,6 +22,14 @@ struct alignas(64) SoftmaxState {
   float decay[2];  // rescaling that is still due to kValueSum and to kBasisSum
 };
 static_assert(sizeof(SoftmaxState) <= 4 * (kPageTokens + 48));
+
+// What a query carries from one range of pages to the next. Its kBasisSum follows, if it has one,
+// and its kValueSum waits in its output.
+struct CarriedSoftmax {
+  float total[16], peak, decay[2];
+  std::int32_t has_basis_sum;
+};
+static_assert(sizeof(CarriedSoftmax) == 4 * kCarriedFloats && kLanes <= 16);
 
 // out = out * decay + factors @ matrix, for each query. Scoring keys, summing values and changing
 // basis are all this matmul. The pointers are the first query's. Without `decay`, `out` starts from
@@ -152,6 +163,36 @@ class BlockAttention {
       accumulate_latents(keys.coding);
     else
       accumulate_values({page.pool->values, record(page), ahead, false});
+  }
+
+  // Puts the queries' softmaxes aside, for `resume` to go on from in the next range of pages.
+  void suspend() const {
+    for (Size q = 0; q < count_; ++q) {
+      const SoftmaxState& from = state(q);
+      CarriedSoftmax carried{{}, from.peak, {from.decay[0], from.decay[1]}, bool(basis_coding_)};
+      store(carried.total, from.total);
+      std::memcpy(queries_[q].carried, &carried, sizeof carried);
+      std::memcpy(queries_[q].output, vector(q, kValueSum), kv_.value_dim * sizeof(float));
+      if (basis_coding_)
+        std::memcpy(queries_[q].carried + kCarriedFloats, vector(q, kBasisSum),
+                    basis_coding_->width * sizeof(float));
+    }
+  }
+
+  void resume() {
+    for (Size q = 0; q < count_; ++q) {
+      CarriedSoftmax carried;
+      std::memcpy(&carried, queries_[q].carried, sizeof carried);
+      SoftmaxState& to = state(q);
+      to.total = load<F>(carried.total);
+      to.peak = carried.peak;
+      std::memcpy(to.decay, carried.decay, sizeof to.decay);
+      std::memcpy(vector(q, kValueSum), queries_[q].output, kv_.value_dim * sizeof(float));
+      if (!carried.has_basis_sum || !kv_.encoded_values->basis) continue;
+      basis_coding_ = kv_.encoded_values;
+      std::memcpy(vector(q, kBasisSum), queries_[q].carried + kCarriedFloats,
+                  basis_coding_->width * sizeof(float));
+    }
   }
 
   void finish() {
@@ -328,12 +369,22 @@ class BlockAttention {
   Size start_ = 0;  // the page's first position
 };
 
+// Attends to the pages of `kv` that the queries see. Their outputs are final after the last one.
 void attend(const KVHead& kv, const Query* queries, Size count, float scale, Byte* scratch) {
+  const Size first_seen = queries[0].first / kPageTokens;
+  const Size last_seen = queries[count - 1].last / kPageTokens;
+  const Size first = first_seen < kv.first_page ? kv.first_page : first_seen;
+  const Size last = lesser(last_seen, kv.end_page - 1);
+  if (first > last) return;
   BlockAttention block(kv, queries, count, scratch);
-  const Size last = queries[count - 1].last / kPageTokens;
-  for (Size page = queries[0].first / kPageTokens; page <= last; ++page)
-    block.add(kv.pages[page], kv.pages[lesser(page + 1, last)], page * kPageTokens, scale);
-  block.finish();
+  if (first > first_seen) block.resume();
+  for (Size page = first; page <= last; ++page)
+    block.add(kv.pages[page - kv.first_page], kv.pages[lesser(page + 1, last) - kv.first_page],
+              page * kPageTokens, scale);
+  if (last == last_seen)
+    block.finish();
+  else
+    block.suspend();
 }
 
 }  // namespace

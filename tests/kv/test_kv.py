@@ -49,7 +49,7 @@ def one_layer(tmp_path_factory):
 def test_neither_budget_nor_spilling_nor_chunks_change_a_bit(family, options, checkpoints):
     planner, results = tiny.planner(checkpoints(family), kv=options_of(options), threads=1), []
     for plan, chunk in ((tightest(planner), 37), (planner.plan(520), 512)):
-        assert bool(plan.kv.spilled_bytes) == (chunk == 37 and len(plan.kv.shape.layers) > 1)
+        assert bool(plan.kv_spilled_bytes) == (chunk == 37)
         stage, rows = planner.load_runner(plan), []
         for first in range(0, 520, chunk):
             ids = IDS[first : first + chunk]
@@ -80,7 +80,7 @@ def test_the_engine_stores_what_the_reference_encodes(one_layer):
         planner = tiny.planner(one_layer, kv=KVOptions.parse(options))
         stage = planner.load_runner(planner.plan(256))
         stage.submit(Batch([Segment(0, 0, 200)], [False] * 200, IDS[:200]))
-        pool = stage.store.kv._pools[0]
+        pool = stage.store.kv.pools[0]
         pages.append(
             [
                 pool.read_floats(pool.block_tables[0].pages[1], half, pool.block_tables[0]).mT
@@ -183,6 +183,7 @@ def test_a_spill_is_private_and_a_full_disk_is_survived(checkpoints, tmp_path, m
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     planner = tiny.planner(checkpoints("llama"))
     with tiny.model_with(planner, tightest(planner)) as model:
+        model.logits(IDS)
         (spill,) = (path for path in Path("/proc/self/fd").iterdir() if str(tmp_path) in os.path.realpath(path))
         assert spill.stat().st_mode & 0o077 == 0 and not os.listdir(tmp_path)
 
@@ -194,8 +195,8 @@ def test_a_spill_is_private_and_a_full_disk_is_survived(checkpoints, tmp_path, m
             model.logits(IDS)
         assert np.array_equal(model.logits(IDS), tiny.logits(checkpoints("llama"), IDS))
     monkeypatch.setenv("TMPDIR", str(tmp_path / "missing"))
-    with pytest.raises(TightfitError, match=r"cannot go to .*missing"):
-        planner.load_runner(tightest(planner))
+    with tiny.model_with(planner, tightest(planner)) as model, pytest.raises(TightfitError, match=r"go to .*missing"):
+        model.logits(IDS)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "llama", "deepseek_v3"])

@@ -118,7 +118,7 @@ def test_gemma3_in_its_published_spelling(tmp_path):
 
 def test_latent_attention_caches_the_latent_only(checkpoints):
     plan = tiny.planner(checkpoints("deepseek_v3")).plan(1024)
-    assert plan.kv.bytes == 1024 * 3 * (64 + 8) * 2
+    assert plan.kv.max_bytes == 1024 * 3 * (64 + 8) * 2
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text", "sarvam_mla"])

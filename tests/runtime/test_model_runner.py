@@ -14,6 +14,7 @@ from tightfit.runtime.sampler import Sampler
 
 A, B = tiny.ids(100, 1), tiny.ids(100, 2)
 RECURRENT = ("qwen3_5_moe", "bf16")
+FULL_ATTENTION = [("mixtral", "bf16"), ("mixtral", "int4"), ("deepseek_v3", "bf16")]
 
 
 @pytest.fixture(params=[("qwen3_moe", "bf16"), ("qwen3_moe", "int4"), ("deepseek_v3", "bf16")], ids="-".join)
@@ -55,6 +56,7 @@ def test_a_batch_may_mix_sequences_and_phases(stage):
     assert together == [prompt, *alone[-1], prompt]
 
 
+@pytest.mark.parametrize("stage", FULL_ATTENTION, indirect=True, ids="-".join)
 def test_forks_and_truncations_do_not_disturb_each_other(stage):
     (expected,) = feed(stage, (None, 0, A, False))
     feed(stage, (0, 0, A[:80], False))
@@ -64,6 +66,7 @@ def test_forks_and_truncations_do_not_disturb_each_other(stage):
     assert feed(stage, (0, 80, A[80:], False)) == [expected]
 
 
+@pytest.mark.parametrize("stage", FULL_ATTENTION, indirect=True, ids="-".join)
 def test_texts_that_will_not_continue_need_pages_for_one_layer_only(stage):
     feed(stage, (0, 0, tiny.ids(320), False))  # leaves one page in each of three layers
     assert len(set(feed(stage, *[(None, 0, A[:64], False)] * 3))) == 1

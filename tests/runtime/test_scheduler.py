@@ -32,7 +32,8 @@ def scheduling(checkpoints):
         planner = tiny.planner(checkpoints(family)).with_kv(kv).with_workload(Workload(4, sequences))
         plan = planner.plan(context)
         assert plan.sequences == sequences
-        stage = planner.load_runner(replace(plan, kv=plan.kv._replace(pages=pages or plan.kv.pages)))
+        kv = plan.kv._replace(pages=pages or plan.kv.pages)
+        stage = planner.load_runner(replace(plan, kv=kv, kv_heap_bytes=kv.max_bytes))
         with closing(stage.store):
             yield Scheduler(stage, step_tokens)
 

@@ -14,9 +14,10 @@ from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.formats.gguf import BLOCK_TYPES
 from tightfit.formats.resolver import WeightResolver
 from tightfit.formats.weight import Weight, WeightTable
+from tightfit.kv.cache_config import KVCacheConfig
 from tightfit.kv.cache_shape import CacheShape
 from tightfit.kv.options import KVOptions
-from tightfit.kv.paged_cache import KVCacheConfig, PagedKVCache
+from tightfit.kv.paged_cache import PagedKVCache
 from tightfit.memory import weight_chunks
 from tightfit.memory.weight_source import FileWeightSource
 from tightfit.ops.gpu_layout import GpuWeightPack
@@ -198,10 +199,13 @@ def attention(rig, heads, codec, length=200):
     """A prompt, and then a sampled token beside another prompt. The memory is full of NaN at first."""
     shape, backend = HEADS[heads], rig.backend
     backend.write(backend.array(0, (1 << 20,), "uint8"), np.full(1 << 20, 255, np.uint8))
-    cache = PagedKVCache(backend, KEPT, KVCacheConfig(CacheShape([shape], KVOptions.parse(codec)), 7, 2, 1))
+    cache = PagedKVCache(
+        backend, KEPT, KVCacheConfig(CacheShape([shape], KVOptions.parse(codec)), pages=7, sequences=2)
+    )
     sinks, found = rig.normal([False], shape.queries) if heads == "window" else None, []
     steps = ([(0, 0, length, 0)], [False] * length), ([(1, 0, 3, 0), (0, length, 1, 0)], [False] * 3 + [True])
     for segments, decode in steps:
+        cache.reserve(segments)
         found.append(ops.export(cache.for_batch(segments).attend(0, rig.normal(decode, shape.inputs), sinks)))
     return np.vstack(found)
 

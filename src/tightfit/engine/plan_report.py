@@ -114,7 +114,7 @@ def build_plan_report(planner: MemoryPlanner) -> PlanReport:
         cached_experts=plan.expert_slots,
         expert_cache_bytes=plan.slots.bytes,
         kv_bytes=plan.kv_bytes,
-        kv_spilled_bytes=plan.kv.spilled_bytes,
+        kv_spilled_bytes=plan.kv_spilled_bytes,
         buffer_bytes=plan.buffer_bytes,
         draft_bytes=draft_bytes,
         overhead_bytes=plan.host.overhead_bytes if plan.host else plan.peak_bytes - plan.arena_bytes - draft_bytes,

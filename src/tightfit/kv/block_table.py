@@ -1,37 +1,33 @@
 """The block table, which lists the pages that one sequence has in one layer."""
 
+from array import array
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+
+import numpy as np
 
 from tightfit import ops
-from tightfit.kv.eviction import pages_for
+from tightfit.kv.page_store import PageNumbers
 from tightfit.kv.quantizers import Floats
-
-
-class BlockTableEntry(NamedTuple):
-    """One page of a sequence. `encoded` and `slot` together say where it is in the layer's `PagePool`."""
-
-    encoded: bool
-    slot: int
-    shift: int = 0
-    """The position that RoPE rotated its keys to, minus its position in the cache. Evicting earlier pages raises it."""
-    escaped: bool = False
-    """Whether it stays exact because its codec fitted it badly."""
-    salience: float = 0.0
-    """Its score under the `salient` policy, which evicts the lowest first."""
 
 
 @dataclass(slots=True)
 class BlockTable:
-    """One sequence's pages in one layer, oldest first."""
+    """One sequence's pages in one layer, oldest first. A page's index in it is its first position over 64."""
 
     sink_pages: int = 1
     """The leading pages that are never evicted."""
-    pages: list[BlockTableEntry] = field(default_factory=list)
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    """Their numbers in the `PageStore`."""
+    freed_pages: int = 0
+    """The leading pages that a sliding window has left behind. Their numbers no longer mean anything."""
     length: int = 0
     """The tokens in the cache. With `--kv-limit`, the sequence itself may be longer."""
-    may_share_last_page: bool = False
-    """Whether another sequence may have the last page too, in which case it is copied before it is written."""
+    shifts: list[int] = field(default_factory=list)
+    """With a limit, for each page: the position that RoPE rotated its keys to, minus its position in the cache."""
+    saliences: list[float] = field(default_factory=list)
+    """With a limit, for each page: its score under the `salient` policy, which evicts the lowest first."""
+    escaped: list[int] = field(default_factory=list)
+    """The indices of the pages that stay exact because their codec fitted them badly."""
     shared_basis: Floats | None = None
     """The basis of all its encoded keys, for `basis=shared`."""
     fitted_pages: int = 0
@@ -40,18 +36,19 @@ class BlockTable:
     """The total squared error of those pages, for keys and for values."""
     native: ops.Pages | None = None
     """The table in the form that the kernels read. A change to `pages` clears it, and `PagePool` rebuilds it."""
-    encoded_pages: int = 0
-    escaped_pages: int = 0
-    """Both are counted whenever `native` is rebuilt."""
+    native_version: int = 0
+    """The `PageStore.version` that `native` is valid for."""
 
-    def truncate(self, length: int) -> None:
-        """Drops every token from `length` on. The cache must be exact."""
-        del self.pages[pages_for(length) :]
-        self.length = length
-        self.may_share_last_page = True
-        self.native = None
+    def held_pages(self) -> PageNumbers:
+        """Returns the pages from the index `freed_pages` on."""
+        return np.array(self.pages[self.freed_pages :], np.int32)
 
-    def fork(self) -> "BlockTable":
-        """Returns a table that shares all of this one's pages."""
-        self.may_share_last_page = True
-        return replace(self, pages=list(self.pages))
+    def copy(self) -> "BlockTable":
+        return replace(
+            self,
+            pages=self.pages[:],
+            shifts=list(self.shifts),
+            saliences=list(self.saliences),
+            escaped=list(self.escaped),
+            native=None,
+        )

@@ -1,6 +1,6 @@
 """The sizes of a KV cache's pages, of its layers and of the whole, which follow from the heads and the options."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import numpy as np
@@ -12,20 +12,22 @@ from tightfit.kv.eviction import RECENT_PAGES, pages_for
 from tightfit.kv.options import KVOptions
 from tightfit.kv.page_layout import VECTOR_LANES, PageLayout, pad_axis
 from tightfit.kv.quantizers import GAUSSIAN_LEVELS, Floats
+from tightfit.kv.slab_heap import SlabLayout
 from tightfit.ops import PAGE_TOKENS
-from tightfit.platform.arena import ALIGNMENT
 from tightfit.sizes import MB, round_up
 
 PAGES_PER_ESCAPE = 32
 """One page in this many may escape encoding, and stay exact, because its codec fits it badly."""
+SLIDING_SPAN_PAGES = 16
+"""The most pages that a sliding layer writes before it frees those behind its window."""
+SPILLING_SPAN_PAGES = 4
+"""The most pages that one call of attention writes while others spill. The smallest heap holds them."""
 
 # With a limit, up to 4 sink pages stay exact, or an eighth of the limit if that is more.
 _EXACT_SINK_PAGES = 4
 _EXACT_SINK_DIVISOR = 8
 
 # Memory outside the arena.
-_BYTES_PER_ENTRY = 256  # the Python objects of one page in one block table
-_BYTES_PER_BLOCK_TABLE = 1536
 _ENCODING_COPIES = 8  # float32 copies of a page that exist while it is encoded
 _LINEAR_ALGEBRA_BYTES = 8 * MB  # the code and buffers of BLAS, LAPACK and the FFT
 _BYTES_PER_BASIS_VALUE = 32  # a [dim, dim] basis, and the temporaries that build it
@@ -64,9 +66,12 @@ _page_shape = cache(PageShape)  # most layers of a model have the same one
 
 
 class LayerShape:
-    """One layer's two page formats, exact and encoded, and how many pages of each its pool must hold."""
+    """One layer's two page formats, exact and encoded, and how many pages of each it may have."""
 
-    def __init__(self, heads: ops.Heads, codecs: CodecPair, options: KVOptions) -> None:
+    def __init__(
+        self, heads: ops.Heads, codecs: CodecPair, options: KVOptions, kinds: dict[tuple[bool, int], int]
+    ) -> None:
+        """`kinds` numbers the kinds of pages so far, by (encoded, bytes). This layer's are added to it."""
         self.heads = heads
         self.limit = options.limit
         self.encodes = codecs != EXACT
@@ -76,6 +81,17 @@ class LayerShape:
         is_latent = heads.latent > 0
         self.exact = _page_shape(heads.kv, heads.dim, is_latent, EXACT)
         self.encoded = _page_shape(heads.kv, heads.dim, is_latent, codecs)
+        self.exact_kind = kinds.setdefault((False, self.exact.bytes), len(kinds))
+        self.encoded_kind = kinds.setdefault((self.encodes, self.encoded.bytes), len(kinds))
+
+        values = self.encoded.layouts["keys" if is_latent else "values"]
+        self.carried_floats = heads.queries * (ops.CARRIED_FLOATS + (0 if values.basis is None else values.width))
+        """What one token's softmaxes take between two ranges of spilled pages."""
+
+        self.sliding_pages: int | None = None
+        """The pages that a sliding window reaches into. A limit's policy may need older ones, so it keeps them."""
+        if heads.window and not self.limit:
+            self.sliding_pages = 1 + pages_for(heads.window - 1)
 
         self.window_pages = self.limit.window_pages if self.limit else RECENT_PAGES
         """The newest pages, which stay exact."""
@@ -93,9 +109,26 @@ class LayerShape:
         encoded_slots = pages - 1 - self.window_pages  # the first page and the window are never encoded
         return min(exact_slots, pages), max(0, encoded_slots)
 
-    def pool_bytes(self, pages: int, sequences: int) -> int:
-        exact_slots, encoded_slots = self.slot_counts(pages, sequences)
-        return round_up(exact_slots * self.exact.bytes + encoded_slots * self.encoded.bytes, ALIGNMENT)
+    def max_new_pages(self, position: int, tokens: int) -> tuple[int, int]:
+        """Returns how many exact and encoded pages a sequence may gain with these tokens, if forks keep the others."""
+        pages = pages_for(position + tokens) - pages_for(position)
+        rewritten = pages
+        if self.limit:
+            if pages and self.limit.policy == "spectral" and pages_for(position + tokens) > self.limit.pages:
+                rewritten += self.limit.band_pages(sink_pages=1)
+            rewritten = min(rewritten, self.limit.pages)
+        if not self.encodes:
+            return rewritten, 0
+        escapes = 1 + pages // PAGES_PER_ESCAPE
+        if self.limit:  # evicting pages brings an earlier escape nearer, or removes it
+            escapes += 1 + self.limit.pages // PAGES_PER_ESCAPE
+        return min(pages, self.max_exact_sink_pages + self.window_pages + escapes), rewritten
+
+    def first_page_seen(self, position: int) -> int:
+        """Returns the index of the first page that the token at `position` attends to."""
+        if not self.heads.window:
+            return 0
+        return max(0, position + 1 - self.heads.window) // PAGE_TOKENS
 
 
 class CacheShape:
@@ -109,7 +142,10 @@ class CacheShape:
                 "Give one codec for all of them, or one for each."
             )
         codecs = options.codecs * (len(heads) // len(options.codecs))
-        self.layers = [LayerShape(layer_heads, pair, options) for layer_heads, pair in zip(heads, codecs, strict=True)]
+        kinds: dict[tuple[bool, int], int] = {}
+        self.layers = [LayerShape(each, pair, options, kinds) for each, pair in zip(heads, codecs, strict=True)]
+        self.slabs = SlabLayout([size for _, size in kinds])
+        self.largest_page_bytes = max(self.slabs.page_bytes, default=0)
         self.limit = options.limit
         self.is_exact = all(layer.is_exact for layer in self.layers)
         self.private_pages = 0 if self.is_exact else RECENT_PAGES
@@ -127,19 +163,22 @@ class CacheShape:
             return pages_for(context) + 1 + self.private_pages
         return pages_for(context)
 
-    def layer_bytes(self, pages: int, sequences: int) -> list[int]:
-        """Returns the size of each layer's pool."""
-        return [layer.pool_bytes(pages, sequences) for layer in self.layers]
+    def count_by_kind(self, counts: Iterable[tuple[LayerShape, tuple[int, int]]]) -> list[int]:
+        """Adds up some layers' counts of (exact, encoded) pages, by the kind of page."""
+        totals = [0] * len(self.slabs.page_bytes)
+        for layer, (exact, encoded) in counts:
+            totals[layer.exact_kind] += exact
+            totals[layer.encoded_kind] += encoded
+        return totals
 
-    def overhead_bytes(self, pages: int, sequences: int) -> int:
-        """Returns what the block tables, the encoders and the eviction policies take outside the arena."""
-        total = len(self.layers) * (pages * _BYTES_PER_ENTRY + sequences * _BYTES_PER_BLOCK_TABLE)
+    def compaction_bytes(self, sequences: int) -> int:
+        """Returns what the encoders and the eviction policies take outside the arena."""
         if self.is_exact:
-            return total
+            return 0
 
         float_page_bytes = max(4 * layer.exact.value_count for layer in self.layers)
         dim = max(layer.heads.dim for layer in self.layers)
-        total += _LINEAR_ALGEBRA_BYTES + _ENCODING_COPIES * float_page_bytes + _BYTES_PER_BASIS_VALUE * dim * dim
+        total = _LINEAR_ALGEBRA_BYTES + _ENCODING_COPIES * float_page_bytes + _BYTES_PER_BASIS_VALUE * dim * dim
         if self.limit and self.limit.policy == "spectral":
             # A merge holds its result as float16, and one head's tokens with their rotations and spectra.
             merge_bytes_per_token = 32 * (dim + 32)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit import ops
-from tightfit.kv.block_table import BlockTable, BlockTableEntry
+from tightfit.kv.block_table import BlockTable
 from tightfit.kv.cache_shape import PAGES_PER_ESCAPE
 from tightfit.kv.eviction import KVLimit, merge_low_bands, salience
 from tightfit.kv.page_layout import Records
@@ -27,9 +27,9 @@ def compact(pool: PagePool, block_table: BlockTable) -> None:
         _evict(pool, block_table, shape.limit)
     leaving = len(block_table.pages) - shape.window_pages
     exact_sink_pages = min(block_table.sink_pages, shape.max_exact_sink_pages)
-    if shape.encodes and leaving >= exact_sink_pages:
-        page = block_table.pages[leaving]
-        if not page.encoded and not page.escaped:
+    if shape.encodes and leaving >= max(exact_sink_pages, block_table.freed_pages):
+        is_settled = pool.is_encoded(block_table.pages[leaving]) or leaving in block_table.escaped
+        if not is_settled:
             _encode_page(pool, block_table, leaving)
 
 
@@ -41,7 +41,7 @@ def _encode_page(pool: PagePool, block_table: BlockTable, index: int) -> None:
     errors = []
     for kind, layout in page_shape.layouts.items():
         if layout.is_uniform:
-            error = pool.encode_uniform(block_table, index, layout.is_keys, records)
+            error = pool.encode_uniform(page, layout.is_keys, records)
         else:
             error = _encode_floats(pool, block_table, kind, pool.read_floats(page, kind, block_table), records)
         errors.append(error)
@@ -49,23 +49,21 @@ def _encode_page(pool: PagePool, block_table: BlockTable, index: int) -> None:
     errors_and_sums = list(zip(errors, block_table.error_sums, strict=False))  # a latent has no error for values
     fits_badly = any(error * block_table.fitted_pages > _ESCAPE_ERROR_RATIO * total for error, total in errors_and_sums)
     if fits_badly and _may_escape(block_table, index):
-        block_table.pages[index] = page._replace(escaped=True)
+        block_table.escaped.append(index)
         return
 
     block_table.error_sums = tuple(error + total for error, total in errors_and_sums)
     block_table.fitted_pages += 1
-    (slot,) = pool.allocate(encoded=True)
-    block_table.pages[index] = page._replace(encoded=True, slot=slot)
-    pool.write_records(block_table.pages[index], records)
+    pool.replace_pages(block_table, slice(index, index + 1), [pool.add_page(records, encoded=True)])
 
 
 def _may_escape(block_table: BlockTable, index: int) -> bool:
-    """Returns whether the pool has an exact slot to spare for this page. It has one for every `PAGES_PER_ESCAPE`.
+    """Returns whether the cache has an exact slot to spare for this page. It has one for every `PAGES_PER_ESCAPE`.
 
     Escapes must be that rare in every run of pages, and not only in the whole table, so that the pages that a fork
     adds pay for the escapes among them.
     """
-    escaped = [position for position, page in enumerate(block_table.pages) if page.escaped]
+    escaped = block_table.escaped
     if not escaped:
         return True
     rare_overall = len(escaped) <= len(block_table.pages) // PAGES_PER_ESCAPE
@@ -86,45 +84,48 @@ def _evict(pool: PagePool, block_table: BlockTable, limit: KVLimit) -> None:
     pages = block_table.pages
     middle = range(block_table.sink_pages, len(pages) - limit.window_pages + 1)  # ends with the page leaving the window
     if limit.policy == "salient" and middle:
-        leaving = pages[middle[-1]]
-        keys = pool.read_floats(leaving, "keys", block_table)
-        pages[middle[-1]] = leaving._replace(salience=salience(keys))
+        keys = pool.read_floats(pages[middle[-1]], "keys", block_table)
+        block_table.saliences[middle[-1]] = salience(keys)
     if len(pages) < limit.pages:
         return
 
     if limit.policy == "spectral":
         _merge_pages(pool, block_table, middle, limit.band_pages(block_table.sink_pages))
     else:
-        victim = min(middle, key=lambda index: pages[index].salience)  # with `window` all tie, so the oldest goes
-        _remove_pages(block_table, range(victim, victim + 1), freed_pages=1)
+        victim = min(middle, key=block_table.saliences.__getitem__)  # with `window` all tie, so the oldest goes
+        _remove_pages(pool, block_table, range(victim, victim + 1), freed_pages=1)
 
 
-def _remove_pages(block_table: BlockTable, removed: range, freed_pages: int) -> None:
+def _remove_pages(pool: PagePool, block_table: BlockTable, removed: range, freed_pages: int) -> None:
     """Removes pages from a table, and moves the later ones `freed_pages` nearer to its start.
 
-    Their keys are not rotated again. Each page's `shift` records the difference instead.
+    Their keys are not rotated again. Each page's shift records the difference instead. If fewer pages are freed than
+    removed, the caller inserts the others.
     """
     freed_tokens = freed_pages * PAGE_TOKENS
-    later = block_table.pages[removed.stop :]
-    block_table.pages[removed.start :] = [page._replace(shift=page.shift + freed_tokens) for page in later]
+    inserted = len(removed) - freed_pages
+    later_shifts = [shift + freed_tokens for shift in block_table.shifts[removed.stop :]]
+    block_table.shifts[removed.start :] = [0] * inserted + later_shifts
+    block_table.saliences[removed.start : removed.stop] = [0.0] * inserted
+    block_table.escaped = [
+        index if index < removed.start else index - freed_pages for index in block_table.escaped if index not in removed
+    ]
     block_table.length -= freed_tokens
-    block_table.native = None
+    pool.replace_pages(block_table, slice(removed.start, removed.stop))
 
 
 def _merge_pages(pool: PagePool, block_table: BlockTable, middle: range, band_pages: int) -> None:
     """Replaces the `middle` pages with `band_pages` pages that hold their lowest frequencies along time."""
     low_bands = _low_bands(pool, block_table, middle, band_pages * PAGE_TOKENS)
-    _remove_pages(block_table, middle, freed_pages=len(middle) - band_pages)
+    _remove_pages(pool, block_table, middle, freed_pages=len(middle) - band_pages)
 
     shape = pool.shape
-    for index, slot in enumerate(pool.allocate(encoded=shape.encodes, count=band_pages)):
-        page = BlockTableEntry(shape.encodes, slot)
-        block_table.pages.insert(middle.start + index, page)
+    for index in range(band_pages):
         tokens = slice(index * PAGE_TOKENS, (index + 1) * PAGE_TOKENS)
         records = np.zeros(shape.heads.kv, shape.encoded.dtype)
         for kind, bands in low_bands.items():
             _encode_floats(pool, block_table, kind, bands[..., tokens].astype(np.float32), records)
-        pool.write_records(page, records)
+        block_table.pages.insert(middle.start + index, pool.add_page(records, encoded=shape.encodes))
 
 
 def _low_bands(pool: PagePool, block_table: BlockTable, middle: range, tokens: int) -> dict[str, NDArray[np.float16]]:
@@ -136,7 +137,7 @@ def _low_bands(pool: PagePool, block_table: BlockTable, middle: range, tokens: i
     heads = pool.shape.heads
     pages = [block_table.pages[index] for index in middle]
     positions = middle.start * PAGE_TOKENS + np.arange(len(pages) * PAGE_TOKENS)
-    shifts = np.repeat([page.shift for page in pages], PAGE_TOKENS)
+    shifts = np.repeat(block_table.shifts[middle.start : middle.stop], PAGE_TOKENS)
     undo_rope = _rotations(heads, -positions - shifts)
     redo_rope = _rotations(heads, positions[:tokens])
 

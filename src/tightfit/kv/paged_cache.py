@@ -1,25 +1,37 @@
-"""The paged KV cache: a pool of pages for each layer that attends, and a block table in each pool for each sequence.
+"""The paged KV cache: one store of pages for all the layers that attend, and a block table for each layer and sequence.
 
 A page holds the keys and values of 64 tokens, for all the heads of one layer. Each layer has block tables of its own,
-because layers may differ in which pages they encode or evict. A fork shares its parent's pages, and a shared page that
-is only partly full is copied before it is written.
+because layers may differ in which pages they encode, evict or free. A fork shares its parent's pages, and a shared page
+that is only partly full is copied before it is written.
+
+The cache's region is the heap, followed by the window for spilled pages if it is too small to hold every page. The
+cache uses only as much of the region as `reserve` last said, and the rest is its owner's to lend.
 
 A batch's segments are of two kinds. A stateful segment continues a numbered sequence, whose pages outlive the batch. A
 stateless segment is never continued, so it needs pages only while one layer attends to it.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
+
 from tightfit import ops
-from tightfit.kv.block_table import BlockTable, BlockTableEntry
-from tightfit.kv.cache_shape import CacheShape
-from tightfit.kv.compaction import compact
-from tightfit.kv.eviction import pages_for
+from tightfit.errors import TightfitError
+from tightfit.kv.block_table import BlockTable
+from tightfit.kv.cache_config import MAX_NATIVE_ENTRIES, KVCacheConfig
+from tightfit.kv.cache_shape import SLIDING_SPAN_PAGES
+from tightfit.kv.eviction import RECENT_PAGES, pages_for
+from tightfit.kv.layer_attention import LayerAttention, SegmentRows, append_tokens
 from tightfit.kv.page_pool import PagePool
-from tightfit.kv.spill import SpillFile
+from tightfit.kv.page_store import CACHE_FULL, PageStore
+from tightfit.kv.recurrent_state import Segments
+from tightfit.kv.slab_heap import SlabHeap
+from tightfit.kv.spill_window import SpillWindow, window_bytes
 from tightfit.ops import PAGE_TOKENS
-from tightfit.platform.arena import Region
+from tightfit.platform.arena import ALIGNMENT, Region
+from tightfit.sizes import round_up
 
 _EXACT_BITS_PER_VALUE = 16.0
 
@@ -35,39 +47,7 @@ class KVCapacity(NamedTuple):
     running: int
     """The most sequences that one batch may want logits for."""
     can_truncate: bool
-    """Whether `truncate` can go back to any length. Recurrent, encoded or limited state can only start over."""
-
-
-class KVCacheConfig(NamedTuple):
-    """The size of a KV cache, as the planner chose it."""
-
-    shape: CacheShape
-    pages: int
-    """In each layer, over all sequences."""
-    sequences: int
-    resident_layers: int
-    """How many layers, from the first, have memory of their own. The rest share one buffer, and spill to disk."""
-    stateless: bool = False
-    """Whether no batch is ever continued, so that the layers that share the buffer have nothing to spill."""
-
-    def layer_bytes(self) -> tuple[list[int], list[int]]:
-        """Returns the sizes of the resident layers' pools, and those of the other layers' pools."""
-        sizes = self.shape.layer_bytes(self.pages, self.sequences)
-        return sizes[: self.resident_layers], sizes[self.resident_layers :]
-
-    @property
-    def bytes(self) -> int:
-        """What the cache takes in the arena: the resident layers, and the shared buffer."""
-        resident, spilled = self.layer_bytes()
-        return sum(resident) + max(spilled, default=0)
-
-    @property
-    def spilled_bytes(self) -> int:
-        """What the cache takes on disk."""
-        if self.stateless:
-            return 0
-        _, spilled = self.layer_bytes()
-        return sum(spilled)
+    """Whether `truncate` can go back to any length. Recurrent, sliding, encoded or limited state cannot."""
 
 
 class KVUsage(NamedTuple):
@@ -78,114 +58,185 @@ class KVUsage(NamedTuple):
     """The rate of the pages that have left the exact window, counting their scales and means."""
 
 
-class _SegmentRows(NamedTuple):
-    """The rows of a batch that belong to one segment."""
-
-    key: Hashable
-    """Its key in `PagePool.block_tables`."""
-    sink_pages: int
-    first_row: int
-    end_row: int
-    position: int
-    """The position of its first token in its text."""
-
-
 class PagedKVCache:
     """The keys and values of every sequence, in every layer that attends. Layers are numbered among those."""
 
-    def __init__(self, backend: ops.Backend, memory: Region, config: KVCacheConfig) -> None:
-        self._limit = config.shape.limit
+    def __init__(self, backend: ops.Backend, region: Region, config: KVCacheConfig) -> None:
+        """`region` must have at least `config.min_bytes`. With `config.max_bytes`, nothing ever spills."""
+        if region.size < config.min_bytes:
+            raise ValueError(f"A KV cache needs at least {config.min_bytes:,} bytes, and was given {region.size:,}.")
+        self.config = config
+        self._backend = backend
+        self._region = region
+        self._can_truncate = config.can_truncate
         self._lengths: dict[int, int] = {}
         """Each sequence's length in tokens, including any that were evicted."""
-        self._pools: list[PagePool] = []
-        self._spill_offsets: dict[int, int] = {}
-        """Where each layer that is not resident begins in the spill file."""
+        self._reserved_end = region.start
+        self._may_shrink = False
+        """Whether less may be needed than was reserved."""
+        self._is_changing = False
+        """If this is set between calls, one of them was cut short."""
+        self._last_batch_sequences: set[Hashable] = set()
 
-        address = memory.start
-        spill_offset = 0
-        for layer, shape in enumerate(config.shape.layers):
-            slot_counts = shape.slot_counts(config.pages, config.sequences)
-            self._pools.append(PagePool(shape, backend, Region(address, memory.end), slot_counts))
-            pool_bytes = shape.pool_bytes(config.pages, config.sequences)
-            if layer < config.resident_layers:
-                address += pool_bytes
-            else:  # all the remaining layers get this same address
-                self._spill_offsets[layer] = spill_offset
-                spill_offset += pool_bytes
-        self._spill = SpillFile(config.spilled_bytes) if config.spilled_bytes else None
+        shape = config.shape
+        heap_bytes = config.max_bytes
+        can_spill = region.size < heap_bytes
+        if can_spill:
+            heap_bytes = region.size - window_bytes(shape, spare_bytes=region.size - config.min_bytes)
+        heap = SlabHeap(shape.slabs, slabs=heap_bytes // shape.slabs.slab_bytes)
+        self.store = PageStore(backend, region.start, heap, config.max_pages)
+        self.pools = [PagePool(layer, backend, self.store, slides=config.slides(layer)) for layer in shape.layers]
+        self._window: SpillWindow | None = None
+        if can_spill:
+            self._window = SpillWindow(backend, Region(region.start + heap_bytes, region.end), shape, self.store)
 
-    def for_batch(self, segments: Sequence[tuple[int | None, int, int, int]]) -> "BatchKVCache":
-        """Advances each sequence by its segment, and returns the batch's view of the cache.
+    @property
+    def version(self) -> int:
+        """A number that rises whenever a page moves, after which no earlier decode graph may be replayed."""
+        return self.store.version
+
+    @property
+    def is_spilling(self) -> bool:
+        """Whether the batch that was last reserved for may have to read or write the disk."""
+        return self.store.may_spill
+
+    @property
+    def spilled_bytes(self) -> int:
+        """What the cache takes on disk now."""
+        return self.store.files.file_bytes
+
+    def reserve(self, segments: Segments = ()) -> int:
+        """Returns the address that the cache stays below until the next call, in which time it runs these segments.
+
+        It moves pages down if that lowers the heap's top, but touches nothing above the address that it last returned.
+        Decode steps all get the same address until one of them begins a page.
+        """
+        store = self.store
+        heap = store.heap
+        with self._changing():
+            more_pages = self._max_new_pages(segments)
+            if store.spilled_count:
+                for table in self._tables_of(segments):
+                    kinds = store.kinds(store.spilled(table.held_pages()))
+                    more_pages = (more_pages + np.bincount(kinds, minlength=len(more_pages))).tolist()
+            if segments and not any(more_pages) and not self._may_shrink:
+                return self._reserved_end
+
+            store.compact()
+            slabs = heap.slabs_with(more_pages)
+            store.may_spill = slabs > heap.slabs and self._window is not None
+            heap.slab_limit = min(slabs, heap.slabs)
+            if store.may_spill:
+                self._reserved_end = self._region.end
+            else:
+                self._reserved_end = self._region.start + round_up(heap.slab_limit * heap.layout.slab_bytes, ALIGNMENT)
+            self._may_shrink = store.may_spill or any(tokens > 1 for _, _, tokens, _ in segments)
+            return self._reserved_end
+
+    def for_batch(self, segments: Segments) -> "BatchKVCache":
+        """Advances each sequence by its segment, and returns the batch's view of the cache. `reserve` comes first.
 
         A segment is (sequence, first position, tokens, tokens of its system prompt), with a sequence of None if it is
         stateless. A sequence begins when it is first used.
         """
-        self._check_capacity(segments)
-        stateful: list[_SegmentRows] = []
-        stateless: list[_SegmentRows] = []
-        first_row = 0
-        for sequence, position, tokens, system_tokens in segments:
-            sink_pages = self._limit.sink_pages(system_tokens) if self._limit else 1
-            end_row = first_row + tokens
-            if sequence is None:
-                temporary_key = (None, first_row)
-                stateless.append(_SegmentRows(temporary_key, sink_pages, first_row, end_row, position))
-            elif position == self._lengths.get(sequence, 0):
-                stateful.append(_SegmentRows(sequence, sink_pages, first_row, end_row, position))
-                self._lengths[sequence] = position + tokens
-            else:
-                raise ValueError(f"Sequence {sequence} does not end at position {position}, where its segment begins.")
-            first_row = end_row
-        return BatchKVCache(self, stateful, stateless)
+        limit = self.config.shape.limit
+        stateful: list[SegmentRows] = []
+        stateless: list[SegmentRows] = []
+        with self._changing():
+            self._check_capacity(segments)
+            first_row = 0
+            for sequence, position, tokens, system_tokens in segments:
+                sink_pages = limit.sink_pages(system_tokens) if limit else 1
+                end_row = first_row + tokens
+                if sequence is None:
+                    temporary_key = (None, first_row)
+                    stateless.append(SegmentRows(temporary_key, sink_pages, first_row, end_row, position))
+                elif position == self._lengths.get(sequence, 0):
+                    stateful.append(SegmentRows(sequence, sink_pages, first_row, end_row, position))
+                    self._lengths[sequence] = position + tokens
+                else:
+                    raise ValueError(
+                        f"Sequence {sequence} does not end at position {position}, where its segment begins."
+                    )
+                first_row = end_row
+            if self.store.spilled_count or self.store.may_spill:
+                self._bring_back(self._tables_of(segments))
+
+        sequences = {rows.key for rows in stateful}
+        for sequence_key in self._last_batch_sequences - sequences:
+            for pool in self.pools:
+                _drop_native_table(pool, sequence_key)
+        self._last_batch_sequences = sequences
+        table_pages = sum(min(pages_for(rows.position + rows.tokens), self.config.sequence_pages) for rows in stateful)
+        keeps_native_tables = self._backend.captures_graphs or table_pages * len(self.pools) <= MAX_NATIVE_ENTRIES
+        return BatchKVCache(self, stateful, stateless, keeps_native_tables)
 
     def attend(
         self, batch: "BatchKVCache", layer: int, qkv: ops.Activation, sinks: ops.Activation | None
     ) -> ops.Activation:
         """Runs one layer's attention for a batch. See `BatchKVCache.attend`."""
-        pool = self._pools[layer]
-        spill = self._spill if layer in self._spill_offsets else None
-        attention = ops.AttentionOp(qkv, pool.shape.heads, sinks)
-
-        # A spilled layer reads the pages of the batch's sequences, and writes back only those that change.
-        pool.dirty_pages.clear()
-        if spill:
-            spill.read(self._spill_offsets[layer], pool.memory, pool.byte_ranges(_pages_of(pool, batch.stateful)))
-        _attend_segments(pool, batch.stateful, attention)
-        if spill:
-            spill.write(self._spill_offsets[layer], pool.memory, pool.byte_ranges(pool.dirty_pages))
-
+        pool = self.pools[layer]
+        operation = ops.AttentionOp(qkv, pool.shape.heads, sinks)
+        attention = LayerAttention(pool, operation, self._window if self.is_spilling else None)
+        self._is_changing = True  # without `_changing`, which would cost every layer of every token a generator
+        attention.attend_stateful(batch.stateful)
         if batch.stateless:
-            _attend_stateless(pool, batch.stateless, attention)
-        return attention.out
+            attention.attend_stateless(batch.stateless, max_pages=self.config.pages)
+        self._is_changing = False
+
+        if self.is_spilling or not batch.keeps_native_tables:
+            self._backend.replayable = False
+            for rows in batch.stateful:
+                _drop_native_table(pool, rows.key)
+        return operation.out
 
     def append_slots(self, batch: "BatchKVCache") -> list[list[ops.Span]]:
         """Gives a batch its pages in every layer. See `BatchKVCache.append_slots`."""
-        return [
-            [
-                _append_tokens(pool, pool.block_tables[rows.key], rows.first_row, rows.end_row - rows.first_row)
-                for rows in batch.stateful
+        with self._changing():
+            return [
+                [
+                    append_tokens(pool, pool.block_tables[rows.key], rows.first_row, rows.tokens, slides=pool.slides)
+                    for rows in batch.stateful
+                ]
+                for pool in self.pools
             ]
-            for pool in self._pools
-        ]
+
+    @contextmanager
+    def importing(self, sequence: int, length: int) -> Iterator[list[BlockTable]]:
+        """Starts a sequence of `length` tokens from pages that the caller has. Yields an empty table for each layer.
+
+        The caller fills in the tables, with pages from `PagePool.add_page`. If it raises, nothing of the sequence is
+        kept. Before this, `reserve` must be given a segment of `length` tokens from position 0.
+        """
+        self.free(sequence)
+        with self._changing():
+            yield [pool.block_tables.setdefault(sequence, BlockTable()) for pool in self.pools]
+            self._lengths[sequence] = length
 
     def fork(self, parent: int, child: int) -> None:
         """Starts `child` as a copy of `parent` that shares its pages."""
-        self._lengths[child] = self._lengths[parent]
-        for pool in self._pools:
-            pool.block_tables[child] = pool.block_tables[parent].fork()
+        length = self._lengths[parent]
+        with self._changing():
+            for pool in self.pools:
+                pool.free(child)
+                pool.fork(parent, child)
+            self._lengths[child] = length
 
     def length(self, sequence: int) -> int:
         return self._lengths[sequence]
 
     def truncate(self, sequence: int, length: int) -> None:
-        """Shortens a sequence to `length` tokens. Unless the cache is exact, it can only be shortened to 0."""
+        """Shortens a sequence to `length` tokens. Unless the cache `can_truncate`, it can only be shortened to 0."""
         if length == 0:
             self.free(sequence)
             self._lengths[sequence] = 0
         elif length < self._lengths[sequence]:
-            self._lengths[sequence] = length
-            for pool in self._pools:
-                pool.block_tables[sequence].truncate(length)
+            with self._changing():
+                self._may_shrink = True
+                self._lengths[sequence] = length
+                for pool in self.pools:
+                    pool.truncate(pool.block_tables[sequence], length)
+                self.store.files.trim()
 
     def move_end(self, sequence: int, tokens: int) -> None:
         """Moves a sequence's end within its last page, without touching the page.
@@ -195,56 +246,138 @@ class PagedKVCache:
         if pages_for(self._lengths[sequence] + tokens) != pages_for(self._lengths[sequence]):
             raise ValueError(f"Moving the end of sequence {sequence} by {tokens} tokens would leave its last page.")
         self._lengths[sequence] += tokens
-        for pool in self._pools:
+        for pool in self.pools:
             pool.block_tables[sequence].length += tokens
 
     def free(self, sequence: int) -> None:
         """Forgets a sequence, which frees the pages that no other sequence shares."""
-        self._lengths.pop(sequence, None)
-        for pool in self._pools:
-            pool.block_tables.pop(sequence, None)
+        with self._changing():
+            self._may_shrink = True
+            self._lengths.pop(sequence, None)
+            for pool in self.pools:
+                pool.free(sequence)
+            self.store.files.trim()
 
     def usage(self, sequence: int) -> KVUsage:
         """Returns the size of a sequence's pages, and their rate as a mean over the layers."""
-        if not self._pools:
+        if not self.pools:
             return KVUsage()
         total_bytes = 0
         bits = 0.0  # of one average page in each layer
         value_count = 0
-        for pool in self._pools:
+        for pool in self.pools:
             table = pool.block_tables[sequence]
             exact = pool.shape.exact
             encoded = pool.shape.encoded
-            exact_pages = len(table.pages) - table.encoded_pages
-            total_bytes += exact_pages * exact.bytes + table.encoded_pages * encoded.bytes
+            encoded_pages = pool.count_encoded(table) if pool.shape.encodes else 0
+            exact_pages = len(table.pages) - table.freed_pages - encoded_pages
+            total_bytes += exact_pages * exact.bytes + encoded_pages * encoded.bytes
 
             exact_share = 1.0  # of the pages that have left the window
             if pool.shape.encodes:
-                exact_share = table.escaped_pages / max(1, table.encoded_pages + table.escaped_pages)
+                escaped_pages = sum(index >= table.freed_pages for index in table.escaped)
+                exact_share = escaped_pages / max(1, encoded_pages + escaped_pages)
             bits += _EXACT_BITS_PER_VALUE * exact.value_count * exact_share + 8 * encoded.bytes * (1 - exact_share)
             value_count += exact.value_count
         return KVUsage(total_bytes, bits / value_count)
 
     def close(self) -> None:
-        if self._spill:
-            self._spill.close()
+        if self._window:
+            self._window.close()
+        self.store.files.close()
 
-    def _check_capacity(self, segments: Sequence[tuple[int | None, int, int, int]]) -> None:
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Surrounds a change to the pages. If the last one was cut short, it first frees whatever that left behind."""
+        if self._is_changing:
+            self._recover()
+        self._is_changing = True
+        yield
+        self._is_changing = False
+
+    def _recover(self) -> None:
+        if self._window:
+            self._window.wait_idle()
+        self._may_shrink = True
+        for pool in self.pools:
+            pool.block_tables = {key: table for key, table in pool.block_tables.items() if key in self._lengths}
+        self.store.rebuild(table.held_pages() for pool in self.pools for table in pool.block_tables.values())
+
+    def _tables_of(self, segments: Segments) -> list[BlockTable]:
+        """Returns the block tables that the segments' sequences already have, in all layers."""
+        tables = (pool.block_tables.get(sequence) for pool in self.pools for sequence, _, _, _ in segments)
+        return [table for table in tables if table]
+
+    def _max_new_pages(self, segments: Segments) -> list[int]:
+        """Returns the most pages of each kind that the heap may gain, at any moment while it runs these segments."""
+        shape = self.config.shape
+        held = []
+        passing = np.zeros((len(self.pools), 2), np.int64)  # the pages that each layer frees before the next begins
+        for sequence, position, tokens, _ in segments:
+            if sequence is None:
+                for layer, pool in enumerate(self.pools):
+                    passing[layer] += pool.shape.max_new_pages(0, position + tokens)
+                continue
+            if position % PAGE_TOKENS and self._shares_last_page(sequence):
+                held += [(layer_shape, (1, 0)) for layer_shape in shape.layers]
+            if pages_for(position + tokens) == pages_for(position):
+                continue
+            for layer, pool in enumerate(self.pools):
+                exact, encoded = pool.shape.max_new_pages(position, tokens)
+                if pool.slides and (most := pool.shape.sliding_pages):
+                    passing[layer, 0] += min(SLIDING_SPAN_PAGES, max(0, exact - most))
+                    exact = min(exact, most)
+                    encoded = min(encoded, most)
+                held.append((pool.shape, (exact, encoded)))
+
+        counts = shape.count_by_kind(held)
+        if passing.any():
+            passing = passing.clip(max=self.config.pages)
+            by_layer = [shape.count_by_kind([each]) for each in zip(shape.layers, passing.tolist(), strict=True)]
+            counts = (counts + np.max(by_layer, axis=0)).tolist()
+        return counts
+
+    def _shares_last_page(self, sequence: int) -> bool:
+        """Returns whether another sequence has the same last page, which is so in all layers or in none."""
+        table = self.pools[0].block_tables.get(sequence) if self.pools else None
+        return bool(table and table.pages and self.store.is_shared(table.pages[-1]))
+
+    def _bring_back(self, tables: Sequence[BlockTable]) -> None:
+        """Moves these tables' spilled pages into the heap, as far as it has free slots or other sequences' pages."""
+        store = self.store
+        began = store.tick()
+        for table in tables:
+            store.touch(table.held_pages(), began)
+        spilled = (page for table in tables for page in store.spilled(table.held_pages()).tolist())
+        for page in spilled:
+            if not store.make_resident(page, displacing_before=began):
+                break
+        # The newest pages will be written or encoded, so they are the last to spill.
+        newest = store.tick()
+        for table in tables:
+            store.touch(table.held_pages()[-RECENT_PAGES:], newest)
+        store.files.trim()
+
+    def _check_capacity(self, segments: Segments) -> None:
         """Refuses a batch whose new pages an exact cache cannot hold, before the batch has changed anything."""
         new_pages = 0
         for sequence, position, tokens, _ in segments:
             if sequence is not None:
                 new_pages += pages_for(position + tokens) - pages_for(position)
-        if new_pages and self._pools and self._pools[0].shape.is_exact:
-            self._pools[0].require_free_slots(encoded=False, count=new_pages)
+        if new_pages and self.pools and self._can_truncate:
+            free_pages = self.config.pages - self.store.page_count // len(self.pools)
+            if new_pages > free_pages:
+                raise TightfitError(CACHE_FULL)
 
 
 class BatchKVCache(NamedTuple):
     """One batch's view of the cache, which is what the attention blocks use."""
 
     cache: PagedKVCache
-    stateful: list[_SegmentRows]
-    stateless: list[_SegmentRows]
+    stateful: list[SegmentRows]
+    stateless: list[SegmentRows]
+    keeps_native_tables: bool
+    """Whether its block tables are short enough to keep in the kernels' form."""
 
     def attend(self, layer: int, qkv: ops.Activation, sinks: ops.Activation | None = None) -> ops.Activation:
         """Applies RoPE, appends the keys and values to the layer's pages, and attends. Overwrites `qkv`.
@@ -256,111 +389,12 @@ class BatchKVCache(NamedTuple):
     def append_slots(self) -> list[list[ops.Span]]:
         """Does the bookkeeping of `attend` for every layer at once, for a decode graph that does the arithmetic.
 
-        Returns each layer's spans. Every sequence must already have begun. In an encoded cache, no segment may go past
-        the end of the page that its first token is in.
+        Returns each layer's spans. Every sequence must already have begun. Unless the cache `can_truncate`, no
+        segment may go past the end of the page that its first token is in.
         """
         return self.cache.append_slots(self)
 
 
-def _pages_of(pool: PagePool, segments: Sequence[_SegmentRows]) -> list[BlockTableEntry]:
-    """Returns the pages that the segments' sequences already have."""
-    pages: list[BlockTableEntry] = []
-    for rows in segments:
-        if rows.key in pool.block_tables:
-            pages += pool.block_tables[rows.key].pages
-    return pages
-
-
-def _attend_stateless(pool: PagePool, segments: Sequence[_SegmentRows], attention: ops.AttentionOp) -> None:
-    """Attends to stateless segments, and frees their pages again even if that fails."""
-    try:
-        if any(rows.position > 0 for rows in segments):
-            _attend_branches(pool, segments, attention)
-        else:
-            _attend_in_groups(pool, segments, attention)
-    finally:
-        for rows in segments:
-            pool.block_tables.pop(rows.key, None)
-
-
-def _attend_in_groups(pool: PagePool, segments: Sequence[_SegmentRows], attention: ops.AttentionOp) -> None:
-    """Attends to independent stateless segments in groups that each fit in the free pages, one group after another.
-
-    Only an exact cache is sized to hold several at once. In any other, each segment is a group of its own.
-    """
-    free_pages = sum(1 for _ in pool.free_slots(encoded=False)) if pool.shape.is_exact else 0
-    groups: list[list[_SegmentRows]] = []
-    pages_left = 0
-    for rows in segments:
-        pages = pages_for(rows.end_row - rows.first_row)
-        if pages > pages_left:
-            groups.append([])
-            pages_left = free_pages
-        groups[-1].append(rows)
-        pages_left -= pages
-
-    for group in groups:
-        _attend_segments(pool, group, attention)
-        for rows in group:
-            del pool.block_tables[rows.key]
-
-
-def _attend_branches(pool: PagePool, segments: Sequence[_SegmentRows], attention: ops.AttentionOp) -> None:
-    """Attends to stateless segments that form a tree, in which a segment continues an earlier one.
-
-    They come depth first, so one block table serves them all: each truncates it to the position where it branches off.
-    """
-    if not pool.shape.is_exact:
-        raise ValueError("Stateless segments may branch only in an exact KV cache.")
-    key = segments[0].key
-    block_table = pool.block_tables[key] = BlockTable()
-    for rows in segments:
-        block_table.truncate(rows.position)
-        _attend_segments(pool, [rows._replace(key=key)], attention)
-
-
-def _attend_segments(pool: PagePool, segments: Sequence[_SegmentRows], attention: ops.AttentionOp) -> None:
-    """Appends the segments' tokens to their block tables, and attends.
-
-    An exact cache does that in one call. Any other takes each segment one page at a time, because beginning a page
-    compacts the older ones, and a query must see them as they were when its own page began.
-    """
-    while segments:
-        spans = []
-        unfinished = []
-        for rows in segments:
-            block_table = pool.block_tables.get(rows.key)
-            if block_table is None:
-                block_table = pool.block_tables[rows.key] = BlockTable(rows.sink_pages)
-            tokens = rows.end_row - rows.first_row
-            if not pool.shape.is_exact:
-                tokens_left_in_page = PAGE_TOKENS - block_table.length % PAGE_TOKENS
-                if tokens > tokens_left_in_page:
-                    tokens = tokens_left_in_page
-                    unfinished.append(rows._replace(first_row=rows.first_row + tokens))
-            spans.append(_append_tokens(pool, block_table, rows.first_row, tokens))
-        attention.add(spans)
-        segments = unfinished
-
-
-def _append_tokens(pool: PagePool, block_table: BlockTable, first_row: int, tokens: int) -> ops.Span:
-    """Gives a block table the pages for `tokens` more tokens, and returns the span in which attention writes them."""
-    position = block_table.length
-    if position % PAGE_TOKENS:  # they begin in a page that is partly full
-        if block_table.may_share_last_page:
-            pool.copy_last_page_if_shared(block_table)
-        pool.dirty_pages.add(block_table.pages[-1])
-
-    new_pages = pages_for(position + tokens) - len(block_table.pages)
-    if new_pages:
-        if not pool.shape.is_exact:
-            compact(pool, block_table)
-            position = block_table.length  # eviction shortens the table
+def _drop_native_table(pool: PagePool, sequence: Hashable) -> None:
+    if block_table := pool.block_tables.get(sequence):
         block_table.native = None
-        shift = block_table.pages[-1].shift if block_table.pages else 0
-        slots = pool.allocate(encoded=False, count=new_pages)
-        block_table.pages += [BlockTableEntry(encoded=False, slot=slot, shift=shift) for slot in slots]
-
-    block_table.length = position + tokens
-    block_table.may_share_last_page = False
-    return pool.native_table(block_table), first_row, tokens, position

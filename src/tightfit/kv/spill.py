@@ -1,68 +1,129 @@
-"""The spill file, which holds the KV pages of the layers that do not fit in memory."""
+"""The spill files, which hold the KV pages that do not fit in memory."""
 
 import os
-import shutil
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from tempfile import TemporaryFile
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.errors import TightfitError
+from tightfit.platform.arena import ALIGNMENT, Arena
+from tightfit.platform.files import Extent, ReadPriority, use_direct_io
 from tightfit.platform.folders import temporary_folder
-from tightfit.sizes import format_size
-
-ByteRanges = list[tuple[int, int]]
-"""Pairs of (start, end)."""
+from tightfit.sizes import round_up
 
 _REMEDY = (
     "Free some disk, set TMPDIR to a folder that has space, or use more --memory or a smaller cache (--kv affine4)."
 )
+_FREE = 0
+_USED = 1
 
 
-class SpillFile:
-    """A temporary file with an image of each spilled layer's pool. It has no name, so it cannot outlive the process."""
+class SpillFiles:
+    """A `FileSet` with a temporary file for each kind of page, which is an array of slots.
 
-    def __init__(self, size_bytes: int) -> None:
-        """Refuses at once if the disk has less than `size_bytes` free."""
-        self._folder = temporary_folder()
-        try:
-            free_bytes = shutil.disk_usage(self._folder).free
-            if free_bytes < size_bytes:
-                raise self._error(f"it needs {format_size(size_bytes)} and {format_size(free_bytes)} is free")
-            self._file = TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
-        except OSError as error:
-            raise self._error(error.strerror) from error
+    A file is made when its first page spills, and grows and shrinks with its pages. It has no name, so it cannot
+    outlive the process. Reads and writes are direct, since the page cache is memory that no budget counts.
+    """
 
-    def read(self, file_offset: int, memory: NDArray[np.uint8], ranges: ByteRanges) -> None:
-        """Reads `ranges` of a pool's `memory` from its image, which begins at `file_offset`."""
-        self._transfer(os.preadv, file_offset, memory, ranges)
+    threads = 4
 
-    def write(self, file_offset: int, memory: NDArray[np.uint8], ranges: ByteRanges) -> None:
-        """Writes `ranges` of a pool's `memory` to its image, which begins at `file_offset`."""
-        self._transfer(os.pwritev, file_offset, memory, ranges)
+    def __init__(self, page_bytes: Sequence[int]) -> None:
+        self._page_bytes = page_bytes
+        self.slot_bytes = [round_up(size, ALIGNMENT) for size in page_bytes]
+        """By kind."""
+        self._states = [bytearray() for _ in page_bytes]  # by kind and slot
+        self._files: dict[int, IO[bytes]] = {}  # by kind
+
+    @property
+    def file_bytes(self) -> int:
+        """The size of the files."""
+        return sum(len(states) * size for states, size in zip(self._states, self.slot_bytes, strict=True))
+
+    def extent(self, kind: int, slot: int) -> Extent:
+        return Extent(kind, slot * self.slot_bytes[kind], self.slot_bytes[kind])
+
+    def write_page(self, kind: int, page: NDArray[np.uint8]) -> int:
+        """Writes a page to the lowest free slot, and returns the slot."""
+        slot = self._states[kind].find(_FREE)
+        if slot < 0:
+            slot = len(self._states[kind])
+        self.occupy(kind, slot)
+        _, offset, size = self.extent(kind, slot)
+        self._buffer[: page.size] = page.reshape(-1)
+        with _explain_errors():
+            descriptor = self._file(kind).fileno()
+            done = 0
+            while done < size:
+                done += os.pwritev(descriptor, [self._buffer.data[done:size]], offset + done)
+        return slot
+
+    def read_page(self, kind: int, slot: int) -> NDArray[np.uint8]:
+        """Returns a page's bytes, which are valid until the next page is read or written."""
+        extent = self.extent(kind, slot)
+        self.read(extent, self._buffer.data[: extent.size], ReadPriority.NOW)
+        return self._buffer[: self._page_bytes[kind]]
+
+    def occupy(self, kind: int, slot: int) -> None:
+        states = self._states[kind]
+        states.extend(bytes(max(0, slot + 1 - len(states))))
+        states[slot] = _USED
+
+    def release(self, kind: int, slot: int) -> None:
+        self._states[kind][slot] = _FREE
+
+    def clear(self) -> None:
+        """Frees every slot, but leaves its bytes until `trim`."""
+        self._states = [bytearray(len(states)) for states in self._states]
+
+    def trim(self) -> None:
+        """Gives the free slots at the end of each file back to the filesystem."""
+        for kind, states in enumerate(self._states):
+            slots = states.rfind(_USED) + 1
+            if slots < len(states):
+                if kind in self._files:
+                    os.ftruncate(self._files[kind].fileno(), slots * self.slot_bytes[kind])
+                del states[slots:]
+
+    def open(self) -> None:
+        """Does nothing, because each file is opened when it is made."""
+
+    def read(self, extent: Extent, into: memoryview, priority: ReadPriority) -> None:
+        with _explain_errors():
+            descriptor = self._files[extent.file].fileno()
+            done = 0
+            while done < extent.size:
+                count = os.preadv(descriptor, [into[done:]], extent.offset + done)
+                if not count:
+                    raise OSError(None, "the file was cut short")
+                done += count
 
     def close(self) -> None:
-        self._file.close()
+        while self._files:
+            _, file = self._files.popitem()
+            file.close()
 
-    def _transfer(
-        self,
-        system_call: Callable[[int, list[memoryview], int], int],
-        file_offset: int,
-        memory: NDArray[np.uint8],
-        ranges: ByteRanges,
-    ) -> None:
-        try:
-            for start, end in ranges:
-                while start < end:
-                    moved_bytes = system_call(self._file.fileno(), [memory.data[start:end]], file_offset + start)
-                    if moved_bytes == 0:
-                        raise self._error("the file was cut short")
-                    start += moved_bytes
-        except OSError as error:
-            raise self._error(error.strerror) from error
+    @cached_property
+    def _buffer(self) -> NDArray[np.uint8]:
+        """Memory for one page that is aligned for direct I/O, which the heap's slots need not be."""
+        return Arena(max(self.slot_bytes)).bytes
 
-    def _error(self, reason: str | None) -> TightfitError:
-        return TightfitError(
-            f"The KV cache does not fit in memory, and cannot go to {self._folder}: {reason}. {_REMEDY}"
-        )
+    def _file(self, kind: int) -> IO[bytes]:
+        if kind not in self._files:
+            self._files[kind] = TemporaryFile(buffering=0, dir=temporary_folder())  # noqa: SIM115
+            use_direct_io(self._files[kind].fileno())
+        return self._files[kind]
+
+
+@contextmanager
+def _explain_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TightfitError(
+            f"The KV cache does not fit in memory, and cannot go to {temporary_folder()}: {error.strerror}. {_REMEDY}"
+        ) from error

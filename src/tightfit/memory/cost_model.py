@@ -77,6 +77,6 @@ def token_seconds(weight_map: WeightMap, plan: MemoryPlan, bandwidth: Bandwidth)
     # Routers have favourites: with a quarter of granite's experts cached, the miss rate is not 3/4 but about (3/4)^2.
     uncached_share = 1 - plan.expert_slots / max(1, weight_map.expert_count)
     missed_expert_bytes = routed_bytes(weight_map) * uncached_share**2
-    spilled_kv_bytes = plan.kv.spilled_bytes // 2  # for a context that is half full
+    spilled_kv_bytes = plan.kv_spilled_bytes // 2  # for a context that is half full
     stall_seconds = (missed_expert_bytes + spilled_kv_bytes) / bandwidth.disk_bytes_per_s
     return max(compute_seconds, streaming_seconds) + stall_seconds

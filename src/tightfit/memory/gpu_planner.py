@@ -68,13 +68,11 @@ class _GpuArenaPlanner(ArenaPlanner):
         )
         self._min_transfer_bytes = 2 * round_up(largest_read_bytes, ALIGNMENT)
 
-    def _base_plan(
-        self, context: int, *, sequences: int = 1, pages: int = 0, resident_layers: int | None = None
-    ) -> MemoryPlan:
-        """Splits the base plan between the GPU and the host. It ignores `resident_layers`, since nothing spills."""
+    def _base_plan(self, context: int, *, sequences: int = 1, pages: int = 0, spilling: bool = False) -> MemoryPlan:
+        """Splits the base plan between the GPU and the host. It ignores `spilling`, since nothing spills."""
         plan = super()._base_plan(context, sequences=sequences, pages=pages)
         host = HostPlan(
-            overhead_bytes=plan.overhead_bytes,
+            overhead_bytes=plan.overhead_bytes - plan.kv.overhead_bytes() + plan.kv.overhead_bytes(on_gpu=True),
             repack_bytes=plan.repack_bytes,
             staging_bytes=plan.staging_bytes,
             transfer_bytes=self._min_transfer_bytes,

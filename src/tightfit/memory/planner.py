@@ -28,10 +28,11 @@ from typing import NamedTuple
 
 from tightfit import ops
 from tightfit.formats.weight import Weight
+from tightfit.kv.cache_config import KVCacheConfig
 from tightfit.kv.cache_shape import CacheShape
 from tightfit.kv.eviction import pages_for
 from tightfit.kv.options import KVOptions
-from tightfit.kv.paged_cache import KVCacheConfig, KVCapacity
+from tightfit.kv.paged_cache import KVCapacity
 from tightfit.memory.row_reader import split_adapters
 from tightfit.memory.slot_layout import NO_SLOTS, SlotLayout
 from tightfit.memory.weight_chunks import max_footprint_bytes, split_weights
@@ -158,6 +159,8 @@ class MemoryPlan:
     repack_bytes: int
     """For rearranging packed weights, such as GPTQ's, once they are read."""
     kv: KVCacheConfig
+    kv_heap_bytes: int
+    """For KV pages. Those that do not fit spill to disk."""
     recurrent_state_bytes: int
     """The recurrent state of one sequence."""
     resident_bytes: int
@@ -198,7 +201,7 @@ class MemoryPlan:
             private_pages=shape.private_pages,
             sequences=self.sequences,
             running=min(self.running, self.sequences),
-            can_truncate=shape.is_exact and not self.recurrent_state_bytes,
+            can_truncate=self.kv.can_truncate and not self.recurrent_state_bytes,
         )
 
     @property
@@ -213,7 +216,12 @@ class MemoryPlan:
     @property
     def kv_bytes(self) -> int:
         """The state of all sequences: KV pages and recurrent state."""
-        return self.kv.bytes + self.sequences * self.recurrent_state_bytes
+        return self.kv_heap_bytes + self.sequences * self.recurrent_state_bytes
+
+    @property
+    def kv_spilled_bytes(self) -> int:
+        """About how much of a full KV cache is on disk."""
+        return max(0, self.kv.max_bytes - self.kv_heap_bytes)
 
     @property
     def arena_bytes(self) -> int:
@@ -227,7 +235,7 @@ class MemoryPlan:
 
     def is_resident(self, weight_map: WeightMap) -> bool:
         """Returns whether the arena holds all the dense weights, all the experts and the whole KV cache."""
-        return not self.ring_bytes and self.expert_slots == weight_map.expert_count and not self.kv.spilled_bytes
+        return not self.ring_bytes and self.expert_slots == weight_map.expert_count and not self.kv_spilled_bytes
 
 
 class ArenaPlanner:
@@ -293,7 +301,7 @@ class ArenaPlanner:
 
     def minimum(self, context: int, spilling: bool = True) -> int:
         """Returns the smallest budget for a context. Without `spilling`, that holds the whole KV cache."""
-        return self._minimum_for(self._base_plan(context, resident_layers=0 if spilling else None))
+        return self._minimum_for(self._base_plan(context, spilling=spilling))
 
     def default_context(self, budget: int, limit: int, at_least: int = 0) -> int:
         """Returns the context to use when none is asked for: at most `limit` and, within that, at least `at_least`.
@@ -312,7 +320,7 @@ class ArenaPlanner:
         base = self._base_plan(shortest)
         free_bytes = budget - base.peak_bytes
         share_bytes = min(
-            self._kv_share_bytes(free_bytes + base.kv.bytes, shortest) - base.kv.bytes,
+            self._kv_share_bytes(free_bytes + base.kv_heap_bytes, shortest) - base.kv_heap_bytes,
             budget - self._minimum_for(base),
         )
         spare_bytes = free_bytes - self._all_weights_bytes
@@ -429,19 +437,10 @@ class ArenaPlanner:
         return base
 
     def _plan_spilled_state(self, budget: int, context: int) -> MemoryPlan:
-        """Plans a KV cache that does not fit.
-
-        Half of the memory above the minimum holds whole layers' caches. The other layers spill to disk.
-        """
-        minimum_bytes = self.minimum(context)
-        allowed_bytes = minimum_bytes + _RESIDENT_KV_SHARE * (budget - minimum_bytes)
-
-        def minimum_with(resident_layers: int) -> int:
-            return self._minimum_for(self._base_plan(context, resident_layers=resident_layers))
-
-        layer_counts = range(len(self._cache_shape.layers))
-        resident_layers = bisect_right(layer_counts, allowed_bytes, key=minimum_with) - 1
-        return self._base_plan(context, resident_layers=resident_layers)
+        """Plans a KV cache that does not fit. Its heap gets half of the memory above the minimum."""
+        base = self._base_plan(context, spilling=True)
+        extra_bytes = _align_down(int(_RESIDENT_KV_SHARE * (budget - self._minimum_for(base))))
+        return replace(base, kv_heap_bytes=base.kv_heap_bytes + extra_bytes)
 
     def _plan_server_state(self, base: MemoryPlan, budget: int, surplus_bytes: int) -> MemoryPlan:
         """Plans a server's KV cache, which gets more sequences and more pages than one context needs."""
@@ -490,12 +489,10 @@ class ArenaPlanner:
 
     # The base plan.
 
-    def _base_plan(
-        self, context: int, *, sequences: int = 1, pages: int = 0, resident_layers: int | None = None
-    ) -> MemoryPlan:
+    def _base_plan(self, context: int, *, sequences: int = 1, pages: int = 0, spilling: bool = False) -> MemoryPlan:
         """Returns a plan with everything but the matrices: no resident weight, no ring and no expert slot.
 
-        It has at least this many `sequences` and `pages`. By default, every layer of its KV cache is resident.
+        It has at least this many `sequences` and `pages`. Unless it is `spilling`, its KV heap holds them all.
         """
         shape = self._cache_shape
         states = self._weight_map.needs.states
@@ -511,22 +508,17 @@ class ArenaPlanner:
                 pages = max(pages, shape.min_pages(context, sequences))
             request_bytes = self._request_overhead_bytes(context, pages=pages, sequences=sequences)
 
-        if self._is_stateless:
-            resident_layers = 0
-        elif resident_layers is None:
-            resident_layers = len(shape.layers)
-
+        kv = KVCacheConfig(shape, pages=pages, sequences=sequences, stateless=self._is_stateless, context=context)
         return MemoryPlan(
             context=context,
             chunk_tokens=chunk_tokens,
-            overhead_bytes=self._fixed_overhead_bytes + request_bytes + shape.overhead_bytes(pages, sequences),
+            overhead_bytes=self._fixed_overhead_bytes + request_bytes + kv.overhead_bytes(),
             scratch_bytes=self._scratch_bytes(chunk_tokens),
             staging_bytes=self._staging_bytes,
             vector_bytes=self._vector_bytes,
             repack_bytes=round_up(self._weight_map.repack_bytes, ALIGNMENT),
-            kv=KVCacheConfig(
-                shape, pages=pages, sequences=sequences, resident_layers=resident_layers, stateless=self._is_stateless
-            ),
+            kv=kv,
+            kv_heap_bytes=kv.min_bytes if spilling else kv.max_bytes,
             recurrent_state_bytes=round_up(
                 states.blocks_per_sequence(stateless=self._is_stateless) * states.bytes, ALIGNMENT
             ),

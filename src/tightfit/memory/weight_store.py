@@ -272,6 +272,6 @@ def _divide_arena(plan: MemoryPlan, arena: BumpAllocator) -> _ArenaRegions:
         ring=arena.allocate(plan.ring_bytes),
         staging=arena.allocate(plan.staging_bytes),
         vectors=arena.allocate(plan.vector_bytes),
-        kv_pages=arena.allocate(plan.kv.bytes),
+        kv_pages=arena.allocate(plan.kv_heap_bytes),
         recurrent_state=arena.allocate(plan.sequences * plan.recurrent_state_bytes),
     )

@@ -7,6 +7,7 @@ This module only re-exports. Modules inside the package import from one another,
 """
 
 from tightfit.ops._native import (
+    CARRIED_FLOATS,
     MAX_HEAD_DIM,
     MAX_TAPS,
     PAGE_TOKENS,
@@ -31,6 +32,7 @@ from tightfit.ops.backend import (
     Parts,
     Slice,
     Span,
+    SpilledRange,
     States,
     activation_bytes,
 )
@@ -58,6 +60,7 @@ from tightfit.ops.rowwise import (
 )
 
 __all__ = [
+    "CARRIED_FLOATS",
     "MAX_HEAD_DIM",
     "MAX_TAPS",
     "PAGE_TOKENS",
@@ -85,6 +88,7 @@ __all__ = [
     "Routing",
     "Slice",
     "Span",
+    "SpilledRange",
     "States",
     "activation_bytes",
     "adapter_bytes",

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 PAGE_TOKENS: int
 """The tokens in a KV page."""
+CARRIED_FLOATS: int
+"""What a query carries between two ranges of pages. If the values have a basis, their width is added."""
 MAX_HEAD_DIM: int
 MAX_TAPS: int
 """The widest kernel of Gated DeltaNet's convolution."""
@@ -307,7 +309,8 @@ class Coding:
 class Pages:
     """One sequence's KV pages in one layer.
 
-    The pools are [slots, heads, bytes]. The block table has a row of (encoded, slot, shift) for each page.
+    The pools are [slots, heads, bytes]. The block table has a row of (encoded, slot, shift) for each page. A slot
+    of -1 is a page that is in neither pool.
     """
 
     def __init__(
@@ -370,6 +373,20 @@ class Machine:
 
         A span is (pages, first row, rows, position of the first row in the pages).
         """
+
+    def attention_in_range(
+        self,
+        qkv: Rows,
+        phases: Phases,
+        span: tuple[Pages, int, int, int],
+        first_page: int,
+        offsets: NDArray[np.int64],
+        window: NDArray[np.uint8],
+        carried: Rows,
+        out: Rows,
+        sinks: Rows | None = None,
+    ) -> None:
+        """Does the part of `attention` that concerns one range of pages. See csrc/attention.h."""
 
     def fused_moe(
         self,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tightfit.ops._native import DeltaHeads, HeadMatmul, Heads
-from tightfit.ops.backend import Activation, Slice, Span, States
+from tightfit.ops.backend import Activation, Slice, Span, SpilledRange, States
 from tightfit.ops.rowwise import add, columns, pop, rows
 
 
@@ -18,6 +18,10 @@ class AttentionOp:
     def add(self, spans: Sequence[Span]) -> None:
         """Applies RoPE to these spans' queries and keys, stores their keys and values, and attends."""
         self._qkv.backend.attend(self._qkv, spans, self._sinks, self.out)
+
+    def add_range(self, span: Span, pages: SpilledRange) -> None:
+        """Does the part of `add` that concerns one range of a span's pages. The ranges must come in order."""
+        self._qkv.backend.attend_in_range(self._qkv, span, pages, self._sinks, self.out)
 
 
 class DeltaNetOp:

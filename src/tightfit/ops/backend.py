@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +67,17 @@ class Activation:
         self.tokens, self.width = array.shape
         self.end = end
         self.column_views: dict[tuple[int, int], Activation] = {}  # by (first column, columns)
+
+
+class SpilledRange(NamedTuple):
+    """Consecutive pages of one sequence, of which those that are spilled have been read into `window`."""
+
+    first_page: int
+    offsets: NDArray[np.int64]
+    """Of each page in `window`, or -1 if it is not spilled."""
+    window: NDArray[np.uint8]
+    carried: NDArray[np.float32]
+    """[rows, floats]: where the queries keep their softmaxes from one range to the next."""
 
 
 class ExpertChoices(Protocol):
@@ -176,6 +187,15 @@ class Backend(ABC):
         """Runs a decode step over `pages` KV pages, and returns its graph, or None if it cannot be replayed."""
         raise NotImplementedError
 
+    def attend_in_range(
+        self, qkv: Activation, span: Span, pages: SpilledRange, sinks: Activation | None, out: Activation
+    ) -> None:
+        """Does the part of `attend` that concerns one range of pages. Only a back end whose cache spills has it.
+
+        The ranges must come in order, from the first page that the span sees to its last.
+        """
+        raise NotImplementedError
+
     def native_view(self, array: Array) -> Any:
         """Returns an activation's array in the form that the kernels take."""
         return array
@@ -259,7 +279,10 @@ class Backend(ABC):
     def pages(
         self, heads: Heads, exact: Array, encoded: Array, keys: Coding, values: Coding, table: NDArray[np.int32]
     ) -> Pages:
-        """Returns a sequence's pages. The pools are [slots, heads, bytes], and `table` is [(encoded, slot, shift)]."""
+        """Returns a sequence's pages. The pools are [slots, heads, bytes], and `table` is [(encoded, slot, shift)].
+
+        A slot of -1 is a page that is spilled, or behind a sliding window.
+        """
 
     @abstractmethod
     def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:

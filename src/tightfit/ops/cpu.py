@@ -33,7 +33,7 @@ from tightfit.ops._native import (
     States,
     Type,
 )
-from tightfit.ops.backend import Activation, Array, Backend, Parts, RouterInputs, Slices, Span, StateSpan
+from tightfit.ops.backend import Activation, Array, Backend, Parts, RouterInputs, Slices, Span, SpilledRange, StateSpan
 from tightfit.ops.device import Device
 from tightfit.platform.arena import Arena, Region
 from tightfit.platform.files import Extent
@@ -194,6 +194,22 @@ class CpuBackend(Backend):
 
     def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:
         self.machine.attention(qkv.native, qkv.phases, spans, out.native, sinks.native if sinks else None)
+
+    def attend_in_range(
+        self, qkv: Activation, span: Span, pages: SpilledRange, sinks: Activation | None, out: Activation
+    ) -> None:
+        self.replayable = False
+        self.machine.attention_in_range(
+            qkv.native,
+            qkv.phases,
+            span,
+            first_page=pages.first_page,
+            offsets=pages.offsets,
+            window=pages.window,
+            carried=Rows(pages.carried),
+            out=out.native,
+            sinks=sinks.native if sinks else None,
+        )
 
     def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8]) -> float:
         return self.machine.encode_evenly(pages, page, keys, records)

@@ -9,14 +9,23 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from tightfit.platform.arena import ALIGNMENT, Arena
+import numpy as np
+from numpy.typing import NDArray
+
+from tightfit.platform.arena import ALIGNMENT
 from tightfit.platform.files import CACHE_BLOCK_BYTES, MAX_REQUEST_BYTES, Extent, FileSet, ReadPriority
 from tightfit.sizes import round_up
 
 _CLOSE_TIMEOUT_SECONDS = 0.2
 _IDLE_POLL_SECONDS = 2e-4
+
+
+class ReadDestination(Protocol):
+    """An arena, or a part of one that is aligned for direct reads."""
+
+    bytes: NDArray[np.uint8]
 
 
 class ReadLayout(NamedTuple):
@@ -93,7 +102,7 @@ class AsyncReader:
     side uses only operations that are a single call into C.
     """
 
-    def __init__(self, files: FileSet, arena: Arena) -> None:
+    def __init__(self, files: FileSet, arena: ReadDestination) -> None:
         self.bytes_read = 0
         self._files = files
         self._memory = arena.bytes.data

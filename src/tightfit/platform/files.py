@@ -1,6 +1,7 @@
 """`FileSet`, the interface for reading byte ranges of numbered files, and its implementation for local files."""
 
 import errno
+import fcntl
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -132,3 +133,12 @@ def open_direct(path: str | Path, flags: int) -> int:
         if error.errno != errno.EINVAL:
             raise
         return os.open(path, flags, 0o666)
+
+
+def use_direct_io(descriptor: int) -> None:
+    """Makes an open file's reads and writes direct, where the filesystem allows."""
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | getattr(os, "O_DIRECT", 0))
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise

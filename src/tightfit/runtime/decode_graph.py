@@ -24,12 +24,11 @@ class DecodeGraphCache:
         """Whether the batch has only sampled and draft tokens, and each layer can attend to them in one call."""
         if not all(batch.decode) or len(batch.decode) > _MAX_GRAPH_TOKENS:
             return False
-        is_exact = self._store.plan.kv.shape.is_exact
         for sequence, position, tokens, _ in batch.segments:
             if sequence is None or position == 0:
                 return False
             crosses_page = position % ops.PAGE_TOKENS + tokens > ops.PAGE_TOKENS
-            if crosses_page and not is_exact:
+            if crosses_page and not self._store.plan.kv.can_truncate:
                 return False
         return True
 

@@ -6,6 +6,7 @@ layers' Python runs only once a page.
 
 from collections.abc import Callable
 
+from tightfit.kv.paged_cache import PagedKVCache
 from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.batch import Batch, Segment
 
@@ -13,7 +14,9 @@ from tightfit.runtime.batch import Batch, Segment
 class DecodeReplay:
     """The graph of the last decode step. Whatever else changes a sequence must invalidate it."""
 
-    def __init__(self) -> None:
+    def __init__(self, kv_cache: PagedKVCache) -> None:
+        self._kv_cache = kv_cache
+        self._kv_version = 0  # when the graph was stored
         self._graph: Callable[[int], None] | None = None
         self._expected_segments: list[Segment] = []
         self._shift = 0  # the steps since the graph was captured
@@ -28,12 +31,15 @@ class DecodeReplay:
     def store(self, batch: Batch, graph: Callable[[int], None] | None) -> None:
         """Stores the graph that ran `batch`. It takes the number of tokens by which the sequences have moved on."""
         self._graph = graph
+        self._kv_version = self._kv_cache.version
         self._shift = 0
         self._expect_step_after(batch)
 
     def can_replay(self, batch: Batch) -> bool:
-        """Whether `batch` is the very next step of the stored graph's sequences."""
-        return self._graph is not None and batch.segments == self._expected_segments and all(batch.decode)
+        """Whether `batch` is the very next step of the stored graph's sequences, and none of their pages has moved."""
+        if self._graph is None or self._kv_version != self._kv_cache.version:
+            return False
+        return batch.segments == self._expected_segments and all(batch.decode)
 
     def replay(self, batch: Batch) -> None:
         """Runs that next step by replaying the graph."""

@@ -47,7 +47,7 @@ class ModelRunner:
         self.chunk_tokens = store.plan.chunk_tokens
         self.max_logits = store.plan.chunk_tokens
         self.on_layer_done = on_layer_done
-        self._replay = DecodeReplay()
+        self._replay = DecodeReplay(store.kv)
         self._graphs = DecodeGraphCache(store) if store.can_replay_decode and store.backend.captures_graphs else None
 
     @classmethod
@@ -76,6 +76,7 @@ class ModelRunner:
             raise ValueError(f"a batch must have from 1 to {self.chunk_tokens} tokens")
         layers = layers or self.layers
         try:
+            self.store.kv.reserve(batch.segments)
             with self.store.batch(tokens):
                 if self._replay.can_replay(batch):
                     return self.finish(batch, self._replay_step(batch))
@@ -105,6 +106,7 @@ class ModelRunner:
 
         Quantization uses this to step through a model by half layers, and to wrap the weights in an observer.
         """
+        self.store.kv.reserve(batch.segments)
         with self.store.batch(len(batch.decode)):
             context = self.begin(batch)
             branch(context, self.store.blocks[0])

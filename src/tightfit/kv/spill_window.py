@@ -1,0 +1,116 @@
+"""The window through which attention reads spilled pages, a range at a time and ahead of the arithmetic."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import cycle
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tightfit import ops
+from tightfit.kv.cache_shape import CacheShape, LayerShape
+from tightfit.kv.page_store import PageNumbers, PageStore
+from tightfit.platform.arena import ALIGNMENT, Region
+from tightfit.platform.async_reader import AsyncReader, ReadFuture, plan_reads
+from tightfit.platform.files import ReadPriority
+from tightfit.sizes import MIB, round_up
+
+_BUFFERS = 4  # attention runs on one while the others are read
+_CARRIED_PAGES = 2  # the softmaxes get as much memory as this many pages
+_MAX_EXTRA_BYTES = 12 * MIB
+_EXTRA_DIVISOR = 8  # the buffers get an eighth of what the cache has beyond its minimum
+
+
+def window_bytes(shape: CacheShape, spare_bytes: int = 0) -> int:
+    """Returns the size of the window, in a cache that has `spare_bytes` more than its minimum."""
+    extra_bytes = min(_MAX_EXTRA_BYTES, spare_bytes // _EXTRA_DIVISOR)
+    buffer_bytes = round_up(shape.largest_page_bytes, ALIGNMENT) + extra_bytes // (_BUFFERS * ALIGNMENT) * ALIGNMENT
+    return _carried_bytes(shape) + _BUFFERS * buffer_bytes
+
+
+def _carried_bytes(shape: CacheShape) -> int:
+    row_bytes = max((4 * layer.carried_floats for layer in shape.layers), default=0)
+    return round_up(max(row_bytes, _CARRIED_PAGES * shape.largest_page_bytes), ALIGNMENT)
+
+
+class _PendingRange(NamedTuple):
+    first_page: int
+    offsets: NDArray[np.int64]
+    reads: ReadFuture
+
+
+class SpillWindow:
+    """Buffers for spilled pages, and the softmaxes that queries carry from one range of pages to the next.
+
+    It holds nothing between two calls of `attend`.
+    """
+
+    def __init__(self, backend: ops.Backend, region: Region, shape: CacheShape, store: PageStore) -> None:
+        carried_bytes = _carried_bytes(shape)
+        self._carried: NDArray[np.float32] = backend.array(region.start, (carried_bytes // 4,), "float32")
+        self.bytes: NDArray[np.uint8] = backend.array(
+            region.start + carried_bytes, (region.size - carried_bytes,), "uint8"
+        )
+        """The buffers."""
+        self._buffer_bytes = len(self.bytes) // _BUFFERS
+        self._store = store
+        self._reader: AsyncReader | None = None
+
+    def max_rows(self, layer: LayerShape) -> int:
+        """Returns the most tokens that can attend at once."""
+        return len(self._carried) // layer.carried_floats
+
+    def attend(
+        self, attention: ops.AttentionOp, span: ops.Span, layer: LayerShape, pages: PageNumbers, first_page: int
+    ) -> None:
+        """Attends a span to the `pages` that it sees, which begin at the index `first_page` of its block table."""
+        _, _, rows, _ = span
+        carried = self._carried[: rows * layer.carried_floats].reshape(rows, -1)
+        pending: deque[_PendingRange] = deque()
+
+        def attend_to_oldest() -> None:
+            first, offsets, reads = pending.popleft()
+            reads.wait()
+            attention.add_range(span, ops.SpilledRange(first, offsets, window=self.bytes, carried=carried))
+
+        try:
+            for buffer, part in zip(cycle(range(_BUFFERS)), self._split(pages)):
+                if len(pending) == _BUFFERS:
+                    attend_to_oldest()
+                pending.append(self._read(pages[part], first_page + part.start, buffer * self._buffer_bytes))
+            while pending:
+                attend_to_oldest()
+        except BaseException:
+            self.wait_idle()
+            raise
+
+    def wait_idle(self) -> None:
+        """Blocks until no read is writing to the window."""
+        if self._reader:
+            self._reader.wait_idle()
+
+    def close(self) -> None:
+        if self._reader:
+            self._reader.close()
+
+    def _split(self, pages: PageNumbers) -> Iterator[slice]:
+        """Cuts pages into ranges whose spilled pages fit one buffer."""
+        store = self._store
+        sizes = np.take(store.files.slot_bytes, store.kinds(pages)) * (store.heap_slots(pages) < 0)
+        ends = np.cumsum(sizes)
+        start = 0
+        while start < len(pages):
+            stop = int(np.searchsorted(ends, ends[start] - sizes[start] + self._buffer_bytes, side="right"))
+            yield slice(start, stop)
+            start = stop
+
+    def _read(self, pages: PageNumbers, first_page: int, address: int) -> _PendingRange:
+        """Starts reading the spilled pages of a range into the buffer at `address`."""
+        if self._reader is None:
+            self._reader = AsyncReader(self._store.files, self)
+        is_spilled = self._store.heap_slots(pages) < 0
+        layout = plan_reads([self._store.extent(page) for page in pages[is_spilled].tolist()])
+        offsets = np.full(len(pages), -1, np.int64)
+        offsets[is_spilled] = address + np.array(layout.offsets, np.int64)
+        return _PendingRange(first_page, offsets, self._reader.read(layout, address, ReadPriority.NOW))
