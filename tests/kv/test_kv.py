@@ -243,13 +243,6 @@ def test_a_merge_during_an_answer_leaves_room_for_the_kept_prompt(codec, one_lay
     assert answer.stats.generated_tokens == 100
 
 
-@pytest.mark.parametrize("length", range(15_990, 15_996))
-def test_a_text_without_spaces_is_not_cut_inside_a_control_token(length, one_layer):
-    whole, pieces = (tiny.planner(one_layer, kv=KVOptions.parse(limit=limit)).prompts for limit in (None, 256))
-    text = whole.render([{"role": "user", "content": "好" * length}, {"role": "user", "content": "a b " * 5000}], 10**5)
-    assert pieces.encode(text, 10**5, rendered=True) == whole.encode(text, 10**5, rendered=True)
-
-
 def test_what_is_advised_for_a_limit_works(one_layer):
     least = build_plan_report(tiny.planner(one_layer, "1MB", kv=KVOptions.parse(limit=512))).minimum_context
     assert least == tiny.planner(one_layer, "1MB", kv=KVOptions.parse(limit=512)).context()

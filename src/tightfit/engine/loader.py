@@ -97,10 +97,7 @@ def create_planner(
     _ = spec.weight_map  # a damaged checkpoint is refused before its tokenizer is parsed
 
     prompts = PromptEncoder(
-        spec.checkpoint,
-        spec.decoder.vocab_size,
-        in_pieces=kv.limit is not None,
-        use_generation_config=config.uses_generation_config,
+        spec.checkpoint, spec.decoder.vocab_size, use_generation_config=config.uses_generation_config
     )
     planner = MemoryPlanner(
         spec,

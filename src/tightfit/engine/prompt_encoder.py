@@ -14,7 +14,6 @@ from tightfit.errors import TightfitError, check_integer
 from tightfit.kv.eviction import KVLimit
 from tightfit.memory.planner import TEXT_BYTES_PER_TOKEN
 from tightfit.runtime.sampler import Sampler
-from tightfit.text import text_splitter
 from tightfit.text.chat_renderer import ChatRenderer, leading_system_messages, parse_messages
 from tightfit.text.chat_template import ChatTemplate, Message, normalize_messages
 from tightfit.text.gguf.settings import find_stop_ids
@@ -53,13 +52,9 @@ class PromptEncoder:
     long for it before that memory is spent.
     """
 
-    def __init__(
-        self, checkpoint: Checkpoint, vocab_size: int, in_pieces: bool = False, use_generation_config: bool = True
-    ) -> None:
-        """With `in_pieces`, a long text is encoded a piece at a time, in constant memory."""
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int, use_generation_config: bool = True) -> None:
         self._model_name = checkpoint.source.name
         self._vocabulary_name = describe_vocabulary(checkpoint)
-        self._in_pieces = in_pieces
         self._renderers: dict[ChatTemplate, ChatRenderer] = {}
         self.vocab_size = vocab_size
         self.tokenizer = Tokenizer.find(checkpoint)
@@ -226,17 +221,7 @@ class PromptEncoder:
 
     def _tokenize(self, text: str, *, rendered: bool) -> list[int]:
         tokenizer = self.require_tokenizer()
-        encode = tokenizer.encode_rendered if rendered else tokenizer.encode
-        if not self._in_pieces:
-            return encode(text)
-        # Pieces are split before a space. Some tokenizers mark the start of a text, so a word goes in front of each
-        # later piece, and its tokens are dropped again.
-        pieces = text_splitter.split_text(text, tokenizer)
-        ids = encode(next(pieces))
-        for piece in pieces:
-            lead = "a" if piece.startswith((" ", *tokenizer.special_tokens)) else ""
-            ids += encode(lead + piece)[len(encode(lead)) :]
-        return ids
+        return tokenizer.encode_rendered(text) if rendered else tokenizer.encode(text)
 
 
 def _max_text_bytes(context: int) -> int:

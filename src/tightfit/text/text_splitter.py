@@ -1,4 +1,4 @@
-"""Splits texts and text files of any length into pieces, so that they can be tokenized in constant memory."""
+"""Splits text files of any length into pieces, so that they can be tokenized in constant memory."""
 
 import re
 from collections.abc import Iterator
@@ -38,19 +38,6 @@ def read_pieces(file: TextIO) -> Iterator[str]:
         yield text[:end]
         text = text[end:] + more
     yield text.rstrip("\n")
-
-
-def split_text(text: str, tokenizer: Tokenizer) -> Iterator[str]:
-    """Yields `text` in pieces that are split between words, and never inside a special token."""
-    start = 0
-    while len(text) - start > _PIECE:
-        word_break = start + _last_word_break(text[start : start + _PIECE])
-        end = tokenizer.safe_split_offset(text, word_break)
-        if end <= start:
-            end = start + _PIECE
-        yield text[start:end]
-        start = end
-    yield text[start:]
 
 
 def start_token_id(tokenizer: Tokenizer) -> int | None:

@@ -55,7 +55,7 @@ class TokenizerBackend(Protocol):
         """Releases the GIL from now on while a long text is encoded, so that other threads can run."""
 
     def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> list[int]:
-        """Encodes `text`.
+        """Encodes `text`. Apart from the ids, that takes a bounded amount of memory.
 
         `add_special_tokens` adds the tokens that the model expects around a text, such as BOS.
         Without `parse_special`, special tokens that are spelled out in `text` are encoded as ordinary text.
@@ -147,7 +147,7 @@ class Tokenizer:
     def estimate_tokens(self, text: str, limit: int) -> int:
         """Counts the tokens in `text`, give or take a few for each window, and stops once the count is past `limit`.
 
-        Encoding takes over a hundred times a text's size in memory, so text of unknown length is counted first.
+        The ids of a text can take forty times its size in memory, so text of unknown length is counted first.
         """
         count = 0
         for start in range(0, len(text), _ESTIMATE_WINDOW_CHARS):
@@ -228,14 +228,6 @@ class Tokenizer:
             if marker in self.special_tokens and self.special_tokens[marker] not in self.hidden_ids:
                 text = text.replace(_ESCAPE.join(marker), marker)
         return text
-
-    def safe_split_offset(self, text: str, offset: int) -> int:
-        """Returns `offset`, or the start of the special token or escaped character that a split there would break."""
-        longest = max(map(len, self.special_tokens), default=0)
-        for token in self._special_token_regex.finditer(text, max(0, offset - longest), offset + longest):
-            if token.start() < offset < token.end():
-                return token.start()
-        return offset - 1 if text[offset - 1] == _ESCAPE else offset
 
     def count_stable_tokens(self, ids: Sequence[int], text: str, offset: int) -> int:
         """Counts the leading `ids` of a rendered `text` that stay the same whatever follows `offset`. It errs low.

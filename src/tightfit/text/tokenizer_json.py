@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence, Set
+from functools import partial
 from pathlib import Path
 
 import tokenizers
@@ -11,6 +12,7 @@ from tightfit.checkpoint.config import read_text
 from tightfit.errors import CheckpointError
 from tightfit.text.byte_level import spelled_bytes
 from tightfit.text.special_tokens import find_hidden_ids
+from tightfit.text.windowed_encoding import encode_in_windows
 
 # Resident memory, a little above what tokenizers 0.23 takes.
 _BYTES_PER_VOCAB_ENTRY = 560
@@ -71,9 +73,7 @@ class TokenizerJson:
 
     def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> list[int]:
         self._tokenizer.encode_special_tokens = not parse_special
-        if self._releases_gil and len(text) > _MAX_CHARS_WITH_GIL:
-            return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        return encode_in_windows(text, partial(self._encode_window, add_special_tokens=add_special_tokens))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._decode_all([id for id in ids if id not in self.hidden_ids])
@@ -91,6 +91,11 @@ class TokenizerJson:
         # The decoder strips the leading space of the first token, so decode the token twice and keep the second.
         first_length = len(self._decode_all([id]))
         return self._decode_all([id, id])[first_length:].encode()
+
+    def _encode_window(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if self._releases_gil and len(text) > _MAX_CHARS_WITH_GIL:
+            return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def _decode_all(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from functools import partial
 
 from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.gguf.model_files import GgufModel
@@ -11,6 +12,7 @@ from tightfit.text.gguf.encoders import ByteLevelBpe, Encoder, SentencePiece
 from tightfit.text.gguf.settings import TOKENIZER_MODEL, id_of_role
 from tightfit.text.gguf.vocabulary import TokenType
 from tightfit.text.special_tokens import WHITE_SPACE, compile_trie_regex, find_hidden_ids
+from tightfit.text.windowed_encoding import encode_in_windows
 
 _ENCODERS: dict[str, Callable[[GgufModel], Encoder]] = {"gpt2": ByteLevelBpe, "llama": SentencePiece}
 _UNSUPPORTED_FLAGS = (
@@ -80,16 +82,11 @@ class GgufTokenizer:
         """Does nothing, since the interpreter switches threads while Python code runs."""
 
     def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> list[int]:
-        ids = list(self._prefix_ids) if add_special_tokens else []
-        parts = (self._added_token_regex if parse_special else self._plain_token_regex).split(text)
-        for index, part in enumerate(parts):
-            if index % 2:  # `split` puts the matches at the odd indices
-                ids.append(self.added_tokens[part])
-            elif index and parts[index - 1] in self._rstrip_tokens:
-                ids += self._encode_ordinary(part.lstrip(WHITE_SPACE), at_start=False)
-            else:
-                ids += self._encode_ordinary(part, at_start=index == 0)
-        return ids + self._suffix_ids if add_special_tokens else ids
+        ids = encode_in_windows(text, partial(self._encode_window, parse_special=parse_special))
+        if add_special_tokens:
+            ids[:0] = self._prefix_ids
+            ids += self._suffix_ids
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         data = b"".join(self.token_bytes(id) for id in ids if id not in self.hidden_ids)
@@ -107,6 +104,18 @@ class GgufTokenizer:
         if token_type in (TokenType.CONTROL, TokenType.UNKNOWN):
             return vocabulary.tokens[id]
         return self._encoder.token_bytes(id)
+
+    def _encode_window(self, text: str, *, parse_special: bool) -> list[int]:
+        ids: list[int] = []
+        parts = (self._added_token_regex if parse_special else self._plain_token_regex).split(text)
+        for index, part in enumerate(parts):
+            if index % 2:  # `split` puts the matches at the odd indices
+                ids.append(self.added_tokens[part])
+            elif index and parts[index - 1] in self._rstrip_tokens:
+                ids += self._encode_ordinary(part.lstrip(WHITE_SPACE), at_start=False)
+            else:
+                ids += self._encode_ordinary(part, at_start=index == 0)
+        return ids
 
     def _encode_ordinary(self, text: str, *, at_start: bool) -> list[int]:
         if not text:
