@@ -3,24 +3,35 @@
 import asyncio
 import logging
 import threading
+from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from tightfit.config import SamplingParams
 from tightfit.engine.engine import Engine, SchedulerStats
 from tightfit.engine.generation import GenerationTask
-from tightfit.engine.input_processor import Chat
+from tightfit.engine.input_processor import Chat, ProcessedInput, needs_grammar
+from tightfit.engine.loan_pools import AsyncLoans, LoanPool, PoolLoan
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.output_processor import RequestOutput
 from tightfit.engine.prompt_encoder import Prompt
+from tightfit.engine.request_memory import (
+    ANSWER_TOKEN_BYTES,
+    PROMPT_TOKEN_BYTES,
+    QUEUE_BYTES_PER_TOKEN,
+    QUEUE_SLOT_BYTES,
+)
 from tightfit.engine.task import Task
 from tightfit.errors import TightfitError
 from tightfit.memory.planner import MemoryPlan
 from tightfit.platform import process
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.request import CacheOwner
+from tightfit.sizes import format_size
 
 T = TypeVar("T")
 
@@ -56,10 +67,14 @@ class AsyncEngine:
         self._engine_counts = Counter[str]()
         self._arrivals: deque[Task] = deque()
         self._exclusive_work: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._work_between_steps: deque[tuple[Callable[[], None], Future[None]]] = deque()
+        self._task_loans: dict[Task, PoolLoan] = {}
         self._wake = threading.Event()
         self._is_stopped = False
 
         self._engine = Engine(planner, plan, step_tokens=_step_tokens(planner, plan))
+        self.loans = AsyncLoans(self._engine.loans)
+        self._queue_pool = LoanPool(self.loans, planner.queue_bytes + plan.context * QUEUE_BYTES_PER_TOKEN)
         self._touch_pages()
         if planner.prompts.tokenizer:
             planner.prompts.tokenizer.enable_gil_release()
@@ -88,13 +103,21 @@ class AsyncEngine:
             )
 
     async def generate(
-        self, prompts: Sequence[Prompt | Chat], params: SamplingParams, *, cache_scope: bytes, n: int = 1
+        self,
+        prompts: Sequence[Prompt | Chat],
+        params: SamplingParams,
+        *,
+        cache_scope: bytes,
+        n: int = 1,
+        response_bytes: int = 0,
     ) -> GenerationTask:
         """Submits `n` answers to each prompt. The caller must `release` the task.
 
-        Only requests with the same `cache_scope` reuse each other's prompts.
+        Only requests with the same `cache_scope` reuse each other's prompts. The task's loan includes
+        `response_bytes` for the caller, who must have borrowed the memory for encoding the prompts.
         """
-        self.check_capacity(n * len(prompts))
+        answers = n * len(prompts)
+        self.check_capacity(answers)
         self.planner.spec.require_generation()
         task = GenerationTask(
             context=self.plan.context,
@@ -102,12 +125,34 @@ class AsyncEngine:
             owner=CacheOwner.new_group(cache_scope),
             max_backlog=_MAX_BACKLOG,
         )
-        inputs = self._engine.inputs
-        sampler = await self.encode(lambda: inputs.sampler(params))
-        for prompt in prompts:
-            await self.encode(lambda: task.add_prompt(inputs.process(prompt, params), params, sampler, n=n))  # noqa: B023
-        self.submit(task)
+        sampler = await self.encode(lambda: self._engine.inputs.sampler(params))
+        inputs = await self._process_prompts(prompts, params)
+        token_bytes = n * sum(self._token_bytes(processed, params) for processed in inputs)
+
+        def add_prompts() -> None:
+            for processed in inputs:
+                task.add_prompt(processed, params, sampler, n=n)
+
+        async with self.admitting(task, answers=answers, size=token_bytes + response_bytes):
+            await self.encode(add_prompts)
+            self.submit(task)
         return task
+
+    @asynccontextmanager
+    async def admitting(self, task: Task, *, answers: int, size: int) -> AsyncIterator[None]:
+        """Waits for memory for a task's slots and `size` more bytes, which it keeps if the block submits it."""
+        size += answers * QUEUE_SLOT_BYTES
+        if size > self._queue_pool.capacity:
+            raise TightfitError(
+                f"This request would hold {format_size(size)} in the queue, and the server has "
+                f"{format_size(self._queue_pool.capacity)} for that. Ask for fewer answers, or set a lower max_tokens."
+            )
+        self._task_loans[task] = await self._queue_pool.borrow(size)
+        try:
+            yield
+        finally:
+            if task not in self.tasks:
+                self._task_loans.pop(task).release()
 
     def count_tokens(self, prompt: str | Chat, params: SamplingParams) -> int:
         """Returns a prompt's length, or refuses one that is too long. It is for work that `encode` runs."""
@@ -139,11 +184,13 @@ class AsyncEngine:
         """Frees a task's slots in the queue, and aborts whatever of it is still under way."""
         if self.tasks.pop(task, None):
             self._token_counts.update(task.token_counts())
+        if loan := self._task_loans.pop(task, None):
+            loan.release()
         task.is_aborted = True
         self._wake.set()
 
     async def encode(self, work: Callable[[], T]) -> T:
-        """Runs `work` on the tokenizer's thread. The plan has memory to encode one text at a time."""
+        """Runs `work` on the tokenizer's thread, which encodes one text at a time."""
         return await asyncio.wrap_future(self._encoder.submit(work))
 
     async def run_exclusively(self, work: Callable[[], T]) -> T:
@@ -160,6 +207,37 @@ class AsyncEngine:
         self._wake.set()
         self._thread.join()
         self._encoder.shutdown(cancel_futures=True)
+        self.loans.close()
+
+    async def _process_prompts(self, prompts: Sequence[Prompt | Chat], params: SamplingParams) -> list[ProcessedInput]:
+        """Tokenizes the prompts and compiles their grammars. The ids come as arrays, a tenth of a list's size."""
+
+        def process(prompt: Prompt | Chat) -> ProcessedInput:
+            processed = self._engine.inputs.process(prompt, params)
+            return processed._replace(ids=array("i", processed.ids))
+
+        slots = self._engine.grammar_slots
+        has_grammar = needs_grammar(params)
+        try:
+            if has_grammar:
+                await asyncio.shield(asyncio.wrap_future(self._between_steps(slots.begin_compilation)))
+            return [await self.encode(partial(process, prompt)) for prompt in prompts]
+        finally:
+            if has_grammar:  # by way of the tokenizer's thread, which goes on compiling if the caller is cancelled
+                self._encoder.submit(self._between_steps, slots.end_compilation)
+
+    def _token_bytes(self, processed: ProcessedInput, params: SamplingParams) -> int:
+        """Returns the most memory that the tokens of one answer and its prompt can take."""
+        tokens_left = self.plan.context - len(processed.ids)
+        answer_tokens = min(params.max_tokens or tokens_left, tokens_left)
+        return len(processed.ids) * PROMPT_TOKEN_BYTES + answer_tokens * ANSWER_TOKEN_BYTES
+
+    def _between_steps(self, work: Callable[[], None]) -> Future[None]:
+        """Has the engine's thread run `work` before its next step."""
+        future: Future[None] = Future()
+        self._work_between_steps.append((work, future))
+        self._wake.set()
+        return future
 
     async def _wait_for_output(self, task: Task) -> None:
         updated = self.tasks[task]
@@ -178,6 +256,7 @@ class AsyncEngine:
         while not self._is_stopped:
             self._wake.clear()
             try:
+                self._run_work_between_steps()
                 if self._exclusive_work and not self._engine.tasks:
                     self._run_exclusive_work(*self._exclusive_work.popleft())
                 elif not self._step():
@@ -188,6 +267,15 @@ class AsyncEngine:
                 self._wake.wait()
         self._engine.unload()
         self._engine.close()
+
+    def _run_work_between_steps(self) -> None:
+        while self._work_between_steps:
+            work, future = self._work_between_steps.popleft()
+            try:
+                work()
+                future.set_result(None)
+            except Exception as error:
+                future.set_exception(error)
 
     def _step(self) -> bool:
         engine = self._engine

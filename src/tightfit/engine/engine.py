@@ -8,14 +8,14 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import NamedTuple
 
 from tightfit.config import SamplingParams
 from tightfit.engine.generation import GenerationTask
+from tightfit.engine.grammar_slots import GrammarSlots
 from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
 from tightfit.engine.memory_planner import MemoryPlanner
-from tightfit.engine.output_processor import GrammarSlots
 from tightfit.engine.prompt_encoder import Prompt
 from tightfit.engine.prompt_progress import PrefillTracker
 from tightfit.engine.task import Task, cut_off_error
@@ -62,7 +62,14 @@ class Engine:
             kv_limit=planner.kv.limit,
             wants_snapshots=not plan.capacity.can_truncate,
         )
-        self.grammar_slots = GrammarSlots(planner.max_grammars)
+        self.grammar_slots = GrammarSlots(
+            self.loans,
+            count=planner.max_grammars,
+            max_running=plan.capacity.running,
+            vocab_size=planner.spec.decoder.vocab_size,
+        )
+        if planner.max_grammars and planner.prompts.has_compiled_grammars:
+            self.grammar_slots.hold_index()
         self.lock = threading.RLock()
         """Held during a step, and while the tokenizer is used from a caller's thread."""
         self.tasks: list[Task] = []
@@ -90,7 +97,8 @@ class Engine:
             task = GenerationTask(
                 context=self.plan.context, grammar_slots=self.grammar_slots, use_prefix_cache=isinstance(prompt, Chat)
             )
-            task.add_prompt(self.inputs.process(prompt, params), params, sampler)
+            with self.grammar_slots.compiling() if needs_grammar(params) else nullcontext():
+                task.add_prompt(self.inputs.process(prompt, params), params, sampler)
             self.submit(task)
         return task
 
@@ -196,6 +204,7 @@ class Engine:
                 if task.is_aborted or task.error or task.after_step(self.runner.head_rows):
                     task.cancel()
                     task.is_done = True
+        self.grammar_slots.release_finished()
         count = len(self.tasks)
         self.tasks = [task for task in self.tasks if not task.is_done]
         return len(self.tasks) < count

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tightfit.config import SamplingParams
+from tightfit.engine.grammar_slots import GrammarSlots
 from tightfit.engine.input_processor import ProcessedInput
-from tightfit.engine.output_processor import GrammarSlots, OutputProcessor, RequestOutput
+from tightfit.engine.output_processor import OutputProcessor, RequestOutput
 from tightfit.engine.prompt_progress import PromptMeter, PromptProgress
 from tightfit.engine.task import HeadRows, Task, raise_if_failed
 from tightfit.runtime.block_manager import shareable_snapshot_lengths
@@ -142,7 +143,9 @@ class GenerationTask(Task):
         is_backlogged = self._max_backlog is not None and len(self._outputs) > self._max_backlog
         for answer in self._unfinished:
             request = answer.request
-            request.paused = is_backlogged or (answer.needs_grammar and not self._grammar_slots.acquire(request))
+            request.paused = is_backlogged
+            if answer.needs_grammar and not is_backlogged:
+                request.paused = not self._grammar_slots.acquire(request, prefix_tokens=answer.grammar_prefix_tokens)
 
     def after_step(self, head_rows: HeadRows) -> bool:
         if self._unfinished is None:

@@ -45,7 +45,7 @@ class Chat(NamedTuple):
 class ProcessedInput(NamedTuple):
     """All that the engine needs to answer one prompt."""
 
-    ids: list[int]
+    ids: Sequence[int]
     stop_ids: Set[int]
     new_parser: Callable[[], OutputParser]
     new_matcher: Callable[[], GrammarMatcher] | None = None
@@ -54,6 +54,8 @@ class ProcessedInput(NamedTuple):
     """The tokens that a KV limit must keep."""
     snapshot_lengths: tuple[int, ...] = ()
     """The lengths of prefixes that later requests will probably share, in ascending order."""
+    grammar_prefix_tokens: int = 0
+    """How many tokens of a continued message the matcher starts with."""
 
 
 def needs_grammar(params: SamplingParams) -> bool:
@@ -171,7 +173,11 @@ class InputProcessor:
         added_tokens = tokenizer.added_tokens
         format_stop_ids = {added_tokens[token] for token in config.tool_format.stop_tokens if token in added_tokens}
         stop_ids = prompts.stop_ids | format_stop_ids
-        new_matcher = self._compile_grammar(config, continued, stop_ids) if policy.needs_grammar else None
+        new_matcher = None
+        grammar_prefix: Sequence[int] = ()
+        if policy.needs_grammar:
+            grammar, grammar_prefix = self._build_grammar(config, continued)
+            new_matcher = prompts.grammar_compiler.compile(grammar, stop_ids, grammar_prefix)
         if policy.schema:  # a parser asks only whether there is one, and a queue of schemas would outgrow the budget
             config = replace(config, tool_policy=policy._replace(schema={}))
         return ProcessedInput(
@@ -181,22 +187,19 @@ class InputProcessor:
             new_matcher=new_matcher,
             system_tokens=system_tokens,
             snapshot_lengths=snapshots,
+            grammar_prefix_tokens=len(grammar_prefix),
         )
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool], params: SamplingParams) -> str:
         continue_final = params.continue_final_message is not False
         return self._prompts.render(messages, self._context, tools, params.template_variables, continue_final)
 
-    def _compile_grammar(
-        self, config: ParserConfig, continued: Message | None, stop_ids: Set[int]
-    ) -> Callable[[], GrammarMatcher]:
-        """Compiles the answer's grammar. The content of a `continued` message counts as its beginning."""
+    def _build_grammar(self, config: ParserConfig, continued: Message | None) -> tuple[str, Sequence[int]]:
+        """Returns the answer's grammar, and the tokens of a `continued` message, which count as its beginning."""
         tokenizer = self._prompts.require_tokenizer()
         policy = config.tool_policy
         if continued is None or (config.starts_in_reasoning and config.tool_format is not HARMONY):
-            return self._prompts.grammar_compiler.compile(
-                lark_grammar.build_answer_grammar(config, tokenizer.special_tokens), stop_ids
-            )
+            return lark_grammar.build_answer_grammar(config, tokenizer.special_tokens), ()
         if policy.schema is None or policy.tools or config.starts_in_reasoning:
             raise TightfitError(
                 "The assistant's last message cannot be continued under this tool_choice, strict tool or schema. "
@@ -206,9 +209,7 @@ class InputProcessor:
         if content.lstrip().startswith(config.reasoning_format.opening):
             content = content.partition(config.reasoning_format.closing)[2]
         prefix = array("i", tokenizer.encode_continuation(content.lstrip()))
-        return self._prompts.grammar_compiler.compile(
-            lark_grammar.build_schema_grammar(policy.schema), stop_ids, prefix
-        )
+        return lark_grammar.build_schema_grammar(policy.schema), prefix
 
     def _encode_bad_words(self, words: Sequence[str]) -> list[Sequence[int]]:
         """Encodes each word with and without a space before it, as vLLM does."""

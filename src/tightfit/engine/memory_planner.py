@@ -10,7 +10,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from tightfit.engine.draft import DraftSpec
+from tightfit.engine.grammar_slots import GRAMMAR_SLOT_BYTES
 from tightfit.engine.prompt_encoder import PromptEncoder
+from tightfit.engine.request_memory import QUEUE_BYTES_PER_TOKEN
 from tightfit.kv.options import KVOptions
 from tightfit.memory.budget import Budget
 from tightfit.memory.gpu_planner import GpuPlanner, planner_for
@@ -20,7 +22,7 @@ from tightfit.runtime.model_loader import ModelSpec
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner, OfflinePlanner
 from tightfit.sizes import MB, format_size, round_up
-from tightfit.text.structured_output import MATCHER_BYTES, MATCHER_TOKEN_BYTES, grammar_bytes
+from tightfit.text.structured_output import COMPILATION_BYTES, MATCHER_BYTES, MATCHER_TOKEN_BYTES, index_bytes
 
 if TYPE_CHECKING:
     from tightfit.cluster.membership import Membership
@@ -58,6 +60,8 @@ class MemoryPlanner:
         self.max_context = asked_context or (MAX_LIMITED_CONTEXT if kv.limit else spec.decoder.max_context)
         self.max_grammars = 0
         """How many requests may follow a grammar at once."""
+        self.queue_bytes = 0
+        """What a server's queue may borrow, beside its part for each token of the context."""
 
         self.overhead = self._measure_overhead()
         """The bytes outside the arena, but for those that grow with the context."""
@@ -102,9 +106,16 @@ class MemoryPlanner:
 
     def with_grammars(self, count: int) -> Self:
         """Returns a planner under which `count` requests may follow a grammar at once."""
-        size = grammar_bytes(self.spec.decoder.vocab_size) + count * MATCHER_BYTES
-        other = self.with_reserve(size, per_context_token=count * MATCHER_TOKEN_BYTES)
+        size = index_bytes(self.spec.decoder.vocab_size) + COMPILATION_BYTES + MATCHER_BYTES
+        size += (count - 1) * GRAMMAR_SLOT_BYTES
+        other = self.with_reserve(size, per_context_token=MATCHER_TOKEN_BYTES, loanable=True)
         other.max_grammars = count
+        return other
+
+    def with_queue(self, size: int) -> Self:
+        """Returns a planner under which a server's queue may borrow `size` bytes, and more for a longer context."""
+        other = self.with_reserve(size, per_context_token=QUEUE_BYTES_PER_TOKEN, loanable=True)
+        other.queue_bytes = size
         return other
 
     def context(self, at_least: int = 0) -> int:

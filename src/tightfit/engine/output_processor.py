@@ -28,21 +28,6 @@ class RequestOutput(NamedTuple):
     """Whether text is held back after this token, as when a character or a stop string is incomplete."""
 
 
-class GrammarSlots:
-    """Limits how many requests follow a grammar at once, since each matcher takes megabytes."""
-
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self._holders: set[Request] = set()
-
-    def acquire(self, request: Request) -> bool:
-        """Returns whether the request has a slot now. It keeps the slot until it has ended."""
-        self._holders = {holder for holder in self._holders if not holder.finish_reason}
-        if len(self._holders) < self.count:
-            self._holders.add(request)
-        return request in self._holders
-
-
 class OutputProcessor:
     """Owns one answer's request. It runs on the engine's thread, and appends each `RequestOutput` to `outputs`."""
 
@@ -65,6 +50,7 @@ class OutputProcessor:
             system_tokens=processed.system_tokens,
         )
         self.parser = processed.new_parser()
+        self.grammar_prefix_tokens = processed.grammar_prefix_tokens
         self.generated_tokens = 0
         self._index = index
         self._sampler = sampler

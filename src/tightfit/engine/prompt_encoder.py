@@ -98,6 +98,10 @@ class PromptEncoder:
     def grammar_compiler(self) -> GrammarCompiler:
         return GrammarCompiler(self.require_tokenizer(), self.vocab_size)
 
+    @property
+    def has_compiled_grammars(self) -> bool:
+        return "grammar_compiler" in vars(self)
+
     # From messages to text
 
     def chat_renderer(self, tools: Sequence[Tool] = ()) -> ChatRenderer:

@@ -12,9 +12,14 @@ from typing import Literal, NamedTuple
 import psutil
 
 from tightfit.errors import check_integer
-from tightfit.sizes import KIB
+from tightfit.sizes import KIB, MIB
 
 _MAX_THREADS = 1024
+_MAPPED_BLOCK_BYTES = MIB
+# The parameters of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 def resident_bytes() -> int:
@@ -35,6 +40,17 @@ def return_freed_memory() -> None:
     """Makes glibc return its free heap to the system, such as what parsing a tokenizer or an index left behind."""
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
+
+
+def keep_heap_returnable() -> None:
+    """Makes glibc keep one heap for new threads, and map large blocks apart, so that all freed memory can be returned.
+
+    `malloc_trim` does not shrink the top of a thread's own heap, which may hold twice the largest block ever freed.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, _MAPPED_BLOCK_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _MAPPED_BLOCK_BYTES)
 
 
 def private_bytes() -> int:

@@ -21,6 +21,9 @@ from tightfit.runtime.request import CacheOwner, Request
 
 Key = TypeVar("Key")
 
+MAX_CACHED_TOKENS = 1 << 20
+"""The most tokens that the prefix cache's prompts may have together, beside the newest. Each holds its own ids."""
+
 
 class CachedPrefix(NamedTuple):
     """The start of a prompt that a sequence has computed.
@@ -90,6 +93,11 @@ class PrefixCache:
 
     def __len__(self) -> int:
         return len(self._prefixes)
+
+    @property
+    def tokens(self) -> int:
+        """The lengths of its prompts, added up."""
+        return sum(prefix.prompt_tokens for prefix in self._prefixes.values())
 
     def add(self, prefix: CachedPrefix) -> None:
         self._prefixes[prefix.sequence] = prefix._replace(tokens=prefix.tokens[: prefix.prompt_tokens])
@@ -234,6 +242,10 @@ class BlockManager:
         for sequence in self.prefix_cache.superseded_by(prefix):
             self.free(sequence)
         self._count_references(block_table, total=0, active=-1)
+        while self.prefix_cache.tokens > MAX_CACHED_TOKENS:
+            victim = self.prefix_cache.least_recently_used()
+            assert victim is not None
+            self.free(victim)
         self.prefix_cache.add(prefix)
 
     def free(self, sequence: int) -> None:

@@ -130,10 +130,12 @@ class Scheduler:
             while request in self.running and not self.block_manager.ensure_capacity(
                 request.sequence, len(request.tokens)
             ):
-                victim = max(reversed(self.running), key=lambda each: each.paused)
-                self.waiting.appendleft(victim)
-                self._retire(victim)
-                self.preemptions += 1
+                self._preempt(max(reversed(self.running), key=lambda each: each.paused))
+
+    def _preempt(self, request: Request) -> None:
+        self.waiting.appendleft(request)
+        self._retire(request)
+        self.preemptions += 1
 
     def _admit_waiting(self) -> None:
         """Starts requests in their order of arrival. Only one that waits for something other than pages is passed."""
@@ -147,6 +149,9 @@ class Scheduler:
             tokens = min(len(request.tokens) + PAGE_TOKENS, request.prompt_tokens + request.max_tokens)
             sequence = self.block_manager.allocate(tokens, parent, cached_tokens)
             if sequence is None:
+                if request.sequence >= 0 and self.running and all(each.paused for each in self.running):
+                    self._preempt(self.running[-1])  # they may be waiting for this one to end, and give up its grammar
+                    self._admit_waiting()
                 return
             if request.sequence < 0:  # and not after a preemption
                 request.cached_tokens = cached_tokens

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.generation import GenerationTask
+from tightfit.engine.request_memory import PROMPT_TOKEN_BYTES
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.decider_factory import choose_decider
 from tightfit.jobs.decide.engine_task import DecisionTask
@@ -30,6 +31,7 @@ from tightfit.server.request_body import RequestBodyReader
 from tightfit.server.responses import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
 from tightfit.server.streaming import DecisionResponse, EventStreamResponse, NonStreamingResponse
 
+_BYTES_PER_ECHOED_CHARACTER = 12  # the text, and its copies while it is sent
 _ROUTES_HINT = "The API has POST /v1/chat/completions, /v1/completions and /v1/systemone, and GET /v1/models."
 
 
@@ -37,18 +39,18 @@ def build_app(engine: AsyncEngine, access: AccessPolicy, limits: ServerLimits) -
     """Returns the API inside its middleware. With `--ui`, the console sits between the two."""
     metrics = Metrics(engine)
     requires_key = bool(access.api_keys)
-    app: ASGIApp = _build_api(engine, metrics, requires_key=requires_key)
+    body_reader = RequestBodyReader(engine)
+    app: ASGIApp = _build_api(engine, metrics, body_reader, requires_key=requires_key)
     if limits.ui:
         from tightfit.ui.console import with_console
 
-        app = with_console(app, engine, requires_key=requires_key)
+        app = with_console(app, engine, receive_body=body_reader.receive, requires_key=requires_key)
     app = with_access_control(app, access, max_body_bytes=max_request_bytes(engine.plan.context))
     return RefusalLogMiddleware(app, on_refusal=metrics.record_refusal)
 
 
-def _build_api(engine: AsyncEngine, metrics: Metrics, *, requires_key: bool) -> FastAPI:
+def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyReader, *, requires_key: bool) -> FastAPI:
     app = FastAPI(title="tightfit", version=version("tightfit"), docs_url=None, redoc_url=None, redirect_slashes=False)
-    body_reader = RequestBodyReader(engine)
     tokenizer = engine.planner.prompts.require_tokenizer()
     spec = engine.planner.spec
     get_decider = cache(partial(choose_decider, spec, engine.planner.prompts))
@@ -61,9 +63,15 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, *, requires_key: bool) -> 
         "max_model_len": engine.plan.context,
     }
 
-    async def submit(request: Request, body: GenerationRequest) -> GenerationTask:
+    async def submit(request: Request, body: GenerationRequest, *, response_bytes: int = 0) -> GenerationTask:
         cache_scope = body.cache_scope(request.state.api_key)
-        return await engine.generate(body.prompts(), body.sampling_params(), cache_scope=cache_scope, n=body.n or 1)
+        return await engine.generate(
+            body.prompts(),
+            body.sampling_params(),
+            cache_scope=cache_scope,
+            n=body.n or 1,
+            response_bytes=response_bytes,
+        )
 
     def respond(body: GenerationRequest, builder: ResponseBuilder) -> Response:
         if not body.stream:
@@ -102,13 +110,14 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, *, requires_key: bool) -> 
     @app.post("/v1/completions", openapi_extra=openapi.describe_route(CompletionRequest))
     async def completions(request: Request) -> Response:
         async with body_reader.read(request, CompletionRequest) as body:
-            task = await submit(request, body)
+            echoes = echoed_prompts(body)
+            task = await submit(request, body, response_bytes=sum(map(len, echoes)) * _BYTES_PER_ECHOED_CHARACTER)
             builder = CompletionResponseBuilder(
                 task,
                 engine.name,
                 token_bytes=tokenizer.token_bytes,
                 logprobs=body.num_top_logprobs is not None,
-                echoes=echoed_prompts(body),
+                echoes=echoes,
             )
             return respond(body, builder)
 
@@ -121,7 +130,8 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, *, requires_key: bool) -> 
             )
             owner = CacheOwner.new_group(body.cache_scope(request.state.api_key))
             task = DecisionTask(case, hidden_size=spec.decoder.hidden_size, owner=owner)
-            engine.submit(task)
+            async with engine.admitting(task, answers=1, size=task.held_tokens * PROMPT_TOKEN_BYTES):
+                engine.submit(task)
             return DecisionResponse(engine, task, on_end=metrics.record_task)
 
     @app.get("/v1/models")

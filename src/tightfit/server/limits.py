@@ -2,24 +2,32 @@
 
 from dataclasses import dataclass
 
+from tightfit.engine import request_memory
+from tightfit.engine.grammar_slots import GRAMMAR_SLOT_BYTES
+from tightfit.engine.loan_pools import STANDING_BYTES
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import check_integer
-from tightfit.jobs.decide.label_decider import MAX_CONTEXTS_PER_RECORD
 from tightfit.memory.planner import Workload
+from tightfit.runtime.block_manager import MAX_CACHED_TOKENS
 from tightfit.sizes import KIB, MB
-from tightfit.text.structured_output import MATCHER_BYTES, MATCHER_TOKEN_BYTES
 
-MAX_BUFFERED_BODIES = 16
-"""The request bodies that are being received may together take as many bytes as this many of the largest size."""
+FREE_BODY_BYTES = 16 * KIB
+"""A body of this size is read without a loan, into its connection's own memory."""
 
 _MAX_PARALLEL = 64
 _MAX_QUEUE = 4096
 _CACHED_PREFIXES = 64
 _SPARE_CONNECTIONS = 48  # beside one for each queue slot: for requests that arrive or are refused, and for other routes
-_MIN_GRAMMARS = 2
-_GRAMMAR_MEMORY_FRACTION = 1 / 50  # of the budget above the minimum
 _BASE_BODY_BYTES = 256 * KIB
 _BODY_BYTES_PER_TOKEN = 24  # escaped in JSON, a letter of most alphabets takes 6 bytes
+_BASE_UPLOAD_BYTES = 16 * _BASE_BODY_BYTES
+_UPLOAD_BYTES_PER_TOKEN = 2 * _BODY_BYTES_PER_TOKEN
+
+# Shares of the budget above the minimum, which may be borrowed so that fewer requests wait.
+_GRAMMAR_SHARE = 1 / 3
+_QUEUE_SHARE = 1 / 8
+_MIN_GRAMMARS = 2
+_GRAMMAR_SLOTS_PER_ANSWER = 2  # the second is for long answers
 
 # Resident bytes, each a little above what was measured.
 _LIBRARY_BYTES = 28 * MB
@@ -27,10 +35,7 @@ _CONSOLE_LIBRARY_BYTES = 82 * MB
 _CONSOLE_WORKING_BYTES = 32 * MB
 _BYTES_PER_CONNECTION = 120_000  # the unread part of a request, and the part of a response that is not yet sent
 _BARE_SOCKETS_BYTES = 640_000
-_BYTES_PER_QUEUE_SLOT = 96 * KIB  # its outputs, and the logprobs that have not yet gone to a file
-_BYTES_PER_PARSED_BYTE = 48
-_BYTES_PER_TOKEN_ID = 4
-_BYTES_PER_GENERATED_TOKEN = 32
+_BYTES_PER_CACHED_TOKEN = 8  # its id, and its share of the prefix cache's index
 
 
 @dataclass(frozen=True)
@@ -60,42 +65,54 @@ class ServerLimits:
     def applied_to(self, planner: MemoryPlanner, imported_bytes: int = 0) -> MemoryPlanner:
         """Returns a planner for a server with these limits. `imported_bytes` is the memory that its libraries took.
 
-        A small fraction of the budget above the minimum lets more requests use a grammar at once.
+        With a budget above the minimum, more requests may follow a grammar at once, and more long ones may queue.
         """
-        smallest = self._reserve(planner, imported_bytes=imported_bytes, max_grammars=_MIN_GRAMMARS)
+        smallest = self._reserve(planner, imported_bytes=imported_bytes)
         context = smallest.context()
         spare_bytes = max(0, planner.budget.bytes - smallest.minimum(context))
-        bytes_per_grammar = MATCHER_BYTES + context * MATCHER_TOKEN_BYTES
-        extra_grammars = int(_GRAMMAR_MEMORY_FRACTION * spare_bytes / bytes_per_grammar)
-        max_grammars = min(self.parallel, _MIN_GRAMMARS + extra_grammars)
-        return self._reserve(planner, imported_bytes=imported_bytes, max_grammars=max_grammars)
+        extra_grammars = int(_GRAMMAR_SHARE * spare_bytes / GRAMMAR_SLOT_BYTES)
+        full_queue_bytes = self.queue_slots * context * request_memory.ANSWER_TOKEN_BYTES
+        return self._reserve(
+            planner,
+            imported_bytes=imported_bytes,
+            max_grammars=min(_GRAMMAR_SLOTS_PER_ANSWER * self.parallel, _MIN_GRAMMARS + extra_grammars),
+            extra_queue_bytes=min(full_queue_bytes, int(_QUEUE_SHARE * spare_bytes)),
+        )
 
     def minimum_bytes(self, planner: MemoryPlanner) -> int:
         """Returns the smallest budget in which a server with these limits runs the model."""
-        smallest = self._reserve(planner, imported_bytes=0, max_grammars=_MIN_GRAMMARS)
+        smallest = self._reserve(planner, imported_bytes=0)
         return planner.budget.with_tolerance(smallest.minimum(smallest.min_context()))
 
-    def _reserve(self, planner: MemoryPlanner, *, imported_bytes: int, max_grammars: int) -> MemoryPlanner:
-        """Returns a planner that sets the server's own memory aside: a fixed part, and one that grows with context."""
+    def _reserve(
+        self,
+        planner: MemoryPlanner,
+        *,
+        imported_bytes: int,
+        max_grammars: int = _MIN_GRAMMARS,
+        extra_queue_bytes: int = 0,
+    ) -> MemoryPlanner:
+        """Returns a planner that sets aside what the server always holds, and can lend what its requests borrow."""
         max_sequences = self.parallel + _CACHED_PREFIXES
-        body_copies = MAX_BUFFERED_BODIES + _BYTES_PER_PARSED_BYTE  # those being received, and the one being parsed
+        planner = planner.with_workload(Workload(self.parallel, max_sequences, serving=True))
 
         library_bytes = _LIBRARY_BYTES
         if self.ui:
             library_bytes += _CONSOLE_LIBRARY_BYTES
         fixed_bytes = planner.budget.declared_or_measured(library_bytes, imported_bytes)
-        fixed_bytes += connection_bytes(self.max_connections)
-        fixed_bytes += self.queue_slots * _BYTES_PER_QUEUE_SLOT
-        fixed_bytes += body_copies * _BASE_BODY_BYTES
+        fixed_bytes += connection_bytes(self.max_connections) + STANDING_BYTES
+        fixed_bytes += min(MAX_CACHED_TOKENS, max_sequences * planner.max_context) * _BYTES_PER_CACHED_TOKEN
         if self.ui:
             fixed_bytes += _CONSOLE_WORKING_BYTES
+        planner = planner.with_reserve(fixed_bytes, per_context_token=_BYTES_PER_CACHED_TOKEN)
 
-        bytes_per_token = body_copies * _BODY_BYTES_PER_TOKEN
-        bytes_per_token += (self.queue_slots * MAX_CONTEXTS_PER_RECORD + max_sequences) * _BYTES_PER_TOKEN_ID
-        bytes_per_token += self.parallel * _BYTES_PER_GENERATED_TOKEN
-
-        planner = planner.with_workload(Workload(self.parallel, max_sequences, serving=True))
-        planner = planner.with_reserve(fixed_bytes, per_context_token=bytes_per_token)
+        parsers = 2 if self.ui else 1  # the console holds a call for as long as it runs, so it has its own reserve
+        planner = planner.with_reserve(
+            _BASE_UPLOAD_BYTES + parsers * request_memory.BASE_PARSING_BYTES,
+            per_context_token=_UPLOAD_BYTES_PER_TOKEN + parsers * request_memory.PARSING_BYTES_PER_TOKEN,
+            loanable=True,
+        )
+        planner = planner.with_queue(self.queue_slots * request_memory.QUEUE_SLOT_BYTES + extra_queue_bytes)
         return planner.with_grammars(max_grammars)
 
 
@@ -107,3 +124,8 @@ def connection_bytes(max_connections: int) -> int:
 def max_request_bytes(context: int) -> int:
     """Returns the most bytes that a request's body may have, on a server with a context of this many tokens."""
     return _BASE_BODY_BYTES + context * _BODY_BYTES_PER_TOKEN
+
+
+def max_upload_bytes(context: int) -> int:
+    """Returns the most bytes that the bodies which are being received, or wait to be parsed, may have together."""
+    return _BASE_UPLOAD_BYTES + context * _UPLOAD_BYTES_PER_TOKEN

@@ -1,4 +1,4 @@
-"""Reads, decompresses and validates request bodies, within a fixed amount of memory."""
+"""Reads, decompresses and validates request bodies, in memory that is borrowed for each."""
 
 import asyncio
 import codecs
@@ -12,11 +12,14 @@ from pydantic_core import ErrorDetails
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from tightfit.engine.async_engine import AsyncEngine, QueueFullError
+from tightfit.engine.async_engine import AsyncEngine
+from tightfit.engine.loan_pools import LoanPool, PoolLoan
+from tightfit.engine.request_memory import estimate_parsing_bytes, max_parsing_bytes
 from tightfit.server.errors import ApiError
-from tightfit.server.limits import MAX_BUFFERED_BODIES, max_request_bytes
-from tightfit.server.middleware import check_body_size
+from tightfit.server.limits import FREE_BODY_BYTES, max_request_bytes, max_upload_bytes
+from tightfit.server.middleware import check_body_size, content_length
 from tightfit.server.protocol import BaseRequest, NamedToolChoice
+from tightfit.sizes import MB, format_size
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -27,6 +30,7 @@ RequestT = TypeVar("RequestT", bound=BaseRequest)
 
 _READ_TIMEOUT_SECONDS = 60
 _MAX_ZSTD_WINDOW_BITS = 23
+_ZSTD_BYTES = MB  # beside its window, of which it touches only as much as it has decoded
 # pydantic puts these names of a union's members in an error's location, where a client would take them for fields.
 _UNION_MEMBER_NAMES = {"str", "int", "bool", "constrained-str", "constrained-int", NamedToolChoice.__name__}
 
@@ -34,31 +38,46 @@ _UNION_MEMBER_NAMES = {"str", "int", "bool", "constrained-str", "constrained-int
 class RequestBodyReader:
     """Turns HTTP requests into the classes of `protocol`.
 
-    Bodies that are being received share one allowance of bytes. They are parsed one at a time, because parsed JSON
-    takes many times the size of its text.
+    A body borrows memory for its bytes before it is read, and more before it is parsed. Bodies are parsed one at a
+    time, because parsed JSON takes many times the size of its text.
     """
 
     def __init__(self, engine: AsyncEngine) -> None:
         self._engine = engine
-        self._max_body_bytes = max_request_bytes(engine.plan.context)
-        self._free_bytes = MAX_BUFFERED_BODIES * self._max_body_bytes
+        context = engine.plan.context
+        self._max_body_bytes = max_request_bytes(context)
+        self._upload_pool = LoanPool(engine.loans, max_upload_bytes(context))
+        self._parsing_pool = LoanPool(engine.loans, max_parsing_bytes(context))
         self._parse_lock = asyncio.Lock()
 
     @asynccontextmanager
     async def read(self, request: Request, request_type: type[RequestT]) -> AsyncIterator[RequestT]:
         """Yields the validated body. The caller must not keep it past the block, where the next one is parsed."""
         self._engine.check_capacity()
-        buffer = bytearray()
-        try:
-            await self._receive_into(buffer, request)
-            async with self._parse_lock:
-                self._engine.check_capacity()
-                body = _validate(self._decompress(buffer, request.headers), request_type)
+        async with self.receive(request) as received, self._parse_lock:
+            self._engine.check_capacity()
+            with await self._borrow_for_parsing(received, request.headers):
+                body = _validate(self._decompress(received, request.headers), request_type)
                 if body.model not in (None, request_type.DEFAULT_MODEL):
                     self.check_model(body.model)
                 yield body
-        finally:
-            self._free_bytes += len(buffer)
+
+    @asynccontextmanager
+    async def receive(self, request: Request) -> AsyncIterator[bytearray]:
+        """Yields a body's bytes, which have their loan for the length of the block."""
+        is_chunked = "transfer-encoding" in request.headers
+        declared_bytes = self._max_body_bytes if is_chunked else content_length(request.headers)
+        with await self._upload_pool.borrow(declared_bytes if declared_bytes > FREE_BODY_BYTES else 0) as loan:
+            received = bytearray()
+            try:
+                async with asyncio.timeout(_READ_TIMEOUT_SECONDS):
+                    async for chunk in request.stream():
+                        received += chunk
+            except TimeoutError:
+                message = f"The request's body did not arrive within {_READ_TIMEOUT_SECONDS} seconds."
+                raise ApiError(408, message) from None
+            loan.shrink_to(len(received))
+            yield received
 
     def check_model(self, name: str | None) -> None:
         """Raises a 404 unless `name` is the served model's name, or its part after the last slash."""
@@ -68,16 +87,19 @@ class RequestBodyReader:
             message = f"There is no model {name!r:.80} here. This server has {served_name!r}."
             raise ApiError(404, message, code="model_not_found", param="model")
 
-    async def _receive_into(self, buffer: bytearray, request: Request) -> None:
-        try:
-            async with asyncio.timeout(_READ_TIMEOUT_SECONDS):
-                async for chunk in request.stream():
-                    if len(chunk) > self._free_bytes:
-                        raise QueueFullError("Too many large requests are arriving at once. Try again shortly.")
-                    self._free_bytes -= len(chunk)
-                    buffer += chunk
-        except TimeoutError:
-            raise ApiError(408, f"The request's body did not arrive within {_READ_TIMEOUT_SECONDS} seconds.") from None
+    async def _borrow_for_parsing(self, received: bytearray, headers: Headers) -> PoolLoan:
+        """Returns a loan for all that a body takes until it is in the queue, or refuses one that takes too much."""
+        decoding_bytes = _ZSTD_BYTES + 2 * self._max_body_bytes if "content-encoding" in headers else 0
+        with await self._parsing_pool.borrow(decoding_bytes):
+            size = estimate_parsing_bytes(self._decompress(received, headers), context=self._engine.plan.context)
+        if size > self._parsing_pool.capacity:
+            message = (
+                f"The request's body would take {format_size(size)} to parse, and the limit is "
+                f"{format_size(self._parsing_pool.capacity)}, which grows with --context. Send less text, or fewer "
+                "messages and other JSON values."
+            )
+            raise ApiError(413, message, code="request_too_large")
+        return await self._parsing_pool.borrow(max(size, decoding_bytes))
 
     def _decompress(self, data: bytearray, headers: Headers) -> bytes | bytearray:
         """Undoes the body's Content-Encoding. SystemOne's client compresses what it sends, if its Python has zstd."""

@@ -6,14 +6,13 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from io import BytesIO, StringIO
-from typing import Any, BinaryIO
+from typing import Any
 
 from tightfit.engine.generation import GenerationTask
 from tightfit.engine.output_processor import RequestOutput
 from tightfit.engine.prompt_progress import PromptProgress
 from tightfit.engine.stream import openai_tool_call
-from tightfit.platform.folders import TemporaryFile
+from tightfit.server.spool import ByteSpool, TextSpool
 from tightfit.text.output_parser import OutputDelta, ToolCall
 
 Json = dict[str, Any]
@@ -21,18 +20,17 @@ LogprobPairs = list[tuple[int, float]]
 """The token ids and logprobs at one position: first the sampled token, and then the likeliest ones."""
 
 _PAIR = struct.Struct("if")
-_MAX_LOGPROB_BYTES_IN_MEMORY = 1 << 14
 
 
 class ChoiceBuffer:
-    """Collects one choice of a response that is not streamed. Its logprobs can be large, and then go to a file."""
+    """Collects one choice of a response that is not streamed."""
 
     def __init__(self) -> None:
-        self.content = StringIO()
-        self.reasoning = StringIO()
+        self.content = TextSpool()
+        self.reasoning = TextSpool()
         self.tool_calls: list[ToolCall] = []
         self.finish_reason: str | None = None
-        self._logprobs: BinaryIO = BytesIO()
+        self._logprobs = ByteSpool()
         self._bytes_per_token = 0
 
     def add(self, output: RequestOutput) -> None:
@@ -42,26 +40,24 @@ class ChoiceBuffer:
         self.finish_reason = output.finish_reason
         if output.logprobs:
             packed = b"".join(_PAIR.pack(*pair) for pair in output.logprobs.pairs())
-            self._bytes_per_token = self._logprobs.write(packed)
-        if isinstance(self._logprobs, BytesIO) and self._logprobs.tell() > _MAX_LOGPROB_BYTES_IN_MEMORY:
-            in_memory = self._logprobs.getvalue()
-            self._logprobs = TemporaryFile()
-            self._logprobs.write(in_memory)
+            self._logprobs.write(packed)
+            self._bytes_per_token = len(packed)
 
     def read_logprobs(self) -> Iterator[LogprobPairs]:
         """Yields each token's logprobs, from the first token on."""
-        self._logprobs.seek(0)
-        while packed := self._logprobs.read(self._bytes_per_token):
+        for packed in self._logprobs.read_blocks(self._bytes_per_token):
             yield list(_PAIR.iter_unpack(packed))
 
     def close(self) -> None:
-        self._logprobs.close()
+        for spool in (self.content, self.reasoning, self._logprobs):
+            spool.close()
 
 
 class ResponseBuilder(ABC):
     """Formats one task's outputs. A subclass supplies the fields of a choice, which differ between the routes.
 
-    A long array in the JSON that it returns may be an iterator, so that it is never in memory all at once.
+    A long array in the JSON that it returns may be an iterator, and a text a `TextSpool`, so that neither is ever in
+    memory all at once.
     """
 
     _ID_PREFIX: str
@@ -161,12 +157,12 @@ class ChatResponseBuilder(ResponseBuilder):
         self._streamed_calls = Counter[int]()  # by choice
 
     def _full_choice(self, index: int, buffer: ChoiceBuffer) -> Json:
-        content: str | None = buffer.content.getvalue()
+        content: TextSpool | None = buffer.content
         if not content and buffer.tool_calls:
             content = None
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         tool_calls = [openai_tool_call(*call) for call in buffer.tool_calls]
-        message |= _non_empty(reasoning_content=buffer.reasoning.getvalue(), tool_calls=tool_calls)
+        message |= _non_empty(reasoning_content=buffer.reasoning, tool_calls=tool_calls)
         return {"message": message, "logprobs": self._format_logprobs(buffer.read_logprobs())}
 
     def _first_delta(self, index: int) -> Json:
@@ -220,10 +216,8 @@ class CompletionResponseBuilder(ResponseBuilder):
         return super().first_chunks() if any(self._echoes) else []
 
     def _full_choice(self, index: int, buffer: ChoiceBuffer) -> Json:
-        return {
-            "text": self._echoes[index] + buffer.content.getvalue(),
-            "logprobs": self._format_logprobs(index, buffer.read_logprobs),
-        }
+        buffer.content.prefix = self._echoes[index]
+        return {"text": buffer.content, "logprobs": self._format_logprobs(index, buffer.read_logprobs)}
 
     def _first_delta(self, index: int) -> Json:
         return {"text": self._echoes[index]}

@@ -1,5 +1,6 @@
 """Starts the API server. The HTTP libraries are imported only once the budget is known to hold them."""
 
+import gc
 from collections.abc import Callable
 from contextlib import closing
 from importlib import import_module
@@ -34,6 +35,7 @@ def serve(
         raise TightfitError(f"--ui needs gradio: {install_command('ui')}")
     limits.applied_to(planner).plan()  # refuses a budget that the libraries alone would exceed
 
+    process.keep_heap_returnable()
     with access.bind() as server_socket:
         bytes_before_import = process.resident_bytes()
         from tightfit.server.app import build_app
@@ -43,6 +45,7 @@ def serve(
             isolate_gradio()
             import_module("tightfit.ui.console")
         planner = limits.applied_to(planner, imported_bytes=process.resident_bytes() - bytes_before_import)
+        gc.freeze()  # so that the collection before a loan is repaid need not visit the libraries
 
         with closing(AsyncEngine(name, planner, planner.plan(), queue_slots=limits.queue_slots)) as engine:
             url = access.url(server_socket)

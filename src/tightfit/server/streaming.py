@@ -18,6 +18,7 @@ from tightfit.engine.task import Task
 from tightfit.jobs.decide.engine_task import DecisionTask
 from tightfit.server.errors import ApiError
 from tightfit.server.responses import ChoiceBuffer, Json, ResponseBuilder
+from tightfit.server.spool import TextSpool
 
 _WRITE_TIMEOUT_SECONDS = 60  # how long a client may leave its response unread
 _KEEP_ALIVE_SECONDS = 15  # after this long without a write, an empty chunk tells clients and proxies to keep waiting
@@ -188,7 +189,7 @@ def _encode_incrementally(value: object) -> Iterator[str]:
     """Yields the JSON of `value` in fragments. An iterator becomes an array, which is encoded an item at a time."""
     try:
         yield _dumps(value)
-    except TypeError:  # it is an iterator, or holds one
+    except TypeError:  # it is an iterator or a spool, or holds one
         if isinstance(value, dict):
             yield "{"
             for index, (key, item) in enumerate(value.items()):
@@ -196,6 +197,11 @@ def _encode_incrementally(value: object) -> Iterator[str]:
                 yield f"{separator}{_dumps(key)}:"
                 yield from _encode_incrementally(item)
             yield "}"
+        elif isinstance(value, TextSpool):
+            yield '"'
+            for piece in value.read_pieces():
+                yield _dumps(piece)[1:-1]
+            yield '"'
         elif isinstance(value, Iterator):
             yield "["
             for index, item in enumerate(value):

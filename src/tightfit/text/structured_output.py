@@ -14,16 +14,17 @@ from tightfit.text.tokenizer import Tokenizer
 # Resident memory, a little above what llguidance 1.9 takes at the limits in `schema_limits` and `llguidance_bindings`.
 _LIBRARY_BYTES = 7 * MB
 _BYTES_PER_VOCAB_ENTRY = 240
-_COMPILATION_BYTES = 12 * MB
+COMPILATION_BYTES = 12 * MB
+"""The peak memory of compiling a grammar."""
 MATCHER_BYTES = 4 * MB
 """The memory of each running request that has a grammar."""
 MATCHER_TOKEN_BYTES = 250
 """The memory that such a request adds with each generated token."""
 
 
-def grammar_bytes(vocab_size: int) -> int:
-    """Returns the peak memory that structured output takes, not counting each request's matcher."""
-    return _LIBRARY_BYTES + _BYTES_PER_VOCAB_ENTRY * vocab_size + _COMPILATION_BYTES
+def index_bytes(vocab_size: int) -> int:
+    """Returns the memory of the library and its index of the vocabulary, which stay from the first grammar on."""
+    return _LIBRARY_BYTES + _BYTES_PER_VOCAB_ENTRY * vocab_size
 
 
 class GrammarMatcher:

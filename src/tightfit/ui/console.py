@@ -6,11 +6,11 @@ from starlette.types import ASGIApp
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.ui import api_tab, benchmark_tabs, chat_tab, endpoints, html_templates, memory_panel
 from tightfit.ui.benchmark_runner import BenchmarkRunner
-from tightfit.ui.gradio_filter import GradioFilter
+from tightfit.ui.gradio_filter import GradioFilter, ReceiveBody
 from tightfit.ui.gradio_host import GradioHost, temporary_gradio_folder
 
 
-def with_console(api: ASGIApp, engine: AsyncEngine, *, requires_key: bool) -> ASGIApp:
+def with_console(api: ASGIApp, engine: AsyncEngine, *, receive_body: ReceiveBody, requires_key: bool) -> ASGIApp:
     """Returns an app that serves the console, and hands every other request to `api`.
 
     With `requires_key`, the examples show where the API key goes.
@@ -19,7 +19,7 @@ def with_console(api: ASGIApp, engine: AsyncEngine, *, requires_key: bool) -> AS
         page = _build_page(engine, requires_key=requires_key)
         host = GradioHost(page, theme=html_templates.THEME, css=html_templates.STYLE)
     memory_panel.add_route(host.app, engine)
-    return GradioFilter(host, api)
+    return GradioFilter(host, api, engine, receive_body)
 
 
 def _build_page(engine: AsyncEngine, *, requires_key: bool) -> gr.Blocks:

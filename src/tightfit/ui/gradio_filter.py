@@ -1,9 +1,9 @@
 """The ASGI filter in front of Gradio, which lets through only a few routes, and calls with scalar arguments."""
 
-import asyncio
 import json
 import re
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, ExitStack, suppress
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
@@ -13,6 +13,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tightfit.engine.async_engine import AsyncEngine
+from tightfit.engine.loan_pools import LoanPool
+from tightfit.engine.request_memory import estimate_parsing_bytes, max_parsing_bytes
+from tightfit.sizes import KIB
 from tightfit.ui.gradio_host import GradioHost
 
 _JOIN_PATH = "/gradio_api/queue/join"
@@ -31,8 +35,11 @@ _SESSION_EXPIRED = {
     "session_not_found": True,
     "success": False,
 }
-_MAX_CONCURRENT_READS = 4
-_READ_TIMEOUT_SECONDS = 30
+_FREE_CALL_BYTES = 8 * KIB  # calls up to this size take no loan, so that Stop never waits
+_GRADIO_TEXT_COPIES = 6  # in the queue, in the conversation's HTML, and in each update that is sent
+
+ReceiveBody = Callable[[Request], AbstractAsyncContextManager[bytearray]]
+"""Yields a request's body, within the server's limits on time and memory."""
 
 
 class _GradioCall(BaseModel):
@@ -47,10 +54,12 @@ class _GradioCall(BaseModel):
 class GradioFilter:
     """Sends the console's requests to Gradio once they are checked, and every other request to the API."""
 
-    def __init__(self, host: GradioHost, api: ASGIApp) -> None:
+    def __init__(self, host: GradioHost, api: ASGIApp, engine: AsyncEngine, receive_body: ReceiveBody) -> None:
         self._host = host
         self._api = api
-        self._read_slots = asyncio.Semaphore(_MAX_CONCURRENT_READS)
+        self._receive_body = receive_body
+        self._context = engine.plan.context
+        self._call_pool = LoanPool(engine.loans, max_parsing_bytes(self._context))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -70,8 +79,8 @@ class GradioFilter:
         if scope["path"] in ("/", "/config"):
             scope["query_string"] = b""
         if scope["method"] == "POST":
-            with suppress(ClientDisconnect):
-                await self._forward_call(Request(scope, receive), send)
+            with suppress(ClientDisconnect), ExitStack() as cleanup:
+                await self._forward_call(Request(scope, receive), send, cleanup)
         elif scope["path"] == _RESULTS_PATH:
             await self._stream_results(Request(scope, receive), send)
         else:
@@ -86,10 +95,10 @@ class GradioFilter:
         with self._host.listening(session):
             await self._host.app(request.scope, request.receive, send)
 
-    async def _forward_call(self, request: Request, send: Send) -> None:
+    async def _forward_call(self, request: Request, send: Send, cleanup: ExitStack) -> None:
         """Reads and checks a call, and hands Gradio a body that has only the checked fields."""
         try:
-            call = await self._read_call(request)
+            call = await self._read_call(request, cleanup)
             if request.scope["path"] == _JOIN_PATH:
                 self._check_arguments(call)
             else:
@@ -105,14 +114,18 @@ class GradioFilter:
 
         self._host.touch_session(call.session_hash)
         await self._host.app(request.scope, replay, send)
+        self._host.close_after_calls(call.session_hash, cleanup.pop_all())
 
-    async def _read_call(self, request: Request) -> _GradioCall:
+    async def _read_call(self, request: Request, cleanup: ExitStack) -> _GradioCall:
+        """Reads a call. The loan for all that a long one takes until it has been answered is left in `cleanup`."""
         try:
-            async with self._read_slots, asyncio.timeout(_READ_TIMEOUT_SECONDS):
-                chunks = [chunk async for chunk in request.stream()]
-                return _GradioCall.model_validate_json(b"".join(chunks))
-        except TimeoutError:
-            raise HTTPException(408, f"The call did not arrive within {_READ_TIMEOUT_SECONDS} seconds.") from None
+            async with self._receive_body(request) as body:
+                if len(body) > _FREE_CALL_BYTES:
+                    size = estimate_parsing_bytes(body, context=self._context, more_text_copies=_GRADIO_TEXT_COPIES)
+                    if size > self._call_pool.capacity:
+                        raise HTTPException(413, "The call is too large for this server's context. Begin a new chat.")
+                    cleanup.enter_context(await self._call_pool.borrow(size))
+                return _GradioCall.model_validate_json(body)
         except ValidationError as error:
             details = error.errors(include_input=False)[0]
             field = ".".join(map(str, details["loc"])) or "The body"

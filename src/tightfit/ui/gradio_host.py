@@ -5,7 +5,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 
 import anyio.to_thread
 import gradio as gr
@@ -39,6 +39,7 @@ class GradioHost:
         self._listeners = Counter[str]()  # the open result streams of each session
         self._last_seen: dict[str, float] = {}
         self._has_sessions = asyncio.Event()
+        self._held: list[tuple[set[str], str, ExitStack]] = []  # the calls that are waited for, and their session
 
         queue = self._queue = page._queue
         queue.max_thread_count = _MAX_RUNNING_CALLS
@@ -71,6 +72,13 @@ class GradioHost:
         """Notes that a session is active, which starts the queue. The session must then listen for its results."""
         self._last_seen[session] = time.monotonic()
         self._has_sessions.set()
+
+    def close_after_calls(self, session: str, resources: ExitStack) -> None:
+        """Closes `resources` within a second of the end of the calls that a session has now."""
+        if calls := set(self._pending_calls(session)):
+            self._held.append((calls, session, resources))
+        else:
+            resources.close()
 
     def has_session(self, session: str) -> bool:
         return session in self._queue.pending_messages_per_session
@@ -122,6 +130,19 @@ class GradioHost:
                     await self._queue.clean_events(session_hash=session)
                     self._queue.pending_messages_per_session.pop(session, None)
                     self._queue.pending_event_ids_session.pop(session, None)
+            self._close_finished()
+
+    def _close_finished(self) -> None:
+        held, self._held = self._held, []
+        for calls, session, resources in held:
+            if calls & self._pending_calls(session):
+                self._held.append((calls, session, resources))
+            else:
+                resources.close()
+
+    def _pending_calls(self, session: str) -> set[str]:
+        """Returns the ids of a session's calls whose last result has not yet been sent."""
+        return self._queue.pending_event_ids_session.get(session, set())
 
 
 class _SharedStateHolder(StateHolder):

@@ -36,6 +36,13 @@ class DecisionTask(Task):
     def requests(self) -> Iterable[Request]:
         return self._path_numbers
 
+    @property
+    def held_tokens(self) -> int:
+        """The most token ids that it holds at once: those of its tree, and a copy of each prompt that is scheduled."""
+        paths = self._case.paths
+        tree_tokens = {id(piece): len(piece) for path in paths for piece in path.pieces}
+        return sum(tree_tokens.values()) + min(len(paths), _MAX_REQUESTS) * max(path.tokens for path in paths)
+
     def token_counts(self) -> dict[str, int]:
         return {"prompt_tokens": self.decision.input_tokens} if self.is_delivered else {}
 

@@ -1,0 +1,123 @@
+"""Loans for callers on an event loop, who wait for memory without blocking it."""
+
+import asyncio
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
+
+from tightfit.memory.loans import MemoryLoans
+from tightfit.platform import process
+from tightfit.sizes import MB, round_up
+
+STANDING_BYTES = 3 * MB
+"""So much is set aside and never lent, so that short requests neither wait for a batch nor displace weights."""
+
+_STEP_BYTES = MB
+_REPAYMENT_SECONDS = 0.5  # by then the borrower's objects are gone, and the next request may have taken the memory
+
+
+class AsyncLoans:
+    """Keeps one loan as large as all its pools' borrowers need. Only a thread of its own ever waits for the arena."""
+
+    def __init__(self, loans: MemoryLoans) -> None:
+        self._loan = loans.borrow(0)
+        self._used_bytes = 0
+        self._thread = ThreadPoolExecutor(1, "loans")
+        self._repayment: asyncio.TimerHandle | None = None
+
+    async def take(self, size: int) -> None:
+        """Returns once `size` more bytes may be used. They count as taken even if it fails or is cancelled."""
+        self._used_bytes += size
+        if self._used_bytes > STANDING_BYTES:
+            await asyncio.wrap_future(self._thread.submit(self._grow))
+
+    def give_back(self, size: int) -> None:
+        was_borrowing = self._used_bytes > STANDING_BYTES
+        self._used_bytes -= size
+        if was_borrowing and self._repayment is None:
+            self._repayment = asyncio.get_running_loop().call_later(_REPAYMENT_SECONDS, self._repay)
+
+    def close(self) -> None:
+        if self._repayment:
+            self._repayment.cancel()
+        self._thread.shutdown(cancel_futures=True)
+
+    def _repay(self) -> None:
+        self._repayment = None
+        self._thread.submit(self._shrink)
+
+    # The rest runs on the loans' thread.
+
+    def _grow(self) -> None:
+        self._loan.resize(max(self._loan.size, self._needed_bytes()))
+
+    def _shrink(self) -> None:
+        size = self._needed_bytes()
+        if size < self._loan.size:
+            gc.collect()  # a refused request's body is held by its exception's frames
+            process.return_freed_memory()
+            self._loan.resize(size)
+
+    def _needed_bytes(self) -> int:
+        """The standing bytes are at least a step, so rounding up never passes the pools' capacities."""
+        return round_up(max(0, self._used_bytes - STANDING_BYTES), _STEP_BYTES)
+
+
+class LoanPool:
+    """One reserve, of `capacity` bytes. Its borrowers are served in order of arrival.
+
+    A borrower may hold one pool's loan while it waits for another's, as long as all take the pools in the same order.
+    """
+
+    def __init__(self, loans: AsyncLoans, capacity: int) -> None:
+        self.capacity = capacity
+        self._loans = loans
+        self._free_bytes = capacity
+        self._turn = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    async def borrow(self, size: int) -> "PoolLoan":
+        """Waits until the pool has `size` bytes free, and the arena has given them up."""
+        if size > self.capacity:
+            raise ValueError(f"a loan of {size:,} bytes is more than the pool's {self.capacity:,}")
+        loan = PoolLoan(self, size)
+        if not size:
+            return loan
+        async with self._turn:
+            while size > self._free_bytes:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free_bytes -= size
+        try:
+            await self._loans.take(size)
+        except BaseException:
+            loan.release()
+            raise
+        return loan
+
+    def give_back(self, size: int) -> None:
+        self._free_bytes += size
+        self._freed.set()
+        self._loans.give_back(size)
+
+
+class PoolLoan:
+    """Bytes that were borrowed from a `LoanPool`. It is also a context manager."""
+
+    def __init__(self, pool: LoanPool, size: int) -> None:
+        self.size = size
+        self._pool = pool
+
+    def shrink_to(self, size: int) -> None:
+        if size < self.size:
+            self._pool.give_back(self.size - size)
+            self.size = size
+
+    def release(self) -> None:
+        self.shrink_to(0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()

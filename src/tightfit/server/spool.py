@@ -1,0 +1,58 @@
+"""Buffers for a response that is not streamed. They move to a temporary file once they are long."""
+
+import codecs
+from collections.abc import Iterator
+from functools import partial
+from io import BytesIO
+from typing import BinaryIO
+
+from tightfit.platform.folders import TemporaryFile
+from tightfit.sizes import KIB
+
+_MAX_BYTES_IN_MEMORY = 16 * KIB
+_READ_BYTES = 4 * KIB
+
+
+class ByteSpool:
+    """Bytes that are all written before any is read."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._file: BinaryIO = BytesIO()
+
+    def write(self, data: bytes) -> None:
+        self.size += self._file.write(data)
+        if isinstance(self._file, BytesIO) and self.size > _MAX_BYTES_IN_MEMORY:
+            in_memory = self._file.getvalue()
+            self._file = TemporaryFile()
+            self._file.write(in_memory)
+
+    def read_blocks(self, block_bytes: int) -> Iterator[bytes]:
+        """Yields the bytes from their start."""
+        self._file.seek(0)
+        yield from iter(partial(self._file.read, block_bytes), b"")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class TextSpool:
+    """A text that is read in pieces. In a response's JSON, it becomes one string."""
+
+    def __init__(self) -> None:
+        self._bytes = ByteSpool()
+        self.prefix = ""
+        """What comes before the text that was written."""
+
+    def __bool__(self) -> bool:
+        return bool(self.prefix or self._bytes.size)
+
+    def write(self, text: str) -> None:
+        self._bytes.write(text.encode())
+
+    def read_pieces(self) -> Iterator[str]:
+        yield self.prefix
+        yield from codecs.iterdecode(self._bytes.read_blocks(_READ_BYTES), "utf-8")
+
+    def close(self) -> None:
+        self._bytes.close()
