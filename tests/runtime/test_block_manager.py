@@ -76,3 +76,12 @@ def test_a_lookup_among_many_conversations_compares_one():
     for ending, shared in (([150] * 110, 228), ([999] * 110, 128)):
         wanted = CachedPrefix.from_request(Request([7] * 128 + ending, owner=CacheOwner.new_group(b"")))
         assert [each.shareable_tokens(wanted) for each in manager.prefix_cache.candidates(wanted)] == [shared]
+
+
+def test_the_oldest_cached_prompts_go_when_all_have_too_many_tokens(monkeypatch):
+    monkeypatch.setattr("tightfit.runtime.block_manager.MAX_CACHED_TOKENS", 250)
+    manager = manager_of(can_truncate=True)
+    for token in range(6):
+        request = Request([token] * 100, computed_tokens=100, sequence=manager.allocate(100))
+        manager.cache_prefix(CachedPrefix.from_request(request))
+    assert manager.prefix_cache.tokens == 300 and request.sequence in manager.prefix_cache

@@ -217,3 +217,17 @@ def test_unreadable_weights_end_their_batch_at_once_and_later_requests_are_answe
     assert [type(request.error) for request in crowd] == [CheckpointError] * 3
     assert len(reads) == 1
     assert after.seen == before.seen
+
+
+def test_paused_requests_give_way_to_a_preempted_one_that_they_may_be_waiting_for(scheduling):
+    older, younger = (ask(tiny.ids(100, n), 200, shares=False) for n in range(2))
+    with scheduling("plain", pages=6, context=320) as scheduler:
+        scheduler.add(older)
+        scheduler.add(younger)
+        while not scheduler.preemptions:
+            older.paused = len(older.tokens) > 190
+            assert scheduler.step()
+        assert older in scheduler.waiting
+        older.paused, younger.paused = False, True
+        run(scheduler)
+        assert (older.finish_reason, younger.finish_reason) == ("length", None)
