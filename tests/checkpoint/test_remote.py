@@ -293,7 +293,10 @@ def test_a_terminal_sees_the_fetching_and_no_bars_for_small_files(hub):
     subprocess.run(arguments, env=hub.env, stdout=subprocess.DEVNULL, stderr=theirs, check=True)
     shown = re.sub(r"\x1b(\[[?\d]*\w|\d)", "", os.read(ours, 10_000).decode())
     os.close(ours), os.close(theirs)
-    assert re.fullmatch(r"( \[fetched [\d.]+.?B, at [\d.]+.?B/s])+", shown)
+    assert (
+        re.fullmatch(r"( \[(prompt [^]|]+( \| )?)?(fetched [\d.]+.?B, at [\d.]+.?B/s)?])+", shown)
+        and "fetched" in shown
+    )
 
 
 def test_list_and_clear(hub):
