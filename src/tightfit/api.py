@@ -72,8 +72,7 @@ class Model:
 
     def decide(self, state: Any, questions: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a probability for each option of each question, in the shape of SystemOne's response."""
-        with self._engine.lock:
-            self._engine.require_open()
+        with self._engine.encoding(state, questions):
             case = self._decider.build_case(DecisionRecord.parse(state, questions), self.context)
         task = DecisionTask(case, hidden_size=self._spec.decoder.hidden_size)
         self._engine.run(task)
@@ -94,7 +93,7 @@ class Model:
         return choose_decider(self._spec, self._engine.planner.prompts)
 
     def _checked_ids(self, token_ids: Sequence[int]) -> list[int]:
-        with self._engine.lock:
+        with self._engine.encoding(token_ids):
             return self._engine.planner.prompts.encode(token_ids, self.context)
 
 

@@ -60,6 +60,7 @@ def test_run_keeps_exactly_the_minimum_that_plan_prints(context, tmp_path):
 
 
 def test_the_shorter_context_that_a_refusal_offers_works(llama):
+    tiny.edit_json(llama / "config.json", max_position_embeddings=65536)
     arguments = ("run", llama, "x" * 400, "--seed", 0, "--json")
     *_, context, _, memory = tightfit(*arguments, "--memory", "9MB").refusal.rstrip(".\n").split()
     assert tightfit(*arguments, "--context", context, "--memory", memory).json["stats"]["prompt_tokens"] > 400

@@ -130,7 +130,7 @@ def test_the_first_schema_takes_its_memory_from_the_weights_and_changes_no_answe
         under_way = model.stream("Hi", **options)
         next(under_way)
         assert "city" in json.loads(model.chat(USER, response_format=CITY).text)
-        assert model._engine.plan.arena_bytes < before.arena_bytes and model._engine.plan.peak_bytes <= memory
+        assert model._engine.plan.loanable_bytes > before.loanable_bytes and model._engine.plan.peak_bytes <= memory
         assert under_way.completion().token_ids == expected
 
     planner.budget.bytes = planner.minimum(128)

@@ -84,7 +84,7 @@ def test_a_state_is_computed_once_and_the_head_is_not_read(checkpoints, monkeypa
 
     def counted(stage, batch):
         rows.append(len(batch.decode))
-        assert not stage.store.plan.embedding_resident
+        assert not stage.store.plan.embedding_bytes
         return run(stage, batch)
 
     monkeypatch.setattr(ModelRunner, "submit", counted)

@@ -49,7 +49,7 @@ def one_layer(tmp_path_factory):
 def test_neither_budget_nor_spilling_nor_chunks_change_a_bit(family, options, checkpoints):
     planner, results = tiny.planner(checkpoints(family), kv=options_of(options), threads=1), []
     for plan, chunk in ((tightest(planner), 37), (planner.plan(520), 512)):
-        assert bool(plan.kv_spilled_bytes) == (chunk == 37)
+        assert (plan.max_heap_bytes < plan.kv.max_bytes) == (chunk == 37)
         stage, rows = planner.load_runner(plan), []
         for first in range(0, 520, chunk):
             ids = IDS[first : first + chunk]

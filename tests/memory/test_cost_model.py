@@ -46,7 +46,7 @@ def test_a_decode_graph_gives_the_bits_that_python_does(family, checkpoints, mon
 def with_some_experts(planner):
     weight_map = planner.spec.weight_map
     arena_planner = ArenaPlanner(weight_map, planner.kv, overhead_bytes=0, vocab_size=0)
-    budget = arena_planner.minimum(512, spilling=False) + weight_map.dense_bytes + 9 * weight_map.slot_bytes[0]
+    budget = arena_planner.minimum(512) + weight_map.dense_bytes + 9 * weight_map.slot_bytes[0]
     return planner.load_runner(arena_planner.plan(budget, 512))
 
 

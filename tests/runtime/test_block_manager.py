@@ -12,6 +12,7 @@ from tightfit.runtime.request import SOLE_OWNER, CacheOwner, Request
 
 def manager_of(*, can_truncate, pages=40, sequences=12):
     capacity = Mock(pages=pages, sequences=sequences, private_pages=0 if can_truncate else 2, can_truncate=can_truncate)
+    capacity.idle_pages = None
     return BlockManager(Mock(capacity=capacity))
 
 

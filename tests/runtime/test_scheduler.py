@@ -9,7 +9,7 @@ import tiny
 
 from tightfit import CheckpointError
 from tightfit.kv.options import KVOptions
-from tightfit.memory.planner import Workload
+from tightfit.memory.workload import Workload
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.request import SOLE_OWNER, CacheOwner, Request
 from tightfit.runtime.sampler import Sampler
@@ -33,7 +33,9 @@ def scheduling(checkpoints):
         plan = planner.plan(context)
         assert plan.sequences == sequences
         kv = plan.kv._replace(pages=pages or plan.kv.pages)
-        stage = planner.load_runner(replace(plan, kv=kv, kv_heap_bytes=kv.max_bytes))
+        more_bytes = max(0, kv.max_bytes - plan.max_heap_bytes)
+        plan = replace(plan, kv=kv, max_heap_bytes=kv.max_bytes, spare_bytes=plan.spare_bytes + more_bytes)
+        stage = planner.load_runner(plan)
         with closing(stage.store):
             yield Scheduler(stage, step_tokens)
 

@@ -18,7 +18,7 @@ from serving import PLAIN_COMPLETIONS, serving
 import tightfit
 from tightfit import BudgetError, CheckpointError
 from tightfit.engine.engine import Engine
-from tightfit.memory.planner import Workload
+from tightfit.memory.workload import Workload
 from tightfit.runtime.request import Request
 from tightfit.runtime.sampler import Sampler
 from tightfit.runtime.speculation import speculator

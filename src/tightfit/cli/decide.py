@@ -21,7 +21,7 @@ _LABEL_COLUMNS = {"labelled": "{:,}", "accuracy": "{:.1%}", "brier": "{:.3f}", "
 _COMPARISON_COLUMNS = {"compared": "{:,}", "agreement": "{:.1%}", "distance": "{:.4f}"}
 _ENGINE_FLAGS = Flags(
     exclude=(KV_CACHE, "draft", "generation_config"),
-    help={"context": "Allow this many tokens for a state with a question.  [default: chosen from the budget]"},
+    help={"context": "Allow this many tokens for a state with a question.  [default: the model's limit]"},
 )
 
 

@@ -117,7 +117,12 @@ def _format_memory_table(summary: "PlanReport") -> str:
     if summary.experts:
         cached_experts = f"{summary.cached_experts:,} of {summary.experts:,} experts"
         arena_rows.append(("Expert cache", summary.expert_cache_bytes, cached_experts))
-    arena_rows.append(("KV cache", summary.kv_bytes, f"a context of {summary.context:,} tokens"))
+    context = f"a context of {summary.context:,} tokens"
+    arena_rows.append(
+        ("KV cache", summary.kv_bytes, context if summary.gpu else f"in a short chat; it grows to {context}")
+    )
+    if summary.spare_bytes >= MB:
+        arena_rows.append(("Spare", summary.spare_bytes, "for longer texts"))
     arena_rows.append(("Buffers", summary.buffer_bytes, f"prompts run {summary.chunk_tokens:,} tokens at a time"))
     if summary.draft_bytes:
         arena_rows.append(("Draft", summary.draft_bytes, ""))
@@ -162,9 +167,12 @@ def _describe_reads(summary: "PlanReport") -> str:
     else:
         lines.append("Nothing is streamed.")
 
-    if summary.kv_spilled_bytes:
+    if summary.streams_from_tokens:
+        outcome = "more of them are read" if reads else "they begin to stream"
+        lines.append(f"From {summary.streams_from_tokens:,} tokens on, the KV cache displaces weights, and {outcome}.")
+    if summary.spills_from_tokens:
         spilled = format_size(summary.kv_spilled_bytes)
-        lines.append(f"{spilled} of a full KV cache is on disk, and is read for each token too.")
+        lines.append(f"From {summary.spills_from_tokens:,} tokens on, the KV cache spills to disk, up to {spilled}.")
     return "\n".join(lines)
 
 
@@ -208,4 +216,6 @@ def _describe_minimum(summary: "PlanReport") -> str:
     flags = f"--memory {summary.minimum_bytes // MB}MB"
     if summary.gpu:
         flags += f" --gpu-memory {summary.gpu.minimum_bytes // MB}MB"
+    if summary.minimum_context == summary.context:
+        return f"The smallest budget is {flags}."
     return f"The smallest budget is {flags}, with --context {summary.minimum_context}."

@@ -15,15 +15,16 @@ from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.prompt_encoder import ContextLengthError
 from tightfit.engine.stream import Completion, Stats, Stream
+from tightfit.engine.task_loan import BYTES_PER_LOGPROB
 from tightfit.errors import TightfitError
 from tightfit.kv.options import EXACT_KV
+from tightfit.memory.workload import Reserve
 from tightfit.sizes import format_size
 from tightfit.text.chat_template import Message
 
 _HELP = "/clear starts over, Ctrl-C stops an answer, Ctrl-D leaves."
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _DIM, _NORMAL = "\x1b[2m", "\x1b[0m"
-_BYTES_PER_LOGPROB = 700  # as an object, as a dict and as JSON
 
 
 class TerminalChat:
@@ -41,7 +42,10 @@ class TerminalChat:
         if needs_grammar(params):
             planner = planner.with_grammars(1)
         if params.top_logprobs is not None:
-            planner = planner.with_reserve(0, per_context_token=(params.top_logprobs + 1) * _BYTES_PER_LOGPROB)
+            token_bytes = (params.top_logprobs + 1) * BYTES_PER_LOGPROB
+            answer_tokens = min(params.max_tokens or 0, planner.max_context)
+            reserve = Reserve(answer_tokens * token_bytes) if answer_tokens else Reserve(per_context_token=token_bytes)
+            planner = planner.with_task_reserve(reserve)
         self._planner = planner
         self._params = params
         self._as_json = as_json
@@ -54,7 +58,7 @@ class TerminalChat:
             self._inputs.check_without_grammar([0], params)  # which refuses the options that need a template
 
     def load_engine(self, prompt: str) -> Engine:
-        """Loads the model with a context that suits this one prompt."""
+        """Loads the model for this one prompt, unless that is too long."""
         text = self._inputs.render(self._chat(prompt), self._params) if self._uses_template else prompt
         plan = self._planner.plan_for_prompt(text, rendered=self._uses_template, max_tokens=self._params.max_tokens)
         if needs_grammar(self._params):  # the plan has memory for it, so a bad schema can be refused before loading
@@ -122,12 +126,14 @@ class TerminalChat:
         return Chat([*self._messages, {"role": "user", "content": prompt}])
 
     def _fit_chat(self, engine: Engine, prompt: str) -> FittedChat:
-        return fit_chat(
-            self._chat(prompt).messages,
-            lambda messages: engine.inputs.count_tokens(Chat(messages), self._params),
-            context=engine.plan.context,
-            max_tokens=self._params.max_tokens,
-        )
+        chat = self._chat(prompt)
+        with engine.encoding(chat, self._params.tools):
+            return fit_chat(
+                chat.messages,
+                lambda messages: engine.inputs.count_tokens(Chat(messages), self._params),
+                context=engine.plan.context,
+                max_tokens=self._params.max_tokens,
+            )
 
     def _print_ending(self, completion: Completion) -> None:
         """Ends the answer's line, and prints each tool call as a line of JSON and then the statistics."""

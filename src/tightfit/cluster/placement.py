@@ -13,8 +13,10 @@ from tightfit.cluster.messages import NodeInfo, SessionConfig
 from tightfit.errors import BudgetError, TightfitError
 from tightfit.kv.options import KVOptions
 from tightfit.memory.cost_model import Bandwidth, token_seconds
-from tightfit.memory.planner import ArenaPlanner, FixedAllocation, MemoryPlan, Workload
+from tightfit.memory.plan import MemoryPlan
+from tightfit.memory.planner import ArenaPlanner
 from tightfit.memory.weight_map import WeightMap
+from tightfit.memory.workload import FixedAllocation, Workload
 from tightfit.sizes import MB, format_size, round_up
 
 _BISECTION_STEPS = 16

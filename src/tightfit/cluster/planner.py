@@ -17,9 +17,11 @@ from tightfit.errors import BudgetError
 from tightfit.kv.cache_shape import CacheShape
 from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.kv.paged_cache import KVCapacity
-from tightfit.memory.planner import SINGLE_USER, ArenaPlanner, MemoryPlan, Workload
+from tightfit.memory.plan import MemoryPlan
+from tightfit.memory.planner import ArenaPlanner
 from tightfit.memory.weight_map import WeightMap
-from tightfit.ops import PAGE_TOKENS
+from tightfit.memory.workload import SINGLE_USER, Reserve, Workload
+from tightfit.platform.arena import ALIGNMENT
 from tightfit.sizes import MB, MIB, round_up
 
 _DENSE_CHUNK_TOKENS = 256
@@ -62,9 +64,8 @@ def _config_from_plan(
 def min_client_config(weight_map: WeightMap, *, vocab_size: int, max_context: int) -> SessionConfig:
     """Returns what a client with default settings asks of nodes that have no memory to spare."""
     planner = ArenaPlanner(weight_map, EXACT_KV, overhead_bytes=0, vocab_size=vocab_size)
-    context = planner.default_context(0, max_context)
     return _config_from_plan(
-        planner.plan(planner.minimum(context), context),
+        planner.plan(planner.minimum(max_context), max_context),
         chunk_tokens=_chunk_tokens(weight_map),
         logit_rows=_logit_rows(weight_map, vocab_size, SINGLE_USER),
         positions=None,
@@ -148,11 +149,13 @@ class _ClientPlan(MemoryPlan):
 
 
 class ClusterPlanner:
-    """Plans generation on a cluster. It chooses the context and the KV cache as if the nodes' memory were pooled."""
+    """Plans generation on a cluster. It chooses the KV cache as if the nodes' memory were pooled."""
 
     def __init__(self, model: ClusterModel, overhead_bytes: int, workload: Workload) -> None:
         self._model = model
-        workload = workload._replace(bytes_per_cached_token=workload.bytes_per_cached_token + _HISTORY_BYTES_PER_TOKEN)
+        self._draft_bytes = workload.draft_bytes
+        history = Reserve(per_cached_token=_HISTORY_BYTES_PER_TOKEN)
+        workload = workload._replace(set_aside=workload.set_aside.plus(history))
         self._pooled_planner = ArenaPlanner(
             model.weight_map, model.kv, overhead_bytes=overhead_bytes, vocab_size=model.vocab_size, workload=workload
         )
@@ -160,35 +163,40 @@ class ClusterPlanner:
         self._logit_rows = _logit_rows(model.weight_map, model.vocab_size, workload)
         self._pooled_budget = overhead_bytes + self._pooled_free_bytes()
 
-    def default_context(self, budget: int, limit: int, at_least: int = 0) -> int:
-        """Returns a context that suits the nodes' memory, halved until the client's own `budget` is enough for it."""
-        min_context = self._pooled_planner.default_context(0, limit, at_least)
-        context = self._pooled_planner.default_context(self._pooled_budget, limit, at_least)
-        while context > min_context and self.minimum(context) > budget:
-            half_in_pages = context // (2 * PAGE_TOKENS)
-            context = max(min_context, half_in_pages * PAGE_TOKENS)
-        return context
-
-    def minimum(self, context: int, spilling: bool = True) -> int:
-        """Returns the client's smallest budget. It holds no KV cache, so `spilling` makes no difference."""
+    def minimum(self, context: int) -> int:
+        """Returns the client's smallest budget."""
         return self.plan(budget=0, context=context).peak_bytes
 
     def plan(self, budget: int, context: int) -> MemoryPlan:
-        """Returns the client's plan. It holds no weights, so its `budget` makes no difference."""
+        """Returns the client's plan. It holds no weights, so its `budget` matters only to a draft model's KV cache."""
         pooled_budget = max(self._pooled_budget, self._pooled_planner.minimum(context))
         pooled = self._pooled_planner.plan(pooled_budget, context)
+        loanable_bytes = pooled.loanable_bytes - pooled.draft_loan_bytes
+        overhead_bytes = pooled.overhead_bytes + self._model.in_flight_bytes(self._session_config(pooled))
+        draft_loan_bytes = 0
+        if self._draft_bytes:
+            draft = self._draft_bytes(pooled.kv.pages, pooled.sequences)
+            free_bytes = (budget - overhead_bytes - loanable_bytes) // ALIGNMENT * ALIGNMENT
+            draft_loan_bytes = max(draft.min_loan, min(draft.max_loan, free_bytes))
+        loanable_bytes += draft_loan_bytes
         return _ClientPlan(
             context=context,
             chunk_tokens=min(context, self._chunk_tokens),
-            overhead_bytes=pooled.overhead_bytes + self._model.in_flight_bytes(self._session_config(pooled)),
+            overhead_bytes=overhead_bytes + loanable_bytes,
             kv=pooled.kv,
+            heap_bytes=pooled.heap_bytes,
+            max_heap_bytes=pooled.max_heap_bytes,
             recurrent_state_bytes=pooled.recurrent_state_bytes,
+            is_elastic=False,
+            idle_pages=pooled.idle_pages,
             running=pooled.running,
+            loanable_bytes=loanable_bytes,
+            task_loan_bytes=pooled.task_loan_bytes,
+            draft_loan_bytes=draft_loan_bytes,
             scratch_bytes=0,
             staging_bytes=0,
             vector_bytes=0,
             repack_bytes=0,
-            resident_bytes=0,
         )
 
     def assign_stages(self, plan: MemoryPlan) -> list[StageAssignment]:

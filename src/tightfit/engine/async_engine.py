@@ -27,9 +27,8 @@ from tightfit.engine.request_memory import (
 )
 from tightfit.engine.task import Task
 from tightfit.errors import TightfitError
-from tightfit.memory.planner import MemoryPlan
+from tightfit.memory.plan import MemoryPlan
 from tightfit.platform import process
-from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.request import CacheOwner
 from tightfit.sizes import format_size
 
@@ -75,7 +74,6 @@ class AsyncEngine:
         self._engine = Engine(planner, plan, step_tokens=_step_tokens(planner, plan))
         self.loans = AsyncLoans(self._engine.loans)
         self._queue_pool = LoanPool(self.loans, planner.queue_bytes + plan.context * QUEUE_BYTES_PER_TOKEN)
-        self._touch_pages()
         if planner.prompts.tokenizer:
             planner.prompts.tokenizer.enable_gil_release()
         self._encoder = ThreadPoolExecutor(1, "encoder")
@@ -282,10 +280,7 @@ class AsyncEngine:
         while self._arrivals and not self._exclusive_work:
             engine.submit(self._arrivals.popleft())
         tasks = list(engine.tasks)
-        was_loaded = engine.is_loaded
         worked = engine.step()
-        if not was_loaded:
-            self._touch_pages()
         self._engine_counts = engine.counters()
         self.stats = engine.scheduler_stats()
 
@@ -315,12 +310,6 @@ class AsyncEngine:
             future.set_result(work())
         except Exception as error:
             future.set_exception(error)
-
-    def _touch_pages(self) -> None:
-        """With an explicit budget, takes the KV cache from the system now, so that the server does not grow later."""
-        runner = self._engine.runner
-        if self._engine.is_loaded and self.planner.budget.is_explicit and isinstance(runner, ModelRunner):
-            runner.store.touch_pages()
 
 
 def _log_error(error: Exception) -> None:

@@ -3,6 +3,7 @@
 import filecmp
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -13,11 +14,15 @@ from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import CheckpointError
 from tightfit.kv.options import KVOptions
 from tightfit.memory.gpu_planner import planner_for
-from tightfit.memory.planner import MAX_LIMITED_CONTEXT, FixedAllocation, MemoryPlan, Workload
+from tightfit.memory.loans import MemoryLoans
+from tightfit.memory.plan import MemoryPlan
+from tightfit.memory.workload import MAX_LIMITED_CONTEXT, DraftBytes, FixedAllocation, Workload
+from tightfit.platform.arena import ALIGNMENT
 from tightfit.runtime.model_loader import ModelSpec, open_model
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.speculation.proposers import DraftModelProposer, NgramProposer
 from tightfit.runtime.speculation.speculator import MAX_DRAFT_TOKENS, Speculator
+from tightfit.sizes import round_up
 from tightfit.text.tokenizer import Tokenizer
 from tightfit.text.tokenizer_files import find_vocabulary
 
@@ -41,17 +46,20 @@ class DraftSpec:
         self.host_bytes = self._logits_bytes if target.device.gpu else 0
         """What it takes of the host's memory, if its `arena_bytes` are on a GPU."""
 
-    def arena_bytes(self, pages: int, sequences: int) -> int:
+    def arena_bytes(self, pages: int, sequences: int) -> DraftBytes:
         """Returns what it takes beside a model whose KV cache has so many pages and sequences."""
-        return self._logits_bytes
+        return DraftBytes(fixed=self._logits_bytes)
 
     @contextmanager
-    def load(self, target_plan: MemoryPlan) -> Iterator[Speculator]:
+    def load(self, target_plan: MemoryPlan, loans: MemoryLoans) -> Iterator[Speculator]:
         yield Speculator(NgramProposer())
 
 
 class DraftModelSpec(DraftSpec):
-    """Speculative decoding by a small model. It is always resident, since streaming it would cost what it saves."""
+    """Speculative decoding by a small model. It is always resident, since streaming it would cost what it saves.
+
+    On a CPU, its KV cache and its scratch grow on a loan from the target model, and the cache spills past that.
+    """
 
     def __init__(self, name: PathOrRepo, *, target: ModelSpec, prompts: PromptEncoder, kv: KVOptions) -> None:
         """`prompts` and `kv` are those of the `target` model."""
@@ -72,16 +80,33 @@ class DraftModelSpec(DraftSpec):
         if host := self._plan(1, MAX_DRAFT_TOKENS).host:
             self.host_bytes += 2 * host.peak_bytes  # since it grows a little with the pages
 
-    def arena_bytes(self, pages: int, sequences: int) -> int:
+    def arena_bytes(self, pages: int, sequences: int) -> DraftBytes:
         plan = self._plan(pages, sequences)
-        return self._logits_bytes + (plan.arena_bytes if plan.host else plan.peak_bytes)
+        if plan.host:
+            return DraftBytes(fixed=self._logits_bytes + plan.arena_bytes)
+        max_loan = plan.heap_bytes + plan.scratch_bytes + plan.spare_bytes
+        spillable_bytes = max(0, plan.max_heap_bytes - round_up(plan.kv.min_bytes, ALIGNMENT))
+        return DraftBytes(
+            fixed=self._logits_bytes + plan.peak_bytes - max_loan,
+            min_loan=max_loan - spillable_bytes,
+            max_loan=max_loan,
+        )
 
     @contextmanager
-    def load(self, target_plan: MemoryPlan) -> Iterator[Speculator]:
+    def load(self, target_plan: MemoryPlan, loans: MemoryLoans) -> Iterator[Speculator]:
         spec = self._spec
         plan = self._plan(target_plan.kv.pages, target_plan.sequences)
-        runner = ModelRunner.load(spec.decoder, spec.layers, weight_map=spec.weight_map, plan=plan, device=self._device)
-        with closing(runner):
+        if not plan.host:
+            max_loan = self.arena_bytes(target_plan.kv.pages, target_plan.sequences).max_loan
+            plan = _with_smaller_heap(plan, by_bytes=max_loan - target_plan.draft_loan_bytes)
+        with (
+            loans.borrow(0) as debt,
+            closing(
+                ModelRunner.load(
+                    spec.decoder, spec.layers, weight_map=spec.weight_map, plan=plan, device=self._device, debt=debt
+                )
+            ) as runner,
+        ):
             shared_vocab_size = min(self._target_vocab_size, spec.decoder.vocab_size)
             yield Speculator(DraftModelProposer(runner, shared_vocab_size, self._target_vocab_size))
 
@@ -117,6 +142,12 @@ def open_draft(name: PathOrRepo, *, target: ModelSpec, prompts: PromptEncoder, k
     if isinstance(name, str) and name.strip().lower() == "lookup":
         return DraftSpec(target)
     return DraftModelSpec(name, target=target, prompts=prompts, kv=kv)
+
+
+def _with_smaller_heap(plan: MemoryPlan, *, by_bytes: int) -> MemoryPlan:
+    """Shrinks the heap of a plan in which the weights never lend, and the spare memory that it would grow into."""
+    spare_bytes = plan.heap_bytes + plan.spare_bytes - by_bytes
+    return replace(plan, heap_bytes=0, max_heap_bytes=plan.max_heap_bytes - by_bytes, spare_bytes=spare_bytes)
 
 
 def _same_file(one: Path | None, other: Path | None) -> bool:

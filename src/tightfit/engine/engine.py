@@ -19,9 +19,10 @@ from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.prompt_encoder import Prompt
 from tightfit.engine.prompt_progress import PrefillTracker
 from tightfit.engine.task import Task, cut_off_error
+from tightfit.engine.task_loan import TaskLoan
 from tightfit.errors import BudgetError, TightfitError
 from tightfit.memory.loans import MemoryLoans
-from tightfit.memory.planner import MemoryPlan
+from tightfit.memory.plan import MemoryPlan
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.scheduler import Scheduler
 from tightfit.sizes import MB
@@ -56,6 +57,7 @@ class Engine:
         self.planner = planner
         self.plan = plan
         self.loans = MemoryLoans(plan.loanable_bytes)
+        self._task_loan = TaskLoan(self.loans, plan.task_loan_bytes)
         self.inputs = InputProcessor(
             planner.prompts,
             context=plan.context,
@@ -88,8 +90,7 @@ class Engine:
     def generate(self, prompt: Prompt | Chat, params: SamplingParams) -> GenerationTask:
         """Submits one request of this process's own user, and returns its task."""
         self.planner.spec.require_generation()
-        with self.lock:
-            self.require_open()
+        with self.encoding(prompt, params.tools, params.template_variables):
             sampler = self.inputs.sampler(params)
             if needs_grammar(params) and not self.planner.max_grammars:
                 self.inputs.check_without_grammar(prompt, params)  # before the weights may be loaded again
@@ -101,6 +102,15 @@ class Engine:
                 task.add_prompt(self.inputs.process(prompt, params), params, sampler)
             self.submit(task)
         return task
+
+    @contextmanager
+    def encoding(self, *inputs: object) -> Iterator[None]:
+        """Gives the caller the tokenizer, and the memory to render and tokenize the texts in `inputs`."""
+        with self.lock:
+            self.require_open()
+            self._task_loan.cover_tasks(sum(task.loan_bytes for task in self.tasks))
+            self._task_loan.cover_encoding(inputs)
+            yield
 
     def submit(self, task: Task) -> None:
         with self.lock:
@@ -122,6 +132,7 @@ class Engine:
                 self._start_requests()
                 meters = [task.prompt_meter for task in self.tasks if task.prompt_meter]
                 try:
+                    self._task_loan.cover_tasks(sum(task.loan_bytes for task in self.tasks))
                     with self._prefill_tracker.measuring(meters):
                         worked = self.scheduler.step()
                 except Exception as error:
@@ -143,11 +154,11 @@ class Engine:
     def load(self) -> None:
         """Loads the model and any draft, as the plan says."""
         with ExitStack() as loading:
-            self.runner = loading.enter_context(closing(self.planner.load_runner(self.plan)))
+            self.runner = loading.enter_context(closing(self.planner.load_runner(self.plan, self.loans)))
             if isinstance(self.runner, ModelRunner):
                 self.runner.on_layer_done = self._prefill_tracker.on_layer_done
             draft = self.planner.draft
-            speculator = loading.enter_context(draft.load(self.plan)) if draft else None
+            speculator = loading.enter_context(draft.load(self.plan, self.loans)) if draft else None
             self.scheduler = Scheduler(self.runner, self._step_tokens, speculator)
             self._loaded.enter_context(loading.pop_all())
         self.is_loaded = True
@@ -169,8 +180,10 @@ class Engine:
 
     def scheduler_stats(self) -> SchedulerStats:
         block_manager = self.scheduler.block_manager
-        running_bytes = self.plan.kv_bytes * block_manager.count_pages(include_cached=False) // self.plan.capacity.pages
-        all_bytes = self.plan.kv_bytes * block_manager.count_pages(include_cached=True) // self.plan.capacity.pages
+        running_bytes = (
+            self.plan.max_kv_bytes * block_manager.count_pages(include_cached=False) // self.plan.capacity.pages
+        )
+        all_bytes = self.plan.max_kv_bytes * block_manager.count_pages(include_cached=True) // self.plan.capacity.pages
         return SchedulerStats(
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
@@ -241,10 +254,11 @@ class Engine:
                 f"Load the model with memory='{size // MB}MB' and context={self.plan.context}."
             )
             raise BudgetError(message, size) from error
-        if (plan.host or plan).arena_bytes < (self.plan.host or self.plan).arena_bytes:
+        more_bytes = planner.arena_planner.minimum(plan.context) - self.planner.arena_planner.minimum(plan.context)
+        if (self.plan.host or self.plan).peak_bytes + more_bytes > planner.budget.bytes:
             self._reload(plan)
         self.planner = planner
-        self.loans.loanable_bytes = plan.loanable_bytes
+        self.loans.loanable_bytes = plan.loanable_bytes - plan.draft_loan_bytes + self.plan.draft_loan_bytes
         self.grammar_slots.count = planner.max_grammars
 
     def _reload(self, plan: MemoryPlan) -> None:

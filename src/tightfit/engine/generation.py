@@ -11,10 +11,13 @@ from tightfit.engine.input_processor import ProcessedInput
 from tightfit.engine.output_processor import OutputProcessor, RequestOutput
 from tightfit.engine.prompt_progress import PromptMeter, PromptProgress
 from tightfit.engine.task import HeadRows, Task, raise_if_failed
+from tightfit.engine.task_loan import BYTES_PER_LOGPROB, BYTES_PER_TOKEN
+from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.block_manager import shareable_snapshot_lengths
 from tightfit.runtime.request import SOLE_OWNER, CacheOwner, Request
 from tightfit.runtime.sampler import Sampler
 from tightfit.runtime.scheduler import Scheduler
+from tightfit.sizes import round_up
 
 _SEED_RANGE = 1 << 64
 
@@ -134,6 +137,16 @@ class GenerationTask(Task):
     @property
     def requests(self) -> Iterable[Request]:
         return [answer.request for answer in self._unfinished or ()]
+
+    @property
+    def loan_bytes(self) -> int:
+        """For a caller that keeps the prompt's text and every output. A server borrows for its own requests."""
+        total = 0
+        for answer in self.answers:
+            generated_tokens = round_up(answer.generated_tokens + PAGE_TOKENS, PAGE_TOKENS)
+            total += (answer.request.prompt_tokens + generated_tokens) * BYTES_PER_TOKEN
+            total += generated_tokens * answer.logprobs_per_token * BYTES_PER_LOGPROB
+        return total
 
     def before_step(self, scheduler: Scheduler) -> None:
         if self._unfinished is None:

@@ -5,12 +5,10 @@ import gc
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
+from tightfit.engine.request_memory import STANDING_BYTES
 from tightfit.memory.loans import MemoryLoans
 from tightfit.platform import process
 from tightfit.sizes import MB, round_up
-
-STANDING_BYTES = 3 * MB
-"""So much is set aside and never lent, so that short requests neither wait for a batch nor displace weights."""
 
 _STEP_BYTES = MB
 _REPAYMENT_SECONDS = 0.5  # by then the borrower's objects are gone, and the next request may have taken the memory

@@ -4,19 +4,24 @@ This class accounts for what lies outside the arena, such as Python, the tokeniz
 itself is divided by an `ArenaPlanner`, or by its counterpart for a GPU or a cluster.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable
 from copy import copy
-from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from tightfit.engine.draft import DraftSpec
 from tightfit.engine.grammar_slots import GRAMMAR_SLOT_BYTES
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.engine.request_memory import QUEUE_BYTES_PER_TOKEN
+from tightfit.engine.task_loan import TEXT_RESERVE
 from tightfit.kv.options import KVOptions
 from tightfit.memory.budget import Budget
 from tightfit.memory.gpu_planner import GpuPlanner, planner_for
-from tightfit.memory.planner import MAX_LIMITED_CONTEXT, SINGLE_USER, ArenaPlanner, MemoryPlan, Workload
+from tightfit.memory.loans import MemoryLoans
+from tightfit.memory.plan import MemoryPlan
+from tightfit.memory.planner import ArenaPlanner
+from tightfit.memory.workload import MAX_LIMITED_CONTEXT, SINGLE_USER, Reserve, Workload
+from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.batch import Runner
 from tightfit.runtime.model_loader import ModelSpec
 from tightfit.runtime.model_runner import ModelRunner
@@ -33,6 +38,10 @@ _SHORT_CONTEXT = 128
 _SHORT_ANSWER = 32
 _MIN_ANSWER = 256  # tokens that a context is raised to hold after a known prompt
 _ADDED_TOKENS = 8  # that a tokenizer may add to a prompt, such as the one that starts a text
+
+_DECISION_HEAD_CONTEXT = 16384  # a head holds all of a prompt's states, which cannot spill
+_MIN_LIMITED_CONTEXT = 4096
+_LIMITED_TEXT_DIVISOR = 4  # with `--kv-limit`, a quarter of the memory above the minimum may hold a longer text
 
 
 class MemoryPlanner:
@@ -57,7 +66,7 @@ class MemoryPlanner:
         self.draft = draft
         self.membership = membership
         self.asked_context = asked_context
-        self.max_context = asked_context or (MAX_LIMITED_CONTEXT if kv.limit else spec.decoder.max_context)
+        self.max_context = asked_context or _default_max_context(spec, kv)
         self.max_grammars = 0
         """How many requests may follow a grammar at once."""
         self.queue_bytes = 0
@@ -68,10 +77,9 @@ class MemoryPlanner:
         self.opening_peak = self._measure_opening_peak()
         """The peak that opening the model has reached already. No smaller budget can be kept."""
         self._workload = SINGLE_USER
-        self._bytes_per_context_token = 0
-        self._bytes_per_cached_token = 0
-        self._loanable_bytes = 0
-        self._loanable_bytes_per_token = 0
+        self._set_aside = Reserve()
+        self._loanable = Reserve()
+        self._for_tasks = Reserve()
         self.arena_planner = self._create_arena_planner()
 
     def with_kv(self, kv: KVOptions) -> Self:
@@ -96,11 +104,17 @@ class MemoryPlanner:
         """
         other = copy(self)
         if loanable:
-            other._loanable_bytes += size
-            other._loanable_bytes_per_token += per_context_token
-        other.overhead += size
-        other._bytes_per_context_token += per_context_token
-        other._bytes_per_cached_token += per_cached_token
+            other._loanable = self._loanable.plus(Reserve(size, per_context_token, per_cached_token))
+        else:
+            other.overhead += size
+            other._set_aside = self._set_aside.plus(Reserve(0, per_context_token, per_cached_token))
+        other.arena_planner = other._create_arena_planner()
+        return other
+
+    def with_task_reserve(self, reserve: Reserve) -> Self:
+        """Returns a planner under which the engine can borrow this much more for its tasks' `loan_bytes`."""
+        other = copy(self)
+        other._for_tasks = self._for_tasks.plus(reserve)
         other.arena_planner = other._create_arena_planner()
         return other
 
@@ -119,27 +133,44 @@ class MemoryPlanner:
         return other
 
     def context(self, at_least: int = 0) -> int:
-        """Returns the context that was asked for, or else one that suits the budget and, if it can, has `at_least`."""
-        budget = self.budget.bytes // MB * MB
-        return self.asked_context or self.arena_planner.default_context(budget, self.max_context, at_least)
+        """Returns the context that was asked for, or else the model's own limit.
+
+        The budget chooses it in two cases, and then provides `at_least` if it can: on a GPU, whose KV cache cannot
+        spill, and with a KV limit, where a text may go on past the model's limit.
+        """
+        return self.context_at(self.budget.bytes // MB * MB, at_least)
 
     def min_context(self) -> int:
-        """Returns the context that was asked for, or else the shortest that is ever chosen by default."""
-        return self.asked_context or self.arena_planner.default_context(0, self.max_context)
+        """Returns the context at the smallest budget."""
+        return self.context_at(0)
 
-    def minimum(self, context: int, spilling: bool = True) -> int:
-        """Returns the smallest budget for a context. Without `spilling`, the whole KV cache must be in memory."""
-        return round_up(max(self.arena_planner.minimum(context, spilling), self.opening_peak), MB)
+    def context_at(self, budget: int, at_least: int = 0) -> int:
+        """Returns what `context` would for another budget."""
+        if self.asked_context:
+            return self.asked_context
+        if self.kv.limit:
+            shortest = min(self.max_context, max(self.spec.decoder.max_context, _MIN_LIMITED_CONTEXT, at_least))
+            minimum = self.arena_planner.minimum(shortest)
+            allowed_bytes = minimum + (budget - minimum) // _LIMITED_TEXT_DIVISOR
+            longer = range(shortest + PAGE_TOKENS, self.max_context + 1, PAGE_TOKENS)
+            return shortest + PAGE_TOKENS * bisect_right(longer, allowed_bytes, key=self.arena_planner.minimum)
+        if isinstance(self.arena_planner, GpuPlanner):
+            return self.arena_planner.default_context(budget, limit=self.max_context, at_least=at_least)
+        return self.max_context
+
+    def minimum(self, context: int) -> int:
+        """Returns the smallest budget for a context."""
+        return round_up(max(self.arena_planner.minimum(context), self.opening_peak), MB)
 
     def gpu_minimum(self, context: int) -> int:
         if isinstance(self.arena_planner, GpuPlanner):
             return round_up(self.arena_planner.gpu_minimum(context), MB)
         return 0
 
-    def fits(self, context: int, spilling: bool = True) -> bool:
+    def fits(self, context: int) -> bool:
         gpu = self.spec.device.gpu
         fits_gpu = gpu is None or self.gpu_minimum(context) <= gpu.budget
-        return fits_gpu and self.minimum(context, spilling) <= self.budget.bytes
+        return fits_gpu and self.minimum(context) <= self.budget.bytes
 
     def plan(self, context: int | None = None, prompt_tokens: int = 0) -> MemoryPlan:
         """Returns the plan for a context, by default `self.context()`. A budget that is too small is refused."""
@@ -151,11 +182,10 @@ class MemoryPlanner:
                 gpu.require(self.gpu_minimum(context), remedy)
             remedy = self._remedy(self.minimum, context, prompt_tokens, holds_draft=not gpu)
             raise self.budget.too_small_error(self.minimum(context), remedy)
-        plan = self.arena_planner.plan(self.budget.bytes, context)
-        return replace(plan, loanable_bytes=self._loanable_bytes + context * self._loanable_bytes_per_token)
+        return self.arena_planner.plan(self.budget.bytes, context)
 
     def plan_for_prompt(self, text: str, *, rendered: bool, max_tokens: int | None) -> MemoryPlan:
-        """Returns a plan whose context suits one known prompt. A prompt that is too long is refused now."""
+        """Returns a plan for one known prompt. A prompt that is too long is refused now."""
         prompt_tokens = self.prompts.estimate_tokens(text, self.max_context) + _ADDED_TOKENS
         plan = self.plan(self.asked_context or self._context_for(prompt_tokens, max_tokens), prompt_tokens)
         self.prompts.encode(text, plan.context, rendered=rendered, answer=True)
@@ -166,12 +196,14 @@ class MemoryPlanner:
         host_budget = self.budget.bytes if self.spec.device.gpu else 0
         return self.arena_planner.plan(max(host_budget, self.minimum(context)), context)
 
-    def load_runner(self, plan: MemoryPlan) -> Runner:
-        """Loads the weights as `plan` says, here or on the cluster."""
+    def load_runner(self, plan: MemoryPlan, loans: MemoryLoans | None = None) -> Runner:
+        """Loads the weights as `plan` says, here or on the cluster. They make way for what is borrowed from `loans`."""
         if not isinstance(self.arena_planner, ArenaPlanner | GpuPlanner):
             return self.arena_planner.load_runner(plan)
         spec = self.spec
-        return ModelRunner.load(spec.decoder, spec.layers, weight_map=spec.weight_map, plan=plan, device=spec.device)
+        return ModelRunner.load(
+            spec.decoder, spec.layers, weight_map=spec.weight_map, plan=plan, device=spec.device, loans=loans
+        )
 
     def offline_planner(self, *, floats_per_token: int) -> OfflinePlanner:
         """Returns a planner for batches that keep no state. The caller holds `floats_per_token` for each token."""
@@ -181,13 +213,17 @@ class MemoryPlanner:
         return LocalOfflinePlanner(spec.decoder, spec.layers, spec.weight_map, spec.device, floats_per_token)
 
     def _context_for(self, prompt_tokens: int, max_tokens: int | None) -> int:
-        if self.membership:  # nodes keep their weights for as long as the context stays the same
-            return self.context(prompt_tokens + (max_tokens or _MIN_ANSWER))
-        # With a limit on the answer, all memory that the context does not need goes to the weights.
-        needed = min(self.max_context, prompt_tokens + (max_tokens or self.max_context))
-        if max_tokens and self.fits(needed, spilling=False):
-            return needed
-        return min(needed, self.context(prompt_tokens + min(max_tokens or self.max_context, _MIN_ANSWER)))
+        """Returns the default context, or one that is just long enough for a limited answer if that is better.
+
+        It is better where it spares a GPU's memory for the weights, or where the budget is too small for the default.
+        """
+        context = self.context(prompt_tokens + min(max_tokens or _MIN_ANSWER, _MIN_ANSWER))
+        if not max_tokens:
+            return context
+        needed = min(self.max_context, prompt_tokens + max_tokens)
+        if self.spec.device.gpu or self.kv.limit:
+            return needed if self.fits(needed) else min(needed, context)
+        return context if self.fits(context) else needed
 
     def _remedy(self, minimum: Callable[[int], int], context: int, prompt_tokens: int, *, holds_draft: bool) -> str:
         """Returns the ways to need less of the memory whose `minimum` is too large."""
@@ -237,9 +273,11 @@ class MemoryPlanner:
         return self.spec.checkpoint.tensors.own_bytes + library_bytes
 
     def _create_arena_planner(self) -> "ArenaPlanner | GpuPlanner | ClusterPlanner":
+        reserves_own_text = self._workload.serving or self._workload.reserves_own_text
         workload = self._workload._replace(
-            bytes_per_context_token=self._bytes_per_context_token,
-            bytes_per_cached_token=self._bytes_per_cached_token,
+            set_aside=self._set_aside,
+            loanable=self._loanable,
+            for_tasks=self._for_tasks if reserves_own_text else self._for_tasks.plus(TEXT_RESERVE),
             draft_bytes=self.draft.arena_bytes if self.draft else None,
         )
         if self.membership:
@@ -261,3 +299,9 @@ class MemoryPlanner:
         return ClusterModel(
             membership, self.spec.weight_map, self.spec.decoder.vocab_size, self.spec.positions, self.kv
         )
+
+
+def _default_max_context(spec: ModelSpec, kv: KVOptions) -> int:
+    if spec.has_decision_head:
+        return min(spec.decoder.max_context, _DECISION_HEAD_CONTEXT)
+    return MAX_LIMITED_CONTEXT if kv.limit else spec.decoder.max_context

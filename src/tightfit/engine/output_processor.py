@@ -52,6 +52,7 @@ class OutputProcessor:
         self.parser = processed.new_parser()
         self.grammar_prefix_tokens = processed.grammar_prefix_tokens
         self.generated_tokens = 0
+        self.logprobs_per_token = 0 if top_logprobs is None else top_logprobs + 1
         self._index = index
         self._sampler = sampler
         self._top_logprobs = top_logprobs

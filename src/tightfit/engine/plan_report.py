@@ -3,6 +3,7 @@
 The fields of the reports are the keys of that command's JSON.
 """
 
+from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.source import RemoteShards
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.memory.cost_model import missing_bytes_per_token, read_bytes_per_token, streamed_bytes
-from tightfit.memory.planner import MemoryPlan
+from tightfit.memory.plan import MemoryPlan
 from tightfit.memory.weight_map import WeightMap
 
 
@@ -32,7 +33,7 @@ class GpuReport:
 
 @dataclass(frozen=True)
 class PlanReport:
-    """How a plan spends the budget. If the budget is too small, the sizes are those at the minimum.
+    """How a plan spends the budget during a short chat. If the budget is too small, the sizes are those at the minimum.
 
     With a `gpu`, the weights, the KV cache, the buffers and the draft are in its memory. The budget, the minimum, the
     peak and the overhead are always the host's.
@@ -42,7 +43,7 @@ class PlanReport:
     budget_bytes: int
     minimum_bytes: int
     minimum_context: int
-    """The context at the minimum: the one asked for, or else the shortest that is chosen by default."""
+    """The context at the minimum. It differs from `context` only on a GPU or with a KV limit."""
     peak_bytes: int
     context: int
     chunk_tokens: int
@@ -62,6 +63,12 @@ class PlanReport:
     """The KV cache that is in memory, with any recurrent state."""
     kv_spilled_bytes: int
     """The KV cache that is on disk once the context is full. Each token reads it."""
+    streams_from_tokens: int | None
+    """The length of a sequence from which its KV cache takes memory from the weights, or None if it never does."""
+    spills_from_tokens: int | None
+    """The length from which a part of it is on disk, or None if that never happens."""
+    spare_bytes: int
+    """What the KV cache, a long prompt or a loan can take before any weight must make way."""
     buffer_bytes: int
     draft_bytes: int
     overhead_bytes: int
@@ -92,7 +99,9 @@ def build_plan_report(planner: MemoryPlanner) -> PlanReport:
     min_context = planner.min_context()
     weight_map = planner.spec.weight_map
     weight_bytes = _total_weight_bytes(weight_map)
-    draft_bytes = planner.draft.arena_bytes(plan.kv.pages, plan.sequences) if planner.draft else 0
+    draft_bytes = planner.draft.arena_bytes(plan.kv.pages, plan.sequences).fixed if planner.draft else 0
+    full_heap_bytes = plan.sequence_bytes(plan.context)
+    free_heap_bytes = plan.heap_bytes + plan.spare_bytes + plan.embedding_bytes
     remote = planner.spec.checkpoint.remote_shards
     remote_share = min(1, remote.bytes / weight_bytes)
     needed_disk_bytes = min(remote.bytes, remote.cap or remote.bytes)
@@ -114,7 +123,12 @@ def build_plan_report(planner: MemoryPlanner) -> PlanReport:
         cached_experts=plan.expert_slots,
         expert_cache_bytes=plan.slots.bytes,
         kv_bytes=plan.kv_bytes,
-        kv_spilled_bytes=plan.kv_spilled_bytes,
+        kv_spilled_bytes=max(0, full_heap_bytes - plan.max_unspilled_bytes),
+        streams_from_tokens=_first_length_past(plan, free_heap_bytes)
+        if free_heap_bytes < plan.max_heap_bytes
+        else None,
+        spills_from_tokens=_first_length_past(plan, plan.max_unspilled_bytes),
+        spare_bytes=plan.spare_bytes,
         buffer_bytes=plan.buffer_bytes,
         draft_bytes=draft_bytes,
         overhead_bytes=plan.host.overhead_bytes if plan.host else plan.peak_bytes - plan.arena_bytes - draft_bytes,
@@ -126,6 +140,12 @@ def build_plan_report(planner: MemoryPlanner) -> PlanReport:
         warm_fetch_bytes_per_token=_warm_fetch_bytes(weight_map, plan, remote=remote, remote_share=remote_share),
         gpu=_gpu_report(planner, plan, draft_bytes=draft_bytes),
     )
+
+
+def _first_length_past(plan: MemoryPlan, heap_bytes: int) -> int | None:
+    """Returns the length of the shortest sequence whose pages take more than `heap_bytes`, if the context has one."""
+    fitting_tokens = bisect_right(range(1, plan.context + 1), heap_bytes, key=plan.sequence_bytes)
+    return fitting_tokens + 1 if fitting_tokens < plan.context else None
 
 
 def _gpu_report(planner: MemoryPlanner, plan: MemoryPlan, *, draft_bytes: int) -> GpuReport | None:

@@ -12,7 +12,7 @@ from tightfit.checkpoint.config import Config
 from tightfit.engine.generation_config import GenerationConfig, find_generation_settings
 from tightfit.errors import TightfitError, check_integer
 from tightfit.kv.eviction import KVLimit
-from tightfit.memory.planner import TEXT_BYTES_PER_TOKEN
+from tightfit.memory.workload import TEXT_BYTES_PER_TOKEN
 from tightfit.runtime.sampler import Sampler
 from tightfit.text.chat_renderer import ChatRenderer, leading_system_messages, parse_messages
 from tightfit.text.chat_template import ChatTemplate, Message, normalize_messages
@@ -126,7 +126,7 @@ class PromptEncoder:
         renderer = self.chat_renderer(tools)
         messages = normalize_messages(messages)
         template_inputs = [messages, [tool.declaration for tool in tools], variables]
-        _check_text_bytes(_count_characters(template_inputs, limit=_max_text_bytes(context)), context)
+        _check_text_bytes(count_characters(template_inputs, limit=_max_text_bytes(context)), context)
         return renderer.render(parse_messages(messages), tools, variables, continue_final)
 
     def count_system_tokens(
@@ -232,7 +232,7 @@ def _max_text_bytes(context: int) -> int:
     return _FREE_TEXT_BYTES + context * TEXT_BYTES_PER_TOKEN
 
 
-def _count_characters(value: object, *, limit: int) -> int:
+def count_characters(value: object, *, limit: int) -> int:
     """Counts the characters of all texts in nested lists and mappings, and one for each other value.
 
     Counting stops once it has passed `limit`.

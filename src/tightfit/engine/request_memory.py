@@ -8,6 +8,9 @@ import re
 from tightfit.sizes import KIB, MB
 from tightfit.text.windowed_encoding import WINDOW_BYTES
 
+STANDING_BYTES = 3 * MB
+"""So much is set aside and never lent, so that short requests neither wait for a batch nor displace weights."""
+
 # The most that parsing one body and tokenizing its prompts may take.
 BASE_PARSING_BYTES = 13 * MB
 PARSING_BYTES_PER_TOKEN = 320

@@ -15,7 +15,7 @@ from tightfit.memory.cost_model import (
     token_bytes_by_type,
     token_seconds,
 )
-from tightfit.memory.planner import MemoryPlan
+from tightfit.memory.plan import MemoryPlan
 from tightfit.memory.weight_map import WeightMap
 from tightfit.sizes import MB
 

@@ -45,6 +45,11 @@ class Task(ABC):
         """Whether a result is ready for the caller."""
         return self.is_done
 
+    @property
+    def loan_bytes(self) -> int:
+        """What it needs outside the arena until the next `before_step`. The engine borrows that for it."""
+        return 0
+
     def token_counts(self) -> dict[str, int]:
         """Returns what it adds to a server's counters, such as `prompt_tokens`."""
         return {}

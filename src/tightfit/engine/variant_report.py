@@ -65,7 +65,7 @@ def _find_budgets(planner: MemoryPlanner) -> _Budgets:
     """Returns a model's smallest budget, and searches for the smallest that keeps all its weights in memory."""
 
     def is_resident(size: int) -> bool:
-        context = planner.asked_context or planner.arena_planner.default_context(size, planner.max_context)
+        context = planner.context_at(size)
         return not read_bytes_per_token(planner.spec.weight_map, planner.arena_planner.plan(size, context))
 
     context = planner.min_context()

@@ -48,6 +48,8 @@ class KVCapacity(NamedTuple):
     """The most sequences that one batch may want logits for."""
     can_truncate: bool
     """Whether `truncate` can go back to any length. Recurrent, sliding, encoded or limited state cannot."""
+    idle_pages: int | None = None
+    """The most pages that only cached prefixes may hold, if those take memory from the weights."""
 
 
 class KVUsage(NamedTuple):

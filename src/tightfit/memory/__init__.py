@@ -5,8 +5,8 @@ The files are easiest to read in the order that a load goes through them:
 1. `needs`: what a model family declares about its weights, scratch and state.
 2. `weight_map`: those needs, matched to a checkpoint's tensors and measured.
 3. `budget`: the ceiling, and what the process takes outside the arena.
-4. `planner`: a pure function from the weight map and the budget to a `MemoryPlan`.
-5. `weight_store`: allocates the arena and divides it as the plan says.
+4. `planner` and `weight_planner`: a pure function from the weight map, a `workload` and the budget to a `plan`.
+5. `weight_store`: allocates the arena and divides it as the plan says. Its `hole` pays for `loans`.
 6. `layer_weights`: the handle through which a block uses its weights. Behind it, `weight_streamer` supplies the dense
    weights and `expert_cache` the experts, in the slots that `slot_layout` sizes.
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from tightfit.memory.planner import MemoryPlan
+from tightfit.memory.plan import MemoryPlan
 from tightfit.memory.weight_map import WeightMap
 
 
@@ -23,7 +23,7 @@ def streamed_bytes(weight_map: WeightMap, plan: MemoryPlan) -> int:
     """Returns the size of the dense weights that are not resident, which every token must bring in again."""
     if not plan.ring_bytes:
         return 0
-    return max(0, weight_map.dense_bytes - plan.resident_bytes)
+    return max(0, weight_map.dense_bytes - plan.dense_bytes)
 
 
 def routed_bytes(weight_map: WeightMap) -> int:
@@ -66,10 +66,10 @@ def read_bytes_per_token(weight_map: WeightMap, plan: MemoryPlan) -> int:
 
 
 def token_seconds(weight_map: WeightMap, plan: MemoryPlan, bandwidth: Bandwidth) -> float:
-    """Estimates the time to decode one token.
+    """Estimates the time to decode one token of a short chat.
 
     Dense weights are prefetched, so their reads overlap the arithmetic. An expert is read only once the router has
-    chosen it, so the token waits for that read, as it does for spilled KV pages.
+    chosen it, so the token waits for that read.
     """
     compute_seconds = (weight_map.dense_bytes + routed_bytes(weight_map)) / bandwidth.memory_bytes_per_s
     streaming_seconds = streamed_bytes(weight_map, plan) / bandwidth.disk_bytes_per_s
@@ -77,6 +77,5 @@ def token_seconds(weight_map: WeightMap, plan: MemoryPlan, bandwidth: Bandwidth)
     # Routers have favourites: with a quarter of granite's experts cached, the miss rate is not 3/4 but about (3/4)^2.
     uncached_share = 1 - plan.expert_slots / max(1, weight_map.expert_count)
     missed_expert_bytes = routed_bytes(weight_map) * uncached_share**2
-    spilled_kv_bytes = plan.kv_spilled_bytes // 2  # for a context that is half full
-    stall_seconds = (missed_expert_bytes + spilled_kv_bytes) / bandwidth.disk_bytes_per_s
+    stall_seconds = missed_expert_bytes / bandwidth.disk_bytes_per_s
     return max(compute_seconds, streaming_seconds) + stall_seconds

@@ -9,6 +9,7 @@ A layer's router chooses its experts just before they are needed, so a miss stal
 None of this changes the result. Each expert's output has rows of its own, which are added up in a fixed order.
 """
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
@@ -65,7 +66,7 @@ class ExpertSource(Protocol):
         """Announces a batch of this many tokens."""
 
     def lend(self, limit: int) -> None:
-        """Gives up the arena below the address `limit` to a batch's scratch, and takes back any above it."""
+        """Gives up the arena below the address `limit`, and takes back any above it."""
 
     def prefetch(self, layer: int, likely: Sequence[int]) -> None:
         """Hints at the experts that `layer` will choose, the likeliest first."""
@@ -108,13 +109,14 @@ class ExpertCache:
         self._slot_addresses = slot_addresses
         self._first_key = weight_map.first_expert_keys()
         self._first_slot = weight_map.first_fitting_slots(slots)
+        self._slot_sizes = slots.sizes()
         self._first_largest_slot = slots.first_fitting(slots.largest_bytes)
         self._expert_stats = ExpertStats(weight_map) if len(slot_addresses) < weight_map.expert_count else None
 
         self._contents: dict[int, _SlotContents] = {}
         """By slot. `_policy` says which expert a slot has, and whether it has one."""
         self._resident_layers: dict[int, list[_SlotContents]] = {}
-        """Each layer's experts, once `load_all` has read them. They then bypass `_policy`."""
+        """Each layer's experts, from `load_all` until a slot is lent. They then bypass `_policy`."""
         self._lent_slots = 0
         self._count_per_token = 1.0
         """What one token of the current batch adds to the use count of each of its experts."""
@@ -126,16 +128,40 @@ class ExpertCache:
         self._prediction_accuracy = 1.0
         self.reset()
 
+    @property
+    def holds_all(self) -> bool:
+        """Whether every expert is in its slot, so that a layer can run without the cache's help."""
+        return bool(self._resident_layers)
+
+    @property
+    def lends_slots(self) -> bool:
+        return self._lent_slots > 0
+
     def load_all(self) -> None:
-        """Reads every expert, for good. There must be a slot for each."""
-        next_slot = 0
-        for layer in sorted(self._first_slot, key=self._first_slot.__getitem__):
-            count = self._weight_map.experts[layer].count
-            loaded = [self._read(layer, expert, next_slot + expert) for expert in range(count)]
-            next_slot += count
-            for contents in loaded:
-                contents.pending.wait()
-            self._resident_layers[layer] = loaded
+        """Reads every expert that is missing. There must be a slot of its own size for each, and none may be lent."""
+        self._release_prefetched(list(self._prefetched))
+        slot_of = self._policy.slot_of
+        keys_by_layer = {
+            layer: range(first_key, first_key + self._weight_map.experts[layer].count)
+            for layer, first_key in self._first_key.items()
+        }
+        for layer, keys in keys_by_layer.items():
+            for key in keys:
+                if key in slot_of and self._slot_sizes[slot_of[key]] > self._weight_map.slot_bytes[layer]:
+                    self._policy.evict(slot_of[key], hold=False)  # a larger expert needs that slot
+
+        resident_layers = {}
+        for layer, keys in keys_by_layer.items():
+            missing = [key for key in keys if key not in slot_of]
+            for key in missing:
+                slot = self._policy.claim(key, self._first_slot[layer])  # which is the first empty one
+                assert slot is not None
+                self._read(layer, key - keys.start, slot)
+            for key in missing:
+                self._contents[slot_of[key]].pending.wait()
+                self._policy.release(key)
+            resident_layers[layer] = [self._contents[slot_of[key]] for key in keys]
+        self._resident_layers = resident_layers
 
     def begin_batch(self, tokens: int) -> None:
         """Decays the use counts."""
@@ -149,8 +175,11 @@ class ExpertCache:
 
     def lend(self, limit: int) -> None:
         """Evicts and holds the slots that begin below `limit`, and frees those that were lent before and do not."""
+        lent_slots = bisect_left(self._slot_addresses, limit)
+        if lent_slots == self._lent_slots:
+            return
+        self._resident_layers = {}
         self._release_prefetched(list(self._prefetched))
-        lent_slots = sum(address < limit for address in self._slot_addresses)
         for slot in range(min(lent_slots, self._lent_slots), max(lent_slots, self._lent_slots)):
             self._policy.evict(slot, hold=slot < lent_slots)
         self._lent_slots = lent_slots
@@ -205,7 +234,9 @@ class ExpertCache:
                 self._policy.release(first_key + expert)
 
     def reset(self) -> None:
-        """Empties the cache, because after a failure any slot may be half written."""
+        """Empties the cache, because after a failure any slot may be half written. None is while it holds all."""
+        if self.holds_all:
+            return
         if self._expert_stats:
             counts = self._expert_stats.shares * HALF_LIFE_TOKENS
         else:

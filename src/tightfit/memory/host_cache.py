@@ -16,7 +16,7 @@ from tightfit import ops
 from tightfit.errors import TightfitError
 from tightfit.formats.weight import Weight
 from tightfit.memory.lfu_policy import DecayedCache
-from tightfit.memory.planner import HostPlan
+from tightfit.memory.plan import HostPlan
 from tightfit.memory.weight_chunks import WeightChunk, footprint_bytes, plan_weight_reads
 from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_source import CacheKey, FileWeightSource, PendingRead

@@ -65,14 +65,11 @@ class StoredWeights:
         self._output_widths = {
             name: sum(weight.rows for weight in weights) for name, weights in weight_map.linears[index].items()
         }
-        self._resident_parts: dict[str, ops.Parts] = {}
         self._expert_bank: ops.ExpertBank | None = None
 
-    def load_resident(self) -> None:
-        """Reads the linears now and for good, so that they bypass the streamer. Their memory must never be lent."""
-        self._streamer.load([chunk for chunks in self._chunks.values() for chunk in chunks])
-        # Now that they are loaded, each linear's chunks come as a single part, which is a single matmul.
-        self._resident_parts = {name: list(self._streamer.parts(chunks)) for name, chunks in self._chunks.items()}
+    def forget_experts(self) -> None:
+        """Drops what it has remembered of its experts' slots. Call it when they cease or begin to be all resident."""
+        self._expert_bank = None
 
     def vector(self, name: str) -> ops.Activation:
         return self._vectors[name]
@@ -130,4 +127,4 @@ class StoredWeights:
         return moe.combine()
 
     def _parts(self, name: str) -> ops.Parts:
-        return self._resident_parts.get(name) or self._streamer.parts(self._chunks[name])
+        return self._streamer.linear_parts(self._chunks[name])

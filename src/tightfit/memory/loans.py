@@ -1,6 +1,7 @@
 """Loans: memory that is used outside the arena for a while, and that holds weights or KV pages the rest of the time."""
 
 import threading
+from collections.abc import Callable
 from typing import Self
 
 
@@ -27,12 +28,19 @@ class Loan:
 
 
 class MemoryLoans:
-    """Lends up to a plan's `loanable_bytes` at once. Any thread may use it."""
+    """Lends up to a plan's `loanable_bytes` at once. Any thread may use it.
+
+    The lender is an arena, while one is attached. Otherwise the memory is free already: the model is not loaded, or
+    the plan has set the loans aside, as it does with a GPU or a cluster.
+    """
 
     def __init__(self, loanable_bytes: int) -> None:
         self.loanable_bytes = loanable_bytes
         self.borrowed_bytes = 0
         self._changed = threading.Condition()
+        self._make_room: Callable[[], None] | None = None
+        self._covered_bytes = 0
+        """What the lender has given back to the system. Loans within that need not wait for it."""
 
     def borrow(self, size: int) -> Loan:
         """Returns a loan, once the arena has given `size` bytes back to the system.
@@ -48,8 +56,34 @@ class MemoryLoans:
         if size > self.loanable_bytes:
             raise ValueError(f"a loan of {size:,} bytes is more than the {self.loanable_bytes:,} that were reserved")
         with self._changed:
-            if size > loan.size:
+            earlier_size = loan.size
+            if size > earlier_size:
                 self._changed.wait_for(lambda: self.borrowed_bytes - loan.size + size <= self.loanable_bytes)
             self.borrowed_bytes += size - loan.size
             loan.size = size
             self._changed.notify_all()
+            is_covered = size <= earlier_size or self.borrowed_bytes <= self._covered_bytes
+            make_room = self._make_room
+        if make_room and not is_covered:
+            try:
+                make_room()
+            except BaseException:
+                self.resize(loan, earlier_size)
+                raise
+
+    # For the lender
+
+    def attach(self, make_room: Callable[[], None]) -> None:
+        """From now on, a loan that is not covered calls `make_room`, which returns once `borrowed_bytes` are."""
+        with self._changed:
+            self._make_room = make_room
+            self._covered_bytes = 0
+
+    def detach(self) -> None:
+        with self._changed:
+            self._make_room = None
+
+    def set_covered(self, size: int) -> None:
+        """Says how much the lender has given back. It must lower this before it reads `borrowed_bytes` to take any."""
+        with self._changed:
+            self._covered_bytes = size

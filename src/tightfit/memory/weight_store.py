@@ -1,5 +1,6 @@
 """The weight store, which carries out a `MemoryPlan`: it allocates the arena, divides it, and hands out the weights."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
@@ -10,20 +11,23 @@ from numpy.typing import NDArray
 
 from tightfit import ops
 from tightfit.kv.paged_cache import PagedKVCache
-from tightfit.kv.recurrent_state import RecurrentStates
+from tightfit.kv.recurrent_state import RecurrentStates, Segments
 from tightfit.memory.embedding import EmbeddingTable
 from tightfit.memory.expert_cache import ExpertCache, ExpertSource, ExpertStream
+from tightfit.memory.hole import ArenaHole
 from tightfit.memory.host_cache import HostWeightSource
 from tightfit.memory.layer_weights import StoredWeights
-from tightfit.memory.planner import MemoryPlan
+from tightfit.memory.loans import Loan, MemoryLoans
+from tightfit.memory.plan import BYTES_PER_BATCH_TOKEN, MemoryPlan
 from tightfit.memory.row_reader import RowReader
 from tightfit.memory.weight_chunks import WeightChunk, split_weights
 from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_source import FileWeightSource, WeightSource
 from tightfit.memory.weight_streamer import WeightStreamer
-from tightfit.platform.arena import Arena, BumpAllocator, Region
+from tightfit.platform.arena import ALIGNMENT, Arena, BumpAllocator, Region
 from tightfit.platform.async_reader import AsyncReader
 from tightfit.platform.files import FileSet, ReadPriority
+from tightfit.sizes import round_up
 
 if TYPE_CHECKING:
     from tightfit.ops.gpu.triton_backend import TritonBackend
@@ -34,16 +38,18 @@ _REMEMBERED_BATCH_SIZES = 64
 class _ArenaRegions(NamedTuple):
     """Where each part of a plan lies in the arena that the back end computes in."""
 
+    kv_heap: Region
+    """As far as it may grow, and so over the parts that follow."""
     scratch: Region
+    embedding: Region
     slot_addresses: list[int]
     """Those of the spare expert slots, and then those of the working ones."""
-    resident_weights: Region
+    dense_weights: Region
+    """With their ring."""
     expert_ring: Region
-    ring: Region
     staging: Region
     """On a GPU it is empty, because rows are staged on the host."""
     vectors: Region
-    kv_pages: Region
     recurrent_state: Region
 
 
@@ -53,6 +59,8 @@ class WeightStore:
     The arena is allocated once, at the size that the plan gives, and nothing large is allocated afterwards. That is why
     the budget holds. With a GPU there are two arenas: the back end computes in the GPU's, and the host's has the read
     buffers and the host cache.
+
+    One thread at a time runs batches. Any other may borrow from `loans`, which moves the weights' boundary in between.
     """
 
     backend: ops.Backend
@@ -64,23 +72,47 @@ class WeightStore:
     kv: PagedKVCache
     states: RecurrentStates
     _streamer: WeightStreamer
+    _embedding_streamer: WeightStreamer
     _regions: _ArenaRegions
-    _scratch_end: int
-    """Where the scratch ends, including what it has borrowed."""
 
-    def __init__(self, weight_map: WeightMap, plan: MemoryPlan, shards: FileSet, device: ops.Device) -> None:
-        """Allocates the arena and, unless weights stream, reads those that are resident."""
+    def __init__(
+        self,
+        weight_map: WeightMap,
+        plan: MemoryPlan,
+        shards: FileSet,
+        device: ops.Device,
+        *,
+        loans: MemoryLoans | None = None,
+        debt: Loan | None = None,
+    ) -> None:
+        """Allocates the arena and, unless weights stream, reads those that are resident. See `ArenaHole` for `debt`."""
         self.plan = plan
         self.source = weight_map.formats.checkpoint.source
+        self.weights_version = 0
+        """It changes whenever resident weights are lent or read back, which a decode graph does not survive."""
         self._weight_map = weight_map
         self._scratch_bytes = lru_cache(_REMEMBERED_BATCH_SIZES)(weight_map.scratch_bytes)
-        self._batch_unfinished = False
+        self._loans = loans or MemoryLoans(plan.loanable_bytes)
+        self._hole: ArenaHole | None = None
+        self._lock = threading.RLock()
+        self._turnstile = threading.Lock()  # a borrower holds it while it waits, so the next batch cannot overtake
+        self._needs_recovery = False
+
+        self._heap_top = 0
+        self._table_tokens = 0
+        self._table_bytes = 0
+        """For block tables of up to `_table_tokens`. It never falls, because it is small."""
+        self._scratch_end = 0
+        self._bookkeeping_bytes = 0
+        self._lent_below = 0
+        self._loaded_from: int | None = None
+        """The value of `_lent_below` when `_load_resident` last finished."""
+        self._dense_is_loaded = False
 
         self._host_has_all_experts = plan.host is not None and plan.host.slots.count == weight_map.expert_count
-        self.can_replay_decode = plan.is_resident(weight_map) and not (plan.is_remote and weight_map.experts)
-        """Whether a decode step needs the host to fetch no weight and no page, so that it can be replayed."""
-        self.prefetches_experts = plan.spare_slots > 0 and not plan.is_remote and not self._host_has_all_experts
-        """Whether it is worth predicting experts for `ExpertSource.prefetch`."""
+        # Remote experts are fetched only when they are first used, even if there is a slot for each.
+        self._loads_all_experts = plan.expert_slots == weight_map.expert_count and not plan.is_remote
+        self._experts_can_replay = not weight_map.experts
 
         self._host_arena = Arena(plan.host.arena_bytes if plan.host else plan.arena_bytes)
         self._cpu_backend = ops.CpuBackend(self._host_arena, device)
@@ -88,59 +120,162 @@ class WeightStore:
         self.reader = AsyncReader(shards, self._host_arena)
         self._resources = ExitStack()
         try:
-            self._build(device.gpu)
+            with self._lock:
+                self._build(device.gpu)
+                if plan.is_elastic:
+                    self._open_hole(debt)
+                self._load_resident()
         except BaseException:
             self.close()
             raise
 
+    @property
+    def can_replay_decode(self) -> bool:
+        """Whether a decode step now needs the host to fetch no weight, so that it can be replayed."""
+        return self._dense_is_loaded and self._experts_can_replay
+
+    @property
+    def prefetches_experts(self) -> bool:
+        """Whether it is worth predicting experts for `ExpertSource.prefetch` now."""
+        if self._experts_can_replay or self.plan.is_remote or self._host_has_all_experts:
+            return False
+        spare_slots = self.plan.spare_slots
+        return spare_slots > 0 and self._regions.slot_addresses[spare_slots - 1] >= self._lent_below
+
     @contextmanager
     def batch(self, tokens: int) -> Iterator[None]:
-        """Provides the scratch for one batch, and borrows it from the weights that follow it if the batch is large.
-
-        A batch may fail or be interrupted at any point. The next one then first forgets every read that was in flight.
-        """
-        recovering = self._batch_unfinished
-        if recovering or self._streamer.failed:
-            self._streamer.reset()
-        if recovering:
-            self.experts.reset()
-
-        scratch = self._regions.scratch
-        scratch_end = max(scratch.end, scratch.start + self._scratch_bytes(tokens))
-        self._batch_unfinished = True
-        if recovering or scratch_end != self._scratch_end:
-            self._scratch_end = scratch_end
-            self._streamer.lend(scratch_end)
-            self.experts.lend(scratch_end)
-
-        self.experts.begin_batch(tokens)
-        self.backend.begin(Region(scratch.start, scratch_end))
-        with self.backend.active():
+        """Gives one batch the use of the store. It must call `make_room` before it computes."""
+        with self._turnstile:
+            pass
+        with self._lock, self._changing(), self.backend.active():
+            if self._streamer.failed:
+                self._streamer.reset()
+            self.experts.begin_batch(tokens)
             yield
-        self._batch_unfinished = False
+
+    def make_room(self, tokens: int, segments: Segments | None) -> None:
+        """Provides a batch's KV pages and its scratch, from the memory of weights if need be, and takes back the rest.
+
+        `segments` is None for a step that goes on in the same pages as the last one.
+        """
+        if segments is not None:
+            self._heap_top = round_up(self.kv.reserve(segments), ALIGNMENT)
+            self._grow_tables(max(position + count for _, position, count, _ in segments))
+        scratch_start = self._heap_top if self.plan.is_elastic else self._regions.scratch.start
+        self._scratch_end = scratch_start + self._scratch_bytes(tokens)
+        if self._hole:
+            self._bookkeeping_bytes = self._table_bytes + tokens * BYTES_PER_BATCH_TOKEN
+            self._hole.place(self._scratch_end, self._bookkeeping_bytes)
+        else:
+            self._lend(self._scratch_end)
+        self._load_resident()
+        self.backend.begin(Region(scratch_start, self._scratch_end))
 
     def head_rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
         """Returns the head's rows for some token ids, as [ids, hidden size]. Call it only between batches."""
         assert self._weight_map.head
-        return self._row_reader.read_adapted_rows(self._weight_map.head, ids)
-
-    def touch_pages(self) -> None:
-        """Makes the scratch and the sequences' state resident now. Otherwise the system supplies them bit by bit."""
-        if self.plan.host:  # they are on the GPU
-            return
-        regions = self._regions
-        self._host_arena.touch(regions.scratch)
-        self._host_arena.touch(Region(regions.kv_pages.start, regions.recurrent_state.end))
+        with self._lock:
+            return self._row_reader.read_adapted_rows(self._weight_map.head, ids)
 
     def close(self) -> None:
-        self._resources.close()
-        self.reader.close()
-        self._cpu_backend.close()
-        self._host_arena.release()
+        with self._lock:
+            self._resources.close()
+            self.reader.close()
+            self._cpu_backend.close()
+            self._host_arena.release()
+
+    # Lending
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Surrounds work that may fail or be interrupted at any point. The next such work then first recovers."""
+        if self._needs_recovery:
+            self._streamer.reset()
+            self._embedding_streamer.reset()
+            self.experts.reset()
+            self._tell_weights(self._lent_below)
+        self._needs_recovery = True
+        yield
+        self._needs_recovery = False
+
+    def _grow_tables(self, tokens: int) -> None:
+        if self._hole and tokens > self._table_tokens:
+            self._table_bytes = min(self.plan.max_table_bytes, self.plan.table_bytes(2 * tokens))
+            self._table_tokens = 2 * tokens
+
+    def _open_hole(self, debt: Loan | None) -> None:
+        self._hole = ArenaHole(
+            self._host_arena,
+            self._loans,
+            loanable_bytes=self.plan.loanable_bytes,
+            weights_start=self._regions.embedding.start,
+            lend=self._lend,
+            debt=debt,
+        )
+        self._resources.callback(self._close_hole)
+        self._loans.attach(self._pay_for_loans)
+        self._hole.place(0, 0)
+
+    def _close_hole(self) -> None:
+        self._hole = None
+        self._loans.detach()
+
+    def _pay_for_loans(self) -> None:
+        """Makes the hole large enough for the loans. It runs on a borrower's thread, as soon as no batch does."""
+        with self._turnstile, self._lock:
+            if self._hole:
+                with self._changing():
+                    self._hole.place(self._scratch_end, self._bookkeeping_bytes)
+
+    def _lend(self, limit: int) -> None:
+        """Makes the weights give up the arena below the address `limit`, and lets them have what is above it."""
+        limit = max(limit, self._regions.embedding.start)
+        if limit != self._lent_below:
+            self._lent_below = limit
+            self._tell_weights(limit)
+
+    def _tell_weights(self, limit: int) -> None:
+        self._loaded_from = None
+        self._embedding_streamer.lend(limit)
+        self._streamer.lend(limit)
+        self.experts.lend(limit)
+        if self._dense_is_loaded and self._streamer.streams:
+            self.weights_version += 1
+            self._dense_is_loaded = False
+        if self._experts_can_replay and isinstance(self.experts, ExpertCache) and not self.experts.holds_all:
+            self._forget_experts()
+            self._experts_can_replay = False
+
+    def _load_resident(self) -> None:
+        """Reads the embedding's resident rows, and the dense weights and the experts if they now all have memory.
+
+        While dense weights stream, a batch reads the resident ones as it comes to them.
+        """
+        if self._loaded_from == self._lent_below:
+            return
+        self._embedding_streamer.load_resident()
+        if not self._dense_is_loaded and not self._streamer.streams:
+            self._streamer.load_resident()
+            self._dense_is_loaded = True
+        experts = self.experts
+        can_load_experts = isinstance(experts, ExpertCache) and self._loads_all_experts and not experts.lends_slots
+        if can_load_experts and not self._experts_can_replay:
+            cast(ExpertCache, experts).load_all()
+            self._forget_experts()
+            self._experts_can_replay = True
+        self._loaded_from = self._lent_below
+
+    def _forget_experts(self) -> None:
+        self.weights_version += 1
+        for block in self.blocks:
+            block.forget_experts()
+
+    # Construction
 
     def _build(self, gpu: ops.Gpu | None) -> None:
         """Divides the arena, and creates the owner of each part."""
         plan = self.plan
+        self._regions = _divide_arena(plan, BumpAllocator(plan.arena_bytes) if plan.host else self._host_arena)
         repack_buffer = self._host_arena.allocate((plan.host or plan).repack_bytes)
         file_source = FileWeightSource(self.reader, self._cpu_backend, repack_buffer)
         weight_source: WeightSource
@@ -153,13 +288,10 @@ class WeightStore:
             weight_source = HostWeightSource(
                 self._weight_map, plan.host, self._host_arena, file_source, transfers=gpu_backend.transfers
             )
-            self._regions = _divide_arena(plan, BumpAllocator(plan.arena_bytes))
             staging = self._host_arena.allocate(plan.host.staging_bytes)
         else:
             weight_source = file_source
-            self._regions = _divide_arena(plan, self._host_arena)
             staging = self._regions.staging
-        self._scratch_end = self._regions.scratch.end
         self._row_reader = RowReader(file_source, staging)
 
         self._build_state()
@@ -167,14 +299,9 @@ class WeightStore:
         self._resources.callback(self.experts.close)
         self._build_blocks(weight_source)
 
-        # Remote experts are fetched only when they are first used, even if there is a slot for each.
-        has_slot_for_each = plan.expert_slots == self._weight_map.expert_count
-        if isinstance(self.experts, ExpertCache) and has_slot_for_each and not plan.is_remote:
-            self.experts.load_all()
-
     def _build_state(self) -> None:
         """Creates the KV cache and the pool of recurrent state."""
-        self.kv = PagedKVCache(self.backend, self._regions.kv_pages, self.plan.kv)
+        self.kv = PagedKVCache(self.backend, self._regions.kv_heap, self.plan.kv)
         self._resources.callback(self.kv.close)
         spec = self._weight_map.needs.states
         self.states = RecurrentStates(
@@ -193,7 +320,7 @@ class WeightStore:
         if self._host_has_all_experts and not plan.is_remote and self.backend.captures_graphs:
             from tightfit.memory.offloaded_experts import OffloadedExperts  # imports torch
 
-            self.can_replay_decode = not plan.ring_bytes  # the GPU fetches the experts that it misses by itself
+            self._experts_can_replay = True  # the GPU fetches the experts that it misses by itself
             host_source = cast(HostWeightSource, weight_source)
             backend = cast("TritonBackend", self.backend)
             return OffloadedExperts(self._weight_map, host_source, backend, plan.slots, slot_addresses)
@@ -208,15 +335,15 @@ class WeightStore:
             for linears in weight_map.linears
         ]
         embedding_chunks: list[WeightChunk] = []
-        if weight_map.embedding and plan.embedding_resident:
+        if weight_map.embedding and plan.embedding_bytes:
             embedding_chunks = split_weights([weight_map.embedding], plan.weight_chunk_bytes)
 
-        in_order_of_use = list(embedding_chunks)
-        for linears in block_chunks:
-            for chunks in linears.values():
-                in_order_of_use += chunks
+        self._embedding_streamer = WeightStreamer(
+            weight_source, embedding_chunks, region=self._regions.embedding, ring_bytes=0
+        )
+        in_order_of_use = [chunk for linears in block_chunks for chunks in linears.values() for chunk in chunks]
         self._streamer = WeightStreamer(
-            weight_source, in_order_of_use, resident=self._regions.resident_weights, ring=self._regions.ring
+            weight_source, in_order_of_use, region=self._regions.dense_weights, ring_bytes=plan.lending_ring_bytes
         )
 
         self.blocks = [
@@ -235,12 +362,6 @@ class WeightStore:
             table_chunks = next(iter(block_chunks[-1].values())) if weight_map.tied else embedding_chunks
             self.embedding = EmbeddingTable(weight_map.embedding, table_chunks, self._row_reader)
 
-        # If dense weights stream, the first batch reads the resident ones as it comes to them. Otherwise read them now.
-        if not plan.ring_bytes:
-            self._streamer.load(embedding_chunks)
-            for block in self.blocks:
-                block.load_resident()
-
     def _load_vectors(self) -> list[dict[str, ops.Activation]]:
         """Reads each block's norms and other small tensors into the arena, as float32."""
         values = self._row_reader.read_vectors(self._weight_map.all_vectors(), ReadPriority.AHEAD)
@@ -258,20 +379,23 @@ class WeightStore:
 
 
 def _divide_arena(plan: MemoryPlan, arena: BumpAllocator) -> _ArenaRegions:
-    """Takes each part of a plan from an arena. What a long prompt may borrow comes directly after the scratch."""
+    """Takes each part of a plan from an arena, in the order in which they are lent."""
+    heap_start = arena.allocate(plan.heap_bytes).start
     scratch = arena.allocate(plan.scratch_bytes)
+    arena.allocate(plan.spare_bytes)
+    embedding = arena.allocate(plan.embedding_bytes)
     slot_sizes = plan.slots.sizes()
     spare_slots = [arena.allocate(size).start for size in slot_sizes[: plan.spare_slots]]
-    resident_weights = arena.allocate(plan.resident_bytes)
+    dense_weights = arena.allocate(plan.ring_bytes + plan.dense_bytes)
     working_slots = [arena.allocate(size).start for size in slot_sizes[plan.spare_slots :]]
     return _ArenaRegions(
+        kv_heap=Region(heap_start, heap_start + plan.max_heap_bytes),
         scratch=scratch,
+        embedding=embedding,
         slot_addresses=spare_slots + working_slots,
-        resident_weights=resident_weights,
+        dense_weights=dense_weights,
         expert_ring=arena.allocate(plan.expert_ring_bytes),
-        ring=arena.allocate(plan.ring_bytes),
         staging=arena.allocate(plan.staging_bytes),
         vectors=arena.allocate(plan.vector_bytes),
-        kv_pages=arena.allocate(plan.kv_heap_bytes),
         recurrent_state=arena.allocate(plan.sequences * plan.recurrent_state_bytes),
     )

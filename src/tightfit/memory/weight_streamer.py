@@ -4,6 +4,7 @@ Every token uses every dense weight, in the same order. So the streamer always k
 ring full while the arithmetic runs. After the last chunk it goes on with the first, for the next batch.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -14,26 +15,49 @@ from tightfit.memory.weight_source import PrefetchRing, WeightSource
 from tightfit.platform.arena import Region
 from tightfit.platform.files import ReadPriority
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
 
 class WeightStreamer:
     """Supplies the chunks of the dense weights, in the cycle of their use.
 
     A resident chunk is read like any other the first time, but to its own address and not into the ring. While that
-    address is lent to a batch's scratch, the chunk streams.
+    address is lent, the chunk streams. The ring lies just below the first chunk that is still resident, so it takes no
+    memory while all are.
     """
 
     def __init__(
-        self, weight_source: WeightSource, chunks: Sequence[WeightChunk], *, resident: Region, ring: Region
+        self, weight_source: WeightSource, chunks: Sequence[WeightChunk], *, region: Region, ring_bytes: int
     ) -> None:
-        """`chunks` are in the order of their use. Those that are chosen to be resident get an address in `resident`."""
-        _assign_addresses(chunks, resident)
+        """`chunks` are in the order of their use. Those that are chosen to be resident get an address in `region`."""
+        all_fit = sum(chunk.footprint_bytes for chunk in chunks) <= region.size
+        first_address = region.start if all_fit else region.start + ring_bytes
+        self._addresses = _assign_addresses(chunks, Region(first_address, region.end))
         self._chunks = chunks
+        self._region = region
+        self._ring_bytes = ring_bytes
         self._indices = {chunk: index for index, chunk in enumerate(chunks)}
-        self._ring = PrefetchRing(weight_source, ring, ReadPriority.AHEAD)
+        self._ring = PrefetchRing(weight_source, Region(region.start, first_address), ReadPriority.AHEAD)
         self._next_index = 0
         """The next chunk to prefetch."""
-        self._lent_below = 0
-        """The arena below this address is in use as scratch."""
+        self._loaded_linears: dict[WeightChunk, ops.Parts] = {}
+        """By their first chunks."""
+        self._lent_chunks = 0
+        self._resident_from = first_address
+        """The chunks below this address are lent."""
+
+    @property
+    def streams(self) -> bool:
+        """Whether any chunk has no memory of its own at the moment."""
+        return len(self._addresses) - self._lent_chunks < len(self._chunks)
+
+    def linear_parts(self, chunks: Sequence[WeightChunk]) -> ops.Parts:
+        """Returns the `parts` of a linear. Once all its chunks are loaded they are one part, which is remembered."""
+        if parts := self._loaded_linears.get(chunks[0]):
+            return parts
+        if all(chunk.loaded for chunk in chunks):
+            self._loaded_linears[chunks[0]] = list(self.parts(chunks))
+        return self.parts(chunks)
 
     def parts(self, chunks: Sequence[WeightChunk]) -> Iterator[list[list[ops.Slice]]]:
         """Yields the slices of a linear's chunks, in parts that are each one matmul.
@@ -62,20 +86,27 @@ class WeightStreamer:
         if loaded_run:
             yield [loaded_run]
 
-    def load(self, chunks: Sequence[WeightChunk]) -> None:
-        """Reads resident chunks now, rather than at their first use."""
-        for _ in self.parts(chunks):
+    def load_resident(self) -> None:
+        """Reads the chunks that are resident now, rather than at their first use."""
+        for _ in self.parts([chunk for chunk in self._chunks if self._resident_address(chunk) is not None]):
             pass
 
     def lend(self, limit: int) -> None:
         """Gives up the arena below the address `limit`. The chunks there stream until a later call lowers it."""
-        addresses = (chunk.address for chunk in self._chunks if chunk.address is not None)
-        if any((address < limit) != (address < self._lent_below) for address in addresses):
-            self.reset()  # the queue's reads were started for the old limit
-        self._lent_below = limit
+        lent_chunks = 0
+        if limit > self._region.start:
+            lent_chunks = bisect_left(self._addresses, limit + self._ring_bytes)
+        if lent_chunks == self._lent_chunks:
+            return
+        self.reset()  # the queue's reads were started for the old limit
+        self._lent_chunks = -1  # so that the next call starts over, if this one is interrupted
+        self._loaded_linears = {}
+        self._resident_from = self._addresses[lent_chunks] if lent_chunks < len(self._addresses) else self._region.end
+        self._ring.move(Region(max(self._region.start, self._resident_from - self._ring_bytes), self._resident_from))
         for chunk in self._chunks:
             if self._resident_address(chunk) is None:
                 chunk.loaded = None
+        self._lent_chunks = lent_chunks
 
     @property
     def failed(self) -> bool:
@@ -93,7 +124,7 @@ class WeightStreamer:
 
     def _resident_address(self, chunk: WeightChunk) -> int | None:
         """Returns a chunk's own address, or None if it has none or if that is lent."""
-        if chunk.address is None or chunk.address < self._lent_below:
+        if chunk.address is None or chunk.address < self._resident_from:
             return None
         return chunk.address
 
@@ -120,18 +151,29 @@ class WeightStreamer:
             self._next_index = (self._next_index + 1) % len(self._chunks)
 
 
-def _assign_addresses(chunks: Sequence[WeightChunk], region: Region) -> None:
-    """Makes as many chunks resident as fit in `region`, spread evenly over the cycle.
+def _assign_addresses(chunks: Sequence[WeightChunk], region: Region) -> list[int]:
+    """Makes as many chunks resident as fit in `region`, spread evenly over the cycle. Returns their rising addresses.
 
     With an even spread, the disk reads the streamed chunks while the resident ones between them are multiplied. If the
     resident ones all came first, the disk would be idle during those, and the arithmetic idle during the rest.
+
+    The lowest addresses are lent first, so those must be spread evenly too, however many they are. The fractions of the
+    golden ratio's multiples give such an order.
     """
     total_bytes = sum(chunk.footprint_bytes for chunk in chunks)
     seen_bytes = 0
-    address = region.start
+    resident_bytes = 0
+    resident: list[WeightChunk] = []
     for chunk in chunks:
         seen_bytes += chunk.footprint_bytes
-        fair_end = region.start + region.size * seen_bytes // total_bytes
-        if address + chunk.footprint_bytes <= fair_end:
-            chunk.address = address
-            address += chunk.footprint_bytes
+        if resident_bytes + chunk.footprint_bytes <= region.size * seen_bytes // total_bytes:
+            resident.append(chunk)
+            resident_bytes += chunk.footprint_bytes
+
+    addresses = []
+    address = region.start
+    for index in sorted(range(len(resident)), key=lambda index: index * _GOLDEN_RATIO % 1):
+        resident[index].address = address
+        addresses.append(address)
+        address += resident[index].footprint_bytes
+    return addresses

@@ -82,15 +82,33 @@ class Arena(BumpAllocator):
             self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except (OSError, OverflowError) as error:
             raise TightfitError(f"The system would not give {format_size(size)}. Use a smaller --memory.") from error
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):  # the kernel was built without huge pages
-                self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._advise_huge_pages(Region(0, size), allowed=True)
         self.bytes: NDArray[np.uint8] = np.frombuffer(self._mapping, np.uint8)
 
     def touch(self, region: Region) -> None:
         """Makes an unused region resident, by writing a zero to each of its pages."""
         self.bytes[region.start : region.end : mmap.PAGESIZE] = 0
 
+    def move_hole(self, hole: Region) -> None:
+        """Gives the whole pages of `hole` back to the system. They stay away for as long as nothing touches them.
+
+        Huge pages are forbidden there, or a write beside the hole would bring a part of it back, and so would the
+        kernel's own merging of pages. They are allowed again in any earlier hole.
+        """
+        start = round_up(hole.start, mmap.PAGESIZE)
+        end = max(start, hole.end - hole.end % mmap.PAGESIZE)
+        if start < end:
+            self._advise_huge_pages(Region(start, end), allowed=False)
+            self._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+        self._advise_huge_pages(Region(0, start), allowed=True)
+        self._advise_huge_pages(Region(end, self._size), allowed=True)
+
     def release(self) -> None:
         """Returns the pages to the system at once, even if something still holds a view of them."""
         self._mapping.madvise(mmap.MADV_DONTNEED)
+
+    def _advise_huge_pages(self, region: Region, *, allowed: bool) -> None:
+        if sys.platform == "linux" and region.size > 0:
+            advice = mmap.MADV_HUGEPAGE if allowed else mmap.MADV_NOHUGEPAGE
+            with contextlib.suppress(OSError):  # the kernel was built without huge pages
+                self._mapping.madvise(advice, region.start, region.size)

@@ -144,6 +144,11 @@ class PrefixCache:
         sequences = self._ending_after(new.computed_hashes)
         return [sequence for sequence in sequences if self._supersedes(new, self._prefixes[sequence])]
 
+    def unrelated_to(self, prefix: CachedPrefix) -> list[int]:
+        """Returns the sequences whose whole pages do not all begin `prefix`, the least recently used first."""
+        related = set(self._ending_after(prefix.computed_hashes))
+        return [sequence for sequence in self._prefixes if sequence not in related]
+
     def _ending_after(self, page_hashes: Iterable[bytes]) -> list[int]:
         """Returns the sequences whose last whole page is one of these."""
         return [sequence for page_hash in page_hashes for sequence in self._by_last_page.get(page_hash, ())]
@@ -247,6 +252,7 @@ class BlockManager:
             assert victim is not None
             self.free(victim)
         self.prefix_cache.add(prefix)
+        self._evict_idle_pages(keep=prefix)
 
     def free(self, sequence: int) -> None:
         self._runner.free(sequence)
@@ -296,6 +302,19 @@ class BlockManager:
             if victim is None:
                 return
             self.free(victim)
+
+    def _evict_idle_pages(self, *, keep: CachedPrefix) -> None:
+        """Evicts the oldest prefixes while the cache holds more than `idle_pages`.
+
+        The newest stays whatever its size, and so do those that begin it, since a chat's next turn needs one of them.
+        """
+        idle_pages = self._capacity.idle_pages
+        if idle_pages is None or self._used_pages - self._active_pages <= idle_pages:
+            return
+        for sequence in self.prefix_cache.unrelated_to(keep):
+            self.free(sequence)
+            if self._used_pages - self._active_pages <= idle_pages:
+                return
 
     def _has_free_sequence(self) -> bool:
         return len(self._block_tables) < self._capacity.sequences

@@ -13,7 +13,8 @@ from tightfit import ops
 from tightfit.kv.paged_cache import KVUsage
 from tightfit.layers.interfaces import ForwardContext
 from tightfit.memory.layer_weights import StoredWeights
-from tightfit.memory.planner import MemoryPlan
+from tightfit.memory.loans import Loan, MemoryLoans
+from tightfit.memory.plan import MemoryPlan
 from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_store import WeightStore
 from tightfit.models.decoder import DecoderModel
@@ -48,6 +49,7 @@ class ModelRunner:
         self.max_logits = store.plan.chunk_tokens
         self.on_layer_done = on_layer_done
         self._replay = DecodeReplay(store.kv)
+        self._replay_weights_version = store.weights_version
         self._graphs = DecodeGraphCache(store) if store.can_replay_decode and store.backend.captures_graphs else None
 
     @classmethod
@@ -60,26 +62,30 @@ class ModelRunner:
         plan: MemoryPlan,
         device: ops.Device,
         on_layer_done: Callable[[int], None] = _ignore_progress,
+        loans: MemoryLoans | None = None,
+        debt: Loan | None = None,
     ) -> "ModelRunner":
         """Downloads the weights unless they are here or stay on the Hub, and reads those that stay resident."""
         shards = weight_map.formats.checkpoint.open_shards()
         process.return_freed_memory()
-        return cls(decoder, layers, WeightStore(weight_map, plan, shards, device), on_layer_done)
+        store = WeightStore(weight_map, plan, shards, device, loans=loans, debt=debt)
+        return cls(decoder, layers, store, on_layer_done)
 
     def submit(self, batch: Batch, layers: range | None = None) -> BatchResult:
         """Runs a batch through all of the runner's layers, or through `layers`. A sequence must keep to the same ones.
 
-        When the weights are resident, a decode step is captured as a graph, and later steps replay it without Python.
+        While the weights are resident, a decode step is captured as a graph, and later steps replay it without Python.
         """
         tokens = len(batch.decode)
         if not 0 < tokens <= self.chunk_tokens:
             raise ValueError(f"a batch must have from 1 to {self.chunk_tokens} tokens")
         layers = layers or self.layers
         try:
-            self.store.kv.reserve(batch.segments)
             with self.store.batch(tokens):
                 if self._replay.can_replay(batch):
-                    return self.finish(batch, self._replay_step(batch))
+                    self.store.make_room(tokens, segments=None)
+                    if self.store.weights_version == self._replay_weights_version:
+                        return self.finish(batch, self._replay_step(batch))
                 self._replay.invalidate()
 
                 context = self.begin(batch)
@@ -94,6 +100,7 @@ class ModelRunner:
                     forward()
                 if graph and DecodeReplay.can_capture(batch):
                     self._replay.store(batch, graph)
+                    self._replay_weights_version = self.store.weights_version
 
                 self._move_sequence_ends(batch, [-count for count in batch.tentative])
                 return self.finish(batch, context.hidden)
@@ -106,14 +113,14 @@ class ModelRunner:
 
         Quantization uses this to step through a model by half layers, and to wrap the weights in an observer.
         """
-        self.store.kv.reserve(batch.segments)
         with self.store.batch(len(batch.decode)):
             context = self.begin(batch)
             branch(context, self.store.blocks[0])
             return self.finish(batch, context.hidden)
 
     def begin(self, batch: Batch) -> ForwardContext:
-        """Embeds a batch, and finds its sequences' KV pages and recurrent states."""
+        """Makes room for a batch, embeds it, and finds its sequences' KV pages and recurrent states."""
+        self.store.make_room(len(batch.decode), batch.segments)
         return ForwardContext(
             self._embed(batch),
             self.store.kv.for_batch(batch.segments),

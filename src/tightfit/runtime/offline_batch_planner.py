@@ -8,7 +8,7 @@ from typing import Protocol
 from tightfit import ops
 from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.memory.gpu_planner import GpuPlanner, planner_for
-from tightfit.memory.planner import MemoryPlan
+from tightfit.memory.plan import MemoryPlan
 from tightfit.memory.weight_map import WeightMap
 from tightfit.models.decoder import DecoderModel
 from tightfit.runtime.batch import Runner

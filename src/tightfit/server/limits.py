@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from tightfit.engine import request_memory
 from tightfit.engine.grammar_slots import GRAMMAR_SLOT_BYTES
-from tightfit.engine.loan_pools import STANDING_BYTES
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import check_integer
-from tightfit.memory.planner import Workload
+from tightfit.memory.workload import Workload
 from tightfit.runtime.block_manager import MAX_CACHED_TOKENS
 from tightfit.sizes import KIB, MB
 
@@ -100,7 +99,7 @@ class ServerLimits:
         if self.ui:
             library_bytes += _CONSOLE_LIBRARY_BYTES
         fixed_bytes = planner.budget.declared_or_measured(library_bytes, imported_bytes)
-        fixed_bytes += connection_bytes(self.max_connections) + STANDING_BYTES
+        fixed_bytes += connection_bytes(self.max_connections) + request_memory.STANDING_BYTES
         fixed_bytes += min(MAX_CACHED_TOKENS, max_sequences * planner.max_context) * _BYTES_PER_CACHED_TOKEN
         if self.ui:
             fixed_bytes += _CONSOLE_WORKING_BYTES

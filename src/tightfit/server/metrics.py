@@ -109,7 +109,7 @@ class Metrics(Collector):
             "places": engine.queue_slots,
             "kv_used_bytes": stats.kv_bytes,
             "kv_kept_bytes": stats.prefix_cache_bytes,
-            "kv_capacity_bytes": engine.plan.kv_bytes,
+            "kv_capacity_bytes": engine.plan.max_kv_bytes,
             "memory_bytes": process.resident_bytes(),
             "memory_peak_bytes": process.peak_resident_bytes(),
             "memory_budget_bytes": engine.planner.budget.bytes,

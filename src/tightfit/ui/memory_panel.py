@@ -67,10 +67,17 @@ def _budget_segments(engine: AsyncEngine) -> list[BudgetSegment]:
     stats = engine.stats
     gpu = engine.planner.spec.device.gpu
     kv_used_bytes = stats.kv_bytes + stats.prefix_cache_bytes
+    # The KV cache grows into the spare memory, and then at the expense of experts and resident weights.
+    kv_bytes = plan.kv_bytes + plan.spare_bytes
+    state_bytes = plan.kv_bytes - plan.heap_bytes
+    kv_used_bytes = min(kv_used_bytes, plan.max_heap_bytes + state_bytes)
+    lent_bytes = max(0, kv_used_bytes - kv_bytes)
+    lent_slot_bytes = min(lent_bytes, plan.slots.bytes)
+    weight_bytes = plan.resident_bytes + plan.vector_bytes - (lent_bytes - lent_slot_bytes)
     segments = [
-        BudgetSegment("weights", "Resident weights", plan.resident_bytes + plan.vector_bytes),
-        BudgetSegment("experts", "Expert cache", plan.slots.bytes),
-        BudgetSegment("kv", "KV cache", min(plan.kv_bytes, plan.arena_bytes), used_bytes=kv_used_bytes),
+        BudgetSegment("weights", "Resident weights", weight_bytes),
+        BudgetSegment("experts", "Expert cache", plan.slots.bytes - lent_slot_bytes),
+        BudgetSegment("kv", "KV cache", min(kv_bytes + lent_bytes, plan.arena_bytes), used_bytes=kv_used_bytes),
         BudgetSegment("buffers", "Buffers", plan.buffer_bytes),
         BudgetSegment(
             "python", "Driver and reserves" if gpu else "Python and reserves", plan.peak_bytes - plan.arena_bytes

@@ -1,15 +1,21 @@
 """Decides many records at once, in offline batches.
 
-The records' prompts are packed into chunks without padding, and each layer's weights are read once for a chunk.
+The records' prompts are packed into chunks without padding, and each layer's weights are read once for a chunk. A
+record that is longer than the budget's largest batch goes through an engine, whose KV cache can spill.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import groupby
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from tightfit.engine.engine import Engine
+from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.task import HeadRows
 from tightfit.errors import TightfitError
+from tightfit.jobs.decide.engine_task import DecisionTask
 from tightfit.jobs.decide.interfaces import Decider, DecisionCase, Floats, PromptPath
 from tightfit.jobs.decide.questions import Decision, DecisionRecord
 from tightfit.ops import PAGE_TOKENS
@@ -21,7 +27,7 @@ Key = TypeVar("Key")
 Outcome = Decision | TightfitError
 
 _BASE_CHUNK_TOKENS = 1024
-_MAX_DEFAULT_CONTEXT = 16384
+_MAX_BATCH_TOKENS = 16384
 _MAX_WAITING_RECORDS = 256  # bad records add no tokens, so a long run of them would never fill a chunk
 
 
@@ -34,8 +40,12 @@ class BulkDecider(NamedTuple):
     available_bytes: int
     context: int
     """The most tokens in one prompt."""
+    batch_tokens: int
+    """The most tokens in a chunk."""
     chunk_tokens: int
     """The size that a chunk is filled to. A longer prompt gets a chunk to itself."""
+    engine_planner: MemoryPlanner | None
+    """For prompts that are longer than `batch_tokens`. A GPU has none, so its context is the largest batch."""
 
     @classmethod
     def plan(
@@ -45,29 +55,34 @@ class BulkDecider(NamedTuple):
         *,
         hidden_size: int,
         available_bytes: int,
-        min_context: int,
+        min_batch_tokens: int,
         max_context: int,
+        engine_planner: MemoryPlanner | None,
     ) -> "BulkDecider":
-        """Chooses the context and the chunk size. Chunks are no larger than it takes to hide the reading of weights."""
+        """Chooses the sizes of batches. Chunks are no larger than it takes to hide the reading of weights."""
         target_chunk_tokens = _BASE_CHUNK_TOKENS
-        if not planner.is_resident(available_bytes, min_context):
+        if not planner.is_resident(available_bytes, min_batch_tokens):
             target_chunk_tokens *= 2 * max(1, planner.sparsity // 4)
-        largest_useful = max(min_context, target_chunk_tokens, min(max_context, _MAX_DEFAULT_CONTEXT))
-        batch_tokens = planner.max_batch_size(available_bytes, range(min_context, largest_useful + 1, PAGE_TOKENS))
+        largest_useful = max(min_batch_tokens, target_chunk_tokens, min(max_context, _MAX_BATCH_TOKENS))
+        batch_tokens = planner.max_batch_size(available_bytes, range(min_batch_tokens, largest_useful + 1, PAGE_TOKENS))
         return cls(
             decider=decider,
             planner=planner,
             hidden_size=hidden_size,
             available_bytes=available_bytes,
-            context=min(batch_tokens, max_context),
+            context=max_context if engine_planner else min(batch_tokens, max_context),
+            batch_tokens=batch_tokens,
             chunk_tokens=min(batch_tokens, target_chunk_tokens),
+            engine_planner=engine_planner,
         )
 
     def with_context(self, tokens: int) -> "BulkDecider":
         """Returns a copy with a context of `tokens`, or this one unchanged if that does not fit in memory."""
+        if self.engine_planner:
+            return self._replace(context=min(tokens, self.context))
         if self.planner.minimum(tokens) > self.available_bytes:
             return self
-        return self._replace(context=tokens)
+        return self._replace(context=tokens, batch_tokens=max(tokens, self.chunk_tokens))
 
     def run(
         self, records: Iterable[tuple[Key, DecisionRecord | TightfitError]], cost_of: Callable[[Key], int] = lambda _: 1
@@ -77,18 +92,42 @@ class BulkDecider(NamedTuple):
         An error in place of a record passes through as its outcome. `cost_of` says how many ordinary records' worth
         of memory a record holds while it waits for its chunk.
         """
-        with self.planner.load_runner(self.available_bytes, max(self.context, self.chunk_tokens)) as runner:
-            batches = ((chunk, chunk.batch()) for chunk in self._pack(records, cost_of))
+        cases = ((key, self._case_or_error(record)) for key, record in records)
+        for is_long, group in groupby(cases, key=lambda keyed: self._is_long(keyed[1])):
+            if is_long:
+                yield from self._run_long(group)
+            else:
+                yield from self._run_packed(group, cost_of)
+
+    def _is_long(self, case: DecisionCase | TightfitError) -> bool:
+        return not isinstance(case, TightfitError) and any(path.tokens > self.batch_tokens for path in case.paths)
+
+    def _run_long(
+        self, cases: Iterable[tuple[Key, DecisionCase | TightfitError]]
+    ) -> Iterator[list[tuple[Key, Outcome]]]:
+        """Decides records one at a time, each in as many batches as it takes."""
+        assert self.engine_planner
+        with closing(Engine(self.engine_planner, self.engine_planner.plan())) as engine:
+            for key, case in cases:
+                assert not isinstance(case, TightfitError)
+                task = DecisionTask(case, hidden_size=self.hidden_size)
+                engine.run(task)
+                yield [(key, task.decision)]
+
+    def _run_packed(
+        self, cases: Iterable[tuple[Key, DecisionCase | TightfitError]], cost_of: Callable[[Key], int]
+    ) -> Iterator[list[tuple[Key, Outcome]]]:
+        with self.planner.load_runner(self.available_bytes, self.batch_tokens) as runner:
+            batches = ((chunk, chunk.batch()) for chunk in self._pack(cases, cost_of))
             for chunk, _ in run_pipelined(runner, batches):
                 yield chunk.outcomes(runner.head_rows)
 
     def _pack(
-        self, records: Iterable[tuple[Key, DecisionRecord | TightfitError]], cost_of: Callable[[Key], int]
+        self, cases: Iterable[tuple[Key, DecisionCase | TightfitError]], cost_of: Callable[[Key], int]
     ) -> Iterator["_PromptChunk[Key]"]:
         """Packs the records' prompts into chunks. One record's prompts may span several chunks."""
         chunk = _PromptChunk[Key](self.hidden_size)
-        for key, record in records:
-            case = self._case_or_error(record)
+        for key, case in cases:
             if not isinstance(case, TightfitError):
                 for path_index, path in enumerate(case.paths):
                     if chunk.token_ids and len(chunk.token_ids) + chunk.new_tokens(path) > self.chunk_tokens:

@@ -5,6 +5,7 @@ from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import CheckpointError
 from tightfit.jobs.decide.interfaces import Decider
 from tightfit.jobs.decide.label_decider import LabelDecider
+from tightfit.memory.workload import Reserve
 from tightfit.models.registry import non_generative_architecture
 from tightfit.runtime.model_loader import ModelSpec
 
@@ -38,6 +39,6 @@ def reserve_for_decision_head(planner: MemoryPlanner) -> MemoryPlanner:
         return planner
     decider = choose_decider(planner.spec, planner.prompts)
     final_state_bytes = 4 * planner.spec.decoder.hidden_size
-    return planner.with_reserve(
-        decider.fixed_bytes, per_context_token=decider.bytes_per_token, per_cached_token=final_state_bytes
+    return planner.with_task_reserve(
+        Reserve(decider.fixed_bytes, per_context_token=decider.bytes_per_token, per_cached_token=final_state_bytes)
     )

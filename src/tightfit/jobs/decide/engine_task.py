@@ -43,6 +43,11 @@ class DecisionTask(Task):
         tree_tokens = {id(piece): len(piece) for path in paths for piece in path.pieces}
         return sum(tree_tokens.values()) + min(len(paths), _MAX_REQUESTS) * max(path.tokens for path in paths)
 
+    @property
+    def loan_bytes(self) -> int:
+        state_bytes = sum(request.states_out.nbytes for request in self.requests if request.states_out is not None)
+        return state_bytes + self._case.working_bytes
+
     def token_counts(self) -> dict[str, int]:
         return {"prompt_tokens": self.decision.input_tokens} if self.is_delivered else {}
 

@@ -38,6 +38,10 @@ class DecisionCase(Protocol):
     @property
     def paths(self) -> Sequence[PromptPath]: ...
 
+    @property
+    def working_bytes(self) -> int:
+        """The memory that `add_states` needs while it runs."""
+
     def add_states(self, path_index: int, states: Floats, head_rows: HeadRows) -> None:
         """Consumes one path's final hidden states [tokens, hidden_size], and keeps no reference to them.
 

@@ -154,6 +154,8 @@ class LabelDecider:
 class _LabelCase:
     """The `DecisionCase` of a `LabelDecider`. It collects the labels' logits at the end of each path."""
 
+    working_bytes = 0
+
     def __init__(self, decider: LabelDecider, questions: Sequence[Question], *, trunk_tokens: int) -> None:
         self.paths: list[PromptPath] = []
         self._decider = decider

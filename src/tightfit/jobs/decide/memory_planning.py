@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import BudgetError
 from tightfit.jobs.decide.bulk_decider import BulkDecider
-from tightfit.jobs.decide.decider_factory import choose_decider
+from tightfit.jobs.decide.decider_factory import choose_decider, reserve_for_decision_head
 from tightfit.jobs.decide.interfaces import Decider
 from tightfit.jobs.decide.job import DecidingModel
+from tightfit.memory.workload import Workload
 from tightfit.sizes import MB, round_up
+from tightfit.text.windowed_encoding import WINDOW_BYTES
 
-_MIN_RECORD_TOKENS = 512
+_MIN_BATCH_TOKENS = 512
 _LEFT_BEHIND_BYTES = 16 * MB  # what a model leaves in memory after its run, such as thread buffers and connections
 
 
@@ -22,7 +24,7 @@ def plan_in_turn(planners: Sequence[MemoryPlanner], *, reserved: int) -> list[De
     """
     deciders = [choose_decider(planner.spec, planner.prompts) for planner in planners]
     overheads = [_overhead(planner, decider) for planner, decider in zip(planners, deciders, strict=True)]
-    overhead = reserved + max(overheads)  # the later planner measured both models
+    overhead = reserved + WINDOW_BYTES + max(overheads)  # the later planner measured both models
     overhead += sum(_LEFT_BEHIND_BYTES + decider.fixed_bytes for decider in deciders[:-1])
 
     models = []
@@ -46,16 +48,30 @@ def _plan_bulk(planner: MemoryPlanner, decider: Decider, *, overhead: int) -> Bu
     hidden_size = planner.spec.decoder.hidden_size
     decider_floats_per_token = math.ceil(decider.bytes_per_token / 4)
     offline_planner = planner.offline_planner(floats_per_token=hidden_size + decider_floats_per_token)
-    min_tokens = planner.asked_context or min(planner.max_context, _MIN_RECORD_TOKENS)
-    minimum = round_up(max(overhead + offline_planner.minimum(min_tokens), planner.opening_peak), MB)
+    min_tokens = min(planner.max_context, _MIN_BATCH_TOKENS)
+    engine_planner = None
+    engine_minimum = 0
+    if planner.spec.device.gpu:
+        min_tokens = planner.asked_context or min_tokens
+    else:
+        engine_planner = reserve_for_decision_head(planner.with_workload(Workload(reserves_own_text=True)))
+        engine_planner = engine_planner.with_reserve(overhead - _overhead(planner, decider))
+        if planner.max_context > min_tokens:
+            engine_minimum = engine_planner.minimum(planner.max_context)
+
+    minimum = round_up(max(overhead + offline_planner.minimum(min_tokens), engine_minimum, planner.opening_peak), MB)
     if planner.budget.bytes < minimum:
-        remedy = f"That is for records of up to {min_tokens:,} tokens, which --context sets."
+        remedy = ""
+        if not engine_planner or planner.spec.has_decision_head:
+            tokens = planner.max_context if engine_planner else min_tokens
+            remedy = f"That is for records of up to {tokens:,} tokens, which --context sets."
         raise planner.budget.too_small_error(minimum, remedy)
     return BulkDecider.plan(
         decider,
         offline_planner,
         hidden_size=hidden_size,
         available_bytes=planner.budget.bytes - overhead,
-        min_context=min_tokens,
+        min_batch_tokens=min_tokens,
         max_context=planner.max_context,
+        engine_planner=engine_planner,
     )

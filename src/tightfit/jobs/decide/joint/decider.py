@@ -28,13 +28,18 @@ class JointHeadDecider:
         self._encoder = RecordEncoder(prompts, JointPromptText.read(checkpoint))
 
     def build_case(self, record: DecisionRecord, context: int) -> DecisionCase:
-        return _JointHeadCase(self._head_file, record.questions, self._encoder.encode(record, context))
+        encoded = self._encoder.encode(record, context)
+        working_bytes = self.fixed_bytes + len(encoded.ids) * self.bytes_per_token
+        return _JointHeadCase(self._head_file, record.questions, encoded, working_bytes=working_bytes)
 
 
 class _JointHeadCase:
     """The `DecisionCase` of a `JointHeadDecider`. It has one prompt, and needs the states of all its tokens."""
 
-    def __init__(self, head_file: JointHeadFile, questions: Sequence[Question], encoded: EncodedRecord) -> None:
+    def __init__(
+        self, head_file: JointHeadFile, questions: Sequence[Question], encoded: EncodedRecord, *, working_bytes: int
+    ) -> None:
+        self.working_bytes = working_bytes
         self.paths = [PromptPath((encoded.ids,), output_tokens=len(encoded.ids))]
         self._head_file = head_file
         self._questions = questions

@@ -1,0 +1,69 @@
+"""The hole: the part of an arena that is given back to the system, to pay for memory that is in use outside it."""
+
+from collections.abc import Callable
+
+from tightfit.memory.loans import Loan, MemoryLoans
+from tightfit.platform import process
+from tightfit.platform.arena import Arena, Region
+from tightfit.sizes import KIB, MIB, round_up
+
+_HUGE_PAGE_BYTES = 2 * MIB
+_STEP_BYTES = 256 * KIB  # the hole pays for loans in steps of this size, so that it seldom moves
+
+# It keeps this much ahead of the loans, so that a small one need not wait for a batch to end.
+_MAX_ADVANCE_BYTES = MIB
+_ADVANCE_DIVISOR = 64  # of what is loanable
+
+
+class ArenaHole:
+    """Keeps the arena between the scratch and the lowest weight away from the process. Use it only between batches."""
+
+    def __init__(
+        self,
+        arena: Arena,
+        loans: MemoryLoans,
+        *,
+        loanable_bytes: int,
+        weights_start: int,
+        lend: Callable[[int], None],
+        debt: Loan | None,
+    ) -> None:
+        """`weights_start` is the lowest address of a weight, and `lend` makes the weights give up all below an address.
+
+        A draft model has a `debt` to its target, which pays for all that it uses below its weights.
+        """
+        self._arena = arena
+        self._loans = loans
+        self._loanable_bytes = loanable_bytes
+        self._weights_start = weights_start
+        self._lend = lend
+        self._debt = debt
+        self._placed_for: tuple[int, int, int] | None = None
+        self._untrimmed_bytes = 0
+        """The most that it has paid for since freed memory was last returned to the system."""
+
+    def place(self, start: int, bookkeeping_bytes: int) -> None:
+        """Frees the arena below `start` for use, and pays above that for the loans and for `bookkeeping_bytes`."""
+        if self._placed_for == (start, bookkeeping_bytes, self._loan_bytes()):
+            return
+        self._placed_for = None
+        self._loans.set_covered(0)
+        loan_bytes = self._loan_bytes()
+        size = loan_bytes + bookkeeping_bytes
+        if size <= self._untrimmed_bytes - _STEP_BYTES:  # what was freed must be gone before the arena takes its place
+            process.return_freed_memory()
+            self._untrimmed_bytes = 0
+        self._untrimmed_bytes = max(self._untrimmed_bytes, size)
+
+        self._lend(start + size)
+        end = max(start + size, self._weights_start)
+        hole = Region(min(round_up(start, _HUGE_PAGE_BYTES), end - size), end)
+        self._arena.move_hole(hole)
+        if self._debt:
+            self._debt.resize(hole.start + bookkeeping_bytes)
+        self._loans.set_covered(hole.size - bookkeeping_bytes)
+        self._placed_for = (start, bookkeeping_bytes, loan_bytes)
+
+    def _loan_bytes(self) -> int:
+        advance_bytes = min(_MAX_ADVANCE_BYTES, self._loanable_bytes // _ADVANCE_DIVISOR)
+        return min(self._loanable_bytes, round_up(self._loans.borrowed_bytes + advance_bytes, _STEP_BYTES))
