@@ -85,8 +85,13 @@ class WeightPlanner:
 
     def minimum(self, base: MemoryPlan) -> int:
         """Returns the smallest budget for a base plan: that, a ring for the dense weights, and one for any experts."""
-        rings = 2 if self._weight_map.experts else 1
-        return base.peak_bytes + rings * self._min_ring_bytes
+        all_slots = self._weight_map.all_slots
+        if not all_slots.count:
+            return base.peak_bytes + self._min_ring_bytes
+        # Experts fill whatever is lendable, but the objects that describe their slots cannot be lent.
+        lendable_bytes = base.heap_bytes + base.spare_bytes + 2 * self._min_ring_bytes if base.is_elastic else 0
+        slots = min(all_slots.count, -(-lendable_bytes // all_slots.classes[0].slot_bytes))
+        return base.peak_bytes + 2 * self._min_ring_bytes + round_up(slots * BYTES_PER_SLOT, ALIGNMENT)
 
     def scratch_bytes(self, tokens: int) -> int:
         return round_up(self._weight_map.scratch_bytes(tokens), ALIGNMENT)

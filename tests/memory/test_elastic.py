@@ -1,0 +1,240 @@
+"""Memory follows the work: the KV cache and loans take it from the weights, give it back, and change no answer."""
+
+import json
+import re
+import threading
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from call_counting import counting
+from commands import forked
+from commands import tightfit as measured
+from serving import serving, smallest_budget
+
+import tightfit
+from tightfit.engine.plan_report import build_plan_report
+from tightfit.memory.loans import MemoryLoans
+from tightfit.memory.planner import ArenaPlanner
+from tightfit.memory.workload import Reserve, Workload
+from tightfit.platform.arena import Arena, Region
+from tightfit.runtime.batch import Batch, Segment
+from tightfit.runtime.decode_replay import DecodeReplay
+from tightfit.sizes import MB, MIB
+
+LONG_CONTEXT = 8192
+IDS = tiny.ids(2048)
+
+
+def resident_bytes(arena):
+    """Returns how much of an arena the process has, from the kernel's own table of its pages."""
+    with Path("/proc/self/pagemap").open("rb") as file:
+        file.seek(arena.bytes.ctypes.data // 4096 * 8)
+        entries = np.frombuffer(file.read(len(arena.bytes) // 4096 * 8), np.uint64)
+    return 4096 * int(np.count_nonzero(entries >> np.uint64(63)))
+
+
+def snug_plan(planner, *, context=2048, loanable=0):
+    """Returns about the smallest plan that holds all the weights during a short chat."""
+    weight_map = planner.spec.weight_map
+    arena_planner = ArenaPlanner(weight_map, planner.kv, 0, 0, workload=Workload(loanable=Reserve(loanable)))
+    minimum = arena_planner.minimum(context)
+    plans = (arena_planner.plan(budget, context) for budget in range(minimum, minimum + 20 * MB, 100_000))
+    return next(plan for plan in plans if plan.is_resident(weight_map) and (weight_map.tied or plan.embedding_bytes))
+
+
+def answer(runner, prompt_tokens, sampled=6):
+    """Returns the logits of some sampled tokens after a prompt, and the bytes that the last of them read."""
+    for start in range(0, prompt_tokens, runner.chunk_tokens):
+        ids = IDS[start : min(prompt_tokens, start + runner.chunk_tokens)]
+        runner.submit(Batch([Segment(0, start, len(ids))], [False] * len(ids), ids))
+    logits = []
+    for position in range(prompt_tokens, prompt_tokens + sampled):
+        read_before = runner.io_counters().bytes_read
+        logits.append(runner.submit(Batch([Segment(0, position, 1)], [True], [IDS[position]], logits_for=[0])).logits)
+    runner.free(0)
+    return np.concatenate(logits).tobytes(), runner.io_counters().bytes_read - read_before
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_a_long_sequence_displaces_weights_which_then_come_back(family, tmp_path, monkeypatch):
+    planner = tiny.planner(tiny.save(tmp_path, family, num_hidden_layers=16, num_key_value_heads=4))
+    with closing(planner.load_runner(planner.plan(1024))) as ample:
+        short, _ = answer(ample, 20)
+        long, _ = answer(ample, 600)
+    replays = counting(monkeypatch, DecodeReplay, "replay")
+    with closing(planner.load_runner(snug_plan(planner, context=1024))) as runner:
+        assert answer(runner, 20) == (short, 0)
+        assert len(replays) == 5
+        logits, read_bytes = answer(runner, 600)
+        assert logits == long and read_bytes > 0
+        assert len(replays) == 5
+        assert answer(runner, 20) == (short, 0)
+        assert len(replays) == 10
+
+
+def test_a_hole_stays_empty_beside_huge_pages():
+    arena = Arena(16 * MIB)
+    arena.bytes[:] = 1
+    hole = Region(3 * MIB + 4096, 8 * MIB - 8192)
+    arena.move_hole(hole)
+    arena.bytes[: hole.start] = 2
+    arena.bytes[hole.end :] = 2
+    assert resident_bytes(arena) == 16 * MIB - hole.size
+    arena.release()
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("wide"), "llama", hidden_size=256, intermediate_size=2048)
+
+
+@pytest.mark.threads
+def test_a_loan_from_another_thread_leaves_the_process_at_once(wide):
+    planner = tiny.planner(wide)
+    plan = snug_plan(planner, loanable=6 * MB)
+    loans = MemoryLoans(plan.loanable_bytes)
+    with closing(planner.load_runner(plan, loans)) as runner:
+        expected, _ = answer(runner, 20)
+        arena = runner.store._host_arena
+        assert resident_bytes(arena) > plan.arena_bytes - 5 * MB
+        excesses = []
+
+        def borrow_repeatedly():
+            for size in (6 * MB, MB, 5 * MB) * 5:
+                with loans.borrow(size):
+                    excesses.append(resident_bytes(arena) + size - plan.arena_bytes)
+
+        borrower = threading.Thread(target=borrow_repeatedly)
+        borrower.start()
+        while borrower.is_alive():
+            assert answer(runner, 20)[0] == expected
+        assert len(excesses) == 15 and max(excesses) <= 8192
+
+        with loans.borrow(6 * MB):
+            logits, read_bytes = answer(runner, 20)
+        assert logits == expected and read_bytes > 0
+        assert answer(runner, 20) == (expected, 0)
+
+
+def test_a_loan_that_is_out_before_loading_is_honoured(wide):
+    planner = tiny.planner(wide)
+    plan = snug_plan(planner, loanable=6 * MB)
+    loans = MemoryLoans(plan.loanable_bytes)
+    with loans.borrow(6 * MB), closing(planner.load_runner(plan, loans)) as runner:
+        answer(runner, 100)
+        assert resident_bytes(runner.store._host_arena) <= plan.arena_bytes - 6 * MB + 8192
+        with pytest.raises(ValueError, match="more than the 6,000,000 that were reserved"):
+            loans.borrow(6 * MB + 1)
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen3_5_moe", "gemma3_text"])
+@pytest.mark.parametrize("serving", [False, True])
+def test_every_plan_keeps_its_budget_and_what_it_guarantees(family, serving, checkpoints):
+    planner = tiny.planner(checkpoints(family))
+    workload = Workload(serving=serving, loanable=Reserve(300_000, per_context_token=100))
+    arena_planner = ArenaPlanner(planner.spec.weight_map, planner.kv, 0, 0, workload=workload)
+    for surplus in (0, *np.geomspace(10**4, 10**8, 25).astype(int).tolist()):
+        budget = arena_planner.minimum(LONG_CONTEXT) + surplus
+        plan = arena_planner.plan(budget, LONG_CONTEXT)
+        assert plan.peak_bytes <= budget and plan.chunk_tokens >= 64 and plan.max_heap_bytes >= plan.kv.min_bytes
+        if not plan.is_resident(planner.spec.weight_map):
+            assert plan.peak_bytes > budget - 4096
+
+
+def test_plan_says_from_which_length_weights_stream_and_the_cache_spills(wide, monkeypatch):
+    planner = tiny.planner(wide)
+    plan = snug_plan(planner, context=32768)
+    monkeypatch.setattr(planner, "plan", lambda context: plan)
+    report = build_plan_report(planner)
+    assert not report.read_bytes_per_token and 256 < report.streams_from_tokens < report.spills_from_tokens
+    assert plan.sequence_bytes(report.spills_from_tokens - 1) <= plan.max_heap_bytes < plan.sequence_bytes(32768)
+    ample = build_plan_report(tiny.planner(wide))
+    assert (ample.streams_from_tokens, ample.spills_from_tokens, ample.kv_spilled_bytes) == (None, None, 0)
+
+
+def test_old_prefixes_make_way_for_weights_but_the_last_stays(checkpoints):
+    planner = tiny.planner(checkpoints("llama"))
+    with tiny.model_with(planner, replace(planner.plan(), idle_pages=3)) as model:
+
+        def cached_tokens(letter, length):
+            return model.chat([{"role": "user", "content": letter * length}], max_tokens=1).stats.cached_tokens
+
+        assert [cached_tokens("a", 300), cached_tokens("a", 310) >= 300] == [0, True]
+        assert cached_tokens("b", 70) < 64 and cached_tokens("c", 20) < 20
+        assert cached_tokens("b", 70) >= 70
+        assert cached_tokens("a", 300) < 64
+
+
+@pytest.fixture(scope="module")
+def long_model(tmp_path_factory):
+    """A model whose KV cache, of 6 MB for a full context, is far more than its smallest budget can hold."""
+    settings = {"hidden_size": 64, "head_dim": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
+    return tiny.save(tmp_path_factory.mktemp("long"), "llama", **settings, max_position_embeddings=LONG_CONTEXT)
+
+
+def test_the_context_is_the_models_own_at_every_budget(long_model):
+    minimum = tiny.planner(long_model).minimum(LONG_CONTEXT)
+    with tightfit.load(long_model, memory=minimum) as model:
+        assert model.context == LONG_CONTEXT and model._engine.plan.max_heap_bytes < 2 * MB
+
+
+def named_minimum(*arguments):
+    return int(re.search(r"--memory (\d+)MB", measured(*arguments, "--memory", 1).refusal)[1]) * MB
+
+
+LONG_TEXT = tiny.LICENCE.read_text()[:6000]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prompt", "tokens"), [("hi", 700), (LONG_TEXT, 100)], ids=["short", "long"])
+def test_run_gives_the_same_answer_at_the_smallest_budget(long_model, prompt, tokens):
+    arguments = "run", long_model, prompt, "--max-tokens", tokens, "--ignore-eos", "--seed", 0, "--json"
+    minimum = named_minimum(*arguments)
+    smallest = measured(*arguments, "--memory", minimum)
+    assert smallest.peak <= minimum
+    assert len(smallest.json["token_ids"]) == tokens
+    assert smallest.json["token_ids"] == forked(*arguments, "--memory", "1GB").json["token_ids"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_serve_gives_the_same_answer_at_the_smallest_budget(long_model):
+    with tightfit.load(long_model, memory="1GB") as model:
+        expected = model.generate(LONG_TEXT, max_tokens=100, seed=0, ignore_eos=True).text
+    minimum = smallest_budget(long_model)
+    with serving(long_model, "--memory", minimum) as server:
+        found = server.complete(LONG_TEXT, max_tokens=100, seed=0, extra_body={"ignore_eos": True})
+        assert found.usage.prompt_tokens >= 6000 and found.choices[0].text == expected
+        assert server.peak() <= minimum
+
+
+@pytest.mark.slow
+def test_decide_gives_the_same_rows_at_the_smallest_budget(long_model, tmp_path):
+    questions = {name: {"type": "noul", "instructions": f"Is it {name}?"} for name in ("long", "free")}
+    records = tmp_path / "records.jsonl"
+    states = ["Short.", LONG_TEXT, "Short again."]
+    records.write_text("\n".join(json.dumps({"state": state, "questions": questions}) for state in states))
+    arguments = "decide", long_model, records, "--logits", "--out"
+    minimum = named_minimum(*arguments, tmp_path / "smallest.jsonl")
+    smallest = measured(*arguments, tmp_path / "smallest.jsonl", "--memory", minimum)
+    assert smallest.status == 0 and smallest.peak <= minimum, smallest.err
+    assert forked(*arguments, tmp_path / "ample.jsonl", "--memory", "1GB").status == 0
+    assert (tmp_path / "smallest.jsonl").read_text() == (tmp_path / "ample.jsonl").read_text()
+
+
+def test_a_draft_models_cache_grows_on_a_loan_and_spills(long_model):
+    options = {"max_tokens": 12, "seed": 0, "ignore_eos": True}
+    with tightfit.load(long_model) as model:
+        expected = model.generate(IDS, **options).token_ids
+    planner = tiny.planner(long_model, draft=long_model)
+    planner.budget.bytes = planner.minimum(LONG_CONTEXT)
+    plan = planner.plan()
+    assert plan.draft_loan_bytes < plan.sequence_bytes(len(IDS))
+    with tiny.model_with(planner, plan) as model:
+        completion = model.generate(IDS, **options)
+        assert completion.token_ids == expected and completion.stats.accepted_tokens
+        assert model._engine.loans.borrowed_bytes > plan.draft_loan_bytes // 2
