@@ -75,7 +75,7 @@ class EngineConfig:
         MEMORY, "text", "SIZE", "The most memory to use, such as 600MB or 2GiB.  [default: 80% of what is available]"
     )
     context: int | None = _option(
-        MEMORY, "integer", "TOKENS", "The most tokens in a prompt and its answer.  [default: chosen from the budget]"
+        MEMORY, "integer", "TOKENS", "The most tokens in a prompt and its answer.  [default: the model's limit]"
     )
     disk: int | str | None = _option(
         MEMORY, "text", "SIZE", "Fetch only what is used of a Hub model, into a disk cache of at most this size."

@@ -50,7 +50,8 @@ class ModelRunner:
         self.on_layer_done = on_layer_done
         self._replay = DecodeReplay(store.kv)
         self._replay_weights_version = store.weights_version
-        self._graphs = DecodeGraphCache(store) if store.can_replay_decode and store.backend.captures_graphs else None
+        keeps_weights = store.can_replay_decode and not store.plan.lending_ring_bytes
+        self._graphs = DecodeGraphCache(store) if keeps_weights and store.backend.captures_graphs else None
 
     @classmethod
     def load(
