@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import numpy as np
 import packers
@@ -95,6 +96,17 @@ def test_neither_budget_changes_the_answer(family, format, checkpoints, monkeypa
                 np.testing.assert_allclose(found, expected, rtol=0, atol=0 if CUDA else 5e-3)
             tiers.add((bool(plan.host.dense_bytes or plan.host.slots.count), not loads))
     assert {(False, False), (True, True)} <= tiers  # with room on the host, nothing is read twice
+
+
+def test_both_tiers_cache_experts_of_different_sizes(tmp_path):
+    folder = tiny.save(tmp_path, "mixtral", hidden_size=128, intermediate_size=256)
+    tiny.cast_experts(folder, layer=1, dtype=torch.float32)
+    ample, ids = on_gpu(folder), TOKENS[:20]
+    plan = ample.plan(64)
+    host = plan.host._replace(slots=plan.slots.scaled(9, min_largest=1))
+    with closing(ample.load_runner(replace(plan, slots=plan.slots.scaled(5, min_largest=2), host=host))) as stage:
+        found = logits(stage, ids, 12)
+    np.testing.assert_allclose(found, logits_of(ample, ids, 12), rtol=0, atol=0 if CUDA else 5e-3)
 
 
 def test_a_failed_read_leaves_the_tiers_sound(checkpoints, monkeypatch):
