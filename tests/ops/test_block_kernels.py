@@ -4,6 +4,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+from gguf_files import decode_blocks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import FLOATS, MACHINES, each_isa, matmul, seeds
@@ -19,11 +20,6 @@ LARGE_CODES = {"iq4_nl", "iq4_xs", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs"}
 each_type = pytest.mark.parametrize("type", TYPES)
 
 
-def decoded_by_gguf(blocks, type):
-    with np.errstate(all="ignore"):
-        return gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[type.upper()])
-
-
 class RandomMatrix:
     """A random matrix at an odd address, with the values that it stands for."""
 
@@ -33,7 +29,7 @@ class RandomMatrix:
         self.options = {}
         if type in BLOCK_TYPES:
             self.tables = {"data": self.finite_blocks(rng, rows * blocks, block_bytes).reshape(rows, -1)}
-            self.values = decoded_by_gguf(self.tables["data"], type)
+            self.values = decode_blocks(type, self.tables["data"])
         elif type in MLX_TYPES:
             self.draw_mlx(rng, rows, groups=blocks)
         else:
@@ -46,7 +42,7 @@ class RandomMatrix:
         redraw = np.ones(count, bool)
         while redraw.any():
             blocks[redraw] = rng.integers(0, 256, (redraw.sum(), block_bytes), np.uint8)
-            redraw[redraw] = ~(np.abs(decoded_by_gguf(blocks[redraw], self.type)) < 1e20).all(axis=1)
+            redraw[redraw] = ~(np.abs(decode_blocks(self.type, blocks[redraw])) < 1e20).all(axis=1)
         return blocks
 
     def draw_mlx(self, rng, rows, groups):

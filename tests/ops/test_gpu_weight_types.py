@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 from call_counting import counting
-from gguf_files import Blocks, write_gguf
+from gguf_files import Blocks, decode_blocks, write_gguf
 from gpu_models import CUDA, DEVICE, logits, on_gpu, peak_bytes
 
 from tightfit import ops
@@ -69,7 +69,7 @@ def test_any_bytes_decode_exactly_as_in_the_gguf_package(type, rig):
         data = rig.random.integers(0, 256, (rows, blocks * block.bytes), np.uint8)
         (slice,) = rig.pack((rows, blocks * block.weights, {"data": (type, data)}))
         order = rig.random.permutation(rows).tolist()
-        np.testing.assert_array_equal(embedding_rows(rig, slice, order), cases.decode_blocks(type, data)[order])
+        np.testing.assert_array_equal(embedding_rows(rig, slice, order), decode_blocks(type, data)[order])
 
 
 @pytest.mark.parametrize("type", BLOCK_LOADERS)
@@ -111,7 +111,7 @@ def test_a_recorded_step_replays_every_type(rig):
     graph = rig.backend.capture(lambda: outs.append(ops.linear(x, 2 * len(data), [[slices]])), pages=1)
     x.array.mul_(-2)
     graph(0)
-    matrix = np.vstack([cases.decode_blocks(*each) for each in sorted(data.items())])
+    matrix = np.vstack([decode_blocks(*each) for each in sorted(data.items())])
     assert_same_product(ops.export(outs[0]), ops.export(x) @ matrix.T, [True])
 
 
@@ -119,7 +119,7 @@ def test_a_recorded_step_replays_every_type(rig):
 def test_latent_attention_multiplies_by_each_heads_blocks(transposed, rig):
     data = cases.random_blocks(rig.random, "q5_1", 3 * 8, 64)
     (slice,) = rig.pack((3 * 8, 64, {"data": ("q5_1", data)}))
-    matrices = cases.decode_blocks("q5_1", data).reshape(3, 8, 64)[:, 2:7]
+    matrices = decode_blocks("q5_1", data).reshape(3, 8, 64)[:, 2:7]
     if not transposed:
         matrices = matrices.transpose(0, 2, 1)
     _, inputs, outputs = matrices.shape
@@ -161,7 +161,7 @@ def test_a_global_scale_multiplies_blocks(type, rig):
     data = cases.random_blocks(rig.random, type, 3, 64)
     slices = rig.pack((3, 64, {"data": (type, data), "global_scale": ("f32", np.float32([0.37]))}))
     x = rig.normal([True], 64)
-    expected = 0.37 * ops.export(x) @ cases.decode_blocks(type, data).T
+    expected = 0.37 * ops.export(x) @ decode_blocks(type, data).T
     assert_same_product(ops.export(ops.linear(x, 3, [[slices]])), expected, [True])
 
 
@@ -195,7 +195,7 @@ def write_moe(folder, width, types):
         type = types[name.removeprefix("blk.0.")]
         data = cases.random_blocks(random, type, np.prod(rows), columns).reshape(*rows, -1)
         quantized[f"{name}.weight"] = Blocks(type.upper(), data)
-        decoded[f"{name}.weight"] = cases.decode_blocks(type, data)
+        decoded[f"{name}.weight"] = decode_blocks(type, data)
 
     keys = {"block_count": 1, "context_length": 64, "embedding_length": width, "feed_forward_length": width}
     keys |= {"attention.head_count": 1, "attention.key_length": 32, "attention.layer_norm_rms_epsilon": 1e-5}

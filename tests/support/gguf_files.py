@@ -14,6 +14,12 @@ class Blocks(NamedTuple):
     data: np.ndarray
 
 
+def decode_blocks(type, data):
+    """Returns the floats that the `gguf` package makes of blocks. Random ones may hold infinities and NaNs."""
+    with np.errstate(all="ignore"):
+        return gguf.quants.dequantize(data, gguf.GGMLQuantizationType[type.upper()])
+
+
 def quantized(values, type_name):
     """Encodes floats in a type for which the `gguf` package has an encoder, such as BF16, Q8_0 or Q4_0."""
     data = gguf.quants.quantize(np.asarray(values, np.float32), gguf.GGMLQuantizationType[type_name])

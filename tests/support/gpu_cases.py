@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import gguf
 import numpy as np
+from gguf_files import decode_blocks
 
 from tightfit import ops
 from tightfit.checkpoint.checkpoint import Checkpoint
@@ -113,11 +113,6 @@ def product(rig, format, rows=72, columns=640, piece_rows=40, decode=(False, Tru
     with stored(format, m=(rows, columns)) as (folder, values):
         out = ops.linear(x, rows, [[rig.slices(folder, "m", rows, columns, piece_rows)]])
     return ops.export(out), ops.export(x) @ values["m"][0].T + values["m"][1]
-
-
-def decode_blocks(type, data):
-    with np.errstate(all="ignore"):
-        return gguf.quants.dequantize(data, gguf.GGMLQuantizationType[type.upper()])
 
 
 def random_blocks(random, type, rows, columns):
