@@ -164,6 +164,51 @@ def test_only_gemma3_27b_scales_its_scores_by_the_hidden_size(layers, scalar, tm
     assert opened(tmp_path, "gemma3", keys).config.values["query_pre_attn_scalar"] == scalar
 
 
+@pytest.mark.parametrize(
+    ("architecture", "stated", "truncate"),
+    [("gpt-oss", None, False), ("gptoss", None, False), ("gpt-oss", True, True), ("qwen3", None, True)],
+)
+def test_only_gpt_oss_has_an_untruncated_ramp_where_the_file_does_not_say(architecture, stated, truncate, tmp_path):
+    config = opened(tmp_path, architecture, {**YARN, "rope.scaling.yarn_truncate": stated}).config
+    assert config.values["rope_parameters"]["truncate"] is truncate
+
+
+@pytest.mark.parametrize(
+    ("tokens", "stated", "groups"), [(129280, None, (8, 4)), (129280, 1, (1, 1)), (9, None, (1, 1))]
+)
+def test_deepseek_v3_has_its_expert_groups_where_the_file_does_not_say(tokens, stated, groups, tmp_path):
+    keys = {"expert_count": 256, "expert_group_count": stated}
+    config = opened(tmp_path, "deepseek2", keys, {"token_embd.weight": np.ones((tokens, 1), np.float32)}).config
+    assert (config.values["n_group"], config.values["topk_group"]) == groups
+
+
+ROUTER = {"expert_shared_count": 1, "expert_weights_scale": 2.5, "expert_weights_norm": True, "expert_gating_func": 2}
+ROUTER |= {"leading_dense_block_count": 1, "expert_group_count": 1, "expert_group_used_count": 1}
+HEADS = {"attention.key_length": 32, "attention.value_length": 32, "rope.freq_base": 1e6}
+ORIGINAL_CONTEXT = {"rope.scaling.original_context_length": 64}
+MLA_HALVES = {"attention.key_length": 40, "attention.value_length": 32, "attention.head_count_kv": 1}
+MLA_HALVES |= {"attention.key_length_mla": 24, "attention.value_length_mla": 16, "attention.q_lora_rank": 32}
+QWEN3_5 = {"rope.dimension_sections": [3, 3, 2, 0], "rope.dimension_count": 16, "full_attention_interval": 4}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys"),
+    [
+        ("llama", {**HEADS, "vocab_size": 10, "rope.dimension_count": 32}),
+        ("qwen3moe", {**HEADS, "expert_shared_feed_forward_length": 0}),
+        ("qwen35moe", {**HEADS, **QWEN3_5, "feed_forward_length": None, "nextn_predict_layers": 1}),
+        ("gemma3", {**HEADS, "attention.sliding_window": 8, "rope.scaling.type": "linear", "rope.scaling.factor": 8.0}),
+        ("gpt-oss", {**HEADS, **YARN, **ORIGINAL_CONTEXT}),
+        ("glm4moe", {**HEADS, **ROUTER, "rope.dimension_count": 16, "nextn_predict_layers": 1}),
+        ("deepseek2", {**ROUTER, **MLA_HALVES, **YARN, **ORIGINAL_CONTEXT, "rope.scaling.yarn_log_multiplier": 0.1}),
+        ("phi3", {**ORIGINAL_CONTEXT, "rope.dimension_count": 16, "attention.sliding_window": 0}),
+    ],
+)
+def test_the_keys_of_published_files_are_accepted(architecture, keys, tmp_path):
+    publishers = {"quantize.imatrix.file": "a.dat", "general.base_model.0.name": "A", "general.tags": ["a"]}
+    assert build_decoder(opened(tmp_path, architecture, keys, metadata=publishers).config).layers
+
+
 @given(st.sampled_from(list(ARCHITECTURES)), st.data())
 def test_any_value_of_a_key_gives_a_model_or_a_checkpoint_error(tmp_path_factory, architecture, data):
     names = st.sampled_from([*KEYS, *OWN_KEYS.get(architecture, {}), *YARN, "attention.key_length", "rope.freq_base"])

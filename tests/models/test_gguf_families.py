@@ -180,6 +180,7 @@ def ollama_qwen3_5(metadata, tensors):
 
 def ollama_gpt_oss(metadata, tensors):
     del metadata["gpt-oss.rope.scaling.type"], metadata["gpt-oss.expert_feed_forward_length"]
+    del metadata["gpt-oss.rope.scaling.yarn_truncate"]
     for key in list(metadata):
         metadata[key.replace("gpt-oss.", "gptoss.")] = metadata.pop(key)
     for name in list(tensors):

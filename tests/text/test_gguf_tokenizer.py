@@ -41,12 +41,12 @@ TEXTS = st.lists(st.sampled_from([*"theinor  \n1.é中😀", "the", " of", "Lice
 )
 
 
-def write(vocabulary, metadata=None, **keys):
+def write(vocabulary, metadata=None, *, architecture="llama", rows=VOCABULARY, **keys):
     """Writes a file with no layers. `vocabulary` and `keys` are `tokenizer.ggml.` keys, and None leaves one out."""
     ggml = {f"tokenizer.ggml.{key}": value for key, value in (vocabulary | keys).items() if value is not None}
     path = Path(tempfile.mkdtemp(dir=FOLDER.name), "model.gguf")
     return write_gguf(
-        path, "llama", LLAMA | ggml | (metadata or {}), {"token_embd.weight": np.ones((VOCABULARY, 8), "f4")}
+        path, architecture, LLAMA | ggml | (metadata or {}), {"token_embd.weight": np.ones((rows, 8), "f4")}
     )
 
 
@@ -339,6 +339,31 @@ def test_a_file_without_a_tokenizer_takes_token_ids(vocabulary):
     assert (prompts.encode([1, 2], 9), prompts.stop_ids) == ([1, 2], {7})
     with pytest.raises(TightfitError, match="has no tokenizer"):
         prompts.encode("a", 9)
+
+
+def words_of(path, text):
+    tokenizer = backend(path)
+    return split(tokenizer, tokenizer.encode(text, add_special_tokens=False, parse_special=True))
+
+
+@pytest.mark.parametrize("pre", [None, "default", "gpt-2"])
+def test_ollamas_gpt_oss_splits_as_gpt_4o_whatever_it_says(pre):
+    path = write(byte_level([("a", "B"), ("a", "b")]), architecture="gptoss", pre=pre)
+    assert words_of(path, "aBab") == ["a", "B", "ab"]
+
+
+def test_llama_3_is_known_by_its_tokens_where_it_names_no_pre_tokenizer():
+    filler = [f"filler{id}" for id in range(258, 128006)]
+    control = ["<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>", "<|eot_id|>"]
+    path = write(byte_level(normal=["xyz", *filler[1:]], control=control), rows=128010, pre=None)
+    assert words_of(path, "xyz") == ["xyz"]
+
+
+@pytest.mark.parametrize("kind", ["control", "user_defined"])
+def test_ollamas_gemma3_has_no_space_prefix_and_no_token_past_its_embedding(kind):
+    vocabulary = pieces("a", **{kind: ["<i>"]})
+    path = write(vocabulary, architecture="gemma3", rows=len(vocabulary["tokens"]) - 1)
+    assert words_of(path, "a<i>") == ["a", "<", "i", ">"]
 
 
 def test_a_character_that_has_no_token_is_refused():

@@ -1,6 +1,7 @@
 """Translates a GGUF model into transformers' terms: a config, and tensors under their canonical names.
 
-Where llama.cpp has a setting in its code and not in the file, the config gets llama.cpp's value.
+Where llama.cpp has a setting in its code and not in the file, the config gets llama.cpp's value, unless the original
+model is known to have another.
 """
 
 from collections.abc import Callable
@@ -23,6 +24,8 @@ _SOFTMAX_GATING = 1
 _SIGMOID_GATING = 2
 _GEMMA3_27B_LAYERS = 62
 _GEMMA3_SCALED_CONTEXT = 131072
+_DEEPSEEK_V3_VOCABULARY = 129280
+_DEEPSEEK_V3_EXPERTS = 256
 _GLM_4_7_FLASH_LAYERS = (47, 48)
 _GLM_4_7_FLASH_VOCABULARY = 154880
 
@@ -156,6 +159,8 @@ def _with_ollama_gemma3_defaults(gguf: GgufModel, keys: Config) -> Config:
 def _gpt_oss(gguf: GgufModel, keys: Config) -> Settings:
     if "rope.scaling.factor" in keys:  # ollama's files leave the type out
         keys = keys.with_defaults(**{"rope.scaling.type": "yarn"})
+    if keys.values.get("rope.scaling.type") == "yarn":  # older files leave out what every published gpt-oss has
+        keys = keys.with_defaults(**{"rope.scaling.yarn_truncate": False})
     settings = _grouped_query_decoder(gguf, keys, "gpt_oss") | _softmax_experts(keys, "num_local_experts")
     keys.require(**{"rope.freq_base_swa": settings["rope_parameters"]["rope_theta"]})
     return settings | {
@@ -174,6 +179,11 @@ def _glm4_moe(gguf: GgufModel, keys: Config) -> Settings:
 def _deepseek2(gguf: GgufModel, keys: Config) -> Settings:
     """DeepSeek-V3, Kimi K2 and the others with MLA and a sigmoid router."""
     settings = _decoder(gguf, keys, "deepseek_v3")
+    is_deepseek_v3 = (
+        settings["vocab_size"] == _DEEPSEEK_V3_VOCABULARY and keys.integer("expert_count") == _DEEPSEEK_V3_EXPERTS
+    )
+    if is_deepseek_v3 and "expert_group_count" not in keys:  # the first files of V3 and R1 leave out its groups
+        keys = keys.with_defaults(expert_group_count=8, expert_group_used_count=4)
     is_glm_4_7_flash = (
         settings["num_hidden_layers"] in _GLM_4_7_FLASH_LAYERS and settings["vocab_size"] == _GLM_4_7_FLASH_VOCABULARY
     )

@@ -18,6 +18,7 @@ _MERGES = "tokenizer.ggml.merges"
 _PRE = "tokenizer.ggml.pre"
 _ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
 _PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
+_LLAMA3_TOKENS = {"<|start_header_id|>": 128006, "<|eot_id|>": 128009}
 
 _BYTE_SYMBOLS = [char.encode() for char in BYTE_TO_CHAR]
 _METASPACE = "\u2581"  # SentencePiece's spelling of a space
@@ -51,7 +52,8 @@ class ByteLevelBpe:
 
     def __init__(self, gguf: GgufModel) -> None:
         metadata = gguf.metadata
-        pre_tokenizer = _find_pre_tokenizer(metadata)
+        self.vocabulary = Vocabulary(gguf)
+        pre_tokenizer = _find_pre_tokenizer(metadata, self.vocabulary)
         metadata.require(**{_ADD_SPACE_PREFIX: False, _PREPEND_SCHEME: "never"})
         self._patterns = [regex.compile(f"({pattern})", regex.VERSION1) for pattern in pre_tokenizer.patterns]
         self._ignore_merges = pre_tokenizer.ignore_merges
@@ -59,7 +61,6 @@ class ByteLevelBpe:
         self.add_bos = pre_tokenizer.add_bos
         self.adds_space_prefix = False
 
-        self.vocabulary = Vocabulary(gguf)
         try:
             self._ranks = MergeRanks(read_strings(gguf, _MERGES), self.vocabulary)
         except ValueError as error:
@@ -98,7 +99,8 @@ class SentencePiece:
             raise metadata.unsupported(_PREPEND_SCHEME, "It should be always, first or never.")
         self.default_ids = {"unknown": 0, "bos": 1, "eos": 2}
         self.add_bos = True
-        self.adds_space_prefix = metadata.flag(_ADD_SPACE_PREFIX, True) and self._prepend_scheme != "never"
+        is_gemma3 = metadata.text("general.architecture", "") == "gemma3"  # ollama's files of it leave the flag out
+        self.adds_space_prefix = metadata.flag(_ADD_SPACE_PREFIX, not is_gemma3) and self._prepend_scheme != "never"
 
         self.vocabulary = vocabulary = Vocabulary(gguf)
         scores = vocabulary.read_numbers("tokenizer.ggml.scores")
@@ -141,9 +143,14 @@ class SentencePiece:
         return not text.startswith(_METASPACE) and (at_start or self._prepend_scheme == "always")
 
 
-def _find_pre_tokenizer(metadata: Config) -> PreTokenizer:
+def _find_pre_tokenizer(metadata: Config, vocabulary: Vocabulary) -> PreTokenizer:
     """Returns the pre-tokenizer that the file names. None is guessed, since a wrong one gives fluent, worse answers."""
     name = metadata.text(_PRE, "default")
+    # ollama's own files of gpt-oss and of the first Llama 3 lack the right name, and it repairs them as it loads them.
+    if metadata.text("general.architecture", "") == "gptoss":
+        name = "gpt-4o"
+    elif name == "default" and _LLAMA3_TOKENS.items() <= vocabulary.added_tokens.items():
+        name = "llama-bpe"
     if name == "default":
         raise CheckpointError(
             f"{metadata.name} does not name its pre-tokenizer in {_PRE}, so its text cannot be split as the model "

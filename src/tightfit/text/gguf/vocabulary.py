@@ -46,6 +46,7 @@ class Vocabulary:
 
         end_ids = [self.ordinary_ids[token] for token in map(str.encode, END_TOKENS) if token in self.ordinary_ids]
         self.types[end_ids] = TokenType.CONTROL  # older converters left some as ordinary tokens
+        self._drop_added_tokens_without_embedding()
         self.special_ids = self._ids_of(TokenType.CONTROL, TokenType.UNKNOWN)
         self.added_tokens = self._read_added_tokens(self.special_ids + self._ids_of(TokenType.USER_DEFINED))
         """The control and user-defined tokens, which are found in a text before it is split."""
@@ -74,6 +75,13 @@ class Vocabulary:
         if unknown.size:
             raise CheckpointError(f"{self._gguf.name}: {key} has the unknown type {unknown[0]}.")
         return types.astype(np.uint8)
+
+    def _drop_added_tokens_without_embedding(self) -> None:
+        """Makes them unused, so that their text is ordinary. ollama's Gemma 3 lists a token for images in this way."""
+        for tensor in self._gguf.tensors:
+            if tensor.name == "token_embd.weight" and tensor.shape:
+                extra_types = self.types[tensor.shape[0] :]
+                extra_types[np.isin(extra_types, (TokenType.CONTROL, TokenType.USER_DEFINED))] = TokenType.UNUSED
 
     def _ids_of(self, *types: TokenType) -> list[int]:
         ids: list[int] = np.flatnonzero(np.isin(self.types, types)).tolist()
