@@ -68,7 +68,7 @@ class EngineConfig:
         MODEL,
         "text",
         "auto|none",
-        "Whether generation_config.json or the GGUF file sets the sampling defaults.  [default: auto]",
+        "Whether the model's own files set the sampling defaults.  [default: auto]",
     )
 
     memory: int | str | None = _option(

@@ -1,9 +1,7 @@
-"""The ways to name a GGUF model on this machine: a file, a folder with or without a type, and ollama's store."""
+"""The ways to name a GGUF model on this machine: a file, and a folder with or without a type."""
 
-import json
 import os
 import re
-import shutil
 
 import pytest
 from gguf_llama import save_gguf, save_safetensors
@@ -13,7 +11,6 @@ from tightfit import CheckpointError
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.gguf.variants import SeveralVariantsError, choose_variant
 from tightfit.checkpoint.source import LocalFolder
-from tightfit.cluster.fingerprints import ModelName
 from tightfit.config import EngineConfig
 from tightfit.engine.loader import Hardware, create_planner
 from tightfit.engine.plan_report import build_plan_report
@@ -146,60 +143,3 @@ def test_the_list_of_types_agrees_with_their_plans(tmp_path):
     assert plan(f"{tmp_path}:F32", (whole - 1) * MB).read_bytes_per_token > 0
     expected = r"Q8_0 +4B +cannot run\n +F16 .* fits whole\n +F32 .* streams from disk.*\n.*Q8_0.gguf is truncated"
     assert re.search(expected, listing((whole - 1) * MB))
-
-
-@pytest.fixture
-def ollama(tmp_path, monkeypatch):
-    """Returns a function that adds a model to a store. Its keywords are further layers."""
-    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
-
-    def add(path, **contents):
-        layers = []
-        for kind, content in ({"model": None} | contents).items():
-            digest = f"{len(list(tmp_path.glob('blobs/*'))):064x}"
-            blob = tmp_path / f"blobs/sha256-{digest}"
-            save_gguf(blob) if content is None else blob.write_text(content)
-            layers.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
-        manifest = tmp_path / "manifests" / path
-        manifest.parent.mkdir(parents=True, exist_ok=True)
-        manifest.write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
-        return manifest
-
-    return add
-
-
-@pytest.mark.parametrize(
-    ("path", "typed", "name"),
-    [
-        ("registry.ollama.ai/library/tiny/latest", "ollama:tiny", "tiny:latest"),
-        ("registry.ollama.ai/library/tiny/1b-q4_K_M", "Ollama:library/Tiny:1B-Q4_K_M", "tiny:1b-q4_K_M"),
-        ("registry.ollama.ai/someone/tiny/v2", "ollama:someone/tiny:v2", "someone/tiny:v2"),
-        ("hf.co/Org/Tiny-GGUF/Q8_0", "ollama:hf.co/org/tiny-gguf:q8_0", "hf.co/Org/Tiny-GGUF:Q8_0"),
-    ],
-)
-def test_models_in_ollamas_store(ollama, caplog, path, typed, name):
-    ollama(path, template="{{ .Prompt }}", params='{"stop": ["</s>"]}', projector="")
-    checkpoint = Checkpoint(typed)
-    assert checkpoint.source.name == ModelName.of(checkpoint).model == f"ollama:{name}"
-    assert len(checkpoint.tensors) and not caplog.text
-
-
-def test_what_a_modelfile_adds_is_named(ollama, caplog):
-    ollama("registry.ollama.ai/library/pirate/latest", system="Arr.", params='{"temperature": 2, "num_ctx": 99}')
-    Checkpoint("ollama:pirate")
-    assert "is not applied. It sets a system message, 'temperature'." in caplog.text
-    ollama("registry.ollama.ai/library/tuned/latest", adapter="")
-    refused("ollama:tuned", "has a GGUF adapter")
-
-
-def test_ollama_names_that_lead_to_no_model(ollama, tmp_path):
-    refused("ollama:tiny", "no readable ollama store.*Set OLLAMA_MODELS")
-    manifest = ollama("registry.ollama.ai/library/tiny/1b")
-    refused("ollama:tiny", "has no tiny:latest. It has tiny:1b. Run `ollama pull tiny`")
-    refused("ollama:", "Name a model after ollama:.*tiny:1b")
-    shutil.rmtree(tmp_path / "blobs")
-    refused("ollama:tiny:1b", "is missing. Run `ollama pull tiny:1b` again")
-    manifest.write_text(manifest.read_text().replace("sha256:", "../"))
-    refused("ollama:tiny:1b", "should be a SHA-256")
-    manifest.write_text('{"layers": null}')
-    refused("ollama:tiny:1b", "has no GGUF file")

@@ -50,6 +50,8 @@ class Checkpoint:
         self.source = located.source
         self.gguf = located.gguf
         """The GGUF files' own metadata and tensors, or None for safetensors."""
+        self.modelfile = located.modelfile
+        """What ollama's store says beside the GGUF file, or None for a model from anywhere else."""
         if self.gguf:
             self.config, tensors = translate(self.gguf)
             self.tensors = TensorIndex(self.source.name, self.gguf.files, tensors)

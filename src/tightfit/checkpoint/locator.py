@@ -9,7 +9,7 @@ from tightfit.checkpoint.gguf.header import GGML_MAGICS, MAGIC
 from tightfit.checkpoint.gguf.model_files import GgufModel
 from tightfit.checkpoint.gguf.splits import is_gguf_name, split_names
 from tightfit.checkpoint.gguf.variants import choose_variant
-from tightfit.checkpoint.ollama import OLLAMA_PREFIX, find_ollama_model
+from tightfit.checkpoint.ollama import OLLAMA_PREFIX, Modelfile, find_ollama_model
 from tightfit.checkpoint.source import CheckpointSource, LocalFolder
 from tightfit.checkpoint.tensor_index import INDEX_FILE, SINGLE_FILE, refuse_pickles, stays_inside
 from tightfit.config import PathOrRepo
@@ -23,6 +23,7 @@ class LocatedModel(NamedTuple):
 
     source: CheckpointSource
     gguf: GgufModel | None = None
+    modelfile: Modelfile | None = None
 
 
 def locate_model(
@@ -39,7 +40,8 @@ def locate_model(
     if not exists and model.lower().startswith(OLLAMA_PREFIX):
         _refuse_repo_options(f"{model} is in ollama's store", revision=revision, subfolder=subfolder)
         found = find_ollama_model(model[len(OLLAMA_PREFIX) :])
-        return _open_gguf(LocalFolder(found.blob.parent), found.blob.name, name=found.name)
+        located = _open_gguf(LocalFolder(found.blob.parent), found.blob.name, name=found.name)
+        return located._replace(modelfile=found.modelfile)
 
     repo, tag = (model, None) if exists else _split_tag(model)
     source = open_source(repo, revision=revision, subfolder=subfolder, disk=disk)

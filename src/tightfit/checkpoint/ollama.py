@@ -3,13 +3,13 @@
 A store has a JSON manifest at `manifests/HOST/NAMESPACE/MODEL/TAG`. Each of its layers names a file in `blobs/`.
 """
 
-import logging
+import json
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.config import Config, read_text
 from tightfit.errors import CheckpointError
 
 OLLAMA_PREFIX = "ollama:"
@@ -21,11 +21,17 @@ _DEFAULT_NAMESPACE = "library"
 _DEFAULT_TAG = "latest"
 _MEDIA_TYPE_PREFIX = "application/vnd.ollama.image."
 _MAX_LISTED_MODELS = 20
-_UNAPPLIED_LAYERS = {"system": "a system message", "messages": "earlier messages"}
-# These say where turns end, which the GGUF file does too, or how ollama uses the machine.
-_HARMLESS_PARAMETER = re.compile(r"stop|num_(ctx|batch|gpu|thread|keep)|use_\w+|main_gpu")
 
-_log = logging.getLogger("tightfit")
+
+class Modelfile(NamedTuple):
+    """What a model's Modelfile sets. Its template is left out, since it is in Go's language and not in Jinja's."""
+
+    system: str
+    """The system message of a chat that has none. It may be empty."""
+    messages: list[dict[str, Any]]
+    """The turns that come before every chat's own."""
+    parameters: dict[str, Any]
+    """By ollama's names, such as `repeat_penalty`."""
 
 
 class OllamaModel(NamedTuple):
@@ -35,6 +41,7 @@ class OllamaModel(NamedTuple):
     """As `ollama list` shows it, after `OLLAMA_PREFIX`."""
     blob: Path
     """Its GGUF file."""
+    modelfile: Modelfile
 
 
 def find_ollama_model(name: str) -> OllamaModel:
@@ -95,13 +102,24 @@ def _read_manifest(name: str, path: Path, *, store: Path) -> OllamaModel:
         raise CheckpointError(f"{name} has {len(layers['model'])} GGUF files in ollama's store, and not one.")
     blob = _blob_path(name, layers["model"][0], store)
 
-    unapplied = [words for kind, words in _UNAPPLIED_LAYERS.items() if kind in layers]
-    for layer in layers.get("params", ()):
-        parameters = Config.read(_blob_path(name, layer, store)).values
-        unapplied += [f"{key!r:.40}" for key in parameters if not _HARMLESS_PARAMETER.fullmatch(key)]
-    if unapplied:
-        _log.warning("The Modelfile of %s is not applied. It sets %s.", name, ", ".join(unapplied))
-    return OllamaModel(name=name, blob=blob)
+    def last_blob(kind: str) -> Path | None:
+        return _blob_path(name, layers[kind][-1], store) if kind in layers else None
+
+    system, messages, parameters = map(last_blob, ("system", "messages", "params"))
+    modelfile = Modelfile(
+        system=read_text(system) if system else "",
+        messages=_read_messages(messages) if messages else [],
+        parameters=dict(Config.read(parameters).values) if parameters else {},
+    )
+    return OllamaModel(name=name, blob=blob, modelfile=modelfile)
+
+
+def _read_messages(path: Path) -> list[dict[str, Any]]:
+    try:
+        messages = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}.") from error
+    return Config({"messages": messages}, str(path)).list_of("messages", dict)
 
 
 def _blob_path(name: str, layer: Config, store: Path) -> Path:

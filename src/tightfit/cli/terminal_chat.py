@@ -45,10 +45,12 @@ class TerminalChat:
         self._as_json = as_json
         self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._messages = list(self._opening)
-        self._uses_template = not raw and bool(planner.prompts.template or self._opening)
+        self._uses_template = not raw and bool(planner.prompts.expects_chat or self._opening)
         if not raw and not self._uses_template:
             _note("This model has no chat template, so it continues the text as it is.")
-        if not self._uses_template:
+        if self._uses_template:
+            planner.prompts.chat_renderer()  # which refuses a model that lacks its template
+        else:
             self._inputs.check_without_grammar([0], params)  # which refuses the options that need a template
 
     def load_engine(self, prompt: str) -> Engine:

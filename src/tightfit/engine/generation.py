@@ -53,7 +53,7 @@ class GenerationTask(Task):
                 processed,
                 index=len(self.answers),
                 sampler=replace(sampler, seed=(int(sampler.seed) + number) % _SEED_RANGE, stop_ids=processed.stop_ids),
-                max_tokens=min(params.max_tokens or tokens_left, tokens_left),
+                max_tokens=min(params.max_tokens or processed.default_max_tokens or tokens_left, tokens_left),
                 top_logprobs=params.top_logprobs,
                 outputs=self._outputs,
             )

@@ -1,6 +1,7 @@
-"""The sampling settings in generation_config.json or in a GGUF file, which are the defaults of every request."""
+"""The sampling settings in generation_config.json, a GGUF file or a Modelfile: the defaults of every request."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,6 +51,24 @@ _GGUF_SAMPLERS = {
 }
 _GGUF_PENALTY_WINDOW = "general.sampling.penalty_last_n"
 _GGUF_SUPPRESSED_TOKENS = "tokenizer.ggml.suppress_tokens"
+# The parameters of ollama's Modelfile that are used, and the key that each becomes.
+_OLLAMA_SEED = "Modelfile seed"
+_OLLAMA_MAX_TOKENS = "Modelfile num_predict"
+_OLLAMA_KEYS = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")},
+    "repeat_penalty": "repetition_penalty",
+    "repeat_last_n": _GGUF_PENALTY_WINDOW,
+    "stop": "stop_strings",
+    "seed": _OLLAMA_SEED,
+    "num_predict": _OLLAMA_MAX_TOKENS,
+}
+_OLLAMA_PENALTY_WINDOW = 64  # ollama's default for `repeat_last_n`
+# These say how ollama uses the machine, or they tune a sampler that another parameter must turn on.
+_OLLAMA_NO_EFFECT = re.compile(
+    r"num_(ctx|batch|gpu|thread|keep)|use_(mmap|mlock)|main_gpu|low_vram|numa|draft_num_predict|mirostat_(tau|eta)"
+)
+_OLLAMA_OFF = {"mirostat": 0, "typical_p": 1, "tfs_z": 1, "penalize_newline": True}
+_OLLAMA_REFUSED = "PARAMETER "  # the prefix of any other parameter's key
 _IGNORE_THE_FILE = "--generation-config none leaves out that file's sampling settings."
 
 
@@ -62,6 +81,9 @@ class GenerationConfig:
     def apply(self, params: SamplingParams) -> SamplingParams:
         """Returns `params`, with the model's default for each option that is None."""
         self._refuse(_LOGITS_PROCESSORS | _GGUF_SAMPLERS, remedy=_IGNORE_THE_FILE)
+        for key in self._config.values:
+            if key.startswith(_OLLAMA_REFUSED):
+                raise self._config.unsupported(key, _IGNORE_THE_FILE)
         if params.temperature is None:
             self._refuse(_SEARCH_STRATEGIES, remedy="Give a temperature, to sample without it.")
         defaults = {name: value for name, value in self._defaults().items() if getattr(params, name) is None}
@@ -71,6 +93,12 @@ class GenerationConfig:
     def temperature(self) -> float | None:
         """The temperature of a request that gives none, if the file sets one."""
         return self._replace(SamplingParams(), {"temperature": self._defaults().get("temperature")}).temperature
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The longest answer to a request that sets no limit. Only a Modelfile has one."""
+        limit = self._config.integer(_OLLAMA_MAX_TOKENS, 0, least=-2)  # to ollama, -1 and -2 are no limit
+        return limit if limit > 0 else None
 
     @property
     def stop_strings(self) -> list[str]:
@@ -93,6 +121,8 @@ class GenerationConfig:
             defaults["min_tokens"] = config.integer("min_new_tokens", least=0)
         if (window := config.integer(_GGUF_PENALTY_WINDOW, -1, least=-1)) != -1:  # which stands for all tokens
             defaults["repeat_last_n"] = window
+        if _OLLAMA_SEED in config:
+            defaults["seed"] = config.values[_OLLAMA_SEED]
         if config.flag("do_sample"):
             defaults.setdefault("temperature", 1.0)  # transformers leaves its own default out of the file
         elif "do_sample" in config:
@@ -112,9 +142,15 @@ class GenerationConfig:
 
 
 def find_generation_settings(checkpoint: Checkpoint) -> Config:
-    """Returns the adapter's generation_config.json, or else the model's, or else what its GGUF file has instead."""
+    """Returns the adapter's generation_config.json, or else the model's, or else what its GGUF file has instead.
+
+    A Modelfile's parameters override the GGUF file's.
+    """
     if checkpoint.gguf and find_file(checkpoint, "generation_config.json") is None:
-        return _gguf_settings(checkpoint.gguf)
+        settings = _gguf_settings(checkpoint.gguf)
+        if checkpoint.modelfile:
+            return settings.with_values(**_modelfile_settings(checkpoint.modelfile.parameters))
+        return settings
     return find_config(checkpoint, "generation_config.json")
 
 
@@ -126,3 +162,14 @@ def _gguf_settings(gguf: GgufModel) -> Config:
         ids = gguf.read_array(_GGUF_SUPPRESSED_TOKENS)
         settings["suppress_tokens"] = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
     return Config(settings, gguf.name)
+
+
+def _modelfile_settings(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    if "repeat_penalty" in parameters:
+        settings[_GGUF_PENALTY_WINDOW] = _OLLAMA_PENALTY_WINDOW
+    for name, value in parameters.items():
+        if value is None or value == _OLLAMA_OFF.get(name) or _OLLAMA_NO_EFFECT.fullmatch(name):
+            continue
+        settings[_OLLAMA_KEYS.get(name, f"{_OLLAMA_REFUSED}{name:.40}")] = value
+    return settings

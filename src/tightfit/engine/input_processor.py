@@ -54,6 +54,8 @@ class ProcessedInput(NamedTuple):
     """The tokens that a KV limit must keep."""
     snapshot_lengths: tuple[int, ...] = ()
     """The lengths of prefixes that later requests will probably share, in ascending order."""
+    default_max_tokens: int | None = None
+    """The model's own limit on the answer, for a request that sets none."""
 
 
 def needs_grammar(params: SamplingParams) -> bool:
@@ -88,6 +90,7 @@ class InputProcessor:
             asked_stop_ids |= {special_tokens[stop] for stop in stops if stop in special_tokens}
         else:
             processed = self._process_prompt(prompt, params, stops)
+        processed = processed._replace(default_max_tokens=self._prompts.generation_config.max_tokens)
         if params.ignore_eos and not processed.new_matcher:
             return processed._replace(stop_ids=asked_stop_ids)
         return processed._replace(stop_ids=processed.stop_ids | asked_stop_ids)

@@ -59,6 +59,7 @@ class PromptEncoder:
         """With `in_pieces`, a long text is encoded a piece at a time, in constant memory."""
         self._model_name = checkpoint.source.name
         self._vocabulary_name = describe_vocabulary(checkpoint)
+        self._modelfile = checkpoint.modelfile
         self._in_pieces = in_pieces
         self._renderers: dict[ChatTemplate, ChatRenderer] = {}
         self.vocab_size = vocab_size
@@ -105,9 +106,29 @@ class PromptEncoder:
 
     # From messages to text
 
+    @property
+    def expects_chat(self) -> bool:
+        """Whether messages must go through a template. A model of ollama's may need one that its file does not have."""
+        return self.template is not None or self._modelfile is not None
+
+    def with_model_messages(self, messages: Sequence[Message]) -> list[Message]:
+        """Adds a Modelfile's system message, unless the chat begins with one, and then the Modelfile's turns."""
+        if self._modelfile is None:
+            return list(messages)
+        system_messages = leading_system_messages(messages)
+        turns = messages[len(system_messages) :]
+        if not system_messages and self._modelfile.system:
+            system_messages = [{"role": "system", "content": self._modelfile.system}]
+        return normalize_messages([*system_messages, *self._modelfile.messages, *turns])
+
     def chat_renderer(self, tools: Sequence[Tool] = ()) -> ChatRenderer:
         """Returns the renderer for a conversation with these tools. Some models have a second template for tools."""
         self.require_tokenizer()
+        if self.template is None and self._modelfile:
+            raise TightfitError(
+                f"{self._model_name} has no Jinja chat template, and ollama's own templates cannot be run. To chat, "
+                "use a GGUF file of this model from the Hub. Or give it plain text: generate(), or --raw."
+            )
         if self.template is None:
             raise TightfitError(f"{self._model_name} has no chat template. Give it plain text: generate(), or --raw.")
         template = self.template.tool_use_template if tools else self.template
@@ -125,7 +146,7 @@ class PromptEncoder:
     ) -> str:
         """Applies the chat template. With `continue_final`, a last message of the assistant's is left open."""
         renderer = self.chat_renderer(tools)
-        messages = normalize_messages(messages)
+        messages = self.with_model_messages(normalize_messages(messages))
         template_inputs = [messages, [tool.declaration for tool in tools], variables]
         _check_text_bytes(_count_characters(template_inputs, limit=_max_text_bytes(context)), context)
         return renderer.render(parse_messages(messages), tools, variables, continue_final)

@@ -19,7 +19,7 @@ _ChatOutputs = tuple[str, int, str]
 
 def build_tab(engine: AsyncEngine) -> None:
     """Adds the chat's components and handlers to the page that is being built."""
-    has_template = bool(engine.planner.prompts.template)
+    has_template = engine.planner.prompts.expects_chat
 
     async def reply(
         history_html: str, message: str, system_prompt: str, temperature: float, max_tokens: int, request: gr.Request

@@ -34,7 +34,7 @@ class LiveGeneration:
     async def run(self, messages: Sequence[Message], *, max_tokens: int, temperature: float) -> None:
         """Generates the next message. A model without a chat template continues the messages' joined text."""
         prompt: Chat | str
-        if self._engine.planner.prompts.template:
+        if self._engine.planner.prompts.expects_chat:
             prompt = Chat(list(messages))
         else:
             prompt = "".join(message["content"] for message in messages)

@@ -27,7 +27,7 @@ def choose_decider(spec: ModelSpec, prompts: PromptEncoder) -> Decider:
         from tightfit.jobs.decide.joint.decider import JointHeadDecider
 
         return JointHeadDecider(spec.checkpoint, prompts, spec.decoder.hidden_size)
-    if prompts.template is None:
+    if not prompts.expects_chat:
         raise CheckpointError(f"{spec.name} has neither a chat template nor a decision head, so it cannot decide.")
     return LabelDecider(prompts, spec.decoder.logit_scale)
 

@@ -293,12 +293,17 @@ class DecideJob:
 
 
 def _tokenizer_identity(checkpoint: Checkpoint) -> JobIdentity:
-    """Returns the part of a job's identity that an adapter may bring in place of the model's own."""
+    """Returns the part of a job's identity that an adapter or a Modelfile may bring, beside the model's files."""
     adapter = checkpoint.requested_adapter
     fingerprint = None
     if adapter:
         fingerprint = adapter.fingerprint([file for file in _MODEL_FILES if adapter.size(file) is not None])
-    return {"the chat template": _template_digest(find_templates(checkpoint)), "the adapter's tokenizer": fingerprint}
+    template = _template_digest(find_templates(checkpoint))
+    identity = {"the chat template": template, "the adapter's tokenizer": fingerprint}
+    if modelfile := checkpoint.modelfile:
+        messages = json.dumps([modelfile.system, modelfile.messages])
+        identity["the Modelfile's messages"] = xxhash.xxh3_128_hexdigest(messages.encode())
+    return identity
 
 
 def _template_digest(templates: Templates | None) -> str | None:

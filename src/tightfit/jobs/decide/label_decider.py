@@ -130,7 +130,8 @@ class LabelDecider:
 
         The prefix is rendered as a finished answer, because a template closes any reasoning block before one.
         """
-        messages = [{"role": "user", "content": request}, {"role": "assistant", "content": _ANSWER_PREFIX}]
+        turns = [{"role": "user", "content": request}, {"role": "assistant", "content": _ANSWER_PREFIX}]
+        messages = self._prompts.with_model_messages(turns)
         text = self._template.render_escaped(self._template.escape(messages), variables=_NO_THINKING, finished=True)
         if _ANSWER_PREFIX not in text:
             raise TightfitError("This model's chat template does not write an answer as it is given.")
