@@ -57,12 +57,13 @@ class GenerationTask(Task):
     def add_prompt(self, processed: ProcessedInput, params: SamplingParams, sampler: Sampler, *, n: int = 1) -> None:
         """Adds `n` answers to one prompt. The second has the next seed, and so on."""
         tokens_left = self._context - len(processed.ids)
+        max_tokens = params.max_tokens or processed.default_max_tokens
         for number in range(n):
             answer = OutputProcessor(
                 processed,
                 index=len(self.answers),
                 sampler=replace(sampler, seed=(int(sampler.seed) + number) % _SEED_RANGE, stop_ids=processed.stop_ids),
-                max_tokens=min(params.max_tokens or tokens_left, tokens_left),
+                max_tokens=min(max_tokens or tokens_left, tokens_left),
                 top_logprobs=params.top_logprobs,
                 outputs=self._outputs,
             )
@@ -71,7 +72,7 @@ class GenerationTask(Task):
                 answer.request.use_prefix_cache = True
                 answer.request.snapshot_lengths = self._snapshot_lengths(processed)
             self.answers.append(answer)
-        if params.max_tokens is None or params.max_tokens > tokens_left:
+        if max_tokens is None or max_tokens > tokens_left:
             self._limited_by_context += self.answers[-n:]
         self._first_requests.append(self.answers[-n].request)
         self.queue_slots = len(self.answers)

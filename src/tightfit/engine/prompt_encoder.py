@@ -55,6 +55,7 @@ class PromptEncoder:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int, use_generation_config: bool = True) -> None:
         self._model_name = checkpoint.source.name
         self._vocabulary_name = describe_vocabulary(checkpoint)
+        self._modelfile = checkpoint.modelfile
         self._renderers: dict[ChatTemplate, ChatRenderer] = {}
         self.vocab_size = vocab_size
         self.tokenizer = Tokenizer.find(checkpoint)
@@ -104,9 +105,29 @@ class PromptEncoder:
 
     # From messages to text
 
+    @property
+    def expects_chat(self) -> bool:
+        """Whether messages must go through a template. A model of ollama's may need one that its file does not have."""
+        return self.template is not None or self._modelfile is not None
+
+    def with_model_messages(self, messages: Sequence[Message]) -> list[Message]:
+        """Adds a Modelfile's system message, unless the chat begins with one, and then the Modelfile's turns."""
+        if self._modelfile is None:
+            return list(messages)
+        system_messages = leading_system_messages(messages)
+        turns = messages[len(system_messages) :]
+        if not system_messages and self._modelfile.system:
+            system_messages = [{"role": "system", "content": self._modelfile.system}]
+        return normalize_messages([*system_messages, *self._modelfile.messages, *turns])
+
     def chat_renderer(self, tools: Sequence[Tool] = ()) -> ChatRenderer:
         """Returns the renderer for a conversation with these tools. Some models have a second template for tools."""
         self.require_tokenizer()
+        if self.template is None and self._modelfile:
+            raise TightfitError(
+                f"{self._model_name} has no Jinja chat template, and ollama's own templates cannot be run. To chat, "
+                "use a GGUF file of this model from the Hub. Or give it plain text: generate(), or --raw."
+            )
         if self.template is None:
             raise TightfitError(f"{self._model_name} has no chat template. Give it plain text: generate(), or --raw.")
         template = self.template.tool_use_template if tools else self.template
@@ -124,7 +145,7 @@ class PromptEncoder:
     ) -> str:
         """Applies the chat template. With `continue_final`, a last message of the assistant's is left open."""
         renderer = self.chat_renderer(tools)
-        messages = normalize_messages(messages)
+        messages = self.with_model_messages(normalize_messages(messages))
         template_inputs = [messages, [tool.declaration for tool in tools], variables]
         _check_text_bytes(count_characters(template_inputs, limit=_max_text_bytes(context)), context)
         return renderer.render(parse_messages(messages), tools, variables, continue_final)

@@ -76,6 +76,6 @@ class LiveGeneration:
 
     def _prompt(self, messages: Sequence[Message]) -> Chat | str:
         """A model without a chat template continues the messages' joined text."""
-        if self._engine.planner.prompts.template:
+        if self._engine.planner.prompts.expects_chat:
             return Chat(messages)
         return "".join(message["content"] for message in messages)
