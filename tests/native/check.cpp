@@ -399,8 +399,25 @@ void check_attention(Machine& machine) {
   const PagePool pool{records.data(), 3, record, {16, dim, dim, 1, 0}, {16, padded(dim), 16, 1, 0}};
   const Pages::TableEntry table[] = {{0, 2, 0}, {0, 0, 7}, {0, 1, 64}};
   const Pages pages(heads, pool, pool, table);
+  const float* sink_scores = window ? sinks.view[0] : nullptr;
+  Floats again(tokens, width), in_ranges(tokens, heads.outputs());
+  for (Size t = 0; t < tokens; ++t) std::copy_n(qkv.view[t], width, again.view[t]);
   for (const Span span : {Span{&pages, 0, split, 0}, Span{&pages, split, tokens - split, split}})
-    attention(machine, qkv.view, window ? sinks.view[0] : nullptr, {&span, 1}, out.view);
+    attention(machine, qkv.view, sink_scores, {&span, 1}, out.view);
+
+  // The second span again, a page at a time. Those that it does not write come through a window.
+  const Span span{&pages, split, tokens - split, split};
+  Floats carried(span.rows, queries * kCarriedFloats);
+  for (Size page = heads.first_seen(split) / kPageTokens; page * kPageTokens < tokens; ++page) {
+    std::vector<Byte> spilled(pages.entries[page].records,
+                              pages.entries[page].records + kv * record);
+    const std::int64_t offset = page < split / kPageTokens ? 0 : -1;
+    attention_in_range(machine, again.view, sink_scores, {&span, 1},
+                       {page, {&offset, 1}, spilled, carried.view}, in_ranges.view);
+  }
+  for (Size t = split; t < tokens; ++t)
+    expect(std::equal(out.view[t], out.view[t] + heads.outputs(), in_ranges.view[t]),
+           "attention in ranges gives the same bits");
 
   for (Size t = 0; t < tokens; t += 5) {
     for (Size head = 0; head < queries; ++head) {

@@ -1,5 +1,7 @@
 """Properties of the native operations, on every instruction set that this CPU runs."""
 
+from itertools import pairwise
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -185,6 +187,43 @@ def test_attention_is_right_and_does_not_depend_on_chunks(name, tokens, kv, q_pe
 
     chunks = sorted({*rng.integers(1, tokens, 6).tolist(), tokens - 1})
     assert attend(one_thread, qkv.reshape(tokens, -1), kv, q_per_kv, dim, window, chunks).tobytes() == out.tobytes()
+
+
+@each_isa
+@given(st.integers(65, 256), st.integers(1, 3), st.integers(1, 40), st.sampled_from([0, 70]), st.booleans(), seeds)
+def test_attention_in_ranges_gives_the_same_bits(name, tokens, q_per_kv, dim, window, gated, rng):
+    machine = MACHINES[name][1]
+    heads = native.Heads(2 * q_per_kv, 2, dim, dim**-0.5, window, frequencies=[], amplitude=1.0, gated=gated)
+    shape = PageShape(2, dim, False, EXACT)
+    pool = np.full((4, 2, shape.dtype.itemsize), 0xFF, np.uint8)
+    table = np.array([[0, slot, 0] for slot in range(4)], np.int32)
+    qkv = rng.normal(size=(tokens, heads.inputs)).astype(np.float32)
+    sinks = native.Rows(rng.normal(size=(1, heads.queries)).astype(np.float32))
+    phases = native.Phases([False] * (tokens - 1) + [True])
+    expected, out = np.zeros((2, tokens, heads.outputs), np.float32)
+    whole = native.Pages(heads, pool, pool, *shape.codings, table)
+    machine.attention(native.Rows(qkv.copy()), phases, [(whole, 0, tokens, 0)], native.Rows(expected), sinks)
+
+    # The pages before that of `position` move to a window.
+    position = int(rng.integers(64, tokens))
+    is_spilled = np.arange(4) < position // 64
+    spilled = pool.reshape(-1).copy()
+    pool[is_spilled] = 0xFF
+    table[is_spilled, 1] = -1
+    offsets = np.where(is_spilled, np.arange(4) * shape.bytes, -1)
+    span = (native.Pages(heads, pool, pool, *shape.codings, table), position, tokens - position, position)
+    carried = np.full((tokens - position, heads.queries * native.CARRIED_FLOATS), np.nan, np.float32)
+    first = max(0, position + 1 - window) // 64 if window else 0
+    end = -(-tokens // 64)
+    for start, stop in pairwise(sorted({first, *rng.integers(first, end, 2).tolist(), end})):
+        buffers = native.Rows(carried), native.Rows(out), sinks
+        machine.attention_in_range(native.Rows(qkv), phases, span, start, offsets[start:stop], spilled, *buffers)
+    assert out[position:].tobytes() == expected[position:].tobytes()
+
+    with pytest.raises(ValueError, match="not in memory"):
+        machine.attention(native.Rows(qkv), phases, [span], native.Rows(out), sinks)
+    with pytest.raises(ValueError, match="outside the window"):
+        machine.attention_in_range(native.Rows(qkv), phases, span, 0, offsets[:1], spilled[:1], *buffers)
 
 
 @each_isa
