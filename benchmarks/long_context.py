@@ -2,6 +2,9 @@
 
 The last row is the exact cache in a budget of 600MB, where it spills to disk. So that drift in the machine's speed
 affects all alike, our caches alternate by the chunk of the prompt, and then all engines by bursts of decoding.
+
+For that last row, the rest of the machine's memory is occupied, so that the page cache cannot hold what spills.
+`--only-spilled` measures it alone, and with `--python` it measures the tightfit of another environment too.
 """
 
 import argparse
@@ -11,8 +14,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from benchmarks.support.paths import CONVERTED_MODELS
 from tightfit.config import EngineConfig
@@ -20,6 +25,7 @@ from tightfit.engine.loader import Hardware, create_planner
 from tightfit.memory.budget import Budget
 from tightfit.platform import process
 from tightfit.runtime.batch import Batch, Segment
+from tightfit.sizes import parse_size
 
 PROMPT_TOKENS = 4096
 BURST_TOKENS = 8
@@ -32,7 +38,7 @@ PEER = "llama.cpp, f16"
 class LongSequence:
     """A model with one KV cache format, and one long sequence that is advanced a step at a time."""
 
-    def __init__(self, model: Path, text: Path, *, kv: str, memory: str | None = None) -> None:
+    def __init__(self, model: Path, text: Path, *, kv: str, memory: int | None = None) -> None:
         budget = Budget(memory, whole_process=memory is not None)
         planner = create_planner(EngineConfig(model=model, kv=kv), Hardware(budget))
         start = text.read_text(encoding="utf-8-sig")[: 6 * PROMPT_TOKENS]
@@ -73,9 +79,9 @@ def time_tokens(stream: Iterator[int], count: int) -> float:
     return time.perf_counter() - start
 
 
-def run_spilled(model: Path, text: Path) -> None:
+def run_spilled(model: Path, text: Path, memory: int) -> None:
     """Prints the exact cache's results in the small budget, as JSON. The budget covers this whole process."""
-    sequence = LongSequence(model, text, kv="exact", memory=SPILLED_BUDGET)
+    sequence = LongSequence(model, text, kv="exact", memory=memory)
     prefill_seconds = 0.0
     while sequence.position < PROMPT_TOKENS:
         prefill_seconds += sequence.time_prefill_chunk()
@@ -87,6 +93,30 @@ def run_spilled(model: Path, text: Path) -> None:
         "logit_hashes": sequence.logit_hashes,
     }
     print(json.dumps(results))
+
+
+def measure_spilled(args: argparse.Namespace, model: Path, python: str) -> dict[str, Any]:
+    """Returns the results of `run_spilled`, from a process of its own."""
+    from benchmarks.support.ballast import occupy_memory
+    from benchmarks.support.engines import OUTSIDE_BYTES
+
+    command = [python, "-m", "benchmarks.long_context", args.text, "--memory", f"{args.memory}B", "--spilled", model]
+    ballast = occupy_memory(args.memory + OUTSIDE_BYTES, uncached=model.glob("*.safetensors"))
+    with nullcontext() if args.page_cache else ballast:
+        results: dict[str, Any] = json.loads(subprocess.check_output(command))
+    return results
+
+
+def compare_spilled(args: argparse.Namespace) -> None:
+    from benchmarks.support.engines import prepare_checkpoints
+
+    model = args.model or prepare_checkpoints("SmolLM2-1.7B", args.work)["int4"]["tightfit"]
+    print("| Python | Prefill | Decode | Peak | Logits |\n|---|--:|--:|--:|---|")
+    for python in [sys.executable, *args.python]:
+        spilled = measure_spilled(args, model, python)
+        speeds = f"{spilled['prefill']:.1f} | {spilled['decode']:.2f}"
+        digest = hashlib.sha1("".join(spilled["logit_hashes"]).encode()).hexdigest()[:8]
+        print(f"| {python} | {speeds} | {spilled['peak_bytes'] / 1e6:.0f} MB | {digest} |", flush=True)
 
 
 def compare_caches(args: argparse.Namespace) -> None:
@@ -117,9 +147,8 @@ def compare_caches(args: argparse.Namespace) -> None:
         decode = BURST_TOKENS / min(burst_seconds[name])
         print(f"| {name} | {prefill:.1f} | {decode:.2f} |", flush=True)
 
-    command = [sys.executable, "-m", "benchmarks.long_context", args.text, "--spilled", checkpoints["tightfit"]]
-    spilled = json.loads(subprocess.check_output(command))
-    print(f"| exact, in {SPILLED_BUDGET} | {spilled['prefill']:.1f} | {spilled['decode']:.2f} |")
+    spilled = measure_spilled(args, checkpoints["tightfit"], sys.executable)
+    print(f"| exact, in {args.memory / 1e6:.0f}MB | {spilled['prefill']:.1f} | {spilled['decode']:.2f} |")
     verdict = "are the same" if spilled["logit_hashes"] == exact.logit_hashes[:BURST_TOKENS] else "DIFFER"
     print(f"\nIts peak is {spilled['peak_bytes'] / 1e6:.0f} MB, and its logits {verdict}.")
 
@@ -129,10 +158,17 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--work", type=Path, default=CONVERTED_MODELS)
     parser.add_argument("--kv", nargs="+", default=["affine4"])
+    parser.add_argument("--memory", type=parse_size, default=SPILLED_BUDGET, help="the spilled row's budget")
+    parser.add_argument("--page-cache", action="store_true", help="leave the machine's free memory to the page cache")
+    parser.add_argument("--only-spilled", action="store_true")
+    parser.add_argument("--model", type=Path, help="with --only-spilled, another checkpoint")
+    parser.add_argument("--python", nargs="+", default=[], help="with --only-spilled, other environments' interpreters")
     parser.add_argument("--spilled", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.spilled:
-        run_spilled(args.spilled, args.text)
+        run_spilled(args.spilled, args.text, args.memory)
+    elif args.only_spilled:
+        compare_spilled(args)
     else:
         compare_caches(args)
 

@@ -144,7 +144,7 @@ def test_a_limit_holds_the_size_and_keeps_the_system_prompt(policy, one_layer):
             answer(model, "long", 1)
 
 
-@pytest.mark.parametrize(("family", "options"), [*CACHES[2:7], ("qwen3_5_text", {})], ids=str)
+@pytest.mark.parametrize(("family", "options"), [*CACHES[2:7], ("qwen3_5_text", {}), ("gemma3_text", {})], ids=str)
 def test_a_conversation_goes_on_from_its_last_prompt(family, options, checkpoints):
     first = [{"role": "user", "content": "Tell me more. " * 30}]
     second = [*first, {"role": "assistant", "content": "No."}, {"role": "user", "content": "Why not?"}]
@@ -197,6 +197,20 @@ def test_a_spill_is_private_and_a_full_disk_is_survived(checkpoints, tmp_path, m
     monkeypatch.setenv("TMPDIR", str(tmp_path / "missing"))
     with tiny.model_with(planner, tightest(planner)) as model, pytest.raises(TightfitError, match=r"go to .*missing"):
         model.logits(IDS)
+
+
+def test_a_full_disk_ends_only_the_request_that_spills(checkpoints, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    planner, options = tiny.planner(checkpoints("llama")), {"max_tokens": 8, "seed": 0, "ignore_eos": True}
+    with tiny.model_with(planner, tightest(planner)) as model:
+        alone = model.generate(IDS[-20:], **options).token_ids
+        monkeypatch.setattr(os, "pwritev", full)
+        long, short = model.stream(IDS[:400], **options), model.stream(IDS[-20:], **options)
+        assert short.completion().token_ids == alone
+        with pytest.raises(TightfitError, match="No space left"):
+            long.completion()
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "llama", "deepseek_v3"])

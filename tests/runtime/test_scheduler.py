@@ -20,6 +20,7 @@ KINDS = {
     "plain": ("llama", KVOptions()),
     "encoded": ("llama", KVOptions.parse("affine4")),
     "limited": ("llama", KVOptions.parse("int8", 320, "spectral")),
+    "sliding": ("gemma3_text", KVOptions()),
     "recurrent": ("qwen3_5_text", KVOptions()),
 }
 

@@ -56,6 +56,7 @@ def answers(folder, **options):
         ("granitemoe", {}),
         ("kimi_k25", {}),
         ("qwen3_5_moe", {}),
+        ("gemma3_text", {}),
         ("llama", {"kv": "affine4"}),
         ("gpt_oss", {"kv_limit": 256}),
     ],
