@@ -16,6 +16,7 @@ from tightfit.kv.cache_config import KVCacheConfig
 from tightfit.kv.cache_shape import CacheShape
 from tightfit.kv.options import KVOptions
 from tightfit.kv.paged_cache import PagedKVCache
+from tightfit.kv.state_specs import attention_spec
 from tightfit.platform.arena import ALIGNMENT, Arena, Region
 
 FREQUENCIES = (0.5 ** np.arange(4)).tolist()
@@ -35,7 +36,7 @@ POISON = 0xFF  # NaN as float16
 
 def config_of(name, pages=64, sequences=4):
     heads, options = CACHES[name]
-    return KVCacheConfig(CacheShape(heads, options), pages=pages, sequences=sequences)
+    return KVCacheConfig(CacheShape([attention_spec(each) for each in heads], options), pages=pages, sequences=sequences)
 
 
 class Rig:
@@ -254,7 +255,7 @@ def test_an_interruption_at_any_line_leaks_nothing_and_harms_no_other_sequence(n
 
 def test_the_declared_overhead_covers_a_full_cache_and_its_forks():
     narrow = ops.Heads(1, 1, 2, 1.0, 0, [], 1)
-    config = KVCacheConfig(CacheShape([narrow] * 4, KVOptions()), pages=2048, sequences=8)
+    config = KVCacheConfig(CacheShape([attention_spec(narrow)] * 4, KVOptions()), pages=2048, sequences=8)
     with closing(ops.CpuBackend(Arena(config.max_bytes), ops.Device("portable", 1))) as backend:
         tracemalloc.start()
         cache = PagedKVCache(backend, Region(0, config.max_bytes), config)

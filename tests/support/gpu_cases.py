@@ -18,6 +18,7 @@ from tightfit.kv.cache_config import KVCacheConfig
 from tightfit.kv.cache_shape import CacheShape
 from tightfit.kv.options import KVOptions
 from tightfit.kv.paged_cache import PagedKVCache
+from tightfit.kv.state_specs import attention_spec
 from tightfit.memory import weight_chunks
 from tightfit.memory.weight_source import FileWeightSource
 from tightfit.ops.gpu_layout import GpuWeightPack
@@ -195,7 +196,7 @@ def attention(rig, heads, codec, length=200):
     shape, backend = HEADS[heads], rig.backend
     backend.write(backend.array(0, (1 << 20,), "uint8"), np.full(1 << 20, 255, np.uint8))
     cache = PagedKVCache(
-        backend, KEPT, KVCacheConfig(CacheShape([shape], KVOptions.parse(codec)), pages=7, sequences=2)
+        backend, KEPT, KVCacheConfig(CacheShape([attention_spec(shape)], KVOptions.parse(codec)), pages=7, sequences=2)
     )
     sinks, found = rig.normal([False], shape.queries) if heads == "window" else None, []
     steps = ([(0, 0, length, 0)], [False] * length), ([(1, 0, 3, 0), (0, length, 1, 0)], [False] * 3 + [True])

@@ -1,4 +1,4 @@
-"""The sizes of a KV cache's pages, of its layers and of the whole, which follow from the heads and the options."""
+"""The sizes of a KV cache's pages, of its layers and of the whole, which follow from its state specs and options."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -13,6 +13,7 @@ from tightfit.kv.options import KVOptions
 from tightfit.kv.page_layout import VECTOR_LANES, PageLayout, pad_axis
 from tightfit.kv.quantizers import GAUSSIAN_LEVELS, Floats
 from tightfit.kv.slab_heap import SlabLayout
+from tightfit.kv.state_specs import AttentionSpec, SlidingWindowSpec
 from tightfit.ops import PAGE_TOKENS
 from tightfit.sizes import MB, round_up
 
@@ -69,10 +70,10 @@ class LayerShape:
     """One layer's two page formats, exact and encoded, and how many pages of each it may have."""
 
     def __init__(
-        self, heads: ops.Heads, codecs: CodecPair, options: KVOptions, kinds: dict[tuple[bool, int], int]
+        self, spec: AttentionSpec, codecs: CodecPair, options: KVOptions, kinds: dict[tuple[bool, int], int]
     ) -> None:
         """`kinds` numbers the kinds of pages so far, by (encoded, bytes). This layer's are added to it."""
-        self.heads = heads
+        heads = self.heads = spec.heads
         self.limit = options.limit
         self.encodes = codecs != EXACT
         self.is_exact = not self.encodes and not self.limit
@@ -90,8 +91,8 @@ class LayerShape:
 
         self.sliding_pages: int | None = None
         """The pages that a sliding window reaches into. A limit's policy may need older ones, so it keeps them."""
-        if heads.window and not self.limit:
-            self.sliding_pages = 1 + pages_for(heads.window - 1)
+        if isinstance(spec, SlidingWindowSpec) and not self.limit:
+            self.sliding_pages = spec.pages
 
         self.window_pages = self.limit.window_pages if self.limit else RECENT_PAGES
         """The newest pages, which stay exact."""
@@ -134,16 +135,16 @@ class LayerShape:
 class CacheShape:
     """The shapes of all the layers that attend, from which the planner sizes a KV cache."""
 
-    def __init__(self, heads: Sequence[ops.Heads], options: KVOptions) -> None:
-        """`heads` has one entry for each layer that attends."""
-        if len(options.codecs) not in (1, len(heads)):
+    def __init__(self, specs: Sequence[AttentionSpec], options: KVOptions) -> None:
+        """`specs` has one entry for each layer that attends."""
+        if len(options.codecs) not in (1, len(specs)):
             raise TightfitError(
-                f"--kv lists {len(options.codecs)} codecs, and {len(heads)} layers of this model attend. "
+                f"--kv lists {len(options.codecs)} codecs, and {len(specs)} layers of this model attend. "
                 "Give one codec for all of them, or one for each."
             )
-        codecs = options.codecs * (len(heads) // len(options.codecs))
+        codecs = options.codecs * (len(specs) // len(options.codecs))
         kinds: dict[tuple[bool, int], int] = {}
-        self.layers = [LayerShape(each, pair, options, kinds) for each, pair in zip(heads, codecs, strict=True)]
+        self.layers = [LayerShape(spec, pair, options, kinds) for spec, pair in zip(specs, codecs, strict=True)]
         self.slabs = SlabLayout([size for _, size in kinds])
         self.largest_page_bytes = max(self.slabs.page_bytes, default=0)
         self.limit = options.limit

@@ -6,6 +6,7 @@ from tightfit import ops
 from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.conventions import Conventions
 from tightfit.errors import CheckpointError
+from tightfit.kv.state_specs import attention_spec
 from tightfit.layers.interfaces import ForwardContext, scratch_needs
 from tightfit.layers.norm import RmsNorm
 from tightfit.layers.rope import read_rope
@@ -85,7 +86,7 @@ class Attention:
             MatrixSpec(f"{module}.{name}_proj", rows, hidden_size, bias=qkv_bias) for name, rows in projections.items()
         )
         out = MatrixSpec(f"{module}.o_proj", hidden_size, heads.outputs, bias=out_bias)
-        self.needs = BlockNeeds(linears={"qkv": qkv, "out": (out,)}, heads=heads)
+        self.needs = BlockNeeds(linears={"qkv": qkv, "out": (out,)}, state=attention_spec(heads))
         self.needs |= scratch_needs(
             hidden_size, activation_widths=(heads.inputs, heads.outputs), widest_matmul_input=heads.outputs
         )

@@ -3,6 +3,7 @@
 from tightfit import ops
 from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.conventions import Conventions
+from tightfit.kv.state_specs import RecurrentSpec
 from tightfit.layers.interfaces import ForwardContext, scratch_needs
 from tightfit.memory.layer_needs import BlockNeeds, MatrixSpec, VectorSpec
 from tightfit.memory.layer_weights import LayerWeights
@@ -45,7 +46,7 @@ class GatedDeltaNet:
         self.needs = BlockNeeds(
             linears={"in": in_proj, "out": (MatrixSpec(f"{module}.out_proj", hidden_size, value_width),)},
             vectors={name: VectorSpec(f"{module}.{name}", shape) for name, shape in vector_shapes.items()},
-            state_bytes=self._heads.state_bytes,
+            state=RecurrentSpec(self._heads.state_bytes),
         )
         projected_width = sum(matrix.rows for matrix in in_proj)
         self.needs |= scratch_needs(

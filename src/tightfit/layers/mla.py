@@ -2,6 +2,7 @@
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
+from tightfit.kv.state_specs import FullAttentionSpec
 from tightfit.layers.interfaces import ForwardContext, scratch_needs
 from tightfit.layers.norm import RmsNorm
 from tightfit.layers.rope import mla_score_multiplier, read_rope
@@ -76,7 +77,7 @@ class LatentAttention:
         # Linears are declared in the order of their use, since that is the order in which they are prefetched.
         self.needs = BlockNeeds(linears={"a": (q_a, kv_a)})
         self.needs |= q_b_needs
-        self.needs |= BlockNeeds(linears={"kv_b": (kv_b,), "out": (out,)}, heads=heads)
+        self.needs |= BlockNeeds(linears={"kv_b": (kv_b,), "out": (out,)}, state=FullAttentionSpec(heads))
         self.needs |= self._kv_a_norm.needs
         self.needs |= scratch_needs(
             hidden_size,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tightfit.kv.recurrent_state import BRANCH_DEPTH
+from tightfit.kv.state_specs import AttentionSpec, RecurrentSpec, StateSpec
 from tightfit.ops import Heads
 
 
@@ -67,25 +68,27 @@ class BlockNeeds:
     """In the order of their use, which is the order that they are prefetched in."""
     vectors: Mapping[str, VectorSpec] = field(default_factory=dict)
     experts: ExpertsSpec | None = None
-    heads: Heads | None = None
-    """Its attention heads, if it keeps KV pages."""
-    state_bytes: int = 0
-    """Its recurrent state, for each sequence."""
+    state: StateSpec | None = None
+    """What it keeps for each sequence."""
     scratch: tuple[Callable[[int], int], ...] = ()
     """For each residual branch, a function from a number of tokens to the bytes of its activations."""
+
+    @property
+    def heads(self) -> Heads | None:
+        """Its attention heads, if it keeps KV pages."""
+        return self.state.heads if isinstance(self.state, AttentionSpec) else None
 
     def __or__(self, later: "BlockNeeds") -> "BlockNeeds":
         return BlockNeeds(
             linears={**self.linears, **later.linears},
             vectors={**self.vectors, **later.vectors},
             experts=self.experts or later.experts,
-            heads=self.heads or later.heads,
-            state_bytes=max(self.state_bytes, later.state_bytes),
+            state=self.state or later.state,
             scratch=self.scratch + later.scratch,
         )
 
 
-class RecurrentStateSpec(NamedTuple):
+class RecurrentLayers(NamedTuple):
     """How many layers keep recurrent state, and the size of one layer's state for one sequence."""
 
     layers: int
@@ -117,16 +120,21 @@ class ModelNeeds:
         return (*self.layers, self.head) if self.head else self.layers
 
     @property
-    def heads(self) -> list[Heads]:
-        """The attention heads of each layer that attends."""
-        return [layer.heads for layer in self.layers if layer.heads]
+    def attention_specs(self) -> list[AttentionSpec]:
+        """The state spec of each layer that attends."""
+        return [layer.state for layer in self.layers if isinstance(layer.state, AttentionSpec)]
 
     @property
-    def states(self) -> RecurrentStateSpec:
-        sizes = [layer.state_bytes for layer in self.layers if layer.state_bytes]
-        return RecurrentStateSpec(layers=len(sizes), bytes=max(sizes, default=0))
+    def heads(self) -> list[Heads]:
+        """The attention heads of each layer that attends."""
+        return [spec.heads for spec in self.attention_specs]
+
+    @property
+    def states(self) -> RecurrentLayers:
+        sizes = [layer.state.bytes for layer in self.layers if isinstance(layer.state, RecurrentSpec)]
+        return RecurrentLayers(layers=len(sizes), bytes=max(sizes, default=0))
 
     def state_index(self, block: int) -> int:
         """Returns a layer's number among those that keep the same kind of state: KV pages, or recurrent state."""
-        is_recurrent = [layer.state_bytes > 0 for layer in self.blocks]
+        is_recurrent = [isinstance(layer.state, RecurrentSpec) for layer in self.blocks]
         return is_recurrent[:block].count(is_recurrent[block])
