@@ -305,7 +305,7 @@ class ClusterOfflinePlanner:
         return self._model.assign_stages(self._session_config(tokens))
 
     def _session_config(self, tokens: int) -> SessionConfig:
-        pages = CacheShape(self._model.weight_map.needs.heads, self._model.kv).min_pages(tokens, 1)
+        pages = CacheShape(self._model.weight_map.needs.attention_specs, self._model.kv).min_pages(tokens, 1)
         return self._model.single_sequence_config(
             context=tokens, pages=pages, chunk_tokens=tokens, max_logits=0, stateless=True
         )

@@ -76,7 +76,7 @@ class ArenaPlanner:
         self._is_stateless = stateless
         self._is_elastic = not self.is_on_gpu and not stateless
         self._workload = workload
-        self._cache_shape = CacheShape(weight_map.needs.heads, kv)
+        self._cache_shape = CacheShape(weight_map.needs.attention_specs, kv)
         self._weights = WeightPlanner(weight_map, self.tuning, remote=remote)
 
         sampler_bytes = vocab_size * (_BYTES_PER_LOGIT * workload.running + _BYTES_PER_VOCABULARY_ENTRY)
