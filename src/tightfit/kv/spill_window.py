@@ -14,18 +14,22 @@ from tightfit.kv.page_store import PageNumbers, PageStore
 from tightfit.platform.arena import ALIGNMENT, Region
 from tightfit.platform.async_reader import AsyncReader, ReadFuture, plan_reads
 from tightfit.platform.files import ReadPriority
-from tightfit.sizes import MIB, round_up
+from tightfit.sizes import KIB, MIB, round_up
 
 _BUFFERS = 4  # attention runs on one while the others are read
 _CARRIED_PAGES = 2  # the softmaxes get as much memory as this many pages
+_EFFICIENT_READ_BYTES = 256 * KIB
 _MAX_EXTRA_BYTES = 12 * MIB
 _EXTRA_DIVISOR = 8  # the buffers get an eighth of what the cache has beyond its minimum
 
 
 def window_bytes(shape: CacheShape, spare_bytes: int = 0) -> int:
     """Returns the size of the window, in a cache that has `spare_bytes` more than its minimum."""
+    # Small pages are read several at a time, if that takes no more memory than one page of every layer.
+    page_row_bytes = shape.largest_page_bytes * len(shape.layers)
+    least_bytes = max(shape.largest_page_bytes, min(_EFFICIENT_READ_BYTES, page_row_bytes // _BUFFERS))
     extra_bytes = min(_MAX_EXTRA_BYTES, spare_bytes // _EXTRA_DIVISOR)
-    buffer_bytes = round_up(shape.largest_page_bytes, ALIGNMENT) + extra_bytes // (_BUFFERS * ALIGNMENT) * ALIGNMENT
+    buffer_bytes = round_up(least_bytes, ALIGNMENT) + extra_bytes // (_BUFFERS * ALIGNMENT) * ALIGNMENT
     return _carried_bytes(shape) + _BUFFERS * buffer_bytes
 
 
