@@ -186,8 +186,10 @@ class ArenaPlanner:
         else:
             chunk_tokens = context if self._is_stateless else min(context, _MIN_PREFILL_TOKENS)
             if shape.is_exact and not states.layers:  # a sequence then has nothing of its own, so more cost nothing
-                pages = max(pages, shape.min_pages(context, sequences=1))
+                alone = KVCacheConfig(shape, pages=pages_for(context), sequences=1, stateless=self._is_stateless)
                 sequences = workload.sequences
+                # With sliding layers, a snapshot of the prompt must fit beside an answer that fills the context.
+                pages = max(pages, alone.pages if alone.can_truncate else shape.min_pages(context, sequences))
             else:
                 pages = max(pages, shape.min_pages(context, sequences))
         kv = KVCacheConfig(shape, pages=pages, sequences=sequences, stateless=self._is_stateless, context=context)
