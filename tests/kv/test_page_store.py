@@ -36,7 +36,9 @@ POISON = 0xFF  # NaN as float16
 
 def config_of(name, pages=64, sequences=4):
     heads, options = CACHES[name]
-    return KVCacheConfig(CacheShape([attention_spec(each) for each in heads], options), pages=pages, sequences=sequences)
+    return KVCacheConfig(
+        CacheShape([attention_spec(each) for each in heads], options), pages=pages, sequences=sequences
+    )
 
 
 class Rig:
