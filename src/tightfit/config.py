@@ -80,6 +80,9 @@ class EngineConfig:
     disk: int | str | None = _option(
         MEMORY, "text", "SIZE", "Fetch only what is used of a Hub model, into a disk cache of at most this size."
     )
+    prompt_cache: int | str | None = _option(
+        MEMORY, "text", "SIZE", "Keep computed prompts on disk for later runs, in private files of at most this size."
+    )
 
     kv: str | None = _option(
         KV_CACHE,
@@ -111,6 +114,8 @@ class EngineConfig:
     def __post_init__(self) -> None:
         if self.context is not None:
             check_integer("context", self.context, 1)
+        if self.prompt_cache is not None and self.cluster is not None:
+            raise TightfitError("--prompt-cache does not work with --cluster, whose nodes hold the KV cache. Use one.")
         if self._generation_config_mode not in ("auto", "none"):
             raise TightfitError(f"generation_config must be auto or none, not {self.generation_config!r:.40}.")
 

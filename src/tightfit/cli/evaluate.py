@@ -22,7 +22,7 @@ _SCORE_LINES = {
 
 
 def evaluate(
-    config: Annotated[EngineConfig, Flags(exclude=("context", "draft", "generation_config"))],
+    config: Annotated[EngineConfig, Flags(exclude=("context", "draft", "generation_config", "prompt_cache"))],
     text: Annotated[Path, Option(metavar="FILE", help="Score the text in this file.")],
     against: Annotated[
         str | None, Option(metavar="REFERENCE", help="Compare with this model, such as the unquantized original.")

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -109,6 +109,12 @@ class PipelineRunner:
     def usage(self, sequence: int) -> KVUsage:
         """Returns the KV cache that a sequence uses on all nodes, if it was in the last finished batch."""
         return self._kv_usage.get(sequence, KVUsage())
+
+    def export_sequence(self, sequence: int, length: int) -> NoReturn:
+        raise TightfitError("A cluster's sequences cannot be exported.")
+
+    def import_sequence(self, sequence: int, start: int, length: int, parts: object) -> NoReturn:
+        raise TightfitError("A sequence cannot be imported into a cluster.")
 
     def head_rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
         def fetch(chunk: Sequence[int]) -> NDArray[np.float32]:

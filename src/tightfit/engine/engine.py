@@ -16,6 +16,7 @@ from tightfit.engine.generation import GenerationTask
 from tightfit.engine.grammar_slots import GrammarSlots
 from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
 from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.engine.prompt_cache_options import model_key
 from tightfit.engine.prompt_encoder import Prompt
 from tightfit.engine.prompt_progress import PrefillTracker
 from tightfit.engine.task import Task, cut_off_error
@@ -24,6 +25,7 @@ from tightfit.errors import BudgetError, TightfitError
 from tightfit.memory.loans import MemoryLoans
 from tightfit.memory.plan import MemoryPlan
 from tightfit.runtime.model_runner import ModelRunner
+from tightfit.runtime.prompt_cache.cache import PromptCache
 from tightfit.runtime.scheduler import Scheduler
 from tightfit.sizes import MB
 
@@ -78,6 +80,7 @@ class Engine:
         self._step_tokens = step_tokens
         self._prefill_tracker = PrefillTracker(planner.spec.weight_map.needs, planner.kv.limit)
         self._earlier_counts = Counter[str]()  # of the runners that were unloaded
+        self._model_key = model_key(planner.spec, planner.kv, plan.kv) if planner.prompt_cache else b""
 
         self._loaded = ExitStack()
         self.is_loaded = False
@@ -96,7 +99,9 @@ class Engine:
                 self.inputs.check_without_grammar(prompt, params)  # before the weights may be loaded again
                 self._reserve_grammar_memory()
             task = GenerationTask(
-                context=self.plan.context, grammar_slots=self.grammar_slots, use_prefix_cache=isinstance(prompt, Chat)
+                context=self.plan.context,
+                grammar_slots=self.grammar_slots,
+                use_prefix_cache=isinstance(prompt, Chat) or self.planner.prompt_cache is not None,
             )
             with self.grammar_slots.compiling() if needs_grammar(params) else nullcontext():
                 task.add_prompt(self.inputs.process(prompt, params), params, sampler)
@@ -159,7 +164,7 @@ class Engine:
                 self.runner.on_layer_done = self._prefill_tracker.on_layer_done
             draft = self.planner.draft
             speculator = loading.enter_context(draft.load(self.plan, self.loans)) if draft else None
-            self.scheduler = Scheduler(self.runner, self._step_tokens, speculator)
+            self.scheduler = Scheduler(self.runner, self._step_tokens, speculator, self._open_prompt_cache())
             self._loaded.enter_context(loading.pop_all())
         self.is_loaded = True
 
@@ -201,6 +206,12 @@ class Engine:
             for task in self.tasks:
                 task.cancel()
             self.tasks = []
+
+    def _open_prompt_cache(self) -> PromptCache | None:
+        options = self.planner.prompt_cache
+        if options is None:
+            return None
+        return PromptCache(self.runner, options.open_store(self.planner.spec), model_key=self._model_key)
 
     def _start_requests(self) -> None:
         for task in self.tasks:

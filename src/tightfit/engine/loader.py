@@ -14,6 +14,7 @@ from tightfit.config import EngineConfig
 from tightfit.engine.draft import open_draft
 from tightfit.engine.kv_tuner import resolve_auto_kv
 from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.engine.prompt_cache_options import PromptCacheOptions, require_prompt_cache_support
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.engine.variant_report import describe_variants
 from tightfit.errors import CheckpointError, TightfitError
@@ -84,6 +85,7 @@ def create_planner(
     Only `--kv auto` reads weights here, once for a model, and only if there is a `progress` to report to.
     """
     kv = parse_kv(config)
+    prompt_cache = PromptCacheOptions.from_config(config)
     if hardware.gpu:
         kv.require_gpu_support()
 
@@ -108,6 +110,9 @@ def create_planner(
         draft=None if config.draft is None else open_draft(config.draft, target=spec, prompts=prompts, kv=kv),
         membership=membership,
     )
+    if prompt_cache:
+        require_prompt_cache_support(spec)
+        planner = planner.with_prompt_cache(prompt_cache)
     if kv.auto_max_kl:
         return planner.with_kv(resolve_auto_kv(planner, kv, progress=None if membership else progress))
     return planner

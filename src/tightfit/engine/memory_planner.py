@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from tightfit.engine.draft import DraftSpec
 from tightfit.engine.grammar_slots import GRAMMAR_SLOT_BYTES
+from tightfit.engine.prompt_cache_options import PromptCacheOptions, prompt_cache_bytes
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.engine.request_memory import QUEUE_BYTES_PER_TOKEN
 from tightfit.engine.task_loan import TEXT_RESERVE
@@ -71,6 +72,7 @@ class MemoryPlanner:
         """How many requests may follow a grammar at once."""
         self.queue_bytes = 0
         """What a server's queue may borrow, beside its part for each token of the context."""
+        self.prompt_cache: PromptCacheOptions | None = None
 
         self.overhead = self._measure_overhead()
         """The bytes outside the arena, but for those that grow with the context."""
@@ -116,6 +118,12 @@ class MemoryPlanner:
         other = copy(self)
         other._for_tasks = self._for_tasks.plus(reserve)
         other.arena_planner = other._create_arena_planner()
+        return other
+
+    def with_prompt_cache(self, options: PromptCacheOptions) -> Self:
+        """Returns a planner whose engine keeps prompts on disk."""
+        other = self.with_reserve(prompt_cache_bytes(self.spec))
+        other.prompt_cache = options
         return other
 
     def with_grammars(self, count: int) -> Self:

@@ -205,12 +205,11 @@ class PagedKVCache:
 
     @contextmanager
     def importing(self, sequence: int, length: int) -> Iterator[list[BlockTable]]:
-        """Starts a sequence of `length` tokens from pages that the caller has. Yields an empty table for each layer.
+        """Extends a sequence to `length` tokens with pages that the caller has. Yields its table in each layer.
 
-        The caller fills in the tables, with pages from `PagePool.add_page`. If it raises, nothing of the sequence is
-        kept. Before this, `reserve` must be given a segment of `length` tokens from position 0.
+        The caller fills in the tables, with pages from `PagePool.add_page`. If it raises, the sequence must be freed.
+        Before this, `reserve` must be given a segment of the new tokens.
         """
-        self.free(sequence)
         with self._changing():
             yield [pool.block_tables.setdefault(sequence, BlockTable()) for pool in self.pools]
             self._lengths[sequence] = length

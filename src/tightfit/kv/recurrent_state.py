@@ -54,6 +54,10 @@ class RecurrentStates:
         if parent in self._slots:
             self._pool[self._slot(child)] = self._pool[self._slots[parent]]
 
+    def floats(self, sequence: int) -> ops.Array:
+        """Returns a flat view of a sequence's state in all layers. A new sequence gets a slot."""
+        return self._pool[self._slot(sequence) if self._has_state else 0].reshape(-1)
+
     def free(self, sequence: int) -> None:
         self._slots.pop(sequence, None)
 

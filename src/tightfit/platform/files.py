@@ -125,14 +125,14 @@ class JoinedFiles:
         self._rest.close()
 
 
-def open_direct(path: str | Path, flags: int) -> int:
+def open_direct(path: str | Path, flags: int, mode: int = 0o666) -> int:
     """Opens a file for direct I/O where the filesystem allows. That bypasses the page cache, which no budget counts."""
     try:
-        return os.open(path, flags | getattr(os, "O_DIRECT", 0), 0o666)
+        return os.open(path, flags | getattr(os, "O_DIRECT", 0), mode)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
-        return os.open(path, flags, 0o666)
+        return os.open(path, flags, mode)
 
 
 def use_direct_io(descriptor: int) -> None:

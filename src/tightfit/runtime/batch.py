@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.kv.paged_cache import KVCapacity, KVUsage
+from tightfit.kv.sequence_export import ExportedPart, PartReader
 
 Key = TypeVar("Key")
 
@@ -105,6 +106,19 @@ class Runner(Protocol):
 
     def free(self, sequence: int) -> None:
         """Drops all of a sequence's state."""
+
+    def export_sequence(self, sequence: int, length: int) -> list[ExportedPart]:
+        """Returns the state of a sequence's first `length` tokens, which are whole pages. Read it before the next call.
+
+        If the runner `can_truncate`, there is a part for each page. Otherwise `length` must be the sequence's own.
+        """
+
+    def import_sequence(self, sequence: int, start: int, length: int, parts: Iterable[PartReader]) -> None:
+        """Extends a sequence from `start` to `length` tokens, with parts that were exported at any budget.
+
+        If the runner `can_truncate`, they are the pages that the sequence lacks. Otherwise they are all the parts, and
+        the sequence is new. After an error, the sequence must be freed.
+        """
 
     def usage(self, sequence: int) -> KVUsage:
         """Returns the size of a sequence's KV cache and recurrent state."""

@@ -3,7 +3,7 @@
 It is layer-major: every token of a batch passes a layer before any goes on, so a streamed weight is read once a batch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tightfit import ops
 from tightfit.kv.paged_cache import KVUsage
+from tightfit.kv.sequence_export import ExportedPart, PartReader, SequenceExporter
 from tightfit.layers.interfaces import ForwardContext
 from tightfit.memory.layer_weights import StoredWeights
 from tightfit.memory.loans import Loan, MemoryLoans
@@ -48,6 +49,7 @@ class ModelRunner:
         self.chunk_tokens = store.plan.chunk_tokens
         self.max_logits = store.plan.chunk_tokens
         self.on_layer_done = on_layer_done
+        self._exporter = SequenceExporter(store.backend, store.kv, store.states)
         self._replay = DecodeReplay(store.kv)
         self._replay_weights_version = store.weights_version
         keeps_weights = store.can_replay_decode and not store.plan.lending_ring_bytes
@@ -183,6 +185,20 @@ class ModelRunner:
         self._replay.invalidate()
         self.store.states.free(sequence)
         self.store.kv.free(sequence)
+
+    def export_sequence(self, sequence: int, length: int) -> list[ExportedPart]:
+        if self.capacity.can_truncate:
+            return self._exporter.export_pages(sequence, length)
+        return self._exporter.export_snapshot(sequence)
+
+    def import_sequence(self, sequence: int, start: int, length: int, parts: Iterable[PartReader]) -> None:
+        self._replay.invalidate()
+        with self.store.batch(tokens=1):
+            self.store.make_room(tokens=1, segments=[Segment(sequence, position=start, tokens=length - start)])
+            if self.capacity.can_truncate:
+                self._exporter.import_pages(sequence, length, parts)
+            else:
+                self._exporter.import_snapshot(sequence, length, parts)
 
     def usage(self, sequence: int) -> KVUsage:
         kv_bytes, bits_per_value = self.store.kv.usage(sequence)

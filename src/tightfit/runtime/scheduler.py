@@ -7,6 +7,8 @@ decode, so the result has the same bits.
 No request's error ends another. When a batch fails, its requests are computed again one at a time, and only one that
 fails alone ends, with the error in `Request.error`. Weights that cannot be read end all the requests in their batch.
 
+With a prompt cache, a request also looks on disk when it is admitted, and its prompt is saved as it is computed.
+
 A runner that spans machines keeps several batches in flight, so answers and prompts are spread over that many.
 
 With speculative decoding, a request's draft tokens follow its last token in the batch. A draft token is accepted only
@@ -26,6 +28,7 @@ from tightfit.errors import CheckpointError
 from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.batch import Batch, IOCounters, PendingResult, Runner, Segment
 from tightfit.runtime.block_manager import BlockManager, CachedPrefix
+from tightfit.runtime.prompt_cache.cache import PromptCache
 from tightfit.runtime.request import Request
 from tightfit.runtime.speculation.speculator import MAX_DRAFT_TOKENS, DraftToken, Speculator
 
@@ -51,11 +54,18 @@ class _ScheduledBatch:
 class Scheduler:
     """Decides which tokens of which requests run in each step. It serves one caller at a time."""
 
-    def __init__(self, runner: Runner, step_tokens: int | None = None, speculator: Speculator | None = None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        step_tokens: int | None = None,
+        speculator: Speculator | None = None,
+        prompt_cache: PromptCache | None = None,
+    ) -> None:
         """`step_tokens` bounds a batch, and so how long running answers wait for someone's prompt."""
         self._runner = runner
         self._capacity = runner.capacity
         self._speculator = speculator
+        self._prompt_cache = prompt_cache
         self._step_tokens = min(runner.chunk_tokens, step_tokens or runner.chunk_tokens)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
@@ -146,8 +156,7 @@ class Scheduler:
             parent, cached_tokens = self._find_longest_prefix(request)
             if self._should_wait_for_prefix(request, cached_tokens):
                 continue
-            tokens = min(len(request.tokens) + PAGE_TOKENS, request.prompt_tokens + request.max_tokens)
-            sequence = self.block_manager.allocate(tokens, parent, cached_tokens)
+            sequence, cached_tokens = self._allocate(request, parent, cached_tokens)
             if sequence is None:
                 if request.sequence >= 0 and self.running and all(each.paused for each in self.running):
                     self._preempt(self.running[-1])  # they may be waiting for this one to end, and give up its grammar
@@ -159,6 +168,28 @@ class Scheduler:
             request.computed_tokens = request.scheduled_tokens = cached_tokens
             self.running.append(request)
             self.waiting.remove(request)
+
+    def _allocate(self, request: Request, parent: int | None, cached_tokens: int) -> tuple[int | None, int]:
+        """Returns a sequence for a request, or None if none fits, and how many tokens it has already.
+
+        They are the `cached_tokens` of `parent`, unless the prompt cache has more.
+        """
+        tokens = min(len(request.tokens) + PAGE_TOKENS, request.prompt_tokens + request.max_tokens)
+        max_stored_tokens = request.reusable_tokens
+        while self._prompt_cache and request.use_prefix_cache:
+            stored_tokens = self._prompt_cache.find(
+                request, computed_tokens=cached_tokens, max_tokens=max_stored_tokens
+            )
+            if not stored_tokens:
+                break
+            start = cached_tokens - cached_tokens % PAGE_TOKENS if self._capacity.can_truncate else 0
+            sequence = self.block_manager.allocate(tokens, parent if start else None, start)
+            if sequence is None or self._prompt_cache.restore(request, sequence, start=start, length=stored_tokens):
+                return sequence, stored_tokens
+            self.block_manager.free(sequence)
+            max_stored_tokens = stored_tokens - 1
+            parent, cached_tokens = self._find_longest_prefix(request)  # the attempt may have evicted the last one
+        return self.block_manager.allocate(tokens, parent, cached_tokens), cached_tokens
 
     def _find_longest_prefix(self, request: Request) -> tuple[int | None, int]:
         """Returns the sequence that a request can start from, and how many of its tokens it can use."""
@@ -210,6 +241,8 @@ class Scheduler:
             if needs_own_batch:
                 chunk = min(chunk, self._runner.max_logits)
             ends = [*self._snapshot_lengths(request), len(request.tokens)]
+            if self._prompt_cache:
+                ends += self._prompt_cache.snapshot_lengths(request)
             next_end = min(end for end in ends if end > request.scheduled_tokens)
             token_counts[request] = min(token_budget, chunk, next_end - request.scheduled_tokens)
             token_budget = 0 if needs_own_batch else token_budget - token_counts[request]
@@ -291,7 +324,10 @@ class Scheduler:
             tokens = sum(count + len(scheduled.drafts.get(each, ())) for each, count in scheduled.token_counts.items())
             self._speculator.step_times.add(tokens, time.perf_counter() - scheduled.submitted_at)
         for request, count in scheduled.token_counts.items():
+            has_prompt_tokens = request.computed_tokens < request.prompt_tokens
             request.computed_tokens += count
+            if self._prompt_cache and has_prompt_tokens:
+                self._prompt_cache.save(request)
             draft = scheduled.drafts.get(request, ())
             may_have_new_page = count > 1 or draft or request.computed_tokens % PAGE_TOKENS == 1
             if may_have_new_page or not request.kv_usage.bytes:

@@ -1,7 +1,8 @@
 """Decides many records at once, in offline batches.
 
 The records' prompts are packed into chunks without padding, and each layer's weights are read once for a chunk. A
-record that is longer than the budget's largest batch goes through an engine, whose KV cache can spill.
+record that is longer than the budget's largest batch goes through an engine, whose KV cache can spill. With a prompt
+cache every record does, since an offline batch keeps no state that could be saved.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -93,23 +94,27 @@ class BulkDecider(NamedTuple):
         of memory a record holds while it waits for its chunk.
         """
         cases = ((key, self._case_or_error(record)) for key, record in records)
-        for is_long, group in groupby(cases, key=lambda keyed: self._is_long(keyed[1])):
-            if is_long:
-                yield from self._run_long(group)
+        for needs_engine, group in groupby(cases, key=lambda keyed: self._needs_engine(keyed[1])):
+            if needs_engine:
+                yield from self._run_on_engine(group)
             else:
                 yield from self._run_packed(group, cost_of)
 
-    def _is_long(self, case: DecisionCase | TightfitError) -> bool:
+    def _needs_engine(self, case: DecisionCase | TightfitError) -> bool:
+        if self.engine_planner and self.engine_planner.prompt_cache:
+            return True
         return not isinstance(case, TightfitError) and any(path.tokens > self.batch_tokens for path in case.paths)
 
-    def _run_long(
+    def _run_on_engine(
         self, cases: Iterable[tuple[Key, DecisionCase | TightfitError]]
     ) -> Iterator[list[tuple[Key, Outcome]]]:
         """Decides records one at a time, each in as many batches as it takes."""
         assert self.engine_planner
         with closing(Engine(self.engine_planner, self.engine_planner.plan())) as engine:
             for key, case in cases:
-                assert not isinstance(case, TightfitError)
+                if isinstance(case, TightfitError):
+                    yield [(key, case)]
+                    continue
                 task = DecisionTask(case, hidden_size=self.hidden_size)
                 engine.run(task)
                 yield [(key, task.decision)]

@@ -51,19 +51,21 @@ def _plan_bulk(planner: MemoryPlanner, decider: Decider, *, overhead: int) -> Bu
     min_tokens = min(planner.max_context, _MIN_BATCH_TOKENS)
     engine_planner = None
     engine_minimum = 0
-    if planner.spec.device.gpu:
+    max_context = planner.max_context
+    if planner.spec.device.gpu and not planner.prompt_cache:
         min_tokens = planner.asked_context or min_tokens
     else:
         engine_planner = reserve_for_decision_head(planner.with_workload(Workload(reserves_own_text=True)))
         engine_planner = engine_planner.with_reserve(overhead - _overhead(planner, decider))
-        if planner.max_context > min_tokens:
-            engine_minimum = engine_planner.minimum(planner.max_context)
+        max_context = engine_planner.context()
+        if max_context > min_tokens or planner.prompt_cache:
+            engine_minimum = engine_planner.minimum(max_context)
 
     minimum = round_up(max(overhead + offline_planner.minimum(min_tokens), engine_minimum, planner.opening_peak), MB)
     if planner.budget.bytes < minimum:
         remedy = ""
         if not engine_planner or planner.spec.has_decision_head:
-            tokens = planner.max_context if engine_planner else min_tokens
+            tokens = max_context if engine_planner else min_tokens
             remedy = f"That is for records of up to {tokens:,} tokens, which --context sets."
         raise planner.budget.too_small_error(minimum, remedy)
     return BulkDecider.plan(
@@ -72,6 +74,6 @@ def _plan_bulk(planner: MemoryPlanner, decider: Decider, *, overhead: int) -> Bu
         hidden_size=hidden_size,
         available_bytes=planner.budget.bytes - overhead,
         min_batch_tokens=min_tokens,
-        max_context=planner.max_context,
+        max_context=max_context,
         engine_planner=engine_planner,
     )
