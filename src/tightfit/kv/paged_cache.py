@@ -334,7 +334,10 @@ class PagedKVCache:
         counts = shape.count_by_kind(held)
         if passing.any():
             passing = passing.clip(max=self.config.pages)
-            by_layer = [shape.count_by_kind([each]) for each in zip(shape.layers, passing.tolist(), strict=True)]
+            by_layer = [
+                shape.count_by_kind([(layer_shape, (exact, encoded))])
+                for layer_shape, (exact, encoded) in zip(shape.layers, passing.tolist(), strict=True)
+            ]
             counts = (counts + np.max(by_layer, axis=0)).tolist()
         return counts
 
