@@ -233,7 +233,7 @@ def test_the_command_keeps_its_minimum_while_it_spills(flags, tmp_path):
     heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128, "num_hidden_layers": 4}
     arguments = tiny.save(tmp_path, "llama", **heads), "--context", 1024, *flags
     minimum = command("plan", *arguments, "--json").json["minimum_bytes"]
-    assert "of a full KV cache is on disk" in command("plan", *arguments, "--memory", minimum).out
+    assert "the KV cache spills to disk" in command("plan", *arguments, "--memory", minimum).out
     ran = command("run", *arguments, "word " * 190, "--max-tokens", 3, "--memory", minimum, "--json")
     assert ran.json["stats"]["kv_bytes"] > 8e6 and ran.peak <= minimum
 

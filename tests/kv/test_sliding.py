@@ -1,5 +1,7 @@
 """Sliding layers, which free the pages behind their window."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import tiny
@@ -46,18 +48,20 @@ def test_the_heap_is_no_larger_even_for_a_prompt_in_one_chunk(gemma):
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "mistral"])
-def test_freeing_pages_changes_no_bit(family, checkpoints):
+def test_freeing_pages_changes_no_bit_and_decode_is_still_replayed(family, checkpoints):
     ids = tiny.ids(400)
     decode = [False] * 250 + [True] * 150
     planner = tiny.planner(checkpoints(family))
     runner = planner.load_runner(planner.plan(512))
     keeping_all = runner.submit(Batch([Segment(None, 0, 400)], decode, ids, want_hidden=True)).hidden
+    runner.run_layers = Mock(wraps=runner.run_layers)
     steps = [slice(0, 250), *(slice(position, position + 1) for position in range(250, 400))]
     sliding = [
         runner.submit(Batch([Segment(0, step.start, len(ids[step]))], decode[step], ids[step], want_hidden=True)).hidden
         for step in steps
     ]
     assert runner.store.kv.pools[0].block_tables[0].freed_pages == 4
+    assert runner.run_layers.call_count == 5  # the prompt, and a step in each of four pages
     runner.close()
     assert np.array_equal(np.concatenate(sliding), keeping_all)
 
