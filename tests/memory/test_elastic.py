@@ -17,6 +17,7 @@ from serving import serving, smallest_budget
 
 import tightfit
 from tightfit.engine.plan_report import build_plan_report
+from tightfit.kv.options import KVOptions
 from tightfit.memory.loans import MemoryLoans
 from tightfit.memory.planner import ArenaPlanner
 from tightfit.memory.workload import Reserve, Workload
@@ -46,13 +47,14 @@ def snug_plan(planner, *, context=2048, loanable=0):
     return next(plan for plan in plans if plan.is_resident(weight_map) and (weight_map.tied or plan.embedding_bytes))
 
 
-def answer(runner, prompt_tokens, sampled=6):
+def answer(runner, prompt_tokens, sampled=6, before_step=lambda step: None):
     """Returns the logits of some sampled tokens after a prompt, and the bytes that the last of them read."""
     for start in range(0, prompt_tokens, runner.chunk_tokens):
         ids = IDS[start : min(prompt_tokens, start + runner.chunk_tokens)]
         runner.submit(Batch([Segment(0, start, len(ids))], [False] * len(ids), ids))
     logits = []
     for position in range(prompt_tokens, prompt_tokens + sampled):
+        before_step(position - prompt_tokens)
         read_before = runner.io_counters().bytes_read
         logits.append(runner.submit(Batch([Segment(0, position, 1)], [True], [IDS[position]], logits_for=[0])).logits)
     runner.free(0)
@@ -120,6 +122,31 @@ def test_a_loan_from_another_thread_leaves_the_process_at_once(wide):
         assert answer(runner, 20) == (expected, 0)
 
 
+@pytest.mark.threads
+@pytest.mark.parametrize(("family", "kv"), [("llama", None), ("llama", "int8"), ("gemma3_text", None)])
+def test_pages_in_an_unused_reserve_spill_when_it_is_borrowed(family, kv, checkpoints):
+    planner = tiny.planner(checkpoints(family), kv=kv and KVOptions.parse(kv))
+    with closing(planner.load_runner(planner.plan(1024))) as ample:
+        expected, _ = answer(ample, 900, sampled=8)
+    workload = Workload(loanable=Reserve(2 * MB))
+    arena_planner = ArenaPlanner(planner.spec.weight_map, planner.kv, 0, 0, workload=workload)
+    plan = arena_planner.plan(arena_planner.minimum(1024), 1024)
+    loans = MemoryLoans(plan.loanable_bytes)
+    with closing(planner.load_runner(plan, loans)) as runner:
+        loan = loans.borrow(0)
+        spilled = []
+
+        def borrow_in_turn(step):
+            borrower = threading.Thread(target=loan.resize, args=[2 * MB if step in (2, 3, 6) else 0])
+            borrower.start()
+            borrower.join()
+            spilled.append(runner.store.kv.store.spilled_count > 0)
+            assert resident_bytes(runner.store._host_arena) + loan.size <= plan.arena_bytes + 8192
+
+        assert answer(runner, 900, sampled=8, before_step=borrow_in_turn)[0] == expected
+        assert spilled == [False, False, True, True, True, False, True, True]
+
+
 def test_a_loan_that_is_out_before_loading_is_honoured(wide):
     planner = tiny.planner(wide)
     plan = snug_plan(planner, loanable=6 * MB)
@@ -141,6 +168,7 @@ def test_every_plan_keeps_its_budget_and_what_it_guarantees(family, serving, che
         budget = arena_planner.minimum(LONG_CONTEXT) + surplus
         plan = arena_planner.plan(budget, LONG_CONTEXT)
         assert plan.peak_bytes <= budget and plan.chunk_tokens >= 64 and plan.max_heap_bytes >= plan.kv.min_bytes
+        assert plan.heap_limit(plan.loanable_bytes + plan.max_table_bytes) >= plan.kv.min_bytes
         if not plan.is_resident(planner.spec.weight_map):
             assert plan.peak_bytes > budget - 4096
 
@@ -171,15 +199,17 @@ def test_old_prefixes_make_way_for_weights_but_the_last_stays(checkpoints):
 
 @pytest.fixture(scope="module")
 def long_model(tmp_path_factory):
-    """A model whose KV cache, of 6 MB for a full context, is far more than its smallest budget can hold."""
-    settings = {"hidden_size": 64, "head_dim": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
+    """A model whose KV cache, of 12 MB for a full context, is more than its smallest budget can hold."""
+    settings = {"hidden_size": 64, "head_dim": 96, "num_attention_heads": 2, "num_hidden_layers": 2}
     return tiny.save(tmp_path_factory.mktemp("long"), "llama", **settings, max_position_embeddings=LONG_CONTEXT)
 
 
 def test_the_context_is_the_models_own_at_every_budget(long_model):
     minimum = tiny.planner(long_model).minimum(LONG_CONTEXT)
     with tightfit.load(long_model, memory=minimum) as model:
-        assert model.context == LONG_CONTEXT and model._engine.plan.max_heap_bytes < 2 * MB
+        assert (
+            model.context == LONG_CONTEXT and model._engine.plan.heap_limit(model._engine.plan.loanable_bytes) < 2 * MB
+        )
 
 
 def named_minimum(*arguments):

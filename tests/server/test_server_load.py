@@ -108,7 +108,7 @@ def test_sigterm_finishes_what_is_running_and_waiting_and_a_second_does_not(endl
 
 
 def test_a_failed_read_fails_its_requests_and_the_server_goes_on(tmp_path):
-    folder = tiny.save(tmp_path, "llama", intermediate_size=4096)
+    folder = tiny.save(tmp_path, "llama", hidden_size=512, intermediate_size=8192)  # more than the reserves can hold
     budget = smallest_budget(folder)
     weights = (folder / "model.safetensors").read_bytes()
     with serving(folder, "--memory", budget) as server:

@@ -161,6 +161,20 @@ class PageStore:
             self._slots[kind][new_slot] = self._slots[kind][old_slot]
             self._relocate(page, new_slot)
 
+    def shrink(self, slabs: int) -> None:
+        """Spills the pages that were used longest ago, until the others lie in the lowest `slabs` slabs."""
+        layout = self.heap.layout
+        while True:
+            self.compact()
+            excess_bytes = (self.heap.slabs_with([0] * len(layout.page_bytes)) - slabs) * layout.slab_bytes
+            if excess_bytes <= 0:
+                return
+            for page in self._used_at[: self._high_water].argsort()[: self.page_count - self.spilled_count]:
+                excess_bytes -= layout.page_bytes[self._kinds[page]]
+                self._spill(int(page))
+                if excess_bytes <= 0:
+                    break
+
     def rebuild(self, tables: Iterable[PageNumbers]) -> None:
         """Counts every reference again from the pages of all the block tables, and frees whatever none names."""
         self.version += 1

@@ -69,8 +69,10 @@ class PagedKVCache:
             raise ValueError(f"A KV cache needs at least {config.min_bytes:,} bytes, and was given {region.size:,}.")
         self.config = config
         self._backend = backend
+        self._whole_region = region
         self._region = region
         self._can_truncate = config.can_truncate
+        self._max_bytes = config.max_bytes
         self._lengths: dict[int, int] = {}
         """Each sequence's length in tokens, including any that were evicted."""
         self._reserved_end = region.start
@@ -81,16 +83,12 @@ class PagedKVCache:
         self._last_batch_sequences: set[Hashable] = set()
 
         shape = config.shape
-        heap_bytes = config.max_bytes
-        can_spill = region.size < heap_bytes
-        if can_spill:
-            heap_bytes = region.size - window_bytes(shape, spare_bytes=region.size - config.min_bytes)
-        heap = SlabHeap(shape.slabs, slabs=heap_bytes // shape.slabs.slab_bytes)
+        self._usable_slabs = self._heap_bytes(region.size) // shape.slabs.slab_bytes
+        heap = SlabHeap(shape.slabs, slabs=self._usable_slabs)
         self.store = PageStore(backend, region.start, heap, config.max_pages)
         self.pools = [PagePool(layer, backend, self.store, slides=config.slides(layer)) for layer in shape.layers]
         self._window: SpillWindow | None = None
-        if can_spill:
-            self._window = SpillWindow(backend, Region(region.start + heap_bytes, region.end), shape, self.store)
+        self._place_window()
 
     @property
     def version(self) -> int:
@@ -126,14 +124,32 @@ class PagedKVCache:
 
             store.compact()
             slabs = heap.slabs_with(more_pages)
-            store.may_spill = slabs > heap.slabs and self._window is not None
-            heap.slab_limit = min(slabs, heap.slabs)
+            store.may_spill = slabs > self._usable_slabs and self._region.size < self._max_bytes
+            heap.slab_limit = min(slabs, self._usable_slabs)
             if store.may_spill:
                 self._reserved_end = self._region.end
             else:
                 self._reserved_end = self._region.start + round_up(heap.slab_limit * heap.layout.slab_bytes, ALIGNMENT)
             self._may_shrink = store.may_spill or any(tokens > 1 for _, _, tokens, _ in segments)
             return self._reserved_end
+
+    def set_end(self, end: int) -> None:
+        """Ends the region at this address, within its first size and `min_bytes`. Pages that no longer fit spill now.
+
+        It touches nothing above the address that `reserve` last returned. If that is above `end`, call `reserve` again.
+        """
+        if end == self._region.end and not self._is_changing:
+            return
+        with self._changing():
+            heap = self.store.heap
+            slabs = min(heap.slabs, self._heap_bytes(end - self._region.start) // heap.layout.slab_bytes)
+            if slabs < heap.slab_limit:
+                self.store.shrink(slabs)
+                heap.slab_limit = slabs
+            self._usable_slabs = slabs
+            self._may_shrink = True
+            self._region = Region(self._region.start, end)
+            self._place_window()
 
     def for_batch(self, segments: Segments) -> "BatchKVCache":
         """Advances each sequence by its segment, and returns the batch's view of the cache. `reserve` comes first.
@@ -296,10 +312,24 @@ class PagedKVCache:
         yield
         self._is_changing = False
 
+    def _heap_bytes(self, region_bytes: int) -> int:
+        """Returns what a region leaves for pages. One that cannot hold them all ends in the window."""
+        config = self.config
+        if region_bytes >= config.max_bytes:
+            return config.max_bytes
+        return region_bytes - window_bytes(config.shape, spare_bytes=region_bytes - config.min_bytes)
+
+    def _place_window(self) -> None:
+        size = self._region.size
+        if size < self._max_bytes:
+            self._window = self._window or SpillWindow(self._backend, self._whole_region, self.config.shape, self.store)
+            self._window.move(Region(self._heap_bytes(size), size))
+
     def _recover(self) -> None:
         if self._window:
             self._window.wait_idle()
         self._may_shrink = True
+        self._place_window()
         for pool in self.pools:
             pool.block_tables = {key: table for key, table in pool.block_tables.items() if key in self._lengths}
         self.store.rebuild(table.held_pages() for pool in self.pools for table in pool.block_tables.values())

@@ -51,15 +51,17 @@ class SpillWindow:
     """
 
     def __init__(self, backend: ops.Backend, region: Region, shape: CacheShape, store: PageStore) -> None:
-        carried_bytes = _carried_bytes(shape)
-        self._carried: NDArray[np.float32] = backend.array(region.start, (carried_bytes // 4,), "float32")
-        self.bytes: NDArray[np.uint8] = backend.array(
-            region.start + carried_bytes, (region.size - carried_bytes,), "uint8"
-        )
-        """The buffers."""
-        self._buffer_bytes = len(self.bytes) // _BUFFERS
+        """`region` is the whole cache's. Call `move` before it is used."""
+        self.bytes: NDArray[np.uint8] = backend.array(region.start, (region.size,), "uint8")
+        self._carried_bytes = _carried_bytes(shape)
         self._store = store
         self._reader: AsyncReader | None = None
+
+    def move(self, part: Region) -> None:
+        """Puts the window in this part of the cache's region."""
+        self._buffers_start = part.start + self._carried_bytes
+        self._buffer_bytes = (part.end - self._buffers_start) // _BUFFERS
+        self._carried = self.bytes[part.start : self._buffers_start].view(np.float32)
 
     def max_rows(self, layer: LayerShape) -> int:
         """Returns the most tokens that can attend at once."""
@@ -82,7 +84,8 @@ class SpillWindow:
             for buffer, part in zip(cycle(range(_BUFFERS)), self._split(pages)):
                 if len(pending) == _BUFFERS:
                     attend_to_oldest()
-                pending.append(self._read(pages[part], first_page + part.start, buffer * self._buffer_bytes))
+                address = self._buffers_start + buffer * self._buffer_bytes
+                pending.append(self._read(pages[part], first_page + part.start, address))
             while pending:
                 attend_to_oldest()
         except BaseException:

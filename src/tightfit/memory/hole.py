@@ -39,16 +39,25 @@ class ArenaHole:
         self._lend = lend
         self._debt = debt
         self._placed_for: tuple[int, int, int] | None = None
+        self._covered_bytes = 0
         self._untrimmed_bytes = 0
         """The most that it has paid for since freed memory was last returned to the system."""
 
-    def place(self, start: int, bookkeeping_bytes: int) -> None:
-        """Frees the arena below `start` for use, and pays above that for the loans and for `bookkeeping_bytes`."""
-        if self._placed_for == (start, bookkeeping_bytes, self._loan_bytes()):
-            return
-        self._placed_for = None
+    def read_loans(self) -> int:
+        """Returns what the hole must pay for loans. Until `place` is called with that, a new loan waits."""
         self._loans.set_covered(0)
-        loan_bytes = self._loan_bytes()
+        advance_bytes = min(_MAX_ADVANCE_BYTES, self._loanable_bytes // _ADVANCE_DIVISOR)
+        return min(self._loanable_bytes, round_up(self._loans.borrowed_bytes + advance_bytes, _STEP_BYTES))
+
+    def place(self, start: int, *, loan_bytes: int, bookkeeping_bytes: int) -> None:
+        """Frees the arena below `start` for use, and pays above that for the loans and the bookkeeping."""
+        if self._placed_for != (start, loan_bytes, bookkeeping_bytes):
+            self._placed_for = None
+            self._covered_bytes = self._move(start, loan_bytes, bookkeeping_bytes).size - bookkeeping_bytes
+            self._placed_for = (start, loan_bytes, bookkeeping_bytes)
+        self._loans.set_covered(self._covered_bytes)
+
+    def _move(self, start: int, loan_bytes: int, bookkeeping_bytes: int) -> Region:
         size = loan_bytes + bookkeeping_bytes
         if size <= self._untrimmed_bytes - _STEP_BYTES:  # what was freed must be gone before the arena takes its place
             process.return_freed_memory()
@@ -61,9 +70,4 @@ class ArenaHole:
         self._arena.move_hole(hole)
         if self._debt:
             self._debt.resize(hole.start + bookkeeping_bytes)
-        self._loans.set_covered(hole.size - bookkeeping_bytes)
-        self._placed_for = (start, bookkeeping_bytes, loan_bytes)
-
-    def _loan_bytes(self) -> int:
-        advance_bytes = min(_MAX_ADVANCE_BYTES, self._loanable_bytes // _ADVANCE_DIVISOR)
-        return min(self._loanable_bytes, round_up(self._loans.borrowed_bytes + advance_bytes, _STEP_BYTES))
+        return hole

@@ -17,7 +17,7 @@ from tightfit.kv.paged_cache import KVCapacity
 from tightfit.kv.spill_window import window_bytes
 from tightfit.memory.slot_layout import NO_SLOTS, SlotLayout
 from tightfit.memory.weight_map import WeightMap
-from tightfit.sizes import KIB
+from tightfit.sizes import KIB, MIB, round_up
 
 SHORT_CHAT_TOKENS = 256
 """The length of the sequence that a plan's sizes are for."""
@@ -25,6 +25,8 @@ SHORT_CHAT_TOKENS = 256
 # Python objects and temporaries, which are outside the arena.
 BYTES_PER_SLOT = KIB
 BYTES_PER_BATCH_TOKEN = KIB  # its id, its phase and its routes
+
+_OVERDRAFT_STEP_BYTES = MIB  # so that the end of the heap seldom moves
 
 
 class HostPlan(NamedTuple):
@@ -82,6 +84,8 @@ class MemoryPlan:
     """The recurrent state of one sequence."""
     is_elastic: bool
     """Whether the heap grows and the arena lends. If not, the heap has its full size and loans are in the overhead."""
+    heap_overdraft_bytes: int = 0
+    """The part of `max_heap_bytes` that loans and block tables may claim. Pages then spill to make way."""
     spare_bytes: int = 0
     """What no weight needs. It stays with the system until the heap, the scratch or a loan wants it."""
     embedding_bytes: int = 0
@@ -193,6 +197,12 @@ class MemoryPlan:
         if not self.is_elastic:
             return 0
         return self.loanable_bytes + self.max_table_bytes + batch_tokens * BYTES_PER_BATCH_TOKEN
+
+    def heap_limit(self, claimed_bytes: int) -> int:
+        """Returns how far the heap may grow while loans and block tables take `claimed_bytes`."""
+        unclaimed_bytes = self.loanable_bytes + self.max_table_bytes - claimed_bytes
+        lacking_bytes = round_up(max(0, self.heap_overdraft_bytes - unclaimed_bytes), _OVERDRAFT_STEP_BYTES)
+        return self.max_heap_bytes - min(self.heap_overdraft_bytes, lacking_bytes)
 
     def sequence_bytes(self, tokens: int) -> int:
         """Returns the size of the KV pages of one sequence of this length."""

@@ -243,7 +243,8 @@ class WeightPlanner:
         """Divides the elastic region between the largest batch and the largest heap.
 
         If both cannot have all they want, the batch may take half. That costs decoding little: a KV page that spills
-        for lack of that memory leaves it to weights, which need not be read.
+        for lack of that memory leaves it to weights, which need not be read. The heap may also grow into whatever of
+        the hole's reserve is not in use.
         """
         elastic_bytes = self._elastic_bytes(plan)
         full_heap_bytes = round_up(plan.kv.max_bytes, ALIGNMENT)
@@ -251,14 +252,21 @@ class WeightPlanner:
         contested_bytes = elastic_bytes - min_heap_bytes - min_batch_bytes
         max_batch_bytes = max(min_batch_bytes + contested_bytes // 2, elastic_bytes - full_heap_bytes)
         plan = self._with_chunk_tokens(plan, max_batch_bytes, max_chunk_tokens)
-        max_heap_bytes = min(full_heap_bytes, elastic_bytes - self._batch_bytes(plan, plan.chunk_tokens))
+        certain_heap_bytes = min(full_heap_bytes, elastic_bytes - self._batch_bytes(plan, plan.chunk_tokens))
+        claimable_bytes = _align_down(plan.loanable_bytes + plan.max_table_bytes)
+        overdraft_bytes = min(full_heap_bytes - certain_heap_bytes, claimable_bytes)
 
         weight_bytes = plan.dense_bytes + plan.slots.bytes
         lacking_bytes = max(0, min(weight_bytes, self.all_weights_bytes - weight_bytes))
         idle_bytes = plan.heap_bytes + plan.spare_bytes + plan.embedding_bytes
         idle_bytes += max(weight_bytes // _IDLE_PAGES_DIVISOR, lacking_bytes // _IDLE_READS_DIVISOR)
         idle_pages = plan.capacity.pages * idle_bytes // max(1, full_heap_bytes)
-        return replace(plan, max_heap_bytes=max_heap_bytes, idle_pages=idle_pages)
+        return replace(
+            plan,
+            max_heap_bytes=certain_heap_bytes + overdraft_bytes,
+            heap_overdraft_bytes=overdraft_bytes,
+            idle_pages=idle_pages,
+        )
 
     def _with_chunk_tokens(self, plan: MemoryPlan, max_batch_bytes: int, max_tokens: int) -> MemoryPlan:
         """Sets `chunk_tokens` to the largest batch that takes at most `max_batch_bytes`."""

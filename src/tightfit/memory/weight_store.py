@@ -88,13 +88,14 @@ class WeightStore:
         """Allocates the arena and, unless weights stream, reads those that are resident. See `ArenaHole` for `debt`."""
         self.plan = plan
         self.source = weight_map.formats.checkpoint.source
-        self.weights_version = 0
-        """It changes whenever resident weights are lent or read back, which a decode graph does not survive."""
+        self.layout_version = 0
+        """It changes when resident weights are lent or read back, or a loan moves the scratch. That ends a graph."""
         self._weight_map = weight_map
         self._scratch_bytes = lru_cache(_REMEMBERED_BATCH_SIZES)(weight_map.scratch_bytes)
         self._loans = loans or MemoryLoans(plan.loanable_bytes)
         self._hole: ArenaHole | None = None
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
+        """Hold it to use `kv` outside a batch, since a borrower may make pages spill."""
         self._turnstile = threading.Lock()  # a borrower holds it while it waits, so the next batch cannot overtake
         self._needs_recovery = False
 
@@ -102,8 +103,7 @@ class WeightStore:
         self._table_tokens = 0
         self._table_bytes = 0
         """For block tables of up to `_table_tokens`. It never falls, because it is small."""
-        self._scratch_end = 0
-        self._bookkeeping_bytes = 0
+        self._batch_tokens = 1
         self._lent_below = 0
         self._loaded_from: int | None = None
         """The value of `_lent_below` when `_load_resident` last finished."""
@@ -120,7 +120,7 @@ class WeightStore:
         self.reader = AsyncReader(shards, self._host_arena)
         self._resources = ExitStack()
         try:
-            with self._lock:
+            with self.lock:
                 self._build(device.gpu)
                 if plan.is_elastic:
                     self._open_hole(debt)
@@ -147,7 +147,7 @@ class WeightStore:
         """Gives one batch the use of the store. It must call `make_room` before it computes."""
         with self._turnstile:
             pass
-        with self._lock, self._changing(), self.backend.active():
+        with self.lock, self._changing(), self.backend.active():
             if self._streamer.failed:
                 self._streamer.reset()
             self.experts.begin_batch(tokens)
@@ -159,26 +159,27 @@ class WeightStore:
         `segments` is None for a step that goes on in the same pages as the last one.
         """
         if segments is not None:
-            self._heap_top = round_up(self.kv.reserve(segments), ALIGNMENT)
             self._grow_tables(max(position + count for _, position, count, _ in segments))
-        scratch_start = self._heap_top if self.plan.is_elastic else self._regions.scratch.start
-        self._scratch_end = scratch_start + self._scratch_bytes(tokens)
+        self._batch_tokens = tokens
         if self._hole:
-            self._bookkeeping_bytes = self._table_bytes + tokens * BYTES_PER_BATCH_TOKEN
-            self._hole.place(self._scratch_end, self._bookkeeping_bytes)
+            self._place_hole(self._hole, segments)
+            scratch_start = self._heap_top
         else:
-            self._lend(self._scratch_end)
+            if segments is not None:
+                self.kv.reserve(segments)
+            scratch_start = self._regions.scratch.start
+            self._lend(scratch_start + self._scratch_bytes(tokens))
         self._load_resident()
-        self.backend.begin(Region(scratch_start, self._scratch_end))
+        self.backend.begin(Region(scratch_start, scratch_start + self._scratch_bytes(tokens)))
 
     def head_rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
         """Returns the head's rows for some token ids, as [ids, hidden size]. Call it only between batches."""
         assert self._weight_map.head
-        with self._lock:
+        with self.lock:
             return self._row_reader.read_adapted_rows(self._weight_map.head, ids)
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             self._resources.close()
             self.reader.close()
             self._cpu_backend.close()
@@ -214,7 +215,23 @@ class WeightStore:
         )
         self._resources.callback(self._close_hole)
         self._loans.attach(self._pay_for_loans)
-        self._hole.place(0, 0)
+        self._place_hole(self._hole, segments=None)
+
+    def _place_hole(self, hole: ArenaHole, segments: Segments | None) -> None:
+        """Lays out the heap, the scratch and the hole, for the loans as they are now and for the latest batch."""
+        loan_bytes = hole.read_loans()
+        heap_limit = self.plan.heap_limit(loan_bytes + self._table_bytes)
+        self.kv.set_end(heap_limit)
+        if segments is not None:
+            self._heap_top = round_up(self.kv.reserve(segments), ALIGNMENT)
+        elif self._heap_top > heap_limit:
+            self._heap_top = heap_limit
+            self.layout_version += 1
+        hole.place(
+            self._heap_top + self._scratch_bytes(self._batch_tokens),
+            loan_bytes=loan_bytes,
+            bookkeeping_bytes=self._table_bytes + self._batch_tokens * BYTES_PER_BATCH_TOKEN,
+        )
 
     def _close_hole(self) -> None:
         self._hole = None
@@ -222,10 +239,10 @@ class WeightStore:
 
     def _pay_for_loans(self) -> None:
         """Makes the hole large enough for the loans. It runs on a borrower's thread, as soon as no batch does."""
-        with self._turnstile, self._lock:
+        with self._turnstile, self.lock:
             if self._hole:
                 with self._changing():
-                    self._hole.place(self._scratch_end, self._bookkeeping_bytes)
+                    self._place_hole(self._hole, segments=None)
 
     def _lend(self, limit: int) -> None:
         """Makes the weights give up the arena below the address `limit`, and lets them have what is above it."""
@@ -240,7 +257,7 @@ class WeightStore:
         self._streamer.lend(limit)
         self.experts.lend(limit)
         if self._dense_is_loaded and self._streamer.streams:
-            self.weights_version += 1
+            self.layout_version += 1
             self._dense_is_loaded = False
         if self._experts_can_replay and isinstance(self.experts, ExpertCache) and not self.experts.holds_all:
             self._forget_experts()
@@ -266,7 +283,7 @@ class WeightStore:
         self._loaded_from = self._lent_below
 
     def _forget_experts(self) -> None:
-        self.weights_version += 1
+        self.layout_version += 1
         for block in self.blocks:
             block.forget_experts()
 

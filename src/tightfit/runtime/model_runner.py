@@ -3,7 +3,7 @@
 It is layer-major: every token of a batch passes a layer before any goes on, so a streamed weight is read once a batch.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -23,6 +23,8 @@ from tightfit.platform import process
 from tightfit.runtime.batch import Batch, BatchResult, IOCounters, Segment
 from tightfit.runtime.decode_graph import DecodeGraphCache
 from tightfit.runtime.decode_replay import DecodeReplay
+
+Buffer = bytes | memoryview
 
 
 def _ignore_progress(tokens: int) -> None:
@@ -51,7 +53,7 @@ class ModelRunner:
         self.on_layer_done = on_layer_done
         self._exporter = SequenceExporter(store.backend, store.kv, store.states)
         self._replay = DecodeReplay(store.kv)
-        self._replay_weights_version = store.weights_version
+        self._replay_layout_version = store.layout_version
         keeps_weights = store.can_replay_decode and not store.plan.lending_ring_bytes
         self._graphs = DecodeGraphCache(store) if keeps_weights and store.backend.captures_graphs else None
 
@@ -87,7 +89,7 @@ class ModelRunner:
             with self.store.batch(tokens):
                 if self._replay.can_replay(batch):
                     self.store.make_room(tokens, segments=None)
-                    if self.store.weights_version == self._replay_weights_version:
+                    if self.store.layout_version == self._replay_layout_version and self._replay.can_replay(batch):
                         return self.finish(batch, self._replay_step(batch))
                 self._replay.invalidate()
 
@@ -103,7 +105,7 @@ class ModelRunner:
                     forward()
                 if graph and DecodeReplay.can_capture(batch):
                     self._replay.store(batch, graph)
-                    self._replay_weights_version = self.store.weights_version
+                    self._replay_layout_version = self.store.layout_version
 
                 self._move_sequence_ends(batch, [-count for count in batch.tentative])
                 return self.finish(batch, context.hidden)
@@ -173,23 +175,28 @@ class ModelRunner:
     def fork(self, parent: int, child: int) -> None:
         self._replay.invalidate()
         self.store.states.fork(parent, child)
-        self.store.kv.fork(parent, child)
+        with self.store.lock:
+            self.store.kv.fork(parent, child)
 
     def truncate(self, sequence: int, length: int) -> None:
         if not self.capacity.can_truncate and 0 < length < self.store.kv.length(sequence):
             raise ValueError("this state cannot be rewound")
         self._replay.invalidate()
-        self.store.kv.truncate(sequence, length)
+        with self.store.lock:
+            self.store.kv.truncate(sequence, length)
 
     def free(self, sequence: int) -> None:
         self._replay.invalidate()
         self.store.states.free(sequence)
-        self.store.kv.free(sequence)
+        with self.store.lock:
+            self.store.kv.free(sequence)
 
     def export_sequence(self, sequence: int, length: int) -> list[ExportedPart]:
         if self.capacity.can_truncate:
-            return self._exporter.export_pages(sequence, length)
-        return self._exporter.export_snapshot(sequence)
+            parts = self._exporter.export_pages(sequence, length)
+        else:
+            parts = self._exporter.export_snapshot(sequence)
+        return [ExportedPart(size, partial(self._read_locked, read)) for size, read in parts]
 
     def import_sequence(self, sequence: int, start: int, length: int, parts: Iterable[PartReader]) -> None:
         self._replay.invalidate()
@@ -220,6 +227,16 @@ class ModelRunner:
         if self._graphs:
             self._graphs.clear()
         self.store.close()
+
+    def _read_locked(self, read: Callable[[], Iterable[Buffer]]) -> Iterator[Buffer]:
+        """Yields each buffer of an exported part, which is read while no loan can move its page."""
+        buffers = iter(read())
+        while True:
+            with self.store.lock:
+                buffer = next(buffers, None)
+            if buffer is None:
+                return
+            yield buffer
 
     def _embed(self, batch: Batch) -> ops.Activation:
         """Returns the batch's first hidden states: those that it brings, or else its tokens' embeddings."""
