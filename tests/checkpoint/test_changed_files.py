@@ -41,7 +41,7 @@ def replace(path):
 
 def streaming(folder, **options):
     planner = tiny.planner(folder, **options)
-    return tiny.model_with(planner, planner.smallest_plan(64))
+    return tiny.model_with(planner, tiny.tightest_plan(planner, 64))
 
 
 @pytest.mark.parametrize("change", [overwrite, overwrite_and_restore_times])
@@ -108,7 +108,7 @@ def test_quantize_writes_nothing_from_a_source_that_changed(llama, tmp_path):
 
 
 def test_the_server_answers_with_an_error(tmp_path):
-    folder = tiny.save(tmp_path, "llama", hidden_size=512, intermediate_size=2048)  # too large to stay resident
+    folder = tiny.save(tmp_path, "llama", hidden_size=512, intermediate_size=8192)  # too large to stay resident
     with serving(folder, "--threads", 1, "--memory", smallest_budget(folder, "--threads", 1)) as server:
         request = {"model": server.name, "prompt": "Hi", "max_tokens": 4}
         assert server.http.post("/v1/completions", json=request).status_code == 200

@@ -202,7 +202,7 @@ def test_other_formats(llama):
 
 def test_a_file_cut_short_during_a_run(llama):
     planner = tiny.planner(llama)
-    with tiny.model_with(planner, planner.smallest_plan(64)) as model:
+    with tiny.model_with(planner, tiny.tightest_plan(planner, 64)) as model:
         os.truncate(llama / WEIGHTS, 100_000)
         with pytest.raises(CheckpointError, match="cut short"):
             model.generate(IDS, ignore_eos=True)

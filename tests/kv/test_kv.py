@@ -36,7 +36,7 @@ def options_of(options):
 
 
 def tightest(planner):
-    return planner.arena_planner.plan(planner.arena_planner.minimum(520), 520)
+    return tiny.tightest_plan(planner, 520)
 
 
 @pytest.fixture(scope="module")

@@ -53,7 +53,7 @@ def restarted(checkpoints):
         family, kv = KINDS[kind]
         planner = tiny.planner(checkpoints(family), gpu=gpu, kv=kv, prompt_cache=cap, context=1024)
         results = []
-        with closing(Engine(planner, planner.smallest_plan(1024) if smallest else planner.plan())) as engine:
+        with closing(Engine(planner, tiny.tightest_plan(planner, 1024) if smallest else planner.plan())) as engine:
             for prompt in prompts:
                 seen = []
 

@@ -21,6 +21,7 @@ from tightfit.jobs.decide.memory_planning import plan_in_turn
 from tightfit.jobs.evaluate.job import EvalJob
 from tightfit.jobs.quantize.job import QuantizeJob
 from tightfit.memory.budget import Budget
+from tightfit.memory.workload import Workload
 
 transformers.logging.disable_progress_bar()
 
@@ -254,6 +255,12 @@ def planner(folder, memory="4GB", *, gpu=None, logits=True, kv=None, **options):
         options |= dict(zip(("kv", "kv_limit", "kv_policy", "kv_window", "kv_bands"), kv.arguments(), strict=True))
     found = create_planner(EngineConfig(model=folder, **options), hardware(memory, gpu), computes_logits=logits)
     return reserve_for_decision_head(found) if logits else found
+
+
+def tightest_plan(planner, context):
+    """A plan that streams and spills. The smallest real budget does neither: its reserves hold a whole tiny model."""
+    arena_planner = planner.with_workload(Workload(reserves_own_text=True)).arena_planner
+    return arena_planner.plan(arena_planner.minimum(context), context)
 
 
 def decider(planner):
