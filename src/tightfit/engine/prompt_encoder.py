@@ -186,15 +186,18 @@ class PromptEncoder:
         continuations = [_NEXT_TURN]
         if messages[-1]["role"] == "tool":
             continuations.append(_NEXT_TOOL_CALL)
-        later_texts = []
+
+        def count_shared(later_text: str) -> int:
+            return len(os.path.commonprefix([text, later_text]))
+
+        shared_lengths = []
         with suppress(TightfitError):  # a template may refuse these made-up conversations, which only loses a snapshot
-            later_texts.append(self._render_preamble(messages, context, tools, variables))
+            shared_lengths.append(count_shared(self._render_preamble(messages, context, tools, variables)))
             for continuation in continuations:
-                later_texts.append(self.render([*messages, *continuation], context, tools, variables))
+                shared_lengths.append(count_shared(self.render([*messages, *continuation], context, tools, variables)))
 
         lengths = set()
-        for later_text in later_texts:
-            shared_characters = len(os.path.commonprefix([text, later_text]))
+        for shared_characters in shared_lengths:
             shared_tokens = tokenizer.count_stable_tokens(ids, text, shared_characters)
             if shared_tokens >= _MIN_SNAPSHOT_TOKENS:
                 lengths.add(min(shared_tokens, len(ids) - 1))
