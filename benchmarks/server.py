@@ -15,6 +15,9 @@ LONG_PROMPT_CHARACTERS = 9300
 CONVERSATIONS = 200
 CONVERSATIONS_PER_REPORT = 50
 CLIENTS = 32
+LONG_CONVERSATION_EVERY = 25
+LONGEST_CONVERSATION_TOKENS = 4096
+CHARACTERS_PER_TOKEN = 3  # the sample text has more, so a prompt always fits
 
 
 class StreamedAnswer(NamedTuple):
@@ -104,17 +107,31 @@ def prefix_cache(server: ServerProcess, tokens: int) -> None:
 
 
 def memory_ceiling(server: ServerProcess, tokens: int) -> None:
-    """Prints memory over many conversations of two turns. Every third client hangs up in its first answer."""
+    """Prints memory over many conversations of two turns and mixed lengths, and fails if it passes the budget.
+
+    Every third client hangs up in its first answer, and every tenth asks for a schema. With a `--context` that the
+    longest prompts nearly fill and a budget near the smallest, requests are preempted and KV pages spill.
+    """
+    context = server.http.get("/v1/models").json()["data"][0]["max_model_len"]
+    longest_tokens = min(context, LONGEST_CONVERSATION_TOKENS) - 4 * tokens
+    prose = sample_prose(longest_tokens * CHARACTERS_PER_TOKEN)
+    spilled_bytes = []
 
     def converse(number: int) -> None:
-        messages = [user(f"Give me fact {number} about {TOPICS[number % len(TOPICS)]}.")]
+        is_long = number % LONG_CONVERSATION_EVERY == 1
+        characters = len(prose) if is_long else number % 8 * len(prose) // 100
+        messages = [user(f"Give me fact {number} about {TOPICS[number % len(TOPICS)]}.\n{prose[:characters]}")]
+        options: dict[str, Any] = {"max_tokens": 2 * tokens if number % 4 == 2 else tokens // 2}
+        if number % 10 == 5:
+            options["response_format"] = {"type": "json_object"}
         for _ in range(2):
             answer = ""
-            with server.chat(messages, max_tokens=tokens, stream=True, extra_body=IGNORE_EOS) as chunks:
+            with server.chat(messages, stream=True, extra_body=IGNORE_EOS, **options) as chunks:
                 for count, chunk in enumerate(chunks):
                     answer += chunk.choices[0].delta.content or ""
-                    if number % 3 == 0 and count == tokens // 2:
+                    if number % 3 == 0 and count == tokens // 4:
                         return
+            spilled_bytes.append(server.metrics()["kv_spilled_bytes"])
             messages += [assistant(answer), user("Go on.")]
 
     with ThreadPoolExecutor(CLIENTS) as pool:
@@ -123,7 +140,11 @@ def memory_ceiling(server: ServerProcess, tokens: int) -> None:
             list(pool.map(converse, range(first, stop)))
             server.wait_until_idle()
             print(f"after {stop}: {server.metrics()['memory_bytes'] / 1e6:.1f} MB, with every slot and KV page free")
-    print({name: value for name, value in server.metrics().items() if "total" in name})
+    metrics = server.metrics()
+    print({name: value for name, value in metrics.items() if "total" in name})
+    print(f"{metrics['preemptions_total']:.0f} preemptions, and up to {max(spilled_bytes) / 1e6:.0f} MB spilled")
+    if server.peak_bytes() > metrics["memory_budget_bytes"]:
+        raise SystemExit(f"The peak of {server.peak_bytes() / 1e6:.1f} MB has passed the budget.")
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ from tightfit.engine.output_processor import RequestOutput
 from tightfit.engine.prompt_encoder import Prompt
 from tightfit.engine.request_memory import (
     ANSWER_TOKEN_BYTES,
+    CACHED_TOKEN_BYTES,
     PROMPT_TOKEN_BYTES,
     QUEUE_BYTES_PER_TOKEN,
     QUEUE_SLOT_BYTES,
@@ -29,6 +30,7 @@ from tightfit.engine.task import Task
 from tightfit.errors import TightfitError
 from tightfit.memory.plan import MemoryPlan
 from tightfit.platform import process
+from tightfit.runtime.block_manager import MAX_CACHED_TOKENS
 from tightfit.runtime.request import CacheOwner
 from tightfit.sizes import format_size
 
@@ -73,6 +75,7 @@ class AsyncEngine:
 
         self._engine = Engine(planner, plan, step_tokens=_step_tokens(planner, plan))
         self.loans = AsyncLoans(self._engine.loans)
+        self._cached_prompts_loan = self._engine.loans.borrow(0)
         self._queue_pool = LoanPool(self.loans, planner.queue_bytes + plan.context * QUEUE_BYTES_PER_TOKEN)
         if planner.prompts.tokenizer:
             planner.prompts.tokenizer.enable_gil_release()
@@ -280,6 +283,7 @@ class AsyncEngine:
         while self._arrivals and not self._exclusive_work:
             engine.submit(self._arrivals.popleft())
         tasks = list(engine.tasks)
+        self._borrow_for_cached_prompts()
         worked = engine.step()
         self._engine_counts = engine.counters()
         self.stats = engine.scheduler_stats()
@@ -288,6 +292,14 @@ class AsyncEngine:
             _log_error(error)
         self._notify_from_engine([task for task in tasks if task.has_output])
         return worked
+
+    def _borrow_for_cached_prompts(self) -> None:
+        """Covers the ids that the prefix cache may hold after the next step. One more prompt's are set aside."""
+        scheduler = self._engine.scheduler
+        tokens = scheduler.block_manager.prefix_cache.tokens
+        tokens += sum(request.prompt_tokens for request in (*scheduler.running, *scheduler.waiting))
+        max_tokens = min(MAX_CACHED_TOKENS, self.plan.sequences * self.plan.context)
+        self._cached_prompts_loan.resize(min(tokens, max_tokens) * CACHED_TOKEN_BYTES)
 
     def _fail_all_tasks(self, error: Exception) -> None:
         tasks, self._engine.tasks = self._engine.tasks, []

@@ -39,6 +39,8 @@ class SchedulerStats(NamedTuple):
     """The part of the KV cache that running requests hold."""
     prefix_cache_bytes: int = 0
     """The further part that holds earlier prompts."""
+    spilled_bytes: int = 0
+    """What the KV cache takes on this machine's disk."""
 
 
 class Engine:
@@ -194,6 +196,7 @@ class Engine:
             waiting=len(self.scheduler.waiting),
             kv_bytes=running_bytes,
             prefix_cache_bytes=all_bytes - running_bytes,
+            spilled_bytes=self.runner.store.kv.spilled_bytes if isinstance(self.runner, ModelRunner) else 0,
         )
 
     def require_open(self) -> None:

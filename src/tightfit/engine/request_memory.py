@@ -21,6 +21,8 @@ PROMPT_TOKEN_BYTES = 5
 """For a prompt's token in the queue: its id, and its share of a page's hash."""
 ANSWER_TOKEN_BYTES = 8
 """For a token that an answer may still generate: its id, and text that is held back."""
+CACHED_TOKEN_BYTES = 8
+"""For a token of a prompt in the prefix cache: its id, and its share of the index."""
 QUEUE_BYTES_PER_TOKEN = 72
 """The least that the queue has for each token of the context. The largest decision needs 60."""
 

@@ -91,6 +91,8 @@ class Listener:
         self._max_bare_sockets = min(_MAX_BARE_SOCKETS, max_sockets - self._max_connections)
         if self._max_connections < max_connections:
             _log.info("The limit on open files (ulimit -n) allows %d connections at once.", self._max_connections)
+        self.funded_connections = self._max_connections
+        """How many connections have their memory now. Further clients wait for it, and nobody is dropped for them."""
         self._connections: set[Any] = set()
         self._silent_sockets: dict[
             socket.socket, float
@@ -167,8 +169,9 @@ class Listener:
         while True:
             client = await self._ready_sockets.get()
             try:
-                while len(self._connections) >= self._max_connections:
-                    self._drop_idle_connection()
+                while len(self._connections) >= min(self._max_connections, self.funded_connections):
+                    if len(self._connections) >= self._max_connections:
+                        self._drop_idle_connection()
                     await asyncio.sleep(_POLL_SECONDS)
                 await self._loop.connect_accepted_socket(new_connection, client)
             except OSError:  # the client has left

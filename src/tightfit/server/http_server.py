@@ -10,12 +10,16 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from tightfit.engine.async_engine import AsyncEngine
+from tightfit.engine.loan_pools import LoanPool, PoolLoan
 from tightfit.server.connections import HttpConnection, Listener
+from tightfit.server.limits import STANDING_CONNECTIONS, borrowed_connection_bytes
 from tightfit.server.middleware import ConnectionCloseMiddleware
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that none finds it closed
 _SHUTDOWN_SECONDS = 2  # for the connections that carry no task, such as the console's
 _POLL_SECONDS = 0.05
+_BORROWING_CONNECTIONS = STANDING_CONNECTIONS * 3 // 4
+_REPAYING_CONNECTIONS = STANDING_CONNECTIONS // 2
 
 _log = logging.getLogger("tightfit")
 
@@ -75,12 +79,36 @@ class ApiServer(HttpServer):
         super().__init__(app, server_socket, max_connections=max_connections, on_ready=on_ready)
         self._engine = engine
         self._should_abort = False
+        self._max_connections = max_connections
+        self._listener.funded_connections = STANDING_CONNECTIONS
+        self._connection_pool = LoanPool(engine.loans, borrowed_connection_bytes(max_connections))
+        self._connection_loan: asyncio.Task[PoolLoan] | None = None
+
+    async def on_tick(self, counter: int) -> bool:
+        """Borrows for all further connections before the standing ones are used up, and repays when few are left."""
+        connections = len(self.server_state.connections)
+        loan = self._connection_loan
+        if loan is None:
+            if connections >= _BORROWING_CONNECTIONS:
+                self._connection_loan = asyncio.create_task(self._borrow_for_connections())
+        elif loan.done() and loan.exception():
+            self._connection_loan = None
+        elif loan.done() and connections <= _REPAYING_CONNECTIONS:
+            self._listener.funded_connections = STANDING_CONNECTIONS
+            self._connection_loan = None
+            loan.result().release()
+        return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Notes a signal. uvicorn's handler would raise it again at the end, and so make a clean stop a failure."""
         if self.should_exit:
             self._should_abort = True
         self.should_exit = True
+
+    async def _borrow_for_connections(self) -> PoolLoan:
+        loan = await self._connection_pool.borrow(self._connection_pool.capacity)
+        self._listener.funded_connections = self._max_connections
+        return loan
 
     async def _finish_requests(self) -> None:
         self._engine.is_closing = True

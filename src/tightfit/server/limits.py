@@ -12,6 +12,8 @@ from tightfit.sizes import KIB, MB
 
 FREE_BODY_BYTES = 16 * KIB
 """A body of this size is read without a loan, into its connection's own memory."""
+STANDING_CONNECTIONS = 24
+"""The memory of this many connections is set aside. That of the others is borrowed."""
 
 _MAX_PARALLEL = 64
 _MAX_QUEUE = 4096
@@ -34,7 +36,6 @@ _CONSOLE_LIBRARY_BYTES = 82 * MB
 _CONSOLE_WORKING_BYTES = 32 * MB
 _BYTES_PER_CONNECTION = 120_000  # the unread part of a request, and the part of a response that is not yet sent
 _BARE_SOCKETS_BYTES = 640_000
-_BYTES_PER_CACHED_TOKEN = 8  # its id, and its share of the prefix cache's index
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,14 @@ class ServerLimits:
         if self.ui:
             library_bytes += _CONSOLE_LIBRARY_BYTES
         fixed_bytes = planner.budget.declared_or_measured(library_bytes, imported_bytes)
-        fixed_bytes += connection_bytes(self.max_connections) + request_memory.STANDING_BYTES
-        fixed_bytes += min(MAX_CACHED_TOKENS, max_sequences * planner.max_context) * _BYTES_PER_CACHED_TOKEN
+        fixed_bytes += connection_bytes(STANDING_CONNECTIONS) + request_memory.STANDING_BYTES
         if self.ui:
             fixed_bytes += _CONSOLE_WORKING_BYTES
-        planner = planner.with_reserve(fixed_bytes, per_context_token=_BYTES_PER_CACHED_TOKEN)
+        planner = planner.with_reserve(fixed_bytes, per_context_token=request_memory.CACHED_TOKEN_BYTES)
+
+        cached_tokens = min(MAX_CACHED_TOKENS, max_sequences * planner.max_context)
+        planner = planner.with_reserve(cached_tokens * request_memory.CACHED_TOKEN_BYTES, loanable=True)
+        planner = planner.with_reserve(borrowed_connection_bytes(self.max_connections), loanable=True)
 
         parsers = 2 if self.ui else 1  # the console holds a call for as long as it runs, so it has its own reserve
         planner = planner.with_reserve(
@@ -118,6 +122,10 @@ class ServerLimits:
 def connection_bytes(max_connections: int) -> int:
     """Returns the most memory that clients take before their bodies are read, however many of them there are."""
     return _BARE_SOCKETS_BYTES + max_connections * _BYTES_PER_CONNECTION
+
+
+def borrowed_connection_bytes(max_connections: int) -> int:
+    return connection_bytes(max_connections) - connection_bytes(STANDING_CONNECTIONS)
 
 
 def max_request_bytes(context: int) -> int:
