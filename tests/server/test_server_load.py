@@ -59,7 +59,6 @@ def test_conversations_of_mixed_lengths_keep_the_budget_and_leak_nothing(checkpo
         metrics = server.metrics()
         assert metrics["requests_total answered"] + metrics.get("requests_total cancelled", 0) == 67 + 2 * 133
         assert server.peak() <= budget
-        print(sizes, budget, metrics, spilled_bytes)
         if spills:
             assert metrics["preemptions_total"] and any(spilled_bytes)
         first = [{"role": "user", "content": "x" * 200}]

@@ -73,6 +73,8 @@ class Budget:
         self._lowered_by: str | None = None
         self.tolerance_bytes = 0
         """How many bytes more than in this run the process may measure in the next."""
+        self.accounted_bytes = 0
+        """The resident size that the last `overhead_bytes` has allowed for, before anything that comes later."""
         self.is_explicit = memory is not None
         self.bytes = int(DEFAULT_SHARE * process.available_bytes()) if memory is None else parse_size(memory)
         if self.is_explicit and not hypothetical:
@@ -89,7 +91,9 @@ class Budget:
             declared_bytes += gpu.host_library_bytes
             later_bytes += gpu.host_growth_bytes
         measured_bytes = process.resident_bytes() - self._baseline_bytes
-        return self.declared_or_measured(declared_bytes, measured_bytes) + later_bytes
+        held_bytes = self.declared_or_measured(declared_bytes, measured_bytes)
+        self.accounted_bytes = self._baseline_bytes + held_bytes
+        return held_bytes + later_bytes
 
     def opening_peak_bytes(self, *, on_hub: bool, tables: int, index_bytes: int, tokenizer: int = 0) -> int:
         """Returns the peak that opening the model has already reached. A smaller budget can no longer be kept."""

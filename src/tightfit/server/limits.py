@@ -31,7 +31,7 @@ _MIN_GRAMMARS = 2
 _GRAMMAR_SLOTS_PER_ANSWER = 2  # the second is for long answers
 
 # Resident bytes, each a little above what was measured.
-_LIBRARY_BYTES = 28 * MB
+_LIBRARY_BYTES = 20 * MB  # without pydantic, which the interpreter's share holds
 _CONSOLE_LIBRARY_BYTES = 82 * MB
 _CONSOLE_WORKING_BYTES = 32 * MB
 _BYTES_PER_CONNECTION = 120_000  # the unread part of a request, and the part of a response that is not yet sent

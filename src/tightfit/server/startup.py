@@ -37,14 +37,13 @@ def serve(
 
     process.keep_heap_returnable()
     with access.bind() as server_socket:
-        bytes_before_import = process.resident_bytes()
         from tightfit.server.app import build_app
         from tightfit.server.http_server import ApiServer
 
         if limits.ui:
             isolate_gradio()
             import_module("tightfit.ui.console")
-        planner = limits.applied_to(planner, imported_bytes=process.resident_bytes() - bytes_before_import)
+        planner = limits.applied_to(planner, imported_bytes=process.resident_bytes() - planner.budget.accounted_bytes)
         gc.freeze()  # so that the collection before a loan is repaid need not visit the libraries
 
         with closing(AsyncEngine(name, planner, planner.plan(), queue_slots=limits.queue_slots)) as engine:
