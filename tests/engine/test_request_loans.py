@@ -59,12 +59,12 @@ def test_borrowers_wait_in_order_and_the_event_loop_goes_on(monkeypatch):
         assert not first.done()
         batch_ended.set()
         with await first:
-            assert loans.borrowed_bytes == 15 * MB - STANDING_BYTES
+            assert loans.borrowed_bytes == 20 * MB
             cancelled.cancel()
             await asyncio.sleep(0.02)
             assert not large.done() and not small.done()
         with await large, await small:
-            await until(lambda: loans.borrowed_bytes == 11 * MB - STANDING_BYTES)
+            await until(lambda: loans.borrowed_bytes == 11 * MB - STANDING_BYTES + loan_pools._ADVANCE_BYTES)
         await until(lambda: not loans.borrowed_bytes)
         await pool.borrow(20 * MB)
 
@@ -129,6 +129,27 @@ def test_requests_wait_for_the_queues_memory_and_one_that_can_never_fit_is_refus
     planner = server_planner(folder, context=131_072, spare_bytes=0)
     with closing(AsyncEngine("model", planner, planner.plan(), queue_slots=LIMITS.queue_slots)) as engine:
         run(fill_the_queue())
+
+
+def test_a_server_gives_back_a_grammars_memory_whether_it_was_followed_or_refused(checkpoints):
+    async def ask(schema):
+        return await engine.generate([HI], SamplingParams(response_format=schema), cache_scope=b"")
+
+    async def follow_and_refuse():
+        with pytest.raises(TightfitError, match="schema"):
+            await ask({"type": "integer", "minimum": 2, "maximum": 1})
+        task = await ask(LETTERS)
+        assert loans.borrowed_bytes >= COMPILATION_BYTES + held_bytes
+        while not task.is_delivered:
+            await engine.next_outputs(task)
+        engine.release(task)
+        await until(lambda: loans.borrowed_bytes < held_bytes + MB)
+
+    planner = server_planner(checkpoints("llama"), context=256, spare_bytes=0)
+    held_bytes = index_bytes(planner.spec.decoder.vocab_size)
+    with closing(AsyncEngine("model", planner, planner.plan(), queue_slots=LIMITS.queue_slots)) as engine:
+        loans = engine._engine.loans
+        run(follow_and_refuse())
 
 
 def test_a_long_answer_waits_in_a_file_and_is_sent_as_one_string():

@@ -7,7 +7,7 @@ from array import array
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -38,6 +38,7 @@ T = TypeVar("T")
 
 _STEP_TOKENS = 256  # enough arithmetic to hide the reading of a dense model's weights
 _MAX_BACKLOG = 64  # outputs that may wait for a client, before its task is paused
+_COMPILATION_LINGER_SECONDS = 0.5
 
 _log = logging.getLogger("tightfit")
 
@@ -70,6 +71,8 @@ class AsyncEngine:
         self._exclusive_work: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._work_between_steps: deque[tuple[Callable[[], None], Future[None]]] = deque()
         self._task_loans: dict[Task, PoolLoan] = {}
+        self._compilations = 0
+        self._compilation_loan: Future[None] | None = None
         self._wake = threading.Event()
         self._is_stopped = False
 
@@ -217,15 +220,27 @@ class AsyncEngine:
             processed = self._engine.inputs.process(prompt, params)
             return processed._replace(ids=array("i", processed.ids))
 
-        slots = self._engine.grammar_slots
-        has_grammar = needs_grammar(params)
-        try:
-            if has_grammar:
-                await asyncio.shield(asyncio.wrap_future(self._between_steps(slots.begin_compilation)))
+        async with self._compiling() if needs_grammar(params) else nullcontext():
             return [await self.encode(partial(process, prompt)) for prompt in prompts]
+
+    @asynccontextmanager
+    async def _compiling(self) -> AsyncIterator[None]:
+        """Holds the memory for compiling a grammar, and a little longer, so that a burst waits for one step only."""
+        if self._compilation_loan is None:
+            self._compilation_loan = self._between_steps(self._engine.grammar_slots.begin_compilation)
+        self._compilations += 1
+        try:
+            await asyncio.shield(asyncio.wrap_future(self._compilation_loan))
+            yield
         finally:
-            if has_grammar:  # by way of the tokenizer's thread, which goes on compiling if the caller is cancelled
-                self._encoder.submit(self._between_steps, slots.end_compilation)
+            asyncio.get_running_loop().call_later(_COMPILATION_LINGER_SECONDS, self._end_compilation)
+
+    def _end_compilation(self) -> None:
+        self._compilations -= 1
+        if not self._compilations and not self._is_stopped:
+            self._compilation_loan = None
+            # It goes by way of the tokenizer's thread, which may still be compiling for a caller that has left.
+            self._encoder.submit(self._between_steps, self._engine.grammar_slots.end_compilation)
 
     def _token_bytes(self, processed: ProcessedInput, params: SamplingParams) -> int:
         """Returns the most memory that the tokens of one answer and its prompt can take."""

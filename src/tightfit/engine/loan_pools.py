@@ -8,9 +8,9 @@ from typing import Self
 from tightfit.engine.request_memory import STANDING_BYTES
 from tightfit.memory.loans import MemoryLoans
 from tightfit.platform import process
-from tightfit.sizes import MB, round_up
+from tightfit.sizes import MB
 
-_STEP_BYTES = MB
+_ADVANCE_BYTES = 8 * MB  # borrowed beyond the need, or a burst of requests would get in one at each step
 _REPAYMENT_SECONDS = 0.5  # by then the borrower's objects are gone, and the next request may have taken the memory
 
 
@@ -19,6 +19,8 @@ class AsyncLoans:
 
     def __init__(self, loans: MemoryLoans) -> None:
         self._loan = loans.borrow(0)
+        self.capacity = 0
+        """That of all its pools."""
         self._used_bytes = 0
         self._thread = ThreadPoolExecutor(1, "loans")
         self._repayment: asyncio.TimerHandle | None = None
@@ -47,18 +49,19 @@ class AsyncLoans:
     # The rest runs on the loans' thread.
 
     def _grow(self) -> None:
-        self._loan.resize(max(self._loan.size, self._needed_bytes()))
+        if self._used_bytes - STANDING_BYTES > self._loan.size:
+            self._loan.resize(self._size_with_advance())
 
     def _shrink(self) -> None:
-        size = self._needed_bytes()
+        size = self._size_with_advance()
         if size < self._loan.size:
             gc.collect()  # a refused request's body is held by its exception's frames
             process.return_freed_memory()
             self._loan.resize(size)
 
-    def _needed_bytes(self) -> int:
-        """The standing bytes are at least a step, so rounding up never passes the pools' capacities."""
-        return round_up(max(0, self._used_bytes - STANDING_BYTES), _STEP_BYTES)
+    def _size_with_advance(self) -> int:
+        needed_bytes = self._used_bytes - STANDING_BYTES
+        return min(self.capacity, needed_bytes + _ADVANCE_BYTES) if needed_bytes > 0 else 0
 
 
 class LoanPool:
@@ -70,6 +73,7 @@ class LoanPool:
     def __init__(self, loans: AsyncLoans, capacity: int) -> None:
         self.capacity = capacity
         self._loans = loans
+        loans.capacity += capacity
         self._free_bytes = capacity
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()

@@ -50,17 +50,20 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
         super().__init__(**arguments)
         self.conn = _LimitedHeaderParser(h11.SERVER)
         self.idle_since = time.monotonic()
+        self._is_held_up = False
 
     @property
     def waits_for_client(self) -> bool:
         """Whether the server is waiting for a request, or for the rest of one."""
-        return self.conn.their_state in (h11.IDLE, h11.SEND_BODY) and self.transport.is_reading()
+        self._excuse_hold_up()
+        return self.conn.their_state in (h11.IDLE, h11.SEND_BODY) and not self._is_held_up
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
         """Parses what was read. Each byte takes a little off the idle time, so only a slow sender falls behind."""
+        self._excuse_hold_up()
         now = time.monotonic()
         begins_request = self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]
         if begins_request:
@@ -68,6 +71,7 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
         else:
             self.idle_since = min(now, self.idle_since + nbytes / _MIN_BYTES_PER_SECOND)
         self.data_received(bytes(self._buffer[:nbytes]))
+        self._excuse_hold_up()
 
     def on_response_complete(self) -> None:
         self.idle_since = time.monotonic()
@@ -79,6 +83,12 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
             super().send_400_response(msg)
         else:  # a response has begun
             self.transport.close()
+
+    def _excuse_hold_up(self) -> None:
+        """Does not count it against a client that the server has stopped reading, as it does until it has a loan."""
+        if self._is_held_up:
+            self.idle_since = time.monotonic()
+        self._is_held_up = not self.transport.is_reading() or self.conn.they_are_waiting_for_100_continue
 
 
 class Listener:
