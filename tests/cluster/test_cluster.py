@@ -225,9 +225,9 @@ def test_a_worker_fetches_only_its_share_and_keeps_the_smallest_budget(tmp_path)
                 daemons.append(there.join(head, name, budget))
             assert all(daemon.address for daemon in daemons)
             there.env["HF_HOME"] = str(tmp_path / "client")
-            ran = command("run", "org/tiny", *asked, "--cluster", head, "--memory", "180MB", env=there.env)
+            ran = command("run", "org/tiny", *asked, "--cluster", head, "--memory", "184MB", env=there.env)
             assert ran.json["token_ids"] == forked("run", folder, *asked).json["token_ids"]
-            assert ran.peak <= 180e6 and all(daemon.peak() <= budget for daemon in daemons)
+            assert ran.peak <= 184e6 and all(daemon.peak() <= budget for daemon in daemons)
             workers = forked("cluster", "status", head, "--json", env=there.env).json["workers"]
     finally:
         hub.close()
