@@ -20,9 +20,9 @@ CHAT = "/v1/chat/completions"
 ENDLESS = {"max_tokens": 100_000, "extra_body": {"ignore_eos": True}}
 
 
-# 75 MB of experts fill all that is not borrowed, and each token takes 8 KB of KV cache.
-CROWDED = {"num_hidden_layers": 2, "num_local_experts": 64, "intermediate_size": 1024}
-CROWDED |= {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+# 75 MB of experts fill all that is not borrowed, and a context's 48 MB of KV cache must spill to make way for loans.
+CROWDED = {"num_hidden_layers": 2, "hidden_size": 32, "num_local_experts": 64, "intermediate_size": 3072}
+CROWDED |= {"num_attention_heads": 24, "num_key_value_heads": 24, "head_dim": 256}
 LETTERS = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "minLength": 99}}}
 
 
@@ -36,7 +36,7 @@ def test_conversations_of_mixed_lengths_keep_the_budget_and_leak_nothing(checkpo
     spilled_bytes = set()
 
     def converse(n):
-        messages = [{"role": "user", "content": f"{n:3} " * (180 if n % 50 == 1 else n % 14)}]
+        messages = [{"role": "user", "content": f"{n:3} " * (180 if n % 50 == 1 else n % 7)}]
         options = {"stream": True, "max_tokens": 120 if 20 <= n < 32 else 4, "ignore_eos": True}
         if n % 10 == 1:
             options |= {"response_format": LETTERS, "metadata": [{}] * 15_000}
@@ -44,7 +44,7 @@ def test_conversations_of_mixed_lengths_keep_the_budget_and_leak_nothing(checkpo
             with server.http.stream("POST", CHAT, json={"messages": messages, **options}) as stream:
                 for count, line in enumerate(filter(None, stream.raise_for_status().iter_lines())):
                     assert '"error"' not in line
-                    if n % 50 == 1:
+                    if n % 10 == 1:
                         spilled_bytes.add(server.metrics()["kv_spilled_bytes"])
                     if n % 3 == 0 and count == 2:
                         return
@@ -61,6 +61,8 @@ def test_conversations_of_mixed_lengths_keep_the_budget_and_leak_nothing(checkpo
         assert server.peak() <= budget
         if spills:
             assert metrics["preemptions_total"] and any(spilled_bytes)
+        else:  # with the crowded model, the resident size follows what the arena has lent
+            assert sizes[1] - sizes[0] < 3e6
         first = [{"role": "user", "content": "x" * 200}]
         before = server.chat(first, max_tokens=1).usage
         after = server.chat([*first, {"role": "assistant", "content": "So."}, *first], max_tokens=1).usage

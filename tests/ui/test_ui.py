@@ -75,6 +75,12 @@ def test_generate_answers_as_the_api_does(server, client):
     server.idle()
 
 
+def test_long_calls_give_their_memory_back(client):
+    for _ in range(3):  # no two of them fit the console's reserve together
+        with pytest.raises(AppError, match="Shorten the prompt"):
+            client.submit("a " * 70_000, 1, 0, api_name="/generate").result(30)
+
+
 def test_the_consoles_prompts_are_reused_only_under_its_key(server, client):
     def cached(key):
         answer = server.chat(prompt, max_tokens=1, extra_headers={"Authorization": f"Bearer {key}"})
