@@ -43,7 +43,6 @@ def serve(
 ) -> None:
     """Serve the OpenAI API, to many clients at once."""
     from tightfit.engine.loader import create_planner, open_hardware
-    from tightfit.server import startup
     from tightfit.server.access import AccessPolicy
     from tightfit.server.limits import ServerLimits
 
@@ -63,6 +62,8 @@ def serve(
 
     with open_hardware(config, whole_process=True) as hardware:
         planner = create_planner(config, hardware, progress=progress_bar)
+        from tightfit.server import startup  # only now, so that asyncio counts among the server's libraries
+
         startup.serve(name or str(config.model), planner, access=access, limits=limits, on_ready=announce)
 
 
