@@ -64,7 +64,10 @@ def test_borrowers_wait_in_order_and_the_event_loop_goes_on(monkeypatch):
             await asyncio.sleep(0.02)
             assert not large.done() and not small.done()
         with await large, await small:
-            await until(lambda: loans.borrowed_bytes == 11 * MB - STANDING_BYTES + loan_pools._ADVANCE_BYTES)
+            # The loan may have been resized between the two, and then has less than the whole advance.
+            needed_bytes = 11 * MB - STANDING_BYTES
+            await until(lambda: loans.borrowed_bytes <= needed_bytes + loan_pools._ADVANCE_BYTES)
+            assert loans.borrowed_bytes >= needed_bytes
         await until(lambda: not loans.borrowed_bytes)
         await pool.borrow(20 * MB)
 

@@ -47,7 +47,7 @@ class DecayedCache:
         if key in self.slot_of:
             self._priorities[self.slot_of[key]] = _HELD
 
-    def claim(self, key: int, first_slot: int) -> int | None:
+    def claim(self, key: int, first_slot: int = 0) -> int | None:
         """Gives a key a slot, and holds it until `release`. Returns None if all that it could take are held.
 
         Of the slots from `first_slot` on, it is the one with the lowest priority, and the first among equals.
