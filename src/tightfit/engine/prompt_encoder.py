@@ -38,7 +38,7 @@ _FREE_TEXT_BYTES = 8192  # so little text can be encoded at any budget
 # An estimated count of tokens may be too high by this share, and by this many more.
 _ESTIMATE_ERROR_PERCENT = 1
 _ESTIMATE_ERROR_TOKENS = 100
-_TOO_LONG_REMEDY = "Shorten the prompt, or use a larger --context."
+_TOO_LONG_REMEDY = "Shorten the prompt, or use a larger --context if the model allows one."
 
 
 class ContextLengthError(TightfitError):
