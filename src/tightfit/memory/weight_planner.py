@@ -46,7 +46,7 @@ class DeviceTuning(NamedTuple):
 
 CPU_TUNING = DeviceTuning(
     resident_prefill_tokens=512,
-    streaming_prefill_tokens=2048,
+    streaming_prefill_tokens=4096,
     resident_chunk_bytes=None,
     streamed_chunk_bytes=4 * MIB,
     max_ring_bytes=64 * MIB,
