@@ -38,7 +38,7 @@ _TYPE_OF_DTYPE = {type.upper(): type for type in BLOCK_TYPES}
 @cache
 def load_grid(type: str) -> NDArray[np.int8]:
     """Returns the grid of one of `GRID_TYPES`, as [entries, weights in an entry]."""
-    from gguf import quants  # it takes memory, which other files need not pay
+    from gguf import quants  # Importing it takes 8 MB, which only a model with I-quants should pay.
 
     quant = getattr(quants, type.upper())
     quant.init_grid()
@@ -53,7 +53,8 @@ class GgufFormat:
             return None
         tables = {"data": module.table("weight", (module.rows, module.columns), _TYPE_OF_DTYPE)}
         if tables["data"].type in GRID_TYPES:
-            load_grid(tables["data"].type)  # now, so that the plan measures the process with the library in it
+            # Loading the grid imports `gguf`, which must happen before the planner measures the process.
+            load_grid(tables["data"].type)
         if "global_scale" in module.tensors:  # NVFP4 may have a scale for the whole matrix
             tables["global_scale"] = module.table("global_scale", (), {"F32": "f32"}, span=EVERY_ROW)
         return Weight(module.rows, module.columns, tables)

@@ -16,7 +16,7 @@ _ADVANCE_DIVISOR = 64  # of what is loanable
 
 
 class ArenaHole:
-    """Keeps the arena between the scratch and the lowest weight away from the process. Use it only between batches."""
+    """Returns the pages between the scratch and the lowest weight to the system. Use it only between batches."""
 
     def __init__(
         self,

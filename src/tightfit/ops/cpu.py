@@ -48,8 +48,10 @@ def native_grid(type: str) -> Memory | None:
     """Returns an I-quant's grid as the kernels read it, or None for any other type."""
     if type not in GRID_TYPES:
         return None
-    steps_in_one = 8 if type in ("iq1_s", "iq1_m") else 1  # IQ1 adds or subtracts an eighth
-    return Memory((load_grid(type) * steps_in_one).view(np.uint8).ravel())
+    grid = load_grid(type)
+    if type in ("iq1_s", "iq1_m"):
+        grid = 8 * grid  # An IQ1 weight is its grid value plus or minus 1/8, so the kernels count in eighths.
+    return Memory(grid.view(np.uint8).ravel())
 
 
 class CpuBackend(Backend):
