@@ -20,8 +20,8 @@ from tightfit.sizes import KIB, MB, format_size, parse_size, round_up
 DEFAULT_SHARE = 0.8
 """The share of the available memory that is the budget when none is given."""
 
-# Resident sizes, each a little above what CPython 3.11 takes on x86-64 Linux.
-_INTERPRETER_BYTES = 66 * MB  # 10 MB of it is pydantic, which typer imports from version 0.29 on
+# Resident sizes, each above what CPython 3.11 takes on x86-64 Linux. That varies by a few MB between installations.
+_INTERPRETER_BYTES = 74 * MB  # 66 measured, of which 10 are pydantic, which typer imports
 _HUB_CLIENT_BYTES = 26 * MB
 _REMOTE_MODEL_BYTES = 12 * MB  # the fetching threads, their connections, and the disk cache's index
 _BYTES_PER_INDEX_BYTE = 5  # while a checkpoint's tensor index is parsed
