@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.support.paths import RANDOM_MODELS
+from benchmarks.support.shapes import model_config
 
 if TYPE_CHECKING:
     from tightfit import Model, Stats
@@ -54,12 +55,6 @@ def run_in_process(work: Callable[..., T], *arguments: Any, **options: Any) -> t
             monitor.terminate()
         peak_mib = max(map(int, monitor.stdout.read().split()))
     return result, (peak_mib - before_mib) << 20
-
-
-def model_config(name: str, layers: int | None) -> dict[str, Any]:
-    from benchmarks.support.random_checkpoints import CONFIGS
-
-    return CONFIGS[name] | ({"num_hidden_layers": layers} if layers else {})
 
 
 def write_int4_model(name: str, args: argparse.Namespace) -> Path:

@@ -9,38 +9,8 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-QWEN3 = {"head_dim": 128, "num_attention_heads": 32, "vocab_size": 151936, "max_position_embeddings": 40960}
-CONFIGS: dict[str, dict[str, Any]] = {
-    "Qwen3-8B": {
-        **QWEN3,
-        "model_type": "qwen3",
-        "hidden_size": 4096,
-        "intermediate_size": 12288,
-        "num_hidden_layers": 36,
-        "num_key_value_heads": 8,
-    },
-    "Qwen3-30B-A3B": {
-        **QWEN3,
-        "model_type": "qwen3_moe",
-        "hidden_size": 2048,
-        "intermediate_size": 6144,
-        "moe_intermediate_size": 768,
-        "num_hidden_layers": 48,
-        "num_key_value_heads": 4,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "norm_topk_prob": True,
-    },
-    "Qwen3-0.6B": {
-        **QWEN3,
-        "model_type": "qwen3",
-        "hidden_size": 1024,
-        "intermediate_size": 3072,
-        "num_hidden_layers": 28,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-    },
-}
+from benchmarks.support.shapes import BRANCH_GAIN, INT4_STD
+
 GROUP = 32
 INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": GROUP, "symmetric": True}
 QUANTIZED = {
@@ -49,9 +19,6 @@ QUANTIZED = {
     "config_groups": {"layers": {"targets": ["Linear"], "weights": INT4}},
     "ignore": ["lm_head", "re:.*mlp.gate$"],
 }
-# The size of an attention or MLP output beside the embedding's. Both then count, and each token has its own experts.
-BRANCH_GAIN = 0.3
-INT4_STD = 4.6  # of uniformly random codes
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 Tensors = dict[str, torch.Tensor]
