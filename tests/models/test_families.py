@@ -158,7 +158,7 @@ def test_omitted_settings_take_transformers_defaults(family, tmp_path):
     assert_close(tiny.oracle_logits(oracle, TOKENS), tiny.logits(folder, TOKENS), folder)
     decoder = tiny.planner(folder).spec.decoder
     assert decoder.max_context == oracle.config.max_position_embeddings
-    assert decoder.layers[0].attention_norm.eps == oracle.config.rms_norm_eps
+    assert decoder.final_norm.eps == oracle.config.rms_norm_eps
 
 
 def test_greedy_tokens_match_transformers(tmp_path):

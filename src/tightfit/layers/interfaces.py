@@ -5,7 +5,7 @@ A block holds no weights. It declares them by name in its `needs`, from which me
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from tightfit import ops
 from tightfit.kv.paged_cache import BatchKVCache
@@ -25,20 +25,31 @@ class ForwardContext:
     """The recurrent states of the batch's sequences, for the layers that have no KV cache."""
 
 
-class AttentionBlock(Protocol):
-    """A block through which tokens see earlier tokens: attention, or a recurrence in its place."""
+class Block(Protocol):
+    """The core of a residual branch, such as attention, a recurrence, an MLP or an MoE."""
 
     needs: BlockNeeds
 
     def __call__(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> ops.Activation: ...
 
 
-class MlpBlock(Protocol):
-    """A block that works on each token alone: a dense MLP or an MoE."""
+class ExpertsBlock(Block, Protocol):
+    """A block that has routed experts."""
+
+    def rank_experts(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> list[int]:
+        """Runs only the router, and returns the experts that it picks for `x`, the most heavily weighted first."""
+
+
+class Norm(Protocol):
+    """A normalization of each token's row."""
 
     needs: BlockNeeds
 
-    def __call__(self, x: ops.Activation, weights: LayerWeights) -> ops.Activation: ...
+    def __call__(self, x: ops.Activation, weights: LayerWeights, into: Any = None) -> ops.Activation:
+        """Returns the normed `x` as a new activation, or writes it `into` an array of the caller's."""
+
+    def in_place(self, x: ops.Activation, weights: LayerWeights) -> ops.Activation:
+        """Norms `x` in place, and returns it."""
 
 
 def scratch_needs(hidden_size: int, *, activation_widths: tuple[int, ...], widest_matmul_input: int) -> BlockNeeds:

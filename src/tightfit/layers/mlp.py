@@ -2,7 +2,7 @@
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.layers.interfaces import scratch_needs
+from tightfit.layers.interfaces import ForwardContext, scratch_needs
 from tightfit.memory.layer_needs import BlockNeeds, MatrixSpec
 from tightfit.memory.layer_weights import LayerWeights
 
@@ -56,6 +56,6 @@ class GatedMlp:
         self.needs = BlockNeeds(linears={"gate_up": gate_up, "down": (down,)})
         self.needs |= scratch_needs(hidden_size, activation_widths=(2 * width,), widest_matmul_input=width)
 
-    def __call__(self, x: ops.Activation, weights: LayerWeights) -> ops.Activation:
+    def __call__(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> ops.Activation:
         gate_up = weights.linear("gate_up", x)
         return weights.linear("down", ops.gate(gate_up, self._act_fn))

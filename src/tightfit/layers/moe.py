@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
+from tightfit.layers.interfaces import ForwardContext
 from tightfit.layers.mlp import GatedMlp, read_act_fn
 from tightfit.memory.layer_needs import BlockNeeds, ExpertsSpec, MatrixSpec, VectorSpec
 from tightfit.memory.layer_weights import LayerWeights
@@ -78,17 +79,17 @@ class MoeBlock:
 
         self.needs = replace(needs, scratch=(scratch_bytes,))
 
-    def __call__(self, x: ops.Activation, weights: LayerWeights) -> ops.Activation:
+    def __call__(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> ops.Activation:
         router_logits = weights.linear("router", x)
         out = weights.experts(x, self._route(router_logits, weights), self._act_fn)
         if self._shared_expert and self._has_shared_expert_gate:
             gate = weights.linear("shared_gate", x)
-            ops.add_gated(out, self._shared_expert(x, weights), gate)
+            ops.add_gated(out, self._shared_expert(x, forward_context, weights), gate)
         elif self._shared_expert:
-            ops.add(out, self._shared_expert(x, weights))
+            ops.add(out, self._shared_expert(x, forward_context, weights))
         return out
 
-    def rank_experts(self, x: ops.Activation, weights: LayerWeights) -> list[int]:
+    def rank_experts(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> list[int]:
         """Runs only the router, and returns the experts that it picks for `x`, the most heavily weighted first."""
         router_logits = weights.linear("router", x)
         return self._route(router_logits, weights).ranked()

@@ -1,10 +1,9 @@
 """RMSNorm, and a wrapper that applies it to a block's output."""
 
-from collections.abc import Callable
 from typing import Any
 
 from tightfit import ops
-from tightfit.layers.interfaces import AttentionBlock, MlpBlock
+from tightfit.layers.interfaces import Block, ForwardContext
 from tightfit.memory.layer_needs import BlockNeeds, VectorSpec
 from tightfit.memory.layer_weights import LayerWeights
 
@@ -29,14 +28,13 @@ class RmsNorm:
         return ops.norm_in_place(x, weights.vector(self.module), self.eps, stride)
 
 
-class PostNorm:
-    """An attention block or an MLP block, followed by a norm of its output. It is called as that block is."""
+class NormedOutput:
+    """A block followed by a norm of its output."""
 
-    def __init__(self, block: AttentionBlock | MlpBlock, norm: RmsNorm) -> None:
-        self._block: Callable[..., ops.Activation] = block
+    def __init__(self, block: Block, norm: RmsNorm) -> None:
+        self._block = block
         self._norm = norm
         self.needs = block.needs | norm.needs
 
-    def __call__(self, *arguments: Any, **_: Any) -> ops.Activation:
-        weights = arguments[-1]  # in both kinds of block
-        return self._norm.in_place(self._block(*arguments), weights)
+    def __call__(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> ops.Activation:
+        return self._norm.in_place(self._block(x, forward_context, weights), weights)

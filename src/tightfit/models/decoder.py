@@ -1,19 +1,21 @@
-"""A decoder-only transformer: an embedding, pre-norm residual layers, a final norm and a language-model head."""
+"""A decoder: an embedding, layers of residual branches, a final norm and a language-model head."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import reduce
+from operator import or_
+from typing import Any
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.layers.interfaces import AttentionBlock, ForwardContext, MlpBlock
-from tightfit.layers.moe import MoeBlock
+from tightfit.layers.embedding import TokenEmbedding
+from tightfit.layers.interfaces import Block, ForwardContext, Norm
 from tightfit.layers.norm import RmsNorm
+from tightfit.layers.residual import ResidualBranch, pre_norm
 from tightfit.layers.rope import read_max_context
 from tightfit.memory.embedding import EmbeddingTable
 from tightfit.memory.layer_needs import BlockNeeds, MatrixSpec, ModelNeeds
 from tightfit.memory.layer_weights import LayerWeights
 
-_EMBEDDING_MODULE = "model.embed_tokens"
 _HEAD_MODULE = "lm_head"
 _MAX_LAYERS = 1024
 
@@ -23,78 +25,82 @@ def hidden_norm(config: Config, name: str, *, plus_one: bool = False) -> RmsNorm
     return RmsNorm(f"model.{name}", config.integer("hidden_size"), config.number("rms_norm_eps"), plus_one=plus_one)
 
 
-class ResidualBranch(NamedTuple):
-    """Half of a layer: a norm, a block, and the addition to the hidden states. It can be loaded and run alone."""
+def count_layers(config: Config) -> int:
+    return config.integer("num_hidden_layers", most=_MAX_LAYERS)
 
-    needs: BlockNeeds
-    run: Callable[[ForwardContext, LayerWeights], None]
+
+def read_per_layer(config: Config, key: str, allowed: Sequence[Any]) -> list[Any]:
+    """Returns the list `key`, which has one of the `allowed` values for each layer. It is empty if it is absent."""
+    num_layers = count_layers(config)
+    values = config.list_of(key, type(allowed[0]))
+    if values and (len(values) != num_layers or not set(values) <= set(allowed)):
+        raise config.unsupported(key, f"Each of the {num_layers} layers must be {' or '.join(map(str, allowed))}.")
+    return values
 
 
 class DecoderLayer:
-    """A pre-norm transformer layer: an attention branch, and then an MLP branch.
+    """A layer: residual branches that run in turn. They share one `LayerWeights`, so their weights' names differ."""
 
-    Args:
-        residual_scale: Multiplies each branch's output before it is added to the hidden states.
-        plus_one: The two norms scale by 1 + weight.
-        mlp_norm_name: The checkpoint's name for the norm before the MLP.
-    """
+    def __init__(self, *branches: ResidualBranch) -> None:
+        self.branches = branches
+        self.needs = reduce(or_, (branch.needs for branch in branches))
+        self._experts_branch = next((branch for branch in branches if branch.predict_experts), None)
 
-    def __init__(
-        self,
-        config: Config,
-        index: int,
-        attention: AttentionBlock,
-        mlp: MlpBlock,
-        *,
-        residual_scale: float = 1.0,
-        plus_one: bool = False,
-        mlp_norm_name: str = "post_attention_layernorm",
+    def run(
+        self, forward_context: ForwardContext, weights: LayerWeights, prefetch: Callable[[], None] | None = None
     ) -> None:
-        self.attention_norm = hidden_norm(config, f"layers.{index}.input_layernorm", plus_one=plus_one)
-        self.attention = attention
-        self.mlp_norm = hidden_norm(config, f"layers.{index}.{mlp_norm_name}", plus_one=plus_one)
-        self.mlp = mlp
-        self._residual_scale = residual_scale
-
-        attention_branch = ResidualBranch(self.attention_norm.needs | attention.needs, self.run_attention)
-        mlp_branch = ResidualBranch(self.mlp_norm.needs | mlp.needs, self.run_mlp)
-        self.branches = (attention_branch, mlp_branch)
-        self.needs = attention_branch.needs | mlp_branch.needs
-
-    def run_attention(self, forward_context: ForwardContext, weights: LayerWeights) -> None:
-        """Adds the attention branch's output to the hidden states."""
-        hidden = forward_context.hidden
-        normed = self.attention_norm(hidden, weights)
-        ops.add(hidden, self.attention(normed, forward_context, weights), self._residual_scale)
-
-    def run_mlp(self, forward_context: ForwardContext, weights: LayerWeights) -> None:
-        """Adds the MLP branch's output to the hidden states."""
-        hidden = forward_context.hidden
-        normed = self.mlp_norm(hidden, weights)
-        ops.add(hidden, self.mlp(normed, weights), self._residual_scale)
+        """Runs the branches. It calls `prefetch` before the one that has experts, or else before the last."""
+        prefetch_before = self._experts_branch or self.branches[-1]
+        for branch in self.branches:
+            if prefetch and branch is prefetch_before:
+                prefetch()
+            branch.run(forward_context, weights)
 
     def predict_experts(self, forward_context: ForwardContext, weights: LayerWeights) -> list[int]:
         """Returns the experts that this layer would pick for the hidden states as they are now, the likeliest first.
 
         The runner calls this a layer early, to prefetch them. A dense layer returns none.
         """
-        if not isinstance(self.mlp, MoeBlock):
-            return []
-        hidden = forward_context.hidden
-        experts = self.mlp.rank_experts(self.mlp_norm(hidden, weights), weights)
-        ops.pop(hidden)
-        return experts
+        predict = self._experts_branch.predict_experts if self._experts_branch else None
+        return predict(forward_context, weights) if predict else []
+
+
+def transformer_layer(
+    config: Config,
+    index: int,
+    attention: Block,
+    mlp: Block,
+    *,
+    residual_scale: float = 1.0,
+    plus_one: bool = False,
+    mlp_norm_name: str = "post_attention_layernorm",
+) -> DecoderLayer:
+    """Returns the usual pre-norm layer: an attention branch, and then an MLP branch.
+
+    Args:
+        residual_scale: Multiplies each branch's output before it is added to the hidden states.
+        plus_one: The two norms scale by 1 + weight.
+        mlp_norm_name: The checkpoint's name for the norm before the MLP.
+    """
+    attention_norm = hidden_norm(config, f"layers.{index}.input_layernorm", plus_one=plus_one)
+    mlp_norm = hidden_norm(config, f"layers.{index}.{mlp_norm_name}", plus_one=plus_one)
+    return DecoderLayer(
+        pre_norm(attention_norm, attention, scale=residual_scale), pre_norm(mlp_norm, mlp, scale=residual_scale)
+    )
 
 
 class DecoderModel:
-    """The structure of a decoder-only model. It holds no weights and no loop: a runner steps through its `layers`.
+    """The structure of a model. It holds no weights and no loop: a runner steps through its `layers`.
 
     Args:
         make_layer: Builds the layer that has a given index.
-        embedding_scale: Multiplies the embeddings.
+        embedding: The default is `model.embed_tokens`, unscaled.
+        final_norm: The default is the RMSNorm `model.norm`.
         logit_scale: Multiplies the logits.
-        plus_one: The final norm scales by 1 + weight.
         layer_types: The values that the config's `layer_types` may have in this family.
+        carried_width: The columns that each token takes from layer to layer beside its hidden state. They hold whatever
+            the embedding or a layer leaves for a later layer.
+        max_context: The default is what the config's RoPE allows.
     """
 
     def __init__(
@@ -102,30 +108,30 @@ class DecoderModel:
         config: Config,
         make_layer: Callable[[int], DecoderLayer],
         *,
-        embedding_scale: float = 1.0,
+        embedding: TokenEmbedding | None = None,
+        final_norm: Norm | None = None,
         logit_scale: float = 1.0,
-        plus_one: bool = False,
         layer_types: Sequence[str] = ("full_attention", "sliding_attention"),
+        carried_width: int = 0,
+        max_context: int | None = None,
     ) -> None:
-        num_layers = config.integer("num_hidden_layers", most=_MAX_LAYERS)
-        listed_types = config.list_of("layer_types", str)
-        if listed_types and (len(listed_types) != num_layers or not set(listed_types) <= set(layer_types)):
-            allowed = " or ".join(layer_types)
-            raise config.unsupported("layer_types", f"Each of the {num_layers} layers must be {allowed}.")
+        read_per_layer(config, "layer_types", layer_types)
         self.hidden_size = config.integer("hidden_size")
+        self.carried_width = carried_width
+        self.state_width = self.hidden_size + carried_width
+        """The floats that pass between two layers for each token."""
         self.vocab_size = config.integer("vocab_size")
-        self.max_context = read_max_context(config)
-        self.layers = [make_layer(index) for index in range(num_layers)]
+        self.max_context = max_context or read_max_context(config)
+        self.embedding = embedding or TokenEmbedding(config)
+        self.layers = [make_layer(index) for index in range(count_layers(config))]
         self.is_moe = any(layer.needs.experts for layer in self.layers)
-        self.final_norm = hidden_norm(config, "norm", plus_one=plus_one)
+        self.final_norm = final_norm or hidden_norm(config, "norm")
         self.logit_scale = logit_scale
-        self._embedding_scale = embedding_scale
         self._tied_embeddings = config.flag("tie_word_embeddings")
 
     def embed(self, ids: Sequence[int], hidden: ops.Activation, table: EmbeddingTable) -> None:
         """Writes the embeddings of the token `ids` into `hidden`."""
-        table.rows(ids, hidden)
-        ops.scale(hidden, self._embedding_scale)
+        self.embedding(ids, hidden, table)
 
     def compute_logits(self, hidden: ops.Activation, weights: LayerWeights, logits: Any) -> None:
         """Applies the final norm and the head, and fills the caller's array `logits`, [tokens, vocab_size]."""
@@ -137,7 +143,7 @@ class DecoderModel:
 
         Without `logits`, the head is not loaded as a matrix, and only single rows of it can be read.
         """
-        embedding = MatrixSpec(_EMBEDDING_MODULE, self.vocab_size, self.hidden_size)
+        embedding = self.embedding.matrix
         lm_head = MatrixSpec(_HEAD_MODULE, self.vocab_size, self.hidden_size, optional=True)
         if self._tied_embeddings:  # the checkpoint may store either one
             embedding, lm_head = embedding._replace(fallback=(lm_head,)), lm_head._replace(fallback=(embedding,))

@@ -2,11 +2,11 @@
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.layers.interfaces import MlpBlock
+from tightfit.layers.interfaces import Block
 from tightfit.layers.mla import LatentAttention
 from tightfit.layers.mlp import GatedMlp
 from tightfit.layers.moe import MoeBlock
-from tightfit.models.decoder import DecoderLayer, DecoderModel
+from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
 
 _DEFAULTS = {
     "max_position_embeddings": 4096,
@@ -29,12 +29,12 @@ def build(config: Config) -> DecoderModel:
     config = config.with_defaults(**_DEFAULTS)
 
     def layer(index: int) -> DecoderLayer:
-        return DecoderLayer(config, index, LatentAttention(config, index), mlp(config, index))
+        return transformer_layer(config, index, LatentAttention(config, index), mlp(config, index))
 
     return DecoderModel(config, layer, layer_types=("full_attention",))
 
 
-def mlp(config: Config, index: int) -> MlpBlock:
+def mlp(config: Config, index: int) -> Block:
     """Returns a dense MLP for the first `first_k_dense_replace` layers, and an MoE for the rest."""
     if index < config.integer("first_k_dense_replace", 0, least=0):
         return GatedMlp(config, index)

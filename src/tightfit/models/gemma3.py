@@ -2,9 +2,10 @@
 
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention, is_full_attention
+from tightfit.layers.embedding import TokenEmbedding
 from tightfit.layers.mlp import GatedMlp, read_act_fn
-from tightfit.layers.norm import PostNorm
-from tightfit.models.decoder import DecoderLayer, DecoderModel, hidden_norm
+from tightfit.layers.norm import NormedOutput
+from tightfit.models.decoder import DecoderLayer, DecoderModel, hidden_norm, transformer_layer
 
 _DEFAULTS = {
     "vocab_size": 262208,
@@ -44,16 +45,17 @@ def build(config: Config) -> DecoderModel:
         )
         post_attention_norm = hidden_norm(config, f"layers.{index}.post_attention_layernorm", plus_one=True)
         post_mlp_norm = hidden_norm(config, f"layers.{index}.post_feedforward_layernorm", plus_one=True)
-        return DecoderLayer(
+        return transformer_layer(
             config,
             index,
-            attention=PostNorm(attention, post_attention_norm),
-            mlp=PostNorm(GatedMlp(config, index, act_fn=act_fn), post_mlp_norm),
+            attention=NormedOutput(attention, post_attention_norm),
+            mlp=NormedOutput(GatedMlp(config, index, act_fn=act_fn), post_mlp_norm),
             plus_one=True,
             mlp_norm_name="pre_feedforward_layernorm",
         )
 
-    return DecoderModel(full_config, layer, embedding_scale=config.integer("hidden_size") ** 0.5, plus_one=True)
+    embedding = TokenEmbedding(config, scale=config.integer("hidden_size") ** 0.5)
+    return DecoderModel(full_config, layer, embedding=embedding, final_norm=hidden_norm(config, "norm", plus_one=True))
 
 
 def _split_by_layer_type(config: Config) -> tuple[Config, Config]:

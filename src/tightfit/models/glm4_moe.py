@@ -3,7 +3,7 @@
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention
 from tightfit.models import deepseek_v3
-from tightfit.models.decoder import DecoderLayer, DecoderModel
+from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
 
 
 def build(config: Config) -> DecoderModel:
@@ -22,6 +22,6 @@ def build(config: Config) -> DecoderModel:
 
     def layer(index: int) -> DecoderLayer:
         attention = Attention(config, index, qkv_bias=bias, qk_norm="head" if use_qk_norm else None, partial_rope=True)
-        return DecoderLayer(config, index, attention, deepseek_v3.mlp(config, index))
+        return transformer_layer(config, index, attention, deepseek_v3.mlp(config, index))
 
     return DecoderModel(config, layer)

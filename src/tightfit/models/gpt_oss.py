@@ -4,7 +4,7 @@ from tightfit import ops
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention, is_full_attention
 from tightfit.layers.moe import MoeBlock, softmax_router
-from tightfit.models.decoder import DecoderLayer, DecoderModel
+from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
 
 _DEFAULTS = {
     "max_position_embeddings": 131072,
@@ -42,6 +42,6 @@ def build(config: Config) -> DecoderModel:
             interleaved=True,
             act_fn=act_fn,
         )
-        return DecoderLayer(config, index, attention, moe)
+        return transformer_layer(config, index, attention, moe)
 
     return DecoderModel(config, layer)

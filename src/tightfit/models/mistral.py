@@ -3,7 +3,7 @@
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention
 from tightfit.layers.mlp import GatedMlp
-from tightfit.models.decoder import DecoderLayer, DecoderModel
+from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
 
 
 def build(config: Config) -> DecoderModel:
@@ -12,6 +12,6 @@ def build(config: Config) -> DecoderModel:
     )
 
     def layer(index: int) -> DecoderLayer:
-        return DecoderLayer(config, index, Attention(config, index), GatedMlp(config, index))
+        return transformer_layer(config, index, Attention(config, index), GatedMlp(config, index))
 
     return DecoderModel(config, layer)

@@ -3,7 +3,7 @@
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention
 from tightfit.layers.moe import MoeBlock, softmax_router
-from tightfit.models.decoder import DecoderLayer, DecoderModel
+from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
 
 
 def build(config: Config) -> DecoderModel:
@@ -16,6 +16,6 @@ def build(config: Config) -> DecoderModel:
 
     def layer(index: int) -> DecoderLayer:
         moe = MoeBlock(config, index, "block_sparse_moe", num_experts=num_experts, width=width, router=router)
-        return DecoderLayer(config, index, Attention(config, index), moe)
+        return transformer_layer(config, index, Attention(config, index), moe)
 
     return DecoderModel(config, layer)

@@ -3,7 +3,7 @@
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention
 from tightfit.layers.moe import MoeBlock, softmax_router
-from tightfit.models.decoder import DecoderLayer, DecoderModel
+from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
 
 
 def build(config: Config) -> DecoderModel:
@@ -17,6 +17,6 @@ def build(config: Config) -> DecoderModel:
     def layer(index: int) -> DecoderLayer:
         attention = Attention(config, index, qkv_bias=bias, out_bias=bias, qk_norm="projection", clip_qkv=clip_qkv)
         moe = MoeBlock(config, index, num_experts=num_experts, width=width, router=router)
-        return DecoderLayer(config, index, attention, moe)
+        return transformer_layer(config, index, attention, moe)
 
     return DecoderModel(config, layer)

@@ -3,7 +3,7 @@
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention
 from tightfit.layers.mlp import GatedMlp
-from tightfit.models.decoder import DecoderLayer, DecoderModel
+from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
 
 _LONGROPE_ALIASES = ("su", "yarn")  # what early Phi-3 configs call longrope
 
@@ -19,6 +19,6 @@ def build(config: Config) -> DecoderModel:
 
     def layer(index: int) -> DecoderLayer:
         attention = Attention(config, index, fused_qkv=True, partial_rope=True)
-        return DecoderLayer(config, index, attention, GatedMlp(config, index, fused_gate_up=True))
+        return transformer_layer(config, index, attention, GatedMlp(config, index, fused_gate_up=True))
 
     return DecoderModel(config, layer)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention, is_full_attention
 from tightfit.layers.delta_net import GatedDeltaNet
-from tightfit.layers.interfaces import AttentionBlock, MlpBlock
+from tightfit.layers.interfaces import Block
 from tightfit.layers.mlp import GatedMlp
-from tightfit.models.decoder import DecoderLayer, DecoderModel
+from tightfit.models.decoder import DecoderLayer, DecoderModel, hidden_norm, transformer_layer
 
 _DEFAULTS = {
     "max_position_embeddings": 32768,
@@ -26,7 +26,7 @@ def build(config: Config) -> DecoderModel:
     return build_with_mlp(config.with_defaults(num_key_value_heads=4), lambda index: GatedMlp(config, index))
 
 
-def build_with_mlp(config: Config, mlp: Callable[[int], MlpBlock]) -> DecoderModel:
+def build_with_mlp(config: Config, mlp: Callable[[int], Block]) -> DecoderModel:
     """Builds Qwen3.5 with the MLP block that `mlp` returns for each layer's index."""
     config = config.with_defaults(**_DEFAULTS)
     config.require(hidden_act="silu", attn_output_gate=True, output_gate_type="swish")
@@ -34,7 +34,7 @@ def build_with_mlp(config: Config, mlp: Callable[[int], MlpBlock]) -> DecoderMod
         config.require(sliding_window=None)
     bias = config.flag("attention_bias")
 
-    def attention(index: int) -> AttentionBlock:
+    def attention(index: int) -> Block:
         if not is_full_attention(config, index, period=4, period_key="full_attention_interval"):
             return GatedDeltaNet(config, index)
         return Attention(
@@ -49,6 +49,7 @@ def build_with_mlp(config: Config, mlp: Callable[[int], MlpBlock]) -> DecoderMod
         )
 
     def layer(index: int) -> DecoderLayer:
-        return DecoderLayer(config, index, attention(index), mlp(index), plus_one=True)
+        return transformer_layer(config, index, attention(index), mlp(index), plus_one=True)
 
-    return DecoderModel(config, layer, plus_one=True, layer_types=("full_attention", "linear_attention"))
+    final_norm = hidden_norm(config, "norm", plus_one=True)
+    return DecoderModel(config, layer, final_norm=final_norm, layer_types=("full_attention", "linear_attention"))

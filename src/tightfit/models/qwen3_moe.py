@@ -1,11 +1,11 @@
 """Qwen3-MoE: Qwen3 with an MoE in most layers."""
 
 from tightfit.checkpoint.config import Config
-from tightfit.layers.interfaces import MlpBlock
+from tightfit.layers.interfaces import Block
 from tightfit.layers.mlp import GatedMlp
 from tightfit.layers.moe import MoeBlock, softmax_router
 from tightfit.models import qwen2, qwen3
-from tightfit.models.decoder import DecoderLayer, DecoderModel
+from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
 
 _DEFAULTS = qwen2.DEFAULTS | {"num_key_value_heads": 4, "num_experts_per_tok": 8, "max_window_layers": 0}
 
@@ -21,13 +21,13 @@ def build(config: Config) -> DecoderModel:
             return True
         return (index + 1) % config.integer("decoder_sparse_step", 1) != 0
 
-    def mlp(index: int) -> MlpBlock:
+    def mlp(index: int) -> Block:
         if is_dense(index):
             return GatedMlp(config, index)
         router = softmax_router(config, num_experts, renormalize=False)
         return MoeBlock(config, index, num_experts=num_experts, width=width, router=router)
 
     def layer(index: int) -> DecoderLayer:
-        return DecoderLayer(config, index, qwen3.attention(config, index), mlp(index))
+        return transformer_layer(config, index, qwen3.attention(config, index), mlp(index))
 
     return DecoderModel(config, layer)

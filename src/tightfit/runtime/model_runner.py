@@ -138,14 +138,10 @@ class ModelRunner:
         With `prefetch_experts`, the next layer's router sees them early, so that its likely experts are on their way.
         """
         for index in layers:
-            layer = self.decoder.layers[index]
-            block = index - self.layers.start
-            layer.run_attention(context, self.store.blocks[block])
+            prefetch = None
             if prefetch_experts and index + 1 in self.layers:
-                likely_experts = self.decoder.layers[index + 1].predict_experts(context, self.store.blocks[block + 1])
-                if likely_experts:
-                    self.store.experts.prefetch(block + 1, likely_experts)
-            layer.run_mlp(context, self.store.blocks[block])
+                prefetch = partial(self._prefetch_experts, index + 1, context)
+            self.decoder.layers[index].run(context, self.store.blocks[index - self.layers.start], prefetch)
             self.on_layer_done(context.hidden.tokens)
 
     def finish(self, batch: Batch, hidden: ops.Activation) -> BatchResult:
@@ -227,6 +223,11 @@ class ModelRunner:
         if self._graphs:
             self._graphs.clear()
         self.store.close()
+
+    def _prefetch_experts(self, index: int, context: ForwardContext) -> None:
+        block = index - self.layers.start
+        if likely_experts := self.decoder.layers[index].predict_experts(context, self.store.blocks[block]):
+            self.store.experts.prefetch(block, likely_experts)
 
     def _read_locked(self, read: Callable[[], Iterable[Buffer]]) -> Iterator[Buffer]:
         """Yields each buffer of an exported part, which is read while no loan can move its page."""

@@ -16,10 +16,11 @@ from tightfit.formats.resolver import WeightResolver
 from tightfit.jobs.quantize.calibration import Chunk
 from tightfit.jobs.quantize.observer import HessianAccumulator, InputObserver
 from tightfit.layers.interfaces import ForwardContext
+from tightfit.layers.residual import ResidualBranch
 from tightfit.memory.layer_needs import ModelNeeds
 from tightfit.memory.layer_weights import LayerWeights, StoredWeights
 from tightfit.memory.weight_map import WeightMap
-from tightfit.models.decoder import DecoderModel, ResidualBranch
+from tightfit.models.decoder import DecoderModel
 from tightfit.ops.linalg import Floats
 from tightfit.runtime.batch import Batch, Segment
 from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner
@@ -59,7 +60,7 @@ class HiddenStateFile(NamedTuple):
 
 
 def branches_of(decoder: DecoderModel, block: int) -> Sequence[ResidualBranch]:
-    """Returns a layer's two branches or, for the block after the last layer, one that stands for the head.
+    """Returns a layer's branches or, for the block after the last layer, one that stands for the head.
 
     The head's branch can be observed, but not run forward, since it has nowhere to put logits.
     """

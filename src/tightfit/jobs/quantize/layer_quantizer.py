@@ -20,7 +20,8 @@ from tightfit.jobs.quantize.output_layout import OutputLayout
 from tightfit.jobs.quantize.report import LayerReport, LayerTally, SolvedMatrix
 from tightfit.jobs.quantize.solver import MatrixSolver, non_finite_input_error, solver_bytes
 from tightfit.jobs.quantize.targets import EXPERTS_DOWN, EXPERTS_GATE_UP, QuantTarget, TargetsByExpert
-from tightfit.models.decoder import DecoderModel, ResidualBranch
+from tightfit.layers.residual import ResidualBranch
+from tightfit.models.decoder import DecoderModel
 from tightfit.ops.linalg import blocks
 from tightfit.platform import process
 from tightfit.sizes import KIB

@@ -17,9 +17,10 @@ from tightfit.formats.resolver import WeightResolver
 from tightfit.jobs.quantize.branch_pass import TABLE_MARGIN_BYTES, BranchPass, HiddenStateFile, with_margin
 from tightfit.jobs.quantize.calibration import Chunk
 from tightfit.jobs.quantize.output_layout import OutputLayout
-from tightfit.jobs.quantize.targets import QuantTarget
+from tightfit.jobs.quantize.targets import EXPERTS_DOWN, EXPERTS_GATE_UP, QuantTarget
+from tightfit.layers.residual import ResidualBranch
 from tightfit.memory.weight_map import WeightMap
-from tightfit.models.decoder import DecoderModel, ResidualBranch
+from tightfit.models.decoder import DecoderModel
 from tightfit.ops.linalg import Floats, blocks
 from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner
 
@@ -141,16 +142,18 @@ class SensitivityProbes:
 
 def _group_units_by_branch(targets: Sequence[QuantTarget], decoder: DecoderModel) -> list[dict[str, list[QuantTarget]]]:
     """Returns, for each branch of each layer, the targets of each of its units."""
-    by_branch: list[dict[str, list[QuantTarget]]] = [
-        defaultdict(list) for layer in decoder.layers for _ in layer.branches
+    by_layer: list[list[dict[str, list[QuantTarget]]]] = [
+        [defaultdict(list) for _ in layer.branches] for layer in decoder.layers
     ]
     for target in targets:
         if target.site and target.module.role != "head":
             block, linear, _ = target.site
-            attention_branch = decoder.layers[block].branches[0]
-            index = 2 * block if linear in attention_branch.needs.linears else 2 * block + 1
-            by_branch[index][target.unit].append(target)
-    return by_branch
+            for branch, units in zip(decoder.layers[block].branches, by_layer[block], strict=True):
+                if linear in branch.needs.linears or (
+                    branch.needs.experts and linear in (EXPERTS_GATE_UP, EXPERTS_DOWN)
+                ):
+                    units[target.unit].append(target)
+    return [units for by_branch in by_layer for units in by_branch]
 
 
 def _normalize(hidden: Floats) -> Floats:

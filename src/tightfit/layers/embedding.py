@@ -1,0 +1,28 @@
+"""The embedding, which is the only part of a model that sees token ids."""
+
+from collections.abc import Mapping, Sequence
+
+from tightfit import ops
+from tightfit.checkpoint.config import Config
+from tightfit.memory.embedding import EmbeddingTable
+from tightfit.memory.layer_needs import Linear, MatrixSpec
+
+
+class TokenEmbedding:
+    """Looks up each token's row of the checkpoint's `module`, and multiplies it by `scale`.
+
+    A subclass may read other `tables` too, and leave their rows in the carried columns for the layers that need them.
+    """
+
+    lookback = 0
+    """How many of the ids before a token it needs."""
+
+    def __init__(self, config: Config, module: str = "model.embed_tokens", *, scale: float = 1.0) -> None:
+        self.matrix = MatrixSpec(module, config.integer("vocab_size"), config.integer("hidden_size"))
+        self.tables: Mapping[str, Linear] = {}
+        """Other tables, which stay on disk and are read by the row. A table's rows may be cut into several matrices."""
+        self._scale = scale
+
+    def __call__(self, ids: Sequence[int], hidden: ops.Activation, table: EmbeddingTable) -> None:
+        table.rows(ids, hidden)
+        ops.scale(hidden, self._scale)
