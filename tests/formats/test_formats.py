@@ -153,11 +153,34 @@ def test_a_symmetric_gptq_zero_is_the_middle_however_it_is_stored(version, tmp_p
     assert np.array_equal(expanded(tmp_path, 16, 128, 16, "portable")[0], values)
 
 
-def test_fp8_by_nvidias_name(checkpoints, tmp_path):
-    original = checkpoints("mixtral", "fp8-tensor")
-    folder = shutil.copytree(original, tmp_path / "copy")
-    tiny.edit_json(folder / "config.json", **by_method("modelopt", quant_algo="FP8"))
-    assert np.array_equal(tiny.logits(folder, TOKENS), tiny.logits(original, TOKENS))
+def by_auto_round(packing="auto_round:auto_gptq", **settings):
+    return by_method("auto-round", **{"bits": 4, "group_size": 64, "sym": False, "packing_format": packing} | settings)
+
+
+OTHER_GROUP = {"m": {"group_size": 32}, "gate": {"bits": 16, "data_type": "fp"}}
+
+
+@pytest.mark.parametrize(
+    ("packer", "config"),
+    [
+        (packers.fp8, by_method("modelopt", quant_algo="FP8")),
+        (packers.fp8, {"quantization_config": {"producer": {"name": "modelopt"}, "quant_algo": "FP8"}}),
+        (packers.fp8, by_method("fp8", fmt="float8_e4m3fn", weight_block_size=[128, 128])),
+        (packers.awq, by_method("awq_marlin", bits=4, group_size=64, version="gemm")),
+        (packers.gptq, by_auto_round()),
+        (partial(packers.gptq, symmetric=True), by_auto_round(None, sym=True)),
+        (partial(packers.gptq, version=2), by_auto_round("auto_round")),
+        (partial(packers.gptq, bits=8), by_auto_round(sym=True, extra_config={"m": {"bits": 8, "sym": False}})),
+        (partial(packers.gptq, group=32), by_auto_round(extra_config=OTHER_GROUP)),
+        (partial(packers.awq, group=32), by_auto_round("auto_round:auto_awq", extra_config=OTHER_GROUP)),
+    ],
+)
+def test_other_writers_settings_for_the_same_tensors(packer, config, tmp_path):
+    torch.manual_seed(0)
+    tensors, values = packer(torch.randn(16, 256))
+    save_file({f"m.{kind}": value.contiguous() for kind, value in tensors.items()}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    np.testing.assert_array_equal(expanded(tmp_path, 16, 256, 16, "portable")[0], values)
 
 
 @pytest.mark.parametrize(
@@ -165,6 +188,7 @@ def test_fp8_by_nvidias_name(checkpoints, tmp_path):
     [
         None,  # the settings are only in hf_quant_config.json
         {"quant_library": "modelopt", "quant_algo": "NVFP4"},
+        {"producer": {"name": "modelopt"}, "quant_algo": "NVFP4"},
         {"quant_method": "modelopt", "quantization": {"quant_algo": "W4A16_NVFP4"}},
         {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": {"m": {"quant_algo": "FP8"}}},
     ],
@@ -211,6 +235,13 @@ MIXED_PRECISION = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_hea
         (by_method("gptq", checkpoint_format="marlin"), "'marlin' is not supported.*gptq_v2"),
         (by_method("awq", version="gemv"), "'gemv' is not supported.*gemm"),
         (by_method("awq", bits=8), "bits 8 is not supported"),
+        (by_method("awq_marlin", version="marlin"), "'marlin' is not supported.*gemm"),
+        (by_auto_round("auto_round:fake"), "packing_format 'auto_round:fake' is not supported"),
+        (by_auto_round(None), "sym False is not supported.*packing_format"),
+        (by_auto_round(data_type="mx_fp"), "data_type 'mx_fp' is not supported"),
+        (by_auto_round(act_bits=8), "act_bits 8 is not supported"),
+        (by_auto_round(rotation_config={"block_size": 32}), "rotation_config .* is not supported"),
+        (by_auto_round(extra_config={"lm_head": {"bits": 2}}), "extra_config, lm_head: bits 2 is not supported"),
         (by_method("fp8", fmt="e5m2"), "'e5m2' is not supported. e4m3"),
         (by_method("fp8", weight_block_size=[128, 100]), "weight_block_size.* is not supported"),
         (packers.by_mlx(bits=1, group_size=64), "bits 1 is not supported. 2, 3, 4, 5, 6 and 8"),

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 
@@ -96,6 +97,14 @@ def compressed_mxfp4(weight):
     tensors = {"weight_packed": stored["blocks"].flatten(1), "weight_scale": stored["scales"]}
     library, scheme = compressor("mxfp4-pack-quantized", **MXFP4_SCHEME, scale_dtype=torch.uint8)
     return tensors, library.decompress(tensors, scheme)["weight"].float()
+
+
+def deepseek_fp4(weight):
+    """DeepSeek-V4's experts, whose values come from transformers' reader of them."""
+    stored, _ = mxfp4(weight)
+    codes, scales = stored["blocks"].flatten(1).view(torch.int8), stored["scales"].view(torch.float8_e8m0fnu)
+    values = Fp8Dequantize(None)._dequantize_one(codes, scales, output_dtype=torch.float32)
+    return {"weight": codes, "scale": scales}, values
 
 
 def mlx(weight, bits=4, group=64, mode="affine"):
@@ -182,6 +191,7 @@ FORMATS = {
     "stacked-int4": ("sarvam_mla", stacked_int4, {"quantization": {"routed_experts": {"bits": 4, "group_size": 128}}}),
     "mxfp4": ("gpt_oss", mxfp4, by_method("mxfp4")),
     "mxfp4-compressed": ("olmoe", compressed_mxfp4, by_scheme(**MXFP4_SCHEME)),
+    "mxfp4-deepseek": ("llama", deepseek_fp4, by_method("fp8", scale_fmt="ue8m0", weight_block_size=[128, 128])),
     "nvfp4-compressed": ("deepseek_v3", compressed_nvfp4, by_scheme(**NVFP4_SCHEME)),
     "nvfp4-stacked": ("qwen3_moe", modelopt_nvfp4, by_method("modelopt", quant_algo="NVFP4")),
     "fp8-tensor": ("mixtral", partial(fp8, block=(ALL, ALL), shape=(), kind="weight_scale"), by_method("fp8")),

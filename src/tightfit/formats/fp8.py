@@ -14,6 +14,7 @@ BlockShape = tuple[int, int]
 """The numbers of rows and of columns that share a scale."""
 
 _DEFAULT_BLOCK = (128, 128)
+_NAMES_OF_E4M3 = ("e4m3", "float8_e4m3fn")
 
 
 def declared_block(settings: Config, key: str) -> list[BlockShape]:
@@ -32,7 +33,7 @@ class Fp8Format:
 
     def __init__(self, settings: Config, other_blocks: Iterable[BlockShape]) -> None:
         """`other_blocks` are the block shapes that a compressed-tensors config declares."""
-        if settings.text("fmt", "e4m3").lower() != "e4m3":
+        if settings.text("fmt", "e4m3").lower() not in _NAMES_OF_E4M3:
             raise settings.unsupported("fmt", "e4m3 is supported.")
         declared = declared_block(settings, "weight_block_size")
         self._declares_block = bool(declared)

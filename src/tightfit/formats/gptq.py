@@ -73,14 +73,15 @@ class AwqFormat:
         for key in ("version", "format", "checkpoint_format"):
             if settings.text(key, "gemm").lower() != "gemm":
                 raise settings.unsupported(key, "Only AWQ's gemm layout is supported.")
-        for key in ("bits", "w_bit"):
-            if settings.integer(key, _AWQ_BITS) != _AWQ_BITS:
-                raise settings.unsupported(key, "Only AWQ of 4 bits is supported.")
         if not settings.flag("zero_point", True):
             raise settings.unsupported("zero_point", "Only AWQ with zero points is supported.")
         self._config_says_awq = bool(settings.values)
-        self._group_sizes = _declared_group_size(settings, "group_size")
-        self._group_sizes |= _declared_group_size(settings, "q_group_size")
+        self._group_sizes = _declared_group_size(settings, "q_group_size")
+        for scheme in (settings, *settings.section("dynamic").sections()):
+            for key in ("bits", "w_bit"):
+                if scheme.integer(key, _AWQ_BITS) != _AWQ_BITS:
+                    raise scheme.unsupported(key, "Only AWQ of 4 bits is supported.")
+            self._group_sizes |= _declared_group_size(scheme, "group_size")
 
     def read(self, module: StoredModule) -> Weight | None:
         if module.dtype("qweight") != "I32":

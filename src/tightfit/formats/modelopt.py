@@ -9,8 +9,10 @@ _MIXED = "MIXED_PRECISION"
 
 
 def with_method(settings: Config) -> Config:
-    """Adds the `quant_method` that early versions wrote as `quant_library`."""
-    if settings.values.get("quant_library") != METHOD:
+    """Adds the `quant_method` that some versions leave out. They write `quant_library` or `producer.name`."""
+    producer = settings.values.get("producer")
+    producer_name = producer.get("name") if isinstance(producer, dict) else None
+    if METHOD not in (settings.values.get("quant_library"), producer_name):
         return settings
     return settings.with_defaults(quant_method=METHOD)
 

@@ -25,6 +25,10 @@ class Mxfp4Format:
             codes_kind, scales_kind = "weight_packed", "weight_scale"
             codes_dtype = "U8"
             codes_shape = (rows, columns // 2)
+        elif module.dtype("weight") == "I8" and module.dtype("scale") == "F8_E8M0":  # DeepSeek-V4
+            codes_kind, scales_kind = "weight", "scale"
+            codes_dtype = "I8"
+            codes_shape = (rows, columns // 2)
         else:
             return None
         group_size = module.infer_group_size(scales_kind, axis=-1, declared=[_GROUP_SIZE])

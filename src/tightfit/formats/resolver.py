@@ -11,7 +11,7 @@ from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.conventions import Conventions
 from tightfit.checkpoint.tensor_index import TensorIndex
 from tightfit.errors import CheckpointError
-from tightfit.formats import compressed_tensors, floats, gptq, lora, mlx, modelopt
+from tightfit.formats import auto_round, compressed_tensors, floats, gptq, lora, mlx, modelopt
 from tightfit.formats.fp8 import Fp8Format
 from tightfit.formats.gguf import GgufFormat
 from tightfit.formats.mxfp4 import Mxfp4Format
@@ -20,10 +20,11 @@ from tightfit.formats.stacked_int4 import StackedInt4Format
 from tightfit.formats.stored_module import StoredModule, WeightFormat, tensors_of
 from tightfit.formats.weight import FLOATS, Weight
 
-_QUANT_METHODS = (compressed_tensors.METHOD, modelopt.METHOD, "gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4")
+_AWQ_METHODS = ("awq", "awq_marlin")  # the second names only the kernel that vLLM should choose
+_QUANT_METHODS = (compressed_tensors.METHOD, modelopt.METHOD, *_AWQ_METHODS, "gptq", "fp8", "fbgemm_fp8", "mxfp4")
 _SUPPORTED = (
     "tightfit reads bf16, f16 and f32; compressed-tensors and GPTQ of 4 or 8 bits; MLX of 2 to 6 or 8 bits; "
-    "AWQ, FP8, MXFP4, NVFP4 and stacked INT4."
+    "AWQ, AutoRound, FP8, MXFP4, NVFP4 and stacked INT4."
 )
 _DATA_KINDS = {"weight", "weight_packed", "qweight", "blocks"}  # the tensors that hold a matrix's floats or codes
 _DATA_KIND_BESIDE = {"weight_shape": "weight_packed", "qzeros": "qweight"}  # each key implies a tensor of codes
@@ -174,6 +175,8 @@ def _build_formats(checkpoint: Checkpoint) -> list[WeightFormat]:
     settings = config.section("quantization_config")
     mlx_settings = config.section("quantization")  # Sarvam's Prism uses this key too
     settings = modelopt.with_method(_with_autogptq_file(settings, checkpoint))
+    if settings.values.get("quant_method") == auto_round.METHOD:
+        settings = auto_round.as_gptq_or_awq(settings)
     # MLX repeats its settings under `quantization_config`, with no method. Any other writer must name one.
     method_is_optional = mlx_settings.values or not settings.values
     method = settings.text("quant_method", "" if method_is_optional else None).lower()
@@ -193,7 +196,7 @@ def _build_formats(checkpoint: Checkpoint) -> list[WeightFormat]:
         compressed,
         Fp8Format(settings_for("fp8", ""), compressed.fp8_blocks),
         mlx.MlxFormat(mlx_settings if "bits" in mlx_settings else no_settings),
-        gptq.AwqFormat(settings_for("awq")),
+        gptq.AwqFormat(settings_for(*_AWQ_METHODS)),
         gptq.GptqFormat(settings_for("gptq")),
         StackedInt4Format(mlx_settings.section("routed_experts") if has_stacked_experts else no_settings),
     ]
