@@ -91,7 +91,7 @@ def test_the_time_left_allows_for_attention_up_to_its_window(planner, monkeypatc
 
     monkeypatch.setattr(prompt_progress, "time", SimpleNamespace(monotonic=lambda: 10))
     needs = planner.spec.weight_map.needs
-    recurrent = replace(needs, layers=tuple(replace(layer, state=None) for layer in needs.layers))
+    recurrent = replace(needs, layers=tuple(replace(layer, states={}) for layer in needs.layers))
     assert 20 < seconds_left_at_half(needs) < 30
     assert 10 < seconds_left_at_half(needs, KVLimit.from_options(512, "window", None, None)) < 11
     assert seconds_left_at_half(recurrent) == 10

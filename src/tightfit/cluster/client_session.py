@@ -81,8 +81,12 @@ class PipelineSession:
             final_spans=[(start, start + len(out)) for start, out in batch.final_states],
             want_hidden=batch.want_hidden,
             tentative=list(batch.tentative),
+            mask=list(batch.mask),
         )
         arrays = {"ids": np.array(batch.token_ids, np.uint32), "decode": np.array(batch.decode, np.bool_)}
+        if batch.embeddings:
+            arrays["embeddings"] = np.ascontiguousarray(batch.embeddings.table, np.float32)
+            arrays["embedding_rows"] = np.array(batch.embeddings.rows, np.uint32)
         return self._client.run(_send_through(self._transports, self._request(step), arrays))
 
     def head_rows(self, ids: Sequence[int]) -> PendingResponse:

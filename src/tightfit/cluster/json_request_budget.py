@@ -41,7 +41,7 @@ def reserve_for_json(model: NodeModel, budget: Budget, layers: range, asked_toke
     model.check_layers(layers)
     weight_map = model.read_weight_map(positions=None, logits=True)
     decoder = model.decoder
-    token_bytes = decoder.hidden_size * _BYTES_PER_NUMBER
+    token_bytes = decoder.state_width * _BYTES_PER_NUMBER
     client_config = min_client_config(weight_map, vocab_size=decoder.vocab_size, max_context=decoder.max_context)
 
     def info_with(tokens: int) -> NodeInfo:

@@ -22,6 +22,7 @@ M = TypeVar("M", bound=BaseModel)
 Arrays = Mapping[str, NDArray[Any]]
 Unsigned = Annotated[int, Field(ge=0, lt=1 << 62)]
 Count = Annotated[int, Field(ge=1, le=1 << 24)]
+Position = Annotated[int, Field(ge=0, le=1 << 24)]
 Span = tuple[Unsigned, Unsigned]
 """A range's start and stop."""
 
@@ -31,7 +32,7 @@ MAX_JSON_BYTES = 256 * KIB
 FLOAT_BYTES = 4
 
 _MAX_HEADER_BYTES = 4 * KIB
-_TOKEN_METADATA_BYTES = 8  # a token's id and its phase, rounded up
+_TOKEN_METADATA_BYTES = 12  # a token's id, its row of the embeddings and its phase, rounded up
 
 
 class SessionConfig(NamedTuple):
@@ -54,20 +55,20 @@ class SessionConfig(NamedTuple):
     kv: tuple[str, int | None, str | None, int | None, int | None]
     """The arguments of `KVOptions.parse`."""
 
-    def max_message_bytes(self, hidden_size: int, vocab_size: int = 0) -> int:
+    def max_message_bytes(self, state_width: int, vocab_size: int = 0) -> int:
         """Returns the size of the largest request or, with `vocab_size`, of the last node's largest response."""
-        token_bytes = FLOAT_BYTES * hidden_size + _TOKEN_METADATA_BYTES
+        token_bytes = FLOAT_BYTES * state_width + _TOKEN_METADATA_BYTES
         logits_bytes = FLOAT_BYTES * self.max_logits * vocab_size
         return MAX_JSON_BYTES + self.chunk_tokens * token_bytes + logits_bytes
 
-    def in_flight_bytes(self, hidden_size: int, vocab_size: int = 0) -> int:
+    def in_flight_bytes(self, state_width: int, vocab_size: int = 0) -> int:
         """Returns the memory to set aside for the messages that are in flight.
 
         Each is held three times: as arrays, as bytes and as the transport's frames. Further short-lived copies leave
         holes in the heap: at a pipeline depth of 3, a client on a busy machine has grown by 17 messages.
         """
         copies = 3 * self.pipeline_depth + 8
-        return 4 * MIB + copies * self.max_message_bytes(hidden_size, vocab_size)
+        return 4 * MIB + copies * self.max_message_bytes(state_width, vocab_size)
 
 
 class DescribeAction(BaseModel):
@@ -100,8 +101,9 @@ class SequenceEdit(NamedTuple):
 class StepAction(BaseModel):
     """Has a node apply some edits and then run a batch. The fields after `edits` are those of `Batch`.
 
-    The request's arrays are `decode`, and `ids` for the first node or `hidden` for the others. The last node responds
-    with those of `logits`, `hidden` and `final_states` that were asked for.
+    The request's arrays are `decode`, and `ids` for the first node or `hidden` for the others. The first may also get
+    `embeddings` and `embedding_rows`, with or without `ids`. The last node responds with those of `logits`, `hidden`
+    and `final_states` that were asked for.
     """
 
     op: Literal["step"] = "step"
@@ -114,6 +116,7 @@ class StepAction(BaseModel):
     """The ranges of the batch's tokens whose states after the final norm are wanted."""
     want_hidden: bool
     tentative: list[Unsigned]
+    mask: list[tuple[Count, Position, Count | None, Span]] = []
 
 
 class LmHeadRowsAction(BaseModel):

@@ -15,12 +15,13 @@ from tightfit.cluster.fingerprints import Fingerprint
 from tightfit.cluster.messages import Arrays, NodeInfo, SequenceEdit, SessionConfig, StageStats, StepAction
 from tightfit.cluster.placement import Placement, format_layers
 from tightfit.errors import TightfitError
+from tightfit.kv.masks import MaskRun
 from tightfit.kv.paged_cache import KVUsage
 from tightfit.memory import bandwidth_probe
 from tightfit.memory.budget import Budget, opening_bytes
 from tightfit.memory.cost_model import ASSUMED_BANDWIDTH
 from tightfit.memory.weight_map import WeightMap
-from tightfit.runtime.batch import Batch, IOCounters, Segment
+from tightfit.runtime.batch import Batch, InputEmbeddings, IOCounters, Segment
 from tightfit.runtime.model_loader import ModelSpec
 from tightfit.runtime.model_runner import ModelRunner
 
@@ -130,7 +131,7 @@ class NodeModel:
         return {"rows": self.runner.head_rows(ids)}
 
     def run_hidden_states(self, states: NDArray[np.float32], layers: range, held: range, config: SessionConfig) -> None:
-        """Runs whole sequences, `states` [sequences, tokens, hidden_size], through `layers` in place.
+        """Runs whole sequences, `states` [sequences, tokens, state_width], through `layers` in place.
 
         `held` is all of the node's layers. They are loaded anew with `config`, unless their present config will do.
         """
@@ -216,10 +217,14 @@ class NodeModel:
 
         is_decode = _require_array(arrays, "decode", np.bool_, shape=(tokens,)).tolist()
         batch = Batch(segments, decode=is_decode, want_hidden=True, tentative=step.tentative)
+        batch.mask = [MaskRun(*fields) for fields in step.mask]
         if self.runner.layers.start == 0:
-            batch.token_ids = self._token_ids(arrays, count=tokens)
+            if "embeddings" in arrays:
+                batch.embeddings = self._embeddings(arrays, tokens=tokens)
+            if not batch.embeddings or np.size(arrays.get("ids", ())):
+                batch.token_ids = self._token_ids(arrays, count=tokens)
         else:
-            hidden = _require_array(arrays, "hidden", np.float32, shape=(tokens, hidden_size))
+            hidden = _require_array(arrays, "hidden", np.float32, shape=(tokens, self.decoder.state_width))
             batch.hidden = require_finite(hidden, "it was sent")
         if self.is_last_stage:
             batch.logits_for = step.logits_for
@@ -228,6 +233,12 @@ class NodeModel:
                 (start, np.empty((stop - start, hidden_size), np.float32)) for start, stop in step.final_spans
             ]
         return batch
+
+    def _embeddings(self, arrays: Arrays, *, tokens: int) -> InputEmbeddings:
+        rows = _require_array(arrays, "embedding_rows", np.uint32, shape=(tokens,)).tolist()
+        table_rows = max(arrays["embeddings"].size // self.decoder.hidden_size, max(rows) + 1)
+        table = _require_array(arrays, "embeddings", np.float32, shape=(table_rows, self.decoder.hidden_size))
+        return InputEmbeddings(require_finite(table, "it was sent"), rows)
 
     def _token_ids(self, arrays: Arrays, *, count: int) -> list[int]:
         ids: list[int] = _require_array(arrays, "ids", np.uint32, shape=(count,)).tolist()

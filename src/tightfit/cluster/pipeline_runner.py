@@ -88,6 +88,8 @@ class PipelineRunner:
 
     def submit(self, batch: Batch | None) -> _PendingBatch:
         """Sends the edits made since the last call, and then `batch`, if there is one."""
+        if batch and batch.embeddings and any(segment.sequence is not None for segment in batch.segments):
+            raise TightfitError("A cluster takes embeddings only for stateless segments, since it recovers from ids.")
         if self._session and self._membership.poll_for_new_nodes():
             self._session = None
         pending = _PendingBatch(self._unsent_edits, batch, self._finish_oldest)

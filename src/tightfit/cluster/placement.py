@@ -69,7 +69,7 @@ class Placement:
         """`weight_map` is that of the whole model."""
         self.config = config
         self.layer_count = len(weight_map.needs.layers)
-        self.max_response_bytes = config.max_message_bytes(weight_map.needs.hidden_size, vocab_size)
+        self.max_response_bytes = config.max_message_bytes(weight_map.needs.state_width, vocab_size)
         self._weight_map = weight_map
         self._weights_for = cache(weight_map.for_layers)
         self._vocab_size = vocab_size
@@ -217,7 +217,7 @@ class Placement:
         weight_map = self._weights_for(layers)
         handles_logits = layers.stop == self.layer_count or node.json_tokens > 0  # they go back through every relay
         vocab_size = self._vocab_size if handles_logits else 0
-        overhead_bytes = node.overhead_bytes + config.in_flight_bytes(weight_map.needs.hidden_size, vocab_size)
+        overhead_bytes = node.overhead_bytes + config.in_flight_bytes(weight_map.needs.state_width, vocab_size)
         overhead_bytes += node.threads * weight_map.thread_bytes
         return ArenaPlanner(
             weight_map,
@@ -235,7 +235,7 @@ class Placement:
         if len(codecs) <= 1:
             return self._kv
         first = sum(1 for layer in self._weight_map.needs.layers[: layers.start] if layer.heads)
-        count = len(self._weights_for(layers).needs.heads)
+        count = sum(1 for layer in self._weights_for(layers).needs.layers if layer.heads)
         return replace(self._kv, codecs=codecs[first : first + count] or codecs[:1])
 
 

@@ -134,7 +134,7 @@ class ClusterModel:
 
     def in_flight_bytes(self, config: SessionConfig) -> int:
         """Returns the memory for messages in flight, in a process that handles the logits too."""
-        return config.in_flight_bytes(self.weight_map.needs.hidden_size, self.vocab_size)
+        return config.in_flight_bytes(self.weight_map.needs.state_width, self.vocab_size)
 
     def _placement(self, config: SessionConfig) -> Placement:
         return Placement(self.weight_map, self.vocab_size, config)

@@ -100,7 +100,7 @@ class KVTuner:
         self._resolver = weight_map.formats
         self._device = device
         self._options = options
-        self._attention_heads = weight_map.needs.heads  # of each layer that has a KV cache
+        self._attention_heads = [layer.heads for layer in weight_map.needs.layers if layer.heads]
         self._layers = range(len(decoder.layers))
         self._record_path = self._find_record_path()
 
@@ -241,7 +241,7 @@ class KVTuner:
 
     def _own_bytes(self, ids: Sequence[int]) -> int:
         """Returns the memory of the tuner's own arrays, which lie outside any runner."""
-        state_bytes = 4 * len(ids) * self._decoder.hidden_size
+        state_bytes = 4 * len(ids) * self._decoder.state_width
         return _HELD_STATE_ARRAYS * state_bytes + _SCORING_BYTES_PER_LOGIT * self._decoder.vocab_size
 
     def _find_record_path(self) -> Path | None:

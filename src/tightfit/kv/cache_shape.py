@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import cycle
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tightfit.kv.options import KVOptions
 from tightfit.kv.page_layout import VECTOR_LANES, PageLayout, pad_axis
 from tightfit.kv.quantizers import GAUSSIAN_LEVELS, Floats
 from tightfit.kv.slab_heap import SlabLayout
-from tightfit.kv.state_specs import AttentionSpec, SlidingWindowSpec
+from tightfit.kv.state_specs import AttentionSpec, EncodableSpec, SharedAttentionSpec, SlidingWindowSpec
 from tightfit.ops import PAGE_TOKENS
 from tightfit.sizes import MB, round_up
 
@@ -74,6 +75,8 @@ class LayerShape:
     ) -> None:
         """`kinds` numbers the kinds of pages so far, by (encoded, bytes). This layer's are added to it."""
         heads = self.heads = spec.heads
+        self.is_shared = isinstance(spec, SharedAttentionSpec)
+        """Whether several layers attend to these pages."""
         self.limit = options.limit
         self.encodes = codecs != EXACT
         self.is_exact = not self.encodes and not self.limit
@@ -136,15 +139,29 @@ class CacheShape:
     """The shapes of all the layers that attend, from which the planner sizes a KV cache."""
 
     def __init__(self, specs: Sequence[AttentionSpec], options: KVOptions) -> None:
-        """`specs` has one entry for each layer that attends."""
-        if len(options.codecs) not in (1, len(specs)):
+        """`specs` are those of all the layers, in order. Specs that are shared become one entry of `layers`."""
+        if options.limit:
+            _check_evictable(specs)
+        encodable = sum(isinstance(spec, EncodableSpec) for spec in specs)
+        if len(options.codecs) not in (1, encodable):
             raise TightfitError(
-                f"--kv lists {len(options.codecs)} codecs, and {len(specs)} layers of this model attend. "
-                "Give one codec for all of them, or one for each."
+                f"--kv lists {len(options.codecs)} codecs, and {encodable} layers of this model attend to a cache of "
+                "their own. Give one codec for all of them, or one for each."
             )
-        codecs = options.codecs * (len(specs) // len(options.codecs))
+        codecs = cycle(options.codecs)
         kinds: dict[tuple[bool, int], int] = {}
-        self.layers = [LayerShape(spec, pair, options, kinds) for spec, pair in zip(specs, codecs, strict=True)]
+        indices: dict[str | int, int] = {}  # by a shared spec's key, or else by the spec's own number
+        self.layers: list[LayerShape] = []
+        self.layer_of_spec: list[int] = []
+        """For each of `specs`, its index in `layers`."""
+        for number, spec in enumerate(specs):
+            index = indices.setdefault(spec.key if isinstance(spec, SharedAttentionSpec) else number, len(self.layers))
+            self.layer_of_spec.append(index)
+            if index == len(self.layers):
+                pair = next(codecs) if isinstance(spec, EncodableSpec) else EXACT
+                self.layers.append(LayerShape(spec, pair, options, kinds))
+        self.is_uniform = encodable == len(specs)
+        """Whether each spec has pages of its own, with keys and values for every token."""
         self.slabs = SlabLayout([size for _, size in kinds])
         self.largest_page_bytes = max(self.slabs.page_bytes, default=0)
         self.limit = options.limit
@@ -195,6 +212,13 @@ class CacheShape:
 def attention_thread_bytes(heads: ops.Heads) -> int:
     """Returns the most that each thread of the attention kernel takes, whatever the codec."""
     return ops.attention_bytes(round_up(heads.dim, max(GROUP_SIZES)))
+
+
+def _check_evictable(specs: Sequence[AttentionSpec]) -> None:
+    """Refuses a limit for state whose meaning depends on where its tokens lie."""
+    remedy = "Leave it out: what does not fit in memory goes to disk."
+    if any(isinstance(spec, SharedAttentionSpec) for spec in specs):
+        raise TightfitError(f"--kv-limit does not work with this model, whose layers share their KV cache. {remedy}")
 
 
 def _coding(layout: PageLayout, record_offset: int, shared_basis: Floats | None) -> ops.Coding:

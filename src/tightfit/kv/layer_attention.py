@@ -8,6 +8,7 @@ from tightfit.kv.block_table import BlockTable
 from tightfit.kv.cache_shape import SLIDING_SPAN_PAGES, SPILLING_SPAN_PAGES
 from tightfit.kv.compaction import compact
 from tightfit.kv.eviction import pages_for
+from tightfit.kv.masks import TokenMask
 from tightfit.kv.page_pool import PagePool
 from tightfit.kv.spill_window import SpillWindow
 from tightfit.ops import PAGE_TOKENS
@@ -32,13 +33,20 @@ class SegmentRows(NamedTuple):
 class LayerAttention:
     """One layer's attention for one batch. With a `window`, pages may be spilled, or may spill on the way."""
 
-    def __init__(self, pool: PagePool, attention: ops.AttentionOp, window: SpillWindow | None) -> None:
+    def __init__(
+        self, pool: PagePool, attention: ops.AttentionOp, window: SpillWindow | None, mask: TokenMask | None
+    ) -> None:
+        """`mask` is the one that `attention` was given."""
+        self._mask = mask
         self._pool = pool
         self._attention = attention
         self._window = window
 
     def attend_stateful(self, segments: Sequence[SegmentRows]) -> None:
-        self._attend(segments, slides=self._pool.slides)
+        if self._pool.shape.is_shared and segments and self._is_stored(segments[0]):
+            self.attend_to_stored(segments)
+        else:
+            self._attend(segments, slides=self._pool.slides)
 
     def attend_stateless(self, segments: Sequence[SegmentRows], max_pages: int) -> None:
         """Attends to segments that are never continued, with at most `max_pages` at once, and frees their pages."""
@@ -56,9 +64,55 @@ class LayerAttention:
             pages_left -= pages_for(rows.tokens)
 
         for group in groups:
-            self._attend(group, slides=False)
+            if self._mask is None:
+                self._attend(group, slides=False)
+            else:
+                self.store(group)
+                self.attend_to_stored(group)
             for rows in group:
                 self._pool.free(rows.key)
+
+    def store(self, segments: Sequence[SegmentRows]) -> None:
+        """Appends the segments' keys and values to an exact cache, and does not attend."""
+        for rows in segments:
+            block_table = self._pool.block_tables.setdefault(rows.key, BlockTable())
+            first_row = rows.first_row
+            while first_row < rows.end_row:
+                tokens = self._span_tokens(block_table, rows.end_row - first_row, slides=False)
+                self._attention.store([append_tokens(self._pool, block_table, first_row, tokens, slides=False)])
+                first_row += tokens
+
+    def attend_to_stored(self, segments: Sequence[SegmentRows]) -> None:
+        """Attends segments whose keys and values are stored already, with all the others that they see."""
+        pool = self._pool
+        spans = []
+        for rows in segments:
+            block_table = pool.block_tables[rows.key]
+            pages = pool.native_table(block_table)
+            if self._window and len(pool.store.spilled(block_table.held_pages())):
+                self._attend_to_spilled(self._window, block_table, rows)
+            else:
+                spans.append((pages, rows.first_row, rows.tokens, rows.position))
+        if spans:
+            self._attention.attend(spans)
+
+    def _attend_to_spilled(self, window: SpillWindow, block_table: BlockTable, rows: SegmentRows) -> None:
+        pool = self._pool
+        max_rows = window.max_rows(pool.shape)
+        for first_row in range(rows.first_row, rows.end_row, max_rows):
+            tokens = min(max_rows, rows.end_row - first_row)
+            position = rows.position + first_row - rows.first_row
+            end = position + tokens
+            if self._mask is not None:
+                end = 1 + int(self._mask[first_row : first_row + tokens, -1].max())
+            span = (pool.native_table(block_table), first_row, tokens, position)
+            pages = block_table.held_pages()[: pages_for(end)]
+            window.attend(self._attention.attend_range, span, pool.shape, pages, first_page=0)
+
+    def _is_stored(self, rows: SegmentRows) -> bool:
+        """Returns whether an earlier layer has stored a segment's tokens."""
+        block_table = self._pool.block_tables.get(rows.key)
+        return block_table is not None and block_table.length > rows.position
 
     def _attend_branches(self, segments: Sequence[SegmentRows]) -> None:
         """Attends to stateless segments that form a tree, in which a segment continues an earlier one.
@@ -124,7 +178,7 @@ class LayerAttention:
         first_page = pool.shape.first_page_seen(position)
         pages = block_table.held_pages()[first_page - block_table.freed_pages :]
         if len(pool.store.spilled(pages)):
-            window.attend(self._attention, span, pool.shape, pages, first_page)
+            window.attend(self._attention.add_range, span, pool.shape, pages, first_page)
         else:
             self._attention.add([span])
 

@@ -8,11 +8,13 @@ The cache's region is the heap, followed by the window for spilled pages if it i
 cache uses only as much of the region as `reserve` last said, and the rest is its owner's to lend.
 
 A batch's segments are of two kinds. A stateful segment continues a numbered sequence, whose pages outlive the batch. A
-stateless segment is never continued, so it needs pages only while one layer attends to it.
+stateless segment is never continued, so it needs pages only while one layer attends to it. Only a stateless segment may
+have a mask.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +26,7 @@ from tightfit.kv.cache_config import MAX_NATIVE_ENTRIES, KVCacheConfig
 from tightfit.kv.cache_shape import SLIDING_SPAN_PAGES
 from tightfit.kv.eviction import RECENT_PAGES, pages_for
 from tightfit.kv.layer_attention import LayerAttention, SegmentRows, append_tokens
+from tightfit.kv.masks import MaskRun, TokenMask, token_mask
 from tightfit.kv.page_pool import PagePool
 from tightfit.kv.page_store import CACHE_FULL, PageStore
 from tightfit.kv.recurrent_state import Segments
@@ -34,6 +37,15 @@ from tightfit.platform.arena import ALIGNMENT, Region
 from tightfit.sizes import round_up
 
 _EXACT_BITS_PER_VALUE = 16.0
+_LONG_SEQUENCE_KEY = (None, None)
+
+
+class MaskedPass(Enum):
+    """The two passes in which a long sequence, whose tokens see later ones, goes through a layer."""
+
+    STORE = auto()
+    """Stores the keys and values. Attention's output is zeros."""
+    ATTEND = auto()
 
 
 class KVCapacity(NamedTuple):
@@ -151,11 +163,11 @@ class PagedKVCache:
             self._region = Region(self._region.start, end)
             self._place_window()
 
-    def for_batch(self, segments: Segments) -> "BatchKVCache":
+    def for_batch(self, segments: Segments, mask: Sequence[MaskRun] = ()) -> "BatchKVCache":
         """Advances each sequence by its segment, and returns the batch's view of the cache. `reserve` comes first.
 
         A segment is (sequence, first position, tokens, tokens of its system prompt), with a sequence of None if it is
-        stateless. A sequence begins when it is first used.
+        stateless. A sequence begins when it is first used. With a `mask`, all must be stateless.
         """
         limit = self.config.shape.limit
         stateful: list[SegmentRows] = []
@@ -187,18 +199,41 @@ class PagedKVCache:
         self._last_batch_sequences = sequences
         table_pages = sum(min(pages_for(rows.position + rows.tokens), self.config.sequence_pages) for rows in stateful)
         keeps_native_tables = self._backend.captures_graphs or table_pages * len(self.pools) <= MAX_NATIVE_ENTRIES
-        return BatchKVCache(self, stateful, stateless, keeps_native_tables)
+        rows_mask = token_mask(mask, [range(rows.tokens) for rows in stateless]) if mask else None
+        return BatchKVCache(self, stateful, stateless, keeps_native_tables, mask=rows_mask)
 
-    def attend(
-        self, batch: "BatchKVCache", layer: int, qkv: ops.Activation, sinks: ops.Activation | None
-    ) -> ops.Activation:
-        """Runs one layer's attention for a batch. See `BatchKVCache.attend`."""
-        pool = self.pools[layer]
-        operation = ops.AttentionOp(qkv, pool.shape.heads, sinks)
-        attention = LayerAttention(pool, operation, self._window if self.is_spilling else None)
+    def for_piece(self, first: int, mask: Sequence[MaskRun], masked_pass: MaskedPass) -> "BatchKVCache":
+        """Returns the view for a piece of a sequence that has a mask and is longer than a batch.
+
+        The piece begins at the token `first`. Give `reserve` the whole sequence as a stateless segment, take all the
+        pieces through one layer in each pass, and then call `free_pieces`.
+        """
+        tokens = sum(run.tokens for run in mask)
+        rows = SegmentRows(_LONG_SEQUENCE_KEY, sink_pages=1, first_row=0, end_row=tokens, position=first)
+        rows_mask = token_mask(mask, [range(first, first + tokens)])
+        return BatchKVCache(self, [], [rows], keeps_native_tables=True, mask=rows_mask, masked_pass=masked_pass)
+
+    def free_pieces(self) -> None:
+        with self._changing():
+            for pool in self.pools:
+                pool.free(_LONG_SEQUENCE_KEY)
+            self.store.files.trim()
+
+    def pool_of(self, state_index: int) -> PagePool:
+        """Returns the pool of a state, given its number among the specs that the cache was made for."""
+        return self.pools[self.config.shape.layer_of_spec[state_index]]
+
+    def run(self, batch: "BatchKVCache", pool: PagePool, operation: ops.AttentionOp) -> ops.Activation:
+        """Runs an operation on one pool's pages for a batch. See `BatchKVCache.run`."""
+        attention = LayerAttention(pool, operation, self._window if self.is_spilling else None, batch.mask)
         self._is_changing = True  # without `_changing`, which would cost every layer of every token a generator
         attention.attend_stateful(batch.stateful)
-        if batch.stateless:
+        if batch.masked_pass is MaskedPass.STORE:
+            attention.store(batch.stateless)
+            ops.fill(operation.out, slice(None), np.zeros(operation.out.width, np.float32))
+        elif batch.masked_pass is MaskedPass.ATTEND:
+            attention.attend_to_stored(batch.stateless)
+        elif batch.stateless:
             attention.attend_stateless(batch.stateless, max_pages=self.config.pages)
         self._is_changing = False
 
@@ -412,13 +447,21 @@ class BatchKVCache(NamedTuple):
     stateless: list[SegmentRows]
     keeps_native_tables: bool
     """Whether its block tables are short enough to keep in the kernels' form."""
+    mask: TokenMask | None = None
+    masked_pass: MaskedPass | None = None
+    """For a piece of a long sequence: which half of attention it gets."""
 
-    def attend(self, layer: int, qkv: ops.Activation, sinks: ops.Activation | None = None) -> ops.Activation:
+    def attend(self, state_index: int, qkv: ops.Activation, sinks: ops.Activation | None = None) -> ops.Activation:
         """Applies RoPE, appends the keys and values to the layer's pages, and attends. Overwrites `qkv`.
 
         `sinks` are the model's learned attention sinks, which have nothing to do with sink pages.
         """
-        return self.cache.attend(self, layer, qkv, sinks)
+        pool = self.cache.pool_of(state_index)
+        return self.cache.run(self, pool, ops.AttentionOp(qkv, pool.shape.heads, sinks))
+
+    def run(self, state_index: int, operation: ops.AttentionOp) -> ops.Activation:
+        """Gives the batch's tokens their pages in one state, runs an operation on those, and returns its output."""
+        return self.cache.run(self, self.cache.pool_of(state_index), operation)
 
     def append_slots(self) -> list[list[ops.Span]]:
         """Does the bookkeeping of `attend` for every layer at once, for a decode graph that does the arithmetic.

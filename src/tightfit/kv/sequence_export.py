@@ -114,16 +114,16 @@ class SequenceExporter:
             layers.append(_HeldPages.of(pool, table, encoded))
         tables = json.dumps([_describe_table(layer) for layer in layers]).encode()
 
-        state = self._states.floats(sequence)
+        state = self._state_pieces(sequence)
         bases = [layer.table.shared_basis for layer in layers if layer.table.shared_basis is not None]
 
         def read_floats() -> Iterator[memoryview]:
-            for start in range(0, len(state), _FLOATS_PER_PIECE):
-                yield self._backend.read(state[start : start + _FLOATS_PER_PIECE]).data
+            for piece in state:
+                yield self._backend.read(piece).data
             for basis in bases:
                 yield np.ascontiguousarray(basis, np.float32).data
 
-        float_count = len(state) + sum(basis.size for basis in bases)
+        float_count = sum(map(len, state)) + sum(basis.size for basis in bases)
         parts = [ExportedPart(len(tables), lambda: [tables]), ExportedPart(float_count * _FLOAT_BYTES, read_floats)]
         for position in _positions(layers):
             size = sum(page.shape.bytes for page in _pages_at(layers, position))
@@ -137,9 +137,7 @@ class SequenceExporter:
         descriptions = json.loads(part.read(part.remaining))
 
         part = next(parts)
-        state = self._states.floats(sequence)
-        for start in range(0, len(state), _FLOATS_PER_PIECE):
-            piece = state[start : start + _FLOATS_PER_PIECE]
+        for piece in self._state_pieces(sequence):
             self._backend.write(piece, np.frombuffer(part.read(len(piece) * _FLOAT_BYTES), np.float32))
 
         with self._kv.importing(sequence, length) as tables:
@@ -150,6 +148,14 @@ class SequenceExporter:
             for position, part in zip(_positions(layers), parts, strict=True):
                 for page in _pages_at(layers, position):
                     _append_page(part, page)
+
+    def _state_pieces(self, sequence: int) -> list[ops.Array]:
+        """Returns views that together are a sequence's recurrent state, each small enough to copy."""
+        return [
+            floats[start : start + _FLOATS_PER_PIECE]
+            for floats in self._states.floats(sequence)
+            for start in range(0, len(floats), _FLOATS_PER_PIECE)
+        ]
 
 
 def _describe_table(layer: _HeldPages) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The window through which attention reads spilled pages, a range at a time and ahead of the arithmetic."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import cycle
 from typing import NamedTuple
 
@@ -68,7 +68,12 @@ class SpillWindow:
         return len(self._carried) // layer.carried_floats
 
     def attend(
-        self, attention: ops.AttentionOp, span: ops.Span, layer: LayerShape, pages: PageNumbers, first_page: int
+        self,
+        run_range: Callable[[ops.Span, ops.SpilledRange], None],
+        span: ops.Span,
+        layer: LayerShape,
+        pages: PageNumbers,
+        first_page: int,
     ) -> None:
         """Attends a span to the `pages` that it sees, which begin at the index `first_page` of its block table."""
         _, _, rows, _ = span
@@ -78,7 +83,7 @@ class SpillWindow:
         def attend_to_oldest() -> None:
             first, offsets, reads = pending.popleft()
             reads.wait()
-            attention.add_range(span, ops.SpilledRange(first, offsets, window=self.bytes, carried=carried))
+            run_range(span, ops.SpilledRange(first, offsets, window=self.bytes, carried=carried))
 
         try:
             for buffer, part in zip(cycle(range(_BUFFERS)), self._split(pages)):

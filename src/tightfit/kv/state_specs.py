@@ -1,4 +1,4 @@
-"""The kinds of state that a layer can keep for a sequence. Each layer declares one, and the cache follows it."""
+"""The kinds of state that a layer can keep for a sequence. A layer declares its own, and the cache follows them."""
 
 from dataclasses import dataclass
 
@@ -26,15 +26,36 @@ class SlidingWindowSpec:
 
 
 @dataclass(frozen=True)
+class SharedAttentionSpec:
+    """The keys and values of every token, which are the same in all the layers that have this `key`.
+
+    Each of those layers supplies them, and the first to run a batch stores them. So any range of layers can run alone.
+    They stay exact, since a later layer must find the pages as the first one saw them.
+    """
+
+    heads: Heads
+    key: str
+
+
+@dataclass(frozen=True)
 class RecurrentSpec:
     """A state whose size does not grow with the sequence."""
 
     bytes: int
 
 
-AttentionSpec = FullAttentionSpec | SlidingWindowSpec
+EncodableSpec = FullAttentionSpec | SlidingWindowSpec
+"""The state that `--kv` and `--kv-limit` apply to."""
+AttentionSpec = EncodableSpec | SharedAttentionSpec
+"""The state that is kept in pages."""
 StateSpec = AttentionSpec | RecurrentSpec
 
 
-def attention_spec(heads: Heads) -> AttentionSpec:
-    return SlidingWindowSpec(heads) if heads.window else FullAttentionSpec(heads)
+def attention_spec(heads: Heads, *, shared_as: str | None = None) -> AttentionSpec:
+    """Returns the state of an attention layer. Layers that are `shared_as` one key have the same keys and values.
+
+    A sliding layer keeps its own few pages even then, because it frees them before the next layer runs.
+    """
+    if heads.window:
+        return SlidingWindowSpec(heads)
+    return SharedAttentionSpec(heads, shared_as) if shared_as else FullAttentionSpec(heads)

@@ -86,7 +86,7 @@ class Attention:
             MatrixSpec(f"{module}.{name}_proj", rows, hidden_size, bias=qkv_bias) for name, rows in projections.items()
         )
         out = MatrixSpec(f"{module}.o_proj", hidden_size, heads.outputs, bias=out_bias)
-        self.needs = BlockNeeds(linears={"qkv": qkv, "out": (out,)}, state=attention_spec(heads))
+        self.needs = BlockNeeds(linears={"qkv": qkv, "out": (out,)}, states={"kv": attention_spec(heads)})
         self.needs |= scratch_needs(
             hidden_size, activation_widths=(heads.inputs, heads.outputs), widest_matmul_input=heads.outputs
         )
@@ -115,7 +115,7 @@ class Attention:
             ops.clip(qkv, self._clip_qkv)
         sinks = weights.vector("sinks") if self._has_sinks else None
         # One operation applies RoPE, appends the keys and values to the cache, and attends.
-        attended = forward_context.kv_cache.attend(weights.state_index, qkv, sinks)
+        attended = forward_context.kv_cache.attend(weights.state("kv"), qkv, sinks)
         return weights.linear("out", attended)
 
 

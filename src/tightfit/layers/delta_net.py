@@ -46,7 +46,7 @@ class GatedDeltaNet:
         self.needs = BlockNeeds(
             linears={"in": in_proj, "out": (MatrixSpec(f"{module}.out_proj", hidden_size, value_width),)},
             vectors={name: VectorSpec(f"{module}.{name}", shape) for name, shape in vector_shapes.items()},
-            state=RecurrentSpec(self._heads.state_bytes),
+            states={"delta": RecurrentSpec(self._heads.state_bytes)},
         )
         projected_width = sum(matrix.rows for matrix in in_proj)
         self.needs |= scratch_needs(
@@ -56,5 +56,5 @@ class GatedDeltaNet:
     def __call__(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> ops.Activation:
         vectors = [weights.vector(name) for name in self._vector_names]
         recurrence = ops.DeltaNetOp(weights.linear("in", x), self._heads, vectors)
-        attended = forward_context.states.run_recurrence(weights.state_index, recurrence)
+        attended = forward_context.states.run_recurrence(weights.state("delta"), recurrence)
         return weights.linear("out", attended)

@@ -1,9 +1,10 @@
 """The embedding, which is the only part of a model that sees token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
+from tightfit.layers.interfaces import EmbeddingContext
 from tightfit.memory.embedding import EmbeddingTable
 from tightfit.memory.layer_needs import Linear, MatrixSpec
 
@@ -23,6 +24,6 @@ class TokenEmbedding:
         """Other tables, which stay on disk and are read by the row. A table's rows may be cut into several matrices."""
         self._scale = scale
 
-    def __call__(self, ids: Sequence[int], hidden: ops.Activation, table: EmbeddingTable) -> None:
-        table.rows(ids, hidden)
-        ops.scale(hidden, self._scale)
+    def __call__(self, context: EmbeddingContext, table: EmbeddingTable) -> None:
+        table.rows(context.token_ids, context.hidden)
+        ops.scale(context.hidden, self._scale)

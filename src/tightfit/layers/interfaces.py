@@ -4,6 +4,7 @@ A block holds no weights. It declares them by name in its `needs`, from which me
 `LayerWeights` handle that knows them by those names.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,12 +15,34 @@ from tightfit.memory.layer_needs import BlockNeeds
 from tightfit.memory.layer_weights import LayerWeights
 
 
+def split_state(state: ops.Activation, hidden_size: int) -> tuple[ops.Activation, ops.Activation]:
+    """Returns views of the hidden states and of the carried columns in `state`, [tokens, state_width]."""
+    if state.width == hidden_size:
+        return state, state  # nothing reads the carried columns of a model that has none
+    return ops.columns(state, 0, hidden_size), ops.columns(state, hidden_size, state.width - hidden_size)
+
+
+@dataclass(slots=True)
+class EmbeddingContext:
+    """A batch's tokens, and the columns that the embedding fills for them."""
+
+    hidden: ops.Activation
+    carried: ops.Activation
+    """They start as zeros."""
+    token_ids: Sequence[int]
+    positions: Sequence[int]
+    preceding_ids: Sequence[Sequence[int]]
+    """For each token, up to the embedding's `lookback` earlier ids of its sequence, the latest first."""
+
+
 @dataclass(slots=True)
 class ForwardContext:
     """The state of one batch on its way through the layers."""
 
     hidden: ops.Activation
     """The residual stream, [tokens, hidden_size]. Each layer adds to it in place."""
+    carried: ops.Activation
+    """[tokens, carried_width]: what the embedding or a layer leaves for a later layer."""
     kv_cache: BatchKVCache
     states: BatchStates | BranchingStates
     """The recurrent states of the batch's sequences, for the layers that have no KV cache."""

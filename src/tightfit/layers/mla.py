@@ -77,7 +77,7 @@ class LatentAttention:
         # Linears are declared in the order of their use, since that is the order in which they are prefetched.
         self.needs = BlockNeeds(linears={"a": (q_a, kv_a)})
         self.needs |= q_b_needs
-        self.needs |= BlockNeeds(linears={"kv_b": (kv_b,), "out": (out,)}, state=FullAttentionSpec(heads))
+        self.needs |= BlockNeeds(linears={"kv_b": (kv_b,), "out": (out,)}, states={"kv": FullAttentionSpec(heads)})
         self.needs |= self._kv_a_norm.needs
         self.needs |= scratch_needs(
             hidden_size,
@@ -94,7 +94,7 @@ class LatentAttention:
         self._kv_a_norm.in_place(ops.columns(latents, 0, self._kv_rank), weights)
 
         def attend(queries_and_latents: ops.Activation) -> ops.Activation:
-            return forward_context.kv_cache.attend(weights.state_index, queries_and_latents)
+            return forward_context.kv_cache.attend(weights.state("kv"), queries_and_latents)
 
         attended = weights.latent("kv_b", self._op, queries, latents, attend)
         return weights.linear("out", attended)

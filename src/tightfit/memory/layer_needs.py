@@ -3,12 +3,12 @@
 Each model family declares its needs, and the memory plan is a function of those and of the budget.
 """
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tightfit.kv.recurrent_state import BRANCH_DEPTH
-from tightfit.kv.state_specs import AttentionSpec, RecurrentSpec, StateSpec
+from tightfit.kv.state_specs import AttentionSpec, EncodableSpec, RecurrentSpec, StateSpec
 from tightfit.ops import Heads
 
 
@@ -68,39 +68,24 @@ class BlockNeeds:
     """In the order of their use, which is the order that they are prefetched in."""
     vectors: Mapping[str, VectorSpec] = field(default_factory=dict)
     experts: ExpertsSpec | None = None
-    state: StateSpec | None = None
+    states: Mapping[str, StateSpec] = field(default_factory=dict)
     """What it keeps for each sequence."""
     scratch: tuple[Callable[[int], int], ...] = ()
     """For each residual branch, a function from a number of tokens to the bytes of its activations."""
 
     @property
     def heads(self) -> Heads | None:
-        """Its attention heads, if it keeps KV pages."""
-        return self.state.heads if isinstance(self.state, AttentionSpec) else None
+        """Its attention heads, if it keeps KV pages that take a codec."""
+        return next((spec.heads for spec in self.states.values() if isinstance(spec, EncodableSpec)), None)
 
     def __or__(self, later: "BlockNeeds") -> "BlockNeeds":
         return BlockNeeds(
             linears={**self.linears, **later.linears},
             vectors={**self.vectors, **later.vectors},
             experts=self.experts or later.experts,
-            state=self.state or later.state,
+            states={**self.states, **later.states},
             scratch=self.scratch + later.scratch,
         )
-
-
-class RecurrentLayers(NamedTuple):
-    """How many layers keep recurrent state, and the size of one layer's state for one sequence."""
-
-    layers: int
-    bytes: int
-
-    def blocks_per_sequence(self, *, stateless: bool) -> int:
-        """Returns how many blocks of state a sequence takes.
-
-        That is one for each layer. Stateless segments need the state of only the current layer, but they need a copy
-        for each depth that they may branch to.
-        """
-        return BRANCH_DEPTH if stateless and self.layers else self.layers
 
 
 @dataclass(frozen=True)
@@ -113,6 +98,8 @@ class ModelNeeds:
     head: BlockNeeds | None
     head_rows: MatrixSpec | None = None
     """The head's matrix, if single rows of it may be asked for. It need not be among the linears of `head`."""
+    carried_width: int = 0
+    """The columns that travel beside the hidden states, in which layers hand values to later ones."""
 
     @property
     def blocks(self) -> tuple[BlockNeeds, ...]:
@@ -120,21 +107,35 @@ class ModelNeeds:
         return (*self.layers, self.head) if self.head else self.layers
 
     @property
+    def state_width(self) -> int:
+        """The width of what passes from one layer to the next."""
+        return self.hidden_size + self.carried_width
+
+    @property
     def attention_specs(self) -> list[AttentionSpec]:
-        """The state spec of each layer that attends."""
-        return [layer.state for layer in self.layers if isinstance(layer.state, AttentionSpec)]
+        """Every state of the layers that is kept in pages."""
+        return [spec for spec in self._state_specs(self.layers) if isinstance(spec, AttentionSpec)]
 
     @property
     def heads(self) -> list[Heads]:
-        """The attention heads of each layer that attends."""
+        """The attention heads of each layer that attends to keys and values."""
         return [spec.heads for spec in self.attention_specs]
 
     @property
-    def states(self) -> RecurrentLayers:
-        sizes = [layer.state.bytes for layer in self.layers if isinstance(layer.state, RecurrentSpec)]
-        return RecurrentLayers(layers=len(sizes), bytes=max(sizes, default=0))
+    def recurrent_bytes(self) -> list[int]:
+        """The size of each recurrent state of the layers, for one sequence."""
+        return [spec.bytes for spec in self._state_specs(self.layers) if isinstance(spec, RecurrentSpec)]
 
-    def state_index(self, block: int) -> int:
-        """Returns a layer's number among those that keep the same kind of state: KV pages, or recurrent state."""
-        is_recurrent = [isinstance(layer.state, RecurrentSpec) for layer in self.blocks]
-        return is_recurrent[:block].count(is_recurrent[block])
+    def state_indices(self, block: int) -> dict[str, int]:
+        """Returns, for each state of a block, its index in `attention_specs` or else in `recurrent_bytes`."""
+        counts = Counter(isinstance(spec, RecurrentSpec) for spec in self._state_specs(self.layers[:block]))
+        indices = {}
+        for name, spec in self.blocks[block].states.items():
+            is_recurrent = isinstance(spec, RecurrentSpec)
+            indices[name] = counts[is_recurrent]
+            counts[is_recurrent] += 1
+        return indices
+
+    @staticmethod
+    def _state_specs(layers: Sequence[BlockNeeds]) -> list[StateSpec]:
+        return [spec for layer in layers for spec in layer.states.values()]

@@ -18,8 +18,8 @@ Attend = Callable[[ops.Activation], ops.Activation]
 class LayerWeights(Protocol):
     """The operations that one block can do with its weights, which go by the names in its `BlockNeeds`."""
 
-    state_index: int
-    """The layer's number among those that keep the same kind of state: KV pages, or recurrent state."""
+    def state(self, name: str) -> int:
+        """Returns the index by which the KV cache, or else the recurrent states, know one of the layer's states."""
 
     def vector(self, name: str) -> ops.Activation:
         """Returns a small tensor, such as a norm's weight, as one row of float32."""
@@ -54,7 +54,7 @@ class StoredWeights:
         expert_source: ExpertSource,
     ) -> None:
         """`index` is the block's number in `weight_map`. `chunks` has the weight chunks of each of its linears."""
-        self.state_index = weight_map.needs.state_index(index)
+        self._state_indices = weight_map.needs.state_indices(index)
         self._index = index
         self._chunks = chunks
         self._vectors = vectors
@@ -70,6 +70,9 @@ class StoredWeights:
     def forget_experts(self) -> None:
         """Drops what it has remembered of its experts' slots. Call it when they cease or begin to be all resident."""
         self._expert_bank = None
+
+    def state(self, name: str) -> int:
+        return self._state_indices[name]
 
     def vector(self, name: str) -> ops.Activation:
         return self._vectors[name]

@@ -17,6 +17,7 @@ from tightfit.kv.cache_config import KVCacheConfig
 from tightfit.kv.cache_shape import CacheShape
 from tightfit.kv.eviction import pages_for
 from tightfit.kv.options import KVOptions
+from tightfit.kv.recurrent_state import sequence_bytes
 from tightfit.memory.plan import BYTES_PER_BATCH_TOKEN, MemoryPlan
 from tightfit.memory.row_reader import split_adapters
 from tightfit.memory.weight_chunks import max_footprint_bytes
@@ -77,6 +78,7 @@ class ArenaPlanner:
         self._is_elastic = not self.is_on_gpu and not stateless
         self._workload = workload
         self._cache_shape = CacheShape(weight_map.needs.attention_specs, kv)
+        self._recurrent_bytes = sequence_bytes(weight_map.needs.recurrent_bytes, stateless=stateless)
         self._weights = WeightPlanner(weight_map, self.tuning, remote=remote)
 
         sampler_bytes = vocab_size * (_BYTES_PER_LOGIT * workload.running + _BYTES_PER_VOCABULARY_ENTRY)
@@ -179,20 +181,22 @@ class ArenaPlanner:
         spare memory is what the largest hole takes.
         """
         shape = self._cache_shape
-        states = self._weight_map.needs.states
         workload = self._workload
         if workload.allocation:
             pages, sequences, chunk_tokens = workload.allocation
         else:
             chunk_tokens = context if self._is_stateless else min(context, _MIN_PREFILL_TOKENS)
-            if shape.is_exact and not states.layers:  # a sequence then has nothing of its own, so more cost nothing
+            if shape.is_exact and not self._recurrent_bytes:
+                # A sequence then has nothing of its own, so more cost nothing.
                 alone = KVCacheConfig(shape, pages=pages_for(context), sequences=1, stateless=self._is_stateless)
                 sequences = workload.sequences
                 # With sliding layers, a snapshot of the prompt must fit beside an answer that fills the context.
                 pages = max(pages, alone.pages if alone.can_truncate else shape.min_pages(context, sequences))
             else:
                 pages = max(pages, shape.min_pages(context, sequences))
-        kv = KVCacheConfig(shape, pages=pages, sequences=sequences, stateless=self._is_stateless, context=context)
+        pages = max(pages, pages_for(workload.longest_masked))
+        longest = max(context, workload.longest_masked)
+        kv = KVCacheConfig(shape, pages=pages, sequences=sequences, stateless=self._is_stateless, context=longest)
         heap_bytes = round_up(kv.min_bytes if self._is_elastic else kv.max_bytes, ALIGNMENT)
 
         cached_tokens = sequences * context if shape.limit else pages * ops.PAGE_TOKENS
@@ -212,9 +216,7 @@ class ArenaPlanner:
             kv=kv,
             heap_bytes=heap_bytes,
             max_heap_bytes=heap_bytes,
-            recurrent_state_bytes=round_up(
-                states.blocks_per_sequence(stateless=self._is_stateless) * states.bytes, ALIGNMENT
-            ),
+            recurrent_state_bytes=round_up(self._recurrent_bytes, ALIGNMENT),
             is_elastic=self._is_elastic,
             is_remote=self._is_remote,
             running=workload.running,

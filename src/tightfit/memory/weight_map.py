@@ -69,6 +69,7 @@ class WeightMap:
             layers=self.needs.layers[blocks],
             head=self.needs.head if is_last else None,
             head_rows=self.needs.head_rows if is_last else None,
+            carried_width=self.needs.carried_width,
         )
         part.embedding = self.embedding if is_first else None
         part.head = self.head if is_last else None
@@ -124,7 +125,7 @@ class WeightMap:
             for block, terms in zip(self.needs.blocks, self.latent_terms, strict=True)
             for term in terms
         ]
-        return ops.activation_bytes(tokens, self.needs.hidden_size) + largest_branch_bytes + max(term_bytes, default=0)
+        return ops.activation_bytes(tokens, self.needs.state_width) + largest_branch_bytes + max(term_bytes, default=0)
 
     def _measure(self) -> None:
         """Computes the counts and sizes that the planner works from."""

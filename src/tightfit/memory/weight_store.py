@@ -320,13 +320,12 @@ class WeightStore:
         """Creates the KV cache and the pool of recurrent state."""
         self.kv = PagedKVCache(self.backend, self._regions.kv_heap, self.plan.kv)
         self._resources.callback(self.kv.close)
-        spec = self._weight_map.needs.states
         self.states = RecurrentStates(
             self.backend,
             self._regions.recurrent_state,
-            layers=spec.blocks_per_sequence(stateless=self.plan.kv.stateless),
-            state_bytes=spec.bytes,
+            self._weight_map.needs.recurrent_bytes,
             sequences=self.plan.sequences,
+            stateless=self.plan.kv.stateless,
         )
 
     def _make_expert_source(self, weight_source: WeightSource) -> ExpertSource:

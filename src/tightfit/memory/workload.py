@@ -63,6 +63,8 @@ class Workload(NamedTuple):
     """For a runner whose requests are scheduled elsewhere, such as a stage of a pipeline."""
     draft_bytes: Callable[[int, int], DraftBytes] | None = None
     """Returns what a draft takes, given the pages and the sequences of this model's KV cache."""
+    longest_masked: int = 0
+    """For a stateless plan: the most tokens in a sequence with a mask, which may be more than a batch has."""
 
 
 SINGLE_USER = Workload()

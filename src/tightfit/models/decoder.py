@@ -8,7 +8,7 @@ from typing import Any
 from tightfit import ops
 from tightfit.checkpoint.config import Config
 from tightfit.layers.embedding import TokenEmbedding
-from tightfit.layers.interfaces import Block, ForwardContext, Norm
+from tightfit.layers.interfaces import Block, EmbeddingContext, ForwardContext, Norm
 from tightfit.layers.norm import RmsNorm
 from tightfit.layers.residual import ResidualBranch, pre_norm
 from tightfit.layers.rope import read_max_context
@@ -129,9 +129,9 @@ class DecoderModel:
         self.logit_scale = logit_scale
         self._tied_embeddings = config.flag("tie_word_embeddings")
 
-    def embed(self, ids: Sequence[int], hidden: ops.Activation, table: EmbeddingTable) -> None:
-        """Writes the embeddings of the token `ids` into `hidden`."""
-        self.embedding(ids, hidden, table)
+    def embed(self, context: EmbeddingContext, table: EmbeddingTable) -> None:
+        """Writes the embeddings of a batch's tokens into its hidden states and its carried columns."""
+        self.embedding(context, table)
 
     def compute_logits(self, hidden: ops.Activation, weights: LayerWeights, logits: Any) -> None:
         """Applies the final norm and the head, and fills the caller's array `logits`, [tokens, vocab_size]."""
@@ -158,6 +158,7 @@ class DecoderModel:
             layers=tuple(self.layers[index].needs for index in layers),
             head=head_needs if is_last else None,
             head_rows=lm_head if is_last else None,
+            carried_width=self.carried_width,
         )
 
     def _head_scratch_bytes(self, tokens: int) -> int:

@@ -51,8 +51,8 @@ def export(x: Activation) -> NDArray[np.float32]:
     return x.backend.read(x.array)
 
 
-def fill(out: Activation, token: int, values: NDArray[np.float32]) -> None:
-    """Sets one token's row from a numpy array."""
+def fill(out: Activation, token: int | slice, values: NDArray[np.float32]) -> None:
+    """Sets one token's row, or those of several, from a numpy array."""
     out.backend.replayable = False
     out.backend.write(out.array[token], values)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tightfit.kv.masks import MaskRun
 from tightfit.kv.paged_cache import KVCapacity, KVUsage
 from tightfit.kv.sequence_export import ExportedPart, PartReader
 
@@ -27,6 +28,14 @@ class Segment(NamedTuple):
     """The length of the sequence's system prompt, which a KV cache with a limit never evicts."""
 
 
+class InputEmbeddings(NamedTuple):
+    """A vector for each token of a batch, as rows of a table, so that tokens with the same vector share it."""
+
+    table: NDArray[np.float32]
+    """[rows, hidden_size]"""
+    rows: Sequence[int]
+
+
 @dataclass
 class Batch:
     """The input of one forward pass: its segments' tokens, one segment after another, and the outputs to compute."""
@@ -36,7 +45,15 @@ class Batch:
     """Each token's phase: true for decode (a sampled or draft token), and false for prefill (a prompt's token)."""
     token_ids: Sequence[int] = ()
     hidden: NDArray[np.float32] | None = None
-    """Hidden states [tokens, hidden_size] in place of `token_ids`, for a runner whose layers do not begin the model."""
+    """Hidden states [tokens, state_width] in place of `token_ids`, for a runner whose layers do not begin the model."""
+    embeddings: InputEmbeddings | None = None
+    """They are added to the embeddings of `token_ids`. Without ids, they are the input."""
+    mask: Sequence[MaskRun] = ()
+    """Runs that cover all the tokens, and say which tokens each sees and at which position. The default is causal.
+
+    Every segment must then be a whole sequence: stateless, in prefill, and from position 0. If there is only one, it
+    may be longer than the runner's `chunk_tokens`, up to the tokens that its KV cache holds.
+    """
     logits_for: Sequence[int] = ()
     """The indices in the batch of the tokens whose logits are wanted."""
     logits_into: NDArray[np.float32] | None = None
@@ -51,13 +68,18 @@ class Batch:
     state that cannot be truncated. They may not begin a page."""
 
 
+def bidirectional_mask(segments: Sequence[Segment]) -> list[MaskRun]:
+    """Returns the mask with which each token sees the whole of its segment."""
+    return [MaskRun(segment.tokens, position=0, end=segment.tokens) for segment in segments]
+
+
 class BatchResult(NamedTuple):
     """The outputs that a batch asked for."""
 
     logits: NDArray[np.float32] | None
     """[len(logits_for), vocab_size]"""
     hidden: NDArray[np.float32] | None
-    """[tokens, hidden_size], after the runner's last layer."""
+    """[tokens, state_width], after the runner's last layer."""
 
     def result(self) -> "BatchResult":
         """Returns itself, so that a finished result is also a `PendingResult`."""

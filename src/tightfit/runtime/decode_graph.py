@@ -24,6 +24,8 @@ class DecodeGraphCache:
         """Whether the batch has only sampled and draft tokens, and each layer can attend to them in one call."""
         if not all(batch.decode) or len(batch.decode) > _MAX_GRAPH_TOKENS:
             return False
+        if not self._store.plan.kv.shape.is_uniform:  # a graph binds one table of keys and values to each attention
+            return False
         for sequence, position, tokens, _ in batch.segments:
             if sequence is None or position == 0:
                 return False

@@ -3,16 +3,20 @@
 It is layer-major: every token of a batch passes a layer before any goes on, so a streamed weight is read once a batch.
 """
 
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tightfit import ops
+from tightfit.errors import TightfitError
+from tightfit.kv.masks import MaskRun, check_mask
 from tightfit.kv.paged_cache import KVUsage
 from tightfit.kv.sequence_export import ExportedPart, PartReader, SequenceExporter
-from tightfit.layers.interfaces import ForwardContext
+from tightfit.layers.interfaces import EmbeddingContext, ForwardContext, split_state
 from tightfit.memory.layer_weights import StoredWeights
 from tightfit.memory.loans import Loan, MemoryLoans
 from tightfit.memory.plan import MemoryPlan
@@ -20,9 +24,11 @@ from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_store import WeightStore
 from tightfit.models.decoder import DecoderModel
 from tightfit.platform import process
-from tightfit.runtime.batch import Batch, BatchResult, IOCounters, Segment
+from tightfit.runtime.batch import Batch, BatchResult, InputEmbeddings, IOCounters, Segment
 from tightfit.runtime.decode_graph import DecodeGraphCache
 from tightfit.runtime.decode_replay import DecodeReplay
+from tightfit.runtime.long_sequence import LongSequence, split_batch
+from tightfit.runtime.preceding_ids import PrecedingIds
 
 Buffer = bytes | memoryview
 
@@ -52,6 +58,8 @@ class ModelRunner:
         self.max_logits = store.plan.chunk_tokens
         self.on_layer_done = on_layer_done
         self._exporter = SequenceExporter(store.backend, store.kv, store.states)
+        lookback = decoder.embedding.lookback if layers.start == 0 else 0
+        self._preceding_ids = PrecedingIds(lookback) if lookback else None
         self._replay = DecodeReplay(store.kv)
         self._replay_layout_version = store.layout_version
         keeps_weights = store.can_replay_decode and not store.plan.lending_ring_bytes
@@ -82,9 +90,11 @@ class ModelRunner:
         While the weights are resident, a decode step is captured as a graph, and later steps replay it without Python.
         """
         tokens = len(batch.decode)
+        layers = layers or self.layers
+        if batch.mask and len(batch.segments) == 1 and tokens > self.chunk_tokens:
+            return self._run_in_pieces(batch, layers)
         if not 0 < tokens <= self.chunk_tokens:
             raise ValueError(f"a batch must have from 1 to {self.chunk_tokens} tokens")
-        layers = layers or self.layers
         try:
             with self.store.batch(tokens):
                 if self._replay.can_replay(batch):
@@ -93,7 +103,7 @@ class ModelRunner:
                         return self.finish(batch, self._replay_step(batch))
                 self._replay.invalidate()
 
-                context = self.begin(batch)
+                state, context = self._begin(batch)
                 prefetch_experts = self.store.prefetches_experts and all(batch.decode)
                 forward = partial(self.run_layers, layers, context, prefetch_experts=prefetch_experts)
                 graph: Callable[[int], None] | None = None
@@ -108,7 +118,7 @@ class ModelRunner:
                     self._replay_layout_version = self.store.layout_version
 
                 self._move_sequence_ends(batch, [-count for count in batch.tentative])
-                return self.finish(batch, context.hidden)
+                return self.finish(batch, state)
         except BaseException:
             self._replay.invalidate()
             raise
@@ -119,18 +129,28 @@ class ModelRunner:
         Quantization uses this to step through a model by half layers, and to wrap the weights in an observer.
         """
         with self.store.batch(len(batch.decode)):
-            context = self.begin(batch)
+            state, context = self._begin(batch)
             branch(context, self.store.blocks[0])
-            return self.finish(batch, context.hidden)
+            return self.finish(batch, state)
 
-    def begin(self, batch: Batch) -> ForwardContext:
-        """Makes room for a batch, embeds it, and finds its sequences' KV pages and recurrent states."""
-        self.store.make_room(len(batch.decode), batch.segments)
-        return ForwardContext(
-            self._embed(batch),
-            self.store.kv.for_batch(batch.segments),
-            self.store.states.for_batch(batch.segments, batch.tentative),
-        )
+    def embed(self, batch: Batch) -> ops.Activation:
+        """Pushes what the first layer takes, [tokens, state_width]: the batch's hidden states, or its embeddings."""
+        decoder = self.decoder
+        state = ops.start(self.store.backend, decoder.state_width, batch.decode, batch.hidden)
+        if batch.hidden is not None:
+            return state
+        hidden, carried = split_state(state, decoder.hidden_size)
+        if decoder.carried_width or not batch.token_ids:
+            ops.fill(state, slice(None), np.zeros(state.width, np.float32))
+        if batch.token_ids:
+            preceding_ids = self._preceding_ids.advance(batch) if self._preceding_ids else ()
+            context = EmbeddingContext(hidden, carried, batch.token_ids, _positions(batch), preceding_ids)
+            decoder.embed(context, self.store.embedding)
+        elif not batch.embeddings or decoder.embedding.tables:
+            raise ValueError("This batch needs token ids.")
+        if batch.embeddings:
+            self._add_embeddings(hidden, batch.embeddings, batch.decode)
+        return state
 
     def run_layers(self, layers: range, context: ForwardContext, *, prefetch_experts: bool = False) -> None:
         """Passes the hidden states through `layers`.
@@ -144,8 +164,9 @@ class ModelRunner:
             self.decoder.layers[index].run(context, self.store.blocks[index - self.layers.start], prefetch)
             self.on_layer_done(context.hidden.tokens)
 
-    def finish(self, batch: Batch, hidden: ops.Activation) -> BatchResult:
+    def finish(self, batch: Batch, state: ops.Activation) -> BatchResult:
         """Computes the outputs that the batch asks for. Only the model's last runner has logits and final states."""
+        hidden, _ = split_state(state, self.decoder.hidden_size)
         logits = None
         if self.layers.stop == len(self.decoder.layers):
             for first, states in batch.final_states:
@@ -158,7 +179,7 @@ class ModelRunner:
                 self.decoder.compute_logits(
                     ops.select(hidden, batch.logits_for, batch.decode), self.store.blocks[-1], logits
                 )
-        return BatchResult(logits=logits, hidden=ops.export(hidden) if batch.want_hidden else None)
+        return BatchResult(logits=logits, hidden=ops.export(state) if batch.want_hidden else None)
 
     def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
         """Returns the logits of the last layer's states [tokens, width]. It is for a runner that has only the head."""
@@ -171,6 +192,8 @@ class ModelRunner:
     def fork(self, parent: int, child: int) -> None:
         self._replay.invalidate()
         self.store.states.fork(parent, child)
+        if self._preceding_ids:
+            self._preceding_ids.fork(parent, child)
         with self.store.lock:
             self.store.kv.fork(parent, child)
 
@@ -184,6 +207,8 @@ class ModelRunner:
     def free(self, sequence: int) -> None:
         self._replay.invalidate()
         self.store.states.free(sequence)
+        if self._preceding_ids:
+            self._preceding_ids.free(sequence)
         with self.store.lock:
             self.store.kv.free(sequence)
 
@@ -192,6 +217,8 @@ class ModelRunner:
             parts = self._exporter.export_pages(sequence, length)
         else:
             parts = self._exporter.export_snapshot(sequence)
+            if self._preceding_ids:
+                parts.insert(0, self._preceding_ids.export_part(sequence))
         return [ExportedPart(size, partial(self._read_locked, read)) for size, read in parts]
 
     def import_sequence(self, sequence: int, start: int, length: int, parts: Iterable[PartReader]) -> None:
@@ -201,6 +228,9 @@ class ModelRunner:
             if self.capacity.can_truncate:
                 self._exporter.import_pages(sequence, length, parts)
             else:
+                parts = iter(parts)
+                if self._preceding_ids:
+                    self._preceding_ids.import_part(sequence, next(parts))
                 self._exporter.import_snapshot(sequence, length, parts)
 
     def usage(self, sequence: int) -> KVUsage:
@@ -239,21 +269,84 @@ class ModelRunner:
                 return
             yield buffer
 
-    def _embed(self, batch: Batch) -> ops.Activation:
-        """Returns the batch's first hidden states: those that it brings, or else its tokens' embeddings."""
-        hidden = ops.start(self.store.backend, self.decoder.hidden_size, batch.decode, batch.hidden)
-        if batch.hidden is None:
-            self.decoder.embed(batch.token_ids, hidden, self.store.embedding)
-        return hidden
+    def _begin(self, batch: Batch) -> tuple[ops.Activation, ForwardContext]:
+        """Makes room for a batch, embeds it, and finds its sequences' KV pages and recurrent states."""
+        if batch.mask:
+            self._check_mask(batch)
+        self.store.make_room(len(batch.decode), batch.segments)
+        state = self.embed(batch)
+        hidden, carried = split_state(state, self.decoder.hidden_size)
+        kv_cache = self.store.kv.for_batch(batch.segments, batch.mask)
+        states = self.store.states.for_batch(batch.segments, batch.tentative)
+        return state, ForwardContext(hidden, carried, kv_cache, states)
+
+    def _check_mask(self, batch: Batch) -> None:
+        """Refuses a mask that this batch, model or KV cache cannot have."""
+        if any(batch.decode) or any(segment.sequence is not None or segment.position for segment in batch.segments):
+            raise ValueError("With a mask, each segment must be a whole sequence: stateless, and in prefill.")
+        plan = self.store.plan
+        shape = plan.kv.shape
+        if plan.recurrent_state_bytes or not shape.is_uniform or any(layer.heads.window for layer in shape.layers):
+            raise TightfitError("Tokens can see later tokens only in a model whose layers all have full attention.")
+        if not shape.is_exact:
+            raise TightfitError("Tokens can see later tokens only in an exact KV cache. Leave out --kv and --kv-limit.")
+        longest = max(segment.tokens for segment in batch.segments)
+        max_tokens = plan.kv.sequence_pages * ops.PAGE_TOKENS
+        if shape.layers and longest > max_tokens:
+            raise TightfitError(f"A sequence has {longest:,} tokens, and this KV cache holds {max_tokens:,}.")
+        check_mask(batch.mask, [segment.tokens for segment in batch.segments])
+
+    def _run_in_pieces(self, batch: Batch, layers: range) -> BatchResult:
+        """Runs a sequence that has a mask, and is longer than a batch. It gives only final states."""
+        if batch.logits_for or batch.want_hidden:
+            raise ValueError(f"A sequence of more than {self.chunk_tokens} tokens with a mask gives only final states.")
+        self._check_mask(batch)
+        self._replay.invalidate()
+        pieces = list(split_batch(batch, self.chunk_tokens))
+        with closing(LongSequence(self.decoder, self.store)) as sequence:
+            for piece in pieces:
+                with self._scratch_for(piece):
+                    sequence.append(self.embed(piece), piece.mask)
+            for index in layers:
+                sequence.run_layer(self.decoder.layers[index], self.store.blocks[index - self.layers.start])
+                self.on_layer_done(sequence.tokens)
+            for number, piece in enumerate(pieces):
+                if piece.final_states:
+                    with self._scratch_for(piece):
+                        self.finish(piece, sequence.load(number))
+        return BatchResult(logits=None, hidden=None)
+
+    @contextmanager
+    def _scratch_for(self, batch: Batch) -> Iterator[None]:
+        """Gives a batch that needs no KV pages the use of the store."""
+        tokens = len(batch.decode)
+        with self.store.batch(tokens):
+            self.store.make_room(tokens, segments=None)
+            yield
+
+    def _add_embeddings(self, hidden: ops.Activation, embeddings: InputEmbeddings, decode: Sequence[bool]) -> None:
+        added = ops.start(self.store.backend, hidden.width, decode)
+        for token, row in zip(range(hidden.tokens), embeddings.rows, strict=True):
+            ops.fill(added, token, embeddings.table[row])
+        ops.add(hidden, added)
 
     def _replay_step(self, batch: Batch) -> ops.Activation:
-        hidden = self._embed(batch)
+        state = self.embed(batch)
         self._move_sequence_ends(batch, [1] * len(batch.segments))
         self._replay.replay(batch)
-        return hidden
+        return state
 
     def _move_sequence_ends(self, batch: Batch, moves: Sequence[int]) -> None:
         """Moves each sequence's end: on over a token that a graph wrote, or back over draft tokens."""
         for segment, tokens in zip(batch.segments, moves, strict=False):
             if tokens and segment.sequence is not None:
                 self.store.kv.move_end(segment.sequence, tokens)
+
+
+def _positions(batch: Batch) -> Sequence[int]:
+    """Returns each token's rotary position."""
+    positions = array("i")
+    runs: Sequence[MaskRun | Segment] = batch.mask or batch.segments
+    for run in runs:
+        positions.extend(range(run.position, run.position + run.tokens))
+    return positions

@@ -10,6 +10,7 @@ from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.memory.gpu_planner import GpuPlanner, planner_for
 from tightfit.memory.plan import MemoryPlan
 from tightfit.memory.weight_map import WeightMap
+from tightfit.memory.workload import Workload
 from tightfit.models.decoder import DecoderModel
 from tightfit.runtime.batch import Runner
 from tightfit.runtime.model_runner import ModelRunner
@@ -60,8 +61,12 @@ class LocalOfflinePlanner:
         outside: int,
         lazy: bool = False,
         kv: KVOptions = EXACT_KV,
+        longest_sequence: int = 0,
     ) -> None:
-        """The caller holds `outside` floats for each token of a batch. If `lazy`, only the experts in use are read."""
+        """The caller holds `outside` floats for each token of a batch. If `lazy`, only the experts in use are read.
+
+        A sequence with a mask may have `longest_sequence` tokens, even if a batch has fewer.
+        """
         self._decoder = decoder
         self._layers = layers
         self._weight_map = weight_map
@@ -76,6 +81,7 @@ class LocalOfflinePlanner:
             vocab_size=0,
             remote=lazy or weight_map.formats.checkpoint.is_remote,
             stateless=True,
+            workload=Workload(longest_masked=longest_sequence),
         )
 
     def gpu_minimum(self, tokens: int) -> int:

@@ -90,7 +90,7 @@ class RelayServer:
         self._next_link = next_link
         self._via_token = secrets.token_hex(4)
         self._model = node.fix_model_and_layers(model, layers)
-        self._hidden_size = self._model.decoder.hidden_size
+        self._hidden_size = self._model.decoder.state_width
         self.context = reserve_for_json(self._model, node.budget, layers, context)
         self._json_setup = json_session_config(self.context, positions=context)
         self._model.load_layers(layers, self._json_setup)

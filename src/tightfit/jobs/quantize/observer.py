@@ -6,7 +6,7 @@ from typing import Protocol
 from tightfit import ops
 from tightfit.jobs.quantize.targets import EXPERTS_DOWN, EXPERTS_GATE_UP
 from tightfit.kv.paged_cache import BatchKVCache
-from tightfit.kv.recurrent_state import BatchStates
+from tightfit.kv.recurrent_state import BatchStates, Recurrence
 from tightfit.layers.interfaces import ForwardContext
 from tightfit.memory.layer_needs import BlockNeeds
 from tightfit.memory.layer_weights import Attend, StoredWeights
@@ -44,13 +44,15 @@ class InputObserver:
         linear: str,
         hessians: Mapping[int | None, HessianAccumulator],
     ) -> None:
-        self.state_index = weights.state_index
         self._weights = weights
         self._context = context
         self._needs = needs
         self._linear = linear
         self._hessians = hessians
         self._skipping = False
+
+    def state(self, name: str) -> int:
+        return self._weights.state(name)
 
     def vector(self, name: str) -> ops.Activation:
         return self._weights.vector(name)
@@ -111,18 +113,18 @@ class InputObserver:
     def _skip_the_rest(self) -> None:
         self._skipping = True
         self._context.kv_cache = _SkippedAttention(*self._context.kv_cache)
-        self._context.states = _SkippedRecurrence(None)
+        self._context.states = _SkippedRecurrence(pools=(), places=())
 
 
 class _SkippedAttention(BatchKVCache):
     """A batch's view of the KV cache that returns a placeholder instead of attending."""
 
-    def attend(self, layer: int, qkv: ops.Activation, sinks: ops.Activation | None = None) -> ops.Activation:
+    def attend(self, state_index: int, qkv: ops.Activation, sinks: ops.Activation | None = None) -> ops.Activation:
         return qkv
 
 
 class _SkippedRecurrence(BatchStates):
     """A batch's view of the recurrent states that returns a placeholder instead of running the recurrence."""
 
-    def run_recurrence(self, layer: int, recurrence: ops.DeltaNetOp) -> ops.Activation:
+    def run_recurrence(self, state_index: int, recurrence: Recurrence) -> ops.Activation:
         return recurrence.out
