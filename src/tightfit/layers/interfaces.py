@@ -46,6 +46,8 @@ class ForwardContext:
     kv_cache: BatchKVCache
     states: BatchStates | BranchingStates
     """The recurrent states of the batch's sequences, for the layers that have no KV cache."""
+    segment_lengths: Sequence[int]
+    """The batch's rows are segments of these lengths, each of which has consecutive tokens of one sequence."""
 
 
 class Block(Protocol):

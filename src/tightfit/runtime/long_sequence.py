@@ -108,7 +108,7 @@ class LongSequence:
             kv_cache = store.kv.for_piece(first_token, mask, masked_pass)
             state = self.load(piece)
             hidden, carried = split_state(state, self._decoder.hidden_size)
-            yield piece, state, ForwardContext(hidden, carried, kv_cache, store.states.for_batch([]))
+            yield piece, state, ForwardContext(hidden, carried, kv_cache, store.states.for_batch([]), [state.tokens])
             first_token += state.tokens
             store.backend.begin(scratch)
 

@@ -278,7 +278,8 @@ class ModelRunner:
         hidden, carried = split_state(state, self.decoder.hidden_size)
         kv_cache = self.store.kv.for_batch(batch.segments, batch.mask)
         states = self.store.states.for_batch(batch.segments, batch.tentative)
-        return state, ForwardContext(hidden, carried, kv_cache, states)
+        segment_lengths = [segment.tokens for segment in batch.segments]
+        return state, ForwardContext(hidden, carried, kv_cache, states, segment_lengths)
 
     def _check_mask(self, batch: Batch) -> None:
         """Refuses a mask that this batch, model or KV cache cannot have."""
