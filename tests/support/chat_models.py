@@ -25,6 +25,11 @@ ARGS = '{"city": "12", "days": 3}'
 BOTH = [("weather", {"city": "12", "days": 3}), ("now", {})]
 FIRST, SECOND = f'{{"name": "weather", "arguments": {ARGS}}}', '{"name": "now", "arguments": {}}'
 BEGIN, SEP, END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+DSML = (
+    '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="weather">\n<｜DSML｜parameter name="city" string="true">12'
+    '</｜DSML｜parameter>\n<｜DSML｜parameter name="days" string="false">3</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+    '<｜DSML｜invoke name="now">\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>'
+)
 # What marks a dialect's template, and BOTH calls as its models write them.
 FAMILIES = {
     "hermes": ("<tool_call>", f"<tool_call>\n{FIRST}\n</tool_call>\n<tool_call>\n{SECOND}\n</tool_call>"),
@@ -59,6 +64,17 @@ FAMILIES = {
         "<｜tool▁calls▁begin｜>",
         f"<｜tool▁calls▁begin｜>{BEGIN}weather{SEP}{ARGS}{END}{BEGIN}now{SEP}{{}}{END}<｜tool▁calls▁end｜>",
     ),
+    "dsml": ("<｜DSML｜tool_calls>", DSML),
+    "dsml-3.2": ("<｜DSML｜function_calls>", DSML.replace("tool_calls", "function_calls")),
+    "minimax": (
+        "<minimax:tool_call>",
+        '<minimax:tool_call>\n<invoke name="weather">\n<parameter name="city">12</parameter>\n<parameter name="days">3'
+        '</parameter>\n</invoke>\n<invoke name="now">\n</invoke>\n</minimax:tool_call>',
+    ),
+    "gemma": (
+        "<|tool_call>",
+        '<|tool_call>call:weather{city:<|"|>12<|"|>,days:3}<tool_call|><|tool_call>call:now{}<tool_call|>',
+    ),
     "kimi": (
         "<|tool_calls_section_begin|>",
         f"<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{ARGS}"
@@ -66,6 +82,7 @@ FAMILIES = {
         "<|tool_calls_section_end|>",
     ),
     "granite": ("<|tool_call|><|start_of_role|>", f"<|tool_call|>[{FIRST}, {SECOND}]"),
+    "nemotron": ("<TOOLCALL>", f"<TOOLCALL>[{FIRST}, {SECOND}]</TOOLCALL>"),
     "phi": ("<|/tool|>", f"<|tool_call|>[{FIRST}, {SECOND}]<|/tool_call|>"),
     "harmony": (
         "<|channel|><|message|>",
@@ -73,8 +90,8 @@ FAMILIES = {
         "<|start|>assistant to=functions.now<|channel|>commentary json<|message|>{}",
     ),
 }
-MARK = re.compile(r"<(?!/?function|/?parameter)[^<>\s]+>|\[[A-Z_]+]")
-MARKS = sorted({*MARK.findall(str(FAMILIES)), "<think>", "</think>", "<|call|>"})
+MARK = re.compile(r"<(?!/?(?:function|parameter|invoke|｜DSML))[^<>\s]+>|｜DSML｜|\[[A-Z_]+]")
+MARKS = sorted({*MARK.findall(str(FAMILIES)), "<think>", "</think>", "<|call|>", "<|channel>", "<channel|>"})
 KINDS = ("special", "added", "text")
 MERGED = [">\n", "\n<", '"}', "}}", "}]", "call", "><", ": ", ', "', "think", "é"]
 VOCABULARY = 340

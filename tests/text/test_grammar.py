@@ -1,4 +1,5 @@
 """Schemas and forced calls: whatever a model would like to write, the guide leaves it only valid answers."""
+# ruff: noqa: RUF001
 
 import gc
 import json
@@ -23,7 +24,7 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"tag": {"enum": ["<think>", "<tool_call>", "<|end|>"]}},
 }
-ENDS = ['"', "</think>", "<|end|>", "</parameter>", "</arg_value>"]
+ENDS = ['"', "</think>", "<|end|>", "</parameter>", "</arg_value>", "</｜DSML｜parameter>", '<|"|>']
 
 
 def babble(prompts, found, seed):
@@ -80,7 +81,7 @@ def test_content_fits_the_schema_or_is_a_call(name, ending, kind):
     assert called == {False, True}
 
 
-@pytest.mark.parametrize("name", ["qwen", "glm"])
+@pytest.mark.parametrize("name", ["qwen", "glm", "minimax", "dsml", "gemma"])
 def test_values_that_are_written_bare(name):
     properties = {
         "code": {"type": "string", "pattern": "^[0-9]{2}$"},

@@ -50,6 +50,7 @@ _SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "tiktoken.model",
+    "tekken.json",
     "tokenization_kimi.py",
     "chat_template.jinja",
     "chat_template.json",

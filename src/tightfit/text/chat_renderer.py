@@ -18,7 +18,7 @@ from typing import Any
 from tightfit.errors import TightfitError
 from tightfit.text import assistant_prefill, typescript_tools
 from tightfit.text.chat_template import ChatTemplate, Message, map_texts
-from tightfit.text.request_reasoning import REASONING_FIELDS, extract_reasoning, nearest_effort
+from tightfit.text.request_reasoning import REASONING_FIELDS, extract_reasoning, nearest_effort, with_thinking_part
 from tightfit.text.template_capabilities import PROBE_WORD, TemplateCapabilities
 from tightfit.text.tool_formats import HARMONY, HERMES, THINK
 from tightfit.text.tool_parser import FunctionCall, format_calls
@@ -133,10 +133,17 @@ class ChatRenderer:
         if declarations and typescript_tools.TEMPLATE_VARIABLE in self.template.source:
             variables = {typescript_tools.TEMPLATE_VARIABLE: typescript_tools.declare(tools), **variables}
 
-        render = partial(
-            self.template.render_escaped, tools=declarations, variables=map_texts(variables, escape), finished=finished
-        )
+        render = partial(self._render, tools=declarations, variables=map_texts(variables, escape), finished=finished)
         return render(_arrange_system_messages(adapted, render))
+
+    def _render(
+        self, messages: list[MessageDict], *, tools: list[dict[str, Any]], variables: Mapping[str, Any], finished: bool
+    ) -> str:
+        """Renders adapted messages. Only here may a content become a list of parts."""
+        has_reasoning = any("reasoning_content" in message for message in messages)
+        if has_reasoning and self._capabilities.supports_thinking_parts:
+            messages = [with_thinking_part(message) for message in messages]
+        return self.template.render_escaped(messages, tools, variables, finished)
 
     # Reasoning
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from tightfit.errors import TightfitError
+
 Schema = Mapping[str, Any]
 
 ANNOTATION_KEYWORDS = {
@@ -20,6 +22,7 @@ ANNOTATION_KEYWORDS = {
 }
 """The keywords that do not affect which values are valid."""
 DEFINITION_KEYWORDS = {"$defs", "definitions"}
+SIMPLE_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *DEFINITION_KEYWORDS}
 
 _MAX_STEPS = 64  # ends the walk through a schema whose references form a cycle
 
@@ -59,6 +62,21 @@ def make_standalone(schema: Any, root: Schema) -> Any:
     return json.loads(bundle.replace('"$ref": "#', '"$ref": "#/$defs/root'))
 
 
+def lists_all_properties(schema: Schema) -> bool:
+    """Returns whether this is a simple object schema whose `properties` include every required key."""
+    if not isinstance(schema.get("properties"), Mapping) or not schema.keys() <= SIMPLE_OBJECT_KEYWORDS:
+        return False
+    return bool(required_keys(schema) <= schema["properties"].keys())
+
+
+def required_keys(schema: Schema) -> set[str]:
+    """Returns the keys that an object's schema requires."""
+    required = schema.get("required", [])
+    if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
+        raise TightfitError("A schema's required must be a list of names.")
+    return set(required)
+
+
 class ArgumentSchema:
     """A summary of the values that one argument of a tool may have.
 
@@ -67,6 +85,8 @@ class ArgumentSchema:
 
     def __init__(self, schema: Any, root: Schema) -> None:
         alternatives = list(_alternatives(schema, root))
+        self.alternatives = alternatives
+        """Schemas of one type each, of which a value must fit one."""
         non_null = [option for option in alternatives if option != {"type": "null"}]
         self.accepts_any_string = {"type": "string"} in alternatives
         self.nullable = {"type": "null"} in alternatives

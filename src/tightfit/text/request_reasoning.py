@@ -39,6 +39,14 @@ def extract_reasoning(
     return {**message, "reasoning_content": reasoning, "content": content.lstrip()}
 
 
+def with_thinking_part(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns a message whose content is a list of parts, with its reasoning first, if it has any reasoning."""
+    if not message.get("reasoning_content"):
+        return message
+    thinking = {"type": "thinking", "thinking": message["reasoning_content"]}
+    return {**message, "content": [thinking, {"type": "text", "text": message["content"]}]}
+
+
 def _split_harmony(text: str) -> tuple[str, str]:
     """Returns the analysis messages of a gpt-oss answer, and all the rest of it."""
     reasoning: list[str] = []

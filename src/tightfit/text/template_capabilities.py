@@ -7,7 +7,7 @@ from typing import Any
 
 from tightfit.errors import TightfitError
 from tightfit.text.chat_template import ChatTemplate, Message
-from tightfit.text.request_reasoning import REASONING_FIELDS
+from tightfit.text.request_reasoning import REASONING_FIELDS, with_thinking_part
 from tightfit.text.tool_formats import HERMES, THINK
 from tightfit.text.tools import Tool
 
@@ -54,7 +54,8 @@ class TemplateCapabilities:
         tool_format = self._template.tool_format
         if tool_format is None:
             return None
-        expected = PROBE_WORD if tool_format.parameter_pattern else f'"{PROBE_WORD}"'
+        quote = "" if tool_format.parameter_pattern else tool_format.string_quote or '"'
+        expected = f"{quote}{PROBE_WORD}{quote}"
         as_object = {"key": PROBE_WORD}
         for arguments in (as_object, json.dumps(as_object)):
             if expected in self._try_render_call(arguments, extra_fields={}):
@@ -80,6 +81,14 @@ class TemplateCapabilities:
             if PROBE_WORD in with_call or PROBE_WORD in with_answer:
                 return field
         return None
+
+    @cached_property
+    def supports_thinking_parts(self) -> bool:
+        """Whether the template renders earlier reasoning only from a part of the content, as Ministral's does."""
+        answer = with_thinking_part({"role": "assistant", "content": "Yes", "reasoning_content": PROBE_WORD})
+        rendered = self._try_render([_USER_MESSAGE, answer])
+        opening = (self._template.reasoning_format or THINK).opening
+        return self.reasoning_field is None and opening + PROBE_WORD in rendered
 
     @cached_property
     def prompt_opens_reasoning(self) -> bool:

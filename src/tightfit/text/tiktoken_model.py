@@ -1,7 +1,7 @@
-"""The tokenizer backend for Kimi's tiktoken.model, which uses the tiktoken library.
+"""The tokenizer backend for Kimi's tiktoken.model and Mistral's tekken.json, which uses the tiktoken library.
 
-The file has a line for each token, with its bytes in base64 and its rank. 256 ids for added tokens follow those.
-The checkpoint defines its tokenizer in Python. That file is parsed for the pre-tokenizer's regex, and is never run.
+Kimi's file has a line for each token, with its bytes in base64 and its rank. 256 ids for added tokens follow those.
+Its checkpoint defines its tokenizer in Python. That file is parsed for the pre-tokenizer's regex, and is never run.
 """
 
 import ast
@@ -17,6 +17,8 @@ from tightfit.checkpoint.config import read_text
 from tightfit.errors import CheckpointError
 from tightfit.sizes import MB
 from tightfit.text.pre_tokenizers import KIMI_PATTERN
+from tightfit.text.ranked_vocabulary import RankedVocabulary
+from tightfit.text.tekken_json import read_tekken
 
 _NUM_ADDED_TOKENS = 256
 # Kimi splits longer runs of spaces, or of other characters, because they would overflow the regex engine's stack.
@@ -29,29 +31,25 @@ _LIBRARY_BYTES = 12 * MB
 
 
 class TiktokenModel:
-    """The `TokenizerBackend` for a tiktoken.model file."""
+    """The `TokenizerBackend` for a tiktoken.model or a tekken.json file."""
 
     def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
-        ranks = _read_ranks(path)
-        self._vocab_size = len(ranks) + _NUM_ADDED_TOKENS
-
-        added_config = checkpoint.optional_config("tokenizer_config.json").section("added_tokens_decoder")
-        entries = {id: added_config.section(str(id)) for id in range(len(ranks), self._vocab_size)}
-        added = {entry.text("content", f"<|reserved_token_{id}|>"): id for id, entry in entries.items()}
-        if len(added) < _NUM_ADDED_TOKENS or "" in added:
-            raise CheckpointError(f"{added_config.name} names a token twice, or has one without text.")
-        self.added_tokens: Mapping[str, int] = added
-        self.special_tokens: Mapping[str, int] = {
-            text: id for text, id in added.items() if entries[id].flag("special", True)
-        }
+        vocabulary = read_tekken(path) if path.name == "tekken.json" else _read_tiktoken(path, checkpoint)
+        self._vocab_size = len(vocabulary.ranks) + len(vocabulary.added_tokens)
+        self.added_tokens: Mapping[str, int] = vocabulary.added_tokens
+        self.special_tokens = vocabulary.special_tokens
         self.hidden_ids: Set[int] = set(self.special_tokens.values())
-        self.named_tokens: Mapping[str, str] = {}
+        self.named_tokens = vocabulary.named_tokens
+        self._bos_id = self.added_tokens.get(self.named_tokens.get("bos_token", ""))
 
-        self.resident_bytes = _LIBRARY_BYTES + _BYTES_PER_VOCAB_ENTRY * len(ranks)
-        self.parsing_bytes = self.resident_bytes
+        self.resident_bytes = _LIBRARY_BYTES + _BYTES_PER_VOCAB_ENTRY * len(vocabulary.ranks)
+        self.parsing_bytes = max(self.resident_bytes, vocabulary.parsing_bytes)
         try:
             self._encoding = tiktoken.Encoding(
-                path.name, pat_str=_read_pattern(checkpoint), mergeable_ranks=ranks, special_tokens=added
+                path.name,
+                pat_str=vocabulary.pattern,
+                mergeable_ranks=vocabulary.ranks,
+                special_tokens=vocabulary.added_tokens,
             )
         except ValueError as error:
             raise CheckpointError(f"{checkpoint.source.name}'s tokenizer has a bad pattern: {error}.") from error
@@ -70,7 +68,7 @@ class TiktokenModel:
         allowed = set(self.added_tokens)
         if not parse_special:
             allowed.difference_update(self.special_tokens)
-        ids: list[int] = []
+        ids = [self._bos_id] if add_special_tokens and self._bos_id is not None else []
         for part in _split_long_runs(text):
             ids += self._encoding.encode(part, allowed_special=allowed, disallowed_special=())
         return ids
@@ -91,6 +89,23 @@ def _split_long_runs(text: str) -> Iterator[str]:
                 yield text[start:end]
                 start = end
     yield text[start:]
+
+
+def _read_tiktoken(path: Path, checkpoint: Checkpoint) -> RankedVocabulary:
+    """Reads a tiktoken.model, with the added tokens that tokenizer_config.json names."""
+    ranks = _read_ranks(path)
+    added_config = checkpoint.optional_config("tokenizer_config.json").section("added_tokens_decoder")
+    entries = {id: added_config.section(str(id)) for id in range(len(ranks), len(ranks) + _NUM_ADDED_TOKENS)}
+    added = {entry.text("content", f"<|reserved_token_{id}|>"): id for id, entry in entries.items()}
+    if len(added) < _NUM_ADDED_TOKENS or "" in added:
+        raise CheckpointError(f"{added_config.name} names a token twice, or has one without text.")
+    return RankedVocabulary(
+        ranks=ranks,
+        pattern=_read_pattern(checkpoint),
+        added_tokens=added,
+        special_tokens={text: id for text, id in added.items() if entries[id].flag("special", True)},
+        named_tokens={},
+    )
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:

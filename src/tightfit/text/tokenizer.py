@@ -27,7 +27,7 @@ _LITERAL = "\ufdd1"  # follows an _ESCAPE that was in the user's own text
 _INSERTED_BY_ESCAPE = re.compile(f"{_ESCAPE}(?!{_LITERAL})|(?<={_ESCAPE}){_LITERAL}")
 
 _BRACKETED_TOKEN = re.compile(r"<\S+>|\[\S+]")  # such as <think> or [INST]
-_PIPED_TOKEN = re.compile(r"<[|\uff5c]\S+[|\uff5c]>")  # such as <|user|>, also with DeepSeek's full-width bars
+_PIPED_TOKEN = re.compile(r"<[|\uff5c]\S+[|\uff5c]>|\uff5c\w+\uff5c")  # such as <|user|>, or DeepSeek's full-width bars
 
 
 class TokenizerBackend(Protocol):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.config import Config, read_text
 from tightfit.checkpoint.source import CheckpointSource
+from tightfit.text.builtin_templates import builtin_template
 from tightfit.text.gguf.settings import chat_templates
 
 # The names of the two templates that are used, and the files that may hold each.
@@ -35,12 +36,14 @@ def find_file(checkpoint: Checkpoint, name: str) -> Path | None:
 
 def find_vocabulary(checkpoint: Checkpoint) -> Path | None:
     """Returns the file that holds the tokenizer's vocabulary, unless that is the GGUF file."""
-    return find_file(checkpoint, "tokenizer.json") or checkpoint.file("tiktoken.model")
+    return (
+        find_file(checkpoint, "tokenizer.json") or checkpoint.file("tiktoken.model") or checkpoint.file("tekken.json")
+    )
 
 
 def describe_vocabulary(checkpoint: Checkpoint) -> str:
     """Names what a checkpoint without a tokenizer lacks, for an error message."""
-    return "tokenizer in its metadata" if checkpoint.gguf else "tokenizer.json or tiktoken.model"
+    return "tokenizer in its metadata" if checkpoint.gguf else "tokenizer.json, tiktoken.model or tekken.json"
 
 
 def find_config(checkpoint: Checkpoint, name: str) -> Config:
@@ -62,8 +65,10 @@ def find_templates(checkpoint: Checkpoint) -> Templates | None:
 
 
 def model_templates(checkpoint: Checkpoint) -> Templates | None:
-    """Returns the model's own chat templates, whatever its adapter has."""
+    """Returns the model's own chat templates, whatever its adapter has. Without any, it may get one of ours."""
     templates = chat_templates(checkpoint.gguf) if checkpoint.gguf else _read_templates(checkpoint.source)
+    if "default" not in templates and (builtin := builtin_template(checkpoint)):
+        templates["default"] = builtin
     return _select(templates, owner="The model")
 
 

@@ -7,6 +7,8 @@ One entry drives the parser, the rendering of earlier calls, and the grammar. A 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tightfit.text import gemma_notation
+
 
 @dataclass(frozen=True)
 class ToolFormat:
@@ -24,6 +26,10 @@ class ToolFormat:
     suffix: str = ""
     parameter_pattern: str = ""
     """One argument, with the placeholders KEY and VALUE. If this is empty, the arguments are one JSON object."""
+    json_parameter_pattern: str = ""
+    """An argument whose VALUE is JSON, if the format marks those. Then `parameter_pattern` is only for strings."""
+    string_quote: str = ""
+    """The marker around strings, if the arguments are one object in Gemma's notation."""
     call_start: str = ""
     """The text that every call begins with. It starts a call even where the model has left out the start marker."""
     parallel: bool = True
@@ -45,9 +51,8 @@ class ToolFormat:
     @property
     def marker_text(self) -> str:
         """All of the format's literal text. A token that the format may use is a substring of this."""
-        return " ".join(
-            [*self.start_markers, *self.call_patterns, self.prefix, self.separator, self.suffix, self.parameter_pattern]
-        )
+        around_calls = [*self.start_markers, self.prefix, self.separator, self.suffix]
+        return " ".join([*around_calls, *self.call_patterns, self.parameter_pattern, self.string_quote])
 
     def text_before_calls(self, trigger: str) -> str:
         """Returns the text that precedes the first call, when `trigger` (a start marker or `call_start`) begins it."""
@@ -68,6 +73,7 @@ HERMES = ToolFormat(
     separator="\n</tool_call>\n<tool_call>\n",
     suffix="\n</tool_call>",
 )
+SMOLLM = replace(HERMES, result_role="tool")
 QWEN_XML = replace(
     HERMES,
     call_patterns=("<function=NAME>\nARGUMENTS</function>",),
@@ -116,6 +122,33 @@ DEEPSEEK_FENCED = replace(
     call_patterns=("<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```<｜tool▁call▁end｜>",),
     separator="\n",
 )
+DSML = ToolFormat(
+    start_markers=("<｜DSML｜tool_calls>",),
+    call_patterns=('<｜DSML｜invoke name="NAME">\nARGUMENTS</｜DSML｜invoke>',),
+    prefix="\n",
+    separator="\n",
+    suffix="\n</｜DSML｜tool_calls>",
+    parameter_pattern='<｜DSML｜parameter name="KEY" string="true">VALUE</｜DSML｜parameter>\n',
+    json_parameter_pattern='<｜DSML｜parameter name="KEY" string="false">VALUE</｜DSML｜parameter>\n',
+    call_start="<｜DSML｜invoke",
+)
+DSML_FUNCTIONS = replace(DSML, start_markers=("<｜DSML｜function_calls>",), suffix="\n</｜DSML｜function_calls>")
+MINIMAX = ToolFormat(
+    start_markers=("<minimax:tool_call>",),
+    call_patterns=('<invoke name="NAME">\nARGUMENTS</invoke>',),
+    prefix="\n",
+    separator="\n",
+    suffix="\n</minimax:tool_call>",
+    parameter_pattern='<parameter name="KEY">VALUE</parameter>\n',
+    call_start="<invoke",
+)
+GEMMA = ToolFormat(
+    start_markers=("<|tool_call>",),
+    call_patterns=("call:NAMEARGUMENTS<tool_call|>",),
+    separator="<|tool_call>",
+    string_quote=gemma_notation.QUOTE,
+    stop_tokens=("<|tool_response>",),
+)
 KIMI = ToolFormat(
     start_markers=("<|tool_calls_section_begin|>",),
     call_patterns=("<|tool_call_begin|>functions.NAME:ID<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",),
@@ -126,6 +159,7 @@ KIMI = ToolFormat(
     result_role="tool",
 )
 GRANITE = replace(_JSON_LIST, start_markers=("<|tool_call|>", "<tool_call>", ""), result_role="tool_response")
+NEMOTRON = replace(_JSON_LIST, start_markers=("<TOOLCALL>",), suffix="]</TOOLCALL>")
 PHI = replace(
     _JSON_LIST,
     start_markers=("<|tool_call|>", "functools", ""),
@@ -146,6 +180,10 @@ HARMONY_MARKERS = ("<|end|>", "<|start|>", "<|channel|>", "<|constrain|>", "<|me
 _TOOL_FORMAT_SIGNATURES = {
     ("<|channel|>", "<|message|>"): HARMONY,
     KIMI.start_markers: KIMI,
+    ("｜DSML｜", "function_calls>"): DSML_FUNCTIONS,
+    ("｜DSML｜", "tool_calls>"): DSML,
+    MINIMAX.start_markers: MINIMAX,
+    GEMMA.start_markers: GEMMA,
     (*DEEPSEEK.start_markers, "```json"): DEEPSEEK_FENCED,
     DEEPSEEK.start_markers: DEEPSEEK,
     ("[CALL_ID]",): MISTRAL_WITH_IDS,
@@ -157,7 +195,9 @@ _TOOL_FORMAT_SIGNATURES = {
     ("{function-name}<arg_key>",): GLM_COMPACT,
     ("<tool_call>", "<arg_key>"): GLM,
     ("<tool_call>", "<parameter="): QWEN_XML,
+    ("<tool_call>", "xml_tools"): SMOLLM,
     ("<tool_call>",): HERMES,
+    NEMOTRON.start_markers: NEMOTRON,
     ("<|start_header_id|>ipython", '"parameters"'): LLAMA,
 }
 
@@ -180,6 +220,8 @@ THINK = ReasoningFormat("<think>", "</think>")
 _REASONING_FORMAT_SIGNATURES = {
     ("[THINK]",): ReasoningFormat("[THINK]", "[/THINK]"),
     ("Here is my thought process:",): ReasoningFormat("Here is my thought process:", "Here is my response:"),
+    ("<|channel>", "<channel|>"): ReasoningFormat("<|channel>thought", "<channel|>"),
+    MINIMAX.start_markers: THINK,  # its <response> is a tool's result
     ("</think>", "<response>"): THINK._replace(content_wrappers=("<response>", "</response>")),
     ("</think>",): THINK,
     ("<think>",): THINK,

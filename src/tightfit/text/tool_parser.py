@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from tightfit.text import gemma_notation
 from tightfit.text.json_schemas import ArgumentSchema
 from tightfit.text.partial_parser import ParseMismatch, TextCursor
 from tightfit.text.tool_formats import ToolFormat
@@ -32,6 +33,33 @@ class FunctionCall(NamedTuple):
         return text.encode(errors="backslashreplace").decode()  # half of a surrogate pair stays an escape
 
 
+class ParameterTags(NamedTuple):
+    """The literal texts of a pattern for one argument."""
+
+    before_key: str
+    after_key: str
+    after_value: str
+
+    @classmethod
+    def of(cls, pattern: str) -> "ParameterTags":
+        return cls(*split_pattern(pattern)[::2])
+
+    @property
+    def key_end(self) -> str:
+        """The marker that ends the key."""
+        return self.after_key.split()[0]
+
+    @property
+    def value_start(self) -> str:
+        """What else comes before the value."""
+        return self.after_key.removeprefix(self.key_end)
+
+    @property
+    def value_end(self) -> str:
+        """The marker that ends the value."""
+        return self.after_value.strip()
+
+
 def split_pattern(pattern: str) -> list[str]:
     """Splits a `ToolFormat`'s pattern into literal texts, with the name of a placeholder between each two."""
     return _PLACEHOLDER.split(pattern)
@@ -53,12 +81,17 @@ def format_calls(tool_format: ToolFormat, calls: Sequence[FunctionCall]) -> str:
 
 
 def _format_arguments(tool_format: ToolFormat, call: FunctionCall) -> str:
+    if tool_format.string_quote:
+        return gemma_notation.format_value(call.arguments)
     if not tool_format.parameter_pattern:
         return call.arguments_json
     parameters = []
     for key, value in call.arguments.items():
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        parameters.append(fill_pattern(tool_format.parameter_pattern, KEY=key, VALUE=text))
+        if isinstance(value, str):
+            parameters.append(fill_pattern(tool_format.parameter_pattern, KEY=key, VALUE=value))
+        else:
+            pattern = tool_format.json_parameter_pattern or tool_format.parameter_pattern
+            parameters.append(fill_pattern(pattern, KEY=key, VALUE=json.dumps(value, ensure_ascii=False)))
     return "".join(parameters)
 
 
@@ -139,7 +172,9 @@ def _parse_by_pattern(
             case "ID":
                 cursor.read_word(TOOL_NAME)  # ids use the same characters as names
             case "ARGUMENTS" if tool_format.parameter_pattern:
-                arguments = _parse_parameters(cursor, tool_format.parameter_pattern, tools[name])
+                arguments = _parse_parameters(cursor, tool_format, tools[name])
+            case "ARGUMENTS" if tool_format.string_quote:
+                arguments = gemma_notation.parse_value(cursor)
             case "ARGUMENTS":
                 arguments = cursor.read_json()
             case _:
@@ -147,17 +182,21 @@ def _parse_by_pattern(
     return validate_call(name, arguments, tools)
 
 
-def _parse_parameters(cursor: TextCursor, pattern: str, tool: Tool) -> dict[str, Any]:
+def _parse_parameters(cursor: TextCursor, tool_format: ToolFormat, tool: Tool) -> dict[str, Any]:
     """Parses arguments that are written one by one in XML-like tags, as Qwen3-Coder and GLM write them."""
-    before_key, _, after_key, _, after_value = split_pattern(pattern)
-    key_end, *value_start = after_key.split()
+    tags = ParameterTags.of(tool_format.parameter_pattern)
     arguments = {}
-    while cursor.accept(before_key):
-        key = cursor.read_until(key_end).strip()
-        cursor.expect(" ".join(value_start))
-        arguments[key] = _parse_value(
-            cursor, end_marker=after_value.strip(), schema=tool.argument_schema(key), padded=after_value[:1] == "\n"
-        )
+    while cursor.accept(tags.before_key):
+        key = cursor.read_until(tags.key_end).strip()
+        if not tool_format.json_parameter_pattern:
+            cursor.expect(tags.value_start)
+            padded = tags.after_value.startswith("\n")
+            arguments[key] = _parse_value(cursor, tags.value_end, tool.argument_schema(key), padded=padded)
+        elif cursor.accept(tags.value_start):  # the tag says that it is a string
+            arguments[key] = cursor.read_until(tags.value_end)
+        else:
+            cursor.expect(ParameterTags.of(tool_format.json_parameter_pattern).value_start)
+            arguments[key] = _parse_value(cursor, tags.value_end, ArgumentSchema(True, {}), padded=False)
     return arguments
 
 
