@@ -166,6 +166,7 @@ OTHER_GROUP = {"m": {"group_size": 32}, "gate": {"bits": 16, "data_type": "fp"}}
         (packers.fp8, by_method("modelopt", quant_algo="FP8")),
         (packers.fp8, {"quantization_config": {"producer": {"name": "modelopt"}, "quant_algo": "FP8"}}),
         (packers.fp8, by_method("fp8", fmt="float8_e4m3fn", weight_block_size=[128, 128])),
+        (partial(packers.fp8, kind="scale"), by_method("fp8", weight_block_size=[128, 128])),
         (packers.awq, by_method("awq_marlin", bits=4, group_size=64, version="gemm")),
         (packers.gptq, by_auto_round()),
         (partial(packers.gptq, symmetric=True), by_auto_round(None, sym=True)),
@@ -204,6 +205,31 @@ def test_nvfp4_under_each_of_nvidias_configs(config, tmp_path):
 def test_these_formats_are_not_quantized_again(format, checkpoints, quantize, tmp_path):
     with pytest.raises(tightfit.TightfitError, match="already quantized"):
         quantize(checkpoints(packers.FORMATS[format][0], format), tmp_path / "out")
+
+
+def test_the_shards_of_an_fp8_table_share_its_scale(tmp_path):
+    codes = torch.ones(4, 32).to(torch.float8_e4m3fn)
+    save_file({"t.shard_0.weight": codes, "t.weight_scale": torch.ones(1)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    assert WeightResolver(Checkpoint(tmp_path)).matrix("t.shard_0", 4, 32).tables["scales"].name == "t.weight_scale"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stored"),
+    [
+        ("deepseek_v4", ["layers.0.weight", "embed.weight", "norm.weight", "head.weight"]),
+        (
+            "nemotron_h",
+            [*(f"backbone.{part}.weight" for part in ("layers.0", "embeddings", "norm_f")), "lm_head.weight"],
+        ),
+    ],
+)
+def test_publishers_names_for_the_modules_around_the_layers(model_type, stored, tmp_path):
+    save_file({name: torch.ones(1) for name in stored}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    resolver = WeightResolver(Checkpoint(tmp_path))
+    modules = ["model.layers.0", "model.embed_tokens", "model.norm", "lm_head"]
+    assert [resolver.stored_name(f"{module}.weight") for module in modules] == stored
 
 
 def test_mlxs_global_scale_is_refused(tmp_path):

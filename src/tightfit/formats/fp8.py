@@ -1,9 +1,10 @@
 """Reads FP8 (E4M3) weights.
 
-A value is the code in `weight` times a scale, which is in `weight_scale` or, despite the name, in `weight_scale_inv`.
-One scale covers the tensor, a row, or a block. Blocks at the edges may be partial.
+A value is the code in `weight` times a scale, which is in `weight_scale`, in `scale` or, despite the name, in
+`weight_scale_inv`. One scale covers the tensor, a row, or a block. Blocks at the edges may be partial.
 """
 
+import re
 from collections.abc import Iterable
 
 from tightfit.checkpoint.config import Config
@@ -14,6 +15,8 @@ BlockShape = tuple[int, int]
 """The numbers of rows and of columns that share a scale."""
 
 _DEFAULT_BLOCK = (128, 128)
+_SHARD = re.compile(r".*\.shard_\d+")  # the parts of Qwen4's n-gram table, which has one scale for all of them
+_BLOCK_SCALE_KINDS = ("weight_scale_inv", "scale")
 _NAMES_OF_E4M3 = ("e4m3", "float8_e4m3fn")
 
 
@@ -44,12 +47,14 @@ class Fp8Format:
             return None
         rows, columns = module.rows, module.columns
         codes = module.table("weight", (rows, columns), {"F8_E4M3": "e4m3"})
-        scale_kind = "weight_scale_inv" if "weight_scale_inv" in module.tensors else "weight_scale"
+        if _SHARD.fullmatch(module.name):
+            module.inherit("weight_scale")
+        scale_kind = next((kind for kind in _BLOCK_SCALE_KINDS if kind in module.tensors), "weight_scale")
 
         block_of_scale_shape: dict[tuple[int, ...], BlockShape] = {}
         for height, width in self._blocks:
             block_of_scale_shape[-(-rows // height), -(-columns // width)] = (height, width)
-        must_be_blocks = self._declares_block and scale_kind == "weight_scale_inv"
+        must_be_blocks = self._declares_block and scale_kind in _BLOCK_SCALE_KINDS
         if not must_be_blocks:
             for per_row in ((rows,), (rows, 1)):
                 block_of_scale_shape[per_row] = (1, columns)

@@ -29,8 +29,13 @@ _SUPPORTED = (
 _DATA_KINDS = {"weight", "weight_packed", "qweight", "blocks"}  # the tensors that hold a matrix's floats or codes
 _DATA_KIND_BESIDE = {"weight_shape": "weight_packed", "qzeros": "qweight"}  # each key implies a tensor of codes
 # The text model may stand alone, be inside a multimodal model, or have been saved without its head.
-_MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
+_MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "backbone.", "")
 _LAYERS_PREFIXES = ("layers.", "blocks.")  # transformers saves Kimi K2.5 with the second
+# The publishers of these families have other names for the modules around the layers.
+_PUBLISHED_NAMES = {
+    "deepseek_v4": {"model.embed_tokens": "model.embed", "lm_head": "head"},
+    "nemotron_h": {"model.embed_tokens": "model.embeddings", "model.norm": "model.norm_f"},
+}
 
 VectorDecoder = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 """Turns the stored values of a small tensor into those that the operations take."""
@@ -47,6 +52,12 @@ class WeightResolver:
         self._formats = _build_formats(checkpoint)
         self._model_prefix, self._layers_prefix = _find_prefixes(checkpoint.tensors)
         self._head_prefix = "language_model." if checkpoint.tensors.has_prefix("language_model.lm_head.") else ""
+        published_names = _PUBLISHED_NAMES.get(checkpoint.config.text_model().text("model_type", ""), {})
+        self._renamed = {
+            name: published
+            for name, published in published_names.items()
+            if checkpoint.tensors.has_prefix(self._with_prefixes(f"{published}."))
+        }
         self.checkpoint = lora.overlay_adapters(checkpoint, self.stored_name)
         """The checkpoint with its adapters' tensors added. The weights' extents refer to this one's files."""
         self._tensors = self.checkpoint.tensors
@@ -55,6 +66,12 @@ class WeightResolver:
 
     def stored_name(self, name: str) -> str:
         """Translates a canonical name to the one that this checkpoint uses."""
+        for module, published in self._renamed.items():
+            if name == module or name.startswith(f"{module}."):
+                return self._with_prefixes(published + name.removeprefix(module))
+        return self._with_prefixes(name)
+
+    def _with_prefixes(self, name: str) -> str:
         if not name.startswith("model."):
             return self._head_prefix + name
         return self._model_prefix + name.removeprefix("model.").replace("layers.", self._layers_prefix, 1)

@@ -70,6 +70,14 @@ class StoredModule:
         self._stack_shape = () if stack is None else (stack,)
         self._matrices = 1 if stack is None else stack
 
+    def inherit(self, kind: str) -> None:
+        """Takes a tensor that the module lacks from the module that contains it, if that has one."""
+        parent, _, _ = self.name.rpartition(".")
+        name = f"{parent}.{kind}"
+        tensor = next(self._index.with_prefix(name), None)
+        if tensor and tensor.name == name:
+            self.tensors.setdefault(kind, tensor)
+
     def dtype(self, kind: str) -> str | None:
         """Returns a tensor's dtype, or None if the module has no tensor of that kind."""
         return self.tensors[kind].dtype if kind in self.tensors else None

@@ -20,7 +20,7 @@ _REDUNDANT = re.compile(
 _OPTIONAL_BESIDE = {"qzeros": "qweight", "weight_zero_point": "weight_scale"}
 # Parts that are not the text model: other modalities, multi-token prediction, and heads for other tasks.
 _OTHER_PART = re.compile(r"vision|visual|image|video|audio|speech|projector|mm_|mtp|nextn|head|score|pooler|classifier")
-_TEXT_MODEL_PARTS = ("layers", "blocks", "embed_tokens", "norm")
+_TEXT_MODEL_PARTS = ("layers", "blocks", "embed_tokens", "embed", "norm")
 _MTP_MODULES = ("eh_proj.", "enorm.", "hnorm.")  # only a multi-token prediction layer has these
 
 
