@@ -36,15 +36,15 @@ class EvaluatedModel:
     def plan_backbone(self, hardware: Hardware, *, with_final_norm: bool) -> OfflinePlanner:
         """Returns the planner for all the layers, which run on the hardware's cluster if it has one."""
         spec = self.spec
-        hidden_size = spec.decoder.hidden_size
+        state_width = spec.decoder.state_width
         membership = join_cluster(spec, hardware)
         if membership is None:
-            return self._plan_locally(spec.layers, with_head=with_final_norm, floats_per_token=hidden_size)
+            return self._plan_locally(spec.layers, with_head=with_final_norm, floats_per_token=state_width)
         from tightfit.cluster.planner import ClusterModel
 
         weight_map = WeightMap(spec.decoder.needs(spec.layers, logits=False), spec.resolver)
         cluster_model = ClusterModel(membership, weight_map, spec.decoder.vocab_size, spec.positions, self._kv)
-        return cluster_model.offline_planner(hidden_size)
+        return cluster_model.offline_planner(state_width)
 
     def plan_head(self, *, reserved_gpu_bytes: int = 0) -> LocalOfflinePlanner:
         """Returns the planner for the final norm and the head. Another head may take `reserved_gpu_bytes` meanwhile."""
@@ -53,7 +53,7 @@ class EvaluatedModel:
         return self._plan_locally(
             range(end, end),
             with_head=True,
-            floats_per_token=decoder.hidden_size + decoder.vocab_size,
+            floats_per_token=decoder.hidden_size + decoder.state_width + decoder.vocab_size,
             reserved_gpu_bytes=reserved_gpu_bytes,
         )
 
@@ -80,7 +80,10 @@ def write_states(
     scored: slice,
     with_final_norm: bool,
 ) -> None:
-    """Runs each group of chunks as one batch, and appends the hidden states of each chunk's `scored` tokens."""
+    """Runs each group of chunks as one batch, and appends the hidden states of each chunk's `scored` tokens.
+
+    Any columns that the model carries between its layers are left out, since the head does not read them.
+    """
 
     def keyed_batch(chunks: NDArray[np.int32]) -> tuple[Batch, Batch]:
         """Returns the batch as its own key, so that `run_pipelined` hands it back with its result."""
@@ -98,8 +101,9 @@ def write_states(
     for batch, result in run_pipelined(runner, map(keyed_batch, chunk_groups)):
         states = batch.final_states[0][1] if with_final_norm else result.hidden
         assert states is not None
-        out.writelines(chunk[scored].data for chunk in states.reshape(len(batch.segments), -1, hidden_size))
-        del batch, result, states  # free them before the next batch's are allocated
+        by_chunk = states.reshape(len(batch.segments), -1, states.shape[1])
+        out.writelines(np.ascontiguousarray(chunk[scored, :hidden_size]).data for chunk in by_chunk)
+        del batch, result, states, by_chunk  # free them before the next batch's are allocated
 
 
 def read_states(file: BinaryIO, *, tokens: int, hidden_size: int) -> NDArray[np.float32]:

@@ -128,9 +128,11 @@ class EvalJob:
         ]
 
         def next_outputs(model_index: int, tokens: int) -> NDArray[np.float32]:
-            hidden_size = self._specs[model_index].decoder.hidden_size
-            states = read_states(state_files[model_index], tokens=tokens, hidden_size=hidden_size)
-            return states if self._compares_states else heads[model_index].logits(states)
+            decoder = self._specs[model_index].decoder
+            states = read_states(state_files[model_index], tokens=tokens, hidden_size=decoder.hidden_size)
+            if self._compares_states:
+                return states
+            return heads[model_index].logits(np.pad(states, ((0, 0), (0, decoder.carried_width))))
 
         tally = DivergenceAccumulator()
         targets = self._chunks[:, self._scored.start + 1 :].ravel()

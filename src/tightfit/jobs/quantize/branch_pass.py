@@ -4,6 +4,7 @@ Between passes, the tokens' hidden states wait in a file, so memory holds only o
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,6 @@ from tightfit.jobs.quantize.calibration import Chunk
 from tightfit.jobs.quantize.observer import HessianAccumulator, InputObserver
 from tightfit.layers.interfaces import ForwardContext
 from tightfit.layers.residual import ResidualBranch
-from tightfit.memory.layer_needs import ModelNeeds
 from tightfit.memory.layer_weights import LayerWeights, StoredWeights
 from tightfit.memory.weight_map import WeightMap
 from tightfit.models.decoder import DecoderModel
@@ -36,18 +36,19 @@ def with_margin(planned_bytes: int) -> int:
 
 
 class HiddenStateFile(NamedTuple):
-    """A file of float32 hidden states, [tokens, hidden_size], seen from its token `base` on."""
+    """A file of float32 hidden states, [tokens, width], seen from its token `base` on."""
 
     path: Path
-    hidden_size: int
+    width: int
+    """The model's `state_width`, which includes any columns that it carries between layers."""
     base: int = 0
 
     def read(self, first: int, tokens: int) -> Floats:
-        count = tokens * self.hidden_size
+        count = tokens * self.width
         values = np.fromfile(self.path, np.float32, count, offset=self._offset(first))
         if len(values) < count:
             raise TightfitError(f"{self.path} was cut short. Remove {self.path.parent} to start over.")
-        return values.reshape(tokens, self.hidden_size)
+        return values.reshape(tokens, self.width)
 
     def write(self, first: int, values: Floats) -> None:
         self.path.touch()
@@ -56,7 +57,7 @@ class HiddenStateFile(NamedTuple):
             file.write(values.data)
 
     def _offset(self, token: int) -> int:
-        return 4 * self.hidden_size * (self.base + token)
+        return 4 * self.width * (self.base + token)
 
 
 def branches_of(decoder: DecoderModel, block: int) -> Sequence[ResidualBranch]:
@@ -92,9 +93,9 @@ class BranchPass:
         chunks: Sequence[Chunk],
         embeds: bool = False,
     ) -> None:
-        embedding = decoder.needs(range(0)).embedding if embeds else None
-        needs = ModelNeeds(decoder.hidden_size, embedding=embedding, layers=(branch.needs,), head=None)
-        floats_per_token = 2 * decoder.hidden_size  # the states that are read, and those that are written
+        no_layers = range(0) if embeds else range(1, 1)  # only a range that starts at 0 has the embedding
+        needs = replace(decoder.needs(no_layers), layers=(branch.needs,), head=None, head_rows=None)
+        floats_per_token = 2 * decoder.state_width  # the states that are read, and those that are written
         weight_map = WeightMap(needs, weights)
         self._planner = LocalOfflinePlanner(decoder, range(0), weight_map, device, floats_per_token, lazy=not embeds)
         self._branch = branch

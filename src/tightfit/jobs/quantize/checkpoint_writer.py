@@ -41,7 +41,7 @@ class CheckpointWriter:
 
     @property
     def disk_bytes(self) -> int:
-        state_file_bytes = 4 * self._decoder.hidden_size * sum(map(len, self._chunks))
+        state_file_bytes = 4 * self._decoder.state_width * sum(map(len, self._chunks))
         return self.layout.weight_bytes + _STATE_FILES * state_file_bytes
 
     def min_gpu_bytes(self) -> int:
@@ -68,7 +68,7 @@ class CheckpointWriter:
         shards = layout.create_files(folder)
         output_weights = WeightResolver(Checkpoint(folder, config=layout.config)) if self._chunks else None
         state_files = [
-            HiddenStateFile(folder.with_suffix(f".states-{index}"), self._decoder.hidden_size)
+            HiddenStateFile(folder.with_suffix(f".states-{index}"), self._decoder.state_width)
             for index in range(_STATE_FILES)
         ]
 

@@ -54,14 +54,18 @@ class SensitivityProbes:
         self.num_steps = sum(
             len(units) * (num_branches - index + 1) for index, units in enumerate(self._units_by_branch)
         )
-        self.disk_bytes = 4 * decoder.hidden_size * self._tokens * (1 + len(self.units))
+        self.disk_bytes = 4 * decoder.state_width * self._tokens * (1 + len(self.units))
 
         self._head: LocalOfflinePlanner | None = None
         if draft.weight_map.has_head:
             head_only = range(len(decoder.layers), len(decoder.layers))
             weight_map = WeightMap(decoder.needs(head_only), self._source_weights)
             self._head = LocalOfflinePlanner(
-                decoder, head_only, weight_map, self._device, _LOGIT_COPIES * decoder.vocab_size
+                decoder,
+                head_only,
+                weight_map,
+                self._device,
+                _LOGIT_COPIES * decoder.vocab_size + _SCORING_STRIDE * decoder.state_width,
             )
 
     def min_gpu_bytes(self) -> int:
@@ -81,7 +85,7 @@ class SensitivityProbes:
         draft = Checkpoint(draft_folder, config=self._draft.config)
         available_bytes -= _INDEX_COPIES * draft.tensors.own_bytes
         # The file holds the baseline's tokens, and then a copy of them for each probe that has forked.
-        states = HiddenStateFile(draft_folder.with_suffix(".probes"), self._decoder.hidden_size)
+        states = HiddenStateFile(draft_folder.with_suffix(".probes"), self._decoder.state_width)
         self._embedding_pass().forward(available_bytes, inputs=None, outputs=states)
         copies = 1
         for branch, units in zip(self._branches, self._units_by_branch, strict=True):
@@ -118,7 +122,8 @@ class SensitivityProbes:
     def _score(self, states: HiddenStateFile, available_bytes: int) -> list[float]:
         """Returns each probe's distance from the baseline: by KL or, if there is no head, by the hidden states."""
         if self._head is None:
-            return self._sum_distances(states, _normalize, _squared_distance_from)
+            hidden_size = self._decoder.hidden_size
+            return self._sum_distances(states, lambda rows: _normalize(rows[:, :hidden_size]), _squared_distance_from)
         with self._head.load_runner(available_bytes, _TOKENS_SCORED_AT_ONCE) as head:
             return self._sum_distances(states, head.logits, _kl_divergence_from)
 
