@@ -223,9 +223,9 @@ def test_a_read_ahead_that_failed_while_idle_is_tried_again(checkpoints):
     stage = Budgets(checkpoints("llama")).stage(0)
     expected = replay(stage)
     stage.store.reader.wait_idle()
-    for _, loading in stage.store._streamer._ring.queue:
+    for _, loading in stage.store._weights._dense._ring.queue:
         loading.future.error = tightfit.CheckpointError("The network was down.")
-    assert stage.store._streamer.failed and replay(stage) == expected
+    assert stage.store._weights._dense.failed and replay(stage) == expected
     stage.store.close()
 
 

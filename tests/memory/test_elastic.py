@@ -1,6 +1,7 @@
 """Memory follows the work: the KV cache and loans take it from the weights, give it back, and change no answer."""
 
 import json
+import os
 import re
 import threading
 from contextlib import closing
@@ -86,6 +87,28 @@ def test_a_hole_stays_empty_beside_huge_pages():
     arena.bytes[: hole.start] = 2
     arena.bytes[hole.end :] = 2
     assert resident_bytes(arena) == 16 * MIB - hole.size
+    arena.release()
+
+
+def huge_page_bytes(arena):
+    """Returns how much of an arena is in huge pages."""
+    start = arena.bytes.ctypes.data
+    mappings = re.findall(r"^(\w+)-\w+ .*?^AnonHugePages: +(\d+)", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    return sum(1024 * int(size) for address, size in mappings if 0 <= int(address, 16) - start < len(arena.bytes))
+
+
+def test_an_arena_ends_in_huge_pages_and_mends_those_that_its_hole_has_left():
+    arena = Arena(17 * MIB)
+    arena.bytes[:] = 1
+    assert resident_bytes(arena) == 17 * MIB and (arena.bytes.ctypes.data + 17 * MIB) % (2 * MIB) == 0
+    assert arena.next_huge_page(2 * MIB) == arena.next_huge_page(3 * MIB) == 3 * MIB
+    if huge_page_bytes(arena) < 16 * MIB or tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 1):
+        pytest.skip("This system gives no huge pages, or cannot put them together.")
+    for start in (4 * MIB, 8 * MIB, 12 * MIB):
+        arena.move_hole(Region(start, start + 4096))
+    assert huge_page_bytes(arena) == 14 * MIB
+    assert resident_bytes(arena) == 17 * MIB - 4096
+    assert np.count_nonzero(arena.bytes) == 17 * MIB - 3 * 4096
     arena.release()
 
 

@@ -54,12 +54,15 @@ class SpillFiles:
             slot = len(self._states[kind])
         self.occupy(kind, slot)
         _, offset, size = self.extent(kind, slot)
-        self._buffer[: page.size] = page.reshape(-1)
+        source = page.reshape(-1)
+        if source.size != size or source.ctypes.data % ALIGNMENT:  # a direct write needs whole, aligned blocks
+            self._buffer[: source.size] = source
+            source = self._buffer
         with _explain_errors():
             descriptor = self._file(kind).fileno()
             done = 0
             while done < size:
-                done += os.pwritev(descriptor, [self._buffer.data[done:size]], offset + done)
+                done += os.pwritev(descriptor, [source.data[done:size]], offset + done)
         return slot
 
     def read_page(self, kind: int, slot: int) -> NDArray[np.uint8]:

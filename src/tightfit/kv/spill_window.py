@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit import ops
-from tightfit.kv.cache_shape import CacheShape, LayerShape
+from tightfit.kv.cache_shape import SPILLING_SPAN_PAGES, CacheShape, LayerShape
 from tightfit.kv.page_store import PageNumbers, PageStore
 from tightfit.platform.arena import ALIGNMENT, Region
 from tightfit.platform.async_reader import AsyncReader, ReadFuture, plan_reads
@@ -17,10 +17,11 @@ from tightfit.platform.files import ReadPriority
 from tightfit.sizes import KIB, MIB, round_up
 
 _BUFFERS = 4  # attention runs on one while the others are read
-_CARRIED_PAGES = 2  # the softmaxes get as much memory as this many pages
+_CARRIED_PAGES = 2  # the softmaxes get at least as much memory as this many pages
+_CARRIED_DIVISOR = 4  # and up to a quarter of what the window has beyond its minimum
 _EFFICIENT_READ_BYTES = 256 * KIB
 _MAX_EXTRA_BYTES = 12 * MIB
-_EXTRA_DIVISOR = 8  # the buffers get an eighth of what the cache has beyond its minimum
+_EXTRA_DIVISOR = 8  # the window gets an eighth of what the cache has beyond its minimum
 
 
 def window_bytes(shape: CacheShape, spare_bytes: int = 0) -> int:
@@ -33,9 +34,13 @@ def window_bytes(shape: CacheShape, spare_bytes: int = 0) -> int:
     return _carried_bytes(shape) + _BUFFERS * buffer_bytes
 
 
-def _carried_bytes(shape: CacheShape) -> int:
+def _carried_bytes(shape: CacheShape, extra_bytes: int = 0) -> int:
+    """Returns the memory of the softmaxes. The more tokens attend at once, the less often a prompt reads its pages."""
     row_bytes = max((4 * layer.carried_floats for layer in shape.layers), default=0)
-    return round_up(max(row_bytes, _CARRIED_PAGES * shape.largest_page_bytes), ALIGNMENT)
+    least_bytes = round_up(max(row_bytes, _CARRIED_PAGES * shape.largest_page_bytes), ALIGNMENT)
+    whole_span_bytes = round_up(SPILLING_SPAN_PAGES * ops.PAGE_TOKENS * row_bytes, ALIGNMENT)
+    share_bytes = extra_bytes // (_CARRIED_DIVISOR * ALIGNMENT) * ALIGNMENT
+    return max(least_bytes, min(least_bytes + share_bytes, whole_span_bytes))
 
 
 class _PendingRange(NamedTuple):
@@ -53,14 +58,14 @@ class SpillWindow:
     def __init__(self, backend: ops.Backend, region: Region, shape: CacheShape, store: PageStore) -> None:
         """`region` is the whole cache's. Call `move` before it is used."""
         self.bytes: NDArray[np.uint8] = backend.array(region.start, (region.size,), "uint8")
-        self._carried_bytes = _carried_bytes(shape)
+        self._shape = shape
         self._store = store
         self._reader: AsyncReader | None = None
 
     def move(self, part: Region) -> None:
         """Puts the window in this part of the cache's region."""
-        self._buffers_start = part.start + self._carried_bytes
-        self._buffer_bytes = (part.end - self._buffers_start) // _BUFFERS
+        self._buffers_start = part.start + _carried_bytes(self._shape, part.size - window_bytes(self._shape))
+        self._buffer_bytes = (part.end - self._buffers_start) // (_BUFFERS * ALIGNMENT) * ALIGNMENT
         self._carried = self.bytes[part.start : self._buffers_start].view(np.float32)
 
     def max_rows(self, layer: LayerShape) -> int:

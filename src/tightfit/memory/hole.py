@@ -1,13 +1,11 @@
 """The hole: the part of an arena that is given back to the system, to pay for memory that is in use outside it."""
 
-from collections.abc import Callable
-
 from tightfit.memory.loans import Loan, MemoryLoans
+from tightfit.memory.resident_weights import ResidentWeights
 from tightfit.platform import process
 from tightfit.platform.arena import Arena, Region
 from tightfit.sizes import KIB, MIB, round_up
 
-_HUGE_PAGE_BYTES = 2 * MIB
 _STEP_BYTES = 256 * KIB  # the hole pays for loans in steps of this size, so that it seldom moves
 
 # It keeps this much ahead of the loans, so that a small one need not wait for a batch to end.
@@ -19,24 +17,13 @@ class ArenaHole:
     """Returns the pages between the scratch and the lowest weight to the system. Use it only between batches."""
 
     def __init__(
-        self,
-        arena: Arena,
-        loans: MemoryLoans,
-        *,
-        loanable_bytes: int,
-        weights_start: int,
-        lend: Callable[[int], None],
-        debt: Loan | None,
+        self, arena: Arena, loans: MemoryLoans, weights: ResidentWeights, *, loanable_bytes: int, debt: Loan | None
     ) -> None:
-        """`weights_start` is the lowest address of a weight, and `lend` makes the weights give up all below an address.
-
-        A draft model has a `debt` to its target, which pays for all that it uses below its weights.
-        """
+        """A draft model has a `debt` to its target, which pays for all that it uses below its weights."""
         self._arena = arena
         self._loans = loans
         self._loanable_bytes = loanable_bytes
-        self._weights_start = weights_start
-        self._lend = lend
+        self._weights = weights
         self._debt = debt
         self._placed_for: tuple[int, int, int] | None = None
         self._covered_bytes = 0
@@ -64,9 +51,9 @@ class ArenaHole:
             self._untrimmed_bytes = 0
         self._untrimmed_bytes = max(self._untrimmed_bytes, size)
 
-        self._lend(start + size)
-        end = max(start + size, self._weights_start)
-        hole = Region(min(round_up(start, _HUGE_PAGE_BYTES), end - size), end)
+        self._weights.lend(start + size)
+        end = max(start + size, self._weights.start)
+        hole = Region(min(self._arena.next_huge_page(start), end - size), end)
         self._arena.move_hole(hole)
         if self._debt:
             self._debt.resize(hole.start + bookkeeping_bytes)

@@ -170,7 +170,3 @@ class PrefetchRing:
         self._weight_source.wait_idle()
         self.queue.clear()
         self._allocator.allocations.clear()
-
-    def move(self, region: Region) -> None:
-        """Makes `region` the buffer. The queue must be empty."""
-        self._allocator = RingAllocator(region)

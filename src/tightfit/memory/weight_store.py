@@ -12,22 +12,23 @@ from numpy.typing import NDArray
 from tightfit import ops
 from tightfit.kv.paged_cache import PagedKVCache
 from tightfit.kv.recurrent_state import RecurrentStates, Segments
+from tightfit.memory.elastic_region import ElasticRegion
 from tightfit.memory.embedding import EmbeddingTable
 from tightfit.memory.expert_cache import ExpertCache, ExpertSource, ExpertStream
 from tightfit.memory.hole import ArenaHole
 from tightfit.memory.host_cache import HostWeightSource
 from tightfit.memory.layer_weights import StoredWeights
 from tightfit.memory.loans import Loan, MemoryLoans
-from tightfit.memory.plan import BYTES_PER_BATCH_TOKEN, MemoryPlan
+from tightfit.memory.plan import MemoryPlan
+from tightfit.memory.resident_weights import ResidentWeights
 from tightfit.memory.row_reader import RowReader
 from tightfit.memory.weight_chunks import WeightChunk, split_weights
 from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_source import FileWeightSource, WeightSource
 from tightfit.memory.weight_streamer import WeightStreamer
-from tightfit.platform.arena import ALIGNMENT, Arena, BumpAllocator, Region
+from tightfit.platform.arena import Arena, BumpAllocator, Region
 from tightfit.platform.async_reader import AsyncReader
 from tightfit.platform.files import FileSet, ReadPriority
-from tightfit.sizes import round_up
 
 if TYPE_CHECKING:
     from tightfit.ops.gpu.triton_backend import TritonBackend
@@ -71,8 +72,7 @@ class WeightStore:
     experts: ExpertSource
     kv: PagedKVCache
     states: RecurrentStates
-    _streamer: WeightStreamer
-    _embedding_streamer: WeightStreamer
+    _weights: ResidentWeights
     _regions: _ArenaRegions
 
     def __init__(
@@ -88,31 +88,15 @@ class WeightStore:
         """Allocates the arena and, unless weights stream, reads those that are resident. See `ArenaHole` for `debt`."""
         self.plan = plan
         self.source = weight_map.formats.checkpoint.source
-        self.layout_version = 0
-        """It changes when resident weights are lent or read back, or a loan moves the scratch. That ends a graph."""
         self._weight_map = weight_map
         self._scratch_bytes = lru_cache(_REMEMBERED_BATCH_SIZES)(weight_map.scratch_bytes)
         self._loans = loans or MemoryLoans(plan.loanable_bytes)
-        self._hole: ArenaHole | None = None
+        self._elastic: ElasticRegion | None = None
         self.lock = threading.RLock()
         """Hold it to use `kv` outside a batch, since a borrower may make pages spill."""
         self._turnstile = threading.Lock()  # a borrower holds it while it waits, so the next batch cannot overtake
         self._needs_recovery = False
-
-        self._heap_top = 0
-        self._table_tokens = 0
-        self._table_bytes = 0
-        """For block tables of up to `_table_tokens`. It never falls, because it is small."""
-        self._batch_tokens = 1
-        self._lent_below = 0
-        self._loaded_from: int | None = None
-        """The value of `_lent_below` when `_load_resident` last finished."""
-        self._dense_is_loaded = False
-
         self._host_has_all_experts = plan.host is not None and plan.host.slots.count == weight_map.expert_count
-        # Remote experts are fetched only when they are first used, even if there is a slot for each.
-        self._loads_all_experts = plan.expert_slots == weight_map.expert_count and not plan.is_remote
-        self._experts_can_replay = not weight_map.experts
 
         self._host_arena = Arena(plan.host.arena_bytes if plan.host else plan.arena_bytes)
         self._cpu_backend = ops.CpuBackend(self._host_arena, device)
@@ -123,24 +107,29 @@ class WeightStore:
             with self.lock:
                 self._build(device.gpu)
                 if plan.is_elastic:
-                    self._open_hole(debt)
-                self._load_resident()
+                    self._open_elastic_region(debt)
+                self._weights.load()
         except BaseException:
             self.close()
             raise
 
     @property
+    def layout_version(self) -> int:
+        """It rises when resident weights are lent or read back, or a loan moves the scratch. That ends a graph."""
+        return self._weights.version + (self._elastic.version if self._elastic else 0)
+
+    @property
     def can_replay_decode(self) -> bool:
         """Whether a decode step now needs the host to fetch no weight, so that it can be replayed."""
-        return self._dense_is_loaded and self._experts_can_replay
+        return not self._weights.dense_needs_host and not self._weights.experts_need_host
 
     @property
     def prefetches_experts(self) -> bool:
         """Whether it is worth predicting experts for `ExpertSource.prefetch` now."""
-        if self._experts_can_replay or self.plan.is_remote or self._host_has_all_experts:
+        if not self._weights.experts_need_host or self.plan.is_remote or self._host_has_all_experts:
             return False
         spare_slots = self.plan.spare_slots
-        return spare_slots > 0 and self._regions.slot_addresses[spare_slots - 1] >= self._lent_below
+        return spare_slots > 0 and self._regions.slot_addresses[spare_slots - 1] >= self._weights.lent_below
 
     @contextmanager
     def batch(self, tokens: int) -> Iterator[None]:
@@ -148,9 +137,7 @@ class WeightStore:
         with self._turnstile:
             pass
         with self.lock, self._changing(), self.backend.active():
-            if self._streamer.failed:
-                self._streamer.reset()
-            self.experts.begin_batch(tokens)
+            self._weights.begin_batch(tokens)
             yield
 
     def make_room(self, tokens: int, segments: Segments | None) -> None:
@@ -158,18 +145,14 @@ class WeightStore:
 
         `segments` is None for a step that goes on in the same pages as the last one.
         """
-        if segments is not None:
-            self._grow_tables(max(position + count for _, position, count, _ in segments))
-        self._batch_tokens = tokens
-        if self._hole:
-            self._place_hole(self._hole, segments)
-            scratch_start = self._heap_top
+        if self._elastic:
+            scratch_start = self._elastic.place_batch(tokens, segments)
         else:
             if segments is not None:
                 self.kv.reserve(segments)
             scratch_start = self._regions.scratch.start
-            self._lend(scratch_start + self._scratch_bytes(tokens))
-        self._load_resident()
+            self._weights.lend(scratch_start + self._scratch_bytes(tokens))
+        self._weights.load()
         self.backend.begin(Region(scratch_start, scratch_start + self._scratch_bytes(tokens)))
 
     def head_rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
@@ -185,107 +168,21 @@ class WeightStore:
             self._cpu_backend.close()
             self._host_arena.release()
 
-    # Lending
-
     @contextmanager
     def _changing(self) -> Iterator[None]:
         """Surrounds work that may fail or be interrupted at any point. The next such work then first recovers."""
         if self._needs_recovery:
-            self._streamer.reset()
-            self._embedding_streamer.reset()
-            self.experts.reset()
-            self._tell_weights(self._lent_below)
+            self._weights.recover()
         self._needs_recovery = True
         yield
         self._needs_recovery = False
 
-    def _grow_tables(self, tokens: int) -> None:
-        if self._hole and tokens > self._table_tokens:
-            self._table_bytes = min(self.plan.max_table_bytes, self.plan.table_bytes(2 * tokens))
-            self._table_tokens = 2 * tokens
-
-    def _open_hole(self, debt: Loan | None) -> None:
-        self._hole = ArenaHole(
-            self._host_arena,
-            self._loans,
-            loanable_bytes=self.plan.loanable_bytes,
-            weights_start=self._regions.embedding.start,
-            lend=self._lend,
-            debt=debt,
-        )
-        self._resources.callback(self._close_hole)
-        self._loans.attach(self._pay_for_loans)
-        self._place_hole(self._hole, segments=None)
-
-    def _place_hole(self, hole: ArenaHole, segments: Segments | None) -> None:
-        """Lays out the heap, the scratch and the hole, for the loans as they are now and for the latest batch."""
-        loan_bytes = hole.read_loans()
-        heap_limit = self.plan.heap_limit(loan_bytes + self._table_bytes)
-        self.kv.set_end(heap_limit)
-        if segments is not None:
-            self._heap_top = round_up(self.kv.reserve(segments), ALIGNMENT)
-        elif self._heap_top > heap_limit:
-            self._heap_top = heap_limit
-            self.layout_version += 1
-        hole.place(
-            self._heap_top + self._scratch_bytes(self._batch_tokens),
-            loan_bytes=loan_bytes,
-            bookkeeping_bytes=self._table_bytes + self._batch_tokens * BYTES_PER_BATCH_TOKEN,
-        )
-
-    def _close_hole(self) -> None:
-        self._hole = None
-        self._loans.detach()
-
     def _pay_for_loans(self) -> None:
         """Makes the hole large enough for the loans. It runs on a borrower's thread, as soon as no batch does."""
         with self._turnstile, self.lock:
-            if self._hole:
+            if self._elastic:
                 with self._changing():
-                    self._place_hole(self._hole, segments=None)
-
-    def _lend(self, limit: int) -> None:
-        """Makes the weights give up the arena below the address `limit`, and lets them have what is above it."""
-        limit = max(limit, self._regions.embedding.start)
-        if limit != self._lent_below:
-            self._lent_below = limit
-            self._tell_weights(limit)
-
-    def _tell_weights(self, limit: int) -> None:
-        self._loaded_from = None
-        self._embedding_streamer.lend(limit)
-        self._streamer.lend(limit)
-        self.experts.lend(limit)
-        if self._dense_is_loaded and self._streamer.streams:
-            self.layout_version += 1
-            self._dense_is_loaded = False
-        if self._experts_can_replay and isinstance(self.experts, ExpertCache) and not self.experts.holds_all:
-            self._forget_experts()
-            self._experts_can_replay = False
-
-    def _load_resident(self) -> None:
-        """Reads the embedding's resident rows, and the dense weights and the experts if they now all have memory.
-
-        While dense weights stream, a batch reads the resident ones as it comes to them.
-        """
-        if self._loaded_from == self._lent_below:
-            return
-        self._embedding_streamer.load_resident()
-        if not self._dense_is_loaded and not self._streamer.streams:
-            self._streamer.load_resident()
-            self._dense_is_loaded = True
-        experts = self.experts
-        can_load_experts = isinstance(experts, ExpertCache) and self._loads_all_experts and not experts.lends_slots
-        if can_load_experts and not self._experts_can_replay:
-            cast(ExpertCache, experts).load_all()
-            self._forget_experts()
-            self._experts_can_replay = True
-        self._loaded_from = self._lent_below
-
-    def _forget_experts(self) -> None:
-        self.layout_version += 1
-        for block in self.blocks:
-            block.forget_experts()
+                    self._elastic.place_loans()
 
     # Construction
 
@@ -316,6 +213,25 @@ class WeightStore:
         self._resources.callback(self.experts.close)
         self._build_blocks(weight_source)
 
+    def _open_elastic_region(self, debt: Loan | None) -> None:
+        hole = ArenaHole(
+            self._host_arena, self._loans, self._weights, loanable_bytes=self.plan.loanable_bytes, debt=debt
+        )
+        self._elastic = ElasticRegion(self.plan, self._host_arena, self.kv, hole, self._scratch_bytes)
+        self._resources.callback(self._close_elastic_region)
+        self._loans.attach(self._pay_for_loans)
+        self._elastic.place_loans()
+
+    def _close_elastic_region(self) -> None:
+        self._elastic = None
+        self._loans.detach()
+
+    @property
+    def _gpu_fetches_experts(self) -> bool:
+        """Whether the GPU takes the experts that it misses from the host's memory by itself."""
+        can_fetch = self._host_has_all_experts and not self.plan.is_remote and self.backend.captures_graphs
+        return can_fetch and self.plan.expert_slots > 0
+
     def _build_state(self) -> None:
         """Creates the KV cache and the pool of recurrent state."""
         self.kv = PagedKVCache(self.backend, self._regions.kv_heap, self.plan.kv)
@@ -333,10 +249,9 @@ class WeightStore:
         slot_addresses = self._regions.slot_addresses
         if not slot_addresses:
             return ExpertStream(self._weight_map, weight_source, self._regions.expert_ring, plan.weight_chunk_bytes)
-        if self._host_has_all_experts and not plan.is_remote and self.backend.captures_graphs:
+        if self._gpu_fetches_experts:
             from tightfit.memory.offloaded_experts import OffloadedExperts  # imports torch
 
-            self._experts_can_replay = True  # the GPU fetches the experts that it misses by itself
             host_source = cast(HostWeightSource, weight_source)
             backend = cast("TritonBackend", self.backend)
             return OffloadedExperts(self._weight_map, host_source, backend, plan.slots, slot_addresses)
@@ -354,11 +269,11 @@ class WeightStore:
         if weight_map.embedding and plan.embedding_bytes:
             embedding_chunks = split_weights([weight_map.embedding], plan.weight_chunk_bytes)
 
-        self._embedding_streamer = WeightStreamer(
+        embedding_streamer = WeightStreamer(
             weight_source, embedding_chunks, region=self._regions.embedding, ring_bytes=0
         )
         in_order_of_use = [chunk for linears in block_chunks for chunks in linears.values() for chunk in chunks]
-        self._streamer = WeightStreamer(
+        streamer = WeightStreamer(
             weight_source, in_order_of_use, region=self._regions.dense_weights, ring_bytes=plan.lending_ring_bytes
         )
 
@@ -368,11 +283,21 @@ class WeightStore:
                 index,
                 chunks=block_chunks[index],
                 vectors=vectors,
-                streamer=self._streamer,
+                streamer=streamer,
                 expert_source=self.experts,
             )
             for index, vectors in enumerate(self._load_vectors())
         ]
+        self._weights = ResidentWeights(
+            start=self._regions.embedding.start,
+            embedding=embedding_streamer,
+            experts=self.experts,
+            dense=streamer,
+            blocks=self.blocks,
+            experts_need_host=bool(weight_map.experts) and not self._gpu_fetches_experts,
+            # Remote experts are fetched only when they are first used, even if there is a slot for each.
+            loads_all_experts=plan.expert_slots == weight_map.expert_count and not plan.is_remote,
+        )
         if weight_map.embedding:
             # A tied embedding finds its rows in the head's chunks, where those are resident.
             table_chunks = next(iter(block_chunks[-1].values())) if weight_map.tied else embedding_chunks

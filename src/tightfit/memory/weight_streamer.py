@@ -22,8 +22,10 @@ class WeightStreamer:
     """Supplies the chunks of the dense weights, in the cycle of their use.
 
     A resident chunk is read like any other the first time, but to its own address and not into the ring. While that
-    address is lent, the chunk streams. The ring lies just below the first chunk that is still resident, so it takes no
-    memory while all are.
+    address is lent, the chunk streams.
+
+    The ring is at the top of the region, where lending never breaks up its huge pages. If all the chunks fit, it takes
+    no memory of its own: it displaces the highest of them for as long as any are lent.
     """
 
     def __init__(
@@ -31,25 +33,24 @@ class WeightStreamer:
     ) -> None:
         """`chunks` are in the order of their use. Those that are chosen to be resident get an address in `region`."""
         all_fit = sum(chunk.footprint_bytes for chunk in chunks) <= region.size
-        first_address = region.start if all_fit else region.start + ring_bytes
-        self._addresses = _assign_addresses(chunks, Region(first_address, region.end))
+        self._ring_start = max(region.start, region.end - ring_bytes)
+        self._addresses = _assign_addresses(chunks, region if all_fit else Region(region.start, self._ring_start))
         self._chunks = chunks
         self._region = region
-        self._ring_bytes = ring_bytes
         self._indices = {chunk: index for index, chunk in enumerate(chunks)}
-        self._ring = PrefetchRing(weight_source, Region(region.start, first_address), ReadPriority.AHEAD)
+        self._ring = PrefetchRing(weight_source, Region(self._ring_start, region.end), ReadPriority.AHEAD)
         self._next_index = 0
         """The next chunk to prefetch."""
         self._loaded_linears: dict[WeightChunk, ops.Parts] = {}
         """By their first chunks."""
         self._lent_chunks = 0
-        self._resident_from = first_address
-        """The chunks below this address are lent."""
+        self._resident_region = region
+        """A chunk keeps its address only if it lies wholly in here."""
 
     @property
     def streams(self) -> bool:
         """Whether any chunk has no memory of its own at the moment."""
-        return len(self._addresses) - self._lent_chunks < len(self._chunks)
+        return self._lent_chunks != 0 or len(self._addresses) < len(self._chunks)
 
     def linear_parts(self, chunks: Sequence[WeightChunk]) -> ops.Parts:
         """Returns the `parts` of a linear. Once all its chunks are loaded they are one part, which is remembered."""
@@ -93,16 +94,13 @@ class WeightStreamer:
 
     def lend(self, limit: int) -> None:
         """Gives up the arena below the address `limit`. The chunks there stream until a later call lowers it."""
-        lent_chunks = 0
-        if limit > self._region.start:
-            lent_chunks = bisect_left(self._addresses, limit + self._ring_bytes)
+        lent_chunks = bisect_left(self._addresses, limit)
         if lent_chunks == self._lent_chunks:
             return
         self.reset()  # the queue's reads were started for the old limit
         self._lent_chunks = -1  # so that the next call starts over, if this one is interrupted
         self._loaded_linears = {}
-        self._resident_from = self._addresses[lent_chunks] if lent_chunks < len(self._addresses) else self._region.end
-        self._ring.move(Region(max(self._region.start, self._resident_from - self._ring_bytes), self._resident_from))
+        self._resident_region = Region(limit, self._ring_start) if lent_chunks else self._region
         for chunk in self._chunks:
             if self._resident_address(chunk) is None:
                 chunk.loaded = None
@@ -124,7 +122,8 @@ class WeightStreamer:
 
     def _resident_address(self, chunk: WeightChunk) -> int | None:
         """Returns a chunk's own address, or None if it has none or if that is lent."""
-        if chunk.address is None or chunk.address < self._resident_from:
+        start, end = self._resident_region
+        if chunk.address is None or not start <= chunk.address <= end - chunk.footprint_bytes:
             return None
         return chunk.address
 
@@ -157,8 +156,8 @@ def _assign_addresses(chunks: Sequence[WeightChunk], region: Region) -> list[int
     With an even spread, the disk reads the streamed chunks while the resident ones between them are multiplied. If the
     resident ones all came first, the disk would be idle during those, and the arithmetic idle during the rest.
 
-    The lowest addresses are lent first, so those must be spread evenly too, however many they are. The fractions of the
-    golden ratio's multiples give such an order.
+    The lowest addresses are lent first, and the highest may go to the ring, so those must be spread evenly too, however
+    many they are. The fractions of the golden ratio's multiples give such an order.
     """
     total_bytes = sum(chunk.footprint_bytes for chunk in chunks)
     seen_bytes = 0

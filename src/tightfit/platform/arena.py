@@ -10,10 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.errors import TightfitError
-from tightfit.sizes import format_size, round_up
+from tightfit.sizes import MIB, format_size, round_up
 
 ALIGNMENT = 4096
 """A direct read's file offset, length and destination address must all be multiples of this."""
+
+_HUGE_PAGE_BYTES = 2 * MIB
+_MADV_COLLAPSE = 25  # from Linux 6.1 on; `mmap` has no name for it
 
 
 class Region(NamedTuple):
@@ -74,16 +77,29 @@ class RingAllocator:
 
 
 class Arena(BumpAllocator):
-    """An anonymous memory mapping with a bump allocator. Its pages count as resident only once they are touched."""
+    """An anonymous memory mapping with a bump allocator. Its pages count as resident only once they are touched.
+
+    It keeps to huge pages where it can, because a virtual disk may read into those five times as fast as into small
+    ones. It ends where a huge page does, so that the buffers at its top are wholly in them.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
         try:
-            self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            self._mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except (OSError, OverflowError) as error:
             raise TightfitError(f"The system would not give {format_size(size)}. Use a smaller --memory.") from error
-        self._advise_huge_pages(Region(0, size), allowed=True)
-        self.bytes: NDArray[np.uint8] = np.frombuffer(self._mapping, np.uint8)
+        mapped = np.frombuffer(self._mapping, np.uint8)
+        self._end = round_up(size, mmap.PAGESIZE)
+        self._offset = -(mapped.ctypes.data + self._end) % _HUGE_PAGE_BYTES  # of the arena in the mapping
+        self.bytes: NDArray[np.uint8] = mapped[self._offset : self._offset + size]
+        self._hole = Region(0, 0)
+        self._advise_huge_pages(Region(-self._offset, len(mapped) - self._offset), allowed=False)
+        self._advise_huge_pages(Region(0, self._end), allowed=True)
+
+    def next_huge_page(self, address: int) -> int:
+        """Returns the first address from this one on at which a huge page begins."""
+        return address + (self._end - address) % _HUGE_PAGE_BYTES
 
     def touch(self, region: Region) -> None:
         """Makes an unused region resident, by writing a zero to each of its pages."""
@@ -93,22 +109,35 @@ class Arena(BumpAllocator):
         """Gives the whole pages of `hole` back to the system. They stay away for as long as nothing touches them.
 
         Huge pages are forbidden there, or a write beside the hole would bring a part of it back, and so would the
-        kernel's own merging of pages. They are allowed again in any earlier hole.
+        kernel's own merging of pages. They are allowed again in the earlier hole, and those that it broke up are
+        put together.
         """
         start = round_up(hole.start, mmap.PAGESIZE)
         end = max(start, hole.end - hole.end % mmap.PAGESIZE)
         if start < end:
             self._advise_huge_pages(Region(start, end), allowed=False)
-            self._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+            self._mapping.madvise(mmap.MADV_DONTNEED, self._offset + start, end - start)
         self._advise_huge_pages(Region(0, start), allowed=True)
-        self._advise_huge_pages(Region(end, self._size), allowed=True)
+        self._advise_huge_pages(Region(end, self._end), allowed=True)
+
+        earlier = self._hole
+        self._hole = Region(start, end)
+        for edge in earlier if earlier.size else ():
+            page_end = self.next_huge_page(edge)
+            page = Region(page_end - _HUGE_PAGE_BYTES, page_end)
+            if page.start >= 0 and edge < page.end and (page.end <= start or end <= page.start):
+                self._advise(page, _MADV_COLLAPSE)
 
     def release(self) -> None:
         """Returns the pages to the system at once, even if something still holds a view of them."""
         self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def _advise_huge_pages(self, region: Region, *, allowed: bool) -> None:
+        if sys.platform == "linux":
+            self._advise(region, mmap.MADV_HUGEPAGE if allowed else mmap.MADV_NOHUGEPAGE)
+
+    def _advise(self, region: Region, advice: int) -> None:
+        """Gives Linux advice about huge pages, which it may be unable to take."""
         if sys.platform == "linux" and region.size > 0:
-            advice = mmap.MADV_HUGEPAGE if allowed else mmap.MADV_NOHUGEPAGE
-            with contextlib.suppress(OSError):  # the kernel was built without huge pages
-                self._mapping.madvise(advice, region.start, region.size)
+            with contextlib.suppress(OSError):
+                self._mapping.madvise(advice, self._offset + region.start, region.size)
