@@ -242,7 +242,12 @@ def test_two_stages_in_a_row_are_one(checkpoints):
             planner.spec.device,
         )
         batch = Batch(
-            [Segment(0, 0, 50)], [False] * 50, PROMPT[:50], result and result.hidden, range(50), want_hidden=True
+            [Segment(0, 0, 50)],
+            [False] * 50,
+            PROMPT[:50],
+            hidden=result and result.hidden,
+            logits_for=range(50),
+            want_hidden=True,
         )
         result = ModelRunner(decoder, layers, store).submit(batch).result()
         store.close()

@@ -291,3 +291,14 @@ def test_a_draft_models_cache_grows_on_a_loan_and_spills(long_model):
         completion = model.generate(IDS, **options)
         assert completion.token_ids == expected and completion.stats.accepted_tokens
         assert model._engine.loans.borrowed_bytes > plan.draft_loan_bytes // 2
+
+
+def test_a_servers_smallest_budget_has_fewer_sequences_in_a_long_context(checkpoints):
+    planner = tiny.planner(checkpoints("llama"))
+    workload = Workload(running=16, sequences=80, serving=True)
+    arena_planner = ArenaPlanner(planner.spec.weight_map, planner.kv, 0, 0, workload=workload)
+    short, long = 512, 1 << 20
+    assert arena_planner.plan(arena_planner.minimum(short), short).sequences == 80
+    assert 2 <= arena_planner.plan(arena_planner.minimum(long), long).sequences < 80
+    assert arena_planner.minimum(long) - arena_planner.minimum(short) < 8 * MB
+    assert arena_planner.plan(1000 * MB, long).sequences == 80

@@ -10,7 +10,7 @@ A budget is spent in this order:
 
 from bisect import bisect_right
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from tightfit import ops
 from tightfit.kv.cache_config import KVCacheConfig
@@ -25,10 +25,12 @@ from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_planner import CPU_TUNING, WeightPlanner
 from tightfit.memory.workload import SINGLE_USER, DraftBytes, Workload
 from tightfit.platform.arena import ALIGNMENT
-from tightfit.sizes import KIB, round_up
+from tightfit.sizes import KIB, MIB, round_up
 
 _MIN_PREFILL_TOKENS = 64  # every plan has the scratch for a batch of this many
 _STAGED_ROWS = 16
+_MIN_EXACT_SEQUENCES = 2  # so that a conversation can go on from its last prompt
+_MAX_BASE_TABLE_BYTES = 4 * MIB  # what the smallest budget gives the block tables of any further sequences
 
 # Shares of the memory above the minimum.
 _EXTRA_SEQUENCES_SHARE = 1 / 16  # for the state of further sequences
@@ -80,6 +82,7 @@ class ArenaPlanner:
         self._cache_shape = CacheShape(weight_map.needs.attention_specs, kv)
         self._recurrent_bytes = sequence_bytes(weight_map.needs.recurrent_bytes, stateless=stateless)
         self._weights = WeightPlanner(weight_map, self.tuning, remote=remote)
+        self._cheap_sequences = cache(self._count_cheap_sequences)
 
         sampler_bytes = vocab_size * (_BYTES_PER_LOGIT * workload.running + _BYTES_PER_VOCABULARY_ENTRY)
         self._fixed_overhead_bytes = overhead_bytes + sampler_bytes + self._weights.overhead_bytes
@@ -187,9 +190,8 @@ class ArenaPlanner:
         else:
             chunk_tokens = context if self._is_stateless else min(context, _MIN_PREFILL_TOKENS)
             if shape.is_exact and not self._recurrent_bytes:
-                # A sequence then has nothing of its own, so more cost nothing.
                 alone = KVCacheConfig(shape, pages=pages_for(context), sequences=1, stateless=self._is_stateless)
-                sequences = workload.sequences
+                sequences = max(sequences, self._cheap_sequences(context))
                 # With sliding layers, a snapshot of the prompt must fit beside an answer that fills the context.
                 pages = max(pages, alone.pages if alone.can_truncate else shape.min_pages(context, sequences))
             else:
@@ -232,6 +234,19 @@ class ArenaPlanner:
             overhead_bytes=plan.overhead_bytes + table_bytes + _HOLE_EDGE_BYTES,
             spare_bytes=round_up(plan.max_hole_bytes(chunk_tokens), ALIGNMENT),
         )
+
+    def _count_cheap_sequences(self, context: int) -> int:
+        """Returns how many sequences even the smallest budget has, if they share all but their block tables."""
+        most = self._workload.sequences
+        if not self._is_elastic:
+            return most
+        alone = KVCacheConfig(self._cache_shape, pages=pages_for(context), sequences=1, context=context)
+        affordable = bisect_right(
+            range(1, most + 1),
+            alone.overhead_bytes() + _MAX_BASE_TABLE_BYTES,
+            key=lambda sequences: alone._replace(sequences=sequences).overhead_bytes(),
+        )
+        return max(affordable, min(most, _MIN_EXACT_SEQUENCES))
 
     def _unlent_bytes(self, base: MemoryPlan) -> int:
         """Returns what a plan that is not elastic sets aside, in place of a hole."""
