@@ -31,6 +31,7 @@ PROMPT_TOKENS = 4096
 BURST_TOKENS = 8
 BURSTS = 8
 DECODE_TOKENS = BURST_TOKENS * BURSTS
+SPILLED_TOKENS = 24
 SPILLED_BUDGET = "600MB"
 PEER = "llama.cpp, f16"
 
@@ -85,10 +86,10 @@ def run_spilled(model: Path, text: Path, memory: int) -> None:
     prefill_seconds = 0.0
     while sequence.position < PROMPT_TOKENS:
         prefill_seconds += sequence.time_prefill_chunk()
-    decode_seconds = time_tokens(sequence.generate(), BURST_TOKENS)
+    decode_seconds = time_tokens(sequence.generate(), SPILLED_TOKENS)
     results = {
         "prefill": PROMPT_TOKENS / prefill_seconds,
-        "decode": BURST_TOKENS / decode_seconds,
+        "decode": SPILLED_TOKENS / decode_seconds,
         "peak_bytes": process.peak_resident_bytes(),
         "logit_hashes": sequence.logit_hashes,
     }
@@ -149,7 +150,7 @@ def compare_caches(args: argparse.Namespace) -> None:
 
     spilled = measure_spilled(args, checkpoints["tightfit"], sys.executable)
     print(f"| exact, in {args.memory / 1e6:.0f}MB | {spilled['prefill']:.1f} | {spilled['decode']:.2f} |")
-    verdict = "are the same" if spilled["logit_hashes"] == exact.logit_hashes[:BURST_TOKENS] else "DIFFER"
+    verdict = "are the same" if spilled["logit_hashes"] == exact.logit_hashes[:SPILLED_TOKENS] else "DIFFER"
     print(f"\nIts peak is {spilled['peak_bytes'] / 1e6:.0f} MB, and its logits {verdict}.")
 
 
