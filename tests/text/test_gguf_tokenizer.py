@@ -385,11 +385,25 @@ def test_one_long_word_takes_no_more_memory_than_a_plan_has_for_text():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35", "refact", "starcoder", "gpt-2", "mpt", "command-r"]
+    "name",
+    [
+        "llama-bpe",
+        "llama-spm",
+        "phi-3",
+        "qwen2",
+        "qwen35",
+        "refact",
+        "starcoder",
+        "gpt-2",
+        "mpt",
+        "command-r",
+        "gemma-4",
+    ],
 )
 def test_llama_cpps_own_test_vocabularies(name):
     path = llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"
-    *texts, _ = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     tokenizer = backend(path)
     assert len(texts) > 40

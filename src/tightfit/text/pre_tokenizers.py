@@ -71,7 +71,7 @@ _NAMES = {
     PreTokenizer((_QWEN2,)): ("qwen2", "deepseek-r1-qwen", "kormo", "f2llmv2", "megrez", "stablelm2"),
     PreTokenizer((_QWEN35,)): ("qwen35",),
     PreTokenizer((_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_V3)): ("deepseek-v3", "joyai-llm"),
-    PreTokenizer((_GPT4O,)): ("gpt-4o", "llama4", "kanana2"),
+    PreTokenizer((_GPT4O,)): ("gpt-4o", "llama4", "kanana2", "minimax-m2"),
     PreTokenizer((_TEKKEN,), ignore_merges=True, add_bos=True): ("tekken", "pixtral"),
     PreTokenizer((KIMI_PATTERN,)): ("kimi-k2",),
 }

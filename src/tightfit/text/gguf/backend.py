@@ -14,7 +14,11 @@ from tightfit.text.gguf.vocabulary import TokenType
 from tightfit.text.special_tokens import WHITE_SPACE, compile_trie_regex, find_hidden_ids
 from tightfit.text.windowed_encoding import encode_in_windows
 
-_ENCODERS: dict[str, Callable[[GgufModel], Encoder]] = {"gpt2": ByteLevelBpe, "llama": SentencePiece}
+_ENCODERS: dict[str, Callable[[GgufModel], Encoder]] = {
+    "gpt2": ByteLevelBpe,
+    "llama": SentencePiece,
+    "gemma4": SentencePiece,
+}
 _UNSUPPORTED_FLAGS = (
     "tokenizer.ggml.normalizer.lowercase",
     "tokenizer.ggml.normalizer.strip_accents",
@@ -37,7 +41,7 @@ class GgufTokenizer:
         metadata = gguf.metadata
         model = metadata.text(TOKENIZER_MODEL)
         if model not in _ENCODERS:
-            raise metadata.unsupported(TOKENIZER_MODEL, "Only gpt2 (byte-level BPE) and llama (SentencePiece) are.")
+            raise metadata.unsupported(TOKENIZER_MODEL, "Only gpt2 (byte-level BPE), llama and gemma4 are.")
         metadata.require(**dict.fromkeys(_UNSUPPORTED_FLAGS, False))
         self._normalizes = metadata.flag("tokenizer.ggml.normalizer.nfc")
         self._encoder = encoder = _ENCODERS[model](gguf)

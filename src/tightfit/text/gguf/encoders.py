@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import regex
 
@@ -11,6 +11,7 @@ from tightfit.checkpoint.gguf.model_files import GgufModel
 from tightfit.errors import CheckpointError, TightfitError
 from tightfit.text.byte_level import BYTE_TO_CHAR, spelled_bytes
 from tightfit.text.gguf.merges import MergeRanks, ScoreRanks, merge_symbols
+from tightfit.text.gguf.settings import TOKENIZER_MODEL
 from tightfit.text.gguf.vocabulary import TokenType, Vocabulary, read_strings
 from tightfit.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 
@@ -61,13 +62,7 @@ class ByteLevelBpe:
         self.add_bos = pre_tokenizer.add_bos
         self.adds_space_prefix = False
 
-        try:
-            self._ranks = MergeRanks(read_strings(gguf, _MERGES), self.vocabulary)
-        except ValueError as error:
-            raise CheckpointError(f"{gguf.name}: {_MERGES} is damaged: {error}.") from error
-        merge_count = gguf.array_length(_MERGES) or 0
-        self.resident_bytes = MergeRanks.BYTES_PER_MERGE * merge_count
-        self.loading_bytes = MergeRanks.SORTING_BYTES_PER_MERGE * merge_count
+        self._ranks, self.resident_bytes, self.loading_bytes = _ranks_from_merges(gguf, self.vocabulary)
 
     def split(self, text: str, *, at_start: bool) -> Iterable[str]:
         words: Iterable[str] = [text]
@@ -90,7 +85,10 @@ class ByteLevelBpe:
 
 
 class SentencePiece:
-    """The `Encoder` for the tokenizer model `llama`: BPE on characters, which falls back on bytes."""
+    """The `Encoder` for the tokenizer models `llama` and `gemma4`: BPE on characters, which falls back on bytes.
+
+    The first ranks a pair by the score of the token that it makes, and the second has a list of merges.
+    """
 
     def __init__(self, gguf: GgufModel) -> None:
         metadata = gguf.metadata
@@ -99,19 +97,18 @@ class SentencePiece:
             raise metadata.unsupported(_PREPEND_SCHEME, "It should be always, first or never.")
         self.default_ids = {"unknown": 0, "bos": 1, "eos": 2}
         self.add_bos = True
-        is_gemma3 = metadata.text("general.architecture", "") == "gemma3"  # ollama's files of it leave the flag out
-        self.adds_space_prefix = metadata.flag(_ADD_SPACE_PREFIX, not is_gemma3) and self._prepend_scheme != "never"
+        has_merges = metadata.text(TOKENIZER_MODEL) == "gemma4"
+        is_gemma = has_merges or metadata.text("general.architecture", "") == "gemma3"  # ollama leaves the flag out
+        self.adds_space_prefix = metadata.flag(_ADD_SPACE_PREFIX, not is_gemma) and self._prepend_scheme != "never"
 
         self.vocabulary = vocabulary = Vocabulary(gguf)
-        scores = vocabulary.read_numbers("tokenizer.ggml.scores")
-        self._ranks = ScoreRanks(scores, vocabulary)
+        read_ranks = _ranks_from_merges if has_merges else _ranks_from_scores
+        self._ranks, self.resident_bytes, self.loading_bytes = read_ranks(gguf, vocabulary)
         self._byte_ids = {
             int(match[1], 16): id for id, match in enumerate(map(_BYTE_TOKEN.fullmatch, vocabulary.tokens)) if match
         }
         self._id_bytes = {id: bytes([byte]) for byte, id in self._byte_ids.items()}
         self._word_start = _compile_word_start(vocabulary)
-        self.resident_bytes = 4 * len(scores)
-        self.loading_bytes = 2 * scores.nbytes
 
     def split(self, text: str, *, at_start: bool) -> Iterable[str]:
         text = text.replace(" ", _METASPACE)
@@ -141,6 +138,28 @@ class SentencePiece:
         if not self._prepend_scheme:
             return True
         return not text.startswith(_METASPACE) and (at_start or self._prepend_scheme == "always")
+
+
+class _LoadedRanks(NamedTuple):
+    """The order of a vocabulary's merges, with the memory that it holds and that loading it took."""
+
+    ranks: MergeRanks | ScoreRanks
+    resident_bytes: int
+    loading_bytes: int
+
+
+def _ranks_from_merges(gguf: GgufModel, vocabulary: Vocabulary) -> _LoadedRanks:
+    try:
+        ranks = MergeRanks(read_strings(gguf, _MERGES), vocabulary)
+    except ValueError as error:
+        raise CheckpointError(f"{gguf.name}: {_MERGES} is damaged: {error}.") from error
+    count = gguf.array_length(_MERGES) or 0
+    return _LoadedRanks(ranks, MergeRanks.BYTES_PER_MERGE * count, MergeRanks.SORTING_BYTES_PER_MERGE * count)
+
+
+def _ranks_from_scores(gguf: GgufModel, vocabulary: Vocabulary) -> _LoadedRanks:
+    scores = vocabulary.read_numbers("tokenizer.ggml.scores")
+    return _LoadedRanks(ScoreRanks(scores, vocabulary), resident_bytes=4 * len(scores), loading_bytes=2 * scores.nbytes)
 
 
 def _find_pre_tokenizer(metadata: Config, vocabulary: Vocabulary) -> PreTokenizer:

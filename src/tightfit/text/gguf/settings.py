@@ -20,6 +20,7 @@ END_TOKENS = (
     "<|end_of_text|>",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
     "<end_of_turn>",
+    "<turn|>",
     "<eos>",
     "<EOT>",
     "[EOT]",
