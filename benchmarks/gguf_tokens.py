@@ -147,7 +147,7 @@ def compare(name: str, file: Path, text: str, theirs: list[int]) -> None:
     start = time.process_time()
     tokenizer = GgufTokenizer(GgufModel(LocalFolder(file.parent), file.name))
     loaded = time.process_time()
-    ours = tokenizer.encode(text, add_special_tokens=True, parse_special=True)
+    ours = list(tokenizer.encode(text, add_special_tokens=True, parse_special=True))
     encoded = time.process_time()
     verdict = "equal"
     if ours != theirs:

@@ -14,13 +14,13 @@ from tightfit.engine import loan_pools
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.engine import Engine
 from tightfit.engine.grammar_slots import GRAMMAR_SLOT_BYTES, GrammarSlots
+from tightfit.engine.incremental_json import encode_incrementally
 from tightfit.engine.input_processor import Chat
 from tightfit.engine.loan_pools import STANDING_BYTES, AsyncLoans, LoanPool
+from tightfit.engine.spool import TextSpool
 from tightfit.memory.loans import MemoryLoans
 from tightfit.runtime.request import Request
 from tightfit.server.limits import ServerLimits
-from tightfit.server.spool import TextSpool
-from tightfit.server.streaming import _encode_incrementally
 from tightfit.sizes import MB
 from tightfit.text.structured_output import COMPILATION_BYTES, MATCHER_BYTES, MATCHER_TOKEN_BYTES, index_bytes
 
@@ -113,24 +113,26 @@ def test_the_oldest_matcher_grows_to_the_context_while_the_others_wait_for_it():
     assert slots.acquire(second) and slots.acquire(third)
 
 
-def test_requests_wait_for_the_queues_memory_and_one_that_can_never_fit_is_refused(tmp_path):
+def test_answers_take_turns_in_the_queues_memory_and_a_later_request_waits_for_it(tmp_path):
     async def ask(**options):
-        return await engine.generate([HI], SamplingParams(ignore_eos=True), cache_scope=b"", **options)
+        params = SamplingParams(ignore_eos=True, stop_token_ids=list(range(0, 200, 2)), seed=1)
+        return await engine.generate([HI], params, cache_scope=b"", **options)
 
     async def fill_the_queue():
-        with pytest.raises(TightfitError, match="set a lower max_tokens"):
-            await ask(n=40)
-        first = await ask(n=12)
+        first = await ask(n=40)
+        assert 1 < first.max_active < 40
         second = asyncio.create_task(ask(n=12))
-        await engine.next_outputs(first)
         await asyncio.sleep(0.05)
         assert not second.done()
+        while not first.is_delivered:
+            await engine.next_outputs(first)
+        assert all(len(answer.request.tokens) == first.prompt_tokens for answer in first.answers)
         engine.release(first)
         assert await engine.next_outputs(await second)
 
     folder = tiny.save(tmp_path, "llama", max_position_embeddings=131_072)
     planner = server_planner(folder, context=131_072, spare_bytes=0)
-    with closing(AsyncEngine("model", planner, planner.plan(), queue_slots=LIMITS.queue_slots)) as engine:
+    with closing(AsyncEngine("model", planner, planner.plan())) as engine:
         run(fill_the_queue())
 
 
@@ -150,17 +152,17 @@ def test_a_server_gives_back_a_grammars_memory_whether_it_was_followed_or_refuse
 
     planner = server_planner(checkpoints("llama"), context=256, spare_bytes=0)
     held_bytes = index_bytes(planner.spec.decoder.vocab_size)
-    with closing(AsyncEngine("model", planner, planner.plan(), queue_slots=LIMITS.queue_slots)) as engine:
+    with closing(AsyncEngine("model", planner, planner.plan())) as engine:
         loans = engine._engine.loans
         run(follow_and_refuse())
 
 
 def test_a_long_answer_waits_in_a_file_and_is_sent_as_one_string():
     piece = 'a"\\\n好😀'
-    with closing(TextSpool()) as spool:
+    with closing(TextSpool(max_bytes_in_memory=1000)) as spool:
         spool.prefix = "Echo: "
         for _ in range(5000):
             spool.write(piece)
-        fragments = list(_encode_incrementally({"text": spool}))
+        fragments = list(encode_incrementally({"text": spool}, json.JSONEncoder(ensure_ascii=False)))
     assert json.loads("".join(fragments)) == {"text": "Echo: " + piece * 5000}
     assert max(map(len, fragments)) < 5000

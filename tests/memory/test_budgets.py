@@ -166,13 +166,13 @@ def test_decoding_reads_what_the_plan_says(tmp_path):
 
 def test_the_minimum_is_exact(llama):
     folder = llama
-    tiny.edit_json(folder / "config.json", max_position_embeddings=8192)
+    tiny.edit_json(folder / "config.json", max_position_embeddings=10**6)
     with pytest.raises(tightfit.BudgetError, match=r"smallest that works is --memory \d+MB.*--context 128") as refusal:
-        tightfit.load(folder, memory="10MB", context=8192)
+        tightfit.load(folder, memory="10MB")
     minimum = refusal.value.minimum_bytes
-    tightfit.load(folder, memory=minimum, context=8192).close()
+    tightfit.load(folder, memory=minimum).close()
     with pytest.raises(tightfit.BudgetError):
-        tightfit.load(folder, memory=minimum - 1, context=8192)
+        tightfit.load(folder, memory=minimum - 1)
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])

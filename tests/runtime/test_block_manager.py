@@ -79,9 +79,9 @@ def test_a_lookup_among_many_conversations_compares_one():
         assert [each.shareable_tokens(wanted) for each in manager.prefix_cache.candidates(wanted)] == [shared]
 
 
-def test_the_oldest_cached_prompts_go_when_all_have_too_many_tokens(monkeypatch):
-    monkeypatch.setattr("tightfit.runtime.block_manager.MAX_CACHED_TOKENS", 250)
+def test_the_oldest_cached_prompts_go_when_all_have_too_many_tokens():
     manager = manager_of(can_truncate=True)
+    manager.max_cached_tokens = 350
     for token in range(6):
         request = Request([token] * 100, computed_tokens=100, sequence=manager.allocate(100))
         manager.cache_prefix(CachedPrefix.from_request(request))

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from serving import PLAIN_COMPLETIONS, serving
 
 import tightfit
-from tightfit.server.limits import max_request_bytes
+from tightfit.engine.request_memory import max_request_bytes
 from tightfit.server.request_body import zstd
 
 pytestmark = [pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]

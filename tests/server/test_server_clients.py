@@ -166,7 +166,7 @@ def test_a_decision_reuses_whole_pages_and_only_in_its_scope(checkpoints):
     planner = ServerLimits(parallel=2, queue=2, ui=False).applied_to(tiny.planner(checkpoints("qwen3_5_text")))
     with (
         patch.object(DecisionTask, "after_step", collect),
-        closing(AsyncEngine("model", planner, planner.plan(1024), queue_slots=4)) as service,
+        closing(AsyncEngine("model", planner, planner.plan(1024))) as service,
     ):
         assert asyncio.run(three_calls()) == [0, 256, 0]
 

@@ -11,8 +11,7 @@ import pytest
 import tiny
 from serving import PLAIN_COMPLETIONS, serving, smallest_budget, until
 
-from tightfit.engine.request_memory import estimate_parsing_bytes, max_parsing_bytes
-from tightfit.server.limits import max_request_bytes
+from tightfit.engine.request_memory import estimate_parsing_bytes, max_parsing_bytes, max_request_bytes
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
 
@@ -72,7 +71,7 @@ def test_conversations_of_mixed_lengths_keep_the_budget_and_leak_nothing(checkpo
 @pytest.mark.parametrize("ui", [[], ["--ui"]], ids=["api", "ui"])
 def test_the_worst_requests_keep_the_smallest_budget(checkpoints, ui):
     flags = "--kv-limit", 256, "--context", 4096, "--threads", 1, *ui
-    budget, many = smallest_budget(checkpoints("llama"), *flags), [{}] * 30_000
+    budget, many = smallest_budget(checkpoints("llama"), *flags), [{}] * 29_000
     assert 0.85 < estimate_parsing_bytes(json.dumps(many).encode(), context=4096) / max_parsing_bytes(4096) < 1
     ask = {"messages": [{"role": "user", "content": "a"}], "stream": True, "ignore_eos": True}
     schema = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "minLength": 999, "examples": many}}}

@@ -407,5 +407,5 @@ def test_llama_cpps_own_test_vocabularies(name):
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     tokenizer = backend(path)
     assert len(texts) > 40
-    assert [tokenizer.encode(text, add_special_tokens=False, parse_special=False) for text in texts] == expected
+    assert [[*tokenizer.encode(text, add_special_tokens=False, parse_special=False)] for text in texts] == expected
     assert list(map(tokenizer.decode, expected)) == texts

@@ -61,7 +61,7 @@ def test_windows_give_the_ids_of_the_whole_text(style):
     texts += ["a\n" + " " * 9000 + ending for ending in ("b", "\nb", "<|end|>", "")]
     texts += ["好" * length + "<|end|><|user|> a" for length in range(4088, 4097)]
     for text in texts:
-        assert encode_in_windows(text, encode_window) == tokenizer.encode(text).ids
+        assert encode_in_windows(text, encode_window).tolist() == tokenizer.encode(text).ids
 
 
 def test_a_run_that_no_two_windows_agree_on_is_refused():

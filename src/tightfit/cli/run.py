@@ -40,4 +40,4 @@ def run(
             chat.converse()
             return
         with StatusNote(planner.spec.checkpoint) as status, closing(chat.load_engine(text)) as engine:
-            chat.answer(engine, text, status)
+            chat.answer(engine, text, status, is_last=True)

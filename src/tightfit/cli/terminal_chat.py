@@ -1,6 +1,5 @@
 """The terminal's side of `tightfit run`: it keeps the conversation, and prints each answer as it comes."""
 
-import dataclasses
 import json
 import re
 import sys
@@ -11,14 +10,13 @@ from tightfit.cli.status_note import StatusNote
 from tightfit.config import SamplingParams
 from tightfit.engine.chat_window import FittedChat, describe_drop, describe_full_context, fit_chat
 from tightfit.engine.engine import Engine
+from tightfit.engine.incremental_json import encode_incrementally
 from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.prompt_encoder import ContextLengthError
 from tightfit.engine.stream import Completion, Stats, Stream
-from tightfit.engine.task_loan import BYTES_PER_LOGPROB
 from tightfit.errors import TightfitError
 from tightfit.kv.options import EXACT_KV
-from tightfit.memory.workload import Reserve
 from tightfit.sizes import format_size
 from tightfit.text.chat_template import Message
 
@@ -41,11 +39,6 @@ class TerminalChat:
 
         if needs_grammar(params):
             planner = planner.with_grammars(1)
-        if params.top_logprobs is not None:
-            token_bytes = (params.top_logprobs + 1) * BYTES_PER_LOGPROB
-            answer_tokens = min(params.max_tokens or 0, planner.max_context)
-            reserve = Reserve(answer_tokens * token_bytes) if answer_tokens else Reserve(per_context_token=token_bytes)
-            planner = planner.with_task_reserve(reserve)
         self._planner = planner
         self._params = params
         self._as_json = as_json
@@ -67,8 +60,8 @@ class TerminalChat:
             self._inputs.process(self._chat(prompt) if self._uses_template else prompt, self._params)
         return Engine(self._planner, plan)
 
-    def answer(self, engine: Engine, prompt: str, status: StatusNote) -> None:
-        """Prints the answer to one more message, and adds both to the conversation."""
+    def answer(self, engine: Engine, prompt: str, status: StatusNote, *, is_last: bool = False) -> None:
+        """Prints the answer to one more message. Unless it `is_last`, both are added to the conversation."""
         messages, dropped_turns = self._fit_chat(engine, prompt)
         status.task = engine.generate(Chat(messages) if self._uses_template else prompt, self._params)
         with closing(Stream(engine, status.task)) as stream:
@@ -85,16 +78,17 @@ class TerminalChat:
                         _note("\n")
                         is_reasoning = False
                     _write(sys.stdout, token.text)
-            completion = stream.completion()
+            completion = stream.summary()
         status.close()
         if self._as_json:
-            print(json.dumps(dataclasses.asdict(completion)), flush=True)
+            sys.stdout.writelines(encode_incrementally(stream.json_fields(), json.JSONEncoder()))
+            print(flush=True)
         else:
             self._print_ending(completion)
         if completion.filled_context:
             _note(describe_full_context(engine.plan.context, model_limit=self._planner.spec.decoder.max_context))
-        if self._uses_template:
-            self._messages = [*messages, completion.message]
+        if self._uses_template and not is_last:
+            self._messages = [*messages, stream.message()]
 
     def converse(self) -> None:
         """Answers each line that is typed, until the input ends."""
@@ -129,6 +123,8 @@ class TerminalChat:
 
     def _fit_chat(self, engine: Engine, prompt: str) -> FittedChat:
         chat = self._chat(prompt)
+        if self._messages == self._opening:  # there is no turn to drop
+            return FittedChat(list(chat.messages))
         with engine.encoding(chat, self._params.tools):
             return fit_chat(
                 chat.messages,

@@ -3,11 +3,10 @@
 import asyncio
 import logging
 import threading
-from array import array
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,18 +18,10 @@ from tightfit.engine.loan_pools import AsyncLoans, LoanPool, PoolLoan
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.output_processor import RequestOutput
 from tightfit.engine.prompt_encoder import Prompt
-from tightfit.engine.request_memory import (
-    ANSWER_TOKEN_BYTES,
-    CACHED_TOKEN_BYTES,
-    PROMPT_TOKEN_BYTES,
-    QUEUE_BYTES_PER_TOKEN,
-    QUEUE_SLOT_BYTES,
-)
+from tightfit.engine.request_memory import ANSWER_TOKEN_BYTES, CACHED_TOKEN_BYTES, PROMPT_TOKEN_BYTES, QUEUE_SLOT_BYTES
 from tightfit.engine.task import Task
 from tightfit.errors import TightfitError
 from tightfit.memory.plan import MemoryPlan
-from tightfit.platform import process
-from tightfit.runtime.block_manager import MAX_CACHED_TOKENS
 from tightfit.runtime.request import CacheOwner
 from tightfit.sizes import format_size
 
@@ -39,6 +30,7 @@ T = TypeVar("T")
 _STEP_TOKENS = 256  # enough arithmetic to hide the reading of a dense model's weights
 _MAX_BACKLOG = 64  # outputs that may wait for a client, before its task is paused
 _COMPILATION_LINGER_SECONDS = 0.5
+_POLL_SECONDS = 0.05
 
 _log = logging.getLogger("tightfit")
 
@@ -54,12 +46,15 @@ class ShuttingDownError(TightfitError):
 class AsyncEngine:
     """A bounded queue in front of an `Engine`. Apart from `__init__` and `close`, it is used on one event loop."""
 
-    def __init__(self, name: str, planner: MemoryPlanner, plan: MemoryPlan, *, queue_slots: int) -> None:
-        """At most `queue_slots` answers are running or waiting at once."""
+    def __init__(self, name: str, planner: MemoryPlanner, plan: MemoryPlan) -> None:
+        """`planner` must have `request_pools`."""
+        assert planner.request_pools
         self.name = name
         self.planner = planner
         self.plan = plan
-        self.queue_slots = queue_slots
+        self.pools = planner.request_pools
+        self.queue_slots = self.pools.queue_slots
+        """The most answers that are running or waiting at once."""
         self.is_closing = False
         self.stats = SchedulerStats()
         self.tasks: dict[Task, asyncio.Event] = {}
@@ -79,7 +74,7 @@ class AsyncEngine:
         self._engine = Engine(planner, plan, step_tokens=_step_tokens(planner, plan))
         self.loans = AsyncLoans(self._engine.loans)
         self._cached_prompts_loan = self._engine.loans.borrow(0)
-        self._queue_pool = LoanPool(self.loans, planner.queue_bytes + plan.context * QUEUE_BYTES_PER_TOKEN)
+        self._queue_pool = LoanPool(self.loans, self.pools.queue_bytes(plan.context))
         if planner.prompts.tokenizer:
             planner.prompts.tokenizer.enable_gil_release()
         self._encoder = ThreadPoolExecutor(1, "encoder")
@@ -131,32 +126,33 @@ class AsyncEngine:
         )
         sampler = await self.encode(lambda: self._engine.inputs.sampler(params))
         inputs = await self._process_prompts(prompts, params)
-        token_bytes = n * sum(self._token_bytes(processed, params) for processed in inputs)
+
+        # If the queue cannot hold the tokens of all the answers, they take turns.
+        shared_bytes = sum(len(processed.ids) for processed in inputs) * PROMPT_TOKEN_BYTES + response_bytes
+        answer_bytes = max(self._token_bytes(processed, params) for processed in inputs)
+        self._check_queued_bytes(answers * QUEUE_SLOT_BYTES + shared_bytes + answer_bytes)
+        free_bytes = self._queue_pool.capacity - answers * QUEUE_SLOT_BYTES - shared_bytes
+        task.max_active = min(answers, free_bytes // answer_bytes)
 
         def add_prompts() -> None:
             for processed in inputs:
                 task.add_prompt(processed, params, sampler, n=n)
 
-        async with self.admitting(task, answers=answers, size=token_bytes + response_bytes):
+        async with self._holding(task, answers * QUEUE_SLOT_BYTES + shared_bytes + task.max_active * answer_bytes):
             await self.encode(add_prompts)
             self.submit(task)
         return task
 
-    @asynccontextmanager
-    async def admitting(self, task: Task, *, answers: int, size: int) -> AsyncIterator[None]:
+    def admitting(self, task: Task, *, size: int) -> AbstractAsyncContextManager[None]:
         """Waits for memory for a task's slots and `size` more bytes, which it keeps if the block submits it."""
-        size += answers * QUEUE_SLOT_BYTES
-        if size > self._queue_pool.capacity:
-            raise TightfitError(
-                f"This request would hold {format_size(size)} in the queue, and the server has "
-                f"{format_size(self._queue_pool.capacity)} for that. Ask for fewer answers, or set a lower max_tokens."
-            )
-        self._task_loans[task] = await self._queue_pool.borrow(size)
-        try:
-            yield
-        finally:
-            if task not in self.tasks:
-                self._task_loans.pop(task).release()
+        size += task.queue_slots * QUEUE_SLOT_BYTES
+        self._check_queued_bytes(size)
+        return self._holding(task, size)
+
+    async def wait_for_grammars(self) -> None:
+        """Returns once no answer follows a grammar. Their memory is then idle, until the next one is submitted."""
+        while any(task.needs_grammar and not task.is_done for task in self.tasks):
+            await asyncio.sleep(_POLL_SECONDS)
 
     def count_tokens(self, prompt: str | Chat, params: SamplingParams) -> int:
         """Returns a prompt's length, or refuses one that is too long. It is for work that `encode` runs."""
@@ -213,15 +209,27 @@ class AsyncEngine:
         self._encoder.shutdown(cancel_futures=True)
         self.loans.close()
 
+    def _check_queued_bytes(self, size: int) -> None:
+        limit = self.pools.max_queued_bytes(self.plan.context)
+        if size > limit:
+            raise TightfitError(
+                f"This request would hold {format_size(size)} in the queue, and the limit is {format_size(limit)}. "
+                "Send fewer prompts at once, or ask for fewer answers."
+            )
+
+    @asynccontextmanager
+    async def _holding(self, task: Task, size: int) -> AsyncIterator[None]:
+        self._task_loans[task] = await self._queue_pool.borrow(size)
+        try:
+            yield
+        finally:
+            if task not in self.tasks:
+                self._task_loans.pop(task).release()
+
     async def _process_prompts(self, prompts: Sequence[Prompt | Chat], params: SamplingParams) -> list[ProcessedInput]:
-        """Tokenizes the prompts and compiles their grammars. The ids come as arrays, a tenth of a list's size."""
-
-        def process(prompt: Prompt | Chat) -> ProcessedInput:
-            processed = self._engine.inputs.process(prompt, params)
-            return processed._replace(ids=array("i", processed.ids))
-
+        """Tokenizes the prompts and compiles their grammars."""
         async with self._compiling() if needs_grammar(params) else nullcontext():
-            return [await self.encode(partial(process, prompt)) for prompt in prompts]
+            return [await self.encode(partial(self._engine.inputs.process, prompt, params)) for prompt in prompts]
 
     @asynccontextmanager
     async def _compiling(self) -> AsyncIterator[None]:
@@ -309,11 +317,11 @@ class AsyncEngine:
         return worked
 
     def _borrow_for_cached_prompts(self) -> None:
-        """Covers the ids that the prefix cache may hold after the next step. One more prompt's are set aside."""
+        """Covers the ids that the prefix cache may hold after the next step."""
         scheduler = self._engine.scheduler
         tokens = scheduler.block_manager.prefix_cache.tokens
         tokens += sum(request.prompt_tokens for request in (*scheduler.running, *scheduler.waiting))
-        max_tokens = min(MAX_CACHED_TOKENS, self.plan.sequences * self.plan.context)
+        max_tokens = self.pools.cached_tokens(self.plan.context)
         self._cached_prompts_loan.resize(min(tokens, max_tokens) * CACHED_TOKEN_BYTES)
 
     def _fail_all_tasks(self, error: Exception) -> None:
@@ -333,7 +341,6 @@ class AsyncEngine:
             return
         try:
             self._engine.unload()
-            process.return_freed_memory()
             future.set_result(work())
         except Exception as error:
             future.set_exception(error)

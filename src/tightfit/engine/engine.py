@@ -20,12 +20,14 @@ from tightfit.engine.prompt_cache_options import model_key
 from tightfit.engine.prompt_encoder import Prompt
 from tightfit.engine.prompt_progress import PrefillTracker
 from tightfit.engine.task import Task, cut_off_error
-from tightfit.engine.task_loan import TaskLoan
+from tightfit.engine.text_memory import max_encoding_bytes, measure_texts
 from tightfit.errors import BudgetError, TightfitError
 from tightfit.memory.loans import MemoryLoans
 from tightfit.memory.plan import MemoryPlan
+from tightfit.platform import process
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.prompt_cache.cache import PromptCache
+from tightfit.runtime.request import Request
 from tightfit.runtime.scheduler import Scheduler
 from tightfit.sizes import MB
 
@@ -61,7 +63,7 @@ class Engine:
         self.planner = planner
         self.plan = plan
         self.loans = MemoryLoans(plan.loanable_bytes)
-        self._task_loan = TaskLoan(self.loans, plan.task_loan_bytes)
+        self._task_loan = self.loans.borrow(0)
         self.inputs = InputProcessor(
             planner.prompts,
             context=plan.context,
@@ -80,6 +82,7 @@ class Engine:
         """Held during a step, and while the tokenizer is used from a caller's thread."""
         self.tasks: list[Task] = []
         self._step_tokens = step_tokens
+        self._suspended_requests: list[Request] = []  # while the model is unloaded
         self._prefill_tracker = PrefillTracker(planner.spec.weight_map.needs, planner.kv.limit)
         self._earlier_counts = Counter[str]()  # of the runners that were unloaded
         self._model_key = model_key(planner.spec, planner.kv, plan.kv) if planner.prompt_cache else b""
@@ -95,11 +98,13 @@ class Engine:
     def generate(self, prompt: Prompt | Chat, params: SamplingParams) -> GenerationTask:
         """Submits one request of this process's own user, and returns its task."""
         self.planner.spec.require_generation()
-        with self.encoding(prompt, params.tools, params.template_variables):
+        inputs = (prompt, params.tools, params.template_variables)
+        with self.encoding(*inputs):
             sampler = self.inputs.sampler(params)
             if needs_grammar(params) and not self.planner.max_grammars:
                 self.inputs.check_without_grammar(prompt, params)  # before the weights may be loaded again
                 self._reserve_grammar_memory()
+        with self.encoding(*inputs):
             task = GenerationTask(
                 context=self.plan.context,
                 grammar_slots=self.grammar_slots,
@@ -112,11 +117,18 @@ class Engine:
 
     @contextmanager
     def encoding(self, *inputs: object) -> Iterator[None]:
-        """Gives the caller the tokenizer, and the memory to render and tokenize the texts in `inputs`."""
+        """Gives the caller the tokenizer, and the memory to render and tokenize the texts in `inputs`.
+
+        Near the smallest budget, a long text may need more than the arena can lend. The model is then unloaded until
+        the next step.
+        """
         with self.lock:
             self.require_open()
-            self._task_loan.cover_tasks(sum(task.loan_bytes for task in self.tasks))
-            self._task_loan.cover_encoding(inputs)
+            context = self.plan.context
+            size = measure_texts(inputs, self.planner.prompts.tokenizer, context=context)
+            encoding_bytes = min(size.encoding_bytes(context), max_encoding_bytes(context))  # a larger one is refused
+            if not self._borrow_for_tasks(more_bytes=encoding_bytes) and self.planner.unloads_to_encode:
+                self.unload()
             yield
 
     def submit(self, task: Task) -> None:
@@ -139,11 +151,12 @@ class Engine:
                 self._start_requests()
                 meters = [task.prompt_meter for task in self.tasks if task.prompt_meter]
                 try:
-                    self._task_loan.cover_tasks(sum(task.loan_bytes for task in self.tasks))
+                    self._borrow_for_tasks()
                     with self._prefill_tracker.measuring(meters):
                         worked = self.scheduler.step()
                 except Exception as error:
                     self._fail_running_tasks(error)
+                worked = self._run_own_batches() or worked
             return self._finish_tasks() or worked
 
     def run(self, task: Task) -> None:
@@ -167,16 +180,23 @@ class Engine:
             draft = self.planner.draft
             speculator = loading.enter_context(draft.load(self.plan, self.loans)) if draft else None
             self.scheduler = Scheduler(self.runner, self._step_tokens, speculator, self._open_prompt_cache())
+            self.scheduler.block_manager.max_cached_tokens = self.planner.max_cached_tokens(self.plan.context)
             self._loaded.enter_context(loading.pop_all())
+        while self._suspended_requests:
+            self.scheduler.add(self._suspended_requests.pop(0))
         self.is_loaded = True
 
     def unload(self) -> None:
-        """Gives back the memory of the weights and the KV cache. The next step loads them again."""
+        """Gives back the memory of the weights and the KV cache. The next step loads them again.
+
+        Requests that are under way are then computed again, which changes none of their tokens.
+        """
         if self.is_loaded:
             self._earlier_counts = self.counters()
             self.is_loaded = False
-            self.scheduler.drain()
+            self._suspended_requests = self.scheduler.drain()
             self._loaded.close()
+            process.return_freed_memory()
 
     def counters(self) -> Counter[str]:
         """Returns the `preemptions` and the `read_bytes` since the engine was made."""
@@ -216,6 +236,14 @@ class Engine:
             return None
         return PromptCache(self.runner, options.open_store(self.planner.spec), model_key=self._model_key)
 
+    def _borrow_for_tasks(self, more_bytes: int = 0) -> bool:
+        """Makes the tasks' loan what they need now and `more_bytes`. Returns whether the plan has so much for it."""
+        needed_bytes = sum(task.loan_bytes for task in self.tasks) + more_bytes
+        size = min(needed_bytes, self.plan.task_loan_bytes)
+        if size != self._task_loan.size:
+            self._task_loan.resize(size)
+        return size == needed_bytes
+
     def _start_requests(self) -> None:
         for task in self.tasks:
             with _failing_alone(task):
@@ -223,6 +251,14 @@ class Engine:
                     task.cancel()
                 else:
                     task.before_step(self.scheduler)
+
+    def _run_own_batches(self) -> bool:
+        worked = False
+        for task in self.tasks:
+            with _failing_alone(task):
+                if not task.is_aborted and not task.error:
+                    worked = task.run_batch(self.runner) or worked
+        return worked
 
     def _finish_tasks(self) -> bool:
         """Collects each task's results, and drops the tasks that have ended. Returns whether there were any."""
@@ -255,8 +291,8 @@ class Engine:
     def _reserve_grammar_memory(self) -> None:
         """Plans again, with memory for a grammar. A program pays for that only from its first use of one.
 
-        If the weights must give up some of theirs, they are loaded again. Requests that are under way are computed
-        again too, which changes none of their tokens.
+        If the weights must give up some of theirs, the model is unloaded, and the next step loads it as the new plan
+        says.
         """
         planner = self.planner.with_grammars(1)
         try:
@@ -270,23 +306,12 @@ class Engine:
             raise BudgetError(message, size) from error
         more_bytes = planner.arena_planner.minimum(plan.context) - self.planner.arena_planner.minimum(plan.context)
         if (self.plan.host or self.plan).peak_bytes + more_bytes > planner.budget.bytes:
-            self._reload(plan)
-        self.planner = planner
-        self.loans.loanable_bytes = plan.loanable_bytes - plan.draft_loan_bytes + self.plan.draft_loan_bytes
-        self.grammar_slots.count = planner.max_grammars
-
-    def _reload(self, plan: MemoryPlan) -> None:
-        unfinished = self.scheduler.drain()
-        try:
             self.unload()
             self.plan = plan
-            self.load()
-        except BaseException:
-            for request in unfinished:
-                request.cancel()
-            raise
-        for request in unfinished:
-            self.scheduler.add(request)
+        self.planner = planner
+        other_loans_bytes = plan.loanable_bytes - plan.draft_loan_bytes - plan.task_loan_bytes
+        self.loans.loanable_bytes = other_loans_bytes + self.plan.draft_loan_bytes + self.plan.task_loan_bytes
+        self.grammar_slots.count = planner.max_grammars
 
 
 @contextmanager

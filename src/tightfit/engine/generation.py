@@ -11,7 +11,7 @@ from tightfit.engine.input_processor import ProcessedInput
 from tightfit.engine.output_processor import OutputProcessor, RequestOutput
 from tightfit.engine.prompt_progress import PromptMeter, PromptProgress
 from tightfit.engine.task import HeadRows, Task, raise_if_failed
-from tightfit.engine.task_loan import BYTES_PER_LOGPROB, BYTES_PER_TOKEN
+from tightfit.engine.task_loan import HELD_TOKEN_BYTES, OUTPUT_BYTES
 from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.block_manager import shareable_snapshot_lengths
 from tightfit.runtime.request import SOLE_OWNER, CacheOwner, Request
@@ -42,6 +42,8 @@ class GenerationTask(Task):
         """The task is paused while more than `max_backlog` outputs wait to be taken."""
         super().__init__()
         self.answers: list[OutputProcessor] = []
+        self.max_active: int | None = None
+        """The most answers that may be in the scheduler at once. The others hold no tokens of their own."""
         self._context = context
         self._grammar_slots = grammar_slots
         self._owner = owner
@@ -51,7 +53,8 @@ class GenerationTask(Task):
         self.prompt_meter = PromptMeter(self._first_requests)
         self._limited_by_context: list[OutputProcessor] = []
         self._outputs: deque[RequestOutput] = deque()
-        self._unfinished: list[OutputProcessor] | None = None  # None until they are in the scheduler
+        self._unstarted: deque[OutputProcessor] = deque()
+        self._active: list[OutputProcessor] = []
         self._delivered_answers = 0
 
     def add_prompt(self, processed: ProcessedInput, params: SamplingParams, sampler: Sampler, *, n: int = 1) -> None:
@@ -72,6 +75,8 @@ class GenerationTask(Task):
                 answer.request.use_prefix_cache = True
                 answer.request.snapshot_lengths = self._snapshot_lengths(processed)
             self.answers.append(answer)
+            self._unstarted.append(answer)
+            self.needs_grammar |= answer.needs_grammar
         if max_tokens is None or max_tokens > tokens_left:
             self._limited_by_context += self.answers[-n:]
         self._first_requests.append(self.answers[-n].request)
@@ -137,39 +142,35 @@ class GenerationTask(Task):
 
     @property
     def requests(self) -> Iterable[Request]:
-        return [answer.request for answer in self._unfinished or ()]
+        return [answer.request for answer in self._active]
 
     @property
     def loan_bytes(self) -> int:
-        """For a caller that keeps the prompt's text and every output. A server borrows for its own requests."""
-        total = 0
-        for answer in self.answers:
-            generated_tokens = round_up(answer.generated_tokens + PAGE_TOKENS, PAGE_TOKENS)
-            total += (answer.request.prompt_tokens + generated_tokens) * BYTES_PER_TOKEN
-            total += generated_tokens * answer.logprobs_per_token * BYTES_PER_LOGPROB
-        return total
+        """For an engine that has one user. A server borrows for its own requests."""
+        tokens = sum(answer.request.prompt_tokens + answer.generated_tokens for answer in self.answers)
+        held_bytes = round_up(tokens + PAGE_TOKENS, PAGE_TOKENS) * HELD_TOKEN_BYTES
+        return held_bytes + round_up(len(self._outputs) + 1, PAGE_TOKENS) * OUTPUT_BYTES
 
     def before_step(self, scheduler: Scheduler) -> None:
-        if self._unfinished is None:
-            self._unfinished = list(self.answers)
-            for request in self.requests:
-                scheduler.add(request)
+        while self._unstarted and len(self._active) != self.max_active:
+            answer = self._unstarted.popleft()
+            answer.start()
+            self._active.append(answer)
+            scheduler.add(answer.request)
         is_backlogged = self._max_backlog is not None and len(self._outputs) > self._max_backlog
-        for answer in self._unfinished:
+        for answer in self._active:
             request = answer.request
             request.paused = is_backlogged
             if answer.needs_grammar and not is_backlogged:
                 request.paused = not self._grammar_slots.acquire(request, prefix_tokens=answer.grammar_prefix_tokens)
 
     def after_step(self, head_rows: HeadRows) -> bool:
-        if self._unfinished is None:
-            return False
-        for answer in [answer for answer in self._unfinished if answer.request.finish_reason]:
+        for answer in [answer for answer in self._active if answer.request.finish_reason]:
             raise_if_failed(answer.request)
             answer.finish()
             answer.release()
-            self._unfinished.remove(answer)
-        return not self._unfinished
+            self._active.remove(answer)
+        return not self._active and not self._unstarted
 
     def cancel(self) -> None:
         super().cancel()

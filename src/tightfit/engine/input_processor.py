@@ -45,7 +45,7 @@ class Chat(NamedTuple):
 class ProcessedInput(NamedTuple):
     """All that the engine needs to answer one prompt."""
 
-    ids: Sequence[int]
+    ids: "array[int]"
     stop_ids: Set[int]
     new_parser: Callable[[], OutputParser]
     new_matcher: Callable[[], GrammarMatcher] | None = None
@@ -119,14 +119,14 @@ class InputProcessor:
     def check_without_grammar(self, prompt: Prompt | Chat, params: SamplingParams) -> None:
         """Refuses a prompt that is malformed or too long. It compiles no grammar, and so needs no memory for one."""
         if isinstance(prompt, Chat):
-            self._prompts.encode(self.render(prompt, params), self._context, rendered=True, answer=True)
+            self._prompts.encode_to_array(self.render(prompt, params), self._context, rendered=True, answer=True)
         else:
             self.process(prompt, replace(params, response_format=None))
 
     def count_tokens(self, prompt: str | Chat, params: SamplingParams) -> int:
         """Returns a prompt's length. One that leaves no place in the context for an answer is refused."""
         text = self.render(prompt, params) if isinstance(prompt, Chat) else prompt
-        return len(self._prompts.encode(text, self._context, rendered=isinstance(prompt, Chat), answer=True))
+        return len(self._prompts.encode_to_array(text, self._context, rendered=isinstance(prompt, Chat), answer=True))
 
     def render(self, chat: Chat, params: SamplingParams) -> str:
         """Returns the text that the model will be given for a chat. A system prompt past a KV limit is refused."""
@@ -139,7 +139,7 @@ class InputProcessor:
         if params.tools or params.template_variables:
             raise TightfitError("Tools, reasoning_effort and template variables need messages, not a plain prompt.")
         prompts = self._prompts
-        ids = prompts.encode(prompt, self._context, rendered=params.add_special_tokens is False, answer=True)
+        ids = prompts.encode_to_array(prompt, self._context, rendered=params.add_special_tokens is False, answer=True)
         new_detokenizer = partial(Detokenizer, prompts.tokenizer, stops, before=ids[-CONTEXT_TOKENS:])
         new_matcher = None
         if params.schema is not None:
@@ -164,10 +164,10 @@ class InputProcessor:
             raise TightfitError("This model's chat template does not take documents. Put them in a message.")
 
         continued = _continued_message(messages, params)
+        system_tokens = prompts.count_system_tokens(messages, context, self._kv_limit, tools, variables)
         text = self._render(messages, tools, params)
         _refuse_dropped_roles(messages, template=renderer.template.source, rendered=text)
-        ids = prompts.encode(text, context, rendered=True, answer=True)
-        system_tokens = prompts.count_system_tokens(messages, context, self._kv_limit, tools, variables)
+        ids = prompts.encode_to_array(text, context, rendered=True, answer=True)
         snapshots = (
             prompts.snapshot_lengths(messages, text, ids, context, tools, variables) if self._wants_snapshots else ()
         )

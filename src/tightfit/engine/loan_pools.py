@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Self
 
 from tightfit.engine.request_memory import STANDING_BYTES
@@ -71,12 +73,26 @@ class LoanPool:
     """
 
     def __init__(self, loans: AsyncLoans, capacity: int) -> None:
-        self.capacity = capacity
+        self.capacity = 0
         self._loans = loans
-        loans.capacity += capacity
-        self._free_bytes = capacity
+        self._free_bytes = 0
+        self._add_capacity(capacity)
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()
+
+    @property
+    def has_waiters(self) -> bool:
+        """Whether a borrower waits for another to give its loan back."""
+        return self._turn.locked()
+
+    @contextmanager
+    def enlarged(self, size: int) -> Iterator[None]:
+        """Gives the pool `size` more bytes for the length of the block, from a reserve that is idle meanwhile."""
+        self._add_capacity(size)
+        try:
+            yield
+        finally:
+            self._add_capacity(-size)
 
     async def borrow(self, size: int) -> "PoolLoan":
         """Waits until the pool has `size` bytes free, and the arena has given them up."""
@@ -101,6 +117,11 @@ class LoanPool:
         self._free_bytes += size
         self._freed.set()
         self._loans.give_back(size)
+
+    def _add_capacity(self, size: int) -> None:
+        self.capacity += size
+        self._loans.capacity += size
+        self._free_bytes += size
 
 
 class PoolLoan:

@@ -13,8 +13,9 @@ from tightfit.engine.draft import DraftSpec
 from tightfit.engine.grammar_slots import GRAMMAR_SLOT_BYTES
 from tightfit.engine.prompt_cache_options import PromptCacheOptions, prompt_cache_bytes
 from tightfit.engine.prompt_encoder import PromptEncoder
-from tightfit.engine.request_memory import QUEUE_BYTES_PER_TOKEN
-from tightfit.engine.task_loan import TEXT_RESERVE
+from tightfit.engine.request_memory import RequestPools
+from tightfit.engine.task_loan import FULL_TASK_RESERVE, MIN_TASK_RESERVE, min_task_bytes, useful_task_bytes
+from tightfit.engine.text_memory import ID_BYTES, max_encoding_bytes
 from tightfit.kv.options import KVOptions
 from tightfit.memory.budget import Budget
 from tightfit.memory.gpu_planner import GpuPlanner, planner_for
@@ -24,6 +25,7 @@ from tightfit.memory.planner import ArenaPlanner
 from tightfit.memory.workload import MAX_LIMITED_CONTEXT, SINGLE_USER, Reserve, Workload
 from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.batch import Runner
+from tightfit.runtime.block_manager import MAX_CACHED_TOKENS
 from tightfit.runtime.model_loader import ModelSpec
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner, OfflinePlanner
@@ -43,6 +45,7 @@ _ADDED_TOKENS = 8  # that a tokenizer may add to a prompt, such as the one that 
 _DECISION_HEAD_CONTEXT = 16384  # a head holds all of a prompt's states, which cannot spill
 _MIN_LIMITED_CONTEXT = 4096
 _LIMITED_TEXT_DIVISOR = 4  # with `--kv-limit`, a quarter of the memory above the minimum may hold a longer text
+_TASK_DIVISOR = 2  # half of the memory above the minimum may be borrowed to encode long texts beside the weights
 
 
 class MemoryPlanner:
@@ -70,8 +73,8 @@ class MemoryPlanner:
         self.max_context = asked_context or _default_max_context(spec, kv)
         self.max_grammars = 0
         """How many requests may follow a grammar at once."""
-        self.queue_bytes = 0
-        """What a server's queue may borrow, beside its part for each token of the context."""
+        self.request_pools: RequestPools | None = None
+        """What a server's requests may borrow."""
         self.prompt_cache: PromptCacheOptions | None = None
 
         self.overhead = self._measure_overhead()
@@ -134,11 +137,22 @@ class MemoryPlanner:
         other.max_grammars = count
         return other
 
-    def with_queue(self, size: int) -> Self:
-        """Returns a planner under which a server's queue may borrow `size` bytes, and more for a longer context."""
-        other = self.with_reserve(size, per_context_token=QUEUE_BYTES_PER_TOKEN, loanable=True)
-        other.queue_bytes = size
+    def with_request_pools(self, pools: RequestPools) -> Self:
+        """Returns a planner under which a server's requests may borrow from these pools."""
+        other = copy(self)
+        other.request_pools = pools
+        other._loanable = self._loanable.plus(Reserve(by_context=(pools.total_bytes,)))
+        other.arena_planner = other._create_arena_planner()
         return other
+
+    @property
+    def unloads_to_encode(self) -> bool:
+        """Whether a text that needs more memory than the arena can lend is encoded in the arena's place."""
+        return self._reserves_text and not self.membership and not self.spec.device.gpu
+
+    def max_cached_tokens(self, context: int) -> int:
+        """Returns how many tokens the prefix cache's prompts may have together."""
+        return self.request_pools.cached_tokens(context) if self.request_pools else MAX_CACHED_TOKENS
 
     def context(self, at_least: int = 0) -> int:
         """Returns the context that was asked for, or else the model's own limit.
@@ -158,17 +172,17 @@ class MemoryPlanner:
             return self.asked_context
         if self.kv.limit:
             shortest = min(self.max_context, max(self.spec.decoder.max_context, _MIN_LIMITED_CONTEXT, at_least))
-            minimum = self.arena_planner.minimum(shortest)
+            minimum = self._running_peak(shortest)
             allowed_bytes = minimum + (budget - minimum) // _LIMITED_TEXT_DIVISOR
             longer = range(shortest + PAGE_TOKENS, self.max_context + 1, PAGE_TOKENS)
-            return shortest + PAGE_TOKENS * bisect_right(longer, allowed_bytes, key=self.arena_planner.minimum)
+            return shortest + PAGE_TOKENS * bisect_right(longer, allowed_bytes, key=self._running_peak)
         if isinstance(self.arena_planner, GpuPlanner):
             return self.arena_planner.default_context(budget, limit=self.max_context, at_least=at_least)
         return self.max_context
 
     def minimum(self, context: int) -> int:
         """Returns the smallest budget for a context."""
-        return round_up(max(self.arena_planner.minimum(context), self.opening_peak), MB)
+        return round_up(max(self._running_peak(context), self.opening_peak), MB)
 
     def gpu_minimum(self, context: int) -> int:
         if isinstance(self.arena_planner, GpuPlanner):
@@ -190,13 +204,13 @@ class MemoryPlanner:
                 gpu.require(self.gpu_minimum(context), remedy)
             remedy = self._remedy(self.minimum, context, prompt_tokens, holds_draft=not gpu)
             raise self.budget.too_small_error(self.minimum(context), remedy)
-        return self.arena_planner.plan(self.budget.bytes, context)
+        return self._with_memory_for_long_texts(context).arena_planner.plan(self.budget.bytes, context)
 
     def plan_for_prompt(self, text: str, *, rendered: bool, max_tokens: int | None) -> MemoryPlan:
         """Returns a plan for one known prompt. A prompt that is too long is refused now."""
         prompt_tokens = self.prompts.estimate_tokens(text, self.max_context) + _ADDED_TOKENS
         plan = self.plan(self.asked_context or self._context_for(prompt_tokens, max_tokens), prompt_tokens)
-        self.prompts.encode(text, plan.context, rendered=rendered, answer=True)
+        self.prompts.encode_to_array(text, plan.context, rendered=rendered, answer=True)
         return plan
 
     def smallest_plan(self, context: int) -> MemoryPlan:
@@ -219,6 +233,26 @@ class MemoryPlanner:
             return self._cluster_model(self.membership).offline_planner(floats_per_token)
         spec = self.spec
         return LocalOfflinePlanner(spec.decoder, spec.layers, spec.weight_map, spec.device, floats_per_token)
+
+    @property
+    def _reserves_text(self) -> bool:
+        return not self._workload.serving and not self._workload.reserves_own_text
+
+    def _running_peak(self, context: int) -> int:
+        """Returns the least that the process takes with the model loaded, or with the longest text in its place."""
+        loaded_bytes = self.arena_planner.minimum(context)
+        if not self.unloads_to_encode:
+            return loaded_bytes
+        held = self._set_aside.plus(self._loanable).plus(self._for_tasks)
+        held_bytes = held.bytes(context=context, cached_tokens=context) + context * ID_BYTES
+        return max(loaded_bytes, self.overhead + held_bytes + max_encoding_bytes(context))
+
+    def _with_memory_for_long_texts(self, context: int) -> Self:
+        """Returns a planner that can lend some of the budget above the minimum, so that it seldom unloads to encode."""
+        if not self.unloads_to_encode:
+            return self
+        share_bytes = (self.budget.bytes - self.arena_planner.minimum(context)) // _TASK_DIVISOR
+        return self.with_task_reserve(Reserve(min(share_bytes, useful_task_bytes(context) - min_task_bytes(context))))
 
     def _context_for(self, prompt_tokens: int, max_tokens: int | None) -> int:
         """Returns the default context, or one that is just long enough for a limited answer if that is better.
@@ -281,11 +315,13 @@ class MemoryPlanner:
         return self.spec.checkpoint.tensors.own_bytes + library_bytes
 
     def _create_arena_planner(self) -> "ArenaPlanner | GpuPlanner | ClusterPlanner":
-        reserves_own_text = self._workload.serving or self._workload.reserves_own_text
+        for_tasks = self._for_tasks
+        if self._reserves_text:
+            for_tasks = for_tasks.plus(MIN_TASK_RESERVE if self.unloads_to_encode else FULL_TASK_RESERVE)
         workload = self._workload._replace(
             set_aside=self._set_aside,
             loanable=self._loanable,
-            for_tasks=self._for_tasks if reserves_own_text else self._for_tasks.plus(TEXT_RESERVE),
+            for_tasks=for_tasks,
             draft_bytes=self.draft.arena_bytes if self.draft else None,
         )
         if self.membership:

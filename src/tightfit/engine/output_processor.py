@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -49,10 +50,10 @@ class OutputProcessor:
             sampler=sampler,
             system_tokens=processed.system_tokens,
         )
+        self.request.tokens = self._prompt_ids = processed.ids  # which all answers share, until `start`
         self.parser = processed.new_parser()
         self.grammar_prefix_tokens = processed.grammar_prefix_tokens
         self.generated_tokens = 0
-        self.logprobs_per_token = 0 if top_logprobs is None else top_logprobs + 1
         self._index = index
         self._sampler = sampler
         self._top_logprobs = top_logprobs
@@ -64,8 +65,15 @@ class OutputProcessor:
     def needs_grammar(self) -> bool:
         return self._new_matcher is not None
 
+    def start(self) -> None:
+        """Gives the request its own copy of the prompt, to which the scheduler appends."""
+        self.request.tokens = self._prompt_ids[:]
+
     def finish(self) -> None:
-        """Appends the last output, once the request has ended."""
+        """Appends the last output, and frees the request's tokens. The scheduler must have retired it."""
+        self.request.tokens = self._prompt_ids
+        with suppress(AttributeError):
+            del self.request.page_hashes
         reason = self.request.finish_reason
         delta = self.parser.finish(cut_off=reason == "length")
         if self.parser.stopped:

@@ -1,6 +1,7 @@
 """Turns a user's text, token ids or messages into checked token ids that fit the context."""
 
 import os
+from array import array
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -10,10 +11,12 @@ from typing import Any
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.config import Config
 from tightfit.engine.generation_config import GenerationConfig, find_generation_settings
+from tightfit.engine.text_memory import max_encoding_bytes, measure_texts
 from tightfit.errors import TightfitError, check_integer
 from tightfit.kv.eviction import KVLimit
 from tightfit.memory.workload import TEXT_BYTES_PER_TOKEN
 from tightfit.runtime.sampler import Sampler
+from tightfit.sizes import format_size
 from tightfit.text.chat_renderer import ChatRenderer, leading_system_messages, parse_messages
 from tightfit.text.chat_template import ChatTemplate, Message, normalize_messages
 from tightfit.text.gguf.settings import find_stop_ids
@@ -147,7 +150,9 @@ class PromptEncoder:
         renderer = self.chat_renderer(tools)
         messages = self.with_model_messages(normalize_messages(messages))
         template_inputs = [messages, [tool.declaration for tool in tools], variables]
-        _check_text_bytes(count_characters(template_inputs, limit=_max_text_bytes(context)), context)
+        size = measure_texts(template_inputs, self.tokenizer, context=context)
+        _check_text_bytes(size.characters, context)
+        _check_encoding_bytes(size.encoding_bytes(context), context)
         return renderer.render(parse_messages(messages), tools, variables, continue_final)
 
     def count_system_tokens(
@@ -164,8 +169,8 @@ class PromptEncoder:
         """
         if limit is None:
             return 0
-        preamble = self._render_preamble(messages, context, tools, variables)
-        tokens = len(self._tokenize(preamble, rendered=True))
+        preamble = os.path.commonprefix([self.render(each, context, tools, variables) for each in _openings(messages)])
+        tokens = len(self.require_tokenizer().encode_to_array(preamble, rendered=True))
         limit.sink_pages(tokens)  # which raises if they do not fit
         return tokens
 
@@ -187,14 +192,14 @@ class PromptEncoder:
         if messages[-1]["role"] == "tool":
             continuations.append(_NEXT_TOOL_CALL)
 
-        def count_shared(later_text: str) -> int:
-            return len(os.path.commonprefix([text, later_text]))
+        def count_shared(later_messages: Sequence[Message]) -> int:
+            return len(os.path.commonprefix([text, self.render(later_messages, context, tools, variables)]))
 
         shared_lengths = []
         with suppress(TightfitError):  # a template may refuse these made-up conversations, which only loses a snapshot
-            shared_lengths.append(count_shared(self._render_preamble(messages, context, tools, variables)))
+            shared_lengths.append(min(map(count_shared, _openings(messages))))
             for continuation in continuations:
-                shared_lengths.append(count_shared(self.render([*messages, *continuation], context, tools, variables)))
+                shared_lengths.append(count_shared([*messages, *continuation]))
 
         lengths = set()
         for shared_characters in shared_lengths:
@@ -204,17 +209,6 @@ class PromptEncoder:
             if shared_characters == len(text):  # the last tokens are shared too, unless they merge with the answer
                 lengths.add(len(ids))
         return tuple(sorted(lengths))
-
-    def _render_preamble(
-        self, messages: Sequence[Message], context: int, tools: Sequence[Tool], variables: TemplateVariables
-    ) -> str:
-        """Returns all that the template writes before the first user's words: the system prompt and the tools."""
-        system_messages = leading_system_messages(normalize_messages(messages))
-        texts = [
-            self.render([*system_messages, {"role": "user", "content": content}], context, tools, variables)
-            for content in ("A", "B")
-        ]
-        return os.path.commonprefix(texts)
 
     # From text to token ids
 
@@ -231,13 +225,19 @@ class PromptEncoder:
         return max(tokens, context_for_bytes)
 
     def encode(self, prompt: Prompt, context: int, *, rendered: bool = False, answer: bool = False) -> list[int]:
+        """Returns the ids of `encode_to_array` as a list."""
+        return self.encode_to_array(prompt, context, rendered=rendered, answer=answer).tolist()
+
+    def encode_to_array(
+        self, prompt: Prompt, context: int, *, rendered: bool = False, answer: bool = False
+    ) -> "array[int]":
         """Returns a prompt's token ids, checked against the vocabulary and the context.
 
         `rendered` says that the text is the chat template's output. With `answer`, one more token must fit after it.
         """
         if isinstance(prompt, str):
             self.estimate_tokens(prompt, context)  # which refuses a text that is too long to encode
-            prompt = self._tokenize(prompt, rendered=rendered)
+            prompt = self.require_tokenizer().encode_to_array(prompt, rendered=rendered)
         if isinstance(prompt, bytes) or not isinstance(prompt, Collection):
             raise TightfitError(f"A prompt must be text or a list of token ids, not {type(prompt).__name__}.")
         if not len(prompt):
@@ -245,33 +245,17 @@ class PromptEncoder:
         max_tokens = context - 1 if answer else context
         if len(prompt) > max_tokens:
             raise _too_many_tokens(f"{len(prompt):,}", context)
-        return [check_integer("A token id", token_id, 0, self.vocab_size - 1) for token_id in prompt]
+        return array("i", (check_integer("A token id", token_id, 0, self.vocab_size - 1) for token_id in prompt))
 
-    def _tokenize(self, text: str, *, rendered: bool) -> list[int]:
-        tokenizer = self.require_tokenizer()
-        return tokenizer.encode_rendered(text) if rendered else tokenizer.encode(text)
+
+def _openings(messages: Sequence[Message]) -> list[list[Message]]:
+    """Returns two chats that share only the preamble, which is all that comes before the first user's words."""
+    system_messages = leading_system_messages(normalize_messages(messages))
+    return [[*system_messages, {"role": "user", "content": content}] for content in ("A", "B")]
 
 
 def _max_text_bytes(context: int) -> int:
     return _FREE_TEXT_BYTES + context * TEXT_BYTES_PER_TOKEN
-
-
-def count_characters(value: object, *, limit: int) -> int:
-    """Counts the characters of all texts in nested lists and mappings, and one for each other value.
-
-    Counting stops once it has passed `limit`.
-    """
-    count = 0
-    pending = [value]
-    while pending and count <= limit:
-        value = pending.pop()
-        count += max(1, len(value)) if isinstance(value, str) else 1
-        if isinstance(value, Mapping):
-            pending += value.values()
-            pending += value.keys() - {"role", "content"}
-        elif isinstance(value, list | tuple):
-            pending += value
-    return count
 
 
 def _check_text_bytes(text_bytes: int, context: int) -> None:
@@ -280,6 +264,15 @@ def _check_text_bytes(text_bytes: int, context: int) -> None:
         raise ContextLengthError(
             f"The prompt has at least {text_bytes:,} bytes, and a context of {context:,} tokens takes {limit:,}. "
             + _TOO_LONG_REMEDY
+        )
+
+
+def _check_encoding_bytes(size: int, context: int) -> None:
+    limit = max_encoding_bytes(context)
+    if size > limit:
+        raise ContextLengthError(
+            f"The prompt has so much text, or so many messages, that rendering it would take {format_size(size)}, and "
+            f"a context of {context:,} tokens allows {format_size(limit)}. {_TOO_LONG_REMEDY}"
         )
 
 

@@ -4,16 +4,15 @@ Each figure is resident bytes, a little above what was measured with CPython 3.1
 """
 
 import re
+from typing import NamedTuple
 
+from tightfit.engine.text_memory import ID_BYTES, RENDERED_COPIES
 from tightfit.sizes import KIB, MB
+from tightfit.text.structured_output import MATCHER_TOKEN_BYTES
 from tightfit.text.windowed_encoding import WINDOW_BYTES
 
 STANDING_BYTES = 3 * MB
 """So much is set aside and never lent, so that short requests neither wait for a batch nor displace weights."""
-
-# The most that parsing one body and tokenizing its prompts may take.
-BASE_PARSING_BYTES = 13 * MB
-PARSING_BYTES_PER_TOKEN = 320
 
 QUEUE_SLOT_BYTES = 96 * KIB
 """For an answer's outputs, and the text and logprobs that have not yet gone to a file."""
@@ -23,22 +22,77 @@ ANSWER_TOKEN_BYTES = 8
 """For a token that an answer may still generate: its id, and text that is held back."""
 CACHED_TOKEN_BYTES = 8
 """For a token of a prompt in the prefix cache: its id, and its share of the index."""
-QUEUE_BYTES_PER_TOKEN = 72
-"""The least that the queue has for each token of the context. The largest decision needs 60."""
+
+_BASE_BODY_BYTES = 256 * KIB
+_BODY_BYTES_PER_TOKEN = 24  # escaped in JSON, a letter of most alphabets takes 6 bytes
+_MIN_UPLOAD_BYTES = 16 * _BASE_BODY_BYTES
+_BASE_PARSING_BYTES = 13 * MB
+_OWN_PARSING_TOKENS = 8192  # with a context of up to this size, no body ever waits for the grammars
+_BASE_QUEUED_ID_BYTES = MB
+_QUEUED_ID_BYTES_PER_TOKEN = 36  # one answer, and the prompts of the largest body, if that is prose
+_DECISION_BYTES_PER_TOKEN = 64  # the largest needs 60
+_MIN_CACHED_TOKENS = 1 << 17
 
 _FIXED_BYTES = 256 * KIB
 _BYTES_PER_BODY_BYTE = 5  # copies of the JSON, and the ids of a list of prompts
-_TEXT_COPIES = 8  # while a chat is escaped, rendered and compared with its continuations
+_TEXT_COPIES = RENDERED_COPIES + 1  # and one while the JSON is validated
 _TOKENIZER_BYTES_PER_BYTE = 256
-_LISTED_ID_BYTES = 72
+_LISTED_ID_BYTES = 56  # for a prompt that comes as token ids
 # What each of these adds, through the objects that it makes. They count inside strings too, and as escapes there,
 # because a tool call's arguments are parsed as JSON in turn.
 _BYTES_BY_MARK = {b"{": 200, b"[": 200, b":": 200, b",": 40, b'"role"': 1000, rb"\u007": 200, rb"\u005": 200}
 _FOUR_BYTE_CHARACTER = re.compile(rb"[\xf0-\xf4]|\\u[dD][89abAB]")
 
 
+class RequestPools(NamedTuple):
+    """The sizes of the pools that a server's requests borrow from.
+
+    The extras come from the budget above the smallest. They let fewer requests wait, and never decide which are taken.
+    """
+
+    queue_slots: int
+    has_console: bool = False
+    """The console holds a call for as long as it runs, so it has a pool of `max_parsing_bytes` to itself."""
+    extra_parsing_bytes: int = 0
+    extra_queue_bytes: int = 0
+    extra_cached_tokens: int = 0
+
+    def upload_bytes(self, context: int) -> int:
+        """Returns the most that the bodies which are being received, or wait to be parsed, may have together."""
+        return max(_MIN_UPLOAD_BYTES, max_request_bytes(context))
+
+    def parsing_bytes(self, context: int) -> int:
+        """Returns what parsing has of its own. Up to `max_parsing_bytes`, it takes the rest from the grammars."""
+        return min(max_parsing_bytes(context), max_parsing_bytes(_OWN_PARSING_TOKENS) + self.extra_parsing_bytes)
+
+    def max_queued_bytes(self, context: int) -> int:
+        """Returns the most that one request may need in the queue."""
+        id_bytes = _BASE_QUEUED_ID_BYTES + context * _QUEUED_ID_BYTES_PER_TOKEN
+        decision_bytes = QUEUE_SLOT_BYTES + context * _DECISION_BYTES_PER_TOKEN
+        return max(self.queue_slots * QUEUE_SLOT_BYTES + id_bytes, decision_bytes)
+
+    def queue_bytes(self, context: int) -> int:
+        return self.max_queued_bytes(context) + self.extra_queue_bytes
+
+    def cached_tokens(self, context: int) -> int:
+        """Returns how many tokens the prefix cache's prompts may have together."""
+        return max(context, _MIN_CACHED_TOKENS) + self.extra_cached_tokens
+
+    def total_bytes(self, context: int) -> int:
+        request_bytes = self.upload_bytes(context) + self.parsing_bytes(context) + self.queue_bytes(context)
+        if self.has_console:
+            request_bytes += max_parsing_bytes(context)
+        return request_bytes + self.cached_tokens(context) * CACHED_TOKEN_BYTES
+
+
+def max_request_bytes(context: int) -> int:
+    """Returns the most bytes that a request's body may have, on a server with a context of this many tokens."""
+    return _BASE_BODY_BYTES + context * _BODY_BYTES_PER_TOKEN
+
+
 def max_parsing_bytes(context: int) -> int:
-    return BASE_PARSING_BYTES + context * PARSING_BYTES_PER_TOKEN
+    """Returns the most that parsing one body and tokenizing its prompts may take, at any budget."""
+    return _BASE_PARSING_BYTES + context * MATCHER_TOKEN_BYTES
 
 
 def estimate_parsing_bytes(body: bytes | bytearray, *, context: int, more_text_copies: int = 0) -> int:
@@ -51,5 +105,5 @@ def estimate_parsing_bytes(body: bytes | bytearray, *, context: int, more_text_c
     size += characters * character_bytes * (_TEXT_COPIES + more_text_copies)
     size += sum(body.count(mark) * mark_bytes for mark, mark_bytes in _BYTES_BY_MARK.items())
     size += min(WINDOW_BYTES, len(body) * _TOKENIZER_BYTES_PER_BYTE)
-    size += min(context, len(body)) * _LISTED_ID_BYTES
+    size += min(context, len(body)) * ID_BYTES + min(context, body.count(b",")) * _LISTED_ID_BYTES
     return size

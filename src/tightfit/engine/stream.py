@@ -1,16 +1,20 @@
 """An answer for a synchronous caller: a `Stream` of `Token`s, and the `Completion` that they add up to."""
 
+from array import array
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from tightfit.engine.answer_buffer import AnswerBuffer, LogprobPairs
 from tightfit.engine.engine import Engine
 from tightfit.engine.generation import GenerationTask
 from tightfit.engine.output_processor import RequestOutput
 from tightfit.engine.task import cut_off_error
 from tightfit.platform import process
-from tightfit.runtime.sampler import TokenLogprobs
+from tightfit.sizes import KIB
+
+_MAX_BUFFERED_BYTES = 256 * KIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,66 +106,100 @@ class Stream(Iterator[Token]):
         self._engine = engine
         self._task = task
         self._outputs: deque[RequestOutput] = deque()
-        self._tokens: list[Token] = []
+        self._token_ids = array("i")
+        self._answer = AnswerBuffer(max_bytes_in_memory=_MAX_BUFFERED_BYTES)
         self._finish_reason: str | None = None
 
     def __next__(self) -> Token:
         try:
-            while not self._finish_reason and self._needs_output():
-                is_idle = not self._task.has_output and not self._engine.step()
-                if is_idle and not self._task.has_output:
-                    raise cut_off_error()
-                self._outputs += self._task.take_outputs()
+            return self._next_token()
         except BaseException:
             self.close()
             raise
+
+    def close(self) -> None:
+        self._finish_reason = self._finish_reason or "cancelled"
+        self._task.is_aborted = True
+
+    def __del__(self) -> None:
+        self.close()
+        self._answer.close()
+
+    def completion(self) -> Completion:
+        """Returns the whole answer, which is the caller's. What has not been generated yet is generated now."""
+        return replace(
+            self.summary(),
+            text=self._answer.content.read(),
+            token_ids=self._token_ids.tolist(),
+            reasoning=self._answer.reasoning.read(),
+            logprobs=list(self._read_logprobs()) or None,
+        )
+
+    def summary(self) -> Completion:
+        """Like `completion`, but without the parts that grow with the answer: its texts, ids and logprobs."""
+        for _ in self:
+            pass
+        if self._task.error:
+            raise self._task.error
+        with self._engine.lock:  # another thread's step may be counting
+            stats = self._stats()
+        return Completion(
+            text="",
+            token_ids=[],
+            finish_reason=str(self._finish_reason),
+            stats=stats,
+            tool_calls=[openai_tool_call(*call) for call in self._answer.tool_calls],
+            filled_context=self._finish_reason == "length" and self._task.filled_context,
+        )
+
+    def message(self) -> dict[str, Any]:
+        """Returns the `message` of `completion`, and builds none of its ids and logprobs."""
+        summary = self.summary()
+        return replace(summary, text=self._answer.content.read(), reasoning=self._answer.reasoning.read()).message
+
+    def json_fields(self) -> dict[str, Any]:
+        """Returns the fields of `completion` for `encode_incrementally`, which reads the long ones in pieces."""
+        return asdict(self.summary()) | {
+            "text": self._answer.content,
+            "token_ids": iter(self._token_ids),
+            "reasoning": self._answer.reasoning,
+            "logprobs": map(asdict, self._read_logprobs()) if self._answer.has_logprobs else None,
+        }
+
+    def _next_token(self) -> Token:
+        while not self._finish_reason and self._needs_output():
+            is_idle = not self._task.has_output and not self._engine.step()
+            if is_idle and not self._task.has_output:
+                raise cut_off_error()
+            self._outputs += self._task.take_outputs()
         if self._finish_reason:  # perhaps because another thread has closed it
             raise StopIteration
 
-        output = self._outputs.popleft()
+        output = self._take_output()
         if output.token_id is None:
-            self._finish_reason = output.finish_reason
             raise StopIteration
         token = self._token(output.token_id, output)
         if self._outputs and self._outputs[0].finish_reason:
-            end = self._outputs.popleft()
-            self._finish_reason = end.finish_reason
-            rest = self._token(token.id, end)
+            rest = self._token(token.id, self._take_output())
             token = replace(
                 token,
                 text=token.text + rest.text,
                 reasoning=token.reasoning + rest.reasoning,
                 tool_calls=token.tool_calls + rest.tool_calls,
             )
-        self._tokens.append(token)
         return token
 
-    def close(self) -> None:
-        self._finish_reason = self._finish_reason or "cancelled"
-        self._task.is_aborted = True
+    def _take_output(self) -> RequestOutput:
+        output = self._outputs.popleft()
+        self._answer.add(output)
+        if output.token_id is None:
+            self._finish_reason = output.finish_reason
+        else:
+            self._token_ids.append(output.token_id)
+        return output
 
-    __del__ = close
-
-    def completion(self) -> Completion:
-        """Returns the whole answer. What has not been generated yet is generated now."""
-        for _ in self:
-            pass
-        if self._task.error:
-            raise self._task.error
-        tokens = self._tokens
-        logprobs = [token.logprob for token in tokens if token.logprob]
-        with self._engine.lock:  # another thread's step may be counting
-            stats = self._stats()
-        return Completion(
-            text="".join(token.text for token in tokens),
-            token_ids=[token.id for token in tokens],
-            finish_reason=str(self._finish_reason),
-            stats=stats,
-            reasoning="".join(token.reasoning for token in tokens),
-            tool_calls=[call for token in tokens for call in token.tool_calls],
-            logprobs=logprobs or None,
-            filled_context=self._finish_reason == "length" and self._task.filled_context,
-        )
+    def _read_logprobs(self) -> Iterator[Logprob]:
+        return map(self._logprob, self._answer.read_logprobs())
 
     def _needs_output(self) -> bool:
         """Text that is held back must come out with the last token, so such a token waits for what follows it."""
@@ -173,13 +211,13 @@ class Stream(Iterator[Token]):
             text=output.delta.content,
             reasoning=output.delta.reasoning,
             tool_calls=tuple(openai_tool_call(*call) for call in output.delta.calls),
-            logprob=self._logprob(output.logprobs) if output.logprobs else None,
+            logprob=self._logprob(output.logprobs.pairs()) if output.logprobs else None,
         )
 
-    def _logprob(self, logprobs: TokenLogprobs) -> Logprob:
+    def _logprob(self, pairs: LogprobPairs) -> Logprob:
         tokenizer = self._engine.planner.prompts.tokenizer
         entries = []
-        for token_id, logprob in logprobs.pairs():
+        for token_id, logprob in pairs:
             text = tokenizer.token_bytes(token_id).decode(errors="backslashreplace") if tokenizer else ""
             entries.append(Logprob(token_id, text, logprob))
         return replace(entries[0], top_logprobs=tuple(entries[1:]))
@@ -193,7 +231,7 @@ class Stream(Iterator[Token]):
         return Stats(
             prompt_tokens=request.prompt_tokens,
             cached_tokens=request.cached_tokens,
-            generated_tokens=len(self._tokens),
+            generated_tokens=len(self._token_ids),
             prefill_tokens_per_s=computed_prompt / metrics.prefill_seconds if metrics.prefill_seconds else 0.0,
             decode_tokens_per_s=metrics.decoded_tokens / metrics.decode_seconds if metrics.decode_seconds else 0.0,
             peak_memory_bytes=process.peak_resident_bytes(),

@@ -1,36 +1,34 @@
-"""What an engine borrows for texts that it encodes, and for the tasks that it runs."""
+"""What an engine that has one user borrows for its tasks, and for the texts that it encodes."""
 
-from tightfit.engine.prompt_encoder import count_characters
-from tightfit.memory.loans import MemoryLoans
+from tightfit.engine.text_memory import max_encoding_bytes
 from tightfit.memory.workload import Reserve
-from tightfit.text.windowed_encoding import WINDOW_BYTES
+from tightfit.sizes import KIB
 
-BYTES_PER_TOKEN = 400
-"""The most that a token takes outside the arena: in a prompt's texts and ids, or among an answer's tokens."""
+HELD_TOKEN_BYTES = 40
+"""What a token takes outside the arena while its sequence lives: its text in a chat's history, and its id and hash."""
+OUTPUT_BYTES = KIB
+"""For a token that has been generated, and that the caller has not taken yet."""
 
-BYTES_PER_LOGPROB = 700
-"""As an object, as a dict and as JSON."""
-
-TEXT_RESERVE = Reserve(WINDOW_BYTES, per_context_token=BYTES_PER_TOKEN)
-"""For the longest text that a context takes."""
-
-_WINDOW_BYTES_PER_CHARACTER = 1024
+_SHORT_TEXT_BYTES = 256 * KIB
+_UNTAKEN_BYTES_PER_TOKEN = 256
 
 
-class TaskLoan:
-    """One loan that follows the work, up to a plan's `task_loan_bytes`. Use it under the engine's lock."""
+def min_task_bytes(context: int) -> int:
+    """Returns what holds a whole context's tokens, and is enough to encode a short text beside the weights."""
+    return max(max_encoding_bytes(0) + _SHORT_TEXT_BYTES, context * HELD_TOKEN_BYTES)
 
-    def __init__(self, loans: MemoryLoans, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._loan = loans.borrow(0)
 
-    def cover_tasks(self, size: int) -> None:
-        """Borrows `size` bytes for the tasks, in place of what they had."""
-        if min(size, self._max_bytes) != self._loan.size:
-            self._loan.resize(min(size, self._max_bytes))
+def full_task_bytes(context: int) -> int:
+    """Returns what is enough to encode the longest text beside the weights, while other sequences live."""
+    return max(min_task_bytes(context), max_encoding_bytes(context) + context * HELD_TOKEN_BYTES)
 
-    def cover_encoding(self, inputs: object) -> None:
-        """Also borrows what it takes to render and tokenize the texts in `inputs`, until the next `cover_tasks`."""
-        characters = count_characters(inputs, limit=self._max_bytes // BYTES_PER_TOKEN)
-        window_bytes = min(WINDOW_BYTES, characters * _WINDOW_BYTES_PER_CHARACTER)
-        self.cover_tasks(self._loan.size + characters * BYTES_PER_TOKEN + window_bytes)
+
+def useful_task_bytes(context: int) -> int:
+    """Returns what also holds the outputs of streams that run ahead of their readers."""
+    return full_task_bytes(context) + context * _UNTAKEN_BYTES_PER_TOKEN
+
+
+MIN_TASK_RESERVE = Reserve(by_context=(min_task_bytes,))
+"""For an engine that can unload its model, and so encode a long text in the arena's place."""
+FULL_TASK_RESERVE = Reserve(by_context=(full_task_bytes,))
+"""For one whose weights are on a GPU or a cluster."""

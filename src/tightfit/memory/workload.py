@@ -16,12 +16,15 @@ class Reserve(NamedTuple):
     size: int = 0
     per_context_token: int = 0
     per_cached_token: int = 0
+    by_context: tuple[Callable[[int], int], ...] = ()
+    """Further parts that are not linear in the context. Each is a function from it to bytes."""
 
     def plus(self, other: "Reserve") -> "Reserve":
         return Reserve(*(own + added for own, added in zip(self, other, strict=True)))
 
     def bytes(self, *, context: int, cached_tokens: int) -> int:
-        return self.size + context * self.per_context_token + cached_tokens * self.per_cached_token
+        linear_bytes = self.size + context * self.per_context_token + cached_tokens * self.per_cached_token
+        return linear_bytes + sum(part(context) for part in self.by_context)
 
 
 class FixedAllocation(NamedTuple):

@@ -22,7 +22,7 @@ from tightfit.runtime.request import CacheOwner, Request
 Key = TypeVar("Key")
 
 MAX_CACHED_TOKENS = 1 << 20
-"""The most tokens that the prefix cache's prompts may have together, beside the newest. Each holds its own ids."""
+"""The most tokens that the prefix cache's prompts may have together, at any budget."""
 
 
 class CachedPrefix(NamedTuple):
@@ -188,6 +188,8 @@ class BlockManager:
         self._unused_sequences = itertools.count()
         self._used_pages = 0
         self._active_pages = 0
+        self.max_cached_tokens = MAX_CACHED_TOKENS
+        """The most tokens in all cached prompts, each of which holds its own ids. The newest stays in any case."""
         self.prefix_cache = PrefixCache(can_truncate=runner.capacity.can_truncate)
 
     def count_pages(self, include_cached: bool) -> int:
@@ -247,7 +249,7 @@ class BlockManager:
         for sequence in self.prefix_cache.superseded_by(prefix):
             self.free(sequence)
         self._count_references(block_table, total=0, active=-1)
-        while self.prefix_cache.tokens > MAX_CACHED_TOKENS:
+        while self.prefix_cache and self.prefix_cache.tokens + prefix.prompt_tokens > self.max_cached_tokens:
             victim = self.prefix_cache.least_recently_used()
             assert victim is not None
             self.free(victim)

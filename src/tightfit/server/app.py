@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.generation import GenerationTask
-from tightfit.engine.request_memory import PROMPT_TOKEN_BYTES
+from tightfit.engine.request_memory import PROMPT_TOKEN_BYTES, max_request_bytes
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.decider_factory import choose_decider
 from tightfit.jobs.decide.engine_task import DecisionTask
@@ -23,7 +23,7 @@ from tightfit.runtime.request import CacheOwner
 from tightfit.server import openapi
 from tightfit.server.access import AccessPolicy
 from tightfit.server.errors import ApiError
-from tightfit.server.limits import ServerLimits, max_request_bytes
+from tightfit.server.limits import ServerLimits
 from tightfit.server.metrics import Metrics
 from tightfit.server.middleware import RefusalLogMiddleware, with_access_control
 from tightfit.server.protocol import ChatCompletionRequest, CompletionRequest, DecisionRequest, GenerationRequest
@@ -130,7 +130,7 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
             )
             owner = CacheOwner.new_group(body.cache_scope(request.state.api_key))
             task = DecisionTask(case, hidden_size=spec.decoder.hidden_size, owner=owner)
-            async with engine.admitting(task, answers=1, size=task.held_tokens * PROMPT_TOKEN_BYTES):
+            async with engine.admitting(task, size=task.held_tokens * PROMPT_TOKEN_BYTES):
                 engine.submit(task)
             return DecisionResponse(engine, task, on_end=metrics.record_task)
 

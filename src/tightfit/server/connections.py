@@ -16,6 +16,7 @@ import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tightfit.platform import process
+from tightfit.server.limits import GRACE_SECONDS, MIN_BYTES_PER_SECOND
 from tightfit.sizes import KIB
 
 _BACKLOG = 65535  # the kernel lowers it to its own limit
@@ -24,9 +25,6 @@ _MAX_HEADERS = 100
 _READ_BYTES = 16 * KIB
 _CROWDED_FRACTION = 3 / 4  # of the most connections
 _POLL_SECONDS = 0.01
-# When others wait for its connection, a client is dropped if it is this far behind in sending a request at this rate.
-_GRACE_SECONDS = 2
-_MIN_BYTES_PER_SECOND = 16 * KIB
 
 _log = logging.getLogger("tightfit")
 
@@ -69,7 +67,7 @@ class HttpConnection(H11Protocol, asyncio.BufferedProtocol):
         if begins_request:
             self.idle_since = now
         else:
-            self.idle_since = min(now, self.idle_since + nbytes / _MIN_BYTES_PER_SECOND)
+            self.idle_since = min(now, self.idle_since + nbytes / MIN_BYTES_PER_SECOND)
         self.data_received(bytes(self._buffer[:nbytes]))
         self._excuse_hold_up()
 
@@ -162,7 +160,7 @@ class Listener:
     def _drop_silent_socket(self) -> bool:
         """Closes the oldest socket that has sent nothing, if its time is up. Returns whether it did."""
         oldest = next(iter(self._silent_sockets), None)
-        if oldest is None or time.monotonic() - self._silent_sockets[oldest] < _GRACE_SECONDS:
+        if oldest is None or time.monotonic() - self._silent_sockets[oldest] < GRACE_SECONDS:
             return False
         self._loop.remove_reader(oldest)
         del self._silent_sockets[oldest]
@@ -194,5 +192,5 @@ class Listener:
         """Closes the connection whose client has kept the server waiting longest, if its time is up."""
         idle = [connection for connection in self._connections if connection.waits_for_client]
         slowest = min(idle, key=lambda connection: connection.idle_since, default=None)
-        if slowest and time.monotonic() - slowest.idle_since >= _GRACE_SECONDS:
+        if slowest and time.monotonic() - slowest.idle_since >= GRACE_SECONDS:
             slowest.transport.abort()

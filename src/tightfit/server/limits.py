@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tightfit.engine import request_memory
 from tightfit.engine.grammar_slots import GRAMMAR_SLOT_BYTES
 from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.engine.request_memory import RequestPools
 from tightfit.errors import check_integer
 from tightfit.memory.workload import Workload
 from tightfit.runtime.block_manager import MAX_CACHED_TOKENS
@@ -14,19 +15,21 @@ FREE_BODY_BYTES = 16 * KIB
 """A body of this size is read without a loan, into its connection's own memory."""
 STANDING_CONNECTIONS = 24
 """The memory of this many connections is set aside. That of the others is borrowed."""
+GRACE_SECONDS = 2
+"""While others wait for its connection or its loan, a client that falls this far behind in sending is dropped."""
+MIN_BYTES_PER_SECOND = 16 * KIB
+"""The rate that it must keep up with."""
 
 _MAX_PARALLEL = 64
 _MAX_QUEUE = 4096
 _CACHED_PREFIXES = 64
 _SPARE_CONNECTIONS = 48  # beside one for each queue slot: for requests that arrive or are refused, and for other routes
-_BASE_BODY_BYTES = 256 * KIB
-_BODY_BYTES_PER_TOKEN = 24  # escaped in JSON, a letter of most alphabets takes 6 bytes
-_BASE_UPLOAD_BYTES = 16 * _BASE_BODY_BYTES
-_UPLOAD_BYTES_PER_TOKEN = 2 * _BODY_BYTES_PER_TOKEN
 
 # Shares of the budget above the minimum, which may be borrowed so that fewer requests wait.
 _GRAMMAR_SHARE = 1 / 3
 _QUEUE_SHARE = 1 / 8
+_PARSING_SHARE = 1 / 8
+_CACHED_IDS_SHARE = 1 / 32
 _MIN_GRAMMARS = 2
 _GRAMMAR_SLOTS_PER_ANSWER = 2  # the second is for long answers
 
@@ -65,18 +68,26 @@ class ServerLimits:
     def applied_to(self, planner: MemoryPlanner, imported_bytes: int = 0) -> MemoryPlanner:
         """Returns a planner for a server with these limits. `imported_bytes` is the memory that its libraries took.
 
-        With a budget above the minimum, more requests may follow a grammar at once, and more long ones may queue.
+        With a budget above the minimum, more requests may follow a grammar at once, more long ones may queue, and
+        more prompts stay cached.
         """
         smallest = self._reserve(planner, imported_bytes=imported_bytes)
         context = smallest.context()
         spare_bytes = max(0, planner.budget.bytes - smallest.minimum(context))
         extra_grammars = int(_GRAMMAR_SHARE * spare_bytes / GRAMMAR_SLOT_BYTES)
         full_queue_bytes = self.queue_slots * context * request_memory.ANSWER_TOKEN_BYTES
+        pools = self._smallest_pools
+        full_cached_tokens = min(MAX_CACHED_TOKENS, self._max_sequences * context)
+        spare_cached_tokens = int(_CACHED_IDS_SHARE * spare_bytes / request_memory.CACHED_TOKEN_BYTES)
         return self._reserve(
             planner,
             imported_bytes=imported_bytes,
             max_grammars=min(_GRAMMAR_SLOTS_PER_ANSWER * self.parallel, _MIN_GRAMMARS + extra_grammars),
-            extra_queue_bytes=min(full_queue_bytes, int(_QUEUE_SHARE * spare_bytes)),
+            pools=pools._replace(
+                extra_parsing_bytes=int(_PARSING_SHARE * spare_bytes),
+                extra_queue_bytes=min(full_queue_bytes, int(_QUEUE_SHARE * spare_bytes)),
+                extra_cached_tokens=min(spare_cached_tokens, max(0, full_cached_tokens - pools.cached_tokens(context))),
+            ),
         )
 
     def minimum_bytes(self, planner: MemoryPlanner) -> int:
@@ -84,17 +95,24 @@ class ServerLimits:
         smallest = self._reserve(planner, imported_bytes=0)
         return planner.budget.with_tolerance(smallest.minimum(smallest.min_context()))
 
+    @property
+    def _smallest_pools(self) -> RequestPools:
+        return RequestPools(self.queue_slots, has_console=self.ui)
+
+    @property
+    def _max_sequences(self) -> int:
+        return self.parallel + _CACHED_PREFIXES
+
     def _reserve(
         self,
         planner: MemoryPlanner,
         *,
         imported_bytes: int,
         max_grammars: int = _MIN_GRAMMARS,
-        extra_queue_bytes: int = 0,
+        pools: RequestPools | None = None,
     ) -> MemoryPlanner:
         """Returns a planner that sets aside what the server always holds, and can lend what its requests borrow."""
-        max_sequences = self.parallel + _CACHED_PREFIXES
-        planner = planner.with_workload(Workload(self.parallel, max_sequences, serving=True))
+        planner = planner.with_workload(Workload(self.parallel, self._max_sequences, serving=True))
 
         library_bytes = _LIBRARY_BYTES
         if self.ui:
@@ -103,19 +121,10 @@ class ServerLimits:
         fixed_bytes += connection_bytes(STANDING_CONNECTIONS) + request_memory.STANDING_BYTES
         if self.ui:
             fixed_bytes += _CONSOLE_WORKING_BYTES
-        planner = planner.with_reserve(fixed_bytes, per_context_token=request_memory.CACHED_TOKEN_BYTES)
+        planner = planner.with_reserve(fixed_bytes)
 
-        cached_tokens = min(MAX_CACHED_TOKENS, max_sequences * planner.max_context)
-        planner = planner.with_reserve(cached_tokens * request_memory.CACHED_TOKEN_BYTES, loanable=True)
         planner = planner.with_reserve(borrowed_connection_bytes(self.max_connections), loanable=True)
-
-        parsers = 2 if self.ui else 1  # the console holds a call for as long as it runs, so it has its own reserve
-        planner = planner.with_reserve(
-            _BASE_UPLOAD_BYTES + parsers * request_memory.BASE_PARSING_BYTES,
-            per_context_token=_UPLOAD_BYTES_PER_TOKEN + parsers * request_memory.PARSING_BYTES_PER_TOKEN,
-            loanable=True,
-        )
-        planner = planner.with_queue(self.queue_slots * request_memory.QUEUE_SLOT_BYTES + extra_queue_bytes)
+        planner = planner.with_request_pools(pools or self._smallest_pools)
         return planner.with_grammars(max_grammars)
 
 
@@ -126,13 +135,3 @@ def connection_bytes(max_connections: int) -> int:
 
 def borrowed_connection_bytes(max_connections: int) -> int:
     return connection_bytes(max_connections) - connection_bytes(STANDING_CONNECTIONS)
-
-
-def max_request_bytes(context: int) -> int:
-    """Returns the most bytes that a request's body may have, on a server with a context of this many tokens."""
-    return _BASE_BODY_BYTES + context * _BODY_BYTES_PER_TOKEN
-
-
-def max_upload_bytes(context: int) -> int:
-    """Returns the most bytes that the bodies which are being received, or wait to be parsed, may have together."""
-    return _BASE_UPLOAD_BYTES + context * _UPLOAD_BYTES_PER_TOKEN

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import sys
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -13,10 +14,10 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from tightfit.engine.async_engine import AsyncEngine
-from tightfit.engine.loan_pools import LoanPool, PoolLoan
-from tightfit.engine.request_memory import estimate_parsing_bytes, max_parsing_bytes
+from tightfit.engine.loan_pools import LoanPool
+from tightfit.engine.request_memory import estimate_parsing_bytes, max_parsing_bytes, max_request_bytes
 from tightfit.server.errors import ApiError
-from tightfit.server.limits import FREE_BODY_BYTES, max_request_bytes, max_upload_bytes
+from tightfit.server.limits import FREE_BODY_BYTES, GRACE_SECONDS, MIN_BYTES_PER_SECOND
 from tightfit.server.middleware import check_body_size, content_length
 from tightfit.server.protocol import BaseRequest, NamedToolChoice
 from tightfit.sizes import MB, format_size
@@ -29,6 +30,7 @@ else:
 RequestT = TypeVar("RequestT", bound=BaseRequest)
 
 _READ_TIMEOUT_SECONDS = 60
+_WATCH_SECONDS = 0.25
 _MAX_ZSTD_WINDOW_BITS = 23
 _ZSTD_BYTES = MB  # beside its window, of which it touches only as much as it has decoded
 # pydantic puts these names of a union's members in an error's location, where a client would take them for fields.
@@ -46,8 +48,8 @@ class RequestBodyReader:
         self._engine = engine
         context = engine.plan.context
         self._max_body_bytes = max_request_bytes(context)
-        self._upload_pool = LoanPool(engine.loans, max_upload_bytes(context))
-        self._parsing_pool = LoanPool(engine.loans, max_parsing_bytes(context))
+        self._upload_pool = LoanPool(engine.loans, engine.pools.upload_bytes(context))
+        self._parsing_pool = LoanPool(engine.loans, engine.pools.parsing_bytes(context))
         self._parse_lock = asyncio.Lock()
 
     @asynccontextmanager
@@ -56,7 +58,7 @@ class RequestBodyReader:
         self._engine.check_capacity()
         async with self.receive(request) as received, self._parse_lock:
             self._engine.check_capacity()
-            with await self._borrow_for_parsing(received, request.headers):
+            async with self._parsing_loan(await self._parsing_bytes(received, request.headers)):
                 body = _validate(self._decompress(received, request.headers), request_type)
                 if body.model not in (None, request_type.DEFAULT_MODEL):
                     self.check_model(body.model)
@@ -68,14 +70,7 @@ class RequestBodyReader:
         is_chunked = "transfer-encoding" in request.headers
         declared_bytes = self._max_body_bytes if is_chunked else content_length(request.headers)
         with await self._upload_pool.borrow(declared_bytes if declared_bytes > FREE_BODY_BYTES else 0) as loan:
-            received = bytearray()
-            try:
-                async with asyncio.timeout(_READ_TIMEOUT_SECONDS):
-                    async for chunk in request.stream():
-                        received += chunk
-            except TimeoutError:
-                message = f"The request's body did not arrive within {_READ_TIMEOUT_SECONDS} seconds."
-                raise ApiError(408, message) from None
+            received = await self._read_body(request, holds_loan=loan.size > 0)
             loan.shrink_to(len(received))
             yield received
 
@@ -87,19 +82,59 @@ class RequestBodyReader:
             message = f"There is no model {name!r:.80} here. This server has {served_name!r}."
             raise ApiError(404, message, code="model_not_found", param="model")
 
-    async def _borrow_for_parsing(self, received: bytearray, headers: Headers) -> PoolLoan:
-        """Returns a loan for all that a body takes until it is in the queue, or refuses one that takes too much."""
+    async def _read_body(self, request: Request, *, holds_loan: bool) -> bytearray:
+        """Reads a body. A client that stalls while others wait for its loan is given up on, as is one that is slow."""
+        received = bytearray()
+        idle_since = time.monotonic()
+        message = f"The request's body did not arrive within {_READ_TIMEOUT_SECONDS} seconds."
+
+        async def expire_if_stalled(timeout: asyncio.Timeout) -> None:
+            nonlocal message
+            while not self._upload_pool.has_waiters or time.monotonic() - idle_since < GRACE_SECONDS:
+                await asyncio.sleep(_WATCH_SECONDS)
+            message = "The request's body stalled while other requests were waiting for its memory."
+            timeout.reschedule(0)
+
+        watch = None
+        try:
+            async with asyncio.timeout(_READ_TIMEOUT_SECONDS) as timeout:
+                watch = asyncio.create_task(expire_if_stalled(timeout)) if holds_loan else None
+                async for chunk in request.stream():
+                    received += chunk
+                    idle_since = min(time.monotonic(), idle_since + len(chunk) / MIN_BYTES_PER_SECOND)
+        except TimeoutError:
+            raise ApiError(408, message) from None
+        finally:
+            if watch:
+                watch.cancel()
+        return received
+
+    async def _parsing_bytes(self, received: bytearray, headers: Headers) -> int:
+        """Returns all that a body takes until it is in the queue, or refuses one that takes too much."""
+        context = self._engine.plan.context
         decoding_bytes = _ZSTD_BYTES + 2 * self._max_body_bytes if "content-encoding" in headers else 0
-        with await self._parsing_pool.borrow(decoding_bytes):
-            size = estimate_parsing_bytes(self._decompress(received, headers), context=self._engine.plan.context)
-        if size > self._parsing_pool.capacity:
+        async with self._parsing_loan(decoding_bytes):
+            size = estimate_parsing_bytes(self._decompress(received, headers), context=context)
+        if size > max_parsing_bytes(context):
             message = (
                 f"The request's body would take {format_size(size)} to parse, and the limit is "
-                f"{format_size(self._parsing_pool.capacity)}, which grows with --context. Send less text, or fewer "
+                f"{format_size(max_parsing_bytes(context))}, which grows with --context. Send less text, or fewer "
                 "messages and other JSON values."
             )
             raise ApiError(413, message, code="request_too_large")
-        return await self._parsing_pool.borrow(max(size, decoding_bytes))
+        return max(size, decoding_bytes)
+
+    @asynccontextmanager
+    async def _parsing_loan(self, size: int) -> AsyncIterator[None]:
+        """Holds `size` bytes. What the pool lacks comes from the grammars' reserve, once no answer is using that.
+
+        No such answer can begin meanwhile, since bodies are parsed one at a time.
+        """
+        lacking_bytes = max(0, size - self._parsing_pool.capacity)
+        if lacking_bytes:
+            await self._engine.wait_for_grammars()
+        with self._parsing_pool.enlarged(lacking_bytes), await self._parsing_pool.borrow(size):
+            yield
 
     def _decompress(self, data: bytearray, headers: Headers) -> bytes | bytearray:
         """Undoes the body's Content-Encoding. SystemOne's client compresses what it sends, if its Python has zstd."""

@@ -1,56 +1,21 @@
 """Builds OpenAI's response bodies from the engine's outputs: complete responses, and the chunks of a stream."""
 
 import secrets
-import struct
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from tightfit.engine.answer_buffer import AnswerBuffer, LogprobPairs
 from tightfit.engine.generation import GenerationTask
 from tightfit.engine.output_processor import RequestOutput
 from tightfit.engine.prompt_progress import PromptProgress
+from tightfit.engine.spool import TextSpool
 from tightfit.engine.stream import openai_tool_call
-from tightfit.server.spool import ByteSpool, TextSpool
-from tightfit.text.output_parser import OutputDelta, ToolCall
+from tightfit.text.output_parser import OutputDelta
 
 Json = dict[str, Any]
-LogprobPairs = list[tuple[int, float]]
-"""The token ids and logprobs at one position: first the sampled token, and then the likeliest ones."""
-
-_PAIR = struct.Struct("if")
-
-
-class ChoiceBuffer:
-    """Collects one choice of a response that is not streamed."""
-
-    def __init__(self) -> None:
-        self.content = TextSpool()
-        self.reasoning = TextSpool()
-        self.tool_calls: list[ToolCall] = []
-        self.finish_reason: str | None = None
-        self._logprobs = ByteSpool()
-        self._bytes_per_token = 0
-
-    def add(self, output: RequestOutput) -> None:
-        self.content.write(output.delta.content)
-        self.reasoning.write(output.delta.reasoning)
-        self.tool_calls += output.delta.calls
-        self.finish_reason = output.finish_reason
-        if output.logprobs:
-            packed = b"".join(_PAIR.pack(*pair) for pair in output.logprobs.pairs())
-            self._logprobs.write(packed)
-            self._bytes_per_token = len(packed)
-
-    def read_logprobs(self) -> Iterator[LogprobPairs]:
-        """Yields each token's logprobs, from the first token on."""
-        for packed in self._logprobs.read_blocks(self._bytes_per_token):
-            yield list(_PAIR.iter_unpack(packed))
-
-    def close(self) -> None:
-        for spool in (self.content, self.reasoning, self._logprobs):
-            spool.close()
 
 
 class ResponseBuilder(ABC):
@@ -73,7 +38,7 @@ class ResponseBuilder(ABC):
         self._header = {"id": f"{self._ID_PREFIX}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._unfinished_choices = set(range(len(task.answers)))
 
-    def full_response(self, buffers: Sequence[ChoiceBuffer]) -> Json:
+    def full_response(self, buffers: Sequence[AnswerBuffer]) -> Json:
         """Returns the body of a response that is not streamed."""
         choices = (
             {"index": index, **self._full_choice(index, buffer), "finish_reason": buffer.finish_reason}
@@ -114,7 +79,7 @@ class ResponseBuilder(ABC):
         return {**self._header, "object": self._CHUNK_OBJECT, "choices": [], "usage": self._usage()}
 
     @abstractmethod
-    def _full_choice(self, index: int, buffer: ChoiceBuffer) -> Json:
+    def _full_choice(self, index: int, buffer: AnswerBuffer) -> Json:
         """Returns a choice's fields in a response that is not streamed."""
 
     @abstractmethod
@@ -156,7 +121,7 @@ class ChatResponseBuilder(ResponseBuilder):
         super().__init__(task, model, token_bytes=token_bytes, logprobs=logprobs)
         self._streamed_calls = Counter[int]()  # by choice
 
-    def _full_choice(self, index: int, buffer: ChoiceBuffer) -> Json:
+    def _full_choice(self, index: int, buffer: AnswerBuffer) -> Json:
         content: TextSpool | None = buffer.content
         if not content and buffer.tool_calls:
             content = None
@@ -215,7 +180,7 @@ class CompletionResponseBuilder(ResponseBuilder):
     def first_chunks(self) -> list[Json]:
         return super().first_chunks() if any(self._echoes) else []
 
-    def _full_choice(self, index: int, buffer: ChoiceBuffer) -> Json:
+    def _full_choice(self, index: int, buffer: AnswerBuffer) -> Json:
         buffer.content.prefix = self._echoes[index]
         return {"text": buffer.content, "logprobs": self._format_logprobs(index, buffer.read_logprobs)}
 

@@ -46,7 +46,7 @@ def serve(
         planner = limits.applied_to(planner, imported_bytes=process.resident_bytes() - planner.budget.accounted_bytes)
         gc.freeze()  # so that the collection before a loan is repaid need not visit the libraries
 
-        with closing(AsyncEngine(name, planner, planner.plan(), queue_slots=limits.queue_slots)) as engine:
+        with closing(AsyncEngine(name, planner, planner.plan())) as engine:
             url = access.url(server_socket)
             server = ApiServer(
                 build_app(engine, access, limits),

@@ -4,30 +4,33 @@ import asyncio
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from itertools import chain
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tightfit.engine.answer_buffer import AnswerBuffer
 from tightfit.engine.async_engine import AsyncEngine
+from tightfit.engine.incremental_json import encode_incrementally
 from tightfit.engine.output_processor import RequestOutput
 from tightfit.engine.task import Task
 from tightfit.jobs.decide.engine_task import DecisionTask
 from tightfit.server.errors import ApiError
-from tightfit.server.responses import ChoiceBuffer, Json, ResponseBuilder
-from tightfit.server.spool import TextSpool
+from tightfit.server.responses import Json, ResponseBuilder
+from tightfit.sizes import KIB
 
 _WRITE_TIMEOUT_SECONDS = 60  # how long a client may leave its response unread
 _KEEP_ALIVE_SECONDS = 15  # after this long without a write, an empty chunk tells clients and proxies to keep waiting
 _PROGRESS_SECONDS = 1
 _CHARACTERS_PER_WRITE = 1 << 15
+_MAX_BUFFERED_BYTES = 16 * KIB
 
 _Header = tuple[bytes, bytes]
 
-_dumps = partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
+_BODY_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_EVENT_ENCODER = json.JSONEncoder(default=list, separators=(",", ":"))
 
 
 class TaskResponse(Response, ABC):
@@ -86,10 +89,13 @@ class NonStreamingResponse(TaskResponse):
 
     async def _send_results(self, send: Send) -> None:
         with ExitStack() as stack:
-            buffers = [stack.enter_context(closing(ChoiceBuffer())) for _ in self._builder.task.answers]
+            buffers = [
+                stack.enter_context(closing(AnswerBuffer(max_bytes_in_memory=_MAX_BUFFERED_BYTES)))
+                for _ in self._builder.task.answers
+            ]
             await _send_json(send, self._wait_for_body(buffers))
 
-    async def _wait_for_body(self, buffers: Sequence[ChoiceBuffer]) -> Json:
+    async def _wait_for_body(self, buffers: Sequence[AnswerBuffer]) -> Json:
         task = self._builder.task
         while not task.is_delivered:
             for output in await self._engine.next_outputs(task):
@@ -171,7 +177,7 @@ async def _send_json(send: Send, pending_body: Awaitable[Json], extra_headers: S
         body = ApiError.internal(error).body()
     await _send_headers(send, status=status, content_type=b"application/json", extra_headers=extra_headers)
     text = ""
-    for fragment in _encode_incrementally(body):
+    for fragment in encode_incrementally(body, _BODY_ENCODER):
         text += fragment
         if len(text) > _CHARACTERS_PER_WRITE:
             await _write(send, text)
@@ -182,35 +188,7 @@ async def _send_json(send: Send, pending_body: Awaitable[Json], extra_headers: S
 
 def _format_sse(chunks: Iterable[Json]) -> str:
     """Returns chunks as server-sent events. They are ASCII, since some clients end a line at U+2028 and its like."""
-    return "".join(f"data: {_dumps(chunk, default=list, ensure_ascii=True)}\n\n" for chunk in chunks)
-
-
-def _encode_incrementally(value: object) -> Iterator[str]:
-    """Yields the JSON of `value` in fragments. An iterator becomes an array, which is encoded an item at a time."""
-    try:
-        yield _dumps(value)
-    except TypeError:  # it is an iterator or a spool, or holds one
-        if isinstance(value, dict):
-            yield "{"
-            for index, (key, item) in enumerate(value.items()):
-                separator = "," if index else ""
-                yield f"{separator}{_dumps(key)}:"
-                yield from _encode_incrementally(item)
-            yield "}"
-        elif isinstance(value, TextSpool):
-            yield '"'
-            for piece in value.read_pieces():
-                yield _dumps(piece)[1:-1]
-            yield '"'
-        elif isinstance(value, Iterator):
-            yield "["
-            for index, item in enumerate(value):
-                if index:
-                    yield ","
-                yield from _encode_incrementally(item)
-            yield "]"
-        else:
-            raise
+    return "".join(f"data: {_EVENT_ENCODER.encode(chunk)}\n\n" for chunk in chunks)
 
 
 async def _send_headers(send: Send, *, status: int, content_type: bytes, extra_headers: Sequence[_Header] = ()) -> None:

@@ -24,7 +24,7 @@ _ESTIMATE_WINDOW_CHARS = 4096
 # Both are noncharacters, which Unicode keeps for a program's own use.
 _ESCAPE = "\ufdd0"
 _LITERAL = "\ufdd1"  # follows an _ESCAPE that was in the user's own text
-_INSERTED_BY_ESCAPE = re.compile(f"{_ESCAPE}(?!{_LITERAL})|(?<={_ESCAPE}){_LITERAL}")
+_SURROGATE = re.compile("[\ud800-\udfff]")  # UTF-8 has none
 
 _BRACKETED_TOKEN = re.compile(r"<\S+>|\[\S+]")  # such as <think> or [INST]
 _PIPED_TOKEN = re.compile(r"<[|\uff5c]\S+[|\uff5c]>|\uff5c\w+\uff5c")  # such as <|user|>, or DeepSeek's full-width bars
@@ -54,7 +54,7 @@ class TokenizerBackend(Protocol):
     def enable_gil_release(self) -> None:
         """Releases the GIL from now on while a long text is encoded, so that other threads can run."""
 
-    def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> Sequence[int]:
         """Encodes `text`. Apart from the ids, that takes a bounded amount of memory.
 
         `add_special_tokens` adds the tokens that the model expects around a text, such as BOS.
@@ -147,7 +147,7 @@ class Tokenizer:
     def estimate_tokens(self, text: str, limit: int) -> int:
         """Counts the tokens in `text`, give or take a few for each window, and stops once the count is past `limit`.
 
-        The ids of a text can take forty times its size in memory, so text of unknown length is counted first.
+        The ids of a text can take many times its size in memory, so text of unknown length is counted first.
         """
         count = 0
         for start in range(0, len(text), _ESTIMATE_WINDOW_CHARS):
@@ -161,46 +161,26 @@ class Tokenizer:
 
         tokenizer_config.json's `add_bos_token`, and its `add_eos_token` if false, overrule tokenizer.json.
         """
-        ids = self._encode(text, add_special_tokens=True)
-        if not self._may_add_eos and self._backend_adds_eos():
-            ids.pop()
-        if self._add_bos is None or self._bos_id is None:
-            return ids
-        if self._add_bos:
-            return ids if ids[:1] == [self._bos_id] else [self._bos_id, *ids]
-        return ids[1:] if self._backend_adds_bos() else ids
+        return self.encode_to_array(text, rendered=False).tolist()
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Encodes a chat template's output. Its own special tokens are recognized, and the escaped ones stay text."""
+        return self.encode_to_array(text, rendered=True).tolist()
+
+    def encode_to_array(self, text: str, *, rendered: bool) -> "array[int]":
+        """Returns the ids of `encode`, or of `encode_rendered`, in a tenth of the memory of a list."""
+        return self._encode_rendered(text) if rendered else self._encode_raw(text)
 
     def encode_ordinary(self, text: str) -> list[int]:
         """Encodes `text` as ordinary text: no token is added, and no special token is recognized."""
-        return self._encode(text, parse_special=False)
+        return self._encode(text, parse_special=False).tolist()
 
     def encode_continuation(self, text: str, *, parse_special: bool = False) -> list[int]:
         """Encodes `text` as the continuation of a longer text, so without the space that SentencePiece puts first.
 
         With `parse_special`, special tokens that are spelled out in the text are recognized.
         """
-        prefix = self._encode(_ESCAPE)  # no vocabulary merges a noncharacter with what follows it
-        ids = self._encode(_ESCAPE + text, parse_special=parse_special)
-        if ids[: len(prefix)] == prefix:
-            return ids[len(prefix) :]
-        return self._encode(text, parse_special=parse_special)
-
-    def encode_rendered(self, text: str) -> list[int]:
-        """Encodes a chat template's output. Its own special tokens are recognized, and the escaped ones stay text."""
-        if _ESCAPE not in text:
-            return self._encode(text)
-        # The library cannot treat only some special tokens as text, so it gets each run of text between them alone.
-        parts = self._special_token_regex.split(text)
-        runs = parts[0::2]
-        special_tokens = ["", *parts[1::2], ""]
-        ids: list[int] = []
-        for index, run in enumerate(runs):
-            token_before = special_tokens[index]
-            token_after = special_tokens[index + 1]
-            ids += self._encode_between(token_before, _remove_escapes(run), token_after)
-            if token_after:
-                ids.append(self.special_tokens[token_after])
-        return ids
+        return self._encode_continuation(text, parse_special=parse_special).tolist()
 
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the text of `ids`. Special tokens are left out, except for the markers that divide an answer."""
@@ -221,6 +201,10 @@ class Tokenizer:
         """Escapes the special tokens in a user's text, so that `encode_rendered` keeps them as text."""
         text = text.replace(_ESCAPE, _ESCAPE + _LITERAL)
         return self._special_token_regex.sub(lambda token: _ESCAPE.join(token[0]), text)
+
+    def count_escapes(self, text: str) -> int:
+        """Returns the most characters that `escape` adds to a text."""
+        return text.count(_ESCAPE) + sum(len(token[0]) for token in self._special_token_regex.finditer(text))
 
     def unescape(self, text: str, markers: Iterable[str]) -> str:
         """Undoes `escape` for those of `markers` that are special tokens which `decode` shows."""
@@ -248,21 +232,58 @@ class Tokenizer:
             return last + 1
         return last
 
+    def _encode_raw(self, text: str) -> "array[int]":
+        ids = self._encode(text, add_special_tokens=True)
+        if not self._may_add_eos and self._backend_adds_eos():
+            ids.pop()
+        if self._add_bos is None or self._bos_id is None:
+            return ids
+        if self._add_bos and self._bos_id not in ids[:1]:
+            ids.insert(0, self._bos_id)
+        elif not self._add_bos and self._backend_adds_bos():
+            del ids[0]
+        return ids
+
+    def _encode_rendered(self, text: str) -> "array[int]":
+        if _ESCAPE not in text:
+            return self._encode(text)
+        # The library cannot treat only some special tokens as text, so it gets each run of text between them alone.
+        parts = self._special_token_regex.split(text)
+        runs = parts[0::2]
+        special_tokens = ["", *parts[1::2], ""]
+        ids = array("i")
+        for index, run in enumerate(runs):
+            token_before = special_tokens[index]
+            token_after = special_tokens[index + 1]
+            ids += self._encode_between(token_before, _remove_escapes(run), token_after)
+            if token_after:
+                ids.append(self.special_tokens[token_after])
+        return ids
+
+    def _encode_continuation(self, text: str, *, parse_special: bool) -> "array[int]":
+        prefix = self._encode(_ESCAPE)  # no vocabulary merges a noncharacter with what follows it
+        ids = self._encode(_ESCAPE + text, parse_special=parse_special)
+        if ids[: len(prefix)] == prefix:
+            return ids[len(prefix) :]
+        return self._encode(text, parse_special=parse_special)
+
     def _backend_adds_bos(self) -> bool:
-        return self._encode("", add_special_tokens=True)[:1] == [self._bos_id]
+        return self._bos_id in self._encode("", add_special_tokens=True)[:1]
 
     def _backend_adds_eos(self) -> bool:
         added = self._encode("", add_special_tokens=True)
         return bool(added) and added[-1] in self.stop_ids and added[-1] != self._bos_id
 
-    def _encode_between(self, token_before: str, text: str, token_after: str) -> list[int]:
+    def _encode_between(self, token_before: str, text: str, token_after: str) -> "array[int]":
         """Encodes ordinary text as the library would between two special tokens. "" stands for an end of the prompt."""
         effects_before = self._effects_of(token_before)
         if effects_before.rstrip:
             text = text.lstrip(WHITE_SPACE)
         if self._effects_of(token_after).lstrip:
             text = text.rstrip(WHITE_SPACE)
-        return self.encode_ordinary(text) if effects_before.starts_new_text else self.encode_continuation(text)
+        if effects_before.starts_new_text:
+            return self._encode(text, parse_special=False)
+        return self._encode_continuation(text, parse_special=False)
 
     def _effects_of(self, token: str) -> _SpecialTokenEffects:
         """Probes a special token's effects, since its flags, the normalizer and the pre-tokenizer all have a say."""
@@ -275,12 +296,12 @@ class Tokenizer:
             )
         return self._effects[token]
 
-    def _encode(self, text: str, *, add_special_tokens: bool = False, parse_special: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise TightfitError("The prompt is not valid UTF-8 text.") from error
-        return self._backend.encode(text, add_special_tokens=add_special_tokens, parse_special=parse_special)
+    def _encode(self, text: str, *, add_special_tokens: bool = False, parse_special: bool = True) -> "array[int]":
+        if not text.isascii() and _SURROGATE.search(text):
+            raise TightfitError("The prompt is not valid UTF-8 text.")
+        return array(
+            "i", self._backend.encode(text, add_special_tokens=add_special_tokens, parse_special=parse_special)
+        )
 
 
 def _named_tokens(settings: Mapping[str, object]) -> dict[str, str]:
@@ -294,7 +315,7 @@ def _named_tokens(settings: Mapping[str, object]) -> dict[str, str]:
 
 
 def _remove_escapes(text: str) -> str:
-    return _INSERTED_BY_ESCAPE.sub("", text)
+    return _ESCAPE.join(part.replace(_ESCAPE, "") for part in text.split(_ESCAPE + _LITERAL))
 
 
 def _count_non_space(data: bytes) -> int:

@@ -71,7 +71,7 @@ class TokenizerJson:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or that call starts a thread for each core
         self._releases_gil = True
 
-    def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> Sequence[int]:
         self._tokenizer.encode_special_tokens = not parse_special
         return encode_in_windows(text, partial(self._encode_window, add_special_tokens=add_special_tokens))
 

@@ -9,6 +9,7 @@ starts where the later one does, so its tokens line up with the last ones of the
 """
 
 import re
+from array import array
 from collections.abc import Callable, Iterable
 from itertools import chain
 
@@ -27,11 +28,11 @@ _LINE_BREAK = re.compile(r"[\r\n]")
 Encode = Callable[[str], list[int]]
 
 
-def encode_in_windows(text: str, encode: Encode) -> list[int]:
+def encode_in_windows(text: str, encode: Encode) -> "array[int]":
     """Returns `encode(text)`, without giving `encode` more than a few thousand characters at once."""
     if len(text) <= _WINDOW_CHARS:
-        return encode(text)
-    ids = encode(text[:_WINDOW_CHARS] + _lookahead(text, _WINDOW_CHARS))
+        return array("i", encode(text))
+    ids = array("i", encode(text[:_WINDOW_CHARS] + _lookahead(text, _WINDOW_CHARS)))
     overlap = _MIN_OVERLAP_CHARS
     for end in range(_WINDOW_CHARS, len(text), _WINDOW_CHARS):
         # In a run of digits or of one character, only some starts are in step with the tokens so far.
@@ -40,7 +41,7 @@ def encode_in_windows(text: str, encode: Encode) -> list[int]:
     return ids
 
 
-def _append_window(ids: list[int], text: str, encode: Encode, *, end: int, overlaps: Iterable[int]) -> int:
+def _append_window(ids: "array[int]", text: str, encode: Encode, *, end: int, overlaps: Iterable[int]) -> int:
     """Extends `ids`, which encode the text up to `end`, by a window. Returns the first of `overlaps` that served."""
     next_end = end + _WINDOW_CHARS
     lookahead = _lookahead(text, end)
@@ -54,7 +55,7 @@ def _append_window(ids: list[int], text: str, encode: Encode, *, end: int, overl
         end_of_shared = _count_equal(overlap_ids, window_ids)
         if first_shared < end_of_shared:
             del ids[len(ids) - len(overlap_ids) + end_of_shared :]
-            ids += window_ids[end_of_shared:]
+            ids.extend(window_ids[end_of_shared:])
             return overlap
     raise TightfitError(
         f"The prompt cannot be tokenized: it has a run of more than {_WINDOW_CHARS:,} characters, such as white space, "

@@ -1,6 +1,7 @@
 """The tokenizer backend for the vocabulary in a GGUF file."""
 
 import unicodedata
+from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from functools import partial
 
@@ -85,11 +86,11 @@ class GgufTokenizer:
     def enable_gil_release(self) -> None:
         """Does nothing, since the interpreter switches threads while Python code runs."""
 
-    def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> Sequence[int]:
         ids = encode_in_windows(text, partial(self._encode_window, parse_special=parse_special))
         if add_special_tokens:
-            ids[:0] = self._prefix_ids
-            ids += self._suffix_ids
+            ids[:0] = array("i", self._prefix_ids)
+            ids.extend(self._suffix_ids)
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:

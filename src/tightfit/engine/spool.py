@@ -1,4 +1,4 @@
-"""Buffers for a response that is not streamed. They move to a temporary file once they are long."""
+"""Buffers for an answer that is kept until it is whole. They move to a temporary file once they are long."""
 
 import codecs
 from collections.abc import Iterator
@@ -9,20 +9,20 @@ from typing import BinaryIO
 from tightfit.platform.folders import TemporaryFile
 from tightfit.sizes import KIB
 
-_MAX_BYTES_IN_MEMORY = 16 * KIB
 _READ_BYTES = 4 * KIB
 
 
 class ByteSpool:
     """Bytes that are all written before any is read."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes_in_memory: int) -> None:
         self.size = 0
+        self._max_bytes_in_memory = max_bytes_in_memory
         self._file: BinaryIO = BytesIO()
 
     def write(self, data: bytes) -> None:
         self.size += self._file.write(data)
-        if isinstance(self._file, BytesIO) and self.size > _MAX_BYTES_IN_MEMORY:
+        if isinstance(self._file, BytesIO) and self.size > self._max_bytes_in_memory:
             in_memory = self._file.getvalue()
             self._file = TemporaryFile()
             self._file.write(in_memory)
@@ -37,10 +37,10 @@ class ByteSpool:
 
 
 class TextSpool:
-    """A text that is read in pieces. In a response's JSON, it becomes one string."""
+    """A text that is read in pieces. In JSON, it becomes one string."""
 
-    def __init__(self) -> None:
-        self._bytes = ByteSpool()
+    def __init__(self, max_bytes_in_memory: int) -> None:
+        self._bytes = ByteSpool(max_bytes_in_memory)
         self.prefix = ""
         """What comes before the text that was written."""
 
@@ -49,6 +49,9 @@ class TextSpool:
 
     def write(self, text: str) -> None:
         self._bytes.write(text.encode())
+
+    def read(self) -> str:
+        return "".join(self.read_pieces())
 
     def read_pieces(self) -> Iterator[str]:
         yield self.prefix
