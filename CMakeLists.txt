@@ -32,7 +32,7 @@ target_link_libraries(operations PUBLIC Threads::Threads)
 
 # Compiles all the kernels once more, over the vector layer csrc/simd/${layer}.h. Further arguments are compiler flags.
 function(add_instruction_set isa layer)
-  add_library(${isa} OBJECT csrc/kernels/table.cpp)
+  add_library(${isa} OBJECT csrc/kernels/matrix_table.cpp csrc/kernels/table.cpp)
   target_compile_definitions(${isa} PRIVATE TF_ISA=${isa} TF_LAYER="${layer}.h")
   target_compile_options(${isa} PRIVATE ${ARGN})
   target_sources(operations PRIVATE $<TARGET_OBJECTS:${isa}>)

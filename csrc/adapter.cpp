@@ -12,15 +12,15 @@ void apply_adapter(const Kernels& kernels, const Adapter& adapter, Phase phase,
   Row inner[kAdapterTileRows];
   for (Size i = 0; i < count; ++i) {
     auto* to = reinterpret_cast<Byte*>(&prepared[i * stride]);
-    kernels.prepare(a, phase, reinterpret_cast<const float*>(rows[i].input), to);
+    kernels.matrix.prepare(a, phase, reinterpret_cast<const float*>(rows[i].input), to);
     inner[i] = {to, results[i]};
   }
-  kernels.matmul(a, phase, 0, a.rows, inner, count);
+  kernels.matrix.matmul(a, phase, 0, a.rows, inner, count);
   for (Size i = 0; i < count; ++i)
-    kernels.prepare(b, phase, results[i], reinterpret_cast<Byte*>(&prepared[i * stride]));
+    kernels.matrix.prepare(b, phase, results[i], reinterpret_cast<Byte*>(&prepared[i * stride]));
   for (Size first = 0; first < b.rows; first += kMaxRank) {
     const Size outputs = std::min(kMaxRank, b.rows - first);
-    kernels.matmul(b.part(first, outputs), phase, 0, outputs, inner, count);
+    kernels.matrix.matmul(b.part(first, outputs), phase, 0, outputs, inner, count);
     for (Size i = 0; i < count; ++i)
       kernels.add_scaled(rows[i].output + first, results[i], scale, outputs);
   }
@@ -35,8 +35,8 @@ void apply_adapter_transposed(const Kernels& kernels, const Adapter& adapter,
     through_b[i] = {rows[i].input, low[i]};
     through_a[i] = {reinterpret_cast<const Byte*>(low[i]), results[i]};
   }
-  kernels.matmul_transposed(adapter.b, through_b, count);
-  kernels.matmul_transposed(adapter.a, through_a, count);
+  kernels.matrix.matmul_transposed(adapter.b, through_b, count);
+  kernels.matrix.matmul_transposed(adapter.a, through_a, count);
   for (Size i = 0; i < count; ++i)
     kernels.add_scaled(rows[i].output, results[i], adapter.scale, adapter.a.columns);
 }

@@ -78,7 +78,7 @@ double encode_head(const Kernels& kernels, const Byte* halves, Size dim, bool ke
   const Size size = c.width * kPageTokens, stored = (keys ? dim : padded(dim)) * kPageTokens;
   std::vector<float> x(size);
   std::vector<std::int32_t> codes(size);
-  kernels.dequantize_row({Type::f16, 1, stored, halves}, 0, x.data());
+  kernels.matrix.dequantize_row({Type::f16, 1, stored, halves}, 0, x.data());
   if (!keys) {
     transpose(std::vector(x).data(), kPageTokens, padded(dim), dim, x.data());
     std::fill(x.begin() + dim * kPageTokens, x.end(), 0.0f);

@@ -32,9 +32,9 @@ void add_matmul(Machine& machine, View c, View a, View b, float scale, bool tran
       const Size rows = std::min(kBlockRows, c.rows - row);
       const Size columns = std::min(kBlockColumns, c.columns - column);
       if (upper && column + columns <= row) continue;
-      machine.kernels.accumulate({c[row] + column, c.stride, left.from(row, 0),
-                                  right.from(0, column), rows, columns, b.rows, scale,
-                                  upper ? column - row : rows});
+      machine.kernels.matrix.accumulate({c[row] + column, c.stride, left.from(row, 0),
+                                         right.from(0, column), rows, columns, b.rows, scale,
+                                         upper ? column - row : rows});
     }
   });
 }
@@ -99,8 +99,8 @@ bool round_weights(Machine& machine, const Grid& grid, std::span<const float> cl
   std::atomic<bool> finite = true;
   machine.pool.run(ceil_div(rows, kRowPanel), 1, [&](Size begin, Size end) {
     std::vector<CacheLine> scratch(rounding_bytes(columns, grid.group) / sizeof(CacheLine));
-    if (!machine.kernels.round_rows(job, begin * kRowPanel, std::min(rows, end * kRowPanel),
-                                    reinterpret_cast<Byte*>(scratch.data())))
+    if (!machine.kernels.matrix.round_rows(job, begin * kRowPanel, std::min(rows, end * kRowPanel),
+                                           reinterpret_cast<Byte*>(scratch.data())))
       finite = false;
   });
   return finite;

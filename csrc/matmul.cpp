@@ -10,10 +10,10 @@ namespace {
 constexpr Size kTokenBlock = 264;
 
 // Outputs in a unit of work. Where there are panels, this is a whole number of them on every
-// instruction set. Block types decode several tokens through panels too.
+// instruction set. A decoder takes several tokens through panels in decode too.
 constexpr Size unit_of(const Matrix& w, Phase phase) {
   if (phase == Phase::prefill) return 64;
-  return traits_of(w.type).scaling == Scaling::in_blocks ? 32 : 16;
+  return traits_of(w.type).path == Path::decoder ? 32 : 16;
 }
 
 void add_bias(const Kernels& kernels, const Slice& slice, Size begin, Size end,
@@ -22,7 +22,7 @@ void add_bias(const Kernels& kernels, const Slice& slice, Size begin, Size end,
   for (Size first = begin; first < end; first += kRun) {
     const Size count = std::min(kRun, end - first);
     float bias[kRun];
-    kernels.dequantize_row(
+    kernels.matrix.dequantize_row(
         {slice.bias_type, 1, count, slice.bias + first * bits_of(slice.bias_type) / 8}, 0, bias);
     for (const Row& row : rows) kernels.add_scaled(row.output + first, bias, 1, count);
   }
@@ -106,8 +106,8 @@ void Matmul::prepare(std::span<const Matrix* const> matrices) {
     const auto group = std::ranges::upper_bound(map_.groups, entry, {}, &RowMap::Group::end);
     const Phase phase = entry < group->first_decode ? Phase::prefill : Phase::decode;
     if (const Matrix* matrix = matrices[group - map_.groups.begin()])
-      machine_.kernels.prepare(*matrix, phase, input_[map_.entries[entry].source],
-                               scratch_ + entry * prepared_bytes(columns));
+      machine_.kernels.matrix.prepare(*matrix, phase, input_[map_.entries[entry].source],
+                                      scratch_ + entry * prepared_bytes(columns));
   });
 }
 
@@ -127,7 +127,7 @@ void Matmul::multiply(std::span<const Task> tasks) {
                  origin = task->end_unit - ceil_div(matrix.rows, unit);
       const Size first = (begin - origin) * unit,
                  stop = std::min(matrix.rows, (end - origin) * unit);
-      machine_.kernels.matmul(matrix, task->phase, first, stop, rows, task->count);
+      machine_.kernels.matrix.matmul(matrix, task->phase, first, stop, rows, task->count);
       if (task->slice->bias)
         add_bias(machine_.kernels, *task->slice, first, stop, std::span(rows, task->count));
     }
@@ -195,7 +195,7 @@ void matmul_by_head(Machine& machine, const HeadMatmul& shape, const Slice& slic
         Row tile[kTokens];
         for (Size i = 0; i < count; ++i)
           tile[i] = {reinterpret_cast<const Byte*>(x[first + i]), y[first + i]};
-        machine.kernels.matmul_transposed(part.matrix, tile, count);
+        machine.kernels.matrix.matmul_transposed(part.matrix, tile, count);
         for (const Adapter& adapter : part.adapters)
           for (Size done = 0; done < count; done += kAdapterTileRows)
             apply_adapter_transposed(

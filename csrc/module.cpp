@@ -225,7 +225,7 @@ void make_slice(Slice* self, const Memory& memory, Type type, Size rows, Size co
   Matrix w{type, rows, columns, nullptr, scale_type, group, nullptr, span, first_row % span};
   w.data = at(data, rows * w.row_bytes()), w.scales = at(scales, w.scale_bytes());
   if (biases) w.offset = Offset::bias, w.offsets = at(biases, w.scale_bytes());
-  if (grid) w.grid = grid->at(0, traits_of(type).grid_bytes).data();
+  if (grid) w.grid = grid->at(0, traits_of(type).extras.grid_bytes).data();
   w.global_scale = at(global_divisor ? global_divisor : global_scale, sizeof(float));
   w.global_divides = global_divisor.has_value();
   require_valid(w);
@@ -254,7 +254,7 @@ void dequantize(Machine& machine, const Slice& slice, Size row, const Rows& out,
   require(!slice.packed && 0 <= row && row < slice.matrix.rows && 0 <= target &&
               target < out.rows && out.columns == slice.matrix.columns,
           "the row does not fit");
-  machine.kernels.dequantize_row(slice.matrix, row, out[target]);
+  machine.kernels.matrix.dequantize_row(slice.matrix, row, out[target]);
 }
 
 void dequantize_rows(Machine& machine, const Slice& slice, Size first, View out) {
@@ -262,7 +262,7 @@ void dequantize_rows(Machine& machine, const Slice& slice, Size first, View out)
   require(!slice.packed && 0 <= first && first + out.rows <= w.rows && out.columns == w.columns,
           "the rows do not fit");
   each_row(machine, out.rows, w.columns,
-           [&](Size row) { machine.kernels.dequantize_row(w, first + row, out[row]); });
+           [&](Size row) { machine.kernels.matrix.dequantize_row(w, first + row, out[row]); });
 }
 
 void add_adapter(Slice& slice, const Memory& memory, Size rank, float scale, Type a_type, Size a,

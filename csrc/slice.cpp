@@ -49,8 +49,8 @@ void repack(Machine& machine, Packing packing, const Matrix& w, Byte* repack_buf
     constexpr Size kLines = 32;
     machine.pool.run(ceil_div(words.lines, kLines), rows_per_range(kLines * words.width),
                      [&](Size begin, Size end) {
-                       machine.kernels.repack(pass, words, begin * kLines,
-                                              std::min(end * kLines, words.lines));
+                       machine.kernels.matrix.repack(pass, words, begin * kLines,
+                                                     std::min(end * kLines, words.lines));
                      });
     words.to = writable(std::exchange(words.from, words.to));
     if (pass == RepackPass::transpose) std::swap(words.lines, words.width);
@@ -128,10 +128,9 @@ void require_valid(const Matrix& w) {
   require(w.columns % traits.block_columns == 0, "a row must be a whole number of blocks");
   require(scales_fit(w),
           "the scales do not fit the type, or a group is not a multiple of 32 columns");
-  require(!traits.grid_bytes || w.grid, "an I-quant needs its grid");
-  require(!w.global_scale || w.type == Type::nvfp4 || w.type == Type::e2m1_by_16,
-          "only NVFP4 has a global scale");
-  require(w.type < Type::u2 || w.type > Type::u6 || (w.offsets && w.columns % w.group == 0),
+  require(!traits.extras.grid_bytes || w.grid, "an I-quant needs its grid");
+  require(!w.global_scale || traits.extras.global_scale, "only NVFP4 has a global scale");
+  require(!traits.extras.needs_biases || (w.offsets && w.columns % w.group == 0),
           "MLX's codes need biases and whole groups");
 }
 

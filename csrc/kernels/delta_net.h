@@ -3,6 +3,7 @@
 // The sums do not depend on where a chunk begins, so one kernel serves both phases.
 #pragma once
 
+#include "../kernels.h"
 #include "../simd/simd.h"
 
 namespace tightfit {

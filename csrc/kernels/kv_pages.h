@@ -2,6 +2,7 @@
 // few vectors at a time.
 #pragma once
 
+#include "../kernels.h"
 #include "../simd/simd.h"
 
 namespace tightfit {

@@ -73,7 +73,7 @@ template <Type T, int Tokens>
 TF_INLINE void add_nibbles(I (&words)[4], F scales, const Row* rows, Size k, Int8RowLayout at,
                            F (&sums)[Tokens]) {
   constexpr int kRound = T == Type::e2m1 && kNarrowSums ? 4 : 8;  // steps before a sum may overflow
-  by_group(words);
+  transpose_quads(words);  // each group of the block into one lane
   I steps[8];
   TF_UNROLL
   for (int v = 0; v < 4; ++v)

@@ -10,7 +10,7 @@ namespace {
 void matmul_transposed(const Matrix& w, const Row* rows, Size count) {
   constexpr Size kDepth = 16;
   constexpr int kVectors = kFloatTileVectors;
-  alignas(64) float panel[kDepth][kMaxHeadDim + 16] = {};
+  alignas(64) float panel[kDepth][kMaxTransposedColumns + 16] = {};
   for (Size first = 0; first < w.rows; first += kDepth) {
     const Size depth = lesser(kDepth, w.rows - first);
     for (Size n = 0; n < depth; ++n) dequantize_row(w, first + n, panel[n]);

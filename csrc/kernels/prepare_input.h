@@ -15,7 +15,7 @@ constexpr Size kBlock = kGroup * kLanes;
 //
 // For 4-bit weights each 2 * kVectorBytes codes are stored as the even columns, then the odd ones,
 // to meet the low and the high nibbles of one vector of weights. For decode, a block's codes are
-// then put `by_group`, and its numbers in the order of `group_of_lane`.
+// then passed through `transpose_quads`, and its numbers put in the order of `group_of_lane`.
 struct Int8RowLayout {
   Size scales, offsets, sums;
 
@@ -25,10 +25,8 @@ struct Int8RowLayout {
         sums(offsets + scales / kGroup * 4) {}
 };
 
-// A group of 4-bit codes is four words. This moves each group of a block into one lane of the four
-// vectors, so that its dot product is summed there, and is scaled once.
-TF_INLINE void by_group(I (&m)[4]) { transpose_quads(m); }
-
+// A group of 4-bit codes is four words. `transpose_quads` moves each group of a block into one lane
+// of four vectors, so that its dot product is summed there, and is scaled once. This returns which.
 TF_INLINE I group_of_lane() { return (lane_numbers() & 3) * (kLanes / 4) + (lane_numbers() >> 2); }
 
 // Quantizes columns [first, first + kBlock) of a row, whose values are at `x`, to int8.
@@ -71,7 +69,7 @@ void quantize_block(const Matrix& w, Phase phase, const float* x, Size first, By
     I words[4];
     Byte* codes = reinterpret_cast<Byte*>(words);
     for (Size i = 0; i < kBlock / 2; ++i) codes[i] = in_order[2 * i + odd];
-    if (grouped) by_group(words);
+    if (grouped) transpose_quads(words);
     for (int v = 0; v < 4; ++v) store(out + first + (2 * v + odd) * kVectorBytes, words[v]);
   }
 }

@@ -1,6 +1,7 @@
 // The kernels for RMS norm, gated activations and scaled addition, each on one row.
 #pragma once
 
+#include "../kernels.h"
 #include "../simd/simd.h"
 
 namespace tightfit {

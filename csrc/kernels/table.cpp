@@ -3,28 +3,18 @@
 #include "attention.h"
 #include "delta_net.h"
 #include "kv_pages.h"
-#include "matmul_transposed.h"
-#include "repack.h"
-#include "rounding.h"
 #include "rowwise.h"
-#include "weight_kernels.h"
 
-#define TF_JOIN(a, b) a##b
-#define TF_TABLE(isa) TF_JOIN(kernels_, isa)
 #define TF_QUOTE(text) #text
 #define TF_NAME(isa) TF_QUOTE(isa)
 
 namespace tightfit {
 
-extern const Kernels TF_TABLE(TF_ISA) = {
+extern const MatrixKernels TF_OWN(matrix_kernels_);
+
+extern const Kernels TF_OWN(kernels_) = {
     .name = TF_NAME(TF_ISA),
-    .prepare = prepare,
-    .matmul = matmul,
-    .matmul_transposed = matmul_transposed,
-    .repack = repack,
-    .dequantize_row = dequantize_row,
-    .accumulate = accumulate,
-    .round_rows = round_rows,
+    .matrix = TF_OWN(matrix_kernels_),
     .rotate = rotate,
     .append = append,
     .attend = attend,

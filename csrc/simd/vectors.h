@@ -5,7 +5,12 @@
 #include <cstring>
 #include <utility>
 
-#include "../kernels.h"
+#include "../matrix_kernels.h"
+
+// TF_OWN(kernels_) is the name of this instruction set's table, such as kernels_avx2.
+#define TF_PASTE(a, b) a##b
+#define TF_JOIN(a, b) TF_PASTE(a, b)
+#define TF_OWN(prefix) TF_JOIN(prefix, TF_ISA)
 
 #define TF_INLINE inline __attribute__((always_inline))
 #define TF_INLINE_LAMBDA __attribute__((always_inline))

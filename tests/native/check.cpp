@@ -128,7 +128,7 @@ void check_matmul(Machine& machine, Type type) {
     multiply(machine, w.matrix, {&phases[t], 1}, {x.view[t], 1, columns, columns}, alone.view);
     expect(!std::memcmp(alone.view[0], y.view[t], 4 * rows), "a token's matmul is the same alone");
   }
-  machine.kernels.dequantize_row(w.matrix, rows - 1, expanded.view[0]);
+  machine.kernels.matrix.dequantize_row(w.matrix, rows - 1, expanded.view[0]);
   expect(std::ranges::equal(expanded.values, std::span(w.values).last(columns)),
          "a row is dequantized");
 }
@@ -142,7 +142,7 @@ struct Blocks {
 
   Blocks(Type type, Size rows, Size columns) : values(rows * columns), matrix{type, rows, columns} {
     const TypeTraits& traits = traits_of(type);
-    for (Size i = 0; i < traits.grid_bytes; ++i) grid.push_back(Byte(8 * between(0, 1)));
+    for (Size i = 0; i < traits.extras.grid_bytes; ++i) grid.push_back(Byte(8 * between(0, 1)));
     if (traits.scaling == Scaling::e4m3_table) matrix.scale_type = Type::e4m3, matrix.group = 16;
     if (traits.scaling == Scaling::float_table)
       matrix.scale_type = Type(between(0, 2)), matrix.group = kGroup;
@@ -191,7 +191,7 @@ void check_blocks(Machine& machine, Type type) {
   multiply(machine, w.matrix, phases, x.view, y.view);
   for (Size n = 0; n < rows; ++n) {
     const auto values = std::span(w.values).subspan(n * columns, columns);
-    machine.kernels.dequantize_row(w.matrix, n, expanded.view[0]);
+    machine.kernels.matrix.dequantize_row(w.matrix, n, expanded.view[0]);
     expect(std::ranges::equal(expanded.values, values), "blocks are dequantized");
     for (Size t = 0; t < tokens; ++t) {
       double sum = 0, size = 1e-30;
@@ -271,7 +271,7 @@ void check_unpacking(Machine& machine, Packing packing) {
                   orders ? (Byte*)group_of.data() : nullptr, (Byte*)spare.data()};
   unpack(machine, slice, repack_buffer);
   for (Size n = 0; n < rows; ++n) {
-    machine.kernels.dequantize_row(slice.matrix, n, back.data());
+    machine.kernels.matrix.dequantize_row(slice.matrix, n, back.data());
     expect(std::ranges::equal(back, std::span(values).subspan(n * columns, columns)),
            "a row is unpacked");
   }
