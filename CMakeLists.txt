@@ -26,6 +26,7 @@ add_library(operations STATIC
   csrc/rowwise.cpp
   csrc/sampling.cpp
   csrc/slice.cpp
+  csrc/streams.cpp
   csrc/thread_pool.cpp)
 target_include_directories(operations PUBLIC csrc)
 target_link_libraries(operations PUBLIC Threads::Threads)
@@ -56,7 +57,13 @@ if(TIGHTFIT_CHECK)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE csrc/module.cpp)
+  nanobind_add_module(_native NOMINSIZE
+    csrc/bindings/attention.cpp
+    csrc/bindings/moe.cpp
+    csrc/bindings/recurrence.cpp
+    csrc/bindings/rowwise.cpp
+    csrc/bindings/weights.cpp
+    csrc/module.cpp)
   target_link_libraries(_native PRIVATE operations)
   install(TARGETS _native LIBRARY DESTINATION tightfit/ops)
 endif()

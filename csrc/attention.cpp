@@ -11,6 +11,9 @@ void check(const Heads& heads) {
   require(heads.kv > 0 && heads.queries % heads.kv == 0 && heads.value_dim() <= kMaxHeadDim &&
               rotated <= kMaxHeadDim && heads.latent >= 0 && heads.latent + rotated <= heads.dim,
           "these heads are not supported");
+  require(heads.softcap >= 0 && (!heads.query_growth || heads.growth_period > 0) &&
+              (!heads.rotated_values || heads.latent),
+          "these settings of attention do not go together");
 }
 
 // Checks that all that the kernels will read is inside the record, a vector's overhang included.
@@ -41,41 +44,71 @@ struct Block {
   Size head, begin, end;
 };
 
+// Returns how many of a span's first rows see all earlier tokens, whatever the selection.
+Size dense_rows(const AttentionBatch& batch, const Span& span) {
+  if (!batch.selection) return span.rows;
+  if (batch.selection_ratio > 1 && !batch.selects_tail) return 0;
+  const Size first_sparse = (batch.selection->columns + 1) * batch.selection_ratio - 1;
+  return std::clamp<Size>(first_sparse - span.position, 0, span.rows);
+}
+
 // Divides the queries into blocks, each of which decodes a page once for all its queries. A single
-// token gets smaller blocks, so that there are enough for every thread.
-std::vector<Block> blocks_of(const Heads& heads, std::span<const Span> spans) {
+// token gets smaller blocks, so that there are enough for every thread. Tokens that see a selection
+// share no block.
+std::vector<Block> blocks_of(const AttentionBatch& batch, std::span<const Span> spans) {
+  const Heads& heads = spans[0].pages->heads;
+  const Size group_size = heads.queries / heads.kv;
   std::vector<Block> blocks;
   for (const Span& span : spans) {
-    const Size count = span.rows * heads.queries / heads.kv;
-    const Size parts = ceil_div(count, span.rows > 1 ? kQueryBlock : kQueryBlock / 2);
-    const Size size = round_up(ceil_div(count, parts), 6);
-    for (Size head = 0; head < heads.kv; ++head)
-      for (Size begin = 0; begin < count; begin += size)
-        blocks.push_back({&span, head, begin, std::min(begin + size, count)});
+    const auto divide = [&](Size first_token, Size tokens) {
+      const Size count = tokens * group_size, first = first_token * group_size;
+      const Size parts = ceil_div(count, span.rows > 1 ? kQueryBlock : kQueryBlock / 2);
+      const Size size = round_up(ceil_div(count, parts), 6);
+      for (Size head = 0; head < heads.kv; ++head)
+        for (Size begin = 0; begin < count; begin += size)
+          blocks.push_back({&span, head, first + begin, first + std::min(begin + size, count)});
+    };
+    const Size dense = dense_rows(batch, span);
+    if (dense) divide(0, dense);
+    for (Size token = dense; token < span.rows; ++token) divide(token, 1);
   }
   return blocks;
 }
 
+// Returns the RoPE position and the mask of one of a span's tokens.
+RowMask mask_of(const AttentionBatch& batch, const Span& span, Size token) {
+  if (!batch.mask.empty()) return batch.mask[span.first_row + token];
+  const auto position = std::int32_t(span.position + token);
+  return {position, 0, std::int32_t(span.pages->heads.first_seen(position)), position};
+}
+
 // Applies RoPE to one token's queries and keys, and writes its keys and values to their page.
-void rotate_and_append(const Kernels& kernels, const Pages& pages, Size position, float* row) {
+void rotate_and_append(const Kernels& kernels, const AttentionBatch& batch, const Span& span,
+                       Size token) {
+  const Pages& pages = *span.pages;
   const Heads& heads = pages.heads;
   const Rotary rotary = heads.rotary();
+  const Size slot = span.position + token, position = mask_of(batch, span, token).rope_position;
+  float* row = batch.qkv[span.first_row + token];
   float rotation[kMaxHeadDim];
-  for (Size i = 0; i < rotary.pairs; ++i) {
-    const float angle = position * heads.frequencies[i];
-    rotation[i] = std::cos(angle) * heads.amplitude;
-    rotation[rotary.pairs + i] = std::sin(angle) * heads.amplitude;
+  rotation_at(position, heads.frequencies, heads.amplitude, rotation);
+  const bool grows = heads.query_growth && position >= heads.growth_period;
+  const float growth =
+      grows ? 1 + heads.query_growth * std::log(float(1 + position / heads.growth_period)) : 1;
+  for (Size head = 0; batch.attends && head < heads.queries; ++head) {
+    float* query = row + head * heads.query_stride();
+    kernels.rotate(query, rotary, rotation);
+    for (Size d = 0; grows && d < heads.dim; ++d) query[d] *= growth;
   }
-  for (Size head = 0; head < heads.queries; ++head)
-    kernels.rotate(row + head * heads.query_stride(), rotary, rotation);
-  const PageEntry& page = pages.entries[position / kPageTokens];
+  if (!batch.stores) return;
+  const PageEntry& page = pages.entries[slot / kPageTokens];
   for (Size head = 0; head < heads.kv; ++head) {
-    float* key = row + heads.queries * heads.query_stride() + head * heads.dim;
+    float* key = row + heads.query_width() + head * heads.dim;
     kernels.rotate(key, rotary, rotation);
     if (page.rotation) kernels.rotate(key, rotary, page.rotation);
     Byte* record = page.records + head * pages.exact.record_bytes;
     kernels.append(key, heads.latent ? nullptr : key + heads.kv * heads.dim, heads.dim,
-                   position % kPageTokens, reinterpret_cast<std::uint16_t*>(record));
+                   slot % kPageTokens, reinterpret_cast<std::uint16_t*>(record));
   }
 }
 
@@ -96,28 +129,67 @@ Size carried_floats(const Pages& pages) {
   return kCarriedFloats + (values.basis ? values.width : 0);
 }
 
-void attend(const Kernels& kernels, const Block& block, const LoadedRange* range, View qkv,
-            const float* sinks, View out) {
+// Returns this thread's scratch for the attention kernel.
+Byte* thread_scratch(Size max_dim) {
+  thread_local std::vector<CacheLine> scratch;
+  scratch.resize(std::max<Size>(std::ssize(scratch), attention_bytes(max_dim) / sizeof(CacheLine)));
+  return scratch[0].bytes;
+}
+
+Selected selected_for(const AttentionBatch& batch, const Span& span, Size token) {
+  if (token < dense_rows(batch, span)) return {};
+  const Size complete = (span.position + token + 1) / batch.selection_ratio;
+  return {(*batch.selection)[span.first_row + token], std::min(complete, batch.selection->columns),
+          batch.selection_ratio, batch.selects_tail};
+}
+
+// Applies what follows the softmax to a block's outputs: the inverse of RoPE, and the gates.
+void finish_outputs(const Kernels& kernels, const AttentionBatch& batch, const Block& block,
+                    const Query* queries) {
+  const Heads& heads = block.span->pages->heads;
+  const Size group_size = heads.queries / heads.kv, pairs = std::ssize(heads.frequencies);
+  float rotation[kMaxHeadDim];
+  for (Size i = block.begin; i < block.end; ++i) {
+    const Query& query = queries[i - block.begin];
+    if (heads.rotated_values) {
+      if (i == block.begin || i % group_size == 0) {
+        rotation_at(mask_of(batch, *block.span, i / group_size).rope_position, heads.frequencies,
+                    heads.amplitude, rotation);
+        for (float& sine : std::span(rotation + pairs, pairs)) sine = -sine;
+      }
+      kernels.rotate(query.output, heads.rotary(), rotation);
+    }
+    if (heads.gated)
+      kernels.gate({Gate::sigmoid}, query.input + heads.dim, query.output, heads.value_dim(),
+                   query.output);
+  }
+}
+
+void attend(const Kernels& kernels, const AttentionBatch& batch, const Block& block,
+            const LoadedRange* range) {
   const Pages& pages = *block.span->pages;
   const Heads& heads = pages.heads;
-  const Size group_size = heads.queries / heads.kv, count = block.end - block.begin;
+  const Size group_size = heads.queries / heads.kv;
   Query queries[kQueryBlock];
+  Size last_page = 0;
   for (Size i = block.begin; i < block.end; ++i) {
     const Size row = block.span->first_row + i / group_size;
-    const Size position = block.span->position + i / group_size;
     const Size head = block.head * group_size + i % group_size;
+    const RowMask mask = mask_of(batch, *block.span, i / group_size);
+    const float* prior = batch.prior ? (*batch.prior)[row] : nullptr;
+    last_page = std::max(last_page, mask.last / kPageTokens);
     queries[i - block.begin] = {
-        .input = qkv[row] + head * heads.query_stride(),
-        .output = out[row] + head * heads.value_dim(),
-        .first = heads.first_seen(position),
-        .last = position,
-        .sink = sinks ? sinks + head : nullptr,
-        .carried = range ? range->carried[row - range->first_row] + head * carried_floats(pages)
-                         : nullptr};
+        .input = batch.qkv[row] + head * heads.query_stride(),
+        .output = batch.out[row] + head * heads.value_dim(),
+        .prefix = mask.prefix,
+        .first = mask.first,
+        .last = mask.last,
+        .sink = batch.sinks ? batch.sinks + head : nullptr,
+        .carried =
+            range ? range->carried[row - range->first_row] + head * carried_floats(pages) : nullptr,
+        .prior = prior ? prior + heads.outputs() + 2 * head : nullptr,
+        .prior_sum = prior ? prior + head * heads.value_dim() : nullptr};
   }
-  thread_local std::vector<CacheLine> scratch;
-  scratch.resize(
-      std::max<Size>(std::ssize(scratch), attention_bytes(pages.max_dim) / sizeof(CacheLine)));
   const std::vector<PageEntry>& entries = range ? range->entries : pages.entries;
   const Size first_page = range ? range->first_page : 0;
   const KVHead kv{.pages = entries.data(),
@@ -130,49 +202,62 @@ void attend(const Kernels& kernels, const Block& block, const LoadedRange* range
                   .latent = heads.latent > 0,
                   .rotary = heads.rotary(),
                   .phase = block.span->phase,
-                  .max_dim = pages.max_dim};
-  kernels.attend(kv, queries, count, heads.scale, scratch[0].bytes);
-  const Size last_page = queries[count - 1].last / kPageTokens;
-  const bool finished = kv.first_page <= last_page && last_page < kv.end_page;
-  for (const Query& query : std::span(queries, heads.gated && finished ? count : 0))
-    kernels.gate({Gate::sigmoid}, query.input + heads.dim, query.output, heads.value_dim(),
-                 query.output);
+                  .max_dim = pages.max_dim,
+                  .selected = selected_for(batch, *block.span, block.begin / group_size)};
+  kernels.attend(kv, queries, block.end - block.begin, {heads.scale, heads.softcap},
+                 thread_scratch(pages.max_dim));
+  if (kv.first_page <= last_page && last_page < kv.end_page)
+    finish_outputs(kernels, batch, block, queries);
 }
 
-void check(std::span<const Span> spans, View qkv, View out) {
+void check(const AttentionBatch& batch, const Heads& heads) {
+  const Size rows = batch.qkv.rows;
+  require((batch.qkv.columns == heads.inputs() ||
+           (!batch.stores && batch.qkv.columns == heads.query_width())) &&
+              batch.out.columns == heads.outputs() && batch.out.rows == rows,
+          "the buffers do not fit the heads");
+  require(
+      batch.mask.empty() || (std::ssize(batch.mask) == rows && !batch.selection && !heads.window),
+      "a mask needs a line for each row, and goes with neither a selection nor a window");
+  require(!batch.selection || (batch.selection->rows == rows && batch.selection_ratio > 0),
+          "the selection does not fit the rows");
+  require(!batch.prior || (batch.prior->rows == rows && !batch.sinks &&
+                           batch.prior->columns == heads.outputs() + 2 * heads.queries),
+          "the prior softmaxes do not fit the heads");
+}
+
+void check(const AttentionBatch& batch, std::span<const Span> spans) {
   for (const auto& [pages, first_row, rows, position, phase] : spans) {
     require(pages && pages->heads.queries == spans[0].pages->heads.queries &&
-                pages->heads.kv == spans[0].pages->heads.kv &&
-                qkv.columns == pages->heads.inputs() && out.columns == pages->heads.outputs() &&
-                out.rows == qkv.rows,
-            "the buffers do not fit the heads");
-    require(rows > 0 && first_row >= 0 && first_row + rows <= qkv.rows, "no such rows");
+                pages->heads.kv == spans[0].pages->heads.kv,
+            "the spans have different heads");
+    check(batch, pages->heads);
+    require(rows > 0 && first_row >= 0 && first_row + rows <= batch.qkv.rows, "no such rows");
     const Size used = ceil_div(position + rows, kPageTokens);
     require(position >= 0 && used <= std::ssize(pages->entries), "a sequence has too few pages");
-    for (Size page = position / kPageTokens; page < used; ++page) {
+    for (Size page = position / kPageTokens; batch.stores && page < used; ++page) {
       require(pages->entries[page].pool == &pages->exact, "an encoded page cannot be added to");
       require(pages->entries[page].records, "a page is not in memory");
     }
+    if (batch.mask.empty() || !batch.attends) continue;
+    for (const RowMask& mask : batch.mask.subspan(first_row, rows))
+      require(0 <= mask.prefix && mask.prefix <= mask.first && mask.first <= mask.last &&
+                  mask.last < kPageTokens * std::ssize(pages->entries),
+              "a mask names tokens that are not there");
   }
 }
 
-void append_spans(Machine& machine, View qkv, std::span<const Span> spans) {
-  std::vector<Size> starts{0};  // of each span, among all their rows
-  for (const Span& span : spans) starts.push_back(starts.back() + span.rows);
-  each_row(machine, starts.back(), qkv.columns, [&](Size number) {
-    const Size index = std::ranges::upper_bound(starts, number) - starts.begin() - 1;
-    const Span& span = spans[index];
-    const Size token = number - starts[index];
-    rotate_and_append(machine.kernels, *span.pages, span.position + token,
-                      qkv[span.first_row + token]);
+void append_spans(Machine& machine, const AttentionBatch& batch, std::span<const Span> spans) {
+  each_token(machine, spans, batch.qkv.columns, [&](const Span& span, Size token) {
+    rotate_and_append(machine.kernels, batch, span, token);
   });
 }
 
-void attend_spans(Machine& machine, View qkv, const float* sinks, std::span<const Span> spans,
-                  const LoadedRange* range, View out) {
-  const std::vector<Block> blocks = blocks_of(spans[0].pages->heads, spans);
+void attend_spans(Machine& machine, const AttentionBatch& batch, std::span<const Span> spans,
+                  const LoadedRange* range) {
+  const std::vector<Block> blocks = blocks_of(batch, spans);
   machine.pool.run(std::ssize(blocks), 1, [&](Size begin, Size end) {
-    for (Size i = begin; i < end; ++i) attend(machine.kernels, blocks[i], range, qkv, sinks, out);
+    for (Size i = begin; i < end; ++i) attend(machine.kernels, batch, blocks[i], range);
   });
 }
 
@@ -186,15 +271,10 @@ std::vector<PageEntry> entries_of(const Pages& pages, const PageRange& range) {
               range.first_page + std::ssize(range.offsets) <= std::ssize(pages.entries),
           "no such pages");
   std::vector<PageEntry> entries;
-  for (const std::int64_t offset : range.offsets) {
-    PageEntry entry = pages.entries[range.first_page + std::ssize(entries)];
-    if (offset >= 0) {
-      require(offset <= std::ssize(range.window) - pages.heads.kv * entry.pool->record_bytes,
-              "a page is outside the window");
-      entry.records = range.window.data() + offset;
-    }
-    require(entry.records, "a page is not in memory");
-    entries.push_back(entry);
+  for (Size page = range.first_page; page < range.first_page + std::ssize(range.offsets); ++page) {
+    PageEntry& entry = entries.emplace_back(pages.entries[page]);
+    entry.records =
+        page_in_range(range, page, entry.records, pages.heads.kv * entry.pool->record_bytes);
   }
   return entries;
 }
@@ -221,6 +301,7 @@ Pages::Pages(const Heads& given, PagePool exact_pool, PagePool encoded_pool,
   for (const TableEntry& entry : table) {
     const PagePool& pool = entry.encoded ? encoded : exact;
     require(-1 <= entry.slot && entry.slot < pool.slots, "no such page");
+    require(!entry.shift || !heads.rotated_values, "rotated values cannot be shifted");
     if (entry.slot < 0) last_absent = std::ssize(entries);
     if (entry.shift != shift) {  // in double precision, since a shift grows without end
       std::vector<float>& rotation = rotations_.emplace_back();
@@ -236,18 +317,34 @@ Pages::Pages(const Heads& given, PagePool exact_pool, PagePool encoded_pool,
   }
 }
 
-void attention(Machine& machine, View qkv, const float* sinks, std::span<const Span> spans,
-               View out) {
-  check(spans, qkv, out);
-  for (const Span& span : spans)
-    require(span.pages->last_absent < first_page_seen(span), "a page is not in memory");
-  append_spans(machine, qkv, spans);
-  attend_spans(machine, qkv, sinks, spans, nullptr, out);
+void rotation_at(Size position, std::span<const float> frequencies, float amplitude, float* out) {
+  for (std::size_t i = 0; i < frequencies.size(); ++i) {
+    const float angle = position * frequencies[i];
+    out[i] = std::cos(angle) * amplitude;
+    out[frequencies.size() + i] = std::sin(angle) * amplitude;
+  }
 }
 
-void attention_in_range(Machine& machine, View qkv, const float* sinks, std::span<const Span> spans,
-                        const PageRange& range, View out) {
-  check(spans, qkv, out);
+Byte* page_in_range(const PageRange& range, Size page, Byte* resident, Size page_bytes) {
+  const std::int64_t offset = range.offsets[page - range.first_page];
+  require(offset >= 0 || resident, "a page is not in memory");
+  if (offset < 0) return resident;
+  require(offset <= std::ssize(range.window) - page_bytes, "a page is outside the window");
+  return range.window.data() + offset;
+}
+
+void attention(Machine& machine, const AttentionBatch& batch, std::span<const Span> spans) {
+  check(batch, spans);
+  for (const Span& span : spans)
+    require(!batch.attends || span.pages->last_absent < first_page_seen(span),
+            "a page is not in memory");
+  append_spans(machine, batch, spans);
+  if (batch.attends) attend_spans(machine, batch, spans, nullptr);
+}
+
+void attention_in_range(Machine& machine, const AttentionBatch& batch, std::span<const Span> spans,
+                        const PageRange& range) {
+  check(batch, spans);
   const Pages& pages = *spans[0].pages;
   const Size first_row = spans[0].first_row;
   for (const Span& span : spans)
@@ -256,8 +353,52 @@ void attention_in_range(Machine& machine, View qkv, const float* sinks, std::spa
                 range.carried.columns >= pages.heads.queries * carried_floats(pages),
             "the carried softmaxes do not fit the rows");
   const LoadedRange loaded{range.first_page, entries_of(pages, range), range.carried, first_row};
-  if (range.first_page == first_page_seen(spans[0])) append_spans(machine, qkv, spans);
-  attend_spans(machine, qkv, sinks, spans, &loaded, out);
+  if (range.first_page == first_page_seen(spans[0])) append_spans(machine, batch, spans);
+  attend_spans(machine, batch, spans, &loaded);
+}
+
+void attend_all(Machine& machine, View queries, View keys, View values, Size heads, float scale,
+                std::span<const Size> lengths, View out) {
+  const Size width = queries.columns;
+  require(heads > 0 && width > 0 && width % heads == 0 && width / heads <= 2 * kMaxHeadDim &&
+              keys.columns == width && values.columns == width && out.columns == width &&
+              out.rows == queries.rows && values.rows == keys.rows && keys.rows > 0,
+          "the buffers do not fit the heads");
+  struct Job {
+    Size first_query, queries, first_key, keys;
+  };
+  std::vector<Job> jobs;
+  const auto divide = [&](Size first, Size query_count, Size key_count) {
+    for (Size done = 0; done < query_count; done += kQueryBlock)
+      jobs.push_back({first + done, std::min(kQueryBlock, query_count - done), first, key_count});
+  };
+  Size rows = 0;
+  for (Size length : lengths) {
+    require(0 < length && length <= keys.rows - rows, "the lengths do not fit the rows");
+    divide(rows, length, length);
+    rows += length;
+  }
+  require(lengths.empty() || (rows == queries.rows && rows == keys.rows),
+          "the lengths do not fit the rows");
+  if (lengths.empty()) divide(0, queries.rows, keys.rows);
+
+  const Size dim = width / heads;
+  machine.pool.run(std::ssize(jobs) * heads, 1, [&](Size begin, Size end) {
+    for (Size number = begin; number < end; ++number) {
+      const Job& job = jobs[number / heads];
+      const Size column = number % heads * dim;
+      Query block[kQueryBlock];
+      for (Size i = 0; i < job.queries; ++i)
+        block[i] = {queries[job.first_query + i] + column, out[job.first_query + i] + column};
+      const KVRows kv{keys[job.first_key] + column,
+                      values[job.first_key] + column,
+                      keys.stride,
+                      values.stride,
+                      job.keys,
+                      dim};
+      machine.kernels.attend_rows(kv, block, job.queries, scale, thread_scratch(padded(dim)));
+    }
+  });
 }
 
 }  // namespace tightfit

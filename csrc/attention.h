@@ -1,6 +1,7 @@
 // Paged attention for one layer: apply RoPE, append keys and values to the KV cache, and attend.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -19,10 +20,16 @@ struct Heads {
   bool gated = false;              // whether each query is followed by a gate for its output
   // MLA, if not 0: a key's first `latent` dimensions are also its value, and the rest are rotated.
   Size latent = 0;
+  float softcap = 0;  // of the scores, unless 0
+  // Queries are multiplied by 1 + query_growth * ln(1 + position / growth_period).
+  float query_growth = 0;
+  Size growth_period = 0;
+  bool rotated_values = false;  // a latent's value is its whole key, and outputs are rotated back
 
-  Size value_dim() const { return latent ? latent : dim; }
+  Size value_dim() const { return latent && !rotated_values ? latent : dim; }
   Size query_stride() const { return gated ? 2 * dim : dim; }
-  Size inputs() const { return queries * query_stride() + (latent ? 1 : 2) * kv * dim; }
+  Size query_width() const { return queries * query_stride(); }
+  Size inputs() const { return query_width() + (latent ? 1 : 2) * kv * dim; }
   Size outputs() const { return queries * value_dim(); }
   Size first_seen(Size position) const {
     return window && position >= window ? position + 1 - window : 0;
@@ -61,11 +68,33 @@ struct Span {
   Phase phase = Phase::prefill;
 };
 
-// Runs attention for the rows in `spans`. `qkv` is [tokens, queries | keys | values]. Those rows of
-// it are overwritten, and those of `out` are filled. `sinks` is null, or has an attention sink's
-// score for each query head.
-void attention(Machine& machine, View qkv, const float* sinks, std::span<const Span> spans,
-               View out);
+// What one row of a batch sees, where attention is not causal: [0, prefix) and [first, last].
+struct RowMask {
+  std::int32_t rope_position, prefix, first, last;
+};
+
+// The buffers of one layer's attention for a batch, each with a row for each token.
+struct AttentionBatch {
+  View qkv;  // [queries | keys | values], which are overwritten
+  View out;
+  const float* sinks = nullptr;  // an attention sink's score for each query head
+  std::span<const RowMask> mask = {};
+  // The groups of tokens that each row sees: see `Selected`. A row that has no more complete groups
+  // than this has columns sees them all.
+  std::optional<View> selection = {};
+  Size selection_ratio = 1;
+  bool selects_tail = false;
+  // Softmaxes over other keys to go on from: each head's weighted sum, and then each head's peak
+  // and total.
+  std::optional<View> prior = {};
+  // The two halves of the work. All spans store before any attends. A layer that reads another's
+  // pages only attends, and then `qkv` may end after the queries.
+  bool stores = true;   // rotates the keys, and appends them and the values
+  bool attends = true;  // rotates the queries, and attends
+};
+
+// Runs attention for the rows in `spans`.
+void attention(Machine& machine, const AttentionBatch& batch, std::span<const Span> spans);
 
 // Consecutive pages of one sequence, of which those that are spilled have been read into `window`.
 struct PageRange {
@@ -75,10 +104,21 @@ struct PageRange {
   View carried;  // each row's softmaxes between ranges: see kCarriedFloats
 };
 
+// Returns the bytes of one page of a range: in its window if it is spilled, or else `resident`.
+Byte* page_in_range(const PageRange& range, Size page, Byte* resident, Size page_bytes);
+
 // Does the part of `attention` that concerns one range of pages, for consecutive spans of one
-// sequence. The ranges must come in order, from the first page that the first row sees to the last
-// row's page. The first of them also appends the rows, whose own pages must be in the exact pool.
-void attention_in_range(Machine& machine, View qkv, const float* sinks, std::span<const Span> spans,
-                        const PageRange& range, View out);
+// sequence. The ranges must come in order, from the first page that the rows see to the last. The
+// first of them also rotates and stores the rows, whose own pages must be in the exact pool.
+void attention_in_range(Machine& machine, const AttentionBatch& batch, std::span<const Span> spans,
+                        const PageRange& range);
+
+// Writes RoPE's cosines and then its sines for a position.
+void rotation_at(Size position, std::span<const float> frequencies, float amplitude, float* out);
+
+// Attention with no cache and no positions, in which each query sees every key. With `lengths`, the
+// rows are consecutive texts that see only themselves.
+void attend_all(Machine& machine, View queries, View keys, View values, Size heads, float scale,
+                std::span<const Size> lengths, View out);
 
 }  // namespace tightfit

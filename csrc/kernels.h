@@ -56,6 +56,13 @@ struct Rotary {
   bool adjacent;  // whether a pair is neighbours, or one from each half
 };
 
+// The tokens that an indexer chose for one token's queries.
+struct Selected {
+  const float* groups = nullptr;  // ascending numbers of groups of `ratio` tokens; null for all
+  Size count = 0, ratio = 1;
+  bool tail = false;  // whether the tokens after the last complete group are chosen too
+};
+
 // The cached keys and values of one KV head of one sequence, in pages [first_page, end_page).
 struct KVHead {
   const PageEntry* pages;  // from `first_page` on
@@ -66,15 +73,29 @@ struct KVHead {
   Rotary rotary;
   Phase phase;   // of the queries
   Size max_dim;  // a multiple of 16, no less than any dimension or coding's width
+  Selected selected;
 };
 
-// A query, which attends to positions [first, last].
+// A query, which attends to positions [0, prefix) and [first, last].
 struct Query {
   const float* input;
   float* output;
-  Size first, last;
+  Size prefix, first, last;
   const float* sink;  // null, or a score that takes its share of the softmax and has no value
   float* carried;     // its softmax between two ranges of pages; null if one range has them all
+  // Null, or a softmax over other keys to go on from: its peak and total, and its weighted sum.
+  const float *prior, *prior_sum;
+};
+
+// How dot products become scores: times `scale`, and then softly capped at `cap` unless that is 0.
+struct ScoreScale {
+  float scale, cap = 0;
+};
+
+// One head's keys and values as float32 rows, which are in no cache.
+struct KVRows {
+  const float *keys, *values;
+  Size key_stride, value_stride, count, dim;
 };
 
 // The floats that a query carries between ranges. If the values have a basis, their width is added.
@@ -98,11 +119,15 @@ struct DeltaStrip {
   Size output_stride;
 };
 
-// A gated MLP's activation: out = f(gate) * up.
+// An MLP's activation: out = f(gate) * up, or f(x) if it is not `gated`.
 struct Gate {
-  enum Kind { silu, gelu, sigmoid, clamped };
+  enum Kind { silu, gelu, sigmoid, clamped, exact_gelu, relu, relu2, signed_sqrt };
   Kind kind;
-  float sharpness = 1, limit = 0;  // clamped: (up + 1) * gate * sigmoid(sharpness * gate)
+  float sharpness = 1;  // clamped: (up + 1) * gate * sigmoid(sharpness * gate)
+  float limit = 0;      // unless 0, caps the gate and the magnitude of up
+  bool gated = true;
+
+  constexpr Size projections() const { return gated ? 2 : 1; }
 };
 
 // Every kernel of one instruction set.
@@ -114,7 +139,10 @@ struct Kernels {
   // Writes one token's key and value to an exact page. `value` is null for an MLA latent.
   void (*append)(const float* key, const float* value, Size head_dim, Size slot,
                  std::uint16_t* page);
-  void (*attend)(const KVHead& kv, const Query* queries, Size count, float scale, Byte* scratch);
+  void (*attend)(const KVHead& kv, const Query* queries, Size count, ScoreScale scale,
+                 Byte* scratch);
+  void (*attend_rows)(const KVRows& kv, const Query* queries, Size count, float scale,
+                      Byte* scratch);
 
   // A causal convolution and SiLU, in place, on up to kStrip channels of `x` [tokens, stride].
   // `weights` is [channels, taps], and `past` [taps - 1, kStrip] holds the inputs that came before.
@@ -124,8 +152,14 @@ struct Kernels {
 
   // `weight` may be null.
   void (*rms_norm)(const float* x, const float* weight, float eps, Size size, float* out);
+  // `bias` may be null.
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, Size size,
+                     float* out);
+  // `up` is null for an activation with no gate.
   void (*gate)(const Gate& how, const float* gate, const float* up, Size size, float* out);
   void (*add_scaled)(float* y, const float* x, float scale, Size size);
+  void (*soft_cap)(float* x, float cap, Size size);
+  float (*dot)(const float* a, const float* b, Size size);
 };
 
 // Returns the tables that this CPU can run, the fastest first.

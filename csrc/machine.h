@@ -2,6 +2,9 @@
 // activations.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
+#include <span>
 #include <stdexcept>
 
 #include "decode_graph.h"
@@ -49,6 +52,19 @@ void each_row(Machine& machine, Size rows, Size columns, const Body& body) {
     for (Size row = begin; row < end; ++row) body(row);
   });
 }
+
+// Calls body(span, token) for each of each span's `rows` tokens, in parallel.
+template <class AnySpan, class Body>
+void each_token(Machine& machine, std::span<const AnySpan> spans, Size columns, const Body& body) {
+  std::vector<Size> starts{0};  // of each span, among all their rows
+  for (const AnySpan& span : spans) starts.push_back(starts.back() + span.rows);
+  each_row(machine, starts.back(), columns, [&](Size number) {
+    const Size index = std::ranges::upper_bound(starts, number) - starts.begin() - 1;
+    body(spans[index], number - starts[index]);
+  });
+}
+
+inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
 // Shapes are checked before any kernel runs, so that a caller's mistake cannot corrupt memory.
 inline void require(bool condition, const char* message) {

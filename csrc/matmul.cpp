@@ -163,7 +163,8 @@ void matmul_by_head(Machine& machine, const HeadMatmul& shape, const Slice& slic
               shape.first_row + rows <= shape.row_stride &&
               shape.heads * shape.row_stride == w.rows &&
               w.columns == (shape.transposed ? shape.outputs : shape.inputs) &&
-              w.columns <= kMaxHeadDim && shape.inputs <= input.columns / shape.heads &&
+              (!shape.transposed || w.columns <= kMaxTransposedColumns) &&
+              shape.inputs <= input.columns / shape.heads &&
               shape.outputs <= output.columns / shape.heads && input.rows == output.rows,
           "the heads do not fit the matmul");
   const auto weights = [&](Size head) {

@@ -14,7 +14,8 @@ void fused_moe(Machine& machine, const ExpertBank& bank, const Routing& routing,
   }
   const auto [gather, scatter] = routing.wave(experts);
   const auto [hidden, expert_outputs, scratch] = buffers;
-  const View inner{hidden.data, hidden.rows, hidden.columns / 2, hidden.stride};
+  const View inner{hidden.data, hidden.rows, hidden.columns / bank.gate.projections(),
+                   hidden.stride};
   Matmul(machine, gather, x, hidden, scratch).run(gate_up);
   gate(machine, bank.gate, bank.interleaved, hidden);
   Matmul(machine, scatter, inner, expert_outputs, scratch).run(down);

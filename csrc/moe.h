@@ -13,8 +13,8 @@ struct ExpertBank {
   bool interleaved;
 };
 
-// The intermediate buffers. `gate_up` is [tokens * top, 2 * width], and `expert_outputs` is [tokens
-// * top, hidden].
+// The intermediate buffers. Each has tokens * top rows. `gate_up` is as wide as an expert's first
+// projections, and `expert_outputs` as its output.
 struct MoeBuffers {
   View gate_up, expert_outputs;
   std::span<Byte> scratch;

@@ -34,17 +34,45 @@ void drop_weak_groups(const Router& router, std::span<float> selection_scores,
     std::ranges::fill(selection_scores.subspan(order[position] * size, size), -INFINITY);
 }
 
+// Returns an expert's score. A softmax's is not yet divided by the total, and `peak` is the logit
+// that gets a score of 1.
+float score_of(Scoring scoring, float logit, float peak) {
+  if (scoring == Scoring::softmax) return std::exp(logit - peak);
+  if (scoring == Scoring::sigmoid) return 1 / (1 + std::exp(-logit));
+  return std::sqrt(softplus(logit));
+}
+
+// Puts one token's experts first in `order`.
+void choose(const Router& router, const float* logits, const float* bias,
+            std::span<float> selection_scores, std::vector<Size>& order) {
+  const Size experts = std::ssize(selection_scores);
+  const bool grouped = router.top_groups < router.groups;
+  if (router.scoring == Scoring::softmax && !grouped) {
+    std::copy_n(logits, experts, selection_scores.begin());
+  } else {
+    const float peak = *std::max_element(logits, logits + experts);
+    for (Size expert = 0; expert < experts; ++expert)
+      selection_scores[expert] =
+          score_of(router.scoring, logits[expert], peak) + (bias ? bias[expert] : 0);
+  }
+  if (grouped) drop_weak_groups(router, selection_scores, order);
+  rank(selection_scores, router.top, order);
+}
+
 }  // namespace
 
-Routing::Routing(const Router& router, View logits, const float* bias,
-                 std::span<const Phase> phases)
-    : tokens_(logits.rows), top_(router.top) {
+Routing::Routing(const Router& router, const RouterInputs& inputs, std::span<const Phase> phases)
+    : tokens_(inputs.logits.rows), top_(router.top) {
+  const auto& [logits, bias, expert_scales, given] = inputs;
+  const bool softmax = router.scoring == Scoring::softmax;
   const Size experts = logits.columns, top = router.top;
   require(0 < top && top <= experts, "top must be from 1 to the number of experts");
   require(0 < router.top_groups && (router.top_groups >= router.groups ||
                                     (experts % router.groups == 0 && experts >= 2 * router.groups)),
           "the groups do not divide the experts");
   require(std::ssize(phases) == tokens_, "each token needs a phase");
+  require(!given || (given->rows == tokens_ && given->columns == top),
+          "the given experts do not fit");
   weights_.resize(tokens_ * top);
   sorted_.resize(tokens_ * top);
   starts_.resize(2 * experts + 1);
@@ -53,20 +81,21 @@ Routing::Routing(const Router& router, View logits, const float* bias,
 
   for (Size token = 0; token < tokens_; ++token) {
     const float* logit = logits[token];
+    if (!given) choose(router, logit, softmax ? nullptr : bias, selection_scores, order);
+    for (Size rank = 0; given && rank < top; ++rank) {
+      const float expert = (*given)[token][rank];
+      require(0 <= expert && expert < experts, "a token is given an expert that is not there");
+      order[rank] = Size(expert);
+    }
     const auto score = [&](Size expert) {
-      return router.sigmoid ? 1 / (1 + std::exp(-logit[expert]))
-                            : std::exp(logit[expert] - logit[order[0]]);
+      return score_of(router.scoring, logit[expert], logit[order[0]]);
     };
-    for (Size expert = 0; expert < experts; ++expert)
-      selection_scores[expert] =
-          router.sigmoid ? score(expert) + (bias ? bias[expert] : 0) : logit[expert];
-    if (router.top_groups < router.groups) drop_weak_groups(router, selection_scores, order);
-    rank(selection_scores, top, order);
-    float total = router.sigmoid && !router.renormalize ? 1 : 1e-20f;
-    for (Size i = 0; i < (router.renormalize ? top : router.sigmoid ? 0 : experts); ++i)
+    float total = softmax || router.renormalize ? 1e-20f : 1;
+    for (Size i = 0; i < (router.renormalize ? top : softmax ? experts : 0); ++i)
       total += score(router.renormalize ? order[i] : i);
     for (Size rank = 0, choice = token * top; rank < top; ++rank, ++choice) {
       weights_[choice] = score(order[rank]) / total * router.scale;
+      if (expert_scales) weights_[choice] *= expert_scales[order[rank]];
       buckets[choice] = 2 * order[rank] + (phases[token] == Phase::decode);
       ++starts_[buckets[choice] + 1];
     }

@@ -9,13 +9,25 @@
 
 namespace tightfit {
 
+// How a router turns logits into scores.
+enum class Scoring { softmax, sigmoid, sqrt_softplus };
+
 // How a router turns logits into experts and weights.
 struct Router {
   Size top;
-  bool renormalize;      // whether the chosen experts' scores are scaled to sum to 1
-  bool sigmoid = false;  // scores are a softmax of the logits, or else a sigmoid of each
+  bool renormalize;  // whether the chosen experts' scores are scaled to sum to 1
+  Scoring scoring = Scoring::softmax;
   float scale = 1;
   Size groups = 1, top_groups = 1;  // only the groups whose two best sum highest may be chosen from
+};
+
+// What a router reads for a batch.
+struct RouterInputs {
+  View logits;
+  // These two have a value for each expert, or are null.
+  const float* bias = nullptr;  // added to the scores for the choice alone; a softmax takes none
+  const float* expert_scales = nullptr;  // multiply the final weights
+  std::optional<View> experts = {};      // [tokens, top]: each token's experts, if they are given
 };
 
 // The experts that a batch's tokens chose. A choice is one of a token's `top` experts, and its row
@@ -23,8 +35,7 @@ struct Router {
 // in order of rank.
 class Routing {
  public:
-  // `bias`, if not null, is added to a sigmoid's scores for the choice, and not for the weights.
-  Routing(const Router& router, View logits, const float* bias, std::span<const Phase> phases);
+  Routing(const Router& router, const RouterInputs& inputs, std::span<const Phase> phases);
 
   // Returns (expert, its number of tokens) for each expert that has any.
   std::vector<std::pair<Size, Size>> loads() const;

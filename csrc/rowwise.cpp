@@ -5,21 +5,77 @@
 #include <span>
 
 namespace tightfit {
+namespace {
 
-void rms_norm(Machine& machine, View x, View weight, float eps, Size stride, View out) {
-  require(weight.rows == 1 && 0 < weight.columns && weight.columns <= stride &&
-              x.columns % stride == 0 && out.rows == x.rows && out.columns == x.columns,
+// Returns `x` as a view of `rows` rows, which repeats its row if it has only one.
+View broadcast(View x, Size rows) {
+  require(x.rows == rows || x.rows == 1, "the rows do not fit");
+  return {x.data, rows, x.columns, x.rows == 1 ? 0 : x.stride};
+}
+
+}  // namespace
+
+void rms_norm(Machine& machine, View x, std::optional<View> weight, float eps, Size stride,
+              View out, Size size) {
+  if (weight && !size) size = weight->columns;
+  require(0 < size && size <= stride && x.columns % stride == 0 && out.rows == x.rows &&
+              out.columns == x.columns &&
+              (!weight ||
+               (weight->rows == 1 && (weight->columns == size || weight->columns == x.columns))),
           "the norm does not fit");
   each_row(machine, x.rows, x.columns, [&](Size row) {
-    for (Size k = 0; k < x.columns; k += stride)
-      machine.kernels.rms_norm(x[row] + k, weight.data, eps, weight.columns, out[row] + k);
+    for (Size k = 0; k < x.columns; k += stride) {
+      const float* own = !weight ? nullptr : weight->data + (weight->columns == size ? 0 : k);
+      machine.kernels.rms_norm(x[row] + k, own, eps, size, out[row] + k);
+    }
   });
 }
 
+void layer_norm(Machine& machine, View x, View weight, std::optional<View> bias, float eps,
+                View out) {
+  require(weight.rows == 1 && weight.columns == x.columns && out.rows == x.rows &&
+              out.columns == x.columns &&
+              (!bias || (bias->rows == 1 && bias->columns == x.columns)),
+          "the norm does not fit");
+  each_row(machine, x.rows, x.columns, [&](Size row) {
+    machine.kernels.layer_norm(x[row], weight.data, bias ? bias->data : nullptr, eps, x.columns,
+                               out[row]);
+  });
+}
+
+void copy(Machine& machine, View y, View x) {
+  require(x.columns == y.columns, "the columns do not fit");
+  x = broadcast(x, y.rows);
+  each_row(machine, y.rows, y.columns, [&](Size row) { std::copy_n(x[row], y.columns, y[row]); });
+}
+
 void add(Machine& machine, View y, View x, float scale) {
-  require(x.columns == y.columns && x.rows == y.rows, "the terms do not fit");
+  require(x.columns == y.columns, "the terms do not fit");
+  x = broadcast(x, y.rows);
   each_row(machine, y.rows, y.columns,
            [&](Size row) { machine.kernels.add_scaled(y[row], x[row], scale, y.columns); });
+}
+
+void multiply(Machine& machine, View y, View x) {
+  require(x.columns > 0 && y.columns % x.columns == 0, "the factors do not fit");
+  x = broadcast(x, y.rows);
+  const Size run = y.columns / x.columns;
+  each_row(machine, y.rows, y.columns, [=](Size row) {
+    float* values = y[row];
+    const float* factors = x[row];
+    if (run == 1)
+      return void(std::transform(values, values + y.columns, factors, values, std::multiplies()));
+    for (Size k = 0; k < x.columns; ++k) {
+      const float factor = factors[k];
+      for (float& value : std::span(values + k * run, run)) value *= factor;
+    }
+  });
+}
+
+void soft_cap(Machine& machine, View x, float cap) {
+  require(cap > 0, "a cap must be positive");
+  each_row(machine, x.rows, x.columns,
+           [&](Size row) { machine.kernels.soft_cap(x[row], cap, x.columns); });
 }
 
 // One multiplication rounds alike on every instruction set, so this needs no kernel.
@@ -41,6 +97,7 @@ void gate(Machine& machine, const Gate& how, bool interleaved, View x) {
   const Size width = x.columns / 2;
   each_row(machine, x.rows, x.columns, [&](Size row) {
     float* gate_up = x[row];
+    if (!how.gated) return machine.kernels.gate(how, gate_up, nullptr, x.columns, gate_up);
     if (!interleaved) return machine.kernels.gate(how, gate_up, gate_up + width, width, gate_up);
     constexpr Size kRun = 256;
     for (Size first = 0; first < width; first += kRun) {

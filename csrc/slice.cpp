@@ -115,8 +115,10 @@ bool scales_fit(const Matrix& w) {
     case Scaling::e4m3_table:
       return w.scales && w.scale_type == Type::e4m3 && w.group == 16 && !w.offsets;
     case Scaling::float_table:
-      return w.scales && is_float(w.scale_type) &&
-             (whole_groups || (w.type == Type::e4m3 && w.group >= w.columns));
+      return w.scales && is_float(w.scale_type) && whole_groups;
+    case Scaling::any_table:
+      return w.scales && (is_float(w.scale_type) || w.scale_type == Type::e8m0) &&
+             (whole_groups || w.group >= w.columns);
   }
   return false;
 }

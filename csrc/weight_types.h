@@ -26,6 +26,7 @@ enum class Scaling {
   float_table,  // in a tensor of their own, as f32, f16 or bf16
   e8m0_table,
   e4m3_table,
+  any_table,  // floats or e8m0, and a group may be a whole row of any length
   in_blocks,  // beside the codes, as in GGUF
 };
 
@@ -60,7 +61,7 @@ constexpr TypeTraits kTypes[] = {
     {Type::bf16, "bf16", 1, 2, Scaling::none, Path::floats},
 
     // value = (code - zero) * scale. Codes of under 8 bits are packed from the low bits up.
-    {Type::e4m3, "e4m3", 1, 1, Scaling::float_table, Path::floats},  // FP8
+    {Type::e4m3, "e4m3", 1, 1, Scaling::any_table, Path::floats},  // FP8
     {Type::u4, "u4", 32, 16, Scaling::float_table, Path::integers, {.zero = 8}},
     {Type::u8, "u8", 32, 32, Scaling::float_table, Path::integers, {.zero = 128}},
     {Type::i8, "i8", 32, 32, Scaling::float_table, Path::integers},

@@ -4,10 +4,14 @@
 // For a single query, codes are decoded in registers. Several queries share a decoded panel. The
 // numbers are the same either way.
 //
+// Where an indexer has chosen the tokens, a page's chosen slots move to the front of its panel, and
+// only those are computed.
+//
 // The pages may come a range at a time. A query's softmax is then put aside between the ranges
 // exactly as it stands, so where they are cut changes no bit.
 #pragma once
 
+#include "../simd/functions.h"
 #include "attention_int4.h"
 
 namespace tightfit {
@@ -100,17 +104,24 @@ void weighted_sum(const WeightedSum& how, Size queries, const DenseMatrix<Elemen
   });
 }
 
-// Converts a page's scores to softmax weights, and returns their sum by lane. Slots outside [first,
-// last] may hold anything, and get a weight of 0.
-TF_INLINE F update_softmax(SoftmaxState& state, float addend, float scale, Size first, Size last) {
+// The slots of a page that a query sees: [0, prefix) and [first, last].
+struct SeenSlots {
+  Size prefix, first, last;
+};
+
+// Converts a page's scores to softmax weights, and returns their sum by lane. Slots that are not
+// seen may hold anything, and get a weight of 0.
+TF_INLINE F update_softmax(SoftmaxState& state, float addend, ScoreScale how, SeenSlots seen) {
   constexpr int kVectors = kPageTokens / kLanes;
   F scores[kVectors], peaks = splat(state.peak), sums{};
   for (int v = 0; v < kVectors; ++v) {
-    scores[v] = (load<F>(state.weights + v * kLanes) + addend) * scale;
-    if (first > 0 || last < kPageTokens - 1) {
+    scores[v] = (load<F>(state.weights + v * kLanes) + addend) * how.scale;
+    if (how.cap) scores[v] = softly_capped(scores[v], how.cap);
+    if (seen.first > 0 || seen.last < kPageTokens - 1) {
       const I slots = lane_numbers() + v * kLanes;
-      const I seen = (slots >= std::int32_t(first)) & (slots <= std::int32_t(last));
-      scores[v] = seen ? scores[v] : splat(-__builtin_inff());
+      const I inside = (slots >= std::int32_t(seen.first)) & (slots <= std::int32_t(seen.last));
+      scores[v] =
+          inside | (slots < std::int32_t(seen.prefix)) ? scores[v] : splat(-__builtin_inff());
     }
     peaks = max(peaks, scores[v]);
   }
@@ -128,7 +139,32 @@ TF_INLINE F update_softmax(SoftmaxState& state, float addend, float scale, Size 
   return sums;
 }
 
-// Attention of a block of queries, in order of position, over one KV head's pages.
+// The slots of one page that an indexer chose, in ascending order.
+struct ChosenSlots {
+  Byte slots[kPageTokens];
+  Size count = 0;
+
+  // Takes those of `query` in the page that begins at `start`. `next` is the first of the selected
+  // groups that may still matter, and moves on with the pages.
+  void find(const Selected& selected, const Query& query, Size start, Size& next) {
+    const auto take = [&](Size first, Size end) {
+      const Size stop = lesser(lesser(end, query.last + 1), start + kPageTokens);
+      for (Size at = greater(greater(first, query.first), start); at < stop && count < kPageTokens;
+           ++at)
+        slots[count++] = Byte(at - start);
+    };
+    count = 0;
+    const Size ratio = selected.ratio;
+    for (; next < selected.count; ++next) {
+      const Size first = Size(selected.groups[next]) * ratio;
+      take(first, first + ratio);
+      if (first + ratio > start + kPageTokens) break;
+    }
+    if (selected.tail) take((query.last + 1) / ratio * ratio, query.last + 1);
+  }
+};
+
+// Attention of a block of queries over one KV head's pages.
 class BlockAttention {
  public:
   BlockAttention(const KVHead& kv, const Query* queries, Size count, Byte* scratch)
@@ -144,25 +180,53 @@ class BlockAttention {
     for (Size q = 0; q < count; ++q) {
       state(q).total[0] = queries[q].sink ? 1 : 0;
       state(q).peak = queries[q].sink ? *queries[q].sink : -1e30f;
+      if (!queries[q].prior) continue;
+      state(q).peak = queries[q].prior[0];
+      state(q).total[0] = queries[q].prior[1];
+      state(q).decay[0] = 1;
+      std::memcpy(vector(q, kValueSum), queries[q].prior_sum, kv.value_dim * sizeof(float));
     }
     rotate_queries(nullptr);
   }
 
   // Attends to one more page, whose first position is `start`, and prefetches `next_page`.
-  void add(const PageEntry& page, const PageEntry& next_page, Size start, float scale) {
+  void add(const PageEntry& page, const PageEntry& next_page, Size start, ScoreScale scale) {
+    start_ = start;
+    if (is_sparse()) chosen_.find(kv_.selected, queries_[0], start, next_group_);
+    if (!slots_seen(0, count_)) return;
     const auto record = [&](const PageEntry& of) {
       return of.records + kv_.head * of.pool->record_bytes;
     };
     const Size ahead = record(next_page) - record(page);
     const PageMatrix keys{page.pool->keys, record(page), ahead, true};
     if (page.rotation != rotation_) rotate_queries(page.rotation);
-    start_ = start;
     score(keys);
     for (Size q = 0; q < count_; ++q) weigh(q, keys, scale);
     if (kv_.latent)
       accumulate_latents(keys.coding);
     else
       accumulate_values({page.pool->values, record(page), ahead, false});
+  }
+
+  // Attends to the next page's worth of float32 rows, from row `start` on.
+  void add(const KVRows& rows, Size start, float scale) {
+    const Size count = lesser(kPageTokens, rows.count - start), width = padded(rows.dim);
+    float* values = panel_ + max_dim_ * kPageTokens;
+    rows_as_keys(rows.keys + start * rows.key_stride, rows.key_stride, count, rows.dim, panel_);
+    for (Size slot = 0; slot < count; ++slot)
+      each_vector(rows.dim, [&](Size d, Size lanes) {
+        store(values + slot * width + d,
+              load_first(rows.values + (start + slot) * rows.value_stride + d, lanes));
+      });
+    for (Size q = 0; q < count_; q += kFloatTileTokens) {
+      const Size tile = lesser(kFloatTileTokens, count_ - q);
+      weighted_sum({vector(q, kRotated), state(q).weights, nullptr, next_}, tile,
+                   DenseMatrix<float>{panel_, kPageTokens, rows.dim, count});
+      for (Size i = q; i < q + tile; ++i) update_softmax(state(i), 0, {scale}, {0, 0, count - 1});
+      weighted_sum({state(q).weights, vector(q, kValueSum), state(q).decay, next_}, tile,
+                   DenseMatrix<float>{values, width, count, rows.dim});
+      for (Size i = q; i < q + tile; ++i) state(i).decay[0] = 1;
+    }
   }
 
   // Puts the queries' softmaxes aside, for `resume` to go on from in the next range of pages.
@@ -206,8 +270,9 @@ class BlockAttention {
             true);
     }
     for (Size q = 0; q < count_; ++q) {
-      const float inverse = 1.0f / sum_lanes(state(q).total),
-                  decay = basis_coding_ ? 1 : state(q).decay[0];
+      const float total = sum_lanes(state(q).total);  // 0 if the query saw nothing
+      const float inverse = total == 0 ? 0 : 1.0f / total;
+      const float decay = basis_coding_ ? 1 : state(q).decay[0];
       for (Size d = 0; d < kv_.value_dim; ++d)
         queries_[q].output[d] = vector(q, kValueSum)[d] * decay * inverse;
     }
@@ -228,14 +293,24 @@ class BlockAttention {
     return states_ + (q + 1) * next_ - (4 - part) * max_dim_;
   }
 
+  bool is_sparse() const { return kv_.selected.groups; }
+
+  // Returns how many of the panel's first slots cover all that these queries see of the page.
+  Size slots_seen(Size first, Size count) const {
+    if (is_sparse()) return chosen_.count;
+    Size end = start_;
+    for (const Query* query = queries_ + first; query < queries_ + first + count; ++query)
+      end = greater(end, query->first < start_ + kPageTokens ? query->last + 1 : query->prefix);
+    return lesser(kPageTokens, end - start_);
+  }
+
   // Calls body(first, queries, the slots that they see) for each tile of queries that sees the
   // page.
   template <class Body>
   void each_tile(Body body) const {
     for (Size q = 0; q < count_; q += kFloatTileTokens) {
       const Size count = lesser(kFloatTileTokens, count_ - q);
-      const Size filled = lesser(kPageTokens, queries_[q + count - 1].last + 1 - start_);
-      if (filled > 0 && queries_[q].first < start_ + kPageTokens) body(q, count, filled);
+      if (const Size filled = slots_seen(q, count)) body(q, count, filled);
     }
   }
 
@@ -255,11 +330,12 @@ class BlockAttention {
   }
 
   bool in_integers(const Coding& c) const {
-    return kv_.phase == Phase::decode && !kv_.latent && is_uniform_int4(c);
+    return kv_.phase == Phase::decode && !kv_.latent && !is_sparse() && is_uniform_int4(c);
   }
 
   bool in_registers(const Coding& c) const {
-    return !kv_.latent && c.segments == 1 && count_ <= (c.bits < 16 ? 1 : kFloatTileTokens);
+    return !kv_.latent && !is_sparse() && c.segments == 1 &&
+           count_ <= (c.bits < 16 ? 1 : kFloatTileTokens);
   }
 
   static DenseMatrix<std::uint16_t> halves(const PageMatrix& half, Size offset, Size stride,
@@ -288,6 +364,10 @@ class BlockAttention {
     }
     const Part query = c.basis || c.own_basis >= 0 ? kProjected : kRotated;
     if (!in_registers(c)) fill_panel<true>(keys, scales_, panel_);
+    if (is_sparse()) {
+      for (float* line = panel_; line < panel_ + lines * kPageTokens; line += kPageTokens)
+        for (Size i = 0; i < chosen_.count; ++i) line[i] = line[chosen_.slots[i]];
+    }
     each_tile([&](Size q, Size count, Size filled) {
       const WeightedSum how{vector(q, query), state(q).weights, nullptr, next_};
       if (!in_registers(c))
@@ -300,14 +380,17 @@ class BlockAttention {
   }
 
   // The page's mean key adds the same to every score and, if it is a latent, to every value.
-  void weigh(Size q, const PageMatrix& keys, float scale) {
+  void weigh(Size q, const PageMatrix& keys, ScoreScale scale) {
     const Size mean = keys.coding.mean, dim = mean < 0 ? 0 : kv_.key_dim;
     const float* query = vector(q, kRotated);
     F dot{};
     for (Size d = 0; d < dim; d += kLanes)
       dot = fma(load<F>(query + d), load_f16(keys.at(mean + 2 * d)), dot);
-    const F weights = update_softmax(state(q), dim ? sum_lanes(dot) : 0, scale,
-                                     queries_[q].first - start_, queries_[q].last - start_);
+    const Query& own = queries_[q];
+    const SeenSlots seen =
+        is_sparse() ? SeenSlots{0, 0, chosen_.count - 1}
+                    : SeenSlots{own.prefix - start_, own.first - start_, own.last - start_};
+    const F weights = update_softmax(state(q), dim ? sum_lanes(dot) : 0, scale, seen);
     if (!dim || !kv_.latent) return;
     const WeightedSum how{nullptr, vector(q, kValueSum), state(q).decay};
     const float weight = sum_lanes(weights);
@@ -340,6 +423,9 @@ class BlockAttention {
       return;
     }
     if (!in_registers(c)) fill_panel<false>(values, scales_, panel_);
+    for (Size i = 0; i < chosen_.count; ++i)
+      std::memmove(panel_ + i * c.width, panel_ + chosen_.slots[i] * c.width,
+                   c.width * sizeof(float));
     add_values(c, [&](const WeightedSum& how, Size count, Size filled, Size dim) {
       if (!in_registers(c))
         weighted_sum(how, count, DenseMatrix<float>{panel_, c.width, filled, dim});
@@ -352,8 +438,7 @@ class BlockAttention {
 
   void accumulate_latents(const Coding& c) {
     float* values = panel_ + max_dim_ * kPageTokens;
-    latents_as_values(panel_, lesser(kPageTokens, queries_[count_ - 1].last + 1 - start_),
-                      c.basis ? c.width : kv_.value_dim, values);
+    latents_as_values(panel_, slots_seen(0, count_), c.basis ? c.width : kv_.value_dim, values);
     add_values(c, [&](const WeightedSum& how, Size count, Size filled, Size dim) {
       weighted_sum(how, count, DenseMatrix<float>{values, padded(dim), filled, dim});
     });
@@ -367,13 +452,18 @@ class BlockAttention {
   const Coding* basis_coding_ = nullptr;  // of the values, once some have had a basis
   bool projected_ = false;
   Size start_ = 0;  // the page's first position
+  ChosenSlots chosen_;
+  Size next_group_ = 0;
 };
 
 // Attends to the pages of `kv` that the queries see. Their outputs are final after the last one.
-void attend(const KVHead& kv, const Query* queries, Size count, float scale, Byte* scratch) {
-  const Size first_seen = queries[0].first / kPageTokens;
-  const Size last_seen = queries[count - 1].last / kPageTokens;
-  const Size first = first_seen < kv.first_page ? kv.first_page : first_seen;
+void attend(const KVHead& kv, const Query* queries, Size count, ScoreScale scale, Byte* scratch) {
+  Size first_seen = queries[0].first / kPageTokens, last_seen = 0;
+  for (const Query* query = queries; query < queries + count; ++query) {
+    first_seen = lesser(first_seen, query->prefix ? 0 : query->first / kPageTokens);
+    last_seen = greater(last_seen, query->last / kPageTokens);
+  }
+  const Size first = greater(first_seen, kv.first_page);
   const Size last = lesser(last_seen, kv.end_page - 1);
   if (first > last) return;
   BlockAttention block(kv, queries, count, scratch);
@@ -385,6 +475,14 @@ void attend(const KVHead& kv, const Query* queries, Size count, float scale, Byt
     block.finish();
   else
     block.suspend();
+}
+
+// Attends to all the rows of `rows`.
+void attend_rows(const KVRows& rows, const Query* queries, Size count, float scale, Byte* scratch) {
+  const KVHead kv{.key_dim = rows.dim, .value_dim = rows.dim, .max_dim = padded(rows.dim)};
+  BlockAttention block(kv, queries, count, scratch);
+  for (Size start = 0; start < rows.count; start += kPageTokens) block.add(rows, start, scale);
+  block.finish();
 }
 
 }  // namespace

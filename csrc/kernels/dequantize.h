@@ -41,9 +41,10 @@ void dequantize_floats(const Matrix& w, Size row, float* out) {
 void dequantize_integers(const Matrix& w, Size row, float* out) {
   const Byte* from = StoredRows(w).row(row);
   const Size line = w.line_of(row) * w.line_bytes();
+  const float unit = w.type == Type::e2m1 ? 0.5f : 1;  // kE2m1 counts in halves
   for (Size k = 0, group = 0; k < w.columns; ++group) {
     const Size stop = lesser(k + w.group, w.columns);
-    const float scale = load_number(w.scale_type, w.scales + line, group);
+    const float scale = load_number(w.scale_type, w.scales + line, group) * unit;
     const float offset = w.offsets ? load_number(w.scale_type, w.offsets + line, group) : 0;
     const bool biased = w.offset == Offset::bias;
     const float steps = biased ? zero_of(w.type) : offset, bias = biased ? offset : 0;

@@ -209,6 +209,19 @@ void fill_panel(const PageMatrix& half, float* scales, float* panel) {
             i % kPageTokens * c.segments / kPageTokens == segment ? load<F>(panel + i) : F{});
 }
 
+// Lays out `count` rows of `dim` floats as a panel of keys [padded(dim), 64].
+void rows_as_keys(const float* rows, Size stride, Size count, Size dim, float* panel) {
+  for (Size slot = 0; slot < count; slot += kLanes) {
+    for (Size d = 0; d < dim; d += kLanes) {
+      I m[kLanes];
+      load_transposed(m, slot, count,
+                      [&](Size row) { return load_first(rows + row * stride + d, dim - d); });
+      TF_UNROLL
+      for (int i = 0; i < kLanes; ++i) store(panel + (d + i) * kPageTokens + slot, m[i]);
+    }
+  }
+}
+
 // Lays out a panel of latents [lines, 64] as values [64, padded(dim)], for the first `slots`.
 void latents_as_values(const float* keys, Size slots, Size dim, float* values) {
   for (Size d = 0; d < dim; d += kLanes) {

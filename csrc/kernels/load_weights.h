@@ -81,7 +81,7 @@ struct StoredRows {
 // Loads one number from a line of scales or offsets.
 TF_INLINE float load_number(Type type, const Byte* line, Size index) {
   if (type == Type::f32) return load<float>(line + 4 * index);
-  if (type == Type::e8m0) return ((F)splat(line[index] << 23))[0] * 0.5f;
+  if (type == Type::e8m0) return ((F)splat(line[index] << 23))[0];
   const I half = splat(std::int32_t(load<std::uint16_t>(line + 2 * index)));
   return type == Type::bf16 ? ((F)(half << 16))[0] : load_f16((const Byte*)&half)[0];
 }

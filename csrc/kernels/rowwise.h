@@ -1,37 +1,51 @@
-// The kernels for RMS norm, gated activations and scaled addition, each on one row.
+// The kernels for norms, activations, scaled addition and dot products, each on one row.
 #pragma once
 
 #include "../kernels.h"
-#include "../simd/simd.h"
+#include "../simd/functions.h"
 
 namespace tightfit {
 namespace {
 
-// Calls body(offset, lanes in use) for each vector of a row.
-template <class Body>
-TF_INLINE void each_vector(Size size, Body body) {
-  Size i = 0;
-  for (; i + kLanes <= size; i += kLanes) body(i, kLanes);
-  if (i < size) body(i, size - i);
+float dot(const float* a, const float* b, Size size) {
+  F sums{};
+  each_vector(
+      size, [&](Size i, Size n) { sums = fma(load_first(a + i, n), load_first(b + i, n), sums); });
+  return sum_lanes(sums);
+}
+
+void add_scaled(float* y, const float* x, float scale, Size size) {
+  each_vector(size, [&](Size i, Size n) {
+    store_first(y + i, fma(load_first(x + i, n), splat(scale), load_first(y + i, n)), n);
+  });
 }
 
 void rms_norm(const float* x, const float* weight, float eps, Size size, float* out) {
-  F squares{};
-  each_vector(size, [&](Size i, Size n) {
-    const F v = load_first(x + i, n);
-    squares = fma(v, v, squares);
-  });
-  const float inverse = 1.0f / __builtin_sqrtf(sum_lanes(squares) / size + eps);
+  const float inverse = 1.0f / __builtin_sqrtf(dot(x, x, size) / size + eps);
   each_vector(size, [&](Size i, Size n) {
     const F normed = load_first(x + i, n) * inverse;
     store_first(out + i, weight ? normed * load_first(weight + i, n) : normed, n);
   });
 }
 
+void layer_norm(const float* x, const float* weight, const float* bias, float eps, Size size,
+                float* out) {
+  F sums{};
+  each_vector(size, [&](Size i, Size n) { sums += load_first(x + i, n); });
+  const float mean = sum_lanes(sums) / size;
+  each_vector(size, [&](Size i, Size n) { store_first(out + i, load_first(x + i, n) - mean, n); });
+  rms_norm(out, weight, eps, size, out);
+  if (bias) add_scaled(out, bias, 1, size);
+}
+
 void gate(const Gate& how, const float* gate, const float* up, Size size, float* out) {
+  const float limit = how.limit;
   const auto apply = [&](auto function) {
     each_vector(size, [&](Size i, Size n) {
-      store_first(out + i, function(load_first(gate + i, n), load_first(up + i, n)), n);
+      F g = load_first(gate + i, n), u = up ? load_first(up + i, n) : splat(1.0f);
+      if (limit) g = min(splat(limit), g);
+      if (limit && up) u = clamp(u, -limit, limit);
+      store_first(out + i, function(g, u), n);
     });
   };
   switch (how.kind) {
@@ -44,16 +58,21 @@ void gate(const Gate& how, const float* gate, const float* up, Size size, float*
     case Gate::sigmoid:
       return apply([](F g, F u) { return times_sigmoid(u, g); });
     case Gate::clamped:
-      return apply([&](F g, F u) {
-        g = min(splat(how.limit), g);
-        return times_sigmoid(g, g * how.sharpness) * (clamp(u, -how.limit, how.limit) + 1.0f);
-      });
+      return apply([&](F g, F u) { return times_sigmoid(g, g * how.sharpness) * (u + 1.0f); });
+    case Gate::exact_gelu:
+      return apply([](F g, F u) { return g * normal_cdf(g) * u; });
+    case Gate::relu:
+      return apply([](F g, F u) { return max(F{}, g) * u; });
+    case Gate::relu2:
+      return apply([](F g, F u) { return max(F{}, g) * g * u; });
+    case Gate::signed_sqrt:
+      return apply([](F g, F u) { return signed_root(g) * u; });
   }
 }
 
-void add_scaled(float* y, const float* x, float scale, Size size) {
+void soft_cap(float* x, float cap, Size size) {
   each_vector(size, [&](Size i, Size n) {
-    store_first(y + i, fma(load_first(x + i, n), splat(scale), load_first(y + i, n)), n);
+    store_first(x + i, softly_capped(load_first(x + i, n), cap), n);
   });
 }
 

@@ -1,4 +1,4 @@
-// Every kernel, for the instruction set that the build names in TF_ISA and TF_LAYER.
+// The table of kernels, for the instruction set that the build names in TF_ISA and TF_LAYER.
 // All else here has internal linkage, so that no set's code can stand in for another's.
 #include "attention.h"
 #include "delta_net.h"
@@ -18,11 +18,15 @@ extern const Kernels TF_OWN(kernels_) = {
     .rotate = rotate,
     .append = append,
     .attend = attend,
+    .attend_rows = attend_rows,
     .convolve = convolve,
     .delta_rule = delta_rule,
     .rms_norm = rms_norm,
+    .layer_norm = layer_norm,
     .gate = gate,
     .add_scaled = add_scaled,
+    .soft_cap = soft_cap,
+    .dot = dot,
 };
 
 }  // namespace tightfit

@@ -28,12 +28,26 @@ REPLAYED = {
     "add_gated": lambda x, other, vector: ops.add_gated(x, other, ops.columns(other, 0, 1)),
     "norm_in_place": lambda x, other, vector: ops.norm_in_place(x, vector, 1e-6),
     "gate": lambda x, other, vector: ops.gate(x, ops.Gate(ops.GateKind.silu)),
+    "activate": lambda x, other, vector: ops.activate(x, ops.GateKind.relu2),
+    "add a vector": lambda x, other, vector: ops.add(x, vector),
+    "copy": lambda x, other, vector: ops.copy(x, other),
+    "multiply": lambda x, other, vector: ops.multiply(x, vector),
+    "soft_cap": lambda x, other, vector: ops.soft_cap(x, 0.5),
+    "norm with no weight": lambda x, other, vector: ops.norm_in_place(x, None, 1e-6, group=8),
+    "layer_norm": lambda x, other, vector: ops.layer_norm_in_place(x, vector, vector, 1e-6),
+    "add_to_streams": lambda x, other, vector: ops.add_to_streams(
+        x, ops.sum_streams(x, 3), ops.dot_streams(x, other, 3)
+    ),
+    "hyper_weights": lambda x, other, vector: ops.hyper_weights(
+        x, vector, ops.columns(vector, 0, 3), streams=4, iterations=2, eps=1e-6
+    ),
 }
 NOT_REPLAYED = {
     "start": lambda x, other, vector: ops.start(x.backend, WIDTH, DECODE, np.ones((TOKENS, WIDTH), np.float32)),
     "fill": lambda x, other, vector: ops.fill(x, 0, np.ones(WIDTH, np.float32)),
     "select": lambda x, other, vector: ops.select(x, [1], DECODE),
     "export": lambda x, other, vector: ops.export(x),
+    "attend_all": lambda x, other, vector: ops.attend_all(x, other, other, heads=2, scale=1),
 }
 
 

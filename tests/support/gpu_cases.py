@@ -33,9 +33,9 @@ KEPT, SCRATCH = Region(0, SIZE // 2), Region(SIZE // 2, SIZE)
 class Rig:
     """A back end of a `kind`, or else the CPU's."""
 
-    def __init__(self, kind=None, device="stand-in"):
+    def __init__(self, kind=None, device="stand-in", isa="portable", threads=1):
         self.arena, self.random = Arena(SIZE), np.random.default_rng(0)
-        self.backend = self.host = ops.CpuBackend(self.arena, ops.Device("portable", 1))
+        self.backend = self.host = ops.CpuBackend(self.arena, ops.Device(isa, threads))
         if kind:
             self.backend = kind(ops.open_gpu(device, None), SIZE, self.host)
             self.backend.transfers.page_lock(self.arena.bytes, Region(0, SIZE))
@@ -48,6 +48,12 @@ class Rig:
     def normal(self, decode, width, scale=1):
         values = scale * self.random.standard_normal((len(decode), width), np.float32)
         return ops.start(self.backend, width, decode, values)
+
+    def put(self, values, decode=False):
+        """Returns an activation with these values, which is a view of some columns of a wider one."""
+        values = np.atleast_2d(values).astype(np.float32)
+        padded = np.pad(values, [(0, 0), (3, 2)], constant_values=np.nan)
+        return ops.columns(ops.start(self.backend, padded.shape[1], [decode] * len(values), padded), 3, values.shape[1])
 
     def slices(self, folder, name, rows, columns, piece_rows):
         checkpoint, found = Checkpoint(folder), []
@@ -147,8 +153,8 @@ def rowwise(rig):
     ops.norm_in_place(ops.columns(x, 6, 96), weight, 1e-6, 48)
     ops.add_gated(y, x, rig.normal(decode, 1))
     ops.add(x, y, 0.3)
-    for kind, interleaved in (("silu", False), ("gelu", False), ("clamped", True)):
-        how = ops.Gate(ops.GateKind[kind], 1.7, 1.5)
+    for kind, limit, interleaved in (("silu", 0, False), ("gelu", 0, False), ("clamped", 1.5, True)):
+        how = ops.Gate(ops.GateKind[kind], 1.7, limit)
         found.append(ops.export(ops.gate(rig.normal(decode, 2200, 2), how, interleaved)))
     return np.hstack([ops.export(x), *found])
 
@@ -156,7 +162,7 @@ def rowwise(rig):
 ROUTERS = {
     "softmax": ops.Router(3, False),
     "renormalized": ops.Router(2, True),
-    "grouped": ops.Router(3, True, True, 1.7, 3, 2),
+    "grouped": ops.Router(3, True, ops.Scoring.sigmoid, 1.7, 3, 2),
 }
 
 

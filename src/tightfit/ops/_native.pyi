@@ -11,6 +11,8 @@ PAGE_TOKENS: int
 CARRIED_FLOATS: int
 """What a query carries between two ranges of pages. If the values have a basis, their width is added."""
 MAX_HEAD_DIM: int
+MAX_STREAMS: int
+"""The most residual streams."""
 MAX_TAPS: int
 """The widest kernel of Gated DeltaNet's convolution."""
 ROW_PANEL: int
@@ -104,22 +106,35 @@ class Grid:
     def __init__(self, bits: int, group: int, offset: Offset, scale_type: Type, /) -> None: ...
 
 class GateKind(Enum):
-    """The activation function of a gated MLP."""
+    """The activation function of an MLP."""
 
     silu = 0
     gelu = 1
+    """The tanh form."""
+    sigmoid = 2
     clamped = 3
+    exact_gelu = 4
+    relu = 5
+    relu2 = 6
+    """The square of ReLU."""
+    signed_sqrt = 7
+    """sign(x) * sqrt(max(|x|, 1e-6))"""
 
 class Gate:
-    """A gated MLP's activation, f(gate) * up.
+    """An MLP's activation: f(gate) * up, or f(x) if it is not `gated`.
 
-    The kind `clamped` caps both at `limit`, and computes (up + 1) * gate * sigmoid(sharpness * gate).
+    The kind `clamped` computes (up + 1) * gate * sigmoid(sharpness * gate).
     """
 
     kind: GateKind
     sharpness: float
     limit: float
-    def __init__(self, kind: GateKind, sharpness: float = 1, limit: float = 0) -> None: ...
+    """Unless it is 0, it first caps the gate, and the magnitude of up."""
+    gated: bool
+    def __init__(self, kind: GateKind, sharpness: float = 1, limit: float = 0, gated: bool = True) -> None: ...
+    @property
+    def projections(self) -> int:
+        """The matrices that come before it: 2 for gate and up, or 1."""
 
 class Rows:
     """A view of a float32 matrix whose rows are contiguous. It keeps the array alive."""
@@ -201,6 +216,13 @@ class Heads:
     """Whether each query is followed by a gate for its output."""
     latent: int
     """For MLA, the first dimensions of a key that are also its value. Otherwise 0."""
+    softcap: float
+    """Unless it is 0, scores become softcap * tanh(score / softcap)."""
+    query_growth: float
+    """Queries are multiplied by 1 + query_growth * ln(1 + position // growth_period)."""
+    growth_period: int
+    rotated_values: bool
+    """Whether a latent's value is its whole rotated key. The outputs are then rotated back."""
     def __init__(
         self,
         queries: int,
@@ -213,7 +235,14 @@ class Heads:
         adjacent: bool = False,
         gated: bool = False,
         latent: int = 0,
+        softcap: float = 0,
+        query_growth: float = 0,
+        growth_period: int = 0,
+        rotated_values: bool = False,
     ) -> None: ...
+    @property
+    def query_width(self) -> int:
+        """The width of a token's queries, with their gates."""
     @property
     def inputs(self) -> int:
         """The width of a token's queries, keys and values together."""
@@ -254,19 +283,31 @@ class HeadMatmul:
         self, heads: int, inputs: int, outputs: int, first_row: int, row_stride: int, transposed: bool, /
     ) -> None: ...
 
+class Scoring(Enum):
+    """How a router turns logits into scores."""
+
+    softmax = 0
+    sigmoid = 1
+    sqrt_softplus = 2
+
 class Router:
     """How an MoE router chooses each token's `top` experts from its logits, and weights them."""
 
     renormalize: bool
     """Whether the chosen experts' scores are scaled to sum to 1."""
-    sigmoid: bool
-    """Whether scores are a sigmoid of each logit, rather than a softmax."""
+    scoring: Scoring
     scale: float
     groups: int
     top_groups: int
     """The number of `groups` that may be chosen from: those whose two best scores sum highest."""
     def __init__(
-        self, top: int, renormalize: bool, sigmoid: bool = False, scale: float = 1, groups: int = 1, top_groups: int = 1
+        self,
+        top: int,
+        renormalize: bool,
+        scoring: Scoring = ...,
+        scale: float = 1,
+        groups: int = 1,
+        top_groups: int = 1,
     ) -> None: ...
     @property
     def top(self) -> int: ...
@@ -323,6 +364,20 @@ class Pages:
         table: NDArray[np.int32],
     ) -> None: ...
 
+class CpuAttentionOptions:
+    """The CPU's `AttentionOptions`. See `AttentionBatch` in csrc/attention.h."""
+
+    def __init__(
+        self,
+        mask: NDArray[np.int32] | None = None,
+        selection: Rows | None = None,
+        ratio: int = 1,
+        tail: bool = False,
+        prior: Rows | None = None,
+        stores: bool = True,
+        attends: bool = True,
+    ) -> None: ...
+
 class CpuDecodeGraph:
     """The captured operations of a decode step. Everything that they were given must outlive it."""
 
@@ -343,11 +398,19 @@ class Machine:
     def capture(self, graph: CpuDecodeGraph | None) -> None:
         """Starts adding operations to `graph` as they run, or stops if it is None.
 
-        Those captured are `Matmul.run` and the methods from `rms_norm` to `delta_net` below. No others are.
+        Those captured are `Matmul.run`, `matmul_by_head`, and the methods from `rms_norm` to `delta_net` below,
+        except those that take a range of pages. No others are.
         """
 
-    def rms_norm(self, x: Rows, weight: Rows, eps: float, stride: int, out: Rows, /) -> None:
-        """Norms as many columns as `weight` has, at every `stride`th column."""
+    def rms_norm(self, x: Rows, weight: Rows | None, eps: float, stride: int, out: Rows, size: int = 0) -> None:
+        """Norms `size` columns, or else as many as `weight` has, at every `stride`th column."""
+
+    def layer_norm(self, x: Rows, weight: Rows, bias: Rows | None, eps: float, out: Rows) -> None: ...
+    def copy(self, y: Rows, x: Rows, /) -> None:
+        """Computes y = x. Here and in the next two, `x` may have one row."""
+
+    def multiply(self, y: Rows, x: Rows, /) -> None:
+        """Computes y *= x. Each column of `x` serves an equal run of those of `y`."""
 
     def add(self, y: Rows, x: Rows, scale: float, /) -> None:
         """Computes y += scale * x."""
@@ -358,9 +421,19 @@ class Machine:
     def scale(self, x: Rows, factor: float, /) -> None:
         """Computes x *= factor, with `factor` rounded to float32."""
 
-    def gate(self, how: Gate, interleaved: bool, x: Rows, /) -> None:
-        """Overwrites the left half of `x` with f(gate) * up."""
+    def soft_cap(self, x: Rows, cap: float, /) -> None:
+        """Computes x = cap * tanh(x / cap)."""
 
+    def gate(self, how: Gate, interleaved: bool, x: Rows, /) -> None:
+        """Overwrites the left half of `x` with f(gate) * up, or all of it with f(x)."""
+
+    # csrc/streams.h describes these four.
+    def sum_streams(self, x: Rows, weights: Rows | None, scale: float, out: Rows) -> None: ...
+    def dot_streams(self, a: Rows, b: Rows, scale: float, out: Rows, /) -> None: ...
+    def add_to_streams(self, y: Rows, x: Rows, weights: Rows, mixing: Rows | None) -> None: ...
+    def hyper_weights(
+        self, x: Rows, base: Rows, scales: Rows, streams: int, iterations: int, eps: float, /
+    ) -> None: ...
     def attention(
         self,
         qkv: Rows,
@@ -368,6 +441,7 @@ class Machine:
         spans: Sequence[tuple[Pages, int, int, int]],
         out: Rows,
         sinks: Rows | None = None,
+        options: CpuAttentionOptions | None = None,
     ) -> None:
         """Applies RoPE, appends keys and values, and attends.
 
@@ -385,6 +459,7 @@ class Machine:
         carried: Rows,
         out: Rows,
         sinks: Rows | None = None,
+        options: CpuAttentionOptions | None = None,
     ) -> None:
         """Does the part of `attention` that concerns one range of pages. See csrc/attention.h."""
 
@@ -402,6 +477,8 @@ class Machine:
         scratch: int,
         size: int,
         out: Rows,
+        expert_scales: Rows | None = None,
+        experts: Rows | None = None,
     ) -> None:
         """Routes, runs the experts as one wave through `gate_up` into `choices`, and adds up their outputs."""
 
@@ -419,6 +496,11 @@ class Machine:
         /,
     ) -> None:
         """Runs Gated DeltaNet between its projections, and advances the states. It overwrites `x`."""
+
+    def attend_all(
+        self, queries: Rows, keys: Rows, values: Rows, heads: int, scale: float, lengths: Sequence[int], out: Rows, /
+    ) -> None:
+        """Attends with no cache and no positions. See csrc/attention.h."""
 
     def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8], /) -> float:
         """Encodes an exact page's keys or values as `kv.page_layout` would, and returns about the squared error."""
@@ -477,7 +559,15 @@ class Matmul:
 class CpuRouting:
     """The experts that a router chose for each token. It is the CPU's `ExpertChoices`."""
 
-    def __init__(self, router: Router, logits: Rows, phases: Phases, bias: Rows | None = None) -> None: ...
+    def __init__(
+        self,
+        router: Router,
+        logits: Rows,
+        phases: Phases,
+        bias: Rows | None = None,
+        expert_scales: Rows | None = None,
+        experts: Rows | None = None,
+    ) -> None: ...
     def loads(self) -> list[tuple[int, int]]:
         """Returns (expert, its number of tokens) for each expert that has any."""
 

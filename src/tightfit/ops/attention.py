@@ -1,27 +1,100 @@
 """The operations through which tokens see earlier tokens: attention, Gated DeltaNet and MLA's projections."""
 
 from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tightfit.ops._native import DeltaHeads, HeadMatmul, Heads
-from tightfit.ops.backend import Activation, Slice, Span, SpilledRange, States
-from tightfit.ops.rowwise import add, columns, pop, rows
+from tightfit.ops.backend import Activation, AttentionOptions, Selection, Slice, Span, SpilledRange, States
+from tightfit.ops.rowwise import add, columns, empty, pop, rows
 
 
-class AttentionOp:
-    """One layer's attention for a batch. It fills `out` some rows at a time, so the KV cache can change in between."""
+class PagedOp(Protocol):
+    """An operation over a batch's pages. It fills `out` some rows at a time, so the pages can change in between."""
 
-    def __init__(self, qkv: Activation, heads: Heads, sinks: Activation | None) -> None:
-        self._qkv = qkv
-        self._sinks = sinks
-        self.out = qkv.backend.push(qkv.tokens, heads.outputs, qkv.phases)
+    out: Activation
 
     def add(self, spans: Sequence[Span]) -> None:
-        """Applies RoPE to these spans' queries and keys, stores their keys and values, and attends."""
-        self._qkv.backend.attend(self._qkv, spans, self._sinks, self.out)
+        """Stores these spans' rows in their pages, and computes their outputs."""
 
     def add_range(self, span: Span, pages: SpilledRange) -> None:
         """Does the part of `add` that concerns one range of a span's pages. The ranges must come in order."""
-        self._qkv.backend.attend_in_range(self._qkv, span, pages, self._sinks, self.out)
+
+
+class AttentionOp:
+    """One layer's attention for a batch, as a `PagedOp`. It overwrites `qkv`.
+
+    `add` is `store` and then `attend`. A layer that reads another layer's pages calls only `attend`, and its `qkv` may
+    end after the queries.
+
+    Args:
+        sinks: A score for each head, which takes part in its softmax and has no value.
+        mask: For attention that is not causal, [tokens, 4]: a row's RoPE position, and `prefix`, `first` and `last`. It
+            sees the tokens in [0, prefix) and in [first, last], which must all be stored before it attends.
+        selection: The only tokens that each row sees.
+        prior: The output of an `EntryAttentionOp`, whose softmaxes this goes on from.
+    """
+
+    def __init__(
+        self,
+        qkv: Activation,
+        heads: Heads,
+        sinks: Activation | None = None,
+        *,
+        mask: NDArray[np.int32] | None = None,
+        selection: Selection | None = None,
+        prior: Activation | None = None,
+    ) -> None:
+        self._qkv = qkv
+        self._sinks = sinks
+        self._options: AttentionOptions | None = None
+        if mask is not None:
+            mask = np.ascontiguousarray(mask, np.int32)
+        if mask is not None or selection or prior:
+            self._options = AttentionOptions(mask, selection, prior)
+        self.out = qkv.backend.push(qkv.tokens, heads.outputs, qkv.phases)
+
+    def add(self, spans: Sequence[Span]) -> None:
+        self._qkv.backend.attend(self._qkv, spans, self._sinks, self.out, self._options)
+
+    def add_range(self, span: Span, pages: SpilledRange) -> None:
+        self._qkv.backend.attend_in_range(self._qkv, span, pages, self._sinks, self.out, self._options)
+
+    def store(self, spans: Sequence[Span]) -> None:
+        """Applies RoPE to these spans' keys, and stores their keys and values."""
+        self._qkv.backend.attend(self._qkv, spans, self._sinks, self.out, self._options_with(attends=False))
+
+    def attend(self, spans: Sequence[Span]) -> None:
+        """Applies RoPE to these spans' queries, and attends to what is stored."""
+        self._qkv.backend.attend(self._qkv, spans, self._sinks, self.out, self._options_with(stores=False))
+
+    def attend_range(self, span: Span, pages: SpilledRange) -> None:
+        """Does the part of `attend` that concerns one range of a span's pages. The ranges must come in order."""
+        options = self._options_with(stores=False)
+        self._qkv.backend.attend_in_range(self._qkv, span, pages, self._sinks, self.out, options)
+
+    def _options_with(self, *, stores: bool = True, attends: bool = True) -> AttentionOptions:
+        return (self._options or AttentionOptions())._replace(stores=stores, attends=attends)
+
+
+def attend_all(
+    queries: Activation,
+    keys: Activation,
+    values: Activation,
+    *,
+    heads: int,
+    scale: float,
+    lengths: Sequence[int] | None = None,
+) -> Activation:
+    """Returns attention with no cache and no positions, in which every query sees every key. All three are as wide.
+
+    With `lengths`, the rows are consecutive texts, each of which sees only itself.
+    """
+    out = empty(queries, queries.width)
+    out.backend.attend_all(queries, keys, values, heads=heads, scale=scale, lengths=lengths or (), out=out)
+    return out
 
 
 class DeltaNetOp:

@@ -37,8 +37,6 @@ StateSpan = tuple[int, int, int | None, int]
 
 The slot is None if the state is not kept. The tentative rows come last, and leave the state as it was.
 """
-RouterInputs = tuple[Router, "Activation", "Activation | None"]
-"""The arguments of `Backend.route`: (router, logits, bias)."""
 
 _FLOAT_BYTES = 4
 _ALIGNMENT = 64
@@ -67,6 +65,39 @@ class Activation:
         self.tokens, self.width = array.shape
         self.end = end
         self.column_views: dict[tuple[int, int], Activation] = {}  # by (first column, columns)
+
+
+class RouterInputs(NamedTuple):
+    """A router, and what it reads for a batch."""
+
+    router: Router
+    logits: Activation
+    bias: Activation | None = None
+    """A vector that affects which experts are chosen, but not their weights."""
+    expert_scales: Activation | None = None
+    """A vector that multiplies each expert's final weight."""
+    experts: Activation | None = None
+    """[tokens, top_k]: each token's experts, if they are given and the logits only weight them."""
+
+
+class Selection(NamedTuple):
+    """The tokens that an indexer chose for each row to attend to."""
+
+    groups: Activation
+    """[tokens, top]: ascending numbers of groups of `ratio` tokens, as `IndexerOp` gives them."""
+    ratio: int = 1
+    tail: bool = False
+    """Whether a row also sees the tokens after its last complete group."""
+
+
+class AttentionOptions(NamedTuple):
+    """What few layers add to attention. `AttentionOp` describes the fields."""
+
+    mask: NDArray[np.int32] | None = None
+    selection: Selection | None = None
+    prior: Activation | None = None
+    stores: bool = True
+    attends: bool = True
 
 
 class SpilledRange(NamedTuple):
@@ -188,7 +219,13 @@ class Backend(ABC):
         raise NotImplementedError
 
     def attend_in_range(
-        self, qkv: Activation, span: Span, pages: SpilledRange, sinks: Activation | None, out: Activation
+        self,
+        qkv: Activation,
+        span: Span,
+        pages: SpilledRange,
+        sinks: Activation | None,
+        out: Activation,
+        options: AttentionOptions | None,
     ) -> None:
         """Does the part of `attend` that concerns one range of pages. Only a back end whose cache spills has it.
 
@@ -236,8 +273,16 @@ class Backend(ABC):
         """Computes out[tokens] = slice[rows]."""
 
     @abstractmethod
+    def copy_rows(self, y: Activation, x: Activation) -> None:
+        """Computes y = x. Here and in the next two, `x` may have one row, which serves all."""
+
+    @abstractmethod
     def add(self, y: Activation, x: Activation, scale: float) -> None:
         """Computes y += scale * x."""
+
+    @abstractmethod
+    def multiply(self, y: Activation, x: Activation) -> None:
+        """Computes y *= x. Each column of `x` serves an equal run of those of `y`."""
 
     @abstractmethod
     def add_gated(self, y: Activation, x: Activation, gate: Activation) -> None:
@@ -252,12 +297,42 @@ class Backend(ABC):
         """Clamps `x` to [-limit, limit], in place."""
 
     @abstractmethod
-    def rms_norm(self, x: Activation, weight: Activation, eps: float, stride: int, out: Activation) -> None:
-        """Norms as many columns as `weight` has, at every `stride`th column."""
+    def soft_cap(self, x: Activation, cap: float) -> None:
+        """Computes x = cap * tanh(x / cap)."""
+
+    @abstractmethod
+    def rms_norm(
+        self, x: Activation, weight: Activation | None, eps: float, *, size: int, stride: int, out: Activation
+    ) -> None:
+        """Norms `size` columns at every `stride`th column. `weight` has `size` columns, or as many as `x`."""
+
+    @abstractmethod
+    def layer_norm(
+        self, x: Activation, weight: Activation, bias: Activation | None, eps: float, out: Activation
+    ) -> None:
+        """Gives each row a mean of 0 and a variance of 1, and applies the weight and the bias."""
 
     @abstractmethod
     def gate(self, x: Activation, how: Gate, interleaved: bool) -> None:
-        """Overwrites the left half of `x` with f(gate) * up."""
+        """Overwrites the left half of `x` with f(gate) * up or, if `how` has no gate, all of it with f(x)."""
+
+    @abstractmethod
+    def sum_streams(self, x: Activation, weights: Activation | None, scale: float, out: Activation) -> None:
+        """See `ops.sum_streams`."""
+
+    @abstractmethod
+    def dot_streams(self, a: Activation, b: Activation, scale: float, out: Activation) -> None:
+        """See `ops.dot_streams`."""
+
+    @abstractmethod
+    def add_to_streams(self, y: Activation, x: Activation, weights: Activation, mixing: Activation | None) -> None:
+        """See `ops.add_to_streams`."""
+
+    @abstractmethod
+    def hyper_weights(
+        self, x: Activation, base: Activation, scales: Activation, streams: int, iterations: int, eps: float
+    ) -> None:
+        """Turns a hyper-connection's logits into its weights, in place. See csrc/streams.h."""
 
     @abstractmethod
     def matmul(self, x: Activation, rows: RowMap, parts: Parts, out: Activation) -> None:
@@ -268,7 +343,7 @@ class Backend(ABC):
         """Multiplies each head's columns by that head's rows of `weight`."""
 
     @abstractmethod
-    def route(self, router: Router, logits: Activation, bias: Activation | None) -> ExpertChoices:
+    def route(self, inputs: RouterInputs) -> ExpertChoices:
         """Chooses each token's experts."""
 
     @abstractmethod
@@ -285,8 +360,29 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:
+    def attend(
+        self,
+        qkv: Activation,
+        spans: Sequence[Span],
+        sinks: Activation | None,
+        out: Activation,
+        options: AttentionOptions | None,
+    ) -> None:
         """Applies RoPE, appends the keys and values to each span's pages, and attends. It may overwrite `qkv`."""
+
+    @abstractmethod
+    def attend_all(
+        self,
+        queries: Activation,
+        keys: Activation,
+        values: Activation,
+        *,
+        heads: int,
+        scale: float,
+        lengths: Sequence[int],
+        out: Activation,
+    ) -> None:
+        """See `ops.attend_all`."""
 
     @abstractmethod
     def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8]) -> float:

@@ -13,6 +13,7 @@ from tightfit.formats.weight import Weight, WeightTable
 from tightfit.ops._native import (
     BadGroups,
     Coding,
+    CpuAttentionOptions,
     CpuDecodeGraph,
     CpuExpertBank,
     CpuRouting,
@@ -26,14 +27,24 @@ from tightfit.ops._native import (
     Packing,
     Pages,
     Phases,
-    Router,
     RowMap,
     Rows,
     Slice,
     States,
     Type,
 )
-from tightfit.ops.backend import Activation, Array, Backend, Parts, RouterInputs, Slices, Span, SpilledRange, StateSpan
+from tightfit.ops.backend import (
+    Activation,
+    Array,
+    AttentionOptions,
+    Backend,
+    Parts,
+    RouterInputs,
+    Slices,
+    Span,
+    SpilledRange,
+    StateSpan,
+)
 from tightfit.ops.device import Device
 from tightfit.platform.arena import Arena, Region
 from tightfit.platform.files import Extent
@@ -52,6 +63,25 @@ def native_grid(type: str) -> Memory | None:
     if type in ("iq1_s", "iq1_m"):
         grid = 8 * grid  # An IQ1 weight is its grid value plus or minus 1/8, so the kernels count in eighths.
     return Memory(grid.view(np.uint8).ravel())
+
+
+def _native(x: Activation | None) -> Rows | None:
+    return x.native if x else None
+
+
+def _native_options(options: AttentionOptions | None) -> CpuAttentionOptions | None:
+    if options is None:
+        return None
+    groups, ratio, tail = options.selection or (None, 1, False)
+    return CpuAttentionOptions(
+        mask=options.mask,
+        selection=_native(groups),
+        ratio=ratio,
+        tail=tail,
+        prior=_native(options.prior),
+        stores=options.stores,
+        attends=options.attends,
+    )
 
 
 class CpuBackend(Backend):
@@ -146,6 +176,12 @@ class CpuBackend(Backend):
         for row, token in zip(rows, tokens, strict=True):
             self.machine.dequantize(slice, row, out.native, token)
 
+    def copy_rows(self, y: Activation, x: Activation) -> None:
+        self.machine.copy(y.native, x.native)
+
+    def multiply(self, y: Activation, x: Activation) -> None:
+        self.machine.multiply(y.native, x.native)
+
     def add(self, y: Activation, x: Activation, scale: float) -> None:
         self.machine.add(y.native, x.native, scale)
 
@@ -159,11 +195,35 @@ class CpuBackend(Backend):
         self.replayable = False
         np.clip(x.array, -limit, limit, out=x.array)
 
-    def rms_norm(self, x: Activation, weight: Activation, eps: float, stride: int, out: Activation) -> None:
-        self.machine.rms_norm(x.native, weight.native, eps, stride, out.native)
+    def soft_cap(self, x: Activation, cap: float) -> None:
+        self.machine.soft_cap(x.native, cap)
+
+    def rms_norm(
+        self, x: Activation, weight: Activation | None, eps: float, *, size: int, stride: int, out: Activation
+    ) -> None:
+        self.machine.rms_norm(x.native, _native(weight), eps, stride, out.native, size)
+
+    def layer_norm(
+        self, x: Activation, weight: Activation, bias: Activation | None, eps: float, out: Activation
+    ) -> None:
+        self.machine.layer_norm(x.native, weight.native, _native(bias), eps, out.native)
 
     def gate(self, x: Activation, how: Gate, interleaved: bool) -> None:
         self.machine.gate(how, interleaved, x.native)
+
+    def sum_streams(self, x: Activation, weights: Activation | None, scale: float, out: Activation) -> None:
+        self.machine.sum_streams(x.native, _native(weights), scale, out.native)
+
+    def dot_streams(self, a: Activation, b: Activation, scale: float, out: Activation) -> None:
+        self.machine.dot_streams(a.native, b.native, scale, out.native)
+
+    def add_to_streams(self, y: Activation, x: Activation, weights: Activation, mixing: Activation | None) -> None:
+        self.machine.add_to_streams(y.native, x.native, weights.native, _native(mixing))
+
+    def hyper_weights(
+        self, x: Activation, base: Activation, scales: Activation, streams: int, iterations: int, eps: float
+    ) -> None:
+        self.machine.hyper_weights(x.native, base.native, scales.native, streams, iterations, eps)
 
     def matmul(self, x: Activation, rows: RowMap, parts: Parts, out: Activation) -> None:
         scratch_bytes = self.stack_limit - self.stack_top
@@ -172,15 +232,15 @@ class CpuBackend(Backend):
             matmul.run(slices)
 
     def matmul_by_head(self, x: Activation, shape: HeadMatmul, weight: Slice, out: Activation) -> None:
-        self.replayable = False
         scratch_bytes = self.stack_limit - self.stack_top
         self.machine.matmul_by_head(
             shape, weight, x.phases.identity, x.native, out.native, self.memory, self.stack_top, scratch_bytes
         )
 
-    def route(self, router: Router, logits: Activation, bias: Activation | None) -> CpuRouting:
+    def route(self, inputs: RouterInputs) -> CpuRouting:
         self.replayable = False  # Python reads the choices, and decides what runs next
-        return CpuRouting(router, logits.native, logits.phases, bias.native if bias else None)
+        router, logits, bias, expert_scales, experts = inputs
+        return CpuRouting(router, logits.native, logits.phases, _native(bias), _native(expert_scales), _native(experts))
 
     def combine(self, chosen: CpuRouting, expert_outputs: Activation, out: Activation) -> None:
         # It is not captured, but `route` comes first and has cleared `replayable`.
@@ -194,11 +254,40 @@ class CpuBackend(Backend):
     ) -> Pages:
         return Pages(heads, exact, encoded, keys, values, table)
 
-    def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:
-        self.machine.attention(qkv.native, qkv.phases, spans, out.native, sinks.native if sinks else None)
+    def attend(
+        self,
+        qkv: Activation,
+        spans: Sequence[Span],
+        sinks: Activation | None,
+        out: Activation,
+        options: AttentionOptions | None,
+    ) -> None:
+        if options and options.mask is not None:
+            self.replayable = False  # a mask names its positions, which a replay would not shift
+        self.machine.attention(qkv.native, qkv.phases, spans, out.native, _native(sinks), _native_options(options))
+
+    def attend_all(
+        self,
+        queries: Activation,
+        keys: Activation,
+        values: Activation,
+        *,
+        heads: int,
+        scale: float,
+        lengths: Sequence[int],
+        out: Activation,
+    ) -> None:
+        self.replayable = False
+        self.machine.attend_all(queries.native, keys.native, values.native, heads, scale, lengths, out.native)
 
     def attend_in_range(
-        self, qkv: Activation, span: Span, pages: SpilledRange, sinks: Activation | None, out: Activation
+        self,
+        qkv: Activation,
+        span: Span,
+        pages: SpilledRange,
+        sinks: Activation | None,
+        out: Activation,
+        options: AttentionOptions | None,
     ) -> None:
         self.replayable = False
         self.machine.attention_in_range(
@@ -210,7 +299,8 @@ class CpuBackend(Backend):
             window=pages.window,
             carried=Rows(pages.carried),
             out=out.native,
-            sinks=sinks.native if sinks else None,
+            sinks=_native(sinks),
+            options=_native_options(options),
         )
 
     def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8]) -> float:
@@ -245,12 +335,12 @@ class _CpuFusedMoe:
         scratch: Region,
         out: Activation,
     ) -> None:
-        router, logits, bias = router_inputs
+        router, logits, bias, expert_scales, experts = router_inputs
         self._backend.machine.fused_moe(
             self._experts,
             router,
             logits.native,
-            bias.native if bias else None,
+            _native(bias),
             x.phases,
             x.native,
             gate_up.native,
@@ -259,4 +349,6 @@ class _CpuFusedMoe:
             scratch.start,
             scratch.size,
             out.native,
+            expert_scales=_native(expert_scales),
+            experts=_native(experts),
         )

@@ -19,15 +19,23 @@ _CACHED_WAVE_ROWS = 256  # few enough that a wave's activations stay in the CPU'
 class Routing:
     """The experts that each token goes to. They are chosen only when asked for, since a fused layer routes itself."""
 
-    def __init__(self, router: Router, logits: Activation, bias: Activation | None = None) -> None:
-        """Takes `logits` [tokens, experts]. `bias` affects which experts are chosen, but not their weights."""
-        self.router_inputs: RouterInputs = (router, logits, bias)
+    def __init__(
+        self,
+        router: Router,
+        logits: Activation,
+        bias: Activation | None = None,
+        *,
+        expert_scales: Activation | None = None,
+        experts: Activation | None = None,
+    ) -> None:
+        """Takes `logits` [tokens, experts]. `RouterInputs` describes the rest."""
+        self.router_inputs = RouterInputs(router, logits, bias, expert_scales, experts)
         self.top_k = router.top
         self._backend = logits.backend
 
     @cached_property
     def chosen(self) -> ExpertChoices:
-        return self._backend.route(*self.router_inputs)
+        return self._backend.route(self.router_inputs)
 
     @cached_property
     def loads(self) -> list[tuple[int, int]]:
@@ -51,10 +59,10 @@ class Routing:
 class ExpertBank:
     """Runs all of a layer's experts in one call of the back end, for a batch that fits a single wave."""
 
-    def __init__(self, fused: FusedMoe | None, width: int) -> None:
-        """Takes the back end's fused layer, if it has one, and the experts' intermediate size."""
+    def __init__(self, fused: FusedMoe | None, width: int, projections: int = 2) -> None:
+        """Takes the back end's fused layer, if it has one, the experts' intermediate size, and `Gate.projections`."""
         self._fused = fused
-        self._width = width
+        self._gate_up_width = projections * width
 
     def __call__(self, x: Activation, routing: Routing) -> Activation | None:
         """Returns the layer's output, or None if the back end has no fused layer for these tokens."""
@@ -64,7 +72,7 @@ class ExpertBank:
         backend = x.backend
         rows = x.tokens * routing.top_k
         expert_outputs = backend.push(rows, x.width, phases)
-        gate_up = backend.push(rows, 2 * self._width, phases)
+        gate_up = backend.push(rows, self._gate_up_width, phases)
         scratch = Region(backend.stack_top, backend.stack_limit)
         # `out` overlaps `gate_up`, which is no longer needed by the time that `out` is written.
         backend.stack_top = expert_outputs.end
@@ -94,10 +102,10 @@ class MoeOp:
         return min(tokens * top, max(tokens, _CACHED_WAVE_ROWS))
 
     @classmethod
-    def scratch_bytes(cls, tokens: int, top: int, hidden: int, width: int, after: int = 0) -> int:
+    def scratch_bytes(cls, tokens: int, top: int, hidden: int, width: int, after: int = 0, projections: int = 2) -> int:
         """Returns the scratch that the layer needs. `after` is the bytes that the caller pushes above its output."""
         expert_outputs = activation_bytes(tokens * top, hidden)
-        during_a_wave = matmul_bytes(cls.max_wave_rows(tokens, top), max(hidden, width), 2 * width)
+        during_a_wave = matmul_bytes(cls.max_wave_rows(tokens, top), max(hidden, width), projections * width)
         at_the_end = activation_bytes(tokens, hidden) + after
         return expert_outputs + max(during_a_wave, at_the_end)
 
@@ -108,7 +116,7 @@ class MoeOp:
         """
         x = self._x
         gather, self._scatter = self._chosen.wave(experts)
-        projected = x.backend.push(rows, 2 * self._width, x.phases)
+        projected = x.backend.push(rows, self._gate.projections * self._width, x.phases)
         x.backend.matmul(x, gather, gate_up, projected)
         return gate(projected, self._gate, self._interleaved)
 

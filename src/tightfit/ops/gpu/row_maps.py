@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tightfit.ops._native import Router
 from tightfit.ops.gpu.arena import to_device
 
 Integers = NDArray[np.integer]
@@ -120,23 +119,3 @@ class GpuExpertChoices:
     @cached_property
     def _host_weights(self) -> NDArray[np.float32]:
         return self.weights.cpu().numpy().ravel()
-
-
-def choose_experts(router: Router, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Returns each token's experts and their weights, both [tokens, top_k], as csrc/routing.cpp chooses them."""
-    if router.sigmoid:
-        scores = logits.sigmoid()
-        selection_scores = scores if bias is None else scores + bias
-    else:
-        scores = logits.softmax(-1)
-        selection_scores = logits
-    if router.top_groups < router.groups:
-        grouped = selection_scores.reshape(len(selection_scores), router.groups, -1)
-        strengths = grouped.topk(2).values.sum(-1)
-        weak_groups = strengths.argsort(descending=True, stable=True)[:, router.top_groups :]
-        weak_experts = weak_groups[..., None].expand(-1, -1, grouped.shape[2])
-        selection_scores = grouped.scatter(1, weak_experts, -torch.inf).flatten(1)
-    experts = selection_scores.argsort(descending=True, stable=True)[:, : router.top]
-    weights = scores.gather(1, experts)
-    total = weights.sum(1, keepdim=True) + 1e-20 if router.renormalize else 1
-    return experts, weights / total * router.scale

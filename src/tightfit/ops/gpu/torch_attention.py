@@ -1,14 +1,18 @@
 """KV pages on a GPU, and attention over them in eager torch. `Coding` in csrc/kernels.h gives their layout."""
 
+from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tightfit.ops._native import PAGE_TOKENS, Coding, Heads
+from tightfit.ops.backend import AttentionOptions, Span
 from tightfit.ops.gpu.arena import rows_per_block, to_device
+from tightfit.ops.gpu.torch_rowwise import soft_cap
 from tightfit.ops.linalg import blocks
 from tightfit.sizes import round_up
 
@@ -64,45 +68,107 @@ class GpuPages(NamedTuple):
         return exact_pool[self.slot_of(page)]
 
 
-def attend(qkv: Tensor, pages: GpuPages, position: int, sinks: Tensor | None, out: Tensor) -> None:
-    """Applies RoPE, appends keys and values, and attends, for one sequence's tokens from `position` on."""
-    heads = pages.heads
-    query_columns = heads.queries * heads.dim * (2 if heads.gated else 1)
-    floats_per_token = heads.queries * max(heads.dim, _PAGES_AT_ONCE * PAGE_TOKENS)
-    for rows in blocks(len(qkv), rows_per_block(floats_per_token)):
-        chunk = qkv[rows]
-        tokens = len(chunk)
-        first = position + rows.start
-        positions = torch.arange(first, first + tokens, device=qkv.device)
-        queries_and_gates = chunk[:, :query_columns].view(tokens, heads.queries, -1)
-        keys_and_values = chunk[:, query_columns:].view(tokens, -1, heads.kv, heads.dim)
-        keys = _apply_rope(keys_and_values[:, 0], heads, positions)
-        _append(pages, first, keys, values=None if heads.latent else keys_and_values[:, 1])
-        queries = _apply_rope(queries_and_gates[..., : heads.dim], heads, positions) * heads.scale
-        attended = _attend_to_pages(pages, queries, first, positions, sinks)
+class Softmax(NamedTuple):
+    """An online softmax for each query, over the keys so far. The last axis of `peak` and of `total` has size 1."""
+
+    peak: Tensor
+    total: Tensor
+    sums: Tensor
+
+    @classmethod
+    def start(cls, queries: Tensor, sinks: Tensor | None) -> "Softmax":
+        """Returns the softmax over no keys, or over the sinks, which must broadcast against it."""
+        peak = queries.new_full((*queries.shape[:-1], 1), _LOWEST_SCORE)
+        if sinks is not None:
+            peak = sinks.expand_as(peak)
+        return cls(peak, total=torch.full_like(peak, 0 if sinks is None else 1), sums=queries.new_zeros(()))
+
+    def add(self, scores: Tensor, values: Tensor) -> "Softmax":
+        """Returns the softmax with more keys, given their scores [..., keys] and their values [..., keys, dim]."""
+        peak = torch.maximum(self.peak, scores.amax(-1, keepdim=True))
+        weights = (scores - peak).exp_()
+        rescale = (self.peak - peak).exp()
+        return Softmax(
+            peak, self.total * rescale + weights.sum(-1, keepdim=True), self.sums * rescale + weights @ values
+        )
+
+
+def attend(qkv: Tensor, spans: Sequence[Span], sinks: Tensor | None, out: Tensor, options: AttentionOptions) -> None:
+    """Applies RoPE and appends keys and values for all the spans, and then attends."""
+    heads = spans[0][0].heads
+    chunk_rows = rows_per_block(heads.queries * max(heads.dim, _PAGES_AT_ONCE * PAGE_TOKENS))
+    chunks = [
+        (pages, slice(first + rows.start, first + rows.stop), position + rows.start)
+        for pages, first, count, position in spans
+        for rows in blocks(count, chunk_rows)
+    ]
+    for pages, rows, position in chunks if options.stores else ():
+        positions = to_device(_mask_of(heads, rows, position, options)[:, 0], np.int64, qkv.device)
+        keys_and_values = qkv[rows, heads.query_width :].view(len(positions), -1, heads.kv, heads.dim)
+        keys = apply_rope(keys_and_values[:, 0], heads, positions, start=heads.latent)
+        _append(pages, position, keys, values=None if heads.latent else keys_and_values[:, 1])
+
+    for pages, rows, position in chunks if options.attends else ():
+        mask = _mask_of(heads, rows, position, options)
+        positions = to_device(mask[:, 0], np.int64, qkv.device)
+        queries_and_gates = qkv[rows, : heads.query_width].view(len(mask), heads.queries, -1)
+        queries = apply_rope(queries_and_gates[..., : heads.dim], heads, positions, start=heads.latent) * heads.scale
+        if heads.query_growth:
+            queries *= 1 + heads.query_growth * (positions // heads.growth_period).log1p()[:, None, None]
+        attended = _attend_to_pages(pages, queries, rows, mask, sinks, options)
+        if heads.rotated_values:
+            attended = apply_rope(attended, heads, -positions, start=heads.latent)
         if heads.gated:
             attended = attended * queries_and_gates[..., heads.dim :].sigmoid()
         out[rows] = attended.flatten(1)
 
 
-def _apply_rope(x: Tensor, heads: Heads, positions: Tensor) -> Tensor:
-    """Returns a rotated copy of `x` [tokens, heads, dim]."""
-    pairs = len(heads.frequencies)
-    start = heads.latent
+def attend_all(
+    queries: Tensor, keys: Tensor, values: Tensor, *, heads: int, scale: float, lengths: Sequence[int], out: Tensor
+) -> None:
+    """Attends with no cache and no positions: to all the keys, or within each run of `lengths` rows."""
+    by_head = [torch.unflatten(x, 1, (heads, -1)).transpose(0, 1) for x in (queries, keys, values, out)]
+    texts = zip(*(x.split(list(lengths), dim=1) for x in by_head), strict=True) if lengths else [tuple(by_head)]
+    for own_queries, own_keys, own_values, own_out in texts:
+        for rows in blocks(own_queries.shape[1], rows_per_block(max(heads * own_keys.shape[1], out.shape[1]))):
+            own_out[:, rows] = (own_queries[:, rows] @ own_keys.mT * scale).softmax(-1) @ own_values
+
+
+def _mask_of(heads: Heads, rows: slice, position: int, options: AttentionOptions) -> NDArray[np.integer]:
+    """Returns the mask of some rows, as `AttentionOp` describes it. The first row is at `position`."""
+    if options.mask is not None:
+        return options.mask[rows]
+    positions = np.arange(position, position + rows.stop - rows.start)
+    nothing = np.zeros_like(positions)
+    first = np.maximum(0, positions + 1 - heads.window) if heads.window else nothing
+    return np.stack([positions, nothing, first, positions], axis=1)
+
+
+def apply_rope(x: Tensor, rope: Heads, positions: Tensor, *, start: int) -> Tensor:
+    """Returns a copy of `x` [tokens, heads, dim] whose dimensions are rotated from `start` on."""
+    pairs = len(rope.frequencies)
     end = start + 2 * pairs
-    if heads.adjacent:
+    if rope.adjacent:
         first = slice(start, end, 2)
         second = slice(start + 1, end, 2)
     else:
         first = slice(start, start + pairs)
         second = slice(start + pairs, end)
-    angles = positions[:, None, None] * to_device(heads.frequencies, np.float32, x.device)
-    cos = angles.cos() * heads.amplitude
-    sin = angles.sin() * heads.amplitude
+    angles = positions[:, None, None] * to_device(rope.frequencies, np.float32, x.device)
+    cos = angles.cos() * rope.amplitude
+    sin = angles.sin() * rope.amplitude
     out = x.clone()
     out[..., first] = x[..., first] * cos - x[..., second] * sin
     out[..., second] = x[..., second] * cos + x[..., first] * sin
     return out
+
+
+def is_chosen(chosen: Tensor, groups: Tensor) -> Tensor:
+    """Returns whether each of `groups` is in each row of an indexer's output, as [tokens, groups]."""
+    ascending = chosen.where(chosen >= 0, torch.inf)
+    wanted = groups.to(chosen.dtype).expand(len(chosen), -1).contiguous()
+    places = torch.searchsorted(ascending, wanted).clamp_(max=chosen.shape[1] - 1)
+    return ascending.gather(1, places) == wanted
 
 
 def _append(pages: GpuPages, position: int, keys: Tensor, values: Tensor | None) -> None:
@@ -126,19 +192,32 @@ def _as_stored(x: Tensor) -> Tensor:
     return x.permute(1, 2, 0).clamp(-_FLOAT16_MAX, _FLOAT16_MAX)
 
 
-def _attend_to_pages(pages: GpuPages, queries: Tensor, first: int, positions: Tensor, sinks: Tensor | None) -> Tensor:
+def _attend_to_pages(
+    pages: GpuPages,
+    queries: Tensor,
+    rows: slice,
+    mask: NDArray[np.integer],
+    sinks: Tensor | None,
+    options: AttentionOptions,
+) -> Tensor:
     """Attends to a few pages at a time, with an online softmax. `queries` and the result are [tokens, heads, dim]."""
     heads = pages.heads
     tokens, query_heads, dim = queries.shape
-    end = first + tokens
-    queries = queries.view(tokens, heads.kv, -1, dim).permute(1, 2, 0, 3)  # [KV heads, group, tokens, dim]
-    max_score = queries.new_full((*queries.shape[:3], 1), _LOWEST_SCORE)
-    if sinks is not None:
-        max_score = sinks.view(heads.kv, -1, 1, 1).expand_as(max_score)
-    total = torch.full_like(max_score, 0 if sinks is None else 1)
-    sums = queries.new_zeros(())
 
-    first_visible = max(0, first + 1 - heads.window) if heads.window else 0
+    def by_kv_head(x: Tensor) -> Tensor:
+        """Returns a view [KV heads, group, tokens, dim]."""
+        return x.view(tokens, heads.kv, query_heads // heads.kv, -1).permute(1, 2, 0, 3)
+
+    queries = by_kv_head(queries)
+    softmax = Softmax.start(queries, None if sinks is None else sinks.view(heads.kv, -1, 1, 1))
+    if options.prior:
+        prior = options.prior.array[rows]
+        peak, total = by_kv_head(prior[:, heads.outputs :]).chunk(2, dim=-1)
+        softmax = Softmax(peak, total, sums=by_kv_head(prior[:, : heads.outputs]))
+
+    _, prefix, first, last = to_device(mask.T[..., None], np.int64, queries.device)
+    first_visible = 0 if mask[:, 1].any() else int(mask[:, 2].min())
+    end = int(mask[:, 3].max()) + 1
     visible_pages = range(first_visible // PAGE_TOKENS, -(-end // PAGE_TOKENS))
     for (encoded, _), group in groupby(visible_pages, lambda page: (pages.is_encoded(page), page // _PAGES_AT_ONCE)):
         run = list(group)
@@ -148,20 +227,22 @@ def _attend_to_pages(pages: GpuPages, queries: Tensor, first: int, positions: Te
         key_format, value_format = map(PageFormat.of, pages.codings) if encoded else PageFormat.exact(dim)
         keys = _join_pages(_decode(records, key_format, dim, are_keys=True), end - start)
         if heads.latent:
-            values = keys[:, :, : heads.latent]
+            values = keys[:, :, : heads.outputs // query_heads]
         else:
             values = _join_pages(_decode(records, value_format, dim, are_keys=False), end - start)
 
-        distance = positions[:, None] - torch.arange(start, start + keys.shape[-1], device=queries.device)
-        masked = (distance < 0) | (distance >= (heads.window or end))
-        scores = (queries @ keys).masked_fill_(masked, -torch.inf)
-        previous_max = max_score
-        max_score = torch.maximum(max_score, scores.amax(-1, keepdim=True))
-        weights = (scores - max_score).exp_()
-        rescale = (previous_max - max_score).exp()
-        total = total * rescale + weights.sum(-1, keepdim=True)
-        sums = sums * rescale + weights @ values.mT
-    return (sums / total).permute(2, 0, 1, 3).reshape(tokens, query_heads, -1)
+        slots = torch.arange(start, start + keys.shape[-1], device=queries.device)
+        seen = (slots < prefix) | ((first <= slots) & (slots <= last))
+        if options.selection:
+            chosen, ratio, tail = options.selection
+            in_tail = tail & (slots >= (last + 1) // ratio * ratio)
+            seen &= is_chosen(chosen.array[rows], slots // ratio) | in_tail
+        scores = queries @ keys
+        if heads.softcap:
+            soft_cap(scores, heads.softcap)
+        softmax = softmax.add(scores.masked_fill_(~seen, -torch.inf), values.mT)
+    attended = softmax.sums / softmax.total.where(softmax.total != 0, 1)
+    return attended.permute(2, 0, 1, 3).reshape(tokens, query_heads, -1)
 
 
 def _join_pages(decoded: Tensor, max_tokens: int) -> Tensor:

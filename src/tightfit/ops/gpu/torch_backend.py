@@ -1,6 +1,6 @@
 """The back end in eager torch. It runs on any device, and is the reference for each Triton kernel."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import Any
@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from tightfit.ops._native import Coding, DeltaHeads, Gate, GateKind, HeadMatmul, Heads, Router
-from tightfit.ops.backend import Activation, Backend, Parts, Slices, Span, StateSpan
+from tightfit.ops._native import Coding, DeltaHeads, Gate, HeadMatmul, Heads
+from tightfit.ops.backend import Activation, AttentionOptions, Backend, Parts, RouterInputs, Slices, Span, StateSpan
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Gpu
-from tightfit.ops.gpu import torch_attention, torch_delta_net
+from tightfit.ops.gpu import torch_attention, torch_delta_net, torch_rowwise
 from tightfit.ops.gpu.arena import BLOCK_FLOATS, GpuArena, explain_out_of_memory, rows_per_block, to_device
-from tightfit.ops.gpu.row_maps import GpuExpertChoices, GpuPhases, GpuRowMap, choose_experts
+from tightfit.ops.gpu.row_maps import GpuExpertChoices, GpuPhases, GpuRowMap
 from tightfit.ops.gpu.torch_attention import GpuPages
 from tightfit.ops.gpu.torch_matmul import TorchMatmul
+from tightfit.ops.gpu.torch_routing import choose_experts
 from tightfit.ops.gpu.transfers import CudaTransfers, HostTransfers
 from tightfit.ops.gpu_layout import GpuSlice
 from tightfit.ops.linalg import blocks
@@ -76,9 +76,15 @@ class TorchBackend(Backend):
 
     def dequantize_rows(self, slice: GpuSlice, rows: Sequence[int], out: Activation, tokens: Sequence[int]) -> None:
         self.replayable = False
-        for block in _row_blocks(len(rows), out.width):
+        for block in blocks(len(rows), rows_per_block(out.width)):
             sources, targets = to_device([rows[block], tokens[block]], np.int64, self.device)
             out.array.index_copy_(0, targets, self._eager.dequantize(slice, sources))
+
+    def copy_rows(self, y: Activation, x: Activation) -> None:
+        self._write_result(y, lambda to: self._run(to.copy_, x.array))
+
+    def multiply(self, y: Activation, x: Activation) -> None:
+        self._run(torch_rowwise.multiply, y.array, x.array)
 
     def add(self, y: Activation, x: Activation, scale: float) -> None:
         y.array.add_(x.array, alpha=scale)
@@ -92,32 +98,39 @@ class TorchBackend(Backend):
     def clip(self, x: Activation, limit: float) -> None:
         x.array.clamp_(-limit, limit)
 
-    def rms_norm(self, x: Activation, weight: Activation, eps: float, stride: int, out: Activation) -> None:
-        if isinstance(out.array, Tensor):
-            self._rms_norm(x.array, weight.array, eps, stride, out.array)
-            return
-        self.replayable = False  # a graph cannot wait for a copy to the host
-        above_stack = self.array(self.stack_top, (x.tokens, x.width), "float32")
-        self._rms_norm(x.array, weight.array, eps, stride, above_stack)
-        torch.from_numpy(out.array).copy_(above_stack)
+    def soft_cap(self, x: Activation, cap: float) -> None:
+        if isinstance(x.array, Tensor):
+            self._run(torch_rowwise.soft_cap, x.array, cap)
+        else:
+            self.replayable = False  # a graph cannot hold work on the host
+            torch_rowwise.soft_cap(torch.from_numpy(x.array), cap)
+
+    def rms_norm(
+        self, x: Activation, weight: Activation | None, eps: float, *, size: int, stride: int, out: Activation
+    ) -> None:
+        self._write_result(out, partial(self._rms_norm, x.array, _array(weight), eps, size, stride))
+
+    def layer_norm(
+        self, x: Activation, weight: Activation, bias: Activation | None, eps: float, out: Activation
+    ) -> None:
+        self._write_result(out, partial(self._run, torch_rowwise.layer_norm, x.array, weight.array, _array(bias), eps))
 
     def gate(self, x: Activation, how: Gate, interleaved: bool) -> None:
-        for rows in _row_blocks(x.tokens, x.width):
-            gate_up = x.array[rows]
-            if interleaved:
-                gate = gate_up[:, ::2]
-                up = gate_up[:, 1::2]
-            else:
-                gate, up = gate_up.chunk(2, dim=1)
-            if how.kind == GateKind.clamped:
-                gate = gate.clamp(max=how.limit)
-                gate = gate * (how.sharpness * gate).sigmoid()
-                up = up.clamp(-how.limit, how.limit) + 1
-            elif how.kind == GateKind.silu:
-                gate = functional.silu(gate)
-            else:
-                gate = functional.gelu(gate, approximate="tanh")
-            gate_up[:, : x.width // 2] = gate * up
+        self._run(torch_rowwise.gate, x.array, how, interleaved)
+
+    def sum_streams(self, x: Activation, weights: Activation | None, scale: float, out: Activation) -> None:
+        self._run(torch_rowwise.sum_streams, x.array, _array(weights), scale, out.array)
+
+    def dot_streams(self, a: Activation, b: Activation, scale: float, out: Activation) -> None:
+        self._run(torch_rowwise.dot_streams, a.array, b.array, scale, out.array)
+
+    def add_to_streams(self, y: Activation, x: Activation, weights: Activation, mixing: Activation | None) -> None:
+        self._run(torch_rowwise.add_to_streams, y.array, x.array, weights.array, _array(mixing))
+
+    def hyper_weights(
+        self, x: Activation, base: Activation, scales: Activation, streams: int, iterations: int, eps: float
+    ) -> None:
+        self._run(torch_rowwise.hyper_weights, x.array, base.array, scales.array, streams, iterations, eps)
 
     def matmul(self, x: Activation, rows: GpuRowMap, parts: Parts, out: Activation) -> None:
         for slices in parts:
@@ -129,10 +142,10 @@ class TorchBackend(Backend):
     def matmul_by_head(self, x: Activation, shape: HeadMatmul, weight: GpuSlice, out: Activation) -> None:
         self._eager.matmul_by_head(x.array, shape, weight, out.array)
 
-    def route(self, router: Router, logits: Activation, bias: Activation | None) -> GpuExpertChoices:
+    def route(self, inputs: RouterInputs) -> GpuExpertChoices:
         self.replayable = False  # Python reads the choices, and decides what runs next
-        experts, weights = self._choose_experts(router, logits.array, bias.array if bias else None)
-        return GpuExpertChoices(experts, weights, logits.phases)
+        experts, weights = self._choose_experts(inputs)
+        return GpuExpertChoices(experts, weights, inputs.logits.phases)
 
     def combine(self, chosen: GpuExpertChoices, expert_outputs: Activation, out: Activation) -> None:
         self._combine(expert_outputs.array, chosen.weights, out.array)
@@ -145,11 +158,32 @@ class TorchBackend(Backend):
         block_table = tuple((2 * slots + is_encoded).tolist())
         return GpuPages(heads, pools=(exact, encoded), codings=(keys, values), block_table=block_table)
 
-    def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:
-        sink_scores = sinks.array if sinks else None
-        for pages, first, count, position in spans:
-            rows = slice(first, first + count)
-            torch_attention.attend(qkv.array[rows], pages, position, sink_scores, out.array[rows])
+    def attend(
+        self,
+        qkv: Activation,
+        spans: Sequence[Span],
+        sinks: Activation | None,
+        out: Activation,
+        options: AttentionOptions | None,
+    ) -> None:
+        self.replayable = False  # its positions and pages are those of this batch
+        torch_attention.attend(qkv.array, spans, _array(sinks), out.array, options or AttentionOptions())
+
+    def attend_all(
+        self,
+        queries: Activation,
+        keys: Activation,
+        values: Activation,
+        *,
+        heads: int,
+        scale: float,
+        lengths: Sequence[int],
+        out: Activation,
+    ) -> None:
+        self.replayable = False
+        torch_attention.attend_all(
+            queries.array, keys.array, values.array, heads=heads, scale=scale, lengths=lengths, out=out.array
+        )
 
     def encode_evenly(self, pages: GpuPages, page: int, keys: bool, records: NDArray[np.uint8]) -> float:
         """Copies the page to the host, and encodes it there as the only page of a sequence."""
@@ -174,13 +208,22 @@ class TorchBackend(Backend):
         arrays = [vector.array for vector in vectors]
         torch_delta_net.delta_net(x.array, heads, arrays, pool=pool, spans=spans, layer=layer, out=out.array)
 
-    def _rms_norm(self, x: Tensor, weight: Tensor, eps: float, stride: int, out: Tensor) -> None:
-        tokens = len(x)
-        head_dim = weight.shape[1]
-        x_by_head = x.view(tokens, -1, stride)[..., :head_dim]
-        out_by_head = out.view(tokens, -1, stride)[..., :head_dim]
-        for rows in _row_blocks(tokens, x_by_head[0].numel()):
-            out_by_head[rows] = functional.rms_norm(x_by_head[rows], [head_dim], weight[0], eps)
+    def _run(self, function: Callable[..., object], *arguments: object) -> None:
+        """Runs a step that neither waits for the GPU nor uploads anything, so that a decode graph could hold it."""
+        function(*arguments)
+
+    def _write_result(self, out: Activation, write: Callable[[Tensor], None]) -> None:
+        """Has `write` fill `out`. If that is an array on the host, it goes through the memory above the stack."""
+        if isinstance(out.array, Tensor):
+            write(out.array)
+            return
+        self.replayable = False  # a graph cannot wait for a copy to the host
+        above_stack = self.array(self.stack_top, (out.tokens, out.width), "float32")
+        write(above_stack)
+        torch.from_numpy(out.array).copy_(above_stack)
+
+    def _rms_norm(self, x: Tensor, weight: Tensor | None, eps: float, size: int, stride: int, out: Tensor) -> None:
+        self._run(torch_rowwise.rms_norm, x, weight, eps, size, stride, out)
 
     def _matmul(self, x: Tensor, rows: GpuRowMap, slices: Slices, out: Tensor, first_column: int) -> None:
         """Multiplies by one part of the weights. `out` holds the output's columns from `first_column` on."""
@@ -217,9 +260,13 @@ class TorchBackend(Backend):
             self._matmul(x.array[tokens], rows, [slices], logits, first_column)
             out[tokens, first_column:end_column] = logits
 
-    def _choose_experts(self, router: Router, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _choose_experts(self, inputs: RouterInputs) -> tuple[Tensor, Tensor]:
         """Returns each token's experts and their weights, both [tokens, top_k]."""
-        return choose_experts(router, logits, bias)
+        logits = inputs.logits.array
+        experts = logits.new_empty(len(logits), inputs.router.top, dtype=torch.int32)
+        weights = logits.new_empty(experts.shape)
+        self._run(choose_experts, inputs, experts, weights)
+        return experts, weights
 
     def _combine(self, expert_outputs: Tensor, weights: Tensor, out: Tensor) -> None:
         top_k = weights.shape[1]
@@ -228,6 +275,5 @@ class TorchBackend(Backend):
             out.addcmul_(expert_outputs[rank::top_k], weights[:, rank, None])
 
 
-def _row_blocks(rows: int, width: int) -> Iterator[slice]:
-    """Divides rows into blocks whose temporaries fit the workspace."""
-    return blocks(rows, rows_per_block(width))
+def _array(x: Activation | None) -> Tensor | None:
+    return x.array if x else None

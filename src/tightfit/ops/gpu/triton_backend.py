@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton import next_power_of_2
 
-from tightfit.ops._native import DeltaHeads, Gate, HeadMatmul, Router
-from tightfit.ops.backend import Activation, DecodeGraph, RouterInputs, Slices, Span
+from tightfit.ops._native import DeltaHeads, Gate, GateKind, HeadMatmul, Heads, Scoring
+from tightfit.ops.backend import Activation, AttentionOptions, DecodeGraph, RouterInputs, Slices, Span
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Gpu
 from tightfit.ops.gpu.arena import explain_out_of_memory, to_device
@@ -86,6 +86,9 @@ class TritonBackend(TorchBackend):
 
     # These operations run in eager torch, as steps of the recorder.
 
+    def _run(self, function: Callable[..., object], *arguments: object) -> None:
+        self._recorder.run(partial(function, *arguments))
+
     def copy(self, to: Tensor, values: Tensor) -> None:
         self._recorder.run(partial(super().copy, to, values))
 
@@ -105,15 +108,18 @@ class TritonBackend(TorchBackend):
     ) -> None:
         self._recorder.run(partial(super().delta_net, x, heads, vectors, states, layer, out))
 
-    # These have Triton kernels.
+    # These have Triton kernels, and fall back on eager torch for the settings that their kernels lack.
 
     def add(self, y: Activation, x: Activation, scale: float) -> None:
-        self._add(y.array, x.array, float(scale), gates=None)
+        self._add(y.array, x.array.expand_as(y.array), float(scale), gates=None)
 
     def add_gated(self, y: Activation, x: Activation, gate: Activation) -> None:
         self._add(y.array, x.array, scale=1.0, gates=gate.array)
 
     def gate(self, x: Activation, how: Gate, interleaved: bool) -> None:
+        if not _has_gate_kernel(how):
+            super().gate(x, how, interleaved)
+            return
         width = x.width // 2
         # Interleaved inputs are overwritten by other columns' results, so one program must take the whole row.
         block = next_power_of_2(width) if interleaved else _BLOCK_COLUMNS
@@ -130,8 +136,18 @@ class TritonBackend(TorchBackend):
             BLOCK=block,
         )
 
-    def attend(self, qkv: Activation, spans: Sequence[Span], sinks: Activation | None, out: Activation) -> None:
-        self._attention.attend(qkv.array, qkv.phases, spans, sinks.array if sinks else None, out.array)
+    def attend(
+        self,
+        qkv: Activation,
+        spans: Sequence[Span],
+        sinks: Activation | None,
+        out: Activation,
+        options: AttentionOptions | None,
+    ) -> None:
+        if options or not _has_attention_kernel(spans[0][0].heads):
+            super().attend(qkv, spans, sinks, out, options)
+        else:
+            self._attention.attend(qkv.array, qkv.phases, spans, sinks.array if sinks else None, out.array)
 
     def fused_moe(
         self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool, cached: _CachedExperts | None = None
@@ -162,10 +178,12 @@ class TritonBackend(TorchBackend):
             BLOCK=_BLOCK_COLUMNS,
         )
 
-    def _rms_norm(self, x: Tensor, weight: Tensor, eps: float, stride: int, out: Tensor) -> None:
+    def _rms_norm(self, x: Tensor, weight: Tensor | None, eps: float, size: int, stride: int, out: Tensor) -> None:
+        if weight is None or weight.shape[1] != size:
+            super()._rms_norm(x, weight, eps, size, stride, out)
+            return
         tokens, width = x.shape
-        head_dim = weight.shape[1]
-        block = next_power_of_2(head_dim)
+        block = next_power_of_2(size)
         self._recorder.launch(
             rowwise.rms_norm,
             (tokens, width // stride),
@@ -175,7 +193,7 @@ class TritonBackend(TorchBackend):
             eps,
             out,
             out.stride(0),
-            SIZE=head_dim,
+            SIZE=size,
             STRIDE=stride,
             BLOCK=block,
             num_warps=min(16, max(1, block // _NORM_COLUMNS_PER_WARP)),
@@ -189,7 +207,11 @@ class TritonBackend(TorchBackend):
         if any(slice.layout.adapters or not has_kernel(slice) for group_slices in slices for slice in group_slices):
             self._recorder.run(partial(self._eager_matmul, x, rows, slices, out, first_column, is_done=has_kernel))
 
-    def _choose_experts(self, router: Router, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _choose_experts(self, inputs: RouterInputs) -> tuple[Tensor, Tensor]:
+        if not _has_router_kernel(inputs):
+            return super()._choose_experts(inputs)
+        router = inputs.router
+        logits = inputs.logits.array
         tokens, expert_count = logits.shape
         experts = logits.new_empty(tokens, router.top, dtype=torch.int32)
         weights = logits.new_empty(tokens, router.top, dtype=torch.float32)
@@ -197,13 +219,13 @@ class TritonBackend(TorchBackend):
             rowwise.route,
             (tokens,),
             logits,
-            bias,
+            inputs.bias.array if inputs.bias else None,
             router.scale,
             experts,
             weights,
             EXPERTS=expert_count,
             TOP_K=router.top,
-            SIGMOID=router.sigmoid,
+            SIGMOID=router.scoring == Scoring.sigmoid,
             RENORMALIZE=router.renormalize,
             GROUPS=router.groups,
             TOP_GROUPS=router.top_groups,
@@ -230,6 +252,24 @@ class TritonBackend(TorchBackend):
         choice_rows = np.arange(tokens * top_k)
         token_rows = choice_rows // top_k
         return to_device(token_rows, np.int32, self.device), to_device(choice_rows, np.int32, self.device)
+
+
+def _has_gate_kernel(how: Gate) -> bool:
+    if how.limit:
+        return how.gated and how.kind == GateKind.clamped
+    return how.gated and how.kind in (GateKind.silu, GateKind.gelu)
+
+
+def _has_router_kernel(inputs: RouterInputs) -> bool:
+    router = inputs.router
+    if inputs.expert_scales or inputs.experts or not inputs.logits.array.is_contiguous():
+        return False
+    is_grouped = router.top_groups < router.groups
+    return router.scoring == Scoring.sigmoid or (router.scoring == Scoring.softmax and not is_grouped)
+
+
+def _has_attention_kernel(heads: Heads) -> bool:
+    return bool(heads.frequencies) and not (heads.softcap or heads.query_growth or heads.rotated_values)
 
 
 def _elementwise_grid(tokens: int, width: int, block: int = _BLOCK_COLUMNS) -> tuple[int, int]:
@@ -289,9 +329,8 @@ class _TritonFusedMoe:
         out: Activation,
     ) -> None:
         backend = self._backend
-        router, logits, bias = router_inputs
-        experts, weights = backend._choose_experts(router, logits.array, bias.array if bias else None)
-        token_rows, choice_rows = backend._choice_rows(x.tokens, router.top)
+        experts, weights = backend._choose_experts(router_inputs)
+        token_rows, choice_rows = backend._choice_rows(x.tokens, router_inputs.router.top)
         expert_starts = None
         if self._cached:
             slots, layer = self._cached
