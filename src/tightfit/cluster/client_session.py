@@ -70,8 +70,8 @@ class PipelineSession:
 
         return self._client.run(open_all())
 
-    def step(self, edits: list[SequenceEdit], batch: Batch | None) -> PendingResponse:
-        """Sends edits, and then any batch, through all the nodes."""
+    def step(self, edits: list[SequenceEdit], batch: Batch | None, *, boundary: int | None = None) -> PendingResponse:
+        """Sends edits, and then any batch, through all the nodes. See `StepAction` for `boundary`."""
         batch = batch or Batch(segments=[], decode=[])
         step = StepAction(
             serial=next(self._serials),
@@ -82,6 +82,7 @@ class PipelineSession:
             want_hidden=batch.want_hidden,
             tentative=list(batch.tentative),
             mask=list(batch.mask),
+            boundary=boundary,
         )
         arrays = {"ids": np.array(batch.token_ids, np.uint32), "decode": np.array(batch.decode, np.bool_)}
         if batch.embeddings:

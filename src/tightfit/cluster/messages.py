@@ -117,6 +117,12 @@ class StepAction(BaseModel):
     want_hidden: bool
     tentative: list[Unsigned]
     mask: list[tuple[Count, Position, Count | None, Span]] = []
+    boundary: Unsigned | None = None
+    """Makes the batch a piece of a long sequence, which only moves to the node whose first layer this is.
+
+    That node keeps it. The node before gives it, and runs its layers over the whole sequence when it is asked for the
+    first piece. The other nodes pass the arrays on. With the number of the model's layers, it moves to the client.
+    """
 
 
 class LmHeadRowsAction(BaseModel):

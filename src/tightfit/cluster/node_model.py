@@ -21,7 +21,8 @@ from tightfit.memory import bandwidth_probe
 from tightfit.memory.budget import Budget, opening_bytes
 from tightfit.memory.cost_model import ASSUMED_BANDWIDTH
 from tightfit.memory.weight_map import WeightMap
-from tightfit.runtime.batch import Batch, InputEmbeddings, IOCounters, Segment
+from tightfit.runtime.batch import Batch, BatchResult, InputEmbeddings, IOCounters, Segment
+from tightfit.runtime.long_sequence import LongSequence
 from tightfit.runtime.model_loader import ModelSpec
 from tightfit.runtime.model_runner import ModelRunner
 
@@ -46,6 +47,7 @@ class NodeModel:
         self.io_counters = IOCounters()
         """The I/O of all runners since the model was opened."""
         self._reported_io = IOCounters()
+        self._long_sequence: LongSequence | None = None
         self._file_stamps = self._read_file_stamps()
 
     @property
@@ -100,19 +102,14 @@ class NodeModel:
         runner = self.runner
         assert runner
         self._apply_edits(step.edits)
-        outputs: dict[str, NDArray[Any]] = {}
-        if step.segments:
+        outputs: Arrays = {}
+        if step.boundary is not None:
+            outputs = self._move_piece(step, arrays)
+        elif step.segments:
             batch = self._build_batch(step, arrays)
+            self._add_inputs(batch, arrays)
             self._admit([segment.sequence for segment in batch.segments])
-            result = runner.submit(batch)
-            if not self.is_last_stage:
-                outputs["decode"] = arrays["decode"]
-            if result.hidden is not None:
-                outputs["hidden"] = require_finite(result.hidden, "its layers gave")
-            if result.logits is not None:
-                outputs["logits"] = result.logits
-            if batch.final_states:
-                outputs["final_states"] = np.concatenate([states for _, states in batch.final_states])
+            outputs = self._output_arrays(batch, runner.submit(batch))
         stats = StageStats(
             kv_usage=[KVUsage() if sequence is None else runner.usage(sequence) for sequence, *_ in step.segments],
             kv_layers=len(runner.store.plan.kv.shape.layers),
@@ -159,6 +156,7 @@ class NodeModel:
 
     def close(self) -> None:
         """Unloads the layers. Others may be loaded afterwards."""
+        self._close_long_sequence()
         runner = self.runner
         self.runner = None
         self.session_config = None
@@ -198,8 +196,53 @@ class NodeModel:
             raise TightfitError(f"it was set up to keep {max_sequences} sequences, and not {len(admitted)}.")
         self.sequences = admitted
 
+    def _move_piece(self, step: StepAction, arrays: Arrays) -> Arrays:
+        """Takes, gives or passes on a piece of a long sequence. See `StepAction.boundary`."""
+        runner = self.runner
+        assert runner
+        if step.boundary not in (runner.layers.start, runner.layers.stop):
+            return arrays
+        piece = self._build_batch(step, arrays)
+        position = piece.segments[0].position
+        if step.boundary == runner.layers.start:
+            if position == 0:
+                self._close_long_sequence()
+                self._long_sequence = LongSequence(self.decoder, runner.store)
+            if not self._long_sequence or position != self._long_sequence.tokens:
+                raise TightfitError("the pieces of a long sequence must come in order.")
+            self._add_inputs(piece, arrays)
+            runner.append_piece(self._long_sequence, piece)
+            return {}
+
+        sequence = self._long_sequence
+        if sequence is None:
+            raise TightfitError("it has no long sequence to give a piece of.")
+        if position == 0:
+            runner.run_pieces(sequence, runner.layers)
+        outputs = self._output_arrays(piece, runner.finish_piece(sequence, piece))
+        if position + len(piece.decode) == sequence.tokens:
+            self._close_long_sequence()
+        return outputs
+
+    def _close_long_sequence(self) -> None:
+        if self._long_sequence:
+            self._long_sequence.close()
+        self._long_sequence = None
+
+    def _output_arrays(self, batch: Batch, result: BatchResult) -> Arrays:
+        outputs: dict[str, NDArray[Any]] = {}
+        if not self.is_last_stage:
+            outputs["decode"] = np.array(batch.decode, np.bool_)
+        if result.hidden is not None:
+            outputs["hidden"] = require_finite(result.hidden, "its layers gave")
+        if result.logits is not None:
+            outputs["logits"] = result.logits
+        if batch.final_states:
+            outputs["final_states"] = np.concatenate([states for _, states in batch.final_states])
+        return outputs
+
     def _build_batch(self, step: StepAction, arrays: Arrays) -> Batch:
-        """Checks a step and its arrays, and returns them as a batch for this node's runner."""
+        """Checks a step, and returns it as a batch for this node's runner, which still lacks its inputs."""
         assert self.runner and self.session_config
         config = self.session_config
         hidden_size = self.decoder.hidden_size
@@ -218,6 +261,17 @@ class NodeModel:
         is_decode = _require_array(arrays, "decode", np.bool_, shape=(tokens,)).tolist()
         batch = Batch(segments, decode=is_decode, want_hidden=True, tentative=step.tentative)
         batch.mask = [MaskRun(*fields) for fields in step.mask]
+        if self.is_last_stage:
+            batch.logits_for = step.logits_for
+            batch.want_hidden = step.want_hidden
+            batch.final_states = [
+                (start, np.empty((stop - start, hidden_size), np.float32)) for start, stop in step.final_spans
+            ]
+        return batch
+
+    def _add_inputs(self, batch: Batch, arrays: Arrays) -> None:
+        assert self.runner
+        tokens = len(batch.decode)
         if self.runner.layers.start == 0:
             if "embeddings" in arrays:
                 batch.embeddings = self._embeddings(arrays, tokens=tokens)
@@ -226,13 +280,6 @@ class NodeModel:
         else:
             hidden = _require_array(arrays, "hidden", np.float32, shape=(tokens, self.decoder.state_width))
             batch.hidden = require_finite(hidden, "it was sent")
-        if self.is_last_stage:
-            batch.logits_for = step.logits_for
-            batch.want_hidden = step.want_hidden
-            batch.final_states = [
-                (start, np.empty((stop - start, hidden_size), np.float32)) for start, stop in step.final_spans
-            ]
-        return batch
 
     def _embeddings(self, arrays: Arrays, *, tokens: int) -> InputEmbeddings:
         rows = _require_array(arrays, "embedding_rows", np.uint32, shape=(tokens,)).tolist()

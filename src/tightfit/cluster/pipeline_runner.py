@@ -22,7 +22,8 @@ from tightfit.cluster.placement import Placement, format_layers
 from tightfit.cluster.token_history import TokenHistory
 from tightfit.errors import BudgetError, TightfitError
 from tightfit.kv.paged_cache import KVCapacity, KVUsage
-from tightfit.runtime.batch import Batch, BatchResult, IOCounters
+from tightfit.runtime.batch import Batch, BatchResult, IOCounters, PendingResult
+from tightfit.runtime.long_sequence import is_long_sequence, split_batch
 
 T = TypeVar("T")
 
@@ -86,10 +87,12 @@ class PipelineRunner:
             self.close()
             raise
 
-    def submit(self, batch: Batch | None) -> _PendingBatch:
+    def submit(self, batch: Batch | None) -> PendingResult:
         """Sends the edits made since the last call, and then `batch`, if there is one."""
         if batch and batch.embeddings and any(segment.sequence is not None for segment in batch.segments):
             raise TightfitError("A cluster takes embeddings only for stateless segments, since it recovers from ids.")
+        if batch and is_long_sequence(batch, self.chunk_tokens):
+            return self._run_long_sequence(batch)
         if self._session and self._membership.poll_for_new_nodes():
             self._session = None
         pending = _PendingBatch(self._unsent_edits, batch, self._finish_oldest)
@@ -140,6 +143,23 @@ class PipelineRunner:
         self._unsent_edits.append(edit)
         if len(self._unsent_edits) == _MAX_EDITS_PER_STEP:
             self.submit(None)
+
+    def _run_long_sequence(self, batch: Batch) -> BatchResult:
+        """Moves a long sequence from node to node, a piece at a time. If a node is lost, it starts again."""
+        pieces = split_batch(batch, self.chunk_tokens)
+        self.submit(None).result()  # so that the edits are made, and nothing is in flight
+
+        def run(session: PipelineSession) -> None:
+            for boundary in (0, *(stage.layers.stop for stage in session.stages)):
+                for piece in pieces:
+                    response, arrays = session.step([], piece, boundary=boundary).result()
+                    self._count_io(response)
+                    if boundary == self._placement.layer_count:
+                        _copy_outputs(piece, arrays)
+
+        self._with_recovery(run)
+        self._on_progress(len(batch.decode) * self._placement.layer_count)
+        return BatchResult(logits=None, hidden=None)
 
     def _finish_oldest(self) -> None:
         """Waits for the oldest batch in flight, and records its outcome."""

@@ -89,9 +89,9 @@ class ClusterModel:
         """Returns the planner for generation. `overhead` is the client's bytes outside any arena."""
         return ClusterPlanner(self, overhead, workload)
 
-    def offline_planner(self, floats_per_token: int) -> "ClusterOfflinePlanner":
-        """Returns the planner for batches that keep no state. The caller holds `floats_per_token` for each token."""
-        return ClusterOfflinePlanner(self, floats_per_token)
+    def offline_planner(self, floats_per_token: int, *, longest_sequence: int = 0) -> "ClusterOfflinePlanner":
+        """Returns the planner for batches that keep no state. See `ClusterOfflinePlanner` for the arguments."""
+        return ClusterOfflinePlanner(self, floats_per_token, longest_sequence=longest_sequence)
 
     @property
     def pipeline_depth(self) -> int:
@@ -249,9 +249,13 @@ class ClusterOfflinePlanner:
     In its methods, `budget` is the bytes that the client has for the job, and `tokens` is the size of a batch.
     """
 
-    def __init__(self, model: ClusterModel, floats_per_token: int) -> None:
-        """The caller holds `floats_per_token` for each token of a batch."""
+    def __init__(self, model: ClusterModel, floats_per_token: int, *, longest_sequence: int) -> None:
+        """The caller holds `floats_per_token` for each token of a batch.
+
+        A sequence with a mask may have `longest_sequence` tokens, even if a batch has fewer.
+        """
         self._model = model
+        self._longest_sequence = longest_sequence
         self._caller_bytes_per_token = FLOAT_BYTES * floats_per_token
         self.sparsity = model.weight_map.sparsity
 
@@ -305,7 +309,8 @@ class ClusterOfflinePlanner:
         return self._model.assign_stages(self._session_config(tokens))
 
     def _session_config(self, tokens: int) -> SessionConfig:
-        pages = CacheShape(self._model.weight_map.needs.attention_specs, self._model.kv).min_pages(tokens, 1)
+        context = max(tokens, self._longest_sequence)
+        pages = CacheShape(self._model.weight_map.needs.attention_specs, self._model.kv).min_pages(context, 1)
         return self._model.single_sequence_config(
-            context=tokens, pages=pages, chunk_tokens=tokens, max_logits=0, stateless=True
+            context=context, pages=pages, chunk_tokens=tokens, max_logits=0, stateless=True
         )

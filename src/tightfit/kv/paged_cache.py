@@ -457,7 +457,7 @@ class BatchKVCache(NamedTuple):
         `sinks` are the model's learned attention sinks, which have nothing to do with sink pages.
         """
         pool = self.cache.pool_of(state_index)
-        return self.cache.run(self, pool, ops.AttentionOp(qkv, pool.shape.heads, sinks))
+        return self.cache.run(self, pool, ops.AttentionOp(qkv, pool.shape.heads, sinks, mask=self.mask))
 
     def run(self, state_index: int, operation: ops.AttentionOp) -> ops.Activation:
         """Gives the batch's tokens their pages in one state, runs an operation on those, and returns its output."""

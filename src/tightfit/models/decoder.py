@@ -135,7 +135,10 @@ class DecoderModel:
 
     def compute_logits(self, hidden: ops.Activation, weights: LayerWeights, logits: Any) -> None:
         """Applies the final norm and the head, and fills the caller's array `logits`, [tokens, vocab_size]."""
-        normed = self.final_norm(hidden, weights)
+        self.apply_head(self.final_norm(hidden, weights), weights, logits)
+
+    def apply_head(self, normed: ops.Activation, weights: LayerWeights, logits: Any) -> None:
+        """Does the part of `compute_logits` that follows the final norm."""
         ops.scale(weights.linear("head", normed, logits), self.logit_scale)
 
     def needs(self, layers: range, logits: bool = True) -> ModelNeeds:

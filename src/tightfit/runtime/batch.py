@@ -32,7 +32,7 @@ class InputEmbeddings(NamedTuple):
     """A vector for each token of a batch, as rows of a table, so that tokens with the same vector share it."""
 
     table: NDArray[np.float32]
-    """[rows, hidden_size]"""
+    """[rows, hidden_size], or wider to reach the carried columns too."""
     rows: Sequence[int]
 
 

@@ -27,7 +27,7 @@ from tightfit.platform import process
 from tightfit.runtime.batch import Batch, BatchResult, InputEmbeddings, IOCounters, Segment
 from tightfit.runtime.decode_graph import DecodeGraphCache
 from tightfit.runtime.decode_replay import DecodeReplay
-from tightfit.runtime.long_sequence import LongSequence, split_batch
+from tightfit.runtime.long_sequence import LongSequence, is_long_sequence, split_batch
 from tightfit.runtime.preceding_ids import PrecedingIds
 
 Buffer = bytes | memoryview
@@ -91,7 +91,7 @@ class ModelRunner:
         """
         tokens = len(batch.decode)
         layers = layers or self.layers
-        if batch.mask and len(batch.segments) == 1 and tokens > self.chunk_tokens:
+        if is_long_sequence(batch, self.chunk_tokens):
             return self._run_in_pieces(batch, layers)
         if not 0 < tokens <= self.chunk_tokens:
             raise ValueError(f"a batch must have from 1 to {self.chunk_tokens} tokens")
@@ -133,24 +133,24 @@ class ModelRunner:
             branch(context, self.store.blocks[0])
             return self.finish(batch, state)
 
-    def embed(self, batch: Batch) -> ops.Activation:
-        """Pushes what the first layer takes, [tokens, state_width]: the batch's hidden states, or its embeddings."""
-        decoder = self.decoder
-        state = ops.start(self.store.backend, decoder.state_width, batch.decode, batch.hidden)
-        if batch.hidden is not None:
-            return state
-        hidden, carried = split_state(state, decoder.hidden_size)
-        if decoder.carried_width or not batch.token_ids:
-            ops.fill(state, slice(None), np.zeros(state.width, np.float32))
-        if batch.token_ids:
-            preceding_ids = self._preceding_ids.advance(batch) if self._preceding_ids else ()
-            context = EmbeddingContext(hidden, carried, batch.token_ids, _positions(batch), preceding_ids)
-            decoder.embed(context, self.store.embedding)
-        elif not batch.embeddings or decoder.embedding.tables:
-            raise ValueError("This batch needs token ids.")
-        if batch.embeddings:
-            self._add_embeddings(hidden, batch.embeddings, batch.decode)
-        return state
+    def append_piece(self, sequence: LongSequence, piece: Batch) -> None:
+        """Embeds the next of the pieces that `split_batch` gives, or takes its hidden states."""
+        with self._scratch_for(len(piece.decode)):
+            sequence.append(self._embed(piece), piece.mask)
+
+    def run_pieces(self, sequence: LongSequence, layers: range) -> None:
+        """Takes a long sequence, which has all its pieces, through `layers`."""
+        segment = Segment(sequence=None, position=0, tokens=sequence.tokens)
+        self._check_mask(Batch([segment], decode=(), mask=sequence.mask))
+        self._replay.invalidate()
+        for index in layers:
+            sequence.run_layer(self.decoder.layers[index], self.store.blocks[index - self.layers.start])
+            self.on_layer_done(sequence.tokens)
+
+    def finish_piece(self, sequence: LongSequence, piece: Batch) -> BatchResult:
+        """Computes the outputs that a piece asks for, after `run_pieces`."""
+        with self._scratch_for(len(piece.decode)):
+            return self.finish(piece, sequence.load(piece.segments[0].position))
 
     def run_layers(self, layers: range, context: ForwardContext, *, prefetch_experts: bool = False) -> None:
         """Passes the hidden states through `layers`.
@@ -187,6 +187,15 @@ class ModelRunner:
         logits = np.empty((tokens, self.decoder.vocab_size), np.float32)
         segment = Segment(sequence=None, position=0, tokens=tokens)
         self.submit(Batch([segment], [False] * tokens, hidden=hidden, logits_for=range(tokens), logits_into=logits))
+        return logits
+
+    def head_logits(self, final_states: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Returns the logits of states that a final norm has given, [tokens, hidden_size], in the decode phase."""
+        tokens = len(final_states)
+        logits = np.empty((tokens, self.decoder.vocab_size), np.float32)
+        with self._scratch_for(tokens):
+            normed = ops.start(self.store.backend, self.decoder.hidden_size, [True] * tokens, final_states)
+            self.decoder.apply_head(normed, self.store.blocks[-1], logits)
         return logits
 
     def fork(self, parent: int, child: int) -> None:
@@ -274,12 +283,31 @@ class ModelRunner:
         if batch.mask:
             self._check_mask(batch)
         self.store.make_room(len(batch.decode), batch.segments)
-        state = self.embed(batch)
+        state = self._embed(batch)
         hidden, carried = split_state(state, self.decoder.hidden_size)
         kv_cache = self.store.kv.for_batch(batch.segments, batch.mask)
         states = self.store.states.for_batch(batch.segments, batch.tentative)
         segment_lengths = [segment.tokens for segment in batch.segments]
         return state, ForwardContext(hidden, carried, kv_cache, states, segment_lengths)
+
+    def _embed(self, batch: Batch) -> ops.Activation:
+        """Pushes what the first layer takes, [tokens, state_width]: the batch's hidden states, or its embeddings."""
+        decoder = self.decoder
+        state = ops.start(self.store.backend, decoder.state_width, batch.decode, batch.hidden)
+        if batch.hidden is not None:
+            return state
+        hidden, carried = split_state(state, decoder.hidden_size)
+        if decoder.carried_width or not batch.token_ids:
+            ops.fill(state, slice(None), np.zeros(state.width, np.float32))
+        if batch.token_ids:
+            preceding_ids = self._preceding_ids.advance(batch) if self._preceding_ids else ()
+            context = EmbeddingContext(hidden, carried, batch.token_ids, _positions(batch), preceding_ids)
+            decoder.embed(context, self.store.embedding)
+        elif not batch.embeddings or decoder.embedding.tables:
+            raise ValueError("This batch needs token ids.")
+        if batch.embeddings:
+            self._add_embeddings(state, batch.embeddings, batch.decode)
+        return state
 
     def _check_mask(self, batch: Batch) -> None:
         """Refuses a mask that this batch, model or KV cache cannot have."""
@@ -298,41 +326,33 @@ class ModelRunner:
         check_mask(batch.mask, [segment.tokens for segment in batch.segments])
 
     def _run_in_pieces(self, batch: Batch, layers: range) -> BatchResult:
-        """Runs a sequence that has a mask, and is longer than a batch. It gives only final states."""
-        if batch.logits_for or batch.want_hidden:
-            raise ValueError(f"A sequence of more than {self.chunk_tokens} tokens with a mask gives only final states.")
         self._check_mask(batch)
-        self._replay.invalidate()
-        pieces = list(split_batch(batch, self.chunk_tokens))
+        pieces = split_batch(batch, self.chunk_tokens)
         with closing(LongSequence(self.decoder, self.store)) as sequence:
             for piece in pieces:
-                with self._scratch_for(piece):
-                    sequence.append(self.embed(piece), piece.mask)
-            for index in layers:
-                sequence.run_layer(self.decoder.layers[index], self.store.blocks[index - self.layers.start])
-                self.on_layer_done(sequence.tokens)
-            for number, piece in enumerate(pieces):
+                self.append_piece(sequence, piece)
+            self.run_pieces(sequence, layers)
+            for piece in pieces:
                 if piece.final_states:
-                    with self._scratch_for(piece):
-                        self.finish(piece, sequence.load(number))
+                    self.finish_piece(sequence, piece)
         return BatchResult(logits=None, hidden=None)
 
     @contextmanager
-    def _scratch_for(self, batch: Batch) -> Iterator[None]:
-        """Gives a batch that needs no KV pages the use of the store."""
-        tokens = len(batch.decode)
+    def _scratch_for(self, tokens: int) -> Iterator[None]:
+        """Gives tokens that need no KV pages the use of the store."""
         with self.store.batch(tokens):
             self.store.make_room(tokens, segments=None)
             yield
 
-    def _add_embeddings(self, hidden: ops.Activation, embeddings: InputEmbeddings, decode: Sequence[bool]) -> None:
+    def _add_embeddings(self, state: ops.Activation, embeddings: InputEmbeddings, decode: Sequence[bool]) -> None:
+        hidden = ops.columns(state, 0, embeddings.table.shape[1])
         added = ops.start(self.store.backend, hidden.width, decode)
         for token, row in zip(range(hidden.tokens), embeddings.rows, strict=True):
             ops.fill(added, token, embeddings.table[row])
         ops.add(hidden, added)
 
     def _replay_step(self, batch: Batch) -> ops.Activation:
-        state = self.embed(batch)
+        state = self._embed(batch)
         self._move_sequence_ends(batch, [1] * len(batch.segments))
         self._replay.replay(batch)
         return state
