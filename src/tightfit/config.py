@@ -61,8 +61,9 @@ class EngineConfig:
     draft: PathOrRepo | None = _option(
         MODEL,
         "text",
-        "MODEL|lookup",
-        "Speculative decoding, with a small model or with n-grams from the context. It changes no token.",
+        "MODEL|lookup|mtp",
+        "Speculative decoding, with a small model, with n-grams from the context, or with the checkpoint's own "
+        "multi-token-prediction head. It changes no token.",
     )
     generation_config: str | None = _option(
         MODEL,

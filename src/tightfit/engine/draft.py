@@ -18,6 +18,7 @@ from tightfit.memory.loans import MemoryLoans
 from tightfit.memory.plan import MemoryPlan
 from tightfit.memory.workload import MAX_LIMITED_CONTEXT, DraftBytes, FixedAllocation, Workload
 from tightfit.platform.arena import ALIGNMENT
+from tightfit.runtime.batch import Runner
 from tightfit.runtime.model_loader import ModelSpec, open_model
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.speculation.proposers import DraftModelProposer, NgramProposer
@@ -29,7 +30,7 @@ from tightfit.text.tokenizer_files import find_vocabulary
 _CHUNK_TOKENS = 128
 _COMPARED_TOKENS = 512  # of two vocabularies
 _SIZE_TOLERANCE = 1.05
-_UNLIMITED_BYTES = 1 << 50
+UNLIMITED_BYTES = 1 << 50
 
 
 class DraftSpec:
@@ -51,7 +52,7 @@ class DraftSpec:
         return DraftBytes(fixed=self._logits_bytes)
 
     @contextmanager
-    def load(self, target_plan: MemoryPlan, loans: MemoryLoans) -> Iterator[Speculator]:
+    def load(self, target: Runner, target_plan: MemoryPlan, loans: MemoryLoans) -> Iterator[Speculator]:
         yield Speculator(NgramProposer())
 
 
@@ -93,7 +94,7 @@ class DraftModelSpec(DraftSpec):
         )
 
     @contextmanager
-    def load(self, target_plan: MemoryPlan, loans: MemoryLoans) -> Iterator[Speculator]:
+    def load(self, target: Runner, target_plan: MemoryPlan, loans: MemoryLoans) -> Iterator[Speculator]:
         spec = self._spec
         plan = self._plan(target_plan.kv.pages, target_plan.sequences)
         if not plan.host:
@@ -125,9 +126,8 @@ class DraftModelSpec(DraftSpec):
         """Plans two sequences for each request that it drafts for, since each may need a snapshot to come back to."""
         running = min(target_sequences, MAX_DRAFT_TOKENS // 2)
         pages = 2 * running * (target_pages // target_sequences) if self._kv.limit else target_pages + 2
-        gpu = self._device.gpu and self._device.gpu._replace(requested_bytes=None, available=_UNLIMITED_BYTES)
         planner = planner_for(
-            self._device._replace(gpu=gpu),
+            with_unlimited_gpu(self._device),
             self._spec.weight_map,
             self._kv,
             overhead_bytes=self._spec.checkpoint.tensors.own_bytes,
@@ -135,11 +135,21 @@ class DraftModelSpec(DraftSpec):
             workload=Workload(running, allocation=FixedAllocation(pages, 2 * running, _CHUNK_TOKENS)),
         )
         context = MAX_LIMITED_CONTEXT if self._kv.limit else pages * ops.PAGE_TOKENS
-        return planner.plan(planner.minimum(context) if gpu else _UNLIMITED_BYTES, context)
+        return planner.plan(planner.minimum(context) if self._device.gpu else UNLIMITED_BYTES, context)
+
+
+def is_named(draft: PathOrRepo | None, keyword: str) -> bool:
+    """Returns whether the value of `--draft` is this keyword, and so not a model."""
+    return isinstance(draft, str) and draft.strip().lower() == keyword
+
+
+def with_unlimited_gpu(device: ops.Device) -> ops.Device:
+    """Returns a device on which a draft is planned as resident. The target's plan then pays for that."""
+    return device._replace(gpu=device.gpu and device.gpu._replace(requested_bytes=None, available=UNLIMITED_BYTES))
 
 
 def open_draft(name: PathOrRepo, *, target: ModelSpec, prompts: PromptEncoder, kv: KVOptions) -> DraftSpec:
-    if isinstance(name, str) and name.strip().lower() == "lookup":
+    if is_named(name, "lookup"):
         return DraftSpec(target)
     return DraftModelSpec(name, target=target, prompts=prompts, kv=kv)
 

@@ -178,7 +178,7 @@ class Engine:
             if isinstance(self.runner, ModelRunner):
                 self.runner.on_layer_done = self._prefill_tracker.on_layer_done
             draft = self.planner.draft
-            speculator = loading.enter_context(draft.load(self.plan, self.loans)) if draft else None
+            speculator = loading.enter_context(draft.load(self.runner, self.plan, self.loans)) if draft else None
             self.scheduler = Scheduler(self.runner, self._step_tokens, speculator, self._open_prompt_cache())
             self.scheduler.block_manager.max_cached_tokens = self.planner.max_cached_tokens(self.plan.context)
             self._loaded.enter_context(loading.pop_all())

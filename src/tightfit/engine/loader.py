@@ -11,9 +11,10 @@ from tightfit.checkpoint.gguf.variants import SeveralVariantsError
 from tightfit.checkpoint.source import AUTO_DISK_CAP
 from tightfit.cluster.connect import connect
 from tightfit.config import EngineConfig
-from tightfit.engine.draft import open_draft
+from tightfit.engine.draft import DraftSpec, is_named, open_draft
 from tightfit.engine.kv_tuner import resolve_auto_kv
 from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.engine.mtp_draft import MtpDraftSpec
 from tightfit.engine.prompt_cache_options import PromptCacheOptions, require_prompt_cache_support
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.engine.variant_report import describe_variants
@@ -101,13 +102,18 @@ def create_planner(
     prompts = PromptEncoder(
         spec.checkpoint, spec.decoder.vocab_size, use_generation_config=config.uses_generation_config
     )
+    draft: DraftSpec | None = None
+    if is_named(config.draft, "mtp"):
+        draft = MtpDraftSpec(spec, budget=hardware.budget.bytes, on_cluster=membership is not None)
+    elif config.draft is not None:
+        draft = open_draft(config.draft, target=spec, prompts=prompts, kv=kv)
     planner = MemoryPlanner(
         spec,
         budget=hardware.budget,
         prompts=prompts,
         kv=KVOptions(limit=kv.limit) if kv.auto_max_kl else kv,
         asked_context=config.context,
-        draft=None if config.draft is None else open_draft(config.draft, target=spec, prompts=prompts, kv=kv),
+        draft=draft,
         membership=membership,
     )
     if prompt_cache:

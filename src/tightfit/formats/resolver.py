@@ -1,6 +1,7 @@
 """`WeightResolver`, which finds a module's tensors in a checkpoint and describes them as a `Weight`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -49,6 +50,7 @@ class WeightResolver:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        self._renamed: Mapping[str, str] = {}
         self._formats = _build_formats(checkpoint)
         self._model_prefix, self._layers_prefix = _find_prefixes(checkpoint.tensors)
         self._head_prefix = "language_model." if checkpoint.tensors.has_prefix("language_model.lm_head.") else ""
@@ -64,8 +66,17 @@ class WeightResolver:
         self._conventions = Conventions.of(checkpoint.config)
         self._replaced_names = {tensor.name for adapter in checkpoint.adapters for tensor in adapter.replaced}
 
+    def with_renamed(self, prefixes: Mapping[str, str]) -> "WeightResolver":
+        """Returns a resolver that replaces these prefixes of canonical names first."""
+        other = copy(self)
+        other._renamed = prefixes
+        return other
+
     def stored_name(self, name: str) -> str:
         """Translates a canonical name to the one that this checkpoint uses."""
+        for prefix, replacement in self._renamed.items():
+            if name.startswith(prefix):
+                name = replacement + name.removeprefix(prefix)
         for module, published in self._renamed.items():
             if name == module or name.startswith(f"{module}."):
                 return self._with_prefixes(published + name.removeprefix(module))

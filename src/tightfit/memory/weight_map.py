@@ -31,7 +31,8 @@ class WeightMap:
     The dense weights are the matrices that every token uses, which leaves out the experts and the embedding.
     """
 
-    def __init__(self, needs: ModelNeeds, formats: WeightResolver) -> None:
+    def __init__(self, needs: ModelNeeds, formats: WeightResolver, *, is_part: bool = False) -> None:
+        """`is_part` says that the checkpoint has other layers too, though `needs` has an embedding and a head."""
         self.needs = needs
         self.formats = formats
         self.embedding = self._find_embedding(needs.embedding) if needs.embedding else None
@@ -51,7 +52,7 @@ class WeightMap:
         """By block, for the MoE layers only."""
         self._measure()
 
-        is_whole_model = needs.embedding and needs.head
+        is_whole_model = needs.embedding and needs.head and not is_part
         if is_whole_model:
             self._check_adapters()
             self._check_tensors()

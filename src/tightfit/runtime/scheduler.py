@@ -278,6 +278,8 @@ class Scheduler:
         batch, logit_rows = _build_batch(token_counts, drafts)
         if not self._capacity.can_truncate and any(drafts.values()):
             batch.tentative = [len(drafts.get(request, ())) for request in token_counts]
+        if self._speculator and self._speculator.watch:
+            self._speculator.watch(batch, list(token_counts), self.running)
         for request, count in token_counts.items():
             request.scheduled_tokens += count
         return _ScheduledBatch(batch, dict(token_counts), logit_rows, drafts, submitted_at=time.perf_counter())

@@ -92,7 +92,7 @@ class DraftModelProposer:
         draft_request = Request(
             ids,
             max_tokens=min(max_tokens, request.max_tokens - request.generated_tokens),
-            select_token=partial(self._sample_draft_token, request),
+            select_token=partial(self._select_token, request),
             use_prefix_cache=True,
             snapshot_lengths={len(ids)},
             system_tokens=request.system_tokens,
@@ -102,14 +102,17 @@ class DraftModelProposer:
         self._draft_requests[request] = draft_request
         self._scheduler.add(draft_request)
 
-    def _sample_draft_token(self, request: Request, logits: NDArray[np.float32], tokens: Sequence[int], _: int) -> int:
-        """Samples with the request's own noise, so that a draft model that is near the target picks the same token."""
-        assert request.sampler
+    def _select_token(self, request: Request, logits: NDArray[np.float32], tokens: Sequence[int], _: int) -> int:
         # The sampler may name any id of the target's, as in a bias. The draft model never proposes one that it lacks.
         missing_ids = self._target_vocab_size - self._shared_vocab_size
         logits = np.pad(logits[: self._shared_vocab_size], (0, missing_ids), constant_values=-np.inf)
-        token = request.sampler(logits, tokens, request.prompt_tokens)
-        probability = 1 / np.exp(np.minimum(logits - logits[token], _MAX_LOGIT_GAP)).sum()
-        confidence = min(CONFIDENCE_LEVELS - 1, int(CONFIDENCE_LEVELS * probability))
-        self._proposals[request] = DraftToken(token, confidence)
-        return token
+        self._proposals[request] = sample_draft_token(request, logits, tokens)
+        return self._proposals[request].token
+
+
+def sample_draft_token(request: Request, logits: NDArray[np.float32], tokens: Sequence[int]) -> DraftToken:
+    """Samples with the request's own noise, so that a draft that is near the target picks the same token."""
+    assert request.sampler
+    token = request.sampler(logits, tokens, request.prompt_tokens)
+    probability = 1 / np.exp(np.minimum(logits - logits[token], _MAX_LOGIT_GAP)).sum()
+    return DraftToken(token, confidence=min(CONFIDENCE_LEVELS - 1, int(CONFIDENCE_LEVELS * probability)))

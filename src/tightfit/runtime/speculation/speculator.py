@@ -5,11 +5,12 @@ a step takes as long for ten tokens as for one, and so drafts grow long.
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from tightfit.runtime.batch import Batch
 from tightfit.runtime.request import Request
 
 MAX_DRAFT_TOKENS = 16
@@ -46,6 +47,10 @@ class Proposer(Protocol):
 
     def reset(self) -> None:
         """Ends the current drafts. The next ones start from the requests' own tokens."""
+
+
+BatchWatcher = Callable[[Batch, Sequence[Request], Sequence[Request]], None]
+"""Takes a batch before it is submitted, the request of each of its segments, and all the running requests."""
 
 
 class _Timing(NamedTuple):
@@ -98,8 +103,10 @@ class StepTimeModel:
 class Speculator:
     """Asks a proposer for as many draft tokens as are worth verifying."""
 
-    def __init__(self, proposer: Proposer) -> None:
+    def __init__(self, proposer: Proposer, *, watch: BatchWatcher | None = None) -> None:
+        """`watch` is for a proposer that needs outputs of the model's own batches, and may add to what they ask for."""
         self._proposer = proposer
+        self.watch = watch
         self.step_times = StepTimeModel()
         # Decayed counts of draft tokens, by level of confidence.
         self._accepted = np.zeros(CONFIDENCE_LEVELS)
