@@ -144,8 +144,9 @@ class TerminalChat:
 
 
 def _figures(stats: Stats, *, show_kv: bool) -> list[str]:
+    cached = f", {stats.cached_tokens:,} cached and the rest" if stats.cached_tokens else ""
     figures = [
-        f"prompt {stats.prompt_tokens:,} tokens at {stats.prefill_tokens_per_s:,.1f}/s",
+        f"prompt {stats.prompt_tokens:,} tokens{cached} at {stats.prefill_tokens_per_s:,.1f}/s",
         f"answer {stats.generated_tokens:,} at {stats.decode_tokens_per_s:,.1f}/s",
         f"peak memory {format_size(stats.peak_memory_bytes)}",
     ]
