@@ -79,7 +79,8 @@ def compressed(weight, bits=4, group=32, symmetric=False, act_order=False, dtype
 def fp8(weight, block=(128, 128), shape=None, kind="weight_scale_inv", dtype=torch.float32):
     """`shape` is that of the scales, if they are not a matrix of blocks."""
     peaks = torch.nn.functional.max_pool2d(weight.abs()[None], list(map(min, block, weight.shape)), ceil_mode=True)[0]
-    scales = (peaks / 440 * (1 + torch.rand(peaks.shape))).to(dtype)
+    scales = peaks / 440 * (1 + torch.rand(peaks.shape))
+    scales = (scales.log2().ceil().exp2() if dtype == torch.float8_e8m0fnu else scales).to(dtype)
     each = scales.float()[torch.arange(len(weight)) // block[0]][:, torch.arange(weight.shape[1]) // block[1]]
     codes = (weight / each).to(torch.float8_e4m3fn)
     return {"weight": codes, kind: scales if shape is None else scales.reshape(shape)}, codes.float() * each
@@ -197,6 +198,11 @@ FORMATS = {
     "fp8-tensor": ("mixtral", partial(fp8, block=(ALL, ALL), shape=(), kind="weight_scale"), by_method("fp8")),
     "fp8-row": ("glm4_moe", FP8_ROWS, by_scheme(type="float", num_bits=8, strategy="channel")),
     "fp8-block": ("deepseek_v3", fp8, by_method("fp8", fmt="e4m3", weight_block_size=[128, 128])),
+    "fp8-e8m0": (
+        "deepseek_v3",
+        partial(fp8, kind="scale", dtype=torch.float8_e8m0fnu),
+        by_method("fp8", scale_fmt="ue8m0", weight_block_size=[128, 128]),
+    ),
     "fp8-stacked": ("sarvam_mla", partial(FP8_ROWS, shape=-1), {}),
     "mixed": ("deepseek_v3", mixed, {}),
 }

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from tightfit.checkpoint.config import Config
 from tightfit.formats.stored_module import StoredModule
-from tightfit.formats.weight import EVERY_ROW, GROUP, Weight
+from tightfit.formats.weight import EVERY_ROW, FLOATS, GROUP, Weight
 
 BlockShape = tuple[int, int]
 """The numbers of rows and of columns that share a scale."""
@@ -17,6 +17,7 @@ BlockShape = tuple[int, int]
 _DEFAULT_BLOCK = (128, 128)
 _SHARD = re.compile(r".*\.shard_\d+")  # the parts of Qwen4's n-gram table, which has one scale for all of them
 _BLOCK_SCALE_KINDS = ("weight_scale_inv", "scale")
+_SCALE_TYPES = {**FLOATS, "F8_E8M0": "e8m0"}
 _NAMES_OF_E4M3 = ("e4m3", "float8_e4m3fn")
 
 
@@ -66,5 +67,5 @@ class Fp8Format:
             blocks = "blocks of " + " or ".join(f"{height}x{width}" for height, width in self._blocks)
             raise module.division_error(scale_kind, blocks if must_be_blocks else f"rows, or {blocks}")
         height, width = block_of_scale_shape[scale_shape]
-        scales = module.table(scale_kind, scale_shape, span=height)
+        scales = module.table(scale_kind, scale_shape, _SCALE_TYPES, span=height)
         return Weight(rows, columns, {"data": codes, "scales": scales}, group=width)
