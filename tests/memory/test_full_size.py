@@ -1,8 +1,9 @@
-"""A trillion parameters, on the stand-in that benchmarks/standin.py writes."""
+"""Up to a trillion parameters, on the stand-ins that benchmarks/standin writes."""
 
 import json
-import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,15 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cores")]
 TOKEN_BYTES = 33e9
 
 
+def write_stand_in(folder, model):
+    writing = [sys.executable, "-m", "benchmarks.standin", folder, "--model", model]
+    subprocess.run(writing, cwd=Path(__file__).parents[2], check=True)
+
+
 @pytest.fixture(scope="module")
 def kimi(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kimi") / "standin"
-    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/standin.py"))["write"](folder)
+    write_stand_in(folder, "kimi-k2")
     yield folder
     shutil.rmtree(folder)
 
@@ -25,6 +31,7 @@ def test_the_stand_in_has_the_published_sizes(kimi):
     index = json.loads((kimi / "model.safetensors.index.json").read_text())
     sizes = len(index["weight_map"]), len(set(index["weight_map"].values())), index["metadata"]["total_size"]
     assert sizes == (208_550, 64, 595_148_192_736)
+    assert index["metadata"]["touched_size"] == pytest.approx(TOKEN_BYTES, rel=0.01)
 
 
 def test_memory_saves_as_much_reading(kimi):
