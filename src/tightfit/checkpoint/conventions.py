@@ -21,7 +21,9 @@ class Conventions(NamedTuple):
     norms_include_one: bool = False
     """A norm that scales by 1 + w is stored as that sum."""
     exponentiated_decay: bool = False
-    """Gated DeltaNet's `A_log` is stored as -exp(A_log)."""
+    """A recurrent layer's `A_log` is stored as -exp(A_log)."""
+    split_projections: bool = False
+    """A projection that the publisher fuses from several is stored as those, each with its rows in their own order."""
 
     @classmethod
     def of(cls, config: Config) -> "Conventions":
