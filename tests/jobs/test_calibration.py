@@ -21,7 +21,7 @@ def read(checkpoints, tmp_path):
     def chunks(name, data, length=100, most=1000):
         (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
         calibration = CalibrationReader(model.prompts, lambda: tiny.decider(model), model.max_context)
-        return [chunk.tolist() for chunk in calibration.read(tmp_path / name, length, most)]
+        return [chunk.ids.tolist() for chunk in calibration.read(tmp_path / name, length, most)]
 
     return chunks
 

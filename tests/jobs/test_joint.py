@@ -18,11 +18,8 @@ from serving import serving
 
 import tightfit
 from tightfit import BudgetError, CheckpointError, TightfitError, ops
-from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.jobs.decide.joint.config import BLOCK_ROWS, JointHeadConfig
 from tightfit.jobs.decide.joint.encoding import EncodedField, EncodedOption, EncodedRecord
-from tightfit.jobs.decide.joint.forward import option_logits
-from tightfit.jobs.decide.joint.weights import JointHeadFile
 from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.jobs.quantize.calibration import CalibrationReader
 from tightfit.text.tokenizer import Tokenizer
@@ -91,8 +88,18 @@ def test_logits_are_torchs_whatever_the_neighbours_the_budget_and_the_threads(fo
     assert [decision.answers() for decision in tight] == answers[::-1]
     with tightfit.load(folder, threads=1) as model:
         assert [model.decide(state, QUESTIONS)["answers"] for state in STATES] == answers
-        with pytest.raises(CheckpointError, match="decision head"):
-            model.generate("Hi")
+
+
+def test_it_chats_as_its_backbone_does_even_between_decisions(folder, checkpoints):
+    chat = [{"role": "user", "content": "Hi"}]
+    with tightfit.load(checkpoints("qwen3_5")) as backbone, tightfit.load(folder, prompt_cache="5MB") as model:
+        before = model.decide(STATES[0], QUESTIONS)
+        np.testing.assert_array_equal(model.logits(tiny.ids(9)), backbone.logits(tiny.ids(9)))
+        answer = model.chat(chat, max_tokens=4, temperature=0)
+        assert answer.token_ids and answer.token_ids == backbone.chat(chat, max_tokens=4, temperature=0).token_ids
+        assert model.decide(STATES[0], QUESTIONS) == before
+    with pytest.raises(CheckpointError, match="--prompt-cache does not keep"):
+        in_bulk(folder, [], prompt_cache="5MB")
 
 
 def test_four_bit_weights_with_their_adapter_match_their_decoded_values(folder, records, quantize, tmp_path):
@@ -119,11 +126,9 @@ def test_the_command_gives_the_same_logits(folder, records, tmp_path):
     assert [json.loads(line)["answers"] for line in out.read_text().splitlines()] == expected
 
 
-def test_the_language_model_head_is_in_no_plan(folder, checkpoints):
-    def pinned(folder):
-        return tiny.planner(folder).plan(128).resident_bytes
-
-    assert pinned(checkpoints("qwen3_5")) - pinned(folder) >= tiny.stored_tensors(folder)["lm_head.weight"].nbytes
+def test_the_command_holds_no_language_model_head(folder):
+    assert tiny.planner(folder).spec.weight_map.has_head
+    assert not tiny.planner(folder, logits=False).spec.weight_map.has_head
 
 
 @pytest.mark.parametrize("format", ["mlx", "stacked-int4"])
@@ -139,21 +144,20 @@ def test_other_formats_keep_the_head(format, folder, quantize, tmp_path):
 def test_calibration_takes_a_record_whole(folder, records):
     model = tiny.planner(folder)
     chunks = CalibrationReader(model.prompts, lambda: tiny.decider(model), 1024).read(records, 96, 10_000)
-    assert [chunk.tolist() for chunk in chunks] == [clef.encode(folder, state, QUESTIONS)[0] for state in STATES]
+    assert [chunk.ids.tolist() for chunk in chunks] == [clef.encode(folder, state, QUESTIONS)[0] for state in STATES]
 
 
 def head_alone(folder, tokens, fields):
     """A function that gives our logits for random states, and the arguments that torch's head takes for those."""
     shape, random = JointHeadConfig(**json.loads((folder / CONFIG).read_text())), np.random.default_rng(0)
     states, table = (random.standard_normal((rows, shape.hidden_size), np.float32) for rows in (tokens, 301))
-    schema, file = EncodedRecord(tiny.ids(tokens), [], []), JointHeadFile(Checkpoint(folder).source, shape)
+    schema, decider = EncodedRecord(tiny.ids(tokens), [], []), tiny.decider(tiny.planner(folder))
     for number, (kind, span, spans) in enumerate(fields):
         schema.fields.append(EncodedField(kind, span, slice(len(schema.options), len(schema.options) + len(spans))))
         schema.options.extend(EncodedOption(number, span) for span in spans)
 
     def ours():
-        with file.opened() as weights:
-            return option_logits(states, schema, lambda ids: table[ids], weights)
+        return decider.logits(schema, states, lambda ids: table[ids])
 
     return ours, (torch.tensor(states), torch.tensor(table[schema.ids]), fields)
 
@@ -172,11 +176,11 @@ def test_an_empty_span_gives_no_nan(folder):
 
 
 @pytest.mark.parametrize(("tokens", "options"), [(BLOCK_ROWS, [1] * 256), (5000, [BLOCK_ROWS])])
-def test_a_pass_takes_no_more_than_it_declares(tokens, options, copied):
-    """With the published proportions, at a quarter of the size."""
+def test_a_pass_takes_no_more_than_it_declares(tokens, options, tmp_path):
+    """Outside its arena, with the published proportions, at a quarter of the size."""
     shape = JointHeadConfig(hidden_size=1024, width=256, routing_layers=1, layers=1, heads=2, feedforward=1024)
-    clef.add_head(copied, config=shape._asdict())
-    ours, _ = head_alone(copied, tokens, [(1, slice(0, 2), [slice(0, 2)] * count) for count in options])
+    folder = clef.add_head(tiny.save(tmp_path / "wide", "qwen3", hidden_size=1024), config=shape._asdict())
+    ours, _ = head_alone(folder, tokens, [(1, slice(0, 2), [slice(0, 2)] * count) for count in options])
     tracemalloc.start()
     try:
         ours()
@@ -285,10 +289,3 @@ def test_a_hub_id_is_served_and_its_head_is_not_downloaded_for_a_plan(folder, tm
             bodies = ({"model": server.name, "state": state, "questions": QUESTIONS} for state in STATES)
             answers = [server.http.post("/v1/systemone", json=body).json()["answers"] for body in bodies]
     assert answers == [decision.answers() for decision in in_bulk(folder, STATES)]
-
-
-def test_sarvam_prism_is_refused_by_name(checkpoints, tmp_path):
-    folder = shutil.copytree(checkpoints("sarvam_mla"), tmp_path / "prism")
-    tiny.edit_header(folder / "model.safetensors", lambda header: header.pop("lm_head.weight"))
-    with tightfit.load(folder) as model, pytest.raises(CheckpointError, match="Sarvam Prism"):
-        model.decide("Hi", QUESTIONS)

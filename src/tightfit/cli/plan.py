@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from tightfit.engine.plan_report import PlanReport
     from tightfit.engine.speed_estimate import SpeedEstimate
 
+_PRISM_READS = "Sarvam Prism only decides. A batch of questions shares one read of the weights that are not resident."
+
 
 def plan(
     cli_context: typer.Context,
@@ -76,15 +78,17 @@ def plan(
     print(_describe_weights(model, summary))
     print(_describe_fit(summary, is_explicit_budget=budget.is_explicit))
     print(f"\n{_format_memory_table(summary)}\n")
-    print(_describe_reads(summary))
+    is_prism = planner.spec.is_prism
+    print(_PRISM_READS if is_prism else _describe_reads(summary))
     if summary.remote_bytes:
         print(_describe_fetching(summary))
-    if not summary.gpu:
+    if not summary.gpu and not is_prism:
         print(_describe_speed(summary, speed))
     print(_describe_minimum(summary))
     if not is_serving:
         serving_mb = limits.minimum_bytes(planner) // MB
-        print(f"That is for `run`, and `serve` needs {serving_mb}MB. --for plans for it, or for another command.")
+        use = "`tightfit.load`" if is_prism else "`run`"
+        print(f"That is for {use}, and `serve` needs {serving_mb}MB. --for plans for it, or for another command.")
 
 
 def _describe_weights(model: str, summary: "PlanReport") -> str:

@@ -26,7 +26,7 @@ def quantize(
     ] = None,
     calibration: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Calibrate on this file: plain text, or JSONL of texts or chat messages."),
+        Option(metavar="FILE", help="Calibrate on this file: plain text, or JSONL of texts, chats or decisions."),
     ] = None,
     calibration_tokens: Annotated[
         int, Option(metavar="N", help="Take at most this many tokens from the start of the calibration file.")

@@ -15,14 +15,14 @@ from tightfit.engine.draft import DraftSpec, is_named, open_draft
 from tightfit.engine.kv_tuner import resolve_auto_kv
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.mtp_draft import MtpDraftSpec
-from tightfit.engine.prompt_cache_options import PromptCacheOptions, require_prompt_cache_support
+from tightfit.engine.prompt_cache_options import PromptCacheOptions
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.engine.variant_report import describe_variants
 from tightfit.errors import CheckpointError, TightfitError
-from tightfit.kv.options import KVOptions
+from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.memory.budget import Budget
 from tightfit.progress import Progress
-from tightfit.runtime.model_loader import ModelSpec, open_model
+from tightfit.runtime.model_loader import PRISM_MAX_TOKENS, ModelSpec, open_model
 
 if TYPE_CHECKING:
     from tightfit.cluster.client import ClusterClient
@@ -94,7 +94,9 @@ def create_planner(
     positions = min(kv.limit.tokens, config.context or kv.limit.tokens) if kv.limit else config.context
     spec = open_model_on(config, hardware, positions=positions)
     _check_positions(spec, has_kv_limit=kv.limit is not None)
-    if spec.has_decision_head or not computes_logits:
+    if spec.is_prism:
+        _check_prism_options(spec, config, kv)
+    if spec.is_prism or not computes_logits:
         spec = replace(spec, computes_logits=False)
     membership = join_cluster(spec, hardware)
     _ = spec.weight_map  # a damaged checkpoint is refused before its tokenizer is parsed
@@ -117,7 +119,6 @@ def create_planner(
         membership=membership,
     )
     if prompt_cache:
-        require_prompt_cache_support(spec)
         planner = planner.with_prompt_cache(prompt_cache)
     if kv.auto_max_kl:
         return planner.with_kv(resolve_auto_kv(planner, kv, progress=None if membership else progress))
@@ -134,6 +135,25 @@ def _describe_variants(choice: SeveralVariantsError, config: EngineConfig, hardw
         return create_planner(replace(config, model=name), hardware)
 
     return describe_variants(choice, hardware.budget, on_hub=on_hub, create_planner=plan_variant)
+
+
+def _check_prism_options(spec: ModelSpec, config: EngineConfig, kv: KVOptions) -> None:
+    """Refuses the options that are for a causal model's KV cache or its answers, and a context that is too long."""
+    conflicts = {
+        "--kv-limit": kv.limit is not None,
+        "--kv": kv != EXACT_KV,
+        "--prompt-cache": config.prompt_cache is not None,
+        "--draft": config.draft is not None,
+    }
+    for flag, is_set in conflicts.items():
+        if is_set:
+            raise TightfitError(
+                f"{spec.name} is Sarvam Prism, which generates no text and keeps no KV cache. Leave out {flag}."
+            )
+    if config.context and config.context > PRISM_MAX_TOKENS:
+        raise TightfitError(
+            f"A context of {config.context:,} tokens is more than Sarvam Prism's limit of {PRISM_MAX_TOKENS:,}."
+        )
 
 
 def _check_positions(spec: ModelSpec, *, has_kv_limit: bool) -> None:

@@ -26,7 +26,7 @@ from tightfit.memory.workload import MAX_LIMITED_CONTEXT, SINGLE_USER, Reserve, 
 from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.batch import Runner
 from tightfit.runtime.block_manager import MAX_CACHED_TOKENS
-from tightfit.runtime.model_loader import ModelSpec
+from tightfit.runtime.model_loader import PRISM_MAX_TOKENS, ModelSpec
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner, OfflinePlanner
 from tightfit.sizes import MB, format_size, round_up
@@ -42,7 +42,7 @@ _SHORT_ANSWER = 32
 _MIN_ANSWER = 256  # tokens that a context is raised to hold after a known prompt
 _ADDED_TOKENS = 8  # that a tokenizer may add to a prompt, such as the one that starts a text
 
-_DECISION_HEAD_CONTEXT = 16384  # a head holds all of a prompt's states, which cannot spill
+_DECISION_HEAD_CONTEXT = 16384  # a joint head holds all of a prompt's states, which cannot spill
 _MIN_LIMITED_CONTEXT = 4096
 _LIMITED_TEXT_DIVISOR = 4  # with `--kv-limit`, a quarter of the memory above the minimum may hold a longer text
 _TASK_DIVISOR = 2  # half of the memory above the minimum may be borrowed to encode long texts beside the weights
@@ -346,6 +346,8 @@ class MemoryPlanner:
 
 
 def _default_max_context(spec: ModelSpec, kv: KVOptions) -> int:
+    if spec.is_prism:
+        return min(spec.decoder.max_context, PRISM_MAX_TOKENS)
     if spec.has_decision_head:
         return min(spec.decoder.max_context, _DECISION_HEAD_CONTEXT)
     return MAX_LIMITED_CONTEXT if kv.limit else spec.decoder.max_context

@@ -11,7 +11,7 @@ import numpy as np
 
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.config import EngineConfig
-from tightfit.errors import CheckpointError, TightfitError
+from tightfit.errors import TightfitError
 from tightfit.kv.cache_config import KVCacheConfig
 from tightfit.kv.options import KVOptions
 from tightfit.ops import PAGE_TOKENS, _native
@@ -48,14 +48,6 @@ class PromptCacheOptions(NamedTuple):
         from tightfit.cluster.fingerprints import ModelName
 
         return PromptStore(self.folder, ModelName.of(spec.base_checkpoint).model, cap_bytes=self.cap_bytes)
-
-
-def require_prompt_cache_support(spec: ModelSpec) -> None:
-    if spec.has_decision_head:
-        raise CheckpointError(
-            f"{spec.name}'s decision head reads every token's hidden state, which --prompt-cache does not keep. "
-            "Leave the flag out."
-        )
 
 
 def prompt_cache_bytes(spec: ModelSpec) -> int:

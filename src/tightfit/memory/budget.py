@@ -39,6 +39,11 @@ def declared_overhead(*, threads: int, on_hub: bool, remote: int, tables: int) -
     return _bytes_before_planning(on_hub=on_hub, tables=tables) + _bytes_after_planning(threads=threads, remote=remote)
 
 
+def thread_overhead_bytes(threads: int) -> int:
+    """Returns what a further pool of threads takes, such as a decision head's."""
+    return threads * _THREAD_BYTES
+
+
 def opening_bytes(*, on_hub: bool, tables: int, index_bytes: int, tokenizer: int = 0) -> int:
     """Returns the declared peak of opening a model, which parses its tensor index and then its tokenizer.
 

@@ -18,8 +18,11 @@ from tightfit.models.decoder import DecoderModel
 from tightfit.models.registry import build_decoder, non_generative_architecture
 from tightfit.platform import process
 
-DECISION_HEAD_CONFIG = "joint_head_config.json"
-DECISION_HEAD_WEIGHTS = "joint_head.safetensors"
+JOINT_HEAD_CONFIG = "joint_head_config.json"
+JOINT_HEAD_WEIGHTS = "joint_head.safetensors"
+PRISM_HEAD_WEIGHTS = "decision_head.safetensors"
+PRISM_MAX_TOKENS = 32768
+"""The most tokens in one of Prism's questions, which is the limit of Sarvam's hosted API."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,18 @@ class ModelSpec:
         return WeightMap(self.decoder.needs(self.layers, self.computes_logits), self.resolver)
 
     @property
+    def decision_head_file(self) -> str | None:
+        """The file that holds the weights of the model's decision head, if it has one."""
+        return _decision_head_file(self.checkpoint)
+
+    @property
     def has_decision_head(self) -> bool:
-        return _has_decision_head(self.checkpoint)
+        return self.decision_head_file is not None
+
+    @property
+    def is_prism(self) -> bool:
+        """Whether it is Sarvam Prism, which can only decide."""
+        return self.decision_head_file == PRISM_HEAD_WEIGHTS
 
     @property
     def index_bytes(self) -> int:
@@ -70,8 +83,8 @@ class ModelSpec:
     def require_generation(self) -> None:
         """Refuses a checkpoint that cannot give logits."""
         remedy = "It gives only hidden states: model.hidden_states(token_ids)."
-        if self.has_decision_head:
-            raise CheckpointError(f"{self.name} has a decision head, and does not generate text. Ask it with `decide`.")
+        if self.is_prism:
+            raise CheckpointError(f"{self.name} is Sarvam Prism, which does not generate text. Ask it with `decide`.")
         if architecture := non_generative_architecture(self.checkpoint.config):
             raise CheckpointError(f"{self.name} is a {architecture:.80}, which does not generate text. {remedy}")
         if not self.weight_map.has_head:
@@ -91,13 +104,13 @@ def open_model(
     decoder = build_decoder(base_checkpoint.config, positions)
 
     # Rounding can tip a router to another expert, and shows in a decision head's probabilities.
-    has_decision_head = _has_decision_head(base_checkpoint)
-    instruction_set = ops.instruction_set(decoder.is_moe or has_decision_head)
+    head_file = _decision_head_file(base_checkpoint)
+    instruction_set = ops.instruction_set(decoder.is_moe or head_file is not None)
     device = ops.Device(instruction_set, process.thread_count(config.threads), gpu)
 
     checkpoint = base_checkpoint
-    if has_decision_head and not layers_only:
-        checkpoint = checkpoint.with_overlay((), checkpoint.source, [DECISION_HEAD_WEIGHTS])
+    if head_file and not layers_only:
+        checkpoint = checkpoint.with_overlay((), checkpoint.source, [head_file])
     return ModelSpec(
         base_checkpoint=base_checkpoint,
         resolver=WeightResolver(checkpoint),
@@ -107,5 +120,7 @@ def open_model(
     )
 
 
-def _has_decision_head(checkpoint: Checkpoint) -> bool:
-    return checkpoint.source.size(DECISION_HEAD_CONFIG) is not None
+def _decision_head_file(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.source.size(JOINT_HEAD_CONFIG) is not None:
+        return JOINT_HEAD_WEIGHTS
+    return None if checkpoint.source.size(PRISM_HEAD_WEIGHTS) is None else PRISM_HEAD_WEIGHTS

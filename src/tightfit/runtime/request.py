@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tightfit.kv.paged_cache import KVUsage
 from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.batch import IOCounters
+from tightfit.runtime.masked_prompt import MaskedPrompt
 from tightfit.runtime.page_hashes import hash_pages
 
 TokenSelector = Callable[[NDArray[np.float32], Sequence[int], int], int]
@@ -63,6 +64,8 @@ class Request:
     """If given, it is filled with the prompt's logits [tokens, vocabulary]."""
     states_out: NDArray[np.float32] | None = None
     """If given, it is filled with the final hidden states [tokens, width] of the prompt's last tokens."""
+    masked_prompt: MaskedPrompt | None = None
+    """The same prompt, if it is not causal. It then runs in one batch, and fills `states_out` from its output rows."""
     use_prefix_cache: bool = False
     """Whether to start from a cached prefix, and to leave the prompt in the cache for later requests."""
     snapshot_lengths: set[int] = field(default_factory=set)

@@ -9,6 +9,8 @@ fails alone ends, with the error in `Request.error`. Weights that cannot be read
 
 With a prompt cache, a request also looks on disk when it is admitted, and its prompt is saved as it is computed.
 
+A prompt with a mask is never split, since its tokens see later ones. It shares a batch only with others of its kind.
+
 A runner that spans machines keeps several batches in flight, so answers and prompts are spread over that many.
 
 With speculative decoding, a request's draft tokens follow its last token in the batch. A draft token is accepted only
@@ -28,6 +30,7 @@ from tightfit.errors import CheckpointError
 from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.batch import Batch, IOCounters, PendingResult, Runner, Segment
 from tightfit.runtime.block_manager import BlockManager, CachedPrefix
+from tightfit.runtime.masked_prompt import MAX_OUTPUT_ROWS, masked_batch
 from tightfit.runtime.prompt_cache.cache import PromptCache
 from tightfit.runtime.request import Request
 from tightfit.runtime.speculation.speculator import MAX_DRAFT_TOKENS, DraftToken, Speculator
@@ -233,7 +236,10 @@ class Scheduler:
         max_requests = -(-len(self.running) // depth)
         token_budget = self._step_tokens
         token_counts: dict[Request, int] = {}
-        for request in self._ready_requests()[:max_requests]:
+        ready = self._ready_requests()[:max_requests]
+        if masked := [request for request in ready if request.masked_prompt]:
+            return self._schedule_whole(masked)
+        for request in ready:
             needs_own_batch = request.logits_out is not None
             if not token_budget or (needs_own_batch and token_counts):
                 continue
@@ -246,6 +252,20 @@ class Scheduler:
             next_end = min(end for end in ends if end > request.scheduled_tokens)
             token_counts[request] = min(token_budget, chunk, next_end - request.scheduled_tokens)
             token_budget = 0 if needs_own_batch else token_budget - token_counts[request]
+        return token_counts
+
+    def _schedule_whole(self, requests: Sequence[Request]) -> dict[Request, int]:
+        """Takes the oldest prompt, however long it is, and as many of the next as fit in a batch with it."""
+        token_counts: dict[Request, int] = {}
+        tokens = 0
+        output_rows = 0
+        for request in sorted(requests, key=self.running.index):
+            assert request.masked_prompt
+            tokens += request.prompt_tokens
+            output_rows += len(request.masked_prompt.output_rows)
+            if token_counts and (tokens > self._runner.chunk_tokens or output_rows > MAX_OUTPUT_ROWS):
+                break
+            token_counts[request] = request.prompt_tokens
         return token_counts
 
     def _ready_requests(self) -> list[Request]:
@@ -332,7 +352,7 @@ class Scheduler:
                 self._prompt_cache.save(request)
             draft = scheduled.drafts.get(request, ())
             may_have_new_page = count > 1 or draft or request.computed_tokens % PAGE_TOKENS == 1
-            if may_have_new_page or not request.kv_usage.bytes:
+            if (may_have_new_page or not request.kv_usage.bytes) and not request.masked_prompt:
                 request.kv_usage = self._runner.usage(request.sequence)
             self._snapshot_if_due(request)
             own_logits = None if logits is None else logits[scheduled.logit_rows[request] :]
@@ -411,6 +431,10 @@ def _append_next_token(request: Request, logits: NDArray[np.float32] | None) -> 
 
 def _build_batch(token_counts: Mapping[Request, int], drafts: Drafts) -> tuple[Batch, dict[Request, int]]:
     """Returns the batch, and the row of its logits at which each request's will begin."""
+    if prompts := [request.masked_prompt for request in token_counts if request.masked_prompt]:
+        states = [request.states_out for request in token_counts if request.states_out is not None]
+        return masked_batch(prompts, states), dict.fromkeys(token_counts, 0)
+
     segments: list[Segment] = []
     token_ids: list[int] = []
     is_decode: list[bool] = []

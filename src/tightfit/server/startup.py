@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.decider_factory import refuse_prism, reserve_for_decision_head
+from tightfit.jobs.decide.decider_factory import reserve_for_decision_head
 from tightfit.optional_dependencies import install_command
 from tightfit.platform import process
 from tightfit.server.access import AccessPolicy
@@ -27,7 +27,6 @@ def serve(
 ) -> None:
     """Serves until SIGTERM or Ctrl-C. `on_ready` is called with the engine and the server's URL."""
     if not planner.spec.has_decision_head:
-        refuse_prism(planner.spec)
         planner.spec.require_generation()
     planner = reserve_for_decision_head(planner)
     planner.prompts.require_tokenizer()

@@ -5,27 +5,21 @@ record that is longer than the budget's largest batch goes through an engine, wh
 cache every record does, since an offline batch keeps no state that could be saved.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, nullcontext
 from itertools import groupby
-from typing import Generic, NamedTuple, TypeVar
-
-import numpy as np
+from typing import NamedTuple
 
 from tightfit.engine.engine import Engine
 from tightfit.engine.memory_planner import MemoryPlanner
-from tightfit.engine.task import HeadRows
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.engine_task import DecisionTask
-from tightfit.jobs.decide.interfaces import Decider, DecisionCase, Floats, PromptPath
-from tightfit.jobs.decide.questions import Decision, DecisionRecord
+from tightfit.jobs.decide.interfaces import Decider, DecisionCase
+from tightfit.jobs.decide.prompt_chunk import Key, Outcome, PromptChunk
+from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.ops import PAGE_TOKENS
-from tightfit.runtime.batch import Batch, Segment, run_pipelined
+from tightfit.runtime.batch import run_pipelined
 from tightfit.runtime.offline_batch_planner import OfflinePlanner
-
-Key = TypeVar("Key")
-
-Outcome = Decision | TightfitError
 
 _BASE_CHUNK_TOKENS = 1024
 _MAX_BATCH_TOKENS = 16384
@@ -47,6 +41,8 @@ class BulkDecider(NamedTuple):
     """The size that a chunk is filled to. A longer prompt gets a chunk to itself."""
     engine_planner: MemoryPlanner | None
     """For prompts that are longer than `batch_tokens`. A GPU has none, so its context is the largest batch."""
+    keeps_head: bool = False
+    """Whether a decision head's weights stay in memory between offline batches, on top of `available_bytes`."""
 
     @classmethod
     def plan(
@@ -122,27 +118,31 @@ class BulkDecider(NamedTuple):
     def _run_packed(
         self, cases: Iterable[tuple[Key, DecisionCase | TightfitError]], cost_of: Callable[[Key], int]
     ) -> Iterator[list[tuple[Key, Outcome]]]:
-        with self.planner.load_runner(self.available_bytes, self.batch_tokens) as runner:
+        head = self.decider.head_runner
+        with (
+            head.kept_resident() if head and self.keeps_head else nullcontext(),
+            self.planner.load_runner(self.available_bytes, self.batch_tokens) as runner,
+        ):
             batches = ((chunk, chunk.batch()) for chunk in self._pack(cases, cost_of))
             for chunk, _ in run_pipelined(runner, batches):
                 yield chunk.outcomes(runner.head_rows)
 
     def _pack(
         self, cases: Iterable[tuple[Key, DecisionCase | TightfitError]], cost_of: Callable[[Key], int]
-    ) -> Iterator["_PromptChunk[Key]"]:
+    ) -> Iterator[PromptChunk[Key]]:
         """Packs the records' prompts into chunks. One record's prompts may span several chunks."""
-        chunk = _PromptChunk[Key](self.hidden_size)
+        chunk = PromptChunk[Key](self.hidden_size)
         for key, case in cases:
             if not isinstance(case, TightfitError):
                 for path_index, path in enumerate(case.paths):
-                    if chunk.token_ids and len(chunk.token_ids) + chunk.new_tokens(path) > self.chunk_tokens:
+                    if chunk.tokens and chunk.tokens + chunk.new_tokens(path) > self.chunk_tokens:
                         yield chunk
-                        chunk = _PromptChunk(self.hidden_size)
+                        chunk = PromptChunk(self.hidden_size)
                     chunk.add(case, path_index)
             chunk.completed.append((key, case))
             if sum(cost_of(waiting) for waiting, _ in chunk.completed) >= _MAX_WAITING_RECORDS:
                 yield chunk
-                chunk = _PromptChunk(self.hidden_size)
+                chunk = PromptChunk(self.hidden_size)
         yield chunk
 
     def _case_or_error(self, record: DecisionRecord | TightfitError) -> DecisionCase | TightfitError:
@@ -152,60 +152,3 @@ class BulkDecider(NamedTuple):
             return self.decider.build_case(record, self.context)
         except TightfitError as error:
             return error.with_traceback(None)  # the traceback would keep the record's text in memory
-
-
-class _PromptChunk(Generic[Key]):
-    """The prompts of one batch. Each shares its leading pieces with the prompt before it, where they are equal."""
-
-    def __init__(self, hidden_size: int) -> None:
-        self.completed: list[tuple[Key, DecisionCase | TightfitError]] = []
-        """The records that have no prompt in a later chunk."""
-        self.token_ids: list[int] = []
-        self._hidden_size = hidden_size
-        self._segments: list[Segment] = []
-        self._paths: list[tuple[DecisionCase, int]] = []  # each as its case and its index there
-        self._final_states: list[tuple[int, Floats]] = []
-        self._previous_pieces: tuple[Sequence[int], ...] = ()
-
-    def new_tokens(self, path: PromptPath) -> int:
-        """Returns the number of tokens that adding `path` would add to the batch."""
-        return sum(map(len, self._new_pieces(path)))
-
-    def add(self, case: DecisionCase, path_index: int) -> None:
-        path = case.paths[path_index]
-        position = path.tokens - self.new_tokens(path)
-        for piece in self._new_pieces(path):
-            self._segments.append(Segment(sequence=None, position=position, tokens=len(piece)))
-            self.token_ids += piece
-            position += len(piece)
-        states = np.empty((path.output_tokens, self._hidden_size), np.float32)
-        self._final_states.append((len(self.token_ids) - path.output_tokens, states))
-        self._paths.append((case, path_index))
-        self._previous_pieces = path.pieces
-
-    def batch(self) -> Batch | None:
-        """Returns the batch to run, or None if the chunk holds no prompt."""
-        if not self.token_ids:
-            return None
-        return Batch(
-            self._segments,
-            decode=[False] * len(self.token_ids),
-            token_ids=self.token_ids,
-            final_states=self._final_states,
-        )
-
-    def outcomes(self, head_rows: HeadRows) -> list[tuple[Key, Outcome]]:
-        """Hands the hidden states to their cases, and returns the completed records. The batch must have run."""
-        for (case, path_index), (_, states) in zip(self._paths, self._final_states, strict=True):
-            case.add_states(path_index, states, head_rows)
-        self._final_states.clear()
-        return [(key, case if isinstance(case, TightfitError) else case.decision()) for key, case in self.completed]
-
-    def _new_pieces(self, path: PromptPath) -> tuple[Sequence[int], ...]:
-        """Returns the pieces that must be computed. The last is always among them, since its states are needed."""
-        shared = 0
-        for previous, piece in zip(self._previous_pieces, path.pieces[:-1], strict=False):
-            if previous != piece:
-                break
-            shared += 1
-        return path.pieces[shared:]

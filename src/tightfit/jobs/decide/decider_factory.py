@@ -7,18 +7,18 @@ from tightfit.jobs.decide.interfaces import Decider
 from tightfit.jobs.decide.label_decider import LabelDecider
 from tightfit.memory.workload import Reserve
 from tightfit.models.registry import non_generative_architecture
+from tightfit.runtime.masked_prompt import MAX_OUTPUT_ROWS
 from tightfit.runtime.model_loader import ModelSpec
 
-
-def refuse_prism(spec: ModelSpec) -> None:
-    """Refuses Sarvam Prism by name. It has a decision head of a kind that is not supported, and no other head."""
-    if spec.weight_map.head is None and spec.checkpoint.config.text("model_type") == "sarvam_mla":
-        raise CheckpointError(f"{spec.name} is Sarvam Prism. Its decision head is not supported, so it cannot decide.")
+_FLOAT_BYTES = 4
 
 
 def choose_decider(spec: ModelSpec, prompts: PromptEncoder) -> Decider:
     """Returns the decider for a model, or refuses a model that cannot decide."""
-    refuse_prism(spec)
+    if spec.is_prism:
+        from tightfit.jobs.decide.prism.decider import PrismDecider
+
+        return PrismDecider(spec, prompts)
     head = spec.weight_map.head
     if head is None or (non_generative_architecture(spec.checkpoint.config) and not spec.has_decision_head):
         raise CheckpointError(f"{spec.name} has no language-model head, and a decision needs some of its rows.")
@@ -27,7 +27,7 @@ def choose_decider(spec: ModelSpec, prompts: PromptEncoder) -> Decider:
     if spec.has_decision_head:
         from tightfit.jobs.decide.joint.decider import JointHeadDecider
 
-        return JointHeadDecider(spec.checkpoint, prompts, spec.decoder.hidden_size)
+        return JointHeadDecider(spec, prompts)
     if not prompts.expects_chat:
         raise CheckpointError(f"{spec.name} has neither a chat template nor a decision head, so it cannot decide.")
     return LabelDecider(prompts, spec.decoder.logit_scale)
@@ -38,7 +38,9 @@ def reserve_for_decision_head(planner: MemoryPlanner) -> MemoryPlanner:
     if not planner.spec.has_decision_head:
         return planner
     decider = choose_decider(planner.spec, planner.prompts)
-    final_state_bytes = 4 * planner.spec.decoder.hidden_size
-    return planner.with_task_reserve(
-        Reserve(decider.fixed_bytes, per_context_token=decider.bytes_per_token, per_cached_token=final_state_bytes)
-    )
+    # The final states wait outside the arena until their prompt is done. Prism's head reads one for each option.
+    final_state_bytes = _FLOAT_BYTES * planner.spec.decoder.hidden_size
+    states = Reserve(per_cached_token=final_state_bytes)
+    if planner.spec.is_prism:
+        states = Reserve(MAX_OUTPUT_ROWS * final_state_bytes)
+    return planner.with_task_reserve(states.plus(Reserve(decider.fixed_bytes, decider.bytes_per_token)))

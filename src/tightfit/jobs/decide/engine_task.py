@@ -1,6 +1,6 @@
 """Decides one record on a running engine, beside whatever else it is doing.
 
-Each of the record's prompts becomes a request, and they share the state's tokens through the prefix cache.
+Each of the record's prompts becomes a request. Causal ones share the state's tokens through the prefix cache.
 """
 
 from collections import deque
@@ -71,10 +71,14 @@ class DecisionTask(Task):
         return True
 
     def _request_for(self, path: PromptPath) -> Request:
+        states = np.empty((path.output_tokens, self._hidden_size), np.float32)
+        if path.mask:
+            prompt = path.masked_prompt()
+            return Request(prompt.token_ids, masked_prompt=prompt, states_out=states, owner=self._owner)
         branch_points = set(accumulate(map(len, path.pieces))) - {path.tokens}
         return Request(
             list(chain(*path.pieces)),
-            states_out=np.empty((path.output_tokens, self._hidden_size), np.float32),
+            states_out=states,
             use_prefix_cache=path.output_tokens < path.tokens,
             snapshot_lengths=branch_points,
             owner=self._owner,

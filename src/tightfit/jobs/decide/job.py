@@ -17,16 +17,17 @@ import xxhash
 from tightfit.checkpoint.adapter import CONFIG_FILE, WEIGHTS_FILE
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.bulk_decider import BulkDecider, Outcome
+from tightfit.jobs.decide.bulk_decider import BulkDecider
 from tightfit.jobs.decide.column_roles import ColumnChoice
 from tightfit.jobs.decide.journal import JobIdentity, OutputJournal, file_version, open_journal, saved_identity
 from tightfit.jobs.decide.line_reader import normalize_name
 from tightfit.jobs.decide.output_formats import CsvOutput, JsonlOutput, OutputFormat, OutputRow, output_format_for
+from tightfit.jobs.decide.prompt_chunk import Outcome
 from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.jobs.decide.record_reader import RecordEntry, RecordFile, read_questions
 from tightfit.jobs.decide.summary import DecideSummary, LineErrors, check_reference, label_indices
 from tightfit.progress import Progress
-from tightfit.runtime.model_loader import DECISION_HEAD_CONFIG, DECISION_HEAD_WEIGHTS
+from tightfit.runtime.model_loader import JOINT_HEAD_CONFIG, JOINT_HEAD_WEIGHTS, PRISM_HEAD_WEIGHTS
 from tightfit.sizes import KIB, MB
 from tightfit.text.tokenizer_files import Templates, find_templates, model_templates
 
@@ -38,12 +39,14 @@ _MODEL_FILES = (
     "config.json",
     "tokenizer.json",
     "tiktoken.model",
+    "tekken.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    DECISION_HEAD_CONFIG,
-    DECISION_HEAD_WEIGHTS,
+    JOINT_HEAD_CONFIG,
+    JOINT_HEAD_WEIGHTS,
     "joint_schema_model.py",
+    PRISM_HEAD_WEIGHTS,
 )
 # The first release had no --text-column. It showed the model every column that was not named after a question.
 _FIRST_RELEASE_COLUMNS = ColumnChoice(join_ambiguous=True, show_unnamed_labels=True)

@@ -15,11 +15,15 @@ from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.engine.task import HeadRows
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.interfaces import DecisionCase, Floats, PromptPath
-from tightfit.jobs.decide.questions import Decision, DecisionRecord, Question, log_softmax, to_text
+from tightfit.jobs.decide.questions import (
+    MAX_CONTEXTS_PER_RECORD,
+    Decision,
+    DecisionRecord,
+    Question,
+    log_softmax,
+    to_text,
+)
 from tightfit.runtime.block_manager import common_prefix_length
-
-MAX_CONTEXTS_PER_RECORD = 4
-"""A record's state and all its questions together may have this many times the context's tokens."""
 
 _MAX_TEMPLATE_TOKENS = 4096
 _ANSWER_PREFIX = "Answer:"
@@ -50,6 +54,7 @@ class LabelDecider:
 
     fixed_bytes = 0
     bytes_per_token = 0
+    head_runner = None
 
     def __init__(self, prompts: PromptEncoder, logit_scale: float) -> None:
         self._prompts = prompts

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tightfit.engine.memory_planner import MemoryPlanner
-from tightfit.errors import BudgetError
+from tightfit.errors import BudgetError, CheckpointError
 from tightfit.jobs.decide.bulk_decider import BulkDecider
 from tightfit.jobs.decide.decider_factory import choose_decider, reserve_for_decision_head
 from tightfit.jobs.decide.interfaces import Decider
@@ -14,6 +14,7 @@ from tightfit.sizes import MB, round_up
 from tightfit.text.windowed_encoding import WINDOW_BYTES
 
 _MIN_BATCH_TOKENS = 512
+_RESIDENT_HEAD_SHARE = 1 / 8  # the most of the memory above the minimum that a decision head's weights may take
 _LEFT_BEHIND_BYTES = 16 * MB  # what a model leaves in memory after its run, such as thread buffers and connections
 
 
@@ -22,6 +23,12 @@ def plan_in_turn(planners: Sequence[MemoryPlanner], *, reserved: int) -> list[De
 
     `reserved` is the memory for reading records and writing rows.
     """
+    for planner in planners:
+        if planner.prompt_cache and planner.spec.has_decision_head:
+            raise CheckpointError(
+                f"{planner.spec.name}'s decisions read every token's hidden state, which --prompt-cache does not keep. "
+                "Leave the flag out."
+            )
     deciders = [choose_decider(planner.spec, planner.prompts) for planner in planners]
     overheads = [_overhead(planner, decider) for planner, decider in zip(planners, deciders, strict=True)]
     overhead = reserved + WINDOW_BYTES + max(overheads)  # the later planner measured both models
@@ -40,7 +47,7 @@ def plan_in_turn(planners: Sequence[MemoryPlanner], *, reserved: int) -> list[De
 
 
 def _overhead(planner: MemoryPlanner, decider: Decider) -> int:
-    return planner.overhead + (decider.fixed_bytes if planner.spec.has_decision_head else 0)
+    return planner.overhead + decider.fixed_bytes
 
 
 def _plan_bulk(planner: MemoryPlanner, decider: Decider, *, overhead: int) -> BulkDecider:
@@ -64,11 +71,16 @@ def _plan_bulk(planner: MemoryPlanner, decider: Decider, *, overhead: int) -> Bu
     minimum = round_up(max(overhead + offline_planner.minimum(min_tokens), engine_minimum, planner.opening_peak), MB)
     if planner.budget.bytes < minimum:
         remedy = ""
-        if not engine_planner or planner.spec.has_decision_head:
+        if not engine_planner or (planner.spec.has_decision_head and not planner.spec.is_prism):
             tokens = max_context if engine_planner else min_tokens
             remedy = f"That is for records of up to {tokens:,} tokens, which --context sets."
         raise planner.budget.too_small_error(minimum, remedy)
-    return BulkDecider.plan(
+
+    head_bytes = decider.head_runner.resident_bytes if decider.head_runner else 0
+    keeps_head = head_bytes <= _RESIDENT_HEAD_SHARE * (planner.budget.bytes - minimum)
+    if keeps_head:
+        overhead += head_bytes
+    bulk = BulkDecider.plan(
         decider,
         offline_planner,
         hidden_size=hidden_size,
@@ -77,3 +89,4 @@ def _plan_bulk(planner: MemoryPlanner, decider: Decider, *, overhead: int) -> Bu
         max_context=max_context,
         engine_planner=engine_planner,
     )
+    return bulk._replace(keeps_head=keeps_head)

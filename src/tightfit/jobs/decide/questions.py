@@ -5,6 +5,7 @@ scale). The `state` is the text or JSON value that the questions are about.
 """
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ QUESTION_TYPES = ("noul", "choice", "score")
 """In the order of a joint head's type embeddings."""
 MAX_QUESTIONS = 256
 MAX_OPTIONS = 255
+MAX_CONTEXTS_PER_RECORD = 4
+"""A record's state and all its questions together may have this many times the context's tokens."""
 
 _EXAMPLE = '{"urgent": {"type": "noul", "instructions": "Is it urgent?"}}'
 
@@ -100,13 +103,13 @@ def parse_questions(questions: object) -> list[Question]:
     return parsed
 
 
-def to_text(value: object, subject: str = "It") -> str:
-    """Returns a string unchanged, and any other value as compact JSON with sorted keys.
+def to_text(value: object, subject: str = "It", *, sort_keys: bool = True) -> str:
+    """Returns a string unchanged, and any other value as compact JSON.
 
     `subject` is what an error message calls the value.
     """
     try:
-        text = value if isinstance(value, str) else _compact_json(map_texts(value, str))
+        text = value if isinstance(value, str) else _compact_json(map_texts(value, str), sort_keys=sort_keys)
         text.encode()
     except TightfitError:
         raise TightfitError(f"{subject} is nested deeper than the limit of 32 levels.") from None
@@ -123,12 +126,13 @@ def check_json(value: object, subject: str = "It") -> None:
 
 
 def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
+    """Returns the logprobs. The sum is exact, so that no bit depends on the order of the options."""
     shifted = logits.astype(np.float64) - logits.max()
-    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+    return np.asarray(shifted - np.log(math.fsum(np.exp(shifted))))
 
 
-def _compact_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"), allow_nan=False)
+def _compact_json(value: object, *, sort_keys: bool = True) -> str:
+    return json.dumps(value, ensure_ascii=False, sort_keys=sort_keys, separators=(",", ":"), allow_nan=False)
 
 
 def _parse_question(question_id: object, fields: object) -> Question:

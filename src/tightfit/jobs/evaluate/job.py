@@ -233,6 +233,9 @@ class EvalJob:
 
         model = self._specs[0]
         reference = self._specs[-1]
+        for spec in self._specs:
+            if spec.is_prism:
+                raise TightfitError(f"{spec.name} is Sarvam Prism, which reads no text. Use `decide --against`.")
         if self._compares_states and len(self._specs) == 1:
             raise TightfitError(
                 f"{model.name} has no language-model head, and so no perplexity. "

@@ -58,7 +58,7 @@ class BitAllocator:
         draft = OutputLayout(smallest_layout.weight_map, draft_recipe)
         self._draft_writer = CheckpointWriter(draft, decoder, device, _take_tokens(chunks, _DRAFT_TOKENS))
         # The probes' tokens come from the end of the text, so that the draft has not been fitted to them.
-        last_chunks = [chunk[:_PROBE_CHUNK_TOKENS] for chunk in reversed(chunks)]
+        last_chunks = [chunk.truncated(_PROBE_CHUNK_TOKENS) for chunk in reversed(chunks)]
         self._probes = SensitivityProbes(draft, decoder, device, _take_tokens(last_chunks, _PROBE_TOKENS))
 
         self.largest_layout = self._layout_with(self._probes.units)
@@ -123,7 +123,7 @@ def _take_tokens(chunks: Sequence[Chunk], tokens: int) -> list[Chunk]:
     for chunk in chunks:
         if tokens <= 0:
             break
-        taken.append(chunk[:tokens])
+        taken.append(chunk.truncated(tokens))
         tokens -= len(chunk)
     return taken
 

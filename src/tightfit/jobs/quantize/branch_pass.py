@@ -23,6 +23,7 @@ from tightfit.memory.weight_map import WeightMap
 from tightfit.models.decoder import DecoderModel
 from tightfit.ops.linalg import Floats
 from tightfit.runtime.batch import Batch, Segment
+from tightfit.runtime.masked_prompt import masked_batch
 from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner
 from tightfit.sizes import MIB, round_up
 
@@ -153,13 +154,9 @@ class BranchPass:
         with self._planner.load_runner(available_bytes, batch_tokens) as runner:
             for chunks in self._split_into_batches(batch_tokens):
                 tokens = sum(map(len, chunks))
-                batch = Batch(
-                    segments=[Segment(sequence=None, position=0, tokens=len(chunk)) for chunk in chunks],
-                    decode=[False] * tokens,
-                    token_ids=() if inputs else np.concatenate(chunks).tolist(),
-                    hidden=inputs.read(first, tokens) if inputs else None,
-                    want_hidden=outputs is not None,
-                )
+                batch = replace(_batch_of(chunks), want_hidden=outputs is not None)
+                if inputs:
+                    batch = replace(batch, token_ids=(), embeddings=None, hidden=inputs.read(first, tokens))
                 hidden = runner.run_branch(batch, branch).hidden
                 if outputs and hidden is not None:
                     outputs.write(first, hidden)
@@ -177,3 +174,12 @@ class BranchPass:
                 tokens = 0
             tokens += length
         yield self._chunks[first:]
+
+
+def _batch_of(chunks: Sequence[Chunk]) -> Batch:
+    """Returns the batch that runs some chunks from their token ids, as the model would in use."""
+    if masked_prompts := [chunk.masked_prompt for chunk in chunks if chunk.masked_prompt]:
+        return masked_batch(masked_prompts)
+    token_ids = np.concatenate([chunk.ids for chunk in chunks]).tolist()
+    segments = [Segment(sequence=None, position=0, tokens=len(chunk)) for chunk in chunks]
+    return Batch(segments, decode=[False] * len(token_ids), token_ids=token_ids)

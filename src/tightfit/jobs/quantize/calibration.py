@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
@@ -16,11 +17,9 @@ from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.interfaces import Decider
 from tightfit.jobs.decide.questions import DecisionRecord
+from tightfit.runtime.masked_prompt import MaskedPrompt
 from tightfit.text import text_splitter
 from tightfit.text.chat_template import normalize_messages
-
-Chunk = NDArray[np.int32]
-"""The token ids of one calibration sample, which runs as a context of its own."""
 
 _MAX_LINE_CHARACTERS = 1_000_000
 _MAX_DECISION_TOKENS = 4096
@@ -34,11 +33,32 @@ _RECORD_HELP = (
 _ARRAY_HELP = " If the file is one JSON array, give each item a line of its own: jq -c '.[]' FILE"
 
 
+@dataclass(frozen=True)
+class Chunk:
+    """One calibration sample, which runs as a context of its own."""
+
+    ids: NDArray[np.int32]
+    masked_prompt: MaskedPrompt | None = None
+    """The same tokens with their mask, positions and added embeddings, if the model does not read them causally."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def truncated(self, tokens: int) -> "Chunk":
+        """Returns its first tokens. One with a mask stays whole, since those tokens see the later ones."""
+        return self if self.masked_prompt else Chunk(self.ids[:tokens])
+
+
 class CalibrationReader:
     """A reader of calibration files: plain text, or JSONL of texts, chats and the records that `decide` takes."""
 
-    def __init__(self, prompts: PromptEncoder, get_decider: Callable[[], Decider], max_context: int) -> None:
+    def __init__(
+        self, prompts: PromptEncoder, get_decider: Callable[[], Decider], max_context: int, *, is_prism: bool = False
+    ) -> None:
         """`get_decider` is called only for a decision record, since not every model has a decider."""
+        self.reached_end = False
+        """Whether the last `read` ended because the file did."""
+        self._is_prism = is_prism
         self._tokenizer = prompts.require_tokenizer()
         self._template = prompts.template
         self._get_decider = cache(get_decider)
@@ -59,16 +79,30 @@ class CalibrationReader:
             if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(first_bytes):
                 samples = self._read_records(file, path, chunk_tokens)
             else:
+                self._require_text_input()
                 encoded_pieces = map(self._tokenizer.encode_ordinary, text_splitter.read_pieces(file))
                 samples = self._split(encoded_pieces, chunk_tokens)
-            for ids in samples:
-                chunks.append(np.array(ids[:remaining], np.int32))
-                remaining -= len(chunks[-1])
-                if not remaining:
+            self.reached_end = False
+            for sample in samples:
+                chunk = sample.truncated(remaining)
+                if len(chunk) > remaining and chunks:
                     break
+                chunks.append(chunk)
+                remaining -= len(chunk)
+                if remaining <= 0:
+                    break
+            else:
+                self.reached_end = True
         return chunks
 
-    def _split(self, encoded_pieces: Iterator[list[int]], chunk_tokens: int) -> Iterator[list[int]]:
+    def _require_text_input(self) -> None:
+        if self._is_prism:
+            raise TightfitError(
+                "Sarvam Prism reads only decision records, so text would calibrate it on what it never sees. "
+                'Use JSONL with {"state": ..., "questions": ...} on each line.'
+            )
+
+    def _split(self, encoded_pieces: Iterator[list[int]], chunk_tokens: int) -> Iterator[Chunk]:
         """Splits one text into chunks. Each begins with the model's start token, if it has one."""
         chunk = list(self._start_ids)
         for token in chain.from_iterable(encoded_pieces):
@@ -76,12 +110,12 @@ class CalibrationReader:
             if not repeats_start:
                 chunk.append(token)
             if len(chunk) == chunk_tokens:
-                yield chunk
+                yield Chunk(np.array(chunk, np.int32))
                 chunk = list(self._start_ids)
         if chunk != self._start_ids:
-            yield chunk
+            yield Chunk(np.array(chunk, np.int32))
 
-    def _read_records(self, file: TextIO, path: Path, chunk_tokens: int) -> Iterator[list[int]]:
+    def _read_records(self, file: TextIO, path: Path, chunk_tokens: int) -> Iterator[Chunk]:
         """Yields the chunks of each line of a JSONL file. An error names the line."""
         lines = iter(partial(file.readline, _MAX_LINE_CHARACTERS + 1), "")
         for line_number, line in enumerate(lines, start=1):
@@ -95,7 +129,7 @@ class CalibrationReader:
             except TightfitError as error:
                 raise TightfitError(f"{location}: {error}{hint}") from error
 
-    def _read_record(self, line: str, chunk_tokens: int) -> Iterator[list[int]]:
+    def _read_record(self, line: str, chunk_tokens: int) -> Iterator[Chunk]:
         if len(line) > _MAX_LINE_CHARACTERS:
             raise TightfitError(f"It is longer than the limit of {_MAX_LINE_CHARACTERS:,} characters.")
         if not line.strip():
@@ -105,10 +139,11 @@ class CalibrationReader:
         if "state" in fields and "questions" in fields:
             yield from self._decision_prompts(DecisionRecord.parse(fields["state"], fields["questions"]), chunk_tokens)
         else:
+            self._require_text_input()
             yield from self._split(self._encode(record), chunk_tokens)
 
-    def _decision_prompts(self, record: DecisionRecord, chunk_tokens: int) -> Iterator[list[int]]:
-        """Returns the prompts that `decide` would run for a record, unsplit.
+    def _decision_prompts(self, record: DecisionRecord, chunk_tokens: int) -> Iterator[Chunk]:
+        """Yields the prompts that `decide` would run for a record, unsplit.
 
         A prompt that only adds a label to the one before it would repeat those tokens, so it is left out.
         """
@@ -118,11 +153,13 @@ class CalibrationReader:
             first, *others = decider.build_case(record, max_tokens).paths
         except TightfitError as error:
             raise TightfitError(str(error).replace("--context", "--chunk-tokens")) from error
-        kept = [first.pieces]
+        kept = [first]
         for prompt in others:
-            if prompt.pieces[:-1] != kept[-1]:
-                kept.append(prompt.pieces)
-        return (list(chain.from_iterable(pieces)) for pieces in kept)
+            if prompt.pieces[:-1] != kept[-1].pieces:
+                kept.append(prompt)
+        for prompt in kept:
+            ids = np.fromiter(chain.from_iterable(prompt.pieces), np.int32)
+            yield Chunk(ids, prompt.masked_prompt() if prompt.mask else None)
 
     def _encode(self, record: Any) -> Iterator[list[int]]:
         """Encodes a record that holds a text or a chat, a piece at a time."""

@@ -28,11 +28,13 @@ from tightfit.progress import Progress, no_progress
 from tightfit.runtime.model_loader import open_model
 from tightfit.sizes import KIB, MB, round_up
 from tightfit.text.text_splitter import ENCODING_BYTES
+from tightfit.text.tokenizer_files import describe_vocabulary
 
 _SOURCE_TYPES = {*FLOATS.values(), "e4m3"}
 _BYTES_PER_TENSOR = 4 * KIB  # its targets and entries, as Python objects and in a header's JSON
 _BYTES_PER_CHUNK = 256
 _BYTES_PER_TOKEN = 16
+_BYTES_PER_MASK_RUN = 384  # with its output row
 _LAPACK_BYTES = 8 * MB  # its code and buffers
 _LAYOUTS_WITH_SIZE = 4  # the `OutputLayout`s that --size holds at once
 
@@ -71,6 +73,7 @@ class QuantizeJob:
 
         self._tokenizer_bytes = 0
         self._tokenizer_parsing_bytes = 0
+        self._calibration_is_short = False
         self._chunks = self._read_calibration(recipe.calibration) if recipe.calibration else []
         self._calibration_tokens = sum(map(len, self._chunks))
         self._bit_allocator: BitAllocator | None = None
@@ -140,26 +143,28 @@ class QuantizeJob:
         prompts = PromptEncoder(self._checkpoint, self._decoder.vocab_size)
         tokenizer = prompts.tokenizer
         if tokenizer is None:
-            raise TightfitError(f"{name} has no tokenizer.json or tiktoken.model, so it cannot read a text.")
+            raise TightfitError(f"{name} has no {describe_vocabulary(self._checkpoint)}, so it cannot read a text.")
         self._tokenizer_bytes = tokenizer.resident_bytes
         self._tokenizer_parsing_bytes = max(tokenizer.parsing_bytes, ENCODING_BYTES)
 
-        reader = CalibrationReader(prompts, partial(choose_decider, self._spec, prompts), self._decoder.max_context)
+        get_decider = partial(choose_decider, self._spec, prompts)
+        reader = CalibrationReader(prompts, get_decider, self._decoder.max_context, is_prism=self._spec.is_prism)
         chunks = reader.read(path, self._recipe.chunk_tokens, self._recipe.calibration_tokens)
+        self._calibration_is_short = reader.reached_end
         tokens = sum(map(len, chunks))
         if tokens < MIN_CALIBRATION_TOKENS:
             raise TightfitError(
                 f"{path} has {tokens} tokens. Calibration needs at least {MIN_CALIBRATION_TOKENS}, and does best with "
                 f"{Recipe.calibration_tokens:,} or more: about 150 kB of text."
             )
-        largest_id = max(map(max, chunks))
+        largest_id = max(int(chunk.ids.max()) for chunk in chunks)
         check_integer(f"A token id of {name}'s tokenizer", largest_id, 0, self._decoder.vocab_size - 1)
         return chunks
 
     def _calibration_notes(self) -> list[str]:
         found = self._calibration_tokens
         requested = self._recipe.calibration_tokens
-        if 0 < found < requested:
+        if self._calibration_is_short:
             return [f"{self._recipe.calibration} has only {found:,} tokens, of the {requested:,} that were asked for."]
         return []
 
@@ -167,6 +172,8 @@ class QuantizeJob:
         """Returns the bytes that the process's overhead leaves for the work, which must be at least `min_bytes`."""
         checkpoint = self._checkpoint
         calibration_bytes = _BYTES_PER_TOKEN * self._calibration_tokens + _BYTES_PER_CHUNK * len(self._chunks)
+        masks = (chunk.masked_prompt.mask for chunk in self._chunks if chunk.masked_prompt)
+        calibration_bytes += _BYTES_PER_MASK_RUN * sum(map(len, masks))
         table_bytes = checkpoint.tensors.own_bytes + self._tokenizer_bytes + calibration_bytes
         num_layouts = _LAYOUTS_WITH_SIZE if self._bit_allocator else 1
         layout_bytes = num_layouts * _BYTES_PER_TENSOR * len(checkpoint.tensors)
@@ -205,7 +212,7 @@ class QuantizeJob:
         """Returns all that decides the output's bytes. The journal stores it, and errors quote its keys."""
         calibration_hash = xxhash.xxh3_128()
         for chunk in self._chunks:
-            calibration_hash.update(len(chunk).to_bytes(4) + chunk.tobytes())
+            calibration_hash.update(len(chunk).to_bytes(4) + chunk.ids.tobytes())
         options = asdict(self._recipe) | {
             "method": self._recipe.resolved_method,
             "group_size": self._layout.writer.group_size,

@@ -65,7 +65,7 @@ class LayerQuantizer:
                 by_expert[site.expert].append(target)
         self.num_blocks = 1 + max((block for block, _ in self._targets), default=-1)
         """The head counts only if it is quantized on its own, and not as a tied embedding."""
-        distinct_ids = len(np.unique(np.concatenate(chunks))) if chunks else 0
+        distinct_ids = len(np.unique(np.concatenate([chunk.ids for chunk in chunks]))) if chunks else 0
         self._max_effective_tokens = _MAX_EFFECTIVE_TOKENS_PER_ID * distinct_ids
 
     def min_host_bytes(self) -> int:

@@ -2,25 +2,26 @@
 
 from typing import NamedTuple
 
+from tightfit import ops
 from tightfit.checkpoint.config import Config
+from tightfit.jobs.decide.head_runner import TensorShapes, weight_and_bias
 from tightfit.jobs.decide.questions import MAX_QUESTIONS, QUESTION_TYPES
 from tightfit.sizes import MIB
 
-TensorShapes = dict[str, tuple[int, ...]]
-
 BLOCK_ROWS = 128
-"""How many rows are processed at once, whether they are tokens, options, questions or rows of a weight.
+"""How many rows are processed at once, whether they are tokens, options or questions.
 
 It does not depend on the budget, so the budget cannot change the order of any sum.
 """
 
 _MAX_LAYERS = 256
+_MAX_WIDTH = 1024  # of the largest attention head, which is the one that pools a question's options
 _SCALARS = ("prior_logit_scale", "joint_logit_scale", "residual_gate")
 _PROJECTIONS = ("memory", "question", "global", "option_question", "option_context", "option_lexical")
 _MIN_OPTION_TOKENS = 3  # its number, its JSON and the end of its line
 _FLOAT_BYTES = 4
 # These three are a little above what was measured at Clef's size.
-_LIVE_WIDE_BLOCKS = 8
+_LIVE_WIDE_BLOCKS = 6
 _HEAP_SLACK_BYTES = 2 * MIB
 _SLACK_BYTES_PER_TOKEN = 256
 
@@ -55,16 +56,26 @@ class JointHeadConfig(NamedTuple):
         )
         if head.hidden_size != backbone_hidden_size:
             raise config.unsupported("hidden_size", f"The backbone's is {backbone_hidden_size:,}.")
+        if head.width > _MAX_WIDTH:
+            raise config.unsupported("width", f"At most {_MAX_WIDTH:,} is supported.")
         if head.width % head.heads:
             raise config.unsupported("heads", f"It must divide the width, {head.width:,}.")
         return head
 
     @property
+    def scratch_bytes(self) -> int:
+        """The arena's scratch for one block of rows: an input and its norm, an MLP's inner layer, and a matmul."""
+        widest_input = max(self.hidden_size, 4 * self.width)
+        projecting = ops.activation_bytes(BLOCK_ROWS, 2 * widest_input)
+        transforming = ops.activation_bytes(BLOCK_ROWS, 4 * self.width + self.feedforward)
+        matmul_bytes = ops.matmul_bytes(BLOCK_ROWS, max(widest_input, self.feedforward), self.width)
+        return max(projecting, transforming) + matmul_bytes
+
+    @property
     def fixed_bytes(self) -> int:
-        """The memory that a forward pass takes, however long the prompt is."""
+        """The memory that a forward pass takes outside the arena, however long the prompt is."""
         question_floats = MAX_QUESTIONS * (self.hidden_size + 3 * self.width)  # a mean, a field, a key and a value
-        widest_row = max(self.hidden_size, self.feedforward, 4 * self.width)
-        block_floats = _LIVE_WIDE_BLOCKS * BLOCK_ROWS * widest_row  # of activations and weights
+        block_floats = _LIVE_WIDE_BLOCKS * BLOCK_ROWS * max(self.hidden_size, 4 * self.width)
         return _FLOAT_BYTES * (question_floats + block_floats) + _HEAP_SLACK_BYTES
 
     @property
@@ -72,8 +83,7 @@ class JointHeadConfig(NamedTuple):
         """The further memory that a forward pass takes for each token of the prompt."""
         own_floats = 3 * self.width  # its projection, its key and its value
         option_floats = self.width // _MIN_OPTION_TOKENS  # its share of an option's vector
-        score_floats = BLOCK_ROWS  # its attention scores from one block of queries
-        return _FLOAT_BYTES * (own_floats + option_floats + score_floats) + _SLACK_BYTES_PER_TOKEN
+        return _FLOAT_BYTES * (own_floats + option_floats) + _SLACK_BYTES_PER_TOKEN
 
     def tensors(self) -> TensorShapes:
         """Returns the shape of every tensor of the head, by the name that torch gives it."""
@@ -81,7 +91,7 @@ class JointHeadConfig(NamedTuple):
         shapes: TensorShapes = dict.fromkeys(_SCALARS, ())
         shapes |= {f"{name}_projection.weight": (width, self.hidden_size) for name in _PROJECTIONS}
         shapes["type_embedding.weight"] = (len(QUESTION_TYPES), width)
-        shapes |= _weight_and_bias("hidden_norm.", (self.hidden_size,))
+        shapes |= weight_and_bias("hidden_norm.", (self.hidden_size,))
         for layer in range(self.routing_layers):
             shapes |= self._layer_tensors(
                 f"evidence_layers.{layer}",
@@ -99,9 +109,9 @@ class JointHeadConfig(NamedTuple):
                 down="linear2",
             )
         for norm in ("option_summary_norm", "field_norm", "option_norm"):
-            shapes |= _weight_and_bias(f"{norm}.", (width,))
-        shapes |= _weight_and_bias("residual_scorer.0.", (width, 4 * width))
-        shapes |= _weight_and_bias("residual_scorer.3.", (1, width))
+            shapes |= weight_and_bias(f"{norm}.", (width,))
+        shapes |= weight_and_bias("residual_scorer.0.", (width, 4 * width))
+        shapes |= weight_and_bias("residual_scorer.3.", (1, width))
         return shapes
 
     def _layer_tensors(
@@ -110,14 +120,10 @@ class JointHeadConfig(NamedTuple):
         width = self.width
         shapes: TensorShapes = {}
         for norm in norms:
-            shapes |= _weight_and_bias(f"{layer}.{norm}.", (width,))
+            shapes |= weight_and_bias(f"{layer}.{norm}.", (width,))
         for attention in attentions:
-            shapes |= _weight_and_bias(f"{layer}.{attention}.in_proj_", (3 * width, width))
-            shapes |= _weight_and_bias(f"{layer}.{attention}.out_proj.", (width, width))
-        shapes |= _weight_and_bias(f"{layer}.{up}.", (self.feedforward, width))
-        shapes |= _weight_and_bias(f"{layer}.{down}.", (width, self.feedforward))
+            shapes |= weight_and_bias(f"{layer}.{attention}.in_proj_", (3 * width, width))
+            shapes |= weight_and_bias(f"{layer}.{attention}.out_proj.", (width, width))
+        shapes |= weight_and_bias(f"{layer}.{up}.", (self.feedforward, width))
+        shapes |= weight_and_bias(f"{layer}.{down}.", (width, self.feedforward))
         return shapes
-
-
-def _weight_and_bias(prefix: str, weight_shape: tuple[int, ...]) -> TensorShapes:
-    return {f"{prefix}weight": weight_shape, f"{prefix}bias": weight_shape[:1]}
