@@ -127,7 +127,8 @@ class Engine:
             context = self.plan.context
             size = measure_texts(inputs, self.planner.prompts.tokenizer, context=context)
             encoding_bytes = min(size.encoding_bytes(context), max_encoding_bytes(context))  # a larger one is refused
-            if not self._borrow_for_tasks(more_bytes=encoding_bytes) and self.planner.unloads_to_encode:
+            is_covered = self._borrow_for_tasks(more_bytes=encoding_bytes)
+            if not is_covered and self.plan.task_loan_bytes and self.planner.unloads_to_encode:
                 self.unload()
             yield
 
