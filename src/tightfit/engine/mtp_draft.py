@@ -13,7 +13,6 @@ from tightfit.memory.loans import MemoryLoans
 from tightfit.memory.plan import MemoryPlan
 from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.workload import DraftBytes, FixedAllocation, Workload
-from tightfit.models.mtp import build_mtp_head
 from tightfit.runtime.batch import Runner
 from tightfit.runtime.model_loader import ModelSpec
 from tightfit.runtime.model_runner import ModelRunner
@@ -36,9 +35,7 @@ class MtpDraftSpec(DraftSpec):
     def __init__(self, target: ModelSpec, *, budget: int, on_cluster: bool) -> None:
         super().__init__(target)
         target.require_generation()
-        head = build_mtp_head(
-            target.checkpoint, target.decoder, context=target.positions, has_module=target.resolver.has
-        )
+        head = target.mtp_head()
         self._decoder = head.decoder
         self._device = target.device
         self._has_own_head = on_cluster

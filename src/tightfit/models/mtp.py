@@ -17,7 +17,7 @@ from tightfit.layers.residual import ResidualBranch
 from tightfit.memory.layer_needs import BlockNeeds, MatrixSpec
 from tightfit.memory.layer_weights import LayerWeights
 from tightfit.models.decoder import DecoderLayer, DecoderModel, count_layers
-from tightfit.models.registry import FAMILIES, build_decoder
+from tightfit.models.registry import FAMILIES
 
 
 class MtpHead(NamedTuple):
@@ -65,7 +65,11 @@ _LAYOUTS = {
 
 
 def build_mtp_head(
-    checkpoint: Checkpoint, model: DecoderModel, *, context: int | None, has_module: Callable[[str], bool]
+    checkpoint: Checkpoint,
+    model: DecoderModel,
+    *,
+    build_like_model: Callable[[Config], DecoderModel],
+    has_module: Callable[[str], bool],
 ) -> MtpHead:
     """Builds the first head of the checkpoint whose decoder is `model`, or refuses a checkpoint that has none."""
     config = checkpoint.config.text_model()
@@ -86,7 +90,7 @@ def build_mtp_head(
         )
 
     deeper_config = _with_one_more_layer(config, layout).with_values(model_type=model_type)
-    deeper = build_decoder(deeper_config, context)
+    deeper = build_like_model(deeper_config)
 
     def norm(module: str) -> RmsNorm:
         eps = config.number("rms_norm_eps", 1e-6)

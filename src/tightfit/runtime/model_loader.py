@@ -15,6 +15,7 @@ from tightfit.errors import CheckpointError
 from tightfit.formats.resolver import WeightResolver
 from tightfit.memory.weight_map import WeightMap
 from tightfit.models.decoder import DecoderModel
+from tightfit.models.mtp import MtpHead, build_mtp_head
 from tightfit.models.registry import build_decoder, non_generative_architecture
 from tightfit.platform import process
 
@@ -79,6 +80,15 @@ class ModelSpec:
     def with_positions(self, positions: int | None) -> "ModelSpec":
         """Returns the same model, built for another context."""
         return replace(self, decoder=build_decoder(self.checkpoint.config, positions), positions=positions)
+
+    def mtp_head(self) -> MtpHead:
+        """Returns the checkpoint's multi-token-prediction head, or refuses a checkpoint that has none."""
+        return build_mtp_head(
+            self.checkpoint,
+            self.decoder,
+            build_like_model=lambda config: build_decoder(config, self.positions),
+            has_module=self.resolver.has,
+        )
 
     def require_generation(self) -> None:
         """Refuses a checkpoint that cannot give logits."""
