@@ -16,12 +16,12 @@ add_compile_options(-ffp-contract=off -fno-math-errno)
 add_library(operations STATIC
   csrc/adapter.cpp
   csrc/attention.cpp
-  csrc/delta_net.cpp
   csrc/dispatch.cpp
   csrc/kv_encoding.cpp
   csrc/linalg.cpp
   csrc/matmul.cpp
   csrc/moe.cpp
+  csrc/recurrence.cpp
   csrc/routing.cpp
   csrc/rowwise.cpp
   csrc/sampling.cpp

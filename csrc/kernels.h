@@ -109,9 +109,28 @@ constexpr Size attention_bytes(Size max_dim) {
               kQueryBlock * (4 * max_dim + kPageTokens + 48));
 }
 
-// The arguments of the delta rule for one sequence's tokens and one strip of a head's state,
+// The arguments of a causal convolution and SiLU, in place, on up to kStrip channels of one
+// sequence's tokens.
+struct ConvolutionStrip {
+  float* x;
+  Size stride, tokens, channels;
+  const float* weights;  // [channels, taps]
+  const float* bias;     // may be null
+  Size taps, dilation;
+  float* past;  // [(taps - 1) * dilation, kStrip]: the inputs that came before
+};
+
+// How a token changes a head's state S [key_dim, value_dim]. Its output is then S'query.
+enum class ScanRule {
+  delta,             // S = decay * S;  S += key (x) rate * (value - S'key)
+  delta_by_channel,  // the same, with a decay for each row of S
+  mamba,  // S = exp(rate * decay) * S + key (x) rate * value, with one `decay` for all tokens
+};
+
+// The arguments of a scan for one sequence's tokens and one strip of a head's state,
 // [key_dim, kStrip]. The pointers are the first token's, and `stride` leads to the next token's.
-struct DeltaStrip {
+struct ScanStrip {
+  ScanRule rule;
   const float *query, *key, *value, *decay, *rate;
   Size stride, tokens, key_dim, width;
   float* state;
@@ -119,13 +138,20 @@ struct DeltaStrip {
   Size output_stride;
 };
 
+// Up to kStrip channels' means, each weighted by a softmax over the tokens so far. All zeros is the
+// state before any token.
+struct RunningMeans {
+  float peak[kStrip], total[kStrip], sum[kStrip];
+};
+
 // An MLP's activation: out = f(gate) * up, or f(x) if it is not `gated`.
 struct Gate {
-  enum Kind { silu, gelu, sigmoid, clamped, exact_gelu, relu, relu2, signed_sqrt };
+  enum Kind { silu, gelu, sigmoid, clamped, exact_gelu, relu, relu2, signed_sqrt, situ };
   Kind kind;
   float sharpness = 1;  // clamped: (up + 1) * gate * sigmoid(sharpness * gate)
   float limit = 0;      // unless 0, caps the gate and the magnitude of up
   bool gated = true;
+  // situ caps softly: sigmoid(gate) * softcap(gate, sharpness) * softcap(up, limit)
 
   constexpr Size projections() const { return gated ? 2 : 1; }
 };
@@ -144,11 +170,11 @@ struct Kernels {
   void (*attend_rows)(const KVRows& kv, const Query* queries, Size count, float scale,
                       Byte* scratch);
 
-  // A causal convolution and SiLU, in place, on up to kStrip channels of `x` [tokens, stride].
-  // `weights` is [channels, taps], and `past` [taps - 1, kStrip] holds the inputs that came before.
-  void (*convolve)(float* x, Size tokens, Size stride, Size channels, const float* weights,
-                   Size taps, float* past);
-  void (*delta_rule)(const DeltaStrip& strip);
+  void (*convolve)(const ConvolutionStrip& strip);
+  void (*scan)(const ScanStrip& strip);
+  // Adds one token, whose logits are gates + bias, and writes the means. Those three may be null.
+  void (*pool)(RunningMeans& means, const float* values, const float* gates, const float* bias,
+               Size channels, float* out);
 
   // `weight` may be null.
   void (*rms_norm)(const float* x, const float* weight, float eps, Size size, float* out);

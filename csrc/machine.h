@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <span>
 #include <stdexcept>
 
@@ -63,8 +62,6 @@ void each_token(Machine& machine, std::span<const AnySpan> spans, Size columns, 
     body(spans[index], number - starts[index]);
   });
 }
-
-inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
 // Shapes are checked before any kernel runs, so that a caller's mistake cannot corrupt memory.
 inline void require(bool condition, const char* message) {

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "scalar_math.h"
+
 namespace tightfit {
 namespace {
 
@@ -38,7 +40,7 @@ void drop_weak_groups(const Router& router, std::span<float> selection_scores,
 // that gets a score of 1.
 float score_of(Scoring scoring, float logit, float peak) {
   if (scoring == Scoring::softmax) return std::exp(logit - peak);
-  if (scoring == Scoring::sigmoid) return 1 / (1 + std::exp(-logit));
+  if (scoring == Scoring::sigmoid) return sigmoid(logit);
   return std::sqrt(softplus(logit));
 }
 

@@ -1,8 +1,9 @@
 #include "rowwise.h"
 
 #include <algorithm>
-#include <cmath>
 #include <span>
+
+#include "scalar_math.h"
 
 namespace tightfit {
 namespace {
@@ -78,6 +79,11 @@ void soft_cap(Machine& machine, View x, float cap) {
            [&](Size row) { machine.kernels.soft_cap(x[row], cap, x.columns); });
 }
 
+void softmax(Machine& machine, View x) {
+  each_row(machine, x.rows, x.columns,
+           [&](Size row) { softmax_in_place({x[row], std::size_t(x.columns)}); });
+}
+
 // One multiplication rounds alike on every instruction set, so this needs no kernel.
 void scale(Machine& machine, View x, float factor) {
   each_row(machine, x.rows, x.columns, [=](Size row) {
@@ -89,7 +95,7 @@ void add_gated(Machine& machine, View y, View x, View gate) {
   require(x.columns == y.columns && x.rows == y.rows && gate.rows == y.rows && gate.columns == 1,
           "the terms do not fit");
   each_row(machine, y.rows, y.columns, [&](Size row) {
-    machine.kernels.add_scaled(y[row], x[row], 1 / (1 + std::exp(-*gate[row])), y.columns);
+    machine.kernels.add_scaled(y[row], x[row], sigmoid(*gate[row]), y.columns);
   });
 }
 

@@ -31,6 +31,9 @@ void scale(Machine& machine, View x, float factor);
 // x = cap * tanh(x / cap)
 void soft_cap(Machine& machine, View x, float cap);
 
+// Applies a softmax to each row, in place. It is meant for a few columns.
+void softmax(Machine& machine, View x);
+
 // y += sigmoid(gate) * x, with one gate for each row.
 void add_gated(Machine& machine, View y, View x, View gate);
 

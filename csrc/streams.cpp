@@ -1,7 +1,8 @@
 #include "streams.h"
 
 #include <algorithm>
-#include <cmath>
+
+#include "scalar_math.h"
 
 namespace tightfit {
 namespace {
@@ -28,11 +29,7 @@ void normalize(float* matrix, Size size, Size line_stride, Size step, float eps)
 }
 
 void sinkhorn(float* matrix, Size size, Size iterations, float eps) {
-  for (float* row = matrix; row < matrix + size * size; row += size) {
-    const float peak = *std::max_element(row, row + size);
-    for (float& value : std::span(row, size)) value = std::exp(value - peak);
-  }
-  normalize(matrix, size, size, 1, 0);
+  for (Size row = 0; row < size; ++row) softmax_in_place({matrix + row * size, std::size_t(size)});
   for (float& value : std::span(matrix, size * size)) value += eps;
   normalize(matrix, size, 1, size, eps);
   for (Size iteration = 1; iteration < iterations; ++iteration) {
@@ -99,8 +96,8 @@ void hyper_weights(Machine& machine, View x, View base, View scales, Size stream
     for (Size i = 0; i < x.columns; ++i) {
       const Size part = std::min<Size>(2, i / streams);
       values[i] = values[i] * scales.data[part] + base.data[i];
-      if (part == 0) values[i] = 1 / (1 + std::exp(-values[i])) + eps;
-      if (part == 1) values[i] = 2 / (1 + std::exp(-values[i]));
+      if (part == 0) values[i] = sigmoid(values[i]) + eps;
+      if (part == 1) values[i] = 2 * sigmoid(values[i]);
     }
     if (whole) sinkhorn(values + 2 * streams, streams, iterations, eps);
   });

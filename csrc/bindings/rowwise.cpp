@@ -16,7 +16,8 @@ void bind_rowwise(nb::module_& m, nb::class_<Machine>& machine) {
       .value("exact_gelu", Gate::exact_gelu)
       .value("relu", Gate::relu)
       .value("relu2", Gate::relu2)
-      .value("signed_sqrt", Gate::signed_sqrt);
+      .value("signed_sqrt", Gate::signed_sqrt)
+      .value("situ", Gate::situ);
   nb::class_<Gate>(m, "Gate")
       .def(nb::init<Gate::Kind, float, float, bool>(), "kind"_a, "sharpness"_a = 1, "limit"_a = 0,
            "gated"_a = true)
@@ -37,6 +38,7 @@ void bind_rowwise(nb::module_& m, nb::class_<Machine>& machine) {
       .def("multiply", captured(multiply), Unlocked())
       .def("scale", captured(scale), Unlocked())
       .def("soft_cap", captured(soft_cap), Unlocked())
+      .def("softmax", captured(softmax), Unlocked())
       .def("gate", captured(gate), Unlocked())
       .def("sum_streams", captured(sum_streams), "x"_a, "weights"_a.none(), "scale"_a, "out"_a,
            Unlocked())

@@ -39,7 +39,7 @@ void layer_norm(const float* x, const float* weight, const float* bias, float ep
 }
 
 void gate(const Gate& how, const float* gate, const float* up, Size size, float* out) {
-  const float limit = how.limit;
+  const float limit = how.kind == Gate::situ ? 0 : how.limit;
   const auto apply = [&](auto function) {
     each_vector(size, [&](Size i, Size n) {
       F g = load_first(gate + i, n), u = up ? load_first(up + i, n) : splat(1.0f);
@@ -67,6 +67,11 @@ void gate(const Gate& how, const float* gate, const float* up, Size size, float*
       return apply([](F g, F u) { return max(F{}, g) * g * u; });
     case Gate::signed_sqrt:
       return apply([](F g, F u) { return signed_root(g) * u; });
+    case Gate::situ:
+      return apply([&](F g, F u) {
+        return times_sigmoid(softly_capped(g, how.sharpness), g) *
+               (how.limit && up ? softly_capped(u, how.limit) : u);
+      });
   }
 }
 

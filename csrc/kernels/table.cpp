@@ -1,8 +1,8 @@
 // The table of kernels, for the instruction set that the build names in TF_ISA and TF_LAYER.
 // All else here has internal linkage, so that no set's code can stand in for another's.
 #include "attention.h"
-#include "delta_net.h"
 #include "kv_pages.h"
+#include "recurrence.h"
 #include "rowwise.h"
 
 #define TF_QUOTE(text) #text
@@ -20,7 +20,8 @@ extern const Kernels TF_OWN(kernels_) = {
     .attend = attend,
     .attend_rows = attend_rows,
     .convolve = convolve,
-    .delta_rule = delta_rule,
+    .scan = scan,
+    .pool = pool,
     .rms_norm = rms_norm,
     .layer_norm = layer_norm,
     .gate = gate,

@@ -246,59 +246,6 @@ def test_routing_weights_the_top_experts(tokens, experts, renormalize, rng):
     np.testing.assert_allclose(out, weights / weights.sum(1, keepdims=True) if renormalize else weights, rtol=1e-5)
 
 
-def delta_net(machine, heads, x, vectors, chunks):
-    """Runs Gated DeltaNet with a new call at each token in `chunks`. Without any, it keeps no state."""
-    pool = np.full((2, 1, heads.state_bytes // 4), np.nan, np.float32)
-    out = np.empty((len(x), heads.outputs), np.float32)
-    vectors = [native.Rows(vector.reshape(1, -1)) for vector in vectors]
-    for start, stop in zip([0, *chunks], [*chunks, len(x)], strict=True):
-        states = native.States(pool, [(stop - start, start, 1 if chunks else None, 0)])
-        machine.delta_net(heads, native.Rows(x[start:stop].copy()), *vectors, states, 0, native.Rows(out[start:stop]))
-    return out
-
-
-@each_isa
-@given(
-    st.integers(2, 60),
-    st.integers(1, 2),
-    st.integers(1, 3),
-    st.integers(2, 40),
-    st.integers(2, 70),
-    st.integers(1, 5),
-    seeds,
-)
-def test_the_delta_net_is_right_and_does_not_depend_on_chunks(name, tokens, key_heads, repeats, dk, dv, taps, rng):
-    value_heads = key_heads * repeats
-    channels = 2 * key_heads * dk + value_heads * dv
-    x = rng.normal(size=(tokens, channels + value_heads * dv + 2 * value_heads)).astype(np.float32)
-    vectors = [rng.normal(size=shape).astype(np.float32) for shape in ((channels, taps), value_heads, value_heads, dv)]
-    heads = native.DeltaHeads(key_heads, value_heads, dk, dv, taps, 0.01)
-    one_thread, three_threads = MACHINES[name]
-    out = delta_net(three_threads, heads, x, vectors, [])
-
-    def sigmoid(values):
-        return 1 / (1 + np.exp(-values))
-
-    convolution, log_decay, step_bias, norm = vectors
-    qkv, z, b, a = np.split(x.astype(float), np.cumsum([channels, value_heads * dv, value_heads]), 1)
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(qkv, ((taps - 1, 0), (0, 0))), taps, 0)
-    qkv = (windows * convolution).sum(-1)
-    qk, v = np.split(qkv * sigmoid(qkv), [2 * key_heads * dk], 1)
-    qk = qk.reshape(tokens, 2, key_heads, dk).repeat(repeats, 2)
-    state = np.zeros((value_heads, dk, dv))
-    expected = []
-    for t, (q, k) in enumerate(qk / np.sqrt((qk**2).sum(-1, keepdims=True) + 1e-6)):
-        state *= np.exp(-np.exp(log_decay) * np.logaddexp(0, a[t] + step_bias))[:, None, None]
-        change = sigmoid(b[t])[:, None] * (v[t].reshape(value_heads, dv) - np.einsum("hkv,hk->hv", state, k))
-        state += k[:, :, None] * change[:, None]
-        answer = np.einsum("hkv,hk->hv", state, q) / np.sqrt(dk)
-        expected.append((answer / np.sqrt((answer**2).mean(-1, keepdims=True) + 0.01) * norm).ravel())
-    np.testing.assert_allclose(out, np.array(expected) * z * sigmoid(z), atol=2e-4)
-
-    chunks = sorted({*rng.integers(1, tokens, 6).tolist(), tokens - 1})
-    assert delta_net(one_thread, heads, x, vectors, chunks).tobytes() == out.tobytes()
-
-
 def test_wrong_shapes_are_refused_before_any_kernel_runs():
     w = RandomWeight(np.random.default_rng(0), "u4", 4, 64)
     machine = MACHINES["portable"][0]

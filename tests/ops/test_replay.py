@@ -32,6 +32,7 @@ REPLAYED = {
     "add a vector": lambda x, other, vector: ops.add(x, vector),
     "copy": lambda x, other, vector: ops.copy(x, other),
     "multiply": lambda x, other, vector: ops.multiply(x, vector),
+    "softmax": lambda x, other, vector: ops.softmax(x),
     "soft_cap": lambda x, other, vector: ops.soft_cap(x, 0.5),
     "norm with no weight": lambda x, other, vector: ops.norm_in_place(x, None, 1e-6, group=8),
     "layer_norm": lambda x, other, vector: ops.layer_norm_in_place(x, vector, vector, 1e-6),

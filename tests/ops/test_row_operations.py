@@ -48,6 +48,17 @@ def test_activations_with_and_without_a_gate(rig):
         assert_close(ops.gate(rig.put(np.hstack([x, up])), ops.Gate(ops.GateKind[kind])), function(x) * up, 1e-5)
         limited = ops.gate(rig.put(np.hstack([x, up])), ops.Gate(ops.GateKind[kind], limit=2))
         assert_close(limited, function(np.minimum(x, 2)) * up.clip(-2, 2))
+    for limit, capped_up in ((0, up), (3, 3 * np.tanh(up / 3))):
+        situ = ops.gate(rig.put(np.hstack([x, up])), ops.Gate(ops.GateKind.situ, sharpness=2, limit=limit))
+        assert_close(situ, 2 * np.tanh(x / 2) * sigmoid(x) * capped_up)
+
+
+@each_backend
+def test_softmax(rig):
+    x = normal(rig, 3, 9)
+    found = rig.put(x + 100)
+    ops.softmax(found)
+    assert_close(found, np.exp(x) / np.exp(x).sum(1, keepdims=True), 1e-5)
 
 
 @each_backend

@@ -13,17 +13,20 @@ from tightfit.ops._native import (
     MAX_TAPS,
     PAGE_TOKENS,
     Coding,
+    Convolution,
     DeltaHeads,
     Gate,
     GateKind,
     Heads,
+    MambaHeads,
+    Pooling,
     Router,
     Scoring,
     adapter_bytes,
     attention_bytes,
     draw,
 )
-from tightfit.ops.attention import AttentionOp, DeltaNetOp, MlaOp, PagedOp, attend_all
+from tightfit.ops.attention import AttentionOp, MlaOp, PagedOp, attend_all
 from tightfit.ops.backend import (
     Activation,
     Array,
@@ -32,6 +35,7 @@ from tightfit.ops.backend import (
     FusedMoe,
     Pages,
     Parts,
+    RecurrentShape,
     Selection,
     Slice,
     Span,
@@ -45,6 +49,7 @@ from tightfit.ops.device_options import open_gpu
 from tightfit.ops.matmul import grouped_linear, linear, matmul_bytes
 from tightfit.ops.moe import ExpertBank, MoeOp, Routing
 from tightfit.ops.ngrams import ngram_rows
+from tightfit.ops.recurrence import ConvolutionOp, DeltaNetOp, MambaOp, PoolOp, RecurrentOp
 from tightfit.ops.rowwise import (
     accumulate,
     activate,
@@ -70,6 +75,7 @@ from tightfit.ops.rowwise import (
     scale,
     select,
     soft_cap,
+    softmax,
     start,
 )
 from tightfit.ops.streams import add_to_streams, dot_streams, hyper_head_weights, hyper_weights, sum_streams
@@ -85,6 +91,8 @@ __all__ = [
     "AttentionOp",
     "Backend",
     "Coding",
+    "Convolution",
+    "ConvolutionOp",
     "CpuBackend",
     "DecodeGraph",
     "DeltaHeads",
@@ -96,11 +104,17 @@ __all__ = [
     "GateKind",
     "Gpu",
     "Heads",
+    "MambaHeads",
+    "MambaOp",
     "MlaOp",
     "MoeOp",
     "PagedOp",
     "Pages",
     "Parts",
+    "PoolOp",
+    "Pooling",
+    "RecurrentOp",
+    "RecurrentShape",
     "Router",
     "Routing",
     "Scoring",
@@ -148,6 +162,7 @@ __all__ = [
     "scale",
     "select",
     "soft_cap",
+    "softmax",
     "start",
     "sum_streams",
 ]

@@ -14,7 +14,7 @@ MAX_HEAD_DIM: int
 MAX_STREAMS: int
 """The most residual streams."""
 MAX_TAPS: int
-"""The widest kernel of Gated DeltaNet's convolution."""
+"""The widest kernel of a causal convolution."""
 ROW_PANEL: int
 """The most rows that one thread quantizes together."""
 
@@ -119,6 +119,8 @@ class GateKind(Enum):
     """The square of ReLU."""
     signed_sqrt = 7
     """sign(x) * sqrt(max(|x|, 1e-6))"""
+    situ = 8
+    """sigmoid(gate) times the gate and up, which are softly capped at `sharpness` and at `limit`."""
 
 class Gate:
     """An MLP's activation: f(gate) * up, or f(x) if it is not `gated`.
@@ -249,7 +251,16 @@ class Heads:
     @property
     def outputs(self) -> int: ...
 
-class DeltaHeads:
+class _RecurrentShape:
+    @property
+    def inputs(self) -> int: ...
+    @property
+    def outputs(self) -> int: ...
+    @property
+    def state_bytes(self) -> int:
+        """The size of one sequence's state in this layer."""
+
+class DeltaHeads(_RecurrentShape):
     """The shape of a Gated DeltaNet layer. `taps` is the width of its convolution's kernel."""
 
     key_heads: int
@@ -260,14 +271,69 @@ class DeltaHeads:
     eps: float
     tiled: bool
     """Whether the value heads cycle through the key heads. Otherwise those of one key head are consecutive."""
+    by_channel: bool
+    """Whether each dimension of a head's keys has its own step, and so its own decay."""
+    lower_bound: float
+    """Unless it is 0, a decay's log is this times a sigmoid of the step, in place of a softplus."""
+    output_gate: GateKind
+    interleaved: bool
+    """Whether the input is [q | k | v | z] for each key head in turn, and then [b | a] for each."""
     def __init__(
-        self, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int, eps: float, tiled: bool = False
+        self,
+        key_heads: int,
+        value_heads: int,
+        key_dim: int,
+        value_dim: int,
+        taps: int,
+        eps: float,
+        tiled: bool = False,
+        by_channel: bool = False,
+        lower_bound: float = 0,
+        output_gate: GateKind = ...,
+        interleaved: bool = False,
     ) -> None: ...
-    @property
-    def outputs(self) -> int: ...
-    @property
-    def state_bytes(self) -> int:
-        """The size of one sequence's state in this layer."""
+
+class MambaHeads(_RecurrentShape):
+    """The shape of a Mamba-2 layer. The heads of a group share B and C, which have `state_dim` columns."""
+
+    heads: int
+    head_dim: int
+    groups: int
+    state_dim: int
+    taps: int
+    eps: float
+    min_step: float
+    max_step: float
+    def __init__(
+        self,
+        heads: int,
+        head_dim: int,
+        groups: int,
+        state_dim: int,
+        taps: int,
+        eps: float,
+        min_step: float = 0,
+        max_step: float = ...,
+    ) -> None: ...
+
+class Convolution(_RecurrentShape):
+    """The shape of a depthwise causal convolution, whose taps are `dilation` tokens apart."""
+
+    channels: int
+    taps: int
+    dilation: int
+    def __init__(self, channels: int, taps: int, dilation: int = 1) -> None: ...
+
+class Pooling(_RecurrentShape):
+    """How each group of `ratio` tokens is pooled into one vector."""
+
+    dim: int
+    ratio: int
+    gated: bool
+    """Whether each channel is weighted by a softmax of its gates. Otherwise it is the mean."""
+    overlap: bool
+    """Whether values and gates are twice as wide, and their first halves count towards the next group."""
+    def __init__(self, dim: int, ratio: int, gated: bool = False, overlap: bool = False) -> None: ...
 
 class HeadMatmul:
     """The shape of a small matmul for each head. Head h's weights begin at row first_row + h * row_stride."""
@@ -398,7 +464,7 @@ class Machine:
     def capture(self, graph: CpuDecodeGraph | None) -> None:
         """Starts adding operations to `graph` as they run, or stops if it is None.
 
-        Those captured are `Matmul.run`, `matmul_by_head`, and the methods from `rms_norm` to `delta_net` below,
+        Those captured are `Matmul.run`, `matmul_by_head`, and the methods from `rms_norm` to `recur` below,
         except those that take a range of pages. No others are.
         """
 
@@ -424,6 +490,7 @@ class Machine:
     def soft_cap(self, x: Rows, cap: float, /) -> None:
         """Computes x = cap * tanh(x / cap)."""
 
+    def softmax(self, x: Rows, /) -> None: ...
     def gate(self, how: Gate, interleaved: bool, x: Rows, /) -> None:
         """Overwrites the left half of `x` with f(gate) * up, or all of it with f(x)."""
 
@@ -482,20 +549,10 @@ class Machine:
     ) -> None:
         """Routes, runs the experts as one wave through `gate_up` into `choices`, and adds up their outputs."""
 
-    def delta_net(
-        self,
-        heads: DeltaHeads,
-        x: Rows,
-        convolution: Rows,
-        log_decay: Rows,
-        step_bias: Rows,
-        norm: Rows,
-        states: States,
-        layer: int,
-        out: Rows,
-        /,
+    def recur(
+        self, shape: _RecurrentShape, x: Rows, vectors: Sequence[Rows], states: States, layer: int, out: Rows, /
     ) -> None:
-        """Runs Gated DeltaNet between its projections, and advances the states. It overwrites `x`."""
+        """Runs a recurrent layer, and advances the states. It may overwrite `x`. See csrc/recurrence.h."""
 
     def attend_all(
         self, queries: Rows, keys: Rows, values: Rows, heads: int, scale: float, lengths: Sequence[int], out: Rows, /

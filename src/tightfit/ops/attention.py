@@ -1,4 +1,4 @@
-"""The operations through which tokens see earlier tokens: attention, Gated DeltaNet and MLA's projections."""
+"""The operations through which tokens see other tokens: attention, and MLA's projections."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -6,9 +6,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.ops._native import DeltaHeads, HeadMatmul, Heads
-from tightfit.ops.backend import Activation, AttentionOptions, Selection, Slice, Span, SpilledRange, States
-from tightfit.ops.rowwise import add, columns, empty, pop, rows
+from tightfit.ops._native import HeadMatmul, Heads
+from tightfit.ops.backend import Activation, AttentionOptions, Selection, Slice, Span, SpilledRange
+from tightfit.ops.rowwise import add, columns, empty, pop
 
 
 class PagedOp(Protocol):
@@ -95,26 +95,6 @@ def attend_all(
     out = empty(queries, queries.width)
     out.backend.attend_all(queries, keys, values, heads=heads, scale=scale, lengths=lengths or (), out=out)
     return out
-
-
-class DeltaNetOp:
-    """One layer's Gated DeltaNet for a batch. It fills `out` with the gated and normed heads, some rows at a time."""
-
-    def __init__(self, x: Activation, heads: DeltaHeads, vectors: Sequence[Activation]) -> None:
-        """Takes the projections [q | k | v | z | b | a] in `x`, which is then overwritten.
-
-        `vectors` are the convolution's weights, the log of the decay, the bias of the step, and the norm's weight.
-        """
-        self._x = x
-        self._heads = heads
-        self._vectors = vectors
-        self.out = x.backend.push(x.tokens, heads.outputs, x.phases)
-
-    def add(self, tokens: slice, states: States, layer: int) -> None:
-        """Runs these rows of the batch, and advances their sequences' `states`."""
-        x = rows(self._x, tokens)
-        out = rows(self.out, tokens)
-        x.backend.delta_net(x, self._heads, self._vectors, states, layer, out)
 
 
 class MlaOp:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.ops._native import Coding, DeltaHeads, Gate, HeadMatmul, Heads, Router
+from tightfit.ops._native import Coding, Convolution, DeltaHeads, Gate, HeadMatmul, Heads, MambaHeads, Pooling, Router
 from tightfit.platform.arena import Region
 from tightfit.sizes import round_up
 
@@ -37,6 +37,8 @@ StateSpan = tuple[int, int, int | None, int]
 
 The slot is None if the state is not kept. The tentative rows come last, and leave the state as it was.
 """
+RecurrentShape = Convolution | DeltaHeads | MambaHeads | Pooling
+"""The shape of a recurrent layer, whose class says what the layer computes."""
 
 _FLOAT_BYTES = 4
 _ALIGNMENT = 64
@@ -301,6 +303,10 @@ class Backend(ABC):
         """Computes x = cap * tanh(x / cap)."""
 
     @abstractmethod
+    def softmax(self, x: Activation) -> None:
+        """Applies a softmax to each row, in place."""
+
+    @abstractmethod
     def rms_norm(
         self, x: Activation, weight: Activation | None, eps: float, *, size: int, stride: int, out: Activation
     ) -> None:
@@ -393,13 +399,13 @@ class Backend(ABC):
         """Returns a batch's recurrent states, which are in `pool` [slots, layers, floats]."""
 
     @abstractmethod
-    def delta_net(
+    def recur(
         self,
         x: Activation,
-        heads: DeltaHeads,
+        shape: RecurrentShape,
         vectors: Sequence[Activation],
         states: States,
         layer: int,
         out: Activation,
     ) -> None:
-        """Runs Gated DeltaNet, and advances the sequences' states in `layer`. See `DeltaNetOp`."""
+        """Runs a recurrent layer, and advances the sequences' states in `layer`. See `ops.recurrence`."""

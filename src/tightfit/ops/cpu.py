@@ -17,7 +17,6 @@ from tightfit.ops._native import (
     CpuDecodeGraph,
     CpuExpertBank,
     CpuRouting,
-    DeltaHeads,
     Gate,
     HeadMatmul,
     Heads,
@@ -39,6 +38,7 @@ from tightfit.ops.backend import (
     AttentionOptions,
     Backend,
     Parts,
+    RecurrentShape,
     RouterInputs,
     Slices,
     Span,
@@ -198,6 +198,9 @@ class CpuBackend(Backend):
     def soft_cap(self, x: Activation, cap: float) -> None:
         self.machine.soft_cap(x.native, cap)
 
+    def softmax(self, x: Activation) -> None:
+        self.machine.softmax(x.native)
+
     def rms_norm(
         self, x: Activation, weight: Activation | None, eps: float, *, size: int, stride: int, out: Activation
     ) -> None:
@@ -309,11 +312,16 @@ class CpuBackend(Backend):
     def states(self, pool: Array, spans: Sequence[StateSpan]) -> States:
         return States(pool, spans)
 
-    def delta_net(
-        self, x: Activation, heads: DeltaHeads, vectors: Sequence[Activation], states: Any, layer: int, out: Activation
+    def recur(
+        self,
+        x: Activation,
+        shape: RecurrentShape,
+        vectors: Sequence[Activation],
+        states: Any,
+        layer: int,
+        out: Activation,
     ) -> None:
-        convolution, log_decay, step_bias, norm = (vector.native for vector in vectors)
-        self.machine.delta_net(heads, x.native, convolution, log_decay, step_bias, norm, states, layer, out.native)
+        self.machine.recur(shape, x.native, [vector.native for vector in vectors], states, layer, out.native)
 
 
 class _CpuFusedMoe:

@@ -132,6 +132,11 @@ def soft_cap(x: Activation, cap: float) -> None:
     x.backend.soft_cap(x, cap)
 
 
+def softmax(x: Activation) -> None:
+    """Applies a softmax to each row, in place. It is meant for a few columns."""
+    x.backend.softmax(x)
+
+
 def rms_norm(
     x: Activation,
     weight: Activation | None,

@@ -10,11 +10,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tightfit.ops._native import Coding, DeltaHeads, Gate, HeadMatmul, Heads
-from tightfit.ops.backend import Activation, AttentionOptions, Backend, Parts, RouterInputs, Slices, Span, StateSpan
+from tightfit.ops._native import Coding, Gate, HeadMatmul, Heads, Pooling
+from tightfit.ops.backend import (
+    Activation,
+    AttentionOptions,
+    Backend,
+    Parts,
+    RecurrentShape,
+    RouterInputs,
+    Slices,
+    Span,
+    StateSpan,
+)
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Gpu
-from tightfit.ops.gpu import torch_attention, torch_delta_net, torch_rowwise
+from tightfit.ops.gpu import torch_attention, torch_recurrence, torch_rowwise
 from tightfit.ops.gpu.arena import BLOCK_FLOATS, GpuArena, explain_out_of_memory, rows_per_block, to_device
 from tightfit.ops.gpu.row_maps import GpuExpertChoices, GpuPhases, GpuRowMap
 from tightfit.ops.gpu.torch_attention import GpuPages
@@ -104,6 +114,9 @@ class TorchBackend(Backend):
         else:
             self.replayable = False  # a graph cannot hold work on the host
             torch_rowwise.soft_cap(torch.from_numpy(x.array), cap)
+
+    def softmax(self, x: Activation) -> None:
+        self._run(torch_rowwise.softmax, x.array)
 
     def rms_norm(
         self, x: Activation, weight: Activation | None, eps: float, *, size: int, stride: int, out: Activation
@@ -201,12 +214,20 @@ class TorchBackend(Backend):
     def states(self, pool: Tensor, spans: Sequence[StateSpan]) -> tuple[Tensor, Sequence[StateSpan]]:
         return pool, spans
 
-    def delta_net(
-        self, x: Activation, heads: DeltaHeads, vectors: Sequence[Activation], states: Any, layer: int, out: Activation
+    def recur(
+        self,
+        x: Activation,
+        shape: RecurrentShape,
+        vectors: Sequence[Activation],
+        states: Any,
+        layer: int,
+        out: Activation,
     ) -> None:
+        if isinstance(shape, Pooling):
+            self.replayable = False  # its groups begin at positions, which a replay would not shift
         pool, spans = states
         arrays = [vector.array for vector in vectors]
-        torch_delta_net.delta_net(x.array, heads, arrays, pool=pool, spans=spans, layer=layer, out=out.array)
+        self._run(torch_recurrence.recur, x.array, shape, arrays, pool, spans, layer, out.array)
 
     def _run(self, function: Callable[..., object], *arguments: object) -> None:
         """Runs a step that neither waits for the GPU nor uploads anything, so that a decode graph could hold it."""

@@ -51,23 +51,37 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: 
         out[rows] = functional.layer_norm(x[rows], [x.shape[1]], weight[0], None if bias is None else bias[0], eps)
 
 
+def softmax(x: Tensor) -> None:
+    for rows in row_blocks(x):
+        x[rows] = x[rows].softmax(1)
+
+
 def gate(x: Tensor, how: Gate, interleaved: bool) -> None:
-    limit = how.limit or torch.inf
     for rows in row_blocks(x):
         block = x[rows]
         if not how.gated:
-            gates, up = block, block.new_ones(())
+            result = activated(how, block, up=None)
         elif interleaved:
-            gates, up = block[:, ::2], block[:, 1::2].clamp(-limit, limit)
+            result = activated(how, block[:, ::2], block[:, 1::2])
         else:
-            gates, up = block.chunk(2, dim=1)
-            up = up.clamp(-limit, limit)
-        gates = gates.clamp(max=limit)
-        if how.kind == GateKind.clamped:
-            result = gates * (how.sharpness * gates).sigmoid() * (up + 1)
-        else:
-            result = _FUNCTIONS[how.kind](gates) * up
+            result = activated(how, *block.chunk(2, dim=1))
         block[:, : result.shape[1]] = result
+
+
+def activated(how: Gate, gates: Tensor, up: Tensor | None) -> Tensor:
+    """Returns f(gates) * up, or f(gates) if there is no `up`."""
+    limit = how.limit
+    if up is None:
+        up = gates.new_ones(())
+    elif limit:
+        up = limit * (up / limit).tanh() if how.kind == GateKind.situ else up.clamp(-limit, limit)
+    if how.kind == GateKind.situ:
+        return how.sharpness * (gates / how.sharpness).tanh() * gates.sigmoid() * up
+    if limit:
+        gates = gates.clamp(max=limit)
+    if how.kind == GateKind.clamped:
+        return gates * (how.sharpness * gates).sigmoid() * (up + 1)
+    return _FUNCTIONS[how.kind](gates) * up
 
 
 def sum_streams(x: Tensor, weights: Tensor | None, scale: float, out: Tensor) -> None:

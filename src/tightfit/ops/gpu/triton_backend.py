@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton import next_power_of_2
 
-from tightfit.ops._native import DeltaHeads, Gate, GateKind, HeadMatmul, Heads, Scoring
+from tightfit.ops._native import Gate, GateKind, HeadMatmul, Heads, Scoring
 from tightfit.ops.backend import Activation, AttentionOptions, DecodeGraph, RouterInputs, Slices, Span
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Gpu
@@ -102,11 +101,6 @@ class TritonBackend(TorchBackend):
 
     def matmul_by_head(self, x: Activation, shape: HeadMatmul, weight: GpuSlice, out: Activation) -> None:
         self._recorder.run(partial(super().matmul_by_head, x, shape, weight, out))
-
-    def delta_net(
-        self, x: Activation, heads: DeltaHeads, vectors: Sequence[Activation], states: Any, layer: int, out: Activation
-    ) -> None:
-        self._recorder.run(partial(super().delta_net, x, heads, vectors, states, layer, out))
 
     # These have Triton kernels, and fall back on eager torch for the settings that their kernels lack.
 
