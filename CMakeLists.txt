@@ -17,6 +17,7 @@ add_library(operations STATIC
   csrc/adapter.cpp
   csrc/attention.cpp
   csrc/dispatch.cpp
+  csrc/entries.cpp
   csrc/kv_encoding.cpp
   csrc/linalg.cpp
   csrc/matmul.cpp
@@ -59,6 +60,7 @@ else()
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NOMINSIZE
     csrc/bindings/attention.cpp
+    csrc/bindings/entries.cpp
     csrc/bindings/moe.cpp
     csrc/bindings/recurrence.cpp
     csrc/bindings/rowwise.cpp

@@ -129,13 +129,6 @@ Size carried_floats(const Pages& pages) {
   return kCarriedFloats + (values.basis ? values.width : 0);
 }
 
-// Returns this thread's scratch for the attention kernel.
-Byte* thread_scratch(Size max_dim) {
-  thread_local std::vector<CacheLine> scratch;
-  scratch.resize(std::max<Size>(std::ssize(scratch), attention_bytes(max_dim) / sizeof(CacheLine)));
-  return scratch[0].bytes;
-}
-
 Selected selected_for(const AttentionBatch& batch, const Span& span, Size token) {
   if (token < dense_rows(batch, span)) return {};
   const Size complete = (span.position + token + 1) / batch.selection_ratio;
@@ -205,7 +198,7 @@ void attend(const Kernels& kernels, const AttentionBatch& batch, const Block& bl
                   .max_dim = pages.max_dim,
                   .selected = selected_for(batch, *block.span, block.begin / group_size)};
   kernels.attend(kv, queries, block.end - block.begin, {heads.scale, heads.softcap},
-                 thread_scratch(pages.max_dim));
+                 thread_scratch(attention_bytes(pages.max_dim)));
   if (kv.first_page <= last_page && last_page < kv.end_page)
     finish_outputs(kernels, batch, block, queries);
 }
@@ -317,6 +310,12 @@ Pages::Pages(const Heads& given, PagePool exact_pool, PagePool encoded_pool,
   }
 }
 
+Byte* thread_scratch(Size bytes) {
+  thread_local std::vector<CacheLine> scratch;
+  scratch.resize(std::max<Size>(std::ssize(scratch), ceil_div(bytes, sizeof(CacheLine))));
+  return scratch[0].bytes;
+}
+
 void rotation_at(Size position, std::span<const float> frequencies, float amplitude, float* out) {
   for (std::size_t i = 0; i < frequencies.size(); ++i) {
     const float angle = position * frequencies[i];
@@ -396,7 +395,8 @@ void attend_all(Machine& machine, View queries, View keys, View values, Size hea
                       values.stride,
                       job.keys,
                       dim};
-      machine.kernels.attend_rows(kv, block, job.queries, scale, thread_scratch(padded(dim)));
+      machine.kernels.attend_rows(kv, block, job.queries, scale,
+                                  thread_scratch(attention_bytes(padded(dim))));
     }
   });
 }

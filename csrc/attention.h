@@ -113,6 +113,9 @@ Byte* page_in_range(const PageRange& range, Size page, Byte* resident, Size page
 void attention_in_range(Machine& machine, const AttentionBatch& batch, std::span<const Span> spans,
                         const PageRange& range);
 
+// Returns this thread's scratch, which all kinds of attention share.
+Byte* thread_scratch(Size bytes);
+
 // Writes RoPE's cosines and then its sines for a position.
 void rotation_at(Size position, std::span<const float> frequencies, float amplitude, float* out);
 

@@ -109,6 +109,23 @@ constexpr Size attention_bytes(Size max_dim) {
               kQueryBlock * (4 * max_dim + kPageTokens + 48));
 }
 
+// Up to kPageTokens cached entries, each a row of float16 that is padded with zeros.
+struct EntryRows {
+  const Byte* rows[kPageTokens];
+  Size count, dim;
+};
+
+// Some heads of one token, with their softmaxes over the entries so far.
+struct EntryQueries {
+  const float* queries;  // [count, dim]
+  float* sums;           // [count, dim]: the weighted sums of the entries
+  float* softmaxes;      // [count, 2]: the peak and the total
+  Size count;
+};
+
+// Returns the bytes of the panel that `index_entries` and `attend_entries` need.
+constexpr Size entry_panel_bytes(Size dim) { return 4 * padded(dim) * kPageTokens; }
+
 // The arguments of a causal convolution and SiLU, in place, on up to kStrip channels of one
 // sequence's tokens.
 struct ConvolutionStrip {
@@ -169,6 +186,16 @@ struct Kernels {
                  Byte* scratch);
   void (*attend_rows)(const KVRows& kv, const Query* queries, Size count, float scale,
                       Byte* scratch);
+
+  // Writes an entry as float16, and pads it with zeros.
+  void (*store_entry)(const float* entry, Size dim, Byte* row);
+  // scores[e] = the sum over heads of weights[h] * relu(queries[h] . entry e). `weights` may be
+  // null.
+  void (*index_entries)(const EntryRows& entries, const float* queries, const float* weights,
+                        Size heads, float* scores, float* panel);
+  // Adds entries, each of which is both a key and a value, to the queries' softmaxes.
+  void (*attend_entries)(const EntryRows& entries, const EntryQueries& heads, float scale,
+                         float* panel);
 
   void (*convolve)(const ConvolutionStrip& strip);
   void (*scan)(const ScanStrip& strip);

@@ -49,5 +49,6 @@ NB_MODULE(_native, m) {
   bind_rowwise(m, machine);
   bind_moe(m, machine);
   bind_attention(m, machine);
+  bind_entries(m, machine);
   bind_recurrence(m, machine);
 }

@@ -68,6 +68,7 @@ void bind_weights(nb::module_& m, nb::class_<Machine>& machine);
 void bind_rowwise(nb::module_& m, nb::class_<Machine>& machine);
 void bind_moe(nb::module_& m, nb::class_<Machine>& machine);
 void bind_attention(nb::module_& m, nb::class_<Machine>& machine);
+void bind_entries(nb::module_& m, nb::class_<Machine>& machine);
 void bind_recurrence(nb::module_& m, nb::class_<Machine>& machine);
 
 }  // namespace tightfit

@@ -212,7 +212,9 @@ class BlockAttention {
   void add(const KVRows& rows, Size start, float scale) {
     const Size count = lesser(kPageTokens, rows.count - start), width = padded(rows.dim);
     float* values = panel_ + max_dim_ * kPageTokens;
-    rows_as_keys(rows.keys + start * rows.key_stride, rows.key_stride, count, rows.dim, panel_);
+    fill_key_panel(count, rows.dim, panel_, [&](Size slot, Size d) {
+      return load_first(rows.keys + (start + slot) * rows.key_stride + d, rows.dim - d);
+    });
     for (Size slot = 0; slot < count; ++slot)
       each_vector(rows.dim, [&](Size d, Size lanes) {
         store(values + slot * width + d,

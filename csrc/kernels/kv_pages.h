@@ -209,13 +209,14 @@ void fill_panel(const PageMatrix& half, float* scales, float* panel) {
             i % kPageTokens * c.segments / kPageTokens == segment ? load<F>(panel + i) : F{});
 }
 
-// Lays out `count` rows of `dim` floats as a panel of keys [padded(dim), 64].
-void rows_as_keys(const float* rows, Size stride, Size count, Size dim, float* panel) {
-  for (Size slot = 0; slot < count; slot += kLanes) {
+// Fills the first `slots` of a panel of keys [padded(dim), 64]. load_key(slot, d) returns one
+// vector of a key.
+template <class Load>
+TF_INLINE void fill_key_panel(Size slots, Size dim, float* panel, Load load_key) {
+  for (Size slot = 0; slot < slots; slot += kLanes) {
     for (Size d = 0; d < dim; d += kLanes) {
       I m[kLanes];
-      load_transposed(m, slot, count,
-                      [&](Size row) { return load_first(rows + row * stride + d, dim - d); });
+      load_transposed(m, slot, slots, [&](Size row) { return load_key(row, d); });
       TF_UNROLL
       for (int i = 0; i < kLanes; ++i) store(panel + (d + i) * kPageTokens + slot, m[i]);
     }

@@ -1,6 +1,7 @@
 // The table of kernels, for the instruction set that the build names in TF_ISA and TF_LAYER.
 // All else here has internal linkage, so that no set's code can stand in for another's.
 #include "attention.h"
+#include "entries.h"
 #include "kv_pages.h"
 #include "recurrence.h"
 #include "rowwise.h"
@@ -19,6 +20,9 @@ extern const Kernels TF_OWN(kernels_) = {
     .append = append,
     .attend = attend,
     .attend_rows = attend_rows,
+    .store_entry = store_entry,
+    .index_entries = index_entries,
+    .attend_entries = attend_entries,
     .convolve = convolve,
     .scan = scan,
     .pool = pool,

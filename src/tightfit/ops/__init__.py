@@ -15,6 +15,7 @@ from tightfit.ops._native import (
     Coding,
     Convolution,
     DeltaHeads,
+    Entries,
     Gate,
     GateKind,
     Heads,
@@ -46,6 +47,7 @@ from tightfit.ops.backend import (
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Device, Gpu, instruction_set
 from tightfit.ops.device_options import open_gpu
+from tightfit.ops.entries import EntryAttentionOp, IndexerOp
 from tightfit.ops.matmul import grouped_linear, linear, matmul_bytes
 from tightfit.ops.moe import ExpertBank, MoeOp, Routing
 from tightfit.ops.ngrams import ngram_rows
@@ -98,12 +100,15 @@ __all__ = [
     "DeltaHeads",
     "DeltaNetOp",
     "Device",
+    "Entries",
+    "EntryAttentionOp",
     "ExpertBank",
     "FusedMoe",
     "Gate",
     "GateKind",
     "Gpu",
     "Heads",
+    "IndexerOp",
     "MambaHeads",
     "MambaOp",
     "MlaOp",

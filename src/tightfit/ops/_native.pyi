@@ -27,6 +27,9 @@ def prepared_bytes(columns: int, /) -> int:
 def attention_bytes(max_dim: int, /) -> int:
     """Returns what each thread allocates for attention, when no head or coding is wider than `max_dim`."""
 
+def index_work_floats(top: int, /) -> int:
+    """Returns the floats that an indexer works in for each row."""
+
 def adapter_bytes(columns: int, /) -> int:
     """Returns what each thread allocates while it applies an adapter."""
 
@@ -430,6 +433,34 @@ class Pages:
         table: NDArray[np.int32],
     ) -> None: ...
 
+class Entries:
+    """The shape of a cache that has one vector for each `ratio` tokens, and its RoPE. See csrc/entries.h."""
+
+    dim: int
+    ratio: int
+    frequencies: list[float]
+    amplitude: float
+    adjacent: bool
+    first_rotated: int
+    """The first dimension that RoPE rotates."""
+    def __init__(
+        self,
+        dim: int,
+        ratio: int,
+        frequencies: Sequence[float] = (),
+        amplitude: float = 1,
+        adjacent: bool = False,
+        first_rotated: int = 0,
+    ) -> None: ...
+    @property
+    def page_bytes(self) -> int:
+        """The size of the entries whose groups end in one page of tokens."""
+
+class CpuEntryPages:
+    """One sequence's pages of entries in one layer. `pool` is [slots, 1, bytes], and a slot of -1 is not in it."""
+
+    def __init__(self, entries: Entries, pool: NDArray[np.uint8], slots: NDArray[np.int32]) -> None: ...
+
 class CpuAttentionOptions:
     """The CPU's `AttentionOptions`. See `AttentionBatch` in csrc/attention.h."""
 
@@ -529,6 +560,31 @@ class Machine:
         options: CpuAttentionOptions | None = None,
     ) -> None:
         """Does the part of `attention` that concerns one range of pages. See csrc/attention.h."""
+
+    def index_entries(
+        self,
+        queries: Rows,
+        keys: Rows,
+        head_weights: Rows | None,
+        work: Rows,
+        out: Rows,
+        spans: Sequence[tuple[CpuEntryPages, int, int, int]],
+        pages: tuple[int, NDArray[np.int64], NDArray[np.uint8]] | None,
+    ) -> None:
+        """Stores entries and chooses the best. `pages` is a range: (first page, offsets, window)."""
+
+    def attend_entries(
+        self,
+        queries: Rows,
+        keys: Rows,
+        scale: float,
+        sinks: Rows | None,
+        selection: Rows | None,
+        out: Rows,
+        spans: Sequence[tuple[CpuEntryPages, int, int, int]],
+        pages: tuple[int, NDArray[np.int64], NDArray[np.uint8]] | None,
+    ) -> None:
+        """Stores entries and attends to them."""
 
     def fused_moe(
         self,

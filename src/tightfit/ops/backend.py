@@ -8,7 +8,18 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.ops._native import Coding, Convolution, DeltaHeads, Gate, HeadMatmul, Heads, MambaHeads, Pooling, Router
+from tightfit.ops._native import (
+    Coding,
+    Convolution,
+    DeltaHeads,
+    Entries,
+    Gate,
+    HeadMatmul,
+    Heads,
+    MambaHeads,
+    Pooling,
+    Router,
+)
 from tightfit.platform.arena import Region
 from tightfit.sizes import round_up
 
@@ -100,6 +111,27 @@ class AttentionOptions(NamedTuple):
     prior: Activation | None = None
     stores: bool = True
     attends: bool = True
+
+
+class IndexBatch(NamedTuple):
+    """The activations of an `IndexerOp`."""
+
+    queries: Activation
+    keys: Activation
+    head_weights: Activation | None
+    work: Activation
+    out: Activation
+
+
+class EntryAttentionBatch(NamedTuple):
+    """The activations and the scale of an `EntryAttentionOp`."""
+
+    queries: Activation
+    keys: Activation
+    scale: float
+    sinks: Activation | None
+    selection: Activation | None
+    out: Activation
 
 
 class SpilledRange(NamedTuple):
@@ -389,6 +421,18 @@ class Backend(ABC):
         out: Activation,
     ) -> None:
         """See `ops.attend_all`."""
+
+    @abstractmethod
+    def entry_pages(self, entries: Entries, pool: Array, slots: NDArray[np.int32]) -> Pages:
+        """Returns a sequence's pages of entries. `pool` is [slots, 1, bytes], and a slot of -1 is a spilled page."""
+
+    @abstractmethod
+    def index_entries(self, batch: IndexBatch, spans: Sequence[Span], pages: SpilledRange | None) -> None:
+        """Runs an `IndexerOp`. As in `attend_in_range`, only a back end whose cache spills is given `pages`."""
+
+    @abstractmethod
+    def attend_entries(self, batch: EntryAttentionBatch, spans: Sequence[Span], pages: SpilledRange | None) -> None:
+        """Runs an `EntryAttentionOp`, on all the spans' pages or on one range."""
 
     @abstractmethod
     def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8]) -> float:

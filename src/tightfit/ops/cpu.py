@@ -15,8 +15,10 @@ from tightfit.ops._native import (
     Coding,
     CpuAttentionOptions,
     CpuDecodeGraph,
+    CpuEntryPages,
     CpuExpertBank,
     CpuRouting,
+    Entries,
     Gate,
     HeadMatmul,
     Heads,
@@ -37,6 +39,8 @@ from tightfit.ops.backend import (
     Array,
     AttentionOptions,
     Backend,
+    EntryAttentionBatch,
+    IndexBatch,
     Parts,
     RecurrentShape,
     RouterInputs,
@@ -306,6 +310,32 @@ class CpuBackend(Backend):
             options=_native_options(options),
         )
 
+    def entry_pages(self, entries: Entries, pool: Array, slots: NDArray[np.int32]) -> CpuEntryPages:
+        return CpuEntryPages(entries, pool, slots)
+
+    def index_entries(self, batch: IndexBatch, spans: Sequence[Span], pages: SpilledRange | None) -> None:
+        self.machine.index_entries(
+            queries=batch.queries.native,
+            keys=batch.keys.native,
+            head_weights=_native(batch.head_weights),
+            work=batch.work.native,
+            out=batch.out.native,
+            spans=spans,
+            pages=self._uncaptured_range(pages),
+        )
+
+    def attend_entries(self, batch: EntryAttentionBatch, spans: Sequence[Span], pages: SpilledRange | None) -> None:
+        self.machine.attend_entries(
+            queries=batch.queries.native,
+            keys=batch.keys.native,
+            scale=batch.scale,
+            sinks=_native(batch.sinks),
+            selection=_native(batch.selection),
+            out=batch.out.native,
+            spans=spans,
+            pages=self._uncaptured_range(pages),
+        )
+
     def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8]) -> float:
         return self.machine.encode_evenly(pages, page, keys, records)
 
@@ -322,6 +352,13 @@ class CpuBackend(Backend):
         out: Activation,
     ) -> None:
         self.machine.recur(shape, x.native, [vector.native for vector in vectors], states, layer, out.native)
+
+    def _uncaptured_range(self, pages: SpilledRange | None) -> tuple[int, NDArray[np.int64], NDArray[np.uint8]] | None:
+        """Returns a range as the kernels on entries take it. A step that reads one cannot be replayed."""
+        if pages is None:
+            return None
+        self.replayable = False
+        return pages.first_page, pages.offsets, pages.window
 
 
 class _CpuFusedMoe:

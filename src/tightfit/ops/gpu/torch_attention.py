@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tightfit.ops._native import PAGE_TOKENS, Coding, Heads
+from tightfit.ops._native import PAGE_TOKENS, Coding, Entries, Heads
 from tightfit.ops.backend import AttentionOptions, Span
 from tightfit.ops.gpu.arena import rows_per_block, to_device
 from tightfit.ops.gpu.torch_rowwise import soft_cap
@@ -17,7 +17,7 @@ from tightfit.ops.linalg import blocks
 from tightfit.sizes import round_up
 
 _PAGES_AT_ONCE = 8
-_FLOAT16_MAX = 65504
+FLOAT16_MAX = 65504
 _LOWEST_SCORE = -1e30  # finite, so that subtracting it from a masked score gives no NaN
 
 
@@ -144,7 +144,7 @@ def _mask_of(heads: Heads, rows: slice, position: int, options: AttentionOptions
     return np.stack([positions, nothing, first, positions], axis=1)
 
 
-def apply_rope(x: Tensor, rope: Heads, positions: Tensor, *, start: int) -> Tensor:
+def apply_rope(x: Tensor, rope: Heads | Entries, positions: Tensor, *, start: int) -> Tensor:
     """Returns a copy of `x` [tokens, heads, dim] whose dimensions are rotated from `start` on."""
     pairs = len(rope.frequencies)
     end = start + 2 * pairs
@@ -189,7 +189,7 @@ def _append(pages: GpuPages, position: int, keys: Tensor, values: Tensor | None)
 
 def _as_stored(x: Tensor) -> Tensor:
     """Converts [tokens, heads, dim] to [heads, dim, tokens], within the range of float16."""
-    return x.permute(1, 2, 0).clamp(-_FLOAT16_MAX, _FLOAT16_MAX)
+    return x.permute(1, 2, 0).clamp(-FLOAT16_MAX, FLOAT16_MAX)
 
 
 def _attend_to_pages(

@@ -10,24 +10,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tightfit.ops._native import Coding, Gate, HeadMatmul, Heads, Pooling
+from tightfit.ops._native import Coding, Entries, Gate, HeadMatmul, Heads, Pooling
 from tightfit.ops.backend import (
     Activation,
     AttentionOptions,
     Backend,
+    EntryAttentionBatch,
+    IndexBatch,
     Parts,
     RecurrentShape,
     RouterInputs,
     Slices,
     Span,
+    SpilledRange,
     StateSpan,
 )
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Gpu
-from tightfit.ops.gpu import torch_attention, torch_recurrence, torch_rowwise
+from tightfit.ops.gpu import torch_attention, torch_entries, torch_recurrence, torch_rowwise
 from tightfit.ops.gpu.arena import BLOCK_FLOATS, GpuArena, explain_out_of_memory, rows_per_block, to_device
 from tightfit.ops.gpu.row_maps import GpuExpertChoices, GpuPhases, GpuRowMap
 from tightfit.ops.gpu.torch_attention import GpuPages
+from tightfit.ops.gpu.torch_entries import GpuEntryPages
 from tightfit.ops.gpu.torch_matmul import TorchMatmul
 from tightfit.ops.gpu.torch_routing import choose_experts
 from tightfit.ops.gpu.transfers import CudaTransfers, HostTransfers
@@ -197,6 +201,19 @@ class TorchBackend(Backend):
         torch_attention.attend_all(
             queries.array, keys.array, values.array, heads=heads, scale=scale, lengths=lengths, out=out.array
         )
+
+    def entry_pages(self, entries: Entries, pool: Tensor, slots: NDArray[np.int32]) -> GpuEntryPages:
+        return GpuEntryPages(entries, pool, slots.copy())
+
+    def index_entries(self, batch: IndexBatch, spans: Sequence[Span], pages: SpilledRange | None) -> None:
+        assert pages is None, "a GPU's cache does not spill"
+        self.replayable = False
+        torch_entries.index_entries(batch, spans)
+
+    def attend_entries(self, batch: EntryAttentionBatch, spans: Sequence[Span], pages: SpilledRange | None) -> None:
+        assert pages is None, "a GPU's cache does not spill"
+        self.replayable = False
+        torch_entries.attend_entries(batch, spans)
 
     def encode_evenly(self, pages: GpuPages, page: int, keys: bool, records: NDArray[np.uint8]) -> float:
         """Copies the page to the host, and encodes it there as the only page of a sequence."""
