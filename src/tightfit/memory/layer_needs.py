@@ -5,7 +5,7 @@ Each model family declares its needs, and the memory plan is a function of those
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tightfit.kv.state_specs import AttentionSpec, EncodableSpec, RecurrentSpec, StateSpec
@@ -77,6 +77,11 @@ class BlockNeeds:
     def heads(self) -> Heads | None:
         """Its attention heads, if it keeps KV pages that take a codec."""
         return next((spec.heads for spec in self.states.values() if isinstance(spec, EncodableSpec)), None)
+
+    def plus_scratch(self, more_bytes: Callable[[int], int]) -> "BlockNeeds":
+        """Returns the needs of one residual branch with more scratch, which `more_bytes` gives for some tokens."""
+        (own_bytes,) = self.scratch
+        return replace(self, scratch=(lambda tokens: own_bytes(tokens) + more_bytes(tokens),))
 
     def __or__(self, later: "BlockNeeds") -> "BlockNeeds":
         return BlockNeeds(
