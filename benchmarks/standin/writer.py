@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.standin.tensors import Tensor
 from benchmarks.standin.tokenizer import write_tokenizer
 
-_DTYPE_ORDER = ["I64", "F32", "I32", "BF16", "F8_E8M0", "F8_E4M3", "I8"]
+_DTYPE_ORDER = ["I64", "F32", "I32", "BF16", "F8_E8M0", "F8_E4M3", "I8", "U8"]
 _FILLED_DTYPES = {"I64": np.int64, "F32": np.float32, "BF16": ml_dtypes.bfloat16}
 
 
@@ -28,7 +28,7 @@ def write_checkpoint(
         tensors = list(shard)
         path = folder / f"model-{number:05}-of-{len(shards):06}.safetensors"
         with path.open("wb") as file:
-            _write_shard(file, tensors, random)
+            write_shard(file, tensors, random)
         files |= {tensor.name: path.name for tensor in tensors}
         total_bytes += sum(tensor.bytes for tensor in tensors)
         touched_bytes += sum(tensor.bytes * tensor.touched_share for tensor in tensors)
@@ -39,7 +39,7 @@ def write_checkpoint(
     print(f"Wrote {folder}: {len(files):,} tensors, {total_bytes:,} bytes. A token touches {touched_bytes:,.0f}.")
 
 
-def _write_shard(file: BinaryIO, tensors: Sequence[Tensor], random: np.random.Generator) -> None:
+def write_shard(file: BinaryIO, tensors: Sequence[Tensor], random: np.random.Generator) -> None:
     """Writes in the order of safetensors' own writer, which stores an expert's codes far from its scales."""
     header: dict[str, dict[str, Any]] = {}
     size = 0

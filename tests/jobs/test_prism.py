@@ -1,8 +1,9 @@
 """Sarvam Prism's decisions, against a reference in torch."""
 
 import json
-import runpy
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -289,10 +290,11 @@ def test_the_command_keeps_its_smallest_budget_with_a_long_question(folder, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("int4", "gigabytes"), [(False, 106), (True, 59)])
-def test_a_stand_in_of_the_published_shapes_is_planned(int4, gigabytes, tmp_path):
+@pytest.mark.parametrize(("model", "gigabytes"), [("prism", 106), ("prism-int4", 59)])
+def test_a_stand_in_of_the_published_shapes_is_planned(model, gigabytes, tmp_path):
     standin = tmp_path / "standin"
-    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/prism_standin.py"))["write"](standin, int4=int4)
+    writing = [sys.executable, "-m", "benchmarks.standin", standin, "--model", model]
+    subprocess.run(writing, cwd=Path(__file__).parents[2], check=True)
     try:
         index = json.loads((standin / "model.safetensors.index.json").read_text())
         assert (len(index["weight_map"]), round(index["metadata"]["total_size"] / 1e9)) == (732, gigabytes)
