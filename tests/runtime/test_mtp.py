@@ -7,6 +7,7 @@ import mtp_models
 import numpy as np
 import pytest
 import tiny
+from llama_cpp_converter import convert
 
 import tightfit
 from tightfit import CheckpointError
@@ -64,6 +65,17 @@ def test_the_head_matches_torch_and_changes_no_token(with_head, slow, proposals,
     for length in range(3):
         ids, draft, logits = latest_by_draft_length[length]
         np.testing.assert_allclose(logits, reference.logits(ids, draft), atol=0.01)
+
+
+@pytest.mark.slow
+def test_a_gguf_files_head_gives_the_same_drafts(with_head, slow, proposals, tmp_path):
+    files = {family: tmp_path / f"{family}.gguf" for family in ("glm4_moe", "qwen3_5_moe_text", "qwen3_5_text")}
+    convert([(with_head(family), file, {}) for family, file in files.items()])
+    for family, file in files.items():
+        with tightfit.load(file, context=256, draft="mtp") as model:
+            assert model.generate(tiny.ids(50), **ANSWER).stats.accepted_tokens > 5
+        ids, draft, logits = proposals[-1]
+        np.testing.assert_allclose(logits, mtp_models.ReferenceHead(with_head(family)).logits(ids, draft), atol=0.01)
 
 
 def test_a_full_window_starts_again_from_the_latest_states(with_head, slow, proposals, monkeypatch):

@@ -35,12 +35,11 @@ class MtpDraftSpec(DraftSpec):
     def __init__(self, target: ModelSpec, *, budget: int, on_cluster: bool) -> None:
         super().__init__(target)
         target.require_generation()
-        head = target.mtp_head()
-        self._decoder = head.decoder
+        self._decoder, weights = target.mtp_head()
         self._device = target.device
         self._has_own_head = on_cluster
-        needs = head.decoder.needs(range(1), logits=on_cluster)
-        self._weight_map = weight_map = WeightMap(needs, target.resolver.with_renamed(head.renamed), is_part=True)
+        needs = self._decoder.needs(range(1), logits=on_cluster)
+        self._weight_map = weight_map = WeightMap(needs, weights, is_part=True)
 
         held_maps = [weight_map] if on_cluster else [weight_map, target.weight_map]
         all_bytes = sum(each.dense_bytes + each.expert_bytes for each in held_maps)

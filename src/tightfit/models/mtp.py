@@ -82,11 +82,14 @@ def build_mtp_head(
             f"--draft mtp does not work with {name}, a {model_type} model. It takes the multi-token-prediction heads "
             f"of {', '.join(family for family in _LAYOUTS if family in FAMILIES)}. {remedy}"
         )
+    if checkpoint.gguf:  # it has one layout for every family
+        layout = _DEEPSEEK._replace(plus_one=layout.plus_one, layer_type=layout.layer_type)
     number = count_layers(config)
     if not has_module(layout.projection.format(number)):
+        module = f"blk.{number}.nextn.eh_proj" if checkpoint.gguf else layout.projection.format(number)
         raise CheckpointError(
             f"--draft mtp needs a multi-token-prediction head, and {name} has none "
-            f"(no tensor {layout.projection.format(number)}.weight). {remedy}"
+            f"(no tensor {module}.weight). {remedy}"
         )
 
     deeper_config = _with_one_more_layer(config, layout).with_values(model_type=model_type)

@@ -9,13 +9,14 @@ from functools import cached_property
 
 from tightfit import ops
 from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.checkpoint.gguf.tensor_names import mtp_tensors
 from tightfit.checkpoint.tensor_index import INDEX_FILE
 from tightfit.config import EngineConfig
 from tightfit.errors import CheckpointError
 from tightfit.formats.resolver import WeightResolver
 from tightfit.memory.weight_map import WeightMap
 from tightfit.models.decoder import DecoderModel
-from tightfit.models.mtp import MtpHead, build_mtp_head
+from tightfit.models.mtp import build_mtp_head
 from tightfit.models.registry import build_decoder, non_generative_architecture
 from tightfit.platform import process
 
@@ -81,14 +82,19 @@ class ModelSpec:
         """Returns the same model, built for another context."""
         return replace(self, decoder=build_decoder(self.checkpoint.config, positions), positions=positions)
 
-    def mtp_head(self) -> MtpHead:
-        """Returns the checkpoint's multi-token-prediction head, or refuses a checkpoint that has none."""
-        return build_mtp_head(
-            self.checkpoint,
+    def mtp_head(self) -> tuple[DecoderModel, WeightResolver]:
+        """Returns the checkpoint's multi-token-prediction head and its weights, or refuses one that has none."""
+        checkpoint = self.base_checkpoint
+        resolver = self.resolver
+        if checkpoint.gguf:
+            resolver = WeightResolver(checkpoint.with_changes(mtp_tensors(checkpoint.gguf, checkpoint.config), ()))
+        head = build_mtp_head(
+            checkpoint,
             self.decoder,
             build_like_model=lambda config: build_decoder(config, self.positions),
-            has_module=self.resolver.has,
+            has_module=resolver.has,
         )
+        return head.decoder, resolver.with_renamed(head.renamed)
 
     def require_generation(self) -> None:
         """Refuses a checkpoint that cannot give logits."""

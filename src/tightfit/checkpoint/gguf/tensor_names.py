@@ -111,6 +111,24 @@ def canonical_tensors(gguf: GgufModel, config: Config) -> list[TensorInfo]:
     return list(tensors.values())
 
 
+def mtp_tensors(gguf: GgufModel, config: Config) -> list[TensorInfo]:
+    """Returns the tensors of the multi-token-prediction head after the model's last block, as DeepSeek-V3 names them.
+
+    The head's copies of the embedding and of the language-model head are left out.
+    """
+    layer = config.integer("num_hidden_layers")
+    namer = _Namer(gguf.name, config)
+    tensors = []
+    for stored in gguf.tensors:
+        if stored.name.startswith(f"blk.{layer}.nextn."):
+            name = stored.name.removeprefix(f"blk.{layer}.nextn.").replace("shared_head_", "shared_head.")
+            if name not in ("embed_tokens.weight", "shared_head.head.weight"):
+                tensors.append(stored._replace(name=f"model.layers.{layer}.{name}"))
+        elif stored.name.startswith(f"blk.{layer}.") and not stored.name.endswith(_ACTIVATION_SCALES):
+            tensors += namer.rename(stored)
+    return tensors
+
+
 def _text_model_tensors(gguf: GgufModel, config: Config) -> Iterator[TensorInfo]:
     """Yields the tensors that the forward pass must use."""
     num_layers = config.integer("num_hidden_layers")
