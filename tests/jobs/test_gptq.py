@@ -52,7 +52,7 @@ def stopping(label, share):
     return [progress]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.DISTINCT)
 @pytest.mark.slow
 def test_gptq_beats_rounding_on_unseen_text(family, checkpoints, quantize, tmp_path):
     source = checkpoints(family)

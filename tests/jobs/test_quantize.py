@@ -19,12 +19,13 @@ pytestmark = pytest.mark.usefixtures("own_cores")
 IDS, WEIGHTS = tiny.ids(100), "model.safetensors"
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.DISTINCT)
 def test_int4_runs_as_its_decoded_weights_do(family, checkpoints, tmp_path):
     folder = checkpoints(family, "int4")
     decoded = tiny.save_decoded(folder, tmp_path / "decoded")
     divergence = tiny.kl(tiny.oracle_logits(tiny.oracle(decoded), IDS), tiny.logits(folder, IDS))
-    if "n_routed_experts" in tiny.FAMILIES[family]:  # random sigmoid routers have many near ties, of full weight
+    # Random sigmoid routers have many near ties, of full weight.
+    if "n_routed_experts" in tiny.FAMILIES[family] or family == "minimax_m2":
         assert np.median(divergence) <= 0.001
     else:
         assert divergence.mean() <= 0.005
@@ -35,7 +36,7 @@ def test_int4_runs_as_its_decoded_weights_do(family, checkpoints, tmp_path):
         assert error <= (0 if untouched else 0.01 if "embed" in name or "head" in name else 0.09), name
 
 
-@pytest.mark.parametrize("family", sorted(tiny.FAMILIES.keys() - {"granitemoe", "gpt_oss", *tiny.BUILT_AS}))
+@pytest.mark.parametrize("family", sorted(set(tiny.DISTINCT) - {*tiny.STACKED, *tiny.BUILT_AS}))
 def test_transformers_loads_what_we_write(family, quantize, tmp_path):
     assert not quantize(tiny.save(tmp_path / "source", family, torch.float32), tmp_path / "out").notes
     decoded = tiny.oracle(tiny.save_decoded(tmp_path / "out", tmp_path / "decoded"))

@@ -60,7 +60,7 @@ def replay(stage, prompt=190, sampled=10):
 
 
 EVERY_KIND = [
-    *((family, "bf16") for family in tiny.FAMILIES),
+    *((family, "bf16") for family in tiny.DISTINCT),
     *((family, "int4") for family in ("llama", "granitemoe", "kimi_k25", "gpt_oss", "gemma3", "qwen3_5_moe")),
     *((family, format) for format, (family, _, _) in packers.FORMATS.items()),
     ("llama", "gguf"),

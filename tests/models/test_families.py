@@ -18,21 +18,34 @@ TOKENS = tiny.ids(150)  # past two pages, and past every sliding window
 
 
 def test_every_family_has_a_tiny_model():
-    assert set(tiny.FAMILIES) == set(FAMILIES)
+    inner_types = {f"{family}_text" for family in tiny.MULTIMODAL}
+    assert set(tiny.FAMILIES) <= set(FAMILIES) <= set(tiny.FAMILIES) | inner_types
 
 
 def with_yarn(family):
     """Returns the settings that give a family's tiny model YaRN scaling."""
-    if family.startswith("gemma3"):
-        return {"rope_parameters": {"full_attention": tiny.YARN, "sliding_attention": {"rope_theta": 300.0}}}
+    if family.startswith(("gemma3", "gemma4")):
+        return {
+            "rope_parameters": {
+                "full_attention": tiny.YARN,
+                "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+            }
+        }
+    if family.startswith("qwen4"):
+        return {"rope_parameters": {**tiny.YARN, "partial_rotary_factor": 0.25}}
     stated = {"head_dim": 24} if family == "mixtral" else {}  # or transformers fails
     return {"rope_parameters": {**tiny.YARN, "mscale": 1.0, "mscale_all_dim": 0.7}, **stated}
 
 
+# To phi3, "yarn" means longrope. Of the others, the first have no RoPE, and the last two have YaRN already.
+WITHOUT_YARN = {"phi3", "nemotron_h", "granitemoehybrid", "kimi_linear", "glm5_next", "ministral3", "mistral4"}
+
+
 @pytest.mark.parametrize(
     ("family", "yarn"),
-    [(family, yarn) for family in FAMILIES for yarn in (False, True) if (family, yarn) != ("phi3", True)],
-)  # to phi3, "yarn" means longrope
+    [(family, False) for family in tiny.FAMILIES]
+    + [(family, True) for family in tiny.DISTINCT if family not in WITHOUT_YARN],
+)
 def test_prefill_and_decode_match_transformers(family, yarn, tmp_path):
     folder = tiny.save(tmp_path, family, torch.float32, shard_size="300KB", **with_yarn(family) if yarn else {})
     reference = tiny.oracle_logits(tiny.oracle(folder), TOKENS)
@@ -137,7 +150,7 @@ def test_a_checkpoint_without_a_head_gives_hidden_states(family, tmp_path):
                 call(TOKENS)
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - tiny.MULTIMODAL.keys() - tiny.BUILT_AS.keys()))
+@pytest.mark.parametrize("family", sorted(tiny.FAMILIES.keys() - tiny.MULTIMODAL.keys() - tiny.BUILT_AS.keys()))
 def test_omitted_settings_take_transformers_defaults(family, tmp_path):
     folder = tiny.save(tmp_path, family, torch.float32)
     config = json.loads((folder / "config.json").read_text())
@@ -151,8 +164,10 @@ def test_omitted_settings_take_transformers_defaults(family, tmp_path):
     )
     omitted += ("hidden_activation", "partial_rotary_factor", "query_pre_attn_scalar", "routed_scaling_factor")
     omitted += ("norm_topk_prob", "rope_interleave", "swiglu_limit", "swiglu_alpha", "linear_conv_kernel_dim")
-    if family.startswith("qwen3_5"):  # so that the default pattern has a layer of each type
+    if family.startswith(("qwen3_5", "qwen3_next")):  # so that the default pattern has a layer of each type
         config["full_attention_interval"] = 2
+    if family in ("gemma4_text", "granitemoehybrid", "kimi_linear", "deepseek_v4"):  # whose tensors depend on it
+        omitted = tuple(key for key in omitted if key != "layer_types")
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in omitted}))
     oracle = tiny.oracle(folder)
     assert_close(tiny.oracle_logits(oracle, TOKENS), tiny.logits(folder, TOKENS), folder)

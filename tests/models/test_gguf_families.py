@@ -77,7 +77,24 @@ CASES = {
     "qwen3_5_moe": Case("qwen3_5_moe", HYBRID, {**NO_MTP, "fuse_gate_up_exps": True}),
     "qwen3_5_moe_text": Case("qwen3_5_moe_text", HYBRID, NO_MTP),
 }
-NOT_CONVERTED = {"sarvam_mla"}
+NOT_CONVERTED = {
+    "gemma2",
+    "gemma4",
+    "gemma4_text",
+    "gemma4_unified",
+    "gemma4_unified_text",
+    "glm4_moe_lite",
+    "minimax_m2",
+    "ministral",
+    "ministral3",
+    "mistral3",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_vl_moe_text",
+    "qwen3_vl_text",
+    "sarvam_mla",
+    "smollm3",
+}
 
 
 def as_published(name, folder, out):

@@ -24,7 +24,6 @@ from tightfit import BudgetError, TightfitError, ops
 from tightfit.jobs.quantize import gpu_solver
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.memory.host_cache import HostWeightSource
-from tightfit.models.registry import FAMILIES
 from tightfit.ops.device import WORKSPACE
 from tightfit.runtime.batch import Batch, Segment
 from tightfit.runtime.decode_replay import DecodeReplay
@@ -37,7 +36,7 @@ def logits_of(planner, *arguments):
         return logits(stage, *arguments)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", tiny.DISTINCT)
 def test_each_family_matches_transformers(family, tmp_path):
     folder = tiny.save(tmp_path, family, torch.float32)
     assert_close(tiny.oracle_logits(tiny.oracle(folder), TOKENS), logits_of(on_gpu(folder)), folder)

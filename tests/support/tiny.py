@@ -79,6 +79,27 @@ HYBRID_MOE = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 32,
 }
+QWEN_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "mlp_only_layers": [1]}
+GROWING = {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
+GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 70,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "final_logit_softcapping": 2.0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+SMALL_GEMMA4 = {
+    **GEMMA4,
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 70, "head_dim": 16},
@@ -87,13 +108,7 @@ FAMILIES = {
     "granite": {**GRANITE, "tie_word_embeddings": True},
     "granitemoe": {**GRANITE, "num_local_experts": 6, "num_experts_per_tok": 3, "tie_word_embeddings": True},
     "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2},
-    "qwen3_moe": {
-        **SLIDING,
-        "num_experts": 8,
-        "num_experts_per_tok": 3,
-        "moe_intermediate_size": 64,
-        "mlp_only_layers": [1],
-    },
+    "qwen3_moe": {**SLIDING, **QWEN_MOE},
     "deepseek_v3": {**LATENT, "n_group": 4, "topk_group": 2, "q_lora_rank": 64, "attention_bias": True},
     "kimi_k2": {**LATENT, "q_lora_rank": 32, "rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0}},
     "kimi_k25": {**LATENT, "q_lora_rank": 32},
@@ -114,7 +129,37 @@ FAMILIES = {
     "qwen3_5_text": {**HYBRID, "tie_word_embeddings": True},
     "qwen3_5_moe": HYBRID_MOE,
     "qwen3_5_moe_text": HYBRID_MOE,
+    "glm4_moe_lite": {**LATENT, "q_lora_rank": 32},
+    "minimax_m2": {
+        "intermediate_size": 64,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "head_dim": 32,
+        "rotary_dim": 16,
+    },
+    "ministral": {"head_dim": 16, "sliding_window": 70, "layer_types": GEMMA["layer_types"]},
+    "ministral3": {"head_dim": 16, "rope_parameters": GROWING},
+    "mistral3": {"model_type": "mistral", "head_dim": 16},
+    "qwen3_vl": {"head_dim": 32},
+    "qwen3_vl_moe": {**QWEN_MOE, "head_dim": 32, "mlp_only_layers": [0]},
+    "smollm3": {**SLIDING, "no_rope_layer_interval": 2},
+    "gemma2": {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0},
+    "gemma4": {
+        **GEMMA4,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 64,
+    },
+    "gemma4_text": SMALL_GEMMA4,
+    "gemma4_unified": GEMMA4,
 }
+VARIANTS = {"glm4_moe_lite", "ministral", "mistral3", "qwen3_vl", "gemma4_unified"}
+"""These run as another family does, so they are only compared with transformers."""
+DISTINCT = [family for family in FAMILIES if family not in VARIANTS]
+STACKED = {"granitemoe", "granitemoehybrid", "gpt_oss", "gemma4", "mistral4", "qwen3_vl_moe"}
+"""These are saved with all of a layer's experts in one tensor."""
 # What transformers builds, where that has another name; and the vision towers of multimodal models.
 BUILT_AS = {"kimi_k2": "deepseek_v3", "sarvam_mla": "deepseek_v3"}
 VISION = {"hidden_size": 32, "intermediate_size": 32}
@@ -124,8 +169,26 @@ MULTIMODAL = {
     "kimi_k25": {**VISION, "num_hidden_layers": 1, "num_attention_heads": 2},
     "qwen3_5": QWEN_VISION,
     "qwen3_5_moe": QWEN_VISION,
+    "mistral3": {**VISION, "model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32},
+    "qwen3_vl": {**QWEN_VISION, "deepstack_visual_indexes": [0]},
+    "qwen3_vl_moe": {**QWEN_VISION, "deepstack_visual_indexes": [0]},
+    "gemma4": None,
+    "gemma4_unified": None,
 }
-SPREADS = {"sinks": (2, 1), "A_log": (-2, 1), "dt_bias": (0, 1), "conv1d": (0, 0.5)}
+# With seed 0, a float16 key tips a near tie in these families' routers or indexers, early enough to change most tokens.
+SEEDS = {"minimax_m2": 1}
+SPREADS = {
+    "sinks": (2, 1),
+    "A_log": (-2, 1),
+    "dt_bias": (0, 1),
+    "conv1d": (0, 0.5),
+    "scalar": (1, 0.2),
+    "_scale": (1, 0.2),
+    ".scale": (1, 0.2),
+    "base": (0, 1),
+    "position_bias": (0, 1),
+    "_ape": (0, 1),
+}
 TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -135,17 +198,23 @@ CALIBRATED = {"calibration": LICENCE, "calibration_tokens": 768, "chunk_tokens":
 
 
 def save(folder, family, dtype=torch.bfloat16, shard_size="1GB", **settings):
-    torch.manual_seed(0)
+    torch.manual_seed(SEEDS.get(family, 0))
     settings = copy.deepcopy({**BASE, **FAMILIES[family], **settings})
     if family in MULTIMODAL:
-        tied = settings.setdefault("tie_word_embeddings", family == "gemma3")
+        tied = settings.setdefault("tie_word_embeddings", family.startswith("gemma"))
         settings = {"text_config": settings, "vision_config": MULTIMODAL[family], "tie_word_embeddings": tied}
     config = transformers.AutoConfig.for_model(BUILT_AS.get(family, family), **settings)
     model = _maker(config).from_config(config)
     with torch.no_grad():  # left at their defaults, norms, biases and sinks hide mistakes
         for name, weight in model.state_dict().items():
+            if name.endswith("tid2eid"):
+                weight.copy_(torch.rand(len(weight), config.n_routed_experts).argsort()[:, : weight.shape[1]])
+            if not weight.is_floating_point():
+                continue
             spread = next((spread for part, spread in SPREADS.items() if part in name), (0, 0.1))
             weight.normal_(*(weight.mean(), 0.2) if "norm" in name else spread)
+            if family.startswith("gemma4") and "k_norm" in name:  # where it keeps the scale of its scores
+                weight *= weight.numel() ** -0.5
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     if family in BUILT_AS:
         _rename(folder, family)
@@ -155,7 +224,7 @@ def save(folder, family, dtype=torch.bfloat16, shard_size="1GB", **settings):
 
 
 def _maker(config):
-    multimodal = config.model_type in MULTIMODAL
+    multimodal = config.model_type in (*MULTIMODAL, "mistral4")  # which transformers lists only with them
     return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
 
 
@@ -194,7 +263,10 @@ def unseen_ids(count=300):
 def oracle(folder):
     original = folder / "deepseek_v3.json"
     config = transformers.AutoConfig.from_pretrained(original if original.exists() else folder)
-    model, report = _maker(config).from_pretrained(folder, config=config, dtype=torch.float32, output_loading_info=True)
+    options = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}  # or scores are not capped
+    model, report = _maker(config).from_pretrained(
+        folder, config=config, dtype=torch.float32, output_loading_info=True, **options
+    )
     assert all(key.endswith("embed_scale") for key in report["missing_keys"])  # a constant, which Gemma makes again
     if config.model_type == "gpt_oss":  # transformers 5.17 ignores the config, and always clamps at 7
         for layer in model.model.layers:
@@ -343,9 +415,11 @@ def decoded_tensors(folder, pattern=""):
             spellings = module, module.replace("model.language_model.", "language_model.model.")
             key = next(f"{each}.weight" for each in spellings if f"{each}.weight" in tensors)
             tensors[key] += adapter[name.replace("lora_A", "lora_B")] @ a
+    by_input = json.loads((folder / "config.json").read_text())["model_type"] == "gpt_oss"
     for name in list(tensors):
-        if name.endswith((".experts.gate_up_proj.weight", ".experts.down_proj.weight")):  # gpt-oss's are bare, by input
-            tensors[name.removesuffix(".weight")] = tensors.pop(name).mT.contiguous()
+        if name.endswith((".experts.gate_up_proj.weight", ".experts.down_proj.weight")):  # as floats, these are bare
+            stack = tensors.pop(name)
+            tensors[name.removesuffix(".weight")] = stack.mT.contiguous() if by_input else stack
     return tensors
 
 

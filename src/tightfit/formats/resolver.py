@@ -37,6 +37,15 @@ _PUBLISHED_NAMES = {
     "deepseek_v4": {"model.embed_tokens": "model.embed", "lm_head": "head"},
     "nemotron_h": {"model.embed_tokens": "model.embeddings", "model.norm": "model.norm_f"},
 }
+# transformers saves some tensors under other names than their publishers do. Each entry has a part of the published
+# names, what transformers has in its place, and the start of a name that shows which of them a checkpoint uses.
+_SAVED_NAMES = {
+    "deepseek_v4": [
+        (".attn.kv_norm.", ".attn.norm.", "model.layers.0.attn.norm."),
+        (".hc_head_", ".hc_head.hc_", "model.hc_head."),
+    ],
+    "kimi_linear": [(".mlp.", ".block_sparse_moe.", "model.layers.0.block_sparse_moe.up_proj.")],
+}
 
 VectorDecoder = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 """Turns the stored values of a small tensor into those that the operations take."""
@@ -50,11 +59,17 @@ class WeightResolver:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._renamed: Mapping[str, str] = {}
+        self._renamed_prefixes: Mapping[str, str] = {}
         self._formats = _build_formats(checkpoint)
         self._model_prefix, self._layers_prefix = _find_prefixes(checkpoint.tensors)
         self._head_prefix = "language_model." if checkpoint.tensors.has_prefix("language_model.lm_head.") else ""
-        published_names = _PUBLISHED_NAMES.get(checkpoint.config.text_model().text("model_type", ""), {})
+        model_type = checkpoint.config.text_model().text("model_type", "")
+        published_names = _PUBLISHED_NAMES.get(model_type, {})
+        self._saved_names = {
+            published: saved
+            for published, saved, sign in _SAVED_NAMES.get(model_type, [])
+            if checkpoint.tensors.has_prefix(self._with_prefixes(sign))
+        }
         self._renamed = {
             name: published
             for name, published in published_names.items()
@@ -69,14 +84,16 @@ class WeightResolver:
     def with_renamed(self, prefixes: Mapping[str, str]) -> "WeightResolver":
         """Returns a resolver that replaces these prefixes of canonical names first."""
         other = copy(self)
-        other._renamed = prefixes
+        other._renamed_prefixes = prefixes
         return other
 
     def stored_name(self, name: str) -> str:
         """Translates a canonical name to the one that this checkpoint uses."""
-        for prefix, replacement in self._renamed.items():
+        for prefix, replacement in self._renamed_prefixes.items():
             if name.startswith(prefix):
                 name = replacement + name.removeprefix(prefix)
+        for published, saved in self._saved_names.items():
+            name = name.replace(published, saved)
         for module, published in self._renamed.items():
             if name == module or name.startswith(f"{module}."):
                 return self._with_prefixes(published + name.removeprefix(module))

@@ -9,7 +9,7 @@ from tightfit.errors import CheckpointError
 from tightfit.kv.state_specs import attention_spec
 from tightfit.layers.interfaces import ForwardContext, scratch_needs
 from tightfit.layers.norm import RmsNorm
-from tightfit.layers.rope import read_rope
+from tightfit.layers.rope import Rope, read_rope
 from tightfit.memory.layer_needs import BlockNeeds, MatrixSpec, VectorSpec
 from tightfit.memory.layer_weights import LayerWeights
 
@@ -27,14 +27,18 @@ class _QKNorm(NamedTuple):
 
 
 class Attention:
-    """Grouped-query attention with RoPE, over the paged KV cache.
+    """Grouped-query attention over the paged KV cache.
 
     Args:
+        name: The module's name within the layer.
         fused_qkv: The checkpoint has one `qkv_proj` in place of `q_proj`, `k_proj` and `v_proj`.
         qk_norm: Norms the queries and the keys, either each head alone or the whole projection.
         plus_one: Those norms scale by 1 + weight.
         clip_qkv: Clamps queries, keys and values to this magnitude.
+        rope: This layer has RoPE.
         partial_rope: The family may rotate only the first part of each head.
+        query_growth: The family may scale queries by their position.
+        softcap: Squashes the scores to this magnitude with a tanh, unless it is 0.
         scale: Multiplies the scores. The default is 1 / sqrt(head_dim).
         sliding: This layer has the config's sliding window, if there is one. `layer_types` overrides this.
         sinks: Each head has a learned score that takes part in its softmax and has no value.
@@ -45,6 +49,7 @@ class Attention:
         self,
         config: Config,
         layer: int,
+        name: str = "self_attn",
         *,
         qkv_bias: bool = False,
         out_bias: bool = False,
@@ -52,38 +57,39 @@ class Attention:
         qk_norm: Literal["head", "projection"] | None = None,
         plus_one: bool = False,
         clip_qkv: float | None = None,
+        rope: bool = True,
         partial_rope: bool = False,
+        query_growth: bool = False,
+        softcap: float = 0,
         scale: float | None = None,
         sliding: bool = True,
         sinks: bool = False,
         output_gate: bool = False,
     ) -> None:
         config.require(use_qk_norm=qk_norm is not None, attn_output_gate=output_gate)
-        window = _read_sliding_window(config, layer, sliding=sliding)
-        module = f"model.layers.{layer}.self_attn"
+        module = f"model.layers.{layer}.{name}"
         hidden_size = config.integer("hidden_size")
-        num_heads, num_kv_heads, head_dim = _read_head_sizes(config)
-        rope = read_rope(config, head_dim, partial=partial_rope)
-        heads = ops.Heads(
-            queries=num_heads,
-            kv=num_kv_heads,
-            dim=head_dim,
-            scale=scale or head_dim**-0.5,
-            window=window,
-            frequencies=rope.frequencies,
-            amplitude=rope.amplitude,
-            adjacent=Conventions.of(config).adjacent_rope_pairs,
-            gated=output_gate,
+        heads = read_heads(
+            config,
+            layer,
+            rope=rope,
+            partial_rope=partial_rope,
+            query_growth=query_growth,
+            softcap=softcap,
+            scale=scale,
+            sliding=sliding,
+            output_gate=output_gate,
         )
+        head_dim = heads.dim
         self._clip_qkv = clip_qkv
         self._has_sinks = sinks
 
         query_stride = 2 * head_dim if output_gate else head_dim
-        query_width = num_heads * query_stride
-        kv_width = num_kv_heads * head_dim
+        query_width = heads.queries * query_stride
+        kv_width = heads.kv * head_dim
         projections = {"qkv": heads.inputs} if fused_qkv else {"q": query_width, "k": kv_width, "v": kv_width}
         qkv = tuple(
-            MatrixSpec(f"{module}.{name}_proj", rows, hidden_size, bias=qkv_bias) for name, rows in projections.items()
+            MatrixSpec(f"{module}.{part}_proj", rows, hidden_size, bias=qkv_bias) for part, rows in projections.items()
         )
         out = MatrixSpec(f"{module}.o_proj", hidden_size, heads.outputs, bias=out_bias)
         self.needs = BlockNeeds(linears={"qkv": qkv, "out": (out,)}, states={"kv": attention_spec(heads)})
@@ -91,7 +97,7 @@ class Attention:
             hidden_size, activation_widths=(heads.inputs, heads.outputs), widest_matmul_input=heads.outputs
         )
         if sinks:
-            self.needs |= BlockNeeds(vectors={"sinks": VectorSpec(f"{module}.sinks", (num_heads,))})
+            self.needs |= BlockNeeds(vectors={"sinks": VectorSpec(f"{module}.sinks", (heads.queries,))})
 
         self._qk_norms: list[_QKNorm] = []
 
@@ -119,6 +125,38 @@ class Attention:
         return weights.linear("out", attended)
 
 
+def read_heads(
+    config: Config,
+    layer: int,
+    *,
+    rope: bool = True,
+    partial_rope: bool = False,
+    query_growth: bool = False,
+    softcap: float = 0,
+    scale: float | None = None,
+    sliding: bool = True,
+    output_gate: bool = False,
+) -> ops.Heads:
+    """Returns a layer's heads, with their window and their RoPE. The keyword arguments are those of `Attention`."""
+    window = _read_sliding_window(config, layer, sliding=sliding)
+    num_heads, num_kv_heads, head_dim = _read_head_sizes(config)
+    rotary = read_rope(config, head_dim, partial=partial_rope, query_growth=query_growth) if rope else Rope([])
+    return ops.Heads(
+        queries=num_heads,
+        kv=num_kv_heads,
+        dim=head_dim,
+        scale=scale or head_dim**-0.5,
+        window=window,
+        frequencies=rotary.frequencies,
+        amplitude=rotary.amplitude,
+        adjacent=Conventions.of(config).adjacent_rope_pairs,
+        gated=output_gate,
+        softcap=softcap,
+        query_growth=rotary.query_growth,
+        growth_period=rotary.growth_period,
+    )
+
+
 def is_full_attention(config: Config, layer: int, *, period: int, period_key: str | None = None) -> bool:
     """Returns whether the layer attends to the whole context, in a family that has several types of layer.
 
@@ -133,7 +171,7 @@ def is_full_attention(config: Config, layer: int, *, period: int, period_key: st
     layer_types: list[str] = config.list_of("layer_types", str)
     if not layer_types:
         return full_by_period
-    listed_as_full = layer_types[layer] == "full_attention"
+    listed_as_full = layer_types[layer] not in ("sliding_attention", "linear_attention")
     if stated_key and listed_as_full != full_by_period:
         raise config.conflict(stated_key, "layer_types", layer_types)
     return listed_as_full
@@ -164,7 +202,7 @@ def _read_sliding_window(config: Config, layer: int, *, sliding: bool) -> int:
     if not layer_types:
         return window if sliding and enabled and sliding_by_index else _NO_WINDOW
 
-    listed_as_sliding = layer_types[layer] != "full_attention"
+    listed_as_sliding = layer_types[layer] == "sliding_attention"
     index_is_deliberate = config.is_explicit("max_window_layers") and first_sliding_layer != _DEFAULT_MAX_WINDOW_LAYERS
     if window and enabled and index_is_deliberate and listed_as_sliding != sliding_by_index:
         raise config.conflict("max_window_layers", "layer_types", layer_types)

@@ -6,7 +6,7 @@ from tightfit import ops
 from tightfit.checkpoint.config import Config
 from tightfit.layers.interfaces import EmbeddingContext
 from tightfit.memory.embedding import EmbeddingTable
-from tightfit.memory.layer_needs import Linear, MatrixSpec
+from tightfit.memory.layer_needs import MatrixSpec
 
 
 class TokenEmbedding:
@@ -20,8 +20,8 @@ class TokenEmbedding:
 
     def __init__(self, config: Config, module: str = "model.embed_tokens", *, scale: float = 1.0) -> None:
         self.matrix = MatrixSpec(module, config.integer("vocab_size"), config.integer("hidden_size"))
-        self.tables: Mapping[str, Linear] = {}
-        """Other tables, which stay on disk and are read by the row. A table's rows may be cut into several matrices."""
+        self.tables: Mapping[str, MatrixSpec] = {}
+        """Other tables, which stay on disk and are read by the row."""
         self._scale = scale
 
     def __call__(self, context: EmbeddingContext, table: EmbeddingTable) -> None:

@@ -6,7 +6,7 @@ A block holds no weights. It declares them by name in its `needs`, from which me
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tightfit import ops
 from tightfit.kv.paged_cache import BatchKVCache
@@ -48,6 +48,16 @@ class ForwardContext:
     """The recurrent states of the batch's sequences, for the layers that have no KV cache."""
     segment_lengths: Sequence[int]
     """The batch's rows are segments of these lengths, each of which has consecutive tokens of one sequence."""
+
+
+class Carried(NamedTuple):
+    """Some of the carried columns. A family gives each range to the parts that write and read it."""
+
+    first: int
+    width: int
+
+    def of(self, context: EmbeddingContext | ForwardContext) -> ops.Activation:
+        return ops.columns(context.carried, self.first, self.width)
 
 
 class Block(Protocol):

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.layers.interfaces import ForwardContext
-from tightfit.layers.mlp import GatedMlp, read_act_fn
+from tightfit.layers.interfaces import Carried, ForwardContext
+from tightfit.layers.mlp import Mlp, layer_module, read_act_fn
 from tightfit.memory.layer_needs import BlockNeeds, ExpertsSpec, MatrixSpec, VectorSpec
 from tightfit.memory.layer_weights import LayerWeights
 
@@ -23,8 +23,11 @@ class MoeBlock:
         name: The module's name within the layer.
         width: The intermediate size of one expert.
         router_name: The name of the router's matrix within the module.
-        correction_bias: The router has an `e_score_correction_bias`, which affects which experts are picked, but not
-            how they are weighted.
+        correction_bias: The name within the module of a vector that is added to the router's scores. It affects which
+            experts are picked, but not how they are weighted.
+        expert_scales: The name within the module of a vector with a factor on each expert's output.
+        fixed_experts: The columns that hold each token's experts, if the router only weights them.
+        latent_width: The experts' inputs and outputs have this width. They share a projection to it, and one back.
         bias: The router's and the experts' matrices have biases.
         interleaved: A tensor that holds both gate and up alternates between them, as in gpt-oss.
         act_fn: The default is the config's `hidden_act`.
@@ -42,27 +45,51 @@ class MoeBlock:
         width: int,
         router: ops.Router,
         router_name: str = "gate",
-        correction_bias: bool = False,
+        correction_bias: str | None = None,
+        expert_scales: str | None = None,
+        fixed_experts: Carried | None = None,
+        latent_width: int | None = None,
         bias: bool = False,
         interleaved: bool = False,
         act_fn: ops.Gate | None = None,
-        shared_expert: GatedMlp | None = None,
+        shared_expert: Mlp | None = None,
         shared_expert_gate: bool = False,
     ) -> None:
-        module = f"model.layers.{layer}.{name}"
+        module = layer_module(layer, name)
         hidden_size = config.integer("hidden_size")
+        expert_input = latent_width or hidden_size
         self._router = router
-        self._has_correction_bias = correction_bias
+        self._fixed_experts = fixed_experts
+        self._is_latent = latent_width is not None
         self._act_fn = act_fn or read_act_fn(config)
         self._shared_expert = shared_expert
         self._has_shared_expert_gate = shared_expert_gate
+        projections = self._act_fn.projections
 
         router_matrix = MatrixSpec(f"{module}.{router_name}", num_experts, hidden_size, bias=bias, keep_float=True)
-        experts = ExpertsSpec(module, num_experts, router.top, hidden_size, width, bias=bias, interleaved=interleaved)
-        needs = BlockNeeds(linears={"router": (router_matrix,)}, experts=experts)
-        if correction_bias:
-            correction = VectorSpec(f"{module}.{router_name}.e_score_correction_bias", (num_experts,))
-            needs |= BlockNeeds(vectors={"choice": correction})
+        router_vectors = {"correction_bias": correction_bias, "expert_scales": expert_scales}
+        needs = BlockNeeds(
+            linears={"router": (router_matrix,)},
+            vectors={
+                key: VectorSpec(f"{module}.{tensor}", (num_experts,))
+                for key, tensor in router_vectors.items()
+                if tensor
+            },
+            experts=ExpertsSpec(
+                module,
+                count=num_experts,
+                top_k=router.top,
+                hidden_size=expert_input,
+                intermediate_size=width,
+                bias=bias,
+                interleaved=interleaved,
+                projections=projections,
+            ),
+        )
+        if latent_width:
+            to_latent = MatrixSpec(f"{module}.fc1_latent_proj", latent_width, hidden_size)
+            from_latent = MatrixSpec(f"{module}.fc2_latent_proj", hidden_size, latent_width, keep_float=True)
+            needs |= BlockNeeds(linears={"to_latent": (to_latent,), "from_latent": (from_latent,)})
         if shared_expert_gate:
             gate_matrix = MatrixSpec(f"{module}.shared_expert_gate", rows=1, columns=hidden_size, keep_float=True)
             needs |= BlockNeeds(linears={"shared_gate": (gate_matrix,)})
@@ -72,16 +99,18 @@ class MoeBlock:
         def scratch_bytes(tokens: int) -> int:
             normed_input = ops.activation_bytes(tokens, hidden_size)
             router_logits = ops.activation_bytes(tokens, num_experts)
+            latent = ops.matmul_bytes(tokens, hidden_size, latent_width) if latent_width else 0
             # The shared expert's scratch counts a normed input too, which it does not make. Its gate fits there.
-            shared = shared_expert.needs.scratch[0](tokens) if shared_expert else 0
-            all_experts = ops.MoeOp.scratch_bytes(tokens, router.top, hidden_size, width, shared)
-            return normed_input + router_logits + all_experts
+            after = shared_expert.needs.scratch[0](tokens) if shared_expert else 0
+            if latent_width:
+                after += ops.matmul_bytes(tokens, latent_width, hidden_size)
+            experts = ops.MoeOp.scratch_bytes(tokens, router.top, expert_input, width, after, projections=projections)
+            return normed_input + router_logits + latent + experts
 
         self.needs = replace(needs, scratch=(scratch_bytes,))
 
     def __call__(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> ops.Activation:
-        router_logits = weights.linear("router", x)
-        out = weights.experts(x, self._route(router_logits, weights), self._act_fn)
+        out = self.run_experts(x, self.route(x, forward_context, weights), weights)
         if self._shared_expert and self._has_shared_expert_gate:
             gate = weights.linear("shared_gate", x)
             ops.add_gated(out, self._shared_expert(x, forward_context, weights), gate)
@@ -89,11 +118,23 @@ class MoeBlock:
             ops.add(out, self._shared_expert(x, forward_context, weights))
         return out
 
-    def rank_experts(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> list[int]:
-        """Runs only the router, and returns the experts that it picks for `x`, the most heavily weighted first."""
-        router_logits = weights.linear("router", x)
-        return self._route(router_logits, weights).ranked()
+    def route(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> ops.Routing:
+        """Runs the router on `x`."""
+        vectors = self.needs.vectors
+        return ops.Routing(
+            self._router,
+            weights.linear("router", x),
+            weights.vector("correction_bias") if "correction_bias" in vectors else None,
+            expert_scales=weights.vector("expert_scales") if "expert_scales" in vectors else None,
+            experts=self._fixed_experts.of(forward_context) if self._fixed_experts else None,
+        )
 
-    def _route(self, router_logits: ops.Activation, weights: LayerWeights) -> ops.Routing:
-        correction_bias = weights.vector("choice") if self._has_correction_bias else None
-        return ops.Routing(self._router, router_logits, correction_bias)
+    def run_experts(self, x: ops.Activation, routing: ops.Routing, weights: LayerWeights) -> ops.Activation:
+        """Returns the weighted sum of the routed experts' outputs for `x`."""
+        if not self._is_latent:
+            return weights.experts(x, routing, self._act_fn)
+        latent = weights.experts(weights.linear("to_latent", x), routing, self._act_fn)
+        return weights.linear("from_latent", latent)
+
+    def rank_experts(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> list[int]:
+        return self.route(x, forward_context, weights).ranked()

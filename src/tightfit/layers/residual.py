@@ -1,11 +1,12 @@
 """Residual branches, each of which joins one block to the hidden states."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 from tightfit import ops
 from tightfit.layers.interfaces import Block, ExpertsBlock, ForwardContext, Norm
-from tightfit.memory.layer_needs import BlockNeeds
+from tightfit.memory.layer_needs import BlockNeeds, VectorSpec
 from tightfit.memory.layer_weights import LayerWeights
 
 ExpertPredictor = Callable[[ForwardContext, LayerWeights], list[int]]
@@ -45,6 +46,36 @@ def post_norm(block: Block, norm: Norm) -> ResidualBranch:
         norm.in_place(hidden, weights)
 
     return ResidualBranch(block.needs | norm.needs, run)
+
+
+def scale_hidden(tensor: str) -> ResidualBranch:
+    """Returns the step that multiplies the hidden states by a stored number."""
+
+    def run(forward_context: ForwardContext, weights: LayerWeights) -> None:
+        ops.multiply(forward_context.hidden, weights.vector(tensor))
+
+    return ResidualBranch(BlockNeeds(vectors={tensor: VectorSpec(tensor, (1,))}), run)
+
+
+def join(first: ResidualBranch, second: ResidualBranch) -> ResidualBranch:
+    """Returns the branch that runs two in turn."""
+
+    def run(forward_context: ForwardContext, weights: LayerWeights) -> None:
+        first.run(forward_context, weights)
+        second.run(forward_context, weights)
+
+    return ResidualBranch(first.needs | second.needs, run, first.predict_experts or second.predict_experts)
+
+
+def with_scratch(needs: BlockNeeds, activation_widths: Sequence[int], *, widest_matmul_input: int = 0) -> BlockNeeds:
+    """Returns the needs of one branch, whose scratch holds that of all its parts and more activations besides."""
+
+    def scratch_bytes(tokens: int) -> int:
+        activations = sum(ops.activation_bytes(tokens, width) for width in activation_widths)
+        prepared = ops.matmul_bytes(tokens, widest_matmul_input, 0) if widest_matmul_input else 0
+        return sum(part(tokens) for part in needs.scratch) + activations + prepared
+
+    return replace(needs, scratch=(scratch_bytes,))
 
 
 def expert_predictor(

@@ -40,12 +40,16 @@ class Rope(NamedTuple):
     """Radians for each position, for each rotated pair of a head's dimensions. transformers calls them `inv_freq`."""
     amplitude: float = 1.0
     """The factor on the cosines and sines."""
+    query_growth: float = 0.0
+    """Queries are multiplied by 1 + query_growth * ln(1 + position // growth_period)."""
+    growth_period: int = 0
 
 
-def read_rope(config: Config, head_dim: int, *, partial: bool = False) -> Rope:
+def read_rope(config: Config, head_dim: int, *, partial: bool = False, query_growth: bool = False) -> Rope:
     """Returns the config's RoPE for heads of `head_dim`, and refuses any setting that its type does not use.
 
-    `partial` says that the family may rotate only the first part of a head.
+    `partial` says that the family may rotate only the first part of a head, and `query_growth` that it takes
+    `llama_4_scaling_beta`.
     """
     settings = _rope_settings(config)
     rope_type = settings.text("rope_type")
@@ -57,7 +61,8 @@ def read_rope(config: Config, head_dim: int, *, partial: bool = False) -> Rope:
     config.used.update(partial_rotary_factor=rotary_fraction, rope_theta=theta)
 
     rotary_dim = int(head_dim * rotary_fraction)
-    if rotary_dim != head_dim and not partial:
+    is_proportional = rope_type == "proportional"
+    if rotary_dim != head_dim and not (partial or is_proportional):
         raise settings.unsupported("partial_rotary_factor", "This architecture supports only 1.0.")
     if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise settings.unsupported(
@@ -66,8 +71,12 @@ def read_rope(config: Config, head_dim: int, *, partial: bool = False) -> Rope:
     if theta <= 1:
         raise settings.unsupported("rope_theta", "It must be above 1.")
 
-    frequencies = [theta ** (-dimension / rotary_dim) for dimension in range(0, rotary_dim, 2)]
+    paired_dim = head_dim if is_proportional else rotary_dim
+    frequencies = [theta ** (-dimension / paired_dim) for dimension in range(0, rotary_dim, 2)]
+    frequencies += [0.0] * ((paired_dim - rotary_dim) // 2)
     rope = scaling(settings, frequencies)
+    if query_growth:
+        rope = _with_query_growth(rope, settings)
     if "frequency_divisors" in settings:  # a scaling that a converter has worked out for each pair
         rope = rope._replace(frequencies=_divide(rope.frequencies, settings, "frequency_divisors"))
     for key in settings.values:
@@ -93,6 +102,11 @@ def read_max_context(config: Config) -> int:
         chunk_size = dual_chunk.integer("chunk_size")
         max_context = min(max_context, chunk_size, dual_chunk.integer(_ORIGINAL_CONTEXT, max_context))
     return max_context
+
+
+def ignore_rope(config: Config) -> None:
+    """Accepts the RoPE settings of a model that has none, which its config inherits from another family's."""
+    config.ignore("rope_parameters", "rope_scaling", *_TOP_LEVEL_KEYS)
 
 
 def mla_score_multiplier(config: Config) -> float:
@@ -165,6 +179,11 @@ def _linear(settings: Config, frequencies: list[float]) -> Rope:
     return Rope([frequency / factor for frequency in frequencies])
 
 
+def _proportional(settings: Config, frequencies: list[float]) -> Rope:
+    """Scales as `_linear` does, if at all. This type pairs a whole head's dimensions, and stops the slowest pairs."""
+    return _linear(settings.with_defaults(factor=1.0), frequencies)
+
+
 def _llama3(settings: Config, frequencies: list[float]) -> Rope:
     """Slows the pairs that made only a few full rotations within the original context."""
     factor = settings.number("factor")
@@ -227,6 +246,14 @@ def _longrope(settings: Config, frequencies: list[float]) -> Rope:
     return Rope(scaled, mscale)
 
 
+def _with_query_growth(rope: Rope, settings: Config) -> Rope:
+    if not settings.values.get("llama_4_scaling_beta"):
+        settings.ignore("llama_4_scaling_beta")
+        return rope
+    period = settings.integer(_ORIGINAL_CONTEXT)
+    return rope._replace(query_growth=settings.number("llama_4_scaling_beta"), growth_period=period)
+
+
 def _divide(frequencies: list[float], settings: Config, key: str) -> list[float]:
     """Divides each frequency by its own factor, from the list that `key` names."""
     factors = settings.numbers(key, len(frequencies))
@@ -262,6 +289,7 @@ _SCALINGS: dict[str, Callable[[Config, list[float]], Rope]] = {
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }
 """For each `rope_type`, the function that scales the base frequencies."""

@@ -1,20 +1,72 @@
-"""The embedding table, which is used one row at a time and so need not be in memory at all."""
+"""Embedding tables, which are used one row at a time and so need not be in memory at all."""
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from tightfit import ops
+from tightfit.errors import CheckpointError
 from tightfit.formats.weight import Weight
-from tightfit.memory.row_reader import RowReader
+from tightfit.memory.row_reader import ROWS_AT_ONCE, RowReader
 from tightfit.memory.weight_chunks import WeightChunk
+
+
+class DiskTable:
+    """A table that is never resident, however large the budget. Its `parts` hold its rows, one part after another."""
+
+    def __init__(self, parts: Sequence[Weight], reader: RowReader) -> None:
+        self._parts = parts
+        self._reader = reader
+        *self._first_rows, self._rows = accumulate((part.rows for part in parts), initial=0)
+        self.name = parts[0].tables["data"].name
+
+    def rows(self, ids: ArrayLike, out: ops.Activation) -> None:
+        """Writes rows of the table to `out`. `ids` is [tokens], or [tokens, n] for n rows that lie side by side."""
+        ids_by_token = np.reshape(ids, (out.tokens, -1))
+        tokens_at_once = max(1, ROWS_AT_ONCE // ids_by_token.shape[1])
+        for start in range(0, out.tokens, tokens_at_once):
+            group = ids_by_token[start : start + tokens_at_once]
+            values = self._reader.read_vectors([self._row(row) for row in group.ravel().tolist()])
+            for token, token_ids in enumerate(group, start):
+                ops.fill(out, token, np.concatenate([next(values) for _ in token_ids]))
+
+    def indices(self, ids: Sequence[int], out: ops.Activation, *, below: int) -> None:
+        """Writes rows of a table of whole numbers to `out`. Each number must be an index `below` a limit."""
+        read: dict[int, list[int]] = {}
+        for token, row in enumerate(ids):
+            if row not in read:
+                read[row] = self._reader.read_integers(self._parts[0], row)
+                if not all(0 <= index < below for index in read[row]):
+                    raise CheckpointError(f"{self.name} has {read[row]} in row {row}, which must be 0 to {below - 1}.")
+            ops.fill(out, token, np.array(read[row], np.float32))
+
+    @cached_property
+    def first_integers(self) -> list[int]:
+        """The first row of a table of whole numbers."""
+        return self._reader.read_integers(self._parts[0], 0)
+
+    def _row(self, row: int) -> Weight:
+        if not 0 <= row < self._rows:
+            raise CheckpointError(f"{self.name} has {self._rows:,} rows, but the checkpoint's hashes need row {row:,}.")
+        part = bisect_right(self._first_rows, row) - 1
+        row -= self._first_rows[part]
+        return self._parts[part].slice_rows(row, row + 1)
 
 
 class EmbeddingTable:
     """Looks up token embeddings: in memory where their rows are resident, and otherwise in the checkpoint."""
 
-    def __init__(self, weight: Weight, chunks: Sequence[WeightChunk], reader: RowReader) -> None:
+    def __init__(
+        self, weight: Weight, chunks: Sequence[WeightChunk], reader: RowReader, extra: Mapping[str, Sequence[Weight]]
+    ) -> None:
         """`chunks` are the table's own if it is resident, or else those of a tied head. There may be none."""
+        self.extra = {name: DiskTable(parts, reader) for name, parts in extra.items()}
+        """The embedding's other tables."""
         self._weight = weight
         self._chunks = chunks
         self._reader = reader

@@ -8,7 +8,7 @@ from tightfit.formats.weight import Weight
 from tightfit.memory.layer_needs import ExpertsSpec, Linear, MatrixSpec
 
 ExpertLayout = tuple[str, ...]
-"""The names of an expert's modules: gate and up, as two modules or as one, and then down.
+"""The names of an expert's modules: gate and up, as two modules or as one, or else up alone; and then down.
 
 `{}` stands for the expert's number. A name without it is a stack, which holds that matrix of every expert.
 """
@@ -24,6 +24,11 @@ _LAYOUTS = (
     MLX,
     ("experts.gate_proj", "experts.up_proj", "experts.down_proj"),  # MLX's gpt-oss
 )
+_UNGATED_LAYOUTS = (
+    ("experts.{}.up_proj", "experts.{}.down_proj"),
+    ("experts.up_proj", "experts.down_proj"),
+    ("switch_mlp.fc1", "switch_mlp.fc2"),  # MLX
+)
 
 
 class StoredExperts:
@@ -37,11 +42,12 @@ class StoredExperts:
         self.needs = needs
         self.count = needs.count
         self._formats = formats
-        self._layout = max(_LAYOUTS, key=self._share_present)
+        self._layout = max(_LAYOUTS if needs.projections == 2 else _UNGATED_LAYOUTS, key=self._share_present)
         self.stacked = "{}" not in self._layout[0]
-        self.fused = len(self._layout) == 2
+        self.fused = len(self._layout) == needs.projections
         """Whether gate and up are one matrix."""
         self.interleaved = needs.interleaved and self.fused
+        self._transposed = self.interleaved or (self.stacked and self.fused and self._is_stored_by_input())
         self._first_in_stacks = self._look_up(0) if self.stacked else []
 
     def matrices(self, expert: int, layout: ExpertLayout | None = None) -> Linear:
@@ -52,9 +58,9 @@ class StoredExperts:
 
         def matrix(name: str, rows: int, columns: int) -> MatrixSpec:
             module = f"{needs.module}.{name.format(expert)}"
-            return MatrixSpec(module, rows, columns, bias=needs.bias, stack=stack, transposed=self.interleaved)
+            return MatrixSpec(module, rows, columns, bias=needs.bias, stack=stack, transposed=self._transposed)
 
-        gate_up_rows = 2 * needs.intermediate_size // len(gate_up_names)
+        gate_up_rows = needs.projections * needs.intermediate_size // len(gate_up_names)
         gate_up = [matrix(name, gate_up_rows, needs.hidden_size) for name in gate_up_names]
         return (*gate_up, matrix(down_name, needs.hidden_size, needs.intermediate_size))
 
@@ -88,6 +94,18 @@ class StoredExperts:
         """Returns the share of a layout's modules that the checkpoint has, for the first expert and the last."""
         names = [name.format(expert) for name in layout for expert in (0, self.count - 1)]
         return sum(self._formats.has(f"{self.needs.module}.{name}") for name in names) / len(names)
+
+    def _is_stored_by_input(self) -> bool:
+        """Returns whether the two stacks are bare tensors of [experts, inputs, outputs], as Qwen3-VL's are.
+
+        At most one of the two matrices is square, so their shapes tell.
+        """
+        needs = self.needs
+        tensors = self._formats.checkpoint.tensors
+        names = [self._formats.stored_name(f"{needs.module}.{name}") for name in self._layout]
+        shapes = [tensor.shape for name in names for tensor in tensors.with_prefix(name) if tensor.name == name]
+        gate_up_shape = (needs.count, needs.hidden_size, 2 * needs.intermediate_size)
+        return shapes == [gate_up_shape, (needs.count, needs.intermediate_size, needs.hidden_size)]
 
     def _look_up(self, expert: int) -> list[Weight]:
         return [find_weight(self._formats, matrix) for matrix in self.matrices(expert)]

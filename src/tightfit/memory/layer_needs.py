@@ -31,6 +31,8 @@ class MatrixSpec(NamedTuple):
     """Whether it is stored as [columns, rows] when it is not quantized."""
     keep_float: bool = False
     """Whether quantizing must leave it as it is."""
+    integers: bool = False
+    """Whether it is a table of whole numbers, such as ids. `module` is then the name of its one tensor."""
 
 
 class VectorSpec(NamedTuple):
@@ -48,7 +50,7 @@ Linear = tuple[MatrixSpec, ...]
 
 @dataclass(frozen=True)
 class ExpertsSpec:
-    """The experts of an MoE layer: gated MLPs under `module`, in whichever layout the checkpoint has them."""
+    """The experts of an MoE layer: MLPs under `module`, in whichever layout the checkpoint has them."""
 
     module: str
     count: int
@@ -58,6 +60,8 @@ class ExpertsSpec:
     bias: bool = False
     interleaved: bool = False
     """Whether a tensor that holds both gate and up alternates their rows, and is stored transposed, as is `down`."""
+    projections: int = 2
+    """An expert's projections of its input: 2 for gate and up, or 1 if it has no gate."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ class BlockNeeds:
     """What it keeps for each sequence."""
     scratch: tuple[Callable[[int], int], ...] = ()
     """For each residual branch, a function from a number of tokens to the bytes of its activations."""
+    unused: tuple[str, ...] = ()
+    """The prefixes of tensors that a checkpoint may have, although they have no part in the model."""
 
     @property
     def heads(self) -> Heads | None:
@@ -90,6 +96,7 @@ class BlockNeeds:
             experts=self.experts or later.experts,
             states={**self.states, **later.states},
             scratch=self.scratch + later.scratch,
+            unused=self.unused + later.unused,
         )
 
 
@@ -105,6 +112,8 @@ class ModelNeeds:
     """The head's matrix, if single rows of it may be asked for. It need not be among the linears of `head`."""
     carried_width: int = 0
     """The columns that travel beside the hidden states, in which layers hand values to later ones."""
+    tables: Mapping[str, MatrixSpec] = field(default_factory=dict)
+    """The embedding's other tables, which stay on disk. If one has a `fallback`, that has its rows in several parts."""
 
     @property
     def blocks(self) -> tuple[BlockNeeds, ...]:

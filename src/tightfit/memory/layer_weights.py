@@ -117,7 +117,7 @@ class StoredWeights:
         if fits_one_wave and not watch:
             if self._expert_bank is None:
                 fused_moe = self._expert_source.fused_moe(self._index, x.backend, gate, interleaved)
-                self._expert_bank = ops.ExpertBank(fused_moe, intermediate_size)
+                self._expert_bank = ops.ExpertBank(fused_moe, intermediate_size, projections=gate.projections)
             if out := self._expert_bank(x, routing):
                 return out
 

@@ -266,6 +266,7 @@ class ArenaPlanner:
         """The size of a buffer that holds several of the largest vector, or of the largest row that is read alone."""
         weight_map = self._weight_map
         read_by_row = [weight_map.embedding] if weight_map.embedding else []
+        read_by_row += weight_map.table_parts()
         if weight_map.head and not weight_map.head.unsplittable:
             read_by_row += split_adapters(weight_map.head)
         rows = weight_map.all_vectors() + [weight.slice_rows(0, 1) for weight in read_by_row]

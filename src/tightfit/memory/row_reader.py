@@ -7,12 +7,15 @@ from numpy.typing import NDArray
 
 from tightfit import ops
 from tightfit.formats.weight import Weight
-from tightfit.memory.weight_chunks import max_footprint_bytes
+from tightfit.memory.weight_chunks import max_footprint_bytes, plan_weight_reads
 from tightfit.memory.weight_source import FileWeightSource
 from tightfit.platform.arena import Region
 from tightfit.platform.files import ReadPriority
 
-_ROWS_AT_ONCE = 256  # bounds the Python objects that describe them
+INTEGER_TYPES = {"I32": "int32", "I64": "int64"}
+"""numpy's name for each dtype that a table of whole numbers may have."""
+
+ROWS_AT_ONCE = 256  # bounds the Python objects that describe them
 
 
 def split_adapters(weight: Weight) -> list[Weight]:
@@ -55,10 +58,17 @@ class RowReader:
 
     def read_rows(self, weight: Weight, ids: Sequence[int]) -> Iterator[NDArray[np.float32]]:
         """Yields the rows `ids` of a weight."""
-        for start in range(0, len(ids), _ROWS_AT_ONCE):
-            yield from self.read_vectors(
-                [weight.slice_rows(row, row + 1) for row in ids[start : start + _ROWS_AT_ONCE]]
-            )
+        for start in range(0, len(ids), ROWS_AT_ONCE):
+            yield from self.read_vectors([weight.slice_rows(row, row + 1) for row in ids[start : start + ROWS_AT_ONCE]])
+
+    def read_integers(self, weight: Weight, row: int) -> list[int]:
+        """Returns one row of a table of whole numbers."""
+        source = self._file_source
+        layout = plan_weight_reads([weight.slice_rows(row, row + 1)])
+        source.reader.read(layout, self._staging.start, ReadPriority.NOW).wait()
+        (offset,) = layout.offsets
+        values = source.backend.array(self._staging.start + offset, (weight.columns,), INTEGER_TYPES[weight.type])
+        return list(map(int, values))
 
     def read_adapted_rows(self, weight: Weight, ids: Sequence[int]) -> NDArray[np.float32]:
         """Returns the rows `ids` of a weight with its adapters added in, as [ids, columns]."""

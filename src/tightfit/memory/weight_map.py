@@ -9,11 +9,12 @@ from tightfit.errors import CheckpointError
 from tightfit.formats import lora
 from tightfit.formats.resolver import VectorDecoder, WeightResolver
 from tightfit.formats.unused_tensors import refuse_unused
-from tightfit.formats.weight import Weight
+from tightfit.formats.weight import Weight, WeightTable
 from tightfit.kv.cache_shape import attention_thread_bytes
 from tightfit.memory import latent_adapters, weight_chunks
 from tightfit.memory.expert_layouts import StoredExperts, find_weight
 from tightfit.memory.layer_needs import BlockNeeds, Linear, MatrixSpec, ModelNeeds
+from tightfit.memory.row_reader import INTEGER_TYPES
 from tightfit.memory.slot_layout import SizeClass, SlotLayout
 
 
@@ -36,6 +37,8 @@ class WeightMap:
         self.needs = needs
         self.formats = formats
         self.embedding = self._find_embedding(needs.embedding) if needs.embedding else None
+        self.tables = {name: self._find_table(matrix) for name, matrix in needs.tables.items()}
+        """The parts of each of the embedding's other tables."""
         self.latent_terms = [latent_adapters.find_terms(formats, block) for block in needs.blocks]
         """For each block, the LoRA terms of an up-projection that is stored in halves."""
         self.linears = [self._find_linears(*pair) for pair in zip(needs.blocks, self.latent_terms, strict=True)]
@@ -71,8 +74,10 @@ class WeightMap:
             head=self.needs.head if is_last else None,
             head_rows=self.needs.head_rows if is_last else None,
             carried_width=self.needs.carried_width,
+            tables=self.needs.tables if is_first else {},
         )
         part.embedding = self.embedding if is_first else None
+        part.tables = self.tables if is_first else {}
         part.head = self.head if is_last else None
         part.latent_terms = self.latent_terms[blocks]
         part.linears = self.linears[blocks]
@@ -104,6 +109,10 @@ class WeightMap:
 
     def all_vectors(self) -> list[Weight]:
         return [vector.weight for block in self.vectors for vector in block.values()]
+
+    def table_parts(self) -> list[Weight]:
+        """Returns the weights that make up the embedding's other tables."""
+        return [part for parts in self.tables.values() for part in parts]
 
     def first_expert_keys(self) -> dict[int, int]:
         """Returns the key of each MoE layer's first expert. An expert's key is its number among those of all layers."""
@@ -163,7 +172,7 @@ class WeightMap:
         )
         self.chunk_slack_bytes = max(weight_chunks.chunk_slack_bytes(weight) for weight in streamable)
 
-        matrices = streamable + self._weights_read_by_row()
+        matrices = streamable + [weight for weight in self._weights_read_by_row() if weight.type not in INTEGER_TYPES]
         self.repack_bytes = max(weight_chunks.repack_scratch_bytes(weight) for weight in matrices)
         self.types = {weight.type for weight in matrices}
         adapter_bytes = max((ops.adapter_bytes(weight.columns) for weight in matrices if weight.adapters), default=0)
@@ -176,7 +185,7 @@ class WeightMap:
         return [weight for experts in self.experts.values() for weights, _ in experts.kinds for weight in weights]
 
     def _weights_read_by_row(self) -> list[Weight]:
-        return [weight for weight in (self.embedding, self.head) if weight]
+        return [weight for weight in (self.embedding, self.head) if weight] + self.table_parts()
 
     def _check_tensors(self) -> None:
         """Refuses a checkpoint that has a tensor which would go unused."""
@@ -186,11 +195,13 @@ class WeightMap:
             *self._weights_read_by_row(),
             *self._representative_expert_weights(),
         ]
+        repeated = [prefix for experts in self.experts.values() for prefix in experts.repeated_prefixes()]
+        unused = [self.formats.stored_name(prefix) for layer in self.needs.layers for prefix in layer.unused]
         refuse_unused(
             self.formats,
             layers=len(self.needs.layers),
             used={table.name for weight in weights for table in weight.tables.values()},
-            skipped=[prefix for experts in self.experts.values() for prefix in experts.repeated_prefixes()],
+            skipped=repeated + unused,
         )
 
     def _check_adapters(self) -> None:
@@ -237,13 +248,31 @@ class WeightMap:
         return vectors
 
     def _find_embedding(self, matrix: MatrixSpec) -> Weight:
-        (weight,) = self._find_linear((matrix,))
-        if weight.unsplittable:
-            raise CheckpointError(
-                f"{weight.tables['data'].name} is stored by input, which an embedding cannot be, because its rows are "
-                "read one at a time. Use a checkpoint whose embedding is not quantized in this format."
-            )
+        (weight,) = self._find_table(matrix)
         return weight
+
+    def _find_table(self, matrix: MatrixSpec) -> list[Weight]:
+        """Returns the parts of a matrix that is read by the row."""
+        if matrix.integers:
+            return [self._find_integers(matrix)]
+        parts = self._find_linear((matrix,))
+        for weight in parts:
+            if weight.unsplittable:
+                raise CheckpointError(
+                    f"{weight.tables['data'].name} is stored by input, which an embedding cannot be, because its rows "
+                    "are read one at a time. Use a checkpoint whose embedding is not quantized in this format."
+                )
+        return parts
+
+    def _find_integers(self, matrix: MatrixSpec) -> Weight:
+        name, dtype, shape, extent = self.formats.checkpoint.tensors[self.formats.stored_name(matrix.module)]
+        expected = (matrix.columns,) if matrix.rows == 1 else (matrix.rows, matrix.columns)
+        if dtype not in INTEGER_TYPES or shape != expected:
+            raise CheckpointError(
+                f"{name} is {dtype} of the shape {list(shape)}, "
+                f"but the config implies {' or '.join(INTEGER_TYPES)} of the shape {list(expected)}."
+            )
+        return Weight(matrix.rows, matrix.columns, {"data": WeightTable(name, dtype, extent)})
 
 
 def _check_stackable(weight: Weight) -> None:

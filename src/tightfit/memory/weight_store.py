@@ -301,7 +301,7 @@ class WeightStore:
         if weight_map.embedding:
             # A tied embedding finds its rows in the head's chunks, where those are resident.
             table_chunks = next(iter(block_chunks[-1].values())) if weight_map.tied else embedding_chunks
-            self.embedding = EmbeddingTable(weight_map.embedding, table_chunks, self._row_reader)
+            self.embedding = EmbeddingTable(weight_map.embedding, table_chunks, self._row_reader, weight_map.tables)
 
     def _load_vectors(self) -> list[dict[str, ops.Activation]]:
         """Reads each block's norms and other small tensors into the arena, as float32."""

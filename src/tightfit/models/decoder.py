@@ -10,11 +10,13 @@ from tightfit.checkpoint.config import Config
 from tightfit.layers.embedding import TokenEmbedding
 from tightfit.layers.interfaces import Block, EmbeddingContext, ForwardContext, Norm
 from tightfit.layers.norm import RmsNorm
-from tightfit.layers.residual import ResidualBranch, pre_norm
+from tightfit.layers.residual import ResidualBranch, join, pre_norm
 from tightfit.layers.rope import read_max_context
 from tightfit.memory.embedding import EmbeddingTable
 from tightfit.memory.layer_needs import BlockNeeds, MatrixSpec, ModelNeeds
 from tightfit.memory.layer_weights import LayerWeights
+
+ATTENTION_TYPES = ("full_attention", "sliding_attention")
 
 _HEAD_MODULE = "lm_head"
 _MAX_LAYERS = 1024
@@ -42,9 +44,15 @@ class DecoderLayer:
     """A layer: residual branches that run in turn. They share one `LayerWeights`, so their weights' names differ."""
 
     def __init__(self, *branches: ResidualBranch) -> None:
-        self.branches = branches
+        self.branches: list[ResidualBranch] = []
+        """Each has a matrix: a step without one is joined to its neighbour, since it is not worth running alone."""
+        for branch in branches:
+            if self.branches and not (branch.needs.linears and self.branches[-1].needs.linears):
+                self.branches[-1] = join(self.branches[-1], branch)
+            else:
+                self.branches.append(branch)
         self.needs = reduce(or_, (branch.needs for branch in branches))
-        self._experts_branch = next((branch for branch in branches if branch.predict_experts), None)
+        self._experts_branch = next((branch for branch in self.branches if branch.predict_experts), None)
 
     def run(
         self, forward_context: ForwardContext, weights: LayerWeights, prefetch: Callable[[], None] | None = None
@@ -97,6 +105,7 @@ class DecoderModel:
         embedding: The default is `model.embed_tokens`, unscaled.
         final_norm: The default is the RMSNorm `model.norm`.
         logit_scale: Multiplies the logits.
+        logit_cap: Then squashes them to this magnitude with a tanh, unless it is 0.
         layer_types: The values that the config's `layer_types` may have in this family.
         carried_width: The columns that each token takes from layer to layer beside its hidden state. They hold whatever
             the embedding or a layer leaves for a later layer.
@@ -111,7 +120,8 @@ class DecoderModel:
         embedding: TokenEmbedding | None = None,
         final_norm: Norm | None = None,
         logit_scale: float = 1.0,
-        layer_types: Sequence[str] = ("full_attention", "sliding_attention"),
+        logit_cap: float = 0,
+        layer_types: Sequence[str] = ATTENTION_TYPES,
         carried_width: int = 0,
         max_context: int | None = None,
     ) -> None:
@@ -127,6 +137,7 @@ class DecoderModel:
         self.is_moe = any(layer.needs.experts for layer in self.layers)
         self.final_norm = final_norm or hidden_norm(config, "norm")
         self.logit_scale = logit_scale
+        self.logit_cap = logit_cap
         self._tied_embeddings = config.flag("tie_word_embeddings")
 
     def embed(self, context: EmbeddingContext, table: EmbeddingTable) -> None:
@@ -139,7 +150,10 @@ class DecoderModel:
 
     def apply_head(self, normed: ops.Activation, weights: LayerWeights, logits: Any) -> None:
         """Does the part of `compute_logits` that follows the final norm."""
-        ops.scale(weights.linear("head", normed, logits), self.logit_scale)
+        out = weights.linear("head", normed, logits)
+        ops.scale(out, self.logit_scale)
+        if self.logit_cap:
+            ops.soft_cap(out, self.logit_cap)
 
     def needs(self, layers: range, logits: bool = True) -> ModelNeeds:
         """Returns what a range of layers needs: with the embedding if it is the first, and the head if it is the last.
@@ -162,6 +176,7 @@ class DecoderModel:
             head=head_needs if is_last else None,
             head_rows=lm_head if is_last else None,
             carried_width=self.carried_width,
+            tables=self.embedding.tables if is_first else {},
         )
 
     def _head_scratch_bytes(self, tokens: int) -> int:

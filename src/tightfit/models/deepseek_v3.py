@@ -1,14 +1,16 @@
 """DeepSeek-V3 and Kimi K2: MLA, and after a few dense layers, an MoE with a sigmoid router and shared experts."""
 
+from typing import Literal
+
 from tightfit import ops
 from tightfit.checkpoint.config import Config
 from tightfit.layers.interfaces import Block
 from tightfit.layers.mla import LatentAttention
-from tightfit.layers.mlp import GatedMlp
+from tightfit.layers.mlp import Mlp, read_act_fn
 from tightfit.layers.moe import MoeBlock
-from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
+from tightfit.models.decoder import DecoderLayer, DecoderModel, read_per_layer, transformer_layer
 
-_DEFAULTS = {
+DEFAULTS = {
     "max_position_embeddings": 4096,
     "rms_norm_eps": 1e-6,
     "first_k_dense_replace": 3,
@@ -26,7 +28,7 @@ _DEFAULTS = {
 
 
 def build(config: Config) -> DecoderModel:
-    config = config.with_defaults(**_DEFAULTS)
+    config = config.with_defaults(**DEFAULTS)
 
     def layer(index: int) -> DecoderLayer:
         return transformer_layer(config, index, LatentAttention(config, index), mlp(config, index))
@@ -34,23 +36,47 @@ def build(config: Config) -> DecoderModel:
     return DecoderModel(config, layer, layer_types=("full_attention",))
 
 
-def mlp(config: Config, index: int) -> Block:
-    """Returns a dense MLP for the first `first_k_dense_replace` layers, and an MoE for the rest."""
-    if index < config.integer("first_k_dense_replace", 0, least=0):
-        return GatedMlp(config, index)
-    config.require(scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
+def mlp(
+    config: Config,
+    index: int,
+    moe_name: str = "mlp",
+    *,
+    scoring: Literal["sigmoid", "softmax"] = "sigmoid",
+    limit: float = 0,
+) -> Block:
+    """Returns a dense MLP or an MoE, as `mlp_layer_types` or else `first_k_dense_replace` says.
+
+    `limit` is that of `read_act_fn`. Only a sigmoid router has a correction bias.
+    """
+    act_fn = read_act_fn(config, limit=limit)
+    dense_layers = config.integer("first_k_dense_replace", 0, least=0)
+    mlp_types = read_per_layer(config, "mlp_layer_types", ["dense", "sparse"])
+    is_dense = mlp_types[index] == "dense" if mlp_types else index < dense_layers
+    if is_dense:
+        return Mlp(config, index, act_fn=act_fn)
+
+    config.require(scoring_func=scoring, topk_method="noaux_tc", moe_layer_freq=1)
     num_experts = config.integer("n_routed_experts")
     width = config.integer("moe_intermediate_size")
-    router = _grouped_router(config, num_experts)
     shared_width = width * config.integer("n_shared_experts", 1, least=0)
-    shared = GatedMlp(config, index, "mlp.shared_experts", width=shared_width) if shared_width else None
+    shared = None
+    if shared_width:
+        shared = Mlp(config, index, f"{moe_name}.shared_experts", width=shared_width, act_fn=act_fn)
     return MoeBlock(
-        config, index, num_experts=num_experts, width=width, router=router, correction_bias=True, shared_expert=shared
+        config,
+        index,
+        moe_name,
+        num_experts=num_experts,
+        width=width,
+        router=grouped_router(config, num_experts, ops.Scoring[scoring]),
+        correction_bias="gate.e_score_correction_bias" if scoring == "sigmoid" else None,
+        act_fn=act_fn,
+        shared_expert=shared,
     )
 
 
-def _grouped_router(config: Config, num_experts: int) -> ops.Router:
-    """Returns the sigmoid router, which picks the best groups of experts first, and then the top k within them."""
+def grouped_router(config: Config, num_experts: int, scoring: ops.Scoring) -> ops.Router:
+    """Returns the router that picks the best groups of experts first, and then the top k within them."""
     groups = config.integer("n_group", 1)
     top_groups = config.integer("topk_group", groups, most=groups)
     if top_groups < groups and (num_experts % groups or num_experts < 2 * groups):
@@ -58,4 +84,6 @@ def _grouped_router(config: Config, num_experts: int) -> ops.Router:
     top_k = config.integer("num_experts_per_tok", 8, most=num_experts * top_groups // groups)
     scale = config.number("routed_scaling_factor")
     renormalize = config.flag("norm_topk_prob", default=True)
-    return ops.Router(top_k, renormalize=renormalize, sigmoid=True, scale=scale, groups=groups, top_groups=top_groups)
+    return ops.Router(
+        top_k, renormalize=renormalize, scoring=scoring, scale=scale, groups=groups, top_groups=top_groups
+    )

@@ -5,6 +5,7 @@ from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention, is_full_attention
 from tightfit.layers.moe import MoeBlock, softmax_router
 from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
+from tightfit.models.spellings import with_default_rope
 
 _DEFAULTS = {
     "max_position_embeddings": 131072,
@@ -20,8 +21,7 @@ _DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "origin
 
 def build(config: Config) -> DecoderModel:
     config = config.with_defaults(**_DEFAULTS)
-    if "rope_parameters" not in config and not config.section("rope_scaling").values:
-        config = config.with_values(rope_parameters=_DEFAULT_ROPE)
+    config = with_default_rope(config, _DEFAULT_ROPE)
     config.require(hidden_act="silu")
     bias = config.flag("attention_bias", default=True)
     num_experts = config.integer("num_local_experts", 128)

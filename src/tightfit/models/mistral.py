@@ -1,8 +1,8 @@
-"""Mistral: Llama without biases, and with an optional sliding window on every layer."""
+"""Mistral and Ministral: Llama without biases, and with an optional sliding window on some or all layers."""
 
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention
-from tightfit.layers.mlp import GatedMlp
+from tightfit.layers.mlp import Mlp
 from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
 
 
@@ -12,6 +12,6 @@ def build(config: Config) -> DecoderModel:
     )
 
     def layer(index: int) -> DecoderLayer:
-        return transformer_layer(config, index, Attention(config, index), GatedMlp(config, index))
+        return transformer_layer(config, index, Attention(config, index), Mlp(config, index))
 
     return DecoderModel(config, layer)

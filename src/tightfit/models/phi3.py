@@ -2,7 +2,7 @@
 
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention
-from tightfit.layers.mlp import GatedMlp
+from tightfit.layers.mlp import Mlp
 from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
 
 _LONGROPE_ALIASES = ("su", "yarn")  # what early Phi-3 configs call longrope
@@ -19,6 +19,8 @@ def build(config: Config) -> DecoderModel:
 
     def layer(index: int) -> DecoderLayer:
         attention = Attention(config, index, fused_qkv=True, partial_rope=True)
-        return transformer_layer(config, index, attention, GatedMlp(config, index, fused_gate_up=True))
+        return transformer_layer(
+            config, index, attention, Mlp(config, index, projections=("gate_up_proj", "down_proj"))
+        )
 
     return DecoderModel(config, layer)

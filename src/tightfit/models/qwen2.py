@@ -2,7 +2,7 @@
 
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention
-from tightfit.layers.mlp import GatedMlp
+from tightfit.layers.mlp import Mlp
 from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
 
 DEFAULTS = {
@@ -20,6 +20,6 @@ def build(config: Config) -> DecoderModel:
 
     def layer(index: int) -> DecoderLayer:
         attention = Attention(config, index, qkv_bias=True)
-        return transformer_layer(config, index, attention, GatedMlp(config, index))
+        return transformer_layer(config, index, attention, Mlp(config, index))
 
     return DecoderModel(config, layer)

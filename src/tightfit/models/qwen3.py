@@ -2,7 +2,7 @@
 
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention
-from tightfit.layers.mlp import GatedMlp
+from tightfit.layers.mlp import Mlp
 from tightfit.models import qwen2
 from tightfit.models.decoder import DecoderLayer, DecoderModel, transformer_layer
 
@@ -17,6 +17,6 @@ def build(config: Config) -> DecoderModel:
     config = config.with_defaults(**qwen2.DEFAULTS, head_dim=128)
 
     def layer(index: int) -> DecoderLayer:
-        return transformer_layer(config, index, attention(config, index), GatedMlp(config, index))
+        return transformer_layer(config, index, attention(config, index), Mlp(config, index))
 
     return DecoderModel(config, layer)

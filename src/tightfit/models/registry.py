@@ -9,16 +9,26 @@ from tightfit.models.unread_settings import refuse_misplaced, refuse_unread
 
 FAMILIES = {
     "deepseek_v3": "deepseek_v3",
+    "gemma2": "gemma2",
     "gemma3": "gemma3",
     "gemma3_text": "gemma3",
+    "gemma4": "gemma4",
+    "gemma4_text": "gemma4",
+    "gemma4_unified": "gemma4_unified",
+    "gemma4_unified_text": "gemma4_unified",
     "glm4_moe": "glm4_moe",
+    "glm4_moe_lite": "glm4_moe_lite",
     "gpt_oss": "gpt_oss",
     "granite": "granite",
     "granitemoe": "granitemoe",
     "kimi_k2": "deepseek_v3",
     "kimi_k25": "deepseek_v3",
     "llama": "llama",
+    "minimax_m2": "minimax_m2",
+    "ministral": "mistral",
+    "ministral3": "ministral3",
     "mistral": "mistral",
+    "mistral3": "mistral",
     "mixtral": "mixtral",
     "olmoe": "olmoe",
     "phi3": "phi3",
@@ -29,10 +39,14 @@ FAMILIES = {
     "qwen3_5_moe_text": "qwen3_5_moe",
     "qwen3_5_text": "qwen3_5",
     "qwen3_moe": "qwen3_moe",
+    "qwen3_vl": "qwen3_vl",
+    "qwen3_vl_moe": "qwen3_vl_moe",
+    "qwen3_vl_moe_text": "qwen3_vl_moe",
+    "qwen3_vl_text": "qwen3_vl",
     "sarvam_mla": "sarvam_mla",
+    "smollm3": "smollm3",
 }
-"""The module in this package for each `model_type`."""
-
+"""The module in this package for each `model_type`. If a wrapper's `text_config` has a type of its own, that counts."""
 
 _GENERATIVE_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration")
 

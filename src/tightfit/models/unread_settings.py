@@ -22,6 +22,7 @@ _SPELLINGS: dict[tuple[str, ...], tuple[object, ...]] = {
     ("partial_rotary_factor", "rotary_pct", "rotary_percent", "rope_pct"): (),
     ("rope_interleave", "rope_interleaved", "rope_traditional"): (False,),
     ("position_embedding_type",): ("rope", "rotary"),
+    ("sliding_window", "sliding_window_size"): (),
     ("use_rope",): (True,),
     ("is_causal", "causal"): (True,),
     ("scale_attn_weights",): (True,),
@@ -55,7 +56,7 @@ _ARITHMETIC = _any_word(
     r"attn attention qk qkv kv sinks? causal bidirectional softmax sparse sparsity index(?:er)? \w*window swa chunk"
     r" \w*rope nope rotary yarn ntk logn alibi theta position(?:al)? pos"
     r" \w*norm normalize ln eps epsilon residual pre post parallel_block layers? loops? recurrent"
-    r" block_types prefix_lm dim_model_base"
+    r" block_types prefix_lm dim_model_base m?hc"
     r" act activation \w*glu gated? gating mlp ffn shared embed(?:dings?)? emb logits? head"
     r" scaled? scaling scalar multipliers? mult mup factor alpha beta \w*cap(?:ping)? clip clamp limit"
 )

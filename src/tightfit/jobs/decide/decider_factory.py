@@ -30,7 +30,7 @@ def choose_decider(spec: ModelSpec, prompts: PromptEncoder) -> Decider:
         return JointHeadDecider(spec, prompts)
     if not prompts.expects_chat:
         raise CheckpointError(f"{spec.name} has neither a chat template nor a decision head, so it cannot decide.")
-    return LabelDecider(prompts, spec.decoder.logit_scale)
+    return LabelDecider(prompts, spec.decoder.logit_scale, spec.decoder.logit_cap)
 
 
 def reserve_for_decision_head(planner: MemoryPlanner) -> MemoryPlanner:

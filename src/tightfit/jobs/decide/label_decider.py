@@ -4,6 +4,7 @@ The labels are True and False, or letters. With more than 26 options, a label is
 is then the logprob of its letter plus the logprob of its digit after that letter.
 """
 
+import math
 from array import array
 from collections.abc import Iterable, Sequence
 from string import ascii_uppercase, digits
@@ -56,10 +57,11 @@ class LabelDecider:
     bytes_per_token = 0
     head_runner = None
 
-    def __init__(self, prompts: PromptEncoder, logit_scale: float) -> None:
+    def __init__(self, prompts: PromptEncoder, logit_scale: float, logit_cap: float) -> None:
         self._prompts = prompts
         self._template = prompts.chat_renderer().template
         self._logit_scale = np.float32(logit_scale)
+        self._logit_cap = np.float32(logit_cap)
         self._booleans = self._tokenize_labels(_BOOLEAN_LABELS)
         self._letters = self._tokenize_labels(_LETTER_LABELS)
         self._digits_after_letter = [self._tokenize_labels(digits, after=letter) for letter in _LETTER_LABELS]
@@ -92,7 +94,10 @@ class LabelDecider:
         missing = [token_id for token_id in token_ids if token_id not in rows]
         if missing:
             rows.update(zip(missing, head_rows(missing), strict=True))
-        return np.array([(rows[token_id] * state).sum() for token_id in token_ids], np.float32) * self._logit_scale
+        logits = np.array([(rows[token_id] * state).sum() for token_id in token_ids], np.float32) * self._logit_scale
+        if self._logit_cap:
+            logits[:] = [self._logit_cap * math.tanh(logit / self._logit_cap) for logit in logits]
+        return logits
 
     def _encode_prompts(self, record: DecisionRecord, context: int) -> tuple["array[int]", list[_PromptTail]]:
         """Returns the first question's prompt and every question's tail, so that the state is stored only once."""

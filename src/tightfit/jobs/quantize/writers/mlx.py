@@ -39,6 +39,8 @@ class MlxWriter(FormatWriter):
             raise TightfitError(f"--format mlx takes a --group-size of 32, 64 or 128, not {self.group_size}.")
         if any(experts.needs.bias for experts in weight_map.experts.values()):
             raise TightfitError("--format mlx cannot be written for experts with biases. Leave out --format.")
+        if any(experts.needs.projections == 1 for experts in weight_map.experts.values()):
+            raise TightfitError("--format mlx cannot be written for experts without a gate. Leave out --format.")
 
     def largest_group_size(self, columns: int, limit: int) -> int | None:
         return next((size for size in _GROUP_SIZES if size <= limit and columns % size == 0), None)

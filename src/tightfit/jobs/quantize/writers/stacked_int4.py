@@ -42,6 +42,8 @@ class StackedInt4Writer(FormatWriter):
                 )
         if any(experts.needs.bias for experts in weight_map.experts.values()):
             raise TightfitError("--format stacked-int4 has no place for experts' biases. Leave out --format.")
+        if any(experts.needs.projections == 1 for experts in weight_map.experts.values()):
+            raise TightfitError("--format stacked-int4 holds only experts with a gate. Leave out --format.")
 
     def largest_group_size(self, columns: int, limit: int) -> int | None:
         return None if columns % GROUP_SIZE else GROUP_SIZE
