@@ -14,7 +14,7 @@ from tightfit.kv.options import KVOptions
 from tightfit.kv.page_layout import VECTOR_LANES, PageLayout, pad_axis
 from tightfit.kv.quantizers import GAUSSIAN_LEVELS, Floats
 from tightfit.kv.slab_heap import SlabLayout
-from tightfit.kv.state_specs import AttentionSpec, EncodableSpec, SharedAttentionSpec, SlidingWindowSpec
+from tightfit.kv.state_specs import AttentionSpec, EncodableSpec, EntriesSpec, SharedAttentionSpec, SlidingWindowSpec
 from tightfit.ops import PAGE_TOKENS
 from tightfit.sizes import MB, round_up
 
@@ -64,6 +64,16 @@ class PageShape:
         return key_coding, _coding(value_layout, record_offset=key_layout.dtype.itemsize, shared_basis=None)
 
 
+class EntryPageShape(PageShape):
+    """The format of a page of entries, which only the kernels look inside."""
+
+    def __init__(self, entries: ops.Entries) -> None:
+        self.layouts = {}
+        self.dtype = np.dtype([("entries", np.uint8, (entries.page_bytes,))])
+        self.bytes = entries.page_bytes
+        self.value_count = 0  # no codec applies to them, so they do not count towards the cache's rate
+
+
 _page_shape = cache(PageShape)  # most layers of a model have the same one
 
 
@@ -85,10 +95,14 @@ class LayerShape:
         is_latent = heads.latent > 0
         self.exact = _page_shape(heads.kv, heads.dim, is_latent, EXACT)
         self.encoded = _page_shape(heads.kv, heads.dim, is_latent, codecs)
+        self.entries = spec.entries if isinstance(spec, EntriesSpec) else None
+        """What its pages hold, if not keys and values."""
+        values = self.encoded.layouts["keys" if is_latent else "values"]
+        if self.entries:
+            self.exact = self.encoded = EntryPageShape(self.entries)
         self.exact_kind = kinds.setdefault((False, self.exact.bytes), len(kinds))
         self.encoded_kind = kinds.setdefault((self.encodes, self.encoded.bytes), len(kinds))
 
-        values = self.encoded.layouts["keys" if is_latent else "values"]
         self.carried_floats = heads.queries * (ops.CARRIED_FLOATS + (0 if values.basis is None else values.width))
         """What one token's softmaxes take between two ranges of spilled pages."""
 
@@ -202,8 +216,8 @@ class CacheShape:
             merge_bytes_per_token = 32 * (dim + 32)
             total += self.limit.pages * (float_page_bytes // 2 + PAGE_TOKENS * merge_bytes_per_token)
         for layer in self.layers:
-            key_layout = layer.encoded.layouts["keys"]
-            if key_layout.codec.basis == "shared":
+            key_layout = layer.encoded.layouts.get("keys")
+            if key_layout and key_layout.codec.basis == "shared":
                 basis_values = layer.heads.kv * round_up(dim, VECTOR_LANES) * round_up(key_layout.width, VECTOR_LANES)
                 total += sequences * basis_values * _BYTES_PER_SHARED_BASIS_VALUE
         return total
@@ -217,6 +231,8 @@ def attention_thread_bytes(heads: ops.Heads) -> int:
 def _check_evictable(specs: Sequence[AttentionSpec]) -> None:
     """Refuses a limit for state whose meaning depends on where its tokens lie."""
     remedy = "Leave it out: what does not fit in memory goes to disk."
+    if any(isinstance(spec, EntriesSpec) or spec.heads.rotated_values for spec in specs):
+        raise TightfitError(f"--kv-limit does not work with this model's indexer or compressed attention. {remedy}")
     if any(isinstance(spec, SharedAttentionSpec) for spec in specs):
         raise TightfitError(f"--kv-limit does not work with this model, whose layers share their KV cache. {remedy}")
 

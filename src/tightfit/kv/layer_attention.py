@@ -34,13 +34,19 @@ class LayerAttention:
     """One layer's attention for one batch. With a `window`, pages may be spilled, or may spill on the way."""
 
     def __init__(
-        self, pool: PagePool, attention: ops.AttentionOp, window: SpillWindow | None, mask: TokenMask | None
+        self, pool: PagePool, attention: ops.PagedOp, window: SpillWindow | None, mask: TokenMask | None
     ) -> None:
         """`mask` is the one that `attention` was given."""
         self._mask = mask
         self._pool = pool
         self._attention = attention
         self._window = window
+
+    @property
+    def _halves(self) -> ops.AttentionOp:
+        """The operation as one that can store and attend apart, as it is wherever pages are shared or masked."""
+        assert isinstance(self._attention, ops.AttentionOp)
+        return self._attention
 
     def attend_stateful(self, segments: Sequence[SegmentRows]) -> None:
         if self._pool.shape.is_shared and segments and self._is_stored(segments[0]):
@@ -79,7 +85,7 @@ class LayerAttention:
             first_row = rows.first_row
             while first_row < rows.end_row:
                 tokens = self._span_tokens(block_table, rows.end_row - first_row, slides=False)
-                self._attention.store([append_tokens(self._pool, block_table, first_row, tokens, slides=False)])
+                self._halves.store([append_tokens(self._pool, block_table, first_row, tokens, slides=False)])
                 first_row += tokens
 
     def attend_to_stored(self, segments: Sequence[SegmentRows]) -> None:
@@ -94,7 +100,7 @@ class LayerAttention:
             else:
                 spans.append((pages, rows.first_row, rows.tokens, rows.position))
         if spans:
-            self._attention.attend(spans)
+            self._halves.attend(spans)
 
     def _attend_to_spilled(self, window: SpillWindow, block_table: BlockTable, rows: SegmentRows) -> None:
         pool = self._pool
@@ -107,7 +113,7 @@ class LayerAttention:
                 end = 1 + int(self._mask[first_row : first_row + tokens, -1].max())
             span = (pool.native_table(block_table), first_row, tokens, position)
             pages = block_table.held_pages()[: pages_for(end)]
-            window.attend(self._attention.attend_range, span, pool.shape, pages, first_page=0)
+            window.attend(self._halves.attend_range, span, pool.shape, pages, first_page=0)
 
     def _is_stored(self, rows: SegmentRows) -> bool:
         """Returns whether an earlier layer has stored a segment's tokens."""

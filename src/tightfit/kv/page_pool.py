@@ -127,19 +127,24 @@ class PagePool:
     def native_table(self, block_table: BlockTable) -> ops.Pages:
         """Returns a block table in the form that the kernels read. It is rebuilt only after pages change or move."""
         if block_table.native is None or block_table.native_version != self.store.version:
-            held_pages = block_table.held_pages()
-            entries = np.zeros((len(block_table.pages), 3), np.int32)
-            encoded, slots, shifts = entries.T
-            encoded[block_table.freed_pages :] = self.store.kinds(held_pages) != self.shape.exact_kind
-            slots[: block_table.freed_pages] = -1
-            slots[block_table.freed_pages :] = self.store.heap_slots(held_pages)
-            shifts[:] = block_table.shifts or 0
-            if block_table.shared_basis is None:
-                key_coding, value_coding = self.shape.encoded.codings
-            else:
-                key_coding, value_coding = self.shape.encoded.codings_with(block_table.shared_basis)
-            block_table.native = self._backend.pages(
-                self.shape.heads, self._exact_slots, self._encoded_slots, key_coding, value_coding, entries
-            )
+            block_table.native = self._build_native_table(block_table)
             block_table.native_version = self.store.version
         return block_table.native
+
+    def _build_native_table(self, block_table: BlockTable) -> ops.Pages:
+        held_pages = block_table.held_pages()
+        if self.shape.entries:
+            return self._backend.entry_pages(self.shape.entries, self._exact_slots, self.store.heap_slots(held_pages))
+        table = np.zeros((len(block_table.pages), 3), np.int32)
+        encoded, slots, shifts = table.T
+        encoded[block_table.freed_pages :] = self.store.kinds(held_pages) != self.shape.exact_kind
+        slots[: block_table.freed_pages] = -1
+        slots[block_table.freed_pages :] = self.store.heap_slots(held_pages)
+        shifts[:] = block_table.shifts or 0
+        if block_table.shared_basis is None:
+            key_coding, value_coding = self.shape.encoded.codings
+        else:
+            key_coding, value_coding = self.shape.encoded.codings_with(block_table.shared_basis)
+        return self._backend.pages(
+            self.shape.heads, self._exact_slots, self._encoded_slots, key_coding, value_coding, table
+        )

@@ -223,7 +223,7 @@ class PagedKVCache:
         """Returns the pool of a state, given its number among the specs that the cache was made for."""
         return self.pools[self.config.shape.layer_of_spec[state_index]]
 
-    def run(self, batch: "BatchKVCache", pool: PagePool, operation: ops.AttentionOp) -> ops.Activation:
+    def run(self, batch: "BatchKVCache", pool: PagePool, operation: ops.PagedOp) -> ops.Activation:
         """Runs an operation on one pool's pages for a batch. See `BatchKVCache.run`."""
         attention = LayerAttention(pool, operation, self._window if self.is_spilling else None, batch.mask)
         self._is_changing = True  # without `_changing`, which would cost every layer of every token a generator
@@ -451,15 +451,25 @@ class BatchKVCache(NamedTuple):
     masked_pass: MaskedPass | None = None
     """For a piece of a long sequence: which half of attention it gets."""
 
-    def attend(self, state_index: int, qkv: ops.Activation, sinks: ops.Activation | None = None) -> ops.Activation:
+    def attend(
+        self,
+        state_index: int,
+        qkv: ops.Activation,
+        sinks: ops.Activation | None = None,
+        *,
+        selection: ops.Selection | None = None,
+        prior: ops.Activation | None = None,
+    ) -> ops.Activation:
         """Applies RoPE, appends the keys and values to the layer's pages, and attends. Overwrites `qkv`.
 
-        `sinks` are the model's learned attention sinks, which have nothing to do with sink pages.
+        `sinks` are the model's learned attention sinks, which have nothing to do with sink pages. With a `selection`,
+        a token sees only those that an indexer chose. `prior` is attention to another cache, whose softmax goes on.
         """
         pool = self.cache.pool_of(state_index)
-        return self.cache.run(self, pool, ops.AttentionOp(qkv, pool.shape.heads, sinks, mask=self.mask))
+        operation = ops.AttentionOp(qkv, pool.shape.heads, sinks, mask=self.mask, selection=selection, prior=prior)
+        return self.cache.run(self, pool, operation)
 
-    def run(self, state_index: int, operation: ops.AttentionOp) -> ops.Activation:
+    def run(self, state_index: int, operation: ops.PagedOp) -> ops.Activation:
         """Gives the batch's tokens their pages in one state, runs an operation on those, and returns its output."""
         return self.cache.run(self, self.cache.pool_of(state_index), operation)
 

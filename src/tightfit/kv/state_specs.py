@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tightfit.kv.eviction import pages_for
-from tightfit.ops import Heads
+from tightfit.ops import Entries, Heads
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,22 @@ class SharedAttentionSpec:
 
 
 @dataclass(frozen=True)
+class EntriesSpec:
+    """One exact vector for each `entries.ratio` tokens: an indexer's keys, or compressed keys and values.
+
+    A page covers 64 tokens, like any other, and has the entries of the groups that end in it.
+    """
+
+    entries: Entries
+
+    @property
+    def heads(self) -> Heads:
+        """A single head with no values, which is what its pages are to the cache."""
+        dim = self.entries.dim
+        return Heads(queries=1, kv=1, dim=dim, scale=1.0, window=0, frequencies=[], amplitude=1.0, latent=dim)
+
+
+@dataclass(frozen=True)
 class RecurrentSpec:
     """A state whose size does not grow with the sequence."""
 
@@ -46,7 +62,7 @@ class RecurrentSpec:
 
 EncodableSpec = FullAttentionSpec | SlidingWindowSpec
 """The state that `--kv` and `--kv-limit` apply to."""
-AttentionSpec = EncodableSpec | SharedAttentionSpec
+AttentionSpec = EncodableSpec | SharedAttentionSpec | EntriesSpec
 """The state that is kept in pages."""
 StateSpec = AttentionSpec | RecurrentSpec
 

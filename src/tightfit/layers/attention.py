@@ -7,7 +7,7 @@ from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.conventions import Conventions
 from tightfit.errors import CheckpointError
 from tightfit.kv.state_specs import attention_spec
-from tightfit.layers.interfaces import ForwardContext, scratch_needs
+from tightfit.layers.interfaces import ForwardContext, Indexer, scratch_needs
 from tightfit.layers.norm import RmsNorm
 from tightfit.layers.rope import Rope, read_rope
 from tightfit.memory.layer_needs import BlockNeeds, MatrixSpec, VectorSpec
@@ -43,6 +43,7 @@ class Attention:
         sliding: This layer has the config's sliding window, if there is one. `layer_types` overrides this.
         sinks: Each head has a learned score that takes part in its softmax and has no value.
         output_gate: In `q_proj`, each head's query is followed by a gate for that head's output.
+        indexer: Chooses the tokens that each token attends to.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Attention:
         sliding: bool = True,
         sinks: bool = False,
         output_gate: bool = False,
+        indexer: Indexer | None = None,
     ) -> None:
         config.require(use_qk_norm=qk_norm is not None, attn_output_gate=output_gate)
         module = f"model.layers.{layer}.{name}"
@@ -92,10 +94,14 @@ class Attention:
             MatrixSpec(f"{module}.{part}_proj", rows, hidden_size, bias=qkv_bias) for part, rows in projections.items()
         )
         out = MatrixSpec(f"{module}.o_proj", hidden_size, heads.outputs, bias=out_bias)
-        self.needs = BlockNeeds(linears={"qkv": qkv, "out": (out,)}, states={"kv": attention_spec(heads)})
+        self.needs = BlockNeeds(linears={"qkv": qkv}, states={"kv": attention_spec(heads)})
         self.needs |= scratch_needs(
             hidden_size, activation_widths=(heads.inputs, heads.outputs), widest_matmul_input=heads.outputs
         )
+        self._indexer = indexer
+        if indexer:
+            self.needs = self.needs.plus_scratch(indexer.scratch_bytes) | indexer.needs
+        self.needs |= BlockNeeds(linears={"out": (out,)})
         if sinks:
             self.needs |= BlockNeeds(vectors={"sinks": VectorSpec(f"{module}.sinks", (heads.queries,))})
 
@@ -120,8 +126,9 @@ class Attention:
         if self._clip_qkv:
             ops.clip(qkv, self._clip_qkv)
         sinks = weights.vector("sinks") if self._has_sinks else None
+        selection = self._indexer(x, x, forward_context, weights) if self._indexer else None
         # One operation applies RoPE, appends the keys and values to the cache, and attends.
-        attended = forward_context.kv_cache.attend(weights.state("kv"), qkv, sinks)
+        attended = forward_context.kv_cache.attend(weights.state("kv"), qkv, sinks, selection=selection)
         return weights.linear("out", attended)
 
 

@@ -75,6 +75,20 @@ class ExpertsBlock(Block, Protocol):
         """Runs only the router, and returns the experts that it picks for `x`, the most heavily weighted first."""
 
 
+class Indexer(Protocol):
+    """A part of an attention block, which chooses the earlier tokens that each token attends to."""
+
+    needs: BlockNeeds
+
+    def scratch_bytes(self, tokens: int) -> int:
+        """Returns what it adds to its block's activations."""
+
+    def __call__(
+        self, x: ops.Activation, query_source: ops.Activation, forward_context: ForwardContext, weights: LayerWeights
+    ) -> ops.Selection:
+        """Returns each token's choice. `x` is the block's input, and `query_source` what its queries are made from."""
+
+
 class Norm(Protocol):
     """A normalization of each token's row."""
 

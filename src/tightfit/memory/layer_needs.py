@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tightfit.kv.state_specs import AttentionSpec, EncodableSpec, RecurrentSpec, StateSpec
+from tightfit.kv.state_specs import AttentionSpec, EncodableSpec, EntriesSpec, RecurrentSpec, StateSpec
 from tightfit.ops import Heads
 
 
@@ -133,7 +133,7 @@ class ModelNeeds:
     @property
     def heads(self) -> list[Heads]:
         """The attention heads of each layer that attends to keys and values."""
-        return [spec.heads for spec in self.attention_specs]
+        return [spec.heads for spec in self.attention_specs if not isinstance(spec, EntriesSpec)]
 
     @property
     def recurrent_bytes(self) -> list[int]:

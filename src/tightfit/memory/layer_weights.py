@@ -12,6 +12,7 @@ from tightfit.memory.weight_chunks import WeightChunk
 from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_streamer import WeightStreamer
 
+LinearOutput = NDArray[np.float32] | ops.Activation
 Attend = Callable[[ops.Activation], ops.Activation]
 
 
@@ -24,8 +25,11 @@ class LayerWeights(Protocol):
     def vector(self, name: str) -> ops.Activation:
         """Returns a small tensor, such as a norm's weight, as one row of float32."""
 
-    def linear(self, name: str, x: ops.Activation, into: NDArray[np.float32] | None = None) -> ops.Activation:
-        """Returns `x @ weight.T`, plus any bias. With `into`, the result is written to that array."""
+    def linear(self, name: str, x: ops.Activation, into: LinearOutput | None = None) -> ops.Activation:
+        """Returns `x @ weight.T`, plus any bias. With `into`, the result is written to that array or view."""
+
+    def grouped_linear(self, name: str, x: ops.Activation, *, groups: int) -> ops.Activation:
+        """Multiplies each of `groups` equal runs of columns by its own rows of one `unsplittable` matrix."""
 
     def latent(
         self, name: str, shape: ops.MlaOp, queries: ops.Activation, latents: ops.Activation, attend: Attend
@@ -77,8 +81,14 @@ class StoredWeights:
     def vector(self, name: str) -> ops.Activation:
         return self._vectors[name]
 
-    def linear(self, name: str, x: ops.Activation, into: NDArray[np.float32] | None = None) -> ops.Activation:
+    def linear(self, name: str, x: ops.Activation, into: LinearOutput | None = None) -> ops.Activation:
         return ops.linear(x, self._output_widths[name], self._parts(name), into)
+
+    def grouped_linear(self, name: str, x: ops.Activation, *, groups: int) -> ops.Activation:
+        slices = (weight_slice for (part,) in self._parts(name) for weight_slice in part)
+        out = ops.grouped_linear(x, groups, self._output_widths[name], next(slices))
+        next(slices, None)  # frees the slice's space in the ring
+        return out
 
     def latent(
         self, name: str, shape: ops.MlaOp, queries: ops.Activation, latents: ops.Activation, attend: Attend

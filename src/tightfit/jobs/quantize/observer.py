@@ -9,8 +9,7 @@ from tightfit.kv.paged_cache import BatchKVCache
 from tightfit.kv.recurrent_state import BatchStates, Recurrence
 from tightfit.layers.interfaces import ForwardContext
 from tightfit.memory.layer_needs import BlockNeeds
-from tightfit.memory.layer_weights import Attend, StoredWeights
-from tightfit.ops.linalg import Floats
+from tightfit.memory.layer_weights import Attend, LinearOutput, StoredWeights
 
 _HEAD_LINEAR = "head"
 
@@ -57,14 +56,20 @@ class InputObserver:
     def vector(self, name: str) -> ops.Activation:
         return self._weights.vector(name)
 
-    def linear(self, name: str, x: ops.Activation, into: Floats | None = None) -> ops.Activation:
+    def linear(self, name: str, x: ops.Activation, into: LinearOutput | None = None) -> ops.Activation:
         self._observe_dense(name, x)
         if not self._skipping:
             return self._weights.linear(name, x, into)
+        if isinstance(into, ops.Activation):
+            return into
         if name == _HEAD_LINEAR:
             return x  # the scratch has no space for logits, and nothing looks at their shape
         width = sum(matrix.rows for matrix in self._needs.linears[name])
         return ops.start(x.backend, width, decode=[False] * x.tokens)  # uninitialised, and of the result's shape
+
+    def grouped_linear(self, name: str, x: ops.Activation, *, groups: int) -> ops.Activation:
+        """Such a matrix is never quantized, so it is not observed."""
+        return self.linear(name, x) if self._skipping else self._weights.grouped_linear(name, x, groups=groups)
 
     def latent(
         self, name: str, shape: ops.MlaOp, queries: ops.Activation, latents: ops.Activation, attend: Attend
@@ -119,8 +124,13 @@ class InputObserver:
 class _SkippedAttention(BatchKVCache):
     """A batch's view of the KV cache that returns a placeholder instead of attending."""
 
-    def attend(self, state_index: int, qkv: ops.Activation, sinks: ops.Activation | None = None) -> ops.Activation:
+    def attend(
+        self, state_index: int, qkv: ops.Activation, sinks: ops.Activation | None = None, **options: object
+    ) -> ops.Activation:
         return qkv
+
+    def run(self, state_index: int, operation: ops.PagedOp) -> ops.Activation:
+        return operation.out
 
 
 class _SkippedRecurrence(BatchStates):
