@@ -53,7 +53,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 if(TIGHTFIT_CHECK)
-  add_executable(check tests/native/check.cpp)
+  add_executable(check tests/native/check.cpp tests/native/compare_with_portable.cpp)
   target_link_libraries(check PRIVATE operations)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -4,15 +4,12 @@
 // For a single query, codes are decoded in registers. Several queries share a decoded panel. The
 // numbers are the same either way.
 //
-// Where an indexer has chosen the tokens, a page's chosen slots move to the front of its panel, and
-// only those are computed.
-//
 // The pages may come a range at a time. A query's softmax is then put aside between the ranges
 // exactly as it stands, so where they are cut changes no bit.
 #pragma once
 
-#include "../simd/functions.h"
 #include "attention_int4.h"
+#include "attention_sparse.h"
 
 namespace tightfit {
 namespace {
@@ -114,22 +111,26 @@ struct SeenSlots {
 TF_INLINE F update_softmax(SoftmaxState& state, float addend, ScoreScale how, SeenSlots seen) {
   constexpr int kVectors = kPageTokens / kLanes;
   F scores[kVectors], peaks = splat(state.peak), sums{};
-  for (int v = 0; v < kVectors; ++v) {
+  for (int v = 0; v < kVectors; ++v)
     scores[v] = (load<F>(state.weights + v * kLanes) + addend) * how.scale;
-    if (how.cap) scores[v] = softly_capped(scores[v], how.cap);
-    if (seen.first > 0 || seen.last < kPageTokens - 1) {
+  if (how.cap) {
+    for (F& score : scores) score = softly_capped(score, how.cap);
+  }
+  if (seen.first > 0 || seen.last < kPageTokens - 1) {
+    for (int v = 0; v < kVectors; ++v) {
       const I slots = lane_numbers() + v * kLanes;
       const I inside = (slots >= std::int32_t(seen.first)) & (slots <= std::int32_t(seen.last));
       scores[v] =
           inside | (slots < std::int32_t(seen.prefix)) ? scores[v] : splat(-__builtin_inff());
     }
-    peaks = max(peaks, scores[v]);
   }
+  for (const F& score : scores) peaks = max(peaks, score);
   if (const float peak = max_lanes(peaks); peak > state.peak) {
     const F decay = exp(splat(state.peak - peak));
     state.peak = peak, state.total *= decay;
     state.decay[0] *= decay[0], state.decay[1] *= decay[0];
   }
+  TF_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     const F weights = exp(scores[v] - state.peak);
     sums += weights;
@@ -138,31 +139,6 @@ TF_INLINE F update_softmax(SoftmaxState& state, float addend, ScoreScale how, Se
   state.total += sums;
   return sums;
 }
-
-// The slots of one page that an indexer chose, in ascending order.
-struct ChosenSlots {
-  Byte slots[kPageTokens];
-  Size count = 0;
-
-  // Takes those of `query` in the page that begins at `start`. `next` is the first of the selected
-  // groups that may still matter, and moves on with the pages.
-  void find(const Selected& selected, const Query& query, Size start, Size& next) {
-    const auto take = [&](Size first, Size end) {
-      const Size stop = lesser(lesser(end, query.last + 1), start + kPageTokens);
-      for (Size at = greater(greater(first, query.first), start); at < stop && count < kPageTokens;
-           ++at)
-        slots[count++] = Byte(at - start);
-    };
-    count = 0;
-    const Size ratio = selected.ratio;
-    for (; next < selected.count; ++next) {
-      const Size first = Size(selected.groups[next]) * ratio;
-      take(first, first + ratio);
-      if (first + ratio > start + kPageTokens) break;
-    }
-    if (selected.tail) take((query.last + 1) / ratio * ratio, query.last + 1);
-  }
-};
 
 // Attention of a block of queries over one KV head's pages.
 class BlockAttention {
@@ -297,12 +273,16 @@ class BlockAttention {
 
   bool is_sparse() const { return kv_.selected.groups; }
 
+  Size key_stride() const { return is_sparse() ? chosen_.lanes() : kPageTokens; }
+
   // Returns how many of the panel's first slots cover all that these queries see of the page.
   Size slots_seen(Size first, Size count) const {
     if (is_sparse()) return chosen_.count;
     Size end = start_;
-    for (const Query* query = queries_ + first; query < queries_ + first + count; ++query)
-      end = greater(end, query->first < start_ + kPageTokens ? query->last + 1 : query->prefix);
+    const Size full = start_ + kPageTokens;
+    for (const Query* query = queries_ + first; query < queries_ + first + count && end < full;
+         ++query)
+      end = greater(end, query->first < full ? query->last + 1 : query->prefix);
     return lesser(kPageTokens, end - start_);
   }
 
@@ -365,15 +345,14 @@ class BlockAttention {
       projected_ = true;
     }
     const Part query = c.basis || c.own_basis >= 0 ? kProjected : kRotated;
-    if (!in_registers(c)) fill_panel<true>(keys, scales_, panel_);
-    if (is_sparse()) {
-      for (float* line = panel_; line < panel_ + lines * kPageTokens; line += kPageTokens)
-        for (Size i = 0; i < chosen_.count; ++i) line[i] = line[chosen_.slots[i]];
-    }
+    if (is_sparse())
+      gather_keys(keys, chosen_, scales_, panel_);
+    else if (!in_registers(c))
+      fill_panel<true>(keys, scales_, panel_);
     each_tile([&](Size q, Size count, Size filled) {
       const WeightedSum how{vector(q, query), state(q).weights, nullptr, next_};
       if (!in_registers(c))
-        weighted_sum(how, count, DenseMatrix<float>{panel_, kPageTokens, lines, filled});
+        weighted_sum(how, count, DenseMatrix<float>{panel_, key_stride(), lines, filled});
       else if (c.bits == 16)
         weighted_sum(how, count, halves(keys, c.codes, kPageTokens, lines, filled));
       else
@@ -424,10 +403,10 @@ class BlockAttention {
       }
       return;
     }
-    if (!in_registers(c)) fill_panel<false>(values, scales_, panel_);
-    for (Size i = 0; i < chosen_.count; ++i)
-      std::memmove(panel_ + i * c.width, panel_ + chosen_.slots[i] * c.width,
-                   c.width * sizeof(float));
+    if (is_sparse())
+      gather_values(values, chosen_, scales_, panel_);
+    else if (!in_registers(c))
+      fill_panel<false>(values, scales_, panel_);
     add_values(c, [&](const WeightedSum& how, Size count, Size filled, Size dim) {
       if (!in_registers(c))
         weighted_sum(how, count, DenseMatrix<float>{panel_, c.width, filled, dim});
@@ -440,7 +419,8 @@ class BlockAttention {
 
   void accumulate_latents(const Coding& c) {
     float* values = panel_ + max_dim_ * kPageTokens;
-    latents_as_values(panel_, slots_seen(0, count_), c.basis ? c.width : kv_.value_dim, values);
+    latents_as_values(panel_, key_stride(), slots_seen(0, count_),
+                      c.basis ? c.width : kv_.value_dim, values);
     add_values(c, [&](const WeightedSum& how, Size count, Size filled, Size dim) {
       weighted_sum(how, count, DenseMatrix<float>{values, padded(dim), filled, dim});
     });

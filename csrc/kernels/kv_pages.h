@@ -223,14 +223,14 @@ TF_INLINE void fill_key_panel(Size slots, Size dim, float* panel, Load load_key)
   }
 }
 
-// Lays out a panel of latents [lines, 64] as values [64, padded(dim)], for the first `slots`.
-void latents_as_values(const float* keys, Size slots, Size dim, float* values) {
+// Lays out a panel of latents [lines, stride] as values [64, padded(dim)], for the first `slots`.
+void latents_as_values(const float* keys, Size stride, Size slots, Size dim, float* values) {
   for (Size d = 0; d < dim; d += kLanes) {
     for (Size slot = 0; slot < slots; slot += kLanes) {
       I m[kLanes];
       TF_UNROLL
       for (int i = 0; i < kLanes; ++i)
-        m[i] = load<I>(keys + lesser(d + i, dim - 1) * kPageTokens + slot);
+        m[i] = load<I>(keys + lesser(d + i, dim - 1) * stride + slot);
       transpose(m);
       TF_UNROLL
       for (int i = 0; i < kLanes; ++i) store(values + (slot + i) * padded(dim) + d, m[i]);

@@ -1,46 +1,26 @@
 // Checks every kernel against simple loops in double precision, on each instruction set that runs.
 // It needs no Python, so it also runs under an emulator. Every buffer is its own allocation of the
 // exact size, so that AddressSanitizer sees any access past an end.
+#include "check.h"
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <numeric>
-#include <random>
 
 #include "adapter.h"
 #include "attention.h"
-#include "delta_net.h"
 #include "kv_encoding.h"
 #include "linalg.h"
 #include "matmul.h"
+#include "recurrence.h"
 #include "routing.h"
 
 using namespace tightfit;
 
 namespace {
-
-std::mt19937 generator(7);
-int checks = 0, failures = 0;
-
-Size between(Size low, Size high) { return low + generator() % (high - low + 1); }
-
-void expect(bool holds, const char* what) {
-  ++checks;
-  if (!holds && ++failures < 20) std::printf("FAILED: %s\n", what);
-}
-
-struct Floats {
-  std::vector<float> values;
-  View view;
-
-  Floats(Size rows, Size columns)
-      : values(rows * columns), view{values.data(), rows, columns, columns} {
-    std::normal_distribution<float> normal;
-    for (float& value : values) value = normal(generator);
-  }
-};
 
 // A random number that every float type holds exactly, appended to `bytes` in one of them.
 double push_number(std::vector<Byte>& bytes, Type type) {
@@ -174,7 +154,7 @@ struct Blocks {
           std::generate_n(&data[start], traits.block_bytes, std::ref(generator));
           redrawn = true;
         }
-        portable.dequantize_row(matrix, row, &values[row * columns]);
+        portable.matrix.dequantize_row(matrix, row, &values[row * columns]);
       }
     }
   }
@@ -281,14 +261,17 @@ void check_unpacking(Machine& machine, Packing packing) {
 void check_delta_net(Machine& machine) {
   const Size dk = between(2, 30), dv = between(2, 70), tokens = between(2, 12);
   const DeltaHeads heads{1, 1, dk, dv, 2, 0.1f};
-  const Size channels = heads.channels(), width = channels + dv + 2;
+  const Size channels = heads.convolution().channels, width = channels + dv + 2;
   Floats x(tokens, width), out(tokens, dv), taps(1, 2 * channels), one(1, 1), norm(1, dv);
   const std::vector<double> given(x.values.begin(), x.values.end());
   std::vector<float> kept(heads.state_floats(), NAN);
+  const View vectors[] = {taps.view, one.view, one.view, norm.view};
   for (const StateSpan part : {StateSpan{1, 0, kept.data()}, StateSpan{tokens - 1, 1, kept.data()}})
-    delta_net(machine, heads, {taps.view, one.view, one.view, norm.view},
-              {x.view[part.position], part.rows, width, width}, {&part, 1},
-              {out.view[part.position], part.rows, dv, dv});
+    recur(machine, heads,
+          {{x.view[part.position], part.rows, width, width},
+           vectors,
+           {&part, 1},
+           {out.view[part.position], part.rows, dv, dv}});
 
   const auto sigmoid = [](double value) { return 1 / (1 + std::exp(-value)); };
   std::vector<double> state(dk * dv), in(channels), answer(dv);
@@ -403,7 +386,7 @@ void check_attention(Machine& machine) {
   Floats again(tokens, width), in_ranges(tokens, heads.outputs());
   for (Size t = 0; t < tokens; ++t) std::copy_n(qkv.view[t], width, again.view[t]);
   for (const Span span : {Span{&pages, 0, split, 0}, Span{&pages, split, tokens - split, split}})
-    attention(machine, qkv.view, sink_scores, {&span, 1}, out.view);
+    attention(machine, {qkv.view, out.view, sink_scores}, {&span, 1});
 
   // The second span again, a page at a time. Those that it does not write come through a window.
   const Span span{&pages, split, tokens - split, split};
@@ -412,8 +395,8 @@ void check_attention(Machine& machine) {
     std::vector<Byte> spilled(pages.entries[page].records,
                               pages.entries[page].records + kv * record);
     const std::int64_t offset = page < split / kPageTokens ? 0 : -1;
-    attention_in_range(machine, again.view, sink_scores, {&span, 1},
-                       {page, {&offset, 1}, spilled, carried.view}, in_ranges.view);
+    attention_in_range(machine, {again.view, in_ranges.view, sink_scores}, {&span, 1},
+                       {page, {&offset, 1}, spilled, carried.view});
   }
   for (Size t = split; t < tokens; ++t)
     expect(std::equal(out.view[t], out.view[t] + heads.outputs(), in_ranges.view[t]),
@@ -476,7 +459,7 @@ void check_codes(Machine& machine, int bits) {
   Floats qkv(tokens, 3 * dim), out(tokens, dim);
   for (Size t = 0; t < tokens; ++t) qkv.view[t][0] = 1, qkv.view[t][dim] = -60000;
   const Span span{&pages, 0, tokens, kPageTokens, Phase(between(0, 1))};
-  attention(machine, qkv.view, nullptr, {&span, 1}, out.view);
+  attention(machine, {qkv.view, out.view, nullptr}, {&span, 1});
   for (Size t = 0; t < tokens; ++t) {
     std::vector<double> weighted(dim);
     double total = 0;
@@ -510,7 +493,7 @@ void check_encoding(Machine& machine, int bits) {
   Floats qkv(kPageTokens, 3 * dim), out(kPageTokens, dim);
   for (Size t = 0; t < kPageTokens; ++t) std::fill_n(qkv.view[t] + dim, 2 * dim, -0.75f);
   for (const Span span : {Span{&first, 0, kPageTokens, 0}, Span{&second, 0, 1, kPageTokens}}) {
-    attention(machine, qkv.view, nullptr, {&span, 1}, out.view);
+    attention(machine, {qkv.view, out.view, nullptr}, {&span, 1});
     for (bool keys : {true, false}) encode_evenly(machine, first, 0, keys, record);
   }
   for (Size d = 0; d < dim; ++d) expect(std::abs(out.values[d] + 0.75) < 1e-3, "a page is encoded");
@@ -555,7 +538,7 @@ void check_rowwise(Machine& machine) {
 void check_routing(Machine& machine) {
   const Size tokens = between(1, 40), experts = between(1, 12), top = between(1, experts);
   Floats logits(tokens, experts), x(tokens, 9), choices(tokens * top, 9), out(tokens, 9);
-  const Routing routing({top, true, between(0, 1) == 1}, logits.view, nullptr,
+  const Routing routing({top, true, Scoring(between(0, 2))}, {logits.view},
                         std::vector(tokens, Phase::prefill));
   for (const auto& [expert, load] : routing.loads()) {
     const auto [gather, scatter] = routing.wave({expert});
@@ -591,6 +574,7 @@ int main() {
       for (int bits : {2, 3, 4, 8}) check_codes(machine, bits), check_encoding(machine, bits);
       check_rowwise(machine);
       check_routing(machine);
+      compare_with_portable(machine);
     }
     std::printf("%s: %d checks, %d failures so far\n", kernels->name, checks, failures);
   }

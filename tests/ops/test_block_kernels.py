@@ -14,7 +14,7 @@ from tightfit.ops import _native as native
 from tightfit.ops.cpu import native_grid
 
 MLX_TYPES = ["u2", "u3", "u5", "u6"]
-TYPES = [*BLOCK_TYPES, *MLX_TYPES, "e2m1"]  # e2m1 stands for safetensors' NVFP4 here
+TYPES = [*BLOCK_TYPES, *MLX_TYPES, "e2m1_by_16"]
 # Sums of these types' codes could pass 16 bits, so some instruction sets round their inputs more coarsely.
 LARGE_CODES = {"iq4_nl", "iq4_xs", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs"}
 each_type = pytest.mark.parametrize("type", TYPES)

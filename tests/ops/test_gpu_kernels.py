@@ -80,6 +80,7 @@ def test_experts(kind, router, decode):
         ("plain", "exact", 70),
         ("plain", "affine4/affine3", 260),
         ("window", "exact/symmetric2", 260),
+        ("capped", "exact", 5),
         ("wide", "exact", 5),
         ("llama", "exact", 5),
         ("latent", "int8", 257),

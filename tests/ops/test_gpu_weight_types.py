@@ -149,7 +149,9 @@ def test_safetensors_nvfp4_decodes_exactly(role, apply, rig):
     scales = rig.random.integers(0, 127, (5, 6), np.uint8)
     factor = np.float32([0.37])
     data = codes[:, ::2] | codes[:, 1::2] << 4
-    (slice,) = rig.pack((5, 96, {"data": ("e2m1", data), "scales": ("e4m3", scales), role: ("f32", factor)}), group=16)
+    (slice,) = rig.pack(
+        (5, 96, {"data": ("e2m1_by_16", data), "scales": ("e4m3", scales), role: ("f32", factor)}), group=16
+    )
     by_group = apply(torch.from_numpy(scales).view(torch.float8_e4m3fn).float().numpy(), factor)
     expected = np.float32(gguf.quants.MXFP4.kvalues)[codes] / 2 * by_group.repeat(16, 1)
     np.testing.assert_array_equal(embedding_rows(rig, slice, range(5)), expected)

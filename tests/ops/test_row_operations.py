@@ -1,11 +1,12 @@
-"""The operations that treat each token alone, against numpy, on every instruction set and in torch."""
+"""The operations that treat each token alone, against numpy, on every instruction set, in torch and in Triton."""
 
 import math
 
 import gpu_cases
+import ml_dtypes
 import numpy as np
 import pytest
-from op_cases import each_backend, rig_for, sigmoid
+from op_cases import each_cpu_and_gpu, rig_for, sigmoid
 
 from tightfit import ops
 
@@ -39,7 +40,7 @@ def rms_normed(x, eps):
     return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + eps)
 
 
-@each_backend
+@each_cpu_and_gpu
 def test_activations_with_and_without_a_gate(rig):
     x = np.hstack([3 * normal(rig, 3, 40), [[0, 1e-9, -1e-9, 30, -30]] * 3])
     up = 3 * normal(rig, 3, 45)
@@ -53,7 +54,7 @@ def test_activations_with_and_without_a_gate(rig):
         assert_close(situ, 2 * np.tanh(x / 2) * sigmoid(x) * capped_up)
 
 
-@each_backend
+@each_cpu_and_gpu
 def test_softmax(rig):
     x = normal(rig, 3, 9)
     found = rig.put(x + 100)
@@ -61,7 +62,7 @@ def test_softmax(rig):
     assert_close(found, np.exp(x) / np.exp(x).sum(1, keepdims=True), 1e-5)
 
 
-@each_backend
+@each_cpu_and_gpu
 def test_soft_cap_on_the_stack_and_in_the_callers_array(rig):
     x = np.float32(normal(rig, 5, 333) * [[1e-4], [1], [10], [100], [1e6]])
     on_stack = rig.put(x)
@@ -72,7 +73,7 @@ def test_soft_cap_on_the_stack_and_in_the_callers_array(rig):
         np.testing.assert_allclose(found, 30 * np.tanh(x.astype(np.float64) / 30), rtol=2e-6)
 
 
-@each_backend
+@each_cpu_and_gpu
 @pytest.mark.parametrize("width", WIDTHS)
 def test_norms(rig, width):
     x = normal(rig, 4, 3, width) + 2
@@ -92,7 +93,7 @@ def test_norms(rig, width):
     np.testing.assert_allclose(on_host, centred + bias, atol=1e-5)
 
 
-@each_backend
+@each_cpu_and_gpu
 @pytest.mark.parametrize("rows", [1, 4])
 def test_copies_sums_and_products_broadcast(rig, rows):
     y = normal(rig, 4, 42)
@@ -108,7 +109,7 @@ def test_copies_sums_and_products_broadcast(rig, rows):
     assert_close(ops.concatenate([ops.duplicate(total), term]), np.hstack([y + x / 2, y * 0 + x]))
 
 
-@each_backend
+@each_cpu_and_gpu
 @pytest.mark.parametrize("width", WIDTHS)
 def test_streams(rig, width):
     streams = normal(rig, 5, 3, width)
@@ -127,7 +128,7 @@ def test_streams(rig, width):
         assert_close(y, (mixed + weights[..., None] * x[:, None]).reshape(5, -1))
 
 
-@each_backend
+@each_cpu_and_gpu
 @pytest.mark.parametrize("iterations", [1, 20])
 def test_hyper_weights(rig, iterations):
     logits = normal(rig, 4, 15)
@@ -158,7 +159,7 @@ def weights_by_expert(routing, shape):
     return found
 
 
-@each_backend
+@each_cpu_and_gpu
 @pytest.mark.parametrize("scoring", ops.Scoring)
 @pytest.mark.parametrize("choice", ["best", "grouped", "given"])
 def test_routers(rig, scoring, choice):
@@ -195,7 +196,7 @@ def test_a_given_expert_must_exist(rig, expert):
         ops.Routing(ops.Router(1, True), rig.put(np.zeros(4)), experts=rig.put([expert])).ranked()
 
 
-@each_backend
+@each_cpu_and_gpu
 def test_experts_with_no_gate_and_a_grouped_linear(rig):
     with gpu_cases.stored("float32", up=(16, 32), down=(32, 16)) as (folder, values):
         up = [rig.slices(folder, "up", 16, 32, 32)]
@@ -205,18 +206,34 @@ def test_experts_with_no_gate_and_a_grouped_linear(rig):
     expected = inner @ values["down"][0].T + values["down"][1]
 
     how = ops.Gate(ops.GateKind.relu2, gated=False)
-    routing = ops.Routing(ops.Router(1, True), rig.put(np.zeros((3, 1))))
-    waves = ops.MoeOp(rig.put(x), routing, 16, how, False)
+    routing = ops.Routing(ops.Router(1, True), rig.put(np.zeros((3, 1)), decode=True))
+    waves = ops.MoeOp(rig.put(x, decode=True), routing, 16, how, False)
     waves.down(waves.up([0], 3, [up]), [down])
     assert_close(waves.combine(), expected, 1e-4)
     if fused := rig.backend.fused_moe(up, down, how, False):
-        assert_close(ops.ExpertBank(fused, 16, how.projections)(rig.put(x), routing), expected, 1e-4)
+        assert_close(ops.ExpertBank(fused, 16, how.projections)(rig.put(x, decode=True), routing), expected, 1e-4)
 
     by_group = np.einsum("tgi,goi->tgo", x.reshape(3, 2, 16), values["down"][0].reshape(2, 16, 16))
     assert_close(ops.grouped_linear(rig.put(x), 2, 32, down[0][0]), by_group.reshape(3, 32), 1e-4)
 
 
-def test_an_ngram_stops_at_the_end_of_a_text_and_does_not_depend_on_chunks():
+@each_cpu_and_gpu
+@pytest.mark.parametrize("decode", [False, True])
+def test_fp8_with_powers_of_two_for_scales(rig, decode):
+    codes = rig.random.integers(0, 127, (5, 256), np.uint8)
+    exponents = rig.random.integers(115, 122, (5, 2), np.uint8)
+    values = codes.view(ml_dtypes.float8_e4m3fn).astype(float) * 2.0 ** (exponents.repeat(128, 1) - 127.0)
+    (weight,) = rig.pack((5, 256, {"data": ("e4m3", codes), "scales": ("e8m0", exponents)}), group=128)
+    x = rig.random.integers(-8, 8, (3, 256))
+    out = rig.put(np.zeros((3, 5)), decode)
+    ops.linear(rig.put(x, decode), 5, [[[weight]]], into=out)
+    assert_close(out, x @ values.T, 1e-4)
+    row = rig.put(np.zeros(256))
+    ops.dequantize_rows(weight, [4], row, [0])
+    assert_close(row, values[4:], 0)
+
+
+def test_an_ngram_stops_at_the_end_of_a_text():
     tokens = np.random.default_rng(0).integers(0, 5, 60).tolist()
     multipliers = [2**60 + 1, 2**59 + 7, 12345]
     table = {"multipliers": multipliers, "sizes": [101, 103, 107, 109], "offsets": [0, 101, 204, 311], "eos": 3}
@@ -228,5 +245,5 @@ def test_an_ngram_stops_at_the_end_of_a_text_and_does_not_depend_on_chunks():
         expected.append([pair % 101, 101 + pair % 103, 204 + triple % 107, 311 + triple % 109])
         previous = [3, 3] if token == 3 else [token, previous[0]]
 
-    for first in (0, 1, 2, 30, 59):
-        assert ops.ngram_rows(tokens[first:], tokens[:first], **table).tolist() == expected[first:]
+    preceding = [tokens[:position][::-1] for position in range(len(tokens))]
+    assert ops.ngram_rows(tokens, preceding, **table).tolist() == expected

@@ -87,6 +87,11 @@ class Rig:
                 tables[role] = WeightTable(role, type, Extent(0, 0, array.nbytes))
             described.append(Weight(rows, width, tables, group))
             columns.append(columns[-1] + rows)
+        if self.backend is self.host:
+            offsets = iter(places)
+            return [
+                self.host.slice(weight, offsets, column) for weight, column in zip(described, columns, strict=False)
+            ]
         pack, runs = GpuWeightPack.of(described, columns[:-1], places, spare=0)
         start = self.arena.allocate(pack.size).start
         self.backend.transfers.upload([(at, start + to, size) for at, to, size in runs]).wait_on_gpu()
@@ -191,6 +196,7 @@ HEADS = {
     "plain": ops.Heads(2, 2, 24, 0.2, 0, turning(12), 1.1),
     "window": ops.Heads(2, 1, 40, 0.2, 70, turning(8), 1, gated=True),
     "latent": ops.Heads(2, 1, 40, 0.2, 0, turning(4), 1, True, latent=32),
+    "capped": ops.Heads(2, 1, 24, 0.5, 0, [], 1, softcap=2, query_growth=0.3, growth_period=2),
     "wide": ops.Heads(18, 1, 160, 0.1, 0, turning(8), 1, True, latent=144),
     "llama": ops.Heads(8, 2, 128, 0.09, 0, turning(64), 1),
     "deepseek": ops.Heads(16, 1, 576, 0.1, 0, turning(32), 1, True, latent=512),
@@ -237,7 +243,13 @@ def compile_for(capability, block_types):
     block_product(Rig(TritonBackend), block_types)
     rowwise(Rig(TritonBackend))
     mixture(Rig(TritonBackend), "grouped", [True])
-    for heads, codec in (("window", "affine4"), ("deepseek", "affine4"), ("llama", "exact"), ("llama", "int8")):
+    for heads, codec in (
+        ("window", "affine4"),
+        ("deepseek", "affine4"),
+        ("llama", "exact"),
+        ("llama", "int8"),
+        ("capped", "exact"),
+    ):
         attention(Rig(TritonBackend), heads, codec, 3)
     backend = Rig(TritonBackend).backend
     slots = backend.expert_slots(slot_starts=range(2500), host_starts=[0], counts=np.zeros(1), most_experts=128)

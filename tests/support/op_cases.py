@@ -15,6 +15,9 @@ from tightfit.ops._native import instruction_sets
 
 each_cpu = pytest.mark.parametrize("name", instruction_sets())
 each_backend = pytest.mark.parametrize("name", [*instruction_sets(), "torch"])
+each_cpu_and_gpu = pytest.mark.parametrize(
+    "name", [*instruction_sets(), "torch", pytest.param("triton", marks=pytest.mark.slow)]
+)
 
 
 @contextmanager

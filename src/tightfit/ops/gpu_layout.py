@@ -10,7 +10,7 @@ from tightfit.formats.weight import Weight
 CopyRange = tuple[int, int, int]
 """A range of bytes to copy: (source offset, destination offset, size)."""
 
-_BITS = {"f32": 32, "f16": 16, "bf16": 16, "u2": 2, "u3": 3, "u4": 4, "u5": 5, "u6": 6, "e2m1": 4}
+_BITS = {"f32": 32, "f16": 16, "bf16": 16, "u2": 2, "u3": 3, "u4": 4, "u5": 5, "u6": 6, "e2m1": 4, "e2m1_by_16": 4}
 _GLOBAL_ROLES = ("global_scale", "global_divisor")
 _MAX_ALIGNMENT = 256
 _MAX_SPAN = 1 << 30  # so that the kernels' row numbers fit int32

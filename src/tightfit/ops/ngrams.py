@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 def ngram_rows(
     tokens: Sequence[int],
-    before: Sequence[int],
+    preceding: Sequence[Sequence[int]],
     *,
     multipliers: Sequence[int],
     sizes: Sequence[int],
@@ -20,19 +20,20 @@ def ngram_rows(
     An n-gram does not reach back past an `eos` or past the sequence's start, and is padded with `eos` there.
 
     Args:
-        before: The sequence's earlier tokens, of which only the last few matter.
+        preceding: For each token, those before it in its sequence, the latest first. Only the first few matter.
         multipliers: One for each place in the longest n-gram, the newest token's first.
         sizes: The rows that each head has.
         offsets: The first row of each head.
     """
     reach = len(multipliers) - 1
-    history = np.array([*[eos] * reach, *before[-reach:], *tokens], np.int64)
-    first = len(history) - len(tokens)
-    hashes = history[first:] * multipliers[0]
+    padding = [eos] * reach
+    ngrams = [[token, *before, *padding][: 1 + reach] for token, before in zip(tokens, preceding, strict=True)]
+    history = np.array(ngrams, np.int64)
+    hashes = history[:, 0] * multipliers[0]
     is_cut = np.zeros(len(tokens), np.bool_)
     by_length = []
     for back in range(1, reach + 1):
-        earlier = history[first - back : -back]
+        earlier = history[:, back]
         is_cut |= earlier == eos
         hashes = hashes ^ np.where(is_cut, eos, earlier) * multipliers[back]
         by_length.append(hashes)

@@ -115,7 +115,8 @@ class AttentionLauncher:
         self._partials = torch.empty(2 * BLOCK_FLOATS, dtype=torch.float32, device=device)
         # Most layers have the same tables.
         self._cached_tables = lru_cache(_CACHED_TABLES)(partial(_build_tables, device=device))
-        self._frequencies = cache(lambda heads: to_device(heads.frequencies, np.float32, device))
+        # A layer with no RoPE still needs an address for its frequencies.
+        self._frequencies = cache(lambda heads: to_device(heads.frequencies or [0], np.float32, device))
         self._fixed: FixedTables | None = None
 
     @contextmanager

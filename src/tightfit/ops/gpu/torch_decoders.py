@@ -307,6 +307,7 @@ DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
     **{f"u{bits}": partial(_bit_stream, bits=bits) for bits in (2, 3, 4, 5, 6, 8)},
     "i8": lambda data: data.view(torch.int8).float(),
     "e2m1": lambda data: _e2m1(_unpack(data, 4)),
+    "e2m1_by_16": lambda data: _e2m1(_unpack(data, 4)),
     "e4m3": _e4m3,
     "e8m0": lambda data: (data.int() << 23).view(torch.float32),
     "q8_0": _q8_0,

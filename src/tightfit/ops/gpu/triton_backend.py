@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton import next_power_of_2
 
-from tightfit.ops._native import Gate, GateKind, HeadMatmul, Heads, Scoring
+from tightfit.ops._native import Gate, GateKind, HeadMatmul, Scoring
 from tightfit.ops.backend import Activation, AttentionOptions, DecodeGraph, RouterInputs, Slices, Span
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Gpu
@@ -138,7 +138,7 @@ class TritonBackend(TorchBackend):
         out: Activation,
         options: AttentionOptions | None,
     ) -> None:
-        if options or not _has_attention_kernel(spans[0][0].heads):
+        if options or spans[0][0].heads.rotated_values or not qkv.array.is_contiguous():
             super().attend(qkv, spans, sinks, out, options)
         else:
             self._attention.attend(qkv.array, qkv.phases, spans, sinks.array if sinks else None, out.array)
@@ -168,6 +168,7 @@ class TritonBackend(TorchBackend):
             x.stride(0),
             scale,
             gates,
+            0 if gates is None else gates.stride(0),
             WIDTH=width,
             BLOCK=_BLOCK_COLUMNS,
         )
@@ -260,10 +261,6 @@ def _has_router_kernel(inputs: RouterInputs) -> bool:
         return False
     is_grouped = router.top_groups < router.groups
     return router.scoring == Scoring.sigmoid or (router.scoring == Scoring.softmax and not is_grouped)
-
-
-def _has_attention_kernel(heads: Heads) -> bool:
-    return bool(heads.frequencies) and not (heads.softcap or heads.query_growth or heads.rotated_values)
 
 
 def _elementwise_grid(tokens: int, width: int, block: int = _BLOCK_COLUMNS) -> tuple[int, int]:

@@ -32,6 +32,9 @@ class AttentionShape(NamedTuple):
     gated: bool
     query_stride: int
     inputs: int
+    softcap: float
+    query_growth: float
+    growth_period: int
 
     @classmethod
     def of(cls, heads: Heads) -> "AttentionShape":
@@ -47,6 +50,9 @@ class AttentionShape(NamedTuple):
             gated=heads.gated,
             query_stride=2 * heads.dim if heads.gated else heads.dim,
             inputs=heads.inputs,
+            softcap=heads.softcap,
+            query_growth=heads.query_growth,
+            growth_period=heads.growth_period,
         )
 
 
@@ -77,7 +83,7 @@ def rotate_and_append(
     row, position = qkv + tl.load(token).to(tl.int64) * HEADS.inputs, tl.load(token + 1) + tl.load(shift)
     pointer = row + head * HEADS.dim + tl.minimum(head, HEADS.queries) * (HEADS.query_stride - HEADS.dim)
     rotating = (at >= HEADS.latent) & (at < HEADS.latent + 2 * HEADS.pairs)
-    if HEADS.adjacent:
+    if HEADS.adjacent or HEADS.pairs == 0:
         pair, second, partner_distance = (at - HEADS.latent) // 2, (at - HEADS.latent) % 2 == 1, 1
     else:
         pair, second, partner_distance = (
@@ -94,7 +100,9 @@ def rotate_and_append(
     values = tl.where(rotating, rotated, values)
     tl.debug_barrier()
     if head < HEADS.queries:
-        tl.store(pointer + at, values, rotating)
+        if HEADS.query_growth != 0:
+            values *= 1 + HEADS.query_growth * tl.log(1 + (position // HEADS.growth_period).to(tl.float32))
+        tl.store(pointer + at, values, at < HEADS.dim)
     else:
         slot = tl.load(block_tables + tl.load(token + 2) + position // PAGE).to(tl.int64) // 2
         record = (pool + (slot * HEADS.kv + head - HEADS.queries) * RECORD).to(tl.pointer_type(tl.float16))
@@ -170,6 +178,8 @@ def _attend_to_page(
         scores = tl.dot(_to_float16(query), keys, scores)
         if KEYS.mean >= 0:
             scores += tl.sum(query * _load_mean(record, at, at < HEADS.dim, KEYS)[None, :], 1)[:, None]
+    if HEADS.softcap != 0:  # by tanh(x) = 2 sigmoid(2x) - 1
+        scores = HEADS.softcap * (2 * tl.sigmoid(scores * (2 / HEADS.softcap)) - 1)
     scores = tl.where(visible, scores, -float("inf"))
     new_max = tl.maximum(max_score, tl.max(scores, 1))
     weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(max_score - new_max)

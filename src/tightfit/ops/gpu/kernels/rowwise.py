@@ -38,13 +38,14 @@ def add(
     x_stride: tl.tensor,
     scale: tl.tensor,
     gates: tl.tensor,
+    gates_stride: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Computes y += scale * x. With `gates`, a row's scale is the sigmoid of its gate."""
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if gates is not None:
-        scale = tl.sigmoid(tl.load(gates + tl.program_id(0)))
+        scale = tl.sigmoid(tl.load(_row(gates, gates_stride)))
     total = tl.load(_row(y, y_stride) + at, at < WIDTH) + scale * tl.load(_row(x, x_stride) + at, at < WIDTH)
     tl.store(_row(y, y_stride) + at, total, at < WIDTH)
 
