@@ -574,7 +574,7 @@ int main() {
       for (int bits : {2, 3, 4, 8}) check_codes(machine, bits), check_encoding(machine, bits);
       check_rowwise(machine);
       check_routing(machine);
-      compare_with_portable(machine);
+      compare_with_portable(machine, round);
     }
     std::printf("%s: %d checks, %d failures so far\n", kernels->name, checks, failures);
   }

@@ -30,7 +30,7 @@ struct Floats {
   }
 };
 
-// See compare_with_portable.cpp.
-void compare_with_portable(Machine& machine);
+// Draws its inputs from `seed`, and leaves `generator` as it was.
+void compare_with_portable(Machine& machine, unsigned seed);
 
 }  // namespace tightfit

@@ -2,6 +2,7 @@
 // compares the results. The Python tests hold the portable kernels to numpy.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "check.h"
 #include "entries.h"
@@ -149,7 +150,8 @@ Result sparse_attention(Machine& machine) {
 
 }  // namespace
 
-void compare_with_portable(Machine& machine) {
+void compare_with_portable(Machine& machine, unsigned seed) {
+  const std::mt19937 outer = std::exchange(generator, std::mt19937(seed));
   Machine portable(*supported_kernels().back(), 1);
   const auto compare = [&](Result (*operation)(Machine&), const char* what) {
     const std::mt19937 before = generator;
@@ -169,6 +171,7 @@ void compare_with_portable(Machine& machine) {
   compare(attention_with_no_cache, "attention with no cache");
   compare(masked_attention, "masked attention");
   compare(sparse_attention, "sparse attention");
+  generator = outer;
 }
 
 }  // namespace tightfit
