@@ -76,38 +76,35 @@ CASES = {
     "qwen3_5_text": Case("qwen3_5_text", HYBRID),
     "qwen3_5_moe": Case("qwen3_5_moe", HYBRID, {**NO_MTP, "fuse_gate_up_exps": True}),
     "qwen3_5_moe_text": Case("qwen3_5_moe_text", HYBRID, NO_MTP),
+    "gemma2": Case("gemma2", {"layer_types": None, "query_pre_attn_scalar": 32}),
+    "gemma4": Case("gemma4"),
+    "gemma4_text": Case("gemma4_text"),
+    "glm4_moe_lite": Case("glm4_moe_lite", SIGMOID, NO_MTP),
+    "minimax_m2": Case("minimax_m2", SIGMOID),
+    "ministral3": Case("ministral3"),
+    "mistral3": Case("mistral3", {"sliding_window": None}),
+    "qwen3_vl": Case("qwen3_vl"),
+    "qwen3_vl_moe": Case("qwen3_vl_moe", {"mlp_only_layers": []}),
+    "smollm3": Case("smollm3", NO_WINDOW),
 }
-NOT_CONVERTED = {
-    "gemma2",
-    "gemma4",
-    "gemma4_text",
-    "gemma4_unified",
-    "gemma4_unified_text",
-    "glm4_moe_lite",
-    "minimax_m2",
-    "ministral",
-    "ministral3",
-    "mistral3",
-    "qwen3_vl",
-    "qwen3_vl_moe",
-    "qwen3_vl_moe_text",
-    "qwen3_vl_text",
-    "sarvam_mla",
-    "smollm3",
-}
+NOT_CONVERTED = {"sarvam_mla", "ministral"}
+# These convert to the same files as another case does.
+ALIASES = {"gemma4_unified", "gemma4_unified_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
 
 
 def as_published(name, folder, out):
     """Returns a copy of a tiny checkpoint with what the converter expects of the published ones."""
     shutil.copytree(folder, out)
     tensors = load_file(out / "model.safetensors")
-    if name.startswith("gemma3"):  # the converter cuts the embedding to the tokenizer's size
+    if name.startswith(("gemma3", "gemma4")):  # the converter cuts the embedding to the tokenizer's size
         vocabulary = {"model": {"vocab": list(range(tiny.VOCABULARY))}, "added_tokens": []}
         (out / "tokenizer.json").write_text(json.dumps(vocabulary))
     if name == "qwen3_5_text":
         attention_layer = {key: value for key, value in tensors.items() if ".layers.1." in key}
         tensors |= {"mtp.layers.0." + key.split(".layers.1.")[1]: value * 2 for key, value in attention_layer.items()}
         tensors["mtp.fc.weight"] = torch.ones(96, 192)
+    if name == "qwen3_vl_moe":
+        tensors = {key: value.mT.contiguous() if ".experts." in key else value for key, value in tensors.items()}
     if name == "kimi_k25":
         tensors = {key.replace("model.blocks.", "model.layers."): value for key, value in tensors.items()}
         tiny.edit_json(out / "config.json", architectures=["KimiK25ForConditionalGeneration"])
@@ -138,7 +135,7 @@ def decoded_logits(model):
 
 
 def test_every_family_that_llama_cpp_converts_has_a_case():
-    assert {case.family for case in CASES.values()} == FAMILIES.keys() - NOT_CONVERTED
+    assert {case.family for case in CASES.values()} == FAMILIES.keys() - NOT_CONVERTED - ALIASES
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -33,7 +33,8 @@ def _convert_here(source, jobs):
         file_type = gguf.LlamaFileType[options.pop("ftype", "ALL_F32")]
         with torch.inference_mode():
             model = model_class(folder, file_type, Path(out), eager=True, **options)
-            model.set_vocab = lambda: None  # the converter knows only published tokenizers
+            # The converter knows only published tokenizers. For Mistral's wrappers, `impl` does the work.
+            getattr(model, "impl", model).set_vocab = lambda: None
             model.write()
 
 

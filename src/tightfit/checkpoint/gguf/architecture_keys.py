@@ -17,7 +17,7 @@ _PER_LAYER_KEYS = (
 # For any other number, llama.cpp takes 0 to mean that it is not set.
 _KEYS_WITH_A_REAL_ZERO = ("rope.dimension_count", "rope.scaling.yarn_ext_factor")
 _NO_EFFECT = re.compile(
-    r"(?:vision|audio|mm)\..*|\w+_token_id|deepstack_mapping"  # other modalities
+    r"(?:vision|audio|mm)\..*|\w+_token_id|deepstack_mapping|n_deepstack_layers"  # other modalities
     r"|rope\.(?:dimension_sections|mrope_\w+)|mrope_sections"  # for text, every section has the same position
     r"|pooling_type|tensor_data_layout|rope\.scaling\.finetuned|attention\.layer_norm_epsilon"
     r"|vocab_size|\w*feed_forward_length|attention\.head_dim|ssm\.\w+"  # the tensors show these, and are all checked

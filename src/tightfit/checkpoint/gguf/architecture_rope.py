@@ -58,9 +58,13 @@ def read_latent_mscale(keys: Config) -> dict[str, float]:
 
 def rotary_fraction(keys: Config, head_dim: int) -> float:
     """Returns the `partial_rotary_factor` that selects `rope.dimension_count` of a head's dimensions."""
-    rotary_dim = keys.integer("rope.dimension_count", head_dim, most=head_dim)
-    fraction = rotary_dim / head_dim
-    if int(head_dim * fraction) < rotary_dim:  # the division rounded down
+    return fraction_of(keys.integer("rope.dimension_count", head_dim, most=head_dim), head_dim)
+
+
+def fraction_of(part: int, whole: int) -> float:
+    """Returns a fraction whose product with `whole` rounds down to `part`."""
+    fraction = part / whole
+    if int(whole * fraction) < part:  # the division rounded down
         return math.nextafter(fraction, 1)
     return fraction
 

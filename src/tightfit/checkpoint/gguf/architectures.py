@@ -48,6 +48,35 @@ def _llama(gguf: GgufModel, keys: Config) -> Settings:
     return settings
 
 
+def _mistral3(gguf: GgufModel, keys: Config) -> Settings:
+    """Mistral Small 3, and Ministral 3, whose queries grow with their position."""
+    settings = _llama(gguf, keys)
+    rope = settings["rope_parameters"]
+    if "rope.scaling.yarn_log_multiplier" in keys:  # here it is `mscale_all_dim` itself
+        rope |= {"mscale": 1.0, "mscale_all_dim": keys.number("rope.scaling.yarn_log_multiplier")}
+    if "attention.temperature_scale" in keys:
+        keys.require(expert_count=None)
+        rope["llama_4_scaling_beta"] = keys.number("attention.temperature_scale")
+        settings["model_type"] = "ministral3"
+    return settings
+
+
+def _smollm3(gguf: GgufModel, keys: Config) -> Settings:
+    settings = grouped_query_decoder(gguf, keys, "smollm3") | {CONVENTIONS_KEY: {"adjacent_rope_pairs": True}}
+    if has_rope := keys.list_of("attention.rope_pattern", bool):
+        settings["no_rope_layers"] = [int(flag) for flag in has_rope]
+    return settings
+
+
+def _minimax_m2(gguf: GgufModel, keys: Config) -> Settings:
+    keys.require(expert_gating_func=SIGMOID_GATING)
+    return grouped_query_decoder(gguf, keys, "minimax_m2") | {
+        "intermediate_size": keys.integer("expert_feed_forward_length"),
+        "num_local_experts": keys.integer("expert_count"),
+        "num_experts_per_tok": keys.integer("expert_used_count"),
+    }
+
+
 def _granite(gguf: GgufModel, keys: Config) -> Settings:
     keys.require(**{"rope.scaling.finetuned": True})  # for Granite, false means that there is no RoPE
     settings = grouped_query_decoder(gguf, keys, "granite")
@@ -110,13 +139,17 @@ def _glm4_moe(gguf: GgufModel, keys: Config) -> Settings:
 
 ARCHITECTURES: dict[str, Callable[[GgufModel, Config], Settings]] = {
     "deepseek2": latent_settings.deepseek2,
+    "gemma2": gemma_settings.gemma2,
     "gemma3": gemma_settings.gemma3,
+    "gemma4": gemma_settings.gemma4,
     "glm4moe": _glm4_moe,
     "gpt-oss": _gpt_oss,
     "gptoss": _gpt_oss,  # ollama's name
     "granite": _granite,
     "granitemoe": _granite,
     "llama": _llama,
+    "minimax-m2": _minimax_m2,
+    "mistral3": _mistral3,
     "olmoe": _olmoe,
     "phi3": _phi3,
     "qwen2": _qwen2,
@@ -124,5 +157,8 @@ ARCHITECTURES: dict[str, Callable[[GgufModel, Config], Settings]] = {
     "qwen35": hybrid_settings.qwen3_5,
     "qwen35moe": hybrid_settings.qwen3_5_moe,
     "qwen3moe": _qwen3_moe,
+    "qwen3vl": _qwen3,
+    "qwen3vlmoe": _qwen3_moe,
+    "smollm3": _smollm3,
 }
 """For each `general.architecture`, the function that reads its settings."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.gguf.architecture_keys import read_keys
 from tightfit.checkpoint.gguf.architecture_rope import read_rope, rotary_fraction
 from tightfit.checkpoint.gguf.model_files import GgufModel
 from tightfit.errors import CheckpointError
@@ -51,6 +52,20 @@ def count_layers(keys: Config) -> int:
     """Returns the number of layers, without those for multi-token prediction, which GGUF counts too."""
     blocks = keys.integer("block_count", most=_MAX_LAYERS)
     return blocks - keys.integer("nextn_predict_layers", 0, most=blocks - 1)
+
+
+def per_layer(gguf: GgufModel, key: str) -> list[int]:
+    """Returns an architecture's setting for each layer. The file may have one number for all of them."""
+    metadata = gguf.metadata
+    architecture = metadata.text("general.architecture")
+    num_layers = count_layers(read_keys(gguf, architecture))
+    full_key = f"{architecture}.{key}"
+    if not isinstance(metadata.values.get(full_key), list):
+        return [metadata.integer(full_key, least=0)] * num_layers
+    values: list[int] = metadata.list_of(full_key, int)
+    if len(values) < num_layers:
+        raise metadata.unsupported(full_key, f"It must have an item for each of the {num_layers} layers.")
+    return values[:num_layers]
 
 
 def softmax_experts(keys: Config, count_name: str, *, renormalize: bool = True) -> Settings:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.gguf import tensor_tables
 from tightfit.checkpoint.gguf.architecture_rope import ROPE_TENSORS
 from tightfit.checkpoint.gguf.model_files import GgufModel
 from tightfit.checkpoint.safetensors import TensorInfo
@@ -13,85 +14,14 @@ FusedParts = Mapping[str, int | None]
 """The modules whose rows follow one another in a fused tensor, and the rows of each. None stands for the rest."""
 
 _NAME = re.compile(
-    r"(?:blk\.(?P<layer>0|[1-9][0-9]{0,3})\.)?(?P<module>\w+)(?:\.(?P<expert>[0-9]{1,4}))?(?:\.(?P<kind>\w+))?"
+    r"(?:blk\.(?P<layer>0|[1-9][0-9]{0,3})\.)?"
+    r"(?P<local_name>(?P<module>(?:indexer\.)?\w+)(?:\.(?P<expert>[0-9]{1,4}))?(?:\.(?P<kind>\w+))?)"
 )
 _KINDS = {"weight": "weight", "bias": "bias", "scale": "global_scale"}
 # These are for other modalities, or for multi-token prediction. ollama keeps them in the model's file.
 _OTHER_PARTS = ("v.", "a.", "mm.", "mtp.")
 # Activations and the KV cache are not rounded as these scales assume, so there is nothing for them to undo.
 _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
-
-_MODEL_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-# `{moe}` stands for the family's name for its MoE block.
-_LAYER_MODULES = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "{moe}.gate",
-    "ffn_gate_exps": "{moe}.experts.gate_proj",
-    "ffn_up_exps": "{moe}.experts.up_proj",
-    "ffn_gate_up_exps": "{moe}.experts.gate_up_proj",
-    "ffn_down_exps": "{moe}.experts.down_proj",
-    "ffn_gate_shexp": "{moe}.shared_experts.gate_proj",
-    "ffn_up_shexp": "{moe}.shared_experts.up_proj",
-    "ffn_down_shexp": "{moe}.shared_experts.down_proj",
-}
-_FAMILY_MODULES: dict[str, Mapping[str, str | None]] = {
-    "deepseek_v3": {
-        "attn_q_a": "self_attn.q_a_proj",
-        "attn_q_a_norm": "self_attn.q_a_layernorm",
-        "attn_q_b": "self_attn.q_b_proj",
-        "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
-        "attn_kv_a_norm": "self_attn.kv_a_layernorm",
-        "attn_kv_b": "self_attn.kv_b_proj",
-        "attn_k_b": "self_attn.embed_q",  # MLX has the same halves of `kv_b_proj`, under these names
-        "attn_v_b": "self_attn.unembed_out",
-    },
-    "gemma3_text": {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"},
-    "gpt_oss": {
-        "attn_out": "self_attn.o_proj",  # ollama's name
-        "ffn_gate_inp": "mlp.router",
-        "ffn_gate_up_exps": None,  # writers differ on whether its rows alternate
-    },
-    "granitemoe": {"ffn_gate_inp": "block_sparse_moe.router.layer"},
-    "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
-    "qwen3_5_moe_text": {
-        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-        "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
-        "ffn_up_shexp": "mlp.shared_expert.up_proj",
-        "ffn_down_shexp": "mlp.shared_expert.down_proj",
-    },
-}
-"""Where a family differs from `_LAYER_MODULES`, by `model_type`. None refuses a module."""
-_MOE_BLOCKS = {"granitemoe": "block_sparse_moe", "mixtral": "block_sparse_moe"}
-_DELTA_NET_MODULES = {
-    "attn_qkv": "linear_attn.in_proj_qkv",
-    "attn_gate": "linear_attn.in_proj_z",
-    "ssm_beta": "linear_attn.in_proj_b",
-    "ssm_alpha": "linear_attn.in_proj_a",
-    "ssm_conv1d": "linear_attn.conv1d",
-    "ssm_norm": "linear_attn.norm",
-    "ssm_out": "linear_attn.out_proj",
-}
-_SINGLE_EXPERT_MODULES = {"ffn_gate": "w1", "ffn_up": "w3", "ffn_down": "w2"}  # Mixtral's first files have no stacks
-# Tensors that are no module's weight or bias, by module and kind. ollama leaves the kind out.
-_PARAMETERS = {
-    ("attn_sinks", "weight"): "self_attn.sinks",
-    ("attn_sinks", None): "self_attn.sinks",
-    ("exp_probs_b", "bias"): "mlp.gate.e_score_correction_bias",
-    ("ssm_a", None): "linear_attn.A_log",
-    ("ssm_dt", "bias"): "linear_attn.dt_bias",
-    ("ssm_dt", None): "linear_attn.dt_bias",
-}
 
 
 def canonical_tensors(gguf: GgufModel, config: Config) -> list[TensorInfo]:
@@ -151,9 +81,13 @@ class _Namer:
         self._model_name = model_name
         self._config = config
         self._model_type = config.text("model_type")
-        self._moe_block = _MOE_BLOCKS.get(self._model_type, "mlp")
-        self._modules = {**_LAYER_MODULES, **_FAMILY_MODULES.get(self._model_type, {})}
-        layer_types = config.list_of("layer_types", str)
+        family = tensor_tables.FAMILY_NAMES.get(self._model_type, tensor_tables.FamilyNames())
+        self._moe_block = family.moe_block
+        self._modules = {**tensor_tables.LAYER_MODULES, **family.modules}
+        self._parameters = {**tensor_tables.LAYER_PARAMETERS, **family.parameters}
+        self._model_modules = {**tensor_tables.MODEL_MODULES, **family.model_modules}
+        self._model_parameters = family.model_parameters
+        layer_types = config.list_of("layer_types", str) if family.has_delta_net else []
         self._delta_net_layers = {layer for layer, kind in enumerate(layer_types) if kind == "linear_attention"}
 
     def rename(self, tensor: TensorInfo) -> list[TensorInfo]:
@@ -163,8 +97,9 @@ class _Namer:
             raise self._unknown_error(tensor)
         layer, module, expert, kind = match.group("layer", "module", "expert", "kind")
         prefix = "" if layer is None else f"model.layers.{layer}."
-        if prefix and expert is None and (module, kind) in _PARAMETERS:
-            return [tensor._replace(name=prefix + _PARAMETERS[module, kind])]
+        parameters = self._model_parameters if layer is None else self._parameters
+        if parameter := parameters.get(match["local_name"]):
+            return [tensor._replace(name=prefix + parameter.format(moe=self._moe_block))]
 
         parts = self._parts(None if layer is None else int(layer), module, expert)
         if not parts or kind not in _KINDS:
@@ -183,14 +118,14 @@ class _Namer:
         """Returns the canonical modules that one of GGUF's holds, which are none if it is unknown."""
         name: str | None
         if expert is not None:
-            matrix = _SINGLE_EXPERT_MODULES.get(module) if layer is not None else None
+            matrix = tensor_tables.SINGLE_EXPERT_MODULES.get(module) if layer is not None else None
             name = matrix and f"{self._moe_block}.experts.{expert}.{matrix}"
         elif layer is None:
-            name = _MODEL_MODULES.get(module)
+            name = self._model_modules.get(module)
         elif layer in self._delta_net_layers:
             if parts := self._fused_delta_net_parts(module):
                 return parts
-            name = _DELTA_NET_MODULES.get(module) or self._modules.get(module)
+            name = tensor_tables.DELTA_NET_MODULES.get(module) or self._modules.get(module)
         elif module == "attn_qkv" and module not in self._modules and "head_dim" in self._config:
             kv_rows = self._config.integer("num_key_value_heads") * self._config.integer("head_dim")
             return {"self_attn.q_proj": None, "self_attn.k_proj": kv_rows, "self_attn.v_proj": kv_rows}
