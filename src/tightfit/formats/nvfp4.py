@@ -46,7 +46,7 @@ def _is_from_mlx(module: StoredModule) -> bool:
 
 def _byte_tables(module: StoredModule, *, codes_kind: str) -> dict[str, WeightTable]:
     return {
-        "data": module.table(codes_kind, (module.rows, module.columns // 2), {"U8": "e2m1"}),
+        "data": module.table(codes_kind, (module.rows, module.columns // 2), {"U8": "e2m1_by_16"}),
         "scales": _scales_table(module, "weight_scale"),
     }
 
@@ -58,7 +58,7 @@ def _mlx_tables(module: StoredModule) -> dict[str, WeightTable]:
             "Use a checkpoint that was quantized without it."
         )
     return {
-        "data": module.table("weight", (module.rows, module.columns // _MLX_CODES_PER_WORD), {"U32": "e2m1"}),
+        "data": module.table("weight", (module.rows, module.columns // _MLX_CODES_PER_WORD), {"U32": "e2m1_by_16"}),
         "scales": _scales_table(module, "scales"),
     }
 

@@ -29,7 +29,7 @@ def probed_type(weight_type: str) -> str:
     """Returns the type that is timed in place of this one. Memory alone limits those of 8 bits and more."""
     if weight_type in BLOCK_TYPES or weight_type in _NARROW_BITS:
         return weight_type
-    return "u4" if weight_type == "e2m1" else "bf16"
+    return "u4" if weight_type.startswith("e2m1") else "bf16"
 
 
 def memory_speed(device: ops.Device, max_bytes: int, weight_type: str = "bf16") -> float:
