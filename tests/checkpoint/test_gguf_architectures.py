@@ -37,16 +37,25 @@ LATENT = {
 DELTA_NET = {f"ssm.{key}": 4 for key in ("conv_kernel", "group_count", "state_size", "time_step_rank", "inner_size")}
 OWN_KEYS = {
     "deepseek2": LATENT,
+    "gemma4": {
+        "attention.sliding_window": 8,
+        "attention.sliding_window_pattern": [True, False],
+        "attention.key_length": 16,
+        "attention.key_length_swa": 8,
+    },
     "glm4moe": EXPERTS,
     "gpt-oss": {**EXPERTS, "attention.sliding_window": 8},
     "gptoss": {**EXPERTS, "attention.sliding_window": 8},
     "granite": {"logit_scale": 2.0},
     "granitemoe": {**EXPERTS, "logit_scale": 2.0},
+    "minimax-m2": EXPERTS,
     "olmoe": EXPERTS,
     "qwen35": DELTA_NET,
     "qwen35moe": {**DELTA_NET, **EXPERTS, "expert_shared_feed_forward_length": 32},
     "qwen3moe": EXPERTS,
+    "qwen3vlmoe": EXPERTS,
 }
+OWN_TENSORS = {"gemma4": {"rope_freqs.weight": np.array([1, 1, *[1e30] * 6], np.float32)}}
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
 VECTOR = np.ones(8, np.float32)
 
@@ -55,7 +64,7 @@ def opened(folder, architecture, keys=(), tensors=(), metadata=()):
     """Opens a model that has little more than its metadata."""
     keys = KEYS | OWN_KEYS.get(architecture, {}) | dict(keys)
     metadata = {f"{architecture}.{key}": value for key, value in keys.items() if value is not None} | dict(metadata)
-    tensors = {"token_embd.weight": np.ones((10, 64), np.float32), **dict(tensors)}
+    tensors = {"token_embd.weight": np.ones((10, 64), np.float32), **OWN_TENSORS.get(architecture, {}), **dict(tensors)}
     return Checkpoint(write_gguf(folder / "model.gguf", architecture, metadata, tensors))
 
 
@@ -80,6 +89,9 @@ def test_an_unknown_architecture_is_named_beside_the_supported_ones(tmp_path):
         ("llama", {"attention.head_count_kv": [2, 4]}),
         ("llama", {"attention.value_length": 8}),
         ("llama", {"rope.dimension_count": 0}),
+        ("gemma4", {"feed_forward_length": [32, 48]}),
+        ("gemma4", {"rope.dimension_count_swa": 4}),
+        ("minimax-m2", {"expert_gating_func": 1}),
         ("llama", {"rope.scaling.type": "later"}),
         ("llama", {"rope.scaling.attn_factor": 2.0}),
         ("llama", {"rope.scaling.yarn_attn_factor": 2.0, **YARN}),

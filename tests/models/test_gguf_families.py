@@ -77,7 +77,7 @@ CASES = {
     "qwen3_5_moe": Case("qwen3_5_moe", HYBRID, {**NO_MTP, "fuse_gate_up_exps": True}),
     "qwen3_5_moe_text": Case("qwen3_5_moe_text", HYBRID, NO_MTP),
     "gemma2": Case("gemma2", {"layer_types": None, "query_pre_attn_scalar": 32}),
-    "gemma4": Case("gemma4"),
+    "gemma4": Case("gemma4", {"top_k_experts": 6}),  # all of them, since with fewer one token is a near tie
     "gemma4_text": Case("gemma4_text"),
     "glm4_moe_lite": Case("glm4_moe_lite", SIGMOID, NO_MTP),
     "minimax_m2": Case("minimax_m2", SIGMOID),
