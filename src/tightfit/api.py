@@ -70,6 +70,29 @@ class Model:
         self._engine.run(PrefillTask(Request(ids, states_out=states)))
         return states
 
+    def embed(
+        self,
+        texts: str | Sequence[Prompt],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+    ) -> NDArray[np.float32]:
+        """Returns [texts, width], or [width] for a single text. A text that is too long is refused, and never cut.
+
+        Args:
+            texts: Each is a text, or the model's token ids with its special tokens.
+            prompt: A text to put before each. The default is the model's own, if it has one.
+            prompt_name: The name of one of the model's prompts, such as "query".
+            dimensions: Keeps only so many of the first dimensions, and normalizes again if the model normalizes.
+        """
+        from tightfit.engine.embedding.texts import embed_texts
+
+        prefix = self._engine.planner.require_embedder().find_prompt(prompt=prompt, prompt_name=prompt_name)
+        if isinstance(texts, str):
+            return embed_texts(self._engine, [texts], prompt=prefix, dimensions=dimensions).ravel()
+        return embed_texts(self._engine, texts, prompt=prefix, dimensions=dimensions)
+
     def decide(self, state: Any, questions: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a probability for each option of each question, in the shape of SystemOne's response."""
         with self._engine.encoding(state, questions):

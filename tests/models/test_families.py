@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from comparisons import assert_close, assert_tokens_close
+from embedding_models import ENCODERS
 
 import tightfit
 from tightfit.models.registry import FAMILIES
@@ -19,7 +20,7 @@ TOKENS = tiny.ids(150)  # past two pages, and past every sliding window
 
 def test_every_family_has_a_tiny_model():
     inner_types = {f"{family}_text" for family in tiny.MULTIMODAL}
-    assert set(tiny.FAMILIES) <= set(FAMILIES) <= set(tiny.FAMILIES) | inner_types
+    assert set(tiny.FAMILIES) <= set(FAMILIES) <= set(tiny.FAMILIES) | inner_types | set(ENCODERS)
 
 
 def with_yarn(family):

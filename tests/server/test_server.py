@@ -196,7 +196,8 @@ def test_an_error_points_at_what_was_wrong(server):
 
     assert message(json={"prompt": [1, 2, 2.5]}) == "prompt.2: Input should be a valid integer."
     assert "at most 128 items" in message(json={"prompt": ["a"] * 129})
-    assert "POST /v1/embeddings. The API has POST /v1/chat/completions" in message("/v1/embeddings")
+    assert "POST /v1/rerank. The API has POST /v1/chat/completions" in message("/v1/rerank")
+    assert "--embedding-model" in message("/v1/embeddings")
     frame = zstd.compress(b'{"prompt": "Hi"}')
     for content in (frame[:-2], frame * 2):
         assert "one whole zstd frame" in message(content=content, headers={"Content-Encoding": "zstd"})

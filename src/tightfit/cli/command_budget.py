@@ -2,9 +2,12 @@
 
 import json
 import sys
+from typing import Any
 
 import typer
 
+from tightfit.engine.loader import open_embedding_model
+from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import TightfitError
 from tightfit.memory.budget import Budget, HostBudgetError
 from tightfit.platform import process
@@ -39,8 +42,15 @@ def planned_budget(memory: int | str | None) -> Budget:
 
 def server_limits(cli_context: typer.Context) -> ServerLimits:
     """Returns the limits that `serve` would take from the flags which `plan` itself does not have."""
-    flags = _parse_arguments(cli_context, "serve", [cli_context.params["model"], *cli_context.args]).params
+    flags = _server_flags(cli_context)
     return ServerLimits(parallel=flags["parallel"], queue=flags["queue"], ui=flags["ui"])
+
+
+def server_guest(cli_context: typer.Context, budget: Budget) -> MemoryPlanner | None:
+    """Opens the embedding model that those flags name, if any."""
+    flags = _server_flags(cli_context)
+    threads = cli_context.params["threads"]
+    return open_embedding_model(flags["embedding_model"], budget, context=flags["embedding_context"], threads=threads)
 
 
 def print_minimum(cli_context: typer.Context, name: str, budget: Budget, *, as_json: bool) -> None:
@@ -52,6 +62,10 @@ def print_minimum(cli_context: typer.Context, name: str, budget: Budget, *, as_j
         return
     print(f"`{name}` {'fits' if fits else 'does not fit'} in {format_size(budget.bytes)}.")
     print(f"The smallest budget is --memory {minimum // MB}MB.")
+
+
+def _server_flags(cli_context: typer.Context) -> dict[str, Any]:
+    return _parse_arguments(cli_context, "serve", [cli_context.params["model"], *cli_context.args]).params
 
 
 def _find_minimum_bytes(cli_context: typer.Context, name: str) -> int:

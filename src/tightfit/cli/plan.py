@@ -55,17 +55,19 @@ def plan(
     is_serving = command == "serve"
     limits = command_budget.server_limits(cli_context)
     model = str(config.model)
+    guest = command_budget.server_guest(cli_context, budget)
 
     gpu = open_gpu(config.device, config.gpu_memory, workers or config.cluster, whole_process=True)
     if workers is not None or config.cluster is not None:
         from tightfit.cli.cluster_plan import connect_or_simulate, print_placement
 
         with connect_or_simulate(config, workers) as cluster_client:
-            planner = reserve_for_decision_head(create_planner(config, Hardware(budget, cluster_client=cluster_client)))
+            hardware = Hardware(budget, cluster_client=cluster_client)
+            planner = reserve_for_decision_head(create_planner(config, hardware, guest=guest))
             print_placement(model, limits.applied_to(planner) if is_serving else planner, as_json=json)
         return
 
-    planner = reserve_for_decision_head(create_planner(config, Hardware(budget, gpu=gpu)))
+    planner = reserve_for_decision_head(create_planner(config, Hardware(budget, gpu=gpu), guest=guest))
     command_planner = limits.applied_to(planner) if is_serving else planner
     summary = build_plan_report(command_planner)
     speed = estimate_speed(command_planner, plan_to_report(command_planner))
@@ -79,15 +81,19 @@ def plan(
     print(_describe_fit(summary, is_explicit_budget=budget.is_explicit))
     print(f"\n{_format_memory_table(summary)}\n")
     is_prism = planner.spec.is_prism
+    generates = not is_prism and not planner.spec.decoder.is_encoder
     print(_PRISM_READS if is_prism else _describe_reads(summary))
     if summary.remote_bytes:
         print(_describe_fetching(summary))
-    if not summary.gpu and not is_prism:
+    if command_planner.guest:
+        share = format_size(command_planner.guest.budget.bytes)
+        print(f"The embedding model takes {share} of what is listed for Python and libraries.")
+    if not summary.gpu and generates:
         print(_describe_speed(summary, speed))
     print(_describe_minimum(summary))
     if not is_serving:
         serving_mb = limits.minimum_bytes(planner) // MB
-        use = "`tightfit.load`" if is_prism else "`run`"
+        use = "`run`" if generates else "`tightfit.load`"
         print(f"That is for {use}, and `serve` needs {serving_mb}MB. --for plans for it, or for another command.")
 
 

@@ -36,13 +36,19 @@ def serve(
     name: Annotated[
         str | None, Option(metavar="TEXT", help="Give the model this name in the API.  [default: MODEL]")
     ] = None,
+    embedding_model: Annotated[
+        str | None, Option(metavar="MODEL", help="Answer /v1/embeddings with this model, inside the same budget.")
+    ] = None,
+    embedding_context: Annotated[
+        int | None, Option(metavar="TOKENS", help="The most tokens in a text for it.  [default: its own limit]")
+    ] = None,
     parallel: Annotated[int, Option(metavar="N", help="Run at most this many sequences in one batch.")] = 16,
     queue: Annotated[
         int, Option(metavar="N", help="Let this many more sequences wait. Further requests get a 429.")
     ] = 64,
 ) -> None:
     """Serve the OpenAI API, to many clients at once."""
-    from tightfit.engine.loader import create_planner, open_hardware
+    from tightfit.engine.loader import create_planner, open_embedding_model, open_hardware
     from tightfit.server.access import AccessPolicy
     from tightfit.server.limits import ServerLimits
 
@@ -61,10 +67,20 @@ def serve(
         log.info("The OpenAI API is at %s/v1", url)
 
     with open_hardware(config, whole_process=True) as hardware:
-        planner = create_planner(config, hardware, progress=progress_bar)
+        guest = open_embedding_model(
+            embedding_model, hardware.budget, context=embedding_context, threads=config.threads
+        )
+        planner = create_planner(config, hardware, progress=progress_bar, guest=guest)
         from tightfit.server import startup  # only now, so that asyncio counts among the server's libraries
 
-        startup.serve(name or str(config.model), planner, access=access, limits=limits, on_ready=announce)
+        startup.serve(
+            name or str(config.model),
+            planner,
+            access=access,
+            limits=limits,
+            on_ready=announce,
+            embedding_name=embedding_model,
+        )
 
 
 def _describe_engine(engine: "AsyncEngine") -> list[str]:
@@ -77,11 +93,14 @@ def _describe_engine(engine: "AsyncEngine") -> list[str]:
     concurrency = f"Answers at once: up to {plan.capacity.running}"
     if not planner.kv.limit:
         concurrency += f", which share {plan.capacity.pages * PAGE_TOKENS:,} tokens of KV cache"
-    lines = [
-        f"{engine.name} in {format_size(planner.budget.bytes)}, with a context of {plan.context:,} tokens.",
-        f"{concurrency}.",
-    ]
+    lines = [f"{engine.name} in {format_size(planner.budget.bytes)}, with a context of {plan.context:,} tokens."]
+    if not planner.spec.decoder.is_encoder:
+        lines.append(f"{concurrency}.")
     read_bytes = 0 if planner.membership else read_bytes_per_token(planner.spec.weight_map, plan)
     if read_bytes:
         lines.append(f"The weights do not all fit: a step reads about {format_size(read_bytes)} from disk.")
+    if embedder := engine.embedding_engine.planner.embedder:
+        share = f", in {format_size(planner.guest.budget.bytes)} of the budget" if planner.guest else ""
+        shape = f"{embedder.pooler.width:,} dimensions for texts of up to {embedder.max_tokens:,} tokens"
+        lines.append(f"Embeddings: {engine.embedding_name} gives {shape}{share}.")
     return lines

@@ -159,7 +159,7 @@ class ClusterPlanner:
         self._pooled_planner = ArenaPlanner(
             model.weight_map, model.kv, overhead_bytes=overhead_bytes, vocab_size=model.vocab_size, workload=workload
         )
-        self._chunk_tokens = _chunk_tokens(model.weight_map)
+        self._chunk_tokens = max(_chunk_tokens(model.weight_map), workload.longest_unsplit)
         self._logit_rows = _logit_rows(model.weight_map, model.vocab_size, workload)
         self._pooled_budget = overhead_bytes + self._pooled_free_bytes()
 

@@ -46,10 +46,13 @@ class ShuttingDownError(TightfitError):
 class AsyncEngine:
     """A bounded queue in front of an `Engine`. Apart from `__init__` and `close`, it is used on one event loop."""
 
-    def __init__(self, name: str, planner: MemoryPlanner, plan: MemoryPlan) -> None:
-        """`planner` must have `request_pools`."""
+    def __init__(
+        self, name: str, planner: MemoryPlanner, plan: MemoryPlan, *, embedding_name: str | None = None
+    ) -> None:
+        """`planner` must have `request_pools`. `embedding_name` is the name of its `guest`, if it has one."""
         assert planner.request_pools
         self.name = name
+        self.embedding_name = embedding_name or name
         self.planner = planner
         self.plan = plan
         self.pools = planner.request_pools
@@ -62,7 +65,7 @@ class AsyncEngine:
 
         self._token_counts = Counter[str]()
         self._engine_counts = Counter[str]()
-        self._arrivals: deque[Task] = deque()
+        self._arrivals: deque[tuple[Task, Engine]] = deque()
         self._exclusive_work: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._work_between_steps: deque[tuple[Callable[[], None], Future[None]]] = deque()
         self._task_loans: dict[Task, PoolLoan] = {}
@@ -72,11 +75,21 @@ class AsyncEngine:
         self._is_stopped = False
 
         self._engine = Engine(planner, plan, step_tokens=_step_tokens(planner, plan))
+        self._engines = [self._engine]
+        if planner.guest:
+            try:
+                self._engines.append(Engine(planner.guest, planner.guest.plan(), step_tokens=_STEP_TOKENS))
+            except BaseException:
+                self._engine.close()
+                raise
+        self.embedding_engine = self._engines[-1]
+        """The engine that embedding tasks are for. Both engines take their steps in turn, on one thread."""
         self.loans = AsyncLoans(self._engine.loans)
         self._cached_prompts_loan = self._engine.loans.borrow(0)
         self._queue_pool = LoanPool(self.loans, self.pools.queue_bytes(plan.context))
-        if planner.prompts.tokenizer:
-            planner.prompts.tokenizer.enable_gil_release()
+        for engine in self._engines:
+            if tokenizer := engine.planner.prompts.tokenizer:
+                tokenizer.enable_gil_release()
         self._encoder = ThreadPoolExecutor(1, "encoder")
         self._thread = threading.Thread(target=self._run_engine, name="engine", daemon=True)
         self._thread.start()
@@ -158,12 +171,12 @@ class AsyncEngine:
         """Returns a prompt's length, or refuses one that is too long. It is for work that `encode` runs."""
         return self._engine.inputs.count_tokens(prompt, params)
 
-    def submit(self, task: Task) -> None:
-        """Queues a task. The caller must `release` it."""
+    def submit(self, task: Task, *, to: Engine | None = None) -> None:
+        """Queues a task, for the main engine or `to` the `embedding_engine`. The caller must `release` it."""
         self.check_capacity(task.queue_slots)
         self._loop = asyncio.get_running_loop()
         self.tasks[task] = asyncio.Event()
-        self._arrivals.append(task)
+        self._arrivals.append((task, to or self._engine))
         self._wake.set()
 
     async def next_outputs(self, task: GenerationTask) -> list[RequestOutput]:
@@ -202,7 +215,8 @@ class AsyncEngine:
 
     def close(self) -> None:
         """Stops after the step that is under way."""
-        self.planner.spec.checkpoint.source.cancel_requests()
+        for engine in self._engines:
+            engine.planner.spec.checkpoint.source.cancel_requests()
         self._is_stopped = True
         self._wake.set()
         self._thread.join()
@@ -281,7 +295,7 @@ class AsyncEngine:
             self._wake.clear()
             try:
                 self._run_work_between_steps()
-                if self._exclusive_work and not self._engine.tasks:
+                if self._exclusive_work and not any(engine.tasks for engine in self._engines):
                     self._run_exclusive_work(*self._exclusive_work.popleft())
                 elif not self._step():
                     self._wake.wait()
@@ -289,8 +303,9 @@ class AsyncEngine:
                 _log_error(error)
                 self._fail_all_tasks(error)
                 self._wake.wait()
-        self._engine.unload()
-        self._engine.close()
+        for engine in self._engines:
+            engine.unload()
+            engine.close()
 
     def _run_work_between_steps(self) -> None:
         while self._work_between_steps:
@@ -302,14 +317,16 @@ class AsyncEngine:
                 future.set_exception(error)
 
     def _step(self) -> bool:
-        engine = self._engine
         while self._arrivals and not self._exclusive_work:
-            engine.submit(self._arrivals.popleft())
-        tasks = list(engine.tasks)
+            task, engine = self._arrivals.popleft()
+            engine.submit(task)
+        tasks = [task for engine in self._engines for task in engine.tasks]
         self._borrow_for_cached_prompts()
-        worked = engine.step()
-        self._engine_counts = engine.counters()
-        self.stats = engine.scheduler_stats()
+        worked = False
+        for engine in self._engines:
+            worked |= engine.step()
+        self._engine_counts = sum((engine.counters() for engine in self._engines), Counter[str]())
+        self.stats = self._engine.scheduler_stats()
 
         for error in {task.error for task in tasks if task.error}:
             _log_error(error)
@@ -325,7 +342,9 @@ class AsyncEngine:
         self._cached_prompts_loan.resize(min(tokens, max_tokens) * CACHED_TOKEN_BYTES)
 
     def _fail_all_tasks(self, error: Exception) -> None:
-        tasks, self._engine.tasks = self._engine.tasks, []
+        tasks = [task for engine in self._engines for task in engine.tasks]
+        for engine in self._engines:
+            engine.tasks = []
         for task in tasks:
             task.error = error
             task.cancel()

@@ -25,6 +25,7 @@ from tightfit.errors import BudgetError, TightfitError
 from tightfit.memory.loans import MemoryLoans
 from tightfit.memory.plan import MemoryPlan
 from tightfit.platform import process
+from tightfit.runtime.encoder_scheduler import EncoderScheduler
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.prompt_cache.cache import PromptCache
 from tightfit.runtime.request import Request
@@ -157,7 +158,6 @@ class Engine:
                         worked = self.scheduler.step()
                 except Exception as error:
                     self._fail_running_tasks(error)
-                worked = self._run_own_batches() or worked
             return self._finish_tasks() or worked
 
     def run(self, task: Task) -> None:
@@ -180,7 +180,10 @@ class Engine:
                 self.runner.on_layer_done = self._prefill_tracker.on_layer_done
             draft = self.planner.draft
             speculator = loading.enter_context(draft.load(self.runner, self.plan, self.loans)) if draft else None
-            self.scheduler = Scheduler(self.runner, self._step_tokens, speculator, self._open_prompt_cache())
+            if self.planner.embedder:
+                self.planner.embedder.pooler.load()
+            scheduler_type = EncoderScheduler if self.planner.spec.decoder.is_encoder else Scheduler
+            self.scheduler = scheduler_type(self.runner, self._step_tokens, speculator, self._open_prompt_cache())
             self.scheduler.block_manager.max_cached_tokens = self.planner.max_cached_tokens(self.plan.context)
             self._loaded.enter_context(loading.pop_all())
         while self._suspended_requests:
@@ -252,14 +255,6 @@ class Engine:
                     task.cancel()
                 else:
                     task.before_step(self.scheduler)
-
-    def _run_own_batches(self) -> bool:
-        worked = False
-        for task in self.tasks:
-            with _failing_alone(task):
-                if not task.is_aborted and not task.error:
-                    worked = task.run_batch(self.runner) or worked
-        return worked
 
     def _finish_tasks(self) -> bool:
         """Collects each task's results, and drops the tasks that have ended. Returns whether there were any."""

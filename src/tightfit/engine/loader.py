@@ -10,7 +10,7 @@ from tightfit import ops
 from tightfit.checkpoint.gguf.variants import SeveralVariantsError
 from tightfit.checkpoint.source import AUTO_DISK_CAP
 from tightfit.cluster.connect import connect
-from tightfit.config import EngineConfig
+from tightfit.config import EngineConfig, PathOrRepo
 from tightfit.engine.draft import DraftSpec, is_named, open_draft
 from tightfit.engine.kv_tuner import resolve_auto_kv
 from tightfit.engine.memory_planner import MemoryPlanner
@@ -79,9 +79,14 @@ def join_cluster(spec: ModelSpec, hardware: Hardware) -> "Membership | None":
 
 
 def create_planner(
-    config: EngineConfig, hardware: Hardware, *, computes_logits: bool = True, progress: Progress | None = None
+    config: EngineConfig,
+    hardware: Hardware,
+    *,
+    computes_logits: bool = True,
+    progress: Progress | None = None,
+    guest: MemoryPlanner | None = None,
 ) -> MemoryPlanner:
-    """Opens all that an engine needs but its weights.
+    """Opens all that an engine needs but its weights. A `guest` from `open_embedding_model` shares its budget.
 
     Only `--kv auto` reads weights here, once for a model, and only if there is a `progress` to report to.
     """
@@ -93,10 +98,13 @@ def create_planner(
     # With a limit, positions count within the cache, and so the text may be longer than the model's own limit.
     positions = min(kv.limit.tokens, config.context or kv.limit.tokens) if kv.limit else config.context
     spec = open_model_on(config, hardware, positions=positions)
-    _check_positions(spec, has_kv_limit=kv.limit is not None)
     if spec.is_prism:
-        _check_prism_options(spec, config, kv)
-    if spec.is_prism or not computes_logits:
+        _refuse_generation_options(spec, config, kv, kind="Sarvam Prism")
+        _check_prism_context(config)
+    if spec.decoder.is_encoder:
+        _refuse_generation_options(spec, config, kv, kind="an encoder")
+    _check_positions(spec, has_kv_limit=kv.limit is not None)
+    if spec.is_prism or spec.decoder.is_encoder or not computes_logits:
         spec = replace(spec, computes_logits=False)
     membership = join_cluster(spec, hardware)
     _ = spec.weight_map  # a damaged checkpoint is refused before its tokenizer is parsed
@@ -117,12 +125,41 @@ def create_planner(
         asked_context=config.context,
         draft=draft,
         membership=membership,
+        guest=guest,
     )
     if prompt_cache:
         planner = planner.with_prompt_cache(prompt_cache)
     if kv.auto_max_kl:
         return planner.with_kv(resolve_auto_kv(planner, kv, progress=None if membership else progress))
     return planner
+
+
+def open_embedding_model(
+    model: PathOrRepo | None, budget: Budget, *, context: int | None, threads: int | None
+) -> MemoryPlanner | None:
+    """Opens what `--embedding-model` names, if anything. It runs on this process's CPU, wherever MODEL runs."""
+    if model is None:
+        if context is not None:
+            raise TightfitError("--embedding-context needs --embedding-model. For MODEL itself, use --context.")
+        return None
+    config = EngineConfig(model=model, context=context, threads=threads)
+    spec = replace(open_model_on(config, Hardware(budget), positions=context), computes_logits=False)
+    _check_positions(spec, has_kv_limit=False)
+    _ = spec.weight_map
+    prompts = PromptEncoder(spec.checkpoint, spec.decoder.vocab_size, use_generation_config=False)
+    prompts.require_tokenizer()
+    guest = MemoryPlanner(
+        spec,
+        budget=budget,
+        prompts=prompts,
+        kv=EXACT_KV,
+        asked_context=context,
+        draft=None,
+        membership=None,
+        is_guest=True,
+    )
+    guest.require_embedder()
+    return guest
 
 
 def _describe_variants(choice: SeveralVariantsError, config: EngineConfig, hardware: Hardware) -> str:
@@ -137,8 +174,8 @@ def _describe_variants(choice: SeveralVariantsError, config: EngineConfig, hardw
     return describe_variants(choice, hardware.budget, on_hub=on_hub, create_planner=plan_variant)
 
 
-def _check_prism_options(spec: ModelSpec, config: EngineConfig, kv: KVOptions) -> None:
-    """Refuses the options that are for a causal model's KV cache or its answers, and a context that is too long."""
+def _refuse_generation_options(spec: ModelSpec, config: EngineConfig, kv: KVOptions, *, kind: str) -> None:
+    """Refuses the options that are for a causal model's KV cache or its answers. The model is of another `kind`."""
     conflicts = {
         "--kv-limit": kv.limit is not None,
         "--kv": kv != EXACT_KV,
@@ -148,8 +185,11 @@ def _check_prism_options(spec: ModelSpec, config: EngineConfig, kv: KVOptions) -
     for flag, is_set in conflicts.items():
         if is_set:
             raise TightfitError(
-                f"{spec.name} is Sarvam Prism, which generates no text and keeps no KV cache. Leave out {flag}."
+                f"{spec.name} is {kind}, which generates no text and keeps no KV cache. Leave out {flag}."
             )
+
+
+def _check_prism_context(config: EngineConfig) -> None:
     if config.context and config.context > PRISM_MAX_TOKENS:
         raise TightfitError(
             f"A context of {config.context:,} tokens is more than Sarvam Prism's limit of {PRISM_MAX_TOKENS:,}."
@@ -162,4 +202,6 @@ def _check_positions(spec: ModelSpec, *, has_kv_limit: bool) -> None:
     excess = f"of {spec.positions:,} tokens is more than this model's limit of {spec.decoder.max_context:,}."
     if has_kv_limit:
         raise TightfitError(f"A --kv-limit {excess}")
+    if spec.decoder.is_encoder:
+        raise TightfitError(f"A context {excess}")
     raise TightfitError(f"A context {excess} With --kv-limit, a text may be longer.")

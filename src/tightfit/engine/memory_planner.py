@@ -9,13 +9,15 @@ from collections.abc import Callable
 from copy import copy
 from typing import TYPE_CHECKING, Self
 
-from tightfit.engine.draft import DraftSpec
+from tightfit.engine.draft import UNLIMITED_BYTES, DraftSpec
 from tightfit.engine.grammar_slots import GRAMMAR_SLOT_BYTES
+from tightfit.engine.process_overhead import OpenedModel, guest_overhead, measure_opening_peak, measure_overhead
 from tightfit.engine.prompt_cache_options import PromptCacheOptions, prompt_cache_bytes
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.engine.request_memory import RequestPools
 from tightfit.engine.task_loan import FULL_TASK_RESERVE, MIN_TASK_RESERVE, min_task_bytes, useful_task_bytes
 from tightfit.engine.text_memory import ID_BYTES, max_encoding_bytes
+from tightfit.errors import CheckpointError
 from tightfit.kv.options import KVOptions
 from tightfit.memory.budget import Budget
 from tightfit.memory.gpu_planner import GpuPlanner, planner_for
@@ -35,12 +37,16 @@ from tightfit.text.structured_output import COMPILATION_BYTES, MATCHER_BYTES, MA
 if TYPE_CHECKING:
     from tightfit.cluster.membership import Membership
     from tightfit.cluster.planner import ClusterModel, ClusterPlanner
+    from tightfit.engine.embedding.embedder import Embedder
 
 # A refusal also names the budget for a context of this size, or for the prompt and a short answer.
 _SHORT_CONTEXT = 128
 _SHORT_ANSWER = 32
 _MIN_ANSWER = 256  # tokens that a context is raised to hold after a known prompt
 _ADDED_TOKENS = 8  # that a tokenizer may add to a prompt, such as the one that starts a text
+
+_EMBEDDING_WORKLOAD = Workload(running=16, sequences=16)  # texts are short, so a batch needs more of them
+_MIN_GUEST_SHARE = 1 / 4
 
 _DECISION_HEAD_CONTEXT = 16384  # a joint head holds all of a prompt's states, which cannot spill
 _MIN_LIMITED_CONTEXT = 4096
@@ -61,8 +67,14 @@ class MemoryPlanner:
         asked_context: int | None,
         draft: DraftSpec | None,
         membership: "Membership | None",
+        guest: "MemoryPlanner | None" = None,
+        is_guest: bool = False,
     ) -> None:
-        """Measures the process, so all that it names must be open already."""
+        """Measures the process, so all that it names must be open already.
+
+        A guest is a second model in the process, with an engine of its own. Its budget is a part of this model's, and
+        covers neither the process nor the guest's tokenizer.
+        """
         self.spec = spec
         self.budget = budget
         self.prompts = prompts
@@ -70,21 +82,32 @@ class MemoryPlanner:
         self.draft = draft
         self.membership = membership
         self.asked_context = asked_context
+        self.guest = guest
+        self.embedder: Embedder | None = None
+        self.embedding_refusal = ""
+        """Why the model has no `embedder`."""
+        self._open_embedder()
         self.max_context = asked_context or _default_max_context(spec, kv)
+        if self.embedder and (is_guest or spec.decoder.is_encoder):
+            self.max_context = self.embedder.max_tokens
         self.max_grammars = 0
         """How many requests may follow a grammar at once."""
         self.request_pools: RequestPools | None = None
         """What a server's requests may borrow."""
         self.prompt_cache: PromptCacheOptions | None = None
 
-        self.overhead = self._measure_overhead()
+        self.opened = OpenedModel(spec, prompts.tokenizer, draft, membership)
+        models = [guest.opened, self.opened] if guest else [self.opened]
+        self.overhead = guest_overhead(self.opened) if is_guest else measure_overhead(budget, models)
         """The bytes outside the arena, but for those that grow with the context."""
-        self.opening_peak = self._measure_opening_peak()
+        if self.embedder:
+            self.overhead += self.embedder.pooler.weight_bytes
+        self.opening_peak = 0 if is_guest else measure_opening_peak(budget, models)
         """The peak that opening the model has reached already. No smaller budget can be kept."""
-        self._workload = SINGLE_USER
+        self._workload = _EMBEDDING_WORKLOAD._replace(reserves_own_text=is_guest) if self.embedder else SINGLE_USER
         self._set_aside = Reserve()
         self._loanable = Reserve()
-        self._for_tasks = Reserve()
+        self._for_tasks = self.embedder.task_reserve if self.embedder else Reserve()
         self.arena_planner = self._create_arena_planner()
 
     def with_kv(self, kv: KVOptions) -> Self:
@@ -144,6 +167,30 @@ class MemoryPlanner:
         other._loanable = self._loanable.plus(Reserve(by_context=(pools.total_bytes,)))
         other.arena_planner = other._create_arena_planner()
         return other
+
+    def with_guest_budget(self, spare_bytes: int) -> Self:
+        """Returns a planner that sets the guest's memory aside: its minimum, and its share of `spare_bytes`.
+
+        That share is in proportion to its weights, and at least a quarter, but no more than it can use.
+        """
+        if self.guest is None:
+            return self
+        guest = copy(self.guest)
+        context = guest.max_context
+        weights_share = _weight_bytes(guest.spec) / (_weight_bytes(guest.spec) + _weight_bytes(self.spec))
+        min_bytes = guest.minimum(context)
+        useful_bytes = guest.arena_planner.plan(UNLIMITED_BYTES, context).peak_bytes
+        share_bytes = int(max(_MIN_GUEST_SHARE, weights_share) * spare_bytes)
+        guest.budget = copy(self.budget)
+        guest.budget.bytes = max(min_bytes, min(useful_bytes, min_bytes + share_bytes))
+        other = self.with_reserve(guest.budget.bytes)
+        other.guest = guest
+        return other
+
+    def require_embedder(self) -> "Embedder":
+        if self.embedder is None:
+            raise CheckpointError(self.embedding_refusal)
+        return self.embedder
 
     @property
     def unloads_to_encode(self) -> bool:
@@ -279,46 +326,27 @@ class MemoryPlanner:
             advice.append(f"The draft's {size_text} must be resident; --draft lookup has none.")
         return " ".join(advice)
 
-    def _measure_overhead(self) -> int:
-        spec, draft, tokenizer = self.spec, self.draft, self.prompts.tokenizer
-        overhead = self.budget.overhead_bytes(
-            threads=spec.device.threads,
-            on_hub=self._uses_hub,
-            remote=spec.checkpoint.is_remote,
-            tables=self._table_bytes + (tokenizer.resident_bytes if tokenizer else 0),
-            gpu=spec.device.gpu,
-        )
-        overhead += spec.device.threads * spec.weight_map.thread_bytes
-        if draft:
-            overhead += spec.device.threads * draft.thread_bytes + draft.host_bytes
-        return overhead
-
-    def _measure_opening_peak(self) -> int:
-        tokenizer = self.prompts.tokenizer
-        parsing_bytes = tokenizer.parsing_bytes if tokenizer else 0
-        if self.draft and self.draft.parsing_bytes:  # the draft's tokenizer is parsed while the model's is held
-            parsing_bytes = max(
-                parsing_bytes, self.draft.parsing_bytes + (tokenizer.resident_bytes if tokenizer else 0)
+    def _open_embedder(self) -> None:
+        """Reads any sentence-transformers files. If they are refused, the model can still do all else but embed."""
+        spec = self.spec
+        if not spec.decoder.is_encoder and spec.checkpoint.source.size("modules.json") is None:
+            self.embedding_refusal = (
+                f"{spec.name} is not an embedding model: it has no modules.json that says how to pool its states."
             )
-        return self.budget.opening_peak_bytes(
-            on_hub=self._uses_hub, tokenizer=parsing_bytes, tables=self._table_bytes, index_bytes=self.spec.index_bytes
-        )
+            return
+        from tightfit.engine.embedding.embedder import Embedder
 
-    @property
-    def _uses_hub(self) -> bool:
-        return self.spec.checkpoint.on_hub or bool(self.draft and self.draft.on_hub)
-
-    @property
-    def _table_bytes(self) -> int:
-        """The tensor index, and a cluster's libraries."""
-        library_bytes = self.membership.cluster_client.library_bytes if self.membership else 0
-        return self.spec.checkpoint.tensors.own_bytes + library_bytes
+        try:
+            self.embedder = Embedder(spec, self.prompts, asked_context=self.asked_context)
+        except CheckpointError as error:
+            self.embedding_refusal = str(error)
 
     def _create_arena_planner(self) -> "ArenaPlanner | GpuPlanner | ClusterPlanner":
         for_tasks = self._for_tasks
         if self._reserves_text:
             for_tasks = for_tasks.plus(MIN_TASK_RESERVE if self.unloads_to_encode else FULL_TASK_RESERVE)
         workload = self._workload._replace(
+            longest_unsplit=self.max_context if self.spec.decoder.is_encoder else 0,
             set_aside=self._set_aside,
             loanable=self._loanable,
             for_tasks=for_tasks,
@@ -332,7 +360,7 @@ class MemoryPlanner:
             spec.weight_map,
             self.kv,
             overhead_bytes=self.overhead,
-            vocab_size=spec.decoder.vocab_size,
+            vocab_size=0 if self.embedder and not spec.computes_logits else spec.decoder.vocab_size,
             remote=spec.checkpoint.is_remote,
             workload=workload,
         )
@@ -343,6 +371,10 @@ class MemoryPlanner:
         return ClusterModel(
             membership, self.spec.weight_map, self.spec.decoder.vocab_size, self.spec.positions, self.kv
         )
+
+
+def _weight_bytes(spec: ModelSpec) -> int:
+    return spec.weight_map.dense_bytes + spec.weight_map.expert_bytes
 
 
 def _default_max_context(spec: ModelSpec, kv: KVOptions) -> int:

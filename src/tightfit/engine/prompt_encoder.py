@@ -245,7 +245,13 @@ class PromptEncoder:
         max_tokens = context - 1 if answer else context
         if len(prompt) > max_tokens:
             raise _too_many_tokens(f"{len(prompt):,}", context)
-        return array("i", (check_integer("A token id", token_id, 0, self.vocab_size - 1) for token_id in prompt))
+        return self.check_ids(prompt)
+
+    def check_ids(self, ids: Collection[int]) -> "array[int]":
+        """Returns some token ids as an array, or refuses one that the model does not have."""
+        if isinstance(ids, array) and ids.typecode == "i" and min(ids) >= 0 and max(ids) < self.vocab_size:
+            return ids
+        return array("i", (check_integer("A token id", token_id, 0, self.vocab_size - 1) for token_id in ids))
 
 
 def _openings(messages: Sequence[Message]) -> list[list[Message]]:
@@ -254,12 +260,13 @@ def _openings(messages: Sequence[Message]) -> list[list[Message]]:
     return [[*system_messages, {"role": "user", "content": content}] for content in ("A", "B")]
 
 
-def _max_text_bytes(context: int) -> int:
+def max_text_bytes(context: int) -> int:
+    """Returns the most text that a prompt may have, in a context of this many tokens."""
     return _FREE_TEXT_BYTES + context * TEXT_BYTES_PER_TOKEN
 
 
 def _check_text_bytes(text_bytes: int, context: int) -> None:
-    limit = _max_text_bytes(context)
+    limit = max_text_bytes(context)
     if text_bytes > limit:
         raise ContextLengthError(
             f"The prompt has at least {text_bytes:,} bytes, and a context of {context:,} tokens takes {limit:,}. "

@@ -23,6 +23,15 @@ ANSWER_TOKEN_BYTES = 8
 CACHED_TOKEN_BYTES = 8
 """For a token of a prompt in the prefix cache: its id, and its share of the index."""
 
+MAX_EMBEDDED_TEXTS = 2048
+MAX_EMBEDDED_TOKENS = 400_000
+"""In one request. OpenAI takes 300,000 of its own tokens, which are fewer than most models make of the same text."""
+MAX_EMBEDDING_PARSING_BYTES = 30 * MB
+MAX_EMBEDDING_SPOOL_BYTES = 256 * KIB
+"""So much of a request's vectors waits in memory. More go to a file."""
+
+_EMBEDDING_BODY_BYTES = 3 * MB
+_QUEUED_EMBEDDING_BYTES = 5 * MB // 2
 _BASE_BODY_BYTES = 256 * KIB
 _BODY_BYTES_PER_TOKEN = 24  # escaped in JSON, a letter of most alphabets takes 6 bytes
 _MIN_UPLOAD_BYTES = 16 * _BASE_BODY_BYTES
@@ -41,6 +50,7 @@ _LISTED_ID_BYTES = 56  # for a prompt that comes as token ids
 # What each of these adds, through the objects that it makes. They count inside strings too, and as escapes there,
 # because a tool call's arguments are parsed as JSON in turn.
 _BYTES_BY_MARK = {b"{": 200, b"[": 200, b":": 200, b",": 40, b'"role"': 1000, rb"\u007": 200, rb"\u005": 200}
+_EMBEDDING_BYTES_BY_MARK = {b"{": 80, b"[": 100, b":": 160, b",": 44, b'"': 30}
 _FOUR_BYTE_CHARACTER = re.compile(rb"[\xf0-\xf4]|\\u[dD][89abAB]")
 
 
@@ -53,23 +63,34 @@ class RequestPools(NamedTuple):
     queue_slots: int
     has_console: bool = False
     """The console holds a call for as long as it runs, so it has a pool of `max_parsing_bytes` to itself."""
+    embeds: bool = False
+    has_grammars: bool = True
+    """A server that only embeds has no reserve for grammars."""
     extra_parsing_bytes: int = 0
     extra_queue_bytes: int = 0
     extra_cached_tokens: int = 0
 
+    def max_body_bytes(self, context: int) -> int:
+        """Returns the most bytes that a request's body may have."""
+        return max(max_request_bytes(context), _EMBEDDING_BODY_BYTES if self.embeds else 0)
+
     def upload_bytes(self, context: int) -> int:
         """Returns the most that the bodies which are being received, or wait to be parsed, may have together."""
-        return max(_MIN_UPLOAD_BYTES, max_request_bytes(context))
+        return max(_MIN_UPLOAD_BYTES, self.max_body_bytes(context))
 
     def parsing_bytes(self, context: int) -> int:
-        """Returns what parsing has of its own. Up to `max_parsing_bytes`, it takes the rest from the grammars."""
-        return min(max_parsing_bytes(context), max_parsing_bytes(_OWN_PARSING_TOKENS) + self.extra_parsing_bytes)
+        """Returns what parsing has of its own. It takes the rest of what a body may need from the grammars."""
+        most_bytes = max(max_parsing_bytes(context), MAX_EMBEDDING_PARSING_BYTES if self.embeds else 0)
+        if not self.has_grammars:
+            return most_bytes
+        return min(most_bytes, max_parsing_bytes(_OWN_PARSING_TOKENS) + self.extra_parsing_bytes)
 
     def max_queued_bytes(self, context: int) -> int:
         """Returns the most that one request may need in the queue."""
         id_bytes = _BASE_QUEUED_ID_BYTES + context * _QUEUED_ID_BYTES_PER_TOKEN
         decision_bytes = QUEUE_SLOT_BYTES + context * _DECISION_BYTES_PER_TOKEN
-        return max(self.queue_slots * QUEUE_SLOT_BYTES + id_bytes, decision_bytes)
+        embedding_bytes = _QUEUED_EMBEDDING_BYTES if self.embeds else 0
+        return max(self.queue_slots * QUEUE_SLOT_BYTES + id_bytes, decision_bytes, embedding_bytes)
 
     def queue_bytes(self, context: int) -> int:
         return self.max_queued_bytes(context) + self.extra_queue_bytes
@@ -86,7 +107,7 @@ class RequestPools(NamedTuple):
 
 
 def max_request_bytes(context: int) -> int:
-    """Returns the most bytes that a request's body may have, on a server with a context of this many tokens."""
+    """Returns the most bytes that a body may have, on a server that has this context and no embedding model."""
     return _BASE_BODY_BYTES + context * _BODY_BYTES_PER_TOKEN
 
 
@@ -107,3 +128,14 @@ def estimate_parsing_bytes(body: bytes | bytearray, *, context: int, more_text_c
     size += min(WINDOW_BYTES, len(body) * _TOKENIZER_BYTES_PER_BYTE)
     size += min(context, len(body)) * ID_BYTES + min(context, body.count(b",")) * _LISTED_ID_BYTES
     return size
+
+
+def estimate_embedding_parsing_bytes(body: bytes | bytearray) -> int:
+    """Returns the most memory that parsing an embedding request, and tokenizing its texts, can take."""
+    character_bytes = 4 if _FOUR_BYTE_CHARACTER.search(body) else 2
+    is_ascii = body.isascii()
+    size = _FIXED_BYTES + len(body) * (1 if is_ascii else character_bytes)  # the body as one string
+    size += len(body) * (1 if is_ascii and rb"\u" not in body else character_bytes)  # the strings in it
+    size += sum(body.count(mark) * mark_bytes for mark, mark_bytes in _EMBEDDING_BYTES_BY_MARK.items())
+    size += min(WINDOW_BYTES, len(body) * _TOKENIZER_BYTES_PER_BYTE)
+    return size + min(len(body), MAX_EMBEDDED_TOKENS) * ID_BYTES // 2

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from tightfit.engine.prompt_progress import PromptMeter
 from tightfit.errors import TightfitError
-from tightfit.runtime.batch import Runner
 from tightfit.runtime.request import Request
 from tightfit.runtime.scheduler import Scheduler
 
@@ -18,7 +17,7 @@ HeadRows = Callable[[Sequence[int]], NDArray[np.float32]]
 
 
 class Task(ABC):
-    """The engine calls `before_step`, `run_batch`, `after_step` and `cancel`. The caller may be on another thread."""
+    """The engine calls `before_step`, `after_step` and `cancel`. The caller may be on another thread."""
 
     queue_slots = 1
     """How many slots of a server's queue it takes."""
@@ -59,10 +58,6 @@ class Task(ABC):
     @abstractmethod
     def before_step(self, scheduler: Scheduler) -> None:
         """Adds the requests that are ready to run."""
-
-    def run_batch(self, runner: Runner) -> bool:
-        """Runs one stateless batch of its own, outside the scheduler, if it has one. Returns whether it did."""
-        return False
 
     @abstractmethod
     def after_step(self, head_rows: HeadRows) -> bool:

@@ -30,8 +30,17 @@ _SUPPORTED = (
 _DATA_KINDS = {"weight", "weight_packed", "qweight", "blocks"}  # the tensors that hold a matrix's floats or codes
 _DATA_KIND_BESIDE = {"weight_shape": "weight_packed", "qzeros": "qweight"}  # each key implies a tensor of codes
 # The text model may stand alone, be inside a multimodal model, or have been saved without its head.
-_MODEL_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "backbone.", "")
-_LAYERS_PREFIXES = ("layers.", "blocks.")  # transformers saves Kimi K2.5 with the second
+_MODEL_PREFIXES = (
+    "model.",
+    "model.language_model.",
+    "language_model.model.",
+    "language_model.",
+    "backbone.",
+    "bert.",
+    "roberta.",
+    "",
+)
+_LAYERS_PREFIXES = ("layers.", "blocks.", "encoder.layer.")  # transformers saves Kimi K2.5 with the second
 # The publishers of these families have other names for the modules around the layers.
 _PUBLISHED_NAMES = {
     "deepseek_v4": {"model.embed_tokens": "model.embed", "lm_head": "head"},
@@ -46,6 +55,7 @@ _SAVED_NAMES = {
     ],
     "kimi_linear": [(".mlp.", ".block_sparse_moe.", "model.layers.0.block_sparse_moe.up_proj.")],
 }
+_OLDER_SUFFIXES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}  # in the first BERTs
 
 VectorDecoder = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 """Turns the stored values of a small tensor into those that the operations take."""
@@ -150,8 +160,13 @@ class WeightResolver:
 
     def vector(self, name: str, shape: tuple[int, ...]) -> Weight:
         """Returns a small float tensor, such as a norm's weight, as one row. `name` is the tensor's, not a module's."""
+        stored_name = self.stored_name(name)
+        for suffix, older_suffix in _OLDER_SUFFIXES.items():
+            older_name = stored_name.removesuffix(suffix) + older_suffix
+            if stored_name.endswith(suffix) and self._tensors.has_prefix(older_name):
+                stored_name = older_name
         try:
-            return floats.read_vector(self._tensors[self.stored_name(name)], shape)
+            return floats.read_vector(self._tensors[stored_name], shape)
         except CheckpointError as error:
             raise lora.blame_adapter(error, name, self.checkpoint.adapters) from None
 

@@ -12,7 +12,7 @@ from tightfit.formats.resolver import WeightResolver
 # checkpoint's writer would round them, so their scales have nothing to undo.
 _REDUNDANT = re.compile(
     r".*[._](?:"
-    r"rotary_emb\.(?:inv_freq|original_inv_freq|cos_cached|sin_cached)|embed_scale|weight_shape"
+    r"rotary_emb\.(?:inv_freq|original_inv_freq|cos_cached|sin_cached)|embed_scale|weight_shape|position_ids|token_type_ids"
     r"|(?:input|output|activation)_(?:scale|global_scale|scale_ub|zero_point)"
     r")|.*\.(?:q|k|v|kv|prob)_(?:scale|zero_point)"
 )
@@ -20,7 +20,7 @@ _REDUNDANT = re.compile(
 _OPTIONAL_BESIDE = {"qzeros": "qweight", "weight_zero_point": "weight_scale"}
 # Parts that are not the text model: other modalities, multi-token prediction, and heads for other tasks.
 _OTHER_PART = re.compile(r"vision|visual|image|video|audio|speech|projector|mm_|mtp|nextn|head|score|pooler|classifier")
-_TEXT_MODEL_PARTS = ("layers", "blocks", "embed_tokens", "embed", "norm")
+_TEXT_MODEL_PARTS = ("layers", "blocks", "embed_tokens", "embed", "norm", "embeddings", "encoder")
 _MTP_MODULES = ("eh_proj.", "enorm.", "hnorm.")  # only a multi-token prediction layer has these
 
 
@@ -68,7 +68,8 @@ def _text_model_tensors(resolver: WeightResolver, layers: int, skipped: Sequence
         # parts are checked.
         if part in _TEXT_MODEL_PARTS or (model_prefix and not _OTHER_PART.search(part)):
             yield name
-    yield from index.names(resolver.stored_name("lm_head."))
+    if not index.has_prefix(model_prefix + "encoder."):  # an encoder's is a head for masked tokens
+        yield from index.names(resolver.stored_name("lm_head."))
 
 
 def _mtp_layer_prefixes(resolver: WeightResolver, layers: int) -> Iterator[str]:

@@ -35,6 +35,14 @@ class DiskTable:
             for token, token_ids in enumerate(group, start):
                 ops.fill(out, token, np.concatenate([next(values) for _ in token_ids]))
 
+    def leading_rows(self, out: ops.Activation) -> None:
+        """Fills `out` with the first rows of a table that has one part. That takes far fewer reads than `rows`."""
+        (weight,) = self._parts
+        start = 0
+        for block in self._reader.read_leading_rows(weight, out.tokens):
+            ops.fill(out, slice(start, start + len(block)), block)
+            start += len(block)
+
     def indices(self, ids: Sequence[int], out: ops.Activation, *, below: int) -> None:
         """Writes rows of a table of whole numbers to `out`. Each number must be an index `below` a limit."""
         read: dict[int, list[int]] = {}

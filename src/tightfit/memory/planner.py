@@ -97,7 +97,10 @@ class ArenaPlanner:
         if self._is_elastic:
             base = self._with_draft_heap(base, budget)
         has_fixed_chunk = self._is_stateless or self._workload.allocation is not None
-        return self._weights.plan(base, budget, max_chunk_tokens=base.chunk_tokens if has_fixed_chunk else context)
+        max_chunk_tokens = base.chunk_tokens if has_fixed_chunk else context
+        if self._workload.longest_unsplit:  # such prompts take no pages, so a batch may have more than one context
+            max_chunk_tokens = max(context, self._weights.streaming_prefill_tokens)
+        return self._weights.plan(base, budget, max_chunk_tokens=max_chunk_tokens)
 
     # The state of sequences.
 
@@ -188,7 +191,8 @@ class ArenaPlanner:
         if workload.allocation:
             pages, sequences, chunk_tokens = workload.allocation
         else:
-            chunk_tokens = context if self._is_stateless else min(context, _MIN_PREFILL_TOKENS)
+            min_chunk_tokens = max(_MIN_PREFILL_TOKENS, workload.longest_unsplit)
+            chunk_tokens = context if self._is_stateless else min(context, min_chunk_tokens)
             if shape.is_exact and not self._recurrent_bytes:
                 alone = KVCacheConfig(shape, pages=pages_for(context), sequences=1, stateless=self._is_stateless)
                 sequences = max(sequences, self._cheap_sequences(context))

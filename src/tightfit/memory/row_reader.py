@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tightfit import ops
 from tightfit.formats.weight import Weight
-from tightfit.memory.weight_chunks import max_footprint_bytes, plan_weight_reads
+from tightfit.memory.weight_chunks import chunk_slack_bytes, max_footprint_bytes, plan_weight_reads, row_bytes
 from tightfit.memory.weight_source import FileWeightSource
 from tightfit.platform.arena import Region
 from tightfit.platform.files import ReadPriority
@@ -69,6 +69,17 @@ class RowReader:
         (offset,) = layout.offsets
         values = source.backend.array(self._staging.start + offset, (weight.columns,), INTEGER_TYPES[weight.type])
         return list(map(int, values))
+
+    def read_leading_rows(self, weight: Weight, count: int) -> Iterator[NDArray[np.float32]]:
+        """Yields a weight's first `count` rows, in blocks that each take one read."""
+        block_rows = max(1, (self._staging.size - chunk_slack_bytes(weight)) // row_bytes(weight))
+        for start in range(0, count, block_rows):
+            block = weight.slice_rows(start, min(start + block_rows, count))
+            (weight_slice,) = self._file_source.load([block], [0], self._staging.start, ReadPriority.NOW).wait()
+            out = np.empty((block.rows, block.columns), np.float32)
+            rows = range(block.rows)
+            ops.dequantize_rows(weight_slice, rows, ops.Activation(self._file_source.backend, out), rows)
+            yield out
 
     def read_adapted_rows(self, weight: Weight, ids: Sequence[int]) -> NDArray[np.float32]:
         """Returns the rows `ids` of a weight with its adapters added in, as [ids, columns]."""

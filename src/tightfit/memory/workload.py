@@ -20,7 +20,12 @@ class Reserve(NamedTuple):
     """Further parts that are not linear in the context. Each is a function from it to bytes."""
 
     def plus(self, other: "Reserve") -> "Reserve":
-        return Reserve(*(own + added for own, added in zip(self, other, strict=True)))
+        return Reserve(
+            size=self.size + other.size,
+            per_context_token=self.per_context_token + other.per_context_token,
+            per_cached_token=self.per_cached_token + other.per_cached_token,
+            by_context=self.by_context + other.by_context,
+        )
 
     def bytes(self, *, context: int, cached_tokens: int) -> int:
         linear_bytes = self.size + context * self.per_context_token + cached_tokens * self.per_cached_token
@@ -54,6 +59,8 @@ class Workload(NamedTuple):
     """The most sequences to keep, counting cached prefixes."""
     serving: bool = False
     """Whether the KV cache should hold more than one context. Requests share reads only if they fit in it together."""
+    longest_unsplit: int = 0
+    """For an encoder: the length of its longest prompt, which one batch must hold."""
     reserves_own_text: bool = False
     """Whether the caller has memory of its own for its prompts' texts. A server always has."""
     set_aside: Reserve = Reserve()

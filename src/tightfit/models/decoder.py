@@ -110,6 +110,7 @@ class DecoderModel:
         carried_width: The columns that each token takes from layer to layer beside its hidden state. They hold whatever
             the embedding or a layer leaves for a later layer.
         max_context: The default is what the config's RoPE allows.
+        is_encoder: Each token sees its whole text, so a text must run in one batch, and the model generates nothing.
     """
 
     def __init__(
@@ -124,6 +125,7 @@ class DecoderModel:
         layer_types: Sequence[str] = ATTENTION_TYPES,
         carried_width: int = 0,
         max_context: int | None = None,
+        is_encoder: bool = False,
     ) -> None:
         read_per_layer(config, "layer_types", layer_types)
         self.hidden_size = config.integer("hidden_size")
@@ -134,6 +136,7 @@ class DecoderModel:
         self.max_context = max_context or read_max_context(config)
         self.embedding = embedding or TokenEmbedding(config)
         self.layers = [make_layer(index) for index in range(count_layers(config))]
+        self.is_encoder = is_encoder
         self.is_moe = any(layer.needs.experts for layer in self.layers)
         self.final_norm = final_norm or hidden_norm(config, "norm")
         self.logit_scale = logit_scale

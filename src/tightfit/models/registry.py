@@ -8,6 +8,7 @@ from tightfit.models.decoder import DecoderModel
 from tightfit.models.unread_settings import refuse_misplaced, refuse_unread
 
 FAMILIES = {
+    "bert": "bert",
     "deepseek_v3": "deepseek_v3",
     "gemma2": "gemma2",
     "gemma3": "gemma3",
@@ -43,8 +44,10 @@ FAMILIES = {
     "qwen3_vl_moe": "qwen3_vl_moe",
     "qwen3_vl_moe_text": "qwen3_vl_moe",
     "qwen3_vl_text": "qwen3_vl",
+    "roberta": "xlm_roberta",
     "sarvam_mla": "sarvam_mla",
     "smollm3": "smollm3",
+    "xlm-roberta": "xlm_roberta",
 }
 """The module in this package for each `model_type`. If a wrapper's `text_config` has a type of its own, that counts."""
 

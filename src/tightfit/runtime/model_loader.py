@@ -101,6 +101,11 @@ class ModelSpec:
         remedy = "It gives only hidden states: model.hidden_states(token_ids)."
         if self.is_prism:
             raise CheckpointError(f"{self.name} is Sarvam Prism, which does not generate text. Ask it with `decide`.")
+        if self.decoder.is_encoder:
+            raise CheckpointError(
+                f"{self.name} is an encoder, which does not generate text. It gives embeddings: model.embed(texts), "
+                "or /v1/embeddings from `serve`."
+            )
         if architecture := non_generative_architecture(self.checkpoint.config):
             raise CheckpointError(f"{self.name} is a {architecture:.80}, which does not generate text. {remedy}")
         if not self.weight_map.has_head:

@@ -1,5 +1,6 @@
 """The FastAPI application: the routes of the OpenAI API, `/v1/systemone`, `/health` and `/metrics`."""
 
+import secrets
 import time
 from functools import cache, partial
 from importlib.metadata import version
@@ -14,7 +15,7 @@ from starlette.types import ASGIApp
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.generation import GenerationTask
-from tightfit.engine.request_memory import PROMPT_TOKEN_BYTES, max_request_bytes
+from tightfit.engine.request_memory import PROMPT_TOKEN_BYTES
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.decider_factory import choose_decider
 from tightfit.jobs.decide.engine_task import DecisionTask
@@ -22,17 +23,20 @@ from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.runtime.request import CacheOwner
 from tightfit.server import openapi
 from tightfit.server.access import AccessPolicy
+from tightfit.server.embeddings import EmbeddingRequest, EmbeddingRoute
 from tightfit.server.errors import ApiError
 from tightfit.server.limits import ServerLimits
 from tightfit.server.metrics import Metrics
 from tightfit.server.middleware import RefusalLogMiddleware, with_access_control
 from tightfit.server.protocol import ChatCompletionRequest, CompletionRequest, DecisionRequest, GenerationRequest
-from tightfit.server.request_body import RequestBodyReader
+from tightfit.server.request_body import RequestBodyReader, find_model
 from tightfit.server.responses import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
-from tightfit.server.streaming import DecisionResponse, EventStreamResponse, NonStreamingResponse
+from tightfit.server.streaming import EventStreamResponse, JsonTaskResponse, NonStreamingResponse
 
 _BYTES_PER_ECHOED_CHARACTER = 12  # the text, and its copies while it is sent
-_ROUTES_HINT = "The API has POST /v1/chat/completions, /v1/completions and /v1/systemone, and GET /v1/models."
+_ROUTES_HINT = (
+    "The API has POST /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/systemone, and GET /v1/models."
+)
 
 
 def build_app(engine: AsyncEngine, access: AccessPolicy, limits: ServerLimits) -> ASGIApp:
@@ -45,7 +49,7 @@ def build_app(engine: AsyncEngine, access: AccessPolicy, limits: ServerLimits) -
         from tightfit.ui.console import with_console
 
         app = with_console(app, engine, receive_body=body_reader.receive, requires_key=requires_key)
-    app = with_access_control(app, access, max_body_bytes=max_request_bytes(engine.plan.context))
+    app = with_access_control(app, access, max_body_bytes=engine.pools.max_body_bytes(engine.plan.context))
     return RefusalLogMiddleware(app, on_refusal=metrics.record_refusal)
 
 
@@ -55,12 +59,21 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
     spec = engine.planner.spec
     get_decider = cache(partial(choose_decider, spec, engine.planner.prompts))
     start_date = time.strftime("%Y-%m-%d")
-    model_card = {
-        "id": engine.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "tightfit",
-        "max_model_len": engine.plan.context,
+    contexts = {engine.name: engine.plan.context}
+    embedding_planner = engine.embedding_engine.planner
+    embedding_route = None
+    if embedding_planner.embedder:
+        embedding_route = EmbeddingRoute(engine, on_end=metrics.record_task)
+        contexts.setdefault(engine.embedding_name, embedding_planner.embedder.max_tokens)
+    model_cards = {
+        name: {
+            "id": name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "tightfit",
+            "max_model_len": size,
+        }
+        for name, size in contexts.items()
     }
 
     async def submit(request: Request, body: GenerationRequest, *, response_bytes: int = 0) -> GenerationTask:
@@ -121,6 +134,13 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
             )
             return respond(body, builder)
 
+    @app.post("/v1/embeddings", openapi_extra=openapi.describe_route(EmbeddingRequest))
+    async def embeddings(request: Request) -> Response:
+        if embedding_route is None:
+            raise ApiError(400, f"{embedding_planner.embedding_refusal} Start the server with --embedding-model.")
+        async with body_reader.read(request, EmbeddingRequest, model=engine.embedding_name) as body:
+            return await embedding_route.respond(body)
+
     @app.post("/v1/systemone", openapi_extra=openapi.describe_route(DecisionRequest))
     async def system_one(request: Request) -> Response:
         async with body_reader.read(request, DecisionRequest) as body:
@@ -132,24 +152,30 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
             task = DecisionTask(case, hidden_size=spec.decoder.hidden_size, owner=owner)
             async with engine.admitting(task, size=task.held_tokens * PROMPT_TOKEN_BYTES):
                 engine.submit(task)
-            return DecisionResponse(engine, task, on_end=metrics.record_task)
+            return JsonTaskResponse(
+                engine,
+                task,
+                lambda: task.decision.response(engine.name),
+                on_end=metrics.record_task,
+                extra_headers=[(b"x-typesafe-request-id", secrets.token_hex(12).encode())],
+            )
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        """Lists the served model twice: OpenAI's clients read `data`, and SystemOne's read `models`."""
+        """Lists the served models. OpenAI's clients read `data`, and SystemOne's read `models`."""
         system_one_entry = {"name": engine.name, "description": "Served by tightfit.", "release_date": start_date}
-        return {"object": "list", "data": [model_card], "models": [system_one_entry]}
+        return {"object": "list", "data": list(model_cards.values()), "models": [system_one_entry]}
 
     @app.get("/v1/models/{model:path}")
     async def model(model: str) -> dict[str, Any]:
-        body_reader.check_model(model)
-        return model_card
+        return model_cards[find_model(model, list(model_cards))]
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health", openapi_extra={"security": []})
     async def health() -> dict[str, str]:
-        if file_changed_error := engine.planner.spec.checkpoint.source.versions.error:
-            raise ApiError(503, "The model's files have changed. Restart the server.") from file_changed_error
+        for planner in (engine.planner, embedding_planner):
+            if file_changed_error := planner.spec.checkpoint.source.versions.error:
+                raise ApiError(503, "The model's files have changed. Restart the server.") from file_changed_error
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=PlainTextResponse)
@@ -158,7 +184,8 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
 
     for error_type in (HTTPException, ClientDisconnect, TightfitError, Exception):
         app.add_exception_handler(error_type, _handle_error)
-    openapi.complete_spec(app, [ChatCompletionRequest, CompletionRequest, DecisionRequest], requires_key=requires_key)
+    request_types = (ChatCompletionRequest, CompletionRequest, EmbeddingRequest, DecisionRequest)
+    openapi.complete_spec(app, request_types, requires_key=requires_key)
     return app
 
 

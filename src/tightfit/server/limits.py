@@ -35,6 +35,7 @@ _GRAMMAR_SLOTS_PER_ANSWER = 2  # the second is for long answers
 
 # Resident bytes, each a little above what was measured.
 _LIBRARY_BYTES = 20 * MB  # without pydantic, which the interpreter's share holds
+_CL100K_BYTES = 9 * MB  # to fetch and hold the vocabulary of OpenAI's token ids
 _CONSOLE_LIBRARY_BYTES = 82 * MB
 _CONSOLE_WORKING_BYTES = 32 * MB
 _BYTES_PER_CONNECTION = 120_000  # the unread part of a request, and the part of a response that is not yet sent
@@ -71,16 +72,18 @@ class ServerLimits:
         With a budget above the minimum, more requests may follow a grammar at once, more long ones may queue, and
         more prompts stay cached.
         """
-        smallest = self._reserve(planner, imported_bytes=imported_bytes)
+        smallest = self._reserve(planner.with_guest_budget(0), imported_bytes=imported_bytes)
         context = smallest.context()
         spare_bytes = max(0, planner.budget.bytes - smallest.minimum(context))
+        with_guest = planner.with_guest_budget(spare_bytes)
+        spare_bytes -= with_guest.overhead - planner.with_guest_budget(0).overhead
         extra_grammars = int(_GRAMMAR_SHARE * spare_bytes / GRAMMAR_SLOT_BYTES)
         full_queue_bytes = self.queue_slots * context * request_memory.ANSWER_TOKEN_BYTES
-        pools = self._smallest_pools
+        pools = self._smallest_pools(planner)
         full_cached_tokens = min(MAX_CACHED_TOKENS, self._max_sequences * context)
         spare_cached_tokens = int(_CACHED_IDS_SHARE * spare_bytes / request_memory.CACHED_TOKEN_BYTES)
         return self._reserve(
-            planner,
+            with_guest,
             imported_bytes=imported_bytes,
             max_grammars=min(_GRAMMAR_SLOTS_PER_ANSWER * self.parallel, _MIN_GRAMMARS + extra_grammars),
             pools=pools._replace(
@@ -92,12 +95,16 @@ class ServerLimits:
 
     def minimum_bytes(self, planner: MemoryPlanner) -> int:
         """Returns the smallest budget in which a server with these limits runs the model."""
-        smallest = self._reserve(planner, imported_bytes=0)
+        smallest = self._reserve(planner.with_guest_budget(0), imported_bytes=0)
         return planner.budget.with_tolerance(smallest.minimum(smallest.min_context()))
 
-    @property
-    def _smallest_pools(self) -> RequestPools:
-        return RequestPools(self.queue_slots, has_console=self.ui)
+    def _smallest_pools(self, planner: MemoryPlanner) -> RequestPools:
+        return RequestPools(
+            self.queue_slots,
+            has_console=self.ui,
+            embeds=bool(planner.guest or planner.embedder),
+            has_grammars=planner.spec.computes_logits or not planner.embedder,
+        )
 
     @property
     def _max_sequences(self) -> int:
@@ -114,6 +121,7 @@ class ServerLimits:
         """Returns a planner that sets aside what the server always holds, and can lend what its requests borrow."""
         planner = planner.with_workload(Workload(self.parallel, self._max_sequences, serving=True))
 
+        pools = pools or self._smallest_pools(planner)
         library_bytes = _LIBRARY_BYTES
         if self.ui:
             library_bytes += _CONSOLE_LIBRARY_BYTES
@@ -121,11 +129,13 @@ class ServerLimits:
         fixed_bytes += connection_bytes(STANDING_CONNECTIONS) + request_memory.STANDING_BYTES
         if self.ui:
             fixed_bytes += _CONSOLE_WORKING_BYTES
+        if pools.embeds:
+            fixed_bytes += _CL100K_BYTES
         planner = planner.with_reserve(fixed_bytes)
 
         planner = planner.with_reserve(borrowed_connection_bytes(self.max_connections), loanable=True)
-        planner = planner.with_request_pools(pools or self._smallest_pools)
-        return planner.with_grammars(max_grammars)
+        planner = planner.with_request_pools(pools)
+        return planner.with_grammars(max_grammars) if pools.has_grammars else planner
 
 
 def connection_bytes(max_connections: int) -> int:

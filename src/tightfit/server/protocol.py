@@ -11,6 +11,7 @@ from tightfit.config import SamplingParams, thinking_variables
 from tightfit.engine.input_processor import Chat
 from tightfit.engine.prefix_cache_scope import cache_scope
 from tightfit.engine.prompt_encoder import Prompt
+from tightfit.engine.request_memory import estimate_parsing_bytes, max_parsing_bytes
 from tightfit.server.errors import ApiError
 from tightfit.server.unsupported_fields import TEXT_ONLY, refuse_unsupported, unsupported_error
 
@@ -105,6 +106,15 @@ class BaseRequest(StrictModel):
     cache_salt: str | int | None = None
     user: str | int | None = None
     safety_identifier: str | int | None = None  # OpenAI's newer name for `user`
+
+    @classmethod
+    def parsing_bytes(cls, body: bytes | bytearray, *, context: int) -> tuple[int, int]:
+        """Returns the most memory that a body takes until it is in the queue, and the limit on that."""
+        return estimate_parsing_bytes(body, context=context), max_parsing_bytes(context)
+
+    @classmethod
+    def from_json(cls, body: bytes | bytearray) -> Self:
+        return cls.model_validate_json(body)
 
     def cache_scope(self, api_key: str | None) -> bytes:
         """Returns the prefix cache's scope for this request. Only requests of one scope reuse each other's prompts."""

@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -15,7 +15,6 @@ from starlette.requests import Request
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.loan_pools import LoanPool
-from tightfit.engine.request_memory import estimate_parsing_bytes, max_parsing_bytes, max_request_bytes
 from tightfit.server.errors import ApiError
 from tightfit.server.limits import FREE_BODY_BYTES, GRACE_SECONDS, MIN_BYTES_PER_SECOND
 from tightfit.server.middleware import check_body_size, content_length
@@ -47,21 +46,26 @@ class RequestBodyReader:
     def __init__(self, engine: AsyncEngine) -> None:
         self._engine = engine
         context = engine.plan.context
-        self._max_body_bytes = max_request_bytes(context)
+        self._max_body_bytes = engine.pools.max_body_bytes(context)
         self._upload_pool = LoanPool(engine.loans, engine.pools.upload_bytes(context))
         self._parsing_pool = LoanPool(engine.loans, engine.pools.parsing_bytes(context))
         self._parse_lock = asyncio.Lock()
 
     @asynccontextmanager
-    async def read(self, request: Request, request_type: type[RequestT]) -> AsyncIterator[RequestT]:
-        """Yields the validated body. The caller must not keep it past the block, where the next one is parsed."""
+    async def read(
+        self, request: Request, request_type: type[RequestT], *, model: str | None = None
+    ) -> AsyncIterator[RequestT]:
+        """Yields the validated body. The caller must not keep it past the block, where the next one is parsed.
+
+        `model` is the name of the model that answers it, if that is not the server's main one.
+        """
         self._engine.check_capacity()
         async with self.receive(request) as received, self._parse_lock:
             self._engine.check_capacity()
-            async with self._parsing_loan(await self._parsing_bytes(received, request.headers)):
+            async with self._parsing_loan(await self._parsing_bytes(received, request.headers, request_type)):
                 body = _validate(self._decompress(received, request.headers), request_type)
-                if body.model not in (None, request_type.DEFAULT_MODEL):
-                    self.check_model(body.model)
+                if body.model is not None and body.model != request_type.DEFAULT_MODEL:
+                    find_model(body.model, [model or self._engine.name])
                 yield body
 
     @asynccontextmanager
@@ -73,14 +77,6 @@ class RequestBodyReader:
             received = await self._read_body(request, holds_loan=loan.size > 0)
             loan.shrink_to(len(received))
             yield received
-
-    def check_model(self, name: str | None) -> None:
-        """Raises a 404 unless `name` is the served model's name, or its part after the last slash."""
-        served_name = self._engine.name
-        short_name = served_name.rstrip("/").rpartition("/")[2]
-        if name not in (served_name, short_name):
-            message = f"There is no model {name!r:.80} here. This server has {served_name!r}."
-            raise ApiError(404, message, code="model_not_found", param="model")
 
     async def _read_body(self, request: Request, *, holds_loan: bool) -> bytearray:
         """Reads a body. A client that stalls while others wait for its loan is given up on, as is one that is slow."""
@@ -109,17 +105,16 @@ class RequestBodyReader:
                 watch.cancel()
         return received
 
-    async def _parsing_bytes(self, received: bytearray, headers: Headers) -> int:
+    async def _parsing_bytes(self, received: bytearray, headers: Headers, request_type: type[BaseRequest]) -> int:
         """Returns all that a body takes until it is in the queue, or refuses one that takes too much."""
         context = self._engine.plan.context
         decoding_bytes = _ZSTD_BYTES + 2 * self._max_body_bytes if "content-encoding" in headers else 0
         async with self._parsing_loan(decoding_bytes):
-            size = estimate_parsing_bytes(self._decompress(received, headers), context=context)
-        if size > max_parsing_bytes(context):
+            size, limit = request_type.parsing_bytes(self._decompress(received, headers), context=context)
+        if size > limit:
             message = (
                 f"The request's body would take {format_size(size)} to parse, and the limit is "
-                f"{format_size(max_parsing_bytes(context))}, which grows with --context. Send less text, or fewer "
-                "messages and other JSON values."
+                f"{format_size(limit)}. Send less text, or fewer messages and other JSON values."
             )
             raise ApiError(413, message, code="request_too_large")
         return max(size, decoding_bytes)
@@ -156,11 +151,20 @@ class RequestBodyReader:
         return decompressed
 
 
+def find_model(name: str, served_names: Sequence[str]) -> str:
+    """Returns the served model that has this name, whole or after its last slash. Otherwise it raises a 404."""
+    for served_name in served_names:
+        if name in (served_name, served_name.rstrip("/").rpartition("/")[2]):
+            return served_name
+    message = f"There is no model {name!r:.80} here. This route has {' and '.join(map(repr, served_names))}."
+    raise ApiError(404, message, code="model_not_found", param="model")
+
+
 def _validate(data: bytes | bytearray, request_type: type[RequestT]) -> RequestT:
     """Parses JSON as `request_type`, or raises a 400 that names the field at fault."""
     data = data.removeprefix(codecs.BOM_UTF8)
     try:
-        return request_type.model_validate_json(data)
+        return request_type.from_json(data)
     except ValidationError as error:
         details = max(error.errors(include_input=False, include_url=False), key=_relevance)
     fields = [part for part in details["loc"] if part not in _UNION_MEMBER_NAMES and "[" not in str(part)]

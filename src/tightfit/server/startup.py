@@ -24,12 +24,16 @@ def serve(
     access: AccessPolicy,
     limits: ServerLimits,
     on_ready: Callable[[AsyncEngine, str], None],
+    embedding_name: str | None = None,
 ) -> None:
-    """Serves until SIGTERM or Ctrl-C. `on_ready` is called with the engine and the server's URL."""
-    if not planner.spec.has_decision_head:
-        planner.spec.require_generation()
+    """Serves until SIGTERM or Ctrl-C. `on_ready` is called with the engine and the server's URL.
+
+    `embedding_name` is the name of the planner's guest, if it has one.
+    """
     planner = reserve_for_decision_head(planner)
-    planner.prompts.require_tokenizer()
+    _check_models(planner, has_console=limits.ui)
+    if planner.guest and embedding_name == name:
+        raise TightfitError(f"The model and the embedding model are both called {name}. Give the first another --name.")
     if limits.ui and not find_spec("gradio"):
         raise TightfitError(f"--ui needs gradio: {install_command('ui')}")
     limits.applied_to(planner).plan()  # refuses a budget that the libraries alone would exceed
@@ -45,7 +49,7 @@ def serve(
         planner = limits.applied_to(planner, imported_bytes=process.resident_bytes() - planner.budget.accounted_bytes)
         gc.freeze()  # so that the collection before a loan is repaid need not visit the libraries
 
-        with closing(AsyncEngine(name, planner, planner.plan())) as engine:
+        with closing(AsyncEngine(name, planner, planner.plan(), embedding_name=embedding_name)) as engine:
             url = access.url(server_socket)
             server = ApiServer(
                 build_app(engine, access, limits),
@@ -55,3 +59,16 @@ def serve(
                 on_ready=lambda: on_ready(engine, url),
             )
             server.run()
+
+
+def _check_models(planner: MemoryPlanner, *, has_console: bool) -> None:
+    """Refuses a model that would answer no route. One that only embeds has no console, and no second model."""
+    spec = planner.spec
+    if spec.decoder.is_encoder:
+        planner.require_embedder()
+        if has_console or planner.guest:
+            flag = "--ui" if has_console else "--embedding-model"
+            raise TightfitError(f"{flag} goes with a model that generates text, and {spec.name} is an encoder.")
+    if not spec.has_decision_head and (has_console or planner.guest or not planner.embedder):
+        spec.require_generation()
+    planner.prompts.require_tokenizer()

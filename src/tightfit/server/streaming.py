@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -16,7 +15,6 @@ from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.incremental_json import encode_incrementally
 from tightfit.engine.output_processor import RequestOutput
 from tightfit.engine.task import Task
-from tightfit.jobs.decide.engine_task import DecisionTask
 from tightfit.server.errors import ApiError
 from tightfit.server.responses import Json, ResponseBuilder
 from tightfit.sizes import KIB
@@ -64,20 +62,29 @@ class TaskResponse(Response, ABC):
         """Waits for the task's results, and sends the response's headers and body."""
 
 
-class DecisionResponse(TaskResponse):
-    """The response of `/v1/systemone`."""
+class JsonTaskResponse(TaskResponse):
+    """The response to a task that has one result, such as a decision."""
 
-    def __init__(self, engine: AsyncEngine, task: DecisionTask, on_end: Callable[[Task], None]) -> None:
+    def __init__(
+        self,
+        engine: AsyncEngine,
+        task: Task,
+        build_body: Callable[[], Json],
+        *,
+        on_end: Callable[[Task], None],
+        extra_headers: Sequence[_Header] = (),
+    ) -> None:
+        """`build_body` is called once the task is done."""
         super().__init__(engine, task, on_end)
-        self._decision_task = task
+        self._build_body = build_body
+        self._extra_headers = extra_headers
 
     async def _send_results(self, send: Send) -> None:
-        request_id = (b"x-typesafe-request-id", secrets.token_hex(12).encode())
-        await _send_json(send, self._wait_for_body(), extra_headers=[request_id])
+        await _send_json(send, self._wait_for_body(), extra_headers=self._extra_headers)
 
     async def _wait_for_body(self) -> Json:
         await self._engine.wait(self._task)
-        return self._decision_task.decision.response(self._engine.name)
+        return self._build_body()
 
 
 class NonStreamingResponse(TaskResponse):

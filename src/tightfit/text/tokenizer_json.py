@@ -18,6 +18,7 @@ from tightfit.text.windowed_encoding import encode_in_windows
 _BYTES_PER_VOCAB_ENTRY = 560
 _PARSING_BYTES_PER_STRING = 280
 _PARSING_BYTES_PER_FILE_BYTE = 2
+_UNIGRAM_TRIE_BYTES_PER_ENTRY = 640
 
 _MAX_CHARS_WITH_GIL = 512  # a text of this length is encoded in a few milliseconds
 _ID_LIMIT = 2**32  # the library takes ids as uint32
@@ -48,6 +49,10 @@ class TokenizerJson:
         self.resident_bytes = _BYTES_PER_VOCAB_ENTRY * int(tokenizer.get_vocab_size(with_added_tokens=False))
         quotes = data.count(b'"')
         self.parsing_bytes = _PARSING_BYTES_PER_STRING * quotes // 2 + _PARSING_BYTES_PER_FILE_BYTE * len(data)
+        if isinstance(tokenizer.model, tokenizers.models.Unigram):
+            trie_bytes = _UNIGRAM_TRIE_BYTES_PER_ENTRY * int(tokenizer.get_vocab_size(with_added_tokens=False))
+            self.resident_bytes += trie_bytes
+            self.parsing_bytes += 3 * trie_bytes // 2
 
         decoder_json = tokenizer.decoder.__getstate__() if tokenizer.decoder else b""
         self._is_byte_level = b'"ByteLevel"' in decoder_json

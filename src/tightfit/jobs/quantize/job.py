@@ -62,6 +62,8 @@ class QuantizeJob:
             raise TightfitError(
                 f"{self._spec.name} is GGUF, and `quantize` starts from safetensors. Use the original model."
             )
+        if self._spec.decoder.is_encoder:
+            raise TightfitError(f"{self._spec.name} is an encoder, and `quantize` takes only decoders.")
         self._recipe = recipe
         self.workspace = Workspace(out, self._checkpoint)
         self._decoder = self._spec.decoder
