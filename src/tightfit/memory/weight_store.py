@@ -42,6 +42,8 @@ class _ArenaRegions(NamedTuple):
     kv_heap: Region
     """As far as it may grow, and so over the parts that follow."""
     scratch: Region
+    lowest_weight: int
+    """The address above which the weights lend."""
     embedding: Region
     slot_addresses: list[int]
     """Those of the spare expert slots, and then those of the working ones."""
@@ -289,7 +291,7 @@ class WeightStore:
             for index, vectors in enumerate(self._load_vectors())
         ]
         self._weights = ResidentWeights(
-            start=self._regions.embedding.start,
+            start=self._regions.lowest_weight,
             embedding=embedding_streamer,
             experts=self.experts,
             dense=streamer,
@@ -328,10 +330,15 @@ def _divide_arena(plan: MemoryPlan, arena: BumpAllocator) -> _ArenaRegions:
     slot_sizes = plan.slots.sizes()
     spare_slots = [arena.allocate(size).start for size in slot_sizes[: plan.spare_slots]]
     dense_weights = arena.allocate(plan.ring_bytes + plan.dense_bytes)
+    lowest_weight = embedding.start
+    if plan.is_elastic and plan.ring_bytes:  # weights that stream anyway may as well use what a short chat has yet to
+        lowest_weight = heap_start
+        dense_weights = Region(heap_start, dense_weights.end)
     working_slots = [arena.allocate(size).start for size in slot_sizes[plan.spare_slots :]]
     return _ArenaRegions(
         kv_heap=Region(heap_start, heap_start + plan.max_heap_bytes),
         scratch=scratch,
+        lowest_weight=lowest_weight,
         embedding=embedding,
         slot_addresses=spare_slots + working_slots,
         dense_weights=dense_weights,
