@@ -15,10 +15,12 @@ from tightfit.text.special_tokens import find_hidden_ids
 from tightfit.text.windowed_encoding import encode_in_windows
 
 # Resident memory, a little above what tokenizers 0.23 takes.
-_BYTES_PER_VOCAB_ENTRY = 560
+_BYTES_PER_VOCAB_ENTRY = 320
+_BYTES_PER_STRING = 30  # of the file's, most of which are the merges
 _PARSING_BYTES_PER_STRING = 280
 _PARSING_BYTES_PER_FILE_BYTE = 2
-_UNIGRAM_TRIE_BYTES_PER_ENTRY = 640
+_UNIGRAM_TRIE_BYTES_PER_ENTRY = 880
+_UNIGRAM_PARSING_BYTES_PER_ENTRY = 960
 
 _MAX_CHARS_WITH_GIL = 512  # a text of this length is encoded in a few milliseconds
 _ID_LIMIT = 2**32  # the library takes ids as uint32
@@ -46,13 +48,13 @@ class TokenizerJson:
         self.named_tokens: Mapping[str, str] = {}
 
         # Counting the added tokens too would copy the whole vocabulary.
-        self.resident_bytes = _BYTES_PER_VOCAB_ENTRY * int(tokenizer.get_vocab_size(with_added_tokens=False))
-        quotes = data.count(b'"')
-        self.parsing_bytes = _PARSING_BYTES_PER_STRING * quotes // 2 + _PARSING_BYTES_PER_FILE_BYTE * len(data)
+        vocab_size = int(tokenizer.get_vocab_size(with_added_tokens=False))
+        strings = data.count(b'"') // 2
+        self.resident_bytes = _BYTES_PER_VOCAB_ENTRY * vocab_size + _BYTES_PER_STRING * strings
+        self.parsing_bytes = _PARSING_BYTES_PER_STRING * strings + _PARSING_BYTES_PER_FILE_BYTE * len(data)
         if isinstance(tokenizer.model, tokenizers.models.Unigram):
-            trie_bytes = _UNIGRAM_TRIE_BYTES_PER_ENTRY * int(tokenizer.get_vocab_size(with_added_tokens=False))
-            self.resident_bytes += trie_bytes
-            self.parsing_bytes += 3 * trie_bytes // 2
+            self.resident_bytes += _UNIGRAM_TRIE_BYTES_PER_ENTRY * vocab_size
+            self.parsing_bytes += _UNIGRAM_PARSING_BYTES_PER_ENTRY * vocab_size
 
         decoder_json = tokenizer.decoder.__getstate__() if tokenizer.decoder else b""
         self._is_byte_level = b'"ByteLevel"' in decoder_json
