@@ -23,7 +23,7 @@ PAGES_PER_ESCAPE = 32
 SLIDING_SPAN_PAGES = 16
 """The most pages that a sliding layer writes before it frees those behind its window."""
 SPILLING_SPAN_PAGES = 4
-"""The most pages that one call of attention writes while others spill. The smallest heap holds them."""
+"""The pages that one call of attention may write while others spill, even in the smallest heap."""
 
 # With a limit, up to 4 sink pages stay exact, or an eighth of the limit if that is more.
 _EXACT_SINK_PAGES = 4

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tightfit import ops
 from tightfit.kv.block_table import BlockTable
-from tightfit.kv.cache_shape import SLIDING_SPAN_PAGES, SPILLING_SPAN_PAGES
+from tightfit.kv.cache_shape import SLIDING_SPAN_PAGES
 from tightfit.kv.compaction import compact
 from tightfit.kv.eviction import pages_for
 from tightfit.kv.masks import TokenMask
@@ -171,7 +171,7 @@ class LayerAttention:
             # Beginning a page compacts the older ones, and a query must see them as they were when its own page began.
             max_pages = 1
         elif self._window:
-            max_pages = SPILLING_SPAN_PAGES
+            max_pages = self._window.span_pages
         elif slides:
             max_pages = SLIDING_SPAN_PAGES
         else:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit import ops
-from tightfit.kv.cache_shape import SPILLING_SPAN_PAGES, CacheShape, LayerShape
+from tightfit.kv.cache_shape import SLIDING_SPAN_PAGES, SPILLING_SPAN_PAGES, CacheShape, LayerShape
 from tightfit.kv.page_store import PageNumbers, PageStore
 from tightfit.platform.arena import ALIGNMENT, Region
 from tightfit.platform.async_reader import AsyncReader, ReadFuture, plan_reads
@@ -38,7 +38,7 @@ def _carried_bytes(shape: CacheShape, extra_bytes: int = 0) -> int:
     """Returns the memory of the softmaxes. The more tokens attend at once, the less often a prompt reads its pages."""
     row_bytes = max((4 * layer.carried_floats for layer in shape.layers), default=0)
     least_bytes = round_up(max(row_bytes, _CARRIED_PAGES * shape.largest_page_bytes), ALIGNMENT)
-    whole_span_bytes = round_up(SPILLING_SPAN_PAGES * ops.PAGE_TOKENS * row_bytes, ALIGNMENT)
+    whole_span_bytes = round_up(SLIDING_SPAN_PAGES * ops.PAGE_TOKENS * row_bytes, ALIGNMENT)
     share_bytes = extra_bytes // (_CARRIED_DIVISOR * ALIGNMENT) * ALIGNMENT
     return max(least_bytes, min(least_bytes + share_bytes, whole_span_bytes))
 
@@ -58,13 +58,17 @@ class SpillWindow:
     def __init__(self, backend: ops.Backend, region: Region, shape: CacheShape, store: PageStore) -> None:
         """`region` is the whole cache's. Call `move` before it is used."""
         self.bytes: NDArray[np.uint8] = backend.array(region.start, (region.size,), "uint8")
+        self.span_pages = SPILLING_SPAN_PAGES
+        """The most pages that one call of attention may write. They must all fit in the heap."""
         self._shape = shape
         self._store = store
         self._reader: AsyncReader | None = None
 
     def move(self, part: Region) -> None:
         """Puts the window in this part of the cache's region."""
-        self._buffers_start = part.start + _carried_bytes(self._shape, part.size - window_bytes(self._shape))
+        extra_bytes = part.size - window_bytes(self._shape)  # the heap has several times this beyond its own minimum
+        self.span_pages = min(SLIDING_SPAN_PAGES, SPILLING_SPAN_PAGES + extra_bytes // self._shape.largest_page_bytes)
+        self._buffers_start = part.start + _carried_bytes(self._shape, extra_bytes)
         self._buffer_bytes = (part.end - self._buffers_start) // (_BUFFERS * ALIGNMENT) * ALIGNMENT
         self._carried = self.bytes[part.start : self._buffers_start].view(np.float32)
 

@@ -43,7 +43,7 @@ class _ArenaRegions(NamedTuple):
     """As far as it may grow, and so over the parts that follow."""
     scratch: Region
     lowest_weight: int
-    """The address above which the weights lend."""
+    """The lowest address that a weight may have."""
     embedding: Region
     slot_addresses: list[int]
     """Those of the spare expert slots, and then those of the working ones."""
@@ -331,7 +331,8 @@ def _divide_arena(plan: MemoryPlan, arena: BumpAllocator) -> _ArenaRegions:
     spare_slots = [arena.allocate(size).start for size in slot_sizes[: plan.spare_slots]]
     dense_weights = arena.allocate(plan.ring_bytes + plan.dense_bytes)
     lowest_weight = embedding.start
-    if plan.is_elastic and plan.ring_bytes:  # weights that stream anyway may as well use what a short chat has yet to
+    if plan.is_elastic and plan.ring_bytes:
+        # The dense weights lack memory, so they also get that of the heap and the scratch, until it is needed.
         lowest_weight = heap_start
         dense_weights = Region(heap_start, dense_weights.end)
     working_slots = [arena.allocate(size).start for size in slot_sizes[plan.spare_slots :]]
