@@ -42,7 +42,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("real"):
             item.add_marker(pytest.mark.slow)
-    items.sort(key=lambda item: item.path.stem not in ("test_kimi", "test_native_check", "test_real_models"))
+    items.sort(key=lambda item: item.path.stem not in ("test_full_size", "test_native_check", "test_real_models"))
 
 
 def pytest_collection_finish():
