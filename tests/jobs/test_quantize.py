@@ -31,12 +31,21 @@ def test_int4_runs_as_its_decoded_weights_do(family, checkpoints, tmp_path):
         assert divergence.mean() <= 0.005
     source = load_file(checkpoints(family) / WEIGHTS)
     for name, values in tiny.decoded_tensors(folder).items():
-        error = (values - source[name]).norm() / values.norm()
+        error = (values - source[name]).float().norm() / values.float().norm()
         untouched = values.ndim == 1 or "router" in name or ".gate." in name
         assert error <= (0 if untouched else 0.01 if "embed" in name or "head" in name else 0.09), name
 
 
-@pytest.mark.parametrize("family", sorted(set(tiny.DISTINCT) - {*tiny.STACKED, *tiny.BUILT_AS}))
+RENAMED_ON_LOAD = ["deepseek_v4", "glm5_next", "kimi_linear", "nemotron_h", "qwen4_moe"]
+
+
+@pytest.mark.parametrize("family", [*RENAMED_ON_LOAD, "gemma4"])
+def test_transformers_refuses_the_families_that_it_would_misread(family, checkpoints):
+    with pytest.raises(ValueError, match="quantization_status"):
+        tiny.oracle(checkpoints(family, "int4"))
+
+
+@pytest.mark.parametrize("family", sorted(set(tiny.DISTINCT) - {*tiny.STACKED, *tiny.BUILT_AS, *RENAMED_ON_LOAD}))
 def test_transformers_loads_what_we_write(family, quantize, tmp_path):
     assert not quantize(tiny.save(tmp_path / "source", family, torch.float32), tmp_path / "out").notes
     decoded = tiny.oracle(tiny.save_decoded(tmp_path / "out", tmp_path / "decoded"))

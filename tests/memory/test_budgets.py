@@ -82,6 +82,10 @@ def test_the_ceiling_holds_and_logits_are_identical_at_every_budget(family, form
         stage = budgets.stage(share, threads)
         answers.add((replay(stage), replay(stage, 20, 2)))  # the second meets what the first has left behind
         reads.append(stage.store.reader.bytes_read)
+        if share == 100 and budgets.planner.spec.weight_map.tables:  # their rows are read at every budget
+            replay(stage), replay(stage, 20, 2)
+            row_bytes = stage.store.reader.bytes_read - reads[-1]
+            reads = [total - row_bytes for total in reads]
         stage.store.close()
     [(first, second)] = answers
     assert first.startswith(second[: 20 * 4 * tiny.VOCABULARY])

@@ -1,6 +1,8 @@
 """Compares every family with transformers, in prefill and token by token."""
 
 import json
+import re
+import shutil
 
 import numpy as np
 import pytest
@@ -99,6 +101,13 @@ def test_rope_scaling(rope, spelling, tmp_path):
         ("glm4_moe", {"use_qk_norm": False, "n_group": 2, "first_k_dense_replace": 0}),
         ("olmoe", {"norm_topk_prob": True, "clip_qkv": None, "attention_bias": True}),
         ("qwen3_5_text", {"linear_conv_kernel_dim": 2, "linear_num_value_heads": 2, "attention_bias": True}),
+        ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True}),
+        ("gemma4_text", {"attention_k_eq_v": True, "attention_bias": True, "use_double_wide_mlp": False}),
+        (
+            "nemotron_h",
+            {"moe_latent_size": None, "use_bias": True, "use_conv_bias": False, "time_step_limit": [0.3, 1.0]},
+        ),
+        ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2}),
         ("mixtral", {"sliding_window": 9}),
         ("mistral", {"sliding_window": None}),
         ("llama", {"num_key_value_heads": 4, "head_dim": 18, "intermediate_size": 101}),
@@ -130,6 +139,16 @@ def test_gemma3_in_its_published_spelling(tmp_path):
     assert_close(tiny.oracle_logits(tiny.oracle(folder), TOKENS), tiny.logits(folder, TOKENS), folder)
 
 
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa", "glm5_next", "qwen4", "qwen4_moe", "deepseek_v4"])
+def test_the_comparisons_above_would_notice_an_indexer_that_chose_every_token(family, checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints(family), tmp_path / "copy")
+    config = (folder / "config.json").read_text()
+    (folder / "config.json").write_text(re.sub(r'("index_topk"|"indexer_budget"): \d+', r"\1: 256", config))
+    sparse, dense = tiny.logits(checkpoints(family), TOKENS), tiny.logits(folder, TOKENS)
+    errors = np.abs(sparse - dense).max(axis=1) / sparse.std()
+    assert errors[:72].max() < 0.001 and np.median(errors[76:]) > 0.02
+
+
 def test_latent_attention_caches_the_latent_only(checkpoints):
     plan = tiny.planner(checkpoints("deepseek_v3")).plan(1024)
     assert plan.kv.max_bytes == 1024 * 3 * (64 + 8) * 2
@@ -158,6 +177,7 @@ def test_omitted_settings_take_transformers_defaults(family, tmp_path):
     omitted = (
         "rope_parameters",
         "rms_norm_eps",
+        "layer_norm_epsilon",
         "max_position_embeddings",
         "hidden_act",
         "layer_types",
@@ -174,7 +194,8 @@ def test_omitted_settings_take_transformers_defaults(family, tmp_path):
     assert_close(tiny.oracle_logits(oracle, TOKENS), tiny.logits(folder, TOKENS), folder)
     decoder = tiny.planner(folder).spec.decoder
     assert decoder.max_context == oracle.config.max_position_embeddings
-    assert decoder.final_norm.eps == oracle.config.rms_norm_eps
+    eps_key = "layer_norm_epsilon" if family == "nemotron_h" else "rms_norm_eps"
+    assert decoder.final_norm.eps == getattr(oracle.config, eps_key)
 
 
 def test_greedy_tokens_match_transformers(tmp_path):

@@ -87,7 +87,29 @@ CASES = {
     "qwen3_vl_moe": Case("qwen3_vl_moe", {"mlp_only_layers": []}),
     "smollm3": Case("smollm3", NO_WINDOW),
 }
-NOT_CONVERTED = {"sarvam_mla", "ministral"}
+NOT_CONVERTED = {
+    "bert",
+    "roberta",
+    "xlm-roberta",
+    "deepseek_v32",
+    "deepseek_v4",
+    "glm5_next",
+    "glm5_next_text",
+    "glm_moe_dsa",
+    "granitemoehybrid",
+    "kimi_linear",
+    "ministral",
+    "mistral4",
+    "nemotron_h",
+    "qwen3_next",
+    "qwen4",
+    "qwen4_exp",
+    "qwen4_exp_text",
+    "qwen4_moe",
+    "qwen4_moe_text",
+    "qwen4_text",
+    "sarvam_mla",
+}
 # These convert to the same files as another case does.
 ALIASES = {"gemma4_unified", "gemma4_unified_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
 

@@ -136,6 +136,34 @@ def test_norm_topk_prob_is_used_by_every_softmax_router(checkpoints, tmp_path):
         ("qwen3_5_text", "output_gate_type", "sigmoid"),
         ("qwen3_5_text", "sliding_window", 8),
         ("gemma3_text", "rope_parameters", {FULL: {}, SLIDING: {}, "rope_theta": 5.0}),
+        ("llama", "hc_mult", 4),
+        ("gemma2", "use_bidirectional_attention", True),
+        ("gemma4", "use_bidirectional_attention", "all"),
+        ("gemma4", "layer_types", [FULL, FULL, SLIDING]),
+        ("gemma4", "attn_logit_softcapping", 50.0),
+        ("gemma4", "per_layer_config", {"0": {"head_dim": 8}}),
+        ("gemma4_text", "num_kv_shared_layers", 4),
+        ("minimax_m2", "attn_type_list", [1, 0, 1]),
+        ("minimax_m2", "qk_norm_type", "per_head"),
+        ("smollm3", "no_rope_layers", [1, 0]),
+        ("mistral4", "scoring_func", "sigmoid"),
+        ("nemotron_h", "hybrid_override_pattern", "ME*X"),
+        ("nemotron_h", "time_step_limit", [1, 0]),
+        ("nemotron_h", "mamba_hidden_act", "gelu"),
+        ("granitemoehybrid", "position_embedding_type", "alibi"),
+        ("granitemoehybrid", "mamba_n_heads", 7),
+        ("glm_moe_dsa", "indexer_types", ["shared", "full", "full"]),
+        ("kimi_linear", "mla_use_nope", False),
+        ("kimi_linear", "attn_res_block_size", 12),
+        ("glm5_next", "qk_rope_head_dim", 8),
+        ("glm5_next", "linear_lower_bound", 5),
+        ("qwen4", "ple_layer_ids", [1]),
+        ("qwen4", "indexer_kv_heads", 2),
+        ("qwen4_moe", "output_gate_type", "tanh"),
+        ("qwen4_moe", "ple_layer_ids", [0]),
+        ("qwen4_moe", "ple_embed_dim", 130),
+        ("deepseek_v4", "compress_ratios", [0, 4, 16]),
+        ("deepseek_v4", "scoring_func", "sigmoid"),
     ],
 )
 def test_a_setting_that_the_family_lacks_is_refused(family, key, value):
@@ -175,6 +203,10 @@ def test_a_rope_setting_that_its_type_lacks_is_refused(rope, key):
         ("qwen3", {"layer_types": [SLIDING] * 3, "use_sliding_window": False}, "use_sliding_window.*layer_types"),
         ("qwen2", {"layer_types": [SLIDING] * 3, "max_window_layers": 3}, "max_window_layers.*layer_types"),
         ("gemma3_text", {"layer_types": [SLIDING] * 3, "sliding_window_pattern": 3}, "pattern.*layer_types"),
+        ("minimax_m2", {"partial_rotary_factor": 1.0}, "partial_rotary_factor 1.0.*rotary_dim 16"),
+        ("nemotron_h", {"hybrid_override_pattern": "M*E-"}, "layer_types.*hybrid_override_pattern"),
+        ("kimi_linear", {"linear_attn_config": {"num_heads": 2}}, "linear_num_heads 4.*linear_attn_config"),
+        ("deepseek_v4", {"compress_rope_parameters": {"rope_theta": 5}}, "compress_rope_parameters.*rope_parameters"),
         ("mistral", {"layer_types": [SLIDING] * 3, "sliding_window": None}, "sliding_window.*layer_types"),
         (
             "gemma3_text",
@@ -186,6 +218,11 @@ def test_a_rope_setting_that_its_type_lacks_is_refused(rope, key):
 def test_two_spellings_that_disagree_are_both_named(family, settings, names):
     with pytest.raises(CheckpointError, match=f"{names}.*Correct the one that is wrong"):
         decoder(family, **settings)
+
+
+def test_an_unknown_model_type_lists_the_families():
+    with pytest.raises(CheckpointError, match=r"model_type 'mimo' is not supported.* deepseek_v4, .* smollm3"):
+        decoder("llama", model_type="mimo")
 
 
 def test_a_text_setting_outside_text_config_is_refused(checkpoints):

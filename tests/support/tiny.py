@@ -100,6 +100,31 @@ SMALL_GEMMA4 = {
     "hidden_size_per_layer_input": 32,
     "vocab_size_per_layer_input": VOCABULARY,
 }
+INDEXER = {"index_n_heads": 16, "index_head_dim": 16, "index_topk": 72}
+DELTA = {"linear_num_heads": 4, "linear_head_dim": 32, "layer_types": HYBRID["layer_types"]}
+QWEN4 = {
+    **HYBRID,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.25},
+    "hc_count": 3,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 72,
+    "indexer_compress_ratio": 4,
+}
+QWEN4_MOE = {
+    **HYBRID_MOE,
+    **QWEN4,
+    "output_gate_type": "sigmoid",
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 128,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "make_ngram_vocab_size_divisible_by": 8,
+    "split_ngram_parts": 3,
+    "eos_token_id": 190,  # which is among the tests' ids, so that some n-grams are cut short
+}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": 70, "head_dim": 16},
@@ -129,6 +154,7 @@ FAMILIES = {
     "qwen3_5_text": {**HYBRID, "tie_word_embeddings": True},
     "qwen3_5_moe": HYBRID_MOE,
     "qwen3_5_moe_text": HYBRID_MOE,
+    "qwen3_next": {**HYBRID_MOE, "mlp_only_layers": [1]},
     "glm4_moe_lite": {**LATENT, "q_lora_rank": 32},
     "minimax_m2": {
         "intermediate_size": 64,
@@ -140,6 +166,7 @@ FAMILIES = {
     "ministral": {"head_dim": 16, "sliding_window": 70, "layer_types": GEMMA["layer_types"]},
     "ministral3": {"head_dim": 16, "rope_parameters": GROWING},
     "mistral3": {"model_type": "mistral", "head_dim": 16},
+    "mistral4": {**LATENT, "n_group": 4, "topk_group": 2, "q_lora_rank": 32, "rope_parameters": GROWING},
     "qwen3_vl": {"head_dim": 32},
     "qwen3_vl_moe": {**QWEN_MOE, "head_dim": 32, "mlp_only_layers": [0]},
     "smollm3": {**SLIDING, "no_rope_layer_interval": 2},
@@ -154,8 +181,66 @@ FAMILIES = {
     },
     "gemma4_text": SMALL_GEMMA4,
     "gemma4_unified": GEMMA4,
+    "nemotron_h": {
+        **SIGMOID,
+        "first_k_dense_replace": None,
+        "num_hidden_layers": 4,
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        "head_dim": 32,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 24,
+        "moe_latent_size": 64,
+        "moe_shared_expert_intermediate_size": 32,
+    },
+    "granitemoehybrid": {
+        **GRANITE,
+        "layer_types": HYBRID["layer_types"],
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "shared_intermediate_size": 32,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 16,
+        "tie_word_embeddings": True,
+    },
+    "deepseek_v32": {**LATENT, **INDEXER, "q_lora_rank": 32},
+    "glm_moe_dsa": {**LATENT, **INDEXER, "q_lora_rank": 32, "indexer_types": ["full", "full", "shared"]},
+    "kimi_linear": {**LATENT, **DELTA, "num_local_experts": 8},
+    "glm5_next": {
+        **LATENT,
+        **DELTA,
+        **INDEXER,
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+        "q_lora_rank": 32,
+        "qk_rope_head_dim": 0,
+        "index_kpool": 4,
+        "hc_mult": 3,
+        "swiglu_limit": 1.5,
+    },
+    "qwen4": QWEN4,
+    "qwen4_moe": QWEN4_MOE,
+    "qwen4_exp": QWEN4_MOE,
+    "deepseek_v4": {
+        **INDEXER,
+        "intermediate_size": 64,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "q_lora_rank": 32,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "sliding_window": 20,
+        "compress_ratios": [0, 4, 128],
+        "index_topk": 18,
+        "num_hash_layers": 1,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "hc_mult": 3,
+        "swiglu_limit": 1.5,
+    },
 }
-VARIANTS = {"glm4_moe_lite", "ministral", "mistral3", "qwen3_vl", "gemma4_unified"}
+VARIANTS = {"glm4_moe_lite", "ministral", "mistral3", "qwen3_vl", "gemma4_unified", "qwen4_exp"}
 """These run as another family does, so they are only compared with transformers."""
 DISTINCT = [family for family in FAMILIES if family not in VARIANTS]
 STACKED = {"granitemoe", "granitemoehybrid", "gpt_oss", "gemma4", "mistral4", "qwen3_vl_moe"}
@@ -174,9 +259,13 @@ MULTIMODAL = {
     "qwen3_vl_moe": {**QWEN_VISION, "deepstack_visual_indexes": [0]},
     "gemma4": None,
     "gemma4_unified": None,
+    "glm5_next": {**VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 96, "projection_intermediate_size": 32},
+    "qwen4": QWEN_VISION,
+    "qwen4_moe": QWEN_VISION,
+    "qwen4_exp": QWEN_VISION,
 }
 # With seed 0, a float16 key tips a near tie in these families' routers or indexers, early enough to change most tokens.
-SEEDS = {"minimax_m2": 1}
+SEEDS = {"minimax_m2": 1, "deepseek_v32": 4, "glm_moe_dsa": 6}
 SPREADS = {
     "sinks": (2, 1),
     "A_log": (-2, 1),
@@ -405,7 +494,7 @@ def decoded_tensors(folder, pattern=""):
             scales = stored[f"{module}.weight_scale"].float()
             tensors[f"{module}.weight"] = value * scales.repeat_interleave(value.shape[-1] // scales.shape[-1], -1)
         elif not kind.startswith("weight_"):
-            tensors[name] = value.float()
+            tensors[name] = value.float() if value.is_floating_point() else value
     adapter = {
         name: value.float() for path in folder.glob("compensation/*ors") for name, value in load_file(path).items()
     }

@@ -84,7 +84,10 @@ class KimiDeltaAttention:
         ops.copy(ops.columns(inputs, 4 * width, num_heads), ops.columns(narrow, 0, num_heads))
         weights.linear("f_b", decay_latent, ops.columns(inputs, 4 * width + num_heads, width))
 
-        convolution = ops.concatenate([weights.vector(name) for name in _CONVOLUTIONS])
+        filters = [weights.vector(name) for name in _CONVOLUTIONS]
+        convolution = ops.start(x.backend, sum(part.width for part in filters), decode=[False])  # one row
+        for number, part in enumerate(filters):
+            ops.copy(ops.columns(convolution, number * part.width, part.width), part)
         vectors = [convolution, *(weights.vector(name) for name in _OTHER_VECTORS)]
         recurrence = ops.DeltaNetOp(inputs, self._heads, vectors)
         attended = forward_context.states.run_recurrence(weights.state("delta"), recurrence)

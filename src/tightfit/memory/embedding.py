@@ -60,7 +60,7 @@ class DiskTable:
 
     def _row(self, row: int) -> Weight:
         if not 0 <= row < self._rows:
-            raise CheckpointError(f"{self.name} has {self._rows:,} rows, but the checkpoint's hashes need row {row:,}.")
+            raise CheckpointError(f"The table of {self.name} has {self._rows:,} rows, but its hashes need row {row:,}.")
         part = bisect_right(self._first_rows, row) - 1
         row -= self._first_rows[part]
         return self._parts[part].slice_rows(row, row + 1)

@@ -96,16 +96,19 @@ class StoredExperts:
         return sum(self._formats.has(f"{self.needs.module}.{name}") for name in names) / len(names)
 
     def _is_stored_by_input(self) -> bool:
-        """Returns whether the two stacks are bare tensors of [experts, inputs, outputs], as Qwen3-VL's are.
+        """Returns whether the stacks' floats are bare tensors of [experts, inputs, outputs], as Qwen3-VL's are.
 
-        At most one of the two matrices is square, so their shapes tell.
+        At most one of the two matrices is square, so the other's shape tells.
         """
         needs = self.needs
         tensors = self._formats.checkpoint.tensors
-        names = [self._formats.stored_name(f"{needs.module}.{name}") for name in self._layout]
-        shapes = [tensor.shape for name in names for tensor in tensors.with_prefix(name) if tensor.name == name]
-        gate_up_shape = (needs.count, needs.hidden_size, 2 * needs.intermediate_size)
-        return shapes == [gate_up_shape, (needs.count, needs.intermediate_size, needs.hidden_size)]
+        by_input = [(needs.hidden_size, 2 * needs.intermediate_size), (needs.intermediate_size, needs.hidden_size)]
+        for module, (inputs, outputs) in zip(self._layout, by_input, strict=True):
+            name = self._formats.stored_name(f"{needs.module}.{module}")
+            shapes = [tensor.shape for tensor in tensors.with_prefix(name) if tensor.name == name]
+            if inputs != outputs and shapes == [(needs.count, inputs, outputs)]:
+                return True
+        return False
 
     def _look_up(self, expert: int) -> list[Weight]:
         return [find_weight(self._formats, matrix) for matrix in self.matrices(expert)]

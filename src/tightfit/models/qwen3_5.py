@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tightfit.checkpoint.config import Config
 from tightfit.layers.attention import Attention, is_full_attention
 from tightfit.layers.delta_net import GatedDeltaNet
-from tightfit.layers.interfaces import Block
+from tightfit.layers.interfaces import Block, Indexer
 from tightfit.layers.mlp import Mlp
 from tightfit.models.decoder import DecoderLayer, DecoderModel, hidden_norm, transformer_layer
 
@@ -26,8 +26,8 @@ def build(config: Config) -> DecoderModel:
     return build_with_mlp(config.with_defaults(num_key_value_heads=4), lambda index: Mlp(config, index))
 
 
-def build_with_mlp(config: Config, mlp: Callable[[int], Block]) -> DecoderModel:
-    """Builds Qwen3.5 with the MLP block that `mlp` returns for each layer's index."""
+def build_with_mlp(config: Config, mlp: Callable[[int], Block], *, interleaved: bool = False) -> DecoderModel:
+    """Builds Qwen3.5 with the MLP block that `mlp` returns for each layer's index. `interleaved` is DeltaNet's."""
     config = config.with_defaults(**DEFAULTS)
     config.require(hidden_act="silu", attn_output_gate=True, output_gate_type="swish")
     if config.flag("use_sliding_window", default=True):
@@ -35,7 +35,7 @@ def build_with_mlp(config: Config, mlp: Callable[[int], Block]) -> DecoderModel:
 
     def attention(index: int) -> Block:
         if not is_full_attention(config, index, period=4, period_key="full_attention_interval"):
-            return GatedDeltaNet(config, index)
+            return GatedDeltaNet(config, index, interleaved=interleaved)
         return gated_attention(config, index)
 
     def layer(index: int) -> DecoderLayer:
@@ -45,8 +45,8 @@ def build_with_mlp(config: Config, mlp: Callable[[int], Block]) -> DecoderModel:
     return DecoderModel(config, layer, final_norm=final_norm, layer_types=("full_attention", "linear_attention"))
 
 
-def gated_attention(config: Config, index: int) -> Attention:
-    """Returns Qwen3.5's attention block."""
+def gated_attention(config: Config, index: int, indexer: Indexer | None = None) -> Attention:
+    """Returns Qwen3.5's attention block, which Qwen4 has too."""
     bias = config.flag("attention_bias")
     return Attention(
         config,
@@ -57,4 +57,5 @@ def gated_attention(config: Config, index: int) -> Attention:
         plus_one=True,
         partial_rope=True,
         output_gate=True,
+        indexer=indexer,
     )

@@ -56,7 +56,7 @@ _ARITHMETIC = _any_word(
     r"attn attention qk qkv kv sinks? causal bidirectional softmax sparse sparsity index(?:er)? \w*window swa chunk"
     r" \w*rope nope rotary yarn ntk logn alibi theta position(?:al)? pos"
     r" \w*norm normalize ln eps epsilon residual pre post parallel_block layers? loops? recurrent"
-    r" block_types prefix_lm dim_model_base m?hc"
+    r" block_types prefix_lm dim_model_base m?hc ple"
     r" act activation \w*glu gated? gating mlp ffn shared embed(?:dings?)? emb logits? head"
     r" scaled? scaling scalar multipliers? mult mup factor alpha beta \w*cap(?:ping)? clip clamp limit"
 )

@@ -28,6 +28,8 @@ from tightfit.ops.linalg import QuantGrid, QuantizedRows
 
 _TEXT_MODEL_PARTS = {"embed_tokens", "language_model", "layers", "lm_head", "norm"}  # unlike, say, a vision tower
 _PEFT_CALL = f"PeftModel.from_pretrained(model, OUT, subfolder={COMPENSATION.rstrip('/')!r})"
+# transformers renames or joins these families' modules as it loads them, and loses track of which are quantized.
+_RENAMED_ON_LOAD = {"deepseek_v4", "glm5_next_text", "kimi_linear", "nemotron_h"}
 _TIGHTFIT_ONLY = "Run this checkpoint with tightfit only."
 
 
@@ -116,6 +118,10 @@ class CompressedTensorsWriter(FormatWriter):
             return "experts that differ in bits or groups"
         if has_fp8(unquantized):
             return "the FP8 weights that were left beside the integers"
+        if self.weight_map.formats.checkpoint.config.text_model().text("model_type", "") in _RENAMED_ON_LOAD:
+            return "the modules that it renames"
+        if any(len(parts) > 1 for parts in self.weight_map.tables.values()):
+            return "the n-gram tables that it joins"
         return None
 
     def _scale_names(self, module: QuantizedModule) -> list[str]:
