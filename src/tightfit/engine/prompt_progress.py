@@ -151,7 +151,8 @@ def _active_weights(layer: BlockNeeds) -> int:
     """Counts the weights of a layer that one token is multiplied by."""
     weights = sum(matrix.rows * matrix.columns for linear in layer.linears.values() for matrix in linear)
     if experts := layer.experts:
-        weights += experts.top_k * 3 * experts.hidden_size * experts.intermediate_size  # gate, up and down
+        matrices = experts.projections + 1  # and the down projection
+        weights += experts.top_k * matrices * experts.hidden_size * experts.intermediate_size
     return weights
 
 
