@@ -18,7 +18,6 @@ View broadcast(View x, Size rows) {
 
 void rms_norm(Machine& machine, View x, std::optional<View> weight, float eps, Size stride,
               View out, Size size) {
-  if (weight && !size) size = weight->columns;
   require(0 < size && size <= stride && x.columns % stride == 0 && out.rows == x.rows &&
               out.columns == x.columns &&
               (!weight ||

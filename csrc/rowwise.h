@@ -9,9 +9,8 @@
 namespace tightfit {
 
 // Norms `size` columns at every `stride`th column. `weight` has `size` columns, or as many as `x`.
-// A size of 0 stands for the weight's.
 void rms_norm(Machine& machine, View x, std::optional<View> weight, float eps, Size stride,
-              View out, Size size = 0);
+              View out, Size size);
 
 void layer_norm(Machine& machine, View x, View weight, std::optional<View> bias, float eps,
                 View out);

@@ -33,15 +33,6 @@ void bind_moe(nb::module_& m, nb::class_<Machine>& machine) {
   nb::class_<Router>(m, "Router")
       .def(nb::init<Size, bool, Scoring, float, Size, Size>(), "top"_a, "renormalize"_a,
            "scoring"_a = Scoring::softmax, "scale"_a = 1, "groups"_a = 1, "top_groups"_a = 1)
-      .def(
-          "__init__",
-          [](Router* self, Size top, bool renormalize, bool sigmoid, float scale, Size groups,
-             Size top_groups) {
-            new (self) Router{top, renormalize, Scoring(sigmoid), scale, groups, top_groups};
-          },
-          "top"_a, "renormalize"_a, "sigmoid"_a, "scale"_a = 1, "groups"_a = 1, "top_groups"_a = 1)
-      .def_prop_ro("sigmoid",
-                   [](const Router& router) { return router.scoring == Scoring::sigmoid; })
       .def_ro("top", &Router::top)
       .def_ro("renormalize", &Router::renormalize)
       .def_ro("scoring", &Router::scoring)

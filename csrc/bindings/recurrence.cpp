@@ -93,12 +93,6 @@ void bind_recurrence(nb::module_& m, nb::class_<Machine>& machine) {
       .def_ro("ratio", &Pooling::ratio)
       .def_ro("gated", &Pooling::gated)
       .def_ro("overlap", &Pooling::overlap);
-  machine.def(
-      "delta_net",
-      [](Machine& machine, const DeltaHeads& heads, View x, View a, View b, View c, View d,
-         const States& states, Size layer,
-         View out) { recur_and_capture(machine, heads, x, {a, b, c, d}, states, layer, out); },
-      Unlocked());
 }
 
 }  // namespace tightfit

@@ -29,7 +29,7 @@ void bind_rowwise(nb::module_& m, nb::class_<Machine>& machine) {
 
   machine
       .def("rms_norm", captured(rms_norm), "x"_a, "weight"_a.none(), "eps"_a, "stride"_a, "out"_a,
-           "size"_a = 0, Unlocked())
+           "size"_a, Unlocked())
       .def("layer_norm", captured(layer_norm), "x"_a, "weight"_a, "bias"_a.none(), "eps"_a, "out"_a,
            Unlocked())
       .def("copy", captured(copy), Unlocked())

@@ -37,7 +37,6 @@ void make_slice(Slice* self, const Memory& memory, Type type, Size rows, Size co
   require(rows > 0 && columns > 0 && column >= 0 && group > 0 && span > 0 && first_row >= 0,
           "a slice cannot be empty");
   require(is_float(bias_type), "a bias must be floats");
-  if (type == Type::e2m1 && scale_type == Type::e4m3) type = Type::e2m1_by_16;
   Matrix w{type, rows, columns, nullptr, scale_type, group, nullptr, span, first_row % span};
   w.data = at(data, rows * w.row_bytes()), w.scales = at(scales, w.scale_bytes());
   if (biases) w.offset = Offset::bias, w.offsets = at(biases, w.scale_bytes());

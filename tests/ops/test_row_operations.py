@@ -107,6 +107,9 @@ def test_copies_sums_and_products_broadcast(rig, rows):
     term = rig.put(x)
     ops.accumulate(total, term, 0.5)
     assert_close(ops.concatenate([ops.duplicate(total), term]), np.hstack([y + x / 2, y * 0 + x]))
+    on_host = np.empty((4, 42), np.float32)
+    ops.duplicate(total, into=on_host)
+    assert_close(total, on_host, 0)
 
 
 @each_cpu_and_gpu

@@ -28,12 +28,17 @@ from tightfit.ops._native import (
     draw,
 )
 from tightfit.ops.attention import AttentionOp, MlaOp, PagedOp, attend_all
-from tightfit.ops.backend import (
+from tightfit.ops.backend import Backend, DecodeGraph, FusedMoe
+from tightfit.ops.cpu import CpuBackend
+from tightfit.ops.device import Device, Gpu, instruction_set
+from tightfit.ops.device_options import open_gpu
+from tightfit.ops.entries import EntryAttentionOp, IndexerOp
+from tightfit.ops.matmul import grouped_linear, linear, matmul_bytes
+from tightfit.ops.moe import ExpertBank, MoeOp, Routing
+from tightfit.ops.ngrams import ngram_rows
+from tightfit.ops.operands import (
     Activation,
     Array,
-    Backend,
-    DecodeGraph,
-    FusedMoe,
     Pages,
     Parts,
     RecurrentShape,
@@ -44,13 +49,6 @@ from tightfit.ops.backend import (
     States,
     activation_bytes,
 )
-from tightfit.ops.cpu import CpuBackend
-from tightfit.ops.device import Device, Gpu, instruction_set
-from tightfit.ops.device_options import open_gpu
-from tightfit.ops.entries import EntryAttentionOp, IndexerOp
-from tightfit.ops.matmul import grouped_linear, linear, matmul_bytes
-from tightfit.ops.moe import ExpertBank, MoeOp, Routing
-from tightfit.ops.ngrams import ngram_rows
 from tightfit.ops.recurrence import ConvolutionOp, DeltaNetOp, MambaOp, PoolOp, RecurrentOp
 from tightfit.ops.rowwise import (
     accumulate,

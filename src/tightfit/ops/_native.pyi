@@ -499,8 +499,8 @@ class Machine:
         except those that take a range of pages. No others are.
         """
 
-    def rms_norm(self, x: Rows, weight: Rows | None, eps: float, stride: int, out: Rows, size: int = 0) -> None:
-        """Norms `size` columns, or else as many as `weight` has, at every `stride`th column."""
+    def rms_norm(self, x: Rows, weight: Rows | None, eps: float, stride: int, out: Rows, size: int) -> None:
+        """Norms `size` columns at every `stride`th column. `weight` has `size` columns, or as many as `x`."""
 
     def layer_norm(self, x: Rows, weight: Rows, bias: Rows | None, eps: float, out: Rows) -> None: ...
     def copy(self, y: Rows, x: Rows, /) -> None:

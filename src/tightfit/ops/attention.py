@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.ops._native import HeadMatmul, Heads
-from tightfit.ops.backend import Activation, AttentionOptions, Selection, Slice, Span, SpilledRange
+from tightfit.ops.operands import Activation, AttentionOptions, Selection, Slice, Span, SpilledRange
 from tightfit.ops.rowwise import add, columns, empty, pop
 
 

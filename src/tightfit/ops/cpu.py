@@ -12,44 +12,25 @@ from tightfit.formats.gguf import GRID_TYPES, load_grid
 from tightfit.formats.weight import Weight, WeightTable
 from tightfit.ops._native import (
     BadGroups,
-    Coding,
-    CpuAttentionOptions,
     CpuDecodeGraph,
-    CpuEntryPages,
     CpuExpertBank,
     CpuRouting,
-    Entries,
     Gate,
     HeadMatmul,
-    Heads,
     Machine,
     Matmul,
     Memory,
     Packing,
-    Pages,
     Phases,
     RowMap,
     Rows,
     Slice,
-    States,
     Type,
 )
-from tightfit.ops.backend import (
-    Activation,
-    Array,
-    AttentionOptions,
-    Backend,
-    EntryAttentionBatch,
-    IndexBatch,
-    Parts,
-    RecurrentShape,
-    RouterInputs,
-    Slices,
-    Span,
-    SpilledRange,
-    StateSpan,
-)
+from tightfit.ops.cpu_rowwise import CpuRowOperations, native_or_none
+from tightfit.ops.cpu_sequences import CpuSequenceOperations
 from tightfit.ops.device import Device
+from tightfit.ops.operands import Activation, Array, Parts, RouterInputs, Slices
 from tightfit.platform.arena import Arena, Region
 from tightfit.platform.files import Extent
 
@@ -69,26 +50,7 @@ def native_grid(type: str) -> Memory | None:
     return Memory(grid.view(np.uint8).ravel())
 
 
-def _native(x: Activation | None) -> Rows | None:
-    return x.native if x else None
-
-
-def _native_options(options: AttentionOptions | None) -> CpuAttentionOptions | None:
-    if options is None:
-        return None
-    groups, ratio, tail = options.selection or (None, 1, False)
-    return CpuAttentionOptions(
-        mask=options.mask,
-        selection=_native(groups),
-        ratio=ratio,
-        tail=tail,
-        prior=_native(options.prior),
-        stores=options.stores,
-        attends=options.attends,
-    )
-
-
-class CpuBackend(Backend):
+class CpuBackend(CpuRowOperations, CpuSequenceOperations):
     """The back end that computes in the host's arena, with the native kernels and a pool of threads."""
 
     def __init__(self, arena: Arena, device: Device) -> None:
@@ -180,58 +142,6 @@ class CpuBackend(Backend):
         for row, token in zip(rows, tokens, strict=True):
             self.machine.dequantize(slice, row, out.native, token)
 
-    def copy_rows(self, y: Activation, x: Activation) -> None:
-        self.machine.copy(y.native, x.native)
-
-    def multiply(self, y: Activation, x: Activation) -> None:
-        self.machine.multiply(y.native, x.native)
-
-    def add(self, y: Activation, x: Activation, scale: float) -> None:
-        self.machine.add(y.native, x.native, scale)
-
-    def add_gated(self, y: Activation, x: Activation, gate: Activation) -> None:
-        self.machine.add_gated(y.native, x.native, gate.native)
-
-    def scale(self, x: Activation, factor: float) -> None:
-        self.machine.scale(x.native, factor)
-
-    def clip(self, x: Activation, limit: float) -> None:
-        self.replayable = False
-        np.clip(x.array, -limit, limit, out=x.array)
-
-    def soft_cap(self, x: Activation, cap: float) -> None:
-        self.machine.soft_cap(x.native, cap)
-
-    def softmax(self, x: Activation) -> None:
-        self.machine.softmax(x.native)
-
-    def rms_norm(
-        self, x: Activation, weight: Activation | None, eps: float, *, size: int, stride: int, out: Activation
-    ) -> None:
-        self.machine.rms_norm(x.native, _native(weight), eps, stride, out.native, size)
-
-    def layer_norm(
-        self, x: Activation, weight: Activation, bias: Activation | None, eps: float, out: Activation
-    ) -> None:
-        self.machine.layer_norm(x.native, weight.native, _native(bias), eps, out.native)
-
-    def gate(self, x: Activation, how: Gate, interleaved: bool) -> None:
-        self.machine.gate(how, interleaved, x.native)
-
-    def sum_streams(self, x: Activation, weights: Activation | None, scale: float, out: Activation) -> None:
-        self.machine.sum_streams(x.native, _native(weights), scale, out.native)
-
-    def dot_streams(self, a: Activation, b: Activation, scale: float, out: Activation) -> None:
-        self.machine.dot_streams(a.native, b.native, scale, out.native)
-
-    def add_to_streams(self, y: Activation, x: Activation, weights: Activation, mixing: Activation | None) -> None:
-        self.machine.add_to_streams(y.native, x.native, weights.native, _native(mixing))
-
-    def hyper_weights(
-        self, x: Activation, base: Activation, scales: Activation, streams: int, iterations: int, eps: float
-    ) -> None:
-        self.machine.hyper_weights(x.native, base.native, scales.native, streams, iterations, eps)
-
     def matmul(self, x: Activation, rows: RowMap, parts: Parts, out: Activation) -> None:
         scratch_bytes = self.stack_limit - self.stack_top
         matmul = Matmul(self.machine, rows, x.native, out.native, self.memory, self.stack_top, scratch_bytes)
@@ -247,7 +157,14 @@ class CpuBackend(Backend):
     def route(self, inputs: RouterInputs) -> CpuRouting:
         self.replayable = False  # Python reads the choices, and decides what runs next
         router, logits, bias, expert_scales, experts = inputs
-        return CpuRouting(router, logits.native, logits.phases, _native(bias), _native(expert_scales), _native(experts))
+        return CpuRouting(
+            router,
+            logits.native,
+            logits.phases,
+            native_or_none(bias),
+            native_or_none(expert_scales),
+            native_or_none(experts),
+        )
 
     def combine(self, chosen: CpuRouting, expert_outputs: Activation, out: Activation) -> None:
         # It is not captured, but `route` comes first and has cleared `replayable`.
@@ -255,110 +172,6 @@ class CpuBackend(Backend):
 
     def fused_moe(self, gate_up: Slices, down: Slices, how: Gate, interleaved: bool) -> "_CpuFusedMoe":
         return _CpuFusedMoe(self, CpuExpertBank(gate_up, down, how, interleaved))
-
-    def pages(
-        self, heads: Heads, exact: Array, encoded: Array, keys: Coding, values: Coding, table: NDArray[np.int32]
-    ) -> Pages:
-        return Pages(heads, exact, encoded, keys, values, table)
-
-    def attend(
-        self,
-        qkv: Activation,
-        spans: Sequence[Span],
-        sinks: Activation | None,
-        out: Activation,
-        options: AttentionOptions | None,
-    ) -> None:
-        if options and options.mask is not None:
-            self.replayable = False  # a mask names its positions, which a replay would not shift
-        self.machine.attention(qkv.native, qkv.phases, spans, out.native, _native(sinks), _native_options(options))
-
-    def attend_all(
-        self,
-        queries: Activation,
-        keys: Activation,
-        values: Activation,
-        *,
-        heads: int,
-        scale: float,
-        lengths: Sequence[int],
-        out: Activation,
-    ) -> None:
-        self.replayable = False
-        self.machine.attend_all(queries.native, keys.native, values.native, heads, scale, lengths, out.native)
-
-    def attend_in_range(
-        self,
-        qkv: Activation,
-        span: Span,
-        pages: SpilledRange,
-        sinks: Activation | None,
-        out: Activation,
-        options: AttentionOptions | None,
-    ) -> None:
-        self.replayable = False
-        self.machine.attention_in_range(
-            qkv.native,
-            qkv.phases,
-            span,
-            first_page=pages.first_page,
-            offsets=pages.offsets,
-            window=pages.window,
-            carried=Rows(pages.carried),
-            out=out.native,
-            sinks=_native(sinks),
-            options=_native_options(options),
-        )
-
-    def entry_pages(self, entries: Entries, pool: Array, slots: NDArray[np.int32]) -> CpuEntryPages:
-        return CpuEntryPages(entries, pool, slots)
-
-    def index_entries(self, batch: IndexBatch, spans: Sequence[Span], pages: SpilledRange | None) -> None:
-        self.machine.index_entries(
-            queries=batch.queries.native,
-            keys=batch.keys.native,
-            head_weights=_native(batch.head_weights),
-            work=batch.work.native,
-            out=batch.out.native,
-            spans=spans,
-            pages=self._uncaptured_range(pages),
-        )
-
-    def attend_entries(self, batch: EntryAttentionBatch, spans: Sequence[Span], pages: SpilledRange | None) -> None:
-        self.machine.attend_entries(
-            queries=batch.queries.native,
-            keys=batch.keys.native,
-            scale=batch.scale,
-            sinks=_native(batch.sinks),
-            selection=_native(batch.selection),
-            out=batch.out.native,
-            spans=spans,
-            pages=self._uncaptured_range(pages),
-        )
-
-    def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8]) -> float:
-        return self.machine.encode_evenly(pages, page, keys, records)
-
-    def states(self, pool: Array, spans: Sequence[StateSpan]) -> States:
-        return States(pool, spans)
-
-    def recur(
-        self,
-        x: Activation,
-        shape: RecurrentShape,
-        vectors: Sequence[Activation],
-        states: Any,
-        layer: int,
-        out: Activation,
-    ) -> None:
-        self.machine.recur(shape, x.native, [vector.native for vector in vectors], states, layer, out.native)
-
-    def _uncaptured_range(self, pages: SpilledRange | None) -> tuple[int, NDArray[np.int64], NDArray[np.uint8]] | None:
-        """Returns a range as the kernels on entries take it. A step that reads one cannot be replayed."""
-        if pages is None:
-            return None
-        self.replayable = False
-        return pages.first_page, pages.offsets, pages.window
 
 
 class _CpuFusedMoe:
@@ -385,7 +198,7 @@ class _CpuFusedMoe:
             self._experts,
             router,
             logits.native,
-            _native(bias),
+            native_or_none(bias),
             x.phases,
             x.native,
             gate_up.native,
@@ -394,6 +207,6 @@ class _CpuFusedMoe:
             scratch.start,
             scratch.size,
             out.native,
-            expert_scales=_native(expert_scales),
-            experts=_native(experts),
+            expert_scales=native_or_none(expert_scales),
+            experts=native_or_none(experts),
         )

@@ -7,7 +7,7 @@ last row of each group is stored as that group's entry. A token sees only the gr
 from collections.abc import Sequence
 
 from tightfit.ops._native import Entries, index_work_floats
-from tightfit.ops.backend import Activation, EntryAttentionBatch, IndexBatch, Span, SpilledRange, activation_bytes
+from tightfit.ops.operands import Activation, EntryAttentionBatch, IndexBatch, Span, SpilledRange, activation_bytes
 from tightfit.ops.rowwise import empty
 
 

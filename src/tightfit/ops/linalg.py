@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.ops._native import ROW_PANEL, Grid, Machine, Offset, Rows, Slice, Type, rounding_bytes
-from tightfit.ops.backend import Activation
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Device
+from tightfit.ops.operands import Activation
 
 __all__ = [
     "ROW_PANEL",

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.ops._native import HeadMatmul, prepared_bytes
-from tightfit.ops.backend import Activation, Parts, Slice, activation_bytes
+from tightfit.ops.operands import Activation, Parts, Slice, activation_bytes
 
 
 def matmul_bytes(tokens: int, inputs: int, outputs: int) -> int:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from tightfit.ops._native import Gate, Router
-from tightfit.ops.backend import Activation, ExpertChoices, FusedMoe, Parts, RouterInputs, activation_bytes
+from tightfit.ops.backend import ExpertChoices, FusedMoe
 from tightfit.ops.matmul import matmul_bytes
+from tightfit.ops.operands import Activation, Parts, RouterInputs, activation_bytes
 from tightfit.ops.rowwise import gate
 from tightfit.platform.arena import Region
 

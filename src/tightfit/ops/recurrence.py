@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tightfit.ops._native import Convolution, DeltaHeads, MambaHeads, Pooling
-from tightfit.ops.backend import Activation, RecurrentShape, States
+from tightfit.ops.operands import Activation, RecurrentShape, States
 from tightfit.ops.rowwise import empty, rows
 
 

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.ops._native import Gate, GateKind
-from tightfit.ops.backend import Activation, Backend, Slice
+from tightfit.ops.backend import Backend
+from tightfit.ops.operands import Activation, Slice
 
 
 def start(

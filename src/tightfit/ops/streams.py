@@ -1,6 +1,6 @@
 """The operations on residual streams: hidden states that are several vectors side by side, [tokens, streams, width]."""
 
-from tightfit.ops.backend import Activation
+from tightfit.ops.operands import Activation
 from tightfit.ops.rowwise import columns, empty, pop
 
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from tightfit.ops._native import Heads
-from tightfit.ops.backend import Span
 from tightfit.ops.gpu.arena import BLOCK_FLOATS, to_device
 from tightfit.ops.gpu.graph_recorder import GraphRecorder
 from tightfit.ops.gpu.kernels import attention
 from tightfit.ops.gpu.row_maps import GpuPhases
 from tightfit.ops.gpu.torch_attention import PageFormat
+from tightfit.ops.operands import Span
 
 # The most queries in a block.
 _PREFILL_QUERIES = 64

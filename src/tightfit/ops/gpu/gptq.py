@@ -12,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tightfit.ops.backend import Activation
 from tightfit.ops.device import Gpu
 from tightfit.ops.gpu.arena import DTYPES, empty_cache, rows_per_block, to_device
 from tightfit.ops.linalg import Floats, QuantGrid, QuantizedRows, blocks
+from tightfit.ops.operands import Activation
 
 _MIN_INVERTIBLE = 1e-30
 

@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor
 from triton import JITFunction
 
-from tightfit.ops.backend import Slices
 from tightfit.ops.gpu.arena import GpuArena, to_device
 from tightfit.ops.gpu.graph_recorder import GraphRecorder
 from tightfit.ops.gpu.kernels import matmul
 from tightfit.ops.gpu.kernels.gguf_blocks import BLOCK_LOADERS
 from tightfit.ops.gpu.row_maps import TILE_FIELDS, RowEntries
 from tightfit.ops.gpu_layout import GpuSlice, GpuWeightType
+from tightfit.ops.operands import Slices
 
 TILE_TOKENS = 64
 """The tokens in a tile of the prefill kernel."""

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tightfit.ops._native import PAGE_TOKENS, Coding, Entries, Heads
-from tightfit.ops.backend import AttentionOptions, Span
 from tightfit.ops.gpu.arena import rows_per_block, to_device
 from tightfit.ops.gpu.torch_rowwise import soft_cap
 from tightfit.ops.linalg import blocks
+from tightfit.ops.operands import AttentionOptions, Span
 from tightfit.sizes import round_up
 
 _PAGES_AT_ONCE = 8
@@ -128,7 +128,9 @@ def attend_all(
 ) -> None:
     """Attends with no cache and no positions: to all the keys, or within each run of `lengths` rows."""
     by_head = [torch.unflatten(x, 1, (heads, -1)).transpose(0, 1) for x in (queries, keys, values, out)]
-    texts = zip(*(x.split(list(lengths), dim=1) for x in by_head), strict=True) if lengths else [tuple(by_head)]
+    texts = (
+        zip(*(x.split_with_sizes(list(lengths), dim=1) for x in by_head), strict=True) if lengths else [tuple(by_head)]
+    )
     for own_queries, own_keys, own_values, own_out in texts:
         for rows in blocks(own_queries.shape[1], rows_per_block(max(heads * own_keys.shape[1], out.shape[1]))):
             own_out[:, rows] = (own_queries[:, rows] @ own_keys.mT * scale).softmax(-1) @ own_values

@@ -11,20 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tightfit.ops._native import Coding, Entries, Gate, HeadMatmul, Heads, Pooling
-from tightfit.ops.backend import (
-    Activation,
-    AttentionOptions,
-    Backend,
-    EntryAttentionBatch,
-    IndexBatch,
-    Parts,
-    RecurrentShape,
-    RouterInputs,
-    Slices,
-    Span,
-    SpilledRange,
-    StateSpan,
-)
+from tightfit.ops.backend import Backend
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Gpu
 from tightfit.ops.gpu import torch_attention, torch_entries, torch_recurrence, torch_rowwise
@@ -37,6 +24,19 @@ from tightfit.ops.gpu.torch_routing import choose_experts
 from tightfit.ops.gpu.transfers import CudaTransfers, HostTransfers
 from tightfit.ops.gpu_layout import GpuSlice
 from tightfit.ops.linalg import blocks
+from tightfit.ops.operands import (
+    Activation,
+    AttentionOptions,
+    EntryAttentionBatch,
+    IndexBatch,
+    Parts,
+    RecurrentShape,
+    RouterInputs,
+    Slices,
+    Span,
+    SpilledRange,
+    StateSpan,
+)
 
 _LOGIT_BUFFER_FLOATS = 4 * BLOCK_FLOATS
 _CACHED_PHASES = 16
@@ -79,7 +79,7 @@ class TorchBackend(Backend):
         return array.to("cpu", copy=True).numpy()
 
     def copy(self, to: Tensor, values: Tensor) -> None:
-        to.copy_(values)
+        self._run(to.copy_, values)
 
     def phases(self, decode: Sequence[bool]) -> GpuPhases:
         return self._cached_phases(tuple(decode))
@@ -95,7 +95,7 @@ class TorchBackend(Backend):
             out.array.index_copy_(0, targets, self._eager.dequantize(slice, sources))
 
     def copy_rows(self, y: Activation, x: Activation) -> None:
-        self._write_result(y, lambda to: self._run(to.copy_, x.array))
+        self._run(self._tensor_of(y).copy_, x.array)
 
     def multiply(self, y: Activation, x: Activation) -> None:
         self._run(torch_rowwise.multiply, y.array, x.array)
@@ -107,17 +107,13 @@ class TorchBackend(Backend):
         y.array.addcmul_(x.array, gate.array.sigmoid())
 
     def scale(self, x: Activation, factor: float) -> None:
-        x.array *= factor  # in place, for a tensor and for logits on the host alike
+        self._run(self._tensor_of(x).mul_, factor)
 
     def clip(self, x: Activation, limit: float) -> None:
-        x.array.clamp_(-limit, limit)
+        self._run(x.array.clamp_, -limit, limit)
 
     def soft_cap(self, x: Activation, cap: float) -> None:
-        if isinstance(x.array, Tensor):
-            self._run(torch_rowwise.soft_cap, x.array, cap)
-        else:
-            self.replayable = False  # a graph cannot hold work on the host
-            torch_rowwise.soft_cap(torch.from_numpy(x.array), cap)
+        self._run(torch_rowwise.soft_cap, self._tensor_of(x), cap)
 
     def softmax(self, x: Activation) -> None:
         self._run(torch_rowwise.softmax, x.array)
@@ -157,7 +153,7 @@ class TorchBackend(Backend):
                 self._matmul_to_host(x, slices[0], torch.from_numpy(out.array))
 
     def matmul_by_head(self, x: Activation, shape: HeadMatmul, weight: GpuSlice, out: Activation) -> None:
-        self._eager.matmul_by_head(x.array, shape, weight, out.array)
+        self._run(self._eager.matmul_by_head, x.array, shape, weight, out.array)
 
     def route(self, inputs: RouterInputs) -> GpuExpertChoices:
         self.replayable = False  # Python reads the choices, and decides what runs next
@@ -249,6 +245,13 @@ class TorchBackend(Backend):
     def _run(self, function: Callable[..., object], *arguments: object) -> None:
         """Runs a step that neither waits for the GPU nor uploads anything, so that a decode graph could hold it."""
         function(*arguments)
+
+    def _tensor_of(self, x: Activation) -> Tensor:
+        """Returns an activation's tensor, which shares the caller's memory if it is an array on the host."""
+        if isinstance(x.array, Tensor):
+            return x.array
+        self.replayable = False  # a graph cannot hold work on the host
+        return torch.from_numpy(x.array)
 
     def _write_result(self, out: Activation, write: Callable[[Tensor], None]) -> None:
         """Has `write` fill `out`. If that is an array on the host, it goes through the memory above the stack."""

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tightfit.ops._native import PAGE_TOKENS, Entries
-from tightfit.ops.backend import EntryAttentionBatch, IndexBatch, Span
 from tightfit.ops.gpu.arena import rows_per_block, to_device
 from tightfit.ops.gpu.torch_attention import FLOAT16_MAX, Softmax, apply_rope, is_chosen
 from tightfit.ops.linalg import blocks
+from tightfit.ops.operands import EntryAttentionBatch, IndexBatch, Span
 from tightfit.sizes import round_up
 
 _ENTRIES_AT_ONCE = 1024

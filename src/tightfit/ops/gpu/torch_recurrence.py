@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu, softplus
 
 from tightfit.ops._native import Convolution, DeltaHeads, Gate, MambaHeads, Pooling
-from tightfit.ops.backend import RecurrentShape, StateSpan
 from tightfit.ops.gpu.torch_rowwise import activated
 from tightfit.ops.linalg import blocks
+from tightfit.ops.operands import RecurrentShape, StateSpan
 
 _CHUNK_TOKENS = 64
 _BY_CHANNEL_CHUNK_TOKENS = 16  # each pair of a chunk's tokens has a decay for each channel

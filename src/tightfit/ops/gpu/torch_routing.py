@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from tightfit.ops._native import Router, Scoring
-from tightfit.ops.backend import RouterInputs
+from tightfit.ops.operands import RouterInputs
 
 
 def choose_experts(inputs: RouterInputs, experts: Tensor, weights: Tensor) -> None:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton import next_power_of_2
 
-from tightfit.ops._native import Gate, GateKind, HeadMatmul, Scoring
-from tightfit.ops.backend import Activation, AttentionOptions, DecodeGraph, RouterInputs, Slices, Span
+from tightfit.ops._native import Gate, GateKind, Scoring
+from tightfit.ops.backend import DecodeGraph
 from tightfit.ops.cpu import CpuBackend
 from tightfit.ops.device import Gpu
 from tightfit.ops.gpu.arena import explain_out_of_memory, to_device
@@ -22,7 +22,7 @@ from tightfit.ops.gpu.kernels import rowwise
 from tightfit.ops.gpu.matmul_launcher import TILE_TOKENS, MatmulLaunch, MatmulLauncher, has_kernel
 from tightfit.ops.gpu.row_maps import GpuPhases, GpuRowMap, RowEntries
 from tightfit.ops.gpu.torch_backend import TorchBackend
-from tightfit.ops.gpu_layout import GpuSlice
+from tightfit.ops.operands import Activation, AttentionOptions, RouterInputs, Slices, Span
 from tightfit.platform.arena import Region
 
 _BLOCK_COLUMNS = 1024  # that one program of an elementwise kernel takes
@@ -83,24 +83,8 @@ class TritonBackend(TorchBackend):
             most_experts=most_experts,
         )
 
-    # These operations run in eager torch, as steps of the recorder.
-
     def _run(self, function: Callable[..., object], *arguments: object) -> None:
         self._recorder.run(partial(function, *arguments))
-
-    def copy(self, to: Tensor, values: Tensor) -> None:
-        self._recorder.run(partial(super().copy, to, values))
-
-    def scale(self, x: Activation, factor: float) -> None:
-        if not isinstance(x.array, Tensor):
-            self.replayable = False  # a CUDA graph cannot hold work on the host
-        self._recorder.run(partial(super().scale, x, factor))
-
-    def clip(self, x: Activation, limit: float) -> None:
-        self._recorder.run(partial(super().clip, x, limit))
-
-    def matmul_by_head(self, x: Activation, shape: HeadMatmul, weight: GpuSlice, out: Activation) -> None:
-        self._recorder.run(partial(super().matmul_by_head, x, shape, weight, out))
 
     # These have Triton kernels, and fall back on eager torch for the settings that their kernels lack.
 
