@@ -97,6 +97,7 @@ NOT_CONVERTED = {
     "glm5_next_text",
     "glm_moe_dsa",
     "granitemoehybrid",
+    "kimi_k3",
     "kimi_linear",
     "ministral",
     "mistral4",

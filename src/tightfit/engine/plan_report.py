@@ -168,8 +168,7 @@ def _gpu_report(planner: MemoryPlanner, plan: MemoryPlan, *, draft_bytes: int) -
 def _total_weight_bytes(weight_map: WeightMap) -> int:
     embedding_bytes = weight_map.embedding.size if weight_map.embedding and not weight_map.tied else 0
     vector_bytes = sum(vector.size for vector in weight_map.all_vectors())
-    table_bytes = sum(part.size for part in weight_map.table_parts())
-    return weight_map.dense_bytes + weight_map.expert_bytes + embedding_bytes + table_bytes + vector_bytes
+    return weight_map.dense_bytes + weight_map.expert_bytes + embedding_bytes + vector_bytes
 
 
 def _gguf_types(checkpoint: Checkpoint) -> dict[str, int] | None:

@@ -151,8 +151,7 @@ def _active_weights(layer: BlockNeeds) -> int:
     """Counts the weights of a layer that one token is multiplied by."""
     weights = sum(matrix.rows * matrix.columns for linear in layer.linears.values() for matrix in linear)
     if experts := layer.experts:
-        matrices = experts.projections + 1  # and the down projection
-        weights += experts.top_k * matrices * experts.hidden_size * experts.intermediate_size
+        weights += experts.top_k * 3 * experts.hidden_size * experts.intermediate_size  # gate, up and down
     return weights
 
 

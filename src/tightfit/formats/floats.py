@@ -25,8 +25,14 @@ def read(module: StoredModule, *, transposed: bool = False) -> Weight:
     )
 
 
-def read_vector(tensor: TensorInfo, shape: tuple[int, ...]) -> Weight:
-    """Returns a float tensor as one row. Its shape may differ from `shape` by axes of length 1, which move no byte."""
+def read_vector(tensor: TensorInfo, shape: tuple[int, ...], *, may_be_padded: bool = False) -> Weight:
+    """Returns a float tensor as one row. Its shape may differ from `shape` by axes of length 1, which move no byte.
+
+    If it `may_be_padded`, it may also be longer along its one axis, and then its first values count.
+    """
+    if may_be_padded and len(tensor.shape) == 1 and tensor.shape > shape:
+        size = tensor.extent.size // tensor.shape[0] * shape[0]
+        tensor = tensor._replace(shape=shape, extent=tensor.extent._replace(size=size))
     if tensor.dtype not in FLOATS:
         raise CheckpointError(
             f"{tensor.name} is {tensor.dtype}, which is not supported here. BF16, F16 and F32 are supported."

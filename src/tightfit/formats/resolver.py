@@ -158,7 +158,7 @@ class WeightResolver:
         module = StoredModule(self._tensors, self.stored_name(name), weight.rows, weight.columns, stack)
         return lora.add_terms(weight, module, name, self.checkpoint.adapters)
 
-    def vector(self, name: str, shape: tuple[int, ...]) -> Weight:
+    def vector(self, name: str, shape: tuple[int, ...], *, may_be_padded: bool = False) -> Weight:
         """Returns a small float tensor, such as a norm's weight, as one row. `name` is the tensor's, not a module's."""
         stored_name = self.stored_name(name)
         for suffix, older_suffix in _OLDER_SUFFIXES.items():
@@ -166,7 +166,7 @@ class WeightResolver:
             if stored_name.endswith(suffix) and self._tensors.has_prefix(older_name):
                 stored_name = older_name
         try:
-            return floats.read_vector(self._tensors[stored_name], shape)
+            return floats.read_vector(self._tensors[stored_name], shape, may_be_padded=may_be_padded)
         except CheckpointError as error:
             raise lora.blame_adapter(error, name, self.checkpoint.adapters) from None
 

@@ -12,14 +12,14 @@ _OTHER_VECTORS = ("A_log", "dt_bias", "o_norm.weight")  # in the order that `Del
 
 
 class KimiDeltaAttention:
-    """A recurrent block, whose decay and output gate each come through a low-rank projection.
+    """A recurrent block, whose decay comes through a low-rank projection, as by default does its output gate.
 
     Args:
         lower_bound: If it is negative, the log of the decay is this times a sigmoid, and not a negated softplus.
-        flat_decay: The checkpoint stores `A_log` as [heads], and not as [1, 1, heads, 1].
+        full_rank_gate: The output gate has one matrix, `g_proj`.
     """
 
-    def __init__(self, config: Config, layer: int, *, lower_bound: float = 0.0, flat_decay: bool = False) -> None:
+    def __init__(self, config: Config, layer: int, *, lower_bound: float = 0.0, full_rank_gate: bool = False) -> None:
         module = f"model.layers.{layer}.self_attn"
         hidden_size = config.integer("hidden_size")
         num_heads = config.integer("linear_num_heads")
@@ -44,25 +44,25 @@ class KimiDeltaAttention:
         def matrix(name: str, rows: int, columns: int = hidden_size, *, keep_float: bool = False) -> MatrixSpec:
             return MatrixSpec(f"{module}.{name}_proj", rows, columns, keep_float=keep_float)
 
-        narrow = (
+        self._has_full_rank_gate = full_rank_gate
+        wide = [matrix(name, width) for name in ("qkvg" if full_rank_gate else "qkv")]
+        narrow = [
             matrix("b", num_heads, keep_float=True),  # the update's strength
-            matrix("g_a", head_dim, keep_float=True),  # towards the output gate
             matrix("f_a", head_dim, keep_float=True),  # towards the state's decay
-        )
-        linears = {
-            "qkv": (matrix("q", width), matrix("k", width), matrix("v", width)),
-            "narrow": narrow,
-            "g_b": (matrix("g_b", width, head_dim, keep_float=True),),
-            "f_b": (matrix("f_b", width, head_dim, keep_float=True),),
-            "out": (matrix("o", hidden_size, width),),
-        }
+        ]
+        widening = {"f_b": (matrix("f_b", width, head_dim, keep_float=True),)}
+        if not full_rank_gate:
+            narrow.append(matrix("g_a", head_dim, keep_float=True))  # towards the output gate
+            widening["g_b"] = (matrix("g_b", width, head_dim, keep_float=True),)
+        linears = {"wide": tuple(wide), "narrow": tuple(narrow), **widening, "out": (matrix("o", hidden_size, width),)}
         vector_shapes: dict[str, tuple[int, ...]] = dict.fromkeys(_CONVOLUTIONS, (width, 1, conv_kernel_size))
-        vector_shapes["A_log"] = (num_heads,) if flat_decay else (1, 1, num_heads, 1)
         vector_shapes["dt_bias"] = (width,)
         vector_shapes["o_norm.weight"] = (head_dim,)
+        vectors = {name: VectorSpec(f"{module}.{name}", shape) for name, shape in vector_shapes.items()}
+        vectors["A_log"] = VectorSpec(f"{module}.A_log", (num_heads,), may_be_padded=True)
         self.needs = BlockNeeds(
             linears=linears,
-            vectors={name: VectorSpec(f"{module}.{name}", shape) for name, shape in vector_shapes.items()},
+            vectors=vectors,
             states={"delta": RecurrentSpec(self._heads.state_bytes)},
         )
         narrow_width = sum(part.rows for part in narrow)
@@ -76,13 +76,14 @@ class KimiDeltaAttention:
         width = self._width
         num_heads = self._num_heads
         inputs = ops.empty(x, self._heads.inputs)  # [tokens, q | k | v | output gate | strength | decay]
-        weights.linear("qkv", x, ops.columns(inputs, 0, 3 * width))
+        weights.linear("wide", x, ops.columns(inputs, 0, 4 * width if self._has_full_rank_gate else 3 * width))
         narrow = weights.linear("narrow", x)
-        gate_latent = ops.columns(narrow, num_heads, self._rank)
-        decay_latent = ops.columns(narrow, num_heads + self._rank, self._rank)
-        weights.linear("g_b", gate_latent, ops.columns(inputs, 3 * width, width))
         ops.copy(ops.columns(inputs, 4 * width, num_heads), ops.columns(narrow, 0, num_heads))
+        decay_latent = ops.columns(narrow, num_heads, self._rank)
         weights.linear("f_b", decay_latent, ops.columns(inputs, 4 * width + num_heads, width))
+        if not self._has_full_rank_gate:
+            gate_latent = ops.columns(narrow, num_heads + self._rank, self._rank)
+            weights.linear("g_b", gate_latent, ops.columns(inputs, 3 * width, width))
 
         filters = [weights.vector(name) for name in _CONVOLUTIONS]
         convolution = ops.start(x.backend, sum(part.width for part in filters), decode=[False])  # one row

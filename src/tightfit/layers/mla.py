@@ -23,6 +23,7 @@ class LatentAttention:
         latent_eps: That of the two norms of the latents.
         query_growth: The family may scale queries by their position.
         indexer: Chooses the tokens that each token attends to. Its queries come from the latent of these.
+        output_gate: The heads' outputs are multiplied by the sigmoid of a projection of the input.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class LatentAttention:
         latent_eps: float = _LATENT_NORM_EPS,
         query_growth: bool = False,
         indexer: Indexer | None = None,
+        output_gate: bool = False,
     ) -> None:
         module = f"model.layers.{layer}.self_attn"
         hidden_size = config.integer("hidden_size")
@@ -92,9 +94,12 @@ class LatentAttention:
         kv_b_rows = num_heads * (nope_dim + value_dim)
         kv_b = MatrixSpec(f"{module}.kv_b_proj", kv_b_rows, kv_rank, unsplittable=True, fallback=mlx_kv_b)
         out = MatrixSpec(f"{module}.o_proj", hidden_size, value_width, bias=bias)
+        gates = (MatrixSpec(f"{module}.g_proj", value_width, hidden_size),) if output_gate else ()
+        self._gate_width = value_width if output_gate else 0
+        projected_width = q_a.rows + kv_a.rows + self._gate_width
 
         # Linears are declared in the order of their use, since that is the order in which they are prefetched.
-        self.needs = BlockNeeds(linears={"a": (q_a, kv_a)})
+        self.needs = BlockNeeds(linears={"a": (q_a, kv_a, *gates)})
         self.needs |= q_b_needs
         self._indexer = indexer
         if indexer:
@@ -103,14 +108,14 @@ class LatentAttention:
         self.needs |= self._kv_a_norm.needs
         self.needs |= scratch_needs(
             hidden_size,
-            activation_widths=(q_a.rows + kv_a.rows, query_width, heads.inputs, heads.outputs, value_width),
+            activation_widths=(projected_width, query_width, heads.inputs, heads.outputs, value_width),
             widest_matmul_input=max(q_a.rows, nope_dim, kv_rank, value_width),
         )
         if indexer:
             self.needs = self.needs.plus_scratch(indexer.scratch_bytes)
 
     def __call__(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> ops.Activation:
-        projected = weights.linear("a", x)  # [tokens, queries or their latent | KV latent | rotary key]
+        projected = weights.linear("a", x)  # [tokens, queries or their latent | KV latent | rotary key | any gate]
         queries = query_source = ops.columns(projected, 0, self._q_a_width)
         latents = ops.columns(projected, self._q_a_width, self._kv_a_width)
         if self._q_a_norm:
@@ -122,4 +127,7 @@ class LatentAttention:
             return forward_context.kv_cache.attend(weights.state("kv"), queries_and_latents, selection=selection)
 
         attended = weights.latent("kv_b", self._op, queries, latents, attend)
+        if self._gate_width:
+            gate = ops.columns(projected, self._q_a_width + self._kv_a_width, self._gate_width)
+            ops.multiply(attended, ops.activate(gate, ops.GateKind.sigmoid))
         return weights.linear("out", attended)

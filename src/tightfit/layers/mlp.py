@@ -24,6 +24,10 @@ def read_act_fn(config: Config, key: str = "hidden_act", *, gated: bool = True, 
 
     A `limit` caps the gate at that value, and clamps the up projection to that magnitude.
     """
+    if config.text(key, "silu") == "situ" and gated and not limit:  # Kimi K3's, which caps the gate and up softly
+        gate_cap = config.number("activation_situ_beta", 1.0)
+        up_cap = config.number("activation_situ_linear_beta") if "activation_situ_linear_beta" in config else 0
+        return ops.Gate(ops.GateKind.situ, sharpness=gate_cap, limit=up_cap)
     kind = _ACTIVATION_FUNCTIONS.get(config.text(key, "silu"))
     if kind is None:
         raise config.unsupported(key, f"The supported functions are: {', '.join(_ACTIVATION_FUNCTIONS)}.")

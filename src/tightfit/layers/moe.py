@@ -1,10 +1,11 @@
 """The mixture-of-experts (MoE) block: a router, routed experts, and perhaps a shared expert."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
-from tightfit.layers.interfaces import Carried, ForwardContext
+from tightfit.layers.interfaces import Carried, ForwardContext, Norm
 from tightfit.layers.mlp import Mlp, layer_module, read_act_fn
 from tightfit.memory.layer_needs import BlockNeeds, ExpertsSpec, MatrixSpec, VectorSpec
 from tightfit.memory.layer_weights import LayerWeights
@@ -14,6 +15,16 @@ def softmax_router(config: Config, num_experts: int, *, renormalize: bool = True
     """Returns the config's top-k softmax router. `renormalize` is the family's default for `norm_topk_prob`."""
     top_k = config.integer("num_experts_per_tok", most=num_experts)
     return ops.Router(top_k, renormalize=config.flag("norm_topk_prob", renormalize))
+
+
+class ExpertLatent(NamedTuple):
+    """The narrower space that routed experts work in. They share a projection to it, and one back."""
+
+    width: int
+    projections: tuple[str, str]
+    """The names of those two within the MoE's module."""
+    norm: Norm | None = None
+    """It applies to the sum of the experts' outputs."""
 
 
 class MoeBlock:
@@ -27,7 +38,7 @@ class MoeBlock:
             experts are picked, but not how they are weighted.
         expert_scales: The name within the module of a vector with a factor on each expert's output.
         fixed_experts: The columns that hold each token's experts, if the router only weights them.
-        latent_width: The experts' inputs and outputs have this width. They share a projection to it, and one back.
+        latent: Without one, the experts take the block's input as it is.
         bias: The router's and the experts' matrices have biases.
         interleaved: A tensor that holds both gate and up alternates between them, as in gpt-oss.
         act_fn: The default is the config's `hidden_act`.
@@ -48,7 +59,7 @@ class MoeBlock:
         correction_bias: str | None = None,
         expert_scales: str | None = None,
         fixed_experts: Carried | None = None,
-        latent_width: int | None = None,
+        latent: ExpertLatent | None = None,
         bias: bool = False,
         interleaved: bool = False,
         act_fn: ops.Gate | None = None,
@@ -57,10 +68,10 @@ class MoeBlock:
     ) -> None:
         module = layer_module(layer, name)
         hidden_size = config.integer("hidden_size")
-        expert_input = latent_width or hidden_size
+        expert_input = latent.width if latent else hidden_size
         self._router = router
         self._fixed_experts = fixed_experts
-        self._is_latent = latent_width is not None
+        self._latent = latent
         self._act_fn = act_fn or read_act_fn(config)
         self._shared_expert = shared_expert
         self._has_shared_expert_gate = shared_expert_gate
@@ -86,10 +97,13 @@ class MoeBlock:
                 projections=projections,
             ),
         )
-        if latent_width:
-            to_latent = MatrixSpec(f"{module}.fc1_latent_proj", latent_width, hidden_size)
-            from_latent = MatrixSpec(f"{module}.fc2_latent_proj", hidden_size, latent_width, keep_float=True)
+        if latent:
+            to_name, from_name = latent.projections
+            to_latent = MatrixSpec(f"{module}.{to_name}", latent.width, hidden_size)
+            from_latent = MatrixSpec(f"{module}.{from_name}", hidden_size, latent.width, keep_float=True)
             needs |= BlockNeeds(linears={"to_latent": (to_latent,), "from_latent": (from_latent,)})
+        if latent and latent.norm:
+            needs |= latent.norm.needs
         if shared_expert_gate:
             gate_matrix = MatrixSpec(f"{module}.shared_expert_gate", rows=1, columns=hidden_size, keep_float=True)
             needs |= BlockNeeds(linears={"shared_gate": (gate_matrix,)})
@@ -99,13 +113,13 @@ class MoeBlock:
         def scratch_bytes(tokens: int) -> int:
             normed_input = ops.activation_bytes(tokens, hidden_size)
             router_logits = ops.activation_bytes(tokens, num_experts)
-            latent = ops.matmul_bytes(tokens, hidden_size, latent_width) if latent_width else 0
+            latent_input = ops.matmul_bytes(tokens, hidden_size, latent.width) if latent else 0
             # The shared expert's scratch counts a normed input too, which it does not make. Its gate fits there.
             after = shared_expert.needs.scratch[0](tokens) if shared_expert else 0
-            if latent_width:
-                after += ops.matmul_bytes(tokens, latent_width, hidden_size)
+            if latent:
+                after += ops.matmul_bytes(tokens, latent.width, hidden_size)
             experts = ops.MoeOp.scratch_bytes(tokens, router.top, expert_input, width, after, projections=projections)
-            return normed_input + router_logits + latent + experts
+            return normed_input + router_logits + latent_input + experts
 
         self.needs = replace(needs, scratch=(scratch_bytes,))
 
@@ -131,9 +145,11 @@ class MoeBlock:
 
     def run_experts(self, x: ops.Activation, routing: ops.Routing, weights: LayerWeights) -> ops.Activation:
         """Returns the weighted sum of the routed experts' outputs for `x`."""
-        if not self._is_latent:
+        if not self._latent:
             return weights.experts(x, routing, self._act_fn)
         latent = weights.experts(weights.linear("to_latent", x), routing, self._act_fn)
+        if self._latent.norm:
+            self._latent.norm.in_place(latent, weights)
         return weights.linear("from_latent", latent)
 
     def rank_experts(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> list[int]:

@@ -42,6 +42,8 @@ class VectorSpec(NamedTuple):
     shape: tuple[int, ...]
     plus_one: bool = False
     """Whether its value is 1 plus what is stored, as in Gemma's norms."""
+    may_be_padded: bool = False
+    """Whether a tensor of one axis may have further values at its end, which mean nothing."""
 
 
 Linear = tuple[MatrixSpec, ...]

@@ -243,7 +243,7 @@ class WeightMap:
     def _find_vectors(self, block: BlockNeeds) -> dict[str, StoredVector]:
         vectors = {}
         for name, spec in block.vectors.items():
-            weight = self.formats.vector(spec.tensor, spec.shape)
+            weight = self.formats.vector(spec.tensor, spec.shape, may_be_padded=spec.may_be_padded)
             vectors[name] = StoredVector(weight, self.formats.vector_decoder(spec.tensor, plus_one=spec.plus_one))
         return vectors
 

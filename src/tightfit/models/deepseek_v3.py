@@ -7,7 +7,7 @@ from tightfit.checkpoint.config import Config
 from tightfit.layers.interfaces import Block
 from tightfit.layers.mla import LatentAttention
 from tightfit.layers.mlp import Mlp, read_act_fn
-from tightfit.layers.moe import MoeBlock
+from tightfit.layers.moe import ExpertLatent, MoeBlock
 from tightfit.models.decoder import DecoderLayer, DecoderModel, read_per_layer, transformer_layer
 
 DEFAULTS = {
@@ -43,6 +43,7 @@ def mlp(
     *,
     scoring: Literal["sigmoid", "softmax"] = "sigmoid",
     limit: float = 0,
+    latent: ExpertLatent | None = None,
 ) -> Block:
     """Returns a dense MLP or an MoE, as `mlp_layer_types` or else `first_k_dense_replace` says.
 
@@ -72,6 +73,7 @@ def mlp(
         correction_bias="gate.e_score_correction_bias" if scoring == "sigmoid" else None,
         act_fn=act_fn,
         shared_expert=shared,
+        latent=latent,
     )
 
 

@@ -46,7 +46,7 @@ def build(config: Config) -> DecoderModel:
 
     def attention(index: int) -> Block:
         if not is_full_attention(config, index, period=4):
-            return KimiDeltaAttention(config, index, lower_bound=_read_lower_bound(config), flat_decay=True)
+            return KimiDeltaAttention(config, index, lower_bound=_read_lower_bound(config))
         if index in borrowers:
             raise CheckpointError(f"{config.name}: indexer_types gives layer {index} no indexer, which it must have.")
         indexer = LightningIndexer(config, index, pooled=True)
@@ -70,10 +70,5 @@ def build(config: Config) -> DecoderModel:
 
 def _read_lower_bound(config: Config) -> float:
     """Returns the least logarithm of a decay, or 0 for none. Beside `linear_attn_config`, null means the default."""
-    config.ignore("linear_lower_bound")
-    bound = config.values["linear_lower_bound"]
-    if bound is None:
-        bound = _DEFAULTS["linear_lower_bound"] if "linear_attn_config" in config else 0.0
-    elif type(bound) not in (int, float) or not -1e30 < bound < 0:
-        raise config.unsupported("linear_lower_bound", "It must be a number below 0.")
-    return float(bound)
+    default = _DEFAULTS["linear_lower_bound"] if "linear_attn_config" in config else 0.0
+    return kimi_linear.read_lower_bound(config) or float(default)

@@ -1,9 +1,16 @@
-"""Kimi Linear: delta attention with a decay for each channel in most layers, and MLA without RoPE in the rest."""
+"""Kimi Linear: delta attention with a decay for each channel in most layers, and MLA without RoPE in the rest.
+
+Kimi K3's text model has this `model_type` too. Its settings add attention residuals, latent experts and output gates.
+"""
 
 from tightfit.checkpoint.config import Config
+from tightfit.layers.attention_residual import AttentionResiduals
 from tightfit.layers.interfaces import Block
 from tightfit.layers.kimi_delta import KimiDeltaAttention
 from tightfit.layers.mla import LatentAttention
+from tightfit.layers.mlp import layer_module
+from tightfit.layers.moe import ExpertLatent
+from tightfit.layers.norm import RmsNorm
 from tightfit.layers.rope import ignore_rope
 from tightfit.models import deepseek_v3
 from tightfit.models.decoder import DecoderLayer, DecoderModel, count_layers, transformer_layer
@@ -38,23 +45,58 @@ SECTION_KEYS = {
     "short_conv_kernel_size": "linear_conv_kernel_dim",
 }
 """The top-level spelling of each setting in `linear_attn_config`."""
+_K3_SECTION_KEYS = {"gate_lower_bound": "linear_lower_bound", "use_full_rank_gate": "use_full_rank_gate"}
+_MOE = "block_sparse_moe"
 
 
 def build(config: Config) -> DecoderModel:
     config = respell(respell(config.with_defaults(**_DEFAULTS), **_SPELLINGS), n_routed_experts="num_local_experts")
-    config = with_linear_section(config, SECTION_KEYS, other_type="full_attention", first_layer=1)
-    config.require(hidden_act="silu", mla_use_nope=True, use_grouped_topk=True)
+    config = with_linear_section(config, SECTION_KEYS | _K3_SECTION_KEYS, other_type="full_attention", first_layer=1)
+    config.require(mla_use_nope=True, use_grouped_topk=True)
     ignore_rope(config)
+    layer_types = (LINEAR, "full_attention")
+    if "attn_res_block_size" not in config:
+
+        def layer(index: int) -> DecoderLayer:
+            return transformer_layer(config, index, _attention(config, index), _mlp(config, index))
+
+        return DecoderModel(config, layer, layer_types=layer_types)
+
+    residuals = AttentionResiduals(config, group_layers=config.integer("attn_res_block_size"))
+
+    def residual_layer(index: int) -> DecoderLayer:
+        return DecoderLayer(*residuals.branches(index, _attention(config, index), _mlp(config, index)))
+
+    return DecoderModel(config, residual_layer, layer_types=layer_types, carried_width=residuals.carried_width)
+
+
+def _attention(config: Config, index: int) -> Block:
     layer_types = config.list_of("layer_types", str)
+    is_linear = layer_types[index] == LINEAR if layer_types else index == 0 or index % 4
+    if not is_linear:
+        return LatentAttention(config, index, rope=False, output_gate=config.flag("mla_use_output_gate"))
+    lower_bound = read_lower_bound(config)
+    return KimiDeltaAttention(config, index, lower_bound=lower_bound, full_rank_gate=config.flag("use_full_rank_gate"))
 
-    def attention(index: int) -> Block:
-        is_linear = layer_types[index] == LINEAR if layer_types else index == 0 or index % 4
-        return KimiDeltaAttention(config, index) if is_linear else LatentAttention(config, index, rope=False)
 
-    def layer(index: int) -> DecoderLayer:
-        return transformer_layer(config, index, attention(index), deepseek_v3.mlp(config, index, "block_sparse_moe"))
+def _mlp(config: Config, index: int) -> Block:
+    latent = None
+    if "routed_expert_hidden_size" in config:
+        width = config.integer("routed_expert_hidden_size")
+        norm = None
+        if config.flag("latent_moe_use_norm"):
+            norm = RmsNorm(layer_module(index, _MOE, "routed_expert_norm"), width, config.number("rms_norm_eps"))
+        latent = ExpertLatent(width, projections=("routed_expert_down_proj", "routed_expert_up_proj"), norm=norm)
+    return deepseek_v3.mlp(config, index, _MOE, latent=latent)
 
-    return DecoderModel(config, layer, layer_types=(LINEAR, "full_attention"))
+
+def read_lower_bound(config: Config) -> float:
+    """Returns the least logarithm of a decay, or 0 if the config has none."""
+    config.ignore("linear_lower_bound")
+    bound = config.values.get("linear_lower_bound")
+    if bound is not None and (type(bound) not in (int, float) or not -1e30 < bound < 0):
+        raise config.unsupported("linear_lower_bound", "It must be a number below 0.")
+    return float(bound or 0)
 
 
 def with_linear_section(config: Config, keys: dict[str, str], *, other_type: str, first_layer: int) -> Config:

@@ -6,7 +6,7 @@ from tightfit.layers.attention import Attention
 from tightfit.layers.interfaces import Block
 from tightfit.layers.mamba import Mamba2
 from tightfit.layers.mlp import Mlp, read_act_fn
-from tightfit.layers.moe import MoeBlock
+from tightfit.layers.moe import ExpertLatent, MoeBlock
 from tightfit.layers.residual import pre_norm
 from tightfit.layers.rope import ignore_rope
 from tightfit.models import deepseek_v3
@@ -91,6 +91,9 @@ def _moe(config: Config, index: int, act_fn: ops.Gate) -> MoeBlock:
     num_experts = config.integer("n_routed_experts", 8)
     shared_width = config.integer("moe_shared_expert_intermediate_size", 7688)
     shared = Mlp(config, index, "mixer.shared_experts", width=shared_width, projections=_PROJECTIONS, act_fn=act_fn)
+    latent = None
+    if "moe_latent_size" in config:
+        latent = ExpertLatent(config.integer("moe_latent_size"), projections=("fc1_latent_proj", "fc2_latent_proj"))
     return MoeBlock(
         config,
         index,
@@ -99,7 +102,7 @@ def _moe(config: Config, index: int, act_fn: ops.Gate) -> MoeBlock:
         width=config.integer("moe_intermediate_size", 7688),
         router=deepseek_v3.grouped_router(config, num_experts, ops.Scoring.sigmoid),
         correction_bias="gate.e_score_correction_bias",
-        latent_width=config.integer("moe_latent_size") if "moe_latent_size" in config else None,
+        latent=latent,
         act_fn=act_fn,
         shared_expert=shared,
     )

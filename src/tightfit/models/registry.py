@@ -30,6 +30,7 @@ FAMILIES = {
     "granitemoehybrid": "granitemoehybrid",
     "kimi_k2": "deepseek_v3",
     "kimi_k25": "deepseek_v3",
+    "kimi_k3": "kimi_linear",
     "kimi_linear": "kimi_linear",
     "llama": "llama",
     "minimax_m2": "minimax_m2",

@@ -113,6 +113,7 @@ class MlaOp:
         self._rank = rank
         self._latent_dim = rank + rope_dim
         self._value_dim = value_dim
+        self.output_width = heads * value_dim
         joined_rows = nope_dim + value_dim
         # The arguments are: heads, inputs, outputs, first_row, row_stride, transposed.
         self._separate_keys = HeadMatmul(heads, nope_dim, rank, 0, rank, False)
@@ -139,7 +140,7 @@ class MlaOp:
 
     def project_values(self, attended: Activation, weight: Slice, joined: bool) -> Activation:
         """Projects attention's output [tokens, heads, rank] to values [tokens, heads, value_dim]."""
-        out = attended.backend.push(attended.tokens, self._heads * self._value_dim, attended.phases)
+        out = attended.backend.push(attended.tokens, self.output_width, attended.phases)
         shape = self._joined_values if joined else self._separate_values
         out.backend.matmul_by_head(attended, shape, weight, out)
         return out

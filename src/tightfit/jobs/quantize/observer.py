@@ -76,7 +76,7 @@ class InputObserver:
     ) -> ops.Activation:
         self._observe_dense(name, latents)
         if self._skipping:
-            return queries  # it goes only into the output projection, which is skipped too
+            return ops.empty(queries, shape.output_width)
         return self._weights.latent(name, shape, queries, latents, attend)
 
     def experts(self, x: ops.Activation, routing: ops.Routing, gate: ops.Gate) -> ops.Activation:
