@@ -146,12 +146,11 @@ class PipelineRunner:
 
     def _run_long_sequence(self, batch: Batch) -> BatchResult:
         """Moves a long sequence from node to node, a piece at a time. If a node is lost, it starts again."""
-        pieces = split_batch(batch, self.chunk_tokens)
         self.submit(None).result()  # so that the edits are made, and nothing is in flight
 
         def run(session: PipelineSession) -> None:
             for boundary in (0, *(stage.layers.stop for stage in session.stages)):
-                for piece in pieces:
+                for piece in split_batch(batch, self.chunk_tokens):
                     response, arrays = session.step([], piece, boundary=boundary).result()
                     self._count_io(response)
                     if boundary == self._placement.layer_count:

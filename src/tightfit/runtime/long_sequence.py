@@ -5,6 +5,7 @@ twice: first to store its keys and values, and then to attend. In between, its h
 A row's result does not depend on the other rows, so the bits are those of a single batch.
 """
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -32,16 +33,15 @@ def is_long_sequence(batch: Batch, chunk_tokens: int) -> bool:
     return bool(batch.mask) and len(batch.segments) == 1 and len(batch.decode) > chunk_tokens
 
 
-def split_batch(batch: Batch, piece_tokens: int) -> list[Batch]:
-    """Returns the pieces of a long sequence. Each has its part of the inputs, the mask and the final states."""
+def split_batch(batch: Batch, piece_tokens: int) -> Iterator[Batch]:
+    """Yields the pieces of a long sequence. Each has its part of the inputs, the mask and the final states."""
     if batch.logits_for or batch.want_hidden:
         raise ValueError(f"A sequence of more than {piece_tokens} tokens with a mask gives only final states.")
     tokens = len(batch.decode)
-    pieces = []
     for start in range(0, tokens, piece_tokens):
         stop = min(tokens, start + piece_tokens)
         rows = slice(start, stop)
-        piece = replace(
+        yield replace(
             batch,
             segments=[Segment(sequence=None, position=start, tokens=stop - start)],
             decode=batch.decode[rows],
@@ -55,15 +55,13 @@ def split_batch(batch: Batch, piece_tokens: int) -> list[Batch]:
                 if first < stop and first + len(states) > start
             ],
         )
-        pieces.append(piece)
-    return pieces
 
 
 @dataclass
 class _Piece:
     tokens: int
     mask: Sequence[MaskRun]
-    slots: list[int]
+    slots: Sequence[int]
     """Where its hidden states are in the file."""
 
 
@@ -136,9 +134,9 @@ class LongSequence:
             yield piece, state, ForwardContext(hidden, carried, kv_cache, store.states.for_batch([]), [piece.tokens])
             store.backend.begin(scratch)
 
-    def _write(self, state: ops.Activation) -> list[int]:
+    def _write(self, state: ops.Activation) -> Sequence[int]:
         parts = (ops.export(ops.rows(state, rows)) for rows in self._slot_slices(state.tokens))
-        return [self._files.write_page(_ONLY_KIND, part.view(np.uint8)) for part in parts]
+        return array("i", (self._files.write_page(_ONLY_KIND, part.view(np.uint8)) for part in parts))
 
     def _slot_slices(self, tokens: int) -> list[slice]:
         return [slice(start, min(tokens, start + self._slot_rows)) for start in range(0, tokens, self._slot_rows)]

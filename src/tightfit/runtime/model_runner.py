@@ -327,12 +327,11 @@ class ModelRunner:
 
     def _run_in_pieces(self, batch: Batch, layers: range) -> BatchResult:
         self._check_mask(batch)
-        pieces = split_batch(batch, self.chunk_tokens)
         with closing(LongSequence(self.decoder, self.store)) as sequence:
-            for piece in pieces:
+            for piece in split_batch(batch, self.chunk_tokens):
                 self.append_piece(sequence, piece)
             self.run_pieces(sequence, layers)
-            for piece in pieces:
+            for piece in split_batch(batch, self.chunk_tokens):
                 if piece.final_states:
                     self.finish_piece(sequence, piece)
         return BatchResult(logits=None, hidden=None)
