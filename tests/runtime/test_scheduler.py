@@ -23,13 +23,14 @@ KINDS = {
     "sliding": ("gemma3_text", KVOptions()),
     "recurrent": ("qwen3_5_text", KVOptions()),
 }
+SEVERAL_STATES = {family: (family, KVOptions()) for family in ("gemma4_text", "glm_moe_dsa", "qwen4", "deepseek_v4")}
 
 
 @pytest.fixture
 def scheduling(checkpoints):
     @contextmanager
     def make(kind, sequences=4, pages=None, context=640, step_tokens=100):
-        family, kv = KINDS[kind]
+        family, kv = (KINDS | SEVERAL_STATES)[kind]
         planner = tiny.planner(checkpoints(family)).with_kv(kv).with_workload(Workload(4, sequences))
         plan = planner.plan(context)
         assert plan.sequences == sequences
@@ -99,7 +100,9 @@ def test_a_crowd_in_a_small_cache_gets_the_logits_that_each_would_alone(scheduli
                 assert request.seen == alone.seen
 
 
-@pytest.mark.parametrize("kind", ["plain", "encoded", "recurrent"])
+@pytest.mark.parametrize(
+    "kind", ["plain", "encoded", "recurrent", *(pytest.param(kind, marks=pytest.mark.slow) for kind in SEVERAL_STATES)]
+)
 def test_answers_that_outgrow_the_cache_take_turns(scheduling, kind):
     crowd, alone = ([ask(tiny.ids(20, n), 250) for n in range(3)] for _ in range(2))
     with scheduling(kind, pages=7, context=320) as scheduler:
