@@ -274,7 +274,7 @@ class ArenaPlanner:
         if weight_map.head and not weight_map.head.unsplittable:
             read_by_row += split_adapters(weight_map.head)
         rows = weight_map.all_vectors() + [weight.slice_rows(0, 1) for weight in read_by_row]
-        return _STAGED_ROWS * max(max_footprint_bytes([row]) for row in rows)
+        return _STAGED_ROWS * max((max_footprint_bytes([row]) for row in rows), default=0)
 
     @cached_property
     def _vector_bytes(self) -> int:

@@ -41,8 +41,10 @@ class RowReader:
         self, vectors: Sequence[Weight], priority: ReadPriority = ReadPriority.NOW
     ) -> Iterator[NDArray[np.float32]]:
         """Yields the values of weights that have one row each. As many are in flight as the staging buffer holds."""
+        if not vectors:
+            return
         source = self._file_source
-        stride_bytes = max((max_footprint_bytes([vector]) for vector in vectors), default=1)
+        stride_bytes = max(max_footprint_bytes([vector]) for vector in vectors)
         group_size = self._staging.size // stride_bytes
         for start in range(0, len(vectors), group_size):
             group = vectors[start : start + group_size]
