@@ -199,7 +199,8 @@ struct Kernels {
 
   void (*convolve)(const ConvolutionStrip& strip);
   void (*scan)(const ScanStrip& strip);
-  // Adds one token, whose logits are gates + bias, and writes the means. Those three may be null.
+  // Adds one token, whose logits are gates + bias, and writes the means to `out`. `gates`, `bias`
+  // and `out` may be null.
   void (*pool)(RunningMeans& means, const float* values, const float* gates, const float* bias,
                Size channels, float* out);
 

@@ -1,5 +1,4 @@
-// Functions for the few values that are not worth a kernel. They round alike on every instruction
-// set.
+// Functions for the few values that are not worth a kernel.
 #pragma once
 
 #include <algorithm>

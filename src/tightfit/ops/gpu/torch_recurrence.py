@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, silu, softplus
+from torch.nn.functional import pad, rms_norm, silu, softplus
 
 from tightfit.ops._native import Convolution, DeltaHeads, Gate, MambaHeads, Pooling
 from tightfit.ops.gpu.torch_rowwise import activated
@@ -153,25 +153,43 @@ def _decayed_products(q: Tensor, k: Tensor, decay: Tensor) -> Tensor:
 
 
 def _pool(x: Tensor, shape: Pooling, bias: Tensor | None, position: int, state: Tensor) -> Tensor:
-    """Keeps an online softmax for each channel. With an overlap, the first `dim` channels are the next group's."""
+    """Pools a chunk's groups side by side. With an overlap, the first `dim` channels count towards the next group."""
+    tokens = len(x)
     dim = shape.dim
     width = 2 * dim if shape.overlap else dim
-    means = state[: 3 * width].view(3, width)
-    peak, total, sums = means
-    out = x.new_empty(len(x), dim)
-    for token, row in enumerate(x):
-        place = (position + token) % shape.ratio
-        if place == 0:
-            means[:, -dim:] = means[:, :dim]
-            means[:, :dim] = 0
-        logits = row[width:] if shape.gated else row.new_zeros(width)
-        if bias is not None:
-            logits = logits + bias.view(shape.ratio, width)[place]
-        new_peak = logits.where(total == 0, torch.maximum(peak, logits))
-        rescale = (peak - new_peak).clamp_(max=0).exp_()
-        weights = (logits - new_peak).exp_()
-        peak[:] = new_peak
-        total.mul_(rescale).add_(weights)
-        sums.mul_(rescale).addcmul_(weights, row[:width])
-        out[token] = sums[-dim:] / total[-dim:]
-    return out
+    skipped = position % shape.ratio
+    padding = (0, 0, skipped, -(skipped + tokens) % shape.ratio)
+    gates = x[:, width:] if shape.gated else torch.zeros_like(x)
+    logits = pad(gates, padding, value=-torch.inf).view(-1, shape.ratio, width)
+    if bias is not None:
+        logits += bias.view(shape.ratio, width)
+    values = pad(x[:, :width], padding).view_as(logits)
+
+    # Each group goes on from a softmax: the state's, that of the group before, or an empty one.
+    carried = state[: 3 * width].view(3, width)
+    starts = x.new_zeros(3, len(logits), width)
+    if skipped:
+        starts[:, 0] = carried
+    elif shape.overlap:
+        starts[:, 0, dim:] = carried[:, :dim]
+    if shape.overlap:
+        starts[:, 1:, dim:] = _running_softmaxes(logits, values, starts)[:, :-1, -1, :dim]
+    running = _running_softmaxes(logits, values, starts).flatten(1, 2)[:, skipped : skipped + tokens]
+    carried[:] = running[:, -1]
+    _, totals, sums = running[..., -dim:]
+    return sums / totals.clamp(min=torch.finfo(totals.dtype).tiny)
+
+
+def _running_softmaxes(logits: Tensor, values: Tensor, starts: Tensor) -> Tensor:
+    """Returns the peak, the total and the weighted sum after each token, as [3, groups, tokens, channels].
+
+    `starts` has those three before each group's first token. A total of 0 stands for no tokens.
+    """
+    start_peaks, start_totals, start_sums = starts[:, :, None]
+    start_peaks = start_peaks.where(start_totals != 0, -torch.inf)
+    peaks = torch.maximum(start_peaks, logits.amax(1, keepdim=True))
+    weights = (logits - peaks).exp()
+    rescale = (start_peaks - peaks).exp()
+    totals = start_totals * rescale + weights.cumsum(1)
+    sums = start_sums * rescale + (weights * values).cumsum(1)
+    return torch.stack([peaks.expand_as(totals), totals, sums])
