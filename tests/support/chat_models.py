@@ -91,7 +91,8 @@ FAMILIES = {
     ),
 }
 MARK = re.compile(r"<(?!/?(?:function|parameter|invoke|｜DSML))[^<>\s]+>|｜DSML｜|\[[A-Z_]+]")
-MARKS = sorted({*MARK.findall(str(FAMILIES)), "<think>", "</think>", "<|call|>", "<|channel>", "<channel|>"})
+K3_MARKS = ("<|open|>", "<|sep|>", "<|close|>")
+MARKS = sorted({*MARK.findall(str(FAMILIES)), "<think>", "</think>", "<|call|>", "<|channel>", "<channel|>", *K3_MARKS})
 KINDS = ("special", "added", "text")
 MERGED = [">\n", "\n<", '"}', "}}", "}]", "call", "><", ": ", ', "', "think", "é"]
 VOCABULARY = 340

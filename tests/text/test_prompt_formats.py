@@ -6,7 +6,7 @@ import json
 
 import pytest
 from chat_models import BOTH, CALLS, FAMILIES, PLAIN, TOOLS, USER, answer, cut, family, model, prompt, read, turn
-from grammar_checks import accepts
+from grammar_checks import STRICT, accepts
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -128,7 +128,7 @@ def test_reasoning_goes_to_a_template_that_takes_it_as_a_part():
     assert prompt(model(template), HISTORY[:4]) == "Be brief;One;[THINK]old[/THINK]Yes;Two;"
 
 
-def deepseek(model_type, folder):
+def builtin(model_type, folder):
     (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
     return model(builtin_template(Checkpoint(folder)))
 
@@ -143,12 +143,12 @@ def test_deepseek_v32s_prompt_is_that_of_mlx_lm(thinking, length, tools, tmp_pat
     expected = reference.apply_chat_template(
         HISTORY[:length], add_generation_prompt=True, enable_thinking=thinking, tools=declared
     )
-    found = prompt(deepseek("deepseek_v32", tmp_path), HISTORY[:length], tools=tools, template={"thinking": thinking})
+    found = prompt(builtin("deepseek_v32", tmp_path), HISTORY[:length], tools=tools, template={"thinking": thinking})
     assert found == expected
 
 
 def test_deepseek_v4s_prompt(tmp_path):
-    prompts = deepseek("deepseek_v4", tmp_path)
+    prompts = builtin("deepseek_v4", tmp_path)
     assert prompt(prompts, USER) == "<｜begin▁of▁sentence｜><｜User｜>Hi<｜Assistant｜></think>"
     text = prompt(prompts, HISTORY, tools=TOOLS, template={"thinking": True})
     calls = FAMILIES["dsml"][1].replace('"now">\n', '"now">\n\n')
@@ -159,6 +159,45 @@ def test_deepseek_v4s_prompt(tmp_path):
         "<｜User｜><tool_result>rain</tool_result>\n\n<tool_result>noon</tool_result><｜Assistant｜><think>"
     )
     assert "old" not in prompt(prompts, HISTORY[:4], template={"thinking": True})
+
+
+K3_THOUGHT = "Hm.<|close|>think<|sep|><|open|>response<|sep|>"
+K3_END = "<|close|>response<|sep|>{}<|close|>message<|sep|>"
+K3_CALLS = (
+    '<|open|>tools<|sep|><|open|>call tool="weather" index="1"<|sep|>'
+    '<|open|>argument key="city" type="string"<|sep|>12<|close|>argument<|sep|>'
+    '<|open|>argument key="days" type="number"<|sep|>3<|close|>argument<|sep|><|close|>call<|sep|>'
+    '<|open|>call tool="now" index="2"<|sep|><|close|>call<|sep|><|close|>tools<|sep|>'
+)
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize(
+    ("options", "content", "calls", "fits"),
+    [
+        ({"tools": STRICT}, "Wait.", K3_CALLS, True),
+        ({"tools": STRICT}, "No.", "", True),
+        ({"tools": TOOLS, "tool_choice": "required"}, "", K3_CALLS, True),
+        ({"tools": TOOLS, "tool_choice": "required"}, "No.", "", False),
+        ({"schema": {"type": "array"}}, "[1]", "", True),
+        ({"schema": {"type": "array"}}, "1", "", False),
+    ],
+    ids=range(6),
+)
+def test_kimi_k3_wraps_each_part_of_an_answer(options, content, calls, fits, thinking, tmp_path):
+    prompts = builtin("kimi_k3", tmp_path)
+    found = turn(prompts, template={"thinking": thinking}, **options)
+    text = (K3_THOUGHT if thinking else "") + content + K3_END.format(calls)
+    expected = ("Hm." if thinking else "", content, BOTH if calls else [])
+    assert all(read(found.new_parser(), cut(prompts, text, seed)) == expected for seed in range(3))
+    assert accepts(prompts, found, text) == fits
+
+
+def test_kimi_k3s_prompt(tmp_path):
+    text = prompt(builtin("kimi_k3", tmp_path), HISTORY, tools=TOOLS, reasoning_effort="low")
+    assert "`thinking_effort=low`" in text
+    assert K3_THOUGHT.replace("Hm.", "new") + K3_END.format(K3_CALLS) in text
+    assert '<|open|>message role="tool" tool="now" index="2"<|sep|>noon<|close|>' in text
 
 
 MARKERS = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]

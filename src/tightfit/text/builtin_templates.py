@@ -6,7 +6,8 @@ from pathlib import Path
 from tightfit.checkpoint.checkpoint import Checkpoint
 
 _FOLDER = Path(__file__).parent / "templates"
-_DEEPSEEK_TYPES = ("deepseek_v32", "deepseek_v4")
+# By `model_type`, the files that make up the template.
+_FILES = {"deepseek_v32": ("dsml", "deepseek_v32"), "deepseek_v4": ("dsml", "deepseek_v4"), "kimi_k3": ("kimi_k3",)}
 
 # Each version of Mistral's format gets only its own markers, since the tool format is detected from the source.
 _CALLS_AS_LIST = """[TOOL_CALLS][{% for call in tool_calls %}\
@@ -29,9 +30,8 @@ _TEKKEN_VERSION = re.compile(rb'"version"\s*:\s*"v(\d{1,4})"')
 
 def builtin_template(checkpoint: Checkpoint) -> str | None:
     """Returns our own template for a checkpoint that has none, if we know its format."""
-    model_type = checkpoint.config.values.get("model_type")
-    if model_type in _DEEPSEEK_TYPES:
-        return _read("dsml") + _read(model_type)
+    if names := _FILES.get(checkpoint.config.text("model_type", "")):
+        return "".join(map(_read, names))
     tekken = None if checkpoint.gguf else checkpoint.file("tekken.json")
     return _mistral_template(tekken.read_bytes()) if tekken else None
 

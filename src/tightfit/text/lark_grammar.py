@@ -42,8 +42,11 @@ def build_answer_grammar(config: ParserConfig, special_tokens: Mapping[str, int]
     marker_text = config.marker_text
     marker_ids = {token: id for token, id in special_tokens.items() if token in marker_text}
     builder = _AnswerGrammarBuilder(config, marker_ids)
-    start = builder.harmony_answer() if config.tool_format is HARMONY else builder.standard_answer()
-    return builder.finish(start)
+    if config.tool_format is HARMONY:
+        return builder.finish(builder.harmony_answer())
+    if config.reasoning_format.always_wrapped:
+        return builder.finish(builder.wrapped_answer())
+    return builder.finish(builder.standard_answer())
 
 
 class _AnswerGrammarBuilder(GrammarBuilder):
@@ -56,7 +59,7 @@ class _AnswerGrammarBuilder(GrammarBuilder):
         self._tool_format = config.tool_format
 
     def standard_answer(self) -> str:
-        """Matches an answer in any format but Harmony."""
+        """Matches an answer whose content has no markers around it."""
         reasoning_format = self._config.reasoning_format
         reasoning = f"{self.text_until(reasoning_format.closing)} {_OPTIONAL_SPACE}"
         if self._config.starts_in_reasoning:
@@ -65,6 +68,26 @@ class _AnswerGrammarBuilder(GrammarBuilder):
             return f"{_OPTIONAL_SPACE} ({self._after_reasoning()})"
         opening = self.opening_marker(reasoning_format.opening)
         return f"{_OPTIONAL_SPACE} ({opening} {reasoning})? ({self._after_reasoning()})"
+
+    def wrapped_answer(self) -> str:
+        """Matches a Kimi K3 answer. Its prompt has opened the reasoning or else the content, and calls follow that."""
+        reasoning_format = self._config.reasoning_format
+        content_start, content_end, answer_end = reasoning_format.content_wrappers
+        reasoning = ""
+        if self._config.starts_in_reasoning:
+            reasoning = f"{self.text_until(reasoning_format.closing)} {self.literal(content_start)}"
+        calls = ""
+        if self._policy.tools:
+            calls = f"{self.literal(self._tool_format.start_markers[0])} {self._prefix_and_calls()}"
+
+        choices = []
+        if self._policy.schema is not None:
+            choices.append(f"{self.json_value(self.limits.validate(self._policy.schema))} {self.literal(content_end)}")
+        elif not self._policy.required:
+            choices.append(f"{self.text_until(content_end)} ({calls})?" if calls else self.text_until(content_end))
+        if calls:
+            choices.append(f"{self.literal(content_end)} {calls}")
+        return f"{reasoning} ({' | '.join(choices)}) {self.literal(answer_end)}"
 
     def harmony_answer(self) -> str:
         """Matches a gpt-oss answer: an optional analysis message, and then a tool call or a final message."""
@@ -187,8 +210,7 @@ class _AnswerGrammarBuilder(GrammarBuilder):
         with such a constraint is written as JSON.
         """
         argument = ArgumentSchema(schema, root)
-        json_pattern = self._tool_format.json_parameter_pattern
-        json_tags = ParameterTags.of(json_pattern) if json_pattern else tags
+        json_patterns = sorted(set(self._tool_format.json_parameter_patterns.values()))
         before_value = self.literal(tags.after_key)
         after_value = self.literal(tags.after_value)
 
@@ -197,10 +219,11 @@ class _AnswerGrammarBuilder(GrammarBuilder):
             _, _, after_marker = tags.after_value.partition(tags.value_end)
             choices.append(f"{before_value} {self.text_until(tags.value_end)} {self.literal(after_marker)}")
         elif argument.only_enum_strings and not any(tags.value_end in value for value in argument.enum_strings):
-            null = ["null"] if argument.nullable and not json_pattern else []
+            null = ["null"] if argument.nullable and not json_patterns else []
             choices.append(f"{before_value} {one_of([*argument.enum_strings, *null])} {after_value}")
         # Where the tag says which values are strings, the others cannot be written as unquoted text.
-        if not choices or (json_pattern and not argument.only_strings):
+        if not choices or (json_patterns and not argument.only_strings):
             value = self.json_value(make_standalone(schema, root), lenient)
-            choices.append(f"{self.literal(json_tags.after_key)} {value} {after_value}")
+            before_json = " | ".join(self.literal(ParameterTags.of(pattern).after_key) for pattern in json_patterns)
+            choices.append(f"{self.rule(before_json) if before_json else before_value} {value} {after_value}")
         return " | ".join(choices)

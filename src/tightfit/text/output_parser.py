@@ -180,7 +180,9 @@ class ChatParser:
 
         # State
         self._content_wrappers: tuple[str, ...] = ()
-        """The markers to drop from the content. They count only after reasoning."""
+        """The markers to drop from the content. In most formats they count only after reasoning."""
+        if config.reasoning_format.always_wrapped:
+            self._content_wrappers = config.reasoning_format.content_wrappers
         self._pending_trigger = ""
         """The trigger of the possible call inside the reasoning that is being parsed."""
         self._reasoning_tokens_at_trigger = 0
@@ -317,7 +319,8 @@ class ChatParser:
             self._state = self._state_content
 
     def _enter_content(self) -> None:
-        self._state = self._state_content if self._policy.schema is None else self._state_json_content
+        is_bare_json = self._policy.schema is not None and not self._reasoning_format.always_wrapped
+        self._state = self._state_json_content if is_bare_json else self._state_content
 
     # Parsing
 

@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from tightfit.text import gemma_notation
 
+JSON_TYPES = {bool: "boolean", int: "number", float: "number", type(None): "null", dict: "object", list: "array"}
+"""JSON's name for each type of value other than a string."""
+
 
 @dataclass(frozen=True)
 class ToolFormat:
@@ -27,7 +30,10 @@ class ToolFormat:
     parameter_pattern: str = ""
     """One argument, with the placeholders KEY and VALUE. If this is empty, the arguments are one JSON object."""
     json_parameter_pattern: str = ""
-    """An argument whose VALUE is JSON, if the format marks those. Then `parameter_pattern` is only for strings."""
+    """An argument whose VALUE is JSON, if the format marks those, perhaps with their TYPE.
+
+    Then `parameter_pattern` is only for strings.
+    """
     string_quote: str = ""
     """The marker around strings, if the arguments are one object in Gemma's notation."""
     call_start: str = ""
@@ -53,6 +59,12 @@ class ToolFormat:
         """All of the format's literal text. A token that the format may use is a substring of this."""
         around_calls = [*self.start_markers, self.prefix, self.separator, self.suffix]
         return " ".join([*around_calls, *self.call_patterns, self.parameter_pattern, self.string_quote])
+
+    @property
+    def json_parameter_patterns(self) -> dict[str, str]:
+        """`json_parameter_pattern` for each type of value. It is empty if the format does not mark JSON."""
+        pattern = self.json_parameter_pattern
+        return {name: pattern.replace("TYPE", name) for name in JSON_TYPES.values()} if pattern else {}
 
     def text_before_calls(self, trigger: str) -> str:
         """Returns the text that precedes the first call, when `trigger` (a start marker or `call_start`) begins it."""
@@ -158,6 +170,15 @@ KIMI = ToolFormat(
     id_regex="[0-9]{1,4}",
     result_role="tool",
 )
+KIMI_K3 = ToolFormat(
+    start_markers=("<|open|>tools<|sep|>",),
+    call_patterns=('<|open|>call tool="NAME" index="ID"<|sep|>ARGUMENTS<|close|>call<|sep|>',),
+    suffix="<|close|>tools<|sep|>",
+    parameter_pattern='<|open|>argument key="KEY" type="string"<|sep|>VALUE<|close|>argument<|sep|>',
+    json_parameter_pattern='<|open|>argument key="KEY" type="TYPE"<|sep|>VALUE<|close|>argument<|sep|>',
+    id_regex="[0-9]{1,4}",
+    stop_tokens=("<|end_of_msg|>",),
+)
 GRANITE = replace(_JSON_LIST, start_markers=("<|tool_call|>", "<tool_call>", ""), result_role="tool_response")
 NEMOTRON = replace(_JSON_LIST, start_markers=("<TOOLCALL>",), suffix="]</TOOLCALL>")
 PHI = replace(
@@ -176,10 +197,13 @@ HARMONY = ToolFormat(
 HARMONY_MARKERS = ("<|end|>", "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 """The tokens that frame a message in Harmony, which is gpt-oss's format."""
 
+_KIMI_K3_MARKERS = ("<|open|>", "<|sep|>", "<|close|>")
+
 # A chat template has the format of the first entry whose texts all occur in its source.
 _TOOL_FORMAT_SIGNATURES = {
     ("<|channel|>", "<|message|>"): HARMONY,
     KIMI.start_markers: KIMI,
+    _KIMI_K3_MARKERS: KIMI_K3,
     ("｜DSML｜", "function_calls>"): DSML_FUNCTIONS,
     ("｜DSML｜", "tool_calls>"): DSML,
     MINIMAX.start_markers: MINIMAX,
@@ -209,6 +233,8 @@ class ReasoningFormat(NamedTuple):
     closing: str
     content_wrappers: tuple[str, ...] = ()
     """Markers around the content that follows the reasoning. The parser drops them."""
+    always_wrapped: bool = False
+    """Whether every answer has three wrappers: those before and after its content, and one after any calls."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -218,6 +244,12 @@ class ReasoningFormat(NamedTuple):
 THINK = ReasoningFormat("<think>", "</think>")
 
 _REASONING_FORMAT_SIGNATURES = {
+    _KIMI_K3_MARKERS: ReasoningFormat(
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|>",
+        content_wrappers=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+        always_wrapped=True,
+    ),
     ("[THINK]",): ReasoningFormat("[THINK]", "[/THINK]"),
     ("Here is my thought process:",): ReasoningFormat("Here is my thought process:", "Here is my response:"),
     ("<|channel>", "<channel|>"): ReasoningFormat("<|channel>thought", "<channel|>"),

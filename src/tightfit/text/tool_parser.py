@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tightfit.text import gemma_notation
 from tightfit.text.json_schemas import ArgumentSchema
 from tightfit.text.partial_parser import ParseMismatch, TextCursor
-from tightfit.text.tool_formats import ToolFormat
+from tightfit.text.tool_formats import JSON_TYPES, ToolFormat
 from tightfit.text.tools import TOOL_NAME, Tool
 
 _PLACEHOLDER = re.compile("(NAME|ID(?!])|ARGUMENTS|KEY|VALUE)")  # the ID in Mistral's [CALL_ID] is literal text
@@ -90,7 +90,8 @@ def _format_arguments(tool_format: ToolFormat, call: FunctionCall) -> str:
         if isinstance(value, str):
             parameters.append(fill_pattern(tool_format.parameter_pattern, KEY=key, VALUE=value))
         else:
-            pattern = tool_format.json_parameter_pattern or tool_format.parameter_pattern
+            type_name = JSON_TYPES.get(type(value), "number")
+            pattern = tool_format.json_parameter_patterns.get(type_name, tool_format.parameter_pattern)
             parameters.append(fill_pattern(pattern, KEY=key, VALUE=json.dumps(value, ensure_ascii=False)))
     return "".join(parameters)
 
@@ -185,18 +186,20 @@ def _parse_by_pattern(
 def _parse_parameters(cursor: TextCursor, tool_format: ToolFormat, tool: Tool) -> dict[str, Any]:
     """Parses arguments that are written one by one in XML-like tags, as Qwen3-Coder and GLM write them."""
     tags = ParameterTags.of(tool_format.parameter_pattern)
+    json_starts = [ParameterTags.of(pattern).value_start for pattern in tool_format.json_parameter_patterns.values()]
     arguments = {}
     while cursor.accept(tags.before_key):
         key = cursor.read_until(tags.key_end).strip()
-        if not tool_format.json_parameter_pattern:
+        if not json_starts:
             cursor.expect(tags.value_start)
             padded = tags.after_value.startswith("\n")
             arguments[key] = _parse_value(cursor, tags.value_end, tool.argument_schema(key), padded=padded)
         elif cursor.accept(tags.value_start):  # the tag says that it is a string
             arguments[key] = cursor.read_until(tags.value_end)
-        else:
-            cursor.expect(ParameterTags.of(tool_format.json_parameter_pattern).value_start)
+        elif any(cursor.accept(start) for start in json_starts):
             arguments[key] = _parse_value(cursor, tags.value_end, ArgumentSchema(True, {}), padded=False)
+        else:
+            raise ParseMismatch
     return arguments
 
 
