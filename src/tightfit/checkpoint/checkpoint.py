@@ -10,6 +10,7 @@ from pathlib import Path
 from tightfit.checkpoint.adapter import COMPENSATION, CONFIG_FILE, Adapter
 from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.gguf.architectures import translate
+from tightfit.checkpoint.gguf.tensor_names import transpositions
 from tightfit.checkpoint.locator import LocatedModel, is_gguf_file, locate_model, open_source
 from tightfit.checkpoint.safetensors import TensorInfo
 from tightfit.checkpoint.source import CheckpointSource, LocalFolder, RemoteShards
@@ -52,8 +53,10 @@ class Checkpoint:
         """The GGUF files' own metadata and tensors, or None for safetensors."""
         self.modelfile = located.modelfile
         """What ollama's store says beside the GGUF file, or None for a model from anywhere else."""
+        self._transpositions: list[Transposition] = []
         if self.gguf:
             self.config, tensors = translate(self.gguf)
+            self._transpositions = transpositions(self.gguf, self.config)
             self.tensors = TensorIndex(self.source.name, self.gguf.files, tensors)
         else:
             self.config = config or self._read_config()
@@ -69,7 +72,6 @@ class Checkpoint:
         self.adapters = _read_adapters(self.source, self.requested_adapter)
         """The adapters to apply: the checkpoint's own compensation adapter, and then the requested one."""
         self._overlay_files: list[tuple[CheckpointSource, str]] = []  # numbered after the shards
-        self._transpositions: list[Transposition] = []
 
     @cached_property
     def tensors(self) -> TensorIndex:

@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.conventions import CONVENTIONS_KEY
-from tightfit.checkpoint.gguf import gemma_settings, hybrid_settings, latent_settings
+from tightfit.checkpoint.gguf import gemma_settings, hybrid_settings, latent_settings, stream_settings
 from tightfit.checkpoint.gguf.architecture_keys import read_keys, refuse_unread
 from tightfit.checkpoint.gguf.common_settings import (
     SIGMOID_GATING,
     Settings,
+    granite_multipliers,
     grouped_query_decoder,
     sigmoid_experts,
     sliding_layer_types,
@@ -80,13 +81,8 @@ def _minimax_m2(gguf: GgufModel, keys: Config) -> Settings:
 def _granite(gguf: GgufModel, keys: Config) -> Settings:
     keys.require(**{"rope.scaling.finetuned": True})  # for Granite, false means that there is no RoPE
     settings = grouped_query_decoder(gguf, keys, "granite")
-    settings |= {
-        "attention_multiplier": keys.number("attention.scale", settings["head_dim"] ** -0.5),
-        "embedding_multiplier": keys.number("embedding_scale", 1.0),
-        "residual_multiplier": keys.number("residual_scale", 1.0),
-        "logits_scaling": keys.number("logit_scale"),
-        CONVENTIONS_KEY: {"adjacent_rope_pairs": True},
-    }
+    settings |= granite_multipliers(keys, settings["head_dim"])
+    settings[CONVENTIONS_KEY] = {"adjacent_rope_pairs": True}
     if "expert_count" in keys:
         settings |= {"model_type": "granitemoe", **softmax_experts(keys, "num_local_experts")}
     return settings
@@ -139,17 +135,26 @@ def _glm4_moe(gguf: GgufModel, keys: Config) -> Settings:
 
 ARCHITECTURES: dict[str, Callable[[GgufModel, Config], Settings]] = {
     "deepseek2": latent_settings.deepseek2,
+    "deepseek32": latent_settings.deepseek32,
+    "deepseek4": stream_settings.deepseek4,
     "gemma2": gemma_settings.gemma2,
     "gemma3": gemma_settings.gemma3,
     "gemma4": gemma_settings.gemma4,
+    "glm-dsa": latent_settings.glm_dsa,
     "glm4moe": _glm4_moe,
+    "glm5-next": stream_settings.glm5_next,
     "gpt-oss": _gpt_oss,
     "gptoss": _gpt_oss,  # ollama's name
     "granite": _granite,
+    "granitehybrid": hybrid_settings.granite_hybrid,
     "granitemoe": _granite,
+    "kimi-linear": hybrid_settings.kimi_linear,
     "llama": _llama,
     "minimax-m2": _minimax_m2,
     "mistral3": _mistral3,
+    "mistral4": latent_settings.mistral4,
+    "nemotron_h": hybrid_settings.nemotron_h,
+    "nemotron_h_moe": hybrid_settings.nemotron_h,
     "olmoe": _olmoe,
     "phi3": _phi3,
     "qwen2": _qwen2,
@@ -157,8 +162,10 @@ ARCHITECTURES: dict[str, Callable[[GgufModel, Config], Settings]] = {
     "qwen35": hybrid_settings.qwen3_5,
     "qwen35moe": hybrid_settings.qwen3_5_moe,
     "qwen3moe": _qwen3_moe,
+    "qwen3next": hybrid_settings.qwen3_next,
     "qwen3vl": _qwen3,
     "qwen3vlmoe": _qwen3_moe,
+    "qwen4exp": stream_settings.qwen4_exp,
     "smollm3": _smollm3,
 }
 """For each `general.architecture`, the function that reads its settings."""

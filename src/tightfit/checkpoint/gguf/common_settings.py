@@ -68,6 +68,16 @@ def per_layer(gguf: GgufModel, key: str) -> list[int]:
     return values[:num_layers]
 
 
+def granite_multipliers(keys: Config, head_dim: int) -> Settings:
+    """Returns the factors by which Granite scales its embeddings, scores, branches and logits."""
+    return {
+        "attention_multiplier": keys.number("attention.scale", head_dim**-0.5),
+        "embedding_multiplier": keys.number("embedding_scale", 1.0),
+        "residual_multiplier": keys.number("residual_scale", 1.0),
+        "logits_scaling": keys.number("logit_scale"),
+    }
+
+
 def softmax_experts(keys: Config, count_name: str, *, renormalize: bool = True) -> Settings:
     """Returns the settings of an MoE with a softmax router. `count_name` is the family's for the number of experts."""
     keys.require(
@@ -88,6 +98,11 @@ def sigmoid_experts(keys: Config, *, gating: int) -> Settings:
             f"{keys.name}: expert_gating_func is not {SIGMOID_GATING}, the sigmoid router of DeepSeek-V3. "
             "Others, such as DeepSeek-V2's softmax router, are not supported."
         )
+    return grouped_experts(keys)
+
+
+def grouped_experts(keys: Config) -> Settings:
+    """Returns the settings of DeepSeek-V3's MoE, other than its router's function."""
     groups = keys.integer("expert_group_count", 1)
     return {
         "first_k_dense_replace": keys.integer("leading_dense_block_count", 0),

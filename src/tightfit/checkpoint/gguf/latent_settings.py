@@ -6,7 +6,9 @@ from tightfit.checkpoint.gguf.common_settings import (
     SIGMOID_GATING,
     SOFTMAX_GATING,
     Settings,
+    count_layers,
     decoder,
+    grouped_experts,
     sigmoid_experts,
 )
 from tightfit.checkpoint.gguf.model_files import GgufModel
@@ -15,6 +17,7 @@ _DEEPSEEK_V3_VOCABULARY = 129280
 _DEEPSEEK_V3_EXPERTS = 256
 _GLM_4_7_FLASH_LAYERS = (47, 48)
 _GLM_4_7_FLASH_VOCABULARY = 154880
+_MISTRAL4_QUERY_GROWTH = 0.1  # which the converter leaves out
 
 
 def deepseek2(gguf: GgufModel, keys: Config) -> Settings:
@@ -29,18 +32,57 @@ def deepseek2(gguf: GgufModel, keys: Config) -> Settings:
         settings["num_hidden_layers"] in _GLM_4_7_FLASH_LAYERS and settings["vocab_size"] == _GLM_4_7_FLASH_VOCABULARY
     )
     settings |= sigmoid_experts(keys, gating=SIGMOID_GATING if is_glm_4_7_flash else SOFTMAX_GATING)
-    mscale = read_latent_mscale(keys)
-    if settings["rope_parameters"]["rope_type"] == "yarn":
-        settings["rope_parameters"] |= mscale
+    return settings | latent_attention(keys) | _rope_with_mscale(keys, settings["rope_parameters"])
 
+
+def deepseek32(gguf: GgufModel, keys: Config) -> Settings:
+    return deepseek2(gguf, keys) | indexer(keys) | {"model_type": "deepseek_v32"}
+
+
+def glm_dsa(gguf: GgufModel, keys: Config) -> Settings:
+    keys = keys.with_defaults(expert_gating_func=SIGMOID_GATING)
+    return deepseek2(gguf, keys) | indexer(keys) | {"model_type": "glm_moe_dsa"}
+
+
+def mistral4(gguf: GgufModel, keys: Config) -> Settings:
+    """Mistral Small 4: DeepSeek-V3 with a softmax router, and queries that grow with their position."""
+    keys.require(expert_gating_func=SOFTMAX_GATING)
+    settings = decoder(gguf, keys, "mistral4") | grouped_experts(keys) | latent_attention(keys)
+    settings |= _rope_with_mscale(keys, settings["rope_parameters"])
+    rope = settings["rope_parameters"]
+    rope["llama_4_scaling_beta"] = keys.number("attention.temperature_scale", _MISTRAL4_QUERY_GROWTH)
+    keys.require(**{"attention.temperature_length": rope["original_max_position_embeddings"]})
+    return settings
+
+
+def latent_attention(keys: Config, *, least_rope_dim: int = 1) -> Settings:
+    """Returns the sizes of MLA's heads and latents."""
     # A file that has `kv_b` in halves describes the latent as its one KV head, and the real heads under other keys.
     keys.ignore("attention.head_count_kv")
     key_dim = keys.integer("attention.key_length_mla", keys.integer("attention.key_length"))
-    rope_dim = keys.integer("rope.dimension_count", most=key_dim - 1)
-    return settings | {
+    rope_dim = keys.integer("rope.dimension_count", least=least_rope_dim, most=key_dim - 1)
+    value_dim = keys.integer("attention.value_length", key_dim - rope_dim)
+    return {
         "q_lora_rank": keys.integer("attention.q_lora_rank", 0) or None,
         "kv_lora_rank": keys.integer("attention.kv_lora_rank"),
         "qk_rope_head_dim": rope_dim,
         "qk_nope_head_dim": key_dim - rope_dim,
-        "v_head_dim": keys.integer("attention.value_length_mla", keys.integer("attention.value_length")),
+        "v_head_dim": keys.integer("attention.value_length_mla", value_dim),
     }
+
+
+def indexer(keys: Config) -> Settings:
+    """Returns the settings of DeepSeek's indexer. A file may mark the layers that have one of their own."""
+    settings: Settings = {
+        "index_n_heads": keys.integer("attention.indexer.head_count"),
+        "index_head_dim": keys.integer("attention.indexer.key_length"),
+        "index_topk": keys.integer("attention.indexer.top_k"),
+    }
+    if has_own := keys.list_of("attention.indexer.types", bool):
+        settings["indexer_types"] = ["full" if flag else "shared" for flag in has_own[: count_layers(keys)]]
+    return settings
+
+
+def _rope_with_mscale(keys: Config, rope: Settings) -> Settings:
+    mscale = read_latent_mscale(keys)
+    return {"rope_parameters": rope | mscale if rope["rope_type"] == "yarn" else rope}

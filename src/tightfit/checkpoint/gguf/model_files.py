@@ -15,6 +15,7 @@ from tightfit.checkpoint.gguf.tensor_types import UNSUPPORTED_TYPES
 from tightfit.checkpoint.safetensors import TensorInfo
 from tightfit.checkpoint.source import CheckpointSource
 from tightfit.errors import CheckpointError
+from tightfit.platform.files import Extent
 
 _MAX_SETTINGS_TENSOR_BYTES = 4096
 
@@ -58,6 +59,13 @@ class GgufModel:
         if array.dtype is None:
             return reader.strings(array.length, key)
         return np.frombuffer(reader.read(array.stop - array.start), array.dtype)
+
+    def integers_as_tensor(self, key: str) -> TensorInfo:
+        """Describes an array of 64-bit integers in the metadata as a tensor, which is read where it lies."""
+        array = self._first.arrays.get(key)
+        if array is None or array.dtype is None or array.dtype.kind not in "iu" or array.dtype.itemsize != 8:
+            raise CheckpointError(f"{self.name} should have {key}, as an array of 64-bit integers.")
+        return TensorInfo(key, "I64", (array.length,), Extent(0, array.start, array.stop - array.start))
 
     def read_floats(self, name: str) -> list[float]:
         """Reads a tensor that is a short list of settings, such as RoPE's factors."""

@@ -1,5 +1,6 @@
 """Gives a GGUF model's tensors their canonical names, which are transformers'. No byte moves."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 
@@ -9,6 +10,7 @@ from tightfit.checkpoint.gguf.architecture_rope import ROPE_TENSORS
 from tightfit.checkpoint.gguf.model_files import GgufModel
 from tightfit.checkpoint.safetensors import TensorInfo
 from tightfit.errors import CheckpointError
+from tightfit.platform.transposed_files import Transposition
 
 FusedParts = Mapping[str, int | None]
 """The modules whose rows follow one another in a fused tensor, and the rows of each. None stands for the rest."""
@@ -22,6 +24,12 @@ _KINDS = {"weight": "weight", "bias": "bias", "scale": "global_scale"}
 _OTHER_PARTS = ("v.", "a.", "mm.", "mtp.")
 # Activations and the KV cache are not rounded as these scales assume, so there is nothing for them to undo.
 _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
+_HASH_CONSTANTS = {
+    "layer_multipliers": "layer_multipliers",
+    "head_offsets": "ngram_heads_offsets",
+    "head_vocab_sizes": "ngram_heads_vocab_sizes",
+}
+_GATED_RESIDUALS = {"hc_attn_down_inject": "hc_attn", "hc_ffn_down_inject": "hc_ffn"}
 
 
 def canonical_tensors(gguf: GgufModel, config: Config) -> list[TensorInfo]:
@@ -38,7 +46,36 @@ def canonical_tensors(gguf: GgufModel, config: Config) -> list[TensorInfo]:
                 raise CheckpointError(f"{gguf.name} has both {origins[tensor.name]} and {stored.name}, for one weight.")
             tensors[tensor.name] = tensor
             origins[tensor.name] = stored.name
-    return list(tensors.values())
+    return [*tensors.values(), *_hash_constants(gguf, config)]
+
+
+def transpositions(gguf: GgufModel, config: Config) -> list[Transposition]:
+    """Returns the reordering that makes each `ssm_ba` of Qwen3-Next two matrices, one after the other, as it is read.
+
+    The converter separates the other projections of Gated DeltaNet, but leaves these rows grouped by key head.
+    """
+    found = []
+    for tensor in gguf.tensors:
+        if tensor.name.endswith(".ssm_ba.weight") and config.text("model_type") != "qwen3_next":
+            key_heads = config.integer("linear_num_key_heads")
+            if not tensor.shape or tensor.shape[0] % (2 * key_heads):
+                raise CheckpointError(f"{gguf.name}: the rows of {tensor.name} do not divide among the key heads.")
+            item_bytes = tensor.extent.size // (2 * key_heads)
+            found.append(Transposition(tensor.extent, rows=key_heads, columns=2, item_bytes=item_bytes))
+    return found
+
+
+def _hash_constants(gguf: GgufModel, config: Config) -> Iterator[TensorInfo]:
+    """Yields the integers with which Qwen4 hashes n-grams. They are tensors in the original, and metadata here."""
+    if module := _ngram_module(config):
+        for key, name in _HASH_CONSTANTS.items():
+            yield gguf.integers_as_tensor(f"qwen4exp.ple.{key}")._replace(name=f"{module}.{name}")
+
+
+def _ngram_module(config: Config) -> str:
+    """Returns the module that holds Qwen4's n-gram table, or "" if there is none."""
+    numbers = config.list_of("ple_layer_ids", int)
+    return f"model.layers.{numbers[0] - 1}.ple.ple_embedding" if numbers else ""
 
 
 def mtp_tensors(gguf: GgufModel, config: Config) -> list[TensorInfo]:
@@ -110,6 +147,8 @@ class _Namer:
             return [tensor._replace(name=name, shape=shape) for name in names]
         if module == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:  # a matrix of one row
             tensor = tensor._replace(shape=(1, *tensor.shape))
+        if module == "ssm_norm":  # Mamba-2's has a row for each group
+            tensor = tensor._replace(shape=(math.prod(tensor.shape),))
         if len(names) == 1:
             return [tensor._replace(name=names[0])]
         return self._split_rows(tensor, dict(zip(names, parts.values(), strict=True)))
@@ -122,23 +161,27 @@ class _Namer:
             name = matrix and f"{self._moe_block}.experts.{expert}.{matrix}"
         elif layer is None:
             name = self._model_modules.get(module)
+        elif module in _GATED_RESIDUALS and "hc_count" in self._config:
+            down, inject = (self._modules[f"{_GATED_RESIDUALS[module]}_{part}"] for part in ("down", "inject"))
+            return {str(down): None, str(inject): self._config.integer("hc_count")}
         elif layer in self._delta_net_layers:
             if parts := self._fused_delta_net_parts(module):
                 return parts
             name = tensor_tables.DELTA_NET_MODULES.get(module) or self._modules.get(module)
         elif module == "attn_qkv" and module not in self._modules and "head_dim" in self._config:
             kv_rows = self._config.integer("num_key_value_heads") * self._config.integer("head_dim")
-            return {"self_attn.q_proj": None, "self_attn.k_proj": kv_rows, "self_attn.v_proj": kv_rows}
+            query, key, value = (str(self._modules[f"attn_{part}"]) for part in "qkv")
+            return {query: None, key: kv_rows, value: kv_rows}
         else:
             name = self._modules.get(module)
-        return {name.format(moe=self._moe_block): None} if name else {}
+        return {name.format(moe=self._moe_block, ngrams=_ngram_module(self._config)): None} if name else {}
 
     def _fused_delta_net_parts(self, module: str) -> FusedParts:
         value_heads = self._config.integer("linear_num_value_heads")
         if module == "attn_qkv_gate":
             gate_rows = value_heads * self._config.integer("linear_value_head_dim")
             return {"linear_attn.in_proj_qkv": None, "linear_attn.in_proj_z": gate_rows}
-        if module == "ssm_beta_alpha":
+        if module == "ssm_beta_alpha" or (module == "ssm_ba" and module not in self._modules):
             return {"linear_attn.in_proj_b": None, "linear_attn.in_proj_a": value_heads}
         return {}
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 _NONE: Mapping[str, str] = MappingProxyType({})
 
 MODEL_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-# `{moe}` stands for the family's name for its MoE block.
+# `{moe}` stands for the family's name for its MoE block, and `{ngrams}` for the module of Qwen4's n-gram table.
 LAYER_MODULES = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
@@ -44,7 +44,6 @@ DELTA_NET_MODULES = {
     "attn_gate": "linear_attn.in_proj_z",
     "ssm_beta": "linear_attn.in_proj_b",
     "ssm_alpha": "linear_attn.in_proj_a",
-    "ssm_ba": "linear_attn.in_proj_ba",
     "ssm_conv1d": "linear_attn.conv1d",
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
@@ -82,9 +81,76 @@ _GATED_SHARED_EXPERT = {
     "ffn_up_shexp": "mlp.shared_expert.up_proj",
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
 }
+_INDEXER = {
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
+}
+_KIMI_DELTA_ATTENTION = {
+    **{f"ssm_conv1d_{part}": f"self_attn.{part}_conv1d" for part in "qkv"},
+    **{f"ssm_{part}": f"self_attn.{part}_proj" for part in ("f_a", "f_b", "g_a", "g_b")},
+    "ssm_beta": "self_attn.b_proj",
+    "ssm_norm": "self_attn.o_norm",
+}
+_KIMI_DELTA_PARAMETERS = {"ssm_a": "self_attn.A_log", "ssm_dt.bias": "self_attn.dt_bias"}
+_MIXING_PARTS = ("fn", "base", "scale")
+_HYPER_CONNECTIONS = {
+    f"hc_{block}_{part}.weight": f"hc_{block}_{part}" for block in ("attn", "ffn") for part in _MIXING_PARTS
+}
+_GATED_RESIDUAL = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
+
+
+def _mamba_modules(block: str) -> dict[str, str]:
+    names = {"ssm_in": "in_proj", "ssm_conv1d": "conv1d", "ssm_norm": "norm", "ssm_out": "out_proj"}
+    return {stored: f"{block}.{name}" for stored, name in names.items()}
+
+
+def _mamba_parameters(block: str) -> dict[str, str]:
+    return {"ssm_a": f"{block}.A_log", "ssm_d": f"{block}.D", "ssm_dt.bias": f"{block}.dt_bias"}
+
+
+def _compressor(stored: str, module: str) -> dict[str, str]:
+    return {f"{stored}_kv": f"{module}.wkv", f"{stored}_gate": f"{module}.wgate", f"{stored}_norm": f"{module}.norm"}
+
+
+def _gated_residual(stored: str, module: str) -> dict[str, str]:
+    return {f"{stored}_{part}": f"{module}.{name}" for part, name in _GATED_RESIDUAL.items()}
+
 
 FAMILY_NAMES = {
     "deepseek_v3": FamilyNames(_LATENT_ATTENTION),
+    "deepseek_v32": FamilyNames(_LATENT_ATTENTION | _INDEXER),
+    "deepseek_v4": FamilyNames(
+        modules={
+            "attn_norm": "attn_norm",
+            "attn_q_a": "attn.wq_a",
+            "attn_q_a_norm": "attn.q_norm",
+            "attn_q_b": "attn.wq_b",
+            "attn_kv": "attn.wkv",
+            "attn_kv_a_norm": "attn.kv_norm",
+            "attn_output_a": "attn.wo_a",
+            "attn_output_b": "attn.wo_b",
+            **_compressor("attn_compressor", "attn.compressor"),
+            **_compressor("indexer_compressor", "attn.indexer.compressor"),
+            "indexer.attn_q_b": "attn.indexer.wq_b",
+            "indexer.proj": "attn.indexer.weights_proj",
+            "ffn_norm": "ffn_norm",
+            "ffn_gate_shexp": "ffn.shared_experts.w1",
+            "ffn_up_shexp": "ffn.shared_experts.w3",
+            "ffn_down_shexp": "ffn.shared_experts.w2",
+        },
+        parameters={
+            **_HYPER_CONNECTIONS,
+            "attn_sinks.weight": "attn.attn_sink",
+            "attn_compressor_ape.weight": "attn.compressor.ape",
+            "indexer_compressor_ape.weight": "attn.indexer.compressor.ape",
+            "exp_probs_b.bias": "ffn.gate.bias",
+            "ffn_gate_tid2eid.weight": "ffn.gate.tid2eid",
+        },
+        model_parameters={f"output_hc_{part}.weight": f"model.hc_head_{part}" for part in _MIXING_PARTS},
+        moe_block="ffn",
+    ),
     "gemma2": FamilyNames(_GEMMA_NORMS),
     "gemma3_text": FamilyNames(_GEMMA_NORMS),
     "gemma4_text": FamilyNames(
@@ -113,6 +179,16 @@ FAMILY_NAMES = {
             "per_layer_proj_norm": "model.per_layer_projection_norm",
         },
     ),
+    "glm5_next_text": FamilyNames(
+        modules=_LATENT_ATTENTION | _INDEXER | _KIMI_DELTA_ATTENTION,
+        parameters={
+            **_KIMI_DELTA_PARAMETERS,
+            **_HYPER_CONNECTIONS,
+            "indexer_compressor_gate.weight": "self_attn.indexer.index_kpool_compress_gate",
+            "indexer_compressor_ape.weight": "self_attn.indexer.index_kpool_compress_ape",
+        },
+    ),
+    "glm_moe_dsa": FamilyNames(_LATENT_ATTENTION | _INDEXER),
     "gpt_oss": FamilyNames(
         {
             "attn_out": "self_attn.o_proj",  # ollama's name
@@ -121,12 +197,62 @@ FAMILY_NAMES = {
         }
     ),
     "granitemoe": FamilyNames({"ffn_gate_inp": "block_sparse_moe.router.layer"}, moe_block="block_sparse_moe"),
+    "granitemoehybrid": FamilyNames(
+        modules={
+            **_mamba_modules("mamba"),
+            **{f"ffn_{part}": f"shared_mlp.{part}_proj" for part in ("gate", "up", "down")},
+            **{f"ffn_{part}_shexp": f"shared_mlp.{part}_proj" for part in ("gate", "up", "down")},
+            "ffn_gate_inp": "block_sparse_moe.router.layer",
+        },
+        parameters=_mamba_parameters("mamba"),
+        moe_block="block_sparse_moe",
+    ),
+    "kimi_linear": FamilyNames(
+        _LATENT_ATTENTION | _KIMI_DELTA_ATTENTION, _KIMI_DELTA_PARAMETERS, moe_block="block_sparse_moe"
+    ),
     "minimax_m2": FamilyNames(
         parameters={"exp_probs_b.bias": "block_sparse_moe.e_score_correction_bias"}, moe_block="block_sparse_moe"
     ),
+    "mistral4": FamilyNames(_LATENT_ATTENTION),
     "mixtral": FamilyNames(moe_block="block_sparse_moe"),
+    "nemotron_h": FamilyNames(
+        modules={
+            **_mamba_modules("mixer"),
+            **{f"attn_{part}": f"mixer.{part}_proj" for part in "qkv"},
+            "attn_norm": "norm",
+            "attn_output": "mixer.o_proj",
+            "ffn_up": "mixer.up_proj",
+            "ffn_down": "mixer.down_proj",
+            "ffn_latent_down": "mixer.fc1_latent_proj",
+            "ffn_latent_up": "mixer.fc2_latent_proj",
+        },
+        parameters=_mamba_parameters("mixer"),
+        moe_block="mixer",
+    ),
     "phi3": FamilyNames({"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}),
     "qwen3_5_text": FamilyNames(has_delta_net=True),
     "qwen3_5_moe_text": FamilyNames(_GATED_SHARED_EXPERT, has_delta_net=True),
+    "qwen3_next": FamilyNames(
+        {**_GATED_SHARED_EXPERT, "ssm_in": "linear_attn.in_proj_qkvz", "ssm_ba": "linear_attn.in_proj_ba"},
+        has_delta_net=True,
+    ),
+    "qwen4_exp_text": FamilyNames(
+        modules={
+            **_GATED_SHARED_EXPERT,
+            **_gated_residual("hc_attn", "attn_hyper_connection"),
+            **_gated_residual("hc_ffn", "mlp_hyper_connection"),
+            "hc_attn_inject": "attn_hyper_connection.block_inject_weight",
+            "hc_ffn_inject": "mlp_hyper_connection.block_inject_weight",
+            **{f"indexer.{part}_proj": f"self_attn.indexer.{part}_proj" for part in "qk"},
+            **{f"indexer.{part}_norm": f"self_attn.indexer.{part}_layernorm" for part in "qk"},
+            **{f"ple_{part}": f"ple.{part}_proj" for part in ("key", "value")},
+            **{f"ple_{part}": f"ple.{part}" for part in ("norm_key", "norm_query", "norm_conv", "conv1d")},
+        },
+        model_modules={
+            **_gated_residual("output_hc", "model.hyper_connection_mixer"),
+            "per_layer_token_embd": "{ngrams}.ngram_embedding",
+        },
+        has_delta_net=True,
+    ),
 }
 """By `model_type`."""
