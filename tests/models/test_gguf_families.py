@@ -1,11 +1,13 @@
 """Compares a tiny model of every family, as llama.cpp's converter writes it, with transformers."""
 
 import json
+import re
 import shutil
 from typing import NamedTuple
 
 import gguf
 import numpy as np
+import packers
 import pytest
 import tiny
 import torch
@@ -31,6 +33,8 @@ class Case(NamedTuple):
     family: str
     settings: dict = {}  # noqa: RUF012
     options: dict = {}  # noqa: RUF012
+    published: dict = {}  # noqa: RUF012
+    """Settings as the published config spells them, where the converter knows no other spelling."""
 
 
 ORIGINAL = {"original_max_position_embeddings": 64}
@@ -49,6 +53,15 @@ GEMMA = {
 }
 HYBRID = {"linear_num_value_heads": 6, "linear_value_head_dim": 32}  # 2 x 3, so that tiling is not its own inverse
 NO_MTP = {"no_mtp": True}
+RAW_CONFIG = {"raw_config": True}
+DELTA = {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4}
+KIMI_DELTA = {**DELTA, "full_attn_layers": [2], "kda_layers": [1, 3]}
+GLM_DELTA = {**DELTA, "gate_lower_bound": -5.0}
+KIMI_LINEAR = {"num_shared_experts": 1, "first_k_dense_replace": 1, "moe_router_activation_func": "sigmoid"}
+DEEPSEEK_V4 = {
+    **{key: tiny.FAMILIES["deepseek_v4"][key] for key in ("qk_rope_head_dim", "compress_ratios", "num_hash_layers")},
+    "moe_intermediate_size": 64,
+}
 CASES = {
     "llama": Case("llama", {"rope_parameters": {**LLAMA3, "rope_theta": 500.0}}),
     "llama-fused": Case("llama", {"rope_parameters": tiny.YARN}, {"fuse_qkv": True}),
@@ -86,33 +99,47 @@ CASES = {
     "qwen3_vl": Case("qwen3_vl"),
     "qwen3_vl_moe": Case("qwen3_vl_moe", {"mlp_only_layers": []}),
     "smollm3": Case("smollm3", NO_WINDOW),
+    "qwen3_next": Case("qwen3_next", {**HYBRID, "mlp_only_layers": []}, NO_MTP),
+    "mistral4": Case(
+        "mistral4",
+        {"rope_parameters": {**tiny.GROWING, "llama_4_scaling_beta": 0.1}},
+        published={"architectures": ["Mistral3ForConditionalGeneration"]},
+    ),
+    "deepseek_v32": Case("deepseek_v32", SIGMOID, NO_MTP),
+    "glm_moe_dsa": Case("glm_moe_dsa", SIGMOID, NO_MTP),
+    "granitemoehybrid": Case(
+        "granitemoehybrid",
+        options=RAW_CONFIG,
+        published={"layer_types": ["mamba", "attention", "mamba"], "mamba_d_head": 24},
+    ),
+    "nemotron_h": Case(
+        "nemotron_h",
+        {"layers_block_type": ["linear_attention", "moe", "full_attention", "moe"]},
+        published={
+            "hybrid_override_pattern": "ME*E",
+            "num_hidden_layers": 4,
+            "layers_block_type": None,
+            "norm_eps": 1e-5,
+        },
+    ),
+    "kimi_linear": Case("kimi_linear", published={**KIMI_LINEAR, "linear_attn_config": KIMI_DELTA}),
+    "glm5_next": Case("glm5_next", SIGMOID, NO_MTP, {"mla_use_nope": True, "linear_attn_config": GLM_DELTA}),
+    "qwen4_exp": Case(
+        "qwen4_exp", {**HYBRID, "ple_layer_ids": [3]}, NO_MTP | RAW_CONFIG, {"layer_types": tiny.HYBRID["layer_types"]}
+    ),
+    "deepseek_v4": Case("deepseek_v4", published=DEEPSEEK_V4),
 }
-NOT_CONVERTED = {
-    "bert",
-    "roberta",
-    "xlm-roberta",
-    "deepseek_v32",
-    "deepseek_v4",
-    "glm5_next",
-    "glm5_next_text",
-    "glm_moe_dsa",
-    "granitemoehybrid",
-    "kimi_k3",
-    "kimi_linear",
-    "ministral",
-    "mistral4",
-    "nemotron_h",
-    "qwen3_next",
-    "qwen4",
-    "qwen4_exp",
-    "qwen4_exp_text",
-    "qwen4_moe",
-    "qwen4_moe_text",
-    "qwen4_text",
-    "sarvam_mla",
-}
+NOT_CONVERTED = {"sarvam_mla", "ministral", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"}
+NOT_READ = {"kimi_k3", "bert", "roberta", "xlm-roberta"}
 # These convert to the same files as another case does.
-ALIASES = {"gemma4_unified", "gemma4_unified_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
+ALIASES = {
+    "gemma4_unified",
+    "gemma4_unified_text",
+    "qwen3_vl_text",
+    "qwen3_vl_moe_text",
+    "glm5_next_text",
+    "qwen4_exp_text",
+}
 
 
 def as_published(name, folder, out):
@@ -126,6 +153,13 @@ def as_published(name, folder, out):
         attention_layer = {key: value for key, value in tensors.items() if ".layers.1." in key}
         tensors |= {"mtp.layers.0." + key.split(".layers.1.")[1]: value * 2 for key, value in attention_layer.items()}
         tensors["mtp.fc.weight"] = torch.ones(96, 192)
+    if name == "kimi_linear":
+        tensors = {key.replace("layers.0.block_sparse_moe", "layers.0.mlp"): value for key, value in tensors.items()}
+    if name == "deepseek_v4":
+        tensors = with_fp4_experts(tensors, folder)
+    config = json.loads((out / "config.json").read_text())
+    config.get("text_config", config).update(CASES[name].published)
+    (out / "config.json").write_text(json.dumps(config))
     if name == "qwen3_vl_moe":
         tensors = {key: value.mT.contiguous() if ".experts." in key else value for key, value in tensors.items()}
     if name == "kimi_k25":
@@ -135,12 +169,28 @@ def as_published(name, folder, out):
     return out
 
 
+def with_fp4_experts(tensors, folder):
+    """Returns DeepSeek-V4's tensors as they are published, and puts the experts' values in the checkpoint `folder`."""
+    torch.manual_seed(0)
+    published = {}
+    for key, value in tensors.items():
+        name = re.sub(r"^model\.", "", key).replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
+        name = name.replace("attn.norm.", "attn.kv_norm.")
+        if ".experts." in key:
+            stored, tensors[key] = packers.deepseek_fp4(value)
+            published |= {name.removesuffix("weight") + kind: tensor for kind, tensor in stored.items()}
+        else:
+            published[name] = value
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return published
+
+
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     """For each case, its safetensors folder and its GGUF file."""
     root = tmp_path_factory.mktemp("converted")
     jobs = []
-    for name, (family, settings, options) in CASES.items():
+    for name, (family, settings, options, _) in CASES.items():
         folder = tiny.save(root / name, family, torch.float32, **settings)
         jobs.append((as_published(name, folder, root / f"{name}-published"), root / f"{name}.gguf", options))
     convert(jobs)
@@ -158,15 +208,34 @@ def decoded_logits(model):
 
 
 def test_every_family_that_llama_cpp_converts_has_a_case():
-    assert {case.family for case in CASES.values()} == FAMILIES.keys() - NOT_CONVERTED - ALIASES
+    assert {case.family for case in CASES.values()} == FAMILIES.keys() - NOT_CONVERTED - NOT_READ - ALIASES
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"deepseek_v4"}))
 def test_prefill_and_decode_match_transformers(name, converted):
     folder, file = converted[name]
     reference = tiny.oracle_logits(tiny.oracle(folder), TOKENS)
     assert_close(reference, tiny.logits(file, TOKENS, context=len(TOKENS)), folder)
     assert_close(reference, decoded_logits(file), folder)
+
+
+def test_deepseek_v4_whose_experts_stay_fp4_matches_its_published_form(converted):
+    folder, file = converted["deepseek_v4"]
+    published = tiny.logits(folder.with_name("deepseek_v4-published"), TOKENS, context=len(TOKENS))
+    assert np.median(tiny.kl(tiny.oracle_logits(tiny.oracle(folder), TOKENS), published)) < 2e-3
+    assert np.median(tiny.kl(published, tiny.logits(file, TOKENS, context=len(TOKENS)))) < 1e-5
+
+
+def test_the_first_files_of_qwen3_next_have_its_fused_projection(converted, tmp_path):
+    folder, file = converted["qwen3_next"]
+    metadata, tensors = read_gguf(file)
+    original = load_file(folder / "model.safetensors")
+    for layer in (0, 2):
+        del tensors[f"blk.{layer}.attn_qkv.weight"], tensors[f"blk.{layer}.attn_gate.weight"]
+        fused = original[f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"]
+        tensors[f"blk.{layer}.ssm_in.weight"] = fused.numpy()
+    older = write_gguf(tmp_path / "older.gguf", "qwen3next", metadata, tensors)
+    assert_close(tiny.logits(file, TOKENS), tiny.logits(older, TOKENS), folder)
 
 
 def test_longrope_has_its_short_factors_unless_a_longer_context_is_asked_for(converted):

@@ -30,6 +30,8 @@ def _convert_here(source, jobs):
         if options.pop("no_mtp", False):
             model_class = type(model_class.__name__, (model_class,), {"model_arch": model_class.model_arch})
             model_class.no_mtp = True
+        if options.pop("raw_config", False):  # transformers would rename layer types that the converter looks for
+            options["hparams"] = json.loads((folder / "config.json").read_text())
         file_type = gguf.LlamaFileType[options.pop("ftype", "ALL_F32")]
         with torch.inference_mode():
             model = model_class(folder, file_type, Path(out), eager=True, **options)

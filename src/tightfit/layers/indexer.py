@@ -6,6 +6,7 @@ and choose whole groups.
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.conventions import Conventions
 from tightfit.kv.state_specs import EntriesSpec, RecurrentSpec
 from tightfit.layers.interfaces import Carried, ForwardContext
 from tightfit.layers.norm import LayerNorm, RmsNorm
@@ -172,10 +173,14 @@ class MeanPoolIndexer:
         self._pooling = GroupPooling("index_pooling", ops.Pooling(head_dim, self._ratio))
         entries = ops.Entries(head_dim, self._ratio, rope.frequencies, rope.amplitude)
         self._top_entries = TopEntries("index_keys", entries, top)
-        projection = MatrixSpec(
-            f"{module}.index_qk_proj", self._query_width + head_dim, config.integer("hidden_size"), keep_float=True
+        widths = {"index_qk_proj": self._query_width + head_dim}
+        if Conventions.of(config).split_projections:
+            widths = {"q_proj": self._query_width, "k_proj": head_dim}
+        projections = tuple(
+            MatrixSpec(f"{module}.{name}", width, config.integer("hidden_size"), keep_float=True)
+            for name, width in widths.items()
         )
-        self.needs = BlockNeeds(linears={"index": (projection,)})
+        self.needs = BlockNeeds(linears={"index": projections})
         self.needs |= self._query_norm.needs | self._key_norm.needs | self._pooling.needs | self._top_entries.needs
 
     def scratch_bytes(self, tokens: int) -> int:

@@ -1,6 +1,7 @@
 """Granite 4: Granite with Mamba-2 in most layers, and a shared MLP beside its experts, if it has any."""
 
 from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.conventions import Conventions
 from tightfit.layers.interfaces import Block
 from tightfit.layers.mamba import Mamba2
 from tightfit.layers.mlp import Mlp
@@ -23,6 +24,9 @@ def build(config: Config) -> DecoderModel:
         raise config.unsupported("position_embedding_type", "It must be rope or nope.")
     ignore_rope(config)  # unless an attention block reads it
 
+    is_split = Conventions.of(config).split_projections
+    projections = ("gate_proj", "up_proj", "down_proj") if is_split else ("input_linear", "output_linear")
+
     def mixer(index: int) -> Block:
         if layer_types[index] == _MAMBA:
             return _mamba(config, index)
@@ -30,7 +34,7 @@ def build(config: Config) -> DecoderModel:
 
     def mlp(index: int) -> Block:
         width = config.integer("shared_intermediate_size", 1024)
-        shared = Mlp(config, index, "shared_mlp", width=width, projections=("input_linear", "output_linear"))
+        shared = Mlp(config, index, "shared_mlp", width=width, projections=projections)
         has_experts = config.integer("num_local_experts", 8, least=0)
         return granitemoe.moe(config, index, shared_expert=shared) if has_experts else shared
 

@@ -1,4 +1,4 @@
-"""Reads the settings of GGUF's architectures that have several residual streams: DeepSeek-V4, GLM-5.3-Flash and Qwen4."""
+"""Reads the settings of GGUF's architectures with several residual streams: DeepSeek-V4, GLM-5.3-Flash and Qwen4."""
 
 from itertools import count
 
@@ -58,8 +58,8 @@ def qwen4_exp(gguf: GgufModel, keys: Config) -> Settings:
     attention_ratios = {
         ratio for ratio, kind in zip(ratios, settings["layer_types"], strict=False) if kind == "full_attention"
     }
-    if len(ratios) < count_layers(keys) or len(attention_ratios) != 1:
-        raise keys.unsupported("attention.compress_ratios", "Every attention layer must have the same ratio.")
+    if len(ratios) < count_layers(keys) or len(attention_ratios) != 1 or 0 in attention_ratios:
+        raise keys.unsupported("attention.compress_ratios", "Every attention layer must have the same ratio above 0.")
     settings |= {
         "model_type": "qwen4_exp_text",
         "output_gate_type": "sigmoid",
