@@ -35,8 +35,47 @@ LATENT = {
     "rope.dimension_count": 8,
 }
 DELTA_NET = {f"ssm.{key}": 4 for key in ("conv_kernel", "group_count", "state_size", "time_step_rank", "inner_size")}
+HYBRID = {**DELTA_NET, **EXPERTS, "expert_shared_feed_forward_length": 32}
+INDEXER = {f"attention.indexer.{key}": 16 for key in ("head_count", "key_length", "top_k")}
+INDEXED = {**LATENT, **INDEXER, "attention.q_lora_rank": 32}
+MAMBA = {**DELTA_NET, "ssm.inner_size": 128, "attention.head_count_kv": [0, 2]}
+KIMI_DELTA = {"attention.head_count_kv": [0, 1], "kda.head_dim": 16, "ssm.conv_kernel": 4}
+STREAMS = {
+    "hyper_connection.count": 2,
+    "hyper_connection.sinkhorn_iterations": 2,
+    "hyper_connection.epsilon": 1e-6,
+    "swiglu_clamp_exp": [7.0, 7.0],
+}
 OWN_KEYS = {
     "deepseek2": LATENT,
+    "deepseek32": INDEXED,
+    "deepseek4": {
+        **EXPERTS,
+        **INDEXER,
+        **STREAMS,
+        **{f"attention.{key}": 32 for key in ("key_length", "q_lora_rank", "output_lora_rank", "sliding_window")},
+        "attention.head_count_kv": 1,
+        "attention.output_group_count": 2,
+        "attention.compress_ratios": [0, 4],
+        "attention.compress_rope_freq_base": 1e5,
+        "rope.dimension_count": 8,
+    },
+    "glm-dsa": INDEXED,
+    "glm5-next": {**INDEXED, **KIMI_DELTA, **STREAMS, "rope.dimension_count": 0, "attention.indexer.kpool": 4},
+    "granitehybrid": {**MAMBA, "logit_scale": 2.0},
+    "kimi-linear": {**LATENT, **KIMI_DELTA},
+    "mistral4": {**LATENT, "expert_gating_func": 1},
+    "nemotron_h": {**MAMBA, "attention.head_count_kv": 0, "feed_forward_length": [0, 32]},
+    "nemotron_h_moe": {**HYBRID, "attention.head_count_kv": 0, "feed_forward_length": [0, 32]},
+    "qwen3next": HYBRID,
+    "qwen4exp": {
+        **HYBRID,
+        **INDEXER,
+        "full_attention_interval": 2,
+        "attention.compress_ratios": [0, 4],
+        "hyper_connection.count": 2,
+        "hyper_connection.low_rank": 32,
+    },
     "gemma4": {
         "attention.sliding_window": 8,
         "attention.sliding_window_pattern": [True, False],
@@ -51,7 +90,7 @@ OWN_KEYS = {
     "minimax-m2": EXPERTS,
     "olmoe": EXPERTS,
     "qwen35": DELTA_NET,
-    "qwen35moe": {**DELTA_NET, **EXPERTS, "expert_shared_feed_forward_length": 32},
+    "qwen35moe": HYBRID,
     "qwen3moe": EXPERTS,
     "qwen3vlmoe": EXPERTS,
 }
@@ -91,6 +130,9 @@ def test_an_unknown_architecture_is_named_beside_the_supported_ones(tmp_path):
         ("llama", {"rope.dimension_count": 0}),
         ("gemma4", {"feed_forward_length": [32, 48]}),
         ("gemma4", {"rope.dimension_count_swa": 4}),
+        ("deepseek4", {"swiglu_clamp_exp": [7.0, 9.0]}),
+        ("qwen4exp", {"attention.compress_ratios": [0, 0]}),
+        ("qwen4exp", {"ple.layers": [0, 1]}),
         ("minimax-m2", {"expert_gating_func": 1}),
         ("llama", {"rope.scaling.type": "later"}),
         ("llama", {"rope.scaling.attn_factor": 2.0}),

@@ -18,13 +18,15 @@ from safetensors.torch import load_file, save_file
 import tightfit
 from tightfit import ops
 from tightfit.checkpoint.checkpoint import Checkpoint
+from tightfit.checkpoint.safetensors import TensorInfo
+from tightfit.formats import floats
 from tightfit.formats.resolver import WeightResolver
 from tightfit.memory import weight_chunks
 from tightfit.memory.weight_source import FileWeightSource
 from tightfit.ops import _native
 from tightfit.platform.arena import Arena
 from tightfit.platform.async_reader import AsyncReader
-from tightfit.platform.files import ReadPriority
+from tightfit.platform.files import Extent, ReadPriority
 
 pytestmark = pytest.mark.usefixtures("own_cores")
 
@@ -343,3 +345,9 @@ def test_a_missing_expert_is_named(expert, checkpoints, tmp_path):
     save_file({name: value for name, value in tensors.items() if module not in name}, folder / "model.safetensors")
     with pytest.raises(tightfit.CheckpointError, match=f"has no tensor {module}w1.weight"):
         tightfit.load(folder)
+
+
+def test_a_small_table_may_be_in_ggufs_blocks():
+    tensor = TensorInfo("ape", "Q8_0", (4, 32), Extent(0, 0, 4 * 34))
+    vector = floats.read_vector(tensor, (4, 32))
+    assert (vector.rows, vector.columns, vector.type) == (1, 128, "q8_0")

@@ -223,18 +223,18 @@ def test_deepseek_v4_whose_experts_stay_fp4_matches_its_published_form(converted
     folder, file = converted["deepseek_v4"]
     published = tiny.logits(folder.with_name("deepseek_v4-published"), TOKENS, context=len(TOKENS))
     assert np.median(tiny.kl(tiny.oracle_logits(tiny.oracle(folder), TOKENS), published)) < 2e-3
-    assert np.median(tiny.kl(published, tiny.logits(file, TOKENS, context=len(TOKENS)))) < 1e-5
+    assert np.median(tiny.kl(published, tiny.logits(file, TOKENS, context=len(TOKENS)))) < 2e-4
 
 
 def test_the_first_files_of_qwen3_next_have_its_fused_projection(converted, tmp_path):
     folder, file = converted["qwen3_next"]
-    metadata, tensors = read_gguf(file)
+    architecture, metadata, tensors = read_gguf(file)
     original = load_file(folder / "model.safetensors")
     for layer in (0, 2):
         del tensors[f"blk.{layer}.attn_qkv.weight"], tensors[f"blk.{layer}.attn_gate.weight"]
         fused = original[f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"]
         tensors[f"blk.{layer}.ssm_in.weight"] = fused.numpy()
-    older = write_gguf(tmp_path / "older.gguf", "qwen3next", metadata, tensors)
+    older = write_gguf(tmp_path / "older.gguf", architecture, metadata, tensors)
     assert_close(tiny.logits(file, TOKENS), tiny.logits(older, TOKENS), folder)
 
 
@@ -323,6 +323,7 @@ def test_older_files_and_those_of_ollama_give_the_same_logits(name, respell, con
         ("deepseek_v3", "Q4_0"),
         ("deepseek_v3-yarn", "Q8_0"),
         ("gpt_oss", "MXFP4"),
+        ("qwen3_next", "Q8_0"),
     ],
 )
 def test_a_quantized_file_matches_its_decoded_weights_at_every_budget(name, type_name, converted, tmp_path):

@@ -4,6 +4,7 @@ import math
 
 from tightfit.checkpoint.safetensors import TensorInfo
 from tightfit.errors import CheckpointError
+from tightfit.formats import gguf
 from tightfit.formats.stored_module import StoredModule
 from tightfit.formats.weight import FLOATS, Weight, WeightTable
 
@@ -26,14 +27,16 @@ def read(module: StoredModule, *, transposed: bool = False) -> Weight:
 
 
 def read_vector(tensor: TensorInfo, shape: tuple[int, ...], *, may_be_padded: bool = False) -> Weight:
-    """Returns a float tensor as one row. Its shape may differ from `shape` by axes of length 1, which move no byte.
+    """Returns a small tensor as one row. Its shape may differ from `shape` by axes of length 1, which move no byte.
 
+    It holds floats, or GGUF's blocks, since llama.cpp quantizes some small tables as if they were matrices.
     If it `may_be_padded`, it may also be longer along its one axis, and then its first values count.
     """
     if may_be_padded and len(tensor.shape) == 1 and tensor.shape > shape:
         size = tensor.extent.size // tensor.shape[0] * shape[0]
         tensor = tensor._replace(shape=shape, extent=tensor.extent._replace(size=size))
-    if tensor.dtype not in FLOATS:
+    type = FLOATS.get(tensor.dtype) or gguf.block_type(tensor.dtype)
+    if type is None:
         raise CheckpointError(
             f"{tensor.name} is {tensor.dtype}, which is not supported here. BF16, F16 and F32 are supported."
         )
@@ -41,7 +44,7 @@ def read_vector(tensor: TensorInfo, shape: tuple[int, ...], *, may_be_padded: bo
         raise CheckpointError(
             f"{tensor.name} has the shape {list(tensor.shape)}, but the config implies {list(shape)}."
         )
-    data = WeightTable(tensor.name, FLOATS[tensor.dtype], tensor.extent)
+    data = WeightTable(tensor.name, type, tensor.extent)
     return Weight(rows=1, columns=math.prod(shape), tables={"data": data})
 
 

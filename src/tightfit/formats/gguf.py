@@ -45,16 +45,21 @@ def load_grid(type: str) -> NDArray[np.int8]:
     return np.reshape(quant.grid, quant.grid_shape).astype(np.int8)
 
 
+def block_type(dtype: str) -> str | None:
+    """Returns the kernels' name for one of GGUF's block types, ready for use, or None for any other dtype."""
+    type = _TYPE_OF_DTYPE.get(dtype)
+    if type in GRID_TYPES:
+        load_grid(type)  # This imports `gguf`, which must happen before the planner measures the process.
+    return type
+
+
 class GgufFormat:
     """The `WeightFormat` of GGUF's block types."""
 
     def read(self, module: StoredModule) -> Weight | None:
-        if module.dtype("weight") not in _TYPE_OF_DTYPE:
+        if block_type(module.dtype("weight") or "") is None:
             return None
         tables = {"data": module.table("weight", (module.rows, module.columns), _TYPE_OF_DTYPE)}
-        if tables["data"].type in GRID_TYPES:
-            # Loading the grid imports `gguf`, which must happen before the planner measures the process.
-            load_grid(tables["data"].type)
         if "global_scale" in module.tensors:  # NVFP4 may have a scale for the whole matrix
             tables["global_scale"] = module.table("global_scale", (), {"F32": "f32"}, span=EVERY_ROW)
         return Weight(module.rows, module.columns, tables)
