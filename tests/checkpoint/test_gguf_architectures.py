@@ -63,6 +63,12 @@ OWN_KEYS = {
     "glm-dsa": INDEXED,
     "glm5-next": {**INDEXED, **KIMI_DELTA, **STREAMS, "rope.dimension_count": 0, "attention.indexer.kpool": 4},
     "granitehybrid": {**MAMBA, "logit_scale": 2.0},
+    "kimi-k3": {
+        **LATENT,
+        **KIMI_DELTA,
+        **dict.fromkeys(("activation.situ_beta", "activation.situ_linear_beta"), 2.0),
+        "attn_res.block_size": 2,
+    },
     "kimi-linear": {**LATENT, **KIMI_DELTA},
     "mistral4": {**LATENT, "expert_gating_func": 1},
     "nemotron_h": {**MAMBA, "attention.head_count_kv": 0, "feed_forward_length": [0, 32]},

@@ -6,6 +6,7 @@ import shutil
 from typing import NamedTuple
 
 import gguf
+import kimi_k3
 import numpy as np
 import packers
 import pytest
@@ -130,7 +131,7 @@ CASES = {
     "deepseek_v4": Case("deepseek_v4", published=DEEPSEEK_V4),
 }
 NOT_CONVERTED = {"sarvam_mla", "ministral", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"}
-NOT_READ = {"kimi_k3", "bert", "roberta", "xlm-roberta"}
+NOT_READ = {"bert", "roberta", "xlm-roberta"}
 # These convert to the same files as another case does.
 ALIASES = {
     "gemma4_unified",
@@ -193,8 +194,9 @@ def converted(tmp_path_factory):
     for name, (family, settings, options, _) in CASES.items():
         folder = tiny.save(root / name, family, torch.float32, **settings)
         jobs.append((as_published(name, folder, root / f"{name}-published"), root / f"{name}.gguf", options))
-    convert(jobs)
-    return {name: (root / name, root / f"{name}.gguf") for name in CASES}
+    tiny.edit_json(kimi_k3.save(root / "kimi_k3") / "config.json", architectures=["KimiK3ForConditionalGeneration"])
+    convert([*jobs, (root / "kimi_k3", root / "kimi_k3.gguf", RAW_CONFIG)])
+    return {name: (root / name, root / f"{name}.gguf") for name in (*CASES, "kimi_k3")}
 
 
 def decoded_logits(model):
@@ -208,7 +210,10 @@ def decoded_logits(model):
 
 
 def test_every_family_that_llama_cpp_converts_has_a_case():
-    assert {case.family for case in CASES.values()} == FAMILIES.keys() - NOT_CONVERTED - NOT_READ - ALIASES
+    assert {
+        "kimi_k3",
+        *(case.family for case in CASES.values()),
+    } == FAMILIES.keys() - NOT_CONVERTED - NOT_READ - ALIASES
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - {"deepseek_v4"}))
@@ -224,6 +229,11 @@ def test_deepseek_v4_whose_experts_stay_fp4_matches_its_published_form(converted
     published = tiny.logits(folder.with_name("deepseek_v4-published"), TOKENS, context=len(TOKENS))
     assert np.median(tiny.kl(tiny.oracle_logits(tiny.oracle(folder), TOKENS), published)) < 2e-3
     assert np.median(tiny.kl(published, tiny.logits(file, TOKENS, context=len(TOKENS)))) < 2e-4
+
+
+def test_kimi_k3_which_transformers_lacks_matches_its_safetensors(converted):
+    folder, file = converted["kimi_k3"]
+    assert_close(tiny.logits(folder, TOKENS), tiny.logits(file, TOKENS), folder)
 
 
 def test_the_first_files_of_qwen3_next_have_its_fused_projection(converted, tmp_path):

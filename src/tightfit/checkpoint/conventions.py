@@ -24,6 +24,8 @@ class Conventions(NamedTuple):
     """A recurrent layer's `A_log` is stored as -exp(A_log)."""
     split_projections: bool = False
     """A projection that the publisher fuses from several is stored as those, each with its rows in their own order."""
+    residual_queries_include_norms: bool = False
+    """The query of an attention residual has been multiplied by its norm's weight, which is not stored."""
 
     @classmethod
     def of(cls, config: Config) -> "Conventions":

@@ -6,6 +6,7 @@ the finished sum moves to the carried columns. The first such sum is the embeddi
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
+from tightfit.checkpoint.conventions import Conventions
 from tightfit.layers.interfaces import Block, Carried, ForwardContext, Norm
 from tightfit.layers.mlp import layer_module
 from tightfit.layers.norm import RmsNorm
@@ -55,12 +56,16 @@ class _DepthAttention:
 
     def __init__(self, config: Config, prefix: str, *, finished: int) -> None:
         hidden_size = config.integer("hidden_size")
-        self._norm = RmsNorm(f"{prefix}_res_norm", hidden_size, config.number("rms_norm_eps"))
+        self._eps = config.number("rms_norm_eps")
+        has_norm_weight = not Conventions.of(config).residual_queries_include_norms
+        self._norm = RmsNorm(f"{prefix}_res_norm", hidden_size, self._eps) if has_norm_weight else None
         self._query = f"{prefix}_res_proj.weight"
         self._finished = finished
         self.next_sum = Carried(first=finished * hidden_size, width=hidden_size)
         """Where the next finished sum goes."""
-        self.needs = self._norm.needs | BlockNeeds(vectors={self._query: VectorSpec(self._query, (1, hidden_size))})
+        self.needs = BlockNeeds(vectors={self._query: VectorSpec(self._query, (1, hidden_size))})
+        if self._norm:
+            self.needs = self._norm.needs | self.needs
         self.activation_widths = (finished + 1, hidden_size, hidden_size, 1)  # the scores, the query, a key, its score
 
     def __call__(self, forward_context: ForwardContext, weights: LayerWeights) -> ops.Activation:
@@ -75,7 +80,8 @@ class _DepthAttention:
         query = ops.empty(hidden, hidden.width)
         ops.copy(query, weights.vector(self._query))
         for index, value in enumerate([*values, hidden]):
-            ops.copy(ops.columns(scores, index, 1), ops.dot_streams(self._norm(value, weights), query, streams=1))
+            key = self._norm(value, weights) if self._norm else ops.rms_norm(value, None, self._eps)
+            ops.copy(ops.columns(scores, index, 1), ops.dot_streams(key, query, streams=1))
             ops.pop(query)
         ops.pop(scores)
         ops.softmax(scores)

@@ -148,6 +148,7 @@ ARCHITECTURES: dict[str, Callable[[GgufModel, Config], Settings]] = {
     "granite": _granite,
     "granitehybrid": hybrid_settings.granite_hybrid,
     "granitemoe": _granite,
+    "kimi-k3": hybrid_settings.kimi_k3,
     "kimi-linear": hybrid_settings.kimi_linear,
     "llama": _llama,
     "minimax-m2": _minimax_m2,

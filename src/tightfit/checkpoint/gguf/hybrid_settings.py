@@ -104,11 +104,31 @@ def kimi_linear(gguf: GgufModel, keys: Config) -> Settings:
     return settings | latent_settings.latent_attention(keys) | kimi_delta_attention(gguf, keys, other="full_attention")
 
 
+def kimi_k3(gguf: GgufModel, keys: Config) -> Settings:
+    """Kimi Linear with attention residuals, latent experts and output gates. The tensors show which parts it has."""
+    modules = {tensor.name.split(".")[2] for tensor in gguf.tensors if tensor.name.count(".") > 2}
+    settings = kimi_linear(gguf, keys) | {
+        "hidden_act": "situ",
+        "activation_situ_beta": keys.number("activation.situ_beta"),
+        "activation_situ_linear_beta": keys.number("activation.situ_linear_beta"),
+        "attn_res_block_size": keys.integer("attn_res.block_size"),
+        "routed_expert_hidden_size": keys.integer("expert_latent_length", 0) or None,
+        "latent_moe_use_norm": "ffn_routed_norm" in modules,
+        "mla_use_output_gate": "attn_gate" in modules,
+        "use_full_rank_gate": "ssm_g" in modules,
+    }
+    settings[CONVENTIONS_KEY]["residual_queries_include_norms"] = True
+    return settings
+
+
 def kimi_delta_attention(gguf: GgufModel, keys: Config, *, other: str) -> Settings:
     """Returns the settings of Kimi Delta Attention. The layers that do not have it are of the `other` type."""
+    keys.ignore("kda.gate_lower_bound")  # which the family checks
+    shapes = (tensor.shape for tensor in gguf.tensors if tensor.name.endswith(".ssm_beta.weight") and tensor.shape)
     return {
         "layer_types": _layer_types(gguf, other=other),
-        "linear_num_heads": keys.integer("attention.head_count"),
+        "linear_num_heads": next(shapes, (keys.integer("attention.head_count"),))[0],
+        "linear_lower_bound": keys.values.get("kda.gate_lower_bound"),
         "linear_head_dim": keys.integer("kda.head_dim"),
         "linear_conv_kernel_dim": keys.integer("ssm.conv_kernel"),
         CONVENTIONS_KEY: {"exponentiated_decay": True},

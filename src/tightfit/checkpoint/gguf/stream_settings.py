@@ -42,9 +42,7 @@ def glm5_next(gguf: GgufModel, keys: Config) -> Settings:
     settings = decoder(gguf, keys, "glm5_next_text") | sigmoid_experts(keys, gating=SIGMOID_GATING)
     settings |= latent_settings.latent_attention(keys, least_rope_dim=0) | latent_settings.indexer(keys)
     settings |= hybrid_settings.kimi_delta_attention(gguf, keys, other="indexed_attention") | _hyper_connections(keys)
-    keys.ignore("kda.gate_lower_bound")  # which the family checks
     return settings | {
-        "linear_lower_bound": keys.values.get("kda.gate_lower_bound"),
         "index_kpool": keys.integer("attention.indexer.kpool"),
         "index_kpool_always_select_tail": keys.flag("attention.indexer.kpool_select_tail", default=True),
         "swiglu_limit": _swiglu_limit(keys),

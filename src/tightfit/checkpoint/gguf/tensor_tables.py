@@ -208,7 +208,21 @@ FAMILY_NAMES = {
         moe_block="block_sparse_moe",
     ),
     "kimi_linear": FamilyNames(
-        _LATENT_ATTENTION | _KIMI_DELTA_ATTENTION, _KIMI_DELTA_PARAMETERS, moe_block="block_sparse_moe"
+        modules={
+            **_LATENT_ATTENTION,
+            **_KIMI_DELTA_ATTENTION,
+            # The rest are Kimi K3's.
+            "attn_gate": "self_attn.g_proj",
+            "ssm_g": "self_attn.g_proj",
+            "attn_res_score": "self_attention_res_proj",
+            "ffn_res_score": "mlp_res_proj",
+            "ffn_routed_down": "{moe}.routed_expert_down_proj",
+            "ffn_routed_up": "{moe}.routed_expert_up_proj",
+            "ffn_routed_norm": "{moe}.routed_expert_norm",
+        },
+        parameters=_KIMI_DELTA_PARAMETERS,
+        model_modules={"output_res_score": "model.output_attn_res_proj"},
+        moe_block="block_sparse_moe",
     ),
     "minimax_m2": FamilyNames(
         parameters={"exp_probs_b.bias": "block_sparse_moe.e_score_correction_bias"}, moe_block="block_sparse_moe"
