@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from array import array
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -27,6 +29,8 @@ from safetensors.torch import load_file, save_file
 import tightfit
 from tightfit import CheckpointError, TightfitError
 from tightfit.engine.embedding import texts as texts_module
+from tightfit.engine.embedding.task import EmbeddingTask
+from tightfit.engine.engine import Engine
 from tightfit.engine.prompt_encoder import ContextLengthError
 
 POOLINGS = {
@@ -107,6 +111,19 @@ def test_an_embedding_has_the_same_bits_at_any_budget_and_beside_any_texts(tmp_p
     assert vectors[:2].tobytes() == vectors[10:12].tobytes() == expected.tobytes()
 
 
+def test_a_step_has_no_more_tokens_than_the_engine_allows_unless_it_has_one_text(original):
+    planner = tiny.planner(original)
+    with closing(Engine(planner, planner.plan(), step_tokens=50)) as engine:
+        vectors = []
+        for lengths in ([20, 20, 20, 20], [90]):
+            texts = [array("i", [7] * length) for length in lengths]
+            engine.submit(EmbeddingTask(engine, texts, on_embedding=vectors.append))
+        counts = []
+        while engine.step():
+            counts.append(len(vectors))
+    assert counts == [2, 3, 5]
+
+
 def test_every_pooling_mode_in_both_spellings(bert, states):
     expected = [torch.cat([pool(each) for pool in POOLINGS.values()]) for each in states]
     assert_close(embed(describe(bert, pooling={"pooling_mode": list(POOLINGS)})), expected, 1e-3)
@@ -170,7 +187,7 @@ def test_a_text_that_is_too_long_is_refused_before_any_is_computed_and_a_context
         with pytest.raises(ContextLengthError, match="characters"):
             model.embed(["a" * 10_000])
         assert model.embed([]).shape == (0, WIDTH)
-        for bad in ([[]], [None], [[-1]], [b"a"], iter("a"), {"a"}):
+        for bad in ([[]], [None], [[-1]], [b"a"], [bytearray(b"a")], [{5: 1}], iter("a"), {"a"}):
             with pytest.raises(TightfitError):
                 model.embed(bad)
     assert embed(bert, ["a" * 19], load={"context": 21}).shape == (1, WIDTH)

@@ -28,6 +28,7 @@ from tightfit.sizes import format_size
 T = TypeVar("T")
 
 _STEP_TOKENS = 256  # enough arithmetic to hide the reading of a dense model's weights
+_ENCODER_STEP_TOKENS = 1024
 _MAX_BACKLOG = 64  # outputs that may wait for a client, before its task is paused
 _COMPILATION_LINGER_SECONDS = 0.5
 _POLL_SECONDS = 0.05
@@ -371,6 +372,8 @@ def _log_error(error: Exception) -> None:
 
 def _step_tokens(planner: MemoryPlanner, plan: MemoryPlan) -> int:
     """Returns the most tokens in a batch. Sparse experts that stream need more tokens to hide their reading."""
+    if planner.spec.decoder.is_encoder:  # no answer waits for its next token
+        return _ENCODER_STEP_TOKENS
     weight_map = planner.spec.weight_map
     streams_experts = plan.expert_slots < weight_map.expert_count
     return _STEP_TOKENS * max(1, weight_map.sparsity // 4) if streams_experts else _STEP_TOKENS

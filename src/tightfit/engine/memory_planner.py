@@ -86,7 +86,7 @@ class MemoryPlanner:
         self.embedder: Embedder | None = None
         self.embedding_refusal = ""
         """Why the model has no `embedder`."""
-        self._open_embedder()
+        self._open_embedder(context_flag="--embedding-context" if is_guest else "--context")
         self.max_context = asked_context or _default_max_context(spec, kv)
         if self.embedder and (is_guest or spec.decoder.is_encoder):
             self.max_context = self.embedder.max_tokens
@@ -326,7 +326,7 @@ class MemoryPlanner:
             advice.append(f"The draft's {size_text} must be resident; --draft lookup has none.")
         return " ".join(advice)
 
-    def _open_embedder(self) -> None:
+    def _open_embedder(self, *, context_flag: str) -> None:
         """Reads any sentence-transformers files. If they are refused, the model can still do all else but embed."""
         spec = self.spec
         if not spec.decoder.is_encoder and spec.checkpoint.source.size("modules.json") is None:
@@ -337,7 +337,7 @@ class MemoryPlanner:
         from tightfit.engine.embedding.embedder import Embedder
 
         try:
-            self.embedder = Embedder(spec, self.prompts, asked_context=self.asked_context)
+            self.embedder = Embedder(spec, self.prompts, asked_context=self.asked_context, flag=context_flag)
         except CheckpointError as error:
             self.embedding_refusal = str(error)
 

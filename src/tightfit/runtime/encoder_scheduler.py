@@ -34,7 +34,7 @@ class EncoderScheduler(Scheduler):
         tokens = 0
         for request in self.waiting:
             tokens += request.prompt_tokens
-            if requests and tokens > self._runner.chunk_tokens:
+            if requests and tokens > self.step_tokens:
                 break
             requests.append(request)
         return requests

@@ -69,7 +69,8 @@ class Scheduler:
         self._capacity = runner.capacity
         self._speculator = speculator
         self._prompt_cache = prompt_cache
-        self._step_tokens = min(runner.chunk_tokens, step_tokens or runner.chunk_tokens)
+        self.step_tokens = min(runner.chunk_tokens, step_tokens or runner.chunk_tokens)
+        """The most tokens in a batch, unless one prompt that cannot be split has more."""
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         """The oldest first."""
@@ -234,7 +235,7 @@ class Scheduler:
         """Returns how many tokens of each request the next batch takes. Long prompts are prefilled in chunks."""
         depth = self._runner.pipeline_depth
         max_requests = -(-len(self.running) // depth)
-        token_budget = self._step_tokens
+        token_budget = self.step_tokens
         token_counts: dict[Request, int] = {}
         ready = self._ready_requests()[:max_requests]
         if masked := [request for request in ready if request.masked_prompt]:
@@ -271,7 +272,7 @@ class Scheduler:
     def _ready_requests(self) -> list[Request]:
         """Returns the requests that can run now: answers and short prompts first, then long prompts in their order."""
         ready = [request for request in self.running if self._can_run(request)]
-        ready.sort(key=lambda request: min(request.remaining_tokens, self._step_tokens // 2))
+        ready.sort(key=lambda request: min(request.remaining_tokens, self.step_tokens // 2))
         if isolated := [request for request in ready if request.isolated]:
             return [] if self._in_flight else isolated[:1]
         if any(request.isolated for scheduled, _ in self._in_flight for request in scheduled.token_counts):
@@ -308,7 +309,7 @@ class Scheduler:
         if not self._speculator:
             return {}
         tokens = sum(token_counts.values())
-        max_total = min(MAX_DRAFT_TOKENS, self._step_tokens - tokens, self._runner.max_logits - len(token_counts))
+        max_total = min(MAX_DRAFT_TOKENS, self.step_tokens - tokens, self._runner.max_logits - len(token_counts))
         limits = {request: self._draft_limit(request, max_total) for request in token_counts if request.sampler}
         return self._speculator.propose_drafts(limits, tokens, max_total)
 

@@ -1,7 +1,7 @@
 """All that an embedding model needs beside its layers: its limit, its prompts, its special tokens and its pooler."""
 
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from functools import cached_property
 
 from tightfit.checkpoint.sentence_transformers import MODULES_FILE, EmbeddingConfig, read_embedding_config
@@ -23,8 +23,8 @@ _FLOAT_BYTES = 4
 class Embedder:
     """Turns texts into checked token ids, and has the `pooler` that turns their hidden states into embeddings."""
 
-    def __init__(self, spec: ModelSpec, prompts: PromptEncoder, *, asked_context: int | None) -> None:
-        """Reads the model's sentence-transformers files, or refuses them. It reads no weight."""
+    def __init__(self, spec: ModelSpec, prompts: PromptEncoder, *, asked_context: int | None, flag: str) -> None:
+        """Reads the model's sentence-transformers files, or refuses them. `flag` is what sets `asked_context`."""
         checkpoint = spec.checkpoint
         self.hidden_size = spec.decoder.hidden_size
         if checkpoint.source.size(MODULES_FILE) is not None:
@@ -32,6 +32,7 @@ class Embedder:
         else:
             self._config = EmbeddingConfig(width=self.hidden_size, prompts={})
         self._prompts = prompts
+        self._flag = flag
         self._model_limit = spec.decoder.max_context
         self.pooler = Pooler(self._config, checkpoint.source)
         self.max_tokens = min(self._model_limit, asked_context or self._stated_limit())
@@ -75,7 +76,7 @@ class Embedder:
         if isinstance(text, str):
             self.check_characters(len(prompt) + len(text), number=number)
             ids = self._tokenize(prompt + text)
-        elif isinstance(text, Collection) and not isinstance(text, bytes):
+        elif isinstance(text, Collection) and not isinstance(text, bytes | bytearray | Mapping | Set):
             ids = text
         else:
             raise TightfitError(f"Input {number} must be text or a list of token ids, not {type(text).__name__}.")
@@ -125,7 +126,7 @@ class Embedder:
     def _too_long_error(self, number: int, size: str) -> ContextLengthError:
         remedy = "Split it into shorter texts."
         if self.max_tokens < self._model_limit:
-            remedy = f"Split it, or load the model with a larger context, of up to {self._model_limit:,}."
+            remedy = f"Split it, or use a larger {self._flag}, of up to {self._model_limit:,}."
         return ContextLengthError(
             f"Input {number} has {size}, and this model embeds {self.max_tokens:,} tokens. {remedy}"
         )

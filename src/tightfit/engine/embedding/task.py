@@ -60,7 +60,7 @@ class EmbeddingTask(Task):
         tokens = sum(request.prompt_tokens for request in requests)
         rows = sum(len(_states(request)) for request in requests)
         own_tokens = sum(request.prompt_tokens for request in self._scheduled)
-        max_tokens = self.engine.plan.chunk_tokens
+        max_tokens = scheduler.step_tokens
 
         while self._unscheduled and own_tokens * len(tasks) < max_tokens:
             ids = self._unscheduled[0]
