@@ -5,6 +5,7 @@ import json
 import threading
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -23,6 +24,7 @@ from starlette.testclient import TestClient
 import tightfit
 from tightfit import TightfitError
 from tightfit.engine.async_engine import AsyncEngine
+from tightfit.engine.loader import open_embedding_model
 from tightfit.engine.request_memory import MAX_EMBEDDING_PARSING_BYTES, estimate_embedding_parsing_bytes
 from tightfit.server.access import AccessPolicy
 from tightfit.server.app import build_app
@@ -32,6 +34,7 @@ from tightfit.text.cl100k import Cl100kVocabulary
 from tightfit.text.pre_tokenizers import PRE_TOKENIZERS
 
 ROUTE = "/v1/embeddings"
+OPENAI_CLIENT = {"User-Agent": openai.OpenAI(api_key="unused").user_agent}
 # A small vocabulary in cl100k_base's place. Its single bytes are in the same order, as far as the tests need.
 TOKENS = [bytes([byte]) for byte in sorted(range(256), key=lambda byte: not (33 <= byte < 127 or byte >= 161))]
 TOKENS += [b"th", b"he", b"the", b" the", b"an", b"at", b"hat", b"'s", b"st"]
@@ -56,20 +59,24 @@ def embed(bert):
         yield model.embed
 
 
-@pytest.fixture(scope="module")
-def client(bert):
-    """A client of a server that has only the encoder, and that runs in this process."""
+@contextmanager
+def serving_here(encoder):
+    """Yields a client of a server that has only the encoder, and that runs in this process."""
     limits = ServerLimits(parallel=2, queue=2, ui=False)
-    planner = limits.applied_to(tiny.planner(bert))
-    engine = AsyncEngine("bert", planner, planner.plan())
+    planner = limits.applied_to(tiny.planner(encoder))
     access = AccessPolicy("127.0.0.1", 0, api_keys=[], allow_no_key=False, origins=[])
     with (
-        pytest.MonkeyPatch.context() as patch,
+        closing(AsyncEngine("bert", planner, planner.plan())) as engine,
         TestClient(build_app(engine, access, limits), "http://localhost") as http,
     ):
+        yield http
+
+
+@pytest.fixture(scope="module")
+def client(bert):
+    with pytest.MonkeyPatch.context() as patch, serving_here(bert) as http:
         patch.setattr("tightfit.server.embeddings.load_vocabulary", lambda: Cl100kVocabulary(FILE))
         yield http
-    engine.close()
 
 
 def vectors(response):
@@ -86,16 +93,50 @@ def test_texts_give_the_bits_of_python(client, embed):
     assert "embed" in client.post("/v1/completions", json={"prompt": "Hi"}).json()["error"]["message"]
 
 
-def test_token_ids_are_openais_unless_they_are_surely_the_models(client, embed):
-    texts = ["That's the hat.", "好 that"]
-    as_langchain = {"input": [OPENAI.encode(text) for text in texts], "model": "text-embedding-ada-002"}
-    assert vectors(client.post(ROUTE, json=as_langchain)) == embed(texts).tobytes()
+def test_a_text_that_is_too_long_names_the_flag_of_the_second_model(bert):
+    guest = open_embedding_model(bert, tiny.planner(bert).budget, context=10, threads=1)
+    with pytest.raises(TightfitError, match="larger --embedding-context, of up to 100"):
+        guest.embedder.encode("a" * 9, prompt="", number=0)
 
-    own_ids = framed_ids("Hi")  # which is also a text in OpenAI's ids
-    assert "could be" in client.post(ROUTE, json={"input": own_ids}).json()["error"]["message"]
-    assert vectors(client.post(ROUTE, json={"input": own_ids, "vocabulary": "model"})) == embed("Hi").tobytes()
+
+def test_langchains_ids_are_openais(client, embed):
+    texts = ["That's the hat.", "好 that"]
+    ids = [OPENAI.encode(text) for text in texts]
+    assert vectors(client.post(ROUTE, json={"input": ids, "model": "text-embedding-ada-002"})) == embed(texts).tobytes()
+    named = {"input": [OPENAI.encode("Hi")], "model": "bert"}
+    assert vectors(client.post(ROUTE, json=named, headers=OPENAI_CLIENT)) == embed("Hi").tobytes()
     for no_text in ([TOKENS.index(b"t"), TOKENS.index(b"h")], OPENAI.encode("好")[:1], [len(TOKENS)], [-1]):
-        assert "is not a text" in client.post(ROUTE, json={"input": no_text}).json()["error"]["message"]
+        response = client.post(ROUTE, json={"input": no_text, "vocabulary": "cl100k_base"})
+        assert "is not a text" in response.json()["error"]["message"]
+
+
+def test_ids_that_are_a_text_in_both_vocabularies_are_refused(client, embed):
+    framed = framed_ids("Hi")
+    bare = framed[1:-1]
+    for ids, headers in [(framed, {}), ([bare], {}), (bare, OPENAI_CLIENT), ([framed], OPENAI_CLIENT)]:
+        response = client.post(ROUTE, json={"input": ids, "model": "bert"}, headers=headers)
+        assert "could be" in response.json()["error"]["message"]
+    assert vectors(client.post(ROUTE, json={"input": framed, "vocabulary": "model"})) == embed("Hi").tobytes()
+
+
+def test_a_slow_download_holds_up_no_other_request_and_is_tried_again(bert, embed, monkeypatch):
+    has_begun, may_fail = threading.Event(), threading.Event()
+
+    def stall():
+        has_begun.set()
+        may_fail.wait(10)
+        raise TightfitError("It timed out.")
+
+    monkeypatch.setattr("tightfit.server.embeddings.load_vocabulary", stall)
+    body = {"input": OPENAI.encode("Hi"), "vocabulary": "cl100k_base"}
+    with serving_here(bert) as client, ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(client.post, ROUTE, json=body)
+        assert has_begun.wait(10)
+        assert vectors(client.post(ROUTE, json={"input": "Hi"})) and not waiting.done()
+        may_fail.set()
+        assert "timed out" in waiting.result().json()["error"]["message"]
+        monkeypatch.setattr("tightfit.server.embeddings.load_vocabulary", lambda: Cl100kVocabulary(FILE))
+        assert vectors(client.post(ROUTE, json=body)) == embed("Hi").tobytes()
 
 
 @pytest.mark.parametrize(

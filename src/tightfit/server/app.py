@@ -63,7 +63,7 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
     embedding_planner = engine.embedding_engine.planner
     embedding_route = None
     if embedding_planner.embedder:
-        embedding_route = EmbeddingRoute(engine, on_end=metrics.record_task)
+        embedding_route = EmbeddingRoute(engine, body_reader, on_end=metrics.record_task)
         contexts.setdefault(engine.embedding_name, embedding_planner.embedder.max_tokens)
     model_cards = {
         name: {
@@ -138,8 +138,7 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
     async def embeddings(request: Request) -> Response:
         if embedding_route is None:
             raise ApiError(400, f"{embedding_planner.embedding_refusal} Start the server with --embedding-model.")
-        async with body_reader.read(request, EmbeddingRequest, model=engine.embedding_name) as body:
-            return await embedding_route.respond(body)
+        return await embedding_route.respond(request)
 
     @app.post("/v1/systemone", openapi_extra=openapi.describe_route(DecisionRequest))
     async def system_one(request: Request) -> Response:

@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import ConfigDict, Field, SkipValidation, model_validator
+from starlette.datastructures import Headers
+from starlette.requests import Request
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.embedding.task import EmbeddingTask
@@ -25,6 +27,7 @@ from tightfit.engine.task import Task
 from tightfit.errors import TightfitError
 from tightfit.server.errors import ApiError
 from tightfit.server.protocol import BaseRequest, PositiveCount
+from tightfit.server.request_body import RequestBodyReader
 from tightfit.server.responses import Json
 from tightfit.server.streaming import JsonTaskResponse
 from tightfit.server.unsupported_fields import unsupported_error
@@ -87,30 +90,44 @@ class EmbeddingRequest(BaseRequest):
 class EmbeddingRoute:
     """Answers embedding requests with a server's embedding model."""
 
-    def __init__(self, engine: AsyncEngine, on_end: Callable[[Task], None]) -> None:
+    def __init__(self, engine: AsyncEngine, body_reader: RequestBodyReader, on_end: Callable[[Task], None]) -> None:
         self._engine = engine
+        self._body_reader = body_reader
         self._embedder = engine.embedding_engine.planner.require_embedder()
         self._on_end = on_end
         self._cl100k: Cl100kVocabulary | None = None
+        self._cl100k_loading: asyncio.Task[None] | None = None
 
-    async def respond(self, body: EmbeddingRequest) -> JsonTaskResponse:
-        """Submits a request's texts. The caller must hold the memory for parsing and tokenizing them."""
+    async def respond(self, request: Request) -> JsonTaskResponse:
+        """Submits a request's texts. One that must wait for OpenAI's vocabulary lets others be parsed meanwhile."""
+        self._engine.check_capacity()
+        async with self._body_reader.receive(request) as received:
+            while (response := await self._parse_and_submit(received, request.headers)) is None:
+                await self._load_cl100k()
+            return response
+
+    async def _parse_and_submit(self, received: bytearray, headers: Headers) -> JsonTaskResponse | None:
+        """Returns None if the request has OpenAI's token ids, and their vocabulary is not loaded yet."""
+        engine = self._engine
+        async with self._body_reader.parse(received, headers, EmbeddingRequest, model=engine.embedding_name) as body:
+            vocabulary = None
+            if not isinstance(body.inputs()[0], str):
+                vocabulary = body.vocabulary or await engine.encode(lambda: self._find_vocabulary(body, headers))
+            if vocabulary == "cl100k_base" and self._cl100k is None:
+                return None
+            return await self._submit(body, vocabulary)
+
+    async def _submit(self, body: EmbeddingRequest, vocabulary: Vocabulary | None) -> JsonTaskResponse:
         engine = self._engine
         embedder = self._embedder
         width = embedder.check_dimensions(body.dimensions)
         prompt = embedder.find_prompt(prompt_name=body.prompt_name)
-        inputs = body.inputs()
-        vocabulary = None
-        if not isinstance(inputs[0], str):
-            vocabulary = body.vocabulary or await engine.encode(lambda: self._find_vocabulary(inputs))
-        if vocabulary == "cl100k_base":
-            await self._load_cl100k()
         if vocabulary == "model":
             if body.prompt_name is not None:
                 raise unsupported_error("prompt_name", " with the model's own token ids, which are taken as they are")
             prompt = ""
 
-        texts = await engine.encode(lambda: self._encode(inputs, prompt=prompt, vocabulary=vocabulary))
+        texts = await engine.encode(lambda: self._encode(body.inputs(), prompt=prompt, vocabulary=vocabulary))
         vectors = ByteSpool(MAX_EMBEDDING_SPOOL_BYTES)
         task = EmbeddingTask(
             engine.embedding_engine,
@@ -136,25 +153,34 @@ class EmbeddingRoute:
 
         return JsonTaskResponse(engine, task, build_body, on_end=self._on_end)
 
-    def _find_vocabulary(self, inputs: Sequence[Any]) -> Vocabulary:
-        """Tells whose ids these are. The model's own must have its special tokens around each text."""
+    def _find_vocabulary(self, body: EmbeddingRequest, headers: Headers) -> Vocabulary:
+        """Tells whose token ids a request has, or refuses it. Many short lists are a text in both vocabularies."""
+        inputs: Sequence[Any] = body.inputs()
         opening, closing = self._embedder.frame
-        if not all(ids[: len(opening)] == opening and ids[len(ids) - len(closing) :] == closing for ids in inputs):
-            return "cl100k_base"
+        are_framed = all(ids[: len(opening)] == opening and ids[len(ids) - len(closing) :] == closing for ids in inputs)
         if any(map(cannot_be_cl100k, inputs)):
-            return "model"
-        raise ApiError(
-            400,
-            f"These token ids could be the model's own, or OpenAI's. {_SEND_TEXT}, or set vocabulary to model or "
-            "cl100k_base.",
-            param="input",
-        )
+            if are_framed:
+                return "model"
+            raise _unknown_ids_error("are not OpenAI's, and not every list has the model's special tokens around it")
+
+        exceeds_model = max(map(max, inputs)) >= self._engine.embedding_engine.planner.prompts.vocab_size
+        is_list_of_lists = isinstance(body.input[0], list)
+        is_like_langchain = is_list_of_lists and "OpenAI/" in headers.get("user-agent", "")
+        if exceeds_model or body.model == body.DEFAULT_MODEL or (is_like_langchain and not are_framed):
+            return "cl100k_base"
+        raise _unknown_ids_error("could be the model's own, or OpenAI's")
 
     async def _load_cl100k(self) -> None:
+        """Requests that need the vocabulary at the same time share one attempt to load it."""
+        if self._cl100k_loading is None or self._cl100k_loading.done():
+            self._cl100k_loading = asyncio.create_task(asyncio.to_thread(self._read_cl100k))
         try:
-            self._cl100k = self._cl100k or await asyncio.to_thread(load_vocabulary)
+            await asyncio.shield(self._cl100k_loading)
         except TightfitError as error:
             raise ApiError(400, f"{error} {_SEND_TEXT}.", param="input") from error
+
+    def _read_cl100k(self) -> None:
+        self._cl100k = self._cl100k or load_vocabulary()
 
     def _encode(self, inputs: Sequence[Any], *, prompt: str, vocabulary: Vocabulary | None) -> list["array[int]"]:
         texts = []
@@ -180,6 +206,11 @@ class EmbeddingRoute:
             )
             raise ApiError(400, message, param="input")
         return text
+
+
+def _unknown_ids_error(reason: str) -> ApiError:
+    message = f"These token ids {reason}. {_SEND_TEXT}, or set vocabulary to model or cl100k_base."
+    return ApiError(400, message, param="input")
 
 
 def _format_vectors(vectors: ByteSpool, *, width: int, as_base64: bool) -> Iterator[Json]:

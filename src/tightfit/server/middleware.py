@@ -189,7 +189,8 @@ def content_length(headers: Headers) -> int:
 def check_body_size(body_bytes: int, max_body_bytes: int) -> None:
     if body_bytes > max_body_bytes:
         message = (
-            f"The request's body is larger than the limit of {max_body_bytes:,} bytes, which grows with --context."
+            f"The request's body is larger than the limit of {max_body_bytes:,} bytes. Send less at once. "
+            "For a prompt, the limit grows with --context."
         )
         raise ApiError(413, message, code="request_too_large")
 

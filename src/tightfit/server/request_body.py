@@ -52,18 +52,24 @@ class RequestBodyReader:
         self._parse_lock = asyncio.Lock()
 
     @asynccontextmanager
-    async def read(
-        self, request: Request, request_type: type[RequestT], *, model: str | None = None
+    async def read(self, request: Request, request_type: type[RequestT]) -> AsyncIterator[RequestT]:
+        """Receives a body, and yields it as `parse` does."""
+        self._engine.check_capacity()
+        async with self.receive(request) as received, self.parse(received, request.headers, request_type) as body:
+            yield body
+
+    @asynccontextmanager
+    async def parse(
+        self, received: bytearray, headers: Headers, request_type: type[RequestT], *, model: str | None = None
     ) -> AsyncIterator[RequestT]:
         """Yields the validated body. The caller must not keep it past the block, where the next one is parsed.
 
         `model` is the name of the model that answers it, if that is not the server's main one.
         """
-        self._engine.check_capacity()
-        async with self.receive(request) as received, self._parse_lock:
+        async with self._parse_lock:
             self._engine.check_capacity()
-            async with self._parsing_loan(await self._parsing_bytes(received, request.headers, request_type)):
-                body = _validate(self._decompress(received, request.headers), request_type)
+            async with self._parsing_loan(await self._parsing_bytes(received, headers, request_type)):
+                body = _validate(self._decompress(received, headers), request_type)
                 if body.model is not None and body.model != request_type.DEFAULT_MODEL:
                     find_model(body.model, [model or self._engine.name])
                 yield body

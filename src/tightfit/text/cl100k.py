@@ -4,6 +4,7 @@ The vocabulary is tiktoken's own file. Its tables here take 3 MB, since they hol
 """
 
 import hashlib
+import logging
 import os
 import tempfile
 from array import array
@@ -26,6 +27,8 @@ _TIMEOUT_SECONDS = 10
 _TOKENS = 100_256
 _CONTINUATION_IDS = range(94, 124)  # single bytes that cannot begin a character
 _CONTRACTION_BYTES = 3  # such as 'll, after which a new piece begins even though letters follow
+
+_log = logging.getLogger("tightfit")
 
 
 class Cl100kVocabulary:
@@ -93,7 +96,7 @@ def load_vocabulary() -> Cl100kVocabulary:
 
 def cannot_be_cl100k(ids: Sequence[int]) -> bool:
     """Returns whether `ids` are surely no text in cl100k_base, as far as that can be told without its vocabulary."""
-    return ids[0] in _CONTINUATION_IDS or max(ids) >= _TOKENS
+    return ids[0] in _CONTINUATION_IDS or min(ids) < 0 or max(ids) >= _TOKENS
 
 
 def _is_intact(file: bytes) -> bool:
@@ -106,6 +109,7 @@ def _download() -> bytes:
 
     reason = "HF_HUB_OFFLINE is set"
     if os.environ.get("HF_HUB_OFFLINE", "").lower() not in ("1", "true", "yes", "on"):
+        _log.info("A client sent OpenAI's token ids. Downloading their vocabulary from %s", _URL)
         try:
             with urlopen(_URL, timeout=_TIMEOUT_SECONDS) as response:
                 file: bytes = response.read(_MAX_FILE_BYTES)
