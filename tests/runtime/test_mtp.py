@@ -50,7 +50,11 @@ def proposals(monkeypatch):
     return recorded
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "qwen3_5_moe", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "family",
+    ["deepseek_v3", "glm4_moe", "qwen3_5_moe", "qwen3_5_text"]
+    + [pytest.param(family, marks=pytest.mark.slow) for family in ("glm_moe_dsa", "qwen3_next")],
+)
 def test_the_head_matches_torch_and_changes_no_token(with_head, slow, proposals, family):
     folder = with_head(family)
     with tightfit.load(folder, context=256) as model:

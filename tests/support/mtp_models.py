@@ -21,6 +21,8 @@ def save(folder, family):
     settings = {"num_hidden_layers": LAYERS + 1}
     if types := tiny.FAMILIES[family].get("layer_types"):
         settings["layer_types"] = [*types, "full_attention"]
+    if types := tiny.FAMILIES[family].get("indexer_types"):
+        settings["indexer_types"] = [*types, "full"]
     deeper = tiny.save(folder / "deeper", family, **settings)
     model = shutil.copytree(deeper, folder / "model")
 
