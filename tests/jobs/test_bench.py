@@ -53,8 +53,14 @@ def test_bad_contexts(text):
 
 
 def test_what_cannot_be_measured(checkpoints):
-    model, asked = tiny.planner(checkpoints("llama")), caches_to_compare()
+    model = tiny.planner(checkpoints("llama"))
+    asked = caches_to_compare(spec=model.spec)
     with pytest.raises(TightfitError, match="model's limit of 1,024"):
         KVCacheBenchmark(model, [2048], asked)
     with pytest.raises(TightfitError, match="contexts and repeats need 21,280"):
         KVCacheBenchmark(model, [1000], asked, tiny.LICENCE, repeats=20)
+
+
+def test_the_default_leaves_out_policies_for_a_model_that_cannot_evict(checkpoints):
+    spec = tiny.planner(checkpoints("deepseek_v32")).spec
+    assert list(caches_to_compare(spec=spec)) == ["exact", "int8", "affine4", "rotated3"]

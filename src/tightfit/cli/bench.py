@@ -68,10 +68,8 @@ def bench(
         elif not config.model:
             raise TightfitError("Name a MODEL to measure, or use --phase.")
         else:
-            compared_caches = caches_to_compare(
-                kv or [], kv_policy or [], limits=config, on_gpu=hardware.gpu is not None
-            )
             planner = create_planner(config.with_exact_kv(), hardware)
+            compared_caches = caches_to_compare(kv or [], kv_policy or [], limits=config, spec=planner.spec)
             job = KVCacheBenchmark(planner, lengths, compared_caches, text, repeats, plot_bytes, progress=progress_bar)
             planner.spec.checkpoint.download()
             with progress_bar("Measuring", job.steps) as advance:

@@ -228,6 +228,15 @@ def attention_thread_bytes(heads: ops.Heads) -> int:
     return ops.attention_bytes(round_up(heads.dim, max(GROUP_SIZES)))
 
 
+def can_evict(specs: Sequence[AttentionSpec]) -> bool:
+    """Returns whether layers with this state can have a limit."""
+    try:
+        _check_evictable(specs)
+    except TightfitError:
+        return False
+    return True
+
+
 def _check_evictable(specs: Sequence[AttentionSpec]) -> None:
     """Refuses a limit for state whose meaning depends on where its tokens lie."""
     remedy = "Leave it out: what does not fit in memory goes to disk."

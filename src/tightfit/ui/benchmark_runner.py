@@ -75,7 +75,7 @@ class BenchmarkRunner:
     def compare_kv_caches(self, state: BenchmarkState, contexts: list[int]) -> None:
         """Compares the KV caches, as `tightfit bench` does."""
         planner = self._engine.planner
-        bench = KVCacheBenchmark(planner, contexts, caches_to_compare(on_gpu=planner.spec.device.gpu is not None))
+        bench = KVCacheBenchmark(planner, contexts, caches_to_compare(spec=planner.spec))
         finished_steps = 0
 
         def advance(next_steps: int) -> None:

@@ -14,10 +14,12 @@ from tightfit.errors import TightfitError, check_integer
 from tightfit.jobs.bench import haystack
 from tightfit.jobs.bench.haystack import Haystack
 from tightfit.jobs.bench.measurement import KVCacheMeasurement, KVCacheResult
+from tightfit.kv.cache_shape import can_evict
 from tightfit.kv.eviction import POLICIES
 from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.platform.folders import TemporaryFile
 from tightfit.progress import Progress
+from tightfit.runtime.model_loader import ModelSpec
 from tightfit.sizes import MB, round_up
 from tightfit.text.text_splitter import ENCODING_BYTES
 from tightfit.text.tokenizer import Tokenizer
@@ -47,17 +49,19 @@ def caches_to_compare(
     policies: Sequence[str] = (),
     *,
     limits: EngineConfig | None = None,
-    on_gpu: bool = False,
+    spec: ModelSpec,
 ) -> dict[str, KVOptions]:
     """Returns the caches to compare by name, the exact one first.
 
-    By default they are a few codecs and, on a CPU, every eviction policy. `limits` has the sizes for the policies.
+    By default they are a few codecs and, where the model `spec` can have a limit, every eviction policy. `limits` has
+    the sizes for the policies.
     """
     limits = limits or EngineConfig()
     has_limits = limits != limits.with_exact_kv()
     if not (codecs or policies or has_limits):
+        on_gpu = spec.device.gpu is not None
         codecs = _DEFAULT_GPU_CODECS if on_gpu else _DEFAULT_CPU_CODECS
-        has_limits = not on_gpu
+        has_limits = not on_gpu and can_evict(spec.weight_map.needs.attention_specs)
     if has_limits and not policies:
         policies = list(POLICIES)
 
