@@ -19,6 +19,8 @@ def choose_decider(spec: ModelSpec, prompts: PromptEncoder) -> Decider:
         from tightfit.jobs.decide.prism.decider import PrismDecider
 
         return PrismDecider(spec, prompts)
+    if spec.decoder.is_encoder:
+        spec.require_generation()  # which refuses it by name
     head = spec.weight_map.head
     if head is None or (non_generative_architecture(spec.checkpoint.config) and not spec.has_decision_head):
         raise CheckpointError(f"{spec.name} has no language-model head, and a decision needs some of its rows.")
