@@ -243,3 +243,15 @@ def test_the_command_reports_as_a_table_as_json_and_as_a_plot(checkpoints, tmp_p
     assert [row.split()[:4] for row in rows] == printed
     assert (tmp_path / "b/errors.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads((tmp_path / "b/compensation/adapter_config.json").read_text())["r"] == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4_text", "nemotron_h", "kimi_linear", "qwen4"])
+def test_a_size_and_an_adapter_suit_layers_of_unusual_names_and_branches(family, checkpoints, quantize, tmp_path):
+    source = checkpoints(family)
+    size = quantize(source, tmp_path / "rounded").output_bytes * 3 // 2
+    report = quantize(source, tmp_path / "out", size=size, rank=2, **tiny.CALIBRATED | {"calibration_tokens": 192})
+    assert report.adapter_bytes and report.output_bytes <= size
+    folders = source, tmp_path / "rounded", tmp_path / "out"
+    exact, rounded, fitted = (tiny.logits(folder, tiny.unseen_ids(80)) for folder in folders)
+    assert tiny.kl(exact, fitted).mean() < tiny.kl(exact, rounded).mean() / 2

@@ -33,7 +33,7 @@ _UNSUPPORTED_SETTINGS = (
 )
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _TEXT_MODEL_TENSOR = re.compile(
-    r"(?:(?:base_model|language_model|model)\.)*(?P<name>(?P<part>layers|embed_tokens|norm|lm_head)\..*)"
+    r"(?:(?:base_model|language_model|model|backbone)\.)*(?P<name>(?P<part>layers|embed_tokens|norm|lm_head)\..*)"
 )
 _OTHER_MODALITY = re.compile(r"vision|visual|projector|audio")  # parts of a model that are never run
 _LORA_TENSOR = re.compile(r"(?P<module>.*)\.lora_[AB]\.weight")

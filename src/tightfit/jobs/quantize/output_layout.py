@@ -89,10 +89,12 @@ class OutputLayout:
     def adapter_entries(self, module: QuantizedModule) -> list[TensorEntry]:
         """Returns the module's lora_A and lora_B tensors, or nothing if it gets no adapter."""
         rank = self.recipe.rank
-        if not rank or module.role not in ("layer", "expert"):
+        _, is_in_layer, name_in_layers = module.canonical_name.partition("model.layers.")
+        if not rank or not is_in_layer:
             return []
+        model_prefix, _, _ = transformers_name(module.name).partition("layers.")
+        name = f"{adapter.PREFIX}{model_prefix}layers.{name_in_layers}"
         *stack, rows, columns = module.shape
-        name = adapter.PREFIX + transformers_name(module.name)
         return [
             (f"{name}.lora_A.weight", "BF16", (*stack, rank, columns)),
             (f"{name}.lora_B.weight", "BF16", (*stack, rows, rank)),

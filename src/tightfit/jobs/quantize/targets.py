@@ -124,7 +124,11 @@ class TargetSelection:
             shape = (output_spec.stack, *shape)
         stored_name = self._weight_map.formats.stored_name
         module = QuantizedModule(
-            name=stored_name(output_spec.module), shape=shape, grid=self._writer.grid(symmetric_grid, role), role=role
+            name=stored_name(output_spec.module),
+            shape=shape,
+            grid=self._writer.grid(symmetric_grid, role),
+            role=role,
+            canonical_name=output_spec.module,
         )
         tables_except_bias = {kind: table for kind, table in weight.tables.items() if kind != "bias"}
         return QuantTarget(

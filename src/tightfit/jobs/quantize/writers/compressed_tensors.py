@@ -50,7 +50,7 @@ class CompressedTensorsWriter(FormatWriter):
         return symmetric._replace(offset="steps") if asymmetric else symmetric
 
     def entries(self, module: QuantizedModule) -> list[TensorEntry]:
-        name, shape, grid, _ = module
+        name, shape, grid, *_ = module
         scale_dtype = SAFETENSORS_DTYPES[grid.scale_type]
         scale_shape = module.blocked_shape(columns=grid.group)
         scales = [(scale_name, scale_dtype, scale_shape) for scale_name in self._scale_names(module)]
@@ -65,7 +65,7 @@ class CompressedTensorsWriter(FormatWriter):
         return entries
 
     def encode(self, module: QuantizedModule, first_row: int, codes: QuantizedRows) -> Iterator[TensorRows]:
-        name, shape, grid, _ = module
+        name, shape, grid, *_ = module
         for scale_name in self._scale_names(module):
             yield scale_name, first_row, to_float_type(codes.scales, grid.scale_type)
         if _is_unpacked(module):

@@ -37,6 +37,8 @@ class QuantizedModule(NamedTuple):
     shape: tuple[int, ...]
     grid: QuantGrid
     role: Role
+    canonical_name: str = ""
+    """Its name in the model's code, which a checkpoint may spell otherwise."""
 
     def blocked_shape(self, *, columns: int, rows: int = 1) -> tuple[int, ...]:
         """Returns the shape of a tensor that has one entry for each block of so many `rows` and `columns`."""

@@ -53,7 +53,7 @@ class MlxWriter(FormatWriter):
         return symmetric._replace(offset="bias")
 
     def entries(self, module: QuantizedModule) -> list[TensorEntry]:
-        name, _, grid, _ = module
+        name, _, grid, *_ = module
         scale_dtype = SAFETENSORS_DTYPES[grid.scale_type]
         scale_shape = module.blocked_shape(columns=grid.group)
         return [
@@ -63,7 +63,7 @@ class MlxWriter(FormatWriter):
         ]
 
     def encode(self, module: QuantizedModule, first_row: int, codes: QuantizedRows) -> Iterator[TensorRows]:
-        name, _, grid, _ = module
+        name, _, grid, *_ = module
         yield f"{name}.weight", first_row, pack_codes(to_unsigned(codes.codes, grid.bits), grid.bits)
         yield f"{name}.scales", first_row, to_float_type(codes.scales, grid.scale_type)
         yield f"{name}.biases", first_row, to_float_type(codes.offsets, grid.scale_type)
