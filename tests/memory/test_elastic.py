@@ -17,11 +17,15 @@ from commands import tightfit as measured
 from serving import serving, smallest_budget
 
 import tightfit
+from tightfit.config import EngineConfig
+from tightfit.engine.loader import Hardware, create_planner
 from tightfit.engine.plan_report import build_plan_report
 from tightfit.kv.options import KVOptions
+from tightfit.memory.budget import Budget
 from tightfit.memory.loans import MemoryLoans
 from tightfit.memory.planner import ArenaPlanner
 from tightfit.memory.workload import Reserve, Workload
+from tightfit.platform import process
 from tightfit.platform.arena import Arena, Region
 from tightfit.runtime.batch import Batch, Segment
 from tightfit.runtime.decode_replay import DecodeReplay
@@ -302,3 +306,31 @@ def test_a_servers_smallest_budget_has_fewer_sequences_in_a_long_context(checkpo
     assert 2 <= arena_planner.plan(arena_planner.minimum(long), long).sequences < 80
     assert arena_planner.minimum(long) - arena_planner.minimum(short) < 8 * MB
     assert arena_planner.plan(1000 * MB, long).sequences == 80
+
+
+def test_overhead_that_a_command_does_not_use_goes_to_the_arena(tmp_path, monkeypatch):
+    model = tiny.save(tmp_path, "llama", hidden_size=256, intermediate_size=2048, num_hidden_layers=12)
+
+    def gain(*, surplus, unused_at_planning=12 * MB, unused_at_loading=12 * MB, whole_process=True):
+        """Returns how much the arena grows, if so much of what is declared for the process is not in use."""
+        monkeypatch.setattr(process, "peak_resident_bytes", lambda: 0)
+        monkeypatch.setattr(process, "resident_bytes", lambda: 0)
+        budget = Budget("1GB", whole_process=whole_process, hypothetical=True)
+        create_planner(EngineConfig(model=model), Hardware(budget))
+        declared = budget.accounted_bytes
+        monkeypatch.setattr(process, "resident_bytes", lambda: declared - unused_at_planning)
+        planner = create_planner(EngineConfig(model=model), Hardware(budget))
+        budget.bytes = planner.minimum(planner.context()) + surplus
+        plan = planner.plan()
+        monkeypatch.setattr(process, "resident_bytes", lambda: declared - unused_at_loading)
+        larger = planner.enlarge(plan)
+        assert larger.peak_bytes <= budget.bytes and larger.context == plan.context
+        return pytest.approx(larger.arena_bytes - plan.arena_bytes, abs=0.1 * MB)
+
+    assert gain(surplus=10 * MB) == 4 * MB  # the other 8 MB are the margin
+    assert gain(surplus=10 * MB, unused_at_loading=10 * MB) == 2 * MB
+    assert gain(surplus=10 * MB, unused_at_loading=40 * MB) == 4 * MB
+    assert gain(surplus=10 * MB, unused_at_loading=-5 * MB) == 0
+    assert gain(surplus=10 * MB, whole_process=False) == 0
+    assert gain(surplus=2 * MB) == MB
+    assert gain(surplus=0) == 0

@@ -58,7 +58,7 @@ class TerminalChat:
         plan = self._planner.plan_for_prompt(text, rendered=self._uses_template, max_tokens=self._params.max_tokens)
         if needs_grammar(self._params):  # the plan has memory for it, so a bad schema can be refused before loading
             self._inputs.process(self._chat(prompt) if self._uses_template else prompt, self._params)
-        return Engine(self._planner, plan)
+        return Engine(self._planner, self._planner.enlarge(plan))
 
     def answer(self, engine: Engine, prompt: str, status: StatusNote, *, is_last: bool = False) -> None:
         """Prints the answer to one more message. Unless it `is_last`, both are added to the conversation."""
@@ -99,7 +99,7 @@ class TerminalChat:
                 readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one message
         checkpoint = self._planner.spec.checkpoint
         with StatusNote(checkpoint):
-            engine = Engine(self._planner, self._planner.plan())
+            engine = Engine(self._planner, self._planner.enlarge(self._planner.plan()))
         with closing(engine):
             _note(f"A context of {engine.plan.context:,} tokens. {_HELP}")
             while (line := _read_line()) not in (None, "/exit"):

@@ -7,6 +7,7 @@ itself is divided by an `ArenaPlanner`, or by its counterpart for a GPU or a clu
 from bisect import bisect_right
 from collections.abc import Callable
 from copy import copy
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from tightfit.engine.draft import UNLIMITED_BYTES, DraftSpec
@@ -51,6 +52,7 @@ _MIN_GUEST_SHARE = 1 / 4
 _DECISION_HEAD_CONTEXT = 16384  # a joint head holds all of a prompt's states, which cannot spill
 _MIN_LIMITED_CONTEXT = 4096
 _LIMITED_TEXT_DIVISOR = 4  # with `--kv-limit`, a quarter of the memory above the minimum may hold a longer text
+_UNUSED_DIVISOR = 2  # unused overhead adds at most half to the memory above the minimum
 _TASK_DIVISOR = 2  # half of the memory above the minimum may be borrowed to encode long texts beside the weights
 
 
@@ -260,6 +262,20 @@ class MemoryPlanner:
         self.prompts.encode_to_array(text, plan.context, rendered=rendered, answer=True)
         return plan
 
+    def enlarge(self, plan: MemoryPlan, *, library_bytes: int = 0) -> MemoryPlan:
+        """Downloads the weights, and returns a plan whose arena also has the overhead that the process does not use.
+
+        Call it just before loading. `library_bytes` is the part of the reserves that is for modules imported by now.
+        """
+        if self.membership or not plan.is_elastic or self._downloads_while_loaded:
+            return plan
+        self.spec.checkpoint.open_shards()  # a download takes memory, so it must be over before the measurement
+        surplus_bytes = self.budget.bytes - self.minimum(plan.context)
+        unused_bytes = min(self.budget.unused_bytes(library_bytes=library_bytes), surplus_bytes // _UNUSED_DIVISOR)
+        arena_planner = self._with_memory_for_long_texts(plan.context).arena_planner
+        larger = arena_planner.plan(self.budget.bytes + unused_bytes, plan.context)
+        return replace(larger, overhead_bytes=larger.overhead_bytes - unused_bytes)
+
     def smallest_plan(self, context: int) -> MemoryPlan:
         """Returns the plan at the smallest budget. With a GPU, the host keeps its budget if that is enough."""
         host_budget = self.budget.bytes if self.spec.device.gpu else 0
@@ -280,6 +296,12 @@ class MemoryPlanner:
             return self._cluster_model(self.membership).offline_planner(floats_per_token)
         spec = self.spec
         return LocalOfflinePlanner(spec.decoder, spec.layers, spec.weight_map, spec.device, floats_per_token)
+
+    @property
+    def _downloads_while_loaded(self) -> bool:
+        """Whether the Hub's client may need its working memory after the arena is full."""
+        guest_on_hub = self.guest is not None and self.guest.opened.uses_hub
+        return self.spec.checkpoint.is_remote or guest_on_hub or bool(self.draft and self.draft.on_hub)
 
     @property
     def _reserves_text(self) -> bool:

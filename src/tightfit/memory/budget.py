@@ -1,7 +1,7 @@
 """The memory budget, and the overhead that the process takes from it outside the arena.
 
 The overhead is declared in constants rather than measured, so that `plan` and `run` agree to the byte. A measurement
-counts only where it is larger.
+counts only where it is larger. But what a command turns out not to use goes to its weights: see `unused_bytes`.
 
 Several functions here take the same description of a job:
 
@@ -29,6 +29,7 @@ _THREAD_BYTES = 384 * KIB
 _GROWTH_BYTES = 8 * MB  # code that is paged in, and the heap's churn, after the plan is made
 
 _MEASUREMENT_STEP_BYTES = 8 * MB
+_UNUSED_MARGIN_BYTES = 8 * MB  # of what is declared and not yet used, this much stays set aside
 _KERNEL_SHARE = 0.03  # page tables, thread stacks and socket buffers count against a limit, but not as resident
 
 _log = logging.getLogger("tightfit")
@@ -80,6 +81,7 @@ class Budget:
         """How many bytes more than in this run the process may measure in the next."""
         self.accounted_bytes = 0
         """The resident size that the last `overhead_bytes` has allowed for, before anything that comes later."""
+        self._measured_bytes = 0
         self.is_explicit = memory is not None
         self.bytes = int(DEFAULT_SHARE * process.available_bytes()) if memory is None else parse_size(memory)
         if self.is_explicit and not hypothetical:
@@ -95,10 +97,22 @@ class Budget:
         if gpu:
             declared_bytes += gpu.host_library_bytes
             later_bytes += gpu.host_growth_bytes
-        measured_bytes = process.resident_bytes() - self._baseline_bytes
-        held_bytes = self.declared_or_measured(declared_bytes, measured_bytes)
+        self._measured_bytes = process.resident_bytes() - self._baseline_bytes
+        held_bytes = self.declared_or_measured(declared_bytes, self._measured_bytes)
         self.accounted_bytes = self._baseline_bytes + held_bytes
         return held_bytes + later_bytes
+
+    def unused_bytes(self, *, library_bytes: int = 0) -> int:
+        """Returns how much of `accounted_bytes` the process can do without, once all is imported and downloaded.
+
+        `library_bytes` was declared for imports since then. A user's program is not measured, since what it frees
+        would hide what the model takes.
+        """
+        if not self._whole_process:
+            return 0
+        process.return_freed_memory()
+        used_bytes = max(self._measured_bytes, process.resident_bytes())  # a download may have pushed code out
+        return max(0, self.accounted_bytes + library_bytes - used_bytes - _UNUSED_MARGIN_BYTES)
 
     def opening_peak_bytes(self, *, on_hub: bool, tables: int, index_bytes: int, tokenizer: int = 0) -> int:
         """Returns the peak that opening the model has already reached. A smaller budget can no longer be kept."""

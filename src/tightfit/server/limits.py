@@ -66,6 +66,11 @@ class ServerLimits:
     def max_connections(self) -> int:
         return self.queue_slots + _SPARE_CONNECTIONS
 
+    @property
+    def library_bytes(self) -> int:
+        """What is declared for the server's imports."""
+        return _LIBRARY_BYTES + (_CONSOLE_LIBRARY_BYTES if self.ui else 0)
+
     def applied_to(self, planner: MemoryPlanner, imported_bytes: int = 0) -> MemoryPlanner:
         """Returns a planner for a server with these limits. `imported_bytes` is the memory that its libraries took.
 
@@ -122,10 +127,7 @@ class ServerLimits:
         planner = planner.with_workload(Workload(self.parallel, self._max_sequences, serving=True))
 
         pools = pools or self._smallest_pools(planner)
-        library_bytes = _LIBRARY_BYTES
-        if self.ui:
-            library_bytes += _CONSOLE_LIBRARY_BYTES
-        fixed_bytes = planner.budget.declared_or_measured(library_bytes, imported_bytes)
+        fixed_bytes = planner.budget.declared_or_measured(self.library_bytes, imported_bytes)
         fixed_bytes += connection_bytes(STANDING_CONNECTIONS) + request_memory.STANDING_BYTES
         if self.ui:
             fixed_bytes += _CONSOLE_WORKING_BYTES

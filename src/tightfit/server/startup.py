@@ -49,7 +49,8 @@ def serve(
         planner = limits.applied_to(planner, imported_bytes=process.resident_bytes() - planner.budget.accounted_bytes)
         gc.freeze()  # so that the collection before a loan is repaid need not visit the libraries
 
-        with closing(AsyncEngine(name, planner, planner.plan(), embedding_name=embedding_name)) as engine:
+        plan = planner.enlarge(planner.plan(), library_bytes=limits.library_bytes)
+        with closing(AsyncEngine(name, planner, plan, embedding_name=embedding_name)) as engine:
             url = access.url(server_socket)
             server = ApiServer(
                 build_app(engine, access, limits),
