@@ -1,8 +1,9 @@
 """Runs `tightfit plan` on the configs and tensor lists of published checkpoints, without their weights.
 
-FOLDER has a subfolder for each checkpoint, with its config.json and perhaps a tensors.json, which maps each tensor's name
-to its `dtype` and `shape` as a safetensors header does. Without that file, the tensors are the unquantized ones that
-transformers would save for the config. A plan fails if a tensor is missing or would go unread, or a setting is refused.
+FOLDER has a subfolder for each checkpoint, with its config.json and perhaps a tensors.json, which maps each tensor's
+name to its `dtype` and `shape` as a safetensors header does. Without that file, the tensors are the unquantized ones
+that transformers would save for the config. A plan fails if a tensor is missing or would go unread, or if a setting is
+refused.
 """
 
 import argparse

@@ -120,6 +120,13 @@ def test_each_architecture_gives_a_config_that_its_family_takes(architecture, tm
     assert decoder.is_moe == ("expert_count" in OWN_KEYS.get(architecture, {}))
 
 
+def test_the_first_files_of_glm_5_2_get_its_shared_indexers(tmp_path):
+    keys = {"block_count": 8, "context_length": 1 << 20}
+    checkpoint = opened(tmp_path, "glm-dsa", keys, tensors={"blk.3.indexer.k_norm.weight": VECTOR})
+    assert "".join(kind[0] for kind in checkpoint.config.values["indexer_types"]) == "fffsssfs"
+    assert not checkpoint.tensors.has_prefix("model.layers.3.")
+
+
 def test_an_unknown_architecture_is_named_beside_the_supported_ones(tmp_path):
     with pytest.raises(CheckpointError, match=r"architecture 'mamba', which is not .*: deepseek2, .*llama, .*qwen3moe"):
         opened(tmp_path, "mamba")

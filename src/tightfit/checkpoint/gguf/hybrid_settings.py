@@ -107,7 +107,7 @@ def kimi_linear(gguf: GgufModel, keys: Config) -> Settings:
 def kimi_k3(gguf: GgufModel, keys: Config) -> Settings:
     """Kimi Linear with attention residuals, latent experts and output gates. The tensors show which parts it has."""
     modules = {tensor.name.split(".")[2] for tensor in gguf.tensors if tensor.name.count(".") > 2}
-    settings = kimi_linear(gguf, keys) | {
+    settings: Settings = kimi_linear(gguf, keys) | {
         "hidden_act": "situ",
         "activation_situ_beta": keys.number("activation.situ_beta"),
         "activation_situ_linear_beta": keys.number("activation.situ_linear_beta"),

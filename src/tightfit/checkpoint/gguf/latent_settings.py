@@ -17,6 +17,7 @@ _DEEPSEEK_V3_VOCABULARY = 129280
 _DEEPSEEK_V3_EXPERTS = 256
 _GLM_4_7_FLASH_LAYERS = (47, 48)
 _GLM_4_7_FLASH_VOCABULARY = 154880
+_GLM_5_2_CONTEXT = 1 << 20
 _MISTRAL4_QUERY_GROWTH = 0.1  # which the converter leaves out
 
 
@@ -41,7 +42,12 @@ def deepseek32(gguf: GgufModel, keys: Config) -> Settings:
 
 def glm_dsa(gguf: GgufModel, keys: Config) -> Settings:
     keys = keys.with_defaults(expert_gating_func=SIGMOID_GATING)
-    return deepseek2(gguf, keys) | indexer(keys) | {"model_type": "glm_moe_dsa"}
+    settings = deepseek2(gguf, keys) | indexer(keys) | {"model_type": "glm_moe_dsa"}
+    # The first files of GLM-5.2 do not say which layers share an indexer. Its context tells it from GLM-5 and 5.1.
+    if "indexer_types" not in settings and settings["max_position_embeddings"] >= _GLM_5_2_CONTEXT:
+        layers = range(settings["num_hidden_layers"])
+        settings["indexer_types"] = ["shared" if max(layer - 2, 0) % 4 else "full" for layer in layers]
+    return settings
 
 
 def mistral4(gguf: GgufModel, keys: Config) -> Settings:

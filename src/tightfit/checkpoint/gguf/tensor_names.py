@@ -100,7 +100,13 @@ def _text_model_tensors(gguf: GgufModel, config: Config) -> Iterator[TensorInfo]
     """Yields the tensors that the forward pass must use."""
     num_layers = config.integer("num_hidden_layers")
     mtp_layers = range(num_layers, num_layers + config.integer("num_nextn_predict_layers", least=0))
-    skipped_prefixes = (*_OTHER_PARTS, *(f"blk.{layer}." for layer in mtp_layers))
+    # Some files give a layer that shares another's indexer a copy of it, which llama.cpp does not use either.
+    borrowers = [layer for layer, kind in enumerate(config.list_of("indexer_types", str)) if kind == "shared"]
+    skipped_prefixes = (
+        *_OTHER_PARTS,
+        *(f"blk.{layer}." for layer in mtp_layers),
+        *(f"blk.{layer}.indexer." for layer in borrowers),
+    )
     names = {tensor.name for tensor in gguf.tensors}
     for tensor in gguf.tensors:
         name = tensor.name
