@@ -70,21 +70,23 @@ class WeightResolver:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._renamed_prefixes: Mapping[str, str] = {}
+        """The prefixes of canonical names that `with_renamed` has replaced."""
         self._formats = _build_formats(checkpoint)
         self._model_prefix, self._layers_prefix = _find_prefixes(checkpoint.tensors)
         self._head_prefix = "language_model." if checkpoint.tensors.has_prefix("language_model.lm_head.") else ""
         model_type = checkpoint.config.text_model().text("model_type", "")
-        published_names = _PUBLISHED_NAMES.get(model_type, {})
         self._saved_names = {
             published: saved
             for published, saved, sign in _SAVED_NAMES.get(model_type, [])
             if checkpoint.tensors.has_prefix(self._with_prefixes(sign))
         }
-        self._renamed = {
+        """The entries of `_SAVED_NAMES` that this checkpoint uses."""
+        self._published_names = {
             name: published
-            for name, published in published_names.items()
+            for name, published in _PUBLISHED_NAMES.get(model_type, {}).items()
             if checkpoint.tensors.has_prefix(self._with_prefixes(f"{published}."))
         }
+        """The entries of `_PUBLISHED_NAMES` that this checkpoint uses."""
         self.checkpoint = lora.overlay_adapters(checkpoint, self.stored_name)
         """The checkpoint with its adapters' tensors added. The weights' extents refer to this one's files."""
         self._tensors = self.checkpoint.tensors
@@ -104,7 +106,7 @@ class WeightResolver:
                 name = replacement + name.removeprefix(prefix)
         for published, saved in self._saved_names.items():
             name = name.replace(published, saved)
-        for module, published in self._renamed.items():
+        for module, published in self._published_names.items():
             if name == module or name.startswith(f"{module}."):
                 return self._with_prefixes(published + name.removeprefix(module))
         return self._with_prefixes(name)

@@ -42,7 +42,7 @@ def deepseek32(gguf: GgufModel, keys: Config) -> Settings:
 
 def glm_dsa(gguf: GgufModel, keys: Config) -> Settings:
     keys = keys.with_defaults(expert_gating_func=SIGMOID_GATING)
-    settings = deepseek2(gguf, keys) | indexer(keys) | {"model_type": "glm_moe_dsa"}
+    settings: Settings = deepseek2(gguf, keys) | indexer(keys) | {"model_type": "glm_moe_dsa"}
     # The first files of GLM-5.2 do not say which layers share an indexer. Its context tells it from GLM-5 and 5.1.
     if "indexer_types" not in settings and settings["max_position_embeddings"] >= _GLM_5_2_CONTEXT:
         layers = range(settings["num_hidden_layers"])
