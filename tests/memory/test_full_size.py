@@ -47,3 +47,19 @@ def test_a_token_at_the_smallest_budget_reads_what_it_touches_once(kimi):
     ran = command("run", kimi, "Hi", "--raw", "--max-tokens", 1, "--context", 64, "--memory", minimum, "--json")
     assert max(planned.peak, ran.peak) <= minimum < 400e6
     assert len(ran.json["token_ids"]) == 1 and ran.json["stats"]["bytes_read"] == pytest.approx(TOKEN_BYTES, rel=0.05)
+
+
+@pytest.mark.parametrize(("model", "tokens"), [("qwen4-35b-a3b", 2), ("deepseek-v4-flash", 2), ("glm-5", 0)])
+def test_a_token_in_4gb_reads_no_more_than_it_touches(model, tokens, tmp_path):
+    """GLM-5 is only planned, since each of its tokens reads 80 GB."""
+    folder = tmp_path / model
+    write_stand_in(folder, model)
+    touched_bytes = json.loads((folder / "model.safetensors.index.json").read_text())["metadata"]["touched_size"]
+    if tokens:
+        ran = command("run", folder, "Hi", "--raw", "--ignore-eos", "--max-tokens", tokens, "--memory", "4GB", "--json")
+        assert len(ran.json["token_ids"]) == tokens and ran.peak <= 4e9
+        read_bytes = ran.json["stats"]["bytes_read"] / tokens
+    else:
+        read_bytes = command("plan", folder, "--memory", "4GB", "--json").json["read_bytes_per_token"]
+    shutil.rmtree(folder)
+    assert touched_bytes - 4e9 < read_bytes <= 1.05 * touched_bytes
