@@ -69,7 +69,7 @@ def test_one_two_and_three_workers_give_the_same_bits_and_keep_their_budgets(her
         (checkpoints("qwen3_5_moe"), {}),
         (checkpoints("kimi_k25", "int4"), {}),
         (checkpoints("llama"), {"kv": "affine4"}),
-        *((checkpoints(family), {}) for family in ("gemma4_text", "glm_moe_dsa", "qwen4", "deepseek_v4")),
+        *((checkpoints(family), {}) for family in ("gemma4_text", "glm_moe_dsa", "qwen4_moe", "deepseek_v4")),
     ):
         assert outputs(folder, cluster=head, **options) == outputs(folder, **options)
 

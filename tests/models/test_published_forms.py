@@ -137,7 +137,8 @@ def test_ngram_tables_stay_on_disk(checkpoints, tmp_path):
 @pytest.mark.parametrize(
     ("family", "suffix", "change", "message"),
     [
-        ("deepseek_v4", "tid2eid", lambda values: values + 1, r"tid2eid has \[.*8.*must be 0 to 7"),
+        ("deepseek_v4", "tid2eid", lambda values: values + 1, r"tid2eid has \[.*8.*0 to 7"),
+        ("deepseek_v4", "tid2eid", lambda values: values * 0, r"tid2eid has \[0, 0, 0\].*must be distinct"),
         ("deepseek_v4", "tid2eid", lambda values: values.float(), "tid2eid is F32 .* implies I32 or I64"),
         ("qwen4_moe", "ngram_heads_offsets", lambda values: values + 99, "shard_0.weight .* need row"),
         ("qwen4_moe", "ngram_heads_vocab_sizes", lambda values: values * 0, "vocab_sizes has 0"),

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -270,3 +271,13 @@ def test_any_rope_settings_give_finite_numbers_or_a_refusal(family, old, new):
         assert message.startswith("config.json")
     else:
         assert all(np.isfinite([each.scale, each.amplitude, *each.frequencies]).all() for each in found)
+
+
+@pytest.mark.parametrize("family", tiny.DISTINCT)
+def test_any_value_of_a_setting_gives_a_model_or_a_refusal(family):
+    config = Config({**tiny.BASE, **tiny.FAMILIES[family], "model_type": family}, "config.json")
+    keys = {*config.values, "layer_types", "linear_attn_config", "per_layer_config", "time_step_limit"} - {"model_type"}
+    for key in sorted(keys):
+        for value in (None, True, 0, 7, 1e40, "x", [1], ["x"], {"x": 1}):
+            with suppress(CheckpointError):
+                assert decoder(family, **{key: value}).layers

@@ -18,7 +18,7 @@ from tightfit.runtime.speculation.speculator import StepTimeModel
 WITH_SPECIAL_PAGES = [
     "gemma4_text",
     "deepseek_v4",
-    *(pytest.param(family, marks=pytest.mark.slow) for family in ("glm_moe_dsa", "qwen4", "glm5_next")),
+    *(pytest.param(family, marks=pytest.mark.slow) for family in ("glm_moe_dsa", "qwen4_moe", "glm5_next")),
 ]
 FAMILIES = [*WITH_SPECIAL_PAGES, pytest.param("nemotron_h", marks=pytest.mark.slow)]
 CONTEXT = 1024

@@ -137,10 +137,10 @@ class LightningIndexer:
 class SharedIndexer:
     """Stands in for a `LightningIndexer`, with the choice that an earlier layer's left in the columns `shared_in`."""
 
-    def __init__(self, config: Config, shared_in: Carried, *, pooled: bool = False) -> None:
+    def __init__(self, config: Config, shared_in: Carried) -> None:
         self.needs = BlockNeeds()
         self._shared_in = shared_in
-        self._selection = _SelectionSettings(config, pooled=pooled)
+        self._selection = _SelectionSettings(config, pooled=False)
 
     def scratch_bytes(self, tokens: int) -> int:
         return 0

@@ -44,13 +44,15 @@ class DiskTable:
             start += len(block)
 
     def indices(self, ids: Sequence[int], out: ops.Activation, *, below: int) -> None:
-        """Writes rows of a table of whole numbers to `out`. Each number must be an index `below` a limit."""
+        """Writes rows of a table of whole numbers to `out`. A row must have distinct indices `below` a limit."""
         read: dict[int, list[int]] = {}
         for token, row in enumerate(ids):
             if row not in read:
                 read[row] = self._reader.read_integers(self._parts[0], row)
-                if not all(0 <= index < below for index in read[row]):
-                    raise CheckpointError(f"{self.name} has {read[row]} in row {row}, which must be 0 to {below - 1}.")
+                if len({index for index in read[row] if 0 <= index < below}) < out.width:
+                    raise CheckpointError(
+                        f"{self.name} has {read[row]} in row {row}, which must be distinct and 0 to {below - 1}."
+                    )
             ops.fill(out, token, np.array(read[row], np.float32))
 
     @cached_property

@@ -28,13 +28,12 @@ _DEFAULT_ROPE: dict[str, object] = {
 
 
 def build(config: Config) -> DecoderModel:
-    config = respell(
-        with_default_rope(config.with_defaults(**_DEFAULTS), _DEFAULT_ROPE), num_experts_per_tok="top_k_experts"
-    )
+    config = with_default_rope(config.with_defaults(**_DEFAULTS), _DEFAULT_ROPE)
+    config = respell(config, num_experts_per_tok="top_k_experts")
     if config.values.get("use_bidirectional_attention"):
         config.require(use_bidirectional_attention="vision")  # which concerns only an image's tokens
     layer_types = _layer_types(config)
-    layer_configs = _layer_configs(config.with_values(layer_types=layer_types))
+    type_configs = _configs_by_type(config.with_values(layer_types=layer_types))
     num_layers = len(layer_types)
     first_borrower = num_layers - config.integer("num_kv_shared_layers", 0, least=0, most=num_layers - 1)
     act_fn = read_act_fn(config, "hidden_activation")
@@ -44,21 +43,13 @@ def build(config: Config) -> DecoderModel:
     input_width = config.integer("hidden_size_per_layer_input", 0, least=0)
     config.ignore("vocab_size_per_layer_input")  # which counts only if there are such inputs
     inputs = PerLayerEmbedding(config, layers=num_layers, width=input_width) if input_width else None
-    carried_width = num_layers * input_width
-    shared: dict[str, SharedKV] = {}  # by layer type
-    for layer_type in sorted(set(layer_types[first_borrower:])):
-        sources = [index for index in range(first_borrower) if layer_types[index] == layer_type]
-        if not sources:
-            raise config.unsupported("num_kv_shared_layers", f"It leaves no {layer_type} layer to share with.")
-        source = layer_configs[sources[-1]]
-        kv_width = 2 * source.integer("num_key_value_heads") * source.integer("head_dim")
-        shared[layer_type] = SharedKV(sources[-1], Carried(carried_width, kv_width))
-        carried_width += kv_width
+    shared = _shared_kv(type_configs, layer_types, first_borrower, first_column=num_layers * input_width)
+    carried_width = num_layers * input_width + sum(kv.columns.width for kv in shared.values())
 
     def layer(index: int) -> DecoderLayer:
         kv = shared.get(layer_types[index])
         attention = SharedKVAttention(
-            layer_configs[index],
+            type_configs[layer_types[index]],
             index,
             values_from_keys=config.flag("attention_k_eq_v") and layer_types[index] == _FULL,
             shared=kv if kv and index >= kv.source else None,
@@ -76,7 +67,7 @@ def build(config: Config) -> DecoderModel:
         return DecoderLayer(*branches, scale_hidden(f"model.layers.{index}.layer_scalar"))
 
     return DecoderModel(
-        layer_configs[-1],
+        type_configs[_FULL],
         layer,
         embedding=inputs or TokenEmbedding(config, scale=config.integer("hidden_size") ** 0.5),
         logit_cap=gemma2.read_cap(config, "final_logit_softcapping"),
@@ -93,33 +84,46 @@ def _layer_types(config: Config) -> list[str]:
     return [*(_FULL if is_full_attention(config, index, period=6) else _SLIDING for index in earlier_layers), _FULL]
 
 
-def _layer_configs(config: Config) -> list[Config]:
-    """Returns a config for each layer, with its own RoPE and the sizes of its own heads."""
+def _configs_by_type(config: Config) -> dict[str, Config]:
+    """Returns a config for each type of layer, with its own RoPE and the sizes of its own heads."""
     full_config, sliding_config = gemma3.split_by_layer_type(config)
-    layer_types = config.list_of("layer_types", str)
     full_sizes = {"head_dim": config.integer("global_head_dim", 512)}
     full_kv_heads = config.integer("num_global_key_value_heads", config.integer("num_key_value_heads"))
     if config.flag("attention_k_eq_v"):
         full_sizes["num_key_value_heads"] = full_kv_heads
-    sizes = [full_sizes if layer_type == _FULL else {} for layer_type in layer_types]
+    sizes = _saved_head_sizes(config) if "per_layer_config" in config else {_FULL: full_sizes}
+    return {
+        _FULL: full_config.with_values(**sizes[_FULL]),
+        _SLIDING: sliding_config.with_values(**sizes.get(_SLIDING, {})),
+    }
 
-    if "per_layer_config" in config:  # how transformers saves them
-        section = config.section("per_layer_config")
-        sizes = [{} for _ in layer_types]
-        for key in section.values:
-            stated = section.section(key)
-            if (
-                not key.isdecimal()
-                or int(key) >= len(sizes)
-                or stated.values.keys() - {"head_dim", "num_key_value_heads"}
-            ):
-                raise section.unsupported(key, "Only a layer's head_dim and num_key_value_heads may differ.")
-            sizes[int(key)] = {name: stated.integer(name) for name in stated.values}
-        if len({(layer_type, *sorted(own.items())) for layer_type, own in zip(layer_types, sizes, strict=True)}) > len(
-            set(layer_types)
-        ):
-            raise config.unsupported("per_layer_config", "Layers of one type must have heads of the same sizes.")
-    return [
-        (full_config if layer_type == _FULL else sliding_config).with_values(**own)
-        for layer_type, own in zip(layer_types, sizes, strict=True)
-    ]
+
+def _saved_head_sizes(config: Config) -> dict[str, dict[str, int]]:
+    """Returns the heads' sizes for each type of layer from `per_layer_config`, where transformers saves them."""
+    section = config.section("per_layer_config")
+    by_layer = {key.lstrip("0") or "0": section.section(key) for key in section.values}
+    by_type: dict[str, dict[str, int]] = {}
+    for index, layer_type in enumerate(config.list_of("layer_types", str)):
+        stated = by_layer.pop(str(index), Config({}, config.name))
+        sizes = {key: stated.integer(key) for key in ("head_dim", "num_key_value_heads") if key in stated}
+        if len(sizes) < len(stated.values) or by_type.setdefault(layer_type, sizes) != sizes:
+            raise config.unsupported("per_layer_config", "Only the heads' sizes may differ, and only by layer type.")
+    if by_layer:
+        raise config.unsupported("per_layer_config", "Each key must be a layer's number.")
+    return by_type
+
+
+def _shared_kv(
+    type_configs: dict[str, Config], layer_types: list[str], first_borrower: int, *, first_column: int
+) -> dict[str, SharedKV]:
+    """Returns, by layer type, the keys and values that are borrowed: those of the type's last layer that has any."""
+    shared = {}
+    for layer_type in sorted(set(layer_types[first_borrower:])):
+        config = type_configs[layer_type]
+        sources = [index for index in range(first_borrower) if layer_types[index] == layer_type]
+        if not sources:
+            raise config.unsupported("num_kv_shared_layers", f"It leaves no {layer_type} layer to share with.")
+        width = 2 * config.integer("num_key_value_heads") * config.integer("head_dim")
+        shared[layer_type] = SharedKV(sources[-1], Carried(first_column, width))
+        first_column += width
+    return shared
