@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 from serving import serving, smallest_budget
 
 import tightfit
-from tightfit import BudgetError, CheckpointError, TightfitError
+from tightfit import BudgetError, CheckpointError, TightfitError, ops
 from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.jobs.quantize.branch_pass import HiddenStateFile
 from tightfit.kv.masks import token_mask
@@ -71,9 +71,9 @@ def in_bulk(folder, states, memory="4GB", questions=QUESTIONS, **options):
     return [outcome for done in bulk.run(records) for _, outcome in done]
 
 
-def largest_error(folder, reference):
+def largest_error(folder, reference, **options):
     errors = []
-    for state, decision in zip(STATES, in_bulk(folder, STATES), strict=True):
+    for state, decision in zip(STATES, in_bulk(folder, STATES, **options), strict=True):
         for id, expected in reference.logits(state, QUESTIONS).items():
             ours = decision.answers(with_logits=True)[id]["logits"]
             errors += (abs(ours[name] - logit) for name, logit in expected.items())
@@ -82,6 +82,11 @@ def largest_error(folder, reference):
 
 def test_logits_are_the_references(folder, reference):
     assert largest_error(folder, reference) < 1e-3
+
+
+def test_with_random_routers_logits_are_those_of_a_reference_with_our_cache(tmp_path):
+    folder = prism.save(tmp_path / "fp8", random_routers=True)
+    assert largest_error(folder, prism.Reference(folder, cache_dtype=torch.float16)) < 1e-3
 
 
 def test_the_most_options(folder):
@@ -93,6 +98,8 @@ def test_the_most_options(folder):
 def test_the_int4_package_matches_its_decoded_weights(folder, reference, tmp_path):
     package = prism.save_int4(folder, tmp_path / "int4")
     assert largest_error(package, prism.Reference(package)) < INT8_ACTIVATIONS_ERROR
+    unrounded_activations = ops.open_gpu("stand-in", None)
+    assert largest_error(package, prism.Reference(package), gpu=unrounded_activations) < 1e-3
     assert largest_error(package, reference) > 4 * INT8_ACTIVATIONS_ERROR
 
 

@@ -44,11 +44,11 @@ TYPE_IDS = {"choice": 0, "noul": 1, "score": 2}
 # Writing checkpoints
 
 
-def save(folder):
+def save(folder, random_routers=False):
     """Writes the FP8 checkpoint. Every norm, bias and scale is random.
 
-    The routers are not, since among thousands of random choices, rounding would tip some near tie. The first columns
-    of a token's embedding rank the experts. No layer changes them, and each router reads them in its own order.
+    By default the routers are not, since among thousands of random choices, rounding would tip some near tie. The first
+    columns of a token's embedding rank the experts. No layer changes them, and each router reads them in its own order.
     """
     torch.manual_seed(0)
     folder.mkdir()
@@ -56,6 +56,8 @@ def save(folder):
     embedding[:, :EXPERTS] = torch.linspace(-2, 2, EXPERTS)[torch.rand(VOCABULARY, EXPERTS).argsort()]
     ends = {"model.embed_tokens.weight": embedding.bfloat16(), "model.norm.weight": _gain(HIDDEN)}
     shards = {f"model-layer-{index:02}.safetensors": _layer(index) for index in range(LAYERS)}
+    for tensors in shards.values() if random_routers else ():
+        tensors |= {name: _matrix(*tensors[name].shape) for name in tensors if ".mlp.gate." in name}
     _write_shards(folder, {"model-embed.safetensors": ends, **shards})
     save_file(_head(), folder / HEAD_FILE)
     (folder / "config.json").write_text(json.dumps(CONFIG))
@@ -190,9 +192,10 @@ def mask(segments, options):
 
 
 class Reference:
-    """Prism's decisions, in float64."""
+    """Prism's decisions, in float64. What a KV cache would hold is rounded to `cache_dtype`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, cache_dtype=torch.float64):
+        self.cache_dtype = cache_dtype
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.tokenizer.encode_special_tokens = True
         stored = {name: value for path in folder.glob("*.safetensors") for name, value in load_file(path).items()}
@@ -274,10 +277,12 @@ class Reference:
     def _attention(self, module, x, positions, visible):
         queries = self._linear(f"{module}.q_proj", x).unflatten(-1, (HEADS, -1)).transpose(0, 1)
         latent, rotary_key = self._linear(f"{module}.kv_a_proj_with_mqa", x).split([RANK, ROPE], -1)
-        expanded = self._linear(f"{module}.kv_b_proj", self._rms_norm(f"{module}.kv_a_layernorm", latent))
+        latent = self._rms_norm(f"{module}.kv_a_layernorm", latent).to(self.cache_dtype).double()
+        rotary_key = _rotate(rotary_key, positions).to(self.cache_dtype).double()
+        expanded = self._linear(f"{module}.kv_b_proj", latent)
         keys, values = expanded.unflatten(-1, (HEADS, -1)).transpose(0, 1).split([NOPE, VALUE], -1)
         scores = queries[..., :NOPE] @ keys.mT
-        scores += _rotate(queries[..., NOPE:], positions) @ _rotate(rotary_key, positions).T
+        scores += _rotate(queries[..., NOPE:], positions) @ rotary_key.T
         scores *= (1 + 0.1 * math.log(YARN["factor"])) ** 2 / math.sqrt(NOPE + ROPE)
         attended = scores.masked_fill(~visible, -math.inf).softmax(-1) @ values
         return self._linear(f"{module}.o_proj", attended.transpose(0, 1).flatten(1))

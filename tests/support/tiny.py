@@ -264,8 +264,9 @@ MULTIMODAL = {
     "qwen4_moe": QWEN_VISION,
     "qwen4_exp": QWEN_VISION,
 }
-# With seed 0, a float16 key tips a near tie in these families' routers or indexers, early enough to change most tokens.
-SEEDS = {"minimax_m2": 1, "deepseek_v32": 4, "glm_moe_dsa": 6}
+# Rounding the keys to float16 often tips a near tie in these families' routers or indexers, early enough to change most
+# tokens. So their oracle rounds what it caches, as we do.
+ROUNDED_ORACLES = ("minimax_m2", "deepseek_v32", "glm_moe_dsa")
 SPREADS = {
     "sinks": (2, 1),
     "A_log": (-2, 1),
@@ -287,7 +288,7 @@ CALIBRATED = {"calibration": LICENCE, "calibration_tokens": 768, "chunk_tokens":
 
 
 def save(folder, family, dtype=torch.bfloat16, shard_size="1GB", **settings):
-    torch.manual_seed(SEEDS.get(family, 0))
+    torch.manual_seed(0)
     settings = copy.deepcopy({**BASE, **FAMILIES[family], **settings})
     if family in MULTIMODAL:
         tied = settings.setdefault("tie_word_embeddings", family.startswith("gemma"))
@@ -390,9 +391,18 @@ def layered_oracle(folder):
     return model.eval()
 
 
+class Float16Cache(transformers.DynamicCache):
+    def update(self, keys, values, *arguments, **options):
+        return super().update(keys.half().float(), values.half().float(), *arguments, **options)
+
+    def update_compressed_states(self, keys, *arguments, **options):
+        return super().update_compressed_states(keys.half().float(), *arguments, **options)
+
+
 def oracle_logits(model, token_ids):
+    options = {"cache": Float16Cache(config=model.config)} if model.config.model_type in ROUNDED_ORACLES else {}
     with torch.no_grad():
-        return model(torch.tensor([token_ids])).logits[0].numpy()
+        return model(torch.tensor([token_ids]), **options).logits[0].numpy()
 
 
 def logits(folder, token_ids, **options):

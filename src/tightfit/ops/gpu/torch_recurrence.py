@@ -176,7 +176,7 @@ def _pool(x: Tensor, shape: Pooling, bias: Tensor | None, position: int, state: 
         starts[:, 1:, dim:] = _running_softmaxes(logits, values, starts)[:, :-1, -1, :dim]
     running = _running_softmaxes(logits, values, starts).flatten(1, 2)[:, skipped : skipped + tokens]
     carried[:] = running[:, -1]
-    _, totals, sums = running[..., -dim:]
+    _, totals, sums = running[..., -dim:].unbind()
     return sums / totals.clamp(min=torch.finfo(totals.dtype).tiny)
 
 
