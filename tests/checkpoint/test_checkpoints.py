@@ -86,7 +86,7 @@ def test_a_filesystem_that_refuses_direct_reads(llama, monkeypatch):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, "by layer type"),
         ({"rms_norm_eps": 10**400}, "rms_norm_eps should be"),
-        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
+        ({"hidden_act": "mish"}, "'mish' is not supported"),
         ({"hidden_size": "96"}, "hidden_size should be a whole number"),
         ({"num_hidden_layers": 10**7}, "num_hidden_layers should be"),
         ({"num_hidden_layers": 4}, "no tensor model.layers.3"),

@@ -172,14 +172,14 @@ def test_statistics_belong_to_their_own_request(checkpoints):
     planner = tiny.planner(checkpoints("llama"))
     with tiny.model_with(planner, tiny.tightest_plan(planner, 256)) as model:  # which streams its weights
         model.generate([1], max_tokens=1)
-        waiting = model.stream([2], max_tokens=4, ignore_eos=True)
-        alone = model.generate([3], max_tokens=100, ignore_eos=True).stats
+        waiting = model.stream([2], max_tokens=20, ignore_eos=True)
+        alone = model.generate([3], max_tokens=200, ignore_eos=True).stats
         short = waiting.completion().stats  # all of its steps were run by the other call
         with ThreadPoolExecutor(2) as pool:
-            threaded = pool.map(lambda count: model.generate([4], max_tokens=count, ignore_eos=True).stats, (4, 100))
+            threaded = pool.map(lambda count: model.generate([4], max_tokens=count, ignore_eos=True).stats, (20, 200))
     for few, many in ((short, alone), threaded):
         assert few.prefill_tokens_per_s > 0 and few.decode_tokens_per_s > 0
-        assert many.bytes_read == pytest.approx(25 * few.bytes_read, rel=0.3)
+        assert many.bytes_read == pytest.approx(10 * few.bytes_read, rel=0.3)
 
 
 @pytest.mark.parametrize(
