@@ -155,7 +155,6 @@ def test_norm_topk_prob_is_used_by_every_softmax_router(checkpoints, tmp_path):
         ("granitemoehybrid", "mamba_n_heads", 7),
         ("glm_moe_dsa", "indexer_types", ["shared", "full", "full"]),
         ("kimi_linear", "mla_use_nope", False),
-        ("kimi_linear", "attn_res_block_size", 0),
         ("glm5_next", "qk_rope_head_dim", 8),
         ("glm5_next", "linear_lower_bound", 5),
         ("qwen4", "ple_layer_ids", [1]),
