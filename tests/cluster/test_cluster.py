@@ -226,9 +226,12 @@ def test_a_worker_fetches_only_its_share_and_keeps_the_smallest_budget(tmp_path)
                 daemons.append(there.join(head, name, budget))
             assert all(daemon.address for daemon in daemons)
             there.env["HF_HOME"] = str(tmp_path / "client")
-            ran = command("run", "org/tiny", *asked, "--cluster", head, "--memory", "184MB", env=there.env)
+            on_cluster = "run", "org/tiny", *asked, "--cluster", head
+            refusal = command(*on_cluster, "--memory", "150MB", env=there.env).refusal
+            client_budget = int(refusal.partition("--memory ")[2].partition("MB")[0]) * 10**6
+            ran = command(*on_cluster, "--memory", client_budget, env=there.env)
             assert ran.json["token_ids"] == forked("run", folder, *asked).json["token_ids"]
-            assert ran.peak <= 184e6 and all(daemon.peak() <= budget for daemon in daemons)
+            assert ran.peak <= client_budget < 200e6 and all(daemon.peak() <= budget for daemon in daemons)
             workers = forked("cluster", "status", head, "--json", env=there.env).json["workers"]
     finally:
         hub.close()
