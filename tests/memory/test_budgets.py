@@ -80,10 +80,10 @@ def test_the_ceiling_holds_and_logits_are_identical_at_every_budget(family, form
     answers, reads = set(), []
     for share, threads in ((0, 1), (0.1, 2), (0.3, 3), (0.6, 1), (0.9, 2), (1.2, 1), (100, 2)):
         stage = budgets.stage(share, threads)
-        answers.add((replay(stage, 180, 20), replay(stage, 20, 2)))  # the second meets what the first left
+        answers.add((replay(stage, 170, 30), replay(stage, 20, 2)))  # the second meets what the first left
         reads.append(stage.store.reader.bytes_read)
         if share == 100 and budgets.planner.spec.weight_map.tables:  # their rows are read at every budget
-            replay(stage, 180, 20), replay(stage, 20, 2)
+            replay(stage, 170, 30), replay(stage, 20, 2)
             row_bytes = stage.store.reader.bytes_read - reads[-1]
             reads = [total - row_bytes for total in reads]
         stage.store.close()
