@@ -212,7 +212,6 @@ def test_nothing_answers_without_the_secret(here, seven, tmp_path_factory):
 
 
 def test_a_worker_fetches_only_its_share_and_keeps_the_smallest_budget(tmp_path):
-    # Two pieces that are streamed at once may both fetch the block between them, so pieces need their usual size.
     folder = tiny.save(tmp_path / "model", "llama", hidden_size=768, intermediate_size=3072, num_hidden_layers=5)
     hub = Hub(folder, tmp_path / "home")
     asked = "Hi", "--max-tokens", 4, "--temperature", 0, "--context", 512, "--json"
