@@ -20,6 +20,10 @@ TESTS = [
     "tests/ops/test_gpu_graphs.py",
     "tests/ops/test_gpu_kernels.py",
     "tests/ops/test_gpu_weight_types.py",
+    "tests/ops/test_attention_settings.py",
+    "tests/ops/test_entries.py",
+    "tests/ops/test_recurrence.py",
+    "tests/ops/test_row_operations.py",
 ]
 TRIALS = ["resident", "offloaded", "gptq"]
 
