@@ -23,7 +23,7 @@ from tightfit.jobs.decide.engine_task import DecisionTask
 from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.runtime.request import CacheOwner
 from tightfit.server import streaming
-from tightfit.server.responses import ChatResponseBuilder, CompletionResponseBuilder
+from tightfit.server.completion_bodies import ChatResponseBuilder, CompletionResponseBuilder
 from tightfit.server.startup import ServerLimits
 from tightfit.text.output_parser import OutputDelta
 

@@ -30,7 +30,7 @@ from tightfit.server.metrics import Metrics
 from tightfit.server.middleware import RefusalLogMiddleware, with_access_control
 from tightfit.server.protocol import ChatCompletionRequest, CompletionRequest, DecisionRequest, GenerationRequest
 from tightfit.server.request_body import RequestBodyReader, find_model
-from tightfit.server.responses import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
+from tightfit.server.completion_bodies import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
 from tightfit.server.streaming import EventStreamResponse, JsonTaskResponse, NonStreamingResponse
 
 _BYTES_PER_ECHOED_CHARACTER = 12  # the text, and its copies while it is sent

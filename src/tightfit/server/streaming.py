@@ -16,7 +16,7 @@ from tightfit.engine.incremental_json import encode_incrementally
 from tightfit.engine.output_processor import RequestOutput
 from tightfit.engine.task import Task
 from tightfit.server.errors import ApiError
-from tightfit.server.responses import Json, ResponseBuilder
+from tightfit.server.completion_bodies import Json, ResponseBuilder
 from tightfit.sizes import KIB
 
 _WRITE_TIMEOUT_SECONDS = 60  # how long a client may leave its response unread

@@ -1,4 +1,4 @@
-"""Builds OpenAI's response bodies from the engine's outputs: complete responses, and the chunks of a stream."""
+"""Builds the bodies of `/v1/chat/completions` and `/v1/completions`: whole responses, and the chunks of a stream."""
 
 import secrets
 import time
