@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tightfit.server.access import AccessPolicy, is_loopback
@@ -22,6 +23,12 @@ from tightfit.server.errors import REFUSAL_REASON_KEY, ApiError
 
 _DRAIN_SECONDS = 10
 _MAX_LOGGED_CHARACTERS = 120
+_KEY_PAGE = """\
+<!doctype html><html lang="en"><meta name="viewport" content="width=device-width"><title>tightfit</title>
+<body style="font-family: system-ui, sans-serif; margin: 2em"><h1>This server needs its API key</h1>
+<p><a href="">Try again</a>, and give any user name, with the key as the password. The key is the one that the server
+got from --api-key or TIGHTFIT_API_KEY.</p>
+"""
 
 _log = logging.getLogger("tightfit")
 
@@ -64,7 +71,9 @@ class AccessControlMiddleware:
                 scope["state"]["api_key"] = self._authenticate(headers, in_browser=not scope["path"].startswith("/v1/"))
                 check_body_size(content_length(headers), self._max_body_bytes)
             except ApiError as error:
-                response = error.response(scope)
+                response: Response = error.response(scope)
+                if error.status_code == HTTPStatus.UNAUTHORIZED and _is_browser_visit(scope):
+                    response = HTMLResponse(_KEY_PAGE, error.status_code, error.headers)
                 await response(scope, receive, send)
                 return
         await self._app(scope, receive_within_limit, send)
@@ -88,22 +97,29 @@ class AccessControlMiddleware:
             raise ApiError(403, f"Pages from {origin!r:.80} may not use this server, unless --allow-origin names them.")
 
     def _authenticate(self, headers: Headers, *, in_browser: bool) -> str | None:
-        """Returns the request's API key: a bearer token or, from a browser, the password of any user."""
+        """Returns the request's API key: a bearer token, `x-api-key` or, from a browser, the password of any user.
+
+        Anthropic's clients may send both headers, so it is enough that one of them is right.
+        """
         if not self._access.api_keys:
             return None
         scheme, _, credentials = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        sent_key = b""
+        header_key = headers.get("x-api-key", "").encode("latin-1").strip()
+        sent_keys = [header_key]
         if scheme.lower() == b"bearer":
-            sent_key = credentials.strip()
+            sent_keys.insert(0, credentials.strip())
         elif scheme.lower() == b"basic":
             with suppress(ValueError):
-                sent_key = base64.b64decode(credentials).partition(b":")[2]
+                sent_keys.insert(0, base64.b64decode(credentials).partition(b":")[2])
 
-        matches = [key for key in self._access.api_keys if secrets.compare_digest(sent_key, key.encode())]
+        matches = [
+            key for sent in sent_keys for key in self._access.api_keys if secrets.compare_digest(sent, key.encode())
+        ]
         if not matches:
+            fault = "wrong" if credentials or header_key else "missing"
             raise ApiError(
                 401,
-                f"The API key is {'wrong' if credentials else 'missing'}. Send it as 'Authorization: Bearer KEY'.",
+                f"The API key is {fault}. Send it as 'Authorization: Bearer KEY', or as 'x-api-key: KEY'.",
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": 'Basic realm="tightfit"' if in_browser else "Bearer"},
             )
@@ -193,6 +209,13 @@ def check_body_size(body_bytes: int, max_body_bytes: int) -> None:
             "For a prompt, the limit grows with --context."
         )
         raise ApiError(413, message, code="request_too_large")
+
+
+def _is_browser_visit(scope: Scope) -> bool:
+    """Returns whether a person has opened the server's address, and so will be shown the response's body."""
+    return (
+        scope.get("method") == "GET" and scope["path"] == "/" and "text/html" in Headers(scope=scope).get("accept", "")
+    )
 
 
 def _host_name(host_header: str) -> str:
