@@ -20,15 +20,16 @@ from hypothesis import strategies as st
 
 from tightfit import TightfitError, load
 from tightfit.jobs.decide.column_roles import ColumnChoice
-from tightfit.jobs.decide.csv_rows import read_csv_rows
 from tightfit.jobs.decide.job import DecideJob
-from tightfit.jobs.decide.journal import open_journal
-from tightfit.jobs.decide.line_reader import BLANK_CHARS, MAX_RECORD_CHARS
-from tightfit.jobs.decide.output_formats import to_csv_cell
 from tightfit.jobs.decide.questions import parse_questions
 from tightfit.jobs.decide.record_reader import RecordFile, read_questions
 from tightfit.jobs.decide.scores import DecisionScorer, option_index
-from tightfit.jobs.decide.summary import LineErrors, label_indices
+from tightfit.jobs.decide.summary import label_indices
+from tightfit.jobs.records.csv_cells import to_csv_cell
+from tightfit.jobs.records.csv_rows import read_csv_rows
+from tightfit.jobs.records.journal import open_journal
+from tightfit.jobs.records.line_errors import LineErrors
+from tightfit.jobs.records.line_reader import BLANK_CHARS, MAX_RECORD_CHARS
 
 pytestmark = pytest.mark.usefixtures("own_cores")
 
@@ -102,6 +103,18 @@ def test_rows_keep_order_and_ids_and_bad_records_cost_no_other(checkpoints, ques
         for row, state, asked in ((rows[0], "Hi", ASKED), (rows[3], [1], own)):
             assert all(answer.pop("logits") for answer in row["answers"].values())
             assert row["answers"] == model.decide(state, asked)["answers"]
+
+
+@pytest.mark.parametrize("source", ["r.csv", "r.jsonl"])
+@pytest.mark.parametrize("out", ["out.csv", "out.jsonl"])
+def test_rows_keep_the_inputs_columns(job, tmp_path, source, out):
+    columns = {"Text": "Help", "Sent by": "Ann", "error": "E42", "input.error": "E41"}
+    summary = job(saved_as(tmp_path / source, ID="a", **columns), tmp_path / out, text=["text"])
+    (row,) = (
+        rows_of(tmp_path / out) if out == "out.jsonl" else csv.DictReader(io.StringIO((tmp_path / out).read_text()))
+    )
+    expected = {"id": "a", "Text": "Help", "Sent by": "Ann", "input.error": "E42", "input.input.error": "E41"}
+    assert list(row.items())[:5] == list(expected.items()) and not summary.errors
 
 
 def test_the_summary_is_printed_where_the_output_is_not_unicode(checkpoints, tmp_path):
@@ -362,12 +375,18 @@ def test_the_command_asks_for_columns_and_takes_them(checkpoints, questions, tmp
         assert [(row["id"], row["answers"]) for row in rows_of(out)] == [("a", model.decide("Help", ASKED)["answers"])]
 
 
+def without_columns(path):
+    """The bytes of an output as earlier releases wrote it."""
+    rows = ({key: row[key] for key in ("id", "answers", "input_tokens")} for row in rows_of(path))
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
 def as_the_first_release_left_it(whole, out):
     """The first row of `whole`, under a journal with that release's keys and its hash of ASKED."""
     saved = json.loads(whole.with_name(f".{whole.name}.tightfit-job").read_text())
     identity = {key: saved["job"][key] for key in ("the model", "the adapter", "the records", "--logits", "--context")}
     with open_journal(out, identity | {"--questions": "d564a62995075d7660f4f3b416966c58"}, saved["context"]) as journal:
-        journal.append(whole.read_text().splitlines(keepends=True)[0], 1)
+        journal.append(without_columns(whole).decode().splitlines(keepends=True)[0], 1)
     return out
 
 
@@ -378,7 +397,7 @@ def test_a_job_that_the_first_release_began_resumes(job, tmp_path, suffix, colum
     lines = rows if suffix == "jsonl" else [",".join(rows[0]), *(",".join(row.values()) for row in rows)]
     job(records := write(tmp_path / f"r.{suffix}", lines), whole := tmp_path / "whole.jsonl", text=columns)
     job(records, named := as_the_first_release_left_it(whole, tmp_path / "named.jsonl"), text=columns)
-    assert named.read_bytes() == whole.read_bytes()
+    assert named.read_bytes() == without_columns(whole)
 
     same = as_the_first_release_left_it(whole, tmp_path / "same.jsonl")
     if "label" in columns:
@@ -387,7 +406,7 @@ def test_a_job_that_the_first_release_began_resumes(job, tmp_path, suffix, colum
         assert len(rows_of(same)) == 1
     else:
         assert job(records, same) == job(records, same)
-        assert same.read_bytes() == whole.read_bytes()
+        assert same.read_bytes() == without_columns(whole)
 
 
 def test_questions_may_be_a_whole_request_and_have_a_limit(tmp_path):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.line_reader import normalize_name
+from tightfit.jobs.records.line_reader import normalize_name
 
 LABEL_PREFIX = "label_"
 _UNNAMED_LABELS = ("label", "labels")  # these names do not say which question they answer

@@ -4,50 +4,44 @@ A job's identity is stored in its journal and compared on resuming, so its keys 
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from hashlib import file_digest
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 
-from tightfit.checkpoint.adapter import CONFIG_FILE, WEIGHTS_FILE
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.bulk_decider import BulkDecider
 from tightfit.jobs.decide.column_roles import ColumnChoice
-from tightfit.jobs.decide.journal import JobIdentity, OutputJournal, file_version, open_journal, saved_identity
-from tightfit.jobs.decide.line_reader import normalize_name
-from tightfit.jobs.decide.output_formats import CsvOutput, JsonlOutput, OutputFormat, OutputRow, output_format_for
+from tightfit.jobs.decide.output_formats import JsonlOutput, OutputFormat, OutputRow, output_format_for
 from tightfit.jobs.decide.prompt_chunk import Outcome
 from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.jobs.decide.record_reader import RecordEntry, RecordFile, read_questions
-from tightfit.jobs.decide.summary import DecideSummary, LineErrors, check_reference, label_indices
+from tightfit.jobs.decide.summary import DecideSummary, check_reference, label_indices
+from tightfit.jobs.records.csv_cells import is_csv_output
+from tightfit.jobs.records.input_columns import ColumnNames
+from tightfit.jobs.records.job_identity import contents_digest, model_identity, template_digest, tokenizer_identity
+from tightfit.jobs.records.journal import (
+    JobIdentity,
+    OutputJournal,
+    file_version,
+    open_journal,
+    records_changed_error,
+    refuse_output_among,
+    saved_identity,
+)
+from tightfit.jobs.records.line_errors import LineErrors
+from tightfit.jobs.records.line_reader import PARSED_BYTES_PER_CHAR, normalize_name
 from tightfit.progress import Progress
-from tightfit.runtime.model_loader import JOINT_HEAD_CONFIG, JOINT_HEAD_WEIGHTS, PRISM_HEAD_WEIGHTS
 from tightfit.sizes import KIB, MB
-from tightfit.text.tokenizer_files import Templates, find_templates, model_templates
+from tightfit.text.tokenizer_files import find_templates, model_templates
 
 _WAITING_BYTES = 8 * MB  # for the records that wait for their chunk, and then for their rows
-# Nested empty lists take 44 bytes a character once parsed, and three copies can be alive at once: the record, its
-# checked copy, and the record before it.
-_PARSED_BYTES_PER_CHAR = 160
-_MODEL_FILES = (
-    "config.json",
-    "tokenizer.json",
-    "tiktoken.model",
-    "tekken.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    JOINT_HEAD_CONFIG,
-    JOINT_HEAD_WEIGHTS,
-    "joint_schema_model.py",
-    PRISM_HEAD_WEIGHTS,
-)
+_KEEPS_COLUMNS_KEY = "the columns that are kept"
 # The first release had no --text-column. It showed the model every column that was not named after a question.
 _FIRST_RELEASE_COLUMNS = ColumnChoice(join_ambiguous=True, show_unnamed_labels=True)
 
@@ -76,6 +70,7 @@ class _ModelPass(NamedTuple):
     journal: OutputJournal
     output_format: OutputFormat
     with_logits: bool
+    keeps_columns: bool
 
 
 class DecideJob:
@@ -91,9 +86,7 @@ class DecideJob:
         columns: ColumnChoice | None = None,
     ) -> None:
         """`logits` adds each option's logit to the rows. `earlier` is an earlier job's output to compare with."""
-        for source in (records, questions, earlier):
-            if source and out.exists() and source.exists() and out.samefile(source):
-                raise TightfitError(f"--out is {source}, which this job reads. Choose another file.")
+        refuse_output_among([records, questions, earlier], out)
         self._out = out
         self._with_logits = logits
         self._earlier = earlier
@@ -104,8 +97,11 @@ class DecideJob:
         effective_columns = replace(self._columns, join_ambiguous=_is_from_first_release(out))
         default_questions = read_questions(questions) if questions else None
         self._records = RecordFile(records, default_questions, effective_columns)
-        self._output_format = output_format_for(out, default_questions, with_logits=logits)
+        output_format_for(out, default_questions, with_logits=logits)  # to refuse it before the records are read
+        begun = saved_identity(out)
+        self._keeps_columns = begun is None or _KEEPS_COLUMNS_KEY in begun  # an output's rows all have one shape
 
+        self._column_names = ColumnNames()
         self._record_count = 0
         self._max_record_chars = 0
         self._bad_records = LineErrors()
@@ -114,10 +110,13 @@ class DecideJob:
             self._inspect(entry)
         if not self._record_count:
             raise TightfitError(f"{records} has no records.")
+        self._output_format = output_format_for(
+            out, default_questions, with_logits=logits, input_columns=self._column_names.as_list()
+        )
         self._earlier_rows()  # to refuse an unsuitable file before any work is done
 
-        parsed_chars = self._max_record_chars + len(json.dumps(default_questions))
-        self.reserved_bytes = _WAITING_BYTES + _PARSED_BYTES_PER_CHAR * parsed_chars
+        parsed_chars = self._max_record_chars + self._column_names.chars + len(json.dumps(default_questions))
+        self.reserved_bytes = _WAITING_BYTES + PARSED_BYTES_PER_CHAR * parsed_chars
         """The bytes of memory that reading records and writing rows take."""
 
     def run(
@@ -148,26 +147,47 @@ class DecideJob:
         """Opens and locks each model's output file, for as long as `stack` is open."""
 
         def open_pass(
-            label: str, model: DecidingModel, out: Path, *, output_format: OutputFormat, with_logits: bool
+            label: str,
+            model: DecidingModel,
+            out: Path,
+            *,
+            output_format: OutputFormat,
+            with_logits: bool,
+            keeps_columns: bool,
         ) -> _ModelPass:
             identity = self._identity(model.checkpoint, out, with_logits=with_logits, context=context)
+            if keeps_columns:
+                identity = {**identity, _KEEPS_COLUMNS_KEY: "all"}
             return _ModelPass(
                 progress_label=label,
                 model=model,
                 journal=stack.enter_context(open_journal(out, identity, model.bulk.context)),
                 output_format=output_format,
                 with_logits=with_logits,
+                keeps_columns=keeps_columns,
             )
 
         passes = [
             open_pass(
-                "Deciding", models[0], self._out, output_format=self._output_format, with_logits=self._with_logits
+                "Deciding",
+                models[0],
+                self._out,
+                output_format=self._output_format,
+                with_logits=self._with_logits,
+                keeps_columns=self._keeps_columns,
             )
         ]
         if len(models) > 1:
             out = self._out.parent / f"{self._out.stem}.reference.jsonl"
             passes.append(
-                open_pass("Asking the reference", models[1], out, output_format=JsonlOutput(), with_logits=False)
+                open_pass(
+                    "Asking the reference",
+                    models[1],
+                    out,
+                    output_format=JsonlOutput(),
+                    with_logits=False,
+                    keeps_columns=False,
+                )
             )
         return passes
 
@@ -185,9 +205,11 @@ class DecideJob:
         self._record_count += 1
         self._max_record_chars = max(self._max_record_chars, entry.chars)
         label_indices(entry, self._bad_labels)
+        if is_csv_output(self._out) and self._keeps_columns:
+            self._column_names.add(entry.columns)
         if isinstance(entry.record, TightfitError):
             self._bad_records.add(entry.line, entry.record)
-        elif isinstance(self._output_format, CsvOutput) and entry.record.questions != self._records.questions:
+        elif is_csv_output(self._out) and entry.record.questions != self._records.questions:
             raise TightfitError(f"Line {entry.line:,} has questions of its own, so --out must be JSONL and not CSV.")
 
     def _warn_about_input(self, tell: Callable[[str], None]) -> None:
@@ -203,27 +225,18 @@ class DecideJob:
         """Returns the identity that `out` must have been begun with, if it is to be resumed."""
         identity = self._first_release_identity(checkpoint, with_logits=with_logits, context=context)
         if not _is_from_first_release(out):
-            return {**identity, **self._added_identity(), **_tokenizer_identity(checkpoint)}
+            return {**identity, **self._added_identity(), **tokenizer_identity(checkpoint)}
 
         self._require_first_release_states(out)
-        template_in_use = _template_digest(find_templates(checkpoint))
-        base_template = _template_digest(model_templates(checkpoint))
+        template_in_use = template_digest(find_templates(checkpoint))
+        base_template = template_digest(model_templates(checkpoint))
         if template_in_use != base_template:  # the first release ignored an adapter's template
-            return {**identity, **_tokenizer_identity(checkpoint)}
+            return {**identity, **tokenizer_identity(checkpoint)}
         return identity
 
     def _first_release_identity(self, checkpoint: Checkpoint, *, with_logits: bool, context: int | None) -> JobIdentity:
         """Returns the part of a job's identity that every release has recorded."""
-        source = checkpoint.source
-        model_files = [file for file in _MODEL_FILES if source.size(file) is not None]
-        model_files += checkpoint.tensors.files
-        adapter_fingerprints = [
-            adapter.source.fingerprint([adapter.file, adapter.file.replace(WEIGHTS_FILE, CONFIG_FILE)])
-            for adapter in checkpoint.adapters
-        ]
-
-        with self._records.path.open("rb") as file:
-            records_digest = file_digest(file, xxhash.xxh3_128).hexdigest()
+        records_digest = contents_digest(self._records.path)
         if self._records.table:
             records_digest += " as a table"
 
@@ -231,8 +244,7 @@ class DecideJob:
         if self._records.questions:
             questions = [(each.id, each.type, each.instructions, each.options) for each in self._records.questions]
         return {
-            "the model": source.fingerprint(model_files),
-            "the adapter": str(adapter_fingerprints),
+            **model_identity(checkpoint),
             "the records": records_digest,
             "--questions": xxhash.xxh3_128_hexdigest(json.dumps(questions).encode()),
             "--logits": with_logits,
@@ -270,47 +282,28 @@ class DecideJob:
         if bulk.context < journal.context:
             tell(f"This budget takes records of {bulk.context:,} tokens. The job began with {journal.context:,}.")
 
+        # The records are read a second time for their columns, so that those that wait need not hold them.
+        columns: Iterator[Mapping[str, Any]] = repeat({})
+        if model_pass.keeps_columns:
+            columns = (entry.columns for entry in islice(self._records, journal.rows, None))
+
         with progress(model_pass.progress_label, self._record_count - journal.rows) as advance:
             for outcomes in bulk.run(self._keyed_records(start=journal.rows), cost_of=lambda key: key.cost):
                 if not outcomes:
                     continue
                 if file_version(self._records.path) != self._records_version:
-                    raise self._records_changed_error()
+                    raise records_changed_error(self._records.path)
                 rows = (_build_row(key, outcome, with_logits=model_pass.with_logits) for key, outcome in outcomes)
-                text = "".join(map(output_format.format_row, rows))
-                if not journal.rows:
-                    text = output_format.header + text
-                journal.append(text, len(outcomes))
+                journal.append_rows(map(output_format.format_row, rows, columns), header=output_format.header)
                 advance(len(outcomes))
         if journal.rows != self._record_count:
-            raise self._records_changed_error()
+            raise records_changed_error(self._records.path)
 
     def _keyed_records(self, start: int) -> Iterator[tuple[_RecordKey, DecisionRecord | TightfitError]]:
         for entry in islice(self._records, start, None):
             questions = entry.record.questions if isinstance(entry.record, DecisionRecord) else None
             kept_chars = len(json.dumps([entry.id, questions]))
             yield _RecordKey(id=entry.id, line=entry.line, cost=1 + kept_chars // KIB), entry.record
-
-    def _records_changed_error(self) -> TightfitError:
-        return TightfitError(f"{self._records.path} was changed while it was being read, so the job has stopped.")
-
-
-def _tokenizer_identity(checkpoint: Checkpoint) -> JobIdentity:
-    """Returns the part of a job's identity that an adapter or a Modelfile may bring, beside the model's files."""
-    adapter = checkpoint.requested_adapter
-    fingerprint = None
-    if adapter:
-        fingerprint = adapter.fingerprint([file for file in _MODEL_FILES if adapter.size(file) is not None])
-    template = _template_digest(find_templates(checkpoint))
-    identity = {"the chat template": template, "the adapter's tokenizer": fingerprint}
-    if modelfile := checkpoint.modelfile:
-        messages = json.dumps([modelfile.system, modelfile.messages])
-        identity["the Modelfile's messages"] = xxhash.xxh3_128_hexdigest(messages.encode())
-    return identity
-
-
-def _template_digest(templates: Templates | None) -> str | None:
-    return xxhash.xxh3_128_hexdigest(templates.default.encode(errors="replace")) if templates else None
 
 
 def _is_from_first_release(out: Path) -> bool:

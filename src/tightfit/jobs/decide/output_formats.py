@@ -1,22 +1,19 @@
 """The formats of the output file, JSONL and CSV. Each formats rows, and reads them back to be scored."""
 
 import csv
-import io
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.csv_rows import read_csv_rows
-from tightfit.jobs.decide.line_reader import BLANK_CHARS, parse_json, read_lines
 from tightfit.jobs.decide.questions import Question
+from tightfit.jobs.records.csv_cells import is_csv_output, to_csv_cell, to_csv_line
+from tightfit.jobs.records.csv_rows import read_csv_rows
+from tightfit.jobs.records.input_columns import output_name
+from tightfit.jobs.records.line_reader import BLANK_CHARS, parse_json, read_lines
 
-_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-# Matches each position where a spreadsheet could see a formula begin. If it is set to split at semicolons, one of its
-# cells can begin in the middle of one of ours.
-_FORMULA_START = re.compile(r"""^(?=[\t\r\n])|(?:^|(?<=[;\t\r\n]))(?=[ "]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
+_ROW_KEYS = ("id", "answers", "input_tokens", "line", "error")
 _PROBABILITY_SUM_TOLERANCE = 0.01
 
 _KeyPath = tuple[str, ...]
@@ -52,8 +49,10 @@ class JsonlOutput:
 
     header = ""
 
-    def format_row(self, row: Mapping[str, Any]) -> str:
-        return json.dumps(row) + "\n"
+    def format_row(self, row: Mapping[str, Any], columns: Mapping[str, Any]) -> str:
+        """Returns a row's line. The input's `columns` come between its id and its answers."""
+        kept = {output_name(name, taken=_ROW_KEYS): value for name, value in columns.items()}
+        return json.dumps({"id": row["id"], **kept, **row}) + "\n"
 
     def read(self, path: Path, *, trusted: bool) -> Iterator[OutputRow]:
         """Yields a file's rows. This job's own output is `trusted`, since a row can be longer than a record may be."""
@@ -83,19 +82,26 @@ class CsvOutput:
     A column is named after the value's path in the JSON format, such as `team.probabilities.billing`.
     """
 
-    def __init__(self, questions: Sequence[Question], *, with_logits: bool) -> None:
+    def __init__(self, questions: Sequence[Question], *, with_logits: bool, input_columns: Sequence[str]) -> None:
+        self._input_columns = input_columns
         self._key_paths = [keys for question in questions for keys in _key_paths(question, with_logits=with_logits)]
         self._column_names = [to_csv_cell(".".join(keys)) for keys in self._key_paths]
         if len(set(self._column_names)) < len(self._column_names):
             raise TightfitError("The questions' names would give two columns one name. Take the dots out of them.")
-        self.header = _csv_line(["id", *self._column_names, "line", "error"])
+        taken = {"id", *map(".".join, self._key_paths), "line", "error"}
+        kept_names = [output_name(name, taken=taken) for name in input_columns]
+        self.header = to_csv_line(["id", *kept_names, *self._column_names, "line", "error"])
 
-    def format_row(self, row: Mapping[str, Any]) -> str:
+    def format_row(self, row: Mapping[str, Any], columns: Mapping[str, Any]) -> str:
+        """Returns a row's line. The input's `columns` come between its id and its answers."""
         if "error" in row:
             values = [""] * len(self._key_paths)
         else:
             values = [_get_nested(row["answers"], keys) for keys in self._key_paths]
-        return _csv_line([row["id"], *values, row.get("line", ""), row.get("error", "")])
+        kept = map(columns.get, self._input_columns)
+        return to_csv_line(
+            ["null" if row["id"] is None else row["id"], *kept, *values, row.get("line"), row.get("error")]
+        )
 
     def read(self, path: Path, *, trusted: bool) -> Iterator[OutputRow]:
         """Yields a file's rows. This job's own output is `trusted`, since a row can be longer than a record may be."""
@@ -113,19 +119,15 @@ class CsvOutput:
 OutputFormat = JsonlOutput | CsvOutput
 
 
-def output_format_for(path: Path, questions: Sequence[Question] | None, *, with_logits: bool = False) -> OutputFormat:
+def output_format_for(
+    path: Path, questions: Sequence[Question] | None, *, with_logits: bool = False, input_columns: Sequence[str] = ()
+) -> OutputFormat:
     """Returns the format that a file's suffix calls for: CSV for `.csv`, and JSONL for any other."""
-    if path.suffix.lower() != ".csv":
+    if not is_csv_output(path):
         return JsonlOutput()
     if not questions:
         raise TightfitError(f"{path} is CSV, which needs the same questions for every record: --questions FILE.")
-    return CsvOutput(questions, with_logits=with_logits)
-
-
-def to_csv_cell(value: Any) -> str:
-    """Returns a value as a CSV cell. Apostrophes are inserted where a spreadsheet would run text as a formula."""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if _NUMBER.fullmatch(text) else _FORMULA_START.sub("'", text)
+    return CsvOutput(questions, with_logits=with_logits, input_columns=input_columns)
 
 
 def _key_paths(question: Question, *, with_logits: bool) -> list[_KeyPath]:
@@ -149,9 +151,3 @@ def _set_nested(target: dict[str, Any], keys: _KeyPath, value: Any) -> None:
     for key in keys[:-1]:
         target = target.setdefault(key, {})
     target[keys[-1]] = value
-
-
-def _csv_line(values: Sequence[Any]) -> str:
-    buffer = io.StringIO()
-    csv.writer(buffer).writerow(map(to_csv_cell, values))
-    return buffer.getvalue()

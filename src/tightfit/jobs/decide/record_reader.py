@@ -1,23 +1,26 @@
 """Reads the input files of `decide`: the records, as JSONL or as a table, and the default questions."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.column_roles import AmbiguousColumnsError, ColumnChoice
-from tightfit.jobs.decide.csv_rows import CsvRow
-from tightfit.jobs.decide.csv_table import CsvTable
-from tightfit.jobs.decide.line_reader import (
+from tightfit.jobs.decide.decision_table import DecisionTable
+from tightfit.jobs.decide.questions import DecisionRecord, Question, check_json, parse_questions
+from tightfit.jobs.records.csv_rows import CsvRow
+from tightfit.jobs.records.input_columns import columns_to_keep
+from tightfit.jobs.records.line_reader import (
     BLANK_CHARS,
     MAX_RECORD_CHARS,
     TextLine,
+    is_jsonl,
     normalize_name,
     parse_json,
     read_lines,
+    read_nonblank_lines,
+    require_keys,
 )
-from tightfit.jobs.decide.questions import DecisionRecord, Question, check_json, parse_questions
 
 _RECORD_FIELDS = ("id", "state", "questions", "labels")
 _MEDIA_FIELDS = ("assets", "images", "videos")
@@ -35,6 +38,8 @@ class RecordEntry(NamedTuple):
     record: DecisionRecord | TightfitError
     """The record, or the reason why it could not be read."""
     labels: Any = None
+    columns: Mapping[str, Any] = {}
+    """What its row of the output keeps of it."""
 
 
 def read_questions(path: Path) -> list[Question]:
@@ -61,73 +66,56 @@ class RecordFile:
     ) -> None:
         self.path = path
         self.questions = questions
-        self.table: CsvTable | None = None
+        self.table: DecisionTable | None = None
         """None if the file is JSONL."""
         self._columns = columns
         self._question_ids = [question.id for question in questions or ()]
-        if self._is_jsonl():
-            self._require_named_keys()
+        if is_jsonl(path):
+            require_keys(path, columns.named)
         elif questions:
-            self.table = CsvTable(path, self._question_ids, columns)
+            self.table = DecisionTable(path, self._question_ids, columns)
         else:
             raise TightfitError(f"{path} is read as a table, since it is not JSONL, and so it needs --questions FILE.")
 
     def __iter__(self) -> Iterator[RecordEntry]:
         if table := self.table:
             return (self._entry_from_row(table, row, number) for number, row in enumerate(table.rows(), start=1))
-        return (self._entry_from_line(line, number) for number, line in enumerate(self._nonblank_lines(), start=1))
+        lines = read_nonblank_lines(self.path)
+        return (self._entry_from_line(line, number) for number, line in enumerate(lines, start=1))
 
-    def _nonblank_lines(self) -> Iterator[TextLine]:
-        return (line for line in read_lines(self.path) if line.text.strip(BLANK_CHARS) or line.is_too_long)
-
-    def _is_jsonl(self) -> bool:
-        """Tells JSONL from a table by the suffix, or else by the first line. Refuses a file that is one JSON value."""
-        first_line = next(self._nonblank_lines(), None)
-        start = first_line.text.strip(BLANK_CHARS) if first_line else ""
-        suffix = self.path.suffix.lower()
-        if start == "[" or (suffix == ".json" and (start == "{" or start.startswith("["))):
-            raise TightfitError(f"{self.path} is one JSON value, and must be JSONL: a whole record on each line.")
-        if suffix in (".jsonl", ".ndjson", ".json"):
-            return True
-        return suffix not in (".csv", ".tsv") and start.startswith("{")
-
-    def _require_named_keys(self) -> None:
-        """Refuses a key that the user named and no record has, since that is a misspelling."""
-        missing = {normalize_name(name): name for name in self._columns.named}
-        for line in self._nonblank_lines():
-            if not missing:
-                return
-            with suppress(TightfitError):  # such a line gets an error row
-                value = parse_json(line)
-                if isinstance(value, dict):
-                    for key in value:
-                        missing.pop(normalize_name(key), None)
-        if missing:
-            name = next(iter(missing.values()))
-            raise TightfitError(f"No record in {self.path} has the key {name!r:.60}.")
-
-    def _entry_from_row(self, table: CsvTable, row: CsvRow, number: int) -> RecordEntry:
+    def _entry_from_row(self, table: DecisionTable, row: CsvRow, number: int) -> RecordEntry:
         record_id = table.id(row) or number
         chars = row.width + sum(map(len, row.cells))
+        columns = columns_to_keep(table.columns(row), id_name=self._columns.id_name)
         try:
             record = DecisionRecord(table.state(row), self.questions or ())
         except TightfitError as error:
-            return RecordEntry(id=record_id, line=row.line, chars=chars, record=_without_traceback(error))
-        return RecordEntry(id=record_id, line=row.line, chars=chars, record=record, labels=table.labels(row))
+            return RecordEntry(record_id, line=row.line, chars=chars, record=_without_traceback(error), columns=columns)
+        return RecordEntry(
+            record_id, line=row.line, chars=chars, record=record, labels=table.labels(row), columns=columns
+        )
 
     def _entry_from_line(self, line: TextLine, number: int) -> RecordEntry:
         record_id = number
         chars = 0 if line.is_too_long else len(line.text)
+        columns: dict[str, Any] = {}
         try:
-            fields = self._extract_fields(parse_json(line))
+            value = parse_json(line)
+            fields = self._extract_fields(value)
             check_json(fields.get("id"), "The id")
             record_id = fields.get("id", number)
+            named_value = value if isinstance(value, dict) else {"state": value}
+            columns = columns_to_keep(named_value, id_name=self._columns.id_name)
             record = self._build_record(fields)
         except AmbiguousColumnsError as error:
             raise AmbiguousColumnsError(f"Line {line.number:,} of {self.path} has several keys. {error}") from None
         except TightfitError as error:
-            return RecordEntry(id=record_id, line=line.number, chars=chars, record=_without_traceback(error))
-        return RecordEntry(id=record_id, line=line.number, chars=chars, record=record, labels=fields.get("labels"))
+            return RecordEntry(
+                record_id, line=line.number, chars=chars, record=_without_traceback(error), columns=columns
+            )
+        return RecordEntry(
+            record_id, line=line.number, chars=chars, record=record, labels=fields.get("labels"), columns=columns
+        )
 
     def _extract_fields(self, value: Any) -> dict[str, Any]:
         """Returns those of `id`, `state`, `questions` and `labels` that a line's JSON value gives.

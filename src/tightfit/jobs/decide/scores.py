@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.line_reader import normalize_name
 from tightfit.jobs.decide.questions import MAX_QUESTIONS, Question
+from tightfit.jobs.records.line_reader import normalize_name
 
 _CALIBRATION_BINS = 10
 _MAX_NAME_CHARS = 200

@@ -4,34 +4,18 @@ It is computed from the files alone, so it is the same however often the job was
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import repeat, zip_longest
 from pathlib import Path
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.line_reader import normalize_name
-from tightfit.jobs.decide.output_formats import OutputRow, to_csv_cell
+from tightfit.jobs.decide.output_formats import OutputRow
 from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.jobs.decide.record_reader import RecordEntry, RecordFile
 from tightfit.jobs.decide.scores import DecisionScorer, option_index
-
-_MAX_KEPT_MESSAGES = 5
-
-
-@dataclass
-class LineErrors:
-    """A count of errors in a file's lines, with the messages of the first few. The fields are keys of `--json`."""
-
-    count: int = 0
-    first: list[str] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return self.count > 0
-
-    def add(self, line: int, cause: object) -> None:
-        self.count += 1
-        if len(self.first) < _MAX_KEPT_MESSAGES:
-            self.first.append(f"Line {line:,}: {cause}")
+from tightfit.jobs.records.csv_cells import to_csv_cell
+from tightfit.jobs.records.line_errors import LineErrors
+from tightfit.jobs.records.line_reader import normalize_name
 
 
 @dataclass

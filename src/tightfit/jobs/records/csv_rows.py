@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.line_reader import BLANK_CHARS, MAX_RECORD_CHARS, TOO_LONG_MESSAGE, TextLine, read_lines
+from tightfit.jobs.records.line_reader import BLANK_CHARS, MAX_RECORD_CHARS, TOO_LONG_MESSAGE, TextLine, read_lines
 
 _MAX_ROW_LINES = 10_000
 _STRAY_QUOTE_MESSAGE = 'It has a stray quote. Inside a quoted cell, write " as "".'

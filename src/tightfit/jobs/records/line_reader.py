@@ -4,7 +4,8 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,14 @@ from tightfit.errors import TightfitError
 
 MAX_RECORD_CHARS = 250_000
 """The most characters in a record."""
+PARSED_BYTES_PER_CHAR = 204
+"""The memory that a job needs for each character of its longest record.
+
+Nested empty lists take 44 bytes a character once parsed, and four copies can be alive at once: the record, its checked
+copy, the record before it, and the one whose row is being written.
+"""
 TOO_LONG_MESSAGE = f"It is longer than the limit of {MAX_RECORD_CHARS:,} characters."
+TOO_DEEP_MESSAGE = "It is nested deeper than the limit of 32 levels."
 BLANK_CHARS = " \t\n\xa0\ufeff\x1a"
 """White space, and what concatenating files leaves between them: a byte-order mark and DOS's end-of-file mark."""
 
@@ -61,6 +69,38 @@ def read_lines(path: Path) -> Iterator[TextLine]:
         raise TightfitError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def read_nonblank_lines(path: Path) -> Iterator[TextLine]:
+    return (line for line in read_lines(path) if line.text.strip(BLANK_CHARS) or line.is_too_long)
+
+
+def is_jsonl(path: Path) -> bool:
+    """Tells JSONL from a table by the suffix, or else by the first line. Refuses a file that is one JSON value."""
+    first_line = next(read_nonblank_lines(path), None)
+    start = first_line.text.strip(BLANK_CHARS) if first_line else ""
+    suffix = path.suffix.lower()
+    if start == "[" or (suffix == ".json" and (start == "{" or start.startswith("["))):
+        raise TightfitError(f"{path} is one JSON value, and must be JSONL: a whole record on each line.")
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return True
+    return suffix not in (".csv", ".tsv") and start.startswith("{")
+
+
+def require_keys(path: Path, names: Iterable[str]) -> None:
+    """Refuses a key that the user named and no line of a JSONL file has, since that is a misspelling."""
+    missing = {normalize_name(name): name for name in names}
+    for line in read_nonblank_lines(path):
+        if not missing:
+            return
+        with suppress(TightfitError):  # such a line gets an error row
+            value = parse_json(line)
+            if isinstance(value, dict):
+                for key in value:
+                    missing.pop(normalize_name(key), None)
+    if missing:
+        name = next(iter(missing.values()))
+        raise TightfitError(f"No record in {path} has the key {name!r:.60}.")
+
+
 def read_first_line(path: Path) -> str:
     """Returns the text of a file's first line, which is empty if the file is."""
     line = next(read_lines(path), None)
@@ -76,7 +116,7 @@ def parse_json(line: TextLine) -> Any:
     try:
         return json.loads(line.text.lstrip("\ufeff").rstrip(BLANK_CHARS), object_pairs_hook=_dict_without_duplicates)
     except RecursionError:
-        raise TightfitError("It is nested deeper than the limit of 32 levels.") from None
+        raise TightfitError(TOO_DEEP_MESSAGE) from None
     except json.JSONDecodeError as error:
         location = f"column {error.colno}"
         if error.lineno > 1:

@@ -1,81 +1,54 @@
-"""Reads CSV and TSV as people and spreadsheets save them: finds the separator, the header and each column's role."""
+"""Reads CSV and TSV as people and spreadsheets save them: finds the separator and the header."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from statistics import multimode
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.jobs.decide.column_roles import LABEL_PREFIX, AmbiguousColumnsError, ColumnChoice
-from tightfit.jobs.decide.csv_rows import CsvRow, read_csv_rows
-from tightfit.jobs.decide.line_reader import normalize_name, read_first_line
+from tightfit.jobs.records.csv_rows import CsvRow, read_csv_rows
+from tightfit.jobs.records.line_reader import normalize_name, read_first_line
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a table of one column, whose cells may hold any of the separators unquoted
 _SEPARATOR_DECLARATION = "sep="  # Excel's way to name the separator, on a line above the header
 _SAMPLE_ROWS = 20
 _MAX_TITLE_ROWS = 3  # above the header of a table whose rows have one cell filled
-_MAX_COLUMNS = 16384
+MAX_COLUMNS = 16384
 
 
 class CsvTable:
     """A CSV or TSV file of records. Creating it finds and checks the header."""
 
-    def __init__(self, path: Path, question_ids: Sequence[str], choice: ColumnChoice) -> None:
+    def __init__(self, path: Path, *, required: Sequence[str], likely: Iterable[str]) -> None:
+        """The header must have the `required` columns. Those and the `likely` ones help to tell it from a title."""
         self._path = path
-        self._question_ids = question_ids
-        self._separator, header = _find_header(path, question_ids, choice.named)
-        self._header_line = header.line
+        self._separator, header = _find_header(path, {normalize_name(name) for name in (*required, *likely)})
+        self.header_line = header.line
         self._header_names = [normalize_name(cell) for cell in header.cells]
+        self._written_names = [cell or f"(column {number})" for number, cell in enumerate(header.cells, start=1)]
         self._check_no_duplicates()
 
-        indices = {name: index for index, name in enumerate(self._header_names) if name}
-        for name in choice.named:
-            if normalize_name(name) not in indices:
-                raise self._header_error(f"has no column {name!r:.60}. Its columns are: {', '.join(indices):.300}")
-        try:
-            roles = choice.assign_roles(indices, question_ids)
-        except AmbiguousColumnsError as error:
-            raise AmbiguousColumnsError(f"{path} has several columns. {error}") from None
-        for question_id in question_ids:
-            candidates = roles.labels.get(question_id, [])
-            self._check_label_columns(question_id, candidates, state_is_named=bool(choice.text))
-        if not roles.state:
-            raise self._header_error("has only ids and labels, and no column for the state")
-
-        self._id_index = None if roles.id is None else indices[roles.id]
-        self._label_indices = {question_id: indices[names[0]] for question_id, names in roles.labels.items()}
-        self._state_indices = {name: indices[name] for name in roles.state}
-        used = {self._id_index, *self._label_indices.values(), *self._state_indices.values()}
-        self._unused_names = [name for name, index in indices.items() if index not in used]
-
-    def describe(self) -> str:
-        """Returns a note for the user on how the table was understood."""
-        state = ", ".join(self._state_indices)
-        labels = ", ".join(self._label_indices) or "none"
-        note = f"The header is on line {self._header_line}. The state is from: {state:.300}. Labels: {labels:.300}."
-        if self._unused_names:
-            note += f" Not used: {', '.join(self._unused_names):.300}."
-        return note
+        self.indices = {name: index for index, name in enumerate(self._header_names) if name}
+        """Each column's index, by its normalized name."""
+        for name in required:
+            if normalize_name(name) not in self.indices:
+                raise self.header_error(f"has no column {name!r:.60}. Its columns are: {', '.join(self.indices):.300}")
 
     def rows(self) -> Iterator[CsvRow]:
         """Yields the records' rows. The header is skipped wherever it appears, since concatenated files repeat it."""
-        for row in read_csv_rows(self._path, self._separator, skip_lines=self._header_line - 1):
+        for row in read_csv_rows(self._path, self._separator, skip_lines=self.header_line - 1):
             if not self._is_header(row):
                 yield row
 
-    def id(self, row: CsvRow) -> str:
-        """Returns a row's id, which is empty if it has none."""
-        return "" if self._id_index is None else row.cell(self._id_index)
+    def columns(self, row: CsvRow) -> dict[str, str]:
+        """Returns a row's cells, under their columns' names as the header spells them."""
+        return {name: row.cell(index) for index, name in enumerate(self._written_names)}
 
-    def labels(self, row: CsvRow) -> dict[str, str]:
-        """Returns a row's labels, by question id."""
-        return {question_id: row.cell(index) for question_id, index in self._label_indices.items()}
-
-    def state(self, row: CsvRow) -> Any:
-        """Returns a row's state: one cell's text, or several cells by column name. Refuses a malformed row."""
+    def check_row(self, row: CsvRow) -> None:
+        """Refuses a malformed row."""
         if row.error:
             raise TightfitError(row.error)
         if len(row.cells) > len(self._header_names):
@@ -83,10 +56,9 @@ class CsvTable:
                 f"It has {len(row.cells):,} cells, and the header has {len(self._header_names):,}. "
                 f"Put quotes around a cell that has {self._separator!r} in it."
             )
-        state = {name: row.cell(index) for name, index in self._state_indices.items()}
-        if not any(state.values()):
-            raise TightfitError(f"There is no state: it has nothing under {', '.join(state):.80}.")
-        return state if len(state) > 1 else next(iter(state.values()))
+
+    def header_error(self, problem: str) -> TightfitError:
+        return TightfitError(f"The header on line {self.header_line} of {self._path} {problem}.")
 
     def _is_header(self, row: CsvRow) -> bool:
         if len(row.cells) != len(self._header_names):
@@ -97,20 +69,7 @@ class CsvTable:
         counts = Counter(name for name in self._header_names if name)
         for name, count in counts.most_common(1):
             if count > 1:
-                raise self._header_error(f"has the column {name!r:.60} twice")
-
-    def _check_label_columns(self, question_id: str, candidates: Sequence[str], *, state_is_named: bool) -> None:
-        """Refuses a header that leaves it unclear which of the `candidates` holds a question's labels."""
-        name = normalize_name(question_id)
-        if len(candidates) > 1:
-            raise self._header_error(f"has two columns of labels for {question_id!r:.60}")
-        if candidates and [normalize_name(other) for other in self._question_ids].count(name) > 1:
-            raise self._header_error(f"has the column {candidates[0]!r:.60}, which could label two of the questions")
-        if not candidates and not state_is_named and name in self._header_names:
-            raise self._header_error(f"has the column {name!r}, and a question has that name. Rename the question")
-
-    def _header_error(self, problem: str) -> TightfitError:
-        return TightfitError(f"The header on line {self._header_line} of {self._path} {problem}.")
+                raise self.header_error(f"has the column {name!r:.60} twice")
 
 
 class _RowOutline(NamedTuple):
@@ -125,13 +84,8 @@ class _RowOutline(NamedTuple):
     """Whether a cell holds a name that a header is likely to have."""
 
 
-def _find_header(path: Path, question_ids: Sequence[str], named_columns: Sequence[str]) -> tuple[str, CsvRow]:
+def _find_header(path: Path, known_names: Collection[str]) -> tuple[str, CsvRow]:
     """Returns the file's separator and its header row."""
-    known_names = {"id", "state", "text"}
-    known_names.update(map(normalize_name, named_columns))
-    for name in map(normalize_name, question_ids):
-        known_names.update((name, LABEL_PREFIX + name))
-
     separator, sample = _detect_separator(path, known_names)
     if not sample:
         raise TightfitError(f"{path} has no header that can be read, and no records.")
@@ -152,8 +106,8 @@ def _find_header(path: Path, question_ids: Sequence[str], named_columns: Sequenc
     row = next(read_csv_rows(path, separator, skip_lines=header.line - 1))
     if not header.has_known_name and row.cells[0].isdigit():
         raise TightfitError(f"Line {row.line} of {path} looks like a record. Add a header that names the columns.")
-    if len(row.cells) > _MAX_COLUMNS:
-        raise TightfitError(f"{path} has {len(row.cells):,} columns, and the limit is {_MAX_COLUMNS:,}.")
+    if len(row.cells) > MAX_COLUMNS:
+        raise TightfitError(f"{path} has {len(row.cells):,} columns, and the limit is {MAX_COLUMNS:,}.")
     return separator, row
 
 

@@ -8,7 +8,7 @@ of the addition: an interrupted write can be finished, anything else is someone'
 import fcntl
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
@@ -17,9 +17,10 @@ from typing import NamedTuple
 import xxhash
 
 from tightfit.errors import TightfitError
-from tightfit.sizes import MIB
+from tightfit.sizes import KIB, MIB
 
 _FORMAT_VERSION = 1  # covers both the journal's format and the rows' format
+_ADDITION_CHARS = 128 * KIB
 _START_OVER = "Choose another --out, or remove that file to start over."
 
 JobIdentity = Mapping[str, str | int | None]
@@ -73,6 +74,20 @@ class OutputJournal:
         with _explain_write_errors(self.path):
             self._save_state()
             self._write(text.encode())
+
+    def append_rows(self, rows: Iterable[str], *, header: str) -> None:
+        """Appends rows, a bounded amount of text at a time. The `header` goes before the output's first row."""
+        text = "" if self.rows else header
+        count = 0
+        for row in rows:
+            text += row
+            count += 1
+            if len(text) >= _ADDITION_CHARS:
+                self.append(text, count)
+                text = ""
+                count = 0
+        if count:
+            self.append(text, count)
 
     def finish(self) -> None:
         """Marks the last addition as written. From now on, a shorter output counts as an edited one."""
@@ -154,6 +169,17 @@ def open_journal(out: Path, job: JobIdentity, context: int) -> Iterator[OutputJo
             with suppress(OSError):
                 if is_new and not path.stat().st_size:
                     path.unlink()
+
+
+def refuse_output_among(sources: Iterable[Path | None], out: Path) -> None:
+    """Refuses an output that is one of the files which the job reads."""
+    for source in sources:
+        if source and out.exists() and source.exists() and out.samefile(source):
+            raise TightfitError(f"--out is {source}, which this job reads. Choose another file.")
+
+
+def records_changed_error(records: Path) -> TightfitError:
+    return TightfitError(f"{records} was changed while it was being read, so the job has stopped.")
 
 
 def saved_identity(out: Path) -> JobIdentity | None:
