@@ -202,6 +202,18 @@ class Engine:
             self._loaded.close()
             process.return_freed_memory()
 
+    def replan(self, planner: MemoryPlanner, plan: MemoryPlan) -> None:
+        """Changes to another plan for the same model and context. The next step loads the weights as it says."""
+        with self.lock:
+            self.require_open()
+            self.unload()
+            self.planner = planner
+            self.plan = plan
+            self.loans.loanable_bytes = plan.loanable_bytes
+            self._borrow_for_tasks()
+            self.grammar_slots.count = planner.max_grammars
+            self.grammar_slots.max_running = plan.capacity.running
+
     def counters(self) -> Counter[str]:
         """Returns the `preemptions` and the `read_bytes` since the engine was made."""
         if not self.is_loaded:

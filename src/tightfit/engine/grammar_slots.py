@@ -25,7 +25,7 @@ class GrammarSlots:
     def __init__(self, loans: MemoryLoans, *, count: int, max_running: int, vocab_size: int) -> None:
         """The plan must have the reserve of `MemoryPlanner.with_grammars(count)`."""
         self.count = count
-        self._max_running = max_running
+        self.max_running = max_running
         self._vocab_size = vocab_size
         self._loan = loans.borrow(0)
         self._index_bytes = 0  # from the first grammar on, since the library cannot be unloaded
@@ -64,7 +64,7 @@ class GrammarSlots:
         size = MATCHER_BYTES + min(tokens, prefix_tokens + request.max_tokens) * MATCHER_TOKEN_BYTES
         if size <= held_bytes:
             return True
-        if not held_bytes and len(self._matcher_bytes) >= min(self.count, self._max_running):
+        if not held_bytes and len(self._matcher_bytes) >= min(self.count, self.max_running):
             return False
         oldest = next(iter(self._matcher_bytes), request)
         shared_bytes = sum(self._matcher_bytes.values()) - self._matcher_bytes.get(oldest, 0)
