@@ -25,6 +25,7 @@ CHAT = "Tools, schemas and reasoning"
 
 MAX_LOGPROBS = 20
 RANDOM_SEED = -1
+NO_LIMIT = -1
 
 
 class Flag(NamedTuple):
@@ -64,6 +65,9 @@ class EngineConfig:
         "MODEL|lookup|mtp",
         "Speculative decoding, with a small model, with n-grams from the context, or with the checkpoint's own "
         "multi-token-prediction head. It changes no token.",
+    )
+    chat_template: str | os.PathLike[str] | None = _option(
+        MODEL, "text", "FILE|JINJA", "A chat template to use in place of the model's own."
     )
     generation_config: str | None = _option(
         MODEL,
@@ -149,7 +153,7 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
-_LEAST_INTEGERS = {"max_tokens": 1, "min_tokens": 0, "top_k": 0, "repeat_last_n": 0}
+_LEAST_INTEGERS = {"max_tokens": 1, "min_tokens": 0, "top_k": 0, "repeat_last_n": 0, "reasoning_budget": NO_LIMIT}
 _MAX_BIAS = 100
 
 
@@ -202,6 +206,9 @@ class SamplingParams:
     )
     reasoning_effort: str | None = _option(
         CHAT, "text", "none|low|medium|high", "How long a reasoning model thinks.  [default: the model's]"
+    )
+    reasoning_budget: int | None = _option(
+        CHAT, "integer", "TOKENS", "End the reasoning after this many tokens, and go on to the answer. -1 is no limit."
     )
     chat_template_kwargs: Json | None = _option(
         CHAT, "json", "FILE|JSON", 'Variables for the chat template, such as {"enable_thinking": false}.'
@@ -279,6 +286,20 @@ class SamplingParams:
         elif effort:
             variables = {"reasoning_effort": effort}
         return variables | dict(self.chat_template_kwargs or {})
+
+    def with_chat_defaults(self, defaults: "SamplingParams") -> Self:
+        """Returns these options with the `reasoning_budget` and the template's variables of `defaults`, unless set.
+
+        Asking for an effort also turns on reasoning that the defaults turn off.
+        """
+        variables = defaults.template_variables
+        if "reasoning_effort" in self.template_variables:
+            variables |= {name: True for name in thinking_variables(enabled=True) if name in variables}
+        return replace(
+            self,
+            reasoning_budget=defaults.reasoning_budget if self.reasoning_budget is None else self.reasoning_budget,
+            chat_template_kwargs=variables | self.template_variables,
+        )
 
     def _check_containers(self) -> None:
         for name in ("logit_bias", "response_format", "chat_template_kwargs"):

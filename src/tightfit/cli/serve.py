@@ -7,16 +7,23 @@ from typer import Option
 
 from tightfit.cli.options import Flags, Host, NoApiKey, Port
 from tightfit.cli.progress import configure_logging, progress_bar
-from tightfit.config import EngineConfig
+from tightfit.config import EngineConfig, SamplingParams
 from tightfit.errors import TightfitError
 from tightfit.sizes import format_size
 
 if TYPE_CHECKING:
     from tightfit.engine.async_engine import AsyncEngine
 
+_CHAT_DEFAULTS_HELP = {
+    "reasoning_effort": "How long a reasoning model thinks, unless a request says.  [default: the model's]",
+    "reasoning_budget": "End the reasoning after this many tokens, unless a request has a budget of its own.",
+    "chat_template_kwargs": 'Defaults for the chat template\'s variables, such as {"enable_thinking": false}.',
+}
+
 
 def serve(
     config: Annotated[EngineConfig, Flags()],
+    chat_defaults: Annotated[SamplingParams, Flags(only=tuple(_CHAT_DEFAULTS_HELP), help=_CHAT_DEFAULTS_HELP)],
     host: Host = "127.0.0.1",
     port: Port = 8000,
     api_key: Annotated[
@@ -80,6 +87,7 @@ def serve(
             limits=limits,
             on_ready=announce,
             embedding_name=embedding_model,
+            chat_defaults=chat_defaults,
         )
 
 

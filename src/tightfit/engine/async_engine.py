@@ -48,9 +48,18 @@ class AsyncEngine:
     """A bounded queue in front of an `Engine`. Apart from `__init__` and `close`, it is used on one event loop."""
 
     def __init__(
-        self, name: str, planner: MemoryPlanner, plan: MemoryPlan, *, embedding_name: str | None = None
+        self,
+        name: str,
+        planner: MemoryPlanner,
+        plan: MemoryPlan,
+        *,
+        embedding_name: str | None = None,
+        chat_defaults: SamplingParams | None = None,
     ) -> None:
-        """`planner` must have `request_pools`. `embedding_name` is the name of its `guest`, if it has one."""
+        """`planner` must have `request_pools`. `embedding_name` is the name of its `guest`, if it has one.
+
+        `chat_defaults` has the reasoning budget and the template's variables for chats that do not set their own.
+        """
         assert planner.request_pools
         self.name = name
         self.embedding_name = embedding_name or name
@@ -64,6 +73,7 @@ class AsyncEngine:
         self.tasks: dict[Task, asyncio.Event] = {}
         """The tasks that have not been released, each with the event that tells of its new output."""
 
+        self._chat_defaults = chat_defaults or SamplingParams()
         self._token_counts = Counter[str]()
         self._engine_counts = Counter[str]()
         self._arrivals: deque[tuple[Task, Engine]] = deque()
@@ -168,9 +178,14 @@ class AsyncEngine:
         while any(task.needs_grammar and not task.is_done for task in self.tasks):
             await asyncio.sleep(_POLL_SECONDS)
 
-    def count_tokens(self, prompt: str | Chat, params: SamplingParams) -> int:
-        """Returns a prompt's length, or refuses one that is too long. It is for work that `encode` runs."""
-        return self._engine.inputs.count_tokens(prompt, params)
+    def count_tokens(self, prompt: str | Chat, params: SamplingParams, *, within_context: bool = True) -> int:
+        """Returns a prompt's length, as `InputProcessor.count_tokens` does. It is for work that `encode` runs."""
+        params = self._with_defaults(prompt, params)
+        return self._engine.inputs.count_tokens(prompt, params, within_context=within_context)
+
+    def render(self, chat: Chat, params: SamplingParams) -> str:
+        """Returns the prompt for a chat of any length. It is for work that `encode` runs."""
+        return self._engine.inputs.render_any_length(chat, self._with_defaults(chat, params))
 
     def submit(self, task: Task, *, to: Engine | None = None) -> None:
         """Queues a task, for the main engine or `to` the `embedding_engine`. The caller must `release` it."""
@@ -244,7 +259,11 @@ class AsyncEngine:
     async def _process_prompts(self, prompts: Sequence[Prompt | Chat], params: SamplingParams) -> list[ProcessedInput]:
         """Tokenizes the prompts and compiles their grammars."""
         async with self._compiling() if needs_grammar(params) else nullcontext():
-            return [await self.encode(partial(self._engine.inputs.process, prompt, params)) for prompt in prompts]
+            process = self._engine.inputs.process
+            return [await self.encode(partial(process, each, self._with_defaults(each, params))) for each in prompts]
+
+    def _with_defaults(self, prompt: Prompt | Chat, params: SamplingParams) -> SamplingParams:
+        return params.with_chat_defaults(self._chat_defaults) if isinstance(prompt, Chat) else params
 
     @asynccontextmanager
     async def _compiling(self) -> AsyncIterator[None]:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from tightfit.config import RANDOM_SEED, SamplingParams
-from tightfit.engine.prompt_encoder import Prompt, PromptEncoder
+from tightfit.config import NO_LIMIT, RANDOM_SEED, SamplingParams
+from tightfit.engine.prompt_encoder import ANY_CONTEXT, ContextLengthError, Prompt, PromptEncoder
 from tightfit.errors import TightfitError, check_integer
 from tightfit.kv.eviction import KVLimit
 from tightfit.runtime.sampler import Sampler
@@ -16,6 +16,7 @@ from tightfit.text.chat_renderer import ChatRenderer
 from tightfit.text.chat_template import Message, normalize_messages
 from tightfit.text.detokenizer import CONTEXT_TOKENS, Detokenizer
 from tightfit.text.output_parser import OutputParser, ParserConfig, TextParser, create_chat_parser
+from tightfit.text.reasoning_budget import ReasoningBudget
 from tightfit.text.structured_output import GrammarMatcher
 from tightfit.text.tool_formats import HARMONY, THINK
 from tightfit.text.tools import Tool, ToolPolicy
@@ -58,6 +59,7 @@ class ProcessedInput(NamedTuple):
     """How many tokens of a continued message the matcher starts with."""
     default_max_tokens: int | None = None
     """The model's own limit on the answer, for a request that sets none."""
+    reasoning_budget: ReasoningBudget | None = None
 
 
 def needs_grammar(params: SamplingParams) -> bool:
@@ -123,21 +125,38 @@ class InputProcessor:
         else:
             self.process(prompt, replace(params, response_format=None))
 
-    def count_tokens(self, prompt: str | Chat, params: SamplingParams) -> int:
-        """Returns a prompt's length. One that leaves no place in the context for an answer is refused."""
-        text = self.render(prompt, params) if isinstance(prompt, Chat) else prompt
-        return len(self._prompts.encode_to_array(text, self._context, rendered=isinstance(prompt, Chat), answer=True))
+    def count_tokens(self, prompt: str | Chat, params: SamplingParams, *, within_context: bool = True) -> int:
+        """Returns a prompt's length. One that leaves no place in the context for an answer is refused.
+
+        Without `within_context`, such a prompt is counted in pieces instead, which may add a token for each.
+        """
+        try:
+            text = self.render(prompt, params) if isinstance(prompt, Chat) else prompt
+            ids = self._prompts.encode_to_array(text, self._context, rendered=isinstance(prompt, Chat), answer=True)
+        except ContextLengthError:
+            if within_context:
+                raise
+            text = self.render_any_length(prompt, params) if isinstance(prompt, Chat) else prompt
+            return self._prompts.require_tokenizer().estimate_tokens(text, ANY_CONTEXT)
+        return len(ids)
+
+    def render_any_length(self, chat: Chat, params: SamplingParams) -> str:
+        """Like `render`, for a chat that will not be answered. The caller holds the memory, however long it is."""
+        _, tools = _parse_tools(params)
+        return self._render(normalize_messages(chat.messages), tools, params, context=ANY_CONTEXT)
 
     def render(self, chat: Chat, params: SamplingParams) -> str:
         """Returns the text that the model will be given for a chat. A system prompt past a KV limit is refused."""
         messages = normalize_messages(chat.messages)
         _, tools = _parse_tools(params)
         self._prompts.count_system_tokens(messages, self._context, self._kv_limit, tools, params.template_variables)
-        return self._render(messages, tools, params)
+        return self._render(messages, tools, params, context=self._context)
 
     def _process_prompt(self, prompt: Prompt, params: SamplingParams, stops: Sequence[str]) -> ProcessedInput:
         if params.tools or params.template_variables:
             raise TightfitError("Tools, reasoning_effort and template variables need messages, not a plain prompt.")
+        if params.reasoning_budget not in (None, NO_LIMIT):
+            raise TightfitError("reasoning_budget needs messages, not a plain prompt.")
         prompts = self._prompts
         ids = prompts.encode_to_array(prompt, self._context, rendered=params.add_special_tokens is False, answer=True)
         new_detokenizer = partial(Detokenizer, prompts.tokenizer, stops, before=ids[-CONTEXT_TOKENS:])
@@ -165,7 +184,7 @@ class InputProcessor:
 
         continued = _continued_message(messages, params)
         system_tokens = prompts.count_system_tokens(messages, context, self._kv_limit, tools, variables)
-        text = self._render(messages, tools, params)
+        text = self._render(messages, tools, params, context=context)
         _refuse_dropped_roles(messages, template=renderer.template.source, rendered=text)
         ids = prompts.encode_to_array(text, context, rendered=True, answer=True)
         snapshots = (
@@ -183,6 +202,9 @@ class InputProcessor:
             new_matcher = prompts.grammar_compiler.compile(grammar, stop_ids, grammar_prefix)
         if policy.schema:  # a parser asks only whether there is one, and a queue of schemas would outgrow the budget
             config = replace(config, tool_policy=policy._replace(schema={}))
+        reasoning_budget = None
+        if params.reasoning_budget is not None and params.reasoning_budget != NO_LIMIT:
+            reasoning_budget = ReasoningBudget.for_answer(params.reasoning_budget, config, tokenizer)
         return ProcessedInput(
             ids=ids,
             stop_ids=stop_ids,
@@ -191,11 +213,14 @@ class InputProcessor:
             system_tokens=system_tokens,
             snapshot_lengths=snapshots,
             grammar_prefix_tokens=len(grammar_prefix),
+            reasoning_budget=reasoning_budget,
         )
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Tool], params: SamplingParams) -> str:
+    def _render(
+        self, messages: Sequence[Message], tools: Sequence[Tool], params: SamplingParams, *, context: int
+    ) -> str:
         continue_final = params.continue_final_message is not False
-        return self._prompts.render(messages, self._context, tools, params.template_variables, continue_final)
+        return self._prompts.render(messages, context, tools, params.template_variables, continue_final)
 
     def _build_grammar(self, config: ParserConfig, continued: Message | None) -> tuple[str, Sequence[int]]:
         """Returns the answer's grammar, and the tokens of a `continued` message, which count as its beginning."""

@@ -110,7 +110,10 @@ def create_planner(
     _ = spec.weight_map  # a damaged checkpoint is refused before its tokenizer is parsed
 
     prompts = PromptEncoder(
-        spec.checkpoint, spec.decoder.vocab_size, use_generation_config=config.uses_generation_config
+        spec.checkpoint,
+        spec.decoder.vocab_size,
+        use_generation_config=config.uses_generation_config,
+        chat_template=config.chat_template,
     )
     draft: DraftSpec | None = None
     if is_named(config.draft, "mtp"):

@@ -12,6 +12,7 @@ from tightfit.engine.input_processor import ProcessedInput
 from tightfit.runtime.request import Request
 from tightfit.runtime.sampler import Sampler, TokenLogprobs, token_logprobs
 from tightfit.text.output_parser import OutputDelta
+from tightfit.text.reasoning_budget import ReasoningCloser
 from tightfit.text.structured_output import GrammarMatcher
 
 
@@ -27,6 +28,8 @@ class RequestOutput(NamedTuple):
     """`stop`, `length` or `tool_calls`. The delta is then the text that had been held back."""
     holds_text: bool = False
     """Whether text is held back after this token, as when a character or a stop string is incomplete."""
+    stop_string: str | None = None
+    """With `finish_reason`: the stop string that ended the answer, if one did."""
 
 
 class OutputProcessor:
@@ -60,6 +63,8 @@ class OutputProcessor:
         self._outputs = outputs
         self._new_matcher = processed.new_matcher
         self._matcher: GrammarMatcher | None = None
+        budget = processed.reasoning_budget
+        self._reasoning_closer = ReasoningCloser(budget, self.parser) if budget else None
 
     @property
     def needs_grammar(self) -> bool:
@@ -80,7 +85,9 @@ class OutputProcessor:
             reason = "stop"
         if self.parser.has_tool_calls and reason == "stop":
             reason = "tool_calls"
-        self._outputs.append(RequestOutput(self._index, delta, finish_reason=reason))
+        self._outputs.append(
+            RequestOutput(self._index, delta, finish_reason=reason, stop_string=self.parser.stop_string)
+        )
 
     def release(self) -> None:
         """Frees the matcher, and breaks the reference cycle through the request."""
@@ -91,7 +98,9 @@ class OutputProcessor:
         if self._new_matcher:
             self._matcher = self._matcher or self._new_matcher()
             self._matcher.apply_mask(logits)
-        token_id = self._sampler(logits, history, prompt_tokens)
+        token_id = self._reasoning_closer.next_forced_id() if self._reasoning_closer else None
+        if token_id is None:
+            token_id = self._sampler(logits, history, prompt_tokens)
         if token_id in self.request.stop_ids:
             return token_id
 

@@ -28,6 +28,9 @@ from tightfit.text.tools import Tool
 Prompt = str | Sequence[int]
 TemplateVariables = Mapping[str, Any]
 
+ANY_CONTEXT = 1 << 31
+"""As a `context`, this refuses no text. The caller must have bounded the text's size, and hold the memory for it."""
+
 _NO_VARIABLES: TemplateVariables = MappingProxyType({})
 # Two ways in which a conversation goes on. Some templates keep earlier reasoning after a tool's result, but drop it
 # after a user's message.
@@ -47,6 +50,12 @@ _TOO_LONG_REMEDY = "Shorten the prompt, or use a larger --context if the model a
 class ContextLengthError(TightfitError):
     """A prompt does not fit the context."""
 
+    def __init__(self, message: str, *, context: int | None = None, tokens: int | None = None) -> None:
+        super().__init__(message)
+        self.context = context
+        self.tokens = tokens
+        """The prompt has at least so many, if they were counted."""
+
 
 class PromptEncoder:
     """A model's tokenizer, chat template, stop tokens and sampling defaults.
@@ -55,14 +64,26 @@ class PromptEncoder:
     long for it before that memory is spent.
     """
 
-    def __init__(self, checkpoint: Checkpoint, vocab_size: int, use_generation_config: bool = True) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        vocab_size: int,
+        use_generation_config: bool = True,
+        *,
+        chat_template: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """`chat_template` is a file or Jinja text, which takes the place of the checkpoint's templates."""
         self._model_name = checkpoint.source.name
         self._vocabulary_name = describe_vocabulary(checkpoint)
         self._modelfile = checkpoint.modelfile
         self._renderers: dict[ChatTemplate, ChatRenderer] = {}
         self.vocab_size = vocab_size
         self.tokenizer = Tokenizer.find(checkpoint)
-        self.template = ChatTemplate.find(checkpoint, self.tokenizer) if self.tokenizer else None
+        self.template: ChatTemplate | None = None
+        if chat_template is not None:
+            self.template = ChatTemplate.read(chat_template, self.require_tokenizer())
+        elif self.tokenizer:
+            self.template = ChatTemplate.find(checkpoint, self.tokenizer)
 
         generation = find_generation_settings(checkpoint)  # which may be an adapter's
         self.generation_config = GenerationConfig(generation if use_generation_config else Config({}, generation.name))
@@ -218,7 +239,8 @@ class PromptEncoder:
         tokens = self.require_tokenizer().estimate_tokens(text, max_estimate)
         if tokens > max_estimate:
             min_tokens = tokens * (100 - _ESTIMATE_ERROR_PERCENT) // 100
-            raise _too_many_tokens(f"at least {min_tokens:,}", context)
+            problem = f"The prompt has at least {min_tokens:,} tokens, and the context holds {context:,}."
+            raise _too_long_error(problem, context=context, tokens=min_tokens)
         text_bytes = len(text.encode())
         _check_text_bytes(text_bytes, context)
         context_for_bytes = (text_bytes - _FREE_TEXT_BYTES) // TEXT_BYTES_PER_TOKEN + 1
@@ -244,7 +266,8 @@ class PromptEncoder:
             raise TightfitError("The prompt is empty.")
         max_tokens = context - 1 if answer else context
         if len(prompt) > max_tokens:
-            raise _too_many_tokens(f"{len(prompt):,}", context)
+            problem = f"The prompt has {len(prompt):,} tokens, and the context holds {context:,} with the answer."
+            raise _too_long_error(problem, context=context, tokens=len(prompt))
         return self.check_ids(prompt)
 
     def check_ids(self, ids: Collection[int]) -> "array[int]":
@@ -268,22 +291,22 @@ def max_text_bytes(context: int) -> int:
 def _check_text_bytes(text_bytes: int, context: int) -> None:
     limit = max_text_bytes(context)
     if text_bytes > limit:
-        raise ContextLengthError(
-            f"The prompt has at least {text_bytes:,} bytes, and a context of {context:,} tokens takes {limit:,}. "
-            + _TOO_LONG_REMEDY
+        raise _too_long_error(
+            f"The prompt has at least {text_bytes:,} bytes, and that context takes {limit:,}.", context=context
         )
 
 
 def _check_encoding_bytes(size: int, context: int) -> None:
     limit = max_encoding_bytes(context)
     if size > limit:
-        raise ContextLengthError(
+        raise _too_long_error(
             f"The prompt has so much text, or so many messages, that rendering it would take {format_size(size)}, and "
-            f"a context of {context:,} tokens allows {format_size(limit)}. {_TOO_LONG_REMEDY}"
+            f"that context allows {format_size(limit)}.",
+            context=context,
         )
 
 
-def _too_many_tokens(count: str, context: int) -> ContextLengthError:
-    return ContextLengthError(
-        f"The prompt has {count} tokens, and the context holds {context:,} with the answer. {_TOO_LONG_REMEDY}"
-    )
+def _too_long_error(problem: str, *, context: int, tokens: int | None = None) -> ContextLengthError:
+    """The message begins as OpenAI's does, since LiteLLM and aider know a full context only by those words."""
+    message = f"This model's maximum context length is {context} tokens. {problem} {_TOO_LONG_REMEDY}"
+    return ContextLengthError(message, context=context, tokens=tokens)

@@ -13,7 +13,7 @@ from tightfit.engine.output_processor import RequestOutput
 from tightfit.engine.prompt_progress import PromptProgress
 from tightfit.engine.spool import TextSpool
 from tightfit.engine.stream import openai_tool_call
-from tightfit.text.output_parser import OutputDelta
+from tightfit.text.output_parser import OutputDelta, ToolCallDelta
 
 Json = dict[str, Any]
 
@@ -119,14 +119,14 @@ class ChatResponseBuilder(ResponseBuilder):
         self, task: GenerationTask, model: str, *, token_bytes: Callable[[int], bytes], logprobs: bool
     ) -> None:
         super().__init__(task, model, token_bytes=token_bytes, logprobs=logprobs)
-        self._streamed_calls = Counter[int]()  # by choice
+        self._begun_calls = Counter[int]()  # by choice
 
     def _full_choice(self, index: int, buffer: AnswerBuffer) -> Json:
         content: TextSpool | None = buffer.content
-        if not content and buffer.tool_calls:
+        if not content and buffer.streamed_calls:
             content = None
         message: Json = {"role": "assistant", "content": content, "refusal": None}
-        tool_calls = [openai_tool_call(*call) for call in buffer.tool_calls]
+        tool_calls = [openai_tool_call(*call) for call in buffer.streamed_calls]
         message |= _non_empty(reasoning_content=buffer.reasoning, tool_calls=tool_calls)
         return {"message": message, "logprobs": self._format_logprobs(buffer.read_logprobs())}
 
@@ -134,14 +134,19 @@ class ChatResponseBuilder(ResponseBuilder):
         return {"delta": {"role": "assistant", "content": ""}}
 
     def _delta(self, output: RequestOutput) -> Json:
-        content, reasoning, calls = output.delta
-        first_index = self._streamed_calls[output.choice]
-        tool_calls = [{"index": index, **openai_tool_call(*call)} for index, call in enumerate(calls, first_index)]
-        self._streamed_calls[output.choice] += len(calls)
+        delta = output.delta
+        tool_calls = [self._format_call_delta(output.choice, piece) for piece in delta.call_deltas]
         return {
-            "delta": _non_empty(content=content, reasoning_content=reasoning, tool_calls=tool_calls),
+            "delta": _non_empty(content=delta.content, reasoning_content=delta.reasoning, tool_calls=tool_calls),
             "logprobs": self._format_logprobs([output.logprobs.pairs()]) if output.logprobs else None,
         }
+
+    def _format_call_delta(self, choice: int, piece: ToolCallDelta) -> Json:
+        """Only a call's first piece has its id and name, since clients join every text that is repeated."""
+        if piece.index < self._begun_calls[choice]:
+            return {"index": piece.index, "function": {"arguments": piece.arguments}}
+        self._begun_calls[choice] += 1
+        return {"index": piece.index, **openai_tool_call(piece.id, piece.name, piece.arguments)}
 
     def _format_logprobs(self, positions: Iterable[LogprobPairs]) -> Json | None:
         if not self._include_logprobs:

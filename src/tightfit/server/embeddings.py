@@ -25,10 +25,10 @@ from tightfit.engine.request_memory import (
 from tightfit.engine.spool import ByteSpool
 from tightfit.engine.task import Task
 from tightfit.errors import TightfitError
+from tightfit.server.completion_bodies import Json
 from tightfit.server.errors import ApiError
 from tightfit.server.protocol import BaseRequest, PositiveCount
 from tightfit.server.request_body import RequestBodyReader
-from tightfit.server.completion_bodies import Json
 from tightfit.server.streaming import JsonTaskResponse
 from tightfit.server.unsupported_fields import unsupported_error
 from tightfit.text.cl100k import Cl100kVocabulary, cannot_be_cl100k, load_vocabulary

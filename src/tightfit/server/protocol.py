@@ -24,6 +24,12 @@ _MAX_BAD_WORD_CHARACTERS = 4096
 _DEFAULT_COMPLETION_TOKENS = 16
 _ALL_TOKENS = 1 << 31  # as `repeat_last_n`, where None would take the model's default
 _MAX_TOKENS_ALIASES = {"max_output_tokens", "max_new_tokens", "n_predict", "num_predict"}
+_REASONING_BUDGET_ALIASES = {
+    "reasoning_budget",
+    "reasoning_budget_tokens",
+    "thinking_budget_tokens",
+    "thinking_token_budget",
+}
 # The fields that have the same name and meaning in `SamplingParams`.
 _SAMPLING_FIELDS = {
     "seed",
@@ -82,6 +88,7 @@ PositiveCount = Annotated[int, Field(ge=1)]
 TokenLimit = PositiveCount | Literal[-1]  # llama.cpp's clients send -1 for no limit
 RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 ReasoningEffort = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
+ReasoningTokens = Annotated[int, Field(ge=-1)]
 Schema = dict[str, Any]
 TopLogprobCount = Annotated[int, Field(ge=0, le=20)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -246,7 +253,7 @@ class ReasoningParam(StrictModel):
 
     effort: ReasoningEffort | None = None
     enabled: bool | None = None
-    max_tokens: Annotated[Any, _refuse_if_set(" in reasoning: use its effort")] = None
+    max_tokens: ReasoningTokens | None = None
     exclude: Annotated[Any, _refuse_if_set(" in reasoning")] = None
 
 
@@ -254,7 +261,7 @@ class ThinkingParam(StrictModel):
     """The `thinking` field, with which clients of DeepSeek, Kimi and GLM ask for reasoning."""
 
     type: Literal["enabled", "disabled"]
-    budget_tokens: Annotated[Any, _refuse_if_set(": use reasoning_effort")] = None
+    budget_tokens: ReasoningTokens | None = None
 
 
 class NamedFunction(StrictModel):
@@ -348,6 +355,10 @@ class ChatCompletionRequest(GenerationRequest):
     thinking: ThinkingParam | None = None
     think: bool | ReasoningEffort | None = None
     enable_thinking: bool | None = None
+    reasoning_budget: ReasoningTokens | None = None
+    reasoning_budget_tokens: ReasoningTokens | None = None
+    thinking_budget_tokens: ReasoningTokens | None = None
+    thinking_token_budget: ReasoningTokens | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     documents: FailFastList[dict[str, Any]] | None = None
     continue_final_message: bool | None = None
@@ -378,8 +389,18 @@ class ChatCompletionRequest(GenerationRequest):
             variables["documents"] = self.documents
         tool_fields = self.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"}, exclude_none=True)
         return replace(
-            super().sampling_params(), chat_template_kwargs=variables, continue_final_message=continues, **tool_fields
+            super().sampling_params(),
+            chat_template_kwargs=variables,
+            continue_final_message=continues,
+            reasoning_budget=self._reasoning_budget(),
+            **tool_fields,
         )
+
+    def _reasoning_budget(self) -> int | None:
+        budgets: dict[str, int | None] = self.model_dump(include=_REASONING_BUDGET_ALIASES)
+        budgets["reasoning.max_tokens"] = self.reasoning.max_tokens if self.reasoning else None
+        budgets["thinking.budget_tokens"] = self.thinking.budget_tokens if self.thinking else None
+        return _resolve_aliases(budgets)
 
     def _reasoning_variables(self) -> dict[str, Any]:
         """Turns each client's way to ask for more or less reasoning into the variables that templates read."""

@@ -6,6 +6,7 @@ from contextlib import closing
 from importlib import import_module
 from importlib.util import find_spec
 
+from tightfit.config import SamplingParams
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import TightfitError
@@ -16,6 +17,8 @@ from tightfit.server.access import AccessPolicy
 from tightfit.server.limits import ServerLimits
 from tightfit.ui.gradio_environment import isolate_gradio
 
+_SAMPLE_CHAT = [{"role": "user", "content": "Hello"}]
+
 
 def serve(
     name: str,
@@ -25,13 +28,16 @@ def serve(
     limits: ServerLimits,
     on_ready: Callable[[AsyncEngine, str], None],
     embedding_name: str | None = None,
+    chat_defaults: SamplingParams | None = None,
 ) -> None:
     """Serves until SIGTERM or Ctrl-C. `on_ready` is called with the engine and the server's URL.
 
-    `embedding_name` is the name of the planner's guest, if it has one.
+    `embedding_name` is the name of the planner's guest, if it has one. `chat_defaults` is as `AsyncEngine` takes it.
     """
     planner = reserve_for_decision_head(planner)
     _check_models(planner, has_console=limits.ui)
+    if chat_defaults and chat_defaults.template_variables:  # those that the template refuses would fail every chat
+        planner.prompts.render(_SAMPLE_CHAT, planner.max_context, variables=chat_defaults.template_variables)
     if planner.guest and embedding_name == name:
         raise TightfitError(f"The model and the embedding model are both called {name}. Give the first another --name.")
     if limits.ui and not find_spec("gradio"):
@@ -50,7 +56,8 @@ def serve(
         gc.freeze()  # so that the collection before a loan is repaid need not visit the libraries
 
         plan = planner.enlarge(planner.plan(), library_bytes=limits.library_bytes)
-        with closing(AsyncEngine(name, planner, plan, embedding_name=embedding_name)) as engine:
+        engine = AsyncEngine(name, planner, plan, embedding_name=embedding_name, chat_defaults=chat_defaults)
+        with closing(engine):
             url = access.url(server_socket)
             server = ApiServer(
                 build_app(engine, access, limits),

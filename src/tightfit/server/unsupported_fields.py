@@ -49,12 +49,10 @@ _FIELDS = {
     **_fields("min_new_tokens", "min_length", allow=_EMPTY, remedy=": use min_tokens"),
     **_fields("ban_eos_token", allow=_EMPTY, remedy=": use ignore_eos"),
     **_fields("t_max_predict_ms", allow=(0, -1), remedy=": use max_tokens"),
-    **_fields("thinking_token_budget", "thinking_budget_tokens", allow=(-1,), remedy=": use reasoning_effort"),
-    **_fields("reasoning_budget", "reasoning_budget_tokens", allow=(-1,), remedy=": use reasoning_effort"),
     # The prompt
     **_fields("truncate_prompt_tokens", "prompt_embeds"),
     **_fields("suffix", "input_prefix", "input_suffix", "input_extra", "context", "raw", allow=_EMPTY),
-    **_fields("chat_template", "template", allow=_EMPTY, remedy=": send a prompt to /v1/completions"),
+    **_fields("chat_template", "template", allow=_EMPTY, remedy=": start the server with --chat-template"),
     **_fields("add_bos_token", allow=(True,), remedy=": send token ids to /v1/completions"),
     **_fields("system", allow=_EMPTY, remedy=": use a system message"),
     **_fields("lora", "lora_path", allow=_EMPTY, remedy=": start the server with --adapter"),
@@ -65,7 +63,7 @@ _FIELDS = {
     **_fields("verbosity", allow=("medium",)),
     **_fields("moderation", allow=_EMPTY),
     # What the response holds
-    **_fields("prompt_logprobs"),
+    **_fields("prompt_logprobs", remedy=": use echo and logprobs in /v1/completions"),
     **_fields("n_probs", "post_sampling_probs", "logprob_token_ids", allow=_EMPTY, remedy=": use logprobs"),
     **_fields("return_tokens", "return_token_ids", "return_tokens_as_token_ids", allow=_EMPTY),
     **_fields("return_prompt_text", "include_stop_str_in_output", "no_stop_trim", allow=_EMPTY),
@@ -74,6 +72,8 @@ _FIELDS = {
     **_fields("parse_tool_calls", allow=(True,)),
     # Fields that one route has and the other lacks
     **_fields("messages", "tools", "documents", allow=_EMPTY, remedy=" here: use /v1/chat/completions"),
+    **_fields("thinking_token_budget", "thinking_budget_tokens", allow=(-1,), remedy=" here: use /v1/chat/completions"),
+    **_fields("reasoning_budget", "reasoning_budget_tokens", allow=(-1,), remedy=" here: use /v1/chat/completions"),
     **_fields("prompt", "echo", allow=_EMPTY, remedy=" here: use /v1/completions"),
     **_fields("top_logprobs", allow=_EMPTY, remedy=" here: use logprobs"),
 }

@@ -76,13 +76,23 @@ def _parse_earlier_call(call: Any) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     try:
         if isinstance(arguments, str):
-            arguments = json.loads(arguments)
+            arguments = _decode_arguments(arguments)
         json.dumps(arguments, allow_nan=False)  # raises for a value that JSON cannot hold
     except (TypeError, ValueError, RecursionError):
         arguments = None
     if not isinstance(arguments, dict):
         raise TightfitError(f"The arguments of an earlier call to {name} are not a JSON object.")
     return {"id": str(call.get("id", "")), "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _decode_arguments(text: str) -> Any:
+    """Decodes an earlier call's arguments. Clients send back unfinished ones too, which the model is shown as such."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        if not text.startswith("{"):
+            raise
+        return {"invalid_json": text}
 
 
 def leading_system_messages(messages: Sequence[Message]) -> list[Message]:

@@ -1,6 +1,7 @@
 """A checkpoint's Jinja chat template, rendered in a sandbox with the helpers that transformers gives it."""
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -14,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.errors import CheckpointError, TightfitError
 from tightfit.text.tokenizer import Tokenizer
-from tightfit.text.tokenizer_files import find_templates
+from tightfit.text.tokenizer_files import Templates, find_templates, given_templates
 from tightfit.text.tool_formats import HERMES, THINK, find_reasoning_format, find_tool_format
 
 Message = Mapping[str, Any]
@@ -107,8 +108,22 @@ class ChatTemplate:
     def find(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> "ChatTemplate | None":
         """Loads the checkpoint's default chat template, or returns None if it has none."""
         templates = find_templates(checkpoint)
-        if templates is None:
-            return None
+        return None if templates is None else cls._from_templates(templates, tokenizer)
+
+    @classmethod
+    def read(cls, given: str | os.PathLike[str], tokenizer: Tokenizer) -> "ChatTemplate":
+        """Loads the user's own template from a file or from Jinja text. One that does not compile is refused now."""
+        templates = given_templates(given)
+        try:
+            _ENVIRONMENT.parse(templates.default)
+        except jinja2.TemplateSyntaxError as error:
+            raise TightfitError(f"{templates.owner} is not valid Jinja, at line {error.lineno}: {error}") from error
+        except RecursionError as error:
+            raise TightfitError(f"{templates.owner} is nested too deeply.") from error
+        return cls._from_templates(templates, tokenizer)
+
+    @classmethod
+    def _from_templates(cls, templates: Templates, tokenizer: Tokenizer) -> "ChatTemplate":
         tool_use = cls(templates.tool_use, tokenizer, templates.owner) if templates.tool_use else None
         return cls(templates.default, tokenizer, templates.owner, tool_use)
 

@@ -28,6 +28,10 @@ class Detokenizer:
         return self._stop_matcher.stopped
 
     @property
+    def stop_string(self) -> str | None:
+        return self._stop_matcher.stop_string
+
+    @property
     def has_pending_text(self) -> bool:
         """Whether part of a character, or the possible start of a stop string, is being held back."""
         undecoded, _ = self._utf8_decoder.getstate()

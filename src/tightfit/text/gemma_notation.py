@@ -10,7 +10,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tightfit.text.partial_parser import ParseMismatch, TextCursor
+from tightfit.text.partial_json import NOTHING
+from tightfit.text.partial_parser import NeedMoreText, ParseMismatch, TextCursor
 
 QUOTE = '<|"|>'
 BARE_KEY = re.compile(r'[^\s:,{}\[\]<"][^:,{}\[\]<"]*')
@@ -41,16 +42,9 @@ def parse_value(cursor: TextCursor, depth: int = 0) -> Any:
     if depth > _MAX_DEPTH:
         raise ParseMismatch
     if cursor.accept("{"):
-        members = {}
-        for _ in _items(cursor, closing="}"):
-            key = _parse_string(cursor)
-            if key is None:
-                key = cursor.read_word(BARE_KEY).strip()
-            cursor.expect(":")
-            members[key] = parse_value(cursor, depth + 1)
-        return members
+        return _parse_members(cursor, depth + 1)
     if cursor.accept("["):
-        return [parse_value(cursor, depth + 1) for _ in _items(cursor, closing="]")]
+        return _parse_elements(cursor, depth + 1)
     if (text := _parse_string(cursor)) is not None:
         return text
     word = cursor.read_word(_SCALAR)
@@ -58,6 +52,32 @@ def parse_value(cursor: TextCursor, depth: int = 0) -> Any:
         return None if word == "None" else json.loads(word)  # the template writes null as Python does
     except ValueError as error:
         raise ParseMismatch from error
+
+
+def _parse_members(cursor: TextCursor, depth: int) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    key = None
+    try:
+        for _ in _items(cursor, closing="}"):
+            key = _parse_string(cursor)
+            if key is None:
+                key = cursor.read_word(BARE_KEY).strip()
+            cursor.expect(":")
+            members[key] = parse_value(cursor, depth)
+            key = None
+    except NeedMoreText as error:
+        raise error.within_object(members, key) from None
+    return members
+
+
+def _parse_elements(cursor: TextCursor, depth: int) -> list[Any]:
+    elements = []
+    try:
+        for _ in _items(cursor, closing="]"):
+            elements.append(parse_value(cursor, depth))
+    except NeedMoreText as error:
+        raise NeedMoreText(elements if error.partial is NOTHING else [*elements, error.partial]) from None
+    return elements
 
 
 def _items(cursor: TextCursor, closing: str) -> Iterator[None]:

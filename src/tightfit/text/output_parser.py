@@ -7,7 +7,6 @@ import codecs
 import re
 import secrets
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -25,12 +24,22 @@ _CALL_ID_RANDOM_BYTES = 12
 
 
 class ToolCall(NamedTuple):
-    """A complete tool call, as a client receives it."""
+    """A tool call, as a client receives it."""
 
     id: str
     name: str
     arguments: str
-    """The text of a JSON object."""
+    """The text of a JSON object, or only its beginning if the call is unfinished."""
+
+
+class ToolCallDelta(NamedTuple):
+    """The next piece of a tool call's arguments, which is never empty."""
+
+    index: int  # type: ignore[assignment]  # it hides the method of tuples
+    """Counts the calls that the answer has begun. A piece with a new index begins a call."""
+    id: str
+    name: str
+    arguments: str
 
 
 class OutputDelta(NamedTuple):
@@ -39,6 +48,13 @@ class OutputDelta(NamedTuple):
     content: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
+    """The calls that are now complete."""
+    call_deltas: tuple[ToolCallDelta, ...] = ()
+    """All calls in pieces, as they are written. Those of a complete call join to its arguments.
+
+    A piece cannot be taken back. So a call that is then cut off, or turns out malformed, stays unfinished: its pieces
+    are not valid JSON, and what the model wrote follows as content.
+    """
 
 
 class OutputParser(Protocol):
@@ -54,11 +70,19 @@ class OutputParser(Protocol):
         """Whether generation should end, because a stop string has matched or the one allowed call is complete."""
 
     @property
+    def stop_string(self) -> str | None:
+        """The stop string that has matched, if any."""
+
+    @property
     def holds_text(self) -> bool:
         """Whether some text is held back, which `finish` may still return."""
 
+    @property
+    def can_close_reasoning(self) -> bool:
+        """Whether the answer is inside its reasoning, at a place where the closing marker could come."""
+
     def add(self, id: int) -> OutputDelta:
-        """Consumes one token, and returns the new output that is safe to emit. A tool call is emitted whole."""
+        """Consumes one token, and returns the new output that is safe to emit."""
 
     def finish(self, cut_off: bool = False) -> OutputDelta:
         """Returns what was held back, now that no token will follow. `cut_off` says that the model had not ended."""
@@ -69,6 +93,7 @@ class TextParser:
 
     has_tool_calls = False
     reasoning_tokens = 0
+    can_close_reasoning = False
 
     def __init__(self, detokenizer: Detokenizer) -> None:
         self._detokenizer = detokenizer
@@ -76,6 +101,10 @@ class TextParser:
     @property
     def stopped(self) -> bool:
         return self._detokenizer.stopped
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._detokenizer.stop_string
 
     @property
     def holds_text(self) -> bool:
@@ -175,7 +204,10 @@ class ChatParser:
         self._reasoning_trimmer = _WhiteSpaceTrimmer(strip_leading=begins_message)
         self._content_trimmer = _WhiteSpaceTrimmer(strip_leading=begins_message and self._policy.schema is not None)
         self._stop_matcher = StopMatcher(stops)
-        self._next_call_index = config.earlier_calls
+        self._earlier_calls = config.earlier_calls
+        self._begun_calls = 0
+        self._open_call: ToolCall | None = None
+        """What has been emitted of the call that is being written."""
         self._call_limit_reached = False
 
         # State
@@ -199,9 +231,19 @@ class ChatParser:
         return self._call_limit_reached or self._stop_matcher.stopped
 
     @property
+    def stop_string(self) -> str | None:
+        return self._stop_matcher.stop_string
+
+    @property
     def holds_text(self) -> bool:
         partial_character, _ = self._utf8_decoder.getstate()
         return bool(partial_character or self._buffer or self._content_trimmer.pending or self._stop_matcher.pending)
+
+    @property
+    def can_close_reasoning(self) -> bool:
+        partial_character, _ = self._utf8_decoder.getstate()
+        _, closing, start_of_closing = partition_at_marker(self._buffer, [self._reasoning_format.closing])
+        return self._is_reasoning and not (partial_character or closing or start_of_closing)
 
     def add(self, id: int) -> OutputDelta:
         was_reasoning = self._is_reasoning
@@ -242,9 +284,12 @@ class ChatParser:
     def _feed(self, text: str) -> None:
         """Appends `text` to the buffer, and runs the state machine as far as the text allows."""
         self._buffer += text
-        with suppress(NeedMoreText):
+        try:
             while self._buffer and not self.stopped:
                 self._state()
+        except NeedMoreText as error:
+            if isinstance(error.partial, FunctionCall) and not self._is_reasoning:  # where it may be only a draft
+                self._emit_incomplete_call(error.partial)
 
     # States
 
@@ -366,6 +411,7 @@ class ChatParser:
         self._delta = self._delta._replace(reasoning=self._delta.reasoning + text)
 
     def _emit_content(self, text: str) -> None:
+        self._open_call = None
         text = self._content_trimmer.add(text, hold_trailing=bool(self._policy.tools))
         text = self._stop_matcher.add(text)
         self._delta = self._delta._replace(content=self._delta.content + text)
@@ -377,17 +423,38 @@ class ChatParser:
             text += self._stop_matcher.add_hidden_token(token)
             self._delta = self._delta._replace(content=self._delta.content + text)
 
+    def _emit_incomplete_call(self, call: FunctionCall) -> None:
+        """Emits what is new of a call's arguments. A key that the model repeats may change them, which has to wait."""
+        arguments = call.open_arguments_json
+        if self._open_call is None or self._continues_open_call(call.name, arguments):
+            self._emit_call_delta(call.name, arguments)
+
+    def _continues_open_call(self, name: str, arguments: str) -> bool:
+        call = self._open_call
+        return call is not None and name == call.name and arguments.startswith(call.arguments)
+
+    def _emit_call_delta(self, name: str, arguments: str) -> ToolCall:
+        """Extends the open call to these `arguments`, or else begins a new one. Returns the call so far."""
+        call = self._open_call
+        if call is None or not self._continues_open_call(name, arguments):
+            index = self._earlier_calls + self._begun_calls
+            hex_digits = secrets.token_hex(_CALL_ID_RANDOM_BYTES)
+            call = ToolCall(self._tool_format.call_id(name=name, index=index, hex_digits=hex_digits), name, "")
+            self._begun_calls += 1
+        if piece := arguments[len(call.arguments) :]:
+            call_delta = ToolCallDelta(self._begun_calls - 1, call.id, name, piece)
+            self._delta = self._delta._replace(call_deltas=(*self._delta.call_deltas, call_delta))
+        self._open_call = call._replace(arguments=arguments)
+        return self._open_call
+
     def _emit_calls(self, calls: Sequence[FunctionCall]) -> None:
-        """Gives each call an id and emits it. Without parallel calls, only the first counts and the answer ends."""
+        """Emits complete calls. Without parallel calls, only the first counts and the answer ends."""
         if not self._policy.parallel:
             calls = calls[:1]
             self._call_limit_reached = True
         for call in calls:
-            call_id = self._tool_format.call_id(
-                name=call.name, index=self._next_call_index, hex_digits=secrets.token_hex(_CALL_ID_RANDOM_BYTES)
-            )
-            self._next_call_index += 1
-            tool_call = ToolCall(call_id, call.name, call.arguments_json)
+            tool_call = self._emit_call_delta(call.name, call.arguments_json)
+            self._open_call = None
             self._delta = self._delta._replace(calls=(*self._delta.calls, tool_call))
         self.has_tool_calls = True
         self._content_trimmer.strip_leading = True
@@ -444,6 +511,8 @@ class HarmonyParser(ChatParser):
         cursor = TextCursor(self._buffer, self._final)
         try:
             call = tool_parser.validate_call(recipient[1], cursor.read_json(), self._policy.tools)
+        except NeedMoreText as error:
+            raise tool_parser.incomplete_call(recipient[1], error.partial, self._policy.tools) from None
         except ParseMismatch:
             self._emit_content(f"{recipient[0]} ")
         else:

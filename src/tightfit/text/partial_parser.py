@@ -8,13 +8,24 @@ import json
 import re
 from typing import Any, NoReturn
 
+from tightfit.text.partial_json import JSON_DECODER, NOTHING, parse_json_start
+from tightfit.text.stop_strings import partition_at_marker
+
 _WHITE_SPACE = re.compile(r"\s*")
-_JSON_DECODER = json.JSONDecoder(strict=False)  # models put real line breaks in strings
 _LONGEST_JSON_LITERAL = len("-Infinity")
 
 
 class NeedMoreText(Exception):
     """Raised when the text so far may still turn out to match."""
+
+    def __init__(self, partial: Any = NOTHING) -> None:
+        super().__init__()
+        self.partial = partial
+        """The beginning of what the step will return if it succeeds. Later text only adds to the end of it."""
+
+    def within_object(self, members: dict[str, Any], key: str | None) -> "NeedMoreText":
+        """Returns the error of the object that has these `members`, and in which the value of `key` was being read."""
+        return NeedMoreText(members if key is None or self.partial is NOTHING else members | {key: self.partial})
 
 
 class ParseMismatch(Exception):
@@ -71,7 +82,8 @@ class TextCursor:
         """Returns the text up to the next `marker`, and consumes both."""
         end = self._text.find(marker, self.offset)
         if end < 0:
-            self._fail(ran_out=True)
+            certain, _, _ = partition_at_marker(self._text[self.offset :], [marker])
+            self._fail(ran_out=True, partial=certain)
         text = self._text[self.offset : end]
         self.offset = end + len(marker)
         return text
@@ -80,11 +92,11 @@ class TextCursor:
         """Consumes and returns one JSON value."""
         self._skip_white_space()
         try:
-            value, self.offset = _JSON_DECODER.raw_decode(self._text, self.offset)
+            value, self.offset = JSON_DECODER.raw_decode(self._text, self.offset)
         except json.JSONDecodeError as error:
             inside_string = error.msg.startswith("Unterminated")
             near_end = error.pos + _LONGEST_JSON_LITERAL >= len(self._text)  # `tru` may still become `true`
-            self._fail(ran_out=inside_string or near_end)
+            self._fail(ran_out=inside_string or near_end, partial=parse_json_start(self._text, self.offset))
         except (ValueError, RecursionError):  # too many digits, or too many levels
             self._fail(ran_out=False)
         return value
@@ -93,8 +105,8 @@ class TextCursor:
         if space := _WHITE_SPACE.match(self._text, self.offset):
             self.offset = space.end()
 
-    def _fail(self, ran_out: bool) -> NoReturn:
+    def _fail(self, ran_out: bool, partial: Any = NOTHING) -> NoReturn:
         """`ran_out` says that the step failed only because the text ended."""
         if ran_out and not self._final:
-            raise NeedMoreText
+            raise NeedMoreText(partial)
         raise ParseMismatch

@@ -41,9 +41,14 @@ class StopMatcher:
         self._stops_with_placeholders: Sequence[str] = stops
         self._placeholders: dict[str, str] = {}
         """The placeholder of each hidden token that has been seen."""
-        self.stopped = False
+        self.stop_string: str | None = None
+        """The stop string that has matched."""
         self.pending = ""
         """Text that is held back because it may be the start of a stop string."""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def add(self, text: str, final: bool = False) -> str:
         """Consumes `text`, and returns the text that is now safe to emit. `final` flushes the pending text."""
@@ -51,7 +56,8 @@ class StopMatcher:
             return ""
         stops = [*self._stops, *self._stops_with_placeholders] if self._placeholders else self._stops
         text, stop, rest = partition_at_marker(self.pending + text, stops, final)
-        self.stopped = stop is not None
+        if stop is not None:
+            self.stop_string = self._stops[stops.index(stop) % len(self._stops)]  # as given, without placeholders
         self.pending = "" if self.stopped else rest
         for placeholder in self._placeholders.values():
             text = text.replace(placeholder, "")

@@ -1,11 +1,14 @@
 """Finds a model's tokenizer, chat templates and generation settings. An adapter's files take precedence."""
 
+import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from tightfit.checkpoint.checkpoint import Checkpoint
-from tightfit.checkpoint.config import Config, read_text
+from tightfit.checkpoint.config import Config, parse_object, read_text
 from tightfit.checkpoint.source import CheckpointSource
+from tightfit.errors import TightfitError
 from tightfit.text.builtin_templates import builtin_template
 from tightfit.text.gguf.settings import chat_templates
 
@@ -15,6 +18,8 @@ _JINJA_FILES = {
     "tool_use": ("additional_chat_templates/tool_use.jinja",),
 }
 _JSON_FILES = ("tokenizer_config.json", "chat_template.json")
+_JINJA_TAG = re.compile(r"{[{%]")
+_JSON_OBJECT = re.compile(r'\s*{\s*"')
 
 
 class Templates(NamedTuple):
@@ -70,6 +75,22 @@ def model_templates(checkpoint: Checkpoint) -> Templates | None:
     if "default" not in templates and (builtin := builtin_template(checkpoint)):
         templates["default"] = builtin
     return _select(templates, owner="The model")
+
+
+def given_templates(given: str | os.PathLike[str]) -> Templates:
+    """Returns the templates of `--chat-template`: Jinja text, a file of it, or a JSON file with `chat_template`."""
+    if not isinstance(given, str | os.PathLike):
+        raise TightfitError(f"chat_template must be a file or Jinja text, not {given!r:.60}.")
+    if isinstance(given, str) and _JINJA_TAG.search(given):
+        return Templates("--chat-template", given, tool_use=None)
+    path = Path(given).expanduser()
+    text = read_text(path)
+    is_json = _JSON_OBJECT.match(text)
+    by_name = _templates_in_config(Config(parse_object(text, str(path)), path.name)) if is_json else {"default": text}
+    templates = _select(by_name, owner=path.name)
+    if templates is None or not _JINJA_TAG.search(templates.default):
+        raise TightfitError(f"{path} holds no Jinja chat template.")
+    return templates
 
 
 def _select(templates: dict[str, str], *, owner: str) -> Templates | None:

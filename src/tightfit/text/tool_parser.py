@@ -1,6 +1,7 @@
 """The tool parser, which reads tool calls in any `ToolFormat`, and its inverse, which writes them.
 
 The parsing functions work on partial text, so they raise `NeedMoreText` or `ParseMismatch` as `TextCursor` does.
+Once a call's name is known and its arguments have begun, the `partial` of the former is the `FunctionCall` so far.
 """
 
 import json
@@ -11,12 +12,13 @@ from typing import Any, NamedTuple
 
 from tightfit.text import gemma_notation
 from tightfit.text.json_schemas import ArgumentSchema
-from tightfit.text.partial_parser import ParseMismatch, TextCursor
+from tightfit.text.partial_parser import NeedMoreText, ParseMismatch, TextCursor
 from tightfit.text.tool_formats import JSON_TYPES, ToolFormat
 from tightfit.text.tools import TOOL_NAME, Tool
 
 _PLACEHOLDER = re.compile("(NAME|ID(?!])|ARGUMENTS|KEY|VALUE)")  # the ID in Mistral's [CALL_ID] is literal text
 _PYTHON_LITERALS = {"True": True, "False": False, "None": None}  # Qwen's templates write these
+_NULLS = ("null", "None")
 _CALL_OBJECT_KEYS = {"name", "arguments", "parameters", "id", "type"}
 
 
@@ -31,6 +33,11 @@ class FunctionCall(NamedTuple):
         """The arguments as JSON text. It raises ValueError for a number that JSON cannot hold, such as NaN."""
         text = json.dumps(self.arguments, ensure_ascii=False, allow_nan=False)
         return text.encode(errors="backslashreplace").decode()  # half of a surrogate pair stays an escape
+
+    @property
+    def open_arguments_json(self) -> str:
+        """For a call that is still being written: text that its `arguments_json` will begin with. It is not JSON."""
+        return self.arguments_json.rstrip('"]}')
 
 
 class ParameterTags(NamedTuple):
@@ -100,7 +107,10 @@ def parse_calls(cursor: TextCursor, tool_format: ToolFormat, tools: Mapping[str,
     """Parses one call, or the several that a model put in a JSON list of its own accord."""
     is_json_object = tool_format.call_patterns[0].startswith("{")
     if is_json_object:
-        value = cursor.read_json()
+        try:
+            value = cursor.read_json()
+        except NeedMoreText as error:
+            raise _incomplete_call_object(error.partial, tools) from None
         objects = value if isinstance(value, list) and value else [value]
         return [_call_from_object(item, tools) for item in objects]
 
@@ -148,6 +158,25 @@ def validate_call(name: object, arguments: object, tools: Mapping[str, Tool]) ->
     return call
 
 
+def incomplete_call(name: object, arguments: object, tools: Mapping[str, Tool]) -> NeedMoreText:
+    """Returns the error for a call that is still being written. It holds the call, if that is valid so far."""
+    try:
+        return NeedMoreText(validate_call(name, arguments, tools))
+    except ParseMismatch:
+        return NeedMoreText()
+
+
+def _incomplete_call_object(value: object, tools: Mapping[str, Tool]) -> NeedMoreText:
+    """Like `incomplete_call`, for the beginning of a call that is a JSON object, or the first of a list of them."""
+    if isinstance(value, list) and value:
+        value = value[0]
+    if not isinstance(value, dict) or not value.keys() <= _CALL_OBJECT_KEYS:
+        return NeedMoreText()
+    if next(reversed(value), None) == "name":  # which may be the start of a longer one
+        return NeedMoreText()
+    return incomplete_call(value.get("name"), value.get("arguments", value.get("parameters")), tools)
+
+
 def _call_from_object(value: object, tools: Mapping[str, Tool]) -> FunctionCall:
     """Converts a JSON object such as `{"name": ..., "arguments": ...}` to a call."""
     if not isinstance(value, dict) or not value.keys() <= _CALL_OBJECT_KEYS:
@@ -164,22 +193,25 @@ def _parse_by_pattern(
     """Parses one call that follows `pattern`, which is one of the format's `call_patterns`."""
     name = ""
     arguments = None
-    for part in split_pattern(pattern):
-        match part:
-            case "NAME":
-                name = cursor.read_word(TOOL_NAME)
-                if name not in tools:
-                    raise ParseMismatch
-            case "ID":
-                cursor.read_word(TOOL_NAME)  # ids use the same characters as names
-            case "ARGUMENTS" if tool_format.parameter_pattern:
-                arguments = _parse_parameters(cursor, tool_format, tools[name])
-            case "ARGUMENTS" if tool_format.string_quote:
-                arguments = gemma_notation.parse_value(cursor)
-            case "ARGUMENTS":
-                arguments = cursor.read_json()
-            case _:
-                cursor.expect(part)
+    try:
+        for part in split_pattern(pattern):
+            match part:
+                case "NAME":
+                    name = cursor.read_word(TOOL_NAME)
+                    if name not in tools:
+                        raise ParseMismatch
+                case "ID":
+                    cursor.read_word(TOOL_NAME)  # ids use the same characters as names
+                case "ARGUMENTS" if tool_format.parameter_pattern:
+                    arguments = _parse_parameters(cursor, tool_format, tools[name])
+                case "ARGUMENTS" if tool_format.string_quote:
+                    arguments = gemma_notation.parse_value(cursor)
+                case "ARGUMENTS":
+                    arguments = cursor.read_json()
+                case _:
+                    cursor.expect(part)
+    except NeedMoreText as error:
+        raise incomplete_call(name, error.partial if arguments is None else arguments, tools) from None
     return validate_call(name, arguments, tools)
 
 
@@ -187,19 +219,24 @@ def _parse_parameters(cursor: TextCursor, tool_format: ToolFormat, tool: Tool) -
     """Parses arguments that are written one by one in XML-like tags, as Qwen3-Coder and GLM write them."""
     tags = ParameterTags.of(tool_format.parameter_pattern)
     json_starts = [ParameterTags.of(pattern).value_start for pattern in tool_format.json_parameter_patterns.values()]
-    arguments = {}
-    while cursor.accept(tags.before_key):
-        key = cursor.read_until(tags.key_end).strip()
-        if not json_starts:
-            cursor.expect(tags.value_start)
-            padded = tags.after_value.startswith("\n")
-            arguments[key] = _parse_value(cursor, tags.value_end, tool.argument_schema(key), padded=padded)
-        elif cursor.accept(tags.value_start):  # the tag says that it is a string
-            arguments[key] = cursor.read_until(tags.value_end)
-        elif any(cursor.accept(start) for start in json_starts):
-            arguments[key] = _parse_value(cursor, tags.value_end, ArgumentSchema(True, {}), padded=False)
-        else:
-            raise ParseMismatch
+    arguments: dict[str, Any] = {}
+    key = None
+    try:
+        while cursor.accept(tags.before_key):
+            key = cursor.read_until(tags.key_end).strip()
+            if not json_starts:
+                cursor.expect(tags.value_start)
+                padded = tags.after_value.startswith("\n")
+                arguments[key] = _parse_value(cursor, tags.value_end, tool.argument_schema(key), padded=padded)
+            elif cursor.accept(tags.value_start):  # the tag says that it is a string
+                arguments[key] = cursor.read_until(tags.value_end)
+            elif any(cursor.accept(start) for start in json_starts):
+                arguments[key] = _parse_value(cursor, tags.value_end, ArgumentSchema(True, {}), padded=False)
+            else:
+                raise ParseMismatch
+            key = None
+    except NeedMoreText as error:
+        raise error.within_object(arguments, key) from None
     return arguments
 
 
@@ -209,10 +246,14 @@ def _parse_value(cursor: TextCursor, end_marker: str, schema: ArgumentSchema, pa
     `padded` says that the format puts a line break on each side of the value.
     """
     start = cursor.offset
-    text = cursor.read_until(end_marker)
-    if padded:
-        text = text.removeprefix("\n").removesuffix("\n")
-    if schema.nullable and text in ("null", "None") and text not in schema.enum_strings:
+    try:
+        text = _unpad(cursor.read_until(end_marker), padded=padded)
+    except NeedMoreText as error:
+        # Only a string's type is certain before its end. Anything else becomes a string if it is not valid JSON.
+        text = _unpad(error.partial, padded=padded)
+        may_be_null = schema.nullable and any(word.startswith(text) for word in _NULLS)
+        raise (NeedMoreText(text) if schema.accepts_any_string and not may_be_null else NeedMoreText()) from None
+    if schema.nullable and text in _NULLS and text not in schema.enum_strings:
         return None
     if schema.accepts_any_string or text in schema.enum_strings:
         return text
@@ -220,11 +261,19 @@ def _parse_value(cursor: TextCursor, end_marker: str, schema: ArgumentSchema, pa
     # Parse the value again as JSON from its start, since a string inside the JSON may hold `end_marker`.
     end_of_text = cursor.offset
     cursor.offset = start
-    with suppress(ParseMismatch):
+    try:
         value = cursor.read_json()
         cursor.expect(end_marker)
         if isinstance(value, str) or not schema.only_strings:
             return value
+    except NeedMoreText:
+        raise NeedMoreText from None
+    except ParseMismatch:
+        pass
 
     cursor.offset = end_of_text
     return text if schema.only_strings else _PYTHON_LITERALS.get(text.strip(), text)
+
+
+def _unpad(text: str, *, padded: bool) -> str:
+    return text.removeprefix("\n").removesuffix("\n") if padded else text
