@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from json import JSONEncoder
 
-from tightfit.engine.spool import TextSpool
+from tightfit.engine.spool import SpooledText, TextSpool
 
 
 def encode_incrementally(value: object, encoder: JSONEncoder) -> Iterator[str]:
-    """Yields the JSON of `value` in fragments. An iterator becomes an array, and a `TextSpool` a string."""
+    """Yields the JSON of `value` in fragments. An iterator becomes an array, and a spool's text a string."""
     try:
         yield encoder.encode(value)
     except TypeError:  # it is an iterator or a spool, or holds one
@@ -18,12 +18,14 @@ def encode_incrementally(value: object, encoder: JSONEncoder) -> Iterator[str]:
                 yield separator + encoder.encode(key) + encoder.key_separator
                 yield from encode_incrementally(item, encoder)
             yield "}"
-        elif isinstance(value, TextSpool):
+        elif isinstance(value, SpooledText) and value.is_json:
+            yield from value.read_pieces()
+        elif isinstance(value, TextSpool | SpooledText):
             yield '"'
             for piece in value.read_pieces():
                 yield encoder.encode(piece)[1:-1]
             yield '"'
-        elif isinstance(value, Iterator):
+        elif isinstance(value, Iterator | list):
             yield "["
             for index, item in enumerate(value):
                 if index:

@@ -1,4 +1,4 @@
-"""The FastAPI application: the routes of the OpenAI API, `/v1/systemone`, `/health` and `/metrics`."""
+"""The FastAPI application: the routes of OpenAI's and Anthropic's APIs, `/v1/systemone`, `/health` and `/metrics`."""
 
 import secrets
 import time
@@ -23,19 +23,25 @@ from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.runtime.request import CacheOwner
 from tightfit.server import openapi
 from tightfit.server.access import AccessPolicy
+from tightfit.server.block_routes import BlockRoutes
+from tightfit.server.completion_bodies import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
 from tightfit.server.embeddings import EmbeddingRequest, EmbeddingRoute
 from tightfit.server.errors import ApiError
 from tightfit.server.limits import ServerLimits
+from tightfit.server.messages_api.request import MessagesRequest
+from tightfit.server.messages_api.routes import add_messages_routes
 from tightfit.server.metrics import Metrics
 from tightfit.server.middleware import RefusalLogMiddleware, with_access_control
 from tightfit.server.protocol import ChatCompletionRequest, CompletionRequest, DecisionRequest, GenerationRequest
 from tightfit.server.request_body import RequestBodyReader, find_model
-from tightfit.server.completion_bodies import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
+from tightfit.server.responses_api.request import ResponsesRequest
+from tightfit.server.responses_api.routes import add_responses_routes
 from tightfit.server.streaming import EventStreamResponse, JsonTaskResponse, NonStreamingResponse
 
 _BYTES_PER_ECHOED_CHARACTER = 12  # the text, and its copies while it is sent
 _ROUTES_HINT = (
-    "The API has POST /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/systemone, and GET /v1/models."
+    "The API has POST /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, /v1/embeddings and "
+    "/v1/systemone, and GET /v1/models."
 )
 
 
@@ -134,6 +140,10 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
             )
             return respond(body, builder)
 
+    block_routes = BlockRoutes(engine, body_reader, on_end=metrics.record_task)
+    add_responses_routes(app, block_routes)
+    add_messages_routes(app, block_routes)
+
     @app.post("/v1/embeddings", openapi_extra=openapi.describe_route(EmbeddingRequest))
     async def embeddings(request: Request) -> Response:
         if embedding_route is None:
@@ -184,12 +194,12 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
     for error_type in (HTTPException, ClientDisconnect, TightfitError, Exception):
         app.add_exception_handler(error_type, _handle_error)
     request_types = (ChatCompletionRequest, CompletionRequest, EmbeddingRequest, DecisionRequest)
-    openapi.complete_spec(app, request_types, requires_key=requires_key)
+    openapi.complete_spec(app, [*request_types, ResponsesRequest, MessagesRequest], requires_key=requires_key)
     return app
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
-    """Returns any error that a route raises as a response in OpenAI's format."""
+    """Returns any error that a route raises as a response in its API's format."""
     if isinstance(error, ClientDisconnect):
         error = ApiError(400, "The request's body was cut off.")
     elif type(error) is HTTPException:  # the router knows no such path or method

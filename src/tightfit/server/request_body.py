@@ -69,7 +69,7 @@ class RequestBodyReader:
         async with self._parse_lock:
             self._engine.check_capacity()
             async with self._parsing_loan(await self._parsing_bytes(received, headers, request_type)):
-                body = _validate(self._decompress(received, headers), request_type)
+                body = validate_body(self._decompress(received, headers), request_type)
                 if body.model is not None and body.model != request_type.DEFAULT_MODEL:
                     find_model(body.model, [model or self._engine.name])
                 yield body
@@ -166,7 +166,7 @@ def find_model(name: str, served_names: Sequence[str]) -> str:
     raise ApiError(404, message, code="model_not_found", param="model")
 
 
-def _validate(data: bytes | bytearray, request_type: type[RequestT]) -> RequestT:
+def validate_body(data: bytes | bytearray, request_type: type[RequestT]) -> RequestT:
     """Parses JSON as `request_type`, or raises a 400 that names the field at fault."""
     data = data.removeprefix(codecs.BOM_UTF8)
     try:
@@ -175,11 +175,17 @@ def _validate(data: bytes | bytearray, request_type: type[RequestT]) -> RequestT
         details = max(error.errors(include_input=False, include_url=False), key=_relevance)
     fields = [part for part in details["loc"] if part not in _UNION_MEMBER_NAMES and "[" not in str(part)]
     param = ".".join(str(field)[:40] for field in fields) or None
+    if details["type"] == "union_tag_not_found":
+        raise ApiError(400, f"{param}: it must be an object that has a type.", param=param)
+    if details["type"] == "union_tag_invalid":  # a tool or a piece of content of a kind that tightfit lacks
+        context = details["ctx"]
+        message = f"{param}: the type {context['tag']!r:.60} is not supported. There are {context['expected_tags']}."
+        raise ApiError(400, message, code="unsupported_value", param=param)
     raise ApiError(400, f"{param or 'The body'}: {details['msg']}.", param=param)
 
 
-def _relevance(details: ErrorDetails) -> tuple[bool, list[int], int]:
+def _relevance(details: ErrorDetails) -> tuple[bool, list[int], int, bool]:
     """Ranks a validation error. Of a union's members, the one that got furthest is probably the one that was meant."""
     is_too_long = details["type"] == "too_long"
     list_indices = [part for part in details["loc"] if isinstance(part, int)]
-    return is_too_long, list_indices, len(details["loc"])
+    return is_too_long, list_indices, len(details["loc"]), details["type"] == "union_tag_invalid"

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from itertools import chain
 
@@ -12,11 +12,13 @@ from starlette.types import Receive, Scope, Send
 
 from tightfit.engine.answer_buffer import AnswerBuffer
 from tightfit.engine.async_engine import AsyncEngine
+from tightfit.engine.generation import GenerationTask
 from tightfit.engine.incremental_json import encode_incrementally
 from tightfit.engine.output_processor import RequestOutput
 from tightfit.engine.task import Task
-from tightfit.server.errors import ApiError
+from tightfit.server.block_builder import BlockBuilder
 from tightfit.server.completion_bodies import Json, ResponseBuilder
+from tightfit.server.errors import ApiError
 from tightfit.sizes import KIB
 
 _WRITE_TIMEOUT_SECONDS = 60  # how long a client may leave its response unread
@@ -28,7 +30,9 @@ _MAX_BUFFERED_BYTES = 16 * KIB
 _Header = tuple[bytes, bytes]
 
 _BODY_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
-_EVENT_ENCODER = json.JSONEncoder(default=list, separators=(",", ":"))
+# Events are ASCII, since some clients end a line at U+2028 and its like.
+_CHUNK_ENCODER = json.JSONEncoder(default=list, separators=(",", ":"))
+_EVENT_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 class TaskResponse(Response, ABC):
@@ -80,7 +84,7 @@ class JsonTaskResponse(TaskResponse):
         self._extra_headers = extra_headers
 
     async def _send_results(self, send: Send) -> None:
-        await _send_json(send, self._wait_for_body(), extra_headers=self._extra_headers)
+        await send_json(send, self._wait_for_body(), extra_headers=self._extra_headers)
 
     async def _wait_for_body(self) -> Json:
         await self._engine.wait(self._task)
@@ -100,7 +104,7 @@ class NonStreamingResponse(TaskResponse):
                 stack.enter_context(closing(AnswerBuffer(max_bytes_in_memory=_MAX_BUFFERED_BYTES)))
                 for _ in self._builder.task.answers
             ]
-            await _send_json(send, self._wait_for_body(buffers))
+            await send_json(send, self._wait_for_body(buffers))
 
     async def _wait_for_body(self, buffers: Sequence[AnswerBuffer]) -> Json:
         task = self._builder.task
@@ -110,8 +114,86 @@ class NonStreamingResponse(TaskResponse):
         return self._builder.full_response(buffers)
 
 
-class EventStreamResponse(TaskResponse):
-    """Sends a generation as server-sent events."""
+class BlockJsonResponse(TaskResponse):
+    """Sends an answer of the Responses or the Messages API as one JSON body."""
+
+    def __init__(self, engine: AsyncEngine, builder: BlockBuilder, on_end: Callable[[Task], None]) -> None:
+        super().__init__(engine, builder.task, on_end)
+        self._builder = builder
+
+    async def _send_results(self, send: Send) -> None:
+        with closing(self._builder):
+            await send_json(send, self._wait_for_body(), format_error=self._builder.error_body)
+
+    async def _wait_for_body(self) -> Json:
+        task = self._builder.task
+        while not task.is_delivered:
+            self._builder.add(await self._engine.next_outputs(task))
+        return self._builder.full_response()
+
+
+class ServerSentEventsResponse(TaskResponse):
+    """Sends a generation as server-sent events, and never falls silent for long. A subclass supplies the events."""
+
+    def __init__(self, engine: AsyncEngine, task: GenerationTask, on_end: Callable[[Task], None]) -> None:
+        super().__init__(engine, task, on_end)
+        self._generation = task
+
+    @abstractmethod
+    def _first_events(self) -> Iterable[str]:
+        """Returns the text that begins the stream, in fragments, as the methods below do theirs."""
+
+    @abstractmethod
+    def _events_for(self, outputs: Sequence[RequestOutput]) -> Iterable[str]: ...
+
+    @abstractmethod
+    def _keep_alive_events(self) -> Iterable[str]: ...
+
+    @abstractmethod
+    def _last_events(self) -> Iterable[str]: ...
+
+    @abstractmethod
+    def _error_events(self, error: ApiError) -> Iterable[str]: ...
+
+    @property
+    def _max_wait_seconds(self) -> float:
+        """How long to wait for outputs, before `_events_for` is called with none."""
+        return _KEEP_ALIVE_SECONDS
+
+    async def _send_results(self, send: Send) -> None:
+        await _send_headers(send, status=200, content_type=b"text/event-stream; charset=utf-8")
+        await _write_fragments(send, self._first_events())
+
+        clock = asyncio.get_running_loop().time
+        keep_alive_at = clock() + _KEEP_ALIVE_SECONDS
+        while not self._generation.is_delivered:
+            try:
+                outputs = await self._outputs_until(min(keep_alive_at, clock() + self._max_wait_seconds))
+                events = self._events_for(outputs)
+            except Exception as error:
+                await _write_fragments(send, self._error_events(ApiError.internal(error)), is_last=True)
+                return
+            # Tokens may keep coming and give no text, as while a tool call is withheld.
+            if await _write_fragments(send, events):
+                keep_alive_at = clock() + _KEEP_ALIVE_SECONDS
+            elif clock() >= keep_alive_at and not self._generation.is_delivered:
+                await _write_fragments(send, self._keep_alive_events())
+                keep_alive_at = clock() + _KEEP_ALIVE_SECONDS
+        await _write_fragments(send, self._last_events(), is_last=True)
+
+    async def _outputs_until(self, deadline: float) -> list[RequestOutput]:
+        """Waits for new outputs, and returns none if the event loop's clock reaches `deadline` first."""
+        try:
+            async with asyncio.timeout_at(deadline):
+                return await self._engine.next_outputs(self._generation)
+        except TimeoutError as error:
+            if error is self._generation.error:
+                raise
+            return []
+
+
+class EventStreamResponse(ServerSentEventsResponse):
+    """Streams the chunks of a completion or a chat completion."""
 
     def __init__(
         self,
@@ -129,40 +211,25 @@ class EventStreamResponse(TaskResponse):
         self._reports_progress = include_progress  # until the prompt is complete
         self._reported_tokens: int | None = None
 
-    async def _send_results(self, send: Send) -> None:
-        builder = self._builder
-        task = builder.task
-        await _send_headers(send, status=200, content_type=b"text/event-stream; charset=utf-8")
-        await _write(send, _format_sse(builder.first_chunks()))
+    @property
+    def _max_wait_seconds(self) -> float:
+        return _PROGRESS_SECONDS if self._reports_progress else _KEEP_ALIVE_SECONDS
 
-        clock = asyncio.get_running_loop().time
-        keep_alive_at = clock() + _KEEP_ALIVE_SECONDS
-        while not task.is_delivered:
-            wake_at = min(keep_alive_at, clock() + _PROGRESS_SECONDS) if self._reports_progress else keep_alive_at
-            try:
-                outputs = await self._outputs_until(wake_at)
-                text = _format_sse(chain(self._progress_chunks(), builder.chunks(outputs)))
-            except Exception as error:
-                await _write(send, _format_sse([ApiError.internal(error).body()]), is_last=True)
-                return
-            # Tokens may keep coming and give no text, as while a tool call is withheld.
-            if text or clock() >= keep_alive_at:
-                await _write(send, text or _format_sse([builder.keep_alive_chunk()]))
-                keep_alive_at = clock() + _KEEP_ALIVE_SECONDS
+    def _first_events(self) -> Iterable[str]:
+        return _format_chunks(self._builder.first_chunks())
 
-        usage = _format_sse([builder.usage_chunk()]) if self._include_usage else ""
-        await _write(send, usage + "data: [DONE]\n\n", is_last=True)
+    def _events_for(self, outputs: Sequence[RequestOutput]) -> Iterable[str]:
+        return _format_chunks(chain(self._progress_chunks(), self._builder.chunks(outputs)))
 
-    async def _outputs_until(self, deadline: float) -> list[RequestOutput]:
-        """Waits for new outputs, and returns none if the event loop's clock reaches `deadline` first."""
-        task = self._builder.task
-        try:
-            async with asyncio.timeout_at(deadline):
-                return await self._engine.next_outputs(task)
-        except TimeoutError as error:
-            if error is task.error:
-                raise
-            return []
+    def _keep_alive_events(self) -> Iterable[str]:
+        return _format_chunks([self._builder.keep_alive_chunk()])
+
+    def _last_events(self) -> Iterable[str]:
+        usage = _format_chunks([self._builder.usage_chunk()]) if self._include_usage else []
+        return [*usage, "data: [DONE]\n\n"]
+
+    def _error_events(self, error: ApiError) -> Iterable[str]:
+        return _format_chunks([error.body()])
 
     def _progress_chunks(self) -> list[Json]:
         """Returns a chunk if the client has asked for progress, and the prompt has advanced since the last one."""
@@ -174,28 +241,74 @@ class EventStreamResponse(TaskResponse):
         return [self._builder.progress_chunk(progress)]
 
 
-async def _send_json(send: Send, pending_body: Awaitable[Json], extra_headers: Sequence[_Header] = ()) -> None:
-    """Waits for a body and sends it, or a 500 if it fails. Other requests get to run between the writes."""
+class BlockStreamResponse(ServerSentEventsResponse):
+    """Streams the named events of the Responses or the Messages API."""
+
+    def __init__(self, engine: AsyncEngine, builder: BlockBuilder, on_end: Callable[[Task], None]) -> None:
+        super().__init__(engine, builder.task, on_end)
+        self._builder = builder
+
+    async def _send_results(self, send: Send) -> None:
+        with closing(self._builder):
+            await super()._send_results(send)
+
+    def _first_events(self) -> Iterable[str]:
+        return _format_named_events(self._builder.first_events())
+
+    def _events_for(self, outputs: Sequence[RequestOutput]) -> Iterable[str]:
+        return _format_named_events(self._builder.add(outputs))
+
+    def _keep_alive_events(self) -> Iterable[str]:
+        return _format_named_events([self._builder.keep_alive_event()])
+
+    def _last_events(self) -> Iterable[str]:
+        return _format_named_events(self._builder.last_events())
+
+    def _error_events(self, error: ApiError) -> Iterable[str]:
+        return _format_named_events(self._builder.error_events(error))
+
+
+async def send_json(
+    send: Send,
+    pending_body: Awaitable[Json],
+    *,
+    extra_headers: Sequence[_Header] = (),
+    format_error: Callable[[ApiError], Json] = ApiError.body,
+) -> None:
+    """Waits for a body and sends it, or a 500 if it fails."""
     status = 200
     try:
         body = await pending_body
     except Exception as error:
         status = 500
-        body = ApiError.internal(error).body()
+        body = format_error(ApiError.internal(error))
     await _send_headers(send, status=status, content_type=b"application/json", extra_headers=extra_headers)
+    await _write_fragments(send, encode_incrementally(body, _BODY_ENCODER), is_last=True)
+
+
+def _format_chunks(chunks: Iterable[Json]) -> list[str]:
+    return [f"data: {_CHUNK_ENCODER.encode(chunk)}\n\n" for chunk in chunks]
+
+
+def _format_named_events(events: Iterable[Json]) -> Iterator[str]:
+    """Yields events in fragments, since one may repeat the whole answer."""
+    for event in events:
+        yield f"event: {event['type']}\ndata: "
+        yield from encode_incrementally(event, _EVENT_ENCODER)
+        yield "\n\n"
+
+
+async def _write_fragments(send: Send, fragments: Iterable[str], *, is_last: bool = False) -> bool:
+    """Sends text, and returns whether there was any. Other requests get to run between the writes of a long one."""
     text = ""
-    for fragment in encode_incrementally(body, _BODY_ENCODER):
-        text += fragment
-        if len(text) > _CHARACTERS_PER_WRITE:
+    for fragment in fragments:
+        if len(text) > _CHARACTERS_PER_WRITE and fragment:
             await _write(send, text)
             await asyncio.sleep(0)
             text = ""
-    await _write(send, text, is_last=True)
-
-
-def _format_sse(chunks: Iterable[Json]) -> str:
-    """Returns chunks as server-sent events. They are ASCII, since some clients end a line at U+2028 and its like."""
-    return "".join(f"data: {_EVENT_ENCODER.encode(chunk)}\n\n" for chunk in chunks)
+        text += fragment
+    await _write(send, text, is_last=is_last)
+    return bool(text)
 
 
 async def _send_headers(send: Send, *, status: int, content_type: bytes, extra_headers: Sequence[_Header] = ()) -> None:
