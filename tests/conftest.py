@@ -55,9 +55,10 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """So that no run leaves its experts' counts in the user's. The Hub's cache stays where it is."""
+    """So that no run leaves its experts' counts or its chats in the user's. The Hub's cache stays where it is."""
     os.environ.setdefault("HF_HOME", os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from tightfit.checkpoint.source import LocalFolder
 from tightfit.config import EngineConfig
 from tightfit.engine.loader import Hardware, create_planner
 from tightfit.engine.plan_report import build_plan_report
+from tightfit.engine.resident_budget import find_resident_budget
 from tightfit.memory.budget import Budget
 from tightfit.sizes import MB
 
@@ -125,9 +126,11 @@ def test_names_that_lead_to_no_model(tmp_path, monkeypatch):
 
 
 def test_the_list_of_types_agrees_with_their_plans(tmp_path):
+    def planner(name, memory):
+        return create_planner(EngineConfig(model=name, threads=1), Hardware(Budget(memory, whole_process=False)))
+
     def plan(name, memory):
-        hardware = Hardware(Budget(memory, whole_process=False))
-        return build_plan_report(create_planner(EngineConfig(model=name, threads=1), hardware))
+        return build_plan_report(planner(name, memory))
 
     def listing(memory):
         with pytest.raises(CheckpointError, match="has several GGUF models") as error:
@@ -140,6 +143,6 @@ def test_the_list_of_types_agrees_with_their_plans(tmp_path):
     minimum, whole = map(int, re.search(r"F32 .* needs at least (\d+)MB; fits whole in (\d+)MB", listing(1)).groups())
     assert plan(f"{tmp_path}:F32", 1).minimum_bytes == minimum * MB
     assert plan(f"{tmp_path}:F32", whole * MB).read_bytes_per_token == 0
-    assert plan(f"{tmp_path}:F32", (whole - 1) * MB).read_bytes_per_token > 0
+    assert find_resident_budget(planner(f"{tmp_path}:F32", 1)) == whole * MB
     expected = r"Q8_0 +4B +cannot run\n +F16 .* fits whole\n +F32 .* streams from disk.*\n.*Q8_0.gguf is truncated"
     assert re.search(expected, listing((whole - 1) * MB))

@@ -55,7 +55,9 @@ def test_a_model_too_large_for_the_disk_is_refused_before_its_download(hub, llam
 @pytest.mark.parametrize("disk", [[], ["--disk", "10MB"]], ids=str)
 def test_quantize_fetches_the_side_files(hub, checkpoints, tmp_path, disk):
     assert tightfit("quantize", "org/tiny", tmp_path / "out", *disk, env=hub.env).status == 0
-    assert (tmp_path / "out/README.md").read_text() == "card"
+    assert (tmp_path / "out/README.source.md").read_text() == "card"
+    card = (tmp_path / "out/README.md").read_text()
+    assert 'base_model: "org/tiny"\nbase_model_relation: quantized' in card and hub.branches["main"] in card
     expected = checkpoints("llama", "int4") / "model.safetensors"
     assert (tmp_path / "out/model.safetensors").read_bytes() == expected.read_bytes()
 

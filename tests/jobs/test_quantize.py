@@ -156,14 +156,14 @@ def test_widths_that_the_group_does_not_divide(quantize, tmp_path):
 
 
 def test_side_files_are_copied_and_other_weights_are_not(llama, quantize, tmp_path):
-    wanted = ["README.md", "LICENSE", "templates/tools.jinja", "extra_head.safetensors", "2_Dense/model.safetensors"]
+    wanted = ["NOTICE", "LICENSE", "templates/tools.jinja", "extra_head.safetensors", "2_Dense/model.safetensors"]
     for name in (*wanted, "pytorch_model.bin", "onnx/model.onnx", "consolidated.safetensors", ".git/HEAD"):
         (llama / name).parent.mkdir(exist_ok=True)
         (llama / name).write_text(name)
     before = contents(llama)
     report = quantize(llama, tmp_path / "out")
     assert report.output_bytes == sum(path.stat().st_size for path in (tmp_path / "out").rglob("*.safetensors"))
-    copied = {name for name, data in contents(tmp_path / "out").items() if before[name] == data}
+    copied = {name for name, data in contents(tmp_path / "out").items() if before.get(name) == data}
     assert copied == {*wanted, "tokenizer.json", "tokenizer_config.json", "generation_config.json"}
     assert contents(llama) == before
 

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -54,9 +55,10 @@ class Ran(NamedTuple):
 
     @property
     def refusal(self):
-        """The one line of a clean failure."""
-        assert self.status == 1 and self.err.startswith("tightfit: ") and self.err.count("\n") == 1, self.err
-        return self.err
+        """The one line of a clean failure, after any that tell of a cluster's start."""
+        err = re.sub(r"\A(Cluster: .*\n)+", "", self.err)
+        assert self.status == 1 and err.startswith("tightfit: ") and err.count("\n") == 1, self.err
+        return err
 
 
 def tightfit(*arguments, stdin=b"", env=None, timeout=300):

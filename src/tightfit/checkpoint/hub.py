@@ -82,7 +82,7 @@ class HubRepo:
         self._local = LocalFolder(self._snapshot / subfolder)
         self.versions = self._local.versions
 
-        self._tree = _cached_tree(repo, self._snapshot)
+        self._tree = cached_tree(repo, self._snapshot)
         repo_sizes = _file_sizes(self._snapshot, self._tree)
         self._shards_of_other_commits = _find_unchanged_shards(repo, self._snapshot, self._tree)
         self._sizes = {
@@ -295,7 +295,7 @@ def _is_shard(file: str) -> bool:
     return file.endswith(".safetensors") or is_gguf_name(file)
 
 
-def _cached_tree(repo: str, snapshot: Path) -> dict[str, hub.RepoFile]:
+def cached_tree(repo: str, snapshot: Path) -> dict[str, hub.RepoFile]:
     """Returns a commit's files by path, or nothing if huggingface_hub has not cached their list."""
     try:
         return {file.path: file for file in hub.get_cached_repo_tree(repo, revision=snapshot.name)}
@@ -316,7 +316,7 @@ def _find_unchanged_shards(repo: str, snapshot: Path, tree: Mapping[str, hub.Rep
     for other_snapshot in snapshot.parent.glob("*"):
         if other_snapshot == snapshot:
             continue
-        for path, file in _cached_tree(repo, other_snapshot).items():
+        for path, file in cached_tree(repo, other_snapshot).items():
             is_unchanged = path in tree and tree[path].blob_id == file.blob_id
             if is_unchanged and _is_shard(path) and (other_snapshot / path).is_file():
                 shards[path] = other_snapshot / path

@@ -6,6 +6,8 @@ A store has a JSON manifest at `manifests/HOST/NAMESPACE/MODEL/TAG`. Each of its
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,9 +54,7 @@ def find_ollama_model(name: str) -> OllamaModel:
 
     known = []
     for store in stores:
-        for manifest in sorted(store.glob("manifests/*/*/*/[!.]*")):
-            repository = manifest.parent.relative_to(store / "manifests").as_posix()
-            listed_name = f"{_short_name(repository)}:{manifest.name}"
+        for listed_name, manifest in _find_manifests(store):
             if listed_name.lower() == wanted:
                 return _read_manifest(OLLAMA_PREFIX + listed_name, manifest, store=store)
             known.append(listed_name)
@@ -66,6 +66,28 @@ def find_ollama_model(name: str) -> OllamaModel:
     if not path:
         raise CheckpointError(f"Name a model after {OLLAMA_PREFIX}. ollama's store has {listing}.")
     raise CheckpointError(f"ollama's store in {stores[0]} has no {wanted}. It has {listing}. Run `ollama pull {name}`.")
+
+
+def list_ollama_models() -> list[tuple[str, os.stat_result]]:
+    """Returns the name of each model that `find_ollama_model` accepts, with the status of its GGUF file."""
+    try:
+        stores = _find_stores()
+    except CheckpointError:
+        return []
+    models: dict[str, os.stat_result] = {}
+    for store in stores:
+        for listed_name, manifest in _find_manifests(store):
+            with suppress(CheckpointError):  # such as a cloud model, which has no file
+                model = _read_manifest(OLLAMA_PREFIX + listed_name, manifest, store=store)
+                models.setdefault(model.name, model.blob.stat())
+    return list(models.items())
+
+
+def _find_manifests(store: Path) -> Iterator[tuple[str, Path]]:
+    """Yields each manifest of a store, after its name as `ollama list` shows it."""
+    for manifest in sorted(store.glob("manifests/*/*/*/[!.]*")):
+        repository = manifest.parent.relative_to(store / "manifests").as_posix()
+        yield f"{_short_name(repository)}:{manifest.name}", manifest
 
 
 def _find_stores() -> list[Path]:

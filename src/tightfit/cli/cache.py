@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from tightfit.cli.options import Json
+from tightfit.cli.tables import format_time
 from tightfit.errors import TightfitError
 from tightfit.sizes import format_size
 
@@ -16,8 +17,7 @@ cache = Typer(
 
 @cache.command("list")
 def list_models(json: Json = False) -> None:
-    """Show what is cached of each model."""
-    from datetime import datetime
+    """Show what --disk and --prompt-cache keep of each model. `tightfit list` shows the downloaded models."""
     from json import dumps
 
     from tightfit.checkpoint.remote.cache_index import CacheIndex, default_folder
@@ -40,21 +40,22 @@ def list_models(json: Json = False) -> None:
         return
 
     if not models:
-        print(f"The disk cache in {index.folder} is empty.")
+        print(f"The cache that --disk fills, in {index.folder}, is empty.")
     else:
         width = max(len(model.repo) for model in models)
         print(f"{'Model':<{width}}  Commit      Size  Always used  Last used")
         for repo, commit, cached_bytes, always_used_bytes, last_used in models:
             sizes = f"{format_size(cached_bytes):>7}  {format_size(always_used_bytes):>11}"
-            print(f"{repo:<{width}}  {commit:.7}  {sizes}  {datetime.fromtimestamp(last_used):%F %R}")
+            print(f"{repo:<{width}}  {commit:.7}  {sizes}  {format_time(last_used)}")
         print(f"\n{format_size(total_bytes)} in {index.folder}")
     if prompts:
         heading = "Prompts of"
         width = max(len(heading), *(len(each.model) for each in prompts))
         print(f"\n{heading:<{width}}     Size  Last used")
         for model, cached_bytes, last_used in prompts:
-            print(f"{model:<{width}}  {format_size(cached_bytes):>7}  {datetime.fromtimestamp(last_used):%F %R}")
+            print(f"{model:<{width}}  {format_size(cached_bytes):>7}  {format_time(last_used)}")
         print(f"\n{format_size(prompt_bytes)} in {prompt_folder}")
+    _mention_downloads()
 
 
 @cache.command()
@@ -64,13 +65,29 @@ def clear(
     ] = None,
     prompts: Annotated[bool, Option("--prompts", help="Clear only prompts, and keep the weights.")] = False,
 ) -> None:
-    """Empty the caches. The Hub's own cache is left alone."""
+    """Empty the caches. Downloaded models stay: `tightfit rm` deletes those."""
     freed = [_clear_prompts(model)]
     if not prompts:
         freed.append(_clear_weights(model))
     if model is not None and all(size is None for size in freed):
-        raise TightfitError(f"The cache has nothing of {model}. `tightfit cache list` shows what it has.")
+        raise TightfitError(
+            f"The cache has nothing of {model}. `tightfit cache list` shows what it has, and `tightfit rm` deletes a "
+            "downloaded model."
+        )
     print(f"Freed {format_size(sum(size or 0 for size in freed))}.")
+    if model is None and not prompts:
+        _mention_downloads()
+
+
+def _mention_downloads() -> None:
+    """Says what the downloaded models take, since they are in neither cache."""
+    from tightfit.checkpoint.downloaded import downloads_folder, find_downloaded_models
+
+    models = [model for model in find_downloaded_models() if model.is_complete or model.partial_files]
+    if models:
+        size = format_size(sum(model.bytes - model.cached_bytes for model in models))
+        print(f"\nDownloaded models take {size} more, in {downloads_folder()}.")
+        print("`tightfit list` shows them, and `tightfit rm` deletes them.")
 
 
 def _clear_weights(model: str | None) -> int | None:

@@ -1,7 +1,9 @@
 """`tightfit eval`: measures a model's perplexity on a text, and its divergence from a reference model."""
 
+import textwrap
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -19,6 +21,14 @@ _SCORE_LINES = {
     "cosine": ("Hidden states' cosine", "{:.5f}"),
     "relative_error": ("Their relative error", "{:.5f}"),
 }
+# What a KL below each limit means. The types that they name are measured in docs/performance.md.
+_KL_VERDICTS = (
+    (0.01, "Below 0.01, as here, the difference is negligible: that is typical of 8 bits."),
+    (0.06, "From 0.01 to 0.06, as here, the loss is small: that is typical of a good 4-bit copy."),
+    (0.25, "From 0.06 to 0.25, as here, the loss is noticeable: that is typical of plain rounding to 4 bits."),
+)
+_LARGE_KL_VERDICT = "Above 0.25, as here, the difference is large: expect other answers, and from a copy worse ones."
+_EXPLANATION_COLUMNS = 100
 
 
 def evaluate(
@@ -60,3 +70,21 @@ def evaluate(
         if scores[key] is not None:
             print(f"{label:<23}{template.format(scores[key])}")
     print(f"{'Tokens scored':<23}{scores['tokens']:,}, from {scores['chunks']:,} x {chunk_tokens:,}")
+    if explanation := _explain(scores):
+        print(f"\n{textwrap.fill(explanation, _EXPLANATION_COLUMNS)}")
+
+
+def _explain(scores: Mapping[str, Any]) -> str:
+    """Returns what the scores mean, for a reader who has no others to compare them with."""
+    if scores["kl"] is None:
+        if scores["perplexity"] is None:
+            return "A cosine of 1 and an error of 0 would mean that the two models compute the same states."
+        return (
+            "A lower perplexity means that the model predicts this text better. It compares only models that have the "
+            "same tokenizer. To see what quantizing has cost, add --against with the original."
+        )
+    verdict = next((verdict for limit, verdict in _KL_VERDICTS if scores["kl"] < limit), _LARGE_KL_VERDICT)
+    return (
+        "KL divergence is how far this model's predictions of the next token are from the reference's, and 0 means "
+        f"that they are the same. {verdict} The likeliest token differs at {1 - scores['top1']:.1%} of the positions."
+    )

@@ -1,6 +1,6 @@
 """`tightfit plan`: prints how a memory budget would be spent and the speed to expect, without loading weights."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 from typer import Option
@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from tightfit.engine.speed_estimate import SpeedEstimate
 
 _PRISM_READS = "Sarvam Prism only decides. A batch of questions shares one read of the weights that are not resident."
+
+
+class _ResidentBudgets(NamedTuple):
+    """The budgets in which nothing streams: in a short chat, and until the context is full. They are JSON keys."""
+
+    resident_budget_bytes: int | None
+    full_context_budget_bytes: int | None
 
 
 def plan(
@@ -43,6 +50,7 @@ def plan(
     from tightfit.cli import command_budget
     from tightfit.engine.loader import Hardware, create_planner
     from tightfit.engine.plan_report import build_plan_report, plan_to_report
+    from tightfit.engine.resident_budget import find_resident_budget, with_highlighting
     from tightfit.engine.speed_estimate import estimate_speed
     from tightfit.jobs.decide.decider_factory import reserve_for_decision_head
     from tightfit.ops import open_gpu
@@ -73,8 +81,13 @@ def plan(
     speed = estimate_speed(command_planner, plan_to_report(command_planner))
     if is_serving:
         summary = replace(summary, minimum_bytes=limits.minimum_bytes(planner))
+    reserves = limits.applied_to if is_serving else with_highlighting
+    resident = _ResidentBudgets(
+        resident_budget_bytes=find_resident_budget(planner, reserves=reserves),
+        full_context_budget_bytes=find_resident_budget(planner, tokens=summary.context, reserves=reserves),
+    )
     if json:
-        print(dumps(asdict(summary) | speed._asdict()))
+        print(dumps(asdict(summary) | speed._asdict() | resident._asdict()))
         return
 
     print(_describe_weights(model, summary))
@@ -90,6 +103,8 @@ def plan(
         print(f"The embedding model takes {share} of what is listed for Python and libraries.")
     if not summary.gpu and generates:
         print(_describe_speed(summary, speed))
+    if resident.resident_budget_bytes:
+        print(_describe_resident_budgets(summary, resident))
     print(_describe_minimum(summary))
     if not is_serving:
         serving_mb = limits.minimum_bytes(planner) // MB
@@ -116,9 +131,15 @@ def _describe_fit(summary: "PlanReport", *, is_explicit_budget: bool) -> str:
         budget += f" ({DEFAULT_SHARE:.0%} of the available memory)"
     if summary.gpu:
         budget = f"{format_size(summary.gpu.budget_bytes)} of {summary.gpu.name}, and {budget}"
-    if summary.fits:
-        return f"It fits in {budget}:"
-    return f"It does not fit in {budget}. At the smallest budget:"
+    if not summary.fits:
+        return f"It cannot run in {budget}. At the smallest budget:"
+    if summary.gpu and summary.gpu.copy_bytes_per_token and not summary.read_bytes_per_token:
+        return f"In {budget}, it runs with some of its weights streamed from memory to the GPU:"
+    if not summary.read_bytes_per_token:
+        return f"In {budget}, it runs with all its weights in memory:"
+    if summary.experts and not summary.streamed_bytes:
+        return f"In {budget}, it runs, but not all its experts fit. The others are read from disk when needed:"
+    return f"In {budget}, it runs, but not all its weights fit. The rest stream from disk, which is slower:"
 
 
 def _format_memory_table(summary: "PlanReport") -> str:
@@ -215,11 +236,27 @@ def _describe_speed(summary: "PlanReport", speed: "SpeedEstimate") -> str:
         estimate += " without the draft"
     if speed.limited_by == "memory":
         bandwidth = format_size(speed.memory_bytes_per_s)
-        return f"{estimate}. The limit is memory and the CPU, which get through {bandwidth}/s of these weights."
+        return f"{estimate}. The limit is the speed of the CPU and its RAM: {bandwidth}/s of these weights."
     disk = format_size(speed.disk_bytes_per_s or ASSUMED_BANDWIDTH.disk_bytes_per_s)
     verb = "reads" if speed.disk_bytes_per_s else "is assumed to read"
     remedy = "More --memory or smaller weights" if summary.experts else "More --memory, smaller weights or --draft"
-    return f"{estimate}. The limit is the disk, which {verb} {disk}/s. {remedy} would help."
+    return f"{estimate}. The limit is the speed of the disk, which {verb} {disk}/s. {remedy} would help."
+
+
+def _describe_resident_budgets(summary: "PlanReport", budgets: _ResidentBudgets) -> str:
+    from tightfit.memory.plan import SHORT_CHAT_TOKENS
+
+    short_bytes, full_bytes = budgets
+    assert short_bytes
+    text = f"From --memory {short_bytes // MB}MB on, nothing streams"
+    if summary.gpu:
+        return f"{text} from disk."
+    if short_bytes == full_bytes:
+        return f"{text}."
+    text += f" in a chat of up to {SHORT_CHAT_TOKENS} tokens."
+    if full_bytes:
+        text += f" For all {summary.context:,} tokens, that takes {full_bytes // MB}MB."
+    return text
 
 
 def _describe_minimum(summary: "PlanReport") -> str:

@@ -1,17 +1,23 @@
 """Formats text tables for the terminal."""
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 
-def format_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Returns a table with its first column aligned left, and the others right."""
+def format_table(heading: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: int = 1) -> str:
+    """Returns a table with its first `text_columns` aligned left, and the others right."""
     lines = [[_printable(cell) for cell in row] for row in (heading, *rows)]
-    first_width, *other_widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     formatted = []
-    for first_cell, *other_cells in lines:
-        cells = [first_cell.ljust(first_width), *map(str.rjust, other_cells, other_widths)]
-        formatted.append("  ".join(cells))
+    for cells in lines:
+        left = map(str.ljust, cells[:text_columns], widths)
+        right = map(str.rjust, cells[text_columns:], widths[text_columns:])
+        formatted.append("  ".join([*left, *right]))
     return "\n".join(formatted)
+
+
+def format_time(unix_seconds: float) -> str:
+    return f"{datetime.fromtimestamp(unix_seconds):%F %R}"
 
 
 def _printable(cell: object) -> str:

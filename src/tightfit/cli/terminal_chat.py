@@ -1,83 +1,114 @@
-"""The terminal's side of `tightfit run`: it keeps the conversation, and prints each answer as it comes."""
+"""The terminal's side of `tightfit run`: it sends a conversation to the model, and prints each answer as it comes."""
 
 import json
-import re
+import shutil
 import sys
-from contextlib import closing, suppress
-from typing import TextIO
+from contextlib import closing
 
+from tightfit.cli.chat.conversation import Conversation
+from tightfit.cli.chat.highlighting import Highlighter
+from tightfit.cli.chat.markdown import MarkdownStream
+from tightfit.cli.chat.saved_chats import ResumedChat, SavedChat
 from tightfit.cli.status_note import StatusNote
+from tightfit.cli.terminal_text import DIM, note, supports_styles, write, write_unfiltered
 from tightfit.config import SamplingParams
 from tightfit.engine.chat_window import FittedChat, describe_drop, describe_full_context, fit_chat
 from tightfit.engine.engine import Engine
 from tightfit.engine.incremental_json import encode_incrementally
 from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
 from tightfit.engine.memory_planner import MemoryPlanner
-from tightfit.engine.prompt_encoder import ContextLengthError
+from tightfit.engine.resident_budget import with_highlighting
 from tightfit.engine.stream import Completion, Stats, Stream
 from tightfit.errors import TightfitError
 from tightfit.kv.options import EXACT_KV
 from tightfit.sizes import format_size
 from tightfit.text.chat_template import Message
 
-_HELP = "/clear starts over, Ctrl-C stops an answer, Ctrl-D leaves."
-_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_DIM, _NORMAL = "\x1b[2m", "\x1b[0m"
-
 
 class TerminalChat:
     """The answer goes to standard output. Reasoning and statistics go to standard error."""
 
     def __init__(
-        self, planner: MemoryPlanner, params: SamplingParams, *, system: str | None, raw: bool, as_json: bool
+        self,
+        planner: MemoryPlanner,
+        params: SamplingParams,
+        *,
+        system: str | None,
+        raw: bool,
+        as_json: bool,
+        plain: bool = False,
+        saved: SavedChat | None = None,
     ) -> None:
-        """Checks the options against the model, before any weight is loaded."""
+        """Checks the options against the model, and reads the `saved` conversation, before any weight is loaded."""
         planner.spec.require_generation()
         planner.prompts.require_tokenizer()
         self._inputs = InputProcessor(planner.prompts, context=planner.max_context, kv_limit=planner.kv.limit)
         self._inputs.sampler(params)
 
-        if needs_grammar(params):
-            planner = planner.with_grammars(1)
-        self._planner = planner
-        self._params = params
-        self._as_json = as_json
-        self._opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
-        self._messages = list(self._opening)
-        self._uses_template = not raw and bool(planner.prompts.expects_chat or self._opening)
+        self._uses_template = not raw and (planner.prompts.expects_chat or system is not None)
+        if saved:
+            self.require_template("--chat")
         if not raw and not self._uses_template:
-            _note("This model has no chat template, so it continues the text as it is.")
+            note("This model has no chat template, so it continues the text as it is.")
         if self._uses_template:
             planner.prompts.chat_renderer()  # which refuses a model that lacks its template
         else:
             self._inputs.check_without_grammar([0], params)  # which refuses the options that need a template
 
-    def load_engine(self, prompt: str) -> Engine:
-        """Loads the model for this one prompt, unless that is too long."""
-        text = self._inputs.render(self._chat(prompt), self._params) if self._uses_template else prompt
-        plan = self._planner.plan_for_prompt(text, rendered=self._uses_template, max_tokens=self._params.max_tokens)
-        if needs_grammar(self._params):  # the plan has memory for it, so a bad schema can be refused before loading
-            self._inputs.process(self._chat(prompt) if self._uses_template else prompt, self._params)
-        return Engine(self._planner, self._planner.enlarge(plan))
+        if needs_grammar(params):
+            planner = planner.with_grammars(1)
+        is_prose = self._uses_template and not as_json and params.response_format is None
+        self._renders_markdown = is_prose and not plain and supports_styles(sys.stdout)
+        # Colours must not raise the smallest budget, so code has none in a budget that is close to it.
+        with_colours = with_highlighting(planner)
+        self._has_colours = self._renders_markdown and with_colours.fits(planner.context())
+        self._highlighter: Highlighter | None = None
+        self._planner = with_colours if self._has_colours else planner
+        self._context = planner.context()  # which the colours must not change either
+        self._params = params
+        self._as_json = as_json
+
+        self.conversation = Conversation(model=planner.spec.name, system=system)
+        self.resumed: ResumedChat | None = None
+        if saved:
+            self.resumed = self.conversation.resume(saved, context=self._context)
+            if system is not None:
+                self.conversation.set_system(system)
+
+    def require_template(self, feature: str) -> None:
+        if not self._uses_template:
+            raise TightfitError(f"{feature} needs a chat template. Without one, each text is continued on its own.")
+
+    def load_engine(self, prompt: str | None) -> Engine:
+        """Loads the model for a chat, or for this one prompt unless that is too long."""
+        if prompt is None or self.conversation.turns:  # earlier turns are dropped until the prompt fits
+            plan = self._planner.plan(self._context)
+        else:
+            text = self._inputs.render(self._chat(prompt), self._params) if self._uses_template else prompt
+            max_tokens = self._params.max_tokens
+            plan = self._planner.plan_for_prompt(text, rendered=self._uses_template, max_tokens=max_tokens)
+            if needs_grammar(self._params):  # the plan has memory for it, so a bad schema can be refused before loading
+                self._inputs.process(self._chat(prompt) if self._uses_template else prompt, self._params)
+        engine = Engine(self._planner, self._planner.enlarge(plan))
+        if self._has_colours:
+            self._highlighter = Highlighter(engine.loans)
+        return engine
 
     def answer(self, engine: Engine, prompt: str, status: StatusNote, *, is_last: bool = False) -> None:
-        """Prints the answer to one more message. Unless it `is_last`, both are added to the conversation."""
+        """Prints the answer to one more message, and adds both to the conversation."""
+        self.conversation.add_turn(self.print_answer(engine, prompt, status, is_last=is_last))
+
+    def print_answer(self, engine: Engine, prompt: str, status: StatusNote, *, is_last: bool = False) -> list[Message]:
+        """Prints the answer to one more message, and returns both. It returns nothing if nothing will need them."""
         messages, dropped_turns = self._fit_chat(engine, prompt)
         status.task = engine.generate(Chat(messages) if self._uses_template else prompt, self._params)
         with closing(Stream(engine, status.task)) as stream:
             if dropped_turns:
-                self._messages = messages[:-1]  # even if this answer is stopped
-                _note(describe_drop(dropped_turns, context=engine.plan.context))
-            is_reasoning = False
-            for token in () if self._as_json else stream:
-                with status.paused():
-                    if token.reasoning:
-                        _write(sys.stderr, token.reasoning, dim=True)
-                        is_reasoning = True
-                    if token.text and is_reasoning:
-                        _note("\n")
-                        is_reasoning = False
-                    _write(sys.stdout, token.text)
+                dropped_messages = len(self._chat(prompt).messages) - len(messages)
+                self.conversation.drop_oldest(dropped_messages)  # even if this answer is stopped
+                note(describe_drop(dropped_turns, context=engine.plan.context))
+            if not self._as_json:
+                self._print_tokens(stream, status)
             completion = stream.summary()
         status.close()
         if self._as_json:
@@ -86,44 +117,37 @@ class TerminalChat:
         else:
             self._print_ending(completion)
         if completion.filled_context:
-            _note(describe_full_context(engine.plan.context, model_limit=self._planner.spec.decoder.max_context))
-        if self._uses_template and not is_last:
-            self._messages = [*messages, stream.message()]
+            note(describe_full_context(engine.plan.context, model_limit=self._planner.spec.decoder.max_context))
+        is_kept = self._uses_template and (self.conversation.saved or not is_last)
+        return [messages[-1], stream.message()] if is_kept else []
 
-    def converse(self) -> None:
-        """Answers each line that is typed, until the input ends."""
-        with suppress(ImportError):
-            import readline  # gives `input` editing and history
-
-            if sys.stdout.isatty():
-                readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one message
-        checkpoint = self._planner.spec.checkpoint
-        with StatusNote(checkpoint):
-            engine = Engine(self._planner, self._planner.enlarge(self._planner.plan()))
-        with closing(engine):
-            _note(f"A context of {engine.plan.context:,} tokens. {_HELP}")
-            while (line := _read_line()) not in (None, "/exit"):
-                if line == "/clear":
-                    self._messages = list(self._opening)
-                elif line in ("/help", "/?"):
-                    _note(_HELP)
-                elif line:
-                    try:
-                        with StatusNote(checkpoint) as status:
-                            self.answer(engine, line, status)
-                    except KeyboardInterrupt:
-                        _note("\nStopped. That turn is left out of the conversation.")
-                    except ContextLengthError as error:
-                        _note(f"tightfit: {error} That message is left out of the conversation.")
-                    except TightfitError as error:
-                        _note(f"tightfit: {error} /clear starts over.")
+    def _print_tokens(self, stream: Stream, status: StatusNote) -> None:
+        markdown = None
+        if self._renders_markdown:
+            markdown = MarkdownStream(columns=shutil.get_terminal_size().columns, highlighter=self._highlighter)
+        is_reasoning = False
+        for token in stream:
+            with status.paused():
+                if token.reasoning:
+                    write(sys.stderr, token.reasoning, DIM)
+                    is_reasoning = True
+                if token.text and is_reasoning:
+                    note("\n")
+                    is_reasoning = False
+                if markdown:
+                    write_unfiltered(sys.stdout, markdown.feed(token.text))
+                else:
+                    write(sys.stdout, token.text)
+        if markdown:
+            with status.paused():
+                write_unfiltered(sys.stdout, markdown.finish())
 
     def _chat(self, prompt: str) -> Chat:
-        return Chat([*self._messages, {"role": "user", "content": prompt}])
+        return Chat([*self.conversation.messages, {"role": "user", "content": prompt}])
 
     def _fit_chat(self, engine: Engine, prompt: str) -> FittedChat:
         chat = self._chat(prompt)
-        if self._messages == self._opening:  # there is no turn to drop
+        if not self.conversation.turns:  # there is no turn to drop
             return FittedChat(list(chat.messages))
         with engine.encoding(chat, self._params.tools):
             return fit_chat(
@@ -140,7 +164,7 @@ class TerminalChat:
         for call in completion.tool_calls:
             function = call["function"]
             print(json.dumps({"name": function["name"], "arguments": json.loads(function["arguments"])}), flush=True)
-        _note(f"[{' | '.join(_figures(completion.stats, show_kv=self._planner.kv != EXACT_KV))}]")
+        note(f"[{' | '.join(_figures(completion.stats, show_kv=self._planner.kv != EXACT_KV))}]")
 
 
 def _figures(stats: Stats, *, show_kv: bool) -> list[str]:
@@ -162,31 +186,3 @@ def _figures(stats: Stats, *, show_kv: bool) -> list[str]:
     if stats.expert_hit_rate is not None:
         figures.append(f"expert hits {stats.expert_hit_rate:.0%}")
     return figures
-
-
-def _write(stream: TextIO, text: str, *, dim: bool = False) -> None:
-    """Writes the model's text at once. A terminal gets none of its control characters."""
-    if stream.isatty():
-        text = _TERMINAL_CONTROLS.sub("", text)
-        text = f"{_DIM}{text}{_NORMAL}" if dim else text
-    stream.buffer.write(text.encode(stream.encoding, "replace"))
-    stream.flush()
-
-
-def _read_line() -> str | None:
-    """Returns the next message, or None at the end of the input."""
-    try:
-        if sys.stdout.isatty():
-            return input("> ").strip()
-        print("> ", end="", file=sys.stderr, flush=True)
-        return input().strip()
-    except KeyboardInterrupt:
-        _note("\nCtrl-D leaves.")
-        return ""
-    except EOFError:
-        _note("")
-        return None
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr)

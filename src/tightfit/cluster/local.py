@@ -14,6 +14,7 @@ from typing import IO
 from tightfit.cluster import daemons, secret
 from tightfit.cluster.dask_transport import DaskClusterClient
 from tightfit.cluster.dry_run_workers import MAX_WORKERS, parse_budgets
+from tightfit.cluster.startup_log import STARTUP_LOG
 from tightfit.errors import TightfitError, check_integer
 from tightfit.memory.budget import Budget, max_attainable_budget
 from tightfit.platform.folders import temporary_directory
@@ -64,6 +65,7 @@ class LocalClusterClient(DaskClusterClient):
     def __init__(self, workers: str, *, memory: int | str | None, disk: int | str | None, threads: int | None) -> None:
         """`workers` is the text after `local:`, which is a count or a list of budgets. The rest apply to each one."""
         self._budgets = _within_headroom(_requested_budgets(workers, memory))
+        STARTUP_LOG.info("starting workers on this machine, with %s.", ", ".join(map(format_size, self._budgets)))
         self._worker_flags = []
         if disk is not None:
             self._worker_flags += ["--disk", str(parse_size(disk))]

@@ -9,6 +9,7 @@ from tightfit.cluster.client import ClusterClient, Discovery
 from tightfit.cluster.fingerprints import Fingerprint, ModelName
 from tightfit.cluster.messages import NodeInfo
 from tightfit.cluster.node_connection import NodeLostError, heartbeat_timeout
+from tightfit.cluster.startup_log import STARTUP_LOG
 from tightfit.errors import TightfitError
 
 _DISCOVERY_INTERVAL_SECONDS = 1.0
@@ -33,6 +34,7 @@ class Membership:
         """The addresses of nodes that cannot run this model. They are not asked again."""
         self._pending_discovery: Future[Discovery] | None = None
         self._last_discovery = time.monotonic()
+        STARTUP_LOG.info("asking the workers to open %s.", checkpoint.source.name)
         self.refresh(strict=True)
 
     def refresh(self, *, strict: bool = False) -> None:

@@ -19,6 +19,7 @@ from tightfit.cluster.membership import Membership
 from tightfit.cluster.messages import Arrays, NodeResponse, SequenceEdit
 from tightfit.cluster.node_connection import NodeLostError, heartbeat_timeout
 from tightfit.cluster.placement import Placement, format_layers
+from tightfit.cluster.startup_log import STARTUP_LOG
 from tightfit.cluster.token_history import TokenHistory
 from tightfit.errors import BudgetError, TightfitError
 from tightfit.kv.paged_cache import KVCapacity, KVUsage
@@ -223,7 +224,10 @@ class PipelineRunner:
         self.pipeline_depth = session.pipeline_depth
         _log_placement(session, is_first=is_first)
 
+        started_at = time.monotonic()
         self._count_io(session.open().result())
+        if is_first:
+            STARTUP_LOG.info("ready, after loading for %.1f s.", time.monotonic() - started_at)
         self._replay_history(session)
         for pending in self._in_flight:
             pending.response = session.step(pending.edits, pending.batch)
@@ -272,10 +276,12 @@ class PipelineRunner:
 
 
 def _log_placement(session: PipelineSession, *, is_first: bool) -> None:
-    """Warns that the layers have moved, and that the nodes' kernels differ, if either is so."""
-    if not is_first:
-        stages = (f"{format_layers(stage.layers)} on {stage.node.name}" for stage in session.stages)
-        _log.warning("The layers are now %s.", ", ".join(stages))
+    """Says where the layers are. It warns if they have moved, or if the nodes' kernels differ."""
+    stages = ", ".join(f"{format_layers(stage.layers)} on {stage.node.name}" for stage in session.stages)
+    if is_first:
+        STARTUP_LOG.info("loading layers %s.", stages)
+    else:
+        _log.warning("The layers are now %s.", stages)
     instruction_sets = {stage.node.instruction_set for stage in session.stages}
     if len(instruction_sets) > 1:
         _log.warning(

@@ -1,6 +1,5 @@
 """Says what each GGUF model of a folder or a repo would do in a budget, so that the user can choose one."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,9 +7,9 @@ import numpy as np
 
 from tightfit.checkpoint.gguf.variants import SeveralVariantsError, Variant
 from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.engine.resident_budget import find_resident_budget
 from tightfit.errors import TightfitError
 from tightfit.memory.budget import Budget
-from tightfit.memory.cost_model import read_bytes_per_token
 from tightfit.platform import process
 from tightfit.sizes import MB, format_size, round_up
 
@@ -62,18 +61,12 @@ def _spread(variants: Sequence[Variant], count: int) -> list[Variant]:
 
 
 def _find_budgets(planner: MemoryPlanner) -> _Budgets:
-    """Returns a model's smallest budget, and searches for the smallest that keeps all its weights in memory."""
-
-    def is_resident(size: int) -> bool:
-        context = planner.context_at(size)
-        return not read_bytes_per_token(planner.spec.weight_map, planner.arena_planner.plan(size, context))
-
+    """Returns a model's smallest budget, and the smallest that keeps all its weights in memory."""
     context = planner.min_context()
     if gpu := planner.spec.device.gpu:
         gpu.require(planner.gpu_minimum(context))
     minimum = planner.budget.with_tolerance(planner.minimum(context))
-    sizes = range(minimum, _UNLIMITED_BYTES, MB)
-    return _Budgets(minimum=minimum, resident=minimum + MB * bisect_left(sizes, True, key=is_resident))
+    return _Budgets(minimum=minimum, resident=find_resident_budget(planner) or _UNLIMITED_BYTES)
 
 
 def _interpolate(planned: dict[Variant, _Budgets], variant: Variant) -> _Budgets:

@@ -1,4 +1,4 @@
-"""The folders for tightfit's own files: the user's cache and config folders, and a temporary folder on a disk."""
+"""The folders for tightfit's own files: the user's cache, config and data, and a temporary folder on a disk."""
 
 import io
 import os
@@ -41,6 +41,13 @@ def config_folder() -> Path | None:
     from platformdirs import user_config_dir
 
     return _user_folder(user_config_dir, "XDG_CONFIG_HOME")
+
+
+def data_folder() -> Path | None:
+    """Returns tightfit's folder among the user's data, or None if the user has no home folder."""
+    from platformdirs import user_data_dir
+
+    return _user_folder(user_data_dir, "XDG_DATA_HOME")
 
 
 def _user_folder(find: Callable[[str], str], variable: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""Folders and lock files that only their owner can read, for files that hold users' text."""
+"""Folders and files that only their owner can read, for users' text."""
 
 import errno
 import fcntl
@@ -8,10 +8,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 PRIVATE_FILE_MODE = 0o600
 _PRIVATE_FOLDER_MODE = 0o700
 _LOCK_POLL_SECONDS = 0.002
+_REPLACE_TIMEOUT_SECONDS = 10
 
 
 def make_private_folder(folder: Path) -> None:
@@ -40,6 +42,25 @@ def locked_file(path: Path, *, timeout_seconds: float) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def replacing_private_file(path: Path) -> Iterator[BinaryIO]:
+    """Yields a new private file, which takes the place of `path` once it is whole and on disk.
+
+    Writers in one folder take turns, so the block may read the old file without losing another's change.
+    """
+    make_private_folder(path.parent)
+    partial = path.with_name(".partial")  # what a killed process leaves of it is overwritten by the next
+    with locked_file(path.with_name(".lock"), timeout_seconds=_REPLACE_TIMEOUT_SECONDS):
+        try:
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE_FILE_MODE), "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -5,7 +5,7 @@ Only names are used here. A repo has dozens of types, and each header is megabyt
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -73,19 +73,27 @@ def choose_variant(source: CheckpointSource, tag: str | None) -> Variant:
     return matches[0]
 
 
-def _find_variants(source: CheckpointSource) -> list[Variant]:
-    """Lists the models from the smallest. A model's splits count as one."""
+def label_models(files: Iterable[str]) -> dict[str, list[str]]:
+    """Returns the files of each GGUF model among `files`, by its label. A model's splits count as one."""
     models: dict[str, list[str]] = {}
-    for file in filter(_is_model_file, source.files()):
+    for file in filter(_is_model_file, files):
         models.setdefault(split_names(file)[0], []).append(file)
     types = {first: _type_in_name(first) for first in models}
     type_counts = Counter(types.values())
 
-    variants = []
-    for first, files in models.items():
+    labelled = {}
+    for first, splits in models.items():
         type_name = types[first]
-        label = type_name if type_name and type_counts[type_name] == 1 else files[0]
-        variants.append(Variant(label=label, file=files[0], bytes=sum(source.size(file) or 0 for file in files)))
+        labelled[type_name if type_name and type_counts[type_name] == 1 else splits[0]] = splits
+    return labelled
+
+
+def _find_variants(source: CheckpointSource) -> list[Variant]:
+    """Lists the models from the smallest."""
+    variants = [
+        Variant(label=label, file=files[0], bytes=sum(source.size(file) or 0 for file in files))
+        for label, files in label_models(source.files()).items()
+    ]
     return sorted(variants, key=lambda variant: variant.bytes)
 
 

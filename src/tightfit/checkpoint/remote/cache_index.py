@@ -172,15 +172,18 @@ class CacheIndex:
         rows = self.transact(lambda db: db.execute(query).fetchall())
         return sorted(map(CachedModel._make, rows), key=lambda model: -model.last_used)
 
-    def clear(self, repo: str | None = None) -> int:
+    def clear(self, repo: str | None = None, *, with_types: bool = True) -> int:
         """Removes the entries of a `REPO` or `REPO:TYPE`, or else everything, whatever the format's version.
 
-        Returns the bytes freed.
+        `with_types` makes a `REPO` stand for each of its GGUF types too. Returns the bytes freed.
         """
+
+        def is_named(cached_name: str) -> bool:
+            return names_model(repo or "", cached_name) if with_types else cached_name == repo
 
         def remove_repo(db: sqlite3.Connection) -> None:
             rows = db.execute("SELECT entries.id, repo FROM entries JOIN models ON model = models.id")
-            self.remove(db, [entry for entry, cached_name in rows if names_model(repo or "", cached_name)])
+            self.remove(db, [entry for entry, cached_name in rows if is_named(cached_name)])
 
         if not self.folder.exists():
             return 0

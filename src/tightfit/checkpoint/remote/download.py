@@ -29,6 +29,11 @@ _POLL_SECONDS = 0.02
 _HASH_CHUNK_BYTES = 256 * KIB
 
 
+def partial_path(repo_folder: Path, file: RepoFile) -> Path:
+    """Returns where a file is until it is whole. `hf cache prune` removes files with this ending."""
+    return repo_folder / "blobs" / f"{file.blob_id}.tightfit.incomplete"
+
+
 class Download:
     """The download of one file of a commit. `snapshot` is that commit's folder in huggingface_hub's cache."""
 
@@ -37,8 +42,7 @@ class Download:
         self._file = file
         self._repo_folder = snapshot.parents[1]
         self._destination = snapshot / file.path
-        # `hf cache prune` removes files with this ending.
-        self._partial_path = self._repo_folder / "blobs" / f"{file.blob_id}.tightfit.incomplete"
+        self._partial_path = partial_path(self._repo_folder, file)
 
     def missing_bytes(self) -> int:
         return PartialFile(self._partial_path, self._file.size).missing_bytes

@@ -18,6 +18,7 @@ from tightfit.jobs.decide.decider_factory import choose_decider
 from tightfit.jobs.quantize.bit_allocation import BitAllocator
 from tightfit.jobs.quantize.calibration import CalibrationReader, Chunk
 from tightfit.jobs.quantize.checkpoint_writer import CheckpointWriter
+from tightfit.jobs.quantize.model_card import write_model_card
 from tightfit.jobs.quantize.output_layout import OutputLayout, side_files
 from tightfit.jobs.quantize.recipe import MIN_CALIBRATION_TOKENS, Recipe
 from tightfit.jobs.quantize.report import QuantizationReport
@@ -111,16 +112,18 @@ class QuantizeJob:
             layers = self._writer_for(layout).write(
                 workspace, workspace.model, available_bytes=self._available_bytes, progress=progress, label="Quantizing"
             )
+            report = QuantizationReport(
+                method=self._recipe.resolved_method,
+                source_bytes=sum(tensor.extent.size for tensor in self._checkpoint.tensors) + layout.side_weight_bytes,
+                output_bytes=layout.weight_bytes,
+                adapter_bytes=layout.adapter_bytes,
+                calibration_tokens=self._calibration_tokens,
+                layers=layers,
+                notes=self._calibration_notes() + layout.notes,
+            )
+            write_model_card(workspace.model, layout, report)
             write_json(workspace.model / "config.json", layout.config.values)  # last: only now is it a checkpoint
-        return QuantizationReport(
-            method=self._recipe.resolved_method,
-            source_bytes=sum(tensor.extent.size for tensor in self._checkpoint.tensors) + layout.side_weight_bytes,
-            output_bytes=layout.weight_bytes,
-            adapter_bytes=layout.adapter_bytes,
-            calibration_tokens=self._calibration_tokens,
-            layers=layers,
-            notes=self._calibration_notes() + layout.notes,
-        )
+        return report
 
     def _writer_for(self, layout: OutputLayout) -> CheckpointWriter:
         return CheckpointWriter(layout, self._decoder, self._device, self._chunks)
