@@ -11,6 +11,7 @@ from tightfit.cli.options import Flags, Json
 from tightfit.cli.progress import progress_bar
 from tightfit.config import EngineConfig
 
+_UNUSED_FLAGS = ("chat_template", "context", "draft", "generation_config", "prompt_cache")
 # The label and the format of each score that is printed.
 _SCORE_LINES = {
     "perplexity": ("Perplexity", "{:.3f}"),
@@ -32,7 +33,7 @@ _EXPLANATION_COLUMNS = 100
 
 
 def evaluate(
-    config: Annotated[EngineConfig, Flags(exclude=("context", "draft", "generation_config", "prompt_cache"))],
+    config: Annotated[EngineConfig, Flags(exclude=_UNUSED_FLAGS)],
     text: Annotated[Path, Option(metavar="FILE", help="Score the text in this file.")],
     against: Annotated[
         str | None, Option(metavar="REFERENCE", help="Compare with this model, such as the unquantized original.")

@@ -31,7 +31,7 @@ def plan(
         Option(
             "--for",
             metavar="COMMAND",
-            help="Plan for run, serve, decide, eval, quantize, bench or stage. Add that command's own arguments.",
+            help="Plan for run, serve, batch, decide, eval, quantize, bench or stage. Add its own arguments.",
         ),
     ] = "run",
     workers: Annotated[
