@@ -1,10 +1,10 @@
 """The Python interface: `load`, and the `Model` that it returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from inspect import Parameter, Signature
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from tightfit.engine.loader import create_planner, open_hardware
 from tightfit.engine.prompt_encoder import Prompt
 from tightfit.engine.stream import Completion, Logprob, Stats, Stream, Token
 from tightfit.engine.task import PrefillTask
+from tightfit.errors import TightfitError
 from tightfit.jobs.decide.decider_factory import choose_decider, reserve_for_decision_head
 from tightfit.jobs.decide.engine_task import DecisionTask
 from tightfit.jobs.decide.interfaces import Decider
@@ -35,6 +36,7 @@ class Model:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._first_planner = engine.planner
         self._spec = engine.planner.spec
         self.context = engine.plan.context
         """The most tokens in a prompt and its answer together."""
@@ -54,6 +56,23 @@ class Model:
     def stream_chat(self, messages: Sequence[Message], **options: Any) -> Stream:
         """Like `chat`, but yields each token as it comes."""
         return Stream(self._engine, self._engine.generate(Chat(messages), SamplingParams.from_options(options)))
+
+    def batch(self, prompts: Iterable[Prompt | Sequence[Message]], **options: Any) -> list[Completion]:
+        """Answers many prompts at once, and returns their completions in order.
+
+        A text or a list of token ids is continued as by `generate`, and a conversation is answered as by `chat`, with
+        the same tokens. A prompt that is malformed or too long is refused before any is answered.
+        """
+        from tightfit.jobs.batch.completions import complete_all
+
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise TightfitError("batch takes a list of texts or of conversations.")
+        return complete_all(
+            self._engine,
+            [_as_prompt(each) for each in prompts],
+            SamplingParams.from_options(options),
+            first_planner=self._first_planner,
+        )
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """Returns [tokens, vocabulary]. The array is the caller's, and does not count against the budget."""
@@ -118,6 +137,14 @@ class Model:
     def _checked_ids(self, token_ids: Sequence[int]) -> list[int]:
         with self._engine.encoding(token_ids):
             return self._engine.planner.prompts.encode(token_ids, self.context)
+
+
+def _as_prompt(item: Any) -> Prompt | Chat:
+    """Tells a conversation from a text or a list of token ids."""
+    if isinstance(item, Mapping):
+        raise TightfitError("batch takes a list of conversations, each of which is a list of messages.")
+    is_conversation = isinstance(item, list | tuple) and any(isinstance(each, Mapping) for each in item)
+    return Chat(item) if is_conversation else cast(Prompt, item)
 
 
 def load(path_or_repo: PathOrRepo, **options: Any) -> Model:

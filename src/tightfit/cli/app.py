@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperArgument, TyperCommand
 
+from tightfit.cli.batch import batch
 from tightfit.cli.bench import bench
 from tightfit.cli.cache import cache
 from tightfit.cli.cluster import cluster
@@ -63,6 +64,7 @@ app.command("list")(list_models)
 app.command("ls", hidden=True)(list_models)
 _add("rm", remove, example="")
 _add("quantize", quantize, example="smol-int4 --calibration sample.txt")
+_add("batch", batch, example='reviews.csv --template "Summarize: {text}" --out summaries.csv')
 _add("decide", decide, example="tickets.csv --questions questions.json --out sorted.csv")
 _add("bench", bench, example="--contexts 512,2048 --kv affine4")
 _add("stage", stage, example="--layers 0-15 --next http://127.0.0.1:7861")

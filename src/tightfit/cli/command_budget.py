@@ -14,7 +14,7 @@ from tightfit.platform import process
 from tightfit.server.limits import ServerLimits
 from tightfit.sizes import MB, format_size, parse_size
 
-COMMANDS = ("run", "serve", "decide", "eval", "quantize", "bench", "stage")
+COMMANDS = ("run", "serve", "batch", "decide", "eval", "quantize", "bench", "stage")
 
 # The parameters of `plan` that are not passed on to the other command as flags.
 _NOT_FORWARDED = ("command", "json", "memory", "model")

@@ -99,11 +99,11 @@ def _parse_value(name: str, flag: Flag, value: Any) -> Any:
     if flag.type == "texts":
         return value or None
     if flag.type == "json" and value is not None:
-        return _read_json(_spelled(name), value)
+        return read_json(_spelled(name), value)
     return value
 
 
-def _read_json(flag: str, value: str) -> Any:
+def read_json(flag: str, value: str) -> Any:
     """Parses JSON that is written on the command line, or else the file of that name."""
     is_inline = value.lstrip().startswith(("{", "["))
     try:

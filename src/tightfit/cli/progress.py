@@ -45,6 +45,20 @@ def _line_reporter(label: str, total: int) -> Callable[[int], None]:
     return advance
 
 
+def print_note(note: str) -> None:
+    print(note, file=sys.stderr)
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    """Tells the user how to go on, if the job in the block is stopped."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        print_note("Stopped. Run the same command to go on.")
+        raise
+
+
 def configure_logging() -> logging.Logger:
     """Sends tightfit's log to standard error, and returns its logger. The commands that keep running call this."""
     logging.basicConfig(format="%(message)s")

@@ -18,6 +18,8 @@ class Bandwidth(NamedTuple):
 ASSUMED_BANDWIDTH = Bandwidth(memory_bytes_per_s=20e9, disk_bytes_per_s=2e9)
 """Stands in for a machine or a disk that is not measured."""
 
+_ARITHMETIC_BYTES_PER_S = 64e9  # the weights that one thread multiplies one row by, when many rows share them
+
 
 def streamed_bytes(weight_map: WeightMap, plan: MemoryPlan) -> int:
     """Returns the size of the dense weights that are not resident, which every token must bring in again."""
@@ -79,3 +81,31 @@ def token_seconds(weight_map: WeightMap, plan: MemoryPlan, bandwidth: Bandwidth)
     missed_expert_bytes = routed_bytes(weight_map) * uncached_share**2
     stall_seconds = missed_expert_bytes / bandwidth.disk_bytes_per_s
     return max(compute_seconds, streaming_seconds) + stall_seconds
+
+
+def rows_that_hide_reads(weight_map: WeightMap, *, threads: int) -> int:
+    """Returns how many answers must share a pass for their arithmetic to take as long as reading every weight."""
+    read_seconds = (weight_map.dense_bytes + weight_map.expert_bytes) / ASSUMED_BANDWIDTH.disk_bytes_per_s
+    return round(read_seconds / _row_seconds(weight_map, threads))
+
+
+def decode_pass_seconds(weight_map: WeightMap, plan: MemoryPlan, *, rows: int, state_bytes: int, threads: int) -> float:
+    """Estimates the time of a pass that decodes `rows` answers, whose `state_bytes` displace weights if they must."""
+    displaced_bytes = max(0, state_bytes - plan.heap_bytes - plan.spare_bytes - plan.embedding_bytes)
+    resident_bytes = max(0, plan.dense_bytes + plan.slots.bytes - displaced_bytes)
+    read_bytes = max(0, weight_map.dense_bytes - resident_bytes)
+    used_bytes: float = weight_map.dense_bytes
+    if expert_bytes := weight_map.expert_bytes:
+        used_share = 1 - (1 - routed_bytes(weight_map) / expert_bytes) ** rows
+        cached_bytes = max(0, resident_bytes - weight_map.dense_bytes)
+        used_bytes += used_share * expert_bytes
+        read_bytes += round(used_share * max(0, expert_bytes - cached_bytes))
+    return max(
+        rows * _row_seconds(weight_map, threads),
+        used_bytes / ASSUMED_BANDWIDTH.memory_bytes_per_s,
+        read_bytes / ASSUMED_BANDWIDTH.disk_bytes_per_s,
+    )
+
+
+def _row_seconds(weight_map: WeightMap, threads: int) -> float:
+    return (weight_map.dense_bytes + routed_bytes(weight_map)) / (threads * _ARITHMETIC_BYTES_PER_S)

@@ -81,7 +81,7 @@ class ArenaPlanner:
         self._workload = workload
         self._cache_shape = CacheShape(weight_map.needs.attention_specs, kv)
         self._recurrent_bytes = sequence_bytes(weight_map.needs.recurrent_bytes, stateless=stateless)
-        self._weights = WeightPlanner(weight_map, self.tuning, remote=remote)
+        self._weights = WeightPlanner(weight_map, self.tuning, remote=remote, is_bulk=workload.is_bulk)
         self._cheap_sequences = cache(self._count_cheap_sequences)
 
         sampler_bytes = vocab_size * (_BYTES_PER_LOGIT * workload.running + _BYTES_PER_VOCABULARY_ENTRY)
@@ -146,7 +146,9 @@ class ArenaPlanner:
 
         # Pages beyond one context are there only if they need not spill, and only for the running requests.
         tokens_per_request = context
-        if self._is_elastic:
+        if self._workload.is_bulk:
+            extra_bytes = surplus_bytes + base.loanable_bytes
+        elif self._is_elastic:
             extra_bytes = max(extra_bytes, surplus_bytes * _CONCURRENT_PAGES_SHARE)
         elif free_bytes < self._weights.all_weights_bytes:
             tokens_per_request = min(context, _SERVED_TOKENS_PER_REQUEST)

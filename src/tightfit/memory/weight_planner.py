@@ -25,6 +25,11 @@ _RING_DIVISOR = 16  # the ring gets a sixteenth of the memory for weights
 _REMOTE_RING_DIVISOR = 4  # a network needs far more in flight than a disk
 _MIN_WORKING_SLOTS = 2  # one expert runs while the next is read
 
+# Where the KV cache wants the same memory, the largest batch gets half. In bulk it gets a sixteenth, since the pages of
+# more answers save more passes than longer chunks of their prompts do.
+_BATCH_DIVISOR = 2
+_BULK_BATCH_DIVISOR = 16
+
 # Cached prefixes may take a sixteenth of the weights' memory, or more if that adds at most a quarter to their reads.
 _IDLE_PAGES_DIVISOR = 16
 _IDLE_READS_DIVISOR = 4
@@ -56,10 +61,11 @@ CPU_TUNING = DeviceTuning(
 class WeightPlanner:
     """Completes the base plans of one model."""
 
-    def __init__(self, weight_map: WeightMap, tuning: DeviceTuning, *, remote: bool) -> None:
+    def __init__(self, weight_map: WeightMap, tuning: DeviceTuning, *, remote: bool, is_bulk: bool = False) -> None:
         self._weight_map = weight_map
         self._tuning = tuning
         self._is_remote = remote
+        self._batch_divisor = _BULK_BATCH_DIVISOR if is_bulk else _BATCH_DIVISOR
         self._dense_bytes = cache(self._measure_dense_bytes)
 
         # A weight chunk holds at least one row, and is large enough that a huge model does not have too many.
@@ -242,15 +248,15 @@ class WeightPlanner:
     def _with_limits(self, plan: MemoryPlan, *, min_heap_bytes: int, max_chunk_tokens: int) -> MemoryPlan:
         """Divides the elastic region between the largest batch and the largest heap.
 
-        If both cannot have all they want, the batch may take half. That costs decoding little: a KV page that spills
-        for lack of that memory leaves it to weights, which need not be read. The heap may also grow into whatever of
-        the hole's reserve is not in use.
+        If both cannot have all they want, the batch may take its share. That costs decoding little: a KV page that
+        spills for lack of that memory leaves it to weights, which need not be read. The heap may also grow into
+        whatever of the hole's reserve is not in use.
         """
         elastic_bytes = self._elastic_bytes(plan)
         full_heap_bytes = round_up(plan.kv.max_bytes, ALIGNMENT)
         min_batch_bytes = self._batch_bytes(plan, plan.chunk_tokens)
         contested_bytes = elastic_bytes - min_heap_bytes - min_batch_bytes
-        max_batch_bytes = max(min_batch_bytes + contested_bytes // 2, elastic_bytes - full_heap_bytes)
+        max_batch_bytes = max(min_batch_bytes + contested_bytes // self._batch_divisor, elastic_bytes - full_heap_bytes)
         plan = self._with_chunk_tokens(plan, max_batch_bytes, max_chunk_tokens)
         certain_heap_bytes = min(full_heap_bytes, elastic_bytes - self._batch_bytes(plan, plan.chunk_tokens))
         claimable_bytes = _align_down(plan.loanable_bytes + plan.max_table_bytes)

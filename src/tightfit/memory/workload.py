@@ -59,6 +59,9 @@ class Workload(NamedTuple):
     """The most sequences to keep, counting cached prefixes."""
     serving: bool = False
     """Whether the KV cache should hold more than one context. Requests share reads only if they fit in it together."""
+    is_bulk: bool = False
+    """Whether only the throughput of all requests counts. Their KV pages may then displace all the weights, so the
+    caller must admit no more of them than pays."""
     longest_unsplit: int = 0
     """For an encoder: the length of its longest prompt, which one batch must hold."""
     reserves_own_text: bool = False

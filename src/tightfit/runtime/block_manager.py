@@ -261,6 +261,13 @@ class BlockManager:
         if sequence in self._block_tables:
             self._drop_block_table(sequence)
 
+    def evict_cached(self, *, keep: int) -> None:
+        """Frees the cached prefixes, but for the `keep` that were used last."""
+        while len(self.prefix_cache) > keep:
+            victim = self.prefix_cache.least_recently_used()
+            assert victim is not None
+            self.free(victim)
+
     def clear(self) -> None:
         """Frees every sequence, active or cached. It trusts no count, since an interrupt may have left one wrong."""
         for sequence in self._block_tables:

@@ -1,0 +1,74 @@
+"""Plans an engine for a batch: the most answers that may run at once, and what they hold outside the arena."""
+
+from bisect import bisect_left
+
+from tightfit.engine.memory_planner import MemoryPlanner
+from tightfit.engine.task_loan import FULL_TASK_RESERVE
+from tightfit.engine.text_memory import ID_BYTES
+from tightfit.errors import BudgetError
+from tightfit.memory.cost_model import rows_that_hide_reads
+from tightfit.memory.gpu_planner import GpuPlanner
+from tightfit.memory.planner import ArenaPlanner
+from tightfit.memory.workload import Workload
+from tightfit.sizes import KIB
+
+HELD_BYTES_PER_ANSWER = 96 * KIB
+"""What a running answer may hold on average for its prompt's ids and its tools."""
+BYTES_PER_ANSWER = HELD_BYTES_PER_ANSWER + 64 * KIB
+"""That, and its parser and its buffers."""
+
+_MAX_RUNNING = 256
+_MAX_RUNNING_ELSEWHERE = 64  # on a GPU or a cluster, whose speed the cost model does not know
+_CACHED_PREFIXES = 2
+
+# Shares of the budget above the minimum that the answers may take outside the arena.
+_ANSWERS_SHARE = 1 / 4
+_GRAMMARS_SHARE = 3 / 4  # a grammar's memory is a loan, so the KV cache has whatever of this is not in use
+
+
+def plan_for_batch(planner: MemoryPlanner, *, answers: int, has_grammars: bool) -> MemoryPlanner:
+    """Returns a planner for a batch of so many `answers`. If the budget is too small, its `plan` refuses it."""
+    smallest = _with_running(planner, 1, has_grammars=has_grammars)
+    context = smallest.context()
+    minimum_bytes = smallest.minimum(context)
+    share = _GRAMMARS_SHARE if has_grammars else _ANSWERS_SHARE
+    allowed_bytes = minimum_bytes + share * (planner.budget.bytes - minimum_bytes)
+
+    def is_too_many(running: int) -> bool:
+        larger = _with_running(planner, running, has_grammars=has_grammars)
+        return larger.minimum(context) > allowed_bytes or not _fits_everywhere(larger, context)
+
+    larger_counts = range(2, min(answers, most_running(planner)) + 1)
+    running = 1 + bisect_left(larger_counts, True, key=is_too_many)
+    return _with_running(planner, running, has_grammars=has_grammars)
+
+
+def most_running(planner: MemoryPlanner) -> int:
+    """Returns the number of answers in a pass beyond which arithmetic is the limit, at any budget."""
+    spec = planner.spec
+    if planner.membership or spec.device.gpu:
+        return _MAX_RUNNING_ELSEWHERE
+    if spec.checkpoint.is_remote:
+        return _MAX_RUNNING
+    return min(_MAX_RUNNING, rows_that_hide_reads(spec.weight_map, threads=spec.device.threads))
+
+
+def _with_running(planner: MemoryPlanner, running: int, *, has_grammars: bool) -> MemoryPlanner:
+    is_local = not planner.membership and not planner.spec.device.gpu
+    workload = Workload(running=running, sequences=running + _CACHED_PREFIXES, serving=True, is_bulk=is_local)
+    planner = planner.with_workload(workload).with_task_reserve(FULL_TASK_RESERVE)
+    # One prompt waits for its turn, and those that run have a token for each that the KV cache holds.
+    planner = planner.with_reserve(running * BYTES_PER_ANSWER, per_context_token=ID_BYTES, per_cached_token=ID_BYTES)
+    return planner.with_grammars(running) if has_grammars else planner
+
+
+def _fits_everywhere(planner: MemoryPlanner, context: int) -> bool:
+    """Returns whether the plan fits this process, and any GPU or cluster."""
+    if not planner.fits(context):
+        return False
+    if not isinstance(planner.arena_planner, ArenaPlanner | GpuPlanner):
+        try:
+            planner.arena_planner.assign_stages(planner.plan(context))
+        except BudgetError:
+            return False
+    return True
