@@ -1,5 +1,6 @@
 """`tightfit bench`."""
 
+import random
 from array import array
 
 import pytest
@@ -8,7 +9,8 @@ from commands import tightfit as command
 
 from tightfit import TightfitError
 from tightfit.jobs.bench import haystack
-from tightfit.jobs.bench.job import KVCacheBenchmark, caches_to_compare, parse_contexts
+from tightfit.jobs.bench.context_lengths import parse_contexts
+from tightfit.jobs.bench.job import KVCacheBenchmark, caches_to_compare
 
 
 def test_every_cache_at_every_length_inside_the_smallest_budget(checkpoints, tmp_path):
@@ -21,6 +23,7 @@ def test_every_cache_at_every_length_inside_the_smallest_budget(checkpoints, tmp
     exact, *others = (rows[1024, name] for name in names)
     assert exact["kl"] == 0 < others[0]["kl"] < others[1]["kl"] < others[2]["kl"] < others[3]["kl"]
     assert all(row["kv_bytes"] < exact["kv_bytes"] and 0.5 < row["cosine"] < 1 for row in others)
+    assert {rows[128, name]["kv_bits_per_value"] for name in names} == {16} and others[2]["kv_bits_per_value"] < 5
     assert list(exact["needle_recall"]) == ["10", "30", "50", "70", "90"]
     assert 0 < exact["prefill_seconds"] < exact["first_token_seconds"]
     assert max(row["peak_memory_bytes"] for row in rows.values()) <= int(minimum.removesuffix("MB")) * 10**6 >= ran.peak
@@ -29,8 +32,13 @@ def test_every_cache_at_every_length_inside_the_smallest_budget(checkpoints, tmp
 
 @pytest.mark.slow
 def test_the_tables(checkpoints):
-    lines = command("bench", checkpoints("llama"), "--contexts", 64, "--kv", "Int8").out.splitlines()
-    assert [line.split()[:2] for line in lines] == [["Context", "Cache"], ["64", "exact"], ["64", "int8"]]
+    table, notes = command("bench", checkpoints("llama"), "--contexts", "192 193", "--kv", "Int8").out.split("\n\n")
+    assert [line.split()[:2] for line in table.splitlines()[:3]] == [
+        ["Context", "Cache"],
+        ["192", "exact"],
+        ["192", "int8"],
+    ]
+    assert notes.startswith("At 192 tokens, nothing is compressed or dropped yet.\nA codec begins after 192 tokens")
     lines = command("bench", "--phase", "--contexts", "100,300").out.splitlines()
     assert [line.split()[:2] for line in lines[1:]] == [
         [n, kind] for n in ("100", "300") for kind in ("phase", "standard")
@@ -50,6 +58,39 @@ def test_needles_lie_at_their_depths(checkpoints):
 def test_bad_contexts(text):
     with pytest.raises(TightfitError, match="context"):
         parse_contexts(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "lengths"),
+    [
+        ("32,768", [32768]),
+        ("8,192", [8192]),
+        ("128,000", [128000]),
+        ("1,048,576", [1048576]),
+        ("4,096, 16,384; 512", [512, 4096, 16384]),
+        ("32, 768", [32, 768]),
+        ("128,512", [128, 512]),
+        ("64,512", [64, 512]),
+        ("100,300", [100, 300]),
+        ("128,256,512,", [128, 256, 512]),
+        ("17,1000 , 17", [17, 1000]),
+    ],
+)
+def test_a_comma_separates_lengths_or_thousands(text, lengths):
+    assert parse_contexts(text) == lengths
+
+
+@pytest.mark.parametrize("text", ["32,767", "512,32,768", "4,096,8,192", "32,768,512"])
+def test_a_comma_that_could_do_either_gets_a_question(text):
+    with pytest.raises(TightfitError, match="one length or two"):
+        parse_contexts(text)
+
+
+def test_lengths_with_spaces_between_them_are_never_joined():
+    generator = random.Random(0)
+    for _ in range(500):
+        lengths = [generator.randint(16, 10 ** generator.randint(2, 6)) for _ in range(generator.randint(1, 5))]
+        assert parse_contexts(generator.choice([" ", ", ", ";"]).join(map(str, lengths))) == sorted(set(lengths))
 
 
 def test_what_cannot_be_measured(checkpoints):

@@ -51,7 +51,8 @@ def bench(
     from tightfit.engine.loader import create_planner, open_hardware
     from tightfit.integrations.phase_attention_job import profile_phase
     from tightfit.jobs.bench import report_layouts
-    from tightfit.jobs.bench.job import KVCacheBenchmark, caches_to_compare, parse_contexts
+    from tightfit.jobs.bench.context_lengths import parse_contexts
+    from tightfit.jobs.bench.job import KVCacheBenchmark, caches_to_compare
 
     plot_bytes = plot_file.DRAWING_BYTES if plot else 0
     if contexts is None:

@@ -8,10 +8,12 @@ from tightfit.jobs.bench.report_layouts import ReportLayout, ResultRows
 
 
 def format_results(rows: ResultRows, layout: ReportLayout) -> str:
-    """Returns a table whose columns are all aligned right."""
+    """Returns a table whose columns are all aligned right, and the layout's notes under it."""
     lines = layout.cells(rows)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+    table = "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+    notes = "\n".join(layout.notes(rows))
+    return f"{table}\n\n{notes}" if notes else table
 
 
 def plot_results(rows: ResultRows, layout: ReportLayout, path: Path) -> None:

@@ -13,7 +13,8 @@ from typing import Any
 
 from tightfit.engine.async_engine import AsyncEngine, QueueFullError, ShuttingDownError
 from tightfit.errors import TightfitError
-from tightfit.jobs.bench.job import KVCacheBenchmark, caches_to_compare, parse_contexts
+from tightfit.jobs.bench.context_lengths import parse_contexts
+from tightfit.jobs.bench.job import KVCacheBenchmark, caches_to_compare
 from tightfit.sizes import MB, round_up
 from tightfit.ui.handler_helpers import check_text
 

@@ -58,7 +58,10 @@ def _build_tab(
             async for _ in ticks:
                 rows = list(state.rows)
                 results = html_templates.render(
-                    "results.html", cells=layout.cells(rows), charts=list(build_charts(rows, layout))
+                    "results.html",
+                    cells=layout.cells(rows),
+                    notes=layout.notes(rows),
+                    charts=list(build_charts(rows, layout)),
                 )
                 yield html_templates.render("progress.html", state=state), results
 

@@ -12,6 +12,7 @@ from tightfit.engine.loader import parse_kv
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import TightfitError, check_integer
 from tightfit.jobs.bench import haystack
+from tightfit.jobs.bench.context_lengths import MAX_CONTEXT
 from tightfit.jobs.bench.haystack import Haystack
 from tightfit.jobs.bench.measurement import KVCacheMeasurement, KVCacheResult
 from tightfit.kv.cache_shape import can_evict
@@ -24,24 +25,11 @@ from tightfit.sizes import MB, round_up
 from tightfit.text.text_splitter import ENCODING_BYTES
 from tightfit.text.tokenizer import Tokenizer
 
-_MIN_CONTEXT = 16
-_MAX_CONTEXT = 1 << 20
-_MAX_CONTEXT_DIGITS = 8
-_MAX_CONTEXT_COUNT = 32
 _MIN_PROMPT_TOKENS = 2
 _CONTINUATION_TOKENS = 64
 _DEFAULT_CPU_CODECS = ("int8", "affine4", "rotated3")
 _DEFAULT_GPU_CODECS = ("int8", "affine4", "affine3")
 _DEFAULT_KV_LIMIT = 512
-
-
-def parse_contexts(text: str, name: str = "--contexts") -> list[int]:
-    """Parses a list of context lengths, and returns them sorted. `name` is what an error message calls the list."""
-    words = text.replace(",", " ").replace(";", " ").split()
-    are_numbers = all(word.isdecimal() and len(word) <= _MAX_CONTEXT_DIGITS for word in words)
-    if not are_numbers or not 0 < len(words) <= _MAX_CONTEXT_COUNT:
-        raise TightfitError(f"{name} takes up to {_MAX_CONTEXT_COUNT} lengths, such as 128,512,2048, not {text!r:.60}.")
-    return sorted({check_integer("A context", int(word), _MIN_CONTEXT, _MAX_CONTEXT) for word in words})
 
 
 def caches_to_compare(
@@ -97,7 +85,7 @@ class KVCacheBenchmark:
         tokenizer = model.prompts.require_tokenizer()
         decoder = model.spec.decoder
         longest_context = max(contexts)
-        check_integer("--repeats", repeats, 1, max(1, _MAX_CONTEXT // longest_context))
+        check_integer("--repeats", repeats, 1, max(1, MAX_CONTEXT // longest_context))
         if longest_context > decoder.max_context:
             raise TightfitError(
                 f"A context of {longest_context:,} tokens is more than this model's limit of {decoder.max_context:,}."
@@ -138,7 +126,12 @@ class KVCacheBenchmark:
                         )
                         for test in tests:
                             measurement.run(test)
-                    yield measurement.result(context=context, cache=name)
+                    result = measurement.result(context=context, cache=name)
+                    if index == 0:
+                        reference = result
+                    if result.kv_bytes == reference.kv_bytes:  # no page has been encoded, so the codec's rate is untrue
+                        result = replace(result, kv_bits_per_value=reference.kv_bits_per_value)
+                    yield result
 
     def _check_budget(self, model: MemoryPlanner, *, max_tokens: int, bytes_afterwards: int) -> None:
         """Refuses a budget in which some cache cannot hold `max_tokens`."""

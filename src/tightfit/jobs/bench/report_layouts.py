@@ -1,10 +1,14 @@
 """Says which of a benchmark's figures go in its table and its plots. The command and the console both draw them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from tightfit.ops import PAGE_TOKENS
 from tightfit.sizes import MB, format_size
+
+_EXACT_TOKENS = 3 * PAGE_TOKENS  # the first page and the newest two
 
 ResultRows = Sequence[Mapping[str, Any]]
 """A benchmark's results, as `--json` prints them."""
@@ -33,6 +37,8 @@ class ReportLayout(NamedTuple):
     """The key that tells apart the rows of one context. Each of its values is a line in the plots."""
     columns: dict[str, ReportColumn]
     panels: dict[str, ReportPanel]
+    notes: Callable[[ResultRows], list[str]] = lambda rows: []
+    """Returns the sentences that go under the table."""
 
     def cells(self, rows: ResultRows) -> list[list[str]]:
         """Returns the table as text, with the headings as its first row."""
@@ -71,6 +77,23 @@ def _mean_recall_percent(recall_by_depth: Mapping[int, float]) -> float | None:
     return 100 * fmean(recall_by_depth.values()) if recall_by_depth else None
 
 
+def _note_uncompressed_caches(rows: ResultRows) -> list[str]:
+    """Returns a note for each context at which some cache is still as large as the exact one, which comes first."""
+    notes = []
+    for context, group in groupby(rows, key=lambda row: row["context"]):
+        exact, *others = group
+        names = [row["cache"] for row in others if row["kv_bytes"] == exact["kv_bytes"]]
+        if names:
+            which = "" if len(names) == len(others) else f" by {', '.join(names)}"
+            notes.append(f"At {context:,} tokens, nothing is compressed or dropped yet{which}.")
+    if notes:
+        notes.append(
+            f"A codec begins after {_EXACT_TOKENS} tokens, and an eviction policy beyond its limit. "
+            "Only longer contexts show what they save and lose."
+        )
+    return notes
+
+
 KV_CACHE_LAYOUT = ReportLayout(
     series="cache",
     columns={
@@ -90,6 +113,7 @@ KV_CACHE_LAYOUT = ReportLayout(
         "kl": ReportPanel("KL from the exact cache", lambda kl: kl or None, logarithmic=True),  # 0 has no logarithm
         "needle_recall": ReportPanel("Needles recalled, %", _mean_recall_percent, logarithmic=False),
     },
+    notes=_note_uncompressed_caches,
 )
 PHASE_LAYOUT = ReportLayout(
     series="attention",
