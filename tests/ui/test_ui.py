@@ -1,4 +1,4 @@
-"""`tightfit serve --ui`, through gradio_client and through Chromium."""
+"""`tightfit serve --ui`, through gradio_client and plain HTTP. test_browser.py tests its page."""
 
 import os
 import shutil
@@ -11,20 +11,17 @@ import psutil
 import pytest
 from gradio_client import Client
 from gradio_client.exceptions import AppError, ValidationError
-from playwright.sync_api import expect, sync_playwright
 from serving import PLAIN_COMPLETIONS, serving, until
 
 from tightfit.errors import BudgetError
 from tightfit.jobs.bench.report_layouts import KV_CACHE_LAYOUT
 from tightfit.memory.budget import Budget
-from tightfit.ui import api_tab, benchmark_runner, charts, conversation_html
+from tightfit.ui import api_tab, benchmark_runner, charts
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
 
 KEY, OTHER_KEY, BUDGET = "open-sesame", "shibboleth", 900 * 10**6
 NAME = """it's <b>"$HOME" `id` \\ \u00e9"""
-MARKUP = '<img src="/seen.png"> ![](/seen.png) <b>bold</b> &amp; ${1 + 1} {{value}}'
-QUIET = "--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"
 
 
 @pytest.fixture(scope="module")
@@ -135,10 +132,19 @@ def test_bad_input(client, name, arguments, cause):
 def test_only_the_routes_that_are_needed_and_only_with_the_key(server):
     with httpx2.Client(base_url=server.url, trust_env=False) as stranger:
         assert stranger.get("/health").status_code == 200
-        for path in ("/", "/config", "/gauges", "/theme.css", "/gradio_api/info", "/openapi.json"):
+        for path in (
+            "/",
+            "/config",
+            "/gauges",
+            "/theme.css",
+            "/gradio_api/info",
+            "/gradio_api/app_id",
+            "/openapi.json",
+        ):
             assert stranger.get(path).status_code == 401
             assert (response := server.http.get(path)).status_code == 200 and KEY not in response.text
-        assert stranger.post("/gradio_api/queue/join", json={}).status_code == 401
+        for path in ("/gradio_api/queue/join", "/console/answers"):
+            assert stranger.post(path, json={}).status_code == 401
     for path in ("/login", "/monitoring", "/gradio_api/upload", "/gradio_api/file=a", "/gradio_api/proxy=a"):
         assert server.http.get(path).status_code == server.http.post(path).status_code == 404
     assert server.http.get(f"/assets/{'a' * 300}").status_code == 404
@@ -158,89 +164,33 @@ def test_the_examples_run(server, chats):
     assert """model = 'it''s <b>"$HOME" `id` \\ \u00e9'""" in code["PowerShell"]
 
 
-def fill_the_context(page, message, *, context):
-    """Goes on with a chat of one turn, in which each character is a token."""
-    notices = page.locator("#conversation .notice")
-    expect(page.locator("#speed")).to_contain_text("Max tokens reached")
-    expect(notices).to_have_count(0)
-
-    message.fill("x" * context)
-    message.press("Enter")
-    expect(page.locator(".toast-body")).to_contain_text("even without the earlier turns")
-    page.locator(".toast-close").click()
-    expect(message).to_have_value("x" * context)
-
-    message.fill("x" * (context - len("<user\n><assistant\n") - 2))
-    message.press("Enter")
-    expect(notices).to_contain_text(["the oldest turn was dropped", "filled the context"])
-    expect(page.locator("#speed")).to_contain_text("2 out: the context is full")
-    expect(page.locator("#conversation .user.dropped")).to_have_text(MARKUP)
-    expect(message).to_be_empty()
+def start_answer(server, content="Hi", **changes):
+    body = {"messages": [{"role": "user", "content": content}], "max_tokens": 8, "temperature": 0, **changes}
+    return server.http.post("/console/answers", json=body)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_in_a_browser(server):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-        page = browser.new_page(http_credentials={"username": "anyone", "password": KEY})
-        requests, errors = [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-        expect.set_options(timeout=20_000)
-        page.goto(server.url)
-        expect(page.locator(".heading")).to_contain_text(NAME)
-
-        page.get_by_label("Max tokens").fill("16")
-        page.get_by_label("Temperature").fill("0")
-        (message := page.get_by_placeholder("Send a message")).fill(MARKUP)
-        message.press("Enter")
-        expect(page.locator("#speed")).to_contain_text("16 out")
-        expect(message).to_be_empty()
-        expect(page.locator("#conversation .user")).to_have_text(MARKUP)
-        expect(page.locator("#conversation .assistant")).not_to_be_empty()
-        expect(page.locator("#conversation p *")).to_have_count(0)
-        expect(page.locator("#budget .bar .kv div")).to_be_attached()
-        fill_the_context(page, message, context=server.client.models.list().data[0].max_model_len)
-
-        page.get_by_role("tab", name="KV benchmark").click()
-        (lengths := page.locator("input:visible")).fill("<b>16</b>")
-        lengths.press("Enter")
-        expect(page.locator(".toast-body")).to_contain_text("not '<b>16</b>'")
-        lengths.fill("16,32")
-        lengths.press("Enter")
-        expect(page.get_by_text("Done in")).to_be_visible()
-        expect(page.locator(".results tr")).to_have_count(15)
-        expect(page.get_by_role("img", name="The cache, MB").locator("circle")).to_have_count(14)
-
-        page.get_by_role("tab", name="API").click()
-        expect(page.locator(".cm-content").first).to_contain_text(f"curl {server.url}/v1/chat/completions")
-        assert all(url.startswith(f"{server.url}/") and "seen" not in url for url in requests) and not errors
+def finished_answer(server, started):
+    path = f"/console/answers/{started.json()['id']}"
+    until(lambda: server.http.get(path).json()["is_finished"])
+    return server.http.get(path).json()
 
 
-def test_a_conversation_is_read_back_with_its_reasoning_apart():
-    shown = conversation_html.paragraphs(user=MARKUP, reasoning="Hmm.")
-    shown += conversation_html.paragraphs(user="a", reasoning="1 < 2", assistant="<p>")
-    shown += conversation_html.paragraphs(user="b", assistant="c")
-    assert conversation_html.parse_history(shown) == [
-        {"role": "user", "content": MARKUP},
-        {"role": "assistant", "content": "", "reasoning_content": "Hmm."},
-        {"role": "user", "content": "a"},
-        {"role": "assistant", "content": "<p>", "reasoning_content": "1 < 2"},
-        {"role": "user", "content": "b"},
-        {"role": "assistant", "content": "c"},
-    ]
+def test_finished_answers_of_the_chat_make_space_for_new_ones(server):
+    first = start_answer(server)
+    expected = server.chat("Hi", max_tokens=8, temperature=0).choices[0].message.content
+    assert finished_answer(server, first)["content"] == expected
+    for _ in range(32):
+        assert finished_answer(server, start_answer(server, max_tokens=1))["is_accepted"]
+    assert server.http.get(f"/console/answers/{first.json()['id']}").status_code == 404
 
 
-def test_dropped_turns_stay_in_view_for_a_while_and_are_not_read_back():
-    shown = ""
-    for turn in range(100):
-        shown += conversation_html.paragraphs(user=f"{turn}{MARKUP}", reasoning="r", assistant="a" * 1000)
-        shown += conversation_html.notice("Cut off.")
-        if turn % 2 and turn > 1:
-            shown = conversation_html.drop_turns(shown, 2)
-    contents = [message["content"] for message in conversation_html.parse_history(shown)]
-    assert contents == [f"98{MARKUP}", "a" * 1000, f"99{MARKUP}", "a" * 1000]
-    assert shown.startswith("<p ") and '<p class="user dropped">97' in shown and len(shown) < 35_000
+def test_bad_input_to_the_chat(server):
+    for changes in ({"messages": []}, {"messages": [{"role": "tool", "content": "a"}]}, {"max_tokens": "many"}):
+        assert start_answer(server, **changes).status_code == 400
+    assert "at least 1" in finished_answer(server, start_answer(server, max_tokens=0))["error"]
+    for _ in range(3):  # no two of them fit the console's reserve together
+        answer = finished_answer(server, start_answer(server, "a " * 70_000))
+        assert "Shorten the prompt" in answer["error"] and not answer["is_accepted"]
 
 
 def test_charts_leave_out_what_their_scale_cannot_show():

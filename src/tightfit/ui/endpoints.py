@@ -25,12 +25,15 @@ def add_endpoints(engine: AsyncEngine, runner: BenchmarkRunner) -> None:
         prompt: str, max_tokens: int, temperature: float, request: gr.Request
     ) -> AsyncIterator[tuple[str, float, int, int]]:
         """Answers a prompt. Gives the text, the seconds that it took, its bytes of KV cache, and the model's layers."""
-        generation = LiveGeneration(engine, request)
+        assert request.request
+        generation = LiveGeneration(engine, api_key=request.request.state.api_key)
 
         async def work() -> None:
             if not check_text("prompt", prompt):
                 raise TightfitError("The prompt is empty.")
-            await generation.run([{"role": "user", "content": prompt}], max_tokens=max_tokens, temperature=temperature)
+            messages = [{"role": "user", "content": prompt}]
+            await generation.submit(messages, max_tokens=max_tokens, temperature=temperature)
+            await generation.collect()
 
         with run_with_ticks(work(), tick_seconds=TICK_SECONDS, escape_errors=False) as ticks:
             async for _ in ticks:

@@ -3,8 +3,6 @@
 import time
 from collections.abc import Sequence
 
-import gradio as gr
-
 from tightfit.config import SamplingParams
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.chat_window import FittedChat, fit_chat
@@ -16,13 +14,13 @@ from tightfit.text.chat_template import Message
 
 
 class LiveGeneration:
-    """The state of one generation, which `run` keeps up to date as tokens arrive."""
+    """The state of one generation, which `collect` keeps up to date as tokens arrive."""
 
-    def __init__(self, engine: AsyncEngine, request: gr.Request) -> None:
-        """`request` is the call that asks for it. Its API key decides which cached prompts may be reused."""
-        assert request.request
+    def __init__(self, engine: AsyncEngine, *, api_key: str | None) -> None:
+        """The caller's `api_key` decides which cached prompts may be reused."""
         self._engine = engine
-        self._cache_scope = cache_scope(request.request.state.api_key)
+        self._cache_scope = cache_scope(api_key)
+        self._started_at = time.monotonic()
         self.task: GenerationTask | None = None
         """None until the engine has accepted the request."""
         self.dropped_turns = 0
@@ -34,24 +32,25 @@ class LiveGeneration:
         """The speed of decoding, which is measured from the first output on."""
         self.seconds = 0.0
 
-    async def run(self, messages: Sequence[Message], *, max_tokens: int, temperature: float) -> None:
-        """Generates the next message, after dropping the oldest turns if the context needs that."""
+    async def submit(self, messages: Sequence[Message], *, max_tokens: int, temperature: float) -> None:
+        """Asks for the next message, after dropping the oldest turns if the context needs that. Then call `collect`."""
         params = SamplingParams(max_tokens=check_integer("max_tokens", max_tokens, 1), temperature=temperature)
-
-        started_at = time.monotonic()
         fitted = await self._engine.encode(lambda: self._fit_chat(messages, params))
+        self.task = await self._engine.generate([self._prompt(fitted.messages)], params, cache_scope=self._cache_scope)
         self.dropped_turns = fitted.dropped_turns
-        prompt = self._prompt(fitted.messages)
 
+    async def collect(self) -> None:
+        """Takes the submitted request's outputs until it ends. Cancelling this aborts the request."""
+        task = self.task
+        assert task
         first_output: tuple[float, int] | None = None
-        task = self.task = await self._engine.generate([prompt], params, cache_scope=self._cache_scope)
         try:
             while not task.is_delivered:
                 outputs = await self._engine.next_outputs(task)
                 self.content += "".join(output.delta.content for output in outputs)
                 self.reasoning += "".join(output.delta.reasoning for output in outputs)
                 self.finish_reason = outputs[-1].finish_reason
-                self.seconds = time.monotonic() - started_at
+                self.seconds = time.monotonic() - self._started_at
                 if first_output is None:
                     first_output = (self.seconds, task.generated_tokens)
                     continue

@@ -2,44 +2,42 @@
 
 import json
 import re
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tightfit.engine.async_engine import AsyncEngine
-from tightfit.engine.loan_pools import LoanPool
-from tightfit.engine.request_memory import estimate_parsing_bytes, max_parsing_bytes
-from tightfit.sizes import KIB
+from tightfit.ui.call_reader import CallReader
 from tightfit.ui.gradio_host import GradioHost
 
 _JOIN_PATH = "/gradio_api/queue/join"
+_CANCEL_PATH = "/gradio_api/cancel"
 _RESULTS_PATH = "/gradio_api/queue/data"
 _ALLOWED_ROUTES = re.compile(
-    r"GET /(|config|gauges|theme\.css|manifest\.json|favicon\.ico|gradio_api/info|(assets|static)/[\w./-]{1,200})"
-    rf"|GET {_RESULTS_PATH}|POST {_JOIN_PATH}|POST /gradio_api/cancel",
+    r"GET /(|config|gauges|theme\.css|manifest\.json|favicon\.ico|(assets|static)/[\w./-]{1,200})"
+    r"|GET /gradio_api/(info|app_id)"  # a page that has lost its connection polls for the id
+    rf"|GET {_RESULTS_PATH}|POST {_JOIN_PATH}|POST {_CANCEL_PATH}"
+    r"|POST /console/answers|(GET|DELETE) /console/answers/\w{1,64}",
     re.ASCII,
 )
-_CONTENT_SECURITY_POLICY = (
-    "default-src 'self' 'unsafe-inline' 'unsafe-eval' data:; form-action 'none'; frame-ancestors 'none'"
-)
+# Whatever an answer's Markdown holds, the browser contacts no other host until the user follows a link.
+_PAGE_HEADERS = {
+    "content-security-policy": (
+        "default-src 'self' 'unsafe-inline' 'unsafe-eval' data:; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "x-dns-prefetch-control": "off",
+}
 _SESSION_EXPIRED = {
     "msg": "unexpected_error",
     "message": "The session has expired.",
     "session_not_found": True,
     "success": False,
 }
-_FREE_CALL_BYTES = 8 * KIB  # calls up to this size take no loan, so that Stop never waits
-_GRADIO_TEXT_COPIES = 6  # in the queue, in the conversation's HTML, and in each update that is sent
-
-ReceiveBody = Callable[[Request], AbstractAsyncContextManager[bytearray]]
-"""Yields a request's body, within the server's limits on time and memory."""
 
 
 class _GradioCall(BaseModel):
@@ -54,12 +52,10 @@ class _GradioCall(BaseModel):
 class GradioFilter:
     """Sends the console's requests to Gradio once they are checked, and every other request to the API."""
 
-    def __init__(self, host: GradioHost, api: ASGIApp, engine: AsyncEngine, receive_body: ReceiveBody) -> None:
+    def __init__(self, host: GradioHost, api: ASGIApp, calls: CallReader) -> None:
         self._host = host
         self._api = api
-        self._receive_body = receive_body
-        self._context = engine.plan.context
-        self._call_pool = LoanPool(engine.loans, max_parsing_bytes(self._context))
+        self._calls = calls
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -71,14 +67,14 @@ class GradioFilter:
 
         async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)["content-security-policy"] = _CONTENT_SECURITY_POLICY
+                MutableHeaders(scope=message).update(_PAGE_HEADERS)
             await send(message)
 
         # Gradio would compress on the event loop, and a query can make it load a saved page from disk.
         del MutableHeaders(scope=scope)["accept-encoding"]
         if scope["path"] in ("/", "/config"):
             scope["query_string"] = b""
-        if scope["method"] == "POST":
+        if scope["path"] in (_JOIN_PATH, _CANCEL_PATH):
             with suppress(ClientDisconnect), ExitStack() as cleanup:
                 await self._forward_call(Request(scope, receive), send, cleanup)
         elif scope["path"] == _RESULTS_PATH:
@@ -98,7 +94,7 @@ class GradioFilter:
     async def _forward_call(self, request: Request, send: Send, cleanup: ExitStack) -> None:
         """Reads and checks a call, and hands Gradio a body that has only the checked fields."""
         try:
-            call = await self._read_call(request, cleanup)
+            call = await self._calls.read(request, _GradioCall, cleanup=cleanup)
             if request.scope["path"] == _JOIN_PATH:
                 self._check_arguments(call)
             else:
@@ -115,21 +111,6 @@ class GradioFilter:
         self._host.touch_session(call.session_hash)
         await self._host.app(request.scope, replay, send)
         self._host.close_after_calls(call.session_hash, cleanup.pop_all())
-
-    async def _read_call(self, request: Request, cleanup: ExitStack) -> _GradioCall:
-        """Reads a call. The loan for all that a long one takes until it has been answered is left in `cleanup`."""
-        try:
-            async with self._receive_body(request) as body:
-                if len(body) > _FREE_CALL_BYTES:
-                    size = estimate_parsing_bytes(body, context=self._context, more_text_copies=_GRADIO_TEXT_COPIES)
-                    if size > self._call_pool.capacity:
-                        raise HTTPException(413, "The call is too large for this server's context. Begin a new chat.")
-                    cleanup.enter_context(await self._call_pool.borrow(size))
-                return _GradioCall.model_validate_json(body)
-        except ValidationError as error:
-            details = error.errors(include_input=False)[0]
-            field = ".".join(map(str, details["loc"])) or "The body"
-            raise HTTPException(400, f"{field}: {details['msg']}.") from None
 
     def _check_arguments(self, call: _GradioCall) -> None:
         """Refuses a call to an unknown handler, or with a list or an object as an argument.

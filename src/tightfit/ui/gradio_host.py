@@ -1,55 +1,39 @@
 """Hosts Gradio in bounded memory, in one process with the engine. Only this file touches Gradio's internals."""
 
 import asyncio
-import sys
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 
 import anyio.to_thread
 import gradio as gr
-from fastapi import FastAPI
-from gradio import routes, utils
+from fastapi import APIRouter, FastAPI
+from gradio import utils
 from gradio.state_holder import SessionState, StateHolder
 
-from tightfit.platform.folders import temporary_directory
-
-_MAX_RUNNING_CALLS = 32
 _MAX_QUEUED_CALLS = 32
 _THREADS = 2  # for Gradio's own routes, which read its files
 _POLL_SECONDS = 0.03  # Gradio's default of a millisecond would keep taking the GIL from the engine
 _SESSION_TIMEOUT_SECONDS = 10  # how long a session may go without listening before it is forgotten
 
 
-@contextmanager
-def temporary_gradio_folder() -> Iterator[None]:
-    """Points Gradio at a folder that is removed afterwards. Setting up a page creates one for a feature that is off."""
-    with temporary_directory() as folder:
-        vars(routes)["DEFAULT_TEMP_DIR"] = folder
-        yield
-
-
 class GradioHost:
     """Mounts a page in `app`, runs Gradio's queue only while there are sessions, and forgets sessions that leave."""
 
-    def __init__(self, page: gr.Blocks, *, theme: gr.themes.Base, css: str) -> None:
-        self.page = page.queue(max_size=_MAX_QUEUED_CALLS, default_concurrency_limit=None)
+    def __init__(self, page: gr.Blocks, *, routers: Sequence[APIRouter], theme: gr.themes.Base, css: str) -> None:
+        """`routers` have the page's other routes."""
+        self.page = page.queue(max_size=_MAX_QUEUED_CALLS)
         self.app = FastAPI(openapi_url=None, lifespan=self._lifespan)
+        for router in routers:  # before Gradio, which takes every path
+            self.app.include_router(router)
         self._listeners = Counter[str]()  # the open result streams of each session
         self._last_seen: dict[str, float] = {}
         self._has_sessions = asyncio.Event()
         self._held: list[tuple[set[str], str, ExitStack]] = []  # the calls that are waited for, and their session
 
-        queue = self._queue = page._queue
-        queue.max_thread_count = _MAX_RUNNING_CALLS
-        queue.sleep_when_free = _POLL_SECONDS
-        # The queue's `start` would leave three loops polling for good. `_supervise_queue` runs the one that is needed.
-        vars(queue)["start"] = lambda: None
-        queue.active_jobs = [None] * _MAX_RUNNING_CALLS
-        # For its monitoring page, the queue would keep 10,000 calls and summarize them after each.
-        queue.ANALYTICS_MAX_EVENTS = 1
-        queue.ANAYLTICS_CACHE_FREQUENCY = sys.maxsize
+        self._queue = page._queue
+        self._queue.sleep_when_free = _POLL_SECONDS
         # Around each call, Gradio would import matplotlib, where that is installed.
         vars(utils)["MatplotlibBackendMananger"] = nullcontext
         gr.mount_gradio_app(
@@ -72,6 +56,8 @@ class GradioHost:
         """Notes that a session is active, which starts the queue. The session must then listen for its results."""
         self._last_seen[session] = time.monotonic()
         self._has_sessions.set()
+        if self._queue.stopped:
+            self.page.run_startup_events()
 
     def close_after_calls(self, session: str, resources: ExitStack) -> None:
         """Closes `resources` within a second of the end of the calls that a session has now."""
@@ -101,27 +87,19 @@ class GradioHost:
         supervisor.cancel()
 
     async def _supervise_queue(self) -> None:
-        """Runs Gradio's queue from a session's first call until no session is left, so an idle console never polls."""
-        while await self._has_sessions.wait():
-            processing = asyncio.create_task(self._process_queue())
-            try:
-                await self._expire_sessions()
-            finally:
-                self._has_sessions.clear()
-                processing.cancel()
-
-    async def _process_queue(self) -> None:
-        try:
-            await self._queue.start_processing()
-        finally:
-            self._queue.stopped = False  # or it would refuse the next call
+        """Closes Gradio's queue whenever no session is left, so that an idle console never polls."""
+        while True:
+            await self._expire_sessions()
+            self._has_sessions.clear()
+            self._queue.close()  # type: ignore[no-untyped-call]
+            await self._has_sessions.wait()
 
     async def _expire_sessions(self) -> None:
         """Forgets each session that has stopped listening, and returns once none is left.
 
         Gradio would keep 2,000 of them, and go on working for one that never reads its results.
         """
-        while self._last_seen:
+        while True:
             await asyncio.sleep(1)
             for session in list(self._last_seen):
                 absent_seconds = time.monotonic() - self._last_seen[session]
@@ -131,6 +109,8 @@ class GradioHost:
                     self._queue.pending_messages_per_session.pop(session, None)
                     self._queue.pending_event_ids_session.pop(session, None)
             self._close_finished()
+            if not self._last_seen:
+                return
 
     def _close_finished(self) -> None:
         held, self._held = self._held, []

@@ -10,10 +10,20 @@ import gradio as gr
 
 from tightfit.errors import TightfitError
 
-PUBLIC_HANDLER: dict[str, Any] = {"preprocess": False, "postprocess": False, "show_progress": "hidden"}
+_MAX_RUNNING_CALLS = 32
+
+PUBLIC_HANDLER: dict[str, Any] = {
+    "preprocess": False,
+    "postprocess": False,
+    "show_progress": "hidden",
+    "concurrency_id": "console",
+    "concurrency_limit": _MAX_RUNNING_CALLS,
+}
 """The options of every handler. Handlers check their own arguments, so Gradio needs no thread to convert them."""
 PRIVATE_HANDLER: dict[str, Any] = {**PUBLIC_HANDLER, "api_visibility": "private"}
 """The options of a handler that only the page calls, and that the API's listing leaves out."""
+BROWSER_HANDLER: dict[str, Any] = {**PRIVATE_HANDLER, "trigger_mode": "multiple"}
+"""The options of a handler that is only JavaScript. It runs for every event, however close together they come."""
 
 
 @contextmanager

@@ -33,6 +33,11 @@ def render(template: str, **values: object) -> str:
     return _templates.get_template(template).render(values)
 
 
+def script(*names: str) -> str:
+    """Returns these files from page/ as one script."""
+    return "\n".join((files("tightfit.ui") / "page" / name).read_text("utf-8") for name in names)
+
+
 def panel(html: str, js_on_load: str | None = None, **options: Any) -> gr.HTML:
     """Returns a component that shows our own HTML, without Gradio's styles."""
     return gr.HTML(html, js_on_load=js_on_load, apply_default_css=False, **options)

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from fastapi import FastAPI
+from fastapi import APIRouter
 from starlette.responses import HTMLResponse
-from starlette.routing import Route
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.platform import process
@@ -40,13 +39,15 @@ def build_panel(engine: AsyncEngine) -> None:
     html_templates.panel(_render(engine), js_on_load=_POLL_JS)
 
 
-def add_route(app: FastAPI, engine: AsyncEngine) -> None:
-    """Adds `/gauges`, from which the panel fetches its HTML."""
+def build_router(engine: AsyncEngine) -> APIRouter:
+    """Returns the route `/gauges`, from which the panel fetches its HTML."""
+    router = APIRouter()
 
-    async def gauges(request: object) -> HTMLResponse:
+    @router.get("/gauges")
+    async def gauges() -> HTMLResponse:
         return HTMLResponse(_render(engine), headers={"cache-control": "no-store"})
 
-    app.routes.insert(0, Route("/gauges", gauges))  # before Gradio, which takes every path
+    return router
 
 
 def _render(engine: AsyncEngine) -> str:
