@@ -67,3 +67,11 @@ def test_a_cluster_says_that_it_is_starting(checkpoints):
     ran = forked("run", checkpoints("llama"), "Hi", "--max-tokens", 1, "--cluster", "local:1x400MB")
     steps = [line.split()[1] for line in ran.err.splitlines() if line.startswith("Cluster: ")]
     assert steps == ["starting", "asking", "loading", "ready,"]
+
+
+def test_with_a_kv_limit_the_budget_for_a_full_context_has_that_context(checkpoints):
+    def plan(memory):
+        return forked("plan", checkpoints("llama"), "--kv-limit", 512, "--memory", memory, "--json").json
+
+    ample = plan("1GB")
+    assert plan(ample["full_context_budget_bytes"])["context"] >= ample["context"]

@@ -31,13 +31,17 @@ def find_resident_budget(
 
     The result is None if no budget will do, as with a GPU that is too small.
     """
+    tokens = min(tokens, planner.context())
 
     def is_resident(size: int) -> bool:
         resized = copy(planner)
         resized.budget = copy(planner.budget)
         resized.budget.bytes = size
         resized = reserves(resized)
-        return resized.fits(resized.context()) and _keeps_weights(resized.plan(), planner.spec.weight_map, tokens)
+        context = resized.context()  # with a KV limit, it grows with the budget
+        if context < tokens or not resized.fits(context):
+            return False
+        return _keeps_weights(resized.plan(), planner.spec.weight_map, tokens)
 
     sizes = range(MB, _UNLIMITED_BYTES, MB)
     index = bisect_left(sizes, True, key=is_resident)
@@ -50,7 +54,6 @@ def _keeps_weights(plan: MemoryPlan, weight_map: WeightMap, tokens: int) -> bool
         return False
     if not plan.is_elastic:  # its KV cache, its scratch and its loans are set aside already
         return True
-    tokens = min(tokens, plan.context)
     kv_bytes = plan.sequence_bytes(tokens)
     batch_tokens = min(tokens, plan.chunk_tokens)
     batch_bytes = weight_map.scratch_bytes(batch_tokens) + batch_tokens * BYTES_PER_BATCH_TOKEN
