@@ -120,11 +120,11 @@ def family(name, kind="special", template=PLAIN):
     return model(f"{{# {FAMILIES[name][0]} </think> #}}{template}", kind)
 
 
-def turn(prompts, messages=USER, *, kv_limit=None, schema=None, template=None, stops=None, **options):
+def turn(prompts, messages=USER, *, context=4000, kv_limit=None, schema=None, template=None, stops=None, **options):
     """Processes a chat. The options are those of `SamplingParams`, three of them under shorter names."""
     response_format = None if schema is None else {"type": "json_schema", "schema": schema}
     params = SamplingParams(response_format=response_format, chat_template_kwargs=template, stop=stops, **options)
-    return InputProcessor(prompts, context=4000, kv_limit=kv_limit).process(Chat(messages), params)
+    return InputProcessor(prompts, context=context, kv_limit=kv_limit).process(Chat(messages), params)
 
 
 def spelled(prompts, ids):

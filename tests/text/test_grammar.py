@@ -137,8 +137,11 @@ def nested(levels):
         ({"type": "array", "maxItems": 10**9}, "limit of 2,000 items"),
         ({"allOf": [{"anyOf": [{"minLength": 1}, {"minLength": 2}]}] * 20}, "multiplied out"),
         ({"pattern": "a" * 2000}, "characters of patterns"),
-        ({"enum": [f"word{n}" for n in range(9999)]}, "past the limit"),
-        (nested(40), "nested deeper"),
+        ({"enum": [f"word{n}" for n in range(99_999)]}, "past the limit"),
+        ({"properties": {f"p{n}": {} for n in range(401)}}, "400 optional properties"),
+        ({"const": dict.fromkeys(map(str, range(30_000)))}, "5,000 properties"),
+        ({"prefixItems": [True] * 30_000}, "5,000 properties"),
+        (nested(70), "nested deeper"),
     ],
 )
 def test_schemas_that_are_refused(schema, message):

@@ -13,17 +13,28 @@ from typing import Any, TypeVar
 from tightfit.config import SamplingParams
 from tightfit.engine.engine import Engine, SchedulerStats
 from tightfit.engine.generation import GenerationTask
+from tightfit.engine.grammar_slots import GRAMMAR_SLOT_BYTES, slots_for_grammar
 from tightfit.engine.input_processor import Chat, ProcessedInput, needs_grammar
 from tightfit.engine.loan_pools import AsyncLoans, LoanPool, PoolLoan
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.output_processor import RequestOutput
 from tightfit.engine.prompt_encoder import Prompt
-from tightfit.engine.request_memory import ANSWER_TOKEN_BYTES, CACHED_TOKEN_BYTES, PROMPT_TOKEN_BYTES, QUEUE_SLOT_BYTES
+from tightfit.engine.request_memory import (
+    ANSWER_TOKEN_BYTES,
+    CACHED_TOKEN_BYTES,
+    GRAMMAR_SHARE,
+    LOGIT_BYTES,
+    MAX_SCORED_ROWS,
+    PROMPT_TOKEN_BYTES,
+    QUEUE_SLOT_BYTES,
+    SCORED_TOKEN_BYTES,
+)
 from tightfit.engine.task import Task
 from tightfit.errors import TightfitError
 from tightfit.memory.plan import MemoryPlan
+from tightfit.platform import process
 from tightfit.runtime.request import CacheOwner
-from tightfit.sizes import format_size
+from tightfit.sizes import MB, format_size
 
 T = TypeVar("T")
 
@@ -97,6 +108,7 @@ class AsyncEngine:
         """The engine that embedding tasks are for. Both engines take their steps in turn, on one thread."""
         self.loans = AsyncLoans(self._engine.loans)
         self._cached_prompts_loan = self._engine.loans.borrow(0)
+        self._logits_loan = self._engine.loans.borrow(0)
         self._queue_pool = LoanPool(self.loans, self.pools.queue_bytes(plan.context))
         for engine in self._engines:
             if tokenizer := engine.planner.prompts.tokenizer:
@@ -133,11 +145,14 @@ class AsyncEngine:
         cache_scope: bytes,
         n: int = 1,
         response_bytes: int = 0,
+        scores_prompts: bool = False,
+        generates: bool = True,
     ) -> GenerationTask:
         """Submits `n` answers to each prompt. The caller must `release` the task.
 
         Only requests with the same `cache_scope` reuse each other's prompts. The task's loan includes
         `response_bytes` for the caller, who must have borrowed the memory for encoding the prompts.
+        `scores_prompts` and `generates` are as in `GenerationTask`.
         """
         answers = n * len(prompts)
         self.check_capacity(answers)
@@ -147,13 +162,20 @@ class AsyncEngine:
             grammar_slots=self._engine.grammar_slots,
             owner=CacheOwner.new_group(cache_scope),
             max_backlog=_MAX_BACKLOG,
+            scores_prompts=scores_prompts,
+            generates=generates,
         )
         sampler = await self.encode(lambda: self._engine.inputs.sampler(params))
         inputs = await self._process_prompts(prompts, params)
 
+        self._check_grammar_bytes(max(processed.extra_grammar_bytes for processed in inputs))
+
         # If the queue cannot hold the tokens of all the answers, they take turns.
         shared_bytes = sum(len(processed.ids) for processed in inputs) * PROMPT_TOKEN_BYTES + response_bytes
+        shared_bytes += sum(processed.large_grammar_text_bytes for processed in inputs)
         answer_bytes = max(self._token_bytes(processed, params) for processed in inputs)
+        if scores_prompts:
+            answer_bytes += min(MAX_SCORED_ROWS, max(len(processed.ids) for processed in inputs)) * SCORED_TOKEN_BYTES
         self._check_queued_bytes(answers * QUEUE_SLOT_BYTES + shared_bytes + answer_bytes)
         free_bytes = self._queue_pool.capacity - answers * QUEUE_SLOT_BYTES - shared_bytes
         task.max_active = min(answers, free_bytes // answer_bytes)
@@ -239,6 +261,15 @@ class AsyncEngine:
         self._encoder.shutdown(cancel_futures=True)
         self.loans.close()
 
+    def _check_grammar_bytes(self, extra_bytes: int) -> None:
+        lacking_slots = slots_for_grammar(extra_bytes) - self.planner.max_grammars
+        if extra_bytes and lacking_slots > 0:
+            budget = self.planner.budget.bytes + (lacking_slots + 1) * GRAMMAR_SLOT_BYTES / GRAMMAR_SHARE
+            raise TightfitError(
+                f"So large a schema takes {format_size(extra_bytes)}, which this server's budget lacks. "
+                f"Use a smaller one, or start the server with --memory {int(budget // MB)}MB."
+            )
+
     def _check_queued_bytes(self, size: int) -> None:
         limit = self.pools.max_queued_bytes(self.plan.context)
         if size > limit:
@@ -259,8 +290,10 @@ class AsyncEngine:
     async def _process_prompts(self, prompts: Sequence[Prompt | Chat], params: SamplingParams) -> list[ProcessedInput]:
         """Tokenizes the prompts and compiles their grammars."""
         async with self._compiling() if needs_grammar(params) else nullcontext():
-            process = self._engine.inputs.process
-            return [await self.encode(partial(process, each, self._with_defaults(each, params))) for each in prompts]
+            return [
+                await self.encode(partial(self._engine.inputs.process, prompt, self._with_defaults(prompt, params)))
+                for prompt in prompts
+            ]
 
     def _with_defaults(self, prompt: Prompt | Chat, params: SamplingParams) -> SamplingParams:
         return params.with_chat_defaults(self._chat_defaults) if isinstance(prompt, Chat) else params
@@ -342,6 +375,7 @@ class AsyncEngine:
             engine.submit(task)
         tasks = [task for engine in self._engines for task in engine.tasks]
         self._borrow_for_cached_prompts()
+        self._borrow_for_logits()
         worked = False
         for engine in self._engines:
             worked |= engine.step()
@@ -360,6 +394,16 @@ class AsyncEngine:
         tokens += sum(request.prompt_tokens for request in (*scheduler.running, *scheduler.waiting))
         max_tokens = self.pools.cached_tokens(self.plan.context)
         self._cached_prompts_loan.resize(min(tokens, max_tokens) * CACHED_TOKEN_BYTES)
+
+    def _borrow_for_logits(self) -> None:
+        """Covers more rows of logits, for as long as a task scores its prompts."""
+        is_scoring = any(isinstance(task, GenerationTask) and task.scores_prompts for task in self._engine.tasks)
+        size = self.pools.extra_logit_bytes if is_scoring else 0
+        if size < self._logits_loan.size:
+            process.return_freed_memory()
+        if size != self._logits_loan.size:
+            self._logits_loan.resize(size)
+        self._engine.scheduler.extra_logit_rows = size // (LOGIT_BYTES * self.planner.spec.decoder.vocab_size)
 
     def _fail_all_tasks(self, error: Exception) -> None:
         tasks = [task for engine in self._engines for task in engine.tasks]

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from tightfit.config import SamplingParams
 from tightfit.engine.generation import GenerationTask
-from tightfit.engine.grammar_slots import GrammarSlots
-from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
+from tightfit.engine.grammar_slots import GRAMMAR_SLOT_BYTES, GrammarSlots, slots_for_grammar
+from tightfit.engine.input_processor import Chat, InputProcessor, ProcessedInput, needs_grammar
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.prompt_cache_options import model_key
 from tightfit.engine.prompt_encoder import Prompt
@@ -104,7 +104,7 @@ class Engine:
             sampler = self.inputs.sampler(params)
             if needs_grammar(params) and not self.planner.max_grammars:
                 self.inputs.check_without_grammar(prompt, params)  # before the weights may be loaded again
-                self._reserve_grammar_memory()
+                self._reserve_grammar_memory(count=1)
         with self.encoding(*inputs):
             task = GenerationTask(
                 context=self.plan.context,
@@ -112,9 +112,18 @@ class Engine:
                 use_prefix_cache=isinstance(prompt, Chat) or self.planner.prompt_cache is not None,
             )
             with self.grammar_slots.compiling() if needs_grammar(params) else nullcontext():
-                task.add_prompt(self.inputs.process(prompt, params), params, sampler)
-            self.submit(task)
+                processed = self.inputs.process(prompt, params)
+            task.add_prompt(processed, params, sampler)
+        self.reserve_for_large_grammar(processed)
+        self.submit(task)
         return task
+
+    def reserve_for_large_grammar(self, processed: ProcessedInput) -> None:
+        """Plans again if a request's grammar is larger than the plan has memory for."""
+        count = slots_for_grammar(processed.extra_grammar_bytes)
+        with self.lock:
+            if processed.extra_grammar_bytes and count > self.planner.max_grammars:
+                self._reserve_grammar_memory(count=count)
 
     @contextmanager
     def encoding(self, *inputs: object) -> Iterator[None]:
@@ -296,13 +305,15 @@ class Engine:
             for task in self.tasks:
                 task.error = error
 
-    def _reserve_grammar_memory(self) -> None:
-        """Plans again, with memory for a grammar. A program pays for that only from its first use of one.
+    def _reserve_grammar_memory(self, *, count: int) -> None:
+        """Plans again, with `count` slots for grammars. A program pays for them only from its first use of one.
 
         If the weights must give up some of theirs, the model is unloaded, and the next step loads it as the new plan
         says.
         """
-        planner = self.planner.with_grammars(1)
+        planner = self.planner if self.planner.max_grammars else self.planner.with_grammars(1)
+        planner = planner.with_reserve((count - planner.max_grammars) * GRAMMAR_SLOT_BYTES, loanable=True)
+        planner.max_grammars = count
         try:
             plan = planner.plan(self.plan.context)
         except BudgetError as error:

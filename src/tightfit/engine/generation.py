@@ -38,12 +38,20 @@ class GenerationTask(Task):
         owner: CacheOwner = SOLE_OWNER,
         use_prefix_cache: bool = True,
         max_backlog: int | None = None,
+        scores_prompts: bool = False,
+        generates: bool = True,
     ) -> None:
-        """The task is paused while more than `max_backlog` outputs wait to be taken."""
+        """The task is paused while more than `max_backlog` outputs wait to be taken.
+
+        With `scores_prompts`, an answer's logprobs begin with those of its prompt. Unless the task `generates`, each
+        answer ends where its prompt does.
+        """
         super().__init__()
         self.answers: list[OutputProcessor] = []
         self.max_active: int | None = None
         """The most answers that may be in the scheduler at once. The others hold no tokens of their own."""
+        self.scores_prompts = scores_prompts
+        self._generates = generates
         self._context = context
         self._grammar_slots = grammar_slots
         self._owner = owner
@@ -66,9 +74,10 @@ class GenerationTask(Task):
                 processed,
                 index=len(self.answers),
                 sampler=replace(sampler, seed=(int(sampler.seed) + number) % _SEED_RANGE, stop_ids=processed.stop_ids),
-                max_tokens=min(max_tokens or tokens_left, tokens_left),
+                max_tokens=min(max_tokens or tokens_left, tokens_left) if self._generates else 0,
                 top_logprobs=params.top_logprobs,
                 outputs=self._outputs,
+                scores_prompt=self.scores_prompts,
             )
             answer.request.owner = self._owner
             if self._use_prefix_cache:
@@ -162,7 +171,11 @@ class GenerationTask(Task):
             request = answer.request
             request.paused = is_backlogged
             if answer.needs_grammar and not is_backlogged:
-                request.paused = not self._grammar_slots.acquire(request, prefix_tokens=answer.grammar_prefix_tokens)
+                request.paused = not self._grammar_slots.acquire(
+                    request, prefix_tokens=answer.grammar_prefix_tokens, extra_bytes=answer.extra_grammar_bytes
+                )
+                if answer.extra_grammar_bytes and not request.paused:
+                    answer.compile_grammar()  # which has not been validated, and should fail before the prompt runs
 
     def after_step(self, head_rows: HeadRows) -> bool:
         for answer in [answer for answer in self._active if answer.request.finish_reason]:

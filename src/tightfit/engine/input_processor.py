@@ -1,5 +1,6 @@
 """Turns a prompt or a chat, with its `SamplingParams`, into token ids, a sampler, a parser and perhaps a grammar."""
 
+import sys
 from array import array
 from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
@@ -15,6 +16,7 @@ from tightfit.text import assistant_prefill, lark_grammar
 from tightfit.text.chat_renderer import ChatRenderer
 from tightfit.text.chat_template import Message, normalize_messages
 from tightfit.text.detokenizer import CONTEXT_TOKENS, Detokenizer
+from tightfit.text.grammar_builder import Grammar
 from tightfit.text.output_parser import OutputParser, ParserConfig, TextParser, create_chat_parser
 from tightfit.text.reasoning_budget import ReasoningBudget
 from tightfit.text.structured_output import GrammarMatcher
@@ -60,6 +62,18 @@ class ProcessedInput(NamedTuple):
     default_max_tokens: int | None = None
     """The model's own limit on the answer, for a request that sets none."""
     reasoning_budget: ReasoningBudget | None = None
+    grammar: Grammar | None = None
+    """What `new_matcher` compiles."""
+
+    @property
+    def extra_grammar_bytes(self) -> int:
+        """What a matcher takes beyond an ordinary one, if its grammar is large."""
+        return self.grammar.extras.memory_bytes if self.grammar else 0
+
+    @property
+    def large_grammar_text_bytes(self) -> int:
+        """What a request with a large grammar holds while it waits."""
+        return sys.getsizeof(self.grammar.lark) if self.grammar and self.extra_grammar_bytes else 0
 
 
 def needs_grammar(params: SamplingParams) -> bool:
@@ -160,16 +174,13 @@ class InputProcessor:
         prompts = self._prompts
         ids = prompts.encode_to_array(prompt, self._context, rendered=params.add_special_tokens is False, answer=True)
         new_detokenizer = partial(Detokenizer, prompts.tokenizer, stops, before=ids[-CONTEXT_TOKENS:])
-        new_matcher = None
-        if params.schema is not None:
-            new_matcher = prompts.grammar_compiler.compile(
-                lark_grammar.build_schema_grammar(params.schema), prompts.stop_ids
-            )
+        grammar = None if params.schema is None else lark_grammar.build_schema_grammar(params.schema)
         return ProcessedInput(
             ids=ids,
             stop_ids=prompts.stop_ids,
             new_parser=lambda: TextParser(new_detokenizer()),
-            new_matcher=new_matcher,
+            new_matcher=prompts.grammar_compiler.compile(grammar, prompts.stop_ids) if grammar else None,
+            grammar=grammar,
             snapshot_lengths=(len(ids) - 1,) if len(ids) > 1 else (),
         )
 
@@ -195,6 +206,7 @@ class InputProcessor:
         added_tokens = tokenizer.added_tokens
         format_stop_ids = {added_tokens[token] for token in config.tool_format.stop_tokens if token in added_tokens}
         stop_ids = prompts.stop_ids | format_stop_ids
+        grammar = None
         new_matcher = None
         grammar_prefix: Sequence[int] = ()
         if policy.needs_grammar:
@@ -214,6 +226,7 @@ class InputProcessor:
             snapshot_lengths=snapshots,
             grammar_prefix_tokens=len(grammar_prefix),
             reasoning_budget=reasoning_budget,
+            grammar=grammar,
         )
 
     def _render(
@@ -222,7 +235,7 @@ class InputProcessor:
         continue_final = params.continue_final_message is not False
         return self._prompts.render(messages, context, tools, params.template_variables, continue_final)
 
-    def _build_grammar(self, config: ParserConfig, continued: Message | None) -> tuple[str, Sequence[int]]:
+    def _build_grammar(self, config: ParserConfig, continued: Message | None) -> tuple[Grammar, Sequence[int]]:
         """Returns the answer's grammar, and the tokens of a `continued` message, which count as its beginning."""
         tokenizer = self._prompts.require_tokenizer()
         policy = config.tool_policy

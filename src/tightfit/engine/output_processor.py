@@ -17,7 +17,7 @@ from tightfit.text.structured_output import GrammarMatcher
 
 
 class RequestOutput(NamedTuple):
-    """One token of an answer, or the answer's end."""
+    """One token of an answer, the answer's end, or only the logprobs of a token that is not part of the answer."""
 
     choice: int
     """Which of the task's answers it belongs to."""
@@ -44,11 +44,14 @@ class OutputProcessor:
         max_tokens: int,
         top_logprobs: int | None,
         outputs: deque[RequestOutput],
+        scores_prompt: bool = False,
     ) -> None:
+        """With `scores_prompt`, the logprobs also cover the prompt from its second token on, and the end token."""
         self.request = Request(
             processed.ids,
             max_tokens=max_tokens,
-            select_token=self._select_token,
+            select_token=self._select_token if max_tokens else None,
+            score_token=self._add_logprobs if scores_prompt else None,
             stop_ids=processed.stop_ids,
             sampler=sampler,
             system_tokens=processed.system_tokens,
@@ -56,6 +59,8 @@ class OutputProcessor:
         self.request.tokens = self._prompt_ids = processed.ids  # which all answers share, until `start`
         self.parser = processed.new_parser()
         self.grammar_prefix_tokens = processed.grammar_prefix_tokens
+        self.extra_grammar_bytes = processed.extra_grammar_bytes
+        self.scores_prompt = scores_prompt
         self.generated_tokens = 0
         self._index = index
         self._sampler = sampler
@@ -74,6 +79,11 @@ class OutputProcessor:
         """Gives the request its own copy of the prompt, to which the scheduler appends."""
         self.request.tokens = self._prompt_ids[:]
 
+    def compile_grammar(self) -> None:
+        """Creates the matcher, if the answer has a grammar and no matcher yet. Its memory must have been borrowed."""
+        if self._new_matcher and not self._matcher:
+            self._matcher = self._new_matcher()
+
     def finish(self) -> None:
         """Appends the last output, and frees the request's tokens. The scheduler must have retired it."""
         self.request.tokens = self._prompt_ids
@@ -91,17 +101,24 @@ class OutputProcessor:
 
     def release(self) -> None:
         """Frees the matcher, and breaks the reference cycle through the request."""
-        self._matcher = self._new_matcher = self.request.select_token = None
+        self._matcher = self._new_matcher = self.request.select_token = self.request.score_token = None
+
+    def _add_logprobs(self, logits: NDArray[np.float32], token_id: int) -> None:
+        logprobs = token_logprobs(logits, token_id, self._top_logprobs or 0)
+        self._outputs.append(RequestOutput(self._index, OutputDelta(), logprobs=logprobs))
 
     def _select_token(self, logits: NDArray[np.float32], history: Sequence[int], prompt_tokens: int) -> int:
         raw_logits = None if self._top_logprobs is None else logits.copy()
-        if self._new_matcher:
-            self._matcher = self._matcher or self._new_matcher()
+        self.compile_grammar()
+        if self._matcher:
             self._matcher.apply_mask(logits)
         token_id = self._reasoning_closer.next_forced_id() if self._reasoning_closer else None
         if token_id is None:
             token_id = self._sampler(logits, history, prompt_tokens)
         if token_id in self.request.stop_ids:
+            if self.scores_prompt and raw_logits is not None:
+                # lm-evaluation-harness takes the last entry for the generated token, and would lose the prompt's last.
+                self._add_logprobs(raw_logits, token_id)
             return token_id
 
         if self._matcher:

@@ -23,6 +23,15 @@ ANSWER_TOKEN_BYTES = 8
 CACHED_TOKEN_BYTES = 8
 """For a token of a prompt in the prefix cache: its id, and its share of the index."""
 
+GRAMMAR_SHARE = 1 / 3
+"""So much of the budget above the smallest may be borrowed for more grammars, or for a large one."""
+
+LOGIT_BYTES = 4
+MAX_SCORED_ROWS = 256
+"""The most tokens of a prompt that one step scores, beside one for each running answer."""
+SCORED_TOKEN_BYTES = 2 * KIB
+"""For the logprobs of a prompt's token, until they are sent or go to a file."""
+
 MAX_EMBEDDED_TEXTS = 2048
 MAX_EMBEDDED_TOKENS = 400_000
 """In one request. OpenAI takes 300,000 of its own tokens, which are fewer than most models make of the same text."""
@@ -69,6 +78,8 @@ class RequestPools(NamedTuple):
     extra_parsing_bytes: int = 0
     extra_queue_bytes: int = 0
     extra_cached_tokens: int = 0
+    extra_logit_bytes: int = 0
+    """For scoring more of a prompt in each step."""
 
     def max_body_bytes(self, context: int) -> int:
         """Returns the most bytes that a request's body may have."""
@@ -101,6 +112,7 @@ class RequestPools(NamedTuple):
 
     def total_bytes(self, context: int) -> int:
         request_bytes = self.upload_bytes(context) + self.parsing_bytes(context) + self.queue_bytes(context)
+        request_bytes += self.extra_logit_bytes
         if self.has_console:
             request_bytes += max_parsing_bytes(context)
         return request_bytes + self.cached_tokens(context) * CACHED_TOKEN_BYTES

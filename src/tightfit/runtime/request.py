@@ -17,6 +17,8 @@ from tightfit.runtime.page_hashes import hash_pages
 
 TokenSelector = Callable[[NDArray[np.float32], Sequence[int], int], int]
 """Takes the logits, the tokens so far and the prompt's length, and returns the next token."""
+TokenScorer = Callable[[NDArray[np.float32], int], None]
+"""Takes the logits that predict a token of the prompt, and that token."""
 
 
 class CacheOwner(NamedTuple):
@@ -62,6 +64,8 @@ class Request:
     """What `select_token` does to logits, without its side effects. Only a request that has one gets draft tokens."""
     logits_out: NDArray[np.float32] | None = None
     """If given, it is filled with the prompt's logits [tokens, vocabulary]."""
+    score_token: TokenScorer | None = None
+    """It is called once for each token of the prompt but the first, in order. Only a few rows of logits are held."""
     states_out: NDArray[np.float32] | None = None
     """If given, it is filled with the final hidden states [tokens, width] of the prompt's last tokens."""
     masked_prompt: MaskedPrompt | None = None
@@ -88,6 +92,8 @@ class Request:
     computed_tokens: int = 0
     scheduled_tokens: int = 0
     """The tokens that are computed, or are in a batch that is in flight."""
+    scored_tokens: int = 0
+    """How often `score_token` has been called."""
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     kv_usage: KVUsage = field(default_factory=KVUsage)
@@ -121,7 +127,15 @@ class Request:
     @property
     def reusable_tokens(self) -> int:
         """The most tokens that may come from the prefix cache. The last ones must run, since their outputs are used."""
+        if self.score_token:
+            return self.scored_tokens
         return self.prompt_tokens - (1 if self.states_out is None else len(self.states_out))
+
+    def positions_to_score(self, start: int, end: int) -> range:
+        """Returns the positions from `start` to `end` whose logits `score_token` has still to be given."""
+        if not self.score_token:
+            return range(0)
+        return range(max(start, self.scored_tokens), min(end, self.prompt_tokens - 1))
 
     @property
     def remaining_tokens(self) -> int:

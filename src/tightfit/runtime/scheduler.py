@@ -9,6 +9,8 @@ fails alone ends, with the error in `Request.error`. Weights that cannot be read
 
 With a prompt cache, a request also looks on disk when it is admitted, and its prompt is saved as it is computed.
 
+A prompt that is scored needs logits for each token, so it advances by as many tokens as there is memory for rows.
+
 A prompt with a mask is never split, since its tokens see later ones. It shares a batch only with others of its kind.
 
 A runner that spans machines keeps several batches in flight, so answers and prompts are spread over that many.
@@ -49,7 +51,10 @@ class _ScheduledBatch:
     token_counts: dict[Request, int]
     """Without draft tokens. A request that is retired while the batch is in flight is taken out."""
     logit_rows: dict[Request, int]
-    """Each request's first row in the batch's logits. This keeps every request that was sent."""
+    """Each request's first row in the batch's logits, after any that score its prompt.
+
+    This keeps every request that was sent.
+    """
     drafts: Drafts
     submitted_at: float
 
@@ -71,6 +76,8 @@ class Scheduler:
         self._prompt_cache = prompt_cache
         self.step_tokens = min(runner.chunk_tokens, step_tokens or runner.chunk_tokens)
         """The most tokens in a batch, unless one prompt that cannot be split has more."""
+        self.extra_logit_rows = 0
+        """The rows of logits that the caller has memory for, beside the plan's one for each running request."""
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         """The oldest first."""
@@ -240,6 +247,7 @@ class Scheduler:
         ready = self._ready_requests()[:max_requests]
         if masked := [request for request in ready if request.masked_prompt]:
             return self._schedule_whole(masked)
+        spare_rows = min(self._capacity.running + self.extra_logit_rows, self._runner.max_logits) - len(ready)
         for request in ready:
             needs_own_batch = request.logits_out is not None
             if not token_budget or (needs_own_batch and token_counts):
@@ -247,12 +255,17 @@ class Scheduler:
             chunk = max(PAGE_TOKENS, -(-len(request.tokens) // depth))
             if needs_own_batch:
                 chunk = min(chunk, self._runner.max_logits)
+            is_scoring = bool(request.positions_to_score(request.scheduled_tokens, len(request.tokens)))
+            if is_scoring:
+                chunk = min(chunk, 1 + max(0, spare_rows))
             ends = [*self._snapshot_lengths(request), len(request.tokens)]
             if self._prompt_cache:
                 ends += self._prompt_cache.snapshot_lengths(request)
             next_end = min(end for end in ends if end > request.scheduled_tokens)
             token_counts[request] = min(token_budget, chunk, next_end - request.scheduled_tokens)
             token_budget = 0 if needs_own_batch else token_budget - token_counts[request]
+            if is_scoring:
+                spare_rows -= token_counts[request] - 1
         return token_counts
 
     def _schedule_whole(self, requests: Sequence[Request]) -> dict[Request, int]:
@@ -348,6 +361,8 @@ class Scheduler:
             self._speculator.step_times.add(tokens, time.perf_counter() - scheduled.submitted_at)
         for request, count in scheduled.token_counts.items():
             has_prompt_tokens = request.computed_tokens < request.prompt_tokens
+            if logits is not None:
+                _score_prompt(request, count, logits[: scheduled.logit_rows[request]])
             request.computed_tokens += count
             if self._prompt_cache and has_prompt_tokens:
                 self._prompt_cache.save(request)
@@ -412,6 +427,15 @@ class Scheduler:
         self.block_manager.clear()
 
 
+def _score_prompt(request: Request, count: int, logits: NDArray[np.float32]) -> None:
+    """Scores what a request's next `count` tokens predict of its prompt. Their rows are the last of `logits`."""
+    positions = request.positions_to_score(request.computed_tokens, request.computed_tokens + count)
+    for position, row in zip(positions, logits[len(logits) - len(positions) :], strict=True):
+        assert request.score_token
+        request.score_token(row, request.tokens[position + 1])
+        request.scored_tokens += 1
+
+
 def _append_next_token(request: Request, logits: NDArray[np.float32] | None) -> None:
     """Samples a request's next token from the first row of `logits`, if it wants one, and sees whether it has ended."""
     request.isolated = False
@@ -452,6 +476,7 @@ def _build_batch(token_counts: Mapping[Request, int], drafts: Drafts) -> tuple[B
                 row = len(token_ids) + max(0, first_wanted - start)
                 final_states.append((row, request.states_out[max(0, start - first_wanted) : end - first_wanted]))
 
+        logits_for += (len(token_ids) + position - start for position in request.positions_to_score(start, end))
         draft_ids = [draft.token for draft in drafts.get(request, ())]
         token_ids += request.tokens[start:end]
         token_ids += draft_ids

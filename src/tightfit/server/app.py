@@ -27,6 +27,7 @@ from tightfit.server.block_routes import BlockRoutes
 from tightfit.server.completion_bodies import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
 from tightfit.server.embeddings import EmbeddingRequest, EmbeddingRoute
 from tightfit.server.errors import ApiError
+from tightfit.server.keep_alive import KeepAliveMiddleware
 from tightfit.server.limits import ServerLimits
 from tightfit.server.messages_api.request import MessagesRequest
 from tightfit.server.messages_api.routes import add_messages_routes
@@ -37,6 +38,7 @@ from tightfit.server.request_body import RequestBodyReader, find_model
 from tightfit.server.responses_api.request import ResponsesRequest
 from tightfit.server.responses_api.routes import add_responses_routes
 from tightfit.server.streaming import EventStreamResponse, JsonTaskResponse, NonStreamingResponse
+from tightfit.server.tokenizer_routes import DetokenizeRequest, TokenizeRequest, add_tokenizer_routes
 
 _BYTES_PER_ECHOED_CHARACTER = 12  # the text, and its copies while it is sent
 _ROUTES_HINT = (
@@ -51,6 +53,7 @@ def build_app(engine: AsyncEngine, access: AccessPolicy, limits: ServerLimits) -
     requires_key = bool(access.api_keys)
     body_reader = RequestBodyReader(engine)
     app: ASGIApp = _build_api(engine, metrics, body_reader, requires_key=requires_key)
+    app = KeepAliveMiddleware(app)
     if limits.ui:
         from tightfit.ui.console import with_console
 
@@ -82,7 +85,9 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
         for name, size in contexts.items()
     }
 
-    async def submit(request: Request, body: GenerationRequest, *, response_bytes: int = 0) -> GenerationTask:
+    async def submit(
+        request: Request, body: GenerationRequest, *, response_bytes: int = 0, scores_prompts: bool = False
+    ) -> GenerationTask:
         cache_scope = body.cache_scope(request.state.api_key)
         return await engine.generate(
             body.prompts(),
@@ -90,6 +95,8 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
             cache_scope=cache_scope,
             n=body.n or 1,
             response_bytes=response_bytes,
+            scores_prompts=scores_prompts,
+            generates=body.token_limit != 0,
         )
 
     def respond(body: GenerationRequest, builder: ResponseBuilder) -> Response:
@@ -130,7 +137,8 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
     async def completions(request: Request) -> Response:
         async with body_reader.read(request, CompletionRequest) as body:
             echoes = echoed_prompts(body)
-            task = await submit(request, body, response_bytes=sum(map(len, echoes)) * _BYTES_PER_ECHOED_CHARACTER)
+            echo_bytes = sum(map(len, echoes)) * _BYTES_PER_ECHOED_CHARACTER
+            task = await submit(request, body, response_bytes=echo_bytes, scores_prompts=body.scores_prompt)
             builder = CompletionResponseBuilder(
                 task,
                 engine.name,
@@ -143,6 +151,7 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
     block_routes = BlockRoutes(engine, body_reader, on_end=metrics.record_task)
     add_responses_routes(app, block_routes)
     add_messages_routes(app, block_routes)
+    add_tokenizer_routes(app, engine, body_reader)
 
     @app.post("/v1/embeddings", openapi_extra=openapi.describe_route(EmbeddingRequest))
     async def embeddings(request: Request) -> Response:
@@ -194,7 +203,8 @@ def _build_api(engine: AsyncEngine, metrics: Metrics, body_reader: RequestBodyRe
     for error_type in (HTTPException, ClientDisconnect, TightfitError, Exception):
         app.add_exception_handler(error_type, _handle_error)
     request_types = (ChatCompletionRequest, CompletionRequest, EmbeddingRequest, DecisionRequest)
-    openapi.complete_spec(app, [*request_types, ResponsesRequest, MessagesRequest], requires_key=requires_key)
+    more_types = (ResponsesRequest, MessagesRequest, TokenizeRequest, DetokenizeRequest)
+    openapi.complete_spec(app, [*request_types, *more_types], requires_key=requires_key)
     return app
 
 

@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from tightfit.engine.answer_buffer import AnswerBuffer, LogprobPairs
@@ -180,32 +181,41 @@ class CompletionResponseBuilder(ResponseBuilder):
         """`echoes` holds, for each choice, the text that comes before what is generated."""
         super().__init__(task, model, token_bytes=token_bytes, logprobs=logprobs)
         self._echoes = echoes
-        self._text_offsets = Counter[int]()  # by choice
+        self._text_offsets = [
+            _TextOffsets(echo, prompt_tokens=answer.request.prompt_tokens if task.scores_prompts else 0)
+            for echo, answer in zip(echoes, task.answers, strict=True)
+        ]
 
     def first_chunks(self) -> list[Json]:
-        return super().first_chunks() if any(self._echoes) else []
+        return super().first_chunks() if any(self._echoes) or self.task.scores_prompts else []
 
     def _full_choice(self, index: int, buffer: AnswerBuffer) -> Json:
         buffer.content.prefix = self._echoes[index]
-        return {"text": buffer.content, "logprobs": self._format_logprobs(index, buffer.read_logprobs)}
+        return {"text": buffer.content, "logprobs": self._format_logprobs(index, buffer.read_logprobs, is_start=True)}
 
     def _first_delta(self, index: int) -> Json:
-        return {"text": self._echoes[index]}
+        return {"text": self._echoes[index], "logprobs": self._format_logprobs(index, list, is_start=True)}
 
     def _delta(self, output: RequestOutput) -> Json:
         positions = [output.logprobs.pairs()] if output.logprobs else []
         return {"text": output.delta.content, "logprobs": self._format_logprobs(output.choice, lambda: positions)}
 
-    def _format_logprobs(self, index: int, read_positions: Callable[[], Iterable[LogprobPairs]]) -> Json | None:
-        """Returns this route's four parallel arrays. Each reads the positions anew, when it is serialized."""
+    def _format_logprobs(
+        self, index: int, read_positions: Callable[[], Iterable[LogprobPairs]], *, is_start: bool = False
+    ) -> Json | None:
+        """Returns this route's four parallel arrays. Each reads the positions anew, when it is serialized.
+
+        At the start of a prompt that is scored, they have its first token too, with null for its logprobs.
+        """
         if not self._include_logprobs:
             return None
+        first_ids = self.task.answers[index].request.tokens[:1] if is_start and self.task.scores_prompts else ()
 
-        def sampled_tokens() -> Iterator[tuple[int, float]]:
-            for pairs in read_positions():
-                yield pairs[0]
+        def sampled_tokens() -> Iterator[tuple[int, float | None]]:
+            return chain(((token_id, None) for token_id in first_ids), (pairs[0] for pairs in read_positions()))
 
-        def top_logprobs() -> Iterator[dict[str, float]]:
+        def top_logprobs() -> Iterator[dict[str, float] | None]:
+            yield from (None for _ in first_ids)
             for sampled, *likeliest in read_positions():
                 by_text: dict[str, float] = {}
                 for token_id, logprob in (*likeliest, sampled):
@@ -216,19 +226,41 @@ class CompletionResponseBuilder(ResponseBuilder):
             "tokens": (self._token_text(token_id) for token_id, _ in sampled_tokens()),
             "token_logprobs": (logprob for _, logprob in sampled_tokens()),
             "top_logprobs": top_logprobs(),
-            "text_offset": (self._advance_text_offset(index, token_id) for token_id, _ in sampled_tokens()),
+            "text_offset": (self._text_offsets[index].advance(self._token_bytes(id)) for id, _ in sampled_tokens()),
         }
 
-    def _advance_text_offset(self, index: int, token_id: int) -> int:
-        """Returns the character at which a choice's next token begins, and moves the offset past that token."""
-        offset = self._text_offsets[index]
-        self._text_offsets[index] += sum(map(_begins_character, self._token_bytes(token_id)))
+
+class _TextOffsets:
+    """Finds the character at which each token of a choice begins. The first `prompt_tokens` are those of `echo`."""
+
+    def __init__(self, echo: str, *, prompt_tokens: int) -> None:
+        self._echo = echo
+        self._prompt_tokens_left = prompt_tokens
+        self._offset = 0
+
+    def advance(self, token: bytes) -> int:
+        """Returns the offset of the next token, and moves past it."""
+        offset = self._offset
+        if not self._prompt_tokens_left:
+            self._offset += _count_characters(token)
+            return offset
+        self._prompt_tokens_left -= 1
+        self._offset = offset + self._echoed_characters(token) if self._prompt_tokens_left else len(self._echo)
         return offset
 
+    def _echoed_characters(self, token: bytes) -> int:
+        """The echo lacks what the tokenizer has added: a start token, and SentencePiece's leading space."""
+        try:
+            text = token.decode()
+        except UnicodeDecodeError:
+            return _count_characters(token)
+        spellings = (text, text.removeprefix(" "), "")
+        return next(len(spelling) for spelling in spellings if self._echo.startswith(spelling, self._offset))
 
-def _begins_character(byte: int) -> bool:
-    """Returns whether a byte of UTF-8 is other than a continuation byte."""
-    return byte >> 6 != 0b10
+
+def _count_characters(data: bytes) -> int:
+    """Returns how many characters begin in some UTF-8, which are its bytes other than continuation bytes."""
+    return sum(byte >> 6 != 0b10 for byte in data)
 
 
 def _non_empty(**fields: object) -> Json:

@@ -26,12 +26,13 @@ _CACHED_PREFIXES = 64
 _SPARE_CONNECTIONS = 48  # beside one for each queue slot: for requests that arrive or are refused, and for other routes
 
 # Shares of the budget above the minimum, which may be borrowed so that fewer requests wait.
-_GRAMMAR_SHARE = 1 / 3
 _QUEUE_SHARE = 1 / 8
 _PARSING_SHARE = 1 / 8
 _CACHED_IDS_SHARE = 1 / 32
+_LOGITS_SHARE = 1 / 16
 _MIN_GRAMMARS = 2
 _GRAMMAR_SLOTS_PER_ANSWER = 2  # the second is for long answers
+_SLOTS_OF_LARGEST_GRAMMAR = 34
 
 # Resident bytes, each a little above what was measured.
 _LIBRARY_BYTES = 20 * MB  # without pydantic, which the interpreter's share holds
@@ -82,18 +83,21 @@ class ServerLimits:
         spare_bytes = max(0, planner.budget.bytes - smallest.minimum(context))
         with_guest = planner.with_guest_budget(spare_bytes)
         spare_bytes -= with_guest.overhead - planner.with_guest_budget(0).overhead
-        extra_grammars = int(_GRAMMAR_SHARE * spare_bytes / GRAMMAR_SLOT_BYTES)
+        extra_grammars = int(request_memory.GRAMMAR_SHARE * spare_bytes / GRAMMAR_SLOT_BYTES)
+        useful_grammars = max(_GRAMMAR_SLOTS_PER_ANSWER * self.parallel, _SLOTS_OF_LARGEST_GRAMMAR)
         full_queue_bytes = self.queue_slots * context * request_memory.ANSWER_TOKEN_BYTES
         pools = self._smallest_pools(planner)
         full_cached_tokens = min(MAX_CACHED_TOKENS, self._max_sequences * context)
         spare_cached_tokens = int(_CACHED_IDS_SHARE * spare_bytes / request_memory.CACHED_TOKEN_BYTES)
+        full_logit_bytes = request_memory.MAX_SCORED_ROWS * request_memory.LOGIT_BYTES * planner.spec.decoder.vocab_size
         return self._reserve(
             with_guest,
             imported_bytes=imported_bytes,
-            max_grammars=min(_GRAMMAR_SLOTS_PER_ANSWER * self.parallel, _MIN_GRAMMARS + extra_grammars),
+            max_grammars=min(useful_grammars, _MIN_GRAMMARS + extra_grammars),
             pools=pools._replace(
                 extra_parsing_bytes=int(_PARSING_SHARE * spare_bytes),
                 extra_queue_bytes=min(full_queue_bytes, int(_QUEUE_SHARE * spare_bytes)),
+                extra_logit_bytes=min(full_logit_bytes, int(_LOGITS_SHARE * spare_bytes)) if pools.has_grammars else 0,
                 extra_cached_tokens=min(spare_cached_tokens, max(0, full_cached_tokens - pools.cached_tokens(context))),
             ),
         )

@@ -220,7 +220,7 @@ class GenerationRequest(BaseRequest):
         schema = self._response_schema()
         return SamplingParams(
             **self.model_dump(include=_SAMPLING_FIELDS),
-            max_tokens=self.token_limit,
+            max_tokens=1 if self.token_limit == 0 else self.token_limit,  # the task is told not to generate
             top_k=0 if self.top_k == -1 else self.top_k,
             repetition_penalty=_resolve_aliases(self.model_dump(include={"repetition_penalty", "repeat_penalty"})),
             repeat_last_n=_ALL_TOKENS if self.repeat_last_n == -1 else self.repeat_last_n,
@@ -433,8 +433,13 @@ class CompletionRequest(GenerationRequest):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 16}]})
 
     prompt: str | FailFastList[int] | Annotated[FailFastList[str | FailFastList[int]], Field(max_length=_MAX_CHOICES)]
+    max_tokens: Annotated[int, Field(ge=-1)] | None = None  # 0 only echoes or scores the prompt
     logprobs: TopLogprobCount | None = None
     echo: bool | None = None
+
+    @property
+    def scores_prompt(self) -> bool:
+        return bool(self.echo) and self.logprobs is not None
 
     @property
     def token_limit(self) -> int | None:
@@ -451,8 +456,6 @@ class CompletionRequest(GenerationRequest):
         return self.logprobs
 
     def prompts(self) -> Sequence[Prompt]:
-        if self.echo and self.logprobs is not None:
-            raise unsupported_error("echo", " together with logprobs")
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return cast(Sequence[Prompt], self.prompt if is_batch else [self.prompt])
 

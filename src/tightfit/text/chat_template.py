@@ -21,7 +21,7 @@ from tightfit.text.tool_formats import HERMES, THINK, find_reasoning_format, fin
 Message = Mapping[str, Any]
 
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "video", "videos")
-_MAX_DEPTH = 32
+_MAX_DEPTH = 72  # the deepest schema, inside a tool
 
 
 def normalize_messages(messages: object) -> list[Message]:

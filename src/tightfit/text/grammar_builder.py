@@ -8,16 +8,23 @@ name[lazy]:    a rule that ends at its first possible match
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tightfit.errors import TightfitError
-from tightfit.text.schema_limits import GRAMMAR_CHARS, SchemaLimits
+from tightfit.text.schema_limits import GRAMMAR_CHARS, GrammarExtras, SchemaLimits
 from tightfit.text.special_tokens import compile_trie_regex
 
 # White space is fixed or bounded, because a small model would otherwise write it without end.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = "/(?s:.*)/"
 _BLANK_TEXT = r"/\s*/"
+
+
+class Grammar(NamedTuple):
+    """A grammar's text, and what compiling it takes if it is large."""
+
+    lark: str
+    extras: GrammarExtras
 
 
 class GrammarBuilder:
@@ -33,12 +40,12 @@ class GrammarBuilder:
         self._rule_names: dict[tuple[str, str], str] = {}
         """The name of each rule, by its body and its attributes."""
 
-    def finish(self, start: str) -> str:
-        """Returns the text of the grammar whose start rule is the expression `start`."""
+    def finish(self, start: str) -> Grammar:
+        """Returns the grammar whose start rule is the expression `start`."""
         lines = [f"start: {start}"]
         for (body, attributes), name in self._rule_names.items():
             lines.append(f"{name}{attributes}: {body}")
-        return "\n".join(lines)
+        return Grammar("\n".join(lines), self.limits.extras)
 
     def rule(self, body: str, *, lazy: bool = False, terminal: bool = False) -> str:
         """Returns the name of a rule with this body, and adds the rule if it is new."""

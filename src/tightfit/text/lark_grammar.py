@@ -10,7 +10,7 @@ from typing import Any
 
 from tightfit.errors import TightfitError
 from tightfit.text.gemma_grammar import GemmaValueRules
-from tightfit.text.grammar_builder import GrammarBuilder, one_of, quote
+from tightfit.text.grammar_builder import Grammar, GrammarBuilder, one_of, quote
 from tightfit.text.json_schemas import (
     SIMPLE_OBJECT_KEYWORDS,
     ArgumentSchema,
@@ -30,14 +30,14 @@ _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |.')
 _ID_SENTINEL = "\0"
 
 
-def build_schema_grammar(schema: Schema) -> str:
+def build_schema_grammar(schema: Schema) -> Grammar:
     """Returns the grammar for JSON that fits `schema`."""
     builder = GrammarBuilder(marker_ids={})
     value = builder.json_value(builder.limits.validate(schema))
     return builder.finish(start=f"{_OPTIONAL_SPACE} {value}")
 
 
-def build_answer_grammar(config: ParserConfig, special_tokens: Mapping[str, int]) -> str:
+def build_answer_grammar(config: ParserConfig, special_tokens: Mapping[str, int]) -> Grammar:
     """Returns the grammar for a whole chat answer: free reasoning, and then what the tool policy allows."""
     marker_text = config.marker_text
     marker_ids = {token: id for token, id in special_tokens.items() if token in marker_text}

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.errors import TightfitError
+from tightfit.text.grammar_builder import Grammar
 
 SPECIAL_TOKEN_PREFIX = b"\xff"
 """Put before a token's bytes, this tells llguidance that the token matches only by its id, and never as text."""
@@ -143,10 +144,10 @@ class TokenTrie:
 class NativeMatcher:
     """An llguidance matcher, which is a compiled grammar and a position in it. Only one thread may use it at a time."""
 
-    def __init__(self, trie: TokenTrie, lark: str) -> None:
+    def __init__(self, trie: TokenTrie, grammar: Grammar) -> None:
         self._library = _load_library()
         self._trie = trie
-        self._lark = lark
+        self._grammar = grammar
         self._consumed_ids = array("I")
         self._compile()
 
@@ -171,7 +172,9 @@ class NativeMatcher:
         init.limits.verbose_errors = False
         for name, value in _PARSER_LIMITS.items():
             setattr(init.limits, name, value)
-        self._handle = self._library.llg_new_matcher(byref(init), b"lark", self._lark.encode())
+        init.limits.initial_lexer_fuel += self._grammar.extras.lexer_fuel
+        init.limits.max_grammar_size += self._grammar.extras.symbols
+        self._handle = self._library.llg_new_matcher(byref(init), b"lark", self._grammar.lark.encode())
         self._free = weakref.finalize(self, self._library.llg_free_matcher, self._handle)
         self._free.atexit = False
         self._raise_on_error()

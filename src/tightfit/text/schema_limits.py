@@ -1,6 +1,9 @@
 """Limits on the size of the JSON schemas in one grammar, which are checked before llguidance compiles it.
 
 llguidance's own limits apply too late to protect the memory budget: 21 kB of `allOf` made it take 600 MB.
+
+The limits admit the largest schema that OpenAI's API does: 5,000 properties in ten levels, 1,000 values of enums, and
+120,000 characters of names and values. Far smaller ones are the rule, so only those have memory set aside.
 """
 
 import math
@@ -21,17 +24,29 @@ _PROPERTIES = "properties"
 _PATTERN_PROPERTIES = "patternProperties"
 _REFS = "$refs"
 _COUNTED_ITEMS = "items that minItems, maxItems and the like count"
+_BOUNDED_VALUES = "numbers and strings that have bounds"
 _LIMITS = {
-    GRAMMAR_CHARS: 20_000,
+    GRAMMAR_CHARS: 600_000,
     _PATTERN_CHARS: 1_000,
     _EXPANDED_CHARS: 100_000,
-    _VALUES: 10_000,
-    _PROPERTIES: 400,
+    _VALUES: 50_000,
+    _PROPERTIES: 5_000,
     _PATTERN_PROPERTIES: 8,
-    _REFS: 200,
+    _REFS: 5_000,
     _COUNTED_ITEMS: 2_000,
+    _BOUNDED_VALUES: 5_000,
 }
-_MAX_DEPTH = 32  # levels of JSON, of which an object inside an object takes two
+_MAX_DEPTH = 64  # levels of JSON, of which an object inside an object takes two
+_MAX_REF_ROUNDS = 2 * _MAX_DEPTH  # one finds a reference, and another that it is finite
+_MAX_OPTIONAL_PROPERTIES = 400  # in one object, where the parser must follow them all at once
+
+# Up to these totals, a grammar fits in `COMPILATION_BYTES` and `MATCHER_BYTES`.
+_ORDINARY_TOTALS = {GRAMMAR_CHARS: 20_000, _VALUES: 10_000, _PROPERTIES: 400, _REFS: 200}
+# What a larger one takes for each of these, a little above the peak that was measured with llguidance 1.9.
+_BYTES = {GRAMMAR_CHARS: 40, _VALUES: 1000, _PROPERTIES: 6000, _BOUNDED_VALUES: 12_000}
+_LEXER_FUEL_PER_BOUNDED_VALUE = 130
+_SYMBOLS_PER_VALUE = 4
+_BOUND_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength"}
 
 # The flag (?i) makes each class of Unicode letters far larger, so such a pattern counts several times.
 _CASE_INSENSITIVE_FLAG = re.compile(r"\(\?[a-zA-Z]*i")
@@ -54,6 +69,15 @@ class _SchemaSize(NamedTuple):
 _MINIMAL_SIZE = _SchemaSize(characters=5, alternatives=1)
 
 
+class GrammarExtras(NamedTuple):
+    """What a large grammar needs beyond an ordinary one, for which all are 0."""
+
+    memory_bytes: int = 0
+    lexer_fuel: int = 0
+    """This and `symbols` are added to llguidance's own limits."""
+    symbols: int = 0
+
+
 class SchemaLimits:
     """The running totals of all schemas in one grammar, which are checked against the limits as they grow."""
 
@@ -61,6 +85,17 @@ class SchemaLimits:
         self._totals: Counter[str] = Counter()
         self._subschemas: list[Schema] = []
         """Every schema object that has been counted within the schema that is being validated."""
+
+    @property
+    def extras(self) -> GrammarExtras:
+        totals = self._totals
+        if all(totals[quantity] <= total for quantity, total in _ORDINARY_TOTALS.items()):
+            return GrammarExtras()
+        return GrammarExtras(
+            memory_bytes=sum(totals[quantity] * size for quantity, size in _BYTES.items()),
+            lexer_fuel=totals[_BOUNDED_VALUES] * _LEXER_FUEL_PER_BOUNDED_VALUE,
+            symbols=totals[_VALUES] * _SYMBOLS_PER_VALUE,
+        )
 
     def charge(self, quantity: str, amount: float) -> None:
         """Adds `amount` to the total of `quantity`, and raises if that exceeds its limit."""
@@ -94,6 +129,8 @@ class SchemaLimits:
             return [self._strip_and_count(item, depth + 1, is_data=is_data) for item in value]
         if not isinstance(value, Mapping):
             return value
+        if is_data:  # llguidance makes a property of each key, and overflows its stack if there are too many
+            self.charge(_PROPERTIES, len(value))
         if keys_are_names or is_data:
             return {key: self._strip_and_count(item, depth + 1, is_data=is_data) for key, item in value.items()}
 
@@ -122,9 +159,16 @@ class SchemaLimits:
             factor = _CASE_INSENSITIVE_FACTOR if _CASE_INSENSITIVE_FLAG.search(pattern) else 1
             self.charge(_PATTERN_CHARS, factor * len(pattern))
 
-        property_names = set(_get_mapping(schema, "properties"))
-        property_names.update(str(name) for name in _get_list(schema, "required"))
-        self.charge(_PROPERTIES, len(property_names))
+        required = {str(name) for name in _get_list(schema, "required")}
+        optional = _get_mapping(schema, "properties").keys() - required
+        if len(optional) > _MAX_OPTIONAL_PROPERTIES:
+            raise TightfitError(
+                f"The schema is past the limit of {_MAX_OPTIONAL_PROPERTIES} optional properties in one object. "
+                "Make them required, and allow null."
+            )
+        self.charge(_PROPERTIES, len(required) + len(optional))
+        self.charge(_PROPERTIES, len(_get_list(schema, "prefixItems")) + len(_get_list(schema, "items")))  # as costly
+        self.charge(_BOUNDED_VALUES, not _BOUND_KEYWORDS.isdisjoint(schema))
         self.charge(_PATTERN_PROPERTIES, len(pattern_properties))
 
         for keywords in _COUNT_BOUNDS:
@@ -215,13 +259,15 @@ def _has_finite_value(root: Schema) -> bool:
             conditions.append(reference in finite_refs)
         return all(conditions)
 
-    while not is_finite(root):
+    for _ in range(_MAX_REF_ROUNDS):
+        if is_finite(root):
+            return True
         counts_before = (len(seen_refs), len(finite_refs))
         newly_finite = [reference for reference in seen_refs - finite_refs if is_finite(lookup_ref(reference, root))]
         finite_refs.update(newly_finite)
         if (len(seen_refs), len(finite_refs)) == counts_before:
             return False
-    return True
+    raise TightfitError("The schema's $refs are nested too deeply.")
 
 
 def _mandatory_subschemas(schema: Schema) -> list[Any]:

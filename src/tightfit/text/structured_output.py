@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from tightfit.errors import TightfitError
 from tightfit.sizes import MB
+from tightfit.text.grammar_builder import Grammar
 from tightfit.text.llguidance_bindings import SPECIAL_TOKEN_PREFIX, NativeMatcher, TokenTrie
 from tightfit.text.tokenizer import Tokenizer
 
-# Resident memory, a little above what llguidance 1.9 takes at the limits in `schema_limits` and `llguidance_bindings`.
+# Resident memory, a little above what llguidance 1.9 takes for the largest grammar that has no `GrammarExtras`.
 _LIBRARY_BYTES = 7 * MB
 _BYTES_PER_VOCAB_ENTRY = 240
 COMPILATION_BYTES = 12 * MB
@@ -58,28 +59,31 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
 
-    def compile(self, lark: str, stop_ids: Set[int], prefix: Sequence[int] = ()) -> Callable[[], GrammarMatcher]:
+    def compile(self, grammar: Grammar, stop_ids: Set[int], prefix: Sequence[int] = ()) -> Callable[[], GrammarMatcher]:
         """Validates a grammar now, and returns a function that creates matchers for it.
 
         Each matcher compiles the grammar again, so that a queued request holds only its text.
         `prefix` is the start of the answer, if the prompt already holds it.
+        A large grammar is validated only by its first matcher, since its memory is not borrowed until then.
         """
         stop_ids = {id for id in stop_ids if 0 <= id < self._vocab_size}
         if not stop_ids:
             raise TightfitError("A schema cannot be enforced on a model that has no token to end an answer.")
         try:
-            lark.encode()
+            grammar.lark.encode()
         except UnicodeEncodeError as error:
             raise TightfitError("The schema is not valid UTF-8 text.") from error
         trie = self._trie
-        NativeMatcher(trie, lark).compute_mask()  # raises if the grammar is invalid
 
         def create_matcher() -> GrammarMatcher:
-            matcher = GrammarMatcher(NativeMatcher(trie, lark), stop_ids)
+            matcher = GrammarMatcher(NativeMatcher(trie, grammar), stop_ids)
             for id in prefix:
                 matcher.accept_token(id)
             return matcher
 
+        if grammar.extras.memory_bytes:
+            return create_matcher
+        NativeMatcher(trie, grammar).compute_mask()  # raises if the grammar is invalid
         if prefix:
             try:
                 create_matcher()

@@ -171,6 +171,12 @@ class Tokenizer:
         """Returns the ids of `encode`, or of `encode_rendered`, in a tenth of the memory of a list."""
         return self._encode_rendered(text) if rendered else self._encode_raw(text)
 
+    def encode_text(self, text: str, *, add_special_tokens: bool, parse_special: bool) -> "array[int]":
+        """Like `encode`, but the start token, and recognizing special tokens in the text, can each be turned off."""
+        if add_special_tokens:
+            return self._encode_raw(text, parse_special=parse_special)
+        return self._encode(text, parse_special=parse_special)
+
     def encode_ordinary(self, text: str) -> list[int]:
         """Encodes `text` as ordinary text: no token is added, and no special token is recognized."""
         return self._encode(text, parse_special=False).tolist()
@@ -232,8 +238,8 @@ class Tokenizer:
             return last + 1
         return last
 
-    def _encode_raw(self, text: str) -> "array[int]":
-        ids = self._encode(text, add_special_tokens=True)
+    def _encode_raw(self, text: str, *, parse_special: bool = True) -> "array[int]":
+        ids = self._encode(text, add_special_tokens=True, parse_special=parse_special)
         if not self._may_add_eos and self._backend_adds_eos():
             ids.pop()
         if self._add_bos is None or self._bos_id is None:
