@@ -132,6 +132,7 @@ async function readAnswer(chat) {
 function applyUpdate(update, turn) {
   const pending = conversation.pending;
   if (update.is_finished && !update.is_accepted) return takeBack(update.error ?? "The answer was stopped.");
+  const hasChanged = update.content || update.reasoning || update.speed_html !== conversation.speedHtml;
   turn.content += update.content;
   turn.reasoning += update.reasoning;
   turn.notices = update.notices;
@@ -139,7 +140,7 @@ function applyUpdate(update, turn) {
   if (update.is_accepted) conversation.droppedTurns = pending.firstTurn + update.dropped_turns;
   conversation.speedHtml = update.speed_html;
   if (update.is_finished) return finish(update.error);
-  trigger("change");
+  if (hasChanged) trigger("change");
 }
 
 function stopAnswer(chat) {
@@ -195,12 +196,17 @@ function followEnd(container) {
 // What the components call
 
 window.tightfitChat = {
+  isRestored: false,
+
+  /** Shows what the browser has stored, once the components are ready. */
   restore() {
     followEnd(document.getElementById("conversation"));
     load();
     addEventListener("storage", event => event.key === props.storage_key && load());
     addEventListener("pageshow", event => event.persisted && load());
     addEventListener("pagehide", saveBeforeLeaving);
+    // A phone may discard a hidden page without any further event.
+    document.addEventListener("visibilitychange", () => document.hidden && saveBeforeLeaving());
     unsent = sessionStorage.getItem(DRAFT_KEY) ?? "";
     if (unsent) trigger("undo");
     this.isRestored = true;
