@@ -45,6 +45,12 @@ class Question(NamedTuple):
         """What the model is asked: the instructions, or the id if there are none."""
         return self.id if self.instructions in (None, "") else to_text(self.instructions)
 
+    def likeliest(self, probabilities: Sequence[float]) -> int:
+        """Returns the index of the likeliest option. A choice's tie goes by name, so that its order does not matter."""
+        top = max(probabilities)
+        tied = [index for index, probability in enumerate(probabilities) if probability == top]
+        return min(tied, key=list(self.options).__getitem__) if self.type == "choice" else tied[0]
+
 
 class DecisionRecord(NamedTuple):
     """A state and the questions to answer about it."""
@@ -202,7 +208,7 @@ def _build_answer(question: Question, probabilities: NDArray[np.float64], *, top
 
     answer: dict[str, Any] = {"type": question.type}
     if question.type == "choice":
-        answer["choice"] = list(question.options)[int(probabilities.argmax())]
+        answer["choice"] = list(question.options)[question.likeliest(probabilities.tolist())]
     else:
         answer["score"] = float(probabilities @ np.arange(len(probabilities)))
         answer["legend"] = {

@@ -1,4 +1,4 @@
-"""The summary of a finished job: its errors and its scores.
+"""The summary of a finished job: its errors, its scores and the counts of its answers.
 
 It is computed from the files alone, so it is the same however often the job was stopped and resumed.
 """
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import repeat, zip_longest
 from pathlib import Path
+from typing import Any
 
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.output_formats import OutputRow
@@ -27,7 +28,7 @@ class DecideSummary:
     bad_labels: LineErrors
     reference_errors: LineErrors
     overall: dict[str, float | None]
-    questions: dict[str, dict[str, float | None]]
+    questions: dict[str, dict[str, Any]]
 
     @classmethod
     def compute(
@@ -51,7 +52,7 @@ class DecideSummary:
             labels = label_indices(entry, bad_labels)
             for question in entry.record.questions:
                 tally.add(
-                    question.id,
+                    question,
                     row.probabilities(question),
                     label=labels.get(question.id),
                     reference=reference.probabilities(question) if reference else None,
