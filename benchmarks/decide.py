@@ -8,14 +8,16 @@ import json
 import random
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from benchmarks.support.commands import run_tightfit
-from tightfit.jobs.decide.label_decider import format_question
+from benchmarks.support.decision_cases import plain_records
 from tightfit.jobs.decide.questions import parse_questions
+from tightfit.jobs.decide.wording import word_question
 
 Json = dict[str, Any]
 
@@ -63,11 +65,13 @@ class DecideResult(NamedTuple):
 
 
 class ScoredPrompt(NamedTuple):
-    """One question as transformers gets it, with tightfit's probability for its first option."""
+    """One wording of a question as transformers gets it."""
 
     text: str
     option_ids: list[int]
-    first_probability: float
+    """The first token of each option's answer, which is enough to tell this benchmark's options apart."""
+    record_index: int
+    question_id: str
 
 
 def make_records(count: int, *, every_question: bool = False) -> list[Json]:
@@ -120,6 +124,11 @@ def decide(model: str, records: Sequence[Json], flags: Sequence[str]) -> DecideR
     return DecideResult(answers, result.seconds, result.peak_bytes)
 
 
+def accuracy(model: str, count: int, flags: list[str]) -> None:
+    """Prints the scores on `count` customer messages, and on some plain choices."""
+    decide(model, [*make_records(count), *plain_records()], flags)
+
+
 def streaming(model: str, count: int, flags: list[str]) -> None:
     """Compares a run with the flags, such as a small --memory, with one without them."""
     records = make_records(count)
@@ -163,22 +172,21 @@ def scale(model: str, count: int, flags: list[str]) -> None:
     print(f"ten times the records: {many.seconds / few.seconds:.1f} times the time, {growth_mb:+.1f} MB")
 
 
-def scored_prompts(tokenizer: Any, records: list[Json], answers: list[Json]) -> list[ScoredPrompt]:
+def scored_prompts(tokenizer: Any, records: list[Json]) -> list[ScoredPrompt]:
     """Returns the prompts that tightfit answered, the shortest first."""
     prompts = []
-    for record, answer in zip(records, answers, strict=True):
+    for record_index, record in enumerate(records):
         for question in parse_questions(record["questions"]):
-            messages = [{"role": "user", "content": f"{record['state']}\n\n{format_question(question)}"}]
-            text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + "Answer:"
-            if question.type == "noul":
-                labels = [" True", " False"]
-                first_probability = answer[question.id]["noul"]
-            else:
-                labels = [" A", " B", " C", " D"][: len(question.options)]
-                first_probability = next(iter(answer[question.id]["probabilities"].values()))
-            option_ids = [tokenizer.encode(label, add_special_tokens=False)[0] for label in labels]
-            prompts.append(ScoredPrompt(text, option_ids, first_probability))
+            for wording in word_question(question):
+                messages = [{"role": "user", "content": f"{record['state']}\n\n{wording.text}"}]
+                text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + "Answer:"
+                option_ids = [tokenizer.encode(f" {each}", add_special_tokens=False)[0] for each in wording.answers]
+                prompts.append(ScoredPrompt(text, option_ids, record_index, question.id))
     return sorted(prompts, key=lambda prompt: len(prompt.text))
+
+
+def first_probability(answer: Json) -> float:
+    return answer["noul"] if answer["type"] == "noul" else next(iter(answer["probabilities"].values()))
 
 
 def speed(model: str, count: int, flags: list[str]) -> None:
@@ -190,20 +198,17 @@ def speed(model: str, count: int, flags: list[str]) -> None:
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
-    prompts = scored_prompts(tokenizer, records, ours.answers)
+    prompts = scored_prompts(tokenizer, records)
 
     @torch.inference_mode()
-    def score(decoder: Any, batch: Sequence[ScoredPrompt]) -> tuple[float, float]:
-        """Returns a batch's seconds, and the largest difference from our probabilities."""
+    def score(decoder: Any, batch: Sequence[ScoredPrompt]) -> tuple[float, list[Any]]:
+        """Returns a batch's seconds, and the logits of each prompt's options."""
         start = time.perf_counter()
         inputs = tokenizer([prompt.text for prompt in batch], return_tensors="pt", padding=True)
         positions = (inputs.attention_mask.cumsum(1) - 1).clamp(0)
         logits = decoder(**inputs, position_ids=positions, logits_to_keep=1, use_cache=False).logits[:, 0].float()
-        errors = [
-            abs(row[prompt.option_ids].softmax(0)[0].item() - prompt.first_probability)
-            for row, prompt in zip(logits, batch, strict=True)
-        ]
-        return time.perf_counter() - start, max(errors)
+        option_logits = [row[prompt.option_ids] for row, prompt in zip(logits, batch, strict=True)]
+        return time.perf_counter() - start, option_logits
 
     def seconds_for_one_prompt(decoder: Any) -> float:
         return min(score(decoder, prompts[:1])[0] for _ in range(2))
@@ -211,17 +216,24 @@ def speed(model: str, count: int, flags: list[str]) -> None:
     # transformers gets whichever dtype is faster on this CPU.
     decoders = [transformers.AutoModelForCausalLM.from_pretrained(model, dtype=t) for t in ("float32", "bfloat16")]
     decoder = min(decoders, key=seconds_for_one_prompt)
-    seconds = largest_error = 0.0
+    seconds = 0.0
+    logits_by_question = defaultdict(list)
     for first in range(0, len(prompts), TRANSFORMERS_BATCH):
-        batch_seconds, error = score(decoder, prompts[first : first + TRANSFORMERS_BATCH])
+        batch = prompts[first : first + TRANSFORMERS_BATCH]
+        batch_seconds, batch_logits = score(decoder, batch)
         seconds += batch_seconds
-        largest_error = max(largest_error, error)
+        for prompt, logits in zip(batch, batch_logits, strict=True):
+            logits_by_question[prompt.record_index, prompt.question_id].append(logits)
+    largest_error = max(
+        abs(torch.stack(logits).mean(0).softmax(0)[0].item() - first_probability(ours.answers[index][question_id]))
+        for (index, question_id), logits in logits_by_question.items()
+    )
     print(f"transformers in {decoder.dtype}: {seconds:.1f} s; ratio {seconds / ours.seconds:.2f}")
     print(f"its probabilities differ from ours by at most {largest_error:.4f}")
 
 
 def main() -> None:
-    trials = {"streaming": streaming, "order": option_order, "scale": scale, "speed": speed}
+    trials = {"accuracy": accuracy, "streaming": streaming, "order": option_order, "scale": scale, "speed": speed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trial", choices=trials)
     parser.add_argument("model")

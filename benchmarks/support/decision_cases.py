@@ -6,58 +6,53 @@ from typing import Any
 Json = dict[str, Any]
 
 _GOOD_REVIEWS = [
-    "This blender is fantastic. It works perfectly every morning.",
-    "I loved this film from start to finish.",
-    "Delicious food and friendly service. We will be back.",
-    "The best headphones I have ever owned.",
-    "A beautiful, moving novel. Highly recommended.",
-    "These boots are comfortable and very well made.",
-    "Five stars. Setting it up took two minutes and it has been flawless.",
-    "My kids adore this game and play it every day.",
-    "Excellent value, and it looks even better than in the photos.",
-    "The mechanic was quick, honest and cheap.",
-    "Superb coffee, rich and smooth.",
-    "I am so happy with this mattress. I sleep like a baby.",
+    "This kettle is brilliant. It boils fast and looks great.",
+    "A wonderful series. I could not stop watching.",
+    "The pasta was superb and the waiter was charming.",
+    "Easily the best backpack I have bought.",
+    "Crisp sound and a battery that lasts for days. Love it.",
+    "A joy to read, with characters I really cared about.",
+    "The plumber came on time and did a perfect job.",
+    "Soft, warm and worth every penny.",
 ]
 _BAD_REVIEWS = [
-    "This blender is junk. It broke after two days.",
-    "I hated this film and walked out halfway.",
-    "Cold, tasteless food and a surly waiter. Never again.",
-    "The worst headphones I have ever owned.",
-    "A tedious, badly written novel. Do not bother.",
-    "These boots hurt my feet and fell apart in a month.",
-    "One star. It would not even switch on.",
-    "My kids were bored by this game within minutes.",
-    "A waste of money, and it looks nothing like the photos.",
-    "The mechanic was slow, dishonest and overpriced.",
-    "Horrible coffee, bitter and stale.",
-    "I regret buying this mattress. My back aches every morning.",
+    "This kettle is rubbish. It leaks and smells of plastic.",
+    "A boring series. I gave up after one episode.",
+    "The pasta was soggy and the waiter ignored us.",
+    "Easily the worst backpack I have bought.",
+    "Tinny sound and a battery that dies in an hour. Hate it.",
+    "A chore to read, with flat characters and no plot.",
+    "The plumber came late and flooded the kitchen.",
+    "Scratchy, thin and not worth half the price.",
 ]
-_REQUESTS = {
-    "alarm": ["Wake me up at six tomorrow.", "Set an alarm for half past seven."],
-    "weather": ["Will it rain this afternoon?", "How cold will it be on Sunday?"],
-    "music": ["Play some jazz.", "Put on my favourite album."],
-    "directions": ["How do I get to the station?", "Find the fastest route to the airport."],
-    "recipe": ["How do I make pancakes?", "What can I cook with rice and eggs?"],
-    "translation": ["How do you say 'thank you' in Greek?", "Put this sentence into Spanish."],
-    "shopping": ["Order more toothpaste.", "Buy a pack of batteries."],
-    "call": ["Phone my sister.", "Ring the dentist."],
+_COMPLAINTS = {
+    "dentist": ["I have a terrible toothache.", "One of my fillings fell out."],
+    "mechanic": ["My car will not start.", "The brakes squeal whenever I stop."],
+    "plumber": ["The kitchen sink is blocked.", "A pipe has burst under the bath."],
+    "vet": ["My dog has stopped eating.", "Our rabbit is limping."],
+    "lawyer": ["My neighbour is suing me.", "I need someone to draw up a will."],
+    "barber": ["My hair has grown far too long.", "My beard needs a trim."],
+}
+_PETS = {
+    "cats": ["Our kitten purrs all night.", "The tabby is scratching the sofa again."],
+    "dogs": ["The puppy barks at the postman.", "My poodle loves long walks."],
+    "other": ["The meeting starts at nine.", "I repainted the garage."],
 }
 
 
 def plain_records() -> list[Json]:
-    """Returns reviews with a choice of two and a yes or no, and requests with a choice of eight."""
-    sentiment = {"type": "choice", "instructions": "Is this review positive or negative?", "criteria": ["positive", "negative"]}
-    satisfied = {"type": "noul", "instructions": "The reviewer is satisfied."}
-    intent = {"type": "choice", "instructions": "What does the user want?", "criteria": list(_REQUESTS)}
+    """Returns reviews with a choice of two, a choice of six, and a choice with an option for all the rest."""
     return [
-        *_records("sentiment", sentiment, {"positive": _GOOD_REVIEWS, "negative": _BAD_REVIEWS}),
-        *_records("satisfied", satisfied, {"true": _GOOD_REVIEWS, "false": _BAD_REVIEWS}),
-        *_records("intent", intent, _REQUESTS),
+        *_choices(
+            "review", "Is this review positive or negative?", {"positive": _GOOD_REVIEWS, "negative": _BAD_REVIEWS}
+        ),
+        *_choices("trade", "Who can help?", _COMPLAINTS),
+        *_choices("pet", "What is this about?", _PETS),
     ]
 
 
-def _records(name: str, question: Json, texts_by_label: Mapping[str, Sequence[str]]) -> list[Json]:
+def _choices(name: str, instructions: str, texts_by_label: Mapping[str, Sequence[str]]) -> list[Json]:
+    question = {"type": "choice", "instructions": instructions, "criteria": list(texts_by_label)}
     return [
         {"state": text, "questions": {name: question}, "labels": {name: label}}
         for label, texts in texts_by_label.items()

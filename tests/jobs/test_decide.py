@@ -2,6 +2,8 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -16,8 +18,10 @@ from serving import serving
 import tightfit
 from tightfit import BudgetError, TightfitError
 from tightfit.engine.prompt_encoder import ContextLengthError
-from tightfit.jobs.decide.label_decider import format_question
+from tightfit.jobs.decide import label_decider
+from tightfit.jobs.decide.answer_tree import END, AnswerTree
 from tightfit.jobs.decide.questions import Decision, DecisionRecord, parse_questions
+from tightfit.jobs.decide.wording import word_question
 from tightfit.runtime.model_runner import ModelRunner
 
 QUESTIONS = {
@@ -29,33 +33,140 @@ MANY = {"many": {"type": "choice", "criteria": [str(number) for number in range(
 STATES = ["My card was charged twice. " * 4, {"b": [1, "é"], "a": None}, "", "My card was charged twice. " * 4, [7]]
 
 
+@lru_cache(maxsize=1)
+def reference(folder):
+    return transformers.PreTrainedTokenizerFast.from_pretrained(folder), tiny.oracle(folder)
+
+
 def last_logits(folder, text):
     """Through transformers' own template and tokenizer."""
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer, oracle = reference(folder)
     request, lead = text
     messages = [{"role": "user", "content": request}]
     prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + lead
     with torch.no_grad():
-        logits = tiny.oracle(folder)(torch.tensor([tokenizer.encode(prompt, add_special_tokens=False)])).logits[0, -1]
+        logits = oracle(torch.tensor([tokenizer.encode(prompt, add_special_tokens=False)])).logits[0, -1]
     return lambda labels: logits[[tokenizer.encode(label, add_special_tokens=False)[0] for label in labels]]
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen3_5_text"])
-def test_probabilities_are_transformers_label_logits(checkpoints, family):
-    folder, asked = checkpoints(family), {**QUESTIONS, **MANY}
+def test_probabilities_are_transformers_logits_over_both_orders_and_divided_by_the_prior(checkpoints, family):
+    folder = checkpoints(family)
+    forked = {"forked": {"type": "choice", "criteria": ["it", "sale", "sales", "sand"]}}
     with tightfit.load(folder) as model:
-        answers = model.decide(state=STATES[0], questions=asked)["answers"]
-    requests = {each.id: f"{STATES[0]}\n\n{format_question(each)}" for each in parse_questions(asked)}
+        answers = model.decide(state=STATES[0], questions=QUESTIONS | forked)["answers"]
 
-    def expected(id, labels, lead="Answer: "):
-        return last_logits(folder, (requests[id], lead))(labels).softmax(-1)
+    def logits(request, lead, labels):
+        return last_logits(folder, (request, f"Answer: {lead}"))(labels)
 
-    assert answers["urgent"] == {"type": "noul", "noul": pytest.approx(expected("urgent", "TF")[0].item(), abs=5e-3)}
-    for id in ("team", "mood"):
-        np.testing.assert_allclose(list(answers[id]["probabilities"].values()), expected(id, "ABC"), atol=5e-3)
-    tens = zip("ABCD", expected("many", "ABCD"), ["0123456789"] * 3 + ["012"], strict=True)
-    every = torch.cat([share * expected("many", digits, f"Answer: {letter}") for letter, share, digits in tens])
-    np.testing.assert_allclose(list(answers["many"]["probabilities"].values()), every, atol=5e-3)
+    def by_first_letter(labels):
+        return lambda request: logits(request, "", labels).log_softmax(-1)
+
+    def by_forks(request):
+        it, s = logits(request, "", "is").log_softmax(-1)
+        sal, san = s + logits(request, "sa", "ln").log_softmax(-1)
+        after_sale = logits(request, "sale", ["s", "</s>", "\n", ".", ",", ":"]).log_softmax(-1)
+        return torch.stack([it, sal + after_sale[1:].logsumexp(0), sal + after_sale[0], san])
+
+    def check(name, text, lines, logprobs):
+        def averaged(state):
+            listings = ["".join(f"- {line}\n" for line in order) for order in (lines, lines[::-1])]
+            requests = [
+                f"{state}\n\nQuestion: {text}\nOptions:\n{each}Answer with the best option." for each in listings
+            ]
+            return torch.stack([logprobs(request) for request in requests]).mean(0).softmax(-1)
+
+        expected = averaged(STATES[0]) / (0.9 * averaged("[text]") + 0.1 / len(lines))
+        np.testing.assert_allclose(list(answers[name]["probabilities"].values()), expected / expected.sum(), atol=5e-3)
+
+    request = f"{STATES[0]}\n\nQuestion: Is it urgent? True or False?\nTrue: It cannot wait"
+    urgent = logits(request, "", "TF").softmax(-1)[0].item()
+    assert answers["urgent"] == {"type": "noul", "noul": pytest.approx(urgent, abs=5e-3)}
+    check("team", "Who?", ["billing: Money", "it: [1]", "sales"], by_first_letter("sbi"))
+    check("mood", '{"rate":"mood"}', ["sad", "calm", "glad"], by_first_letter("scg"))
+    check("forked", "forked", ["it", "sale", "sales", "sand"], by_forks)
+
+
+def test_letters_are_transformers_label_logits(checkpoints):
+    folder = checkpoints("llama")
+    bulk = tiny.deciding_model(folder).bulk.with_letters()
+    [[(_, decision)]] = bulk.run([(0, DecisionRecord.parse("Hi", QUESTIONS | MANY))])
+    ours = {name: list(each.get("probabilities", {}).values()) for name, each in decision.answers().items()}
+
+    def expected(question, labels, lead="Answer: "):
+        return last_logits(folder, (f"Hi\n\nQuestion: {question}", lead))(labels).softmax(-1)
+
+    np.testing.assert_allclose(
+        ours["team"], expected("Who?\nA. sales\nB. billing: Money\nC. it: [1]", "ABC"), atol=5e-3
+    )
+    np.testing.assert_allclose(ours["mood"], expected('{"rate":"mood"}\nA. sad\nB. calm\nC. glad', "ABC"), atol=5e-3)
+    many = "many" + "".join(f"\n{'ABCD'[number // 10]}{number % 10}. {number}" for number in range(33))
+    tens = zip("ABCD", expected(many, "ABCD"), ["0123456789"] * 3 + ["012"], strict=True)
+    every = torch.cat([share * expected(many, digits, f"Answer: {letter}") for letter, share, digits in tens])
+    np.testing.assert_allclose(ours["many"], every, atol=5e-3)
+
+
+def test_the_order_of_a_choice_changes_no_bit_and_a_reversed_scale_mirrors_the_answer(checkpoints):
+    def decide(kind, criteria):
+        return model.decide("Hi", {"q": {"type": kind, "criteria": criteria}})["answers"]["q"]
+
+    options = {"sale": "One", "sales": None, "it": "Bugs"}
+    levels = ["sad", "so-so", "calm", "glad"]
+    with tightfit.load(checkpoints("llama")) as model:
+        first, *others = (decide("choice", dict(order)) for order in permutations(options.items()))
+        rising, falling = (list(decide("score", order)["probabilities"].values()) for order in (levels, levels[::-1]))
+    assert others == [first] * 5 and len(set(first["probabilities"].values())) == 3
+    assert rising == falling[::-1]
+
+
+def test_a_tie_does_not_go_by_the_order():
+    for names in (["b", "a"], ["a", "b"]):
+        questions = parse_questions({"q": {"type": "choice", "criteria": names}})
+        assert Decision(questions, [np.zeros(2, np.float32)], 0).answers()["q"]["choice"] == "a"
+
+
+def test_many_options_take_four_prompts_and_an_only_option_or_equal_levels_are_answered(checkpoints):
+    many = {"q": {"type": "choice", "criteria": [chr(code) for code in range(ord("0"), ord("z"))]}}
+    case = tiny.decider(tiny.planner(checkpoints("llama"))).build_case(DecisionRecord.parse("", many), 1024)
+    assert len(case.paths) == 4  # two orders, for the state and for the placeholder
+    odd = {"only": {"type": "choice", "criteria": ["one"]}, "equal": {"type": "score", "criteria": ["a", "", "a"]}}
+    with tightfit.load(checkpoints("llama")) as model:
+        answers = model.decide("Hi", many | odd)["answers"]
+    assert len(set(answers["q"]["probabilities"].values())) == len(many["q"]["criteria"])
+    assert answers["only"]["probabilities"] == {"one": 1}
+    assert answers["equal"]["probabilities"]["0"] == answers["equal"]["probabilities"]["2"]
+
+
+def test_the_forks_of_the_answers_count_towards_the_limits(checkpoints, monkeypatch):
+    decider = tiny.decider(tiny.planner(checkpoints("llama")))
+    record = DecisionRecord.parse("Longer than the placeholder", MANY)
+    longest = max(path.tokens for path in decider.build_case(record, 1024).paths)
+    decider.build_case(record, longest)
+    with pytest.raises(ContextLengthError):
+        decider.build_case(record, longest - 1)
+    monkeypatch.setattr(label_decider, "MAX_FORKS_PER_RECORD", 7)  # each order forks at the start, and after 1, 2 and 3
+    with pytest.raises(TightfitError, match="more than 7 prompts"):
+        decider.build_case(record, 1024)
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=4), min_size=1, max_size=8))
+def test_an_answer_tree_gives_the_probabilities_of_constrained_decoding(answers):
+    def logit(prefix, token):
+        return np.float32(np.sin(hash((*prefix, token + 2)) % 1000))
+
+    def probability(answer):
+        result = 1 / answers.count(answer)
+        for depth, token in enumerate([*answer, END]):
+            prefix = answer[:depth]
+            allowed = {[*other, END][depth] for other in answers if other[:depth] == prefix}
+            result *= np.exp(logit(prefix, token)) / sum(np.exp(logit(prefix, each)) for each in allowed)
+        return result
+
+    tree = AnswerTree(answers)
+    fork_logits = [np.array([logit(tree.stem + fork.lead, token) for token in fork.branches]) for fork in tree.forks]
+    ours = np.exp(tree.answer_logits(fork_logits))
+    np.testing.assert_allclose(ours / ours.sum(), [probability(answer) for answer in answers], rtol=1e-4)
+    assert len(tree.forks) <= max(1, len(answers) - 1)
 
 
 def in_bulk(folder, records, memory="4GB", **options):
@@ -89,11 +200,14 @@ def test_a_state_is_computed_once_and_the_head_is_not_read(checkpoints, monkeypa
 
     monkeypatch.setattr(ModelRunner, "submit", counted)
     assert not tiny.planner(checkpoints("llama"), logits=False).spec.weight_map.has_head
-    _, decisions = in_bulk(checkpoints("llama"), [DecisionRecord.parse(letter * 200, QUESTIONS) for letter in "ab"])
+    bulk, _ = in_bulk(checkpoints("llama"), [DecisionRecord.parse("[text]", QUESTIONS)])  # which learns the priors
+    rows.clear()
+    [outcomes] = bulk.run((letter, DecisionRecord.parse(letter * 20, QUESTIONS)) for letter in "ab")
+    decisions = [decision for _, decision in outcomes]
     opening = len("<") + len("user\n")
     assert rows == [sum(each.input_tokens for each in decisions) - opening]
     assert (
-        in_bulk(checkpoints("llama"), [DecisionRecord.parse("a" * 300, QUESTIONS)])[1][0].input_tokens
+        in_bulk(checkpoints("llama"), [DecisionRecord.parse("a" * 120, QUESTIONS)])[1][0].input_tokens
         == decisions[0].input_tokens + 100
     )
 
@@ -127,7 +241,7 @@ def answer(kind, probabilities, **options):
 def test_a_question_without_instructions_is_asked_by_its_name():
     for instructions in (None, ""):
         (question,) = parse_questions({"urgent": {"type": "noul", "instructions": instructions}})
-        assert format_question(question) == "Question: urgent True or False?"
+        assert word_question(question)[0].text == "Question: urgent True or False?"
 
 
 def test_confidence_and_score():
@@ -173,7 +287,9 @@ def test_any_json_is_a_question_or_is_refused(kind, instructions, criteria):
     except TightfitError as error:
         assert str(error).startswith("Question 'q': It")
     else:
-        assert len(format_question(question).splitlines()) > (question.type != "noul") * len(question.options)
+        for wording in word_question(question):
+            assert len(wording.answers) == len(question.options)
+            assert all(answer in wording.text for answer in wording.answers)
 
 
 def test_systemones_client_works_beside_other_requests(checkpoints):

@@ -79,8 +79,20 @@ def questions(scratch):
 def job(checkpoints, questions):
     """What the command does, in this process."""
 
-    def run(records, out, model=None, logits=False, earlier=None, asked=questions, advance=lambda steps: None, **named):
+    def run(
+        records,
+        out,
+        model=None,
+        logits=False,
+        earlier=None,
+        asked=questions,
+        advance=lambda steps: None,
+        letters=False,
+        **named,
+    ):
         subject = tiny.deciding_model(model or checkpoints("llama"))
+        if letters:
+            subject = subject._replace(bulk=subject.bulk.with_letters())
         job = DecideJob(records, asked, out, logits, earlier, ColumnChoice(**named))
         return job.run([subject], None, lambda *_: nullcontext(advance), print)
 
@@ -154,11 +166,12 @@ def test_an_earlier_output_must_be_for_the_same_records(questions, tmp_path, ear
 
 def test_scores_by_hand():
     tally = DecisionScorer()
-    tally.add("q", [0.75, 0.25], 0, [0.5, 0.5])
-    tally.add("q", [0.25, 0.75], 0, [1.0, 0.0])
-    tally.add("q", [1.0, 0.0], 0, None)
+    tally.add(QUESTIONS[0], [0.75, 0.25], 0, [0.5, 0.5])
+    tally.add(QUESTIONS[0], [0.25, 0.75], 0, [1.0, 0.0])
+    tally.add(QUESTIONS[0], [1.0, 0.0], 0, None)
     labelled = {"labelled": 3, "accuracy": 2 / 3, "brier": (0.125 + 1.125) / 3, "calibration_error": 0.5 / 3}
-    assert tally.scores()["overall"] == pytest.approx(labelled | {"compared": 2, "agreement": 0.5, "distance": 0.5})
+    compared = {"compared": 2, "agreement": 0.5, "distance": 0.5}
+    assert tally.scores()["overall"] == pytest.approx(labelled | compared | {"chance": 0.5})
 
 
 def test_labels_as_they_are_typed():
@@ -392,12 +405,14 @@ def as_the_first_release_left_it(whole, out):
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])
 @pytest.mark.parametrize("columns", [["text"], ["subject", "body"], ["text", "label"]], ids="-".join)
-def test_a_job_that_the_first_release_began_resumes(job, tmp_path, suffix, columns):
+def test_a_job_that_the_first_release_began_resumes_with_letters(job, tmp_path, capsys, suffix, columns):
     rows = [{"id": id} | {name: f"{name} {id}" for name in columns} for id in "abc"]
     lines = rows if suffix == "jsonl" else [",".join(rows[0]), *(",".join(row.values()) for row in rows)]
-    job(records := write(tmp_path / f"r.{suffix}", lines), whole := tmp_path / "whole.jsonl", text=columns)
+    records, whole = write(tmp_path / f"r.{suffix}", lines), tmp_path / "whole.jsonl"
+    job(records, whole, text=columns, letters=True)
     job(records, named := as_the_first_release_left_it(whole, tmp_path / "named.jsonl"), text=columns)
     assert named.read_bytes() == without_columns(whole)
+    assert "goes on with lettered options" in capsys.readouterr().out
 
     same = as_the_first_release_left_it(whole, tmp_path / "same.jsonl")
     if "label" in columns:

@@ -3,22 +3,16 @@
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
+from tightfit.cli.decide_summary import format_summary
 from tightfit.cli.options import Flags, Json
 from tightfit.cli.progress import progress_bar
-from tightfit.cli.tables import format_table
 from tightfit.config import KV_CACHE, EngineConfig
 from tightfit.errors import TightfitError
 
-if TYPE_CHECKING:
-    from tightfit.jobs.decide.summary import DecideSummary
-
-# The summary's columns, each with the format of its cells.
-_LABEL_COLUMNS = {"labelled": "{:,}", "accuracy": "{:.1%}", "brier": "{:.3f}", "calibration_error": "{:.3f}"}
-_COMPARISON_COLUMNS = {"compared": "{:,}", "agreement": "{:.1%}", "distance": "{:.4f}"}
 _ENGINE_FLAGS = Flags(
     exclude=(KV_CACHE, "draft", "generation_config"),
     help={"context": "Allow this many tokens for a state with a question.  [default: the model's limit]"},
@@ -78,35 +72,10 @@ def decide(
         except (KeyboardInterrupt, SystemExit):
             _print_note("Stopped. Run the same command to go on.")
             raise
-    print(dumps(asdict(summary)) if json else _format_summary(summary, out), flush=True)
+    print(dumps(asdict(summary)) if json else format_summary(summary, out), flush=True)
     if errors := summary.errors:
         raise TightfitError(f"{errors.count:,} of {summary.records:,} records have error rows. {errors.first[0]}")
 
 
 def _print_note(note: str) -> None:
     print(note, file=sys.stderr)
-
-
-def _format_summary(summary: "DecideSummary", out: Path) -> str:
-    """Returns the count of answered records, the scores if there were labels or a reference, and what was left out."""
-    answered = summary.records - summary.errors.count
-    lines = [f"Answered {answered:,} of {summary.records:,} records in {out}."]
-
-    columns: dict[str, str] = {}
-    if summary.overall["labelled"]:
-        columns |= _LABEL_COLUMNS
-    if summary.overall["compared"]:
-        columns |= _COMPARISON_COLUMNS
-    if columns:
-        heading = ["Question", *(key.replace("_", " ").capitalize() for key in columns)]
-        rows = []
-        for name, scores in [*summary.questions.items(), ("Overall", summary.overall)]:
-            cells = ["-" if scores[key] is None else template.format(scores[key]) for key, template in columns.items()]
-            rows.append([name, *cells])
-        lines += ["", format_table(heading, rows)]
-
-    left_out = {"Labels left out": summary.bad_labels, "Records that the reference failed": summary.reference_errors}
-    for title, errors in left_out.items():
-        if errors:
-            lines += ["", f"{title}: {errors.count:,}", *errors.first]
-    return "\n".join(lines)

@@ -41,7 +41,9 @@ def format_summary(summary: "DecideSummary", out: Path) -> str:
 
 def _format_counts(question: str, scores: Mapping[str, Any]) -> str:
     """Returns a table of how often each option was the answer and the label. Of many, the rarest share a row."""
-    counts = [(_option_title(name, count), count["answers"], count["labels"]) for name, count in scores["options"].items()]
+    counts = [
+        (_option_title(name, count), count["answers"], count["labels"]) for name, count in scores["options"].items()
+    ]
     if len(counts) > _MAX_LISTED_OPTIONS:
         counts.sort(key=lambda count: count[1:], reverse=True)
         _, rare_answers, rare_labels = zip(*counts[_MAX_LISTED_OPTIONS - 1 :], strict=True)
@@ -51,7 +53,9 @@ def _format_counts(question: str, scores: Mapping[str, Any]) -> str:
     heading = [question, "Answers", "Share"]
     if scores["labelled"]:
         heading.append("Labels")
-    rows = [[f"  {title}", f"{answers:,}", f"{answers / total:.0%}", f"{labels:,}"] for title, answers, labels in counts]
+    rows = [
+        [f"  {title}", f"{answers:,}", f"{answers / total:.0%}", f"{labels:,}"] for title, answers, labels in counts
+    ]
     return format_table(heading, [row[: len(heading)] for row in rows])
 
 
@@ -78,7 +82,9 @@ def _unanimity_warnings(summary: "DecideSummary") -> list[str]:
             count = scores["options"][option]
             lines.append(f"Warning: all {count['answers']:,} answers to {name!r} are {_option_title(option, count)!r}.")
     if lines:
-        lines.append("If the records differ, the model is not telling them apart. Reword the question, or try a larger model.")
+        lines.append(
+            "If the records differ, the model is not telling them apart. Reword the question, or try a larger model."
+        )
     return lines
 
 

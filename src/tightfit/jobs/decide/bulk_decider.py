@@ -15,6 +15,7 @@ from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import TightfitError
 from tightfit.jobs.decide.engine_task import DecisionTask
 from tightfit.jobs.decide.interfaces import Decider, DecisionCase
+from tightfit.jobs.decide.option_priors import PriorCancellingDecider
 from tightfit.jobs.decide.prompt_chunk import Key, Outcome, PromptChunk
 from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.ops import PAGE_TOKENS
@@ -80,6 +81,16 @@ class BulkDecider(NamedTuple):
         if self.planner.minimum(tokens) > self.available_bytes:
             return self
         return self._replace(context=tokens, batch_tokens=max(tokens, self.chunk_tokens))
+
+    @property
+    def cancels_bias(self) -> bool:
+        """Whether it asks a chat model, and cancels its bias. A decision head was trained on a wording of its own."""
+        return isinstance(self.decider, PriorCancellingDecider)
+
+    def with_letters(self) -> "BulkDecider":
+        """Returns a copy that shows a chat model lettered options in their given order, and cancels no bias."""
+        assert isinstance(self.decider, PriorCancellingDecider)
+        return self._replace(decider=self.decider.label_decider.with_letters())
 
     def run(
         self, records: Iterable[tuple[Key, DecisionRecord | TightfitError]], cost_of: Callable[[Key], int] = lambda _: 1

@@ -5,6 +5,7 @@ from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import CheckpointError
 from tightfit.jobs.decide.interfaces import Decider
 from tightfit.jobs.decide.label_decider import LabelDecider
+from tightfit.jobs.decide.option_priors import PriorCancellingDecider
 from tightfit.memory.workload import Reserve
 from tightfit.models.registry import non_generative_architecture
 from tightfit.runtime.masked_prompt import MAX_OUTPUT_ROWS
@@ -13,8 +14,11 @@ from tightfit.runtime.model_loader import ModelSpec
 _FLOAT_BYTES = 4
 
 
-def choose_decider(spec: ModelSpec, prompts: PromptEncoder) -> Decider:
-    """Returns the decider for a model, or refuses a model that cannot decide."""
+def choose_decider(spec: ModelSpec, prompts: PromptEncoder, *, in_bulk: bool = False) -> Decider:
+    """Returns the decider for a model, or refuses a model that cannot decide.
+
+    `in_bulk` says that all the records are one user's, so that what is learnt of a question may be kept.
+    """
     if spec.is_prism:
         from tightfit.jobs.decide.prism.decider import PrismDecider
 
@@ -32,7 +36,8 @@ def choose_decider(spec: ModelSpec, prompts: PromptEncoder) -> Decider:
         return JointHeadDecider(spec, prompts)
     if not prompts.expects_chat:
         raise CheckpointError(f"{spec.name} has neither a chat template nor a decision head, so it cannot decide.")
-    return LabelDecider(prompts, spec.decoder.logit_scale, spec.decoder.logit_cap)
+    label_decider = LabelDecider(prompts, spec.decoder.logit_scale, spec.decoder.logit_cap)
+    return PriorCancellingDecider(label_decider, keeps_priors=in_bulk)
 
 
 def reserve_for_decision_head(planner: MemoryPlanner) -> MemoryPlanner:

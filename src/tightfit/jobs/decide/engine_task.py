@@ -17,6 +17,7 @@ from tightfit.runtime.request import SOLE_OWNER, CacheOwner, Request
 from tightfit.runtime.scheduler import Scheduler
 
 _MAX_REQUESTS = 8  # how many are scheduled at once, since each has its own copy of the state's token ids
+_TOKENS_PER_PATH = 100  # a path's own objects take as much memory as this many token ids
 
 
 class DecisionTask(Task):
@@ -41,7 +42,8 @@ class DecisionTask(Task):
         """The most token ids that it holds at once: those of its tree, and a copy of each prompt that is scheduled."""
         paths = self._case.paths
         tree_tokens = {id(piece): len(piece) for path in paths for piece in path.pieces}
-        return sum(tree_tokens.values()) + min(len(paths), _MAX_REQUESTS) * max(path.tokens for path in paths)
+        scheduled_tokens = min(len(paths), _MAX_REQUESTS) * max(path.tokens for path in paths)
+        return sum(tree_tokens.values()) + len(paths) * _TOKENS_PER_PATH + scheduled_tokens
 
     @property
     def loan_bytes(self) -> int:

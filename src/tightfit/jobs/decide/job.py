@@ -42,6 +42,8 @@ from tightfit.text.tokenizer_files import find_templates, model_templates
 
 _WAITING_BYTES = 8 * MB  # for the records that wait for their chunk, and then for their rows
 _KEEPS_COLUMNS_KEY = "the columns that are kept"
+_METHOD_KEY = "how the options are asked"
+_METHOD_VERSION = 2  # jobs without this key gave the options letters
 # The first release had no --text-column. It showed the model every column that was not named after a question.
 _FIRST_RELEASE_COLUMNS = ColumnChoice(join_ambiguous=True, show_unnamed_labels=True)
 
@@ -100,6 +102,7 @@ class DecideJob:
         output_format_for(out, default_questions, with_logits=logits)  # to refuse it before the records are read
         begun = saved_identity(out)
         self._keeps_columns = begun is None or _KEEPS_COLUMNS_KEY in begun  # an output's rows all have one shape
+        self._uses_letters = begun is not None and begun.get(_METHOD_KEY) is None  # and come from one method
 
         self._column_names = ColumnNames()
         self._record_count = 0
@@ -156,6 +159,7 @@ class DecideJob:
             keeps_columns: bool,
         ) -> _ModelPass:
             identity = self._identity(model.checkpoint, out, with_logits=with_logits, context=context)
+            identity = {**identity, _METHOD_KEY: None if self._uses_letters else _METHOD_VERSION}
             if keeps_columns:
                 identity = {**identity, _KEEPS_COLUMNS_KEY: "all"}
             return _ModelPass(
@@ -279,6 +283,12 @@ class DecideJob:
         bulk = model_pass.model.bulk.with_context(journal.context)  # so that the same records are too long
         if journal.rows:
             tell(f"Resuming {journal.path} after {journal.rows:,} of {self._record_count:,} records.")
+        if self._uses_letters and bulk.cancels_bias:
+            bulk = bulk.with_letters()
+            tell(
+                f"An earlier version of tightfit began {self._out}, so this job goes on with lettered options in "
+                "their given order. To cancel the model's bias for some options, choose another --out."
+            )
         if bulk.context < journal.context:
             tell(f"This budget takes records of {bulk.context:,} tokens. The job began with {journal.context:,}.")
 

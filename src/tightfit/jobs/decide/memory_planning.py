@@ -29,7 +29,7 @@ def plan_in_turn(planners: Sequence[MemoryPlanner], *, reserved: int) -> list[De
                 f"{planner.spec.name}'s decisions read every token's hidden state, which --prompt-cache does not keep. "
                 "Leave the flag out."
             )
-    deciders = [choose_decider(planner.spec, planner.prompts) for planner in planners]
+    deciders = [choose_decider(planner.spec, planner.prompts, in_bulk=True) for planner in planners]
     overheads = [_overhead(planner, decider) for planner, decider in zip(planners, deciders, strict=True)]
     overhead = reserved + WINDOW_BYTES + max(overheads)  # the later planner measured both models
     overhead += sum(_LEFT_BEHIND_BYTES + decider.fixed_bytes for decider in deciders[:-1])
