@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.support.commands import run_tightfit
 from benchmarks.support.decision_cases import plain_records
+from tightfit.jobs.decide.option_priors import PLACEHOLDER_STATE, UNIFORM_SHARE
 from tightfit.jobs.decide.questions import parse_questions
 from tightfit.jobs.decide.wording import word_question
 
@@ -186,7 +187,7 @@ def scored_prompts(tokenizer: Any, records: list[Json]) -> list[ScoredPrompt]:
 
 
 def first_probability(answer: Json) -> float:
-    return answer["noul"] if answer["type"] == "noul" else next(iter(answer["probabilities"].values()))
+    return float(answer["noul"] if answer["type"] == "noul" else next(iter(answer["probabilities"].values())))
 
 
 def speed(model: str, count: int, flags: list[str]) -> None:
@@ -198,7 +199,9 @@ def speed(model: str, count: int, flags: list[str]) -> None:
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
-    prompts = scored_prompts(tokenizer, records)
+    corrected = {name: question for name, question in QUESTIONS.items() if question["type"] != "noul"}
+    placeholder = {"state": PLACEHOLDER_STATE, "questions": corrected}
+    prompts = scored_prompts(tokenizer, [*records, placeholder])
 
     @torch.inference_mode()
     def score(decoder: Any, batch: Sequence[ScoredPrompt]) -> tuple[float, list[Any]]:
@@ -224,10 +227,14 @@ def speed(model: str, count: int, flags: list[str]) -> None:
         seconds += batch_seconds
         for prompt, logits in zip(batch, batch_logits, strict=True):
             logits_by_question[prompt.record_index, prompt.question_id].append(logits)
-    largest_error = max(
-        abs(torch.stack(logits).mean(0).softmax(0)[0].item() - first_probability(ours.answers[index][question_id]))
-        for (index, question_id), logits in logits_by_question.items()
-    )
+    averaged = {key: torch.stack(logits).mean(0).softmax(0) for key, logits in logits_by_question.items()}
+    largest_error = 0.0
+    for index, answers in enumerate(ours.answers):
+        for name, answer in answers.items():
+            weights = averaged[index, name]
+            if name in corrected:
+                weights = weights / ((1 - UNIFORM_SHARE) * averaged[len(records), name] + UNIFORM_SHARE / len(weights))
+            largest_error = max(largest_error, abs((weights[0] / weights.sum()).item() - first_probability(answer)))
     print(f"transformers in {decoder.dtype}: {seconds:.1f} s; ratio {seconds / ours.seconds:.2f}")
     print(f"its probabilities differ from ours by at most {largest_error:.4f}")
 

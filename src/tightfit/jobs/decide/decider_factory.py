@@ -40,6 +40,15 @@ def choose_decider(spec: ModelSpec, prompts: PromptEncoder, *, in_bulk: bool = F
     return PriorCancellingDecider(label_decider, keeps_priors=in_bulk)
 
 
+def calibration_decider(spec: ModelSpec, prompts: PromptEncoder) -> Decider:
+    """Returns the decider whose prompts calibrate a quantization. A chat model gets one for each question.
+
+    A second order and the placeholder would only repeat tokens. A stopped job's journal holds a hash of these prompts.
+    """
+    decider = choose_decider(spec, prompts)
+    return decider.label_decider.with_letters() if isinstance(decider, PriorCancellingDecider) else decider
+
+
 def reserve_for_decision_head(planner: MemoryPlanner) -> MemoryPlanner:
     """Returns a planner that also has memory for the model's decision head, if it has one."""
     if not planner.spec.has_decision_head:

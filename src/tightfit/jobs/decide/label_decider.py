@@ -66,7 +66,7 @@ class LabelDecider:
         self._template_opening = one[: common_prefix_length(one, other)]
 
     def with_letters(self) -> "LabelDecider":
-        """Returns a decider that labels the options with letters, to finish a job that was begun that way."""
+        """Returns a decider that asks each question once, with lettered options in their given order."""
         decider = copy(self)
         decider._word_question = word_question_with_letters
         return decider

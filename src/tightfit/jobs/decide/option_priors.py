@@ -19,7 +19,7 @@ PLACEHOLDER_STATE = "[text]"
 
 # A strong model may be sure that a placeholder is "other" or "neutral". Mixing a uniform share into the prior bounds
 # the correction, so that such an option can still win.
-_UNIFORM_SHARE = 0.1
+UNIFORM_SHARE = 0.1
 _MAX_KEPT_PRIORS = 512
 
 
@@ -57,7 +57,7 @@ class PriorCancellingDecider:
         """Returns each question's log prior by its id, and keeps it for later records if that was asked for."""
         log_priors = {}
         for question, logits in zip(placeholder_decision.questions, placeholder_decision.logits, strict=True):
-            prior = (1 - _UNIFORM_SHARE) * np.exp(log_softmax(logits)) + _UNIFORM_SHARE / len(logits)
+            prior = (1 - UNIFORM_SHARE) * np.exp(log_softmax(logits)) + UNIFORM_SHARE / len(logits)
             log_priors[question.id] = np.log(prior).astype(np.float32)
             if self._kept_log_priors is not None:
                 if len(self._kept_log_priors) == _MAX_KEPT_PRIORS:

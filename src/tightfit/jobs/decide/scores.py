@@ -121,7 +121,7 @@ class _QuestionTally:
                 count.legend = None
 
     def scores(self) -> dict[str, Any]:
-        options = self.options and {name: asdict(count) for name, count in self.options.items()}
+        options = {name: asdict(count) for name, count in self.options.items()} if self.options else None
         return {**self.sums.scores(), "options": options, "unanimous": self._unanimous_option()}
 
     def _unanimous_option(self) -> str | None:

@@ -45,7 +45,7 @@ def word_question(question: Question) -> list[Wording]:
 
 
 def word_question_with_letters(question: Question) -> list[Wording]:
-    """Returns the one wording of a job that was begun with letters, which has the options in the given order."""
+    """Returns one wording, with lettered options in their given order. Stored jobs depend on its exact text."""
     if question.type == "noul":
         return [_word_noul(question)]
     lines = _option_lines(question)
