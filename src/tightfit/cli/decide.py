@@ -1,7 +1,6 @@
 """`tightfit decide`: answers typed questions about each record of a file, and prints a summary."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,7 @@ from typer import Argument, Option
 
 from tightfit.cli.decide_summary import format_summary
 from tightfit.cli.options import Flags, Json
-from tightfit.cli.progress import progress_bar
+from tightfit.cli.progress import print_note, progress_bar, resumable
 from tightfit.config import KV_CACHE, EngineConfig
 from tightfit.errors import TightfitError
 
@@ -65,17 +64,10 @@ def decide(
         configs.append(config.for_reference(against))
     with open_hardware(config, whole_process=True) as hardware:
         planners = [create_planner(model_config, hardware, computes_logits=False) for model_config in configs]
-        try:
+        with resumable():
             summary = job.run(
-                plan_in_turn(planners, reserved=job.reserved_bytes), config.context, progress_bar, _print_note
+                plan_in_turn(planners, reserved=job.reserved_bytes), config.context, progress_bar, print_note
             )
-        except (KeyboardInterrupt, SystemExit):
-            _print_note("Stopped. Run the same command to go on.")
-            raise
     print(dumps(asdict(summary)) if json else format_summary(summary, out), flush=True)
     if errors := summary.errors:
         raise TightfitError(f"{errors.count:,} of {summary.records:,} records have error rows. {errors.first[0]}")
-
-
-def _print_note(note: str) -> None:
-    print(note, file=sys.stderr)
