@@ -7,6 +7,7 @@ import pytest
 import tiny
 
 from tightfit import TightfitError
+from tightfit.jobs.decide.decider_factory import calibration_decider
 from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.jobs.quantize.calibration import CalibrationReader
 
@@ -20,7 +21,9 @@ def read(checkpoints, tmp_path):
 
     def chunks(name, data, length=100, most=1000):
         (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        calibration = CalibrationReader(model.prompts, lambda: tiny.decider(model), model.max_context)
+        calibration = CalibrationReader(
+            model.prompts, lambda: calibration_decider(model.spec, model.prompts), model.max_context
+        )
         return [chunk.ids.tolist() for chunk in calibration.read(tmp_path / name, length, most)]
 
     return chunks
@@ -49,10 +52,12 @@ def test_each_record_is_a_context_of_its_own(name, saved, read):
     assert chunks[2].count(1) == 2  # the user's "</s>" stayed text
 
 
-def test_a_decision_record_gives_the_prompts_that_decide_runs(checkpoints, read):
+def test_a_decision_record_gives_one_prompt_for_each_question(checkpoints, read):
     questions = {"many": {"type": "choice", "criteria": list(map(str, range(33)))}, "fine": {"type": "noul"}}
     state, model = {"said": "Hi </s>"}, tiny.planner(checkpoints("llama"))
-    many, *digits, fine = tiny.decider(model).build_case(DecisionRecord.parse(state, questions), 1024).paths
+    many, *digits, fine = (
+        calibration_decider(model.spec, model.prompts).build_case(DecisionRecord.parse(state, questions), 1024).paths
+    )
     chunks = read("a.jsonl", json.dumps({"id": 1, "State": state, "questions": questions}) + '\n"next"', length=20)
     assert digits and chunks[:2] == [list(chain(*path.pieces)) for path in (many, fine)]
     assert texts(chunks[2:]) == ["next"]

@@ -14,7 +14,7 @@ from tightfit.engine.loader import Hardware
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import TightfitError, check_integer
 from tightfit.formats.weight import FLOATS
-from tightfit.jobs.decide.decider_factory import choose_decider
+from tightfit.jobs.decide.decider_factory import calibration_decider
 from tightfit.jobs.quantize.bit_allocation import BitAllocator
 from tightfit.jobs.quantize.calibration import CalibrationReader, Chunk
 from tightfit.jobs.quantize.checkpoint_writer import CheckpointWriter
@@ -152,7 +152,7 @@ class QuantizeJob:
         self._tokenizer_bytes = tokenizer.resident_bytes
         self._tokenizer_parsing_bytes = max(tokenizer.parsing_bytes, ENCODING_BYTES)
 
-        get_decider = partial(choose_decider, self._spec, prompts)
+        get_decider = partial(calibration_decider, self._spec, prompts)
         reader = CalibrationReader(prompts, get_decider, self._decoder.max_context, is_prism=self._spec.is_prism)
         chunks = reader.read(path, self._recipe.chunk_tokens, self._recipe.calibration_tokens)
         self._calibration_is_short = reader.reached_end
