@@ -105,8 +105,8 @@ class PageLayout:
         if self.bits == _FLOAT16_BITS:
             fields["codes"] = to_float16(coefficients if self.is_keys else coefficients.mT)
             error = 0.0
-            if self.codec.keys_only:  # the error of a projection is the energy that it drops
-                error = float(np.square(page).sum() - np.square(coefficients).sum())
+            if self.codec.keys_only:
+                error = _projection_error(page, coefficients)
         else:
             by_group = coefficients.reshape(*coefficients.shape[:-2], -1, self.group, PAGE_TOKENS)
             codes, tables, error = self._quantize(by_group)
@@ -226,3 +226,13 @@ def _check_rank(codec: Codec, dim: int) -> None:
     max_rank = min(dim, PAGE_TOKENS // codec.segments) if codec.family == "sketch" else dim
     if codec.number > max_rank:
         raise TightfitError(f"{codec.family}{codec.number} has too high a rank. The most here is {max_rank}.")
+
+
+def _projection_error(page: Floats, coefficients: Floats) -> float:
+    """Returns the energy that a projection drops, but no less than the noise of its float16 basis.
+
+    Below that, the difference has an arbitrary size and sign, and a page that fits perfectly could seem to fit badly.
+    """
+    energy = float(np.square(page).sum())
+    dropped = energy - float(np.square(coefficients).sum())
+    return max(dropped, energy * float(np.finfo(np.float16).eps))
