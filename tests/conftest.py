@@ -16,7 +16,7 @@ from tightfit.engine.loader import Hardware
 from tightfit.jobs.quantize.job import QuantizeJob
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.memory.budget import Budget
-from tightfit.ops import _native
+from tightfit.ops import _native, instruction_set
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -123,3 +123,9 @@ def llama(checkpoints, tmp_path):
 def isa(request, monkeypatch):
     monkeypatch.setenv("TIGHTFIT_ISA", request.param)
     return request.param
+
+
+@pytest.fixture
+def float32_activations(monkeypatch):
+    """Or else, where the CPU can, a dense model rounds a prompt's activations to bfloat16."""
+    monkeypatch.setenv("TIGHTFIT_ISA", instruction_set(sensitive=True))

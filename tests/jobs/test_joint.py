@@ -17,14 +17,14 @@ from safetensors.torch import load_file, save_file
 from serving import serving
 
 import tightfit
-from tightfit import BudgetError, CheckpointError, TightfitError, ops
+from tightfit import BudgetError, CheckpointError, TightfitError
 from tightfit.jobs.decide.joint.config import BLOCK_ROWS, JointHeadConfig
 from tightfit.jobs.decide.joint.encoding import EncodedField, EncodedOption, EncodedRecord
 from tightfit.jobs.decide.questions import DecisionRecord
 from tightfit.jobs.quantize.calibration import CalibrationReader
 from tightfit.text.tokenizer import Tokenizer
 
-pytestmark = pytest.mark.usefixtures("own_cores")
+pytestmark = pytest.mark.usefixtures("own_cores", "float32_activations")
 
 QUESTIONS = {
     "urgent": {"type": "noul", "instructions": "Is it urgent?", "criteria": {"true": "It cannot wait"}},
@@ -33,12 +33,6 @@ QUESTIONS = {
 }
 STATES = ["My card was charged twice. " * 4, {"b": [1, "é"], "a": None}, ""]
 WEIGHTS, CONFIG, SOURCE = clef.FILES
-
-
-@pytest.fixture(autouse=True)
-def float32_activations(monkeypatch):
-    """Or else, where the CPU can, the backbone rounds them to bfloat16."""
-    monkeypatch.setenv("TIGHTFIT_ISA", ops.instruction_set(sensitive=True))
 
 
 @pytest.fixture(scope="module")

@@ -60,7 +60,11 @@ def test_no_bit_depends_on_the_budget_a_draft_or_a_cached_prefix(folder):
 def test_a_calibrated_copy_matches_its_decoded_weights(folder, quantize, tmp_path):
     quantize(folder, out := tmp_path / "out", bits=8, **tiny.CALIBRATED)
     decoded = kimi_k3.Reference(tiny.decoded_tensors(out)).logits(TOKENS)
-    assert np.median(tiny.kl(decoded, tiny.logits(out, TOKENS))) < 2e-3
+    planner = gpu_models.on_gpu(out)  # whose stand-in does not round the activations
+    runner = planner.load_runner(planner.plan(256))
+    assert_close(decoded, gpu_models.logits(runner, TOKENS, sampled=4), out)
+    runner.close()
+    assert np.median(tiny.kl(decoded, tiny.logits(out, TOKENS))) < 0.005  # the bound for int8 activations
     assert (
         json.loads((out / "config.json").read_text())["quantization_config"]["quantization_status"] == "tightfit-only"
     )

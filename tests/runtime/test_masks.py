@@ -24,7 +24,7 @@ def offline_runner(folder, tokens, longest=0):
 
 
 @pytest.mark.parametrize("family", ["llama", "sarvam_mla"])
-def test_a_mask_matches_transformers(checkpoints, family):
+def test_a_mask_matches_transformers(checkpoints, family, float32_activations):
     folder = checkpoints(family)
     both_ways = bidirectional_mask([Segment(sequence=None, position=0, tokens=70)])
     masks = [SHORT, question_mask(100, [7, 90, 30], 10), both_ways]
