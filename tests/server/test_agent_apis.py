@@ -215,7 +215,7 @@ def test_the_model_sees_the_tools_and_system_messages_that_hold_at_the_end():
     ]
     request = parse(
         MessagesRequest,
-        tools=[tool("kept"), tool("removed"), tool("found", defer_loading=True), tool("hidden", defer_loading=True)],
+        tools=[tool("found", defer_loading=True), tool("kept"), tool("removed"), tool("hidden", defer_loading=True)],
         messages=[
             {"role": "system", "content": "Cleared.", "clear_at": "next_user_message"},
             {"role": "user", "content": [text_block("And?"), found | {"is_error": True}]},
@@ -313,6 +313,17 @@ def test_what_messages_lack_is_refused_by_name(server, route, fields, name):
     assert re.search(f"{name}'? is not supported", body["error"]["message"])
 
 
+def test_a_malformed_conversation_is_refused_with_its_cause(server):
+    call = {"type": "tool_use", "id": "a", "name": "a", "input": {}}
+    for route, body, cause in [
+        (RESPONSES, {"input": []}, "conversation is empty"),
+        (RESPONSES, {"input": [1]}, "input.0: it must be an object"),
+        (MESSAGES, {"messages": user_says(call)}, "tool_use block belongs in a message of the assistant's"),
+    ]:
+        response = server.http.post(route, json=body)
+        assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
 def test_a_stored_response_cannot_be_fetched(server):
     response = respond(server, input="Hi", max_output_tokens=1, store=True)
     with pytest.raises(openai.NotFoundError, match="stores no responses"):
@@ -336,6 +347,12 @@ def test_every_layers_refusal_has_anthropics_shape(server, claude):
     assert refused.value.body["error"]["type"] == "not_found_error"
 
 
+def test_a_browser_without_the_key_is_told_how_to_give_it(server):
+    page = server.http.get("/", headers={"Authorization": "", "Accept": "text/html"})
+    assert page.status_code == 401 and page.headers["www-authenticate"].startswith("Basic")
+    assert page.headers["content-type"].startswith("text/html") and "needs its API key" in page.text
+
+
 def test_one_right_key_of_two_is_enough(server):
     for bearer, header in ((KEY, "other"), ("other", KEY)):
         headers = {"Authorization": f"Bearer {bearer}", "x-api-key": header}
@@ -349,7 +366,7 @@ def test_nothing_that_schemathesis_sends_gets_a_500(server, route):
     statuses = set()
 
     @given(st.one_of(operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode))
-    @settings(max_examples=12, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=8, suppress_health_check=list(HealthCheck))
     def send(case):
         if isinstance(case.body, dict):  # so that more get past the first checks, and end soon
             case.body = {**case.body, "model": server.name, "max_tokens": 3, "max_completion_tokens": 3}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from pydantic import BaseModel, Discriminator, model_validator
+from pydantic import BaseModel, BeforeValidator, Discriminator, model_validator
 
 from tightfit.config import SamplingParams
 from tightfit.engine.input_processor import Chat
@@ -36,6 +36,17 @@ def by_type(*, default: str | None = None, remedies: Mapping[str, str] | None = 
     return Discriminator(find_type)
 
 
+def only_tool_type(supported: str) -> BeforeValidator:
+    """Returns a validator for a tool's `type`, which refuses any other by name."""
+
+    def check(name: object) -> object:
+        if isinstance(name, str) and name != supported:
+            raise unsupported_error(f"{name:.60}", ": a tool here must be a function that the client defines and runs")
+        return name
+
+    return BeforeValidator(check)
+
+
 def function_tool(name: str, *, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
     """Returns a tool as the engine takes it."""
     function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
@@ -63,6 +74,8 @@ class ConversationBuilder:
         self._messages.append({"role": "tool", "tool_call_id": call_id, "content": texts})
 
     def build(self) -> Chat:
+        if not self._messages:
+            raise ApiError(400, "The conversation is empty. Send at least one message with text.")
         for message in self._messages:
             if "reasoning_content" in message:
                 message["reasoning_content"] = "\n\n".join(message["reasoning_content"])
@@ -110,6 +123,12 @@ class BlockRequest(GenerationRequest):
 
     def prompts(self) -> Sequence[Chat]:
         return [self.chat()]
+
+    def _refuse_extras(self, remedies: Mapping[str, str]) -> None:
+        """Refuses each of these undeclared fields, with its remedy, unless it is null, false or empty."""
+        for name, value in (self.model_extra or {}).items():
+            if value and name in remedies:
+                raise unsupported_error(name, remedies[name])
 
     def _params_with_schema(self, schema: Schema | None, *, field: str) -> SamplingParams:
         """Returns the options that both APIs have, with the schema that this one has in `field`."""

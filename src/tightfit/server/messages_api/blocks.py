@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Tag, model_validator
 
-from tightfit.server.block_request import ConversationBuilder, by_type, function_tool
+from tightfit.server.block_request import ConversationBuilder, by_type, function_tool, only_tool_type
 from tightfit.server.completion_bodies import Json
 from tightfit.server.protocol import FailFastList, NamedFunction, ReasoningEffort, Schema, StrictModel
 from tightfit.server.unsupported_fields import TEXT_ONLY
@@ -20,7 +20,7 @@ _ROLE_OF_BLOCK = {"thinking": "assistant", "tool_use": "assistant", "tool_result
 class ClientTool(NamedFunction):
     """A tool that the client runs. With `defer_loading`, the model sees it only once a message has referred to it."""
 
-    type: Literal["custom"] | None = None
+    type: Annotated[Literal["custom"] | None, only_tool_type("custom")] = None
     description: str | None = None
     input_schema: Schema
     input_examples: FailFastList[dict[str, Any]] | None = None
@@ -31,9 +31,6 @@ class ClientTool(NamedFunction):
         lines = [self.description or ""]
         lines += [f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples or ()]
         return function_tool(self.name, description="\n".join(lines), parameters=self.input_schema, strict=self.strict)
-
-
-MessagesTool = Annotated[ClientTool, Tag("custom"), by_type(default="custom")]
 
 
 class TextBlock(StrictModel):
@@ -119,7 +116,7 @@ class ChangedToolDefinition(StrictModel):
     """A tool that a system message defines."""
 
     type: Literal["tool_definition"]
-    definition: MessagesTool
+    definition: ClientTool
 
     @property
     def name(self) -> str:

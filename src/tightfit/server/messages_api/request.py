@@ -17,7 +17,6 @@ from tightfit.server.messages_api.blocks import (
     ChangedToolDefinition,
     ClientTool,
     EffortConfig,
-    MessagesTool,
     TextBlock,
     ToolChangeBlock,
     ToolReferenceBlock,
@@ -113,7 +112,7 @@ class MessagesRequest(BlockRequest):
     messages: Annotated[FailFastList[BlockMessage], Field(min_length=1)]
     system: str | FailFastList[TextBlock] | None = None
     stop_sequences: Annotated[FailFastList[StopString], Field(max_length=16)] | None = None
-    tools: FailFastList[MessagesTool] | None = None
+    tools: FailFastList[ClientTool] | None = None
     tool_choice: MessagesToolChoice | None = None
     thinking: MessagesThinking | None = None
     output_config: MessagesOutputConfig | None = None
@@ -122,9 +121,7 @@ class MessagesRequest(BlockRequest):
 
     @model_validator(mode="after")
     def _refuse_hosted_features(self) -> Self:
-        for name, remedy in _REFUSED_FIELDS.items():
-            if (self.model_extra or {}).get(name):
-                raise unsupported_error(name, remedy)
+        self._refuse_extras(_REFUSED_FIELDS)
         if self.stop:
             raise unsupported_error("stop", " here: use stop_sequences")
         if self.reasoning_budget is not None:
@@ -184,11 +181,14 @@ class MessagesRequest(BlockRequest):
         return next((config.effort for config in reversed(configs) if config and config.effort), None)
 
     def _visible_tools(self) -> list[ClientTool]:
-        """Returns the tools that the model has at the end of the conversation."""
+        """Returns the tools that the model has at the end of the conversation.
+
+        Those that it gained on the way come last, so that the others' part of the prompt stays cached.
+        """
         tools = {tool.name: tool for tool in self.tools or ()}
         if len(tools) < len(self.tools or ()):
             raise ApiError(400, "Two tools have the same name. Rename one of them.", param="tools")
-        is_visible = {name: not tool.defer_loading for name, tool in tools.items()}
+        is_visible = {name: True for name, tool in tools.items() if not tool.defer_loading}
         for block in (block for message in self.messages for block in message.blocks):
             if isinstance(block, ToolResultBlock):
                 is_visible |= {part.tool_name: True for part in block.parts if isinstance(part, ToolReferenceBlock)}
@@ -196,4 +196,4 @@ class MessagesRequest(BlockRequest):
                 if isinstance(block.tool, ChangedToolDefinition):
                     tools[block.tool.name] = block.tool.definition
                 is_visible[block.tool.name] = block.type == "tool_addition"
-        return [tool for name, tool in tools.items() if is_visible[name]]
+        return [tools[name] for name in is_visible if is_visible[name] and name in tools]

@@ -1,7 +1,7 @@
 """The body of a request to `/v1/responses`, and its translation for the engine."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -56,7 +56,7 @@ class ResponsesRequest(BlockRequest):
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Hello", "max_output_tokens": 16}]})
 
-    input: str | Annotated[FailFastList[InputItem], Field(min_length=1)]
+    input: str | FailFastList[InputItem]
     instructions: str | None = None
     tools: FailFastList[ResponseTool] | None = None
     tool_choice: ResponseToolChoice | None = None
@@ -71,9 +71,7 @@ class ResponsesRequest(BlockRequest):
 
     @model_validator(mode="after")
     def _refuse_hosted_features(self) -> Self:
-        for name, remedy in _REFUSED_FIELDS.items():
-            if (self.model_extra or {}).get(name):
-                raise unsupported_error(name, remedy)
+        self._refuse_extras(_REFUSED_FIELDS)
         if self.prompt:
             raise unsupported_error("prompt", ": tightfit stores no prompts. Use instructions and input")
         if self.truncation == "auto":

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Tag, model_validator
 
-from tightfit.server.block_request import by_type, function_tool
+from tightfit.server.block_request import by_type, function_tool, only_tool_type
 from tightfit.server.completion_bodies import Json
 from tightfit.server.errors import ApiError
 from tightfit.server.protocol import FailFastList, FunctionDefinition, NamedFunction, StrictModel
@@ -17,7 +17,7 @@ _NO_SEARCH = ': tightfit runs no hosted tools. Use a function, or in Codex set w
 class ResponseFunctionTool(FunctionDefinition):
     """A function that the model may call."""
 
-    type: Literal["function"]
+    type: Annotated[Literal["function"], only_tool_type("function")]
     defer_loading: bool | None = None
 
     @model_validator(mode="after")
@@ -32,7 +32,7 @@ class NamespaceTool(NamedFunction):
 
     type: Literal["namespace"]
     description: str | None = None
-    tools: FailFastList[Annotated[ResponseFunctionTool, Tag("function"), by_type()]]
+    tools: FailFastList[ResponseFunctionTool]
 
 
 class OfflineSearchTool(StrictModel):
