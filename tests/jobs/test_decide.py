@@ -50,6 +50,7 @@ def last_logits(folder, text):
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen3_5_text"])
+@pytest.mark.usefixtures("float32_activations")
 def test_probabilities_are_transformers_logits_over_both_orders_and_divided_by_the_prior(checkpoints, family):
     folder = checkpoints(family)
     forked = {"forked": {"type": "choice", "criteria": ["it", "sale", "sales", "sand"]}}
@@ -77,16 +78,17 @@ def test_probabilities_are_transformers_logits_over_both_orders_and_divided_by_t
             return torch.stack([logprobs(request) for request in requests]).mean(0).softmax(-1)
 
         expected = averaged(STATES[0]) / (0.9 * averaged("[text]") + 0.1 / len(lines))
-        np.testing.assert_allclose(list(answers[name]["probabilities"].values()), expected / expected.sum(), atol=5e-3)
+        np.testing.assert_allclose(list(answers[name]["probabilities"].values()), expected / expected.sum(), atol=1e-4)
 
     request = f"{STATES[0]}\n\nQuestion: Is it urgent? True or False?\nTrue: It cannot wait"
     urgent = logits(request, "", "TF").softmax(-1)[0].item()
-    assert answers["urgent"] == {"type": "noul", "noul": pytest.approx(urgent, abs=5e-3)}
+    assert answers["urgent"] == {"type": "noul", "noul": pytest.approx(urgent, abs=1e-4)}
     check("team", "Who?", ["billing: Money", "it: [1]", "sales"], by_first_letter("sbi"))
     check("mood", '{"rate":"mood"}', ["sad", "calm", "glad"], by_first_letter("scg"))
     check("forked", "forked", ["it", "sale", "sales", "sand"], by_forks)
 
 
+@pytest.mark.usefixtures("float32_activations")
 def test_letters_are_transformers_label_logits(checkpoints):
     folder = checkpoints("llama")
     bulk = tiny.deciding_model(folder).bulk.with_letters()
@@ -97,13 +99,13 @@ def test_letters_are_transformers_label_logits(checkpoints):
         return last_logits(folder, (f"Hi\n\nQuestion: {question}", lead))(labels).softmax(-1)
 
     np.testing.assert_allclose(
-        ours["team"], expected("Who?\nA. sales\nB. billing: Money\nC. it: [1]", "ABC"), atol=5e-3
+        ours["team"], expected("Who?\nA. sales\nB. billing: Money\nC. it: [1]", "ABC"), atol=1e-4
     )
-    np.testing.assert_allclose(ours["mood"], expected('{"rate":"mood"}\nA. sad\nB. calm\nC. glad', "ABC"), atol=5e-3)
+    np.testing.assert_allclose(ours["mood"], expected('{"rate":"mood"}\nA. sad\nB. calm\nC. glad', "ABC"), atol=1e-4)
     many = "many" + "".join(f"\n{'ABCD'[number // 10]}{number % 10}. {number}" for number in range(33))
     tens = zip("ABCD", expected(many, "ABCD"), ["0123456789"] * 3 + ["012"], strict=True)
     every = torch.cat([share * expected(many, digits, f"Answer: {letter}") for letter, share, digits in tens])
-    np.testing.assert_allclose(ours["many"], every, atol=5e-3)
+    np.testing.assert_allclose(ours["many"], every, atol=1e-4)
 
 
 def test_the_order_of_a_choice_changes_no_bit_and_a_reversed_scale_mirrors_the_answer(checkpoints):
