@@ -55,7 +55,8 @@ def test_decide_takes_a_gguf_reference_for_a_model_and_not_for_an_earlier_output
     (tmp_path / "records.jsonl").write_text(json.dumps(record))
     decided = forked("decide", gguf, tmp_path / "records.jsonl", "--out", tmp_path / "out.jsonl", "--against", gguf)
     assert decided.status == 0, decided.err
-    assert (tmp_path / "out.jsonl").read_text() == (tmp_path / "out.reference.jsonl").read_text()
+    reference_row = json.loads((tmp_path / "out.reference.jsonl").read_text())
+    assert json.loads((tmp_path / "out.jsonl").read_text()) == record | reference_row
 
 
 def test_quantize_refuses_a_gguf_source(gguf, tmp_path):
