@@ -263,7 +263,7 @@ def test_a_failing_disk_stops_the_job_and_writes_no_error_row(job, tmp_path, mon
 
 
 def test_as_many_run_as_fit_without_spilling_and_a_common_start_counts_once(checkpoints):
-    planner = plan_for_batch(tiny.planner(checkpoints("llama"), threads=1), answers=32, has_grammars=False)
+    planner = plan_for_batch(tiny.planner(checkpoints("llama"), threads=1), answers=32, min_grammars=0)
     plan = planner.plan()
     heap_bytes = plan.kv._replace(pages=16).max_bytes
     plan = replace(plan, max_heap_bytes=heap_bytes, heap_bytes=min(plan.heap_bytes, heap_bytes), heap_overdraft_bytes=0)
@@ -278,6 +278,15 @@ def test_as_many_run_as_fit_without_spilling_and_a_common_start_counts_once(chec
             assert not engine.scheduler_stats().spilled_bytes
         assert runner.counts.most_running == (pages - 2) // 2 > 2 and not engine.counters()["preemptions"]
     assert sorted(answer.task.cached_tokens >= 128 for answer in answers) == [False] + [True] * 13
+
+
+@pytest.mark.parametrize("given_by", ["flag", "record"])
+def test_a_large_schema_gets_the_memory_that_it_needs(job, tmp_path, given_by):
+    properties = {f"field_{number}": {"type": "boolean"} for number in range(600)}
+    large = {"response_format": {"type": "object", "properties": properties, "required": list(properties)}}
+    records = write(tmp_path / "r.jsonl", [{"prompt": "a"} | (large if given_by == "record" else {})])
+    job(records, tmp_path / "out.jsonl", **(large if given_by == "flag" else {}))
+    assert rows_of(tmp_path / "out.jsonl")[0]["response"] == '{"fiel'
 
 
 def test_a_record_that_cannot_be_sampled_gets_an_error_row(job, tmp_path):

@@ -83,6 +83,7 @@ class AdmissionPolicy:
         return (
             demand.answers <= capacity.running
             and demand.grammars <= self._engine.planner.max_grammars
+            and demand.matcher_bytes <= self._engine.planner.max_grammars * GRAMMAR_SLOT_BYTES
             and demand.pages <= capacity.pages
             and demand.kv_bytes <= self._unspilled_bytes(demand)
             and demand.held_bytes <= capacity.running * HELD_BYTES_PER_ANSWER + plan.kv.pages * PAGE_TOKENS * ID_BYTES
@@ -128,7 +129,7 @@ class AdmissionPolicy:
                 own_pages -= reusable_pages
             if answer.needs_grammar:
                 grammars += 1
-                matcher_bytes += MATCHER_BYTES + length * MATCHER_TOKEN_BYTES
+                matcher_bytes += MATCHER_BYTES + answer.extra_grammar_bytes + length * MATCHER_TOKEN_BYTES
         pages = own_pages + len(shared_pages)
         return _Demand(
             answers=answers,

@@ -74,7 +74,8 @@ def _widen_plan(engine: Engine, first_planner: MemoryPlanner, *, answers: int, h
         if answers <= running:
             return
         keeps_grammars = has_grammars or engine.planner.max_grammars > 0
-        planner = plan_for_batch(first_planner, answers=most_running(first_planner), has_grammars=keeps_grammars)
+        min_grammars = max(1, engine.planner.max_grammars) if keeps_grammars else 0
+        planner = plan_for_batch(first_planner, answers=most_running(first_planner), min_grammars=min_grammars)
         if not planner.fits(context):
             return
         could_take_schema = not keeps_grammars and first_planner.with_grammars(1).fits(context)

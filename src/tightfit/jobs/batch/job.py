@@ -16,6 +16,7 @@ import xxhash
 
 from tightfit.config import EngineConfig
 from tightfit.engine.engine import Engine
+from tightfit.engine.grammar_slots import slots_for_grammar
 from tightfit.engine.incremental_json import encode_incrementally
 from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
 from tightfit.engine.memory_planner import MemoryPlanner
@@ -96,9 +97,12 @@ class BatchJob:
         """Answers the records that have no row yet, and returns the summary. `tell` shows a note to the user."""
         planner.spec.require_generation()
         planner.prompts.require_tokenizer()
-        planner = plan_for_batch(self._reserve(planner), answers=self._answer_count, has_grammars=self._has_grammars)
+        reserved = self._reserve(planner)
+        planner = plan_for_batch(reserved, answers=self._answer_count, min_grammars=1 if self._has_grammars else 0)
+        if extra_grammar_bytes := self._check_flags(planner, planner.plan().context):
+            slots = slots_for_grammar(extra_grammar_bytes)
+            planner = plan_for_batch(reserved, answers=self._answer_count, min_grammars=slots)
         context = planner.plan().context
-        self._check_flags(planner, context)
 
         summary = BatchSummary()
         identity = self._identity(config, planner)
@@ -157,8 +161,11 @@ class BatchJob:
         size += 2 * (self._max_record_answers - 1) * BYTES_PER_ANSWER  # one such record runs, and one waits
         return planner.with_reserve(size, per_context_token=self._row_bytes_per_context_token)
 
-    def _check_flags(self, planner: MemoryPlanner, context: int) -> None:
-        """Refuses flags that would give every record an error row, such as a schema that cannot be enforced."""
+    def _check_flags(self, planner: MemoryPlanner, context: int) -> int:
+        """Refuses flags that would give every record an error row, such as a schema that cannot be enforced.
+
+        Returns the bytes that their grammar takes beyond an ordinary one's.
+        """
         options = self._options
         inputs = InputProcessor(planner.prompts, context=context, kv_limit=planner.kv.limit, wants_snapshots=False)
         inputs.sampler(options.params)
@@ -166,9 +173,9 @@ class BatchJob:
         is_chat = bool(system) or (planner.prompts.expects_chat and not options.raw)
         prompt = Chat([*system, {"role": "user", "content": "a"}]) if is_chat else "a"
         if self._has_grammars:
-            inputs.process(prompt, options.params)
-        else:
-            inputs.check_without_grammar(prompt, options.params)
+            return inputs.process(prompt, options.params).extra_grammar_bytes
+        inputs.check_without_grammar(prompt, options.params)
+        return 0
 
     def _identity(self, config: EngineConfig, planner: MemoryPlanner) -> JobIdentity:
         """Returns the identity that the output must have been begun with, if it is to be resumed."""

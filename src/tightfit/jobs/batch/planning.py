@@ -26,21 +26,24 @@ _ANSWERS_SHARE = 1 / 4
 _GRAMMARS_SHARE = 3 / 4  # a grammar's memory is a loan, so the KV cache has whatever of this is not in use
 
 
-def plan_for_batch(planner: MemoryPlanner, *, answers: int, has_grammars: bool) -> MemoryPlanner:
-    """Returns a planner for a batch of so many `answers`. If the budget is too small, its `plan` refuses it."""
-    smallest = _with_running(planner, 1, has_grammars=has_grammars)
+def plan_for_batch(planner: MemoryPlanner, *, answers: int, min_grammars: int) -> MemoryPlanner:
+    """Returns a planner for a batch of so many `answers`. If the budget is too small, its `plan` refuses it.
+
+    `min_grammars` is how many grammar slots one answer needs, or 0 if none follows a grammar.
+    """
+    smallest = _with_running(planner, 1, min_grammars=min_grammars)
     context = smallest.context()
     minimum_bytes = smallest.minimum(context)
-    share = _GRAMMARS_SHARE if has_grammars else _ANSWERS_SHARE
+    share = _GRAMMARS_SHARE if min_grammars else _ANSWERS_SHARE
     allowed_bytes = minimum_bytes + share * (planner.budget.bytes - minimum_bytes)
 
     def is_too_many(running: int) -> bool:
-        larger = _with_running(planner, running, has_grammars=has_grammars)
+        larger = _with_running(planner, running, min_grammars=min_grammars)
         return larger.minimum(context) > allowed_bytes or not _fits_everywhere(larger, context)
 
     larger_counts = range(2, min(answers, most_running(planner)) + 1)
     running = 1 + bisect_left(larger_counts, True, key=is_too_many)
-    return _with_running(planner, running, has_grammars=has_grammars)
+    return _with_running(planner, running, min_grammars=min_grammars)
 
 
 def most_running(planner: MemoryPlanner) -> int:
@@ -53,13 +56,13 @@ def most_running(planner: MemoryPlanner) -> int:
     return min(_MAX_RUNNING, rows_that_hide_reads(spec.weight_map, threads=spec.device.threads))
 
 
-def _with_running(planner: MemoryPlanner, running: int, *, has_grammars: bool) -> MemoryPlanner:
+def _with_running(planner: MemoryPlanner, running: int, *, min_grammars: int) -> MemoryPlanner:
     is_local = not planner.membership and not planner.spec.device.gpu
     workload = Workload(running=running, sequences=running + _CACHED_PREFIXES, serving=True, is_bulk=is_local)
     planner = planner.with_workload(workload).with_task_reserve(FULL_TASK_RESERVE)
     # One prompt waits for its turn, and those that run have a token for each that the KV cache holds.
     planner = planner.with_reserve(running * BYTES_PER_ANSWER, per_context_token=ID_BYTES, per_cached_token=ID_BYTES)
-    return planner.with_grammars(running) if has_grammars else planner
+    return planner.with_grammars(max(running, min_grammars)) if min_grammars else planner
 
 
 def _fits_everywhere(planner: MemoryPlanner, context: int) -> bool:

@@ -14,7 +14,7 @@ from tightfit.engine.engine import Engine
 from tightfit.engine.generation import GenerationTask
 from tightfit.engine.input_processor import needs_grammar
 from tightfit.engine.task import cut_off_error
-from tightfit.errors import TightfitError
+from tightfit.errors import BudgetError, TightfitError
 from tightfit.jobs.batch.admission import AdmissionPolicy, PreparedRecord
 from tightfit.jobs.batch.request import BatchRequest, RecordError
 from tightfit.runtime.request import TokenSelector
@@ -113,6 +113,8 @@ class BatchRunner(Generic[AnswerT]):
         self._engine.require_open()
         try:
             task = self._create_task(request)
+        except BudgetError:  # a larger budget would answer this record, so it gets no error row
+            raise
         except TightfitError as error:
             return RecordError.from_exception(error)
         prepared = PreparedRecord(task, options_bytes=_options_bytes(request.params))
@@ -133,7 +135,9 @@ class BatchRunner(Generic[AnswerT]):
             with engine.encoding(prompt, params.tools, params.template_variables):
                 sampler = engine.inputs.sampler(params)
                 with engine.grammar_slots.compiling() if needs_grammar(params) else nullcontext():
-                    task.add_prompt(engine.inputs.process(prompt, params), params, sampler, n=request.n)
+                    processed = engine.inputs.process(prompt, params)
+                    task.add_prompt(processed, params, sampler, n=request.n)
+            engine.reserve_for_large_grammar(processed)
         return task
 
     def _step(self) -> None:
