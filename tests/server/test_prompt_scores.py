@@ -85,6 +85,14 @@ def test_the_smallest_budget_gives_the_same_scores(checkpoints, family):
     assert scores[0] == scores[1]
 
 
+@pytest.mark.slow
+def test_a_cluster_gives_the_same_scores(server, checkpoints):
+    prompts = [tiny.ids(400), tiny.ids(90)]
+    with serving(checkpoints("llama"), "--cluster", "local:2", "--threads", 1) as cluster:
+        scores = [[choice.logprobs for choice in each.complete(prompts, **SCORE).choices] for each in (server, cluster)]
+    assert scores[0] == scores[1]
+
+
 def test_tokenize_has_each_servers_defaults(server):
     a, b = tiny.byte_tokenizer().encode("ab").ids
     assert post(server, "/tokenize", content="a<s>b")["tokens"] == [a, 0, b]

@@ -100,7 +100,7 @@ def test_refused_requests_are_logged_and_counted_without_their_text(server):
     server.http.get("/v1/models", headers={"Authorization": "Bearer private"})
     server.http.get("/v1/models", headers={"Origin": "https://other.example"})
     server.http.post("/v1/completions", json={"prompt": "private" * 200})
-    server.http.post("/v1/completions", json={"prompt": "private", "max_tokens": 0})
+    server.http.post("/v1/completions", json={"prompt": "private", "max_tokens": -2})
     server.http.post("/v1/completions", content=bytes(10**6))
     server.http.get("/a%0Ab")
     with connect(server) as link:
@@ -246,7 +246,7 @@ def test_a_stream_without_text_is_kept_alive_with_chunks(monkeypatch, shape, tok
         lines.extend(message.get("body", b"").decode().splitlines())
 
     monkeypatch.setattr(streaming, "_KEEP_ALIVE_SECONDS", 0.01)
-    lines, job = [], SimpleNamespace(answers=[0, 1], is_delivered=False, error=None)
+    lines, job = [], SimpleNamespace(answers=[0, 1], is_delivered=False, error=None, scores_prompts=False)
     engine = Withholding(release=lambda task: None)
     stream = streaming.EventStreamResponse(
         engine, shape(job, "model", token_bytes=None, logprobs=False), False, lambda job: None
