@@ -135,7 +135,7 @@ def test_bad_requests(model, prompt, options, message):
         model.generate(prompt, **options)
 
 
-DEEP = json.loads("[" * 80 + "]" * 80)
+DEEP = json.loads("[" * 40 + "]" * 40)
 
 
 @pytest.mark.parametrize("messages", [[], "hello", [{"role": "user"}], [{"role": "user", "content": "", "x": DEEP}]])

@@ -35,6 +35,8 @@ def test_ten_levels_and_a_thousand_values():
     found = turn(prompts, schema=schema)
     assert accepts(prompts, found, json.dumps(value))
     assert not accepts(prompts, found, json.dumps(value).replace("0777", "1777"))
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    assert turn(prompts, tools=tools, tool_choice="required", context=1 << 16).new_matcher
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen", "gemma"])

@@ -270,7 +270,7 @@ def earlier(arguments):
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "UTF-8"),
         ({"messages": earlier("[")}, "not a JSON object"),
         ({"messages": earlier(json.dumps({"a": "b" * 60_000}))}, "at least 60,0.. bytes"),
-        ({"messages": earlier('{"a":' * 80 + "1" + "}" * 80)}, "nested deeper"),
+        ({"messages": earlier('{"a":' * 50 + "1" + "}" * 50)}, "nested deeper"),
         ({"tools": [{"function": {"name": "a", "description": "b" * 60_000}}]}, "at least 60,0.. bytes"),
         ({"tools": [{"function": {"name": "a", "description": "\udfff"}}]}, "UTF-8"),
         ({"tools": [{"function": {"name": "<s>"}}]}, "tool's name"),

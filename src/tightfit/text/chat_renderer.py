@@ -28,6 +28,7 @@ MessageDict = dict[str, Any]
 """Our own copy of a message, which may be changed in place."""
 
 _SYSTEM_ROLES = ("system", "developer")
+_MAX_TOOLS_DEPTH = 67  # the deepest schema, inside a list of tools
 _TOOL_INSTRUCTIONS = """\
 You can call these tools:
 
@@ -136,7 +137,7 @@ class ChatRenderer:
         adapted = [self._adapt_reasoning_field(message) for message in adapted]
 
         escape = self.template.tokenizer.escape
-        declarations = map_texts([tool.declaration for tool in tools], escape)
+        declarations = map_texts([tool.declaration for tool in tools], escape, max_depth=_MAX_TOOLS_DEPTH)
         if declarations and not self._capabilities.supports_tools:
             adapted = self._put_tools_in_system_message(adapted, declarations)
             declarations = []

@@ -21,7 +21,7 @@ from tightfit.text.tool_formats import HERMES, THINK, find_reasoning_format, fin
 Message = Mapping[str, Any]
 
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "video", "videos")
-_MAX_DEPTH = 72  # the deepest schema, inside a tool
+_MAX_DEPTH = 32
 
 
 def normalize_messages(messages: object) -> list[Message]:
@@ -70,17 +70,19 @@ def _is_present(value: object) -> bool:
     return bool(value) if isinstance(value, list | tuple) else value is not None
 
 
-def map_texts(value: Any, transform: Callable[[str], str], depth: int = 0) -> Any:
+def map_texts(value: Any, transform: Callable[[str], str], *, max_depth: int = _MAX_DEPTH) -> Any:
     """Returns a deep copy of JSON-like data with `transform` applied to every string, keys included."""
-    if depth > _MAX_DEPTH:
-        raise TightfitError(f"A message or a tool is nested deeper than the limit of {_MAX_DEPTH} levels.")
-    if isinstance(value, Mapping):
-        return {
-            map_texts(key, transform, depth + 1): map_texts(item, transform, depth + 1) for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [map_texts(item, transform, depth + 1) for item in value]
-    return transform(value) if isinstance(value, str) else value
+
+    def visit(part: Any, depth: int) -> Any:
+        if depth > max_depth:
+            raise TightfitError(f"A message or a tool is nested deeper than the limit of {max_depth} levels.")
+        if isinstance(part, Mapping):
+            return {visit(key, depth + 1): visit(item, depth + 1) for key, item in part.items()}
+        if isinstance(part, list | tuple):
+            return [visit(item, depth + 1) for item in part]
+        return transform(part) if isinstance(part, str) else part
+
+    return visit(value, 0)
 
 
 class ChatTemplate:
