@@ -5,6 +5,8 @@ import os
 import pty
 import select
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -81,8 +83,32 @@ def test_a_chat_is_saved_resumed_and_recalled(checkpoints, data, tmp_path):
 
 
 def test_without_history_or_a_name_nothing_is_stored(checkpoints, data):
-    at_terminal("run", checkpoints("llama"), *SHORT, "--no-history", keys=["one", "/exit"])
-    assert not data.exists()
+    shown = at_terminal("run", checkpoints("llama"), *SHORT, "--no-history", keys=["one", "/forget", "/exit"])
+    assert not data.exists() and "is kept in" not in shown
+
+
+def test_a_chat_says_where_its_input_is_kept_and_can_forget_it(checkpoints, data):
+    InputHistory.of_user().add("earlier")
+    shown = at_terminal("run", checkpoints("llama"), *SHORT, keys=["/chats", "/forget", "\x1b[A", "/exit"])
+    assert f"What you type is kept in {data / 'history.json'}" in shown.partition("> ")[0]
+    assert InputHistory.of_user().entries() == ["/exit"]
+
+
+def test_chats_that_write_at_once_lose_nothing(monkeypatch):
+    """Each write opens the lock anew, so threads contend for it as processes do."""
+    monkeypatch.setattr(os, "fsync", lambda _: time.sleep(0.001))  # lets the others in, however slow the disk is
+    typed = [[f"{chat} {number}" for number in range(15)] for chat in "abc"]
+
+    def chat(messages):
+        history = InputHistory.of_user()
+        for message in messages:
+            history.add(message)
+            SavedChat("shared").append(turn(message), model="m")
+
+    with ThreadPoolExecutor(len(typed)) as pool:
+        list(pool.map(chat, typed))
+    for kept in (InputHistory.of_user().entries(), stored("shared")):
+        assert [[entry for entry in kept if entry[0] == chat] for chat in "abc"] == typed
 
 
 def test_single_prompts_go_on_with_a_conversation_as_python_would(checkpoints, tmp_path):
@@ -188,6 +214,11 @@ def test_the_history_is_bounded_and_a_later_format_is_left_alone(tmp_path, capsy
         InputHistory(path).add(entry)
     entries = InputHistory(path).entries()
     assert (len(entries), entries[0], entries[-2:], entries.count("7")) == (500, "1", ["a\nb", "7"], 1)
+
+    path.write_text(json.dumps({"version": 1, "entries": [f"{number:4000}" for number in range(32)]}))
+    InputHistory(path).add("y" * 4000)
+    entries = InputHistory(path).entries()
+    assert path.stat().st_size <= 128 * 1024 and (int(entries[0]), entries[-1]) == (1, "y" * 4000)
 
     path.write_text('{"version": 2}')
     InputHistory(path).add("a")

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tightfit.cli.terminal_text import note
+from tightfit.errors import TightfitError
 from tightfit.platform.folders import data_folder
 from tightfit.platform.private_files import replacing_private_file
 from tightfit.sizes import KIB
@@ -27,11 +28,11 @@ _MAX_HISTORY_BYTES = 128 * KIB
 
 
 class InputHistory:
-    """The latest messages and commands. A file that is damaged, or of another version, is left as it is."""
+    """The latest messages and commands. Nothing is added to a file that is damaged, or of another version."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._is_usable = True
+        self.path = path
+        self.is_usable = True
 
     @classmethod
     def of_user(cls) -> "InputHistory | None":
@@ -47,21 +48,30 @@ class InputHistory:
 
     def add(self, entry: str) -> None:
         """Adds to what the file holds by now, which another chat may have changed."""
-        if not self._is_usable or len(json.dumps(entry)) > _MAX_ENTRY_BYTES:
+        if not self.is_usable or len(json.dumps(entry)) > _MAX_ENTRY_BYTES:
             return
         try:
-            with replacing_private_file(self._path) as file:
+            with replacing_private_file(self.path) as file:
                 entries = [*(earlier for earlier in self._read() if earlier != entry), entry][-_MAX_ENTRIES:]
-                while len(text := json.dumps({"version": _VERSION, "entries": entries})) > _MAX_HISTORY_BYTES:
+                while len(encoded := _encode(entries)) > _MAX_HISTORY_BYTES:
                     del entries[0]
-                file.write(text.encode())
+                file.write(encoded)
         except (OSError, ValueError) as error:
             self._give_up(error)
+
+    def erase(self) -> None:
+        """Empties the file, also one that is damaged."""
+        try:
+            with replacing_private_file(self.path) as file:
+                file.write(_encode([]))
+        except OSError as error:
+            raise TightfitError(f"Cannot erase {self.path}: {error.strerror}.") from error
+        self.is_usable = True
 
     def _read(self) -> list[str]:
         stored: object = None
         try:
-            with self._path.open(encoding="utf-8-sig") as file, suppress(ValueError, RecursionError):
+            with self.path.open(encoding="utf-8-sig") as file, suppress(ValueError, RecursionError):
                 stored = json.loads(file.read(_MAX_HISTORY_BYTES))
         except FileNotFoundError:
             return []
@@ -71,8 +81,12 @@ class InputHistory:
         raise ValueError(f"it is damaged, or not of format {_VERSION}")
 
     def _give_up(self, error: Exception) -> None:
-        self._is_usable = False
-        note(f"No history is kept in {self._path}: {getattr(error, 'strerror', None) or error}.")
+        self.is_usable = False
+        note(f"No history is kept in {self.path}: {getattr(error, 'strerror', None) or error}.")
+
+
+def _encode(entries: list[str]) -> bytes:
+    return json.dumps({"version": _VERSION, "entries": entries}).encode()
 
 
 class LineInput:
@@ -97,6 +111,13 @@ class LineInput:
         readline.set_completer_delims(" ")
         readline.set_completer(nth_completion)
         readline.parse_and_bind("tab: complete")
+
+    def forget(self) -> None:
+        """Empties what the up arrow recalls."""
+        with suppress(ImportError):
+            import readline
+
+            readline.clear_history()
 
     def read(self) -> str | None:
         """Returns the next message with any quotes around it, or None at the end of the input."""

@@ -1,4 +1,4 @@
-"""Conversations that the user has given a name. Nothing is stored of one that has none.
+"""Conversations that the user has given a name. Of one that has none, only the input history is stored.
 
 Each is `chats/NAME.jsonl` in the user's data folder. Its first line is `{"version": 1, "model": ...}`, and every other
 line is a message in OpenAI's shape. The last system message is the one that counts, wherever it stands.

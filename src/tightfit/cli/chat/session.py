@@ -45,7 +45,8 @@ class ChatSession:
         self._conversation = chat.conversation
         self._engine = engine
         self._attachments = list(attachments)
-        self._input = LineInput(InputHistory.of_user() if keeps_history else None, self._complete)
+        self._history = InputHistory.of_user() if keeps_history else None
+        self._input = LineInput(self._history, self._complete)
         self._is_over = False
         self._commands = {
             "/file": _Command(self._attach, "Send a text file with the next message", argument="PATH"),
@@ -55,12 +56,15 @@ class ChatSession:
             "/chats": _Command(self._list, "List the saved conversations"),
             "/delete": _Command(self._delete, "Delete a saved conversation", argument="NAME"),
             "/clear": _Command(self._clear, "Begin a new conversation"),
+            "/forget": _Command(self._forget, "Erase the input history, of this chat and of all earlier ones"),
             "/help": _Command(self._help, "Show this list"),
             "/exit": _Command(self._exit, "Leave, as /bye and Ctrl-D do"),
         }
 
     def run(self) -> None:
         note(f"A context of {self._engine.plan.context:,} tokens. /help lists the commands, and Ctrl-D leaves.")
+        if self._history and self._history.is_usable:
+            note(f"What you type is kept in {self._history.path}. /forget erases it, and --no-history keeps none.")
         if self._conversation.saved:
             self._recall(self._chat.resumed)
         while not self._is_over and (line := self._input.read()) is not None:
@@ -158,7 +162,7 @@ class ChatSession:
         _existing_chat(name).delete()
         if self._is_current(name):
             self._conversation.forget_name()
-        note(f"Deleted {name}.")
+        note(f"Deleted {name}. Whatever the input history has of it stays until /forget.")
 
     def _clear(self) -> None:
         saved = self._conversation.saved
@@ -167,6 +171,13 @@ class ChatSession:
         note(
             f"This is a new conversation, and {saved.name} stays as it was." if saved else "This is a new conversation."
         )
+
+    def _forget(self) -> None:
+        history = self._history or InputHistory.of_user()  # also with --no-history, for what earlier chats kept
+        if history and os.path.exists(history.path):
+            history.erase()
+        self._input.forget()
+        note("The input history is erased. Saved conversations stay.")
 
     def _help(self) -> None:
         for name, command in self._commands.items():
