@@ -1,5 +1,7 @@
 """What `plan`, `eval` and `quantize` tell their user, and that it is true."""
 
+import string
+
 import pytest
 import tiny
 from commands import forked, tightfit
@@ -31,6 +33,29 @@ def test_nothing_streams_in_the_budgets_that_plan_gives(tmp_path):
 
     streamed = forked("plan", tmp_path, "--memory", plan["minimum_bytes"]).out
     assert "but not all its" in streamed and f"From --memory {short_budget // MB}MB on, nothing streams" in streamed
+
+
+@pytest.mark.slow
+def test_no_expert_is_read_twice_in_the_budgets_that_plan_gives(tmp_path):
+    shapes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4}
+    tiny.save(tmp_path, "granitemoe", max_position_embeddings=1024, **shapes)
+    plan = forked("plan", tmp_path, "--json").json
+    short_budget, full_budget = plan["resident_budget_bytes"], plan["full_context_budget_bytes"]
+
+    def bytes_read(budget, *, tokens, answer=32):
+        prompt = (string.ascii_letters * tokens)[: tokens - answer]  # varied, so that it uses every expert
+        arguments = prompt, "--raw", "--max-tokens", answer, "--ignore-eos", "--seed", 1, "--memory", budget
+        ran = tightfit("run", tmp_path, *arguments, "--json")
+        assert ran.peak <= budget
+        return ran.json["stats"]["bytes_read"]
+
+    # Reading any one expert again would exceed this, and aligning the reads does not.
+    expert_bytes = 3 * 512 * 1024 * 2
+    each_once = pytest.approx(plan["weight_bytes"], abs=expert_bytes // 2)
+    assert bytes_read(short_budget, tokens=256) == each_once
+    assert bytes_read(full_budget, tokens=1024) == each_once
+    assert bytes_read(short_budget - 25 * MB, tokens=256) > plan["weight_bytes"] + expert_bytes
+    assert "not all its experts fit" in forked("plan", tmp_path, "--memory", short_budget - 25 * MB).out
 
 
 @pytest.mark.parametrize(("kl", "word"), [(0, "negligible"), (0.04, "small"), (0.2, "noticeable"), (3, "large")])
