@@ -22,12 +22,13 @@ from tightfit import TightfitError, load
 from tightfit.config import EngineConfig, SamplingParams
 from tightfit.engine.engine import Engine
 from tightfit.jobs.batch.job import BatchJob
-from tightfit.jobs.batch.planning import plan_for_batch
+from tightfit.jobs.batch.planning import grammar_slots_needed, plan_for_batch
 from tightfit.jobs.batch.prompt_records import PromptOptions
 from tightfit.jobs.batch.request import BatchRequest, BufferedAnswer
 from tightfit.jobs.batch.runner import BatchRunner
 from tightfit.jobs.batch.template import PromptTemplate
 from tightfit.jobs.records.input_columns import output_name
+from tightfit.jobs.records.json_lines import to_json_line
 from tightfit.jobs.records.line_reader import MAX_RECORD_CHARS
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.server.batch_lines import OpenAiBatchLines
@@ -281,12 +282,21 @@ def test_as_many_run_as_fit_without_spilling_and_a_common_start_counts_once(chec
 
 
 @pytest.mark.parametrize("given_by", ["flag", "record"])
-def test_a_large_schema_gets_the_memory_that_it_needs(job, tmp_path, given_by):
+def test_a_large_schema_is_in_the_plan_from_the_start(job, tmp_path, given_by, monkeypatch):
+    monkeypatch.setattr(Engine, "_reserve_grammar_memory", None)  # which could fail at the smallest budget
     properties = {f"field_{number}": {"type": "boolean"} for number in range(600)}
     large = {"response_format": {"type": "object", "properties": properties, "required": list(properties)}}
-    records = write(tmp_path / "r.jsonl", [{"prompt": "a"} | (large if given_by == "record" else {})])
+    records = write(tmp_path / "r.jsonl", [{"prompt": "b"}, {"prompt": "a"} | (large if given_by == "record" else {})])
     job(records, tmp_path / "out.jsonl", **(large if given_by == "flag" else {}))
-    assert rows_of(tmp_path / "out.jsonl")[0]["response"] == '{"fiel'
+    assert rows_of(tmp_path / "out.jsonl")[1]["response"] == '{"fiel'
+
+
+def test_a_large_tool_needs_grammar_slots_only_if_it_is_enforced():
+    schema = {"type": "object", "properties": {f"field_{number}": {"type": "boolean"} for number in range(300)}}
+    tools = [{"type": "function", "function": {"name": name, "parameters": schema}} for name in ("one", "other")]
+    assert grammar_slots_needed(SamplingParams(tools=tools)) == 0
+    assert grammar_slots_needed(SamplingParams(tools=tools[:1], tool_choice="required")) == 1
+    assert grammar_slots_needed(SamplingParams(tools=tools, tool_choice="required")) > 1
 
 
 def test_a_record_that_cannot_be_sampled_gets_an_error_row(job, tmp_path):
@@ -361,6 +371,19 @@ def test_a_value_is_put_into_any_template_as_it_is(text, value):
         assert PromptTemplate(f"{{a}}.{text}").render({"a": value}).startswith(f"{value}.")
 
 
+@given(st.text(st.sampled_from('aé猫😀\n\x1b\x85\x9b\u2028\ud800\\"')))
+def test_a_row_of_jsonl_is_one_line_with_its_letters_as_they_are(text):
+    (line,) = to_json_line({"text": text}).encode().decode().splitlines()
+    assert json.loads(line) == {"text": text}
+    assert line.isprintable() and line.count("猫") == text.count("猫")
+
+
+def test_a_columns_name_cannot_control_the_terminal(checkpoints, tmp_path):
+    records = write(tmp_path / "r.csv", "a\x1b[31m,b\nc,d\n")
+    ran = forked("batch", checkpoints("llama"), records, "--out", tmp_path / "out.csv")
+    assert "Its columns are: a[31m, b." in ran.err
+
+
 def test_only_names_in_braces_are_placeholders():
     template = PromptTemplate(r'{A b} {{ a_b }} \{a b} {"k": {n}} {yes|no} {}')
     assert template.render({"a-b": "x", "n": [1]}) == 'x x {a b} {"k": [1]} {yes|no} {}'
@@ -370,3 +393,18 @@ def test_only_names_in_braces_are_placeholders():
 def test_kept_columns_never_share_a_name(names):
     written = {output_name(name, taken=["error"]) for name in names}
     assert len(written) == len(names) and "error" not in written
+
+
+@pytest.mark.slow
+def test_a_draft_gives_the_same_rows_and_a_gpu_answers_them_together(checkpoints, tmp_path):
+    records = write(tmp_path / "r.jsonl", [{"prompt": f"Count from {number}"} for number in range(8)])
+    flags = "--max-tokens", 8, "--seed", 1, "--ignore-eos", "--json"
+    command = "batch", checkpoints("llama"), records, *flags, "--out"
+    forked(*command, tmp_path / "plain.jsonl")
+    drafted = forked(*command, tmp_path / "drafted.jsonl", "--draft", checkpoints("llama"))
+    assert drafted.status == 0, drafted.err
+    assert (tmp_path / "drafted.jsonl").read_bytes() == (tmp_path / "plain.jsonl").read_bytes()
+
+    on_gpu = tightfit(*command, tmp_path / "gpu.jsonl", "--device", "stand-in", "--gpu-memory", "1GB")
+    assert on_gpu.status == 0, on_gpu.err
+    assert (on_gpu.json["completion_tokens"], on_gpu.json["this_run"]["most_running"]) == (64, 8)

@@ -42,7 +42,9 @@ def test_options_are_counted_and_chance_is_shown_where_there_are_labels():
         "Question Labelled Accuracy Chance Brier Calibration error",
         "mood 2 50.0% 33.3% 1.000 0.500",
         "Overall 2 50.0% 33.3% 1.000 0.500",
+        lines[-1],
     ]
+    assert "yes/no questions" in lines[-1]
     assert summarize([(MOOD, 0, 0), (URGENT, 0, 0)])[0].overall["chance"] == pytest.approx((1 / 3 + 1 / 2) / 2)
 
 
@@ -62,6 +64,14 @@ def test_answers_that_all_agree_bring_a_warning_whatever_the_order_of_the_option
 )
 def test_one_answer_differing_answers_or_one_option_bring_no_warning(answers):
     assert not any("Warning" in line for line in summarize(answers)[1])
+
+
+@pytest.mark.parametrize(("right", "is_doubted"), [(12, True), (16, True), (17, False), (24, False)])
+def test_an_accuracy_that_guesses_could_reach_brings_a_warning(right, is_doubted):
+    summary, lines = summarize([(URGENT, at % 2, (at + (at >= right)) % 2) for at in range(24)])
+    assert any("'urgent' are right, which is not clearly more than the 50%" in line for line in lines) == is_doubted
+    assert ("yes/no questions" in lines[-1]) == is_doubted
+    assert "yes/no" not in format_summary(summary, Path("out"), is_chat_model=False)
 
 
 def test_of_many_options_the_rarest_share_a_row():

@@ -65,9 +65,9 @@ def decide(
     with open_hardware(config, whole_process=True) as hardware:
         planners = [create_planner(model_config, hardware, computes_logits=False) for model_config in configs]
         with resumable():
-            summary = job.run(
-                plan_in_turn(planners, reserved=job.reserved_bytes), config.context, progress_bar, print_note
-            )
-    print(dumps(asdict(summary)) if json else format_summary(summary, out), flush=True)
+            models = plan_in_turn(planners, reserved=job.reserved_bytes)
+            summary = job.run(models, config.context, progress_bar, print_note)
+    is_chat_model = models[0].bulk.cancels_bias
+    print(dumps(asdict(summary)) if json else format_summary(summary, out, is_chat_model=is_chat_model), flush=True)
     if errors := summary.errors:
         raise TightfitError(f"{errors.count:,} of {summary.records:,} records have error rows. {errors.first[0]}")

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from tightfit.cli import failures
+from tightfit.cli import failures, terminal_text
 from tightfit.errors import TightfitError
 
 
@@ -28,7 +28,7 @@ def main() -> None:
         message = failures.explain(error)
         if message is None:
             raise
-        print(f"tightfit: {message}", file=sys.stderr)
+        terminal_text.note(f"tightfit: {message}")
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # if the output is what failed, flushing it would fail again
         sys.exit(1)
 

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 
+from tightfit.cli import terminal_text
+
 _LOG_SECONDS = 20
 _SPEED_ESTIMATE_SECONDS = 24 * 3600  # one step can take far longer than rich's default window
 
@@ -46,7 +48,7 @@ def _line_reporter(label: str, total: int) -> Callable[[int], None]:
 
 
 def print_note(note: str) -> None:
-    print(note, file=sys.stderr)
+    terminal_text.note(note)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from tightfit.errors import TightfitError
 from tightfit.jobs.batch.record_format import Json, RecordFormat, RowSummary
 from tightfit.jobs.batch.request import BatchRequest, BufferedAnswer, RecordError
 from tightfit.jobs.batch.sources import SourceRecord
+from tightfit.jobs.records.json_lines import to_json_line
 from tightfit.server.completion_bodies import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
 from tightfit.server.errors import ApiError
 from tightfit.server.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest
@@ -59,7 +60,7 @@ class OpenAiBatchLines(RecordFormat):
     def format_row(self, record: SourceRecord, result: Json) -> str:
         if result["error"]:
             result["error"]["line"] = record.line
-        return json.dumps({"id": _new_id("batch_req"), "custom_id": record.columns.get("custom_id"), **result}) + "\n"
+        return to_json_line({"id": _new_id("batch_req"), "custom_id": record.columns.get("custom_id"), **result})
 
     def read_rows(self, path: Path) -> Iterator[RowSummary]:
         with path.open(encoding="utf-8") as file:

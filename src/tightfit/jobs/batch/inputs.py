@@ -45,7 +45,8 @@ def open_records(
             columns = ", ".join(source.table.indices)
             raise TightfitError(
                 f'{path} is read as a table, and has no column "prompt". '
-                f'Say what to ask, as in --template "Summarize: {{COLUMN}}". Its columns are: {columns:.300}.'
+                f'Say what to ask, as in --template "Summarize: {{COLUMN}}". Its columns are: {columns:.300}. '
+                'If each line is a whole prompt, put a line with the word "prompt" above them.'
             )
     format_type = CsvPromptRecords if is_csv_output(out) else PromptRecords
     return source, format_type(options, is_table=isinstance(source, TableSource))

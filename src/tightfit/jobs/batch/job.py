@@ -14,16 +14,15 @@ from pathlib import Path
 
 import xxhash
 
-from tightfit.config import EngineConfig
+from tightfit.config import EngineConfig, SamplingParams
 from tightfit.engine.engine import Engine
-from tightfit.engine.grammar_slots import slots_for_grammar
 from tightfit.engine.incremental_json import encode_incrementally
 from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.errors import TightfitError
 from tightfit.jobs.batch.inputs import open_records
 from tightfit.jobs.batch.pending_results import PendingResults, open_pending_results
-from tightfit.jobs.batch.planning import BYTES_PER_ANSWER, plan_for_batch
+from tightfit.jobs.batch.planning import BYTES_PER_ANSWER, grammar_slots_needed, plan_for_batch
 from tightfit.jobs.batch.prompt_records import PromptOptions
 from tightfit.jobs.batch.record_format import RecordFormat
 from tightfit.jobs.batch.request import BatchRequest, BufferedAnswer, RecordError
@@ -78,7 +77,8 @@ class BatchJob:
         self._record_count = 0
         self._bad_records = LineErrors()
         self._answer_count = 0
-        self._has_grammars = False
+        self._min_grammars = 0
+        self._last_grammar_options: object = None
         self._max_record_chars = 0
         self._max_record_answers = 1
         self._max_row_bytes = 0  # of the answers that have a `max_tokens`
@@ -86,6 +86,7 @@ class BatchJob:
         self._most_token_bytes = 0  # of them all
         for record in self._source:
             self._inspect(record)
+        self._last_grammar_options = None  # or it would take memory for the whole job
         if not self._record_count:
             raise TightfitError(f"{records} has no records.")
         if self._bad_records.count == self._record_count:
@@ -97,12 +98,9 @@ class BatchJob:
         """Answers the records that have no row yet, and returns the summary. `tell` shows a note to the user."""
         planner.spec.require_generation()
         planner.prompts.require_tokenizer()
-        reserved = self._reserve(planner)
-        planner = plan_for_batch(reserved, answers=self._answer_count, min_grammars=1 if self._has_grammars else 0)
-        if extra_grammar_bytes := self._check_flags(planner, planner.plan().context):
-            slots = slots_for_grammar(extra_grammar_bytes)
-            planner = plan_for_batch(reserved, answers=self._answer_count, min_grammars=slots)
+        planner = plan_for_batch(self._reserve(planner), answers=self._answer_count, min_grammars=self._min_grammars)
         context = planner.plan().context
+        self._check_flags(planner, context)
 
         summary = BatchSummary()
         identity = self._identity(config, planner)
@@ -140,7 +138,7 @@ class BatchJob:
         params = request.params
         self._answer_count += request.answers
         self._max_record_answers = max(self._max_record_answers, request.answers)
-        self._has_grammars |= needs_grammar(params)
+        self._inspect_grammar(params)
         logprobs = 0 if params.top_logprobs is None else 1 + params.top_logprobs
         token_bytes = request.answers * (_ROW_BYTES_PER_TOKEN + logprobs * _ROW_BYTES_PER_LOGPROB)
         if params.max_tokens:
@@ -148,6 +146,13 @@ class BatchJob:
         else:
             self._row_bytes_per_context_token = max(self._row_bytes_per_context_token, token_bytes)
         self._most_token_bytes = max(self._most_token_bytes, token_bytes)
+
+    def _inspect_grammar(self, params: SamplingParams) -> None:
+        """Notes the grammar slots that a record needs. A schema that repeats is measured only once."""
+        options = (params.schema, params.tools, params.tool_choice)
+        if options != self._last_grammar_options:
+            self._last_grammar_options = options
+            self._min_grammars = max(self._min_grammars, grammar_slots_needed(params))
 
     def _reserve(self, planner: MemoryPlanner) -> MemoryPlanner:
         """Returns a planner that sets aside what reading the largest record and writing the largest row take."""
@@ -161,21 +166,18 @@ class BatchJob:
         size += 2 * (self._max_record_answers - 1) * BYTES_PER_ANSWER  # one such record runs, and one waits
         return planner.with_reserve(size, per_context_token=self._row_bytes_per_context_token)
 
-    def _check_flags(self, planner: MemoryPlanner, context: int) -> int:
-        """Refuses flags that would give every record an error row, such as a schema that cannot be enforced.
-
-        Returns the bytes that their grammar takes beyond an ordinary one's.
-        """
+    def _check_flags(self, planner: MemoryPlanner, context: int) -> None:
+        """Refuses flags that would give every record an error row, such as a schema that cannot be enforced."""
         options = self._options
         inputs = InputProcessor(planner.prompts, context=context, kv_limit=planner.kv.limit, wants_snapshots=False)
         inputs.sampler(options.params)
         system = [{"role": "system", "content": options.system}] if options.system else []
         is_chat = bool(system) or (planner.prompts.expects_chat and not options.raw)
         prompt = Chat([*system, {"role": "user", "content": "a"}]) if is_chat else "a"
-        if self._has_grammars:
-            return inputs.process(prompt, options.params).extra_grammar_bytes
-        inputs.check_without_grammar(prompt, options.params)
-        return 0
+        if self._min_grammars:
+            inputs.process(prompt, options.params)
+        else:
+            inputs.check_without_grammar(prompt, options.params)
 
     def _identity(self, config: EngineConfig, planner: MemoryPlanner) -> JobIdentity:
         """Returns the identity that the output must have been begun with, if it is to be resumed."""
@@ -224,6 +226,11 @@ class BatchJob:
         unwritten = islice(self._source, journal.rows, None)
         requests = self._requests(journal.rows, pending, expects_chat=planner.prompts.expects_chat)
         plan = planner.enlarge(planner.plan())
+        if plan.context != journal.context:
+            tell(
+                f"This run has a context of {plan.context:,} tokens, and the job began with {journal.context:,}. "
+                "So it may cut off or refuse other records than it would have."
+            )
         started_at = written_at = time.monotonic()
         total_steps = _STEPS_PER_RECORD * (self._record_count - answered)
         with closing(Engine(planner, plan)) as engine, progress("Answering", total_steps) as advance:

@@ -2,15 +2,19 @@
 
 from bisect import bisect_left
 
+from tightfit.config import SamplingParams
+from tightfit.engine.grammar_slots import slots_for_grammar
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.task_loan import FULL_TASK_RESERVE
 from tightfit.engine.text_memory import ID_BYTES
-from tightfit.errors import BudgetError
+from tightfit.errors import BudgetError, TightfitError
 from tightfit.memory.cost_model import rows_that_hide_reads
 from tightfit.memory.gpu_planner import GpuPlanner
 from tightfit.memory.planner import ArenaPlanner
 from tightfit.memory.workload import Workload
 from tightfit.sizes import KIB
+from tightfit.text.grammar_builder import GrammarBuilder
+from tightfit.text.tools import Tool, ToolPolicy
 
 HELD_BYTES_PER_ANSWER = 96 * KIB
 """What a running answer may hold on average for its prompt's ids and its tools."""
@@ -20,6 +24,7 @@ BYTES_PER_ANSWER = HELD_BYTES_PER_ANSWER + 64 * KIB
 _MAX_RUNNING = 256
 _MAX_RUNNING_ELSEWHERE = 64  # on a GPU or a cluster, whose speed the cost model does not know
 _CACHED_PREFIXES = 2
+_CHAT_RULES_BYTES = 128 * KIB  # what a chat's rules for reasoning and calls add to a large grammar
 
 # Shares of the budget above the minimum that the answers may take outside the arena.
 _ANSWERS_SHARE = 1 / 4
@@ -44,6 +49,25 @@ def plan_for_batch(planner: MemoryPlanner, *, answers: int, min_grammars: int) -
     larger_counts = range(2, min(answers, most_running(planner)) + 1)
     running = 1 + bisect_left(larger_counts, True, key=is_too_many)
     return _with_running(planner, running, min_grammars=min_grammars)
+
+
+def grammar_slots_needed(params: SamplingParams) -> int:
+    """Returns how many grammar slots an answer needs, or 0 if it follows no grammar. It needs no model."""
+    tools = [Tool.parse(entry) for entry in params.tools or ()]
+    policy = ToolPolicy.parse(tools, params.tool_choice or "auto", parallel=True, schema=params.schema)
+    if not policy.needs_grammar:
+        return 0
+    schemas = [tool.parameters for tool in policy.tools.values()]
+    if policy.schema is not None:
+        schemas.append(policy.schema)
+    builder = GrammarBuilder(marker_ids={})
+    try:
+        for schema in schemas:
+            builder.json_value(builder.limits.validate(schema))
+    except TightfitError:  # the engine will refuse it, and take no memory for it
+        return 1
+    extra_bytes = builder.limits.extras.memory_bytes
+    return slots_for_grammar(extra_bytes + _CHAT_RULES_BYTES if extra_bytes else 0)
 
 
 def most_running(planner: MemoryPlanner) -> int:

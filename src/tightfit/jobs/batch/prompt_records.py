@@ -21,6 +21,7 @@ from tightfit.jobs.batch.sources import SourceRecord
 from tightfit.jobs.batch.template import PromptTemplate, find_column
 from tightfit.jobs.records.csv_cells import to_csv_line
 from tightfit.jobs.records.input_columns import ColumnNames, output_name
+from tightfit.jobs.records.json_lines import to_json_line
 from tightfit.jobs.records.line_reader import BLANK_CHARS, normalize_name
 from tightfit.text.chat_template import normalize_messages
 from tightfit.text.tokenizer import Tokenizer
@@ -98,7 +99,7 @@ class PromptRecords(RecordFormat):
     def format_row(self, record: SourceRecord, result: Json) -> str:
         kept = {output_name(name, taken=_ROW_KEYS): value for name, value in record.kept_columns.items()}
         location = {"line": record.line} if "error" in result and record.line else {}
-        return json.dumps({"id": record.id, **kept, **location, **result}) + "\n"
+        return to_json_line({"id": record.id, **kept, **location, **result})
 
     def read_rows(self, path: Path) -> Iterator[RowSummary]:
         with path.open(encoding="utf-8") as file:

@@ -11,6 +11,7 @@ from tightfit.jobs.decide.questions import Question
 from tightfit.jobs.records.csv_cells import is_csv_output, to_csv_cell, to_csv_line
 from tightfit.jobs.records.csv_rows import read_csv_rows
 from tightfit.jobs.records.input_columns import output_name
+from tightfit.jobs.records.json_lines import to_json_line
 from tightfit.jobs.records.line_reader import BLANK_CHARS, parse_json, read_lines
 
 _ROW_KEYS = ("id", "answers", "input_tokens", "line", "error")
@@ -52,7 +53,7 @@ class JsonlOutput:
     def format_row(self, row: Mapping[str, Any], columns: Mapping[str, Any]) -> str:
         """Returns a row's line. The input's `columns` come between its id and its answers."""
         kept = {output_name(name, taken=_ROW_KEYS): value for name, value in columns.items()}
-        return json.dumps({"id": row["id"], **kept, **row}) + "\n"
+        return to_json_line({"id": row["id"], **kept, **row})
 
     def read(self, path: Path, *, trusted: bool) -> Iterator[OutputRow]:
         """Yields a file's rows. This job's own output is `trusted`, since a row can be longer than a record may be."""
