@@ -72,13 +72,17 @@ def test_python_plans_again_for_a_large_schema(checkpoints):
 
 @pytest.mark.slow
 def test_the_largest_schema_is_refused_with_a_budget_that_holds_it(checkpoints):
-    folder, flags = checkpoints("llama"), ["--context", 65536, "--kv-limit", 512, "--threads", 1]
-    schema = wide(5000, lambda number: {"type": "integer", "minimum": number, "maximum": 77 * number + 1000})
+    """The first refusal is for the memory to parse it, and the second for its grammar's."""
+    folder, flags = checkpoints("llama"), ["--context", 1024, "--threads", 1]
+    described = {"type": "integer", "description": "A number. " * 25}
+    schema = wide(5000, lambda number: {**described, "minimum": number, "maximum": 77 * number + 1000})
     body = {"prompt": "Hi", "max_tokens": 60, "n": 2, "json_schema": schema}
-    with serving(folder, *flags, "--memory", smallest_budget(folder, *flags)) as server:
-        message = server.http.post("/v1/completions", json=body).json()["error"]["message"]
-    assert "So large a schema" in message
-    budget = int(re.search(r"--memory (\d+)MB", message)[1]) * 10**6
+    budget = smallest_budget(folder, *flags)
+    for status in (413, 400):
+        with serving(folder, *flags, "--memory", budget) as server:
+            response = server.http.post("/v1/completions", json=body)
+            assert response.status_code == status and server.peak() <= budget
+        budget = int(re.search(r"large a schema.*--memory (\d+)MB", response.text)[1]) * 10**6
     with serving(folder, *flags, "--memory", budget) as server:
         for choice in server.http.post("/v1/completions", json=body).json()["choices"]:
             assert re.match(r'\s*{"0000x{20}": \d+, "0001', choice["text"])

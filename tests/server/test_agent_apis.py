@@ -116,6 +116,60 @@ def test_a_tool_loop_has_the_prompts_of_a_chat_completion(server, claude, stream
     assert second.content[0].text == expected_after(json.dumps(call.input))
 
 
+def test_a_whole_answer_has_the_text_of_a_call_that_is_cut_off_and_no_call(server, claude):
+    text_schema = {"type": "object", "properties": {"text": {"const": "a" * 400}}, "required": ["text"]}
+    function = {"name": "write", "parameters": text_schema}
+    options = {"tool_choice": "required", "max_tokens": 120}
+    choice = server.chat(tools=[{"type": "function", "function": function}], **options).choices[0]
+    assert (choice.finish_reason, choice.message.tool_calls) == ("length", None) and "aaa" in choice.message.content
+
+    tools = [{"type": "function", **function}]
+    [item] = respond(server, input="Hi", tools=tools, tool_choice="required", max_output_tokens=120).output
+    assert "aaa" in item.content[0].text
+
+    tools = [{"name": "write", "input_schema": text_schema}]
+    [block] = message(server, claude, tools=tools, tool_choice={"type": "any"}, max_tokens=120).content
+    assert "aaa" in block.text
+
+
+def large_schema(count, value):
+    names = [f"{number:04}".ljust(24, "x") for number in range(count)]
+    return {"type": "object", "properties": dict.fromkeys(names, value), "required": names}
+
+
+def bodies_with_schema(schema):
+    output_format = {"type": "json_schema", "schema": schema}
+    return {
+        "/v1/chat/completions": {"messages": HI, "response_format": output_format},
+        RESPONSES: {"input": "Hi", "text": {"format": output_format}},
+        MESSAGES: {"messages": HI, "output_config": {"format": output_format}},
+    }
+
+
+def test_only_a_body_with_a_schema_may_be_larger_than_the_context_allows(server):
+    for route, body in bodies_with_schema(large_schema(5000, {"type": "string"})).items():
+        response = server.http.post(route, json={**body, "max_tokens": 12})
+        assert response.status_code == 200 and '{\\"0000' in response.text
+    assert server.http.post(MESSAGES, json={"messages": HI, "system": "a" * 400_000}).status_code == 413
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_error_in_a_large_schema_is_a_400(server, stream):
+    before = server.metrics()
+    for route, body in bodies_with_schema(large_schema(401, {"type": "array", "uniqueItems": True})).items():
+        response = server.http.post(route, json={**body, "stream": stream})
+        error = response.json()["error"]
+        assert (response.status_code, error["type"]) == (400, "invalid_request_error")
+        assert "uniqueItems" in error["message"] and (route == MESSAGES) == ("param" not in error)
+    server.idle()
+    assert server.metrics().get("requests_total failed") == before.get("requests_total failed")
+    assert "uniqueItems" not in server.log
+
+
+def test_the_log_has_each_apis_address(server):
+    assert f"The Anthropic API is at {server.url}\nThe OpenAI API is at {server.url}/v1\n" in server.log
+
+
 def test_a_schema_is_enforced(server, claude):
     class Switch(pydantic.BaseModel):
         on: bool
@@ -351,6 +405,14 @@ def test_a_browser_without_the_key_is_told_how_to_give_it(server):
     page = server.http.get("/", headers={"Authorization": "", "Accept": "text/html"})
     assert page.status_code == 401 and page.headers["www-authenticate"].startswith("Basic")
     assert page.headers["content-type"].startswith("text/html") and "needs its API key" in page.text
+
+
+def test_no_route_but_health_answers_without_the_key(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    assert {"/tokenize", "/detokenize", "/tokenizer_info", RESPONSES, MESSAGES} < paths.keys()
+    for path in paths.keys() - {"/health"}:
+        for method in paths[path]:
+            assert server.http.request(method, path, headers={"Authorization": ""}).status_code == 401
 
 
 def test_one_right_key_of_two_is_enough(server):

@@ -49,7 +49,9 @@ def messages_builder(task, *, hides_reasoning=False):
 def play(new_builder, script, *, stream, on_text=None, **options):
     """Returns the HTTP response to a script of outputs, errors and silences. A silence lasts until a write."""
     counts = {"prompt_tokens": 9, "cached_tokens": 4, "generated_tokens": 7, "reasoning_tokens": 2}
-    task = SimpleNamespace(is_delivered=False, error=None, filled_context=False, **counts)
+    task = SimpleNamespace(
+        is_delivered=False, is_validated=True, error=None, refusal=None, filled_context=False, **counts
+    )
     steps, messages = iter(script), []
 
     async def next_outputs(task):
@@ -167,6 +169,7 @@ def test_a_call_that_is_cut_off_is_not_reported_as_made(stream):
     response = read_response(script, stream=stream)
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert {item.status for item in response.output} == {"incomplete"}
+    assert [item.type for item in response.output] == (["function_call", "message"] if stream else ["message"])
     message = read_message(script, stream=stream)
     assert message.stop_reason == "max_tokens"
     assert stream or [block.type for block in message.content] == ["text"]

@@ -16,7 +16,7 @@ HI = [{"role": "user", "content": "Hi"}]
 CHUNK = {"id": "a", "object": "chat.completion.chunk", "choices": [{"index": 0, "delta": {"content": "Yes"}}]}
 
 
-def exchange(response, body, *, path="/v1/chat/completions", paddings=3, reads_first=True):
+def exchange(response, body, *, path="/v1/chat/completions", paddings=3, reads_first=True, parses=False):
     """Returns the messages that are sent, if the application responds once the client has had so many paddings."""
     messages = []
     data = json.dumps(body).encode()
@@ -32,6 +32,8 @@ def exchange(response, body, *, path="/v1/chat/completions", paddings=3, reads_f
         request = Request(scope, receive)
         if reads_first:
             await request.body()
+        if parses:
+            scope[keep_alive.IS_STREAM_KEY] = body.get("stream", False)
         while paddings and len(messages) <= paddings:
             await asyncio.sleep(0)
         assert await request.body() == data
@@ -66,6 +68,12 @@ def test_white_space_comes_before_a_whole_answer(reads_first):
     messages = exchange(JSONResponse({"id": "a"}), body, reads_first=reads_first)
     assert [message["body"] for message in messages[1:4]] == [b"\n"] * 3
     assert client_for(messages).create(model="m", messages=HI).id == "a"
+
+
+def test_a_key_called_stream_inside_a_tools_input_does_not_make_a_stream():
+    body = {"messages": [{"role": "assistant", "content": [{"type": "tool_use", "input": {"stream": True}}]}]}
+    _, *parts = exchange(JSONResponse({"id": "a"}), body, path="/v1/messages", parses=True)
+    assert json.loads(b"".join(part["body"] for part in parts)) == {"id": "a"}
 
 
 def test_chunks_come_before_a_stream():

@@ -3,6 +3,7 @@
 import shutil
 from itertools import accumulate
 
+import anthropic
 import numpy as np
 import pytest
 import tiny
@@ -137,6 +138,24 @@ def test_the_reasoning_budget_is_the_requests_or_the_servers(server, fields, tok
     (letter,) = tiny.byte_tokenizer().encode("z").ids
     answer = post(server, "/v1/chat/completions", messages=HI, max_tokens=20, logit_bias={letter: 100}, **fields)
     assert answer["choices"][0]["message"].get("reasoning_content", "") == "z" * tokens
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("thinking", "tokens"), [({"type": "enabled", "budget_tokens": 7}, 7), ({"type": "adaptive"}, 4)]
+)
+def test_anthropics_budget_tokens_end_the_thinking(server, thinking, tokens, stream):
+    letter = tiny.byte_tokenizer().token_to_id("a")
+    options = {"model": server.name, "messages": HI, "max_tokens": 20, "thinking": thinking}
+    options["extra_body"] = {"logit_bias": {letter: 100}}
+    with anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0) as client:
+        if stream:
+            with client.messages.stream(**options) as events:
+                answer = events.get_final_message()
+        else:
+            answer = client.messages.create(**options)
+    thought, text = answer.content
+    assert (thought.thinking, text.text) == ("a" * tokens, "a" * (20 - tokens - len("</think>")))
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from serving import PLAIN_COMPLETIONS, serving
 
 import tightfit
-from tightfit.engine.request_memory import max_request_bytes
+from tightfit.engine.request_memory import MAX_SCHEMA_BODY_BYTES, max_request_bytes
 from tightfit.server.request_body import zstd
 
 pytestmark = [pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
@@ -221,13 +221,16 @@ def test_a_body_as_an_editor_saved_it(server):
 
 
 @pytest.mark.parametrize("chunked", [False, True])
-def test_a_large_body_is_refused_before_it_has_all_come(server, chunked):
-    size, url = max_request_bytes(1024) + 1, httpx2.URL(server.url)
+@pytest.mark.parametrize(
+    ("route", "limit"), [("completions", MAX_SCHEMA_BODY_BYTES), ("systemone", max_request_bytes(1024))]
+)
+def test_a_large_body_is_refused_before_it_has_all_come(server, route, limit, chunked):
+    size, url = limit + 1, httpx2.URL(server.url)
     start = (
         f"Transfer-Encoding: chunked\r\n\r\n{size:x}\r\n{' ' * size}" if chunked else f"Content-Length: {size}\r\n\r\n"
     )
     with socket.create_connection((url.host, url.port), 30) as link:
-        link.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n{start}".encode())
+        link.sendall(f"POST /v1/{route} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n{start}".encode())
         assert link.recv(12) == b"HTTP/1.1 413"
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tightfit.engine.answer_buffer import AnswerBuffer
 from tightfit.engine.output_processor import RequestOutput
+from tightfit.text.output_parser import ToolCall
 from tightfit.text.partial_json import parse_json_start
 from tightfit.text.tool_parser import FunctionCall, format_calls
 
@@ -42,6 +43,15 @@ def parse(prompts, ids, *, cut_off=False):
     return deltas, whole
 
 
+def streamed_calls(deltas):
+    """Joins the pieces, as the client of a stream does."""
+    calls = {}
+    for piece in (piece for delta in deltas for piece in delta.call_deltas):
+        earlier = calls[piece.index].arguments if piece.index in calls else ""
+        calls[piece.index] = ToolCall(piece.id, piece.name, earlier + piece.arguments)
+    return list(calls.values())
+
+
 def random_call(chance):
     def text():
         return "".join(chance.choices(PARTS, k=chance.randrange(6)))
@@ -60,9 +70,9 @@ def test_the_pieces_join_to_the_calls(name):
     prompts, chance = encoder(name), random.Random(0)
     for seed in range(20):
         calls = [random_call(chance) for _ in range(chance.randint(1, 2))]
-        _, whole = parse(prompts, cut(prompts, written(prompts, calls), seed))
-        assert whole.streamed_calls == whole.tool_calls
-        assert [(call.name, json.loads(call.arguments)) for call in whole.streamed_calls] == calls
+        deltas, whole = parse(prompts, cut(prompts, written(prompts, calls), seed))
+        assert streamed_calls(deltas) == whole.tool_calls
+        assert [(call.name, json.loads(call.arguments)) for call in streamed_calls(deltas)] == calls
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -83,9 +93,9 @@ def test_a_damaged_call_never_looks_complete(name):
         text = written(prompts, [random_call(chance), random_call(chance)])
         end = chance.randrange(len(text))
         damaged = text[:end] + chance.choice(["", text[end + 1 :], "?" + text[end:]])
-        _, whole = parse(prompts, cut(prompts, damaged, seed), cut_off=True)
-        assert [call for call in whole.streamed_calls if call in whole.tool_calls] == whole.tool_calls
-        for call in set(whole.streamed_calls) - set(whole.tool_calls):
+        deltas, whole = parse(prompts, cut(prompts, damaged, seed), cut_off=True)
+        assert [call for call in streamed_calls(deltas) if call in whole.tool_calls] == whole.tool_calls
+        for call in set(streamed_calls(deltas)) - set(whole.tool_calls):
             unfinished_calls += 1
             with pytest.raises(json.JSONDecodeError):
                 json.loads(call.arguments)
@@ -96,8 +106,9 @@ def test_a_damaged_call_never_looks_complete(name):
 def test_a_key_that_is_repeated_with_another_value_begins_the_call_again():
     prompts = family("hermes")
     text = '<tool_call>{"name": "write", "arguments": {"text": "a", "text": "b"}}'
-    _, whole = parse(prompts, prompts.tokenizer.encode(text))
-    assert [call.arguments for call in whole.streamed_calls] == ['{"text": "a', '{"text": "b"}']
+    deltas, whole = parse(prompts, prompts.tokenizer.encode(text))
+    assert [call.arguments for call in whole.tool_calls] == ['{"text": "b"}']
+    assert [call.arguments for call in streamed_calls(deltas)] == ['{"text": "a', '{"text": "b"}']
 
 
 def test_a_call_in_reasoning_is_not_streamed_before_it_counts():

@@ -71,6 +71,8 @@ def serve(
         if ui:
             login = " (any user name, with a key as its password)" if access.api_keys else ""
             log.info("The console is at %s%s", url, login)
+        if engine.planner.spec.computes_logits:
+            log.info("The Anthropic API is at %s", url)
         log.info("The OpenAI API is at %s/v1", url)
 
     with open_hardware(config, whole_process=True) as hardware:

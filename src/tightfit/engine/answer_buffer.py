@@ -21,9 +21,7 @@ class AnswerBuffer:
         self.content = TextSpool(max_bytes_in_memory)
         self.reasoning = TextSpool(max_bytes_in_memory)
         self.tool_calls: list[ToolCall] = []
-        """The calls that are complete."""
-        self.streamed_calls: list[ToolCall] = []
-        """The calls that a stream's pieces join to, which include unfinished ones."""
+        """The calls that are complete. The text of any other is in `content`."""
         self.finish_reason: str | None = None
         self._logprobs = ByteSpool(max_bytes_in_memory)
         self._bytes_per_token = 0
@@ -36,9 +34,6 @@ class AnswerBuffer:
         self.content.write(output.delta.content)
         self.reasoning.write(output.delta.reasoning)
         self.tool_calls += output.delta.calls
-        for piece in output.delta.call_deltas:
-            earlier = self.streamed_calls.pop().arguments if piece.index < len(self.streamed_calls) else ""
-            self.streamed_calls.append(ToolCall(piece.id, piece.name, earlier + piece.arguments))
         self.finish_reason = output.finish_reason
         if output.logprobs:
             packed = b"".join(_PAIR.pack(*pair) for pair in output.logprobs.pairs())

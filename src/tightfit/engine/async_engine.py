@@ -200,6 +200,11 @@ class AsyncEngine:
         while any(task.needs_grammar and not task.is_done for task in self.tasks):
             await asyncio.sleep(_POLL_SECONDS)
 
+    async def wait_for_validation(self, task: Task) -> None:
+        """Returns once the engine has checked all of a task's request, or has failed it. See `Task.refusal`."""
+        while not (task.is_validated or task.is_done or task.error):
+            await asyncio.sleep(_POLL_SECONDS)
+
     def count_tokens(self, prompt: str | Chat, params: SamplingParams, *, within_context: bool = True) -> int:
         """Returns a prompt's length, as `InputProcessor.count_tokens` does. It is for work that `encode` runs."""
         params = self._with_defaults(prompt, params)
@@ -382,7 +387,7 @@ class AsyncEngine:
         self._engine_counts = sum((engine.counters() for engine in self._engines), Counter[str]())
         self.stats = self._engine.scheduler_stats()
 
-        for error in {task.error for task in tasks if task.error}:
+        for error in {task.error for task in tasks if task.error and not task.refusal}:
             _log_error(error)
         self._notify_from_engine([task for task in tasks if task.has_output])
         return worked

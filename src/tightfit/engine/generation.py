@@ -12,6 +12,7 @@ from tightfit.engine.output_processor import OutputProcessor, RequestOutput
 from tightfit.engine.prompt_progress import PromptMeter, PromptProgress
 from tightfit.engine.task import HeadRows, Task, raise_if_failed
 from tightfit.engine.task_loan import HELD_TOKEN_BYTES, OUTPUT_BYTES
+from tightfit.errors import TightfitError
 from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.block_manager import shareable_snapshot_lengths
 from tightfit.runtime.request import SOLE_OWNER, CacheOwner, Request
@@ -86,6 +87,8 @@ class GenerationTask(Task):
             self.answers.append(answer)
             self._unstarted.append(answer)
             self.needs_grammar |= answer.needs_grammar
+        if processed.extra_grammar_bytes:
+            self.is_validated = False
         if max_tokens is None or max_tokens > tokens_left:
             self._limited_by_context += self.answers[-n:]
         self._first_requests.append(self.answers[-n].request)
@@ -175,7 +178,7 @@ class GenerationTask(Task):
                     request, prefix_tokens=answer.grammar_prefix_tokens, extra_bytes=answer.extra_grammar_bytes
                 )
                 if answer.extra_grammar_bytes and not request.paused:
-                    answer.compile_grammar()  # which has not been validated, and should fail before the prompt runs
+                    self._compile_large_grammar(answer)
 
     def after_step(self, head_rows: HeadRows) -> bool:
         for answer in [answer for answer in self._active if answer.request.finish_reason]:
@@ -189,6 +192,15 @@ class GenerationTask(Task):
         super().cancel()
         for answer in self.answers:
             answer.release()
+
+    def _compile_large_grammar(self, answer: OutputProcessor) -> None:
+        """Nothing has validated it yet, for lack of memory. If it is invalid, it fails before the prompt runs."""
+        try:
+            answer.compile_grammar()
+        except TightfitError as error:
+            self.refusal = error
+            raise
+        self.is_validated = True
 
     def _snapshot_lengths(self, processed: ProcessedInput) -> set[int]:
         if self._owner is SOLE_OWNER:

@@ -26,6 +26,13 @@ CACHED_TOKEN_BYTES = 8
 GRAMMAR_SHARE = 1 / 3
 """So much of the budget above the smallest may be borrowed for more grammars, or for a large one."""
 
+PARSING_SHARE = 1 / 8
+"""So much of the budget above the smallest may be borrowed for parsing."""
+MAX_SCHEMA_BODY_BYTES = 2 * MB
+"""A body that has a schema may be so large at any context, since an enforced schema need not be in the prompt."""
+MAX_SCHEMA_PARSING_BYTES = 64 * MB
+"""Such a body may take so much to parse, as far as the budget has it."""
+
 LOGIT_BYTES = 4
 MAX_SCORED_ROWS = 256
 """The most tokens of a prompt that one step scores, beside one for each running answer."""
@@ -66,7 +73,8 @@ _FOUR_BYTE_CHARACTER = re.compile(rb"[\xf0-\xf4]|\\u[dD][89abAB]")
 class RequestPools(NamedTuple):
     """The sizes of the pools that a server's requests borrow from.
 
-    The extras come from the budget above the smallest. They let fewer requests wait, and never decide which are taken.
+    The extras come from the budget above the smallest. They let fewer requests wait, and decide which are taken only
+    for a large schema.
     """
 
     queue_slots: int
@@ -82,18 +90,22 @@ class RequestPools(NamedTuple):
     """For scoring more of a prompt in each step."""
 
     def max_body_bytes(self, context: int) -> int:
-        """Returns the most bytes that a request's body may have."""
+        """Returns the most bytes that a request's body may have, unless it has a schema."""
         return max(max_request_bytes(context), _EMBEDDING_BODY_BYTES if self.embeds else 0)
+
+    def max_schema_body_bytes(self, context: int) -> int:
+        return max(self.max_body_bytes(context), MAX_SCHEMA_BODY_BYTES)
 
     def upload_bytes(self, context: int) -> int:
         """Returns the most that the bodies which are being received, or wait to be parsed, may have together."""
-        return max(_MIN_UPLOAD_BYTES, self.max_body_bytes(context))
+        return max(_MIN_UPLOAD_BYTES, self.max_schema_body_bytes(context))
 
     def parsing_bytes(self, context: int) -> int:
         """Returns what parsing has of its own. It takes the rest of what a body may need from the grammars."""
         most_bytes = max(max_parsing_bytes(context), MAX_EMBEDDING_PARSING_BYTES if self.embeds else 0)
         if not self.has_grammars:
             return most_bytes
+        most_bytes = max(most_bytes, MAX_SCHEMA_PARSING_BYTES)
         return min(most_bytes, max_parsing_bytes(_OWN_PARSING_TOKENS) + self.extra_parsing_bytes)
 
     def max_queued_bytes(self, context: int) -> int:

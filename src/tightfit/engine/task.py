@@ -29,6 +29,10 @@ class Task(ABC):
         self.created_at = time.monotonic()
         self.first_token_seconds: float | None = None
         self.error: Exception | None = None
+        self.is_validated = True
+        """False while the engine has still to check a part of the request, as it does a large grammar."""
+        self.refusal: TightfitError | None = None
+        """The `error`, if it comes from that check, and so is the request's own fault."""
         self.is_aborted = False
         """Set by the caller, who wants no more of it."""
         self.is_done = False

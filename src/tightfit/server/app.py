@@ -58,7 +58,7 @@ def build_app(engine: AsyncEngine, access: AccessPolicy, limits: ServerLimits) -
         from tightfit.ui.console import with_console
 
         app = with_console(app, engine, receive_body=body_reader.receive, requires_key=requires_key)
-    app = with_access_control(app, access, max_body_bytes=engine.pools.max_body_bytes(engine.plan.context))
+    app = with_access_control(app, access, max_body_bytes=engine.pools.max_schema_body_bytes(engine.plan.context))
     return RefusalLogMiddleware(app, on_refusal=metrics.record_refusal)
 
 

@@ -101,6 +101,10 @@ class BlockBuilder(ABC):
     @abstractmethod
     def _closing_events(self, block: AnswerBlock) -> list[Json]: ...
 
+    def _blocks_of_whole_answer(self) -> list[AnswerBlock]:
+        """Leaves out unfinished calls, which a client might run. The text of each is in the block after it."""
+        return [block for block in self._closed_blocks if block.is_complete or block.kind != "call"]
+
     def _text_of(self, block: AnswerBlock) -> SpooledText:
         return SpooledText(self._spool, block.start, block.end)
 

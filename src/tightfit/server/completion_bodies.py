@@ -124,10 +124,10 @@ class ChatResponseBuilder(ResponseBuilder):
 
     def _full_choice(self, index: int, buffer: AnswerBuffer) -> Json:
         content: TextSpool | None = buffer.content
-        if not content and buffer.streamed_calls:
+        if not content and buffer.tool_calls:
             content = None
         message: Json = {"role": "assistant", "content": content, "refusal": None}
-        tool_calls = [openai_tool_call(*call) for call in buffer.streamed_calls]
+        tool_calls = [openai_tool_call(*call) for call in buffer.tool_calls]
         message |= _non_empty(reasoning_content=buffer.reasoning, tool_calls=tool_calls)
         return {"message": message, "logprobs": self._format_logprobs(buffer.read_logprobs())}
 

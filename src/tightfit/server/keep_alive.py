@@ -12,6 +12,9 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+IS_STREAM_KEY = "tightfit.is_stream"
+"""The key in a request's ASGI scope that says, once its body is parsed, whether it asks for a stream."""
+
 _FIRST_PADDING_SECONDS = 45  # until then, an error still gets its own status
 _PADDING_SECONDS = 15
 
@@ -51,6 +54,7 @@ class _Exchange:
     """One request and its response. The padding's clock stops while the body arrives, and starts anew after it."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope = scope
         self._receive = receive
         self._send = send
         self._idle_event = _IDLE_EVENTS.get(scope["path"], _COMMENT)
@@ -63,7 +67,7 @@ class _Exchange:
         self._has_failed = False
 
     async def receive(self) -> Message:
-        """Looks for `stream` as the body passes, because a body may wait long for the memory to be parsed in."""
+        """Guesses at `stream` as the body passes, because a body may wait long for the memory to be parsed in."""
         pauses_clock = not (self._has_body or self._began_early or self._app_has_begun)
         if pauses_clock:
             self.stop_padding()
@@ -94,6 +98,7 @@ class _Exchange:
 
     async def _pad(self) -> None:
         await asyncio.sleep(_FIRST_PADDING_SECONDS)
+        self._is_stream = self._scope.get(IS_STREAM_KEY, self._is_stream)  # a tool's input may have that key too
         content_type = _EVENT_STREAM if self._is_stream else _JSON
         headers = [(b"content-type", content_type), (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
         with suppress(OSError):  # the client has left

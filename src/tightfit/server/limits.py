@@ -27,7 +27,6 @@ _SPARE_CONNECTIONS = 48  # beside one for each queue slot: for requests that arr
 
 # Shares of the budget above the minimum, which may be borrowed so that fewer requests wait.
 _QUEUE_SHARE = 1 / 8
-_PARSING_SHARE = 1 / 8
 _CACHED_IDS_SHARE = 1 / 32
 _LOGITS_SHARE = 1 / 16
 _MIN_GRAMMARS = 2
@@ -95,7 +94,7 @@ class ServerLimits:
             imported_bytes=imported_bytes,
             max_grammars=min(useful_grammars, _MIN_GRAMMARS + extra_grammars),
             pools=pools._replace(
-                extra_parsing_bytes=int(_PARSING_SHARE * spare_bytes),
+                extra_parsing_bytes=int(request_memory.PARSING_SHARE * spare_bytes),
                 extra_queue_bytes=min(full_queue_bytes, int(_QUEUE_SHARE * spare_bytes)),
                 extra_logit_bytes=min(full_logit_bytes, int(_LOGITS_SHARE * spare_bytes)) if pools.has_grammars else 0,
                 extra_cached_tokens=min(spare_cached_tokens, max(0, full_cached_tokens - pools.cached_tokens(context))),

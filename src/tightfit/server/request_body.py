@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 import sys
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -15,10 +16,12 @@ from starlette.requests import Request
 
 from tightfit.engine.async_engine import AsyncEngine
 from tightfit.engine.loan_pools import LoanPool
+from tightfit.engine.request_memory import MAX_SCHEMA_PARSING_BYTES, PARSING_SHARE
 from tightfit.server.errors import ApiError
+from tightfit.server.keep_alive import IS_STREAM_KEY
 from tightfit.server.limits import FREE_BODY_BYTES, GRACE_SECONDS, MIN_BYTES_PER_SECOND
 from tightfit.server.middleware import check_body_size, content_length
-from tightfit.server.protocol import BaseRequest, NamedToolChoice
+from tightfit.server.protocol import BaseRequest, GenerationRequest, NamedToolChoice
 from tightfit.sizes import MB, format_size
 
 if sys.version_info >= (3, 14):
@@ -32,6 +35,7 @@ _READ_TIMEOUT_SECONDS = 60
 _WATCH_SECONDS = 0.25
 _MAX_ZSTD_WINDOW_BITS = 23
 _ZSTD_BYTES = MB  # beside its window, of which it touches only as much as it has decoded
+_SCHEMA_KEYWORD = re.compile(rb'"(?:properties|enum|anyOf|\$defs)"\s{0,8}:')  # every large schema has one of these
 # pydantic puts these names of a union's members in an error's location, where a client would take them for fields.
 _UNION_MEMBER_NAMES = {"str", "int", "bool", "constrained-str", "constrained-int", NamedToolChoice.__name__}
 
@@ -41,12 +45,15 @@ class RequestBodyReader:
 
     A body borrows memory for its bytes before it is read, and more before it is parsed. Bodies are parsed one at a
     time, because parsed JSON takes many times the size of its text.
+
+    The limits on both follow the context, except for a body that has a schema, which may be far larger than any prompt.
     """
 
     def __init__(self, engine: AsyncEngine) -> None:
         self._engine = engine
         context = engine.plan.context
         self._max_body_bytes = engine.pools.max_body_bytes(context)
+        self._max_schema_body_bytes = engine.pools.max_schema_body_bytes(context)
         self._upload_pool = LoanPool(engine.loans, engine.pools.upload_bytes(context))
         self._parsing_pool = LoanPool(engine.loans, engine.pools.parsing_bytes(context))
         self._parse_lock = asyncio.Lock()
@@ -55,7 +62,11 @@ class RequestBodyReader:
     async def read(self, request: Request, request_type: type[RequestT]) -> AsyncIterator[RequestT]:
         """Receives a body, and yields it as `parse` does."""
         self._engine.check_capacity()
-        async with self.receive(request) as received, self.parse(received, request.headers, request_type) as body:
+        async with (
+            self.receive(request, may_have_schema=issubclass(request_type, GenerationRequest)) as received,
+            self.parse(received, request.headers, request_type) as body,
+        ):
+            request.scope[IS_STREAM_KEY] = isinstance(body, GenerationRequest) and bool(body.stream)
             yield body
 
     @asynccontextmanager
@@ -75,16 +86,20 @@ class RequestBodyReader:
                 yield body
 
     @asynccontextmanager
-    async def receive(self, request: Request) -> AsyncIterator[bytearray]:
+    async def receive(self, request: Request, *, may_have_schema: bool = False) -> AsyncIterator[bytearray]:
         """Yields a body's bytes, which have their loan for the length of the block."""
         is_chunked = "transfer-encoding" in request.headers
-        declared_bytes = self._max_body_bytes if is_chunked else content_length(request.headers)
+        max_bytes = self._max_schema_body_bytes if may_have_schema else self._max_body_bytes
+        declared_bytes = max_bytes if is_chunked else content_length(request.headers)
+        check_body_size(declared_bytes, max_bytes)
         with await self._upload_pool.borrow(declared_bytes if declared_bytes > FREE_BODY_BYTES else 0) as loan:
-            received = await self._read_body(request, holds_loan=loan.size > 0)
+            received = await self._read_body(request, max_bytes=max_bytes, holds_loan=loan.size > 0)
+            if not _SCHEMA_KEYWORD.search(received):
+                check_body_size(len(received), self._max_body_bytes)
             loan.shrink_to(len(received))
             yield received
 
-    async def _read_body(self, request: Request, *, holds_loan: bool) -> bytearray:
+    async def _read_body(self, request: Request, *, max_bytes: int, holds_loan: bool) -> bytearray:
         """Reads a body. A client that stalls while others wait for its loan is given up on, as is one that is slow."""
         received = bytearray()
         idle_since = time.monotonic()
@@ -102,6 +117,7 @@ class RequestBodyReader:
             async with asyncio.timeout(_READ_TIMEOUT_SECONDS) as timeout:
                 watch = asyncio.create_task(expire_if_stalled(timeout)) if holds_loan else None
                 async for chunk in request.stream():
+                    check_body_size(len(received) + len(chunk), max_bytes)
                     received += chunk
                     idle_since = min(time.monotonic(), idle_since + len(chunk) / MIN_BYTES_PER_SECOND)
         except TimeoutError:
@@ -116,14 +132,25 @@ class RequestBodyReader:
         context = self._engine.plan.context
         decoding_bytes = _ZSTD_BYTES + 2 * self._max_body_bytes if "content-encoding" in headers else 0
         async with self._parsing_loan(decoding_bytes):
-            size, limit = request_type.parsing_bytes(self._decompress(received, headers), context=context)
+            data = self._decompress(received, headers)
+            size, limit = request_type.parsing_bytes(data, context=context)
+            has_schema = issubclass(request_type, GenerationRequest) and bool(_SCHEMA_KEYWORD.search(data))
+            del data  # before its loan ends
+        if has_schema:
+            limit = max(limit, self._parsing_pool.capacity)
         if size > limit:
-            message = (
-                f"The request's body would take {format_size(size)} to parse, and the limit is "
-                f"{format_size(limit)}. Send less text, or fewer messages and other JSON values."
-            )
-            raise ApiError(413, message, code="request_too_large")
+            raise self._too_costly_error(size, limit=limit, has_schema=has_schema)
         return max(size, decoding_bytes)
+
+    def _too_costly_error(self, size: int, *, limit: int, has_schema: bool) -> ApiError:
+        message = (
+            f"The request's body would take {format_size(size)} to parse, and the limit is {format_size(limit)}. "
+            "Send less text, or fewer messages and other JSON values."
+        )
+        if has_schema and size <= MAX_SCHEMA_PARSING_BYTES:
+            budget = self._engine.planner.budget.bytes + (size - self._parsing_pool.capacity + MB) / PARSING_SHARE
+            message += f" For so large a schema, start the server with at least --memory {int(budget // MB)}MB."
+        return ApiError(413, message, code="request_too_large")
 
     @asynccontextmanager
     async def _parsing_loan(self, size: int) -> AsyncIterator[None]:

@@ -38,7 +38,8 @@ _EVENT_ENCODER = json.JSONEncoder(separators=(",", ":"))
 class TaskResponse(Response, ABC):
     """A response that owns an engine task, and aborts it as soon as the client disconnects.
 
-    However the response ends, the task's queue slots are released and `on_end` is called.
+    However the response ends, the task's queue slots are released and `on_end` is called, unless the engine has
+    refused the request.
     """
 
     def __init__(self, engine: AsyncEngine, task: Task, on_end: Callable[[Task], None]) -> None:
@@ -48,7 +49,7 @@ class TaskResponse(Response, ABC):
         self._on_end = on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending = asyncio.create_task(self._send_results(send))
+        sending = asyncio.create_task(self._respond(scope, receive, send))
         disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
             await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
@@ -59,7 +60,21 @@ class TaskResponse(Response, ABC):
             sending.cancel()
             disconnect.cancel()
             self._engine.release(self._task)
-            self._on_end(self._task)
+            self._close()
+            if not self._task.refusal:
+                self._on_end(self._task)
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The status waits until the engine has checked the request, so that a fault in it is a 400 in a stream too."""
+        if not self._task.is_validated:
+            await self._engine.wait_for_validation(self._task)
+        if refusal := self._task.refusal:
+            await ApiError.from_exception(refusal).response(scope)(scope, receive, send)
+        else:
+            await self._send_results(send)
+
+    def _close(self) -> None:
+        """Frees what the response holds beside its task."""
 
     @abstractmethod
     async def _send_results(self, send: Send) -> None:
@@ -122,8 +137,10 @@ class BlockJsonResponse(TaskResponse):
         self._builder = builder
 
     async def _send_results(self, send: Send) -> None:
-        with closing(self._builder):
-            await send_json(send, self._wait_for_body(), format_error=self._builder.error_body)
+        await send_json(send, self._wait_for_body(), format_error=self._builder.error_body)
+
+    def _close(self) -> None:
+        self._builder.close()
 
     async def _wait_for_body(self) -> Json:
         task = self._builder.task
@@ -248,9 +265,8 @@ class BlockStreamResponse(ServerSentEventsResponse):
         super().__init__(engine, builder.task, on_end)
         self._builder = builder
 
-    async def _send_results(self, send: Send) -> None:
-        with closing(self._builder):
-            await super()._send_results(send)
+    def _close(self) -> None:
+        self._builder.close()
 
     def _first_events(self) -> Iterable[str]:
         return _format_named_events(self._builder.first_events())

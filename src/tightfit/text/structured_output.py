@@ -1,7 +1,7 @@
 """Structured output: holds an answer to a grammar, by masking the logits of the tokens that the grammar forbids."""
 
 from collections.abc import Callable, Sequence, Set
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,7 +64,7 @@ class GrammarCompiler:
 
         Each matcher compiles the grammar again, so that a queued request holds only its text.
         `prefix` is the start of the answer, if the prompt already holds it.
-        A large grammar is validated only by its first matcher, since its memory is not borrowed until then.
+        A large grammar is validated only by its matchers, since its memory is not borrowed until then.
         """
         stop_ids = {id for id in stop_ids if 0 <= id < self._vocab_size}
         if not stop_ids:
@@ -75,22 +75,23 @@ class GrammarCompiler:
             raise TightfitError("The schema is not valid UTF-8 text.") from error
         trie = self._trie
 
-        def create_matcher() -> GrammarMatcher:
-            matcher = GrammarMatcher(NativeMatcher(trie, grammar), stop_ids)
-            for id in prefix:
-                matcher.accept_token(id)
-            return matcher
-
-        if grammar.extras.memory_bytes:
-            return create_matcher
-        NativeMatcher(trie, grammar).compute_mask()  # raises if the grammar is invalid
-        if prefix:
+        def create_matcher(*, validate: bool = False) -> GrammarMatcher:
+            native_matcher = NativeMatcher(trie, grammar)
+            if validate:
+                native_matcher.compute_mask()  # raises if the grammar is invalid
+            matcher = GrammarMatcher(native_matcher, stop_ids)
             try:
-                create_matcher()
+                for id in prefix:
+                    matcher.accept_token(id)
             except TightfitError as error:
                 raise TightfitError(
                     "The assistant's last message is not the start of what the schema allows."
                 ) from error
+            return matcher
+
+        if grammar.extras.memory_bytes:
+            return partial(create_matcher, validate=True)
+        create_matcher(validate=True)
         return create_matcher
 
     @cached_property

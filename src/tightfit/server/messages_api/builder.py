@@ -21,8 +21,7 @@ class MessageBuilder(BlockBuilder):
         self._hides_reasoning = hides_reasoning
 
     def full_response(self) -> Json:
-        """An unfinished call is left out, since `input` must be an object. Its text is in the block after it."""
-        blocks = (block for block in self._closed_blocks if block.is_complete or block.kind != "call")
+        blocks = self._blocks_of_whole_answer()
         return {**self._header, "content": map(self._full_block, blocks), **self._stop_fields(), "usage": self._usage()}
 
     def first_events(self) -> list[Json]:

@@ -3,6 +3,7 @@
 import json
 import secrets
 import time
+from collections.abc import Iterable, Iterator
 from itertools import count
 
 from tightfit.engine.generation import GenerationTask
@@ -66,17 +67,13 @@ class ResponseObjectBuilder(BlockBuilder):
         self._sequence_numbers = count()
 
     def full_response(self) -> Json:
-        assert self._last_output
-        fields: Json = {"usage": self._usage()}
-        if self._last_output.finish_reason == "length":
-            return self._response("incomplete") | fields | {"incomplete_details": {"reason": "max_output_tokens"}}
-        return self._response("completed") | fields | {"completed_at": int(time.time())}
+        return self._final_response() | {"output": self._items(self._blocks_of_whole_answer())}
 
     def first_events(self) -> list[Json]:
         return [self._event("response.created", response=self._response("in_progress")), self._idle_event()]
 
     def last_events(self) -> list[Json]:
-        response = self.full_response()
+        response = self._final_response()
         return [self._event(f"response.{response['status']}", response=response)]
 
     def error_events(self, error: ApiError) -> list[Json]:
@@ -137,6 +134,13 @@ class ResponseObjectBuilder(BlockBuilder):
             return location
         return location | {"summary_index" if self._is_summary(block) else "content_index": 0}
 
+    def _final_response(self) -> Json:
+        assert self._last_output
+        fields: Json = {"usage": self._usage()}
+        if self._last_output.finish_reason == "length":
+            return self._response("incomplete") | fields | {"incomplete_details": {"reason": "max_output_tokens"}}
+        return self._response("completed") | fields | {"completed_at": int(time.time())}
+
     def _response(self, status: str) -> Json:
         return {
             "id": f"resp_{self._id}",
@@ -146,13 +150,16 @@ class ResponseObjectBuilder(BlockBuilder):
             "status": status,
             "error": None,
             "incomplete_details": None,
-            "output": (self._item(block, text=self._text_of(block)) for block in self._closed_blocks),
+            "output": self._items(self._closed_blocks),
             "usage": None,
             "store": False,
             "previous_response_id": None,
             "truncation": "disabled",
             **self._settings.repeated_fields,
         }
+
+    def _items(self, blocks: Iterable[AnswerBlock]) -> Iterator[Json]:
+        return (self._item(block, text=self._text_of(block)) for block in blocks)
 
     def _item(self, block: AnswerBlock, *, text: SpooledText | None) -> Json:
         """Returns a block's output item. Without `text`, it is the empty item with which the block begins."""
