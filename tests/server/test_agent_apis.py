@@ -378,6 +378,26 @@ def test_a_malformed_conversation_is_refused_with_its_cause(server):
         assert response.status_code == 400 and cause in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("route", "fields", "name"),
+    [
+        (RESPONSES, {"reasoning": {"max_tokens": 5}}, "reasoning.max_tokens"),
+        (RESPONSES, {"reasoning": {"enabled": False}}, "reasoning.enabled"),
+        (RESPONSES, {"output_config": {"effort": "low"}}, "output_config"),
+        (RESPONSES, {"tools": [{"type": "function", **FUNCTION, "allowed_callers": ["code"]}]}, "allowed_callers"),
+        (MESSAGES, {"tools": [{"name": "f", "input_schema": {}, "allowed_callers": ["code"]}]}, "allowed_callers"),
+        (MESSAGES, {"instructions": "Be brief."}, "instructions"),
+        (MESSAGES, {"tool_choice": {"type": "tool"}}, "tool_choice"),
+        ("/tokenize", {"add_special": True}, "add_special"),
+        ("/tokenize", {"parse_special": False}, "parse_special"),
+    ],
+)
+def test_a_field_that_would_change_the_answer_is_never_ignored(server, route, fields, name):
+    conversation = {"input": "Hi"} if route == RESPONSES else {"messages": HI}
+    response = server.http.post(route, json=conversation | fields)
+    assert response.status_code == 400 and name in response.json()["error"]["message"]
+
+
 def test_a_stored_response_cannot_be_fetched(server):
     response = respond(server, input="Hi", max_output_tokens=1, store=True)
     with pytest.raises(openai.NotFoundError, match="stores no responses"):

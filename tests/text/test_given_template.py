@@ -41,6 +41,8 @@ def test_a_file_is_the_same_as_its_text(load, tmp_path, saved):
         (None, "Cannot read"),
         (b"", "no Jinja chat template"),
         (b'{"eos_token": "a"}', "no Jinja chat template"),
+        (b'// mine\n{"chat_template": "{{ messages }}"}', "not valid JSON"),
+        (b"```jinja\n{{ messages }}\n```", "Markdown fence"),
         (TEMPLATE.encode("utf-16"), "not UTF-8"),
         (b"\n{{ .Prompt }}", "not valid Jinja, at line 2"),
     ],

@@ -3,16 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, Discriminator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Discriminator, model_validator
 
 from tightfit.config import SamplingParams
 from tightfit.engine.input_processor import Chat
 from tightfit.engine.request_memory import estimate_parsing_bytes, max_parsing_bytes
 from tightfit.server.completion_bodies import Json
 from tightfit.server.errors import ApiError
-from tightfit.server.protocol import ChatCompletionRequest, GenerationRequest, ReasoningTokens, Schema
+from tightfit.server.protocol import ChatCompletionRequest, FailFastList, GenerationRequest, ReasoningTokens, Schema
 from tightfit.server.unsupported_fields import unsupported_error
 
 _BYTES_PER_TYPED_OBJECT = 1000  # a pydantic model, and the message or the tool that it becomes
@@ -45,6 +45,16 @@ def only_tool_type(supported: str) -> BeforeValidator:
         return name
 
     return BeforeValidator(check)
+
+
+def _require_direct_caller(callers: list[str]) -> list[str]:
+    if "direct" not in callers:
+        raise unsupported_error("allowed_callers", " without direct: tightfit runs no code that could call the tool")
+    return callers
+
+
+AllowedCallers = Annotated[FailFastList[str], AfterValidator(_require_direct_caller)]
+"""Who may call a tool. Only the model itself can here."""
 
 
 def function_tool(name: str, *, description: str | None, parameters: Json | None, strict: bool | None) -> Json:

@@ -21,6 +21,7 @@ from tightfit.server.errors import ApiError
 from tightfit.server.protocol import BaseRequest, ChatCompletionRequest, ChatMessageParam, FailFastList
 from tightfit.server.request_body import RequestBodyReader
 from tightfit.server.streaming import send_json
+from tightfit.server.unsupported_fields import unsupported_error
 from tightfit.sizes import KIB
 from tightfit.text.tokenizer import Tokenizer
 
@@ -129,6 +130,9 @@ def _encode(body: TokenizeRequest, tokenizer: Tokenizer, *, render: Callable[[Ch
     if [body.content, body.prompt, body.messages].count(None) != 2:
         raise ApiError(400, "Send exactly one of content, prompt and messages.", param="prompt")
     if body.messages:
+        if body.add_special or body.parse_special is False:
+            name = "add_special" if body.add_special else "parse_special"
+            raise unsupported_error(name, " in a chat: the template writes the special tokens that the model expects")
         chat = Chat([message.as_dict() for message in body.messages])
         return tokenizer.encode_to_array(render(chat), rendered=True)
     return tokenizer.encode_text(

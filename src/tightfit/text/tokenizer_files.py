@@ -19,7 +19,7 @@ _JINJA_FILES = {
 }
 _JSON_FILES = ("tokenizer_config.json", "chat_template.json")
 _JINJA_TAG = re.compile(r"{[{%]")
-_JSON_OBJECT = re.compile(r'\s*{\s*"')
+_JSON_OBJECT = re.compile(r'\A\s*{\s*"|"chat_template"\s*:')  # the key gives away one that a comment comes before
 
 
 class Templates(NamedTuple):
@@ -85,7 +85,9 @@ def given_templates(given: str | os.PathLike[str]) -> Templates:
         return Templates("--chat-template", given, tool_use=None)
     path = Path(given).expanduser()
     text = read_text(path)
-    is_json = _JSON_OBJECT.match(text)
+    if text.lstrip().startswith("```"):
+        raise TightfitError(f"{path} begins with a Markdown fence, which would be in every prompt. Remove the fences.")
+    is_json = _JSON_OBJECT.search(text)
     by_name = _templates_in_config(Config(parse_object(text, str(path)), path.name)) if is_json else {"default": text}
     templates = _select(by_name, owner=path.name)
     if templates is None or not _JINJA_TAG.search(templates.default):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Tag, model_validator
 
-from tightfit.server.block_request import ConversationBuilder, by_type, function_tool, only_tool_type
+from tightfit.server.block_request import AllowedCallers, ConversationBuilder, by_type, function_tool, only_tool_type
 from tightfit.server.completion_bodies import Json
 from tightfit.server.protocol import FailFastList, NamedFunction, ReasoningEffort, Schema, StrictModel
 from tightfit.server.unsupported_fields import TEXT_ONLY
@@ -26,6 +26,7 @@ class ClientTool(NamedFunction):
     input_examples: FailFastList[dict[str, Any]] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+    allowed_callers: AllowedCallers | None = None
 
     def for_engine(self) -> Json:
         lines = [self.description or ""]

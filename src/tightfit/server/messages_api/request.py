@@ -36,6 +36,7 @@ _REFUSED_FIELDS = {
     "resumption": _NOT_STORED,
     "compaction": _SHORTEN_MESSAGES,
     "fallbacks": ": this server has one model",
+    "instructions": " here: use system",
     "output_format": ": use output_config.format",
 }
 # Claude Code's first system block is for Anthropic's accounts. It varies, so no cached prefix would ever match.
@@ -61,6 +62,8 @@ class MessagesToolChoice(StrictModel):
 
     def for_engine(self) -> str | Json:
         if self.type == "tool":
+            if self.name is None:
+                raise ApiError(400, "A tool_choice of the type 'tool' needs the tool's name.", param="tool_choice")
             return {"type": "function", "function": {"name": self.name}}
         return "required" if self.type == "any" else self.type
 

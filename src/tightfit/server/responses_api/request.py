@@ -23,7 +23,9 @@ _REFUSED_FIELDS = {
     "background": ": use stream for a long answer",
     "context_management": _SHORTEN_INPUT,
     "personality": ": use instructions",
+    "output_config": " here: use reasoning.effort and text.format",
 }
+_REFUSED_REASONING_FIELDS = {"max_tokens": " here: use reasoning_budget", "enabled": " here: use reasoning.effort"}
 
 
 class ResponseReasoning(StrictModel):
@@ -33,6 +35,14 @@ class ResponseReasoning(StrictModel):
     summary: Literal["auto", "concise", "detailed", "none"] | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
     mode: Literal["standard"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_fields_of_openrouter(cls, fields: Any) -> Any:
+        for name, remedy in _REFUSED_REASONING_FIELDS.items():
+            if isinstance(fields, dict) and fields.get(name) is not None:
+                raise unsupported_error(f"reasoning.{name}", remedy)
+        return fields
 
 
 class ResponseTextFormat(StrictModel):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Tag, model_validator
 
-from tightfit.server.block_request import by_type, function_tool, only_tool_type
+from tightfit.server.block_request import AllowedCallers, by_type, function_tool, only_tool_type
 from tightfit.server.completion_bodies import Json
 from tightfit.server.errors import ApiError
 from tightfit.server.protocol import FailFastList, FunctionDefinition, NamedFunction, StrictModel
@@ -19,6 +19,7 @@ class ResponseFunctionTool(FunctionDefinition):
 
     type: Annotated[Literal["function"], only_tool_type("function")]
     defer_loading: bool | None = None
+    allowed_callers: AllowedCallers | None = None
 
     @model_validator(mode="after")
     def _refuse_deferral(self) -> Self:
