@@ -30,6 +30,7 @@ from tightfit.text.output_parser import OutputDelta
 pytestmark = [pytest.mark.usefixtures("own_cores"), PLAIN_COMPLETIONS]
 
 KEYS = "--api-key", "first", "--api-key", "second"
+RUNNING = {"is_delivered": False, "is_validated": True, "error": None, "refusal": None}  # a task's state
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +73,7 @@ def completion(size=0, headers=""):
 def test_two_thousand_clients_at_once_keep_the_smallest_budget(checkpoints):
     budget = smallest_budget(checkpoints("llama"), "--threads", 1)
     with serving(checkpoints("llama"), "--memory", budget, "--threads", 1) as server:
-        assert crowd(server, 2000, completion(250_000).replace(b'tokens": 1', b'tokens": 0')) == {400: 2000}
+        assert crowd(server, 2000, completion(250_000).replace(b'tokens": 1', b'tokens":-2')) == {400: 2000}
         statuses = crowd(server, 200, completion(250_000))
         assert statuses.keys() <= {200, 429} and statuses[200]
         assert crowd(server, 100, completion(headers="a:\r\n" * 3000)) == {400: 100}
@@ -208,7 +209,7 @@ def test_progress_is_streamed_while_a_step_runs(monkeypatch):
         lines.extend(message.get("body", b"").decode().splitlines())
 
     monkeypatch.setattr(streaming, "_PROGRESS_SECONDS", 0.001)
-    lines, task = [], SimpleNamespace(answers=[0], is_delivered=False, error=None)
+    lines, task = [], SimpleNamespace(answers=[0], **RUNNING)
     engine = Prefilling(release=lambda task: None, positions=iter([40, 40, 70, 100]))
     builder = ChatResponseBuilder(task, "model", token_bytes=None, logprobs=False)
     stream = streaming.EventStreamResponse(engine, builder, False, lambda task: None, include_progress=True)
@@ -246,7 +247,7 @@ def test_a_stream_without_text_is_kept_alive_with_chunks(monkeypatch, shape, tok
         lines.extend(message.get("body", b"").decode().splitlines())
 
     monkeypatch.setattr(streaming, "_KEEP_ALIVE_SECONDS", 0.01)
-    lines, job = [], SimpleNamespace(answers=[0, 1], is_delivered=False, error=None, scores_prompts=False)
+    lines, job = [], SimpleNamespace(answers=[0, 1], **RUNNING, scores_prompts=False)
     engine = Withholding(release=lambda task: None)
     stream = streaming.EventStreamResponse(
         engine, shape(job, "model", token_bytes=None, logprobs=False), False, lambda job: None
