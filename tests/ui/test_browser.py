@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+import time
 from contextlib import closing
 
 import httpx2
@@ -278,6 +279,16 @@ def show_answer(console, content, reasoning=""):
     console.page.route("**/console/answers/*", replace_text)
     console.ask("Write some code.", max_tokens=1)
     expect(console.remarks).to_have_count(1)
+    expect(console.answers.last).to_be_visible()  # so the last read is over, which the remark does not prove
+    console.page.unroute_all()  # later, a read might be under way, and its handler would fail
+
+
+def read_clipboard(page):
+    """Waits for an emptied clipboard to be filled. `wait_for_function` would take a first promise for success."""
+    deadline = time.monotonic() + TIMEOUT_MS / 1000
+    while not (text := page.evaluate("navigator.clipboard.readText()")) and time.monotonic() < deadline:
+        page.wait_for_timeout(50)
+    return text
 
 
 def test_code_is_highlighted_and_can_be_copied(console):
@@ -289,10 +300,10 @@ def test_code_is_highlighted_and_can_be_copied(console):
     expect(answer.locator("code")).to_have_text(["List<T>", "<b>", code])
     expect(answer.locator(".token.keyword").first).to_have_text("def")
     expect(answer.locator("td")).to_have_text("b")
+    console.page.evaluate("navigator.clipboard.writeText('')")
     answer.locator("pre").last.hover()
     answer.get_by_title("copy", exact=True).last.click()
-    console.page.wait_for_function("async code => await navigator.clipboard.readText() === code", arg=code)
-    assert console.page.evaluate("navigator.clipboard.readText()") == code
+    assert read_clipboard(console.page) == code
 
     console.page.locator("#conversation").get_by_text("Reasoning").click()
     expect(console.page.locator(".thought-group em")).to_have_text("think")
@@ -301,6 +312,25 @@ def test_code_is_highlighted_and_can_be_copied(console):
         "content": markdown,
         "reasoning_content": "Let me *think*.",
     }
+
+
+@pytest.mark.parametrize("has_clipboard_api", [True, False])
+def test_an_answer_is_copied_as_it_was_written(console, has_clipboard_api):
+    """A page that came over plain HTTP from another machine has no clipboard API."""
+    page = console.page
+    code = '<script src="/file.js"></script>'
+    markdown = f"\nA Map<K, V>, ![a](b), \\<i> and &lt; {has_clipboard_api}\n\n```mermaid\n{code}\n```\n"
+    show_answer(console, markdown)
+    expect(console.answers.locator("code")).to_have_text(code)
+    page.evaluate("navigator.clipboard.writeText('')")
+    page.evaluate("window.clipboardApi = Object.getOwnPropertyDescriptor(Navigator.prototype, 'clipboard')")
+    try:
+        if not has_clipboard_api:
+            page.evaluate("delete Navigator.prototype.clipboard")
+        page.locator("#conversation .message-buttons button:visible").click()
+    finally:
+        page.evaluate("Object.defineProperty(Navigator.prototype, 'clipboard', clipboardApi) && null")
+    assert read_clipboard(page) == markdown
 
 
 def test_an_answer_loads_and_runs_nothing(console, server):

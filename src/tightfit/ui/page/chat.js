@@ -193,6 +193,29 @@ function followEnd(container) {
   new ResizeObserver(follow).observe(container);
 }
 
+// Copying
+
+/** Returns the answer as the model wrote it, if `text` is an answer as Gradio was given it. Other text stays as it is. */
+function asWritten(text) {
+  const rendered = text.replace(DECOY, "");
+  return conversation.turns.find(turn => inertMarkdown(turn.content) === rendered)?.content ?? text;
+}
+
+/** Gradio's button would copy the escaped Markdown that it renders, and has no option for another text. */
+function copyAnswersAsWritten() {
+  const clipboard = navigator.clipboard;
+  if (clipboard) {
+    const writeText = clipboard.writeText.bind(clipboard);
+    clipboard.writeText = text => writeText(asWritten(text));
+  }
+  // Over plain HTTP from another machine there is no `navigator.clipboard`, and Gradio copies from a hidden box.
+  document.addEventListener("copy", event => {
+    if (!event.target.matches?.("body > textarea")) return;
+    event.clipboardData.setData("text/plain", asWritten(event.target.value));
+    event.preventDefault();
+  });
+}
+
 // What the components call
 
 window.tightfitChat = {
@@ -201,6 +224,7 @@ window.tightfitChat = {
   /** Shows what the browser has stored, once the components are ready. */
   restore() {
     followEnd(document.getElementById("conversation"));
+    copyAnswersAsWritten();
     load();
     addEventListener("storage", event => event.key === props.storage_key && load());
     addEventListener("pageshow", event => event.persisted && load());

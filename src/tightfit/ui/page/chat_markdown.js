@@ -19,6 +19,14 @@ function inertMarkdown(markdown) {
   return escaped.replaceAll("```mermaid", "```Mermaid");
 }
 
+// Gradio puts its own address into the first `src="/file` of a message, even in code. So a comment comes first.
+const FILE_SOURCE = 'src="/file';
+const DECOY = /^<!--src="[^>]*file-->\n\n/;
+
+function withDecoy(text) {
+  return text.includes(FILE_SOURCE) ? `<!--${FILE_SOURCE}-->\n\n${text}` : text;
+}
+
 /** Returns one line of HTML that shows `text` exactly. Markdown leaves such a line alone. */
 function plainText(text, className) {
   const escaped = text.replace(/[&<>\r\n]/g, character => `&#${character.charCodeAt(0)};`);
@@ -26,7 +34,7 @@ function plainText(text, className) {
 }
 
 function chatbotMessage(role, text, metadata = null) {
-  return { role, metadata, content: [{ type: "text", text }] };
+  return { role, metadata, content: [{ type: "text", text: withDecoy(text) }] };
 }
 
 function chatbotMessages(conversation) {
