@@ -68,6 +68,7 @@ def test_rm_asks_first_and_refuses_what_is_unclear(hub, tmp_path):
         "org/a": "several models",
         "org/a:Q4_K_XL": "there is org/a:",
         "ollama:a": "ollama rm",
+        "A": "Did you mean mirror/a or org/a:",
         tmp_path: "path",
     }
     for name, message in refusals.items():

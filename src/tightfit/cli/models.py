@@ -154,6 +154,9 @@ def _find_named(name: str, downloaded: list["DownloadedModel"]) -> "DownloadedMo
         raise TightfitError(f"{name} could mean several models. Name those to delete: {choices}.")
     if os.path.exists(os.path.expanduser(name)):
         raise TightfitError(f"{name} is a path, and `rm` deletes only what was downloaded from the Hub.")
+    full_names = [model.name for model in downloaded if model.has_weights and f"/{repo}:" in f"{model.name.lower()}:"]
+    if full_names:
+        raise TightfitError(f"{name} is not a whole name. Did you mean {' or '.join(full_names)}?")
     advice = f"Of that repo, there is {choices}." if choices else "`tightfit list` shows what has been."
     raise TightfitError(f"{name} has not been downloaded. {advice}")
 
