@@ -81,7 +81,10 @@ def test_gptq_by_the_range_reads_the_source_once(hub, folder, quantize, tmp_path
     options = "--calibration", tiny.LICENCE, "--calibration-tokens", 256, "--disk", "8MB"
     with watching(hub.home) as sizes:
         assert command("quantize", "org/tiny", tmp_path / "out", *options, env=hub.env).status == 0
-    assert tiny.contents(tmp_path / "out") == tiny.contents(tmp_path / "local")
+    fetched, local = tiny.contents(tmp_path / "out"), tiny.contents(tmp_path / "local")
+    assert b'base_model: "org/tiny"' in fetched.pop("README.md")  # which a folder's model card cannot say
+    del local["README.md"]
+    assert fetched == local
     assert max(sizes) <= 8 * MB and hub.sent < 1.1 * 43 * MB
 
 

@@ -64,6 +64,7 @@ def states(values, first=0, last=4, **changes):
     return {"hidden_states": np.ravel(values).tolist(), **shape, **changes}
 
 
+@pytest.mark.usefixtures("float32_activations")
 def test_a_chain_gives_the_same_bits_and_speaks_json(here, model):
     first, middle, last = nodes = chain(here, (model, "0-1"), (model, "2"), (model, "3-4"))
     assert outputs(model, cluster=first.address) == outputs(model)

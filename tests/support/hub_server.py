@@ -50,7 +50,8 @@ class Hub:
         self.senders = self.most_senders = 0
         self.faulty_hub = True  # or else only the CDN has faults
         self.link_seconds = 3600.0
-        self.limit = None  # of calls to /resolve/ in a second
+        self.limit = None  # of calls to /resolve/, after which all are refused for a second
+        self._calls_since_pause, self._pause_end = 0, 0.0
         self.fault_rate, self.faults, self.stall_seconds = 0.0, FAULTS, 2.0
         self.retry_after, self.stalled = 0, None  # the second is the end of a path
         self.calls, self.injected, self.sent, self.last_sent = [], [], 0, 0.0
@@ -62,6 +63,17 @@ class Hub:
         self.home = Path(home)
         self.env = {"PATH": os.environ["PATH"], "HF_ENDPOINT": self.address, "HF_HOME": str(home)}
         self.env["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+    def is_over_limit(self):
+        """Counts a call. The limit is one of calls and not of their rate, so that a slow machine reaches it too."""
+        with self.lock:
+            if time.monotonic() < self._pause_end:
+                return True
+            self._calls_since_pause += 1
+            if self._calls_since_pause <= self.limit:
+                return False
+            self._calls_since_pause, self._pause_end = 0, time.monotonic() + 1
+            return True
 
     def listen(self):
         """Starts the servers. After `close`, they come back at the same addresses."""
@@ -167,8 +179,7 @@ class Routes(BaseHTTPRequestHandler):
             return self.reply(200, body=json.dumps({"id": f"org/{repo}", "sha": commit}).encode())
         if repo == "gated" and not known:
             return self.reply(403, {"X-Error-Code": "GatedRepo"})
-        recent = [call for call in hub.calls if "/resolve/" in call.path and call.time > time.monotonic() - 1]
-        if hub.limit and len(recent) > hub.limit:
+        if hub.limit and hub.is_over_limit():
             hub.injected.append("limit")
             return self.reply(429, {"Retry-After": 1})
         headers = {"ETag": hub.etag(files[name]), "X-Repo-Commit": commit}
