@@ -66,6 +66,13 @@ class EngineConfig:
         "Speculative decoding, with a small model, with n-grams from the context, or with the checkpoint's own "
         "multi-token-prediction head. It changes no token.",
     )
+    sticky_experts: float | None = _option(
+        MODEL,
+        "number",
+        "MARGIN",
+        "Read fewer experts from disk: prefer those that the answer has used lately, if they score within this margin "
+        "of the router's choice. Try 0.5. It changes the answer, and `eval` measures by how much.",
+    )
     chat_template: str | os.PathLike[str] | None = _option(
         MODEL, "text", "FILE|JINJA", "A chat template to use in place of the model's own."
     )
@@ -119,6 +126,8 @@ class EngineConfig:
     def __post_init__(self) -> None:
         if self.context is not None:
             check_integer("context", self.context, 1)
+        if self.sticky_experts is not None:
+            _check_sticky_margin(self.sticky_experts)
         if self.prompt_cache is not None and self.cluster is not None:
             raise TightfitError("--prompt-cache does not work with --cluster, whose nodes hold the KV cache. Use one.")
         if self._generation_config_mode not in ("auto", "none"):
@@ -321,6 +330,14 @@ class SamplingParams:
 def thinking_variables(*, enabled: bool) -> dict[str, Any]:
     """Returns the variables by which chat templates switch reasoning on and off."""
     return {"enable_thinking": enabled, "thinking": enabled}
+
+
+def _check_sticky_margin(margin: object) -> None:
+    if isinstance(margin, bool) or not isinstance(margin, Real) or not 0 < float(margin) <= 1:
+        raise TightfitError(
+            f"--sticky-experts takes a margin above 0 and up to 1, such as 0.5, and not {margin!r:.40}. "
+            "Leave it out for the model's own routing."
+        )
 
 
 def _check_number(name: str, value: object, low: float, high: float) -> None:

@@ -13,7 +13,7 @@ from tightfit.errors import TightfitError
 _KV_CONTEXTS = "128,512,2048"
 _PHASE_CONTEXTS = "1000,4000,16000,64000,128000"
 _ENGINE_FLAGS = Flags(
-    exclude=("kv", "kv_policy", "context", "draft", "generation_config", "cluster", "prompt_cache"),
+    exclude=("kv", "kv_policy", "context", "draft", "sticky_experts", "generation_config", "cluster", "prompt_cache"),
     help={"kv_limit": "Hold the cache of each policy to this many tokens.  [default: 512]"},
     model="optional",
 )

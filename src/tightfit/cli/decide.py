@@ -13,7 +13,7 @@ from tightfit.config import KV_CACHE, EngineConfig
 from tightfit.errors import TightfitError
 
 _ENGINE_FLAGS = Flags(
-    exclude=(KV_CACHE, "draft", "generation_config"),
+    exclude=(KV_CACHE, "draft", "sticky_experts", "generation_config"),
     help={"context": "Allow this many tokens for a state with a question.  [default: the model's limit]"},
 )
 

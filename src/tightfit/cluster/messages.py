@@ -54,6 +54,8 @@ class SessionConfig(NamedTuple):
     """Whether no batch continues an earlier one, so that nodes keep no sequences."""
     kv: tuple[str, int | None, str | None, int | None, int | None]
     """The arguments of `KVOptions.parse`."""
+    sticky_experts: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The margin of `--sticky-experts`."""
 
     def max_message_bytes(self, state_width: int, vocab_size: int = 0) -> int:
         """Returns the size of the largest request or, with `vocab_size`, of the last node's largest response."""

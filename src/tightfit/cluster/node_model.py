@@ -76,9 +76,9 @@ class NodeModel:
         if not 0 <= layers.start < layers.stop <= count:
             raise TightfitError(f"This model has the layers 0-{count - 1}, and not {format_layers(layers)}.")
 
-    def read_weight_map(self, positions: int | None, *, logits: bool) -> WeightMap:
+    def read_weight_map(self, positions: int | None, *, logits: bool, sticky_experts: float | None = None) -> WeightMap:
         """Builds the model for a context of `positions`, and returns where all of its weights are."""
-        spec = replace(self._spec.with_positions(positions), computes_logits=logits)
+        spec = replace(self._spec.rebuilt(positions=positions, sticky_experts=sticky_experts), computes_logits=logits)
         self.decoder = spec.decoder
         return spec.weight_map
 
@@ -89,7 +89,9 @@ class NodeModel:
             return self.runner
         self.close()
         self.check_layers(layers)
-        weight_map = self.read_weight_map(config.positions, logits=config.max_logits > 0)
+        weight_map = self.read_weight_map(
+            config.positions, logits=config.max_logits > 0, sticky_experts=config.sticky_experts
+        )
         stage = Placement(weight_map, self.decoder.vocab_size, config).plan_stage(self.info, layers)
         self.runner = ModelRunner.load(
             self.decoder, layers, weight_map=stage.weight_map, plan=stage.plan, device=self._spec.device

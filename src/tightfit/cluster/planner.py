@@ -84,6 +84,7 @@ class ClusterModel:
     positions: int | None
     """The context that the user asked for, which some rotary embeddings depend on."""
     kv: KVOptions
+    sticky_experts: float | None = None
 
     def planner(self, overhead: int, workload: Workload) -> "ClusterPlanner":
         """Returns the planner for generation. `overhead` is the client's bytes outside any arena."""
@@ -112,6 +113,7 @@ class ClusterModel:
             pipeline_depth=self.pipeline_depth,
             stateless=stateless,
             kv=self.kv.arguments(),
+            sticky_experts=self.sticky_experts,
         )
 
     def assign_stages(self, config: SessionConfig) -> list[StageAssignment]:
@@ -240,7 +242,7 @@ class ClusterPlanner:
             positions=self._model.positions,
             depth=self._model.pipeline_depth,
             kv=self._model.kv,
-        )
+        )._replace(sticky_experts=self._model.sticky_experts)
 
 
 class ClusterOfflinePlanner:

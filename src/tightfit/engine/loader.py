@@ -184,6 +184,7 @@ def _refuse_generation_options(spec: ModelSpec, config: EngineConfig, kv: KVOpti
         "--kv": kv != EXACT_KV,
         "--prompt-cache": config.prompt_cache is not None,
         "--draft": config.draft is not None,
+        "--sticky-experts": config.sticky_experts is not None,
     }
     for flag, is_set in conflicts.items():
         if is_set:

@@ -390,8 +390,9 @@ class MemoryPlanner:
     def _cluster_model(self, membership: "Membership") -> "ClusterModel":
         from tightfit.cluster.planner import ClusterModel
 
+        spec = self.spec
         return ClusterModel(
-            membership, self.spec.weight_map, self.spec.decoder.vocab_size, self.spec.positions, self.kv
+            membership, spec.weight_map, spec.decoder.vocab_size, spec.positions, self.kv, spec.sticky_experts
         )
 
 

@@ -74,6 +74,7 @@ def model_key(spec: ModelSpec, kv: KVOptions, cache_config: KVCacheConfig) -> by
         "files": [_file_version(path) for path in _local_weight_files(checkpoint)],
         "rope": [(heads.frequencies, heads.amplitude) for heads in spec.weight_map.needs.heads],  # see `--context`
         "kv": kv.arguments(),
+        "sticky": spec.sticky_experts is not None,  # it adds to the state, but no margin changes a prompt's
         "sliding": [cache_config.slides(layer) for layer in cache_config.shape.layers],  # not in a short context
     }
     return blake2b(repr(facts).encode(), digest_size=32).digest()

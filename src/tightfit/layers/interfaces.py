@@ -48,6 +48,8 @@ class ForwardContext:
     """The recurrent states of the batch's sequences, for the layers that have no KV cache."""
     segment_lengths: Sequence[int]
     """The batch's rows are segments of these lengths, each of which has consecutive tokens of one sequence."""
+    decode: Sequence[bool] = ()
+    """Whether each token is in decode. It may be empty if none is."""
 
 
 class Carried(NamedTuple):

@@ -5,16 +5,30 @@ from typing import NamedTuple
 
 from tightfit import ops
 from tightfit.checkpoint.config import Config
+from tightfit.kv.state_specs import RecurrentSpec
 from tightfit.layers.interfaces import Carried, ForwardContext, Norm
 from tightfit.layers.mlp import Mlp, layer_module, read_act_fn
 from tightfit.memory.layer_needs import BlockNeeds, ExpertsSpec, MatrixSpec, VectorSpec
 from tightfit.memory.layer_weights import LayerWeights
+
+STICKY_MARGIN = "the margin that was asked for"
+"""The key under which a family's config has `--sticky-experts`, beside the checkpoint's own settings."""
 
 
 def softmax_router(config: Config, num_experts: int, *, renormalize: bool = True) -> ops.Router:
     """Returns the config's top-k softmax router. `renormalize` is the family's default for `norm_topk_prob`."""
     top_k = config.integer("num_experts_per_tok", most=num_experts)
     return ops.Router(top_k, renormalize=config.flag("norm_topk_prob", renormalize))
+
+
+def sticky_margin(config: Config, layer: int) -> float:
+    """Returns a layer's margin for `--sticky-experts`, or 0 if it keeps the router's own choice.
+
+    A change in an early layer costs the most accuracy, so the margin rises from 0 over the first half of the layers.
+    """
+    if STICKY_MARGIN not in config:
+        return 0.0
+    return config.number(STICKY_MARGIN) * min(1.0, 2 * layer / config.integer("num_hidden_layers"))
 
 
 class ExpertLatent(NamedTuple):
@@ -71,6 +85,7 @@ class MoeBlock:
         expert_input = latent.width if latent else hidden_size
         self._router = router
         self._fixed_experts = fixed_experts
+        self._sticky_margin = 0.0 if fixed_experts else sticky_margin(config, layer)
         self._latent = latent
         self._act_fn = act_fn or read_act_fn(config)
         self._shared_expert = shared_expert
@@ -109,17 +124,20 @@ class MoeBlock:
             needs |= BlockNeeds(linears={"shared_gate": (gate_matrix,)})
         if shared_expert:
             needs |= shared_expert.needs
+        if self._sticky_margin:
+            needs |= BlockNeeds(states={"use_rates": RecurrentSpec(ops.StickyChoiceOp.state_bytes(num_experts))})
 
         def scratch_bytes(tokens: int) -> int:
             normed_input = ops.activation_bytes(tokens, hidden_size)
             router_logits = ops.activation_bytes(tokens, num_experts)
+            sticky_choices = ops.activation_bytes(tokens, router.top) if self._sticky_margin else 0
             latent_input = ops.matmul_bytes(tokens, hidden_size, latent.width) if latent else 0
             # The shared expert's scratch counts a normed input too, which it does not make. Its gate fits there.
             after = shared_expert.needs.scratch[0](tokens) if shared_expert else 0
             if latent:
                 after += ops.matmul_bytes(tokens, latent.width, hidden_size)
             experts = ops.MoeOp.scratch_bytes(tokens, router.top, expert_input, width, after, projections=projections)
-            return normed_input + router_logits + latent_input + experts
+            return normed_input + router_logits + sticky_choices + latent_input + experts
 
         self.needs = replace(needs, scratch=(scratch_bytes,))
 
@@ -132,16 +150,26 @@ class MoeBlock:
             ops.add(out, self._shared_expert(x, forward_context, weights))
         return out
 
-    def route(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> ops.Routing:
-        """Runs the router on `x`."""
+    def route(
+        self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights, *, is_prediction: bool = False
+    ) -> ops.Routing:
+        """Runs the router on `x`. A prediction leaves the sequences' state as it was."""
         vectors = self.needs.vectors
-        return ops.Routing(
-            self._router,
-            weights.linear("router", x),
-            weights.vector("correction_bias") if "correction_bias" in vectors else None,
-            expert_scales=weights.vector("expert_scales") if "expert_scales" in vectors else None,
-            experts=self._fixed_experts.of(forward_context) if self._fixed_experts else None,
-        )
+        logits = weights.linear("router", x)
+        bias = weights.vector("correction_bias") if "correction_bias" in vectors else None
+        experts = None
+        if self._fixed_experts:
+            experts = self._fixed_experts.of(forward_context)
+        elif self._sticky_margin:
+            choice = ops.StickyChoiceOp(
+                ops.RouterInputs(self._router, logits, bias),
+                forward_context.decode,
+                margin=self._sticky_margin,
+                is_prediction=is_prediction,
+            )
+            experts = forward_context.states.run_recurrence(weights.state("use_rates"), choice)
+        expert_scales = weights.vector("expert_scales") if "expert_scales" in vectors else None
+        return ops.Routing(self._router, logits, bias, expert_scales=expert_scales, experts=experts)
 
     def run_experts(self, x: ops.Activation, routing: ops.Routing, weights: LayerWeights) -> ops.Activation:
         """Returns the weighted sum of the routed experts' outputs for `x`."""
@@ -153,4 +181,4 @@ class MoeBlock:
         return weights.linear("from_latent", latent)
 
     def rank_experts(self, x: ops.Activation, forward_context: ForwardContext, weights: LayerWeights) -> list[int]:
-        return self.route(x, forward_context, weights).ranked()
+        return self.route(x, forward_context, weights, is_prediction=True).ranked()

@@ -39,10 +39,10 @@ def parallel_moe_branch(config: Config, layer: int, mlp: Mlp, act_fn: ops.Gate) 
     after_experts = norm("post_feedforward_layernorm_2")
     after_both = norm("post_feedforward_layernorm")
 
-    def route(forward_context: ForwardContext, weights: LayerWeights) -> ops.Routing:
+    def route(forward_context: ForwardContext, weights: LayerWeights, *, is_prediction: bool = False) -> ops.Routing:
         x = before_router(forward_context.hidden, weights)
         ops.scale(x, hidden_size**-0.5)
-        return moe.route(x, forward_context, weights)
+        return moe.route(x, forward_context, weights, is_prediction=is_prediction)
 
     def run(forward_context: ForwardContext, weights: LayerWeights) -> None:
         hidden = forward_context.hidden
@@ -53,7 +53,7 @@ def parallel_moe_branch(config: Config, layer: int, mlp: Mlp, act_fn: ops.Gate) 
         ops.add(hidden, after_both.in_place(out, weights))
 
     def predict_experts(forward_context: ForwardContext, weights: LayerWeights) -> list[int]:
-        experts = route(forward_context, weights).ranked()
+        experts = route(forward_context, weights, is_prediction=True).ranked()
         ops.pop(forward_context.hidden)
         return experts
 

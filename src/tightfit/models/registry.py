@@ -3,6 +3,7 @@
 from importlib import import_module
 
 from tightfit.checkpoint.config import Config
+from tightfit.layers.moe import STICKY_MARGIN
 from tightfit.layers.rope import REQUESTED_CONTEXT
 from tightfit.models.decoder import DecoderModel
 from tightfit.models.unread_settings import refuse_misplaced, refuse_unread
@@ -81,10 +82,10 @@ def non_generative_architecture(config: Config) -> str | None:
     return None
 
 
-def build_decoder(config: Config, context: int | None = None) -> DecoderModel:
+def build_decoder(config: Config, context: int | None = None, *, sticky_experts: float | None = None) -> DecoderModel:
     """Builds the text decoder that `config` describes, and refuses any setting that it would get wrong by ignoring.
 
-    `context` is the context length that the user asked for, if any.
+    `context` is the context length that the user asked for, if any, and `sticky_experts` the margin.
     """
     text_config = config.text_model()
     outer_type = config.text("model_type")
@@ -94,7 +95,8 @@ def build_decoder(config: Config, context: int | None = None) -> DecoderModel:
     model_type = text_config.text("model_type", outer_type)
 
     # A new `Config` has its own record of which settings are read, so that record is the family's alone.
-    text_config = Config({**text_config.values, REQUESTED_CONTEXT: context}, text_config.name)
+    requested = {REQUESTED_CONTEXT: context, STICKY_MARGIN: sticky_experts}
+    text_config = Config({**text_config.values, **requested}, text_config.name)
     family = import_module(f"tightfit.models.{FAMILIES[model_type]}")
     decoder: DecoderModel = family.build(text_config)
     refuse_unread(text_config, model_type=model_type, is_moe=decoder.is_moe)

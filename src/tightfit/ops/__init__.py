@@ -42,6 +42,7 @@ from tightfit.ops.operands import (
     Pages,
     Parts,
     RecurrentShape,
+    RouterInputs,
     Selection,
     Slice,
     Span,
@@ -78,6 +79,7 @@ from tightfit.ops.rowwise import (
     softmax,
     start,
 )
+from tightfit.ops.sticky_routing import StickyChoiceOp
 from tightfit.ops.streams import add_to_streams, dot_streams, hyper_head_weights, hyper_weights, sum_streams
 
 __all__ = [
@@ -119,6 +121,7 @@ __all__ = [
     "RecurrentOp",
     "RecurrentShape",
     "Router",
+    "RouterInputs",
     "Routing",
     "Scoring",
     "Selection",
@@ -126,6 +129,7 @@ __all__ = [
     "Span",
     "SpilledRange",
     "States",
+    "StickyChoiceOp",
     "accumulate",
     "activate",
     "activation_bytes",

@@ -137,8 +137,8 @@ class CpuSequenceOperations(Backend):
     def encode_evenly(self, pages: Pages, page: int, keys: bool, records: NDArray[np.uint8]) -> float:
         return self.machine.encode_evenly(pages, page, keys, records)
 
-    def states(self, pool: Array, spans: Sequence[StateSpan]) -> States:
-        return States(pool, spans)
+    def states(self, pool: Array, spans: Sequence[StateSpan]) -> tuple[Array, Sequence[StateSpan]]:
+        return pool, spans
 
     def recur(
         self,
@@ -149,7 +149,8 @@ class CpuSequenceOperations(Backend):
         layer: int,
         out: Activation,
     ) -> None:
-        self.machine.recur(shape, x.native, [vector.native for vector in vectors], states, layer, out.native)
+        native_vectors = [vector.native for vector in vectors]
+        self.machine.recur(shape, x.native, native_vectors, States(*states), layer, out.native)
 
     def _uncaptured_range(self, pages: SpilledRange | None) -> tuple[int, NDArray[np.int64], NDArray[np.uint8]] | None:
         """Returns a range as the kernels on entries take it. A step that reads one cannot be replayed."""

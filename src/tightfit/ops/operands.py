@@ -30,7 +30,7 @@ RowMap: TypeAlias = Any
 Pages: TypeAlias = Any
 """One sequence's KV pages in one layer: its block table, and the pools that the table points into."""
 States: TypeAlias = Any
-"""The recurrent states of a batch's sequences."""
+"""The recurrent states of a batch's sequences: the pair of their pool and their `StateSpan`s."""
 
 Slices = Sequence[Sequence[Slice]]
 """A list of slices for each group of a `RowMap`, such as the rows that go to one expert."""

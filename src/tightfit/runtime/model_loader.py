@@ -12,7 +12,7 @@ from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.checkpoint.gguf.tensor_names import mtp_tensors
 from tightfit.checkpoint.tensor_index import INDEX_FILE
 from tightfit.config import EngineConfig
-from tightfit.errors import CheckpointError
+from tightfit.errors import CheckpointError, TightfitError
 from tightfit.formats.resolver import WeightResolver
 from tightfit.memory.weight_map import WeightMap
 from tightfit.models.decoder import DecoderModel
@@ -40,6 +40,8 @@ class ModelSpec:
     """The context that the user asked for, if any. Some rotary embeddings depend on it."""
     computes_logits: bool = True
     """If false, the language-model head takes no memory, and only single rows of it are read."""
+    sticky_experts: float | None = None
+    """The margin within which an answer prefers the experts that it has used lately, if it does."""
 
     @property
     def name(self) -> str:
@@ -78,9 +80,10 @@ class ModelSpec:
         """The size of the index of shards, whose parsing sets the peak memory of opening a large model."""
         return self.checkpoint.source.size(INDEX_FILE) or 0
 
-    def with_positions(self, positions: int | None) -> "ModelSpec":
-        """Returns the same model, built for another context."""
-        return replace(self, decoder=build_decoder(self.checkpoint.config, positions), positions=positions)
+    def rebuilt(self, *, positions: int | None, sticky_experts: float | None) -> "ModelSpec":
+        """Returns the same model, built for another context and margin."""
+        decoder = build_decoder(self.checkpoint.config, positions, sticky_experts=sticky_experts)
+        return replace(self, decoder=decoder, positions=positions, sticky_experts=sticky_experts)
 
     def mtp_head(self) -> tuple[DecoderModel, WeightResolver]:
         """Returns the checkpoint's multi-token-prediction head and its weights, or refuses one that has none."""
@@ -122,7 +125,12 @@ def open_model(
     base_checkpoint = Checkpoint(
         config.model, revision=config.revision, subfolder=config.subfolder, disk=config.disk, adapter=config.adapter
     )
-    decoder = build_decoder(base_checkpoint.config, positions)
+    sticky_experts = None if config.sticky_experts is None else float(config.sticky_experts)
+    decoder = build_decoder(base_checkpoint.config, positions, sticky_experts=sticky_experts)
+    if sticky_experts and not decoder.is_moe:
+        raise TightfitError(
+            f"{base_checkpoint.source.name} is a dense model, which has no experts. Leave out --sticky-experts."
+        )
 
     # Rounding can tip a router to another expert, and shows in a decision head's probabilities.
     head_file = _decision_head_file(base_checkpoint)
@@ -138,6 +146,7 @@ def open_model(
         decoder=decoder,
         device=device,
         positions=positions,
+        sticky_experts=sticky_experts,
     )
 
 

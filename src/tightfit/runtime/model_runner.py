@@ -288,7 +288,7 @@ class ModelRunner:
         kv_cache = self.store.kv.for_batch(batch.segments, batch.mask)
         states = self.store.states.for_batch(batch.segments, batch.tentative)
         segment_lengths = [segment.tokens for segment in batch.segments]
-        return state, ForwardContext(hidden, carried, kv_cache, states, segment_lengths)
+        return state, ForwardContext(hidden, carried, kv_cache, states, segment_lengths, batch.decode)
 
     def _embed(self, batch: Batch) -> ops.Activation:
         """Pushes what the first layer takes, [tokens, state_width]: the batch's hidden states, or its embeddings."""

@@ -43,7 +43,9 @@ class EvaluatedModel:
         from tightfit.cluster.planner import ClusterModel
 
         weight_map = WeightMap(spec.decoder.needs(spec.layers, logits=False), spec.resolver)
-        cluster_model = ClusterModel(membership, weight_map, spec.decoder.vocab_size, spec.positions, self._kv)
+        cluster_model = ClusterModel(
+            membership, weight_map, spec.decoder.vocab_size, spec.positions, self._kv, spec.sticky_experts
+        )
         return cluster_model.offline_planner(state_width)
 
     def plan_head(self, *, reserved_gpu_bytes: int = 0) -> LocalOfflinePlanner:
@@ -79,10 +81,12 @@ def write_states(
     hidden_size: int,
     scored: slice,
     with_final_norm: bool,
+    decode: bool,
 ) -> None:
     """Runs each group of chunks as one batch, and appends the hidden states of each chunk's `scored` tokens.
 
     Any columns that the model carries between its layers are left out, since the head does not read them.
+    With `decode`, the tokens are computed as an answer's are, and otherwise as a prompt's.
     """
 
     def keyed_batch(chunks: NDArray[np.int32]) -> tuple[Batch, Batch]:
@@ -91,7 +95,7 @@ def write_states(
         final_states = [(0, np.empty((chunks.size, hidden_size), np.float32))] if with_final_norm else []
         batch = Batch(
             [Segment(sequence=None, position=0, tokens=chunk_tokens)] * chunk_count,
-            decode=[False] * chunks.size,
+            decode=[decode] * chunks.size,
             token_ids=chunks.ravel().tolist(),
             want_hidden=not with_final_norm,
             final_states=final_states,

@@ -23,6 +23,7 @@ from tightfit.platform import process
 from tightfit.platform.folders import TemporaryFile
 from tightfit.progress import Progress
 from tightfit.runtime.divergence import DivergenceAccumulator, DivergenceScores
+from tightfit.runtime.model_loader import ModelSpec
 from tightfit.runtime.offline_batch_planner import LocalOfflinePlanner, OfflinePlanner
 from tightfit.sizes import MB, round_up
 from tightfit.text.text_splitter import ENCODING_BYTES
@@ -98,12 +99,12 @@ class EvalJob:
         with ExitStack() as stack:
             state_files: list[BinaryIO] = [stack.enter_context(TemporaryFile(total_bytes)) for _ in self._models]
             for spec, backbone, file in zip(self._specs, self._backbones, state_files, strict=True):
-                self._run_backbone(backbone, file, hidden_size=spec.decoder.hidden_size, advance=advance)
+                self._run_backbone(backbone, file, spec=spec, advance=advance)
                 file.seek(0)
             return self._compare(state_files, stack, advance).scores(len(self._chunks))
 
     def _run_backbone(
-        self, backbone: OfflinePlanner, out: BinaryIO, *, hidden_size: int, advance: Callable[[int], None]
+        self, backbone: OfflinePlanner, out: BinaryIO, *, spec: ModelSpec, advance: Callable[[int], None]
     ) -> None:
         """Runs one model's layers over all the chunks, and writes the scored tokens' hidden states to `out`."""
         chunk_count = len(self._chunks)
@@ -113,7 +114,13 @@ class EvalJob:
         groups = (self._chunks[start : start + chunks_per_batch] for start in range(0, chunk_count, chunks_per_batch))
         with backbone.load_runner(self._available_bytes, chunks_per_batch * padded, advance) as runner:
             write_states(
-                runner, groups, out, hidden_size=hidden_size, scored=self._scored, with_final_norm=self._compares_states
+                runner,
+                groups,
+                out,
+                hidden_size=spec.decoder.hidden_size,
+                scored=self._scored,
+                with_final_norm=self._compares_states,
+                decode=spec.sticky_experts is not None,  # a prompt is routed as usual, and would show no loss
             )
 
     def _compare(
