@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tightfit.errors import TightfitError
+from tightfit.platform import topology
 from tightfit.sizes import MIB, format_size, round_up
 
 ALIGNMENT = 4096
@@ -90,6 +91,7 @@ class Arena(BumpAllocator):
         except (OSError, OverflowError) as error:
             raise TightfitError(f"The system would not give {format_size(size)}. Use a smaller --memory.") from error
         mapped = np.frombuffer(self._mapping, np.uint8)
+        topology.interleave(mapped.ctypes.data, len(mapped))
         self._end = round_up(size, mmap.PAGESIZE)
         self._offset = -(mapped.ctypes.data + self._end) % _HUGE_PAGE_BYTES  # of the arena in the mapping
         self.bytes: NDArray[np.uint8] = mapped[self._offset : self._offset + size]

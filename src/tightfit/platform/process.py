@@ -12,6 +12,8 @@ from typing import Literal, NamedTuple
 import psutil
 
 from tightfit.errors import check_integer
+from tightfit.platform import topology
+from tightfit.platform.system_files import read_fields, read_numbers, read_text
 from tightfit.sizes import KIB, MIB
 
 _MAX_THREADS = 1024
@@ -30,7 +32,7 @@ def peak_resident_bytes() -> int:
     """Returns the largest resident size that this process has had. This is what the budget limits."""
     if sys.platform == "linux":
         # Unlike ru_maxrss, VmHWM does not start at the size of the parent.
-        if kibibytes := _read_fields(Path("/proc/self/status")).get("VmHWM:"):
+        if kibibytes := read_fields(Path("/proc/self/status")).get("VmHWM:"):
             return kibibytes * KIB
         return resident_bytes()  # gVisor does not record the peak
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -104,13 +106,14 @@ def thread_count(requested: int | None) -> int:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Returns the number of physical cores, or fewer if the affinity mask or a container's quota allows fewer."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    """Returns the number of performance cores that this process may run on, or fewer if a container's quota says so."""
     if sys.platform == "linux":
-        cores = min(cores, len(os.sched_getaffinity(0)))
+        cores = topology.performance_cores(root)
+    else:
+        cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     for cgroup in _cgroups(root, "cpu"):
         # Version 2 has both numbers in cpu.max, and version 1 has a file for each.
-        numbers = _read_numbers(cgroup / "cpu.max", cgroup / "cpu.cfs_quota_us", cgroup / "cpu.cfs_period_us")
+        numbers = read_numbers(cgroup / "cpu.max", cgroup / "cpu.cfs_quota_us", cgroup / "cpu.cfs_period_us")
         if len(numbers) == 2:
             quota, period = numbers
             cores = min(cores, math.ceil(quota / period))
@@ -121,8 +124,8 @@ def _container_headrooms(root: Path) -> Iterator[int]:
     """Yields the bytes left in each enclosing cgroup that has a memory limit."""
     for cgroup in _cgroups(root, "memory"):
         # Past memory.max a process is killed, and past memory.high it is throttled.
-        limits = _read_numbers(cgroup / "memory.max", cgroup / "memory.high", cgroup / "memory.limit_in_bytes")
-        usage = _read_numbers(cgroup / "memory.current", cgroup / "memory.usage_in_bytes")
+        limits = read_numbers(cgroup / "memory.max", cgroup / "memory.high", cgroup / "memory.limit_in_bytes")
+        usage = read_numbers(cgroup / "memory.current", cgroup / "memory.usage_in_bytes")
         if limits and usage:
             # Usage includes the page cache, which the kernel gives up on demand.
             yield max(0, min(limits) - usage[0] + _page_cache_bytes(cgroup))
@@ -130,38 +133,15 @@ def _container_headrooms(root: Path) -> Iterator[int]:
 
 def _page_cache_bytes(cgroup: Path) -> int:
     """Returns the cached file pages of a cgroup and its descendants. Version 1 prefixes those counts with `total_`."""
-    stats = _read_fields(cgroup / "memory.stat")
+    stats = read_fields(cgroup / "memory.stat")
     return sum(stats.get(f"total_{key}", stats.get(key, 0)) for key in ("active_file", "inactive_file"))
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """Yields the folders of this process's cgroup and its ancestors, in version 2's tree and in version 1's."""
-    for line in _read_text(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):  # version 2 lists no controllers
             own = Path(path.lstrip("/"))
             for cgroup in (own, *own.parents):
                 yield root / "sys/fs/cgroup" / controllers / cgroup
-
-
-def _read_text(path: Path) -> str:
-    """Returns a file's text, which is empty if the file cannot be read."""
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-def _read_numbers(*paths: Path) -> list[int]:
-    """Returns the numbers in these files. `max` and -1, which both mean no limit, are left out."""
-    return [int(word) for path in paths for word in _read_text(path).split() if word.isdigit()]
-
-
-def _read_fields(path: Path) -> dict[str, int]:
-    """Parses a file whose lines are a name and a number. Other lines are skipped."""
-    fields = {}
-    for line in _read_text(path).splitlines():
-        words = line.split()
-        if len(words) > 1 and words[1].isdigit():
-            fields[words[0]] = int(words[1])
-    return fields
