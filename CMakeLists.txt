@@ -16,6 +16,7 @@ add_compile_options(-ffp-contract=off -fno-math-errno)
 add_library(operations STATIC
   csrc/adapter.cpp
   csrc/attention.cpp
+  csrc/attention_schedule.cpp
   csrc/dispatch.cpp
   csrc/entries.cpp
   csrc/kv_encoding.cpp
@@ -28,7 +29,8 @@ add_library(operations STATIC
   csrc/sampling.cpp
   csrc/slice.cpp
   csrc/streams.cpp
-  csrc/thread_pool.cpp)
+  csrc/thread_pool.cpp
+  csrc/top_entries.cpp)
 target_include_directories(operations PUBLIC csrc)
 target_link_libraries(operations PUBLIC Threads::Threads)
 

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
+
+#include "attention_schedule.h"
 
 namespace tightfit {
 namespace {
@@ -82,9 +85,10 @@ RowMask mask_of(const AttentionBatch& batch, const Span& span, Size token) {
   return {position, 0, std::int32_t(span.pages->heads.first_seen(position)), position};
 }
 
-// Applies RoPE to one token's queries and keys, and writes its keys and values to their page.
+// Applies RoPE to one token's keys of some KV heads and to their queries, and writes those keys and
+// values to their page.
 void rotate_and_append(const Kernels& kernels, const AttentionBatch& batch, const Span& span,
-                       Size token) {
+                       Size token, Interval kv_heads) {
   const Pages& pages = *span.pages;
   const Heads& heads = pages.heads;
   const Rotary rotary = heads.rotary();
@@ -95,14 +99,15 @@ void rotate_and_append(const Kernels& kernels, const AttentionBatch& batch, cons
   const bool grows = heads.query_growth && position >= heads.growth_period;
   const float growth =
       grows ? 1 + heads.query_growth * std::log(float(1 + position / heads.growth_period)) : 1;
-  for (Size head = 0; batch.attends && head < heads.queries; ++head) {
+  const Size group_size = batch.attends ? heads.queries / heads.kv : 0;
+  for (Size head = kv_heads.first * group_size; head < kv_heads.end * group_size; ++head) {
     float* query = row + head * heads.query_stride();
     kernels.rotate(query, rotary, rotation);
     for (Size d = 0; grows && d < heads.dim; ++d) query[d] *= growth;
   }
   if (!batch.stores) return;
   const PageEntry& page = pages.entries[slot / kPageTokens];
-  for (Size head = 0; head < heads.kv; ++head) {
+  for (Size head = kv_heads.first; head < kv_heads.end; ++head) {
     float* key = row + heads.query_width() + head * heads.dim;
     kernels.rotate(key, rotary, rotation);
     if (page.rotation) kernels.rotate(key, rotary, page.rotation);
@@ -128,6 +133,8 @@ Size carried_floats(const Pages& pages) {
   const Coding& values = encoded_values(pages);
   return kCarriedFloats + (values.basis ? values.width : 0);
 }
+
+Size split_floats(const Pages& pages) { return carried_floats(pages) + pages.heads.value_dim(); }
 
 Selected selected_for(const AttentionBatch& batch, const Span& span, Size token) {
   if (token < dense_rows(batch, span)) return {};
@@ -158,50 +165,187 @@ void finish_outputs(const Kernels& kernels, const AttentionBatch& batch, const B
   }
 }
 
-void attend(const Kernels& kernels, const AttentionBatch& batch, const Block& block,
-            const LoadedRange* range) {
-  const Pages& pages = *block.span->pages;
-  const Heads& heads = pages.heads;
-  const Size group_size = heads.queries / heads.kv;
-  Query queries[kQueryBlock];
-  Size last_page = 0;
-  for (Size i = block.begin; i < block.end; ++i) {
-    const Size row = block.span->first_row + i / group_size;
-    const Size head = block.head * group_size + i % group_size;
-    const RowMask mask = mask_of(batch, *block.span, i / group_size);
-    const float* prior = batch.prior ? (*batch.prior)[row] : nullptr;
-    last_page = std::max(last_page, mask.last / kPageTokens);
-    queries[i - block.begin] = {
-        .input = batch.qkv[row] + head * heads.query_stride(),
-        .output = batch.out[row] + head * heads.value_dim(),
-        .prefix = mask.prefix,
-        .first = mask.first,
-        .last = mask.last,
-        .sink = batch.sinks ? batch.sinks + head : nullptr,
-        .carried =
-            range ? range->carried[row - range->first_row] + head * carried_floats(pages) : nullptr,
-        .prior = prior ? prior + heads.outputs() + 2 * head : nullptr,
-        .prior_sum = prior ? prior + head * heads.value_dim() : nullptr};
+// Runs attention for some spans, whose keys and values are stored, over all their pages or a range.
+class SpanAttention {
+ public:
+  SpanAttention(Machine& machine, const AttentionBatch& batch, const LoadedRange* range)
+      : machine_(machine), batch_(batch), range_(range) {}
+
+  void run(std::span<const Span> spans) {
+    for (const Block& block : blocks_of(batch_, spans)) {
+      const BlockShape shape = shape_of(block);
+      if (shape.loaded.size() <= 0) continue;
+      blocks_.push_back(block);
+      shapes_.push_back(shape);
+      max_dim_ = std::max(max_dim_, block.span->pages->max_dim);
+    }
+    each_wave(machine_, shapes_, max_dim_, [&](std::span<const BlockPart> wave) {
+      attend_wave(wave);
+      merge_wave(wave);
+    });
   }
-  const std::vector<PageEntry>& entries = range ? range->entries : pages.entries;
-  const Size first_page = range ? range->first_page : 0;
-  const KVHead kv{.pages = entries.data(),
-                  .first_page = first_page,
-                  .end_page = first_page + std::ssize(entries),
-                  .encoded_values = &encoded_values(pages),
-                  .head = block.head,
-                  .key_dim = heads.dim,
-                  .value_dim = heads.value_dim(),
-                  .latent = heads.latent > 0,
-                  .rotary = heads.rotary(),
-                  .phase = block.span->phase,
-                  .max_dim = pages.max_dim,
-                  .selected = selected_for(batch, *block.span, block.begin / group_size)};
-  kernels.attend(kv, queries, block.end - block.begin, {heads.scale, heads.softcap},
-                 thread_scratch(attention_bytes(pages.max_dim)));
-  if (kv.first_page <= last_page && last_page < kv.end_page)
-    finish_outputs(kernels, batch, block, queries);
-}
+
+ private:
+  BlockShape shape_of(const Block& block) const {
+    const Pages& pages = *block.span->pages;
+    const Size group_size = pages.heads.queries / pages.heads.kv;
+    Interval seen{std::ssize(pages.entries), 0};
+    for (Size token = block.begin / group_size; token * group_size < block.end; ++token) {
+      const RowMask mask = mask_of(batch_, *block.span, token);
+      seen.first = std::min(seen.first, mask.prefix ? 0 : mask.first / kPageTokens);
+      seen.end = std::max(seen.end, mask.last / kPageTokens + 1);
+    }
+    Interval loaded = seen;
+    if (range_) {
+      loaded.first = std::max(seen.first, range_->first_page);
+      loaded.end = std::min(seen.end, range_->first_page + std::ssize(range_->entries));
+    }
+    return {block.end - block.begin, block.span->phase, loaded, seen, split_floats(pages)};
+  }
+
+  // Attends to the parts that are not split, and fills the softmaxes of those that are.
+  void attend_wave(std::span<const BlockPart> wave) {
+    std::vector<Size> starts{0};  // of each part, among all their tasks
+    for (const BlockPart& part : wave)
+      starts.push_back(starts.back() + std::max<Size>(1, part.softmaxes.splits.size()));
+    machine_.pool.run(starts.back(), 1, [&](Size begin, Size end) {
+      Size index = std::ranges::upper_bound(starts, begin) - starts.begin() - 1;
+      for (; begin < end; begin = starts[++index]) {
+        const BlockPart& part = wave[index];
+        const Size first = part.softmaxes.splits.first - starts[index];
+        if (part.softmaxes.data)
+          attend_splits(part, {first + begin, first + std::min(end, starts[index + 1])});
+        else
+          attend(part, {0, shapes_[part.block].queries}, nullptr);
+      }
+    });
+  }
+
+  // Merges the splits' softmaxes into their queries', a few queries at a time.
+  void merge_wave(std::span<const BlockPart> wave) {
+    Size queries = 0;
+    for (const BlockPart& part : wave)
+      if (part.softmaxes.data) queries += shapes_[part.block].queries;
+    if (!queries) return;
+    const Size task_queries = ceil_div(queries, 2 * machine_.pool.threads());
+
+    struct Task {
+      const BlockPart* part;
+      Interval queries;
+      float* carried;
+    };
+    std::vector<Task> tasks;
+    // Only a wave's first part can continue a block, and only its last can leave one unfinished.
+    std::vector<float> continued = std::exchange(unfinished_, {});
+    for (const BlockPart& part : wave) {
+      if (!part.softmaxes.data) continue;
+      const BlockShape& shape = shapes_[part.block];
+      const bool continues = !range_ && part.pages.first > shape.loaded.first;
+      float* carried = continues ? continued.data() : nullptr;
+      if (!range_ && part.pages.end < shape.loaded.end) {
+        if (continues) unfinished_.swap(continued);
+        unfinished_.resize(shape.queries * carried_floats(*blocks_[part.block].span->pages));
+        carried = unfinished_.data();
+      }
+      for (Size first = 0; first < shape.queries; first += task_queries)
+        tasks.push_back({&part, {first, std::min(first + task_queries, shape.queries)}, carried});
+    }
+    machine_.pool.run(std::ssize(tasks), 1, [&](Size begin, Size end) {
+      for (const Task& task : std::span(tasks).subspan(begin, end - begin))
+        attend(*task.part, task.queries, task.carried);
+    });
+  }
+
+  void attend_splits(const BlockPart& part, Interval splits) const {
+    const Block& block = blocks_[part.block];
+    Query queries[kQueryBlock];
+    fill_queries(block, queries);
+    SplitSoftmaxes out = part.softmaxes;
+    out.data = part.softmaxes.of(splits.first, 0);
+    out.splits = splits;
+    machine_.kernels.attend_splits(kv_head(part), queries, block.end - block.begin, scale_of(block),
+                                   out, scratch_for(block));
+  }
+
+  // Attends some of a block's queries to a part. `carried` has the whole block's softmaxes between
+  // waves, unless the range has them.
+  void attend(const BlockPart& part, Interval chosen, float* carried) const {
+    const Block& whole = blocks_[part.block];
+    const Block block{whole.span, whole.head, whole.begin + chosen.first, whole.begin + chosen.end};
+    Query queries[kQueryBlock];
+    fill_queries(block, queries);
+    for (Size i = 0; carried && i < chosen.size(); ++i)
+      queries[i].carried = carried + (chosen.first + i) * carried_floats(*block.span->pages);
+    SplitSoftmaxes ready = part.softmaxes;
+    ready.data += chosen.first * ready.query_stride;
+    const KVHead kv = kv_head(part);
+    machine_.kernels.attend(kv, queries, chosen.size(), scale_of(block), ready, scratch_for(block));
+    if (kv.loaded.end == kv.seen.end) finish_outputs(machine_.kernels, batch_, block, queries);
+  }
+
+  void fill_queries(const Block& block, Query* queries) const {
+    const Pages& pages = *block.span->pages;
+    const Heads& heads = pages.heads;
+    const Size group_size = heads.queries / heads.kv;
+    for (Size i = block.begin; i < block.end; ++i) {
+      const Size row = block.span->first_row + i / group_size;
+      const Size head = block.head * group_size + i % group_size;
+      const RowMask mask = mask_of(batch_, *block.span, i / group_size);
+      const float* prior = batch_.prior ? (*batch_.prior)[row] : nullptr;
+      float* carried = range_ ? range_->carried[row - range_->first_row] : nullptr;
+      const bool carries_splits = carried && block.span->phase == Phase::decode;
+      float* open_splits =
+          carries_splits ? carried + heads.queries * carried_floats(pages) : nullptr;
+      queries[i - block.begin] = {
+          .input = batch_.qkv[row] + head * heads.query_stride(),
+          .output = batch_.out[row] + head * heads.value_dim(),
+          .prefix = mask.prefix,
+          .first = mask.first,
+          .last = mask.last,
+          .sink = batch_.sinks ? batch_.sinks + head : nullptr,
+          .carried = carried ? carried + head * carried_floats(pages) : nullptr,
+          .open_split = open_splits ? open_splits + head * split_floats(pages) : nullptr,
+          .prior = prior ? prior + heads.outputs() + 2 * head : nullptr,
+          .prior_sum = prior ? prior + head * heads.value_dim() : nullptr};
+    }
+  }
+
+  KVHead kv_head(const BlockPart& part) const {
+    const Block& block = blocks_[part.block];
+    const Pages& pages = *block.span->pages;
+    const Heads& heads = pages.heads;
+    const Size token = block.begin / (heads.queries / heads.kv);
+    return {.pages = range_ ? &range_->entries[part.pages.first - range_->first_page]
+                            : &pages.entries[part.pages.first],
+            .loaded = part.pages,
+            .seen = shapes_[part.block].seen,
+            .encoded_values = &encoded_values(pages),
+            .head = block.head,
+            .key_dim = heads.dim,
+            .value_dim = heads.value_dim(),
+            .latent = heads.latent > 0,
+            .rotary = heads.rotary(),
+            .phase = block.span->phase,
+            .max_dim = pages.max_dim,
+            .selected = selected_for(batch_, *block.span, token)};
+  }
+
+  static ScoreScale scale_of(const Block& block) {
+    return {block.span->pages->heads.scale, block.span->pages->heads.softcap};
+  }
+
+  static Byte* scratch_for(const Block& block) {
+    return thread_scratch(attention_scratch_bytes(block.span->pages->max_dim));
+  }
+
+  Machine& machine_;
+  const AttentionBatch& batch_;
+  const LoadedRange* const range_;
+  std::vector<Block> blocks_;
+  std::vector<BlockShape> shapes_;
+  Size max_dim_ = 0;
+  std::vector<float> unfinished_;  // the softmaxes of the block that goes on in the next wave
+};
 
 void check(const AttentionBatch& batch, const Heads& heads) {
   const Size rows = batch.qkv.rows;
@@ -240,17 +384,32 @@ void check(const AttentionBatch& batch, std::span<const Span> spans) {
   }
 }
 
+// A key is a column of its page, so neighbouring tokens write to the same cache lines. One task
+// therefore takes all of those. If that leaves threads idle, the KV heads are divided too.
 void append_spans(Machine& machine, const AttentionBatch& batch, std::span<const Span> spans) {
-  each_token(machine, spans, batch.qkv.columns, [&](const Span& span, Size token) {
-    rotate_and_append(machine.kernels, batch, span, token);
-  });
-}
-
-void attend_spans(Machine& machine, const AttentionBatch& batch, std::span<const Span> spans,
-                  const LoadedRange* range) {
-  const std::vector<Block> blocks = blocks_of(batch, spans);
-  machine.pool.run(std::ssize(blocks), 1, [&](Size begin, Size end) {
-    for (Size i = begin; i < end; ++i) attend(machine.kernels, batch, blocks[i], range);
+  constexpr Size kLineTokens = sizeof(CacheLine) / 2, kSerialFloats = 4096;
+  std::vector<std::pair<const Span*, Interval>> runs;  // of tokens
+  Size tokens = 0;
+  for (const Span& span : spans) {
+    tokens += span.rows;
+    for (Size first = 0, end = 0; first < span.rows; first = end) {
+      end = std::min(span.rows, first + kLineTokens - (span.position + first) % kLineTokens);
+      runs.push_back({&span, {first, end}});
+    }
+  }
+  if (runs.empty()) return;
+  // Each task works out its tokens' angles again, so heads are divided no further than needed.
+  const Size kv = spans[0].pages->heads.kv;
+  const bool is_small = tokens * batch.qkv.columns <= kSerialFloats;
+  const Size parts = is_small ? 1 : std::min(kv, ceil_div(machine.pool.threads(), runs.size()));
+  const Size tasks = std::ssize(runs) * parts;
+  machine.pool.run(tasks, is_small ? tasks : 1, [&](Size begin, Size end) {
+    for (Size task = begin; task < end; ++task) {
+      const auto [span, run] = runs[task / parts];
+      const Interval kv_heads{task % parts * kv / parts, (task % parts + 1) * kv / parts};
+      for (Size token = run.first; token < run.end; ++token)
+        rotate_and_append(machine.kernels, batch, *span, token, kv_heads);
+    }
   });
 }
 
@@ -310,10 +469,8 @@ Pages::Pages(const Heads& given, PagePool exact_pool, PagePool encoded_pool,
   }
 }
 
-Byte* thread_scratch(Size bytes) {
-  thread_local std::vector<CacheLine> scratch;
-  scratch.resize(std::max<Size>(std::ssize(scratch), ceil_div(bytes, sizeof(CacheLine))));
-  return scratch[0].bytes;
+Size attention_bytes(Size max_dim) {
+  return attention_scratch_bytes(max_dim) + 4 * waiting_floats(max_dim);
 }
 
 void rotation_at(Size position, std::span<const float> frequencies, float amplitude, float* out) {
@@ -338,7 +495,7 @@ void attention(Machine& machine, const AttentionBatch& batch, std::span<const Sp
     require(!batch.attends || span.pages->last_absent < first_page_seen(span),
             "a page is not in memory");
   append_spans(machine, batch, spans);
-  if (batch.attends) attend_spans(machine, batch, spans, nullptr);
+  if (batch.attends) SpanAttention(machine, batch, nullptr).run(spans);
 }
 
 void attention_in_range(Machine& machine, const AttentionBatch& batch, std::span<const Span> spans,
@@ -346,14 +503,17 @@ void attention_in_range(Machine& machine, const AttentionBatch& batch, std::span
   check(batch, spans);
   const Pages& pages = *spans[0].pages;
   const Size first_row = spans[0].first_row;
-  for (const Span& span : spans)
+  for (const Span& span : spans) {
+    const Size floats =
+        carried_floats(pages) + (span.phase == Phase::decode ? split_floats(pages) : 0);
     require(span.pages == &pages && span.first_row >= first_row &&
                 span.first_row + span.rows <= first_row + range.carried.rows &&
-                range.carried.columns >= pages.heads.queries * carried_floats(pages),
+                range.carried.columns >= pages.heads.queries * floats,
             "the carried softmaxes do not fit the rows");
+  }
   const LoadedRange loaded{range.first_page, entries_of(pages, range), range.carried, first_row};
   if (range.first_page == first_page_seen(spans[0])) append_spans(machine, batch, spans);
-  attend_spans(machine, batch, spans, &loaded);
+  SpanAttention(machine, batch, &loaded).run(spans);
 }
 
 void attend_all(Machine& machine, View queries, View keys, View values, Size heads, float scale,
@@ -396,7 +556,7 @@ void attend_all(Machine& machine, View queries, View keys, View values, Size hea
                       job.keys,
                       dim};
       machine.kernels.attend_rows(kv, block, job.queries, scale,
-                                  thread_scratch(attention_bytes(padded(dim))));
+                                  thread_scratch(attention_scratch_bytes(padded(dim))));
     }
   });
 }

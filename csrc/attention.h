@@ -101,7 +101,9 @@ struct PageRange {
   Size first_page;
   std::span<const std::int64_t> offsets;  // of each page in `window`, or -1 if it is in its pool
   std::span<Byte> window;
-  View carried;  // each row's softmaxes between ranges: see kCarriedFloats
+  // Each row's softmaxes between ranges: see kCarriedFloats. In decode, those of its open splits
+  // follow them.
+  View carried;
 };
 
 // Returns the bytes of one page of a range: in its window if it is spilled, or else `resident`.
@@ -113,8 +115,8 @@ Byte* page_in_range(const PageRange& range, Size page, Byte* resident, Size page
 void attention_in_range(Machine& machine, const AttentionBatch& batch, std::span<const Span> spans,
                         const PageRange& range);
 
-// Returns this thread's scratch, which all kinds of attention share.
-Byte* thread_scratch(Size bytes);
+// Returns the most that any kind of attention allocates for each thread. See KVHead for `max_dim`.
+Size attention_bytes(Size max_dim);
 
 // Writes RoPE's cosines and then its sines for a position.
 void rotation_at(Size position, std::span<const float> frequencies, float amplitude, float* out);

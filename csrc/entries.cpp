@@ -3,10 +3,15 @@
 #include <algorithm>
 #include <cmath>
 
+#include "top_entries.h"
+
 namespace tightfit {
 namespace {
 
-constexpr Size kHeadBlock = 16;  // heads that attend together
+// Heads that attend together. The more they are, the less often the entries are laid out.
+constexpr Size kLeastHeadBlock = 4, kHeadBlock = 16;
+// The scores that may wait in the shared scratch, for each thread.
+constexpr Size kWaitingScores = 8192;
 
 // Returns where an entry lies: its page, and its offset there.
 std::pair<Size, Size> place_of(const Entries& entries, Size entry) {
@@ -82,30 +87,26 @@ void store_entry(const Kernels& kernels, const EntrySpan& span, Size token, View
   kernels.store_entry(key, entries.dim, span.pages->pages[page] + offset);
 }
 
-// An entry and its score. A row's best so far are a heap, with the worst of them on top.
-struct Candidate {
-  float score, entry;
-};
-
-bool is_better(const Candidate& a, const Candidate& b) {
-  return a.score != b.score ? a.score > b.score : a.entry < b.entry;
-}
-
 std::span<Candidate> best_of(const IndexBatch& batch, Size row) {
   return {reinterpret_cast<Candidate*>(batch.work[row] + kIndexChunk),
           std::size_t(batch.out.columns)};
 }
 
+// The entries that every token scores before its best are kept, and a row for each token's scores.
+struct Chunk {
+  Size first;  // from the first loaded entry on
+  View scores;
+};
+
 // Returns the entries that a token scores in a chunk. It scores none if it may keep them all.
-std::pair<Size, Size> entries_to_score(const LoadedSpan& span, Size token, Size chunk, Size top) {
-  const Size first = span.first_entry() + chunk * kIndexChunk;
-  return {first, span.complete_groups(token) <= top
-                     ? first
-                     : std::min(first + kIndexChunk, span.end_entry(token))};
+Interval entries_to_score(const LoadedSpan& span, Size token, const Chunk& chunk, Size top) {
+  const Size first = span.first_entry() + chunk.first;
+  if (span.complete_groups(token) <= top) return {first, first};
+  return {first, std::min(first + chunk.scores.columns, span.end_entry(token))};
 }
 
 void score_block(const Kernels& kernels, const IndexBatch& batch, const LoadedSpan& span,
-                 Size token, Size chunk, Size block) {
+                 Size token, const Chunk& chunk, Size block) {
   const auto [first, end] = entries_to_score(span, token, chunk, batch.out.columns);
   const Size skipped = block * kPageTokens, row = span.first_row + token, dim = batch.keys.columns;
   if (first + skipped >= end) return;
@@ -114,24 +115,16 @@ void score_block(const Kernels& kernels, const IndexBatch& batch, const LoadedSp
   auto* panel = reinterpret_cast<float*>(thread_scratch(entry_panel_bytes(dim)));
   kernels.index_entries(rows, batch.queries[row],
                         batch.head_weights ? (*batch.head_weights)[row] : nullptr,
-                        batch.queries.columns / dim, batch.work[row] + skipped, panel);
+                        batch.queries.columns / dim, chunk.scores[row] + skipped, panel);
 }
 
-void keep_best(const IndexBatch& batch, const LoadedSpan& span, Size token, Size chunk) {
-  const Size row = span.first_row + token, top = batch.out.columns;
-  const auto [first, end] = entries_to_score(span, token, chunk, top);
-  const std::span<Candidate> best = best_of(batch, row);
-  for (Size entry = first; entry < end; ++entry) {
-    const float score = batch.work[row][entry - first];
-    const Candidate candidate{std::isnan(score) ? -INFINITY : score, float(entry)};
-    if (entry >= top) {
-      if (!is_better(candidate, best.front())) continue;
-      std::pop_heap(best.begin(), best.end(), is_better);
-    }
-    const Size size = std::min(entry + 1, top);
-    best[size - 1] = candidate;
-    std::push_heap(best.begin(), best.begin() + size, is_better);
-  }
+// Returns a row for each token's scores. A few tokens get rows in the shared scratch, which are
+// longer than their own, so that there are blocks of entries for every thread.
+View score_rows(Machine& machine, const IndexBatch& batch) {
+  const Size rows = batch.work.rows, floats = machine.pool.threads() * kWaitingScores;
+  const Size columns = floats / rows / kPageTokens * kPageTokens;
+  if (columns <= kIndexChunk) return {batch.work.data, rows, kIndexChunk, batch.work.stride};
+  return {machine.shared_scratch(floats), rows, columns, columns};
 }
 
 void write_selection(const IndexBatch& batch, const LoadedSpan& span, Size token) {
@@ -140,7 +133,6 @@ void write_selection(const IndexBatch& batch, const LoadedSpan& span, Size token
   float* out = batch.out[row];
   for (Size i = 0; i < top; ++i)
     out[i] = complete > top ? best_of(batch, row)[i].entry : i < complete ? i : -1;
-  if (complete > top) std::sort(out, out + top);
 }
 
 void start_softmaxes(const EntryAttentionBatch& batch, Size row) {
@@ -152,9 +144,9 @@ void start_softmaxes(const EntryAttentionBatch& batch, Size row) {
 }
 
 void attend_block(const Kernels& kernels, const EntryAttentionBatch& batch, const LoadedSpan& span,
-                  Size token, Size first_head) {
+                  Size token, Size first_head, Size block_heads) {
   const Size row = span.first_row + token, dim = batch.keys.columns;
-  const Size count = std::min(kHeadBlock, batch.queries.columns / dim - first_head);
+  const Size count = std::min(block_heads, batch.queries.columns / dim - first_head);
   auto* panel =
       reinterpret_cast<float*>(thread_scratch(entry_panel_bytes(dim) + 4 * kHeadBlock * dim));
   float* queries = panel + entry_panel_bytes(dim) / 4;
@@ -222,18 +214,22 @@ void index_entries(Machine& machine, const IndexBatch& batch, std::span<const En
     });
   }
 
-  Size chunks = 0;
+  Size most_entries = 0;
   for (const LoadedSpan& span : spans)
     if (span.complete_groups(span.rows - 1) > top)
-      chunks = std::max(chunks,
-                        ceil_div(span.end_entry(span.rows - 1) - span.first_entry(), kIndexChunk));
-  for (Size chunk = 0; chunk < chunks; ++chunk) {
-    each_part(machine, spans, kIndexChunk / kPageTokens,
+      most_entries = std::max(most_entries, span.end_entry(span.rows - 1) - span.first_entry());
+  for (Chunk chunk{0, score_rows(machine, batch)}; chunk.first < most_entries;
+       chunk.first += chunk.scores.columns) {
+    const Size entries = std::min(chunk.scores.columns, most_entries - chunk.first);
+    each_part(machine, spans, ceil_div(entries, kPageTokens),
               [&](const LoadedSpan& span, Size token, Size block) {
                 score_block(kernels, batch, span, token, chunk, block);
               });
     each_part(machine, spans, 1, [&](const LoadedSpan& span, Size token, Size) {
-      keep_best(batch, span, token, chunk);
+      const Size row = span.first_row + token;
+      const Interval scored = entries_to_score(span, token, chunk, top);
+      if (scored.size() > 0)
+        keep_best(best_of(batch, row), scored.first, std::span(chunk.scores[row], scored.size()));
     });
   }
   each_part(machine, spans, 1, [&](const LoadedSpan& span, Size token, Size) {
@@ -257,9 +253,12 @@ void attend_entries(Machine& machine, const EntryAttentionBatch& batch,
       start_softmaxes(batch, span.first_row + token);
     });
   }
-  each_part(machine, spans, ceil_div(heads, kHeadBlock),
+  const Size thread_heads = rows * heads / machine.pool.threads();
+  const Size block_heads =
+      std::clamp(thread_heads / kLeastHeadBlock * kLeastHeadBlock, kLeastHeadBlock, kHeadBlock);
+  each_part(machine, spans, ceil_div(heads, block_heads),
             [&](const LoadedSpan& span, Size token, Size block) {
-              attend_block(machine.kernels, batch, span, token, block * kHeadBlock);
+              attend_block(machine.kernels, batch, span, token, block * block_heads, block_heads);
             });
 }
 

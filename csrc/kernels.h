@@ -63,10 +63,23 @@ struct Selected {
   bool tail = false;  // whether the tokens after the last complete group are chosen too
 };
 
-// The cached keys and values of one KV head of one sequence, in pages [first_page, end_page).
+// A decode token's pages are cut into splits, at every kSplitPages'th page. Each split gets a
+// softmax of its own, and those are merged in order. So threads can share one head's keys, and the
+// result is the same however many do.
+constexpr Size kSplitPages = 4;
+
+// Pages or splits [first, end).
+struct Interval {
+  Size first, end;
+
+  constexpr Size size() const { return end - first; }
+};
+
+// The cached keys and values of one KV head of one sequence.
 struct KVHead {
-  const PageEntry* pages;  // from `first_page` on
-  Size first_page, end_page;
+  const PageEntry* pages;  // from `loaded.first` on
+  Interval loaded;         // the pages that this call attends to, all of which are in `seen`
+  Interval seen;           // the pages that the queries attend to in all calls
   const Coding* encoded_values;
   Size head, key_dim, value_dim;
   bool latent;
@@ -83,6 +96,7 @@ struct Query {
   Size prefix, first, last;
   const float* sink;  // null, or a score that takes its share of the softmax and has no value
   float* carried;     // its softmax between two ranges of pages; null if one range has them all
+  float* open_split;  // in decode, the softmax of a split that goes on in the next range
   // Null, or a softmax over other keys to go on from: its peak and total, and its weighted sum.
   const float *prior, *prior_sum;
 };
@@ -99,14 +113,26 @@ struct KVRows {
 };
 
 // The floats that a query carries between ranges. If the values have a basis, their width is added.
+// A split's softmax takes as much, and then the values' dimensions.
 constexpr Size kCarriedFloats = 20;
+
+// The softmaxes of some whole splits, for each of some queries.
+struct SplitSoftmaxes {
+  float* data = nullptr;
+  Interval splits = {0, 0};
+  Size split_stride = 0, query_stride = 0;
+
+  constexpr float* of(Size split, Size query) const {
+    return data + (split - splits.first) * split_stride + query * query_stride;
+  }
+};
 
 constexpr Size kQueryBlock = 48;  // the most queries that `attend` takes at once
 
 // Returns the scratch bytes that `attend` needs.
-constexpr Size attention_bytes(Size max_dim) {
+constexpr Size attention_scratch_bytes(Size max_dim) {
   return 4 * ((2 * max_dim + max_dim / 16) * kPageTokens +
-              kQueryBlock * (4 * max_dim + kPageTokens + 48));
+              kQueryBlock * (5 * max_dim + kPageTokens + 48 + kCarriedFloats));
 }
 
 // Up to kPageTokens cached entries, each a row of float16 that is padded with zeros.
@@ -182,8 +208,12 @@ struct Kernels {
   // Writes one token's key and value to an exact page. `value` is null for an MLA latent.
   void (*append)(const float* key, const float* value, Size head_dim, Size slot,
                  std::uint16_t* page);
+  // Attends to the loaded pages. In decode, it takes the splits in `ready` as they are.
   void (*attend)(const KVHead& kv, const Query* queries, Size count, ScoreScale scale,
-                 Byte* scratch);
+                 const SplitSoftmaxes& ready, Byte* scratch);
+  // Fills `out`, for `attend` to merge. All that the queries see of its splits must be loaded.
+  void (*attend_splits)(const KVHead& kv, const Query* queries, Size count, ScoreScale scale,
+                        const SplitSoftmaxes& out, Byte* scratch);
   void (*attend_rows)(const KVRows& kv, const Query* queries, Size count, float scale,
                       Byte* scratch);
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <span>
 #include <stdexcept>
 
@@ -26,6 +27,39 @@ struct Machine {
     step(Size{0});
     if (capturing) capturing->steps.emplace_back(std::move(step));
   }
+
+  // Runs step(spans) now. A captured step's spans follow their sequences' tables and positions.
+  template <class AnySpan, class Step>
+  void run_and_capture(std::vector<AnySpan> spans, Step step) {
+    step(spans);
+    if (!capturing) return;
+    std::vector<const BoundTable*> tables;
+    for (const AnySpan& span : spans)
+      tables.push_back(&capturing->tables.emplace_back(BoundTable{span.pages, span.position}));
+    capturing->steps.emplace_back([=](Size shift) mutable {
+      for (std::size_t i = 0; i < spans.size(); ++i) {
+        spans[i].pages = static_cast<decltype(AnySpan::pages)>(tables[i]->pages);
+        spans[i].position = tables[i]->position + shift;
+      }
+      step(spans);
+    });
+  }
+
+  // Returns scratch in which threads leave results for each other, within one operation. It moves
+  // only when it grows. `attention_bytes` counts each thread's part of it.
+  float* shared_scratch(Size floats) {
+    if (floats > shared_floats_) {
+      shared_floats_ = 0;
+      shared_.reset();  // so that the old and the new are never both held
+      shared_.reset(new float[floats]);
+      shared_floats_ = floats;
+    }
+    return shared_.get();
+  }
+
+ private:
+  std::unique_ptr<float[]> shared_;
+  Size shared_floats_ = 0;
 };
 
 // float32 [rows, columns], owned elsewhere.
@@ -44,11 +78,33 @@ struct alignas(64) CacheLine {
 // Returns the fewest rows of this width that are worth handing to another thread.
 inline Size rows_per_range(Size columns) { return 1 + 16384 / (columns + 1); }
 
+// Returns this thread's scratch, which `attention_bytes` counts.
+inline Byte* thread_scratch(Size bytes) {
+  thread_local std::vector<CacheLine> scratch;
+  scratch.resize(std::max<Size>(std::ssize(scratch), ceil_div(bytes, sizeof(CacheLine))));
+  return scratch[0].bytes;
+}
+
 // Calls body(row) for each row, in parallel.
 template <class Body>
 void each_row(Machine& machine, Size rows, Size columns, const Body& body) {
   machine.pool.run(rows, rows_per_range(columns), [&](Size begin, Size end) {
     for (Size row = begin; row < end; ++row) body(row);
+  });
+}
+
+// Calls body(row, first, count) for pieces of each row's columns, so that threads can share even
+// one row. Each column costs as much as adding `cost` floats.
+template <class Body>
+void each_piece(Machine& machine, Size rows, Size columns, Size cost, const Body& body) {
+  constexpr Size kPieceColumns = 1024;
+  const Size pieces = ceil_div(columns, kPieceColumns);
+  const Size grain = rows_per_range(std::min(columns, kPieceColumns) * cost);
+  machine.pool.run(rows * pieces, grain, [&](Size begin, Size end) {
+    for (Size piece = begin; piece < end; ++piece) {
+      const Size first = piece % pieces * kPieceColumns;
+      body(piece / pieces, first, std::min(kPieceColumns, columns - first));
+    }
   });
 }
 

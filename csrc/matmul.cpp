@@ -28,6 +28,39 @@ void add_bias(const Kernels& kernels, const Slice& slice, Size begin, Size end,
   }
 }
 
+// Tokens that meet one head's weights together. Their inputs and outputs stay in the cache.
+constexpr Size kHeadTokens = 88;
+static_assert(kHeadTokens * prepared_bytes(kMaxHeadDim) <= attention_scratch_bytes(128));
+
+// Computes x @ w.T for one head. Each row's input is plain floats.
+void multiply_head(const Kernels& kernels, const Slice& head, Phase phase,
+                   std::span<const Row> rows) {
+  const Matrix& w = head.matrix;
+  const Size count = std::ssize(rows), stride = prepared_bytes(w.columns);
+  Byte* prepared = thread_scratch(count * stride);
+  Row tile[kHeadTokens];
+  for (Size i = 0; i < count; ++i, prepared += stride) {
+    kernels.matrix.prepare(w, phase, reinterpret_cast<const float*>(rows[i].input), prepared);
+    tile[i] = {prepared, rows[i].output};
+  }
+  kernels.matrix.matmul(w, phase, 0, w.rows, tile, count);
+  for (const Adapter& adapter : head.adapters)
+    for (Size done = 0; done < count; done += kAdapterTileRows)
+      apply_adapter(kernels, adapter, phase,
+                    rows.subspan(done, std::min(kAdapterTileRows, count - done)));
+}
+
+// Computes x @ w for one head, which is the same in both phases.
+void multiply_head_transposed(const Kernels& kernels, const Slice& head,
+                              std::span<const Row> rows) {
+  const Size count = std::ssize(rows);
+  kernels.matrix.matmul_transposed(head.matrix, rows.data(), count);
+  for (const Adapter& adapter : head.adapters)
+    for (Size done = 0; done < count; done += kAdapterTileRows)
+      apply_adapter_transposed(kernels, adapter,
+                               rows.subspan(done, std::min(kAdapterTileRows, count - done)));
+}
+
 }  // namespace
 
 RowMap RowMap::identity(std::span<const Phase> phases) {
@@ -102,7 +135,8 @@ void Matmul::run(const std::vector<std::vector<const Slice*>>& slices) {
 void Matmul::prepare(std::span<const Matrix* const> matrices) {
   if (std::ranges::count(matrices, nullptr) == std::ssize(matrices)) return;
   const Size columns = input_.columns;
-  each_row(machine_, std::ssize(map_.entries), columns, [&](Size entry) {
+  constexpr Size kCost = 4;  // of preparing a float, in additions
+  each_row(machine_, std::ssize(map_.entries), kCost * columns, [&](Size entry) {
     const auto group = std::ranges::upper_bound(map_.groups, entry, {}, &RowMap::Group::end);
     const Phase phase = entry < group->first_decode ? Phase::prefill : Phase::decode;
     if (const Matrix* matrix = matrices[group - map_.groups.begin()])
@@ -177,7 +211,7 @@ void matmul_by_head(Machine& machine, const HeadMatmul& shape, const Slice& slic
   const auto share = [&](View all, Size head, Size columns) {
     return View{all.data + head * (all.columns / shape.heads), all.rows, columns, all.stride};
   };
-  if (!shape.transposed) {
+  if (!shape.transposed && shape.inputs > kMaxHeadDim) {  // each is a large matmul by itself
     for (Size head = 0; head < shape.heads; ++head) {
       const Slice part = weights(head);
       Matmul(machine, map, share(input, head, shape.inputs), share(output, head, shape.outputs),
@@ -186,23 +220,31 @@ void matmul_by_head(Machine& machine, const HeadMatmul& shape, const Slice& slic
     }
     return;
   }
-  machine.pool.run(shape.heads, 1, [&](Size begin, Size end) {
-    for (Size head = begin; head < end; ++head) {
+
+  require(map.groups.size() == 1, "the heads need one group of rows");
+  for (const auto [source, target] : map.entries)
+    require(source < input.rows && target < output.rows, "the map names a row that is not there");
+  std::vector<std::pair<Phase, Interval>> tiles;  // of the map's entries
+  const auto divide = [&](Phase phase, Size from, Size to) {
+    for (Size first = from; first < to; first += kHeadTokens)
+      tiles.push_back({phase, {first, std::min(first + kHeadTokens, to)}});
+  };
+  divide(Phase::prefill, map.groups[0].begin, map.groups[0].first_decode);
+  divide(Phase::decode, map.groups[0].first_decode, map.groups[0].end);
+  machine.pool.run(shape.heads * std::ssize(tiles), 1, [&](Size begin, Size end) {
+    for (Size task = begin; task < end; ++task) {
+      const Size head = task / std::ssize(tiles);
+      const auto [phase, entries] = tiles[task % std::ssize(tiles)];
       const View x = share(input, head, shape.inputs), y = share(output, head, shape.outputs);
-      const Slice part = weights(head);
-      constexpr Size kTokens = 64;  // whose outputs stay in the cache
-      for (Size first = 0; first < x.rows; first += kTokens) {
-        const Size count = std::min(kTokens, x.rows - first);
-        Row tile[kTokens];
-        for (Size i = 0; i < count; ++i)
-          tile[i] = {reinterpret_cast<const Byte*>(x[first + i]), y[first + i]};
-        machine.kernels.matrix.matmul_transposed(part.matrix, tile, count);
-        for (const Adapter& adapter : part.adapters)
-          for (Size done = 0; done < count; done += kAdapterTileRows)
-            apply_adapter_transposed(
-                machine.kernels, adapter,
-                std::span(tile + done, std::min(kAdapterTileRows, count - done)));
+      Row tile[kHeadTokens];
+      for (Size i = 0; i < entries.size(); ++i) {
+        const auto [source, target] = map.entries[entries.first + i];
+        tile[i] = {reinterpret_cast<const Byte*>(x[source]), y[target]};
       }
+      if (shape.transposed)
+        multiply_head_transposed(machine.kernels, weights(head), std::span(tile, entries.size()));
+      else
+        multiply_head(machine.kernels, weights(head), phase, std::span(tile, entries.size()));
     }
   });
 }

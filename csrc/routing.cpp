@@ -143,10 +143,11 @@ std::pair<RowMap, RowMap> Routing::wave(const std::vector<Size>& experts) const 
 void Routing::combine(Machine& machine, View choices, View out) const {
   require(choices.rows == tokens_ * top_ && out.rows == tokens_ && choices.columns == out.columns,
           "the experts' output does not fit the routing");
-  each_row(machine, tokens_, top_ * out.columns, [&](Size token) {
-    std::fill_n(out[token], out.columns, 0.0f);
+  each_piece(machine, tokens_, out.columns, top_, [&](Size token, Size first, Size count) {
+    float* sum = out[token] + first;
+    std::fill_n(sum, count, 0.0f);
     for (Size choice = token * top_; choice < (token + 1) * top_; ++choice)
-      machine.kernels.add_scaled(out[token], choices[choice], weights_[choice], out.columns);
+      machine.kernels.add_scaled(sum, choices[choice] + first, weights_[choice], count);
   });
 }
 

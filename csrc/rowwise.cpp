@@ -100,10 +100,16 @@ void add_gated(Machine& machine, View y, View x, View gate) {
 
 void gate(Machine& machine, const Gate& how, bool interleaved, View x) {
   const Size width = x.columns / 2;
+  if (!how.gated || !interleaved) {
+    constexpr Size kCost = 6;
+    const auto activate = [&](Size row, Size first, Size count) {
+      float* gates = x[row] + first;
+      machine.kernels.gate(how, gates, how.gated ? gates + width : nullptr, count, gates);
+    };
+    return each_piece(machine, x.rows, how.gated ? width : x.columns, kCost, activate);
+  }
   each_row(machine, x.rows, x.columns, [&](Size row) {
     float* gate_up = x[row];
-    if (!how.gated) return machine.kernels.gate(how, gate_up, nullptr, x.columns, gate_up);
-    if (!interleaved) return machine.kernels.gate(how, gate_up, gate_up + width, width, gate_up);
     constexpr Size kRun = 256;
     for (Size first = 0; first < width; first += kRun) {
       const Size count = std::min(kRun, width - first);

@@ -100,11 +100,8 @@ void attend(Machine& machine, View qkv, const Phases& phases,
             const AttentionOptions* options) {
   const std::vector<Span> spans = spans_of(phases, sequences);
   const AttentionBatch batch = batch_of(qkv, out, sinks, spans[0].pages->heads, options);
-  machine.run_and_capture([=, &machine](Size shift) {
-    std::vector<Span> moved = spans;
-    for (Span& span : moved) span.position += shift;
-    attention(machine, batch, moved);
-  });
+  machine.run_and_capture(
+      spans, [=, &machine](std::span<const Span> moved) { attention(machine, batch, moved); });
 }
 
 void attend_in_range(Machine& machine, View qkv, const Phases& phases, const SequenceRows& sequence,

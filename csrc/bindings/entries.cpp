@@ -37,9 +37,7 @@ void run(Machine& machine,
         first_page, {offsets.data(), offsets.size()}, {window.data(), window.size()}, {}};
     return operation(machine, batch, spans, &pages);
   }
-  machine.run_and_capture([=, &machine](Size shift) {
-    std::vector<EntrySpan> moved = spans;
-    for (EntrySpan& span : moved) span.position += shift;
+  machine.run_and_capture(spans, [=, &machine](std::span<const EntrySpan> moved) {
     operation(machine, batch, moved, nullptr);
   });
 }

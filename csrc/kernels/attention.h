@@ -6,6 +6,8 @@
 //
 // The pages may come a range at a time. A query's softmax is then put aside between the ranges
 // exactly as it stands, so where they are cut changes no bit.
+//
+// In decode, each split of the pages begins a new softmax, which is then merged into the query's.
 #pragma once
 
 #include "attention_int4.h"
@@ -24,13 +26,61 @@ struct alignas(64) SoftmaxState {
 };
 static_assert(sizeof(SoftmaxState) <= 4 * (kPageTokens + 48));
 
-// What a query carries from one range of pages to the next. Its kBasisSum follows, if it has one,
-// and its kValueSum waits in its output.
+// A softmax that has been put aside. Its kBasisSum follows, if it has one.
 struct CarriedSoftmax {
   float total[16], peak, decay[2];
   std::int32_t has_basis_sum;
 };
 static_assert(sizeof(CarriedSoftmax) == 4 * kCarriedFloats && kLanes <= 16);
+
+// Where a softmax is put aside. A query's own keeps its kValueSum in the query's output.
+struct SoftmaxPlace {
+  float *carried, *value_sum;
+};
+
+// What `merge` reads of a split's softmax, wherever that is.
+struct SplitSoftmax {
+  F total;
+  float peak;
+  const float *decay, *value_sum;
+  const float* basis_sum;  // null if it has none
+};
+
+// y = y * y_factor + x * x_factor
+void blend(float* y, float y_factor, const float* x, float x_factor, Size size) {
+  each_vector(size, [&](Size i, Size n) {
+    const F kept = load_first(y + i, n) * y_factor;
+    store_first(y + i, fma(load_first(x + i, n), splat(x_factor), kept), n);
+  });
+}
+
+// Merges the next split's softmax into a query's own. One that saw nothing changes no bit.
+void merge(const KVHead& kv, const SplitSoftmax& split, SoftmaxPlace into) {
+  if (sum_lanes(split.total) == 0) return;
+  auto own = load<CarriedSoftmax>(into.carried);
+  const float peak = split.peak > own.peak ? split.peak : own.peak;
+  const float kept = exp(splat(own.peak - peak))[0], added = exp(splat(split.peak - peak))[0];
+  store(own.total, fma(split.total, splat(added), load<F>(own.total) * kept));
+  own.peak = peak;
+  blend(into.value_sum, own.decay[0] * kept, split.value_sum, split.decay[0] * added, kv.value_dim);
+  own.decay[0] = 1;
+  own.decay[1] *= kept;
+  if (split.basis_sum) {
+    float* basis_sum = into.carried + kCarriedFloats;
+    const Size width = kv.encoded_values->width;
+    if (!own.has_basis_sum) std::memset(basis_sum, 0, width * sizeof(float));
+    blend(basis_sum, own.decay[1], split.basis_sum, split.decay[1] * added, width);
+    own.decay[1] = 1;
+    own.has_basis_sum = true;
+  }
+  std::memcpy(into.carried, &own, sizeof own);
+}
+
+// Returns the parts of the place of a split's softmax, which has its kValueSum last.
+SoftmaxPlace split_place(const KVHead& kv, float* data) {
+  const Coding& values = *kv.encoded_values;
+  return {data, data + kCarriedFloats + (values.basis ? values.width : 0)};
+}
 
 // out = out * decay + factors @ matrix, for each query. Scoring keys, summing values and changing
 // basis are all this matmul. The pointers are the first query's. Without `decay`, `out` starts from
@@ -155,7 +205,7 @@ class BlockAttention {
     std::memset(states_, 0, count * next_ * sizeof(float));
     for (Size q = 0; q < count; ++q) {
       state(q).total[0] = queries[q].sink ? 1 : 0;
-      state(q).peak = queries[q].sink ? *queries[q].sink : -1e30f;
+      state(q).peak = queries[q].sink ? *queries[q].sink : kNoPeak;
       if (!queries[q].prior) continue;
       state(q).peak = queries[q].prior[0];
       state(q).total[0] = queries[q].prior[1];
@@ -163,6 +213,28 @@ class BlockAttention {
       std::memcpy(vector(q, kValueSum), queries[q].prior_sum, kv.value_dim * sizeof(float));
     }
     rotate_queries(nullptr);
+    if (is_sparse()) next_group_ = first_group_from(kv.selected, kv.loaded.first * kPageTokens);
+  }
+
+  // Empties the softmaxes, for a new split.
+  void clear() {
+    for (Size q = 0; q < count_; ++q) {
+      state(q).total = F{};
+      state(q).peak = kNoPeak;
+      state(q).decay[0] = state(q).decay[1] = 0;
+      std::memset(vector(q, kValueSum), 0, max_dim_ * sizeof(float));
+      if (basis_coding_) std::memset(vector(q, kBasisSum), 0, max_dim_ * sizeof(float));
+    }
+    basis_coding_ = nullptr;
+  }
+
+  // Attends to some more of the loaded pages.
+  void add(Interval pages, ScoreScale scale) {
+    const auto entry = [&](Size page) -> const PageEntry& {
+      return kv_.pages[lesser(page, kv_.loaded.end - 1) - kv_.loaded.first];
+    };
+    for (Size page = pages.first; page < pages.end; ++page)
+      add(entry(page), entry(page + 1), page * kPageTokens, scale);
   }
 
   // Attends to one more page, whose first position is `start`, and prefetches `next_page`.
@@ -207,34 +279,41 @@ class BlockAttention {
     }
   }
 
-  // Puts the queries' softmaxes aside, for `resume` to go on from in the next range of pages.
-  void suspend() const {
-    for (Size q = 0; q < count_; ++q) {
-      const SoftmaxState& from = state(q);
-      CarriedSoftmax carried{{}, from.peak, {from.decay[0], from.decay[1]}, bool(basis_coding_)};
-      store(carried.total, from.total);
-      std::memcpy(queries_[q].carried, &carried, sizeof carried);
-      std::memcpy(queries_[q].output, vector(q, kValueSum), kv_.value_dim * sizeof(float));
-      if (basis_coding_)
-        std::memcpy(queries_[q].carried + kCarriedFloats, vector(q, kBasisSum),
-                    basis_coding_->width * sizeof(float));
-    }
+  // Puts a query's softmax aside, for `resume` to go on from.
+  void suspend(Size q, SoftmaxPlace to) const {
+    const SoftmaxState& from = state(q);
+    CarriedSoftmax carried{{}, from.peak, {from.decay[0], from.decay[1]}, bool(basis_coding_)};
+    store(carried.total, from.total);
+    std::memcpy(to.carried, &carried, sizeof carried);
+    std::memcpy(to.value_sum, vector(q, kValueSum), kv_.value_dim * sizeof(float));
+    if (basis_coding_)
+      std::memcpy(to.carried + kCarriedFloats, vector(q, kBasisSum),
+                  basis_coding_->width * sizeof(float));
   }
 
-  void resume() {
-    for (Size q = 0; q < count_; ++q) {
-      CarriedSoftmax carried;
-      std::memcpy(&carried, queries_[q].carried, sizeof carried);
-      SoftmaxState& to = state(q);
-      to.total = load<F>(carried.total);
-      to.peak = carried.peak;
-      std::memcpy(to.decay, carried.decay, sizeof to.decay);
-      std::memcpy(vector(q, kValueSum), queries_[q].output, kv_.value_dim * sizeof(float));
-      if (!carried.has_basis_sum || !kv_.encoded_values->basis) continue;
-      basis_coding_ = kv_.encoded_values;
-      std::memcpy(vector(q, kBasisSum), queries_[q].carried + kCarriedFloats,
-                  basis_coding_->width * sizeof(float));
-    }
+  void resume(Size q, SoftmaxPlace from) {
+    const auto carried = load<CarriedSoftmax>(from.carried);
+    SoftmaxState& to = state(q);
+    to.total = load<F>(carried.total);
+    to.peak = carried.peak;
+    std::memcpy(to.decay, carried.decay, sizeof to.decay);
+    std::memcpy(vector(q, kValueSum), from.value_sum, kv_.value_dim * sizeof(float));
+    if (!carried.has_basis_sum || !kv_.encoded_values->basis) return;
+    basis_coding_ = kv_.encoded_values;
+    std::memcpy(vector(q, kBasisSum), from.carried + kCarriedFloats,
+                basis_coding_->width * sizeof(float));
+  }
+
+  SplitSoftmax softmax(Size q) const {
+    return {state(q).total, state(q).peak, state(q).decay, vector(q, kValueSum),
+            basis_coding_ ? vector(q, kBasisSum) : nullptr};
+  }
+
+  // Returns where a query's own softmax is put aside. If one call has all its pages, that is in
+  // scratch.
+  SoftmaxPlace own_place(Size q) const {
+    float* in_scratch = states_ + count_ * next_ + q * (kCarriedFloats + max_dim_);
+    return {queries_[q].carried ? queries_[q].carried : in_scratch, queries_[q].output};
   }
 
   void finish() {
@@ -257,6 +336,8 @@ class BlockAttention {
   }
 
  private:
+  static constexpr float kNoPeak = -1e30f;
+
   // A query's four vectors in scratch:
   //   kRotated    the query, rotated as this page needs it
   //   kProjected  that query in the keys' basis, or as integer digits
@@ -438,25 +519,77 @@ class BlockAttention {
   Size next_group_ = 0;
 };
 
-// Attends to the pages of `kv` that the queries see. Their outputs are final after the last one.
-void attend(const KVHead& kv, const Query* queries, Size count, ScoreScale scale, Byte* scratch) {
-  Size first_seen = queries[0].first / kPageTokens, last_seen = 0;
-  for (const Query* query = queries; query < queries + count; ++query) {
-    first_seen = lesser(first_seen, query->prefix ? 0 : query->first / kPageTokens);
-    last_seen = greater(last_seen, query->last / kPageTokens);
-  }
-  const Size first = greater(first_seen, kv.first_page);
-  const Size last = lesser(last_seen, kv.end_page - 1);
-  if (first > last) return;
+// Returns the pages of a split that the queries see.
+Interval pages_of(const KVHead& kv, Size split) {
+  return {greater(split * kSplitPages, kv.seen.first),
+          lesser((split + 1) * kSplitPages, kv.seen.end)};
+}
+
+void attend_splits(const KVHead& kv, const Query* queries, Size count, ScoreScale scale,
+                   const SplitSoftmaxes& out, Byte* scratch) {
   BlockAttention block(kv, queries, count, scratch);
-  if (first > first_seen) block.resume();
-  for (Size page = first; page <= last; ++page)
-    block.add(kv.pages[page - kv.first_page], kv.pages[lesser(page + 1, last) - kv.first_page],
-              page * kPageTokens, scale);
-  if (last == last_seen)
-    block.finish();
-  else
-    block.suspend();
+  for (Size split = out.splits.first; split < out.splits.end; ++split) {
+    block.clear();
+    block.add(pages_of(kv, split), scale);
+    for (Size q = 0; q < count; ++q) block.suspend(q, split_place(kv, out.of(split, q)));
+  }
+}
+
+// Returns the softmax that `attend_splits` put at `data`.
+SplitSoftmax stored_softmax(const KVHead& kv, float* data) {
+  const auto carried = load<CarriedSoftmax>(data);
+  return {load<F>(carried.total), carried.peak,
+          data + offsetof(CarriedSoftmax, decay) / sizeof(float), split_place(kv, data).value_sum,
+          carried.has_basis_sum ? data + kCarriedFloats : nullptr};
+}
+
+// Attends to what is loaded of a split. If that ends it, its softmaxes are merged into the
+// queries'.
+void add_split(BlockAttention& block, const KVHead& kv, const Query* queries, Size count,
+               Size split, ScoreScale scale) {
+  const Interval pages = pages_of(kv, split);
+  block.clear();
+  for (Size q = 0; pages.first < kv.loaded.first && q < count; ++q)
+    block.resume(q, split_place(kv, queries[q].open_split));
+  block.add({greater(pages.first, kv.loaded.first), lesser(pages.end, kv.loaded.end)}, scale);
+  for (Size q = 0; q < count; ++q) {
+    if (pages.end <= kv.loaded.end)
+      merge(kv, block.softmax(q), block.own_place(q));
+    else
+      block.suspend(q, split_place(kv, queries[q].open_split));
+  }
+}
+
+// The outputs are final after the last page that the queries see.
+void attend(const KVHead& kv, const Query* queries, Size count, ScoreScale scale,
+            const SplitSoftmaxes& ready, Byte* scratch) {
+  const bool begins = kv.loaded.first == kv.seen.first, ends = kv.loaded.end == kv.seen.end;
+  BlockAttention block(kv, queries, count, scratch);
+  const auto suspend = [&] {
+    for (Size q = 0; q < count; ++q) block.suspend(q, block.own_place(q));
+  };
+  const auto resume = [&] {
+    for (Size q = 0; q < count; ++q) block.resume(q, block.own_place(q));
+  };
+  if (kv.phase == Phase::prefill) {
+    if (!begins) resume();
+    block.add(kv.loaded, scale);
+    return ends ? block.finish() : suspend();
+  }
+
+  if (begins) suspend();
+  for (Size split = kv.loaded.first / kSplitPages; split * kSplitPages < kv.loaded.end; ++split) {
+    if (ready.splits.first <= split && split < ready.splits.end) {
+      for (Size q = 0; q < count; ++q)
+        merge(kv, stored_softmax(kv, ready.of(split, q)), block.own_place(q));
+    } else {
+      add_split(block, kv, queries, count, split, scale);
+    }
+  }
+  if (!ends) return;
+  block.clear();
+  resume();
+  block.finish();
 }
 
 // Attends to all the rows of `rows`.

@@ -35,6 +35,19 @@ struct ChosenSlots {
   }
 };
 
+// Returns the first of the selected groups that has a token at `position` or later.
+Size first_group_from(const Selected& selected, Size position) {
+  Size first = 0, end = selected.count;
+  while (first < end) {
+    const Size middle = (first + end) / 2;
+    if ((Size(selected.groups[middle]) + 1) * selected.ratio <= position)
+      first = middle + 1;
+    else
+      end = middle;
+  }
+  return first;
+}
+
 // Decodes the chosen keys into a panel [lines, chosen.lanes()].
 void gather_keys(const PageMatrix& keys, const ChosenSlots& chosen, float* scales, float* panel) {
   const Coding& c = keys.coding;

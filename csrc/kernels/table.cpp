@@ -19,6 +19,7 @@ extern const Kernels TF_OWN(kernels_) = {
     .rotate = rotate,
     .append = append,
     .attend = attend,
+    .attend_splits = attend_splits,
     .attend_rows = attend_rows,
     .store_entry = store_entry,
     .index_entries = index_entries,

@@ -61,7 +61,7 @@ def test_freeing_pages_changes_no_bit_and_decode_is_still_replayed(family, check
         for step in steps
     ]
     assert runner.store.kv.pools[0].block_tables[0].freed_pages == 4
-    assert runner.run_layers.call_count == 5  # the prompt, and a step in each of four pages
+    assert runner.run_layers.call_count == 2  # the prompt, and the first step of four pages
     runner.close()
     assert np.array_equal(np.concatenate(sliding), keeping_all)
 

@@ -190,8 +190,8 @@ void check_transposed_matmul(Machine& machine, Type type) {
   const Size columns = traits_of(type).block_columns > 1 ? kGroup * between(1, 4) : between(1, 130);
   const Weights w(type, Type::f32, heads * rows, columns, kGroup);
   Floats x(tokens, heads * rows), y(tokens, heads * columns);
-  matmul_by_head(machine, {heads, rows, columns, 0, rows, true}, {w.matrix}, {}, x.view, y.view,
-                 {});
+  matmul_by_head(machine, {heads, rows, columns, 0, rows, true}, {w.matrix},
+                 RowMap::identity(std::vector(tokens, Phase::prefill)), x.view, y.view, {});
   for (Size t = 0; t < tokens; ++t) {
     for (Size k = 0; k < heads * columns; ++k) {
       double sum = 0, size = 0;
@@ -362,8 +362,8 @@ void check_adapter(Machine& machine) {
 void check_attention(Machine& machine) {
   const Size kv = between(1, 2), queries = kv * between(1, 5), pairs = between(1, 40);
   const Size latent = between(0, 1) * between(1, 70), dim = latent + 2 * pairs;
-  const Size tokens = between(2, 150), split = between(1, tokens - 1),
-             window = between(0, 1) * between(1, 90);
+  const Size tokens = between(2, 380), split = between(1, tokens - 1),
+             window = between(0, 1) * between(1, 300);
   const Heads heads{queries, kv,         dim,   0.2f,  window, std::vector<float>(pairs, 0.25f),
                     1,       latent > 0, false, latent};
   const Size width = heads.inputs(), values = heads.value_dim();
@@ -378,19 +378,22 @@ void check_attention(Machine& machine) {
     }
   }
   const Size record = 2 * kPageTokens * (dim + (latent ? 0 : padded(dim)));
-  std::vector<Byte> records(3 * kv * record, 0xff);  // NaNs
-  const PagePool pool{records.data(), 3, record, {16, dim, dim, 1, 0}, {16, padded(dim), 16, 1, 0}};
-  const Pages::TableEntry table[] = {{0, 2, 0}, {0, 0, 7}, {0, 1, 64}};
+  std::vector<Byte> records(6 * kv * record, 0xff);  // NaNs
+  const PagePool pool{records.data(), 6, record, {16, dim, dim, 1, 0}, {16, padded(dim), 16, 1, 0}};
+  const Pages::TableEntry table[] = {{0, 2, 0},  {0, 0, 7},  {0, 1, 64},
+                                     {0, 5, 64}, {0, 3, 64}, {0, 4, 70}};
   const Pages pages(heads, pool, pool, table);
   const float* sink_scores = window ? sinks.view[0] : nullptr;
   Floats again(tokens, width), in_ranges(tokens, heads.outputs());
   for (Size t = 0; t < tokens; ++t) std::copy_n(qkv.view[t], width, again.view[t]);
-  for (const Span span : {Span{&pages, 0, split, 0}, Span{&pages, split, tokens - split, split}})
-    attention(machine, {qkv.view, out.view, sink_scores}, {&span, 1});
+  const Phase phase = between(0, 2) ? Phase::decode : Phase::prefill;
+  const Span span{&pages, split, tokens - split, split, phase};
+  for (const Span each : {Span{&pages, 0, split, 0}, span})
+    attention(machine, {qkv.view, out.view, sink_scores}, {&each, 1});
 
   // The second span again, a page at a time. Those that it does not write come through a window.
-  const Span span{&pages, split, tokens - split, split};
-  Floats carried(span.rows, queries * kCarriedFloats);
+  Floats carried(span.rows,
+                 queries * (phase == Phase::decode ? 2 * kCarriedFloats + values : kCarriedFloats));
   for (Size page = heads.first_seen(split) / kPageTokens; page * kPageTokens < tokens; ++page) {
     std::vector<Byte> spilled(pages.entries[page].records,
                               pages.entries[page].records + kv * record);
@@ -402,7 +405,7 @@ void check_attention(Machine& machine) {
     expect(std::equal(out.view[t], out.view[t] + heads.outputs(), in_ranges.view[t]),
            "attention in ranges gives the same bits");
 
-  for (Size t = 0; t < tokens; t += 5) {
+  for (Size t = 0; t < tokens; t += 23) {
     for (Size head = 0; head < queries; ++head) {
       std::vector<double> weighted(values);
       double total = window ? std::exp(sinks.values[head]) : 0;

@@ -212,7 +212,9 @@ def test_attention_in_ranges_gives_the_same_bits(name, tokens, q_per_kv, dim, wi
     table[is_spilled, 1] = -1
     offsets = np.where(is_spilled, np.arange(4) * shape.bytes, -1)
     span = (native.Pages(heads, pool, pool, *shape.codings, table), position, tokens - position, position)
-    carried = np.full((tokens - position, heads.queries * native.CARRIED_FLOATS), np.nan, np.float32)
+    carried = np.full(
+        (tokens - position, 2 * heads.queries * native.CARRIED_FLOATS + heads.outputs), np.nan, np.float32
+    )
     first = max(0, position + 1 - window) // 64 if window else 0
     end = -(-tokens // 64)
     for start, stop in pairwise(sorted({first, *rng.integers(first, end, 2).tolist(), end})):

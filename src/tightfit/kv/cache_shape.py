@@ -105,6 +105,8 @@ class LayerShape:
 
         self.carried_floats = heads.queries * (ops.CARRIED_FLOATS + (0 if values.basis is None else values.width))
         """What one token's softmaxes take between two ranges of spilled pages."""
+        self.decode_carried_floats = 2 * self.carried_floats + heads.outputs
+        """The same in decode, where a token also carries the softmaxes of a split that the range has cut."""
 
         self.sliding_pages: int | None = None
         """The pages that a sliding window reaches into. A limit's policy may need older ones, so it keeps them."""

@@ -84,7 +84,7 @@ class LayerAttention:
             block_table = self._pool.block_tables.setdefault(rows.key, BlockTable())
             first_row = rows.first_row
             while first_row < rows.end_row:
-                tokens = self._span_tokens(block_table, rows.end_row - first_row, slides=False)
+                tokens = self._span_tokens(block_table, rows._replace(first_row=first_row), slides=False)
                 self._halves.store([append_tokens(self._pool, block_table, first_row, tokens, slides=False)])
                 first_row += tokens
 
@@ -104,7 +104,7 @@ class LayerAttention:
 
     def _attend_to_spilled(self, window: SpillWindow, block_table: BlockTable, rows: SegmentRows) -> None:
         pool = self._pool
-        max_rows = window.max_rows(pool.shape)
+        max_rows = self._max_window_rows(window, rows)
         for first_row in range(rows.first_row, rows.end_row, max_rows):
             tokens = min(max_rows, rows.end_row - first_row)
             position = rows.position + first_row - rows.first_row
@@ -147,7 +147,7 @@ class LayerAttention:
                 if block_table is None:
                     block_table = pool.block_tables[rows.key] = BlockTable(rows.sink_pages)
                 block_tables.append(block_table)
-                tokens = self._span_tokens(block_table, rows.tokens, slides=slides)
+                tokens = self._span_tokens(block_table, rows, slides=slides)
                 if tokens < rows.tokens:
                     unfinished.append(rows._replace(first_row=rows.first_row + tokens))
                 span = append_tokens(pool, block_table, rows.first_row, tokens, slides=slides)
@@ -162,11 +162,12 @@ class LayerAttention:
                     pool.free_pages_behind_window(block_table, block_table.length - 1)
             segments = unfinished
 
-    def _span_tokens(self, block_table: BlockTable, tokens: int, *, slides: bool) -> int:
-        """Returns how many of a segment's next `tokens` can attend in one call."""
+    def _span_tokens(self, block_table: BlockTable, rows: SegmentRows, *, slides: bool) -> int:
+        """Returns how many of a segment's next `rows` can attend in one call."""
         shape = self._pool.shape
+        tokens = rows.tokens
         if self._window:
-            tokens = min(tokens, self._window.max_rows(shape))
+            tokens = min(tokens, self._max_window_rows(self._window, rows))
         if not shape.is_exact:
             # Beginning a page compacts the older ones, and a query must see them as they were when its own page began.
             max_pages = 1
@@ -177,6 +178,10 @@ class LayerAttention:
         else:
             return tokens
         return min(tokens, max_pages * PAGE_TOKENS - block_table.length % PAGE_TOKENS)
+
+    def _max_window_rows(self, window: SpillWindow, rows: SegmentRows) -> int:
+        decode = self._attention.out.phases.has_decode(rows.first_row, rows.end_row)
+        return window.max_rows(self._pool.shape, decode=decode)
 
     def _attend_through_window(self, window: SpillWindow, block_table: BlockTable, span: ops.Span) -> None:
         pool = self._pool

@@ -37,7 +37,8 @@ def window_bytes(shape: CacheShape, spare_bytes: int = 0) -> int:
 def _carried_bytes(shape: CacheShape, extra_bytes: int = 0) -> int:
     """Returns the memory of the softmaxes. The more tokens attend at once, the less often a prompt reads its pages."""
     row_bytes = max((4 * layer.carried_floats for layer in shape.layers), default=0)
-    least_bytes = round_up(max(row_bytes, _CARRIED_PAGES * shape.largest_page_bytes), ALIGNMENT)
+    decode_row_bytes = max((4 * layer.decode_carried_floats for layer in shape.layers), default=0)
+    least_bytes = round_up(max(decode_row_bytes, _CARRIED_PAGES * shape.largest_page_bytes), ALIGNMENT)
     whole_span_bytes = round_up(SLIDING_SPAN_PAGES * ops.PAGE_TOKENS * row_bytes, ALIGNMENT)
     share_bytes = extra_bytes // (_CARRIED_DIVISOR * ALIGNMENT) * ALIGNMENT
     return max(least_bytes, min(least_bytes + share_bytes, whole_span_bytes))
@@ -72,9 +73,9 @@ class SpillWindow:
         self._buffer_bytes = (part.end - self._buffers_start) // (_BUFFERS * ALIGNMENT) * ALIGNMENT
         self._carried = self.bytes[part.start : self._buffers_start].view(np.float32)
 
-    def max_rows(self, layer: LayerShape) -> int:
-        """Returns the most tokens that can attend at once."""
-        return len(self._carried) // layer.carried_floats
+    def max_rows(self, layer: LayerShape, *, decode: bool) -> int:
+        """Returns the most tokens that can attend at once. `decode` is whether any of them is in decode."""
+        return len(self._carried) // (layer.decode_carried_floats if decode else layer.carried_floats)
 
     def attend(
         self,
@@ -86,7 +87,8 @@ class SpillWindow:
     ) -> None:
         """Attends a span to the `pages` that it sees, which begin at the index `first_page` of its block table."""
         _, _, rows, _ = span
-        carried = self._carried[: rows * layer.carried_floats].reshape(rows, -1)
+        row_floats = min(layer.decode_carried_floats, len(self._carried) // rows)
+        carried = self._carried[: rows * row_floats].reshape(rows, -1)
         pending: deque[_PendingRange] = deque()
 
         def attend_to_oldest() -> None:

@@ -30,6 +30,11 @@ class ArenaHole:
         self._untrimmed_bytes = 0
         """The most that it has paid for since freed memory was last returned to the system."""
 
+    @property
+    def free_end(self) -> int:
+        """The address below which the arena costs nothing to use. A draft model's target pays for all of it."""
+        return 0 if self._debt else self._weights.start
+
     def read_loans(self) -> int:
         """Returns what the hole must pay for loans. Until `place` is called with that, a new loan waits."""
         self._loans.set_covered(0)

@@ -199,6 +199,9 @@ class Phases:
     def identity(self) -> RowMap:
         """The map of an ordinary matmul: one group, in which every row keeps its number."""
 
+    def has_decode(self, first: int, end: int, /) -> bool:
+        """Returns whether any of the rows [first, end) is in decode."""
+
 class Heads:
     """The shape and settings of a layer's attention heads."""
 
@@ -478,8 +481,14 @@ class CpuAttentionOptions:
 class CpuDecodeGraph:
     """The captured operations of a decode step. Everything that they were given must outlive it."""
 
-    def replay(self, shift: int, /) -> None:
+    def __call__(self, shift: int, /) -> None:
         """Runs them again, for tokens that are `shift` positions further on in the same pages."""
+
+    def rebind(self, changes: Sequence[tuple[Pages | CpuEntryPages, Pages | CpuEntryPages, int]], /) -> None:
+        """Replaces all the graph's tables. Each change is (a table, its successor, the position at a shift of 0).
+
+        Every span in the graph must be a single token.
+        """
 
 class CpuExpertBank:
     """The weights of all of a layer's experts, as a list of slices for each expert."""
@@ -498,6 +507,12 @@ class Machine:
         Those captured are `Matmul.run`, `matmul_by_head`, and the methods from `rms_norm` to `recur` below,
         except those that take a range of pages. No others are.
         """
+
+    def start_trace(self) -> None:
+        """From now on, the caller runs each of the smallest tasks of every parallel job itself, and times it."""
+
+    def stop_trace(self) -> list[list[float]] | None:
+        """Ends that, and returns the CPU seconds of each task of each job."""
 
     def rms_norm(self, x: Rows, weight: Rows | None, eps: float, stride: int, out: Rows, size: int) -> None:
         """Norms `size` columns at every `stride`th column. `weight` has `size` columns, or as many as `x`."""

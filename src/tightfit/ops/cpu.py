@@ -71,7 +71,7 @@ class CpuBackend(CpuRowOperations, CpuSequenceOperations):
             work()
         finally:
             self.machine.capture(None)
-        return graph.replay if self.replayable else None
+        return graph if self.replayable else None
 
     def slice(self, weight: Weight, places: Iterator[int], column: int = 0, spare: int = 0) -> Slice:
         """Returns the slice of a weight that is in the arena, which fills a matmul's output from `column` on.
@@ -127,8 +127,13 @@ class CpuBackend(CpuRowOperations, CpuSequenceOperations):
         return np.array(array, order="C")
 
     def copy(self, to: Array, values: Array) -> None:
-        self.replayable = False
-        to[:] = values
+        if to.ndim == 2:
+            self.machine.copy(Rows(to), Rows(values))
+            return
+        if to.shape[0] > to.shape[1]:  # so that the loop is the shorter one
+            to, values = to.swapaxes(0, 1), values.swapaxes(0, 1)
+        for to_matrix, matrix in zip(to, values, strict=True):
+            self.machine.copy(Rows(to_matrix), Rows(matrix))
 
     def phases(self, decode: Sequence[bool]) -> Phases:
         return Phases(decode)

@@ -101,9 +101,15 @@ class ModelRunner:
                     self.store.make_room(tokens, segments=None)
                     if self.store.layout_version == self._replay_layout_version and self._replay.can_replay(batch):
                         return self.finish(batch, self._replay_step(batch))
-                self._replay.invalidate()
 
                 state, context = self._begin(batch)
+                is_in_place = self.store.layout_version == self._replay_layout_version
+                if is_in_place and self._replay.can_rebind(batch, context.kv_cache):
+                    self._replay.rebind(context.kv_cache)
+                    self._replay.replay(batch)
+                    return self.finish(batch, state)
+                self._replay.invalidate()
+
                 prefetch_experts = self.store.prefetches_experts and all(batch.decode)
                 forward = partial(self.run_layers, layers, context, prefetch_experts=prefetch_experts)
                 graph: Callable[[int], None] | None = None
