@@ -10,7 +10,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from huggingface_hub import constants
+
 import tightfit
+from benchmarks.support.models import CHUNK_TOKENS, GRANITE
 from tightfit.config import EngineConfig
 from tightfit.engine.loader import open_hardware
 from tightfit.jobs.evaluate.job import EvalJob
@@ -29,7 +32,6 @@ PROMPTS = (
     "Compare renting and buying a home, as a list of pros and cons.",
     "Write a poem about the first frost.",
 )
-CHUNK_TOKENS = 512
 
 
 class Decoding(NamedTuple):
@@ -50,7 +52,7 @@ def decode(model: tightfit.Model, prompt: str, tokens: int) -> Decoding:
 
 def decode_all(args: argparse.Namespace, margin: float | None) -> list[Decoding]:
     with temporary_directory() as cache:
-        os.environ["XDG_CACHE_HOME"] = str(cache)
+        os.environ["XDG_CACHE_HOME"] = cache
         with tightfit.load(args.model, memory=args.memory, sticky_experts=margin) as model:
             return [decode(model, prompt, args.tokens) for prompt in PROMPTS]
 
@@ -87,16 +89,14 @@ def compare_perplexity(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("model", nargs="?", default=GRANITE)
     parser.add_argument("--margin", type=float, default=0.5)
     parser.add_argument("--memory", default="950MB")
     parser.add_argument("--tokens", type=int, default=40, help="in each answer")
     parser.add_argument("--text", type=Path)
     parser.add_argument("--chunks", type=int, default=16)
     args = parser.parse_args()
-    os.environ.setdefault(
-        "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface").expanduser())
-    )
+    os.environ["HF_HOME"] = constants.HF_HOME  # so that the models stay where they are
     compare_speed(args)
     if args.text:
         compare_perplexity(args)
