@@ -62,9 +62,9 @@ class EngineConfig:
     draft: PathOrRepo | None = _option(
         MODEL,
         "text",
-        "MODEL|lookup|mtp",
+        "MODEL|lookup|mtp|none",
         "Speculative decoding, with a small model, with n-grams from the context, or with the checkpoint's own "
-        "multi-token-prediction head. It changes no token.",
+        "multi-token-prediction head. It changes no token. By default, lookup if the dense weights stream.",
     )
     sticky_experts: float | None = _option(
         MODEL,

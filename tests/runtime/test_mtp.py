@@ -12,7 +12,7 @@ from llama_cpp_converter import convert
 import tightfit
 from tightfit import CheckpointError
 from tightfit.runtime.speculation import mtp_proposer
-from tightfit.runtime.speculation.speculator import StepTimeModel
+from tightfit.runtime.speculation.step_times import StepTimeModel
 
 ANSWER = {"max_tokens": 30, "temperature": 2, "seed": 1, "ignore_eos": True}  # noise makes a random head often right
 
@@ -40,13 +40,13 @@ def slow(monkeypatch):
 def proposals(monkeypatch):
     """Records the text, the draft so far and the head's logits, for each token that is proposed."""
     recorded = []
-    sample = mtp_proposer.sample_draft_token
+    sample = mtp_proposer.likely_tokens
 
-    def record(request, logits, tokens):
-        recorded.append((list(request.tokens), list(tokens[len(request.tokens) :]), logits.copy()))
-        return sample(request, logits, tokens)
+    def record(request, logits, path):
+        recorded.append((list(request.tokens), list(path), logits.copy()))
+        return sample(request, logits, path)
 
-    monkeypatch.setattr(mtp_proposer, "sample_draft_token", record)
+    monkeypatch.setattr(mtp_proposer, "likely_tokens", record)
     return recorded
 
 

@@ -5,6 +5,9 @@ import random
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from copy import copy
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -16,14 +19,22 @@ from hypothesis import strategies as st
 from serving import PLAIN_COMPLETIONS, serving
 
 import tightfit
-from tightfit import BudgetError, CheckpointError
+from tightfit import BudgetError, CheckpointError, ops
 from tightfit.engine.engine import Engine
+from tightfit.formats.rounded import RoundingResolver
+from tightfit.kv.options import EXACT_KV
+from tightfit.memory.gpu_planner import planner_for
 from tightfit.memory.workload import Workload
+from tightfit.runtime.batch import Batch, Segment
+from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.request import Request
 from tightfit.runtime.sampler import Sampler
 from tightfit.runtime.speculation import speculator
-from tightfit.runtime.speculation.proposers import NgramProposer
-from tightfit.runtime.speculation.speculator import MAX_DRAFT_TOKENS, DraftToken, Speculator, StepTimeModel
+from tightfit.runtime.speculation.candidates import sampling_noise
+from tightfit.runtime.speculation.draft_tree import TreeLayout
+from tightfit.runtime.speculation.lookup import look_up
+from tightfit.runtime.speculation.speculator import MAX_DRAFT_DEPTH, Speculator
+from tightfit.runtime.speculation.step_times import StepTimeModel
 
 PROMPT = tiny.ids(50)
 ANSWERS = [
@@ -34,9 +45,9 @@ ANSWERS = [
 
 @pytest.fixture
 def slow(monkeypatch):
-    """A step seems to take long, however many tokens it has, as it does when weights stream."""
+    """A step seems to take long, for up to 12 tokens alike, as it does when weights stream."""
     add = StepTimeModel.add
-    monkeypatch.setattr(StepTimeModel, "add", lambda self, tokens, seconds: add(self, tokens, 100.0))
+    monkeypatch.setattr(StepTimeModel, "add", lambda self, tokens, seconds: add(self, tokens, 10.0 * max(12, tokens)))
 
 
 def answers(folder, **options):
@@ -87,11 +98,12 @@ def test_a_smaller_draft_takes_a_bias_for_a_token_that_it_lacks(checkpoints, slo
 
 
 def test_an_error_in_guessing_ends_only_its_own_request(checkpoints, slow):
-    def fail(*_):
-        raise IndexError("unlucky")
+    class Failing(Sampler):
+        def __call__(self, *_):
+            raise IndexError("unlucky")
 
     planner, sampler = tiny.planner(checkpoints("llama"), draft=checkpoints("llama")), Sampler(seed=0)
-    unlucky, other = Request(PROMPT, 20, sampler, sampler=fail), Request(PROMPT, 20, sampler, sampler=sampler)
+    unlucky, other = Request(PROMPT, 20, sampler, sampler=Failing()), Request(PROMPT, 20, sampler, sampler=sampler)
     with closing(Engine(planner, planner.with_workload(Workload(2, 2)).plan(128))) as engine:
         scheduler = engine.scheduler
         scheduler.add(unlucky)
@@ -103,8 +115,134 @@ def test_an_error_in_guessing_ends_only_its_own_request(checkpoints, slow):
 
 
 def test_a_model_agrees_with_itself_when_it_samples(checkpoints, slow):
-    _, drafted, accepted = answers(checkpoints("qwen3_5_text"), draft=checkpoints("qwen3_5_text"))
-    assert accepted > 0.9 * drafted > 100
+    folder = checkpoints("qwen3_5_text", "int4")  # which is not rounded again as a draft
+    with tightfit.load(folder, context=600, draft=folder) as model:
+        stats = model.generate(PROMPT, **ANSWERS[1], ignore_eos=True).stats
+    assert stats.accepted_tokens > 0.6 * stats.generated_tokens
+    assert stats.accepted_tokens > 0.9 * stats.drafted_tokens
+
+
+TREE = {(1,): 0.5, (1, 2): 0.3, (1, 2, 3): 0.2, (1, 4): 0.1, (5,): 0.3, (5, 6): 0.2, (5, 6, 7): 0.1, (8,): 0.1}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "length"),
+    [
+        ("llama", {}, 637),  # its branches begin and give back a page
+        ("llama", {}, 639),
+        ("llama", {"kv": "affine4"}, 640),
+        ("llama", {"device": "stand-in"}, 125),
+        ("gpt_oss", {"kv_limit": 256}, 600),
+        ("gemma3_text", {}, 636),
+        pytest.param("glm_moe_dsa", {}, 637, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_each_node_of_a_tree_has_the_bits_of_its_own_chain(checkpoints, family, options, length):
+    def start(runner):
+        ids = tiny.ids(length)
+        for position in range(0, length, runner.chunk_tokens):
+            part = ids[position : position + runner.chunk_tokens]
+            runner.submit(Batch([Segment(0, position, len(part))], [False] * len(part), part))
+
+    def step(runner, position, token):
+        return runner.submit(Batch([Segment(0, position, 1)], [True], [token], logits_for=[0])).logits[0].tobytes()
+
+    planner = tiny.planner(checkpoints(family), **options)
+    expected = {}
+    with closing(planner.load_runner(planner.plan(1024))) as runner:
+        for leaf in ((1, 2, 3), (1, 4), (5, 6, 7), (8,)):
+            start(runner)
+            for depth, token in enumerate((9, *leaf)):
+                expected[leaf[:depth]] = step(runner, length + depth, token)
+            runner.free(0)
+
+    layout = TreeLayout.likeliest_last(TREE)
+    assert layout.last_path == (1, 2, 3)
+    assert len(layout) == len(TREE)
+    with closing(planner.load_runner(tiny.tightest_plan(planner, 1024))) as runner:
+        start(runner)
+        batch = Batch(layout.segments(Segment(0, length, 1)), [True] * 9, [9, *layout.token_ids], logits_for=range(9))
+        if not runner.capacity.can_truncate:
+            batch.tentative = layout.tentative()
+        root, *nodes = (row.tobytes() for row in runner.submit(batch).logits)
+        assert {(): root} | {path: nodes[row] for path, row in layout.rows.items()} == expected
+        if runner.capacity.can_truncate:
+            runner.truncate(0, length + 2)
+            assert step(runner, length + 2, 4) == expected[1, 4]
+        else:
+            assert step(runner, length + 1, 5) == expected[5,]
+
+
+def test_recurrent_state_refuses_a_tree(checkpoints):
+    planner = tiny.planner(checkpoints("qwen3_5_text"))
+    batch = Batch([Segment(0, 0, 2), Segment(0, 1, 1)], [True] * 3, [1, 2, 3])
+    with closing(planner.load_runner(planner.plan(128))) as runner, pytest.raises(ValueError, match="cannot branch"):
+        runner.submit(batch)
+
+
+paths = st.lists(st.integers(0, 2), min_size=1, max_size=4).map(tuple)
+
+
+@given(st.lists(paths, min_size=1, max_size=8, unique=True), paths)
+def test_every_row_of_a_layout_sees_its_own_ancestors(wanted, stored):
+    layout = TreeLayout(wanted, stored=stored)
+    tokens = iter(layout.token_ids)
+    seen = []
+    for segment in layout.segments(Segment(0, 0, 0)):
+        assert segment.position <= len(stored)
+        for position in range(segment.position, segment.position + segment.tokens):
+            stored = (*stored[:position], next(tokens))
+            seen.append(stored)
+    assert [seen[layout.rows[path]] for path in wanted] == wanted
+    assert stored == layout.last_path
+
+
+@given(st.integers(-(1 << 63), 1 << 64), st.integers(0, 1 << 20))
+def test_a_draft_knows_the_samplers_noise(seed, position):
+    scores = np.linspace(-1, 0, 50, dtype=np.float32)
+    noisy = scores + sampling_noise(np.arange(50), seed=seed, position=position)
+    assert noisy.argmax() == ops.draw(scores, -99, seed % (1 << 64), position)
+
+
+def test_lookup_is_the_default_only_where_weights_stream(tmp_path, slow):
+    def generate(model):
+        with model:
+            return model.generate(PROMPT, **ANSWERS[0])
+
+    folder = tiny.save(tmp_path, "llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=4)
+    resident = generate(tightfit.load(folder, context=256))
+    assert not resident.stats.drafted_tokens
+    default, off = tiny.planner(folder), tiny.planner(folder, draft="none")
+    for planner in (default, off):
+        streamed = generate(tiny.model_with(planner, tiny.tightest_plan(planner, 256)))
+        assert streamed.token_ids == resident.token_ids
+        assert bool(streamed.stats.accepted_tokens) == (planner is default)
+
+
+def test_the_default_adds_nothing_to_the_smallest_budget(checkpoints):
+    planner = tiny.planner(checkpoints("llama"), "1MB")
+    assert planner.draft.takes_memory(0)
+    off = copy(planner)
+    off.draft = None
+    assert planner.minimum(256) == off.with_workload(Workload()).minimum(256)
+
+
+@pytest.mark.parametrize(("type", "error"), [("q8_0", 0.01), ("q4_1", 0.1)])
+def test_a_drafts_floats_are_rounded_as_they_are_read(checkpoints, type, error):
+    def head(spec, shards=None):
+        plan = planner_for(spec.device, spec.weight_map, EXACT_KV, overhead_bytes=0, vocab_size=0).plan(1 << 30, 64)
+        options = {"weight_map": spec.weight_map, "plan": plan, "device": spec.device, "shards": shards and shards()}
+        with closing(ModelRunner.load(spec.decoder, spec.layers, **options)) as runner:
+            return runner.head_rows(range(tiny.VOCABULARY))
+
+    stored = tiny.planner(checkpoints("llama")).spec
+    resolver = RoundingResolver(stored.base_checkpoint, type)
+    rounded = replace(stored, resolver=resolver)
+    assert rounded.weight_map.types >= {type}
+    assert rounded.weight_map.dense_bytes < 0.6 * stored.weight_map.dense_bytes
+    exact = head(stored)
+    assert 0 < np.linalg.norm(head(rounded, resolver.open_shards) - exact) < error * np.linalg.norm(exact)
 
 
 @PLAIN_COMPLETIONS
@@ -127,7 +265,7 @@ def test_both_models_keep_one_budget(tmp_path):
     model, draft = tiny.save(tmp_path / "model", "llama", **shape), tiny.save(tmp_path / "draft", "qwen3", **shape)
     asked = "--draft", draft, "--context", 256
     least = forked("plan", model, *asked, "--json").json["minimum_bytes"]
-    assert least - forked("plan", model, *asked[2:], "--json").json["minimum_bytes"] > 40e6
+    assert least - forked("plan", model, *asked[2:], "--json").json["minimum_bytes"] > 15e6
     ran = command("run", model, "Hi " * 40, *asked, "--memory", least, "--max-tokens", 24, "--ignore-eos", "--json")
     assert ran.json["stats"]["generated_tokens"] == 24 and ran.peak <= least
     with pytest.raises(BudgetError, match="must be resident"):
@@ -144,51 +282,72 @@ def test_another_vocabulary_is_refused(llama, checkpoints, tmp_path):
             tightfit.load(checkpoints("llama"), draft=draft)
 
 
-@given(st.lists(st.integers(0, 2), min_size=1, max_size=30))
-def test_lookup_continues_the_latest_of_the_longest_matches(text):
-    def match(end):
-        return next((n for n in range(min(8, end), 0, -1) if text[end - n : end] == text[-n:]), 0)
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=30), st.lists(st.integers(0, 2), max_size=3))
+def test_lookup_offers_what_followed_the_last_token(text, path):
+    last = [*text, *path][-1]
+    candidates = look_up(array("i", text), tuple(path))
+    assert set(candidates) == {token for before, token in pairwise(text) if before == last}
+    assert sum(candidates.values()) < 1
 
-    best = max(range(len(text)), key=lambda end: (match(end), end))
-    (guess,) = NgramProposer().propose([Request(array("i", text))], 1)
-    assert (guess.token if guess else None) == (text[best] if match(best) else None)
+
+def test_lookup_prefers_the_longer_match_and_then_the_later():
+    assert list(look_up([1, 2, 3, 7, 9, 3, 8, 9, 3, 6, 1, 2], (3,))) == [7, 6, 8]
 
 
 def simulate(monkeypatch, right, step_seconds, guess_seconds, tokens=256):
-    """The speed as a multiple of that without a draft, and the mean length of a draft, on a made-up clock."""
-    clock, draw, request = [0.0], random.Random(0), Request([0])
+    """The speed as a multiple of that without a draft, and the mean size of a draft, on a made-up clock.
 
-    class Source:
-        def propose(self, requests, most):
+    The draft believes in its first, second and third guess as if `right` were 0.6. No token repeats.
+    """
+    clock = [0.0]
+    draw = random.Random(0)
+    request = Request([0])
+
+    def guess(position, rank):
+        return 4 * position + rank
+
+    class Guesser:
+        def propose(self, nodes):
             clock[0] += guess_seconds
-            return [DraftToken(0, draw.randrange(4))]
+            return [{guess(len(request.tokens) + len(path), n): 0.6 * 0.4**n for n in range(3)} for _, path in nodes]
 
         def reset(self):
             pass
 
     monkeypatch.setattr(speculator.time, "perf_counter", lambda: clock[0])
-    policy, made, lengths = Speculator(Source()), 0, []
-    while made < tokens:
-        draft = policy.propose_drafts({request: MAX_DRAFT_TOKENS}, 1, MAX_DRAFT_TOKENS)[request]
-        policy.step_times.add(1 + len(draft), seconds := step_seconds(1 + len(draft)) * draw.uniform(0.9, 1.1))
-        policy.record_acceptance(
-            draft, accepted := next((n for n in range(len(draft)) if draw.random() >= right), len(draft))
-        )
-        clock[0], made = clock[0] + seconds, made + 1 + accepted
-        lengths.append(len(draft))
-    return made * step_seconds(1) / clock[0], np.mean(lengths)
+    policy = Speculator(Guesser(), logit_rows=60, can_branch=True)
+    sizes = []
+    while len(request.tokens) < tokens:
+        draft = policy.propose_drafts({request: MAX_DRAFT_DEPTH}, 1, 63).get(request)
+        nodes = draft.layout.rows if draft else {}
+        seconds = step_seconds(1 + len(nodes)) * draw.uniform(0.9, 1.1)
+        policy.step_times.add(1 + len(nodes), seconds)
+        clock[0] += seconds
+        sizes.append(len(nodes))
+        sampled = ()
+        while not sampled or sampled in nodes:
+            rank = next((rank for rank in range(3) if draw.random() < right), 3)
+            sampled += (guess(len(request.tokens) + len(sampled), rank),)
+        request.tokens.extend(sampled)
+        request.drafted_tokens += len(nodes)
+        if draft:
+            policy.record_sampled(draft, sampled)
+    return request.generated_tokens * step_seconds(1) / clock[0], np.mean(sizes)
 
 
-def test_drafts_are_as_long_as_pays(monkeypatch):
-    def streamed(tokens):
-        return max(1, 0.08 * tokens)
+def test_trees_are_as_large_as_pays(monkeypatch):
+    def streamed(knee):
+        return lambda tokens: max(1, tokens / knee)
 
     def resident(tokens):
         return 0.6 + 0.4 * tokens
 
-    fast, long = simulate(monkeypatch, 0.8, streamed, 0.02)
-    assert fast > 3 and long > 6
-    gain, short = simulate(monkeypatch, 0.8, resident, 0.1)
-    assert gain > 1 and short < 3
-    for step_seconds, guess_seconds in ((streamed, 0.02), (resident, 0.1), (resident, 1), (resident, 0)):
+    for knee, least_gain in ((12, 2.4), (48, 3.2)):
+        gain, size = simulate(monkeypatch, 0.6, streamed(knee), 0.01)
+        assert gain > least_gain
+        assert 0.5 * knee < size < 1.2 * knee
+    gain, size = simulate(monkeypatch, 0.8, resident, 0.1)
+    assert gain > 1
+    assert size < 3
+    for step_seconds, guess_seconds in ((streamed(12), 0.02), (resident, 0.1), (resident, 1), (resident, 0)):
         assert simulate(monkeypatch, 0, step_seconds, guess_seconds)[0] > 0.93

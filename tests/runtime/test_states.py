@@ -13,7 +13,7 @@ from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.memory.planner import ArenaPlanner
 from tightfit.runtime.batch import Batch, Segment
 from tightfit.runtime.model_runner import ModelRunner
-from tightfit.runtime.speculation.speculator import StepTimeModel
+from tightfit.runtime.speculation.step_times import StepTimeModel
 
 WITH_SPECIAL_PAGES = [
     "gemma4_text",

@@ -39,12 +39,14 @@ class TokenHistory:
     def add(self, batch: Batch) -> None:
         """Appends a finished batch's tokens, except the tentative ones, which leave no state behind."""
         start = 0
-        for index, (sequence, _, tokens, system_tokens) in enumerate(batch.segments):
+        for index, (sequence, position, tokens, system_tokens) in enumerate(batch.segments):
             if sequence is not None:
                 tentative = batch.tentative[index] if index < len(batch.tentative) else 0
-                rows = range(start, start + tokens - tentative)
+                rows = range(start, start + tokens)
                 history = self._sequences.setdefault(sequence, _SequenceHistory(system_tokens, array("i")))
+                del history.tagged_ids[position:]  # a branch goes back
                 history.tagged_ids.extend(2 * batch.token_ids[row] + batch.decode[row] for row in rows)
+                del history.tagged_ids[position + tokens - tentative :]
             start += tokens
 
     def replay(self, chunk_tokens: int) -> Iterator[tuple[list[SequenceEdit], Batch | None]]:

@@ -2,7 +2,7 @@
 
 import filecmp
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,6 +12,7 @@ from tightfit.checkpoint.checkpoint import NO_ADAPTER
 from tightfit.config import EngineConfig, PathOrRepo
 from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import CheckpointError
+from tightfit.formats import rounded
 from tightfit.kv.options import KVOptions
 from tightfit.memory.gpu_planner import planner_for
 from tightfit.memory.loans import MemoryLoans
@@ -20,14 +21,17 @@ from tightfit.memory.workload import MAX_LIMITED_CONTEXT, DraftBytes, FixedAlloc
 from tightfit.platform.arena import ALIGNMENT
 from tightfit.runtime.batch import Runner
 from tightfit.runtime.model_loader import ModelSpec, open_model
-from tightfit.runtime.model_runner import ModelRunner
-from tightfit.runtime.speculation.proposers import DraftModelProposer, NgramProposer
-from tightfit.runtime.speculation.speculator import MAX_DRAFT_TOKENS, Speculator
+from tightfit.runtime.model_runner import ModelRunner, can_branch
+from tightfit.runtime.speculation.proposers import DraftModelProposer
+from tightfit.runtime.speculation.speculator import MAX_PROPOSED_NODES, Speculator
 from tightfit.sizes import round_up
 from tightfit.text.tokenizer import Tokenizer
 from tightfit.text.tokenizer_files import find_vocabulary
 
 _CHUNK_TOKENS = 128
+_SMALL_DRAFT_DIVISOR = 20  # at a byte for each weight, a small draft takes at most a twentieth of the model's size
+_MAX_LOOKUP_ROWS = 32
+_LOOKUP_BYTES_DIVISOR = 200  # their logits add at most half a percent to what a step reads
 _COMPARED_TOKENS = 512  # of two vocabularies
 _SIZE_TOLERANCE = 1.05
 UNLIMITED_BYTES = 1 << 50
@@ -41,32 +45,71 @@ class DraftSpec:
     thread_bytes = 0
     parsing_bytes = 0
     """The peak of reading its tokenizer, which is compared with the model's and then dropped."""
+    logit_rows = 16
+    """The draft tokens in a step that even the smallest budget has the logits for."""
 
     def __init__(self, target: ModelSpec) -> None:
-        self._logits_bytes = 4 * MAX_DRAFT_TOKENS * target.decoder.vocab_size
+        self._target = target
+        self._row_bytes = 4 * target.decoder.vocab_size
+        self._logits_bytes = self.logit_rows * self._row_bytes
         self.host_bytes = self._logits_bytes if target.device.gpu else 0
         """What it takes of the host's memory, if its `arena_bytes` are on a GPU."""
 
+    def takes_memory(self, free_bytes: int) -> bool:
+        """Returns whether a plan must provide its `arena_bytes`, if the arena may have about `free_bytes`."""
+        return True
+
     def arena_bytes(self, pages: int, sequences: int) -> DraftBytes:
-        """Returns what it takes beside a model whose KV cache has so many pages and sequences."""
-        return DraftBytes(fixed=self._logits_bytes)
+        """Returns what it takes beside a model whose KV cache has so many pages and sequences.
+
+        From a budget above the smallest, lookup borrows the memory for more tokens' logits.
+        """
+        rows = min(_MAX_LOOKUP_ROWS, self._target.weight_map.dense_bytes // _LOOKUP_BYTES_DIVISOR // self._row_bytes)
+        loan_bytes = round_up(max(0, rows - self.logit_rows) * self._row_bytes, ALIGNMENT)
+        return DraftBytes(fixed=self._logits_bytes, max_loan=loan_bytes)
 
     @contextmanager
-    def load(self, target: Runner, target_plan: MemoryPlan, loans: MemoryLoans) -> Iterator[Speculator]:
-        yield Speculator(NgramProposer())
+    def load(self, target: Runner, target_plan: MemoryPlan, loans: MemoryLoans) -> Iterator[Speculator | None]:
+        with loans.borrow(target_plan.draft_loan_bytes) as loan:
+            logit_rows = self.logit_rows + loan.size // self._row_bytes
+            yield Speculator(logit_rows=logit_rows, can_branch=can_branch(self._target.decoder, target_plan))
+
+
+class DefaultDraftSpec(DraftSpec):
+    """What runs without `--draft`: lookup if the dense weights stream, and otherwise nothing.
+
+    It adds nothing to the smallest budget, where it has only the rows of logits that other requests leave unused.
+    """
+
+    logit_rows = 0
+
+    def takes_memory(self, free_bytes: int) -> bool:
+        return self._target.weight_map.dense_bytes > free_bytes
+
+    @contextmanager
+    def load(self, target: Runner, target_plan: MemoryPlan, loans: MemoryLoans) -> Iterator[Speculator | None]:
+        with super().load(target, target_plan, loans) if target_plan.ring_bytes else nullcontext() as speculator:
+            yield speculator
 
 
 class DraftModelSpec(DraftSpec):
     """Speculative decoding by a small model. It is always resident, since streaming it would cost what it saves.
 
-    On a CPU, its KV cache and its scratch grow on a loan from the target model, and the cache spills past that.
+    On a CPU, its KV cache and its scratch grow on a loan from the target model, and the cache spills past that. Its
+    float matrices are rounded as they are read, which leaves the target more memory and makes drafting faster.
     """
+
+    logit_rows = 60
 
     def __init__(self, name: PathOrRepo, *, target: ModelSpec, prompts: PromptEncoder, kv: KVOptions) -> None:
         """`prompts` and `kv` are those of the `target` model."""
         super().__init__(target)
         # A draft cannot change the answer, so it does not matter whether its weights include an adapter.
-        self._spec = spec = open_model(EngineConfig(model=name, adapter=NO_ADAPTER))
+        spec = open_model(EngineConfig(model=name, adapter=NO_ADAPTER))
+        self._rounding = None
+        if not target.device.gpu:
+            self._rounding = rounded.RoundingResolver(spec.base_checkpoint, _rounded_type(spec, target))
+        self._spec = spec = replace(spec, resolver=self._rounding or spec.resolver)
         self._device = target.device
         self._target_vocab_size = target.decoder.vocab_size
         self._kv = KVOptions(limit=kv.limit)
@@ -78,7 +121,7 @@ class DraftModelSpec(DraftSpec):
         self.weight_bytes = spec.weight_map.dense_bytes + spec.weight_map.expert_bytes
         self.thread_bytes = spec.weight_map.thread_bytes
         self._plan = cache(self._make_plan)
-        if host := self._plan(1, MAX_DRAFT_TOKENS).host:
+        if host := self._plan(1, 2 * MAX_PROPOSED_NODES).host:
             self.host_bytes += 2 * host.peak_bytes  # since it grows a little with the pages
 
     def arena_bytes(self, pages: int, sequences: int) -> DraftBytes:
@@ -88,7 +131,7 @@ class DraftModelSpec(DraftSpec):
         max_loan = plan.heap_bytes + plan.scratch_bytes + plan.spare_bytes
         spillable_bytes = max(0, plan.max_heap_bytes - round_up(plan.kv.min_bytes, ALIGNMENT))
         return DraftBytes(
-            fixed=self._logits_bytes + plan.peak_bytes - max_loan,
+            fixed=max(self._logits_bytes, rounded.WORKING_BYTES) + plan.peak_bytes - max_loan,
             min_loan=max_loan - spillable_bytes,
             max_loan=max_loan,
         )
@@ -104,12 +147,22 @@ class DraftModelSpec(DraftSpec):
             loans.borrow(0) as debt,
             closing(
                 ModelRunner.load(
-                    spec.decoder, spec.layers, weight_map=spec.weight_map, plan=plan, device=self._device, debt=debt
+                    spec.decoder,
+                    spec.layers,
+                    weight_map=spec.weight_map,
+                    plan=plan,
+                    device=self._device,
+                    debt=debt,
+                    shards=self._rounding.open_shards() if self._rounding else None,
                 )
             ) as runner,
         ):
-            shared_vocab_size = min(self._target_vocab_size, spec.decoder.vocab_size)
-            yield Speculator(DraftModelProposer(runner, shared_vocab_size, self._target_vocab_size))
+            proposer = DraftModelProposer(
+                runner,
+                target_vocab_size=self._target_vocab_size,
+                target_can_branch=can_branch(self._target.decoder, target_plan),
+            )
+            yield Speculator(proposer, logit_rows=self.logit_rows, can_branch=proposer.can_branch)
 
     def _require_same_vocabulary(self, target_tokenizer: Tokenizer | None) -> None:
         tokenizer = target_tokenizer
@@ -124,7 +177,7 @@ class DraftModelSpec(DraftSpec):
 
     def _make_plan(self, target_pages: int, target_sequences: int) -> MemoryPlan:
         """Plans two sequences for each request that it drafts for, since each may need a snapshot to come back to."""
-        running = min(target_sequences, MAX_DRAFT_TOKENS // 2)
+        running = min(target_sequences, MAX_PROPOSED_NODES)
         pages = 2 * running * (target_pages // target_sequences) if self._kv.limit else target_pages + 2
         planner = planner_for(
             with_unlimited_gpu(self._device),
@@ -132,7 +185,7 @@ class DraftModelSpec(DraftSpec):
             self._kv,
             overhead_bytes=self._spec.checkpoint.tensors.own_bytes,
             vocab_size=self._spec.decoder.vocab_size,
-            workload=Workload(running, allocation=FixedAllocation(pages, 2 * running, _CHUNK_TOKENS)),
+            workload=Workload(MAX_PROPOSED_NODES, allocation=FixedAllocation(pages, 2 * running, _CHUNK_TOKENS)),
         )
         context = MAX_LIMITED_CONTEXT if self._kv.limit else pages * ops.PAGE_TOKENS
         return planner.plan(planner.minimum(context) if self._device.gpu else UNLIMITED_BYTES, context)
@@ -148,10 +201,24 @@ def with_unlimited_gpu(device: ops.Device) -> ops.Device:
     return device._replace(gpu=device.gpu and device.gpu._replace(requested_bytes=None, available=UNLIMITED_BYTES))
 
 
-def open_draft(name: PathOrRepo, *, target: ModelSpec, prompts: PromptEncoder, kv: KVOptions) -> DraftSpec:
+def open_draft(
+    name: PathOrRepo | None, *, target: ModelSpec, prompts: PromptEncoder, kv: KVOptions
+) -> DraftSpec | None:
+    if name is None:
+        return DefaultDraftSpec(target) if target.computes_logits else None
+    if is_named(name, "none"):
+        return None
     if is_named(name, "lookup"):
         return DraftSpec(target)
     return DraftModelSpec(name, target=target, prompts=prompts, kv=kv)
+
+
+def _rounded_type(draft: ModelSpec, target: ModelSpec) -> rounded.RoundedType:
+    """Chooses 8 bits for a draft that is so small that its guesses matter more than its memory, and otherwise 4."""
+    matrices = draft.weight_map.dense_weights()
+    parameters = sum(weight.rows * weight.columns for weight in matrices)
+    target_bytes = target.weight_map.dense_bytes + target.weight_map.expert_bytes
+    return "q8_0" if parameters <= target_bytes // _SMALL_DRAFT_DIVISOR else "q4_1"
 
 
 def _with_smaller_heap(plan: MemoryPlan, *, by_bytes: int) -> MemoryPlan:

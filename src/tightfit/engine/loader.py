@@ -118,7 +118,7 @@ def create_planner(
     draft: DraftSpec | None = None
     if is_named(config.draft, "mtp"):
         draft = MtpDraftSpec(spec, budget=hardware.budget.bytes, on_cluster=membership is not None)
-    elif config.draft is not None:
+    elif config.draft is not None or membership is None:
         draft = open_draft(config.draft, target=spec, prompts=prompts, kv=kv)
     planner = MemoryPlanner(
         spec,
@@ -183,7 +183,7 @@ def _refuse_generation_options(spec: ModelSpec, config: EngineConfig, kv: KVOpti
         "--kv-limit": kv.limit is not None,
         "--kv": kv != EXACT_KV,
         "--prompt-cache": config.prompt_cache is not None,
-        "--draft": config.draft is not None,
+        "--draft": config.draft is not None and not is_named(config.draft, "none"),
         "--sticky-experts": config.sticky_experts is not None,
     }
     for flag, is_set in conflicts.items():

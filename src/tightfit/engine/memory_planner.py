@@ -367,12 +367,13 @@ class MemoryPlanner:
         for_tasks = self._for_tasks
         if self._reserves_text:
             for_tasks = for_tasks.plus(MIN_TASK_RESERVE if self.unloads_to_encode else FULL_TASK_RESERVE)
+        draft = self.draft if self.draft and self.draft.takes_memory(self.budget.bytes - self.overhead) else None
         workload = self._workload._replace(
             longest_unsplit=self.max_context if self.spec.decoder.is_encoder else 0,
             set_aside=self._set_aside,
             loanable=self._loanable,
             for_tasks=for_tasks,
-            draft_bytes=self.draft.arena_bytes if self.draft else None,
+            draft_bytes=draft.arena_bytes if draft else None,
         )
         if self.membership:
             return self._cluster_model(self.membership).planner(self.overhead, workload)

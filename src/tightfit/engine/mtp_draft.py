@@ -17,10 +17,10 @@ from tightfit.runtime.batch import Runner
 from tightfit.runtime.model_loader import ModelSpec
 from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.speculation import mtp_proposer
-from tightfit.runtime.speculation.speculator import MAX_DRAFT_TOKENS, Speculator
+from tightfit.runtime.speculation.speculator import MAX_PROPOSED_NODES, Speculator
 from tightfit.sizes import MB
 
-_MAX_REQUESTS = MAX_DRAFT_TOKENS // 2
+_MAX_REQUESTS = MAX_PROPOSED_NODES
 _RESIDENT_MARGIN_BYTES = 500 * MB  # for all that a process takes beside its weights
 _LOGITS_COPIES = 2  # the head's logits, and the sampler's
 
@@ -66,7 +66,7 @@ class MtpDraftSpec(DraftSpec):
             proposer = mtp_proposer.MtpProposer(
                 runner, hidden_size=self._decoder.hidden_size, head_logits=has_head.head_logits
             )
-            yield Speculator(proposer, watch=proposer.watch)
+            yield Speculator(proposer, logit_rows=self.logit_rows, can_branch=False, watch=proposer.watch)
 
     def _proposer_bytes(self, requests: int) -> int:
         logits_bytes = 4 * self._decoder.vocab_size * (requests + _LOGITS_COPIES)

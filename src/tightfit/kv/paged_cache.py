@@ -9,7 +9,8 @@ cache uses only as much of the region as `reserve` last said, and the rest is it
 
 A batch's segments are of two kinds. A stateful segment continues a numbered sequence, whose pages outlive the batch. A
 stateless segment is never continued, so it needs pages only while one layer attends to it. Only a stateless segment may
-have a mask.
+have a mask. Consecutive segments of one sequence are the branches of a tree, which attend one after another and
+overwrite each other's keys and values.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -72,6 +73,13 @@ class KVUsage(NamedTuple):
     """The rate of the pages that have left the exact window, counting their scales and means."""
 
 
+class _Branch(NamedTuple):
+    """A segment that goes back into its sequence, which an earlier segment of the batch has extended."""
+
+    rows: SegmentRows
+    dropped_tokens: int
+
+
 class PagedKVCache:
     """The keys and values of every sequence, in every layer that attends. Layers are numbered among those."""
 
@@ -123,6 +131,7 @@ class PagedKVCache:
         It moves pages down if that lowers the heap's top, but touches nothing above the address that it last returned.
         Decode steps all get the same address until one of them begins a page.
         """
+        segments = _merge_branches(segments)
         store = self.store
         heap = store.heap
         with self._changing():
@@ -172,8 +181,9 @@ class PagedKVCache:
         limit = self.config.shape.limit
         stateful: list[SegmentRows] = []
         stateless: list[SegmentRows] = []
+        branches: list[_Branch] = []
         with self._changing():
-            self._check_capacity(segments)
+            self._check_capacity(_merge_branches(segments))
             first_row = 0
             for sequence, position, tokens, system_tokens in segments:
                 sink_pages = limit.sink_pages(system_tokens) if limit else 1
@@ -181,6 +191,10 @@ class PagedKVCache:
                 if sequence is None:
                     temporary_key = (None, first_row)
                     stateless.append(SegmentRows(temporary_key, sink_pages, first_row, end_row, position))
+                elif stateful and stateful[-1].key == sequence and 0 < position <= self._lengths[sequence]:
+                    rows = SegmentRows(sequence, sink_pages, first_row, end_row, position)
+                    branches.append(_Branch(rows, dropped_tokens=self._lengths[sequence] - position))
+                    self._lengths[sequence] = position + tokens
                 elif position == self._lengths.get(sequence, 0):
                     stateful.append(SegmentRows(sequence, sink_pages, first_row, end_row, position))
                     self._lengths[sequence] = position + tokens
@@ -190,7 +204,7 @@ class PagedKVCache:
                     )
                 first_row = end_row
             if self.store.spilled_count or self.store.may_spill:
-                self._bring_back(self._tables_of(segments))
+                self._bring_back(self._tables_of(_merge_branches(segments)))
 
         sequences = {rows.key for rows in stateful}
         for sequence_key in self._last_batch_sequences - sequences:
@@ -200,7 +214,7 @@ class PagedKVCache:
         table_pages = sum(min(pages_for(rows.position + rows.tokens), self.config.sequence_pages) for rows in stateful)
         keeps_native_tables = self._backend.captures_graphs or table_pages * len(self.pools) <= MAX_NATIVE_ENTRIES
         rows_mask = token_mask(mask, [range(rows.tokens) for rows in stateless]) if mask else None
-        return BatchKVCache(self, stateful, stateless, keeps_native_tables, mask=rows_mask)
+        return BatchKVCache(self, stateful, stateless, keeps_native_tables, mask=rows_mask, branches=branches)
 
     def for_piece(self, first: int, mask: Sequence[MaskRun], masked_pass: MaskedPass) -> "BatchKVCache":
         """Returns the view for a piece of a sequence that has a mask and is longer than a batch.
@@ -228,6 +242,10 @@ class PagedKVCache:
         attention = LayerAttention(pool, operation, self._window if self.is_spilling else None, batch.mask)
         self._is_changing = True  # without `_changing`, which would cost every layer of every token a generator
         attention.attend_stateful(batch.stateful)
+        for branch, dropped_tokens in batch.branches:
+            block_table = pool.block_tables[branch.key]
+            pool.truncate(block_table, block_table.length - dropped_tokens)
+            attention.attend_stateful([branch])
         if batch.masked_pass is MaskedPass.STORE:
             attention.store(batch.stateless)
             ops.fill(operation.out, slice(None), np.zeros(operation.out.width, np.float32))
@@ -450,6 +468,8 @@ class BatchKVCache(NamedTuple):
     mask: TokenMask | None = None
     masked_pass: MaskedPass | None = None
     """For a piece of a long sequence: which half of attention it gets."""
+    branches: Sequence[_Branch] = ()
+    """The segments that follow those in `stateful`, in their order."""
 
     def attend(
         self,
@@ -480,6 +500,18 @@ class BatchKVCache(NamedTuple):
         segment may go past the end of the page that its first token is in.
         """
         return self.cache.append_slots(self)
+
+
+def _merge_branches(segments: Segments) -> Segments:
+    """Returns one segment for each tree, which reaches as far as its longest branch and so needs as many pages."""
+    merged: list[tuple[int | None, int, int, int]] = []
+    for sequence, position, tokens, system_tokens in segments:
+        if sequence is not None and merged and merged[-1][0] == sequence:
+            _, start, longest, _ = merged[-1]
+            merged[-1] = (sequence, start, max(longest, position + tokens - start), system_tokens)
+        else:
+            merged.append((sequence, position, tokens, system_tokens))
+    return merged
 
 
 def _drop_native_table(pool: PagePool, sequence: Hashable) -> None:

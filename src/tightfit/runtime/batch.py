@@ -16,7 +16,12 @@ Key = TypeVar("Key")
 
 
 class Segment(NamedTuple):
-    """Consecutive tokens of one sequence in a batch."""
+    """Consecutive tokens of one sequence in a batch.
+
+    A segment that directly follows another of the same sequence is a branch, as in a tree of draft tokens. The sequence
+    goes back to its position, and forgets what came later. That is within this batch's tokens, unless the runner
+    `can_truncate`.
+    """
 
     sequence: int | None
     """The caller's id for the sequence. None makes the segment stateless: no later batch can continue it."""
@@ -64,8 +69,8 @@ class Batch:
     """Pairs of an index in the batch and an array [tokens, hidden_size]. Each array is filled with the output of the
     model's last norm, from that token on."""
     tentative: Sequence[int] = ()
-    """For each segment, how many tokens at its end are computed but leave no state behind. These are draft tokens, for
-    state that cannot be truncated. They may not begin a page."""
+    """For each segment, how many tokens at its sequence's end are computed but leave no state behind. These are draft
+    tokens, for state that cannot be truncated. They may not begin a page. Of a tree, only the last branch has any."""
 
 
 def bidirectional_mask(segments: Sequence[Segment]) -> list[MaskRun]:

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,7 @@ from tightfit.memory.weight_map import WeightMap
 from tightfit.memory.weight_store import WeightStore
 from tightfit.models.decoder import DecoderModel
 from tightfit.platform import process
+from tightfit.platform.files import FileSet
 from tightfit.runtime.batch import Batch, BatchResult, InputEmbeddings, IOCounters, Segment
 from tightfit.runtime.decode_graph import DecodeGraphCache
 from tightfit.runtime.decode_replay import DecodeReplay
@@ -56,6 +58,7 @@ class ModelRunner:
         self.capacity = store.plan.capacity
         self.chunk_tokens = store.plan.chunk_tokens
         self.max_logits = store.plan.chunk_tokens
+        self.can_branch = can_branch(decoder, store.plan)
         self.on_layer_done = on_layer_done
         self._exporter = SequenceExporter(store.backend, store.kv, store.states)
         lookback = decoder.embedding.lookback if layers.start == 0 else 0
@@ -77,9 +80,13 @@ class ModelRunner:
         on_layer_done: Callable[[int], None] = _ignore_progress,
         loans: MemoryLoans | None = None,
         debt: Loan | None = None,
+        shards: FileSet | None = None,
     ) -> "ModelRunner":
-        """Downloads the weights unless they are here or stay on the Hub, and reads those that stay resident."""
-        shards = weight_map.formats.checkpoint.open_shards()
+        """Downloads the weights unless they are here or stay on the Hub, and reads those that stay resident.
+
+        They are read from `shards`, if those are given in place of the checkpoint's own.
+        """
+        shards = shards or weight_map.formats.checkpoint.open_shards()
         process.return_freed_memory()
         store = WeightStore(weight_map, plan, shards, device, loans=loans, debt=debt)
         return cls(decoder, layers, store, on_layer_done)
@@ -113,7 +120,9 @@ class ModelRunner:
                 prefetch_experts = self.store.prefetches_experts and all(batch.decode)
                 forward = partial(self.run_layers, layers, context, prefetch_experts=prefetch_experts)
                 graph: Callable[[int], None] | None = None
-                if self._graphs and layers == self.layers and self._graphs.can_capture(batch):
+                if context.kv_cache.branches:
+                    forward()
+                elif self._graphs and layers == self.layers and self._graphs.can_capture(batch):
                     graph = self._graphs.run(batch, context.kv_cache, forward=forward)
                 elif self.store.can_replay_decode and DecodeReplay.can_capture(batch):
                     graph = self.store.backend.record(forward)
@@ -288,6 +297,8 @@ class ModelRunner:
         """Makes room for a batch, embeds it, and finds its sequences' KV pages and recurrent states."""
         if batch.mask:
             self._check_mask(batch)
+        if not self.can_branch and _has_branches(batch):
+            raise ValueError("This model's state cannot branch within a batch.")
         self.store.make_room(len(batch.decode), batch.segments)
         state = self._embed(batch)
         hidden, carried = split_state(state, self.decoder.hidden_size)
@@ -367,6 +378,19 @@ class ModelRunner:
         for segment, tokens in zip(batch.segments, moves, strict=False):
             if tokens and segment.sequence is not None:
                 self.store.kv.move_end(segment.sequence, tokens)
+
+
+def can_branch(decoder: DecoderModel, plan: MemoryPlan) -> bool:
+    """Returns whether a batch may have several branches of one sequence.
+
+    Recurrent state cannot go back, and a layer that reads another's keys would find only those of the last branch.
+    """
+    has_shared_layers = any(layer.is_shared for layer in plan.kv.shape.layers)
+    return not (plan.recurrent_state_bytes or decoder.embedding.lookback or has_shared_layers)
+
+
+def _has_branches(batch: Batch) -> bool:
+    return any(one.sequence is not None and one.sequence == other.sequence for one, other in pairwise(batch.segments))
 
 
 def _positions(batch: Batch) -> Sequence[int]:

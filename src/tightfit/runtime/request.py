@@ -14,6 +14,7 @@ from tightfit.ops import PAGE_TOKENS
 from tightfit.runtime.batch import IOCounters
 from tightfit.runtime.masked_prompt import MaskedPrompt
 from tightfit.runtime.page_hashes import hash_pages
+from tightfit.runtime.sampler import Sampler
 
 TokenSelector = Callable[[NDArray[np.float32], Sequence[int], int], int]
 """Takes the logits, the tokens so far and the prompt's length, and returns the next token."""
@@ -60,7 +61,7 @@ class Request:
     select_token: TokenSelector | None = None
     """It is called once for each token. Without it, the request ends when its prompt is computed."""
     stop_ids: Set[int] = frozenset()
-    sampler: TokenSelector | None = None
+    sampler: Sampler | None = None
     """What `select_token` does to logits, without its side effects. Only a request that has one gets draft tokens."""
     logits_out: NDArray[np.float32] | None = None
     """If given, it is filled with the prompt's logits [tokens, vocabulary]."""

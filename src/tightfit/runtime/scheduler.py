@@ -15,9 +15,9 @@ A prompt with a mask is never split, since its tokens see later ones. It shares 
 
 A runner that spans machines keeps several batches in flight, so answers and prompts are spread over that many.
 
-With speculative decoding, a request's draft tokens follow its last token in the batch. A draft token is accepted only
-if it is the token that is sampled from the logits before it. State that cannot be truncated keeps no draft token, and
-computes the accepted ones again.
+With speculative decoding, a request's tree of draft tokens follows its last token in the batch. A draft token is
+accepted only if it is the token that is sampled from its parent's logits. The sequence keeps only the tree's likeliest
+branch, and state that cannot be truncated keeps none. The next batch computes the other accepted tokens again.
 """
 
 import time
@@ -35,12 +35,13 @@ from tightfit.runtime.block_manager import BlockManager, CachedPrefix
 from tightfit.runtime.masked_prompt import MAX_OUTPUT_ROWS, masked_batch
 from tightfit.runtime.prompt_cache.cache import PromptCache
 from tightfit.runtime.request import Request
-from tightfit.runtime.speculation.speculator import MAX_DRAFT_TOKENS, DraftToken, Speculator
+from tightfit.runtime.speculation.draft_tree import NO_DRAFT, TokenPath, TreeLayout, shared_depth
+from tightfit.runtime.speculation.speculator import MAX_DRAFT_DEPTH, Draft, Speculator
 
 _MIN_SHARED_TOKENS = 64
 """A shorter common prefix is worth neither waiting for nor a snapshot."""
 
-Drafts = Mapping[Request, Sequence[DraftToken]]
+Drafts = Mapping[Request, Draft]
 
 
 @dataclass
@@ -56,6 +57,7 @@ class _ScheduledBatch:
     This keeps every request that was sent.
     """
     drafts: Drafts
+    only_decodes: bool
     submitted_at: float
 
 
@@ -310,29 +312,32 @@ class Scheduler:
         )
         drafts = self._propose_drafts(token_counts) if only_decodes else {}
         batch, logit_rows = _build_batch(token_counts, drafts)
-        if not self._capacity.can_truncate and any(drafts.values()):
-            batch.tentative = [len(drafts.get(request, ())) for request in token_counts]
+        if not self._capacity.can_truncate and any(draft.layout for draft in drafts.values()):
+            batch.tentative = [count for request in token_counts for count in _layout(drafts, request).tentative()]
         if self._speculator and self._speculator.watch:
             self._speculator.watch(batch, list(token_counts), self.running)
         for request, count in token_counts.items():
             request.scheduled_tokens += count
-        return _ScheduledBatch(batch, dict(token_counts), logit_rows, drafts, submitted_at=time.perf_counter())
+        return _ScheduledBatch(
+            batch, dict(token_counts), logit_rows, drafts, only_decodes=only_decodes, submitted_at=time.perf_counter()
+        )
 
     def _propose_drafts(self, token_counts: dict[Request, int]) -> Drafts:
         if not self._speculator:
             return {}
         tokens = sum(token_counts.values())
-        max_total = min(MAX_DRAFT_TOKENS, self.step_tokens - tokens, self._runner.max_logits - len(token_counts))
-        limits = {request: self._draft_limit(request, max_total) for request in token_counts if request.sampler}
-        return self._speculator.propose_drafts(limits, tokens, max_total)
+        logit_rows = min(self._capacity.running + self._speculator.logit_rows, self._runner.max_logits)
+        max_total = min(self.step_tokens - tokens, logit_rows - len(token_counts))
+        max_depths = {request: self._max_draft_depth(request, max_total) for request in token_counts if request.sampler}
+        return self._speculator.propose_drafts(max_depths, tokens, max_total)
 
-    def _draft_limit(self, request: Request, max_total: int) -> int:
-        """Returns the most draft tokens for a request. They may start a new page only if it can be taken back."""
+    def _max_draft_depth(self, request: Request, max_total: int) -> int:
+        """Returns how far a request's draft may reach. It may start a new page only if that can be taken back."""
         length = len(request.tokens)
-        limit = min(max_total, request.max_tokens - request.generated_tokens - 1)
-        if self._capacity.can_truncate and self.block_manager.ensure_capacity(request.sequence, length + limit):
-            return limit
-        return min(limit, -length % PAGE_TOKENS)
+        depth = min(MAX_DRAFT_DEPTH, max_total, request.max_tokens - request.generated_tokens - 1)
+        if self._capacity.can_truncate and self.block_manager.ensure_capacity(request.sequence, length + depth):
+            return depth
+        return min(depth, -length % PAGE_TOKENS)
 
     # Processing a batch's output
 
@@ -356,9 +361,8 @@ class Scheduler:
             request.metrics.io = request.metrics.io.plus(step_io)
 
     def _process_output(self, scheduled: _ScheduledBatch, logits: NDArray[np.float32] | None) -> None:
-        if self._speculator and scheduled.drafts and scheduled.token_counts:
-            tokens = sum(count + len(scheduled.drafts.get(each, ())) for each, count in scheduled.token_counts.items())
-            self._speculator.step_times.add(tokens, time.perf_counter() - scheduled.submitted_at)
+        if self._speculator and scheduled.only_decodes:
+            self._speculator.step_times.add(len(scheduled.batch.decode), time.perf_counter() - scheduled.submitted_at)
         for request, count in scheduled.token_counts.items():
             has_prompt_tokens = request.computed_tokens < request.prompt_tokens
             if logits is not None:
@@ -366,16 +370,19 @@ class Scheduler:
             request.computed_tokens += count
             if self._prompt_cache and has_prompt_tokens:
                 self._prompt_cache.save(request)
-            draft = scheduled.drafts.get(request, ())
-            may_have_new_page = count > 1 or draft or request.computed_tokens % PAGE_TOKENS == 1
+            layout = _layout(scheduled.drafts, request)
+            may_have_new_page = count > 1 or layout or request.computed_tokens % PAGE_TOKENS == 1
             if (may_have_new_page or not request.kv_usage.bytes) and not request.masked_prompt:
                 request.kv_usage = self._runner.usage(request.sequence)
             self._snapshot_if_due(request)
             own_logits = None if logits is None else logits[scheduled.logit_rows[request] :]
+            length = len(request.tokens)
             if not request.remaining_tokens:
                 _append_next_token(request, own_logits)
-            if draft and own_logits is not None:
-                self._verify_draft(request, draft, own_logits[1:])
+            if layout and own_logits is not None:
+                self._verify_draft(request, layout, own_logits[1:])
+            if self._speculator and request in scheduled.drafts:
+                self._speculator.record_sampled(scheduled.drafts[request], request.tokens[length:])
 
     def _snapshot_if_due(self, request: Request) -> None:
         length = request.computed_tokens
@@ -384,18 +391,16 @@ class Scheduler:
             if copy is not None:
                 self.block_manager.cache_prefix(CachedPrefix.from_request(request)._replace(sequence=copy))
 
-    def _verify_draft(self, request: Request, draft: Sequence[DraftToken], logits: NDArray[np.float32]) -> None:
-        """Accepts draft tokens as long as each is the one that was sampled. `logits` has the row after each of them."""
-        accepted = 0
-        while accepted < len(draft) and not request.finish_reason and request.tokens[-1] == draft[accepted].token:
-            _append_next_token(request, logits[accepted:])
-            accepted += 1
-        request.drafted_tokens += len(draft)
-        request.accepted_tokens += accepted
-        if self._speculator and not request.finish_reason:
-            self._speculator.record_acceptance(draft, accepted)
+    def _verify_draft(self, request: Request, layout: TreeLayout, logits: NDArray[np.float32]) -> None:
+        """Follows the sampled tokens down a tree, for as long as it has them. `logits` has a row for each node."""
+        accepted: TokenPath = ()
+        while not request.finish_reason and (path := (*accepted, request.tokens[-1])) in layout.rows:
+            _append_next_token(request, logits[layout.rows[path] :])
+            accepted = path
+        request.drafted_tokens += len(layout)
+        request.accepted_tokens += len(accepted)
         if self._capacity.can_truncate:
-            request.computed_tokens += accepted
+            request.computed_tokens += shared_depth(accepted, layout.last_path)
             request.scheduled_tokens = request.computed_tokens
             self._runner.truncate(request.sequence, request.computed_tokens)
 
@@ -425,6 +430,10 @@ class Scheduler:
         self.running = []
         self._in_flight.clear()
         self.block_manager.clear()
+
+
+def _layout(drafts: Drafts, request: Request) -> TreeLayout:
+    return drafts[request].layout if request in drafts else NO_DRAFT
 
 
 def _score_prompt(request: Request, count: int, logits: NDArray[np.float32]) -> None:
@@ -477,18 +486,18 @@ def _build_batch(token_counts: Mapping[Request, int], drafts: Drafts) -> tuple[B
                 final_states.append((row, request.states_out[max(0, start - first_wanted) : end - first_wanted]))
 
         logits_for += (len(token_ids) + position - start for position in request.positions_to_score(start, end))
-        draft_ids = [draft.token for draft in drafts.get(request, ())]
+        layout = _layout(drafts, request)
         token_ids += request.tokens[start:end]
-        token_ids += draft_ids
-        is_decode += (position >= request.decode_start for position in range(start, end + len(draft_ids)))
-        segments.append(Segment(request.sequence, start, count + len(draft_ids), request.system_tokens))
+        token_ids += layout.token_ids
+        is_decode += (position >= request.decode_start for position in range(start, end + len(layout)))
+        segments += layout.segments(Segment(request.sequence, start, count, request.system_tokens))
 
         logit_rows[request] = len(logits_for)
         if request.logits_out is not None:  # such a request has the batch to itself
             logits_for = list(range(count))
             logits_into = request.logits_out[start:end]
         elif request.select_token and end == len(request.tokens):
-            logits_for += range(len(token_ids) - 1 - len(draft_ids), len(token_ids))
+            logits_for += range(len(token_ids) - 1 - len(layout), len(token_ids))
     batch = Batch(
         segments, is_decode, token_ids, logits_for=logits_for, logits_into=logits_into, final_states=final_states
     )

@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 
 from tightfit.runtime.batch import Batch, InputEmbeddings, Runner, Segment
 from tightfit.runtime.request import Request
-from tightfit.runtime.speculation.proposers import sample_draft_token
-from tightfit.runtime.speculation.speculator import MAX_DRAFT_TOKENS, DraftToken
+from tightfit.runtime.speculation.calibration import Candidates
+from tightfit.runtime.speculation.candidates import likely_tokens
+from tightfit.runtime.speculation.draft_tree import TokenPath
+from tightfit.runtime.speculation.speculator import MAX_DRAFT_DEPTH, TreeNode
 
 Floats = NDArray[np.float32]
 
@@ -27,7 +29,9 @@ CHUNK_TOKENS = 32
 """The most tokens in a batch of the head's."""
 
 _KEPT_STATES = 256
-_RING_ROWS = _KEPT_STATES + MAX_DRAFT_TOKENS  # the states of draft tokens overwrite the oldest
+_MAX_HEAD_DEPTH = 16  # beyond this, only lookup extends a draft
+_MAX_DECODED_TOKENS = 16  # the decode kernels are quicker for so few
+_RING_ROWS = _KEPT_STATES + MAX_DRAFT_DEPTH  # the states of draft tokens overwrite the oldest
 _BATCH_COPIES = 5  # of a batch's states: gathered, in a table of twice their width, and the head's output
 
 
@@ -47,13 +51,14 @@ class _FollowedRequest:
         """The positions whose states the model has written, if a draft token's may yet prove wrong."""
         self.cached = range(0)
         """The positions that the head's sequence has, not counting a draft's."""
-        self.draft: list[int] = []
+        self.draft: TokenPath = ()
+        """The draft tokens that it has after those."""
         self.output: Floats | None = None
         """The head's output for the draft's last token."""
 
 
 class MtpProposer:
-    """A `Proposer` that must also `watch` each of the model's batches."""
+    """A `Proposer` that must also `watch` each of the model's batches. It drafts only chains."""
 
     def __init__(self, runner: Runner, *, hidden_size: int, head_logits: Callable[[Floats], Floats]) -> None:
         """`runner` has the head's decoder. `head_logits` multiplies normed states by the language-model head."""
@@ -83,15 +88,16 @@ class MtpProposer:
                 start += len(rows)
         batch.final_states = final_states
 
-    def propose(self, requests: Sequence[Request], max_tokens: int) -> list[DraftToken | None]:
-        proposals = dict.fromkeys(requests, None) | self._extend_drafts(requests)
-        return list(proposals.values())
+    def propose(self, nodes: Sequence[TreeNode]) -> list[Candidates]:
+        ready = [node for node in nodes if len(node.path) < _MAX_HEAD_DEPTH and self._has_states(node.request)]
+        proposals = self._extend_drafts(ready)
+        return [proposals.get(node, {}) for node in nodes]
 
     def reset(self) -> None:
         for followed in self._followed.values():
-            if len(followed.draft) > 1:
+            if followed.draft:
                 self._runner.truncate(followed.sequence, len(followed.cached))
-            followed.draft = []
+            followed.draft = ()
 
     def _follow(self, request: Request) -> _FollowedRequest | None:
         """Returns what is kept for a request, or None if the head has no sequence to spare for it."""
@@ -99,25 +105,22 @@ class MtpProposer:
             self._followed[request] = _FollowedRequest(next(self._sequence_numbers), self._hidden_size)
         return self._followed.get(request)
 
-    def _extend_drafts(self, requests: Sequence[Request]) -> dict[Request, DraftToken]:
-        ready = [request for request in requests if self._has_states(request)]
-        if not ready:
+    def _extend_drafts(self, nodes: Sequence[TreeNode]) -> dict[TreeNode, Candidates]:
+        if not nodes:
             return {}
+        outputs = []
         try:
-            outputs = np.stack([self._advance(request, self._followed[request]) for request in ready])
+            for request, path in nodes:
+                followed = self._followed[request]
+                followed.draft = path
+                followed.output = self._advance(request, followed)
+                outputs.append(followed.output)
         except BaseException:  # the head's sequences may be anywhere
-            for request in ready:
+            for request, _ in nodes:
                 self._runner.free(self._followed.pop(request).sequence)
             raise
-        proposals = {}
-        for request, output, logits in zip(ready, outputs, self._head_logits(outputs), strict=True):
-            followed = self._followed[request]
-            tokens = request.tokens[:]
-            tokens.extend(followed.draft)
-            proposals[request] = sample_draft_token(request, logits, tokens)
-            followed.draft.append(proposals[request].token)
-            followed.output = output
-        return proposals
+        rows = zip(nodes, self._head_logits(np.stack(outputs)), strict=True)
+        return {node: likely_tokens(node.request, logits, node.path) for node, logits in rows}
 
     def _has_states(self, request: Request) -> bool:
         """Returns whether the state from which the request's last token was sampled is here."""
@@ -134,7 +137,7 @@ class MtpProposer:
         oldest = max(followed.known.start, end + 1 - _KEPT_STATES)
         start = min(followed.cached.stop, end - 1)  # the last position runs again if no token has come since
         first = followed.cached.start
-        if start < max(first, oldest) or end - first + MAX_DRAFT_TOKENS > WINDOW_TOKENS:
+        if start < max(first, oldest) or end - first + _MAX_HEAD_DEPTH > WINDOW_TOKENS:
             first = start = oldest
         if start < followed.cached.stop or first != followed.cached.start:
             self._runner.truncate(followed.sequence, start - first)
@@ -153,7 +156,7 @@ class MtpProposer:
         carried = np.pad(states, ((0, 0), (self._hidden_size, 0)))
         batch = Batch(
             [Segment(sequence, position, tokens)],
-            decode=[tokens <= MAX_DRAFT_TOKENS] * tokens,  # the decode kernels are quicker for a few tokens
+            decode=[tokens <= _MAX_DECODED_TOKENS] * tokens,
             token_ids=list(next_ids),
             embeddings=InputEmbeddings(carried, rows=range(tokens)),
             final_states=[(tokens - 1, output)],

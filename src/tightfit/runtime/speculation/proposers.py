@@ -1,4 +1,4 @@
-"""The proposers of draft tokens: n-gram lookup, and a draft model. A wrong draft costs time, but changes no answer."""
+"""Proposes draft tokens with a small model. A wrong draft costs time, but changes no answer."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,93 +6,70 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit.runtime.batch import Runner
+from tightfit.ops import PAGE_TOKENS
+from tightfit.runtime.batch import Batch, Segment
+from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.request import Request
 from tightfit.runtime.scheduler import Scheduler
-from tightfit.runtime.speculation.speculator import CONFIDENCE_LEVELS, DraftToken
+from tightfit.runtime.speculation.calibration import Candidates
+from tightfit.runtime.speculation.candidates import likely_tokens
+from tightfit.runtime.speculation.draft_tree import TokenPath, TreeLayout, shared_depth
+from tightfit.runtime.speculation.speculator import MAX_DRAFT_DEPTH, TreeNode
 
-_LOOKUP_WINDOW = 32768  # the latest tokens, in which n-grams are looked up
-_MAX_NGRAM = 8
 _MAX_DECODED_TOKENS = 16  # so few new tokens run faster through the decode kernels than through the prefill ones
-_MAX_LOGIT_GAP = 30  # so that its exponential cannot overflow
-
-
-class NgramProposer:
-    """Proposes the token that followed the latest earlier occurrence of the text's longest matching suffix."""
-
-    def __init__(self) -> None:
-        self._texts: dict[Request, NDArray[np.int32]] = {}  # each request's tokens, with its draft so far
-
-    def propose(self, requests: Sequence[Request], max_tokens: int) -> list[DraftToken | None]:
-        return [self._propose_for(request) for request in requests]
-
-    def reset(self) -> None:
-        self._texts.clear()
-
-    def _propose_for(self, request: Request) -> DraftToken | None:
-        if request not in self._texts:
-            self._texts[request] = np.array(request.tokens[-_LOOKUP_WINDOW:], np.int32)
-        text = self._texts[request]
-
-        match_length = 0
-        match_ends = np.arange(1, len(text))  # the positions that follow a match of that length
-        while match_length < _MAX_NGRAM:
-            candidates = match_ends[match_ends > match_length]
-            previous_token = text[len(text) - match_length - 1]
-            longer_ends = candidates[text[candidates - match_length - 1] == previous_token]
-            if not len(longer_ends):
-                break
-            match_ends = longer_ends
-            match_length += 1
-        if not match_length:
-            return None
-
-        token = text[match_ends[-1]]
-        self._texts[request] = np.append(text, token)
-        confidence = match_length.bit_length() - 1  # one level for each doubling of the match
-        return DraftToken(int(token), confidence)
 
 
 class DraftModelProposer:
-    """Proposes the tokens that a small model generates.
+    """A `Proposer` that runs a small model.
 
-    Each draft is a new request to that model's own scheduler, whose prefix cache holds the text from the draft before.
+    Each tree's root is a new request to that model's own scheduler, whose prefix cache holds the text from the tree
+    before. That request then pauses, and the deeper nodes are computed in its sequence.
     """
 
-    def __init__(self, runner: Runner, shared_vocab_size: int, target_vocab_size: int) -> None:
-        """`shared_vocab_size` counts the ids that both models have, and `target_vocab_size` the target model's."""
+    def __init__(self, runner: ModelRunner, *, target_vocab_size: int, target_can_branch: bool) -> None:
+        self.can_branch = target_can_branch and runner.can_branch
+        self._runner = runner
         self._scheduler = Scheduler(runner)
-        self._shared_vocab_size = shared_vocab_size
         self._target_vocab_size = target_vocab_size
-        self._draft_requests: dict[Request, Request] = {}  # by the target model's request
-        self._proposals: dict[Request, DraftToken] = {}
+        self._shared_vocab_size = min(target_vocab_size, runner.decoder.vocab_size)
+        # Branches must be taken back after each pass, if the draft's state cannot be truncated later.
+        self._is_tentative = self.can_branch and not runner.capacity.can_truncate
+        # These are by the target model's request.
+        self._draft_requests: dict[Request, Request] = {}
+        self._stored_paths: dict[Request, TokenPath] = {}
+        self._proposals: dict[TreeNode, Candidates] = {}
 
-    def propose(self, requests: Sequence[Request], max_tokens: int) -> list[DraftToken | None]:
-        for request in requests:
-            if request not in self._draft_requests:
-                self._start_draft(request, max_tokens)
+    def propose(self, nodes: Sequence[TreeNode]) -> list[Candidates]:
         self._proposals.clear()
-        while True:
-            for request, draft_request in self._draft_requests.items():
-                draft_request.paused = request not in requests or request in self._proposals
-            if len(self._proposals) == len(requests) or not self._scheduler.step():
-                break
-        for request, draft_request in self._draft_requests.items():
-            if draft_request.error:
-                request.fail(draft_request.error)
-        return [self._proposals.get(request) for request in requests]
+        try:
+            self._run_roots([node.request for node in nodes if not node.path])
+            self._run_nodes([node for node in nodes if node.path and self._can_reach(node)])
+        except BaseException:  # the sequences may be anywhere
+            self._scheduler.drain()
+            raise
+        return [self._proposals.get(node, {}) for node in nodes]
 
     def reset(self) -> None:
         for draft_request in self._draft_requests.values():
             draft_request.cancel()
         self._draft_requests.clear()
+        self._stored_paths.clear()
 
-    def _start_draft(self, request: Request, max_tokens: int) -> None:
-        ids = np.minimum(request.tokens, self._shared_vocab_size - 1).tolist()
+    def _run_roots(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._start_draft(request)
+        while len(self._proposals) < len(requests) and self._scheduler.step():
+            pass
+        for request in requests:
+            if error := self._draft_requests[request].error:
+                request.fail(error)
+
+    def _start_draft(self, request: Request) -> None:
+        ids = self._known_ids(request.tokens)
         draft_request = Request(
             ids,
-            max_tokens=min(max_tokens, request.max_tokens - request.generated_tokens),
-            select_token=partial(self._select_token, request),
+            max_tokens=min(MAX_DRAFT_DEPTH, request.max_tokens - request.generated_tokens),
+            select_token=partial(self._finish_root, request),
             use_prefix_cache=True,
             snapshot_lengths={len(ids)},
             system_tokens=request.system_tokens,
@@ -100,19 +77,68 @@ class DraftModelProposer:
         )
         draft_request.decode_start = max(request.prompt_tokens, len(ids) - _MAX_DECODED_TOKENS)
         self._draft_requests[request] = draft_request
+        self._stored_paths[request] = ()
         self._scheduler.add(draft_request)
 
-    def _select_token(self, request: Request, logits: NDArray[np.float32], tokens: Sequence[int], _: int) -> int:
+    def _finish_root(self, request: Request, logits: NDArray[np.float32], *_: object) -> int:
+        """Takes the logits after a request's text. The token that it returns is never computed."""
+        self._draft_requests[request].paused = True
+        self._record(TreeNode(request, ()), logits)
+        return 0
+
+    def _can_reach(self, node: TreeNode) -> bool:
+        """Returns whether a node's text is computed and has not been preempted, and its path can be taken back."""
+        draft_request = self._draft_requests[node.request]
+        if self._is_tentative and len(node.path) > -draft_request.prompt_tokens % PAGE_TOKENS:
+            return False
+        return draft_request.paused and not draft_request.finish_reason and draft_request in self._scheduler.running
+
+    def _run_nodes(self, nodes: Sequence[TreeNode]) -> None:
+        """Computes some nodes in one batch, with those of their ancestors that other branches have overwritten."""
+        segments: list[Segment] = []
+        token_ids: list[int] = []
+        tentative: list[int] = []
+        rows: dict[TreeNode, int] = {}
+        for request in dict.fromkeys(node.request for node in nodes):
+            stored = self._stored_paths[request]
+            paths = [node.path for node in nodes if node.request is request]
+            paths.sort(key=lambda path: (-min(shared_depth(stored, path), len(path) - 1), path))
+            layout = TreeLayout(paths, stored=stored)
+            if len(token_ids) + len(layout) > self._runner.chunk_tokens:
+                continue
+            draft_request = self._draft_requests[request]
+            text_end = Segment(draft_request.sequence, draft_request.prompt_tokens, 0, draft_request.system_tokens)
+            if layout.branches[0].start < len(stored):
+                self._runner.truncate(draft_request.sequence, text_end.position + layout.branches[0].start)
+            rows |= {TreeNode(request, path): len(token_ids) + layout.rows[path] for path in paths}
+            segments += layout.segments(text_end)
+            token_ids += layout.token_ids
+            if self._is_tentative:
+                tentative += layout.tentative()
+            else:
+                self._stored_paths[request] = layout.last_path
+        if not rows:
+            return
+        batch = Batch(
+            segments,
+            decode=[True] * len(token_ids),
+            token_ids=self._known_ids(token_ids),
+            logits_for=list(rows.values()),
+            tentative=tentative,
+        )
+        logits = self._runner.submit(batch).logits
+        assert logits is not None
+        for node, row in zip(rows, logits, strict=True):
+            self._record(node, row)
+
+    def _known_ids(self, tokens: Sequence[int]) -> list[int]:
+        """Replaces the ids that the draft model lacks."""
+        ids: list[int] = np.minimum(tokens, self._shared_vocab_size - 1).tolist()
+        return ids
+
+    def _record(self, node: TreeNode, logits: NDArray[np.float32]) -> None:
         # The sampler may name any id of the target's, as in a bias. The draft model never proposes one that it lacks.
-        missing_ids = self._target_vocab_size - self._shared_vocab_size
-        logits = np.pad(logits[: self._shared_vocab_size], (0, missing_ids), constant_values=-np.inf)
-        self._proposals[request] = sample_draft_token(request, logits, tokens)
-        return self._proposals[request].token
-
-
-def sample_draft_token(request: Request, logits: NDArray[np.float32], tokens: Sequence[int]) -> DraftToken:
-    """Samples with the request's own noise, so that a draft that is near the target picks the same token."""
-    assert request.sampler
-    token = request.sampler(logits, tokens, request.prompt_tokens)
-    probability = 1 / np.exp(np.minimum(logits - logits[token], _MAX_LOGIT_GAP)).sum()
-    return DraftToken(token, confidence=min(CONFIDENCE_LEVELS - 1, int(CONFIDENCE_LEVELS * probability)))
+        logits = logits[: self._shared_vocab_size]
+        if missing_ids := self._target_vocab_size - self._shared_vocab_size:
+            logits = np.pad(logits, (0, missing_ids), constant_values=-np.inf)
+        self._proposals[node] = likely_tokens(node.request, logits, node.path)

@@ -1,192 +1,246 @@
-"""Decides how many draft tokens each step verifies, from their measured cost and acceptance rate.
+"""Chooses the draft tokens that each step verifies, from their chances and their measured cost.
 
-A draft grows by one more token as long as that raises the step's expected tokens per second. When the weights stream,
-a step takes as long for ten tokens as for one, and so drafts grow long.
+The likeliest tokens are taken first, from any depth of any request's tree, for as long as one more raises the step's
+expected tokens per second. When the weights stream, a step takes as long for dozens of tokens as for one, and so trees
+grow large. Lookup proposes tokens everywhere, since it costs almost nothing. A draft model is asked about the best
+nodes, several in each of its passes, for as long as another pass pays.
 """
 
+import heapq
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import count
 from typing import NamedTuple, Protocol
-
-import numpy as np
 
 from tightfit.runtime.batch import Batch
 from tightfit.runtime.request import Request
+from tightfit.runtime.speculation.calibration import Calibration, Candidates
+from tightfit.runtime.speculation.draft_tree import TokenPath, TreeLayout
+from tightfit.runtime.speculation.lookup import look_up
+from tightfit.runtime.speculation.step_times import StepTimeModel
 
-MAX_DRAFT_TOKENS = 16
-"""The most draft tokens in a batch, over all its requests."""
-CONFIDENCE_LEVELS = 4
-"""How many levels of confidence there are. Each has its own acceptance rate."""
+MAX_DRAFT_DEPTH = 32
+"""The most tokens by which a draft goes beyond its request's text."""
+MAX_PROPOSED_NODES = 8
+"""The most nodes that a proposer is asked about at once."""
 
-_PRIOR_ACCEPTANCE_RATES = np.linspace(0.3, 0.9, CONFIDENCE_LEVELS)
-_PRIOR_WEIGHT = 1.0  # in verified tokens
-_ACCEPTANCE_DECAY = 1 - 1 / 256  # at each step, so that a proposer that has failed is tried again
-
-_TIMING_DECAY = 1 - 1 / 16  # at each step
-_MIN_TIMING_WEIGHT = 0.05  # of an old batch size, or the slope would be lost while the size stays the same
-_MAX_SLOWDOWN = 2  # a time counts as at most this multiple of the mean, so that one stall changes little
+_LOOKUP_WEIGHT = 0.15  # how far lookup overrules a proposer
+_BEST_CHILD_CHANCE = 0.5  # what to expect of a node that the proposer has not been asked about
+_MAX_SLOWDOWN = 2  # a proposer's time counts as at most this multiple of its mean
 _PROPOSAL_TIMING_WINDOW = 8  # the calls of the proposer that its moving average spans
-# The time of one more token, as a share of a step's.
-_INITIAL_SLOPE = 0.05  # until two batch sizes have been timed
-_MIN_SLOPE = 0.01
+_PROPOSAL_TIMING_DECAY = 1 - 1 / 256  # at each step, so that a proposer that was slow is tried again
 
 
-class DraftToken(NamedTuple):
-    """A token that a proposer expects the model to sample."""
+class TreeNode(NamedTuple):
+    """A place in a request's tree of draft tokens."""
 
-    token: int
-    confidence: int
-    """The proposer's level of confidence in it. 0 is the lowest."""
+    request: Request
+    path: TokenPath
 
 
 class Proposer(Protocol):
-    """Proposes draft tokens, one for each request at a time."""
+    """A model that says which tokens are likely to follow the nodes of a tree.
 
-    def propose(self, requests: Sequence[Request], max_tokens: int) -> list[DraftToken | None]:
-        """Returns the next token of each request's draft, or None if it has none. No draft outgrows `max_tokens`."""
+    Where trees are chains, it is asked about each request's root, and then always about a child of the last node.
+    """
+
+    def propose(self, nodes: Sequence[TreeNode]) -> list[Candidates]:
+        """Returns the candidates for the token after each node. The first call has all the roots, and only those."""
 
     def reset(self) -> None:
-        """Ends the current drafts. The next ones start from the requests' own tokens."""
+        """Ends the current trees. The next ones start from the requests' own tokens."""
 
 
 BatchWatcher = Callable[[Batch, Sequence[Request], Sequence[Request]], None]
 """Takes a batch before it is submitted, the request of each of its segments, and all the running requests."""
 
 
-class _Timing(NamedTuple):
-    """The decayed count and the mean time of the steps of one batch size."""
+class Draft(NamedTuple):
+    """One request's draft for one step."""
 
-    weight: float
-    seconds: float
+    layout: TreeLayout
+    looked_up: Mapping[TokenPath, Candidates]
+    proposed: Mapping[TokenPath, Candidates]
+    """What lookup and the proposer expected after each node, even if the step does not verify it."""
 
 
-class StepTimeModel:
-    """Predicts a step's time from its number of tokens, by a line that is fitted to the recent steps."""
+class _GrowingTree:
+    """What is known so far of the tokens that may follow one request's text."""
 
-    def __init__(self) -> None:
-        self._timings: dict[int, _Timing] = {}  # by batch size
-        self._intercept = 0.0
-        self.slope = 0.0
-        """The seconds that one more token adds to a step."""
+    def __init__(self, request: Request, *, max_depth: int, lookup: Calibration, proposer: Calibration) -> None:
+        self.max_depth = max_depth
+        self.looked_up: dict[TokenPath, Candidates] = {}
+        self.proposed: dict[TokenPath, Candidates] = {}
+        self._tokens = request.tokens
+        self._lookup_calibration = lookup
+        self._proposer_calibration = proposer
+        self._children: dict[TokenPath, list[tuple[int, float]]] = {}
 
-    @property
-    def has_samples(self) -> bool:
-        return bool(self._timings)
+    def children(self, path: TokenPath) -> list[tuple[int, float]]:
+        """Returns the tokens after a node, the likeliest first, each with its chance if that node is reached."""
+        if path not in self._children:
+            if path not in self.looked_up:
+                self.looked_up[path] = look_up(self._tokens, path)
+            chances = _blend(
+                looked_up=self._lookup_calibration.calibrate(self.looked_up[path]),
+                proposed=self._proposer_calibration.calibrate(self.proposed.get(path, {})),
+            )
+            self._children[path] = sorted(chances.items(), key=lambda child: -child[1])
+        return self._children[path]
 
-    def predict_seconds(self, tokens: int) -> float:
-        return self._intercept + self.slope * tokens
+    def add_proposal(self, path: TokenPath, candidates: Candidates) -> None:
+        self.proposed[path] = candidates
+        self._children.pop(path, None)
 
-    def add(self, tokens: int, seconds: float) -> None:
-        """Records the time of one step."""
-        weight, mean = self._timings.get(tokens, (0.0, seconds))
-        for size, timing in self._timings.items():
-            self._timings[size] = _Timing(max(_MIN_TIMING_WEIGHT, timing.weight * _TIMING_DECAY), timing.seconds)
-        mean += (min(seconds, _MAX_SLOWDOWN * mean) - mean) / (weight + 1)
-        self._timings[tokens] = _Timing(weight * _TIMING_DECAY + 1, mean)
-        self._fit_line()
 
-    def _fit_line(self) -> None:
-        """Fits by weighted least squares. The slope is kept positive, and so low that the intercept is not negative."""
-        sizes = np.array(list(self._timings))
-        weights, seconds = np.array(list(self._timings.values())).T
-        mean_size = weights @ sizes / weights.sum()
-        mean_seconds = weights @ seconds / weights.sum()
-        if len(sizes) > 1:
-            deviations = sizes - mean_size
-            slope = weights @ (deviations * seconds) / (weights @ deviations**2)
-        else:
-            slope = _INITIAL_SLOPE * mean_seconds
-        self.slope = float(np.clip(slope, _MIN_SLOPE * mean_seconds, mean_seconds / mean_size))
-        self._intercept = float(mean_seconds - self.slope * mean_size)
+class _Selection(NamedTuple):
+    """The nodes that a step would verify, if nothing more were proposed."""
+
+    chances: dict[TreeNode, float]
+    """Of being reached, with the roots. Each node comes after all likelier ones."""
+    tokens_per_second: float
+    min_chance: float
+    """What one more token would need, to earn a place."""
 
 
 class Speculator:
-    """Asks a proposer for as many draft tokens as are worth verifying."""
+    """Grows the trees of draft tokens that are worth verifying."""
 
-    def __init__(self, proposer: Proposer, *, watch: BatchWatcher | None = None) -> None:
-        """`watch` is for a proposer that needs outputs of the model's own batches, and may add to what they ask for."""
+    def __init__(
+        self, proposer: Proposer | None = None, *, logit_rows: int, can_branch: bool, watch: BatchWatcher | None = None
+    ) -> None:
+        """Without a `proposer`, it drafts by lookup alone. Unless both models `can_branch`, each tree is a chain.
+
+        `watch` is for a proposer that needs outputs of the model's own batches, and may add to what they ask for.
+        """
         self._proposer = proposer
+        self._can_branch = can_branch
+        self.logit_rows = logit_rows
+        """The rows of logits that there is memory for, beside the plan's one for each running request."""
         self.watch = watch
         self.step_times = StepTimeModel()
-        # Decayed counts of draft tokens, by level of confidence.
-        self._accepted = np.zeros(CONFIDENCE_LEVELS)
-        self._verified = np.zeros(CONFIDENCE_LEVELS)
-        self._proposal_seconds = 0.0  # for one more token of each request
+        self._lookup_calibration = Calibration()
+        self._proposer_calibration = Calibration()
+        self._proposal_seconds = 0.0
 
-    def propose_drafts(
-        self, limits: Mapping[Request, int], tokens: int, max_total: int
-    ) -> dict[Request, list[DraftToken]]:
-        """Returns each request's draft, within its limit, for a step that has `tokens` and takes `max_total` more."""
-        self._accepted *= _ACCEPTANCE_DECAY
-        self._verified *= _ACCEPTANCE_DECAY
-        drafts: dict[Request, list[DraftToken]] = {request: [] for request in limits}
-        if self.step_times.has_samples:
-            try:
-                self._extend_drafts(drafts, limits, tokens=tokens, max_total=max_total)
-            finally:
-                self._proposer.reset()
-        return drafts
+    def propose_drafts(self, max_depths: Mapping[Request, int], tokens: int, max_total: int) -> dict[Request, Draft]:
+        """Returns each request's draft, within its depth, for a step that has `tokens` and takes `max_total` more."""
+        if not self.step_times.has_samples or not max_depths or max_total <= 0:
+            return {}
+        self._lookup_calibration.decay()
+        self._proposer_calibration.decay()
+        self._proposal_seconds *= _PROPOSAL_TIMING_DECAY
+        trees = {
+            request: _GrowingTree(
+                request, max_depth=max_depth, lookup=self._lookup_calibration, proposer=self._proposer_calibration
+            )
+            for request, max_depth in max_depths.items()
+        }
+        max_tokens = max(tokens, min(tokens + max_total, self.step_times.max_tokens))
+        selection = self._grow(trees, self.step_times.predict_seconds(range(tokens, max_tokens + 1)))
 
-    def record_acceptance(self, draft: Sequence[DraftToken], accepted: int) -> None:
-        """Records that a draft's first `accepted` tokens were right. Those after the first wrong one say nothing."""
-        for draft_token in draft[:accepted]:
-            self._accepted[draft_token.confidence] += 1
-        for draft_token in draft[: accepted + 1]:
-            self._verified[draft_token.confidence] += 1
+        chances: dict[Request, dict[TokenPath, float]] = {request: {} for request in trees}
+        for (request, path), chance in selection.chances.items():
+            if path:
+                chances[request][path] = chance
+        return {
+            request: Draft(TreeLayout.likeliest_last(chances[request]), tree.looked_up, tree.proposed)
+            for request, tree in trees.items()
+        }
 
-    def _extend_drafts(
-        self, drafts: Mapping[Request, list[DraftToken]], limits: Mapping[Request, int], *, tokens: int, max_total: int
-    ) -> None:
-        """Extends the drafts in rounds of one token each, until no further token pays for its time.
+    def record_sampled(self, draft: Draft, sampled: Sequence[int]) -> None:
+        """Learns from the tokens that the model sampled in the step that had this draft."""
+        for depth, token in enumerate(sampled):
+            path = tuple(sampled[:depth])
+            self._lookup_calibration.record(draft.looked_up.get(path, {}), token)
+            self._proposer_calibration.record(draft.proposed.get(path, {}), token)
 
-        A token pays if its chance of being accepted exceeds the tokens that the step yields on average in that time.
-        """
-        rates = (self._accepted + _PRIOR_ACCEPTANCE_RATES * _PRIOR_WEIGHT) / (self._verified + _PRIOR_WEIGHT)
-        prior_accepted = _PRIOR_ACCEPTANCE_RATES.mean() * _PRIOR_WEIGHT
-        mean_rate = (self._accepted.sum() + prior_accepted) / (self._verified.sum() + _PRIOR_WEIGHT)
-        verify_seconds = self.step_times.slope
-        step_seconds = self.step_times.predict_seconds(tokens)
-        expected_tokens = float(len(drafts))
-        tokens_left = max_total
-        chances = dict.fromkeys(drafts, 1.0)  # for each draft that is still growing, that all of it is accepted
+    def _grow(self, trees: Mapping[Request, _GrowingTree], step_seconds: Sequence[float]) -> _Selection:
+        """Asks the proposer for as long as that pays. `step_seconds` is by the step's number of draft tokens."""
+        selection = self._select(trees, step_seconds, drafting_seconds=0)
+        if self._proposer is None or len(step_seconds) == 1:
+            return selection
+        rounds = 0
+        try:
+            while nodes := self._nodes_to_propose_for(trees, selection):
+                began = time.perf_counter()
+                for (request, path), candidates in zip(nodes, self._proposer.propose(nodes), strict=True):
+                    trees[request].add_proposal(path, candidates)
+                # A first round may have a whole prompt to prefill, which says little about the next.
+                if rounds or self._proposal_seconds or all(node.request.drafted_tokens for node in nodes):
+                    self._time_proposal(time.perf_counter() - began)
+                rounds += 1
+                selection = self._select(trees, step_seconds, drafting_seconds=rounds * self._proposal_seconds)
+        finally:
+            self._proposer.reset()
+        return selection
 
-        while True:
-            # Before a token is proposed, its confidence is unknown, and proposing it is part of its cost.
-            token_seconds = verify_seconds + self._proposal_seconds / max(1, len(chances))
-            break_even = token_seconds * expected_tokens / step_seconds
-            growing = [
-                request
-                for request, chance in chances.items()
-                if len(drafts[request]) < limits[request] and chance * mean_rate > break_even
-            ]
-            growing = sorted(growing, key=chances.__getitem__, reverse=True)[:tokens_left]
-            if not growing:
-                return
+    def _select(
+        self, trees: Mapping[Request, _GrowingTree], step_seconds: Sequence[float], *, drafting_seconds: float
+    ) -> _Selection:
+        """Takes nodes best first. One pays if its chance exceeds what the step yields on average in its time."""
+        chances: dict[TreeNode, float] = {}
+        queue: list[tuple[float, int, TreeNode]] = []
+        order = count()
 
-            proposals = self._timed_proposal(growing, max_total, is_first_round=not drafts[growing[0]])
-            next_chances = {}
-            for request, proposal in zip(growing, proposals, strict=True):
-                if proposal is None:
-                    continue
-                chance = chances[request] * rates[proposal.confidence]
-                if chance > verify_seconds * expected_tokens / step_seconds:
-                    drafts[request].append(proposal)
-                    next_chances[request] = chance
-                    expected_tokens += chance
-                    step_seconds += verify_seconds
-                    tokens_left -= 1
-            chances = next_chances
-            step_seconds += self._proposal_seconds
+        def take(node: TreeNode, chance: float) -> None:
+            chances[node] = chance
+            tree = trees[node.request]
+            if len(node.path) < tree.max_depth:
+                for token, probability in tree.children(node.path)[: None if self._can_branch else 1]:
+                    child = TreeNode(node.request, (*node.path, token))
+                    heapq.heappush(queue, (-chance * probability, next(order), child))
 
-    def _timed_proposal(
-        self, requests: Sequence[Request], max_tokens: int, *, is_first_round: bool
-    ) -> list[DraftToken | None]:
-        """Calls the proposer, and updates the moving average of its time."""
-        began = time.perf_counter()
-        proposals = self._proposer.propose(requests, max_tokens)
-        seconds = time.perf_counter() - began
+        for request in trees:
+            take(TreeNode(request, ()), 1.0)
+        expected_tokens = float(len(trees))
+        for size, seconds in enumerate(step_seconds):
+            tokens_per_second = expected_tokens / (seconds + drafting_seconds)
+            if size + 1 == len(step_seconds):
+                min_chance = min(chances.values()) if size else 1.0
+                break
+            min_chance = (step_seconds[size + 1] - seconds) * tokens_per_second
+            if not queue or -queue[0][0] <= min_chance:
+                break
+            negated_chance, _, node = heapq.heappop(queue)
+            take(node, -negated_chance)
+            expected_tokens -= negated_chance
+        return _Selection(chances, tokens_per_second, min_chance)
+
+    def _nodes_to_propose_for(self, trees: Mapping[Request, _GrowingTree], selection: _Selection) -> list[TreeNode]:
+        """Returns the nodes for the proposer's next pass, or none if they would gain less than that pass costs."""
+        reliability = min(1, self._proposer_calibration.reliability)
+        gains: dict[TreeNode, float] = {}
+        is_first_round = not any(tree.proposed for tree in trees.values())
+        # These requests' nodes must wait for an ancestor. A root that missed the first round is never asked about.
+        waiting = set() if is_first_round else {request for request, tree in trees.items() if not tree.proposed}
+        for node, chance in selection.chances.items():
+            tree = trees[node.request]
+            if node.path in tree.proposed or len(node.path) >= tree.max_depth or node.request in waiting:
+                continue
+            if not node.path or not self._can_branch:
+                waiting.add(node.request)
+            elif chance * reliability * _BEST_CHILD_CHANCE <= selection.min_chance:
+                continue
+            # With its descendants, a node that is reached brings about one more token.
+            gains[node] = max(0, chance * reliability - selection.min_chance)
+            if len(gains) == MAX_PROPOSED_NODES:
+                break
+        pays = sum(gains.values()) > self._proposal_seconds * selection.tokens_per_second
+        return list(gains) if pays else []
+
+    def _time_proposal(self, seconds: float) -> None:
         if mean := self._proposal_seconds:
             self._proposal_seconds += (min(seconds, _MAX_SLOWDOWN * mean) - mean) / _PROPOSAL_TIMING_WINDOW
-        elif not is_first_round:  # a first round may have a whole prompt to prefill, which says little about the next
+        else:
             self._proposal_seconds = seconds
-        return proposals
+
+
+def _blend(*, looked_up: Candidates, proposed: Candidates) -> dict[int, float]:
+    """Returns the chances of both sources' candidates. Lookup has what the proposer leaves, and a share of the rest."""
+    lookup_scale = 1 - (1 - _LOOKUP_WEIGHT) * sum(proposed.values())
+    proposer_scale = 1 - _LOOKUP_WEIGHT * sum(looked_up.values())
+    chances = {token: chance * proposer_scale for token, chance in proposed.items()}
+    for token, chance in looked_up.items():
+        chances[token] = chances.get(token, 0) + chance * lookup_scale
+    return chances
