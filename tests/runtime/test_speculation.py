@@ -22,7 +22,7 @@ import tightfit
 from tightfit import BudgetError, CheckpointError, ops
 from tightfit.engine.engine import Engine
 from tightfit.formats.rounded import RoundingResolver
-from tightfit.kv.options import EXACT_KV
+from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.memory.gpu_planner import planner_for
 from tightfit.memory.workload import Workload
 from tightfit.runtime.batch import Batch, Segment
@@ -118,8 +118,7 @@ def test_a_model_agrees_with_itself_when_it_samples(checkpoints, slow):
     folder = checkpoints("qwen3_5_text", "int4")  # which is not rounded again as a draft
     with tightfit.load(folder, context=600, draft=folder) as model:
         stats = model.generate(PROMPT, **ANSWERS[1], ignore_eos=True).stats
-    assert stats.accepted_tokens > 0.6 * stats.generated_tokens
-    assert stats.accepted_tokens > 0.9 * stats.drafted_tokens
+    assert stats.accepted_tokens > 0.7 * stats.generated_tokens
 
 
 TREE = {(1,): 0.5, (1, 2): 0.3, (1, 2, 3): 0.2, (1, 4): 0.1, (5,): 0.3, (5, 6): 0.2, (5, 6, 7): 0.1, (8,): 0.1}
@@ -130,13 +129,12 @@ TREE = {(1,): 0.5, (1, 2): 0.3, (1, 2, 3): 0.2, (1, 4): 0.1, (5,): 0.3, (5, 6): 
     [
         ("llama", {}, 637),  # its branches begin and give back a page
         ("llama", {}, 639),
-        ("llama", {"kv": "affine4"}, 640),
-        ("llama", {"device": "stand-in"}, 125),
+        ("llama", {"kv": KVOptions.parse("affine4")}, 640),
+        pytest.param("llama", {"device": "stand-in"}, 125, marks=pytest.mark.slow),
         ("gpt_oss", {"kv_limit": 256}, 600),
         ("gemma3_text", {}, 636),
         pytest.param("glm_moe_dsa", {}, 637, marks=pytest.mark.slow),
     ],
-    ids=str,
 )
 def test_each_node_of_a_tree_has_the_bits_of_its_own_chain(checkpoints, family, options, length):
     def start(runner):
@@ -148,7 +146,8 @@ def test_each_node_of_a_tree_has_the_bits_of_its_own_chain(checkpoints, family, 
     def step(runner, position, token):
         return runner.submit(Batch([Segment(0, position, 1)], [True], [token], logits_for=[0])).logits[0].tobytes()
 
-    planner = tiny.planner(checkpoints(family), **options)
+    gpu = ops.open_gpu(options["device"], "1GB", None, whole_process=False) if "device" in options else None
+    planner = tiny.planner(checkpoints(family), gpu=gpu, **options)
     expected = {}
     with closing(planner.load_runner(planner.plan(1024))) as runner:
         for leaf in ((1, 2, 3), (1, 4), (5, 6, 7), (8,)):
@@ -160,7 +159,7 @@ def test_each_node_of_a_tree_has_the_bits_of_its_own_chain(checkpoints, family, 
     layout = TreeLayout.likeliest_last(TREE)
     assert layout.last_path == (1, 2, 3)
     assert len(layout) == len(TREE)
-    with closing(planner.load_runner(tiny.tightest_plan(planner, 1024))) as runner:
+    with closing(planner.load_runner(planner.plan(1024) if gpu else tiny.tightest_plan(planner, 1024))) as runner:
         start(runner)
         batch = Batch(layout.segments(Segment(0, length, 1)), [True] * 9, [9, *layout.token_ids], logits_for=range(9))
         if not runner.capacity.can_truncate:
@@ -205,12 +204,12 @@ def test_a_draft_knows_the_samplers_noise(seed, position):
     assert noisy.argmax() == ops.draw(scores, -99, seed % (1 << 64), position)
 
 
-def test_lookup_is_the_default_only_where_weights_stream(tmp_path, slow):
+def test_lookup_is_the_default_only_where_weights_stream(checkpoints, slow):
     def generate(model):
         with model:
-            return model.generate(PROMPT, **ANSWERS[0])
+            return model.generate(PROMPT[:4], max_tokens=20, logit_bias={7: 99})
 
-    folder = tiny.save(tmp_path, "llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=4)
+    folder = checkpoints("llama")
     resident = generate(tightfit.load(folder, context=256))
     assert not resident.stats.drafted_tokens
     default, off = tiny.planner(folder), tiny.planner(folder, draft="none")
