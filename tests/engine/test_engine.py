@@ -169,7 +169,7 @@ def test_a_role_is_refused_only_if_the_template_would_drop_it(llama):
 
 
 def test_statistics_belong_to_their_own_request(checkpoints):
-    planner = tiny.planner(checkpoints("llama"))
+    planner = tiny.planner(checkpoints("llama"), draft="none")  # so that each token is one pass
     with tiny.model_with(planner, tiny.tightest_plan(planner, 256)) as model:  # which streams its weights
         model.generate([1], max_tokens=1)
         waiting = model.stream([2], max_tokens=20, ignore_eos=True)

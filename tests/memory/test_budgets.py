@@ -159,7 +159,7 @@ def test_a_prompt_in_one_chunk_reads_each_weight_once(family, tmp_path):
 
 def test_decoding_reads_what_the_plan_says(tmp_path):
     tiny.save(tmp_path, "llama", hidden_size=512, intermediate_size=2048, num_hidden_layers=4)
-    planner = tiny.planner(tmp_path, context=CONTEXT)
+    planner = tiny.planner(tmp_path, context=CONTEXT, draft="none")
     planner.budget.bytes = planner.minimum(CONTEXT) + 10**7
     expected = build_plan_report(planner).read_bytes_per_token
     with tiny.model_with(planner, planner.plan(CONTEXT)) as model:

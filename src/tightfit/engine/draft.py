@@ -205,7 +205,8 @@ def open_draft(
     name: PathOrRepo | None, *, target: ModelSpec, prompts: PromptEncoder, kv: KVOptions
 ) -> DraftSpec | None:
     if name is None:
-        return DefaultDraftSpec(target) if target.computes_logits else None
+        # On a GPU, eager torch's last bits depend on the batch, so drafts are made only on request.
+        return DefaultDraftSpec(target) if target.computes_logits and not target.device.gpu else None
     if is_named(name, "none"):
         return None
     if is_named(name, "lookup"):
