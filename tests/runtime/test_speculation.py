@@ -114,6 +114,38 @@ def test_an_error_in_guessing_ends_only_its_own_request(checkpoints, slow):
     assert other.finish_reason == "length" and other.accepted_tokens
 
 
+@pytest.mark.parametrize(
+    ("family", "draft_family"), [("llama", "gemma3_text"), ("gemma3_text", "llama"), ("qwen3_5_text", "qwen3_5_text")]
+)
+def test_requests_that_share_steps_get_the_logits_that_they_get_alone(checkpoints, monkeypatch, family, draft_family):
+    def logits_of_each(draft):
+        def start(number):
+            sampler = Sampler(temperature=0.5 * number, seed=number, logit_bias=dict.fromkeys(range(5, 9), 9))
+
+            def select_token(logits, *arguments):
+                seen[number].append(logits.tobytes())
+                return sampler(logits, *arguments)
+
+            engine.scheduler.add(request := Request(tiny.ids(45 + 6 * number), 30, select_token, sampler=sampler))
+            return request
+
+        seen = [[], [], []]
+        planner = tiny.planner(checkpoints(family), draft=draft, threads=1).with_workload(Workload(3, 3))
+        with closing(Engine(planner, planner.plan(256))) as engine:
+            requests = [start(number) for number in range(3)]
+            while engine.scheduler.step():
+                pass
+        return seen, min(request.accepted_tokens for request in requests)
+
+    draw = random.Random(0)  # so that trees of all sizes follow one another
+    add = StepTimeModel.add
+    monkeypatch.setattr(StepTimeModel, "add", lambda self, tokens, _: add(self, tokens, draw.uniform(70, 130)))
+    expected, _ = logits_of_each("none")
+    found, least_accepted = logits_of_each(checkpoints(draft_family))
+    assert found == expected
+    assert least_accepted > 0
+
+
 def test_a_model_agrees_with_itself_when_it_samples(checkpoints, slow):
     folder = checkpoints("qwen3_5_text", "int4")  # which is not rounded again as a draft
     with tightfit.load(folder, context=600, draft=folder) as model:
@@ -257,6 +289,7 @@ def test_a_busy_server_gives_the_same_answers(checkpoints):
     with serving(checkpoints("qwen3_5_text")) as server:
         expected = [ask(server, number) for number in range(6)]
     with serving(checkpoints("qwen3_5_text"), "--draft", "lookup") as server, ThreadPoolExecutor(6) as pool:
+        server.complete("ab", max_tokens=8, logit_bias={7: 99})  # before steps of two sizes are timed, drafts seem free
         assert list(pool.map(lambda number: ask(server, number), range(6))) == expected
         assert server.metrics()["drafted_tokens_total"] > 0
 
