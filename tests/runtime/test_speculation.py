@@ -207,6 +207,15 @@ def test_each_node_of_a_tree_has_the_bits_of_its_own_chain(checkpoints, family, 
             assert_same(step(runner, length + 1, 5), expected[5,])
 
 
+def test_a_single_tentative_token_is_not_replayed_for_good(checkpoints):
+    planner = tiny.planner(checkpoints("gemma3_text"))
+    with closing(planner.load_runner(planner.plan(128))) as runner:
+        runner.submit(Batch([Segment(0, 0, 2)], [False] * 2, [1, 2]))
+        runner.submit(Batch([Segment(0, 2, 1)], [True], [3]))
+        runner.submit(Batch([Segment(0, 3, 1)], [True], [4], tentative=[1]))
+        assert runner.store.kv.length(0) == 3
+
+
 def test_recurrent_state_refuses_a_tree(checkpoints):
     planner = tiny.planner(checkpoints("qwen3_5_text"))
     batch = Batch([Segment(0, 0, 2), Segment(0, 1, 1)], [True] * 3, [1, 2, 3])

@@ -102,6 +102,9 @@ class ModelRunner:
             return self._run_in_pieces(batch, layers)
         if not 0 < tokens <= self.chunk_tokens:
             raise ValueError(f"a batch must have from 1 to {self.chunk_tokens} tokens")
+        is_tentative = any(batch.tentative)
+        if is_tentative:  # a replayed step would keep its token
+            self._replay.invalidate()
         try:
             with self.store.batch(tokens):
                 if self._replay.can_replay(batch):
@@ -128,7 +131,7 @@ class ModelRunner:
                     graph = self.store.backend.record(forward)
                 else:
                     forward()
-                if graph and DecodeReplay.can_capture(batch):
+                if graph and DecodeReplay.can_capture(batch) and not is_tentative:
                     self._replay.store(batch, graph)
                     self._replay_layout_version = self.store.layout_version
 

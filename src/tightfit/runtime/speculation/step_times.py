@@ -18,6 +18,7 @@ _MAX_SLOWDOWN = 2  # a time counts as at most this multiple of its size's mean, 
 _FAST_DECAY = 1 - 1 / 16
 _SLOW_DECAY = 1 - 1 / 256
 _FADED_WEIGHT = 0.1
+_FORGOTTEN_WEIGHT = 1e-4
 
 _GROWTH_FACTOR = 3
 _GROWTH_TOKENS = 5
@@ -51,6 +52,7 @@ class StepTimeModel:
         for size, timing in self._timings.items():
             decay = _FAST_DECAY if timing.weight > _FADED_WEIGHT else _SLOW_DECAY
             self._timings[size] = _Timing(timing.weight * decay, timing.seconds)
+        self._timings = {size: timing for size, timing in self._timings.items() if timing.weight > _FORGOTTEN_WEIGHT}
         weight, mean = self._timings.get(tokens, (0.0, seconds))
         mean += (min(seconds, _MAX_SLOWDOWN * mean) - mean) / (weight + 1)
         self._timings[tokens] = _Timing(weight + 1, mean)
