@@ -1,9 +1,10 @@
-"""Prints what decoding loses to Python, an idle disk, a useless draft model, too many threads or a busy neighbour."""
+"""Prints what decoding loses to Python, an idle disk, too many threads or a busy neighbour."""
 
 import argparse
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
@@ -11,11 +12,11 @@ from typing import Any
 from unittest.mock import patch
 
 import tightfit
+from benchmarks.support.simulated_disk import DISKS, simulate_disk
 from tightfit.memory import bandwidth_probe
+from tightfit.memory.cost_model import streamed_bytes
 from tightfit.ops import CpuBackend
 from tightfit.runtime.decode_replay import DecodeReplay
-from tightfit.runtime.speculation.proposers import DraftModelProposer
-from tightfit.runtime.speculation.speculator import DraftToken
 
 CHAT = [{"role": "user", "content": "Tell me the story of a lighthouse keeper."}]
 PROBES_PER_ROUND = 4
@@ -67,41 +68,30 @@ def python_share(args: argparse.Namespace) -> None:
 
 
 def disk_use(args: argparse.Namespace) -> None:
-    """Prints the rate at which decoding reads weights, beside the disk's own."""
-    decode_rates = []
+    """Prints the rate at which decoding reads weights beside the disk's own, and how much of that it uses."""
     probe_rates = []
-    with load(args) as model:
-        engine = model._engine
-        checkpoint = engine.planner.spec.checkpoint
-        shard = checkpoint.source.paths(checkpoint.tensors.files)[0]
+    seconds = 0.0
+    counted: Counter[str] = Counter()
+    with simulate_disk(args.disk), load(args) as model:
+        runner = model._engine.runner
+        spec = model._engine.planner.spec
+        shard = spec.checkpoint.source.paths(spec.checkpoint.tensors.files)[0]
         for _ in range(args.rounds):
-            probe_rates += [bandwidth_probe.disk_speed(shard, PROBE_BYTES) for _ in range(PROBES_PER_ROUND)]
+            if not args.disk:
+                probe_rates += [bandwidth_probe.disk_speed(shard, PROBE_BYTES) for _ in range(PROBES_PER_ROUND)]
             stream = start_decoding(model, args.tokens)
-            bytes_before = engine.runner.io_counters().bytes_read
+            counted.subtract(runner.io_counters()._asdict())
             start = time.perf_counter()
             stream.completion()
-            seconds = time.perf_counter() - start
-            decode_rates.append((engine.runner.io_counters().bytes_read - bytes_before) / seconds)
-    ours = fmean(decode_rates) / 1e9
-    alone = fmean(probe_rates) / 1e9
+            seconds += time.perf_counter() - start
+            counted.update(runner.io_counters()._asdict())
+        tokens = args.rounds * (args.tokens - 1)
+        used_bytes = tokens * streamed_bytes(spec.weight_map, runner.store.plan)
+        used_bytes += counted["expert_misses"] * spec.weight_map.expert_bytes // max(1, spec.weight_map.expert_count)
+    ours = counted["bytes_read"] / seconds / 1e9
+    alone = (DISKS[args.disk].bytes_per_s if args.disk else fmean(probe_rates)) / 1e9
     print(f"reads {ours:.2f} GB/s, and the disk alone {alone:.2f}: {ours / alone:.0%}")
-
-
-def wrong_draft(args: argparse.Namespace) -> None:
-    """Prints the cost of a draft model that does all its work, and whose draft tokens are then made wrong."""
-    if args.draft is None:
-        raise SystemExit("This trial needs --draft MODEL.")
-    propose = DraftModelProposer.propose
-
-    def propose_wrongly(*arguments: Any, **options: Any) -> list[DraftToken | None]:
-        return [draft and draft._replace(token=0) for draft in propose(*arguments, **options)]
-
-    best = {None: 0.0, args.draft: 0.0}
-    for _ in range(args.rounds):
-        for draft in best:
-            with load(args, draft=draft) as model, patch.object(DraftModelProposer, propose.__name__, propose_wrongly):
-                best[draft] = max(best[draft], decode_speed(model, args.tokens))
-    print(f"a draft that is always wrong: {best[args.draft] / best[None]:.0%} of the speed without one")
+    print(f"{tokens / seconds:.3g} tokens a second, which use {used_bytes / counted['bytes_read']:.0%} of what is read")
 
 
 def crowded_cores(args: argparse.Namespace) -> None:
@@ -124,12 +114,12 @@ def crowded_cores(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    trials = {"python": python_share, "disk": disk_use, "wrong": wrong_draft, "crowded": crowded_cores}
+    trials = {"python": python_share, "disk": disk_use, "crowded": crowded_cores}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trial", choices=trials)
     parser.add_argument("model")
     parser.add_argument("--memory")
-    parser.add_argument("--draft")
+    parser.add_argument("--disk", choices=DISKS, help="slow the disk down to one of another kind")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()

@@ -4,12 +4,14 @@ import contextlib
 import random
 import signal
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import packers
 import pytest
 import tiny
 import torch
+from call_counting import counting
 from commands import tightfit as command
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,7 +22,9 @@ from tightfit.formats.resolver import WeightResolver
 from tightfit.kv.options import EXACT_KV
 from tightfit.memory.planner import ArenaPlanner
 from tightfit.memory.weight_map import WeightMap
+from tightfit.memory.weight_source import PrefetchRing
 from tightfit.memory.weight_store import WeightStore
+from tightfit.memory.weight_streamer import WeightStreamer
 from tightfit.runtime.batch import Batch, Segment
 from tightfit.runtime.model_runner import ModelRunner
 
@@ -168,6 +172,28 @@ def test_decoding_reads_what_the_plan_says(tmp_path):
     assert read / 20 == pytest.approx(expected, rel=0.1)
 
 
+@pytest.mark.parametrize("share", [0.4, 0.8, 1.0])
+def test_the_ring_outlasts_changes_of_the_batch_size(share, tmp_path, monkeypatch):
+    budgets = Budgets(tiny.save(tmp_path, "llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=6))
+    sizes = [1, 60, 2, 30, 64, 1, 40, 3]
+
+    def run(stage):
+        logits = []
+        for position, count in zip(accumulate(sizes, initial=0), sizes, strict=False):
+            batch = Batch([Segment(0, position, count)], [True] * count, tiny.ids(count), logits_for=[count - 1])
+            logits.append(stage.submit(batch).logits.tobytes())
+        return logits
+
+    with contextlib.closing(budgets.stage(100)) as stage:
+        expected = run(stage)
+    with contextlib.closing(budgets.stage(share)) as stage:
+        resets = counting(monkeypatch, PrefetchRing, "clear")
+        limit_changes = counting(monkeypatch, WeightStreamer, "_truncate_queue")
+        assert run(stage) == expected
+        if stage.store.plan.ring_bytes:
+            assert len(limit_changes) > 4 and len(resets) == 1  # which starts the first pass
+
+
 def test_the_minimum_is_exact(llama):
     folder = llama
     tiny.edit_json(folder / "config.json", max_position_embeddings=10**6)
@@ -227,8 +253,8 @@ def test_a_read_ahead_that_failed_while_idle_is_tried_again(checkpoints):
     stage = Budgets(checkpoints("llama")).stage(0)
     expected = replay(stage)
     stage.store.reader.wait_idle()
-    for _, loading in stage.store._weights._dense._ring.queue:
-        loading.future.error = tightfit.CheckpointError("The network was down.")
+    for queued in stage.store._weights._dense._ring.queue:
+        queued.pending.future.error = tightfit.CheckpointError("The network was down.")
     assert stage.store._weights._dense.failed and replay(stage) == expected
     stage.store.close()
 

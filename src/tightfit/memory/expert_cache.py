@@ -4,7 +4,8 @@ A layer's router chooses its experts just before they are needed, so a miss stal
 
 - Experts are evicted by a decayed use count, which starts from the counts of earlier runs.
 - Experts run in waves. Those that are cached run first, while the others are read.
-- In decode, the runner predicts the next layer's experts, and they are prefetched while the disk would be idle.
+- In decode, the runner predicts the next layer's experts, and they are prefetched while the disk would be idle. Once
+  that layer has routed, the right prefetches become urgent, and what is left of the wrong ones is cancelled.
 
 None of this changes the result. Each expert's output has rows of its own, which are added up in a fixed order.
 """
@@ -33,6 +34,7 @@ HALF_LIFE_TOKENS = 16
 
 _MAX_READS_IN_FLIGHT = 8  # more would not speed up the disk, and each one evicts an expert
 _MAX_PREFETCHES_PER_LAYER = 4  # enough to span the arithmetic between two layers' reads
+_MAX_PREFETCHES_PER_TOKEN = 8  # of the first layer's experts, while the head runs and a token is sampled
 _MIN_PREDICTION_ACCURACY = 0.6  # a wrong prefetch costs the disk's time and another expert's slot
 _ACCURACY_WINDOW = 200  # the accuracy is a moving average over about this many predictions
 
@@ -108,6 +110,7 @@ class ExpertCache:
         self._weight_source = weight_source
         self._slot_addresses = slot_addresses
         self._first_key = weight_map.first_expert_keys()
+        self._last_layer = max(self._first_key)
         self._first_slot = weight_map.first_fitting_slots(slots)
         self._slot_sizes = slots.sizes()
         self._first_largest_slot = slots.first_fitting(slots.largest_bytes)
@@ -125,7 +128,11 @@ class ExpertCache:
         """By layer: the uncached experts that it is expected to choose."""
         self._prefetched: dict[int, _SlotContents] = {}
         """By key: the experts that were read on a prediction, and whose slots are still held."""
+        self._cancelled: dict[int, _SlotContents] = {}
+        """The same, for wrong predictions of which a part may still be in flight."""
         self._prediction_accuracy = 1.0
+        self._is_predicting = False
+        """Whether the runner has made a prediction during this batch, which it does only in decode."""
         self.reset()
 
     @property
@@ -139,7 +146,7 @@ class ExpertCache:
 
     def load_all(self) -> None:
         """Reads every expert that is missing. There must be a slot of its own size for each, and none may be lent."""
-        self._release_prefetched(list(self._prefetched))
+        self._drop_prefetches()
         slot_of = self._policy.slot_of
         keys_by_layer = {
             layer: range(first_key, first_key + self._weight_map.experts[layer].count)
@@ -168,6 +175,7 @@ class ExpertCache:
         elapsed_tokens = counted_tokens(tokens)
         self._policy.advance(elapsed_tokens)
         self._count_per_token = elapsed_tokens / tokens
+        self._is_predicting = False
         if self._resident_layers:  # the host may never see the routing, so a batch counts as one token's hits
             self.hits += self._weight_map.experts_per_token
         if self._expert_stats:
@@ -179,7 +187,7 @@ class ExpertCache:
         if lent_slots == self._lent_slots:
             return
         self._resident_layers = {}
-        self._release_prefetched(list(self._prefetched))
+        self._drop_prefetches()
         for slot in range(min(lent_slots, self._lent_slots), max(lent_slots, self._lent_slots)):
             self._policy.evict(slot, hold=slot < lent_slots)
         self._lent_slots = lent_slots
@@ -189,6 +197,7 @@ class ExpertCache:
         first_key = self._first_key[layer]
         uncached = [expert for expert in likely if first_key + expert not in self._policy.slot_of]
         self._predictions[layer] = uncached[:_MAX_PREFETCHES_PER_LAYER]
+        self._is_predicting = True
 
     def fused_moe(self, layer: int, backend: ops.Backend, gate: ops.Gate, interleaved: bool) -> ops.FusedMoe | None:
         """Returns one call for a whole layer, if all its experts are resident and the back end has such a call."""
@@ -210,13 +219,13 @@ class ExpertCache:
             return
 
         first_key = self._first_key[layer]
-        ready, reading, missing = self._look_up(layer, routed)
         self._settle_predictions(layer, routed)
+        ready, reading, missing = self._look_up(layer, routed)
         has_prefetched = False
         while ready or reading or missing:
             self._start_reads(layer, missing, reading)
             if not missing and not has_prefetched:  # prefetches queue behind this layer's reads, and never delay them
-                self._start_prefetches(layer + 1)
+                self._start_prefetches(after_layer=layer)
                 has_prefetched = True
 
             # Take the reads that have finished. Wait for one only if there is nothing else to run.
@@ -244,6 +253,7 @@ class ExpertCache:
         self._policy = DecayedCache(counts, slots=len(self._slot_addresses), half_life=HALF_LIFE_TOKENS)
         self._lent_slots = 0
         self._prefetched.clear()
+        self._cancelled.clear()
         self._predictions.clear()
 
     def close(self) -> None:
@@ -286,41 +296,80 @@ class ExpertCache:
         while missing and len(reading) < _MAX_READS_IN_FLIGHT:
             expert, _ = missing[0]
             slot = self._policy.claim(self._first_key[layer] + expert, self._first_slot[layer])
+            if slot is None and self._cancelled:
+                self._release_cancelled(list(self._cancelled))
+                continue
             if slot is None:
                 return
             reading.append((missing.popleft(), self._read(layer, expert, slot)))
 
-    def _start_prefetches(self, layer: int) -> None:
-        """Starts to read a layer's predicted experts, unless predictions are poor.
+    def _start_prefetches(self, *, after_layer: int) -> None:
+        """Starts to read the experts that are likely to be needed next.
 
         Prefetches hold at most half as many slots as there are of the largest size, so any layer can still claim one.
         """
-        if self._prediction_accuracy < _MIN_PREDICTION_ACCURACY:
-            return
-        max_prefetched = (len(self._slot_addresses) - max(self._lent_slots, self._first_largest_slot)) // 2
-        for expert in self._predictions.get(layer, ()):
+        layer, experts = self._likely_experts(after_layer)
+        max_held = (len(self._slot_addresses) - max(self._lent_slots, self._first_largest_slot)) // 2
+        for expert in experts:
             key = self._first_key[layer] + expert
-            if len(self._prefetched) >= max_prefetched or key in self._policy.slot_of:
+            if len(self._prefetched) + len(self._cancelled) >= max_held or key in self._policy.slot_of:
                 continue
             slot = self._policy.claim(key, self._first_slot[layer])
             if slot is not None:
-                self._prefetched[key] = self._read(layer, expert, slot, ReadPriority.AHEAD)
+                self._prefetched[key] = self._read(layer, expert, slot, ReadPriority.SPECULATIVE)
+
+    def _likely_experts(self, after_layer: int) -> tuple[int, Sequence[int]]:
+        """Returns the layer that routes next, and the uncached experts that are worth prefetching for it.
+
+        The next token is not known during the last layer, so the first layer's use counts stand in for a prediction.
+        """
+        if after_layer == self._last_layer and self._is_predicting:
+            layer = min(self._first_key)
+            first_key = self._first_key[layer]
+            keys = self._policy.most_used_missing(range(first_key, first_key + self._weight_map.experts[layer].count))
+            return layer, [key - first_key for key in keys[:_MAX_PREFETCHES_PER_TOKEN]]
+        layer = after_layer + 1
+        if self._prediction_accuracy < _MIN_PREDICTION_ACCURACY:
+            return layer, ()
+        return layer, self._predictions.get(layer, ())
 
     def _settle_predictions(self, layer: int, routed: Sequence[RoutedExpert]) -> None:
-        """Scores a layer's predictions against its routing, and releases the wrong prefetches that have arrived.
+        """Scores a layer's predictions against its routing, expedites the right prefetches and cancels the others.
 
         Predictions are scored even while they are too poor to act on, so that prefetching resumes when they improve.
         """
+        first_key = self._first_key[layer]
+        routed_keys = {first_key + expert for expert, _ in routed}
         for predicted in self._predictions.pop(layer, ()):
-            outcome = 1.0 if any(expert == predicted for expert, _ in routed) else 0.0
+            outcome = 1.0 if first_key + predicted in routed_keys else 0.0
             self._prediction_accuracy += (outcome - self._prediction_accuracy) / _ACCURACY_WINDOW
-        self._release_prefetched([key for key, contents in self._prefetched.items() if contents.pending.ready])
 
-    def _release_prefetched(self, keys: list[int]) -> None:
-        """Waits for prefetched experts that were not used, and makes them ordinary entries that can be evicted."""
+        for key, contents in list(self._prefetched.items()):
+            if key in routed_keys and not contents.pending.failed:  # it may have failed long ago, between two answers
+                contents.pending.expedite()
+            else:
+                self._cancel(key)
+        self._release_cancelled(
+            [key for key, contents in self._cancelled.items() if key in routed_keys or contents.pending.ready]
+        )
+
+    def _cancel(self, key: int) -> None:
+        self._cancelled[key] = self._prefetched.pop(key)
+        self._cancelled[key].pending.cancel()
+
+    def _release_cancelled(self, keys: list[int]) -> None:
+        """Waits for cancelled prefetches. One that was read whole becomes an ordinary entry, and any other is gone."""
         for key in keys:
-            self._prefetched.pop(key).pending.wait()
-            self._policy.release(key)
+            if self._cancelled.pop(key).pending.settle():
+                self._policy.release(key)
+            else:
+                self._policy.evict(self._policy.slot_of[key], hold=False)
+
+    def _drop_prefetches(self) -> None:
+        """Cancels every prefetch, and returns once none holds a slot."""
+        for key in list(self._prefetched):
+            self._cancel(key)
+        self._release_cancelled(list(self._cancelled))
 
     def _read(self, layer: int, expert: int, slot: int, priority: ReadPriority = ReadPriority.NOW) -> _SlotContents:
         """Starts to bring an expert into a slot, from the host cache if there is one that has it, or else from disk."""

@@ -44,7 +44,10 @@ class HostCachedWeights:
 
 @dataclass(eq=False, slots=True)
 class _Upload:
-    """`PendingWeights` for the GPU. It has a `read` until it is sent, and after that a `copy` or an `error`."""
+    """`PendingWeights` for the GPU. It has a `read` until it is sent, and after that a `copy` or an `error`.
+
+    One that was cancelled before it was read whole has neither.
+    """
 
     source: "HostWeightSource"
     pack: GpuWeightPack
@@ -74,6 +77,20 @@ class _Upload:
         assert self.copy
         self.copy.wait_on_gpu()
         return self.slices
+
+    def expedite(self) -> None:
+        if self.read:
+            self.read.expedite()
+
+    def cancel(self) -> None:
+        if self.read:
+            self.read.cancel()
+
+    def settle(self) -> bool:
+        self.source.send(self)
+        if self.copy:
+            self.copy.wait_on_gpu()
+        return self.copy is not None
 
 
 class HostWeightSource:
@@ -191,6 +208,8 @@ class HostWeightSource:
 
     def _send_one(self, upload: _Upload) -> None:
         if upload.read:
+            if upload.read.future.is_cancelled and not upload.read.settle():
+                return
             host_slices = upload.read.wait()
             for layout, host_slice in zip(upload.pack.layouts, host_slices, strict=False):
                 layout.reordered = host_slice.reordered  # which is known only once the weight is unpacked

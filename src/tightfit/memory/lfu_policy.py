@@ -64,6 +64,12 @@ class DecayedCache:
         """Lets a key's slot be evicted again."""
         self._priorities[self.slot_of[key]] = self._counts[key]
 
+    def most_used_missing(self, keys: range) -> list[int]:
+        """Returns those of `keys` that have been used and have no slot, the one with the highest count first."""
+        counts = self._counts[keys.start : keys.stop]
+        ranked = (keys[index] for index in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)])
+        return [key for key in ranked if key not in self.slot_of]
+
     def evict(self, slot: int, *, hold: bool) -> None:
         """Evicts a slot's key. With `hold`, no key can claim the slot until it is evicted again without."""
         key = self._key_in[slot]

@@ -104,6 +104,8 @@ class MemoryPlan:
     """How many of the first slots may be lent. The others, the working slots, never are."""
     expert_ring_bytes: int = 0
     """A ring that experts stream through in place of slots, when they are too large to hold whole."""
+    extra_read_threads: int = 0
+    """Beyond the few that every reader has. Their memory is part of `overhead_bytes`."""
     idle_pages: int | None = None
     """The most pages that cached prefixes may hold, or None if they cost the weights nothing."""
     is_remote: bool = False

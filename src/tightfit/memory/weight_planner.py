@@ -15,6 +15,7 @@ from tightfit.memory.slot_layout import NO_SLOTS, SlotLayout
 from tightfit.memory.weight_chunks import split_weights
 from tightfit.memory.weight_map import WeightMap
 from tightfit.platform.arena import ALIGNMENT
+from tightfit.platform.async_reader import EXTRA_THREAD_BYTES, MAX_EXTRA_THREADS
 from tightfit.sizes import KIB, MIB, round_up
 
 _CHUNKS_PER_RING = 4
@@ -23,6 +24,7 @@ _MAX_CHUNKS = 4096
 _BYTES_PER_CHUNK = KIB  # its Python objects
 _RING_DIVISOR = 16  # the ring gets a sixteenth of the memory for weights
 _REMOTE_RING_DIVISOR = 4  # a network needs far more in flight than a disk
+_READ_THREADS_DIVISOR = 64  # further threads for reading get at most this small a part of the surplus
 _MIN_WORKING_SLOTS = 2  # one expert runs while the next is read
 
 # Where the KV cache wants the same memory, the largest batch gets half. In bulk it gets a sixteenth, since the pages of
@@ -108,6 +110,7 @@ class WeightPlanner:
         if plan := self._plan_without_lending(base, budget, chunk_tokens=resident_chunk_tokens):
             return plan
 
+        base = self._with_read_threads(base, budget)
         surplus_bytes = budget - self.minimum(base)
         short_chat = replace(base, heap_bytes=self._short_chat_heap_bytes(base, surplus_bytes // 4), spare_bytes=0)
         plan = self._place_weights(short_chat, budget - short_chat.peak_bytes, surplus_bytes)
@@ -159,6 +162,18 @@ class WeightPlanner:
         return self._with_chunk_tokens(replace(plan, scratch_bytes=scratch_bytes), scratch_bytes, chunk_tokens)
 
     # The weights during a short chat.
+
+    def _with_read_threads(self, base: MemoryPlan, budget: int) -> MemoryPlan:
+        """Spends a little of the surplus on threads, so that a fast disk can be given a deep queue."""
+        if not base.is_elastic or self._is_remote:
+            return base
+        share_bytes = _align_down((budget - self.minimum(base)) // _READ_THREADS_DIVISOR)
+        thread_bytes = min(share_bytes, MAX_EXTRA_THREADS * EXTRA_THREAD_BYTES)
+        return replace(
+            base,
+            overhead_bytes=base.overhead_bytes + thread_bytes,
+            extra_read_threads=thread_bytes // EXTRA_THREAD_BYTES,
+        )
 
     def _short_chat_heap_bytes(self, base: MemoryPlan, max_extra_bytes: int) -> int:
         """Returns the heap for a short chat, which is at most `max_extra_bytes` more than that of `base`."""

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from tightfit import ops
@@ -34,6 +35,15 @@ class PendingWeights(Protocol):
     def wait(self) -> list[ops.Slice]:
         """Returns the slices once they can be used."""
 
+    def expedite(self) -> None:
+        """Says that weights which were prefetched are needed now."""
+
+    def cancel(self) -> None:
+        """Says that they are not needed after all, so that the rest of the read may be dropped. Call `settle` next."""
+
+    def settle(self) -> bool:
+        """Waits until nothing more will be written, and returns whether the weights are whole and can be used."""
+
 
 class WeightSource(Protocol):
     """The tiers below the memory that a back end computes in: the files and, for a GPU, the host cache."""
@@ -61,6 +71,7 @@ class WeightSource(Protocol):
 class PendingRead(NamedTuple):
     """`PendingWeights` that come from files."""
 
+    reader: AsyncReader
     future: ReadFuture
     slices: list[ops.Slice]
     unpack_steps: list[Callable[[], None]]
@@ -68,7 +79,7 @@ class PendingRead(NamedTuple):
 
     @property
     def ready(self) -> bool:
-        return not self.future.remaining
+        return self.future.ready
 
     @property
     def failed(self) -> bool:
@@ -79,6 +90,18 @@ class PendingRead(NamedTuple):
         for unpack in self.unpack_steps:
             unpack()
         return self.slices
+
+    def expedite(self) -> None:
+        self.reader.expedite(self.future)
+
+    def cancel(self) -> None:
+        self.future.cancel()
+
+    def settle(self) -> bool:
+        if not self.future.join():
+            return False
+        self.wait()
+        return True
 
 
 class FileWeightSource:
@@ -110,7 +133,7 @@ class FileWeightSource:
             if weight.needs_unpacking:
                 unpack_steps.append(partial(self.backend.unpack, weight, weight_slice, self._repack_buffer))
                 spare_address += weight.unpack_extra_bytes
-        return PendingRead(future, slices, unpack_steps)
+        return PendingRead(self.reader, future, slices, unpack_steps)
 
     def load_cached(self, key: CacheKey, destination: int) -> None:
         """Returns None, since there is no cache between the files and the host."""
@@ -119,11 +142,20 @@ class FileWeightSource:
         self.reader.wait_idle()
 
 
+class QueuedChunk(NamedTuple):
+    """A chunk that is being read, or has been."""
+
+    chunk: WeightChunk
+    pending: PendingWeights
+    is_resident: bool
+    """Whether it goes to its own address, and takes no space in the buffer."""
+
+
 class PrefetchRing:
     """A first-in, first-out queue of the weight chunks that are being read, and the circular buffer that holds them."""
 
     def __init__(self, weight_source: WeightSource, region: Region, priority: ReadPriority) -> None:
-        self.queue: deque[tuple[WeightChunk, PendingWeights]] = deque()
+        self.queue: deque[QueuedChunk] = deque()
         self._weight_source = weight_source
         self._allocator = RingAllocator(region)
         self._priority = priority
@@ -141,14 +173,22 @@ class PrefetchRing:
         if pending is None:
             key = chunk if cacheable else None
             pending = self._weight_source.load([chunk.weight], [chunk.column], address, self._priority, key)
-        self.queue.append((chunk, pending))
+        self.queue.append(QueuedChunk(chunk, pending, is_resident=resident_address is not None))
         return True
 
-    def pop(self, *, is_resident: bool = False) -> None:
+    def pop(self) -> None:
         """Drops the oldest chunk from the queue. Unless it was read to a resident address, that frees its space."""
-        self.queue.popleft()
-        if not is_resident:
+        if not self.queue.popleft().is_resident:
             self._allocator.allocations.popleft()
+
+    def truncate(self, length: int) -> None:
+        """Drops all but the oldest `length` chunks, once nothing more is written to their memory."""
+        for queued in islice(self.queue, length, None):
+            queued.pending.cancel()
+        while len(self.queue) > length:
+            self.queue[-1].pending.settle()
+            if not self.queue.pop().is_resident:
+                self._allocator.allocations.pop()
 
     def stream(self, chunks: Iterable[WeightChunk]) -> Iterator[tuple[WeightChunk, ops.Slice]]:
         """Yields each chunk with its slice, while the later ones are read. The ring must be empty at the start.
@@ -160,7 +200,7 @@ class PrefetchRing:
         while unqueued or self.queue:
             while unqueued and self.try_push(unqueued):
                 unqueued = next(upcoming, None)
-            chunk, pending = self.queue[0]
+            chunk, pending, _ = self.queue[0]
             (weight_slice,) = pending.wait()
             yield chunk, weight_slice
             self.pop()

@@ -103,7 +103,7 @@ class WeightStore:
         self._host_arena = Arena(plan.host.arena_bytes if plan.host else plan.arena_bytes)
         self._cpu_backend = ops.CpuBackend(self._host_arena, device)
         self.backend = self._cpu_backend
-        self.reader = AsyncReader(shards, self._host_arena)
+        self.reader = AsyncReader(shards, self._host_arena, extra_threads=plan.extra_read_threads)
         self._resources = ExitStack()
         try:
             with self.lock:

@@ -7,6 +7,7 @@ ring full while the arithmetic runs. After the last chunk it goes on with the fi
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from tightfit import ops
 from tightfit.errors import TightfitError
@@ -35,6 +36,7 @@ class WeightStreamer:
         all_fit = sum(chunk.footprint_bytes for chunk in chunks) <= region.size
         self._ring_start = max(region.start, region.end - ring_bytes)
         self._addresses = _assign_addresses(chunks, region if all_fit else Region(region.start, self._ring_start))
+        self._ring_displaces_chunks = all_fit
         self._chunks = chunks
         self._region = region
         self._indices = {chunk: index for index, chunk in enumerate(chunks)}
@@ -73,14 +75,13 @@ class WeightStreamer:
                 if loaded_run:  # multiply by these while the read finishes
                     yield [loaded_run]
                     loaded_run = []
-                _, pending = self._ring.queue[0]
+                _, pending, is_resident = self._ring.queue[0]
                 (weight_slice,) = pending.wait()
-                is_resident = self._resident_address(chunk) is not None
                 if is_resident:
                     chunk.loaded = weight_slice
                 else:
                     yield [[weight_slice]]
-                self._ring.pop(is_resident=is_resident)
+                self._ring.pop()
                 self._prefetch()
             if chunk.loaded is not None:
                 loaded_run.append(chunk.loaded)
@@ -97,28 +98,47 @@ class WeightStreamer:
         lent_chunks = bisect_left(self._addresses, limit)
         if lent_chunks == self._lent_chunks:
             return
-        self.reset()  # the queue's reads were started for the old limit
+        if self._ring_displaces_chunks and 0 in (lent_chunks, self._lent_chunks):  # the ring's memory changes hands
+            self.reset()
         self._lent_chunks = -1  # so that the next call starts over, if this one is interrupted
         self._loaded_linears = {}
         self._resident_region = Region(limit, self._ring_start) if lent_chunks else self._region
         for chunk in self._chunks:
             if self._resident_address(chunk) is None:
                 chunk.loaded = None
+        self._truncate_queue()
         self._lent_chunks = lent_chunks
 
     @property
     def failed(self) -> bool:
         """Whether a prefetch in the queue has failed, which may have happened long ago, while the model was idle."""
-        return any(pending.failed for _, pending in self._ring.queue)
+        return any(queued.pending.failed for queued in self._ring.queue)
 
     def reset(self) -> None:
         """Forgets what was prefetched, except for the resident chunks that have arrived intact."""
         queued = list(self._ring.queue)
         self._ring.clear()
-        for chunk, pending in queued:
-            if self._resident_address(chunk) is not None:
+        for chunk, pending, is_resident in queued:
+            if is_resident and self._resident_address(chunk) is not None:
                 with suppress(TightfitError):  # it will be read again when it is needed, and can fail then
                     (chunk.loaded,) = pending.wait()
+
+    def _truncate_queue(self) -> None:
+        """Cuts the queue where lending has made it wrong: at a chunk that it now lacks, or that goes to lent memory.
+
+        The size of batches and the KV cache move the limit all the time, and mostly by chunks that are far off.
+        """
+        queue = self._ring.queue
+        if not queue:
+            return
+        first_index = self._indices[queue[0].chunk]
+        in_order = chain(self._chunks[first_index:], self._chunks[:first_index])
+        for length, chunk in enumerate(chunk for chunk in in_order if chunk.loaded is None):
+            is_queued = length < len(queue) and queue[length].chunk is chunk
+            if not is_queued or (queue[length].is_resident and self._resident_address(chunk) is None):
+                self._ring.truncate(length)
+                self._next_index = self._indices[chunk]
+                return
 
     def _resident_address(self, chunk: WeightChunk) -> int | None:
         """Returns a chunk's own address, or None if it has none or if that is lent."""
@@ -130,7 +150,7 @@ class WeightStreamer:
     def _seek(self, chunk: WeightChunk) -> None:
         """Makes a chunk the first in the queue. It already is, unless the cycle skipped something, such as the head."""
         queue = self._ring.queue
-        if not queue or queue[0][0] is not chunk:
+        if not queue or queue[0].chunk is not chunk:
             self.reset()
             chunk.loaded = None
             self._next_index = self._indices[chunk]
@@ -141,7 +161,7 @@ class WeightStreamer:
         queue = self._ring.queue
         for _ in range(len(self._chunks)):
             chunk = self._chunks[self._next_index]
-            if queue and queue[0][0] is chunk:  # the cycle has come round to the first in the queue
+            if queue and queue[0].chunk is chunk:  # the cycle has come round to the first in the queue
                 return
             if chunk.loaded is None:
                 address = self._resident_address(chunk)

@@ -34,13 +34,15 @@ class ReadPriority(IntEnum):
     """A read on demand, of what the current token turned out to need: an expert, or a row of the embedding."""
     AHEAD = 1
     """A prefetch, such as of the weights that every token uses."""
+    SPECULATIVE = 2
+    """A prefetch that may turn out not to be needed, and is then cancelled."""
 
 
 class FileSet(Protocol):
     """A numbered list of files, local or remote. Any thread may read from it between `open` and `close`."""
 
     threads: int
-    """The number of concurrent reads that keeps the disk or the network busy."""
+    """The number of concurrent reads that keeps the network or an ordinary disk busy."""
 
     def open(self) -> None: ...
 

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import threading
 from bisect import bisect_right
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -34,6 +35,7 @@ class TransposedFiles:
     def __init__(self, files: FileSet, transpositions: Iterable[Transposition]) -> None:
         self.threads = files.threads
         self._files = files
+        self._windows = threading.Semaphore(files.threads)  # bounds their memory, however many threads read
         self._transpositions = sorted(transpositions)
         self._ends = [(extent.file, extent.offset + extent.size) for extent, *_ in self._transpositions]
 
@@ -46,7 +48,8 @@ class TransposedFiles:
         for transposition in self._transpositions[first:]:
             if transposition.extent.file != extent.file or transposition.extent.offset >= extent.offset + extent.size:
                 break
-            self._read_transposed(transposition, extent, into, priority)
+            with self._windows:
+                self._read_transposed(transposition, extent, into, priority)
 
     def close(self) -> None:
         self._files.close()
