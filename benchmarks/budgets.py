@@ -4,11 +4,10 @@ import argparse
 from pathlib import Path
 
 import psutil
-from matplotlib.figure import Figure
 
 from benchmarks.support.commands import run_tightfit
 from benchmarks.support.engines import MODELS, OUTSIDE_BYTES, measure, prepare_checkpoints
-from benchmarks.support.models import read_prompt
+from benchmarks.support.models import download, read_prompt
 from benchmarks.support.paths import CONVERTED_MODELS, DEFAULT_TEXT, ROOT
 from benchmarks.support.timed_run import TimedRun
 
@@ -18,7 +17,7 @@ DECODE_TOKENS = {"granite": 24, "SmolLM2-1.7B": 6}
 
 def measure_model(name: str, args: argparse.Namespace) -> dict[str, list[float]]:
     """Prints a row for each amount of free memory, and returns each engine's decode speeds."""
-    checkpoints = prepare_checkpoints(name, args.work)["bf16"]
+    checkpoints = {"tightfit": download(MODELS[name])} if args.quick else prepare_checkpoints(name, args.work)["bf16"]
     prompts = [read_prompt(args.text, checkpoints["tightfit"], tokens=16)]
     threads = psutil.cpu_count(logical=False) or 1
     speeds: dict[str, list[float]] = {engine: [] for engine in checkpoints}
@@ -27,11 +26,26 @@ def measure_model(name: str, args: argparse.Namespace) -> dict[str, list[float]]
         budget = free_bytes - OUTSIDE_BYTES
         plan = run_tightfit("plan", checkpoints["tightfit"], "--memory", budget, "--context", 64, "--json").json
         for engine, checkpoint in checkpoints.items():
-            run = TimedRun(engine, str(checkpoint), prompts, decode_tokens=DECODE_TOKENS[name], threads=threads)
-            speeds[engine].append(measure(run, free_bytes=free_bytes).decode)
-        cells = [f"{speed:.3g}" for speed in (speeds["tightfit"][-1], plan["tokens_per_s"], speeds["llama.cpp"][-1])]
+            run = TimedRun(engine, str(checkpoint), prompts, DECODE_TOKENS[name], threads=threads, memory=budget)
+            speeds[engine].append(measure(run, free_bytes=None if args.quick else free_bytes).decode)
+        expected = plan["tokens_per_s"]
+        cells = [f"{by_budget[-1]:.3g}" for by_budget in speeds.values()]
+        cells += [f"{expected:.3g}", f"{expected / speeds['tightfit'][-1] - 1:+.0%}"]
         print(f"| {name} | {free_gb} | {' | '.join(cells)} |", flush=True)
     return speeds
+
+
+def plot(speeds_by_model: dict[str, dict[str, list[float]]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    for name, axes in zip(MODELS, figure.subplots(1, len(MODELS)), strict=True):
+        for engine, speeds in speeds_by_model[name].items():
+            axes.plot(FREE_GB[name], speeds, "o-", label=engine)
+        axes.set(title=f"{name}, bf16", xlabel="Memory left, GB", ylabel="Tokens a second", xlim=0, ylim=0)
+        axes.grid(alpha=0.3)
+        axes.legend()
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
@@ -39,17 +53,15 @@ def main() -> None:
     parser.add_argument("--text", type=Path, default=DEFAULT_TEXT)
     parser.add_argument("--work", type=Path, default=CONVERTED_MODELS)
     parser.add_argument("--plot", type=Path, default=ROOT / "docs/budgets.png")
+    parser.add_argument("--quick", action="store_true", help="only tightfit and `plan`: no peer, ballast or plot")
     args = parser.parse_args()
 
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    print("| Model | Left, GB | tightfit | `plan` expects | llama.cpp |\n|---|--:|--:|--:|--:|")
-    for name, axes in zip(MODELS, figure.subplots(1, len(MODELS)), strict=True):
-        for engine, speeds in measure_model(name, args).items():
-            axes.plot(FREE_GB[name], speeds, "o-", label=engine)
-        axes.set(title=f"{name}, bf16", xlabel="Memory left, GB", ylabel="Tokens a second", xlim=0, ylim=0)
-        axes.grid(alpha=0.3)
-        axes.legend()
-    figure.savefig(args.plot, dpi=100)
+    engines = ["tightfit"] if args.quick else ["tightfit", "llama.cpp"]
+    columns = ["Left, GB", *engines, "`plan` expects", "Error"]
+    print(f"| Model | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    speeds_by_model = {name: measure_model(name, args) for name in MODELS}
+    if not args.quick:
+        plot(speeds_by_model, args.plot)
 
 
 if __name__ == "__main__":

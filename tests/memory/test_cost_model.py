@@ -1,5 +1,6 @@
 """What makes decoding faster changes no bit: tapes, experts that are read ahead, and remembered use counts."""
 
+import random
 from contextlib import closing
 
 import gguf_llama
@@ -10,12 +11,22 @@ from call_counting import counting
 from commands import forked
 
 from tightfit import ops
+from tightfit.errors import CheckpointError
 from tightfit.formats.gguf import BLOCK_TYPES
-from tightfit.memory import bandwidth_probe
-from tightfit.memory.cost_model import routed_bytes, token_bytes_by_type
+from tightfit.memory import bandwidth_probe, expert_cache
+from tightfit.memory.cost_model import (
+    Bandwidth,
+    Overheads,
+    matmuls_per_token,
+    routed_bytes,
+    streamed_bytes,
+    token_bytes_by_type,
+    token_seconds,
+)
 from tightfit.memory.expert_cache import ExpertCache
 from tightfit.memory.expert_stats import ExpertStats
 from tightfit.memory.planner import ArenaPlanner
+from tightfit.models.decoder import DecoderLayer
 from tightfit.runtime.batch import Batch, Segment
 from tightfit.runtime.decode_replay import DecodeReplay
 
@@ -56,6 +67,47 @@ def test_experts_that_are_read_ahead_change_nothing(checkpoints, monkeypatch):
     reads.clear()
     assert decode(with_some_experts(planner)) == expected
     assert any(len(arguments) == 5 for arguments in reads)  # with a priority
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_wrong_prefetches_change_nothing_and_keep_no_slot(fails, checkpoints, monkeypatch):
+    planner = tiny.planner(checkpoints("granitemoe"))
+    expected = decode(planner.load_runner(planner.plan(512)))
+    choices = random.Random(0)
+    monkeypatch.setattr(DecoderLayer, "predict_experts", lambda *_: choices.sample(range(6), 6))
+    monkeypatch.setattr(expert_cache, "_MIN_PREDICTION_ACCURACY", 0)
+    stage = with_some_experts(planner)
+    cache = stage.store.experts
+    prefetched_for_next_token = []
+
+    def between_tokens(_):
+        prefetched_for_next_token.extend(cache._prefetched)
+        held_slots = np.isinf(cache._policy._priorities).sum() - cache._lent_slots
+        assert held_slots == len(cache._prefetched) + len(cache._cancelled)
+        if fails:
+            stage.store.reader.wait_idle()
+            for key, contents in cache._prefetched.items():
+                contents.pending.future.error = CheckpointError("The disk was unplugged.")
+                stage.store._host_arena.bytes[cache._slot_addresses[cache._policy.slot_of[key]] :][:8192] = 255
+
+    assert decode(stage, between_tokens) == expected
+    assert prefetched_for_next_token and max(prefetched_for_next_token) < 6  # they are the first layer's
+
+
+def test_streaming_costs_more_than_the_slower_of_arithmetic_and_reading(checkpoints):
+    planner = tiny.planner(checkpoints("llama"))
+    weight_map = planner.spec.weight_map
+    arena_planner = ArenaPlanner(weight_map, planner.kv, overhead_bytes=0, vocab_size=0)
+    plan = arena_planner.plan(arena_planner.minimum(64), 64)
+    a_second_each = Bandwidth(weight_map.dense_bytes, streamed_bytes(weight_map, plan))
+
+    def seconds(**overheads):
+        return token_seconds(weight_map, plan, a_second_each, Overheads(**overheads))
+
+    assert seconds() == pytest.approx(1)
+    assert seconds(compute_share=0.5, disk_share=0.5) == pytest.approx(2)
+    assert seconds(compute_share=0.5) == pytest.approx(1.5)
+    assert seconds(operation_seconds=0.01) > 1 + 0.01 * matmuls_per_token(weight_map, plan)
 
 
 def test_use_counts_outlive_a_run_and_damage_counts_as_none(checkpoints, tmp_path, monkeypatch):

@@ -2,16 +2,20 @@
 
 import math
 from collections import Counter
+from contextlib import closing
 from typing import NamedTuple
 
-from tightfit import ops
-from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.engine.memory_planner import MemoryPlanner
-from tightfit.memory import bandwidth_probe
+from tightfit.memory.bandwidth_probe import MatmulProbe, StreamProbe, probed_type, shares_when_both_run
 from tightfit.memory.cost_model import (
     ASSUMED_BANDWIDTH,
+    NO_OVERHEADS,
     Bandwidth,
+    Overheads,
+    matmuls_per_token,
+    mean_read_bytes,
     read_bytes_per_token,
+    routed_bytes,
     token_bytes_by_type,
     token_seconds,
 )
@@ -42,16 +46,17 @@ def estimate_speed(planner: MemoryPlanner, plan: MemoryPlan) -> SpeedEstimate:
     if plan.host:  # only a plan for a GPU has one
         return SpeedEstimate()
     weight_map = planner.spec.weight_map
-    checkpoint = planner.spec.checkpoint
     probe_bytes = max(_MIN_PROBE_BYTES, min(planner.budget.bytes - plan.overhead_bytes, plan.arena_bytes))
 
-    memory_speed = _measure_memory_speed(weight_map, planner.spec.device, probe_bytes)
+    memory_speed = _measure_memory_speed(planner, plan, probe_bytes)
     disk_speed = None
-    if read_bytes_per_token(weight_map, plan) and not checkpoint.remote_shards.bytes:
-        disk_speed = _measure_disk_speed(checkpoint, probe_bytes)
+    overheads = NO_OVERHEADS
+    if read_bytes_per_token(weight_map, plan) and not planner.spec.checkpoint.remote_shards.bytes:
+        disk_speed, overheads = _measure_streaming(planner, plan, probe_bytes)
 
-    seconds = token_seconds(weight_map, plan, Bandwidth(memory_speed, disk_speed or ASSUMED_BANDWIDTH.disk_bytes_per_s))
-    compute_seconds = token_seconds(weight_map, plan, Bandwidth(memory_speed, math.inf))
+    bandwidth = Bandwidth(memory_speed, disk_speed or ASSUMED_BANDWIDTH.disk_bytes_per_s)
+    seconds = token_seconds(weight_map, plan, bandwidth, overheads)
+    compute_seconds = token_seconds(weight_map, plan, Bandwidth(memory_speed, math.inf), overheads)
     return SpeedEstimate(
         tokens_per_s=1 / seconds,
         limited_by="disk" if seconds > _DISK_BOUND_SLOWDOWN * compute_seconds else "memory",
@@ -60,22 +65,47 @@ def estimate_speed(planner: MemoryPlanner, plan: MemoryPlan) -> SpeedEstimate:
     )
 
 
-def _measure_memory_speed(weight_map: WeightMap, device: ops.Device, probe_bytes: int) -> float:
+def _measure_memory_speed(planner: MemoryPlanner, plan: MemoryPlan, probe_bytes: int) -> float:
     """Returns the bytes a second for a token's own mix of weight types, from a probe of the commonest ones."""
-    token_bytes: Counter[str] = Counter()
-    for weight_type, size_bytes in token_bytes_by_type(weight_map).items():
-        token_bytes[bandwidth_probe.probed_type(weight_type)] += size_bytes
-
+    token_bytes = _bytes_by_probed_type(planner.spec.weight_map)
     timed_bytes = 0
     seconds = 0.0
     for weight_type, size_bytes in token_bytes.most_common(_MAX_PROBED_TYPES):
-        seconds += size_bytes / bandwidth_probe.memory_speed(device, probe_bytes, weight_type)
+        with closing(_matmul_probe(planner, plan, weight_type, probe_bytes)) as matmuls:
+            seconds += size_bytes / matmuls.speed()
         timed_bytes += size_bytes
         if timed_bytes >= _PROBED_SHARE * token_bytes.total():
             break
     return timed_bytes / seconds
 
 
-def _measure_disk_speed(checkpoint: Checkpoint, probe_bytes: int) -> float:
-    largest_shard = max(checkpoint.tensors.files, key=lambda file: checkpoint.source.size(file) or 0)
-    return bandwidth_probe.disk_speed(checkpoint.source.paths([largest_shard])[0], probe_bytes)
+def _measure_streaming(planner: MemoryPlanner, plan: MemoryPlan, probe_bytes: int) -> tuple[float, Overheads]:
+    """Returns the disk's bytes a second with this plan's reads and threads, and what else streaming costs."""
+    weight_map = planner.spec.weight_map
+    source = planner.spec.checkpoint.source
+    largest_shard = max(planner.spec.checkpoint.tensors.files, key=lambda file: source.size(file) or 0)
+    (path,) = source.paths([largest_shard])
+    ((weight_type, _),) = _bytes_by_probed_type(weight_map).most_common(1)
+    ring_bytes = min(plan.lending_ring_bytes or probe_bytes, probe_bytes // 2)
+    read_bytes = mean_read_bytes(weight_map, plan)
+    with (
+        closing(StreamProbe(path, ring_bytes, read_bytes=read_bytes, extra_threads=plan.extra_read_threads)) as stream,
+        closing(_matmul_probe(planner, plan, weight_type, probe_bytes - ring_bytes)) as matmuls,
+    ):
+        disk_speed = stream.speed()
+        compute_share, disk_share = shares_when_both_run(matmuls, stream, disk_bytes_per_s=disk_speed)
+        return disk_speed, Overheads(matmuls.operation_seconds(), compute_share, disk_share)
+
+
+def _matmul_probe(planner: MemoryPlanner, plan: MemoryPlan, weight_type: str, probe_bytes: int) -> MatmulProbe:
+    """Returns a probe whose matmuls are of this plan's mean size, since threads start and end with each."""
+    weight_map = planner.spec.weight_map
+    matrix_bytes = int((weight_map.dense_bytes + routed_bytes(weight_map)) / matmuls_per_token(weight_map, plan))
+    return MatmulProbe(planner.spec.device, probe_bytes, weight_type, matrix_bytes=matrix_bytes)
+
+
+def _bytes_by_probed_type(weight_map: WeightMap) -> Counter[str]:
+    token_bytes: Counter[str] = Counter()
+    for weight_type, size_bytes in token_bytes_by_type(weight_map).items():
+        token_bytes[probed_type(weight_type)] += size_bytes
+    return token_bytes
