@@ -70,7 +70,7 @@ class EngineConfig:
         MODEL,
         "number",
         "MARGIN",
-        "Read fewer experts from disk: prefer those that the answer has used lately, if they score within this margin "
+        "Read fewer experts from disk: prefer those that the text has used lately, if they score within this margin "
         "of the router's choice. Try 0.5. It changes the answer, and `eval` measures by how much.",
     )
     chat_template: str | os.PathLike[str] | None = _option(
