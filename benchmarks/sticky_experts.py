@@ -92,9 +92,9 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=GRANITE)
     parser.add_argument("--margin", type=float, default=0.5)
     parser.add_argument("--memory", default="950MB")
-    parser.add_argument("--tokens", type=int, default=40, help="in each answer")
+    parser.add_argument("--tokens", type=int, default=64, help="in each answer")
     parser.add_argument("--text", type=Path)
-    parser.add_argument("--chunks", type=int, default=16)
+    parser.add_argument("--chunks", type=int, default=8)
     args = parser.parse_args()
     os.environ["HF_HOME"] = constants.HF_HOME  # so that the models stay where they are
     compare_speed(args)

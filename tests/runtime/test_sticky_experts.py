@@ -25,7 +25,7 @@ FAMILIES = [
     "deepseek_v3",  # a sigmoid with a bias, in groups
     *(
         pytest.param(family, marks=pytest.mark.slow)
-        for family in ("deepseek_v4", "gemma4_text", "gpt_oss", "nemotron_h", "qwen3_next")
+        for family in ("deepseek_v4", "gemma4", "gpt_oss", "nemotron_h", "qwen3_next")
     ),
 ]
 
