@@ -90,7 +90,7 @@ def compare_perplexity(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=GRANITE)
-    parser.add_argument("--margin", type=float, default=0.5)
+    parser.add_argument("--margin", type=float, default=0.35)
     parser.add_argument("--memory", default="950MB")
     parser.add_argument("--tokens", type=int, default=64, help="in each answer")
     parser.add_argument("--text", type=Path)

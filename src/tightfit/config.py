@@ -71,7 +71,7 @@ class EngineConfig:
         "number",
         "MARGIN",
         "Read fewer experts from disk: prefer those that the text has used lately, if they score within this margin "
-        "of the router's choice. Try 0.5. It changes the answer, and `eval` measures by how much.",
+        "of the router's choice. Try 0.35. It changes the answer, and `eval` measures by how much.",
     )
     chat_template: str | os.PathLike[str] | None = _option(
         MODEL, "text", "FILE|JINJA", "A chat template to use in place of the model's own."
@@ -335,7 +335,7 @@ def thinking_variables(*, enabled: bool) -> dict[str, Any]:
 def _check_sticky_margin(margin: object) -> None:
     if isinstance(margin, bool) or not isinstance(margin, Real) or not 0 < float(margin) <= 1:
         raise TightfitError(
-            f"--sticky-experts takes a margin above 0 and up to 1, such as 0.5, and not {margin!r:.40}. "
+            f"--sticky-experts takes a margin above 0 and up to 1, such as 0.35, and not {margin!r:.40}. "
             "Leave it out for the model's own routing."
         )
 
