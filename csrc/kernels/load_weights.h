@@ -42,10 +42,17 @@ TF_INLINE F load_floats(const Byte* from) {
   return load<F>(from);
 }
 
+// Decode takes float weights in steps of two vectors.
+constexpr Size kFloatStepColumns = 2 * kLanes;
+
+// Loads vector 0 or 1 of a step. For bfloat16 they are the even and the odd columns, which one
+// instruction widens.
 template <Type T>
-TF_INLINE TwoVectors load_two(const Byte* from) {
-  if constexpr (T == Type::e4m3) return load_e4m3(from);
-  return {load_floats<T>(from), load_floats<T>(from + kLanes * bits_of(T) / 8)};
+TF_INLINE F load_half_step(const Byte* from, int half) {
+  if constexpr (T == Type::bf16)
+    return (F)(half ? load<U>(from) & 0xffff0000 : load<U>(from) << 16);
+  if constexpr (T == Type::e4m3) return half ? load_e4m3(from).second : load_e4m3(from).first;
+  return load_floats<T>(from + half * kLanes * bits_of(T) / 8);
 }
 
 // A row's last vector may run on into the next row, but never past the matrix's `end`.
@@ -115,16 +122,18 @@ struct Scales {
 
   const Byte* row(Size index) const { return data + w.line_of(index) * stride; }
 
-  // Groups [first, first + kLanes) of a row; zero past its end.
-  TF_INLINE F load(const Byte* row, Size first) const {
+  // Groups [first, first + kLanes) of a row; zero past its end, unless all are known to be
+  // `inside`.
+  TF_INLINE F load(const Byte* row, Size first, bool inside = false) const {
     F found;
     if (shared) {
       const I index = truncated((to_float(lane_numbers() + std::int32_t(first)) + 0.5f) * share);
       found = permute(load_floats<T>(row + index[0] * kBytes, end), index - index[0]);
     } else {
-      found = load_floats<T>(row + first * kBytes, end);
+      const Byte* from = row + first * kBytes;
+      found = inside ? load_floats<T>(from) : load_floats<T>(from, end);
     }
-    return first + kLanes <= groups ? found : keep_first(found, groups - first);
+    return inside || first + kLanes <= groups ? found : keep_first(found, groups - first);
   }
 };
 

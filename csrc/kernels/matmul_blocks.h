@@ -83,6 +83,11 @@ struct BlockPanel {
     count = (stop - column) / kGroup;
     for (int v = 0; v < kVectors; ++v)
       unpack(LaneRows(w, first + v * kLanes, end), column, stop, &groups[0][v], kVectors);
+#ifdef TF_BYTE_MATRICES
+    for (Size g = 0; g < count; ++g)
+      for (CodeGroup& group : groups[g])
+        for (int i = 0; i < kGroupSteps; i += 2) pair_steps(group.steps[i], group.steps[i + 1]);
+#endif
     if (centre_of(codes) == codes.zero) return;
     for (Size g = 0; g < count; ++g)
       for (CodeGroup& group : groups[g]) move_centre(codes, group);
@@ -90,8 +95,28 @@ struct BlockPanel {
 
   template <int Tokens>
   TF_INLINE void multiply(const Row* rows, F (&sums)[Tokens][kVectors]) const {
+#ifdef TF_BYTE_MATRICES
+    constexpr int kParts = How.parts();
+    PairedTile<Tokens, kVectors> tile{rows};
+    for (Size g = 0; g < count; ++g) {
+      const Size at = (start + g) * How.group_bytes();
+      TF_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const int first = part * How.scale_steps;
+        tile.template add_products<How.scale_steps>(
+            [&](int index, int v) { return groups[g][v].steps[first + index]; },
+            [&](int v) { return groups[g][v].scales[part]; }, at + 4 * first, at + How.kScaleAt,
+            How.centred, at + How.kOffsetsAt + 4 * part);
+        if constexpr (How.shifted)
+          tile.add_shifts([&](int v) { return groups[g][v].shifts[part]; },
+                          at + How.sums_at() + 4 * part);
+      }
+    }
+    tile.unpair(sums);
+#else
     for (Size g = 0; g < count; ++g)
       add_group<How>(GroupTile{groups[g]}, rows, (start + g) * How.group_bytes(), sums);
+#endif
   }
 };
 

@@ -67,13 +67,5 @@ void prefill(const Matrix& w, Size begin, Size end, const Row* rows, Size count)
   prefill_with(panel, w, begin, end, rows, count);
 }
 
-template <Type T>
-void prefill_floats(const Matrix& w, Size begin, Size end, const Row* rows, Size count) {
-#ifdef TF_BF16_PAIRS
-  if (in_pairs(T, w.columns)) return prefill<FloatPanel<true>>(w, begin, end, rows, count);
-#endif
-  prefill<FloatPanel<false>>(w, begin, end, rows, count);
-}
-
 }  // namespace
 }  // namespace tightfit

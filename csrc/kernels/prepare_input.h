@@ -74,15 +74,6 @@ void quantize_block(const Matrix& w, Phase phase, const float* x, Size first, By
   }
 }
 
-// Whether prefill multiplies this weight by bfloat16 activations, two columns at a step.
-TF_INLINE bool in_pairs([[maybe_unused]] Type type, [[maybe_unused]] Size columns) {
-#ifdef TF_BF16_PAIRS
-  return type == Type::bf16 && columns % 2 == 0;
-#else
-  return false;
-#endif
-}
-
 void prepare_integers(const Matrix& w, Phase phase, const float* x, Byte* out) {
   const Size columns = w.columns;
   for (Size first = 0; first < columns; first += kBlock) {
@@ -93,16 +84,20 @@ void prepare_integers(const Matrix& w, Phase phase, const float* x, Byte* out) {
   }
 }
 
-void prepare_floats(const Matrix& w, [[maybe_unused]] Phase phase, const float* x, Byte* out) {
+void prepare_floats(const Matrix& w, Phase phase, const float* x, Byte* out) {
   const Size columns = w.columns;
-#ifdef TF_BF16_PAIRS
-  if (phase == Phase::prefill && in_pairs(w.type, columns)) {
-    for (Size k = 0; k < columns; k += kLanes)
-      store_bf16(out + 2 * k, load_first(x + k, columns - k));
-    return;
+  const bool splits = phase == Phase::decode && w.type == Type::bf16;  // see `load_half_step`
+  for (Size k = 0; k < columns; k += kFloatStepColumns) {
+    const Size left = columns - k;
+    const F low = load_first(x + k, left);
+    const F high = left > kLanes ? load_first(x + k + kLanes, left - kLanes) : F{};
+    const auto every_other = [&](int first) {
+      const I index = 2 * lane_numbers() + first;
+      return index < kLanes ? permute(low, index) : permute(high, index - kLanes);
+    };
+    store(out + 4 * k, splits ? every_other(0) : low);
+    store(out + 4 * (k + kLanes), splits ? every_other(1) : high);
   }
-#endif
-  for (Size k = 0; k < columns; k += kLanes) store(out + 4 * k, load_first(x + k, columns - k));
 }
 
 }  // namespace

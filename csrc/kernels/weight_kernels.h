@@ -8,7 +8,8 @@
 #include "blocks/table_quants.h"
 #include "dequantize.h"
 #include "matmul_blocks.h"
-#include "matmul_decode.h"
+#include "matmul_decode_floats.h"
+#include "matmul_decode_integers.h"
 #include "matmul_prefill.h"
 
 namespace tightfit {
@@ -26,7 +27,7 @@ struct WeightKernels {
 
 template <Type T>
 constexpr WeightKernels floats() {
-  return {T, prepare_floats, decode_floats<T>, prefill_floats<T>, dequantize_floats<T>};
+  return {T, prepare_floats, decode_floats<T>, prefill<FloatPanel<false>>, dequantize_floats<T>};
 }
 
 // For codes of 4 or 8 bits with a table of scales. `Like` is the type whose kernels T shares.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "load_weights.h"
+#include "paired_tile.h"
 #include "prepare_input.h"
 
 namespace tightfit {
@@ -112,6 +113,11 @@ struct IntegerPanel {
           if constexpr (Nibbles) steps[step + 2 * i + 1][v] = high_nibbles<T>(m[i]);
         }
       }
+#ifdef TF_BYTE_MATRICES
+      for (Size step = 0; step < count * kGroupSteps; step += kGroupSteps)
+        for (int i = 0; i < kGroupSteps; i += 2)
+          pair_steps(steps[step + step_at(i)][v], steps[step + step_at(i + 1)][v]);
+#endif
       pack_numbers(w, w.scales, first + v * kLanes, end, scales, v);
       if (!shifted) continue;
       pack_numbers(w, w.offsets, first + v * kLanes, end, shifts, v);
@@ -142,6 +148,25 @@ struct IntegerPanel {
     return Nibbles ? step / 2 * 4 + step % 2 * kVectorBytes : step * 4;
   }
 
+#ifdef TF_BYTE_MATRICES
+  // Returns the step that meets word `index` of a group's codes in a prepared row.
+  static constexpr int step_at(int index) { return Nibbles ? index % 4 * 2 + index / 4 : index; }
+
+  template <int Tokens>
+  TF_INLINE void multiply(const Row* rows, F (&sums)[Tokens][kVectors]) const {
+    const Int8RowLayout at(columns);
+    PairedTile<Tokens, kVectors> tile{rows};
+    for (Size g = 0, group = start; g < count; ++g, ++group) {
+      tile.template add_products<kGroupSteps>(
+          [&](int index, int v) { return steps[g * kGroupSteps + step_at(index)][v]; },
+          [&](int v) { return scales[g][v]; }, group_offset(group), at.scales + 4 * group, Nibbles,
+          at.offsets + 4 * group);
+    }
+    for (Size g = 0; shifted && g < count; ++g)
+      tile.add_shifts([&](int v) { return shifts[g][v]; }, at.sums + 4 * (start + g));
+    tile.unpair(sums);
+  }
+#else
   template <int Tokens>
   TF_INLINE void multiply(const Row* rows, F (&sums)[Tokens][kVectors]) const {
     const Int8RowLayout at(columns);
@@ -195,6 +220,7 @@ struct IntegerPanel {
       }
     }
   }
+#endif
 };
 
 }  // namespace

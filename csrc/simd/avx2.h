@@ -1,4 +1,5 @@
-// The vector layer for AVX2 with FMA and F16C. See portable.h for what each function does.
+// The vector layer for AVX2 with FMA and F16C, with AVX-VNNI or without. See portable.h for what
+// each function does.
 #pragma once
 
 #include <immintrin.h>
@@ -12,9 +13,8 @@ namespace {
 
 constexpr int kFloatTileVectors = 2, kFloatTileTokens = 6;
 constexpr int kIntegerTileVectors = 2, kIntegerTileTokens = 4;
-constexpr int kByteZero = 0;
+constexpr int kNibbleTileRows = 1, kNibbleTileTokens = 8;
 constexpr bool kUnsignedWeights = true;
-constexpr bool kNarrowSums = true;
 
 TF_INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 TF_INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
@@ -85,11 +85,13 @@ TF_INLINE U with_signs(U bytes, U signs) {
   return (U)_mm256_sign_epi8((__m256i)bytes, (__m256i)signs);
 }
 
-TF_INLINE U times(U words, std::uint32_t factor) {
-  U factors = factor - U{};
-  asm("" : "+x"(factors));
-  return words * factors;
+template <class Vector>
+TF_INLINE Vector in_register(Vector v) {
+  asm("" : "+x"(v));
+  return v;
 }
+
+TF_INLINE U times(U words, std::uint32_t factor) { return words * in_register(factor - U{}); }
 
 TF_INLINE F load_bf16(const Byte* from) {
   return (F)((U)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
@@ -116,6 +118,20 @@ TF_INLINE void store_i8(Byte* to, I v) {
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
 }
 
+#ifdef __AVXVNNI__
+constexpr int kByteZero = 128;  // VNNI multiplies unsigned bytes by signed ones
+constexpr bool kNarrowSums = false;
+
+TF_INLINE I dot_bytes(I sums, I w, I x) {
+  return (I)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)w, (__m256i)x);
+}
+TF_INLINE I open_nibbles(I offset) { return offset; }
+TF_INLINE I dot_nibbles(I sums, I w, I x) { return dot_bytes(sums, w, x); }
+TF_INLINE I close_nibbles(I sums, I) { return sums; }
+#else
+constexpr int kByteZero = 0;
+constexpr bool kNarrowSums = true;
+
 TF_INLINE I add_pairs(__m256i words) { return (I)_mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
 
 // The multiplier wants one side unsigned, so the weights' signs move to x.
@@ -132,6 +148,7 @@ TF_INLINE I dot_nibbles(I sums, I w, I x) {
   return sums;
 }
 TF_INLINE I close_nibbles(I sums, I offset) { return add_pairs((__m256i)sums) + offset; }
+#endif
 
 }  // namespace
 }  // namespace tightfit

@@ -12,12 +12,18 @@ namespace {
 
 constexpr int kFloatTileVectors = 4, kFloatTileTokens = 6;
 constexpr int kIntegerTileVectors = 2, kIntegerTileTokens = 6;
+constexpr int kNibbleTileRows = 2, kNibbleTileTokens = 8;
 constexpr bool kUnsignedWeights = true;
 
 TF_INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 TF_INLINE F max(F a, F b) { return _mm512_max_ps(a, b); }
 TF_INLINE F min(F a, F b) { return _mm512_min_ps(a, b); }
-TF_INLINE float sum_lanes(F v) { return _mm512_reduce_add_ps(v); }
+TF_INLINE float sum_lanes(F v) {
+  const __m256 half = _mm512_castps512_ps256(v) + _mm512_extractf32x8_ps(v, 1);
+  const __m128 quarter = _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
+  const __m128 pair = quarter + _mm_movehl_ps(quarter, quarter);
+  return pair[0] + pair[1];
+}
 TF_INLINE float max_lanes(F v) { return _mm512_reduce_max_ps(v); }
 TF_INLINE I nearest(F v) { return (I)_mm512_cvtps_epi32(v); }
 TF_INLINE F permute(F v, I index) { return _mm512_permutexvar_ps((__m512i)index, v); }
@@ -65,11 +71,13 @@ TF_INLINE U with_signs(U bytes, U signs) {
                                  (__m512i)bytes);
 }
 
-TF_INLINE U times(U words, std::uint32_t factor) {
-  U factors = factor - U{};
-  asm("" : "+v"(factors));
-  return words * factors;
+template <class Vector>
+TF_INLINE Vector in_register(Vector v) {
+  asm("" : "+v"(v));
+  return v;
 }
+
+TF_INLINE U times(U words, std::uint32_t factor) { return words * in_register(factor - U{}); }
 
 TF_INLINE F load_bf16(const Byte* from) {
   return (F)((U)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16);

@@ -1,4 +1,5 @@
-// The vector layer for NEON with dot products. See portable.h for what each function does.
+// The vector layer for NEON with dot products, with i8mm or without. See portable.h for what each
+// function does.
 #pragma once
 
 #include <arm_neon.h>
@@ -11,7 +12,12 @@ namespace tightfit {
 namespace {
 
 constexpr int kFloatTileVectors = 4, kFloatTileTokens = 6;
+#ifdef __ARM_FEATURE_MATMUL_INT8
+constexpr int kIntegerTileVectors = 4, kIntegerTileTokens = 4;
+#else
 constexpr int kIntegerTileVectors = 4, kIntegerTileTokens = 3;
+#endif
+constexpr int kNibbleTileRows = 2, kNibbleTileTokens = 8;
 constexpr int kByteZero = 0;
 constexpr bool kUnsignedWeights = false;
 constexpr bool kNarrowSums = false;
@@ -19,7 +25,7 @@ constexpr bool kNarrowSums = false;
 TF_INLINE F fma(F a, F b, F c) { return vfmaq_f32(c, a, b); }
 TF_INLINE F max(F a, F b) { return vmaxq_f32(a, b); }
 TF_INLINE F min(F a, F b) { return vminq_f32(a, b); }
-TF_INLINE float sum_lanes(F v) { return vaddvq_f32(v); }
+TF_INLINE float sum_lanes(F v) { return vaddv_f32(vget_low_f32(v) + vget_high_f32(v)); }
 TF_INLINE float max_lanes(F v) { return vmaxvq_f32(v); }
 TF_INLINE I nearest(F v) { return vcvtnq_s32_f32(v); }
 
@@ -53,6 +59,11 @@ TF_INLINE U with_signs(U bytes, U signs) {
   return (U)vbslq_s8(vcltzq_s8((int8x16_t)signs), vnegq_s8((int8x16_t)bytes), (int8x16_t)bytes);
 }
 
+template <class Vector>
+TF_INLINE Vector in_register(Vector v) {
+  return v;
+}
+
 TF_INLINE U times(U words, std::uint32_t factor) { return words * factor; }
 
 TF_INLINE F load_bf16(const Byte* from) { return (F)vshll_n_u16(load<uint16x4_t>(from), 16); }
@@ -83,6 +94,19 @@ TF_INLINE I dot_bytes(I sums, I w, I x) { return vdotq_s32(sums, (int8x16_t)w, (
 TF_INLINE I open_nibbles(I offset) { return offset; }
 TF_INLINE I dot_nibbles(I sums, I w, I x) { return dot_bytes(sums, w, x); }
 TF_INLINE I close_nibbles(I sums, I) { return sums; }
+
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#define TF_BYTE_MATRICES
+// The lower halves of `a` and `b`, or their upper halves.
+TF_INLINE I join_halves(I a, I b, bool upper) {
+  return (I)(upper ? vzip2q_s64((int64x2_t)a, (int64x2_t)b)
+                   : vzip1q_s64((int64x2_t)a, (int64x2_t)b));
+}
+
+// Each half of `x` and of `w` is eight signed bytes. Adds the dot product of half i of x and half j
+// of w to lane 2 * i + j.
+TF_INLINE I dot_halves(I sums, I w, I x) { return vmmlaq_s32(sums, (int8x16_t)x, (int8x16_t)w); }
+#endif
 
 }  // namespace
 }  // namespace tightfit

@@ -13,6 +13,8 @@ namespace {
 // Register tiles, as vectors of outputs by tokens.
 constexpr int kFloatTileVectors = 2, kFloatTileTokens = 4;
 constexpr int kIntegerTileVectors = 2, kIntegerTileTokens = 2;
+// The tile of 4-bit weights in decode, where a vector is columns of one row.
+constexpr int kNibbleTileRows = 1, kNibbleTileTokens = 6;
 
 // What `dot_bytes` wants added to a signed weight.
 constexpr int kByteZero = 0;
@@ -24,6 +26,7 @@ constexpr bool kNarrowSums = false;
 TF_INLINE F fma(F a, F b, F c) { return a * b + c; }
 TF_INLINE F max(F a, F b) { return a > b ? a : b; }
 TF_INLINE F min(F a, F b) { return a < b ? a : b; }
+// Adds the upper half of the lanes to the lower, until one is left.
 TF_INLINE float sum_lanes(F v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 TF_INLINE float max_lanes(F v) { return std::fmax(std::fmax(v[0], v[1]), std::fmax(v[2], v[3])); }
 
@@ -63,6 +66,12 @@ TF_INLINE TwoVectors gather_pairs(const Byte* table, const std::uint32_t* index)
 // Negates each byte whose byte of `signs` is negative. None of those may be 0.
 TF_INLINE U with_signs(U bytes, U signs) {
   return (U)((Bytes)signs > 127 ? -(Bytes)bytes : (Bytes)bytes);
+}
+
+// Returns `v`. Layers keep the compiler from loading it again for each use.
+template <class Vector>
+TF_INLINE Vector in_register(Vector v) {
+  return v;
 }
 
 // A product with a constant. Layers keep the compiler from turning it into many shifts.

@@ -30,6 +30,20 @@ TF_INLINE void load_transposed(I (&m)[kLanes], Size first, Size end, Load load_r
   transpose(m);
 }
 
+// Returns `sum_lanes` of each of kLanes vectors, with the same bits, in far fewer instructions.
+TF_INLINE F sum_each(const F* vectors) {
+  I m[kLanes];
+  TF_UNROLL
+  for (int i = 0; i < kLanes; ++i) m[i] = (I)vectors[i];
+  transpose(m);
+  TF_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    TF_UNROLL
+    for (int i = 0; i < half; ++i) m[i] = (I)((F)m[i] + (F)m[i + half]);
+  }
+  return (F)m[0];
+}
+
 // Zeroes the lanes from `count` on.
 TF_INLINE F keep_first(F v, Size count) {
   return lane_numbers() < std::int32_t(lesser(count, kLanes)) ? v : F{};

@@ -83,9 +83,10 @@ void multiply(Machine& machine, const Matrix& matrix, std::span<const Phase> pha
 }
 
 void check_matmul(Machine& machine, Type type) {
-  const Size group = kGroup * between(1, 4), rows = between(1, 80), tokens = between(1, 15);
+  const Size group = kGroup * between(1, 4), rows = between(1, 80), tokens = between(1, 20);
+  const Size widest = rows < 24 ? 4500 : 1200;  // more than two of decode's strips
   const Size columns =
-      traits_of(type).block_columns > 1 ? group * between(1, 14) : between(1, 1200);
+      traits_of(type).block_columns > 1 ? group * between(1, widest / group) : between(1, widest);
   const Weights w(type, Type(between(0, 2)), rows, columns, group, zero_of(type) && between(0, 1));
   Floats x(tokens, columns), y(tokens, rows), alone(1, rows), expanded(1, columns);
   // Inputs that int8 groups and bfloat16 both hold exactly leave only the error of summing.
@@ -93,7 +94,7 @@ void check_matmul(Machine& machine, Type type) {
     x.values[i] =
         std::ldexp(i % kGroup == 0 ? 127.0f : float(between(-127, 127)), -int(i / kGroup % 3));
   std::vector<Phase> phases(tokens);
-  for (Phase& phase : phases) phase = Phase(between(0, 2) == 0);
+  for (Phase& phase : phases) phase = Phase(between(0, 1));
   multiply(machine, w.matrix, phases, x.view, y.view);
 
   for (Size t = 0; t < tokens; ++t) {

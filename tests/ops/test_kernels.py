@@ -103,6 +103,22 @@ def test_a_matmul_is_right_and_does_not_depend_on_how_it_is_divided(name, w, dec
 
 
 @each_isa
+@pytest.mark.parametrize(("type", "columns"), [("bf16", 1061), ("f16", 1040), ("f32", 517), ("u4", 4256), ("i8", 544)])
+def test_a_decoded_token_has_the_same_bits_in_a_batch_of_any_size(name, type, columns):
+    """The sizes cover every tile of tokens. The matrix ends inside a band of rows, a strip and a step."""
+    rng = np.random.default_rng(0)
+    w = RandomWeight(rng, type, 37, columns)
+    x = rng.normal(size=(64, columns)).astype(np.float32)
+    one_thread, three_threads = MACHINES[name]
+    alone = np.concatenate([matmul(one_thread, token[None], [True], [[w.slice()]], 37) for token in x])
+    seen = x if type in FLOATS else as_int8_groups(x)
+    np.testing.assert_allclose(alone, seen @ w.values.T, atol=0.02)
+    for count in (*range(2, 18), 33, 64):
+        together = matmul(three_threads, x[:count], [True] * count, [[w.slice()]], 37)
+        assert together.tobytes() == alone[:count].tobytes(), count
+
+
+@each_isa
 def test_the_largest_codes_do_not_overflow(name):
     for type, byte, value in (("u4", 0xFF, 7), ("u8", 0xFF, 127), ("u8", 0, -128), ("i8", 0x80, -128)):
         w = RandomWeight(np.random.default_rng(0), type, 3, 64, "f32")
