@@ -79,15 +79,15 @@ class Sampler:
 
         A score is the token's logprob at this temperature, less that of the `best` token.
         """
-        scores = (logits - logits[best]) / np.float32(self.temperature)
+        scores = logits - logits[best]
+        scores /= np.float32(self.temperature)
         cutoff = -_NOISE_SPAN
-        if 0 < self.top_k < len(scores):
+        has_top_k = 0 < self.top_k < len(scores)
+        if has_top_k:
             kth_best = np.partition(scores, -self.top_k)[-self.top_k]
             cutoff = max(cutoff, float(kth_best))
         if self.top_p < 1:
-            descending = np.sort(scores[scores >= cutoff])[::-1]
-            cumulative = np.exp(descending).cumsum(dtype=np.float64)
-            cutoff = float(descending[np.searchsorted(cumulative, self.top_p * cumulative[-1])])
+            cutoff = _top_p_cutoff(scores[scores >= cutoff] if has_top_k else scores, self.top_p)
         if self.min_p:
             cutoff = max(cutoff, math.log(self.min_p))
         return scores, cutoff
@@ -122,6 +122,20 @@ class Sampler:
                 continue
             if all(sequence[index] == tokens[index - prefix_length] for index in range(prefix_length)):
                 yield sequence[-1]
+
+
+def _top_p_cutoff(scores: NDArray[np.float32], top_p: float) -> float:
+    """Returns the lowest of the fewest scores that have `top_p` of the probability. The best score must be 0.
+
+    Sorting a large vocabulary takes milliseconds, so the tokens that are too unlikely to matter are left out first:
+    even all of them together would have less than the probability that top-p drops.
+    """
+    weights = np.maximum(scores, -_NOISE_SPAN)
+    total = float(np.exp(weights, out=weights).sum(dtype=np.float64))
+    floor = max(-_NOISE_SPAN, math.log((1 - top_p) * total / (2 * len(scores))))
+    descending = np.sort(scores[scores >= floor])[::-1]
+    cumulative = np.exp(descending).cumsum(dtype=np.float64)
+    return float(descending[np.searchsorted(cumulative[:-1], top_p * total)])
 
 
 class TokenLogprobs(NamedTuple):
