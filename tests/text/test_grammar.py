@@ -41,6 +41,24 @@ def babble(prompts, found, seed):
     return read(found.new_parser(), ids)
 
 
+def test_a_mask_that_was_computed_ahead_is_the_one_for_that_token():
+    found = turn(family(next(iter(FAMILIES)), "special"), schema=SCHEMA)
+    plain, prefetching = found.new_matcher(), found.new_matcher()
+    chance = np.random.default_rng(0)
+    for step in range(1000):
+        prefetching.prefetch_mask()
+        choices = allowed(plain)
+        if step % 3:  # a mask that nobody takes must not be used for a later token
+            assert allowed(prefetching) == choices
+        id = choices[chance.integers(len(choices))]
+        plain.accept_token(id)
+        prefetching.accept_token(id)
+        assert allowed(prefetching) == allowed(plain)
+        if id in found.stop_ids:
+            break
+    assert step > 5
+
+
 @pytest.mark.parametrize("kind", ["special", "text"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_required_call_fits_its_tool(name, kind):

@@ -101,6 +101,8 @@ class OutputProcessor:
 
     def release(self) -> None:
         """Frees the matcher, and breaks the reference cycle through the request."""
+        if self._matcher:
+            self._matcher.wait_for_prefetch()
         self._matcher = self._new_matcher = self.request.select_token = self.request.score_token = None
 
     def _add_logprobs(self, logits: NDArray[np.float32], token_id: int) -> None:
@@ -129,4 +131,6 @@ class OutputProcessor:
         self._outputs.append(RequestOutput(self._index, delta, token_id, logprobs, holds_text=self.parser.holds_text))
         if self.parser.stopped:
             self.request.finish_reason = "stop"
+        elif self._matcher and self.generated_tokens < self.request.max_tokens:
+            self._matcher.prefetch_mask()
         return token_id

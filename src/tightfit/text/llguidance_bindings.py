@@ -6,6 +6,7 @@ for each token. ctypes releases the GIL, and passes all tokens in one buffer. Th
 
 import ctypes
 import re
+import threading
 import weakref
 from array import array
 from collections.abc import Callable, Iterable
@@ -26,6 +27,7 @@ _PARSER_LIMITS = {"initial_lexer_fuel": 200_000, "max_lexer_states": 5_000, "max
 _MASK_WORD_BITS = 32
 _ERROR_BUFFER_BYTES = 512
 _ERROR_LOCATION = "^at [0-9()]+: "  # a line and column in our grammar, which mean nothing to the user
+_COMPILATION_LOCK = threading.Lock()  # the budget has memory for one compilation at a time
 
 
 class _LlgTokenizerInit(Structure):
@@ -174,7 +176,8 @@ class NativeMatcher:
             setattr(init.limits, name, value)
         init.limits.initial_lexer_fuel += self._grammar.extras.lexer_fuel
         init.limits.max_grammar_size += self._grammar.extras.symbols
-        self._handle = self._library.llg_new_matcher(byref(init), b"lark", self._grammar.lark.encode())
+        with _COMPILATION_LOCK:
+            self._handle = self._library.llg_new_matcher(byref(init), b"lark", self._grammar.lark.encode())
         self._free = weakref.finalize(self, self._library.llg_free_matcher, self._handle)
         self._free.atexit = False
         self._raise_on_error()

@@ -1,6 +1,8 @@
 """Structured output: holds an answer to a grammar, by masking the logits of the tokens that the grammar forbids."""
 
+import threading
 from collections.abc import Callable, Sequence, Set
+from contextlib import suppress
 from functools import cached_property, partial
 
 import numpy as np
@@ -34,10 +36,28 @@ class GrammarMatcher:
     def __init__(self, matcher: NativeMatcher, stop_ids: Set[int]) -> None:
         self._matcher = matcher
         self._stop_ids = sorted(stop_ids)
+        self._prefetcher: threading.Thread | None = None
+        self._next_mask: NDArray[np.bool_] | None = None
+
+    def prefetch_mask(self) -> None:
+        """Starts to compute the next mask on a thread of its own, so that the model's next step hides its time."""
+        self.wait_for_prefetch()
+        prefetcher = threading.Thread(target=self._compute_next_mask, name="tightfit-grammar")
+        with suppress(RuntimeError):  # the process may have no more threads, and `apply_mask` then does the work
+            prefetcher.start()
+            self._prefetcher = prefetcher
+
+    def wait_for_prefetch(self) -> None:
+        """Returns once no other thread uses the matcher. Call it before the matcher's memory is given back."""
+        if self._prefetcher:
+            self._prefetcher.join()
+            self._prefetcher = None
 
     def apply_mask(self, logits: NDArray[np.float32]) -> None:
         """Sets the forbidden tokens to -inf in `logits`, [vocab_size]. A complete answer allows the stop tokens."""
-        mask = self._matcher.compute_mask()
+        mask = self._take_next_mask()
+        if mask is None:
+            mask = self._matcher.compute_mask()
         allowed = mask[:-1]
         is_complete = mask[-1]  # the trie's extra token, which stands for the end of the text
         allowed[self._stop_ids] = is_complete
@@ -48,8 +68,19 @@ class GrammarMatcher:
 
     def accept_token(self, id: int) -> None:
         """Advances the grammar past a token. It raises if the grammar forbids the token."""
+        self._take_next_mask()  # which is about to be out of date
         if id not in self._stop_ids:
             self._matcher.consume_token(id)
+
+    def _compute_next_mask(self) -> None:
+        with suppress(TightfitError):  # `apply_mask` meets the same error, on the thread that can report it
+            self._next_mask = self._matcher.compute_mask()
+
+    def _take_next_mask(self) -> NDArray[np.bool_] | None:
+        self.wait_for_prefetch()
+        mask = self._next_mask
+        self._next_mask = None
+        return mask
 
 
 class GrammarCompiler:
