@@ -25,7 +25,7 @@ TOO_MANY_THREADS = 16
 
 
 def load(args: argparse.Namespace, **options: Any) -> tightfit.Model:
-    return tightfit.load(args.model, memory=args.memory, context=512, **options)
+    return tightfit.load(args.model, memory=args.memory, context=512, draft="none", **options)
 
 
 def start_decoding(model: tightfit.Model, tokens: int) -> tightfit.Stream:

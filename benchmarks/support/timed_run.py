@@ -23,7 +23,7 @@ class TimedRun(NamedTuple):
     decode_tokens: int
     threads: int
     memory: int | None = None
-    draft: str | None = None
+    draft: str = "none"
 
 
 class Speeds(NamedTuple):
