@@ -18,6 +18,7 @@ from tightfit.memory.gpu_planner import planner_for
 from tightfit.memory.loans import MemoryLoans
 from tightfit.memory.plan import MemoryPlan
 from tightfit.memory.workload import MAX_LIMITED_CONTEXT, DraftBytes, FixedAllocation, Workload
+from tightfit.platform import process
 from tightfit.platform.arena import ALIGNMENT
 from tightfit.runtime.batch import Runner
 from tightfit.runtime.model_loader import ModelSpec, open_model
@@ -72,7 +73,12 @@ class DraftSpec:
     def load(self, target: Runner, target_plan: MemoryPlan, loans: MemoryLoans) -> Iterator[Speculator | None]:
         with loans.borrow(target_plan.draft_loan_bytes) as loan:
             logit_rows = self.logit_rows + loan.size // self._row_bytes
-            yield Speculator(logit_rows=logit_rows, can_branch=can_branch(self._target.decoder, target_plan))
+            yield Speculator(logit_rows=logit_rows, can_branch=self._drafts_trees(target_plan))
+
+    def _drafts_trees(self, target_plan: MemoryPlan) -> bool:
+        """A GPU that holds its weights keeps to chains, since its graphs cannot replay a tree."""
+        has_graphs = self._target.device.gpu is not None and not target_plan.ring_bytes
+        return can_branch(self._target.decoder, target_plan) and not has_graphs
 
 
 class DefaultDraftSpec(DraftSpec):
@@ -107,7 +113,7 @@ class DraftModelSpec(DraftSpec):
         # A draft cannot change the answer, so it does not matter whether its weights include an adapter.
         spec = open_model(EngineConfig(model=name, adapter=NO_ADAPTER))
         self._rounding = None
-        if not target.device.gpu:
+        if not target.device.gpu and not spec.decoder.is_moe:  # experts are looked up only when they are read
             self._rounding = rounded.RoundingResolver(spec.base_checkpoint, _rounded_type(spec, target))
         self._spec = spec = replace(spec, resolver=self._rounding or spec.resolver)
         self._device = target.device
@@ -157,10 +163,11 @@ class DraftModelSpec(DraftSpec):
                 )
             ) as runner,
         ):
+            process.return_freed_memory()  # that of rounding, which the logits now need
             proposer = DraftModelProposer(
                 runner,
                 target_vocab_size=self._target_vocab_size,
-                target_can_branch=can_branch(self._target.decoder, target_plan),
+                target_can_branch=self._drafts_trees(target_plan),
             )
             yield Speculator(proposer, logit_rows=self.logit_rows, can_branch=proposer.can_branch)
 
@@ -216,8 +223,7 @@ def open_draft(
 
 def _rounded_type(draft: ModelSpec, target: ModelSpec) -> rounded.RoundedType:
     """Chooses 8 bits for a draft that is so small that its guesses matter more than its memory, and otherwise 4."""
-    matrices = draft.weight_map.dense_weights()
-    parameters = sum(weight.rows * weight.columns for weight in matrices)
+    parameters = sum(weight.rows * weight.columns for weight in draft.weight_map.dense_weights())
     target_bytes = target.weight_map.dense_bytes + target.weight_map.expert_bytes
     return "q8_0" if parameters <= target_bytes // _SMALL_DRAFT_DIVISOR else "q4_1"
 

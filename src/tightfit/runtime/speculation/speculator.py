@@ -25,7 +25,9 @@ MAX_PROPOSED_NODES = 8
 """The most nodes that a proposer is asked about at once."""
 
 _LOOKUP_WEIGHT = 0.15  # how far lookup overrules a proposer
-_BEST_CHILD_CHANCE = 0.5  # what to expect of a node that the proposer has not been asked about
+# What to hope for from a node that the proposer has not been asked about, if it is reached.
+_BEST_CHILD_CHANCE = 0.9
+_DESCENDANT_TOKENS = 1.6
 _MAX_SLOWDOWN = 2  # a proposer's time counts as at most this multiple of its mean
 _PROPOSAL_TIMING_WINDOW = 8  # the calls of the proposer that its moving average spans
 _PROPOSAL_TIMING_DECAY = 1 - 1 / 256  # at each step, so that a proposer that was slow is tried again
@@ -222,8 +224,7 @@ class Speculator:
                 waiting.add(node.request)
             elif chance * reliability * _BEST_CHILD_CHANCE <= selection.min_chance:
                 continue
-            # With its descendants, a node that is reached brings about one more token.
-            gains[node] = max(0, chance * reliability - selection.min_chance)
+            gains[node] = max(0, chance * reliability * _DESCENDANT_TOKENS - selection.min_chance)
             if len(gains) == MAX_PROPOSED_NODES:
                 break
         pays = sum(gains.values()) > self._proposal_seconds * selection.tokens_per_second
