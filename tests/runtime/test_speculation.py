@@ -20,6 +20,7 @@ from serving import PLAIN_COMPLETIONS, serving
 
 import tightfit
 from tightfit import BudgetError, CheckpointError, ops
+from tightfit.cluster.token_history import TokenHistory
 from tightfit.engine.engine import Engine
 from tightfit.formats.rounded import RoundingResolver
 from tightfit.kv.options import EXACT_KV, KVOptions
@@ -214,6 +215,16 @@ def test_a_single_tentative_token_is_not_replayed_for_good(checkpoints):
         runner.submit(Batch([Segment(0, 2, 1)], [True], [3]))
         runner.submit(Batch([Segment(0, 3, 1)], [True], [4], tentative=[1]))
         assert runner.store.kv.length(0) == 3
+
+
+@pytest.mark.parametrize("is_tentative", [False, True])
+def test_a_cluster_remembers_what_a_sequence_keeps_of_a_tree(is_tentative):
+    layout = TreeLayout.likeliest_last(TREE)
+    tentative = layout.tentative() if is_tentative else ()
+    history = TokenHistory()
+    history.add(Batch(layout.segments(Segment(0, 0, 1)), [True] * 9, [9, *layout.token_ids], tentative=tentative))
+    ((_, replayed),) = history.replay(chunk_tokens=64)
+    assert replayed.token_ids == ([9] if is_tentative else [9, 1, 2, 3])
 
 
 def test_recurrent_state_refuses_a_tree(checkpoints):
