@@ -48,34 +48,58 @@ def random_matrices(modules: list[str], rows: int, columns: int, *, gain: float,
     return tensors
 
 
-def random_layer(config: dict[str, Any], prefix: str, *, int4: bool) -> Tensors:
+def attention_shapes(config: dict[str, Any]) -> tuple[dict[str, tuple[int, int]], dict[str, int]]:
+    """Returns the shapes of attention's matrices and the sizes of its norms, by module."""
     hidden_size = config["hidden_size"]
+    heads = config["num_attention_heads"]
+    if "kv_lora_rank" in config:
+        q_rank, kv_rank = config["q_lora_rank"], config["kv_lora_rank"]
+        nope_dim, rope_dim, value_dim = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+        matrices = {
+            "q_a_proj": (q_rank, hidden_size),
+            "q_b_proj": (heads * (nope_dim + rope_dim), q_rank),
+            "kv_a_proj_with_mqa": (kv_rank + rope_dim, hidden_size),
+            "kv_b_proj": (heads * (nope_dim + value_dim), kv_rank),
+            "o_proj": (hidden_size, heads * value_dim),
+        }
+        return matrices, {"q_a_layernorm": q_rank, "kv_a_layernorm": kv_rank}
     head_dim = config["head_dim"]
-    q_size = head_dim * config["num_attention_heads"]
-    kv_size = head_dim * config["num_key_value_heads"]
-    experts = config.get("num_experts")
+    kv_shape = (head_dim * config["num_key_value_heads"], hidden_size)
+    matrices = {
+        "q_proj": (heads * head_dim, hidden_size),
+        "k_proj": kv_shape,
+        "v_proj": kv_shape,
+        "o_proj": (hidden_size, heads * head_dim),
+    }
+    return matrices, {} if config["model_type"] == "llama" else {"q_norm": head_dim, "k_norm": head_dim}
+
+
+def random_layer(config: dict[str, Any], prefix: str, *, int4: bool) -> Tensors:
+    """Returns one layer's tensors. In a model with experts, every layer has them."""
+    hidden_size = config["hidden_size"]
+    experts = config.get("num_experts") or config.get("n_routed_experts")
     mlp_size = config["moe_intermediate_size" if experts else "intermediate_size"]
-    attention = [f"{prefix}.self_attn"]
     mlps = [f"{prefix}.mlp.experts.{expert}" for expert in range(experts)] if experts else [f"{prefix}.mlp"]
+    if config.get("n_shared_experts"):
+        mlps.append(f"{prefix}.mlp.shared_experts")
 
     def projections(blocks: list[str], names: list[str], rows: int, columns: int, gain: float = 1) -> Tensors:
         modules = [f"{block}.{name}_proj" for block in blocks for name in names]
         return random_matrices(modules, rows, columns, gain=gain, int4=int4)
 
-    norms = {
-        "input_layernorm": hidden_size,
-        "post_attention_layernorm": hidden_size,
-        "self_attn.q_norm": head_dim,
-        "self_attn.k_norm": head_dim,
-    }
+    matrices, attention_norms = attention_shapes(config)
+    norms = {"input_layernorm": hidden_size, "post_attention_layernorm": hidden_size}
+    norms |= {f"self_attn.{name}": size for name, size in attention_norms.items()}
     tensors = {f"{prefix}.{norm}.weight": torch.ones(size, dtype=torch.bfloat16) for norm, size in norms.items()}
-    tensors |= projections(attention, ["q"], q_size, hidden_size)
-    tensors |= projections(attention, ["k", "v"], kv_size, hidden_size)
-    tensors |= projections(attention, ["o"], hidden_size, q_size, gain=BRANCH_GAIN)
+    for name, (rows, columns) in matrices.items():
+        gain = BRANCH_GAIN if name == "o_proj" else 1
+        tensors |= random_matrices([f"{prefix}.self_attn.{name}"], rows, columns, gain=gain, int4=int4)
     tensors |= projections(mlps, ["gate", "up"], mlp_size, hidden_size)
     tensors |= projections(mlps, ["down"], hidden_size, mlp_size, gain=BRANCH_GAIN)
     if experts:
         tensors |= random_matrices([f"{prefix}.mlp.gate"], experts, hidden_size, gain=1, int4=False)
+    if "n_routed_experts" in config:
+        tensors[f"{prefix}.mlp.gate.e_score_correction_bias"] = torch.zeros(experts)
     return tensors
 
 
