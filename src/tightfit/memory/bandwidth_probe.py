@@ -22,6 +22,7 @@ _SCRATCH_BYTES = MIB  # besides the matmul's output
 _COLUMNS = 2048
 _CACHE_LINE_BYTES = 64
 _MAX_MATRICES = 1024
+_MAX_QUEUED_READS = 64
 _REPEATS = 7
 _OPERATION_REPEATS = 15
 _MEMORY_SECONDS = 0.15  # so that slow types are repeated less
@@ -111,7 +112,8 @@ class StreamProbe:
         self._file_bytes = path.stat().st_size
         self._read_bytes = min(read_bytes, ring_bytes, self._file_bytes)
         stride_bytes = max_read_bytes(self._read_bytes)
-        self._addresses = range(0, max(1, ring_bytes // stride_bytes) * stride_bytes, stride_bytes)
+        reads = min(max(1, ring_bytes // stride_bytes), _MAX_QUEUED_READS)
+        self._addresses = range(0, reads * stride_bytes, stride_bytes)
         self._arena = Arena(self._addresses.stop)
         self._arena.touch(Region(0, self._addresses.stop))
         self._reader = AsyncReader(LocalFiles([path]), self._arena, extra_threads=extra_threads)

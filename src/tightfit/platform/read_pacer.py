@@ -1,9 +1,9 @@
 """Chooses the size of reads, and how many are in flight, from how long the disk has taken over earlier ones.
 
-A read that the system has been given can be neither cancelled nor overtaken. So reads that may have to make way get
-only the depth that keeps the disk busy. By Little's law that is its throughput times the duration of one read, and some
-more for the time that a thread takes to issue the next. While the disk has capacity to spare, more depth raises the
-throughput, which raises the depth again.
+A read that the system has been given can be neither cancelled nor overtaken. So reads get only the depth that keeps the
+disk busy. By Little's law that is its throughput times the duration of one read, and some more for the time that a
+thread takes to issue the next. While the disk has capacity to spare, more depth raises the throughput, which raises the
+depth again.
 """
 
 import math
