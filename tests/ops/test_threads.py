@@ -128,6 +128,7 @@ def sampled_logits(runner, step):
     return np.concatenate(logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", MODELS)
 def test_logits_are_identical_from_1_to_64_threads_whether_or_not_pages_spill(family, checkpoints):
     def logits(threads, *, spills=False, step=1):
