@@ -403,5 +403,8 @@ def test_trees_are_as_large_as_pays(monkeypatch):
     gain, size = simulate(monkeypatch, 0.8, resident, 0.1)
     assert gain > 1
     assert size < 3
+    gain, size = simulate(monkeypatch, 0, streamed(16), 0.035, tokens=64)
+    assert gain > 0.95
+    assert size < 2
     for step_seconds, guess_seconds in ((streamed(12), 0.02), (resident, 0.1), (resident, 1), (resident, 0)):
         assert simulate(monkeypatch, 0, step_seconds, guess_seconds)[0] > 0.93

@@ -1,5 +1,6 @@
 """Turns a proposer's own probabilities into the rates at which the model accepts its tokens."""
 
+import math
 from bisect import bisect
 from collections.abc import Mapping
 
@@ -11,6 +12,7 @@ _DECAY = 1 - 1 / 256  # at each step, so that a proposer that has failed is trie
 # How much is assumed before anything has been counted, in accepted tokens.
 _OVERALL_PRIOR = 1.0
 _LEVEL_PRIOR = 8.0
+_FORGIVEN_MISSES = 4  # for each token that was right
 _MAX_TOTAL = 0.98
 
 
@@ -23,8 +25,14 @@ class Calibration:
 
     @property
     def reliability(self) -> float:
-        """The tokens that were right, for each one that was expected to be."""
-        return (sum(self._accepted) + _OVERALL_PRIOR) / (sum(self._expected) + _OVERALL_PRIOR)
+        """The tokens that were right, for each one that was expected to be.
+
+        The benefit of the doubt fades exponentially while nothing is right, so a useless proposer is soon left alone.
+        """
+        accepted = sum(self._accepted)
+        expected = sum(self._expected)
+        doubt = math.exp(min(0, _OVERALL_PRIOR + _FORGIVEN_MISSES * accepted - expected))
+        return (accepted + _OVERALL_PRIOR * doubt) / (expected + _OVERALL_PRIOR)
 
     def calibrate(self, candidates: Candidates) -> dict[int, float]:
         """Returns each candidate's chance of being the token that the model samples."""

@@ -11,7 +11,7 @@ import numpy as np
 
 _KNEES = np.array([1, 2, 4, 8, 12, 16, 20, 24, 28, 32, 40, 48, 64])[:, None]  # in tokens
 _NOISE = 0.06  # the standard deviation of a step's time, as a share of it
-_MIN_SLOPE = 0.001  # the time of one more token, as a share of a step's
+_MIN_SLOPE = 0.003  # the time of one more token, as a share of a step's
 _MAX_SLOWDOWN = 2  # a time counts as at most this multiple of its size's mean, so that one stall changes little
 
 # A batch size that is no longer used fades quickly, and then slowly. It is tried again once it has been forgotten.
