@@ -58,7 +58,8 @@ def run(
         if text is not None:
             text = join_prompt(*attachments, text)
             with StatusNote(planner.spec.checkpoint) as status, closing(chat.load_engine(text)) as engine:
-                chat.answer(engine, text, status, is_last=True)
+                turn = chat.print_answer(engine, text, status, is_last=True)
+                chat.conversation.add_turn(turn)
             return
 
         from tightfit.cli.chat.session import ChatSession

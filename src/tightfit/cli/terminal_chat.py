@@ -18,7 +18,7 @@ from tightfit.engine.incremental_json import encode_incrementally
 from tightfit.engine.input_processor import Chat, InputProcessor, needs_grammar
 from tightfit.engine.memory_planner import MemoryPlanner
 from tightfit.engine.resident_budget import with_highlighting
-from tightfit.engine.stream import Completion, Stats, Stream
+from tightfit.engine.stream import Completion, Stats, Stream, Token
 from tightfit.errors import TightfitError
 from tightfit.kv.options import EXACT_KV
 from tightfit.sizes import format_size
@@ -94,10 +94,6 @@ class TerminalChat:
             self._highlighter = Highlighter(engine.loans)
         return engine
 
-    def answer(self, engine: Engine, prompt: str, status: StatusNote, *, is_last: bool = False) -> None:
-        """Prints the answer to one more message, and adds both to the conversation."""
-        self.conversation.add_turn(self.print_answer(engine, prompt, status, is_last=is_last))
-
     def print_answer(self, engine: Engine, prompt: str, status: StatusNote, *, is_last: bool = False) -> list[Message]:
         """Prints the answer to one more message, and returns both. It returns nothing if nothing will need them."""
         messages, dropped_turns = self._fit_chat(engine, prompt)
@@ -108,7 +104,10 @@ class TerminalChat:
                 self.conversation.drop_oldest(dropped_messages)  # even if this answer is stopped
                 note(describe_drop(dropped_turns, context=engine.plan.context))
             if not self._as_json:
-                self._print_tokens(stream, status)
+                printer = _TokenPrinter(status, self._markdown_stream())
+                for token in stream:
+                    printer.print(token)
+                printer.finish()
             completion = stream.summary()
         status.close()
         if self._as_json:
@@ -121,26 +120,10 @@ class TerminalChat:
         is_kept = self._uses_template and (self.conversation.saved or not is_last)
         return [messages[-1], stream.message()] if is_kept else []
 
-    def _print_tokens(self, stream: Stream, status: StatusNote) -> None:
-        markdown = None
-        if self._renders_markdown:
-            markdown = MarkdownStream(columns=shutil.get_terminal_size().columns, highlighter=self._highlighter)
-        is_reasoning = False
-        for token in stream:
-            with status.paused():
-                if token.reasoning:
-                    write(sys.stderr, token.reasoning, DIM)
-                    is_reasoning = True
-                if token.text and is_reasoning:
-                    note("\n")
-                    is_reasoning = False
-                if markdown:
-                    write_unfiltered(sys.stdout, markdown.feed(token.text))
-                else:
-                    write(sys.stdout, token.text)
-        if markdown:
-            with status.paused():
-                write_unfiltered(sys.stdout, markdown.finish())
+    def _markdown_stream(self) -> MarkdownStream | None:
+        if not self._renders_markdown:
+            return None
+        return MarkdownStream(columns=shutil.get_terminal_size().columns, highlighter=self._highlighter)
 
     def _chat(self, prompt: str) -> Chat:
         return Chat([*self.conversation.messages, {"role": "user", "content": prompt}])
@@ -165,6 +148,33 @@ class TerminalChat:
             function = call["function"]
             print(json.dumps({"name": function["name"], "arguments": json.loads(function["arguments"])}), flush=True)
         note(f"[{' | '.join(_figures(completion.stats, show_kv=self._planner.kv != EXACT_KV))}]")
+
+
+class _TokenPrinter:
+    """Prints one answer's tokens, through `markdown` if there is one, and keeps the status line out of their way."""
+
+    def __init__(self, status: StatusNote, markdown: MarkdownStream | None) -> None:
+        self._status = status
+        self._markdown = markdown
+        self._is_reasoning = False
+
+    def print(self, token: Token) -> None:
+        with self._status.paused():
+            if token.reasoning:
+                write(sys.stderr, token.reasoning, DIM)
+                self._is_reasoning = True
+            if token.text and self._is_reasoning:
+                note("\n")
+                self._is_reasoning = False
+            if self._markdown:
+                write_unfiltered(sys.stdout, self._markdown.feed(token.text))
+            else:
+                write(sys.stdout, token.text)
+
+    def finish(self) -> None:
+        if self._markdown:
+            with self._status.paused():
+                write_unfiltered(sys.stdout, self._markdown.finish())
 
 
 def _figures(stats: Stats, *, show_kv: bool) -> list[str]:
