@@ -17,6 +17,7 @@ from tightfit.jobs.quantize.job import QuantizeJob
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.memory.budget import Budget
 from tightfit.ops import _native, instruction_set
+from tightfit.runtime.speculation.step_times import StepTimeModel
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -129,3 +130,10 @@ def isa(request, monkeypatch):
 def float32_activations(monkeypatch):
     """Or else, where the CPU can, a dense model rounds a prompt's activations to bfloat16."""
     monkeypatch.setenv("TIGHTFIT_ISA", instruction_set(sensitive=True))
+
+
+@pytest.fixture
+def slow_steps(monkeypatch):
+    """A step seems to take long, for up to 12 tokens alike, as it does when weights stream."""
+    add = StepTimeModel.add
+    monkeypatch.setattr(StepTimeModel, "add", lambda self, tokens, seconds: add(self, tokens, 10.0 * max(12, tokens)))

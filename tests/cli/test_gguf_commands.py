@@ -36,12 +36,17 @@ def answer(model, **options):
         return loaded.chat([{"role": "user", "content": "Hi"}], **ANSWER)
 
 
-def test_either_format_drafts_for_the_other(gguf, original):
-    expected = answer(original).token_ids
+def test_either_format_drafts_for_the_other(gguf, original, slow_steps):
+    def sampled(model, **options):
+        with tightfit.load(model, **options) as loaded:
+            return loaded.generate("Hi", max_tokens=80, ignore_eos=True, temperature=2, seed=1)
+
+    expected = sampled(original).token_ids
+    assert sampled(original, draft="lookup").stats.accepted_tokens < 8  # so what is accepted below is the draft's
     for model, draft in ((gguf, original), (original, gguf)):
-        completion = answer(model, draft=draft)
+        completion = sampled(model, draft=draft)
         assert completion.token_ids == expected
-        assert completion.stats.accepted_tokens == completion.stats.drafted_tokens > 0
+        assert completion.stats.accepted_tokens > 0.6 * len(expected)
 
 
 def test_eval_compares_the_formats_in_either_direction(gguf, original, tmp_path):

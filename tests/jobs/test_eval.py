@@ -59,7 +59,7 @@ def test_the_command_keeps_its_minimum(checkpoints, prose):
     ran = command(*both, "--memory", minimum, "--json")
     assert ran.peak <= minimum and 0 < ran.json["kl"] < 0.2
     lines = [f"Perplexity             {ran.json['perplexity']:.3f}", "Tokens scored          147, from 3 x 100"]
-    assert command(*arguments).out.splitlines() == lines
+    assert command(*arguments).out.splitlines()[:3] == [*lines, ""]  # and then what the figure means
 
 
 def test_models_without_a_head_are_compared_on_hidden_states(checkpoints, prose, tmp_path):

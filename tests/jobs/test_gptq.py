@@ -104,7 +104,9 @@ def test_experts_with_few_tokens_or_none_are_rounded(checkpoints, quantize, tmp_
     assert "has only 100 tokens" in report.notes[0]
     quantize(source, tmp_path / "few", calibration=text, only="experts")
     quantize(source, tmp_path / "rounded", only="experts")
-    assert contents(tmp_path / "few") == contents(tmp_path / "rounded")
+    few, rounded = contents(tmp_path / "few"), contents(tmp_path / "rounded")
+    assert few.pop("README.md") != rounded.pop("README.md")  # the model cards say how each was made
+    assert few == rounded
     ours, rounded = (tiny.decoded_tensors(tmp_path / name) for name in ("out", "rounded"))
     assert sum(torch.equal(ours[name], rounded[name]) for name in ours if ".experts." in name) == 2 * 5 * 3
 

@@ -44,13 +44,6 @@ ANSWERS = [
 ]
 
 
-@pytest.fixture
-def slow(monkeypatch):
-    """A step seems to take long, for up to 12 tokens alike, as it does when weights stream."""
-    add = StepTimeModel.add
-    monkeypatch.setattr(StepTimeModel, "add", lambda self, tokens, seconds: add(self, tokens, 10.0 * max(12, tokens)))
-
-
 def answers(folder, **options):
     with tightfit.load(folder, context=600, **options) as model:
         made = [model.generate(PROMPT, **each) for each in ANSWERS]
@@ -74,7 +67,7 @@ def answers(folder, **options):
     ],
     ids=str,
 )
-def test_no_draft_changes_a_token(checkpoints, slow, family, options):
+def test_no_draft_changes_a_token(checkpoints, slow_steps, family, options):
     folder = checkpoints(family)
     expected, _, _ = answers(folder, **options)
     near, drafted, accepted = answers(folder, draft=checkpoints(family, "int4"), **options)
@@ -84,7 +77,7 @@ def test_no_draft_changes_a_token(checkpoints, slow, family, options):
         assert found == expected and accepted < drafted
 
 
-def test_a_smaller_draft_takes_a_bias_for_a_token_that_it_lacks(checkpoints, slow, tmp_path):
+def test_a_smaller_draft_takes_a_bias_for_a_token_that_it_lacks(checkpoints, slow_steps, tmp_path):
     draft = tiny.save(tmp_path, "llama", vocab_size=tiny.VOCABULARY - 10)
     planner, sampler = (
         tiny.planner(checkpoints("llama"), draft=draft),
@@ -98,7 +91,7 @@ def test_a_smaller_draft_takes_a_bias_for_a_token_that_it_lacks(checkpoints, slo
     assert request.tokens[50:].tolist() == [tiny.VOCABULARY - 1] * 8 and request.drafted_tokens
 
 
-def test_an_error_in_guessing_ends_only_its_own_request(checkpoints, slow):
+def test_an_error_in_guessing_ends_only_its_own_request(checkpoints, slow_steps):
     class Failing(Sampler):
         def __call__(self, *_):
             raise IndexError("unlucky")
@@ -147,7 +140,7 @@ def test_requests_that_share_steps_get_the_logits_that_they_get_alone(checkpoint
     assert least_accepted > 0
 
 
-def test_a_model_agrees_with_itself_when_it_samples(checkpoints, slow):
+def test_a_model_agrees_with_itself_when_it_samples(checkpoints, slow_steps):
     folder = checkpoints("qwen3_5_text", "int4")  # which is not rounded again as a draft
     with tightfit.load(folder, context=600, draft=folder) as model:
         stats = model.generate(PROMPT, **ANSWERS[1], ignore_eos=True).stats
@@ -258,7 +251,7 @@ def test_a_draft_knows_the_samplers_noise(seed, position):
     assert noisy.argmax() == ops.draw(scores, -99, seed % (1 << 64), position)
 
 
-def test_lookup_is_the_default_only_where_weights_stream(checkpoints, slow):
+def test_lookup_is_the_default_only_where_weights_stream(checkpoints, slow_steps):
     def generate(model):
         with model:
             return model.generate(PROMPT[:4], max_tokens=20, logit_bias={7: 99})
