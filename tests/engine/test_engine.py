@@ -112,7 +112,8 @@ def test_run_does_not_feed_reasoning_back_as_the_answer(reasoner, capfd):
     )
     with closing(Engine(planner, planner.plan(256))) as engine:
         for _ in range(2):
-            chat.answer(engine, "Hi", StatusNote(planner.spec.checkpoint))
+            turn = chat.print_answer(engine, "Hi", StatusNote(planner.spec.checkpoint))
+            chat.conversation.add_turn(turn)
     first, second = map(json.loads, capfd.readouterr().out.splitlines())
     assert len(first["reasoning"]) == 30
     assert second["stats"]["prompt_tokens"] == first["stats"]["prompt_tokens"] + len("<assistant\n><user\nHi>")
