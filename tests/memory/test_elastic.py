@@ -76,8 +76,10 @@ def test_a_long_sequence_displaces_weights_which_then_come_back(family, tmp_path
     with closing(planner.load_runner(snug_plan(planner, context=1024))) as runner:
         assert answer(runner, 20) == (short, 0)
         assert len(replays) == 5
-        logits, read_bytes = answer(runner, 600)
-        assert logits == long and read_bytes > 0
+        read_before = runner.io_counters().bytes_read
+        logits, _ = answer(runner, 600)
+        assert logits == long
+        assert runner.io_counters().bytes_read > read_before  # any one token may find all its experts cached
         assert len(replays) == 5
         assert answer(runner, 20) == (short, 0)
         assert len(replays) == 10
