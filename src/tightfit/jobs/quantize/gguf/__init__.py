@@ -1,0 +1,1 @@
+"""GGUF as the output of `tightfit quantize`: its header, tokenizer, tensors and types."""
