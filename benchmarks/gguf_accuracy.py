@@ -12,24 +12,22 @@ import numpy as np
 import psutil
 
 import tightfit
-from benchmarks.support.engines import MODELS
 from benchmarks.support.llama_cpp_peer import LlamaCpp
-from benchmarks.support.models import CHUNK_TOKENS, download, read_chunks
+from benchmarks.support.models import CHUNK_TOKENS, FIRST_SCORED, ORIGINALS, download, read_chunks
+from benchmarks.support.reference_logits import kl_by_token
 from tests.support import tiny
-
-FIRST_SCORED = CHUNK_TOKENS // 2
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=MODELS, help="the original")
+    parser.add_argument("model", choices=ORIGINALS, help="the original")
     parser.add_argument("files", nargs="+", type=Path, help="GGUF files that were made from it")
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--chunks", type=int, default=16)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     args = parser.parse_args()
 
-    original = download(MODELS[args.model])
+    original = download(ORIGINALS[args.model])
     chunks = read_chunks(args.text, original, args.chunks)
     oracle = tiny.oracle(original)
     references = [tiny.oracle_logits(oracle, ids)[FIRST_SCORED:].copy() for ids in chunks]
@@ -44,8 +42,8 @@ def main() -> None:
             closing(LlamaCpp(file, context=CHUNK_TOKENS, threads=args.threads)) as peer,
         ):
             for ids, reference in zip(chunks, references, strict=True):
-                ours.append(tiny.kl(reference, model.logits(ids)[FIRST_SCORED:]))
-                theirs.append(tiny.kl(reference, peer.logits(ids, FIRST_SCORED)))
+                ours.append(kl_by_token(reference, model.logits(ids)[FIRST_SCORED:]))
+                theirs.append(kl_by_token(reference, peer.logits(ids, FIRST_SCORED)))
         our_kl = np.mean(ours)
         their_kl = np.mean(theirs)
         print(f"| {file.stem} | {our_kl:.4f} | {their_kl:.4f} | {our_kl / their_kl:.2f} |", flush=True)

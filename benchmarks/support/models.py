@@ -6,10 +6,20 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 SMOLLM2_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+ORIGINALS = {
+    "granite": GRANITE,
+    "SmolLM2-135M": SMOLLM2_135M,
+    "SmolLM2-360M": SMOLLM2_360M,
+    "SmolLM2-1.7B": SMOLLM2_1_7B,
+}
+"""The models whose quantized copies are compared, by their names on a command line."""
 
 CHUNK_TOKENS = 512
+FIRST_SCORED = CHUNK_TOKENS // 2
+"""A chunk's first half is only context."""
 
 
 def download(repo: str) -> Path:

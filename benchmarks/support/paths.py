@@ -6,3 +6,4 @@ ROOT = Path(__file__).resolve().parents[2]
 DEFAULT_TEXT = ROOT / "LICENSE"
 CONVERTED_MODELS = ROOT / "build/models"
 RANDOM_MODELS = ROOT / "build/shaped"
+REFERENCE_LOGITS = ROOT / "build/reference-logits"
