@@ -5,14 +5,15 @@ from collections.abc import Iterable, Iterator
 from benchmarks.standin import tensors
 from benchmarks.standin.tensors import Shape, Tensor, mlp_shapes, modules, norms, touched
 from benchmarks.standin.tokenizer import token_settings
+from benchmarks.support.shapes import KIMI_K2
 
-LAYERS = 61
-HIDDEN = 7168
-DENSE_WIDTH = 18432
-VOCABULARY = 163840
-EXPERTS = 384
-TOP_K = 8
-EXPERT_WIDTH = 2048
+LAYERS = KIMI_K2["num_hidden_layers"]
+HIDDEN = KIMI_K2["hidden_size"]
+DENSE_WIDTH = KIMI_K2["intermediate_size"]
+VOCABULARY = KIMI_K2["vocab_size"]
+EXPERTS = KIMI_K2["n_routed_experts"]
+TOP_K = KIMI_K2["num_experts_per_tok"]
+EXPERT_WIDTH = KIMI_K2["moe_intermediate_size"]
 GROUP = 32
 VISION_LAYERS = 27
 VISION_HIDDEN = 1152
@@ -22,37 +23,20 @@ IDS = token_settings(VOCABULARY)
 INT4 = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": GROUP, "dynamic": False}
 YARN = {"type": "yarn", "factor": 64.0, "original_max_position_embeddings": 4096, "beta_fast": 32.0, "beta_slow": 1.0}
 TEXT_CONFIG = {
+    **KIMI_K2,
     **IDS,
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "kimi_k2",
     "dtype": "bfloat16",
-    "vocab_size": VOCABULARY,
     "tie_word_embeddings": False,
-    "num_hidden_layers": LAYERS,
     "num_nextn_predict_layers": 0,
-    "hidden_size": HIDDEN,
     "hidden_act": "silu",
     "rms_norm_eps": 1e-5,
     "attention_bias": False,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 64,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
     "max_position_embeddings": 262144,
     "rope_theta": 50000.0,
     "rope_scaling": {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
-    "first_k_dense_replace": 1,
-    "intermediate_size": DENSE_WIDTH,
     "moe_layer_freq": 1,
-    "moe_intermediate_size": EXPERT_WIDTH,
-    "n_routed_experts": EXPERTS,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": TOP_K,
-    "n_group": 1,
-    "topk_group": 1,
     "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
     "norm_topk_prob": True,

@@ -1,4 +1,4 @@
-"""The shapes of published models, for random checkpoints."""
+"""The shapes of published models, for random checkpoints and stand-ins."""
 
 from typing import Any
 
