@@ -25,6 +25,7 @@ INTEL_HYBRID = {
     **siblings([f"{cpu // 2 * 2}-{cpu // 2 * 2 + 1}" for cpu in range(12)] + list(range(12, 20))),
     "sys/devices/cpu_atom/cpus": "12-19\n",
 }
+INTEL_LAPTOP = siblings(["0-1", "0-1", "2-3", "2-3", *range(4, 12)]) | {"sys/devices/cpu_atom/cpus": "4-11\n"}
 ARM_THREE_SIZES = siblings(range(8)) | by_cpu("cpu_capacity", [325] * 4 + [828] * 3 + [1024])
 TWO_SOCKETS = {
     "proc/self/numa_maps": "55d0c0a00000 default file=/usr/bin/python3 mapped=3 N0=3\n",
@@ -54,15 +55,18 @@ def machine(tmp_path, monkeypatch):
         (HYPERTHREADS, range(8), 4),
         (HYPERTHREADS, [0, 1, 4, 5], 2),
         (HYPERTHREADS, [0, 1, 6], 3),
-        (INTEL_HYBRID, range(20), 6),
-        (INTEL_HYBRID, range(10, 20), 1),
+        (INTEL_HYBRID, range(16), 6),
+        (INTEL_HYBRID, range(18), 6),
+        (INTEL_HYBRID, range(20), 14),
+        (INTEL_LAPTOP, range(12), 10),
+        (INTEL_LAPTOP, range(6), 2),
         (INTEL_HYBRID, range(12, 20), 8),
         (ARM_THREE_SIZES, range(8), 4),
         (ARM_THREE_SIZES, range(3), 3),
         ({}, range(5), 5),
     ],
 )
-def test_neither_hyperthreads_nor_efficiency_cores_count(machine, files, allowed, cores):
+def test_hyperthreads_do_not_count_and_efficiency_cores_only_if_they_are_the_most(machine, files, allowed, cores):
     assert process.usable_cores(machine(files, allowed)) == cores
 
 

@@ -106,9 +106,9 @@ def thread_count(requested: int | None) -> int:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Returns the number of performance cores that this process may run on, or fewer if a container's quota says so."""
+    """Returns how many of this process's cores are worth a thread, or fewer if a container's quota says so."""
     if sys.platform == "linux":
-        cores = topology.performance_cores(root)
+        cores = topology.compute_cores(root)
     else:
         cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     for cgroup in _cgroups(root, "cpu"):

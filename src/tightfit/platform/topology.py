@@ -1,4 +1,4 @@
-"""Reads from Linux which CPUs are whole, fast cores, and spreads memory over the NUMA nodes that they are on.
+"""Reads from Linux how many cores are worth a thread, and spreads memory over the NUMA nodes that they are on.
 
 Here, `root` is the folder that holds /proc and /sys. Tests give another.
 """
@@ -18,15 +18,17 @@ _SYS_MBIND = {"x86_64": 237, "aarch64": 235}  # glibc has no function for it
 _MASK_WORD_BITS = 64
 
 
-def performance_cores(root: Path = Path("/")) -> int:
-    """Returns how many cores the affinity mask reaches. A core's hyperthreads count once.
+def compute_cores(root: Path = Path("/")) -> int:
+    """Returns how many of the affinity mask's cores are worth a thread. A core's hyperthreads count once.
 
-    Efficiency cores count only if it reaches no others, since every operation waits for its slowest thread.
+    The thread pool gives a slow core less of each job, but the job still waits for that core's last range. So
+    efficiency cores count only where they outnumber the performance cores, and so have much of the machine's speed.
     """
     cpus = os.sched_getaffinity(0)
-    fast_cpus = cpus - _efficiency_cpus(root, cpus) or cpus
-    siblings = {cpu: _read_list(_cpu_folder(root, cpu) / "topology/thread_siblings_list") for cpu in fast_cpus}
-    return len({min(siblings[cpu], default=cpu) for cpu in fast_cpus})
+    efficiency_cpus = cpus & _efficiency_cpus(root, cpus)
+    performance_cores = _count_cores(root, cpus - efficiency_cpus)
+    efficiency_cores = _count_cores(root, efficiency_cpus)
+    return performance_cores + efficiency_cores if efficiency_cores > performance_cores else performance_cores
 
 
 def interleaved_nodes(root: Path = Path("/")) -> set[int]:
@@ -54,6 +56,11 @@ def interleave(address: int, size: int, root: Path = Path("/")) -> None:
     max_node = len(mask) * _MASK_WORD_BITS + 1  # the kernel reads one bit fewer
     call, *arguments = map(ctypes.c_ulong, (_SYS_MBIND[platform.machine()], address, size, _MPOL_INTERLEAVE))
     ctypes.CDLL(None).syscall(call, *arguments, mask, ctypes.c_ulong(max_node), ctypes.c_ulong(0))
+
+
+def _count_cores(root: Path, cpus: set[int]) -> int:
+    siblings = {cpu: _read_list(_cpu_folder(root, cpu) / "topology/thread_siblings_list") for cpu in cpus}
+    return len({min(siblings[cpu], default=cpu) for cpu in cpus})
 
 
 def _efficiency_cpus(root: Path, cpus: set[int]) -> set[int]:
