@@ -215,6 +215,7 @@ def test_temporaries_fit_the_workspace(tmp_path):
     assert 1 << 24 < peak_bytes(profile) < WORKSPACE / 2
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_a_draft_shares_the_card(checkpoints):
     def answer(**options):
         with tightfit.load(checkpoints("llama"), device=DEVICE, context=256, **options) as model:

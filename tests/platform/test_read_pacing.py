@@ -1,19 +1,23 @@
 """The depth and size of reads on models of disks, in simulated time, and reads that are cancelled or expedited."""
 
 import heapq
+import os
 import queue
 import random
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
 from benchmarks.support.simulated_disk import DISKS, DiskModel, DiskQueue
-from tightfit.platform import process
 from tightfit.platform.arena import Arena
 from tightfit.platform.async_reader import EXTRA_THREAD_BYTES, MAX_EXTRA_THREADS, AsyncReader, plan_reads
 from tightfit.platform.files import MAX_REQUEST_BYTES, Extent, LocalFiles, ReadPriority
 from tightfit.platform.read_pacer import ReadPacer
+from tightfit.platform.time_slices import use_short_time_slices
 from tightfit.sizes import KIB, MIB
 
 NVME = DiskModel(channels=16, channel_bytes_per_s=450e6, latency_seconds=8e-5)
@@ -129,13 +133,37 @@ def test_a_read_that_has_ended_is_whole_or_says_so_and_writes_no_more(tmp_path):
             assert not arena.bytes.any()
 
 
+MEASURE_EXTRA_THREADS = """
+import sys
+from pathlib import Path
+from tightfit.platform import process
+from tightfit.platform.arena import Arena
+from tightfit.platform.async_reader import MAX_EXTRA_THREADS, AsyncReader, plan_reads
+from tightfit.platform.files import Extent, LocalFiles, ReadPriority
+
+arena = Arena(1 << 16)
+before = process.private_bytes()
+reader = AsyncReader(LocalFiles([Path(sys.argv[1])]), arena, extra_threads=MAX_EXTRA_THREADS)
+for _ in range(200):
+    reader.read(plan_reads([Extent(0, 0, 4096)]), 0, ReadPriority.NOW)
+reader.wait_idle()
+print(process.private_bytes() - before)
+"""
+
+
 def test_extra_threads_take_what_they_declare(tmp_path):
+    """In a new process, since this one's heap may grow by a whole huge page at any time."""
     path = tmp_path / "file"
     path.write_bytes(bytes(64 * KIB))
-    arena = Arena(64 * KIB)
-    before = process.private_bytes()
-    with closing(AsyncReader(LocalFiles([path]), arena, extra_threads=MAX_EXTRA_THREADS)) as reader:
-        for _ in range(200):
-            reader.read(plan_reads([Extent(0, 0, 4 * KIB)]), 0, ReadPriority.NOW)
-        reader.wait_idle()
-        assert process.private_bytes() - before < MAX_EXTRA_THREADS * EXTRA_THREAD_BYTES
+    added_bytes = int(subprocess.check_output([sys.executable, "-c", MEASURE_EXTRA_THREADS, path]))
+    assert added_bytes < MAX_EXTRA_THREADS * EXTRA_THREAD_BYTES
+
+
+def test_a_reading_thread_needs_none_of_the_scheduling_functions_that_musl_lacks(monkeypatch):
+    for name in ("sched_getscheduler", "sched_setscheduler", "sched_getparam"):
+        monkeypatch.delattr(os, name, raising=False)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(os.nice, 3).result()
+        nice = pool.submit(os.nice, 0).result()
+        pool.submit(use_short_time_slices).result()
+        assert pool.submit(os.nice, 0).result() == nice
