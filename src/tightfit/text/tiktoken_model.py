@@ -34,7 +34,7 @@ class TiktokenModel:
     """The `TokenizerBackend` for a tiktoken.model or a tekken.json file."""
 
     def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
-        vocabulary = read_tekken(path) if path.name == "tekken.json" else _read_tiktoken(path, checkpoint)
+        vocabulary = read_ranked_vocabulary(path, checkpoint)
         self._vocab_size = len(vocabulary.ranks) + len(vocabulary.added_tokens)
         self.added_tokens: Mapping[str, int] = vocabulary.added_tokens
         self.special_tokens = vocabulary.special_tokens
@@ -78,6 +78,11 @@ class TiktokenModel:
 
     def token_bytes(self, id: int) -> bytes:
         return self._encoding.decode_single_token_bytes(id) if 0 <= id < self._vocab_size else b""
+
+
+def read_ranked_vocabulary(path: Path, checkpoint: Checkpoint) -> RankedVocabulary:
+    """Reads a tiktoken.model or a tekken.json."""
+    return read_tekken(path) if path.name == "tekken.json" else _read_tiktoken(path, checkpoint)
 
 
 def _split_long_runs(text: str) -> Iterator[str]:

@@ -90,6 +90,7 @@ class Tokenizer:
         self.hidden_ids = backend.hidden_ids
         self.resident_bytes = backend.resident_bytes
         self.parsing_bytes = backend.parsing_bytes
+        self.token_to_id = backend.token_to_id
         self.token_bytes = backend.token_bytes
         self.enable_gil_release = backend.enable_gil_release
 

@@ -47,6 +47,7 @@ class GgufTokenizer:
         self._normalizes = metadata.flag("tokenizer.ggml.normalizer.nfc")
         self._encoder = encoder = _ENCODERS[model](gguf)
         self._vocabulary = vocabulary = encoder.vocabulary
+        self.resolved_settings = encoder.resolved_settings
         self._word_ids: dict[str, list[int]] = {}
 
         special_ids = set(vocabulary.special_ids)
@@ -57,9 +58,9 @@ class GgufTokenizer:
         self.hidden_ids: Set[int] = find_hidden_ids(self.special_tokens)
         self._added_token_regex = compile_trie_regex(self.added_tokens)
         self._plain_token_regex = compile_trie_regex(self.added_tokens.keys() - self.special_tokens.keys())
-        self._rstrip_tokens: Set[str] = set()
+        self.rstrip_tokens: Set[str] = set()
         if model == "llama" and _is_phi3(metadata):
-            self._rstrip_tokens = self.added_tokens.keys() - _PHI3_TOKENS_THAT_KEEP_SPACE
+            self.rstrip_tokens = self.added_tokens.keys() - _PHI3_TOKENS_THAT_KEEP_SPACE
 
         self._prefix_ids = self._ids_to_add(gguf, "bos", default=encoder.add_bos)
         self._suffix_ids = self._ids_to_add(gguf, "eos", default=False)
@@ -116,7 +117,7 @@ class GgufTokenizer:
         for index, part in enumerate(parts):
             if index % 2:  # `split` puts the matches at the odd indices
                 ids.append(self.added_tokens[part])
-            elif index and parts[index - 1] in self._rstrip_tokens:
+            elif index and parts[index - 1] in self.rstrip_tokens:
                 ids += self._encode_ordinary(part.lstrip(WHITE_SPACE), at_start=False)
             else:
                 ids += self._encode_ordinary(part, at_start=index == 0)

@@ -13,7 +13,7 @@ from tightfit.text.byte_level import BYTE_TO_CHAR, spelled_bytes
 from tightfit.text.gguf.merges import MergeRanks, ScoreRanks, merge_symbols
 from tightfit.text.gguf.settings import TOKENIZER_MODEL
 from tightfit.text.gguf.vocabulary import TokenType, Vocabulary, read_strings
-from tightfit.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from tightfit.text.pre_tokenizers import PRE_TOKENIZERS
 
 _MERGES = "tokenizer.ggml.merges"
 _PRE = "tokenizer.ggml.pre"
@@ -22,7 +22,7 @@ _PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
 _LLAMA3_TOKENS = {"<|start_header_id|>": 128006, "<|eot_id|>": 128009}
 
 _BYTE_SYMBOLS = [char.encode() for char in BYTE_TO_CHAR]
-_METASPACE = "\u2581"  # SentencePiece's spelling of a space
+METASPACE = "\u2581"  # SentencePiece's spelling of a space
 _BYTE_TOKEN = re.compile(b"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -35,6 +35,8 @@ class Encoder(Protocol):
     add_bos: bool
     """Whether a text begins with BOS, where the file does not say."""
     adds_space_prefix: bool
+    resolved_settings: dict[str, str | bool]
+    """The settings that ollama's files leave out or misstate, as they are used, by key."""
     resident_bytes: int
     """What it holds beside the vocabulary."""
     loading_bytes: int
@@ -48,15 +50,30 @@ class Encoder(Protocol):
     def token_bytes(self, id: int) -> bytes: ...
 
 
+class WordSplitter:
+    """Splits a text into words by a pre-tokenizer's patterns."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._patterns = [regex.compile(f"({pattern})", regex.VERSION1) for pattern in patterns]
+
+    def split(self, text: str) -> Iterable[str]:
+        words: Iterable[str] = [text]
+        for pattern in self._patterns:
+            words = _split_each(words, pattern)
+        return words
+
+
 class ByteLevelBpe:
     """The `Encoder` for the tokenizer model `gpt2`."""
 
     def __init__(self, gguf: GgufModel) -> None:
         metadata = gguf.metadata
         self.vocabulary = Vocabulary(gguf)
-        pre_tokenizer = _find_pre_tokenizer(metadata, self.vocabulary)
+        pre_name = _find_pre_tokenizer(metadata, self.vocabulary)
+        pre_tokenizer = PRE_TOKENIZERS[pre_name]
+        self.resolved_settings: dict[str, str | bool] = {_PRE: pre_name}
         metadata.require(**{_ADD_SPACE_PREFIX: False, _PREPEND_SCHEME: "never"})
-        self._patterns = [regex.compile(f"({pattern})", regex.VERSION1) for pattern in pre_tokenizer.patterns]
+        self._splitter = WordSplitter(pre_tokenizer.patterns)
         self._ignore_merges = pre_tokenizer.ignore_merges
         self.default_ids: dict[str, int] = {}
         self.add_bos = pre_tokenizer.add_bos
@@ -65,10 +82,7 @@ class ByteLevelBpe:
         self._ranks, self.resident_bytes, self.loading_bytes = _ranks_from_merges(gguf, self.vocabulary)
 
     def split(self, text: str, *, at_start: bool) -> Iterable[str]:
-        words: Iterable[str] = [text]
-        for pattern in self._patterns:
-            words = _split_each(words, pattern)
-        return words
+        return self._splitter.split(text)
 
     def encode_word(self, word: str) -> list[int]:
         ids = self.vocabulary.ordinary_ids
@@ -100,6 +114,7 @@ class SentencePiece:
         has_merges = metadata.text(TOKENIZER_MODEL) == "gemma4"
         is_gemma = has_merges or metadata.text("general.architecture", "") == "gemma3"  # ollama leaves the flag out
         self.adds_space_prefix = metadata.flag(_ADD_SPACE_PREFIX, not is_gemma) and self._prepend_scheme != "never"
+        self.resolved_settings: dict[str, str | bool] = {_ADD_SPACE_PREFIX: self.adds_space_prefix}
 
         self.vocabulary = vocabulary = Vocabulary(gguf)
         read_ranks = _ranks_from_merges if has_merges else _ranks_from_scores
@@ -111,9 +126,9 @@ class SentencePiece:
         self._word_start = _compile_word_start(vocabulary)
 
     def split(self, text: str, *, at_start: bool) -> Iterable[str]:
-        text = text.replace(" ", _METASPACE)
+        text = text.replace(" ", METASPACE)
         if self._needs_space_prefix(text, at_start=at_start):
-            text = _METASPACE + text
+            text = METASPACE + text
         return self._word_start.split(text)
 
     def encode_word(self, word: str) -> list[int]:
@@ -129,7 +144,7 @@ class SentencePiece:
         return ids
 
     def token_bytes(self, id: int) -> bytes:
-        return self._id_bytes.get(id) or self.vocabulary.tokens[id].replace(_METASPACE.encode(), b" ")
+        return self._id_bytes.get(id) or self.vocabulary.tokens[id].replace(METASPACE.encode(), b" ")
 
     def _needs_space_prefix(self, text: str, *, at_start: bool) -> bool:
         """A file has a prepend scheme only if its original has one, which never doubles a leading space."""
@@ -137,7 +152,7 @@ class SentencePiece:
             return False
         if not self._prepend_scheme:
             return True
-        return not text.startswith(_METASPACE) and (at_start or self._prepend_scheme == "always")
+        return not text.startswith(METASPACE) and (at_start or self._prepend_scheme == "always")
 
 
 class _LoadedRanks(NamedTuple):
@@ -162,8 +177,8 @@ def _ranks_from_scores(gguf: GgufModel, vocabulary: Vocabulary) -> _LoadedRanks:
     return _LoadedRanks(ScoreRanks(scores, vocabulary), resident_bytes=4 * len(scores), loading_bytes=2 * scores.nbytes)
 
 
-def _find_pre_tokenizer(metadata: Config, vocabulary: Vocabulary) -> PreTokenizer:
-    """Returns the pre-tokenizer that the file names. None is guessed, since a wrong one gives fluent, worse answers."""
+def _find_pre_tokenizer(metadata: Config, vocabulary: Vocabulary) -> str:
+    """Returns the name of the file's pre-tokenizer. None is guessed, since a wrong one gives fluent, worse answers."""
     name = metadata.text(_PRE, "default")
     # ollama's own files of gpt-oss and of the first Llama 3 lack the right name, and it repairs them as it loads them.
     if metadata.text("general.architecture", "") == "gptoss":
@@ -177,7 +192,7 @@ def _find_pre_tokenizer(metadata: Config, vocabulary: Vocabulary) -> PreTokenize
         )
     if name not in PRE_TOKENIZERS:
         raise metadata.unsupported(_PRE, f"The supported pre-tokenizers are: {', '.join(sorted(PRE_TOKENIZERS))}.")
-    return PRE_TOKENIZERS[name]
+    return name
 
 
 def _split_each(texts: Iterable[str], pattern: "regex.Pattern[str]") -> Iterator[str]:
@@ -190,10 +205,10 @@ def _compile_word_start(vocabulary: Vocabulary) -> re.Pattern[str]:
 
     SentencePiece merges over a whole text. Splitting it there gives the same tokens, from words that can be cached.
     """
-    metaspace = _METASPACE.encode()
-    before_space = re.compile(f"(?s).(?={_METASPACE})")
-    joined = {_METASPACE}
+    metaspace = METASPACE.encode()
+    before_space = re.compile(f"(?s).(?={METASPACE})")
+    joined = {METASPACE}
     for token in vocabulary.ordinary_ids:
         if token.find(metaspace, 1) > 0:
             joined.update(before_space.findall(token.decode(errors="replace")))
-    return re.compile(f"(?<![{re.escape(''.join(sorted(joined)))}])(?={_METASPACE})")
+    return re.compile(f"(?<![{re.escape(''.join(sorted(joined)))}])(?={METASPACE})")

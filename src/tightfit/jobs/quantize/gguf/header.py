@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from tightfit.checkpoint.gguf.header import MAGIC
@@ -131,13 +132,16 @@ class _Split:
         """Writes the header and gives the file its full size. Returns where each tensor's data belongs."""
         path.touch()
         with path.open("r+b") as file:
-            for part in self._header_parts():
-                file.writelines(part.encoded_chunks() if isinstance(part, PackedStrings) else [part])
+            file.writelines(self.header_chunks())
             file.write(bytes(self._data_start - file.tell()))
             file.truncate(self.file_bytes)
         return {
             entry.name: _DataLocation(path, self._data_start + offset, entry.size) for entry, offset in self._offsets()
         }
+
+    def header_chunks(self) -> Iterator[bytes]:
+        for part in self._header_parts():
+            yield from part.encoded_chunks() if isinstance(part, PackedStrings) else [part]
 
     def _offsets(self) -> Iterator[tuple[TensorEntry, int]]:
         offset = 0
@@ -178,6 +182,14 @@ class GgufSplits:
         for file, split in self._splits.items():
             locations |= split.create(folder / file)
         return TensorFiles([folder / file for file in self.files], locations)
+
+
+def fingerprint(metadata: Metadata) -> str:
+    """Returns a hash of the metadata. Its size decides where the data lies, so a job resumes only with the same."""
+    digest = xxhash.xxh3_128()
+    for chunk in _Split(metadata, []).header_chunks():
+        digest.update(chunk)
+    return digest.hexdigest()
 
 
 def resident_bytes(metadata: Metadata) -> int:
