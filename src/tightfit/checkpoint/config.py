@@ -61,6 +61,8 @@ class Config:
         self.name = name
         self.used: dict[str, Any] = {}
         """The value that each getter returned, by key. Copies from `with_defaults` and `with_values` share it."""
+        self.looked_up: dict[str, Any] = {}
+        """The part of `used` that has an effect, which leaves out what was only ignored or required."""
         self._defaulted: frozenset[str] = frozenset()
 
     @classmethod
@@ -175,4 +177,5 @@ class Config:
         elif not is_valid(value):
             raise CheckpointError(f"{self.name}: {key} should be {expected}, not {value!r:.80}.")
         self.used[key] = value
+        self.looked_up[key] = value
         return value

@@ -51,7 +51,7 @@ def read_rope(config: Config, head_dim: int, *, partial: bool = False, query_gro
     `partial` says that the family may rotate only the first part of a head, and `query_growth` that it takes
     `llama_4_scaling_beta`.
     """
-    settings = _rope_settings(config)
+    settings = rope_settings(config)
     rope_type = settings.text("rope_type")
     scaling = _SCALINGS.get(rope_type)
     if scaling is None:
@@ -88,7 +88,7 @@ def read_rope(config: Config, head_dim: int, *, partial: bool = False, query_gro
 
 def read_max_context(config: Config) -> int:
     """Returns the longest context, in tokens, that the model's position embedding supports."""
-    settings = _rope_settings(config)
+    settings = rope_settings(config)
     max_context = config.integer("max_position_embeddings")
     rope_type = settings.text("rope_type")
     original_context = settings.integer(_ORIGINAL_CONTEXT)
@@ -111,13 +111,13 @@ def ignore_rope(config: Config) -> None:
 
 def mla_score_multiplier(config: Config) -> float:
     """Returns the extra factor on MLA's attention scores under YaRN, or 1 without it."""
-    settings = _rope_settings(config)
+    settings = rope_settings(config)
     if settings.text("rope_type") == "default" or not settings.values.get("mscale_all_dim"):
         return 1.0
     return _yarn_mscale(settings, "mscale_all_dim", default=0) ** 2
 
 
-def _rope_settings(config: Config) -> Config:
+def rope_settings(config: Config) -> Config:
     """Returns all of the config's RoPE settings as one section. Refuses a setting that is given two values.
 
     It merges `rope_parameters` with the older spelling: `rope_scaling`, with a `type`, and a top-level `rope_theta`.

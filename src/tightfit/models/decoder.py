@@ -128,6 +128,8 @@ class DecoderModel:
         is_encoder: bool = False,
     ) -> None:
         read_per_layer(config, "layer_types", layer_types)
+        self.config = config
+        """The text model's settings, with the family's defaults and in the spellings that the blocks read."""
         self.hidden_size = config.integer("hidden_size")
         self.carried_width = carried_width
         self.state_width = self.hidden_size + carried_width

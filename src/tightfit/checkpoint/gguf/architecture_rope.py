@@ -6,14 +6,14 @@ from typing import Any
 from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.gguf.model_files import GgufModel
 
-_FREQUENCY_DIVISORS = "rope_freqs.weight"
-_LONG_FACTORS = "rope_factors_long.weight"
-_SHORT_FACTORS = "rope_factors_short.weight"
-ROPE_TENSORS = (_FREQUENCY_DIVISORS, _LONG_FACTORS, _SHORT_FACTORS)
+FREQUENCY_DIVISORS = "rope_freqs.weight"
+LONG_FACTORS = "rope_factors_long.weight"
+SHORT_FACTORS = "rope_factors_short.weight"
+ROPE_TENSORS = (FREQUENCY_DIVISORS, LONG_FACTORS, SHORT_FACTORS)
 """The tensors that become settings."""
 
-_DEFAULT_THETA = 10000.0
-_LOG_MULTIPLIER_UNIT = 0.1  # the converter stores mscale_all_dim times this
+DEFAULT_THETA = 10000.0
+LOG_MULTIPLIER_UNIT = 0.1  # the converter stores mscale_all_dim times this
 _TYPES = ("none", "linear", "yarn", "longrope")
 
 
@@ -28,14 +28,14 @@ def read_rope(gguf: GgufModel, keys: Config) -> dict[str, Any]:
 
     rope: dict[str, Any] = {
         "rope_type": "default",
-        "rope_theta": keys.number("rope.freq_base", _DEFAULT_THETA),
+        "rope_theta": keys.number("rope.freq_base", DEFAULT_THETA),
         "original_max_position_embeddings": original_context,
     }
-    if tensor_names & {_LONG_FACTORS, _SHORT_FACTORS}:  # Phi-3's files do not state the type
+    if tensor_names & {LONG_FACTORS, SHORT_FACTORS}:  # Phi-3's files do not state the type
         keys.require(**{"rope.scaling.factor": 1, "rope.scale_linear": 1})
         rope["rope_type"] = "longrope"
-        rope["long_factor"] = gguf.read_floats(_LONG_FACTORS)
-        rope["short_factor"] = gguf.read_floats(_SHORT_FACTORS)
+        rope["long_factor"] = gguf.read_floats(LONG_FACTORS)
+        rope["short_factor"] = gguf.read_floats(SHORT_FACTORS)
         rope["attention_factor"] = keys.number("rope.scaling.attn_factor", 1.0)
     elif scaling == "yarn":
         rope |= _read_yarn(keys, factor)
@@ -43,8 +43,8 @@ def read_rope(gguf: GgufModel, keys: Config) -> dict[str, Any]:
         keys.require(**{"rope.scaling.attn_factor": 1})
         if scaling != "none" and factor != 1:
             rope |= {"rope_type": "linear", "factor": factor}
-    if _FREQUENCY_DIVISORS in tensor_names:  # Llama 3's scaling, which the converter has worked out
-        rope["frequency_divisors"] = gguf.read_floats(_FREQUENCY_DIVISORS)
+    if FREQUENCY_DIVISORS in tensor_names:  # Llama 3's scaling, which the converter has worked out
+        rope["frequency_divisors"] = gguf.read_floats(FREQUENCY_DIVISORS)
     return rope
 
 
@@ -52,7 +52,7 @@ def read_latent_mscale(keys: Config) -> dict[str, float]:
     """Returns YaRN's coefficients for MLA. GGUF has only one, so llama.cpp takes the other to be equal."""
     if "rope.scaling.yarn_log_multiplier" not in keys:
         return {}
-    mscale = keys.number("rope.scaling.yarn_log_multiplier") / _LOG_MULTIPLIER_UNIT
+    mscale = keys.number("rope.scaling.yarn_log_multiplier") / LOG_MULTIPLIER_UNIT
     return {"mscale": mscale, "mscale_all_dim": mscale}
 
 

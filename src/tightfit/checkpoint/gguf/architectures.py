@@ -27,6 +27,12 @@ from tightfit.errors import CheckpointError
 
 def translate(gguf: GgufModel) -> tuple[Config, list[TensorInfo]]:
     """Returns a config as transformers would have it, and the tensors under their canonical names."""
+    settings = read_settings(gguf)
+    return Config(settings, gguf.name), canonical_tensors(gguf, Config(settings, gguf.name))
+
+
+def read_settings(gguf: GgufModel) -> Settings:
+    """Returns the values of the model's config, and refuses metadata that has no place in one."""
     architecture = gguf.metadata.text("general.architecture")
     if architecture not in ARCHITECTURES:
         raise CheckpointError(
@@ -36,7 +42,7 @@ def translate(gguf: GgufModel) -> tuple[Config, list[TensorInfo]]:
     keys = read_keys(gguf, architecture)
     settings = ARCHITECTURES[architecture](gguf, keys)
     refuse_unread(gguf, keys)
-    return Config(settings, gguf.name), canonical_tensors(gguf, Config(settings, gguf.name))
+    return settings
 
 
 def _llama(gguf: GgufModel, keys: Config) -> Settings:

@@ -13,6 +13,7 @@ Settings = dict[str, Any]
 
 SOFTMAX_GATING = 1
 SIGMOID_GATING = 2
+SQRT_SOFTPLUS_GATING = 4
 
 _MAX_LAYERS = 1024
 

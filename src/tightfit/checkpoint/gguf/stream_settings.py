@@ -5,18 +5,24 @@ from itertools import count
 from tightfit.checkpoint.config import Config
 from tightfit.checkpoint.conventions import CONVENTIONS_KEY
 from tightfit.checkpoint.gguf import hybrid_settings, latent_settings
-from tightfit.checkpoint.gguf.common_settings import SIGMOID_GATING, Settings, count_layers, decoder, sigmoid_experts
+from tightfit.checkpoint.gguf.common_settings import (
+    SIGMOID_GATING,
+    SQRT_SOFTPLUS_GATING,
+    Settings,
+    count_layers,
+    decoder,
+    sigmoid_experts,
+)
 from tightfit.checkpoint.gguf.model_files import GgufModel
 from tightfit.errors import CheckpointError
 
-_SQRT_SOFTPLUS_GATING = 4
 _MAX_PADDING_ROWS = 1 << 16
 
 
 def deepseek4(gguf: GgufModel, keys: Config) -> Settings:
     settings = decoder(gguf, keys, "deepseek_v4") | _hyper_connections(keys) | latent_settings.indexer(keys)
     head_dim = keys.integer("attention.key_length")
-    keys.require(expert_gating_func=_SQRT_SOFTPLUS_GATING, expert_shared_count=1)
+    keys.require(expert_gating_func=SQRT_SOFTPLUS_GATING, expert_shared_count=1)
     keys.require(**{"attention.value_length": head_dim, "attention.head_count_kv": 1})
     keys.require(embedding_length_out=settings["hidden_size"] * settings["hc_mult"])
     return settings | {

@@ -24,11 +24,12 @@ _KINDS = {"weight": "weight", "bias": "bias", "scale": "global_scale"}
 _OTHER_PARTS = ("v.", "a.", "mm.", "mtp.")
 # Activations and the KV cache are not rounded as these scales assume, so there is nothing for them to undo.
 _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
-_HASH_CONSTANTS = {
+HASH_CONSTANTS = {
     "layer_multipliers": "layer_multipliers",
     "head_offsets": "ngram_heads_offsets",
     "head_vocab_sizes": "ngram_heads_vocab_sizes",
 }
+"""The metadata keys under `ple.` with which Qwen4 hashes n-grams, and the tensors that they are in the original."""
 _GATED_RESIDUALS = {"hc_attn_down_inject": "hc_attn", "hc_ffn_down_inject": "hc_ffn"}
 
 
@@ -68,7 +69,7 @@ def transpositions(gguf: GgufModel, config: Config) -> list[Transposition]:
 def _hash_constants(gguf: GgufModel, config: Config) -> Iterator[TensorInfo]:
     """Yields the integers with which Qwen4 hashes n-grams. They are tensors in the original, and metadata here."""
     if module := _ngram_module(config):
-        for key, name in _HASH_CONSTANTS.items():
+        for key, name in HASH_CONSTANTS.items():
             yield gguf.integers_as_tensor(f"qwen4exp.ple.{key}")._replace(name=f"{module}.{name}")
 
 
@@ -124,11 +125,11 @@ class _Namer:
         self._model_name = model_name
         self._config = config
         self._model_type = config.text("model_type")
-        family = tensor_tables.FAMILY_NAMES.get(self._model_type, tensor_tables.FamilyNames())
+        family = tensor_tables.family_names(self._model_type)
         self._moe_block = family.moe_block
-        self._modules = {**tensor_tables.LAYER_MODULES, **family.modules}
-        self._parameters = {**tensor_tables.LAYER_PARAMETERS, **family.parameters}
-        self._model_modules = {**tensor_tables.MODEL_MODULES, **family.model_modules}
+        self._modules = family.modules
+        self._parameters = family.parameters
+        self._model_modules = family.model_modules
         self._model_parameters = family.model_parameters
         layer_types = config.list_of("layer_types", str) if family.has_delta_net else []
         self._delta_net_layers = {layer for layer, kind in enumerate(layer_types) if kind == "linear_attention"}

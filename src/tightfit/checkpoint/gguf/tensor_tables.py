@@ -270,3 +270,13 @@ FAMILY_NAMES = {
     ),
 }
 """By `model_type`."""
+
+
+def family_names(model_type: str) -> FamilyNames:
+    """Returns all of a family's names: the common tables, with its own differences applied."""
+    family = FAMILY_NAMES.get(model_type, FamilyNames())
+    return family._replace(
+        modules={**LAYER_MODULES, **family.modules},
+        parameters={**LAYER_PARAMETERS, **family.parameters},
+        model_modules={**MODEL_MODULES, **family.model_modules},
+    )
