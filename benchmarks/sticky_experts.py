@@ -77,9 +77,9 @@ def compare_perplexity(args: argparse.Namespace) -> None:
     config = EngineConfig(model=args.model, sticky_experts=args.margin)
     with open_hardware(config, whole_process=False) as hardware:
         job = EvalJob(
-            config, hardware, reference=args.model, text=args.text, chunks=args.chunks, chunk_tokens=CHUNK_TOKENS
+            config, hardware, reference=args.model, texts=[args.text], chunks=args.chunks, chunk_tokens=CHUNK_TOKENS
         )
-        scores = job.run()
+        (scores,) = job.run()
     assert scores.perplexity and scores.reference_perplexity
     print(
         f"perplexity: {scores.reference_perplexity:.3f} to {scores.perplexity:.3f}, "

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from commands import forked
 from commands import tightfit as command
 from gguf_llama import save_gguf, save_safetensors
 from hypothesis import given
@@ -17,6 +18,7 @@ from tokenizers import normalizers, processors
 import tightfit
 from tightfit.checkpoint.checkpoint import Checkpoint
 from tightfit.jobs.evaluate import text_chunks
+from tightfit.runtime.model_runner import ModelRunner
 from tightfit.text.tokenizer import Tokenizer
 
 PROSE = ("The ferry crosses to the islands twice a day.\nIn winter, it waits for the tide. " * 5)[:330]
@@ -30,7 +32,7 @@ def prose(tmp_path):
 
 
 def job(path, *folders, chunks=16, length=100):
-    return tiny.evaluation(*folders, text=path, chunks=chunks, chunk_tokens=length)
+    return tiny.evaluation(*folders, texts=[path], chunks=chunks, chunk_tokens=length)
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "deepseek_v3", "qwen3_5_text"])
@@ -41,7 +43,7 @@ def test_scores_are_those_of_the_logits_at_any_budget(family, checkpoints, prose
         torch.nn.functional.cross_entropy(torch.tensor(x), torch.tensor(IDS[:, 51:].ravel())) for x in (ours, theirs)
     ]
     evaluation, steps, kl = job(prose, *folders), [], tiny.kl(theirs, ours)
-    scores = evaluation.run(steps.append)
+    (scores,) = evaluation.run(steps.append)
     assert (scores.chunks, scores.tokens, scores.cosine) == (3, 147, None)
     assert (scores.perplexity, scores.reference_perplexity) == pytest.approx(np.exp(losses), rel=1e-5)
     assert (scores.kl, scores.kl_standard_error) == pytest.approx((kl.mean(), kl.std() / 147**0.5))
@@ -49,7 +51,39 @@ def test_scores_are_those_of_the_logits_at_any_budget(family, checkpoints, prose
     assert sum(steps) == pytest.approx(evaluation.steps, rel=0.01)
     least = max(evaluation._heads_minimum(8), *(body.minimum(128) for body in evaluation._backbones))
     for evaluation._available_bytes in (least, least + 400_000, 3 * least):
-        assert evaluation.run() == scores
+        assert evaluation.run() == [scores]
+
+
+def test_several_texts_share_each_models_load_and_score_as_they_would_alone(checkpoints, prose, monkeypatch):
+    folders = checkpoints("llama", "int4"), checkpoints("llama")
+    loads = []
+    load = ModelRunner.load
+    monkeypatch.setattr(ModelRunner, "load", lambda *args, **options: loads.append(1) or load(*args, **options))
+    alone = [job(path, *folders, chunks=5).run()[0] for path in (prose, tiny.LICENCE)]
+    assert [scores.chunks for scores in alone] == [3, 5]
+    assert len(loads) == 8  # two backbones and two heads for each text
+
+    together = tiny.evaluation(*folders, texts=[prose, tiny.LICENCE], chunks=5, chunk_tokens=100)
+    steps = []
+    assert together.run(steps.append) == alone
+    assert len(loads) == 12
+    assert sum(steps) == pytest.approx(together.steps, rel=0.01)
+
+
+def test_the_command_reports_each_text(checkpoints, prose, tmp_path):
+    arguments = ("eval", checkpoints("llama", "int4"), "--against", checkpoints("llama"), "--chunk-tokens", 100)
+    arguments += ("--chunks", 2, "--text", prose)
+    first, second = forked(*arguments, "--text", tiny.LICENCE, "--json").json["texts"]
+    assert first == {"text": str(prose)} | forked(*arguments, "--json").json
+    assert second["text"] == str(tiny.LICENCE) and second["kl"] != first["kl"]
+
+    *blocks, explanation = forked(*arguments, "--text", tiny.LICENCE).out.split("\n\n")
+    for block, report in zip(blocks, (first, second), strict=True):
+        assert block.startswith(f"Text                   {report['text']}\n")
+        assert f"KL divergence          {report['kl']:.5f} nats" in block
+    worst = max(first, second, key=lambda report: report["kl"])
+    assert f"largeston{worst['text']}." in "".join(explanation.split())
+    assert "missing.txt" in forked(*arguments, "--text", tmp_path / "missing.txt").refusal
 
 
 def test_the_command_keeps_its_minimum(checkpoints, prose):
@@ -68,7 +102,7 @@ def test_models_without_a_head_are_compared_on_hidden_states(checkpoints, prose,
     for folder in (checkpoints("llama", "int4"), body):
         with tightfit.load(folder) as model:
             states.append(torch.tensor(np.concatenate([model.hidden_states(ids)[50:-1] for ids in IDS])))
-    scores = job(prose, checkpoints("llama", "int4"), body).run()
+    (scores,) = job(prose, checkpoints("llama", "int4"), body).run()
     assert scores.cosine == pytest.approx(torch.cosine_similarity(*states).mean().item(), rel=1e-5)
     error = ((states[0] - states[1]).norm(dim=1) / states[1].norm(dim=1)).mean().item()
     assert scores.relative_error == pytest.approx(error, rel=1e-4) and scores.perplexity is scores.kl is None
@@ -106,7 +140,7 @@ def test_another_vocabulary_is_refused(llama, prose, tmp_path):
     tokenizer, other = tiny.byte_tokenizer(), shutil.copytree(llama, tmp_path / "other")
     tokenizer.normalizer = normalizers.Lowercase()
     tokenizer.save(str(other / "tokenizer.json"))
-    with pytest.raises(tightfit.TightfitError, match="encode this text differently"):
+    with pytest.raises(tightfit.TightfitError, match=r"encode .*prose\.txt differently"):
         job(prose, llama, other)
 
 
@@ -115,13 +149,13 @@ def test_a_gguf_file_may_split_text_unlike_its_original_but_not_give_tokens_othe
     path = original / "tokenizer.json"
     tokenizer = json.loads(path.read_text()) | {"normalizer": {"type": "Lowercase"}}
     path.write_text(json.dumps(tokenizer))
-    assert job(prose, model, original).run().kl < 1e-4
-    assert "split this text differently" in caplog.text
+    assert job(prose, model, original).run()[0].kl < 1e-4
+    assert f"split {prose} differently" in caplog.text
 
     ids = tokenizer["model"]["vocab"]
     ids["e"], ids["t"] = ids["t"], ids["e"]
     path.write_text(json.dumps(tokenizer))
-    with pytest.raises(tightfit.TightfitError, match="encode this text differently"):
+    with pytest.raises(tightfit.TightfitError, match=r"encode .*prose\.txt differently"):
         job(prose, model, original)
 
 

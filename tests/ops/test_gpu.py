@@ -229,8 +229,8 @@ def test_eval_and_decide_agree_with_the_cpu(checkpoints):
     def scores(gpu):
         both = [checkpoints("qwen3_5_moe", each) for each in ("int4", "bf16")]
         return tiny.evaluation(
-            *both, memory="8GB", gpu=gpu, threads=1, text=tiny.LICENCE, chunks=3, chunk_tokens=100
-        ).run()
+            *both, memory="8GB", gpu=gpu, threads=1, texts=[tiny.LICENCE], chunks=3, chunk_tokens=100
+        ).run()[0]
 
     ours, theirs = scores(ops.open_gpu(DEVICE, None)), scores(None)
     assert ours.reference_perplexity == pytest.approx(theirs.reference_perplexity, rel=5e-3)

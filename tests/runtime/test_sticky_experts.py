@@ -157,8 +157,8 @@ def test_eval_measures_what_decoding_token_by_token_gives(checkpoints, tmp_path)
             runner.free(0)
 
     config = EngineConfig(model=folder, sticky_experts=MARGIN)
-    job = EvalJob(config, tiny.hardware(), reference=folder, text=tmp_path / "prose.txt", chunks=2, chunk_tokens=32)
-    scores = job.run()
+    job = EvalJob(config, tiny.hardware(), reference=folder, texts=[tmp_path / "prose.txt"], chunks=2, chunk_tokens=32)
+    (scores,) = job.run()
     assert scores.perplexity == pytest.approx(np.exp(np.mean(losses)), rel=1e-5)
     assert scores.kl > 1e-4
 

@@ -1,12 +1,13 @@
-"""`tightfit eval`: measures a model's perplexity on a text, and its divergence from a reference model."""
+"""`tightfit eval`: measures a model's perplexity on some texts, and its divergence from a reference model."""
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from tightfit.cli import terminal_text
 from tightfit.cli.options import Flags, Json
 from tightfit.cli.progress import progress_bar
 from tightfit.config import EngineConfig
@@ -34,11 +35,13 @@ _EXPLANATION_COLUMNS = 100
 
 def evaluate(
     config: Annotated[EngineConfig, Flags(exclude=_UNUSED_FLAGS)],
-    text: Annotated[Path, Option(metavar="FILE", help="Score the text in this file.")],
+    text: Annotated[
+        list[Path], Option(metavar="FILE", help="Score the text in this file. Repeat it to score several, each apart.")
+    ],
     against: Annotated[
         str | None, Option(metavar="REFERENCE", help="Compare with this model, such as the unquantized original.")
     ] = None,
-    chunks: Annotated[int, Option(metavar="N", help="Take at most this many chunks from the start of the text.")] = 16,
+    chunks: Annotated[int, Option(metavar="N", help="Take at most this many chunks from the start of each text.")] = 16,
     chunk_tokens: Annotated[
         int, Option(metavar="N", help="Put this many tokens in a chunk. Its second half is scored.")
     ] = 512,
@@ -56,27 +59,31 @@ def evaluate(
             config,
             hardware,
             reference=against,
-            text=text,
+            texts=text,
             chunks=chunks,
             chunk_tokens=chunk_tokens,
             progress=progress_bar,
         )
         job.download()
         with progress_bar("Evaluating", job.steps) as advance:
-            scores = asdict(job.run(advance))
+            scores_by_text = [asdict(scores) for scores in job.run(advance)]
+    reports = [{"text": str(path)} | scores for path, scores in zip(text, scores_by_text, strict=True)]
     if json:
-        print(dumps(scores))
+        print(dumps({"texts": reports} if len(reports) > 1 else scores_by_text[0]))
         return
-    for key, (label, template) in _SCORE_LINES.items():
-        if scores[key] is not None:
-            print(f"{label:<23}{template.format(scores[key])}")
-    print(f"{'Tokens scored':<23}{scores['tokens']:,}, from {scores['chunks']:,} x {chunk_tokens:,}")
-    if explanation := _explain(scores):
-        print(f"\n{textwrap.fill(explanation, _EXPLANATION_COLUMNS)}")
+    for report in reports:
+        if len(reports) > 1:
+            print(f"{'Text':<23}{terminal_text.without_controls(report['text'])}")
+        for key, (label, template) in _SCORE_LINES.items():
+            if report[key] is not None:
+                print(f"{label:<23}{template.format(report[key])}")
+        print(f"{'Tokens scored':<23}{report['tokens']:,}, from {report['chunks']:,} x {chunk_tokens:,}\n")
+    print(textwrap.fill(_explain(reports), _EXPLANATION_COLUMNS))
 
 
-def _explain(scores: Mapping[str, Any]) -> str:
-    """Returns what the scores mean, for a reader who has no others to compare them with."""
+def _explain(reports: Sequence[Mapping[str, Any]]) -> str:
+    """Returns what the scores mean, for a reader who has no others. Of several KLs, it describes the largest."""
+    scores = max(reports, key=lambda report: report["kl"] or 0)
     if scores["kl"] is None:
         if scores["perplexity"] is None:
             return "A cosine of 1 and an error of 0 would mean that the two models compute the same states."
@@ -85,6 +92,8 @@ def _explain(scores: Mapping[str, Any]) -> str:
             "same tokenizer. To see what quantizing has cost, add --against with the original."
         )
     verdict = next((verdict for limit, verdict in _KL_VERDICTS if scores["kl"] < limit), _LARGE_KL_VERDICT)
+    if len(reports) > 1:
+        verdict = f"It is largest on {terminal_text.without_controls(scores['text'])}. {verdict}"
     return (
         "KL divergence is how far this model's predictions of the next token are from the reference's, and 0 means "
         f"that they are the same. {verdict} The likeliest token differs at {1 - scores['top1']:.1%} of the positions."

@@ -1,11 +1,12 @@
 """The `eval` job: measures perplexity, and a model's divergence from a reference, inside one budget.
 
 First each model's backbone runs in turn, with the whole budget, and writes its hidden states to a temporary file. Then
-the two heads share the budget, and compute the logits for one block of tokens at a time.
+the two heads share the budget, and compute the logits for one block of tokens at a time. Several texts share
+those passes, so no model is loaded twice.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
@@ -30,7 +31,8 @@ from tightfit.text.text_splitter import ENCODING_BYTES
 from tightfit.text.tokenizer import Tokenizer
 from tightfit.text.tokenizer_files import describe_vocabulary
 
-_MAX_TOKENS = 1 << 24
+_MAX_TOKENS = 1 << 24  # of all the texts together
+_MAX_TEXTS = 256
 _MIN_CHUNK_TOKENS = 3  # a shorter chunk has no prediction to score
 _MAX_CHUNK_TOKENS = 1 << 20
 # A block is the tokens whose logits are in memory at once.
@@ -45,7 +47,7 @@ _log = logging.getLogger("tightfit")
 class EvalJob:
     """An evaluation that is ready to `run`. Creating it makes every check that needs no weight.
 
-    Each chunk of the text starts from an empty context, and the predictions made in its second half are scored.
+    Each chunk of a text starts from an empty context, and the predictions made in its second half are scored.
     If either model has no language-model head, the models are compared by their final hidden states instead.
     """
 
@@ -55,14 +57,18 @@ class EvalJob:
         hardware: Hardware,
         *,
         reference: PathOrRepo | None,
-        text: Path,
+        texts: Sequence[Path],
         chunks: int,
         chunk_tokens: int,
         progress: Progress | None = None,
     ) -> None:
-        """The `reference` model has an exact KV cache. `progress` lets `--kv auto` measure the model."""
+        """Each text gives up to `chunks` chunks. The `reference` model has an exact KV cache.
+
+        `progress` lets `--kv auto` measure the model.
+        """
         check_integer("--chunk-tokens", chunk_tokens, _MIN_CHUNK_TOKENS, _MAX_CHUNK_TOKENS)
-        check_integer("--chunks", chunks, 1, _MAX_TOKENS // chunk_tokens)
+        check_integer("The number of texts", len(texts), 1, min(_MAX_TEXTS, _MAX_TOKENS // chunk_tokens))
+        check_integer("--chunks", chunks, 1, _MAX_TOKENS // chunk_tokens // len(texts))
         kv = parse_kv(config)
         if kv.auto_max_kl:
             kv = create_planner(config, hardware, progress=progress).kv
@@ -76,7 +82,10 @@ class EvalJob:
 
         self._tokenizer_bytes = 0
         self._tokenizer_parsing_bytes = 0
-        self._chunks = self._tokenize(text, chunk_tokens=chunk_tokens, max_chunks=chunks)
+        chunks_by_text = self._tokenize(texts, chunk_tokens=chunk_tokens, max_chunks=chunks)
+        self._chunk_counts = [len(text_chunks) for text_chunks in chunks_by_text]
+        self._chunks = np.concatenate(chunks_by_text)
+        del chunks_by_text
         self._scored = slice(chunk_tokens // 2, -1)
         self._padded_chunk_tokens = round_up(chunk_tokens, ops.PAGE_TOKENS)  # each chunk begins a KV page of its own
         self.steps = self._chunks.size * sum(len(spec.layers) + 1 for spec in self._specs)
@@ -92,8 +101,8 @@ class EvalJob:
         for spec in self._specs:
             spec.checkpoint.download()
 
-    def run(self, advance: Callable[[int], None] = lambda steps: None) -> DivergenceScores:
-        """Runs the models over the text, and returns their scores."""
+    def run(self, advance: Callable[[int], None] = lambda steps: None) -> list[DivergenceScores]:
+        """Runs the models over the texts, and returns each text's scores."""
         scored_tokens = self._chunks[:, self._scored].size
         total_bytes = self._state_bytes(scored_tokens)
         with ExitStack() as stack:
@@ -101,7 +110,7 @@ class EvalJob:
             for spec, backbone, file in zip(self._specs, self._backbones, state_files, strict=True):
                 self._run_backbone(backbone, file, spec=spec, advance=advance)
                 file.seek(0)
-            return self._compare(state_files, stack, advance).scores(len(self._chunks))
+            return list(self._compare(state_files, stack, advance))
 
     def _run_backbone(
         self, backbone: OfflinePlanner, out: BinaryIO, *, spec: ModelSpec, advance: Callable[[int], None]
@@ -125,8 +134,8 @@ class EvalJob:
 
     def _compare(
         self, state_files: list[BinaryIO], stack: ExitStack, advance: Callable[[int], None]
-    ) -> DivergenceAccumulator:
-        """Scores the stored hidden states block by block, through the heads unless the states are what is compared."""
+    ) -> Iterator[DivergenceScores]:
+        """Scores each text's stored hidden states block by block, through the heads unless the states are compared."""
         block_tokens = self._choose_block_tokens()
         spare_bytes = (self._available_bytes - self._heads_minimum(block_tokens)) // len(state_files)
         heads = [
@@ -141,20 +150,23 @@ class EvalJob:
                 return states
             return heads[model_index].logits(np.pad(states, ((0, 0), (0, decoder.carried_width))))
 
-        tally = DivergenceAccumulator()
-        targets = self._chunks[:, self._scored.start + 1 :].ravel()
-        for start in range(0, len(targets), block_tokens):
-            block_targets = targets[start : start + block_tokens].tolist()
-            outputs = [next_outputs(index, len(block_targets)) for index in range(len(state_files))]
-            for row, target in enumerate(block_targets):
+        def add_block(tally: DivergenceAccumulator, targets: list[int]) -> None:
+            outputs = [next_outputs(index, len(targets)) for index in range(len(state_files))]
+            for row, target in enumerate(targets):
                 rows = (output[row] for output in outputs)  # the model's, and then any reference's
                 if self._compares_states:
                     tally.add_hidden_states(*rows)
                 else:
                     tally.add_logits(target, *rows)
-            del outputs  # free them before the next block's are allocated
-            advance(len(state_files) * self._chunks.size * len(block_targets) // len(targets))
-        return tally
+
+        for chunks in np.split(self._chunks, np.cumsum(self._chunk_counts[:-1], dtype=int)):
+            tally = DivergenceAccumulator()
+            targets = chunks[:, self._scored.start + 1 :].ravel()
+            for start in range(0, len(targets), block_tokens):
+                block_targets = targets[start : start + block_tokens].tolist()
+                add_block(tally, block_targets)
+                advance(len(state_files) * chunks.size * len(block_targets) // len(targets))
+            yield tally.scores(len(chunks))
 
     def _choose_block_tokens(self) -> int:
         """Returns the largest block size that leaves half of the spare memory for the heads' weights."""
@@ -257,19 +269,19 @@ class EvalJob:
                 f"{model.decoder.hidden_size:,} wide where {reference.name}'s are {reference.decoder.hidden_size:,}."
             )
 
-    def _tokenize(self, text: Path, *, chunk_tokens: int, max_chunks: int) -> NDArray[np.int32]:
-        """Returns the text's chunks, and checks that they mean the same to every model.
+    def _tokenize(self, texts: Sequence[Path], *, chunk_tokens: int, max_chunks: int) -> list[NDArray[np.int32]]:
+        """Returns each text's chunks, and checks that they mean the same to every model.
 
         Only one tokenizer is in memory at a time. The most memory that any of them took is recorded.
         """
         encodings = []
-        vocabulary_digests = set()
+        vocabulary_digests = []
         for spec in self._specs:
             tokenizer = Tokenizer.find(spec.checkpoint)
             if tokenizer is None:
                 continue
-            encodings.append(read_chunks(text, tokenizer, chunk_tokens, max_chunks))
-            vocabulary_digests.add(digest_tokens(encodings[0], tokenizer))
+            encodings.append([read_chunks(text, tokenizer, chunk_tokens, max_chunks) for text in texts])
+            vocabulary_digests.append([digest_tokens(chunks, tokenizer) for chunks in encodings[0]])
             self._tokenizer_bytes = max(self._tokenizer_bytes, tokenizer.resident_bytes)
             self._tokenizer_parsing_bytes = max(self._tokenizer_parsing_bytes, tokenizer.parsing_bytes)
             del tokenizer
@@ -280,17 +292,17 @@ class EvalJob:
             raise TightfitError(
                 f"{model.name} has no {describe_vocabulary(model.checkpoint)}, so it cannot read a text."
             )
-        chunks = encodings[0]
-        if not np.array_equal(chunks, encodings[-1]):
-            # A GGUF file names its pre-tokenizer from a fixed list, and that may not be quite the original's.
-            has_gguf = any(spec.checkpoint.gguf for spec in self._specs)
-            if not has_gguf or len(vocabulary_digests) > 1:
-                raise self._vocabulary_mismatch_error("their tokenizers encode this text differently")
-            _log.warning(
-                "The two tokenizers split this text differently, so both models read it as %s does.", model.name
-            )
-        check_integer(f"A token id of {model.name}'s tokenizer", chunks.max(), 0, model.decoder.vocab_size - 1)
-        return chunks
+        # A GGUF file names its pre-tokenizer from a fixed list, and that may not be quite the original's.
+        has_gguf = any(spec.checkpoint.gguf for spec in self._specs)
+        for index, (text, chunks) in enumerate(zip(texts, encodings[0], strict=True)):
+            if not np.array_equal(chunks, encodings[-1][index]):
+                if not has_gguf or vocabulary_digests[0][index] != vocabulary_digests[-1][index]:
+                    raise self._vocabulary_mismatch_error(f"their tokenizers encode {text} differently")
+                _log.warning(
+                    "The two tokenizers split %s differently, so both models read it as %s does.", text, model.name
+                )
+            check_integer(f"A token id of {model.name}'s tokenizer", chunks.max(), 0, model.decoder.vocab_size - 1)
+        return encodings[0]
 
     def _vocabulary_mismatch_error(self, reason: str) -> TightfitError:
         names = " and ".join(spec.name for spec in self._specs)
