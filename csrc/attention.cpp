@@ -62,6 +62,7 @@ std::vector<Block> blocks_of(const AttentionBatch& batch, std::span<const Span> 
   const Heads& heads = spans[0].pages->heads;
   const Size group_size = heads.queries / heads.kv;
   std::vector<Block> blocks;
+  blocks.reserve(spans.size() * heads.kv);
   for (const Span& span : spans) {
     const auto divide = [&](Size first_token, Size tokens) {
       const Size count = tokens * group_size, first = first_token * group_size;
@@ -172,7 +173,10 @@ class SpanAttention {
       : machine_(machine), batch_(batch), range_(range) {}
 
   void run(std::span<const Span> spans) {
-    for (const Block& block : blocks_of(batch_, spans)) {
+    const std::vector<Block> blocks = blocks_of(batch_, spans);
+    blocks_.reserve(blocks.size());
+    shapes_.reserve(blocks.size());
+    for (const Block& block : blocks) {
       const BlockShape shape = shape_of(block);
       if (shape.loaded.size() <= 0) continue;
       blocks_.push_back(block);
@@ -205,9 +209,9 @@ class SpanAttention {
 
   // Attends to the parts that are not split, and fills the softmaxes of those that are.
   void attend_wave(std::span<const BlockPart> wave) {
-    std::vector<Size> starts{0};  // of each part, among all their tasks
-    for (const BlockPart& part : wave)
-      starts.push_back(starts.back() + std::max<Size>(1, part.softmaxes.splits.size()));
+    std::vector<Size> starts(wave.size() + 1);  // of each part, among all their tasks
+    for (Size i = 0; i < std::ssize(wave); ++i)
+      starts[i + 1] = starts[i] + std::max<Size>(1, wave[i].softmaxes.splits.size());
     machine_.pool.run(starts.back(), 1, [&](Size begin, Size end) {
       Size index = std::ranges::upper_bound(starts, begin) - starts.begin() - 1;
       for (; begin < end; begin = starts[++index]) {
@@ -235,6 +239,7 @@ class SpanAttention {
       float* carried;
     };
     std::vector<Task> tasks;
+    tasks.reserve(queries / task_queries + wave.size());
     // Only a wave's first part can continue a block, and only its last can leave one unfinished.
     std::vector<float> continued = std::exchange(unfinished_, {});
     for (const BlockPart& part : wave) {

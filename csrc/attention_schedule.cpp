@@ -31,6 +31,7 @@ void each_wave(Machine& machine, std::span<const BlockShape> blocks, Size max_di
   };
 
   std::vector<BlockPart> wave;
+  wave.reserve(blocks.size());
   for (Size index = 0; index < std::ssize(blocks); ++index)
     if (!is_worth_splitting(blocks[index])) wave.push_back({index, blocks[index].loaded, {}});
 

@@ -102,6 +102,7 @@ void Matmul::run(const std::vector<std::vector<const Slice*>>& slices) {
   std::vector<std::size_t> taken(slices.size());
   while (left) {
     std::vector<Task> tasks;
+    tasks.reserve(left);
     std::vector<const Matrix*> unprepared(slices.size());
     for (std::size_t index = 0; index < slices.size(); ++index) {
       const RowMap::Group group = map_.groups[index];
@@ -148,7 +149,9 @@ void Matmul::prepare(std::span<const Matrix* const> matrices) {
 void Matmul::multiply(std::span<const Task> tasks) {
   if (tasks.empty()) return;
   const Size stride = prepared_bytes(input_.columns);
-  const Size grain = std::ssize(map_.entries) > 16 ? 1 : 1 + 2048 / input_.columns;
+  // A few tokens' time goes with the bytes of weights, so a narrow matrix needs several units.
+  const Size range_columns = is_float(tasks[0].slice->matrix.type) ? 512 : 2048;
+  const Size grain = std::ssize(map_.entries) > 16 ? 1 : 1 + range_columns / input_.columns;
   machine_.pool.run(tasks.back().end_unit, grain, [&](Size begin, Size end) {
     auto task = std::ranges::upper_bound(tasks, begin, {}, &Task::end_unit);
     for (; begin < end; begin = task++->end_unit) {

@@ -110,6 +110,7 @@ Routing::Routing(const Router& router, const RouterInputs& inputs, std::span<con
 
 std::vector<std::pair<Size, Size>> Routing::loads() const {
   std::vector<std::pair<Size, Size>> found;
+  found.reserve(std::min(sorted_.size(), starts_.size() / 2));
   for (Size expert = 0; expert < std::ssize(starts_) / 2; ++expert)
     if (const Size load = starts_[2 * expert + 2] - starts_[2 * expert])
       found.emplace_back(expert, load);
@@ -126,6 +127,9 @@ std::pair<std::vector<Size>, std::vector<float>> Routing::choices(Size expert) c
 
 std::pair<RowMap, RowMap> Routing::wave(const std::vector<Size>& experts) const {
   RowMap gather, scatter;
+  gather.groups.reserve(experts.size());
+  gather.entries.reserve(experts.size());  // which is enough for one token
+  scatter.entries.reserve(experts.size());
   for (Size expert : experts) {
     require(0 <= expert && expert < std::ssize(starts_) / 2, "no such expert");
     const Size *start = &starts_[2 * expert], begin = std::ssize(gather.entries);
