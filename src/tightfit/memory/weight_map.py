@@ -221,7 +221,11 @@ class WeightMap:
             yield self.needs.head_rows
 
     def _find_linears(self, block: BlockNeeds, terms: list[latent_adapters.LatentTerm]) -> dict[str, list[Weight]]:
-        found = {name: self._find_linear(linear) for name, linear in block.linears.items()}
+        vector_names = {self.formats.stored_name(vector.tensor) for vector in block.vectors.values()}
+        found = {
+            name: [_without_tables(weight, vector_names) for weight in self._find_linear(linear)]
+            for name, linear in block.linears.items()
+        }
         for name, linear in block.linears.items():
             if terms and latent_adapters.is_halved(self.formats, linear[0]):
                 found[name] = latent_adapters.in_order_of_use(found[name], terms)
@@ -273,6 +277,11 @@ class WeightMap:
                 f"but the config implies {' or '.join(INTEGER_TYPES)} of the shape {list(expected)}."
             )
         return Weight(matrix.rows, matrix.columns, {"data": WeightTable(name, dtype, extent)})
+
+
+def _without_tables(weight: Weight, names: set[str]) -> Weight:
+    """Drops the tensors that a block uses itself. DeepSeek-V4's `gate.bias` is not the bias of the matrix `gate`."""
+    return weight._replace(tables={role: table for role, table in weight.tables.items() if table.name not in names})
 
 
 def _check_stackable(weight: Weight) -> None:
