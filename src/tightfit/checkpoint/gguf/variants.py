@@ -78,7 +78,7 @@ def label_models(files: Iterable[str]) -> dict[str, list[str]]:
     models: dict[str, list[str]] = {}
     for file in filter(_is_model_file, files):
         models.setdefault(split_names(file)[0], []).append(file)
-    types = {first: _type_in_name(first) for first in models}
+    types = {first: type_in_name(first) for first in models}
     type_counts = Counter(types.values())
 
     labelled = {}
@@ -101,11 +101,11 @@ def _is_model_file(file: str) -> bool:
     name = PurePosixPath(file).name
     if not is_gguf_name(name) or _SIDECAR.search(name) or not file.isprintable():
         return False
-    is_imatrix = "imatrix" in name.lower() and not _type_in_name(name)  # a model may say that it was made with one
+    is_imatrix = "imatrix" in name.lower() and not type_in_name(name)  # a model may say that it was made with one
     return not is_imatrix
 
 
-def _type_in_name(file: str) -> str | None:
+def type_in_name(file: str) -> str | None:
     """Returns the type in a file's name, or else in the name of its folder."""
     types = _TYPE.findall(model_stem(file))
     return types[-1].upper() if types else None
@@ -117,7 +117,7 @@ def _match(variants: list[Variant], tag: str) -> list[Variant]:
         return by_label
 
     def is_named(variant: Variant) -> bool:
-        names = (_type_in_name(variant.file) or "", variant.file, PurePosixPath(variant.file).name)
+        names = (type_in_name(variant.file) or "", variant.file, PurePosixPath(variant.file).name)
         return tag.lower() in map(str.lower, names)
 
     words = re.compile(_START + re.escape(tag) + _END, re.IGNORECASE)

@@ -38,6 +38,11 @@ def describe_architecture(source: SourceSettings, architecture: Architecture) ->
             f"model's sliding_window, instead of {keys['context_length']:,}. Up to there, the window changes nothing."
         )
         keys["context_length"] = window
+    if keys.get("rope.scaling.yarn_truncate") is False:
+        notes.append(
+            "The file states YaRN's `truncate: false`, as llama.cpp's own files of gpt-oss do. tightfit follows it, "
+            "but llama.cpp does not, and so rotates some pairs slightly differently."
+        )
 
     metadata = {"general.architecture": MetadataValue("string", architecture.name)}
     metadata |= {f"{architecture.name}.{key}": _typed(value) for key, value in keys.items() if value is not None}

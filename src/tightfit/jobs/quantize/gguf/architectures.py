@@ -57,7 +57,7 @@ _ARCHITECTURES = (
     ),
     _NEMOTRON,
     _NEMOTRON._replace(name="nemotron_h_moe"),
-    Architecture("qwen2"),
+    Architecture("qwen2", transformer_keys.qwen2),
     Architecture("qwen3"),
     Architecture("qwen3moe"),
     Architecture("qwen3vl", transformer_keys.qwen3_vl),
@@ -66,7 +66,7 @@ _ARCHITECTURES = (
     _QWEN3_5,
     _QWEN3_5._replace(name="qwen35moe"),
     _QWEN3_5._replace(name="qwen4exp", own_keys=hybrid_keys.qwen4_exp, family="qwen4_exp_text"),
-    Architecture("olmoe", head="untied"),
+    Architecture("olmoe", transformer_keys.olmoe, head="untied"),
     Architecture("minimax-m2", transformer_keys.minimax_m2, "minimax_m2", head="untied"),
     Architecture("phi3", transformer_keys.phi3, "phi3", rope_tensors=(LONG_FACTORS, SHORT_FACTORS)),
     Architecture(

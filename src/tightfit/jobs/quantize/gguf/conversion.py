@@ -14,7 +14,7 @@ from tightfit.jobs.quantize.gguf import stored_types
 from tightfit.jobs.quantize.gguf.architecture_metadata import describe_architecture
 from tightfit.jobs.quantize.gguf.architectures import choose_architecture
 from tightfit.jobs.quantize.gguf.general_metadata import general_metadata
-from tightfit.jobs.quantize.gguf.header import GgufSplits, Metadata, TensorEntry
+from tightfit.jobs.quantize.gguf.header import GgufSplits, Metadata, TensorEntry, fingerprint
 from tightfit.jobs.quantize.gguf.round_trip import check_round_trip
 from tightfit.jobs.quantize.gguf.source_settings import SourceSettings
 from tightfit.jobs.quantize.gguf.tensor_plan import PlannedTensor, TensorPlan
@@ -59,6 +59,8 @@ class GgufConversion:
 
         self.notes = [*self._settings.notes, *self._copy_notes()]
         """What the user should know about the file."""
+        if not mtp_head and _has_mtp_tensors(spec):
+            self.notes.append("The multi-token-prediction head is left out, since tightfit cannot read this one.")
         self.tokenizer = describe_tokenizer(
             spec.checkpoint, vocab_size=spec.decoder.vocab_size, architecture=architecture.name
         )
@@ -92,10 +94,9 @@ class GgufConversion:
             bytes_by_type[entry.dtype] += entry.size
         general = general_metadata(self._spec.checkpoint, type_name=type_name, types=bytes_by_type)
         architecture = {"general.architecture": self._settings.metadata["general.architecture"]}  # it comes first
-        metadata = architecture | general | self._settings.metadata | self.tokenizer.metadata
         return GgufFiles(
             file_name,
-            metadata,
+            architecture | general | self._settings.metadata | self.tokenizer.metadata,
             entries,
             plan=self._plan,
             rope_tensors=self._settings.rope_tensors,
@@ -152,6 +153,7 @@ class GgufFiles:
         threads: int,
     ) -> None:
         self._splits = GgufSplits(file_name, metadata, entries)
+        self._metadata = metadata
         self._plan = plan
         self._rope_tensors = rope_tensors
         self._threads = threads
@@ -159,6 +161,11 @@ class GgufFiles:
         self._types = {entry.name: entry.dtype for entry in entries}
         self.names = self._splits.files
         self.total_bytes = self._splits.total_bytes
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the metadata. A job can resume only with the same, since the data lies after it."""
+        return fingerprint(self._metadata)
 
     @property
     def other_weights(self) -> list[Weight]:
@@ -206,6 +213,14 @@ def _find_mtp_head(spec: ModelSpec) -> WeightMap | None:
         return WeightMap(decoder.needs(range(1), logits=False), resolver, is_part=True)
     except CheckpointError:
         return None
+
+
+def _has_mtp_tensors(spec: ModelSpec) -> bool:
+    checkpoint = spec.checkpoint
+    if checkpoint.gguf:
+        return any(".nextn." in tensor.name or tensor.name.startswith("mtp.") for tensor in checkpoint.gguf.tensors)
+    after_last_layer = spec.resolver.stored_name(f"model.layers.{len(spec.layers)}.")
+    return checkpoint.tensors.has_prefix("mtp.") or checkpoint.tensors.has_prefix(after_last_layer)
 
 
 def _count_weights(weights: list[Weight]) -> int:

@@ -11,7 +11,6 @@ from tightfit.jobs.quantize.gguf.transformer_keys import granite, grouped_expert
 from tightfit.memory.layer_needs import BlockNeeds
 from tightfit.models.spellings import read_step_limits
 
-_QWEN3_5_SECTIONS = [11, 11, 10]
 _INDEXER_NORM_EPS = 1e-6
 
 
@@ -31,7 +30,7 @@ def qwen3_next(source: SourceSettings) -> Keys:
 
 
 def qwen3_5(source: SourceSettings) -> Keys:
-    return qwen3_next(source) | {"rope.dimension_sections": rope_sections(source, default=_QWEN3_5_SECTIONS)}
+    return qwen3_next(source) | {"rope.dimension_sections": rope_sections(source)}
 
 
 def qwen4_exp(source: SourceSettings) -> Keys:
@@ -108,14 +107,11 @@ def kimi_k3(source: SourceSettings) -> Keys:
 
 def glm5_next(source: SourceSettings) -> Keys:
     _require_whole_groups(source, ratio_key="index_kpool", top_key="index_topk")
-    keys = _kimi_delta_attention(source)
-    if "linear_attn_config" in source.config:  # beside which null stands for the default
-        keys["kda.gate_lower_bound"] = keys["kda.gate_lower_bound"] or -5.0
-    if not keys["kda.gate_lower_bound"]:
+    if not source.get("linear_lower_bound"):
         raise source.inexpressible("linear_lower_bound", "It needs a bound.")
     return {
-        **keys,
-        **latent_keys.indexer(source),
+        **_kimi_delta_attention(source),
+        **latent_keys.indexer(source, is_rotated=False),
         **latent_keys.hyper_connections(source),
         **latent_keys.swiglu_clamps(source),
         "attention.layer_norm_epsilon": _INDEXER_NORM_EPS,

@@ -8,6 +8,7 @@ from tightfit.jobs.quantize.gguf.transformer_keys import grouped_experts
 from tightfit.kv.state_specs import EntriesSpec
 
 _RESIDUAL_STREAMS = 4
+_SMALLEST_HADAMARD = 64
 
 
 def deepseek2(source: SourceSettings) -> Keys:
@@ -75,10 +76,14 @@ def latent_attention(source: SourceSettings) -> Keys:
     }
 
 
-def indexer(source: SourceSettings) -> Keys:
+def indexer(source: SourceSettings, *, is_rotated: bool = True) -> Keys:
+    """Returns an indexer's sizes. If it `is_rotated`, llama.cpp multiplies its keys by a Hadamard matrix."""
+    head_dim = source["index_head_dim"]
+    if is_rotated and (head_dim < _SMALLEST_HADAMARD or head_dim.bit_count() != 1):
+        raise source.inexpressible("index_head_dim", f"It must be a power of two from {_SMALLEST_HADAMARD} up.")
     return {
         "attention.indexer.head_count": source["index_n_heads"],
-        "attention.indexer.key_length": source["index_head_dim"],
+        "attention.indexer.key_length": head_dim,
         "attention.indexer.top_k": source["index_topk"],
     }
 

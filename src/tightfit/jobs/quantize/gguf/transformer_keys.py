@@ -11,8 +11,8 @@ from tightfit.jobs.quantize.gguf.source_settings import Keys, SourceSettings
 from tightfit.layers.rope import rope_settings
 from tightfit.models.gemma3 import split_by_layer_type
 
-_QWEN3_VL_SECTIONS = [24, 20, 20]
-_ROPE_SECTIONS = 4
+_MULTIMODAL_AXES = 3
+_ROPE_SECTIONS = 4  # the last is for no axis
 
 
 def decoder(source: SourceSettings) -> Keys:
@@ -57,6 +57,17 @@ def mistral3(source: SourceSettings) -> Keys:
     return keys
 
 
+def qwen2(source: SourceSettings) -> Keys:
+    _require_heads_as_wide_as_hidden(source)
+    return {}
+
+
+def olmoe(source: SourceSettings) -> Keys:
+    _require_heads_as_wide_as_hidden(source)
+    source.require(num_key_value_heads=source.attention.queries)
+    return {}
+
+
 def minimax_m2(source: SourceSettings) -> Keys:
     return {"expert_gating_func": SIGMOID_GATING}
 
@@ -75,12 +86,13 @@ def qwen3_vl(source: SourceSettings) -> Keys:
     """The text model states what its vision encoder's file needs of it."""
     deepstack = source.checkpoint.config.section("vision_config").list_of("deepstack_visual_indexes", int)
     return {
-        "rope.dimension_sections": rope_sections(source, default=_QWEN3_VL_SECTIONS),
+        "rope.dimension_sections": rope_sections(source),
         "n_deepstack_layers": source.stated_keys.get("n_deepstack_layers", len(deepstack)),
     }
 
 
 def phi3(source: SourceSettings) -> Keys:
+    _require_heads_as_wide_as_hidden(source)
     return {"attention.sliding_window": max(source.windows), "rope.scaling.type": None}
 
 
@@ -151,11 +163,18 @@ def grouped_experts(source: SourceSettings, *, gating: int = SIGMOID_GATING) -> 
     }
 
 
-def rope_sections(source: SourceSettings, *, default: list[int]) -> list[int]:
-    """Returns how multimodal RoPE divides its pairs among time, height and width."""
+def rope_sections(source: SourceSettings) -> list[int]:
+    """Returns how multimodal RoPE divides its pairs among time, height and width. By default they take turns."""
+    pairs = len(source.attention.frequencies)
+    default = [len(range(axis, pairs, _MULTIMODAL_AXES)) for axis in range(_MULTIMODAL_AXES)]
     sections = source.stated_keys.get("rope.dimension_sections")
     sections = sections or full_attention_rope(source).list_of("mrope_section", int) or default
     return [*sections, *[0] * _ROPE_SECTIONS][:_ROPE_SECTIONS]
+
+
+def _require_heads_as_wide_as_hidden(source: SourceSettings) -> None:
+    if source.attention.outputs != source.decoder.hidden_size:
+        raise source.inexpressible("head_dim", "It must be hidden_size divided by num_attention_heads.")
 
 
 def _sliding_windows(source: SourceSettings, *, period: int) -> Keys:
