@@ -3,8 +3,10 @@
 import base64
 import json
 import re
+from pathlib import Path
 
 import gguf
+import jinja2
 import numpy as np
 import pytest
 import tokenizers
@@ -23,6 +25,7 @@ from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.jobs.quantize.gguf.general_metadata import general_metadata, model_name
 from tightfit.jobs.quantize.gguf.header import GgufSplits, MetadataValue, TensorEntry, fingerprint
 from tightfit.jobs.quantize.gguf.vocabulary import describe_tokenizer
+from tightfit.text.builtin_templates import _mistral_template
 from tightfit.text.pre_tokenizers import PRE_TOKENIZERS
 
 ROWS = 600
@@ -163,6 +166,13 @@ def test_tekken_gets_our_template(tmp_path):
     assert_same_tokenizer(source, described)
 
 
+def test_mistrals_template_takes_content_in_parts_as_llama_cpp_gives_it():
+    template = jinja2.Template(_mistral_template(b'"version": "v13", "[THINK]"'))
+    parts = [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "Yes "}]
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": parts}]
+    assert template.render(messages=messages) == "<s>[INST]Hi[/INST][THINK]Hm[/THINK]Yes</s>"
+
+
 def test_every_stop_token_gets_a_role_unless_llama_cpp_knows_its_name(tmp_path):
     tokenizer = byte_tokenizer()
     markers = ["<|observation|>", "<|endoftext|>", "<|user|>", "<|other|>"]
@@ -253,6 +263,15 @@ def test_a_missing_tokenizer_and_one_larger_than_the_embedding_are_refused(tmp_p
         describe(tmp_path)
 
 
+def test_an_added_token_that_the_library_renumbers_is_refused(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<late>"])
+    path = save(tmp_path, tokenizer) / "tokenizer.json"
+    path.write_text(tokenizer.to_str().replace('"id":258', '"id":300'), encoding="utf-8")
+    with pytest.raises(TightfitError, match="gives '<late>' the id 258, but its file lists another"):
+        describe(tmp_path)
+
+
 def test_a_gguf_source_keeps_its_keys(tmp_path):
     generation = {"eos_token_id": [1, 7], "do_sample": True, "top_k": 20, "suppress_tokens": [5]}
     source = save(tmp_path / "source", trained(QWEN2), generation=generation, chat_template=TEMPLATE)
@@ -283,6 +302,22 @@ def test_the_fingerprint_follows_the_metadata(tmp_path):
     first = fingerprint(describe(save(tmp_path, byte_tokenizer(), chat_template=TEMPLATE)))
     assert fingerprint(describe(tmp_path)) == first
     assert fingerprint(describe(save(tmp_path, byte_tokenizer(), chat_template=TEMPLATE + " "))) != first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("repo", "pre"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm"), ("ibm-granite/granite-3.1-1b-a400m-instruct", "gpt-2")],
+)
+def test_real_tokenizers(repo, pre, tmp_path):
+    checkpoint = Checkpoint(repo)
+    rows = checkpoint.config.integer("vocab_size")
+    original = PromptEncoder(checkpoint, rows)
+    keys, described = export(repo, tmp_path / "m.gguf", rows=rows)
+    assert (keys["pre"], keys["general.license"]) == (pre, "apache-2.0")
+    assert described.template.source == original.template.source and described.stop_ids >= original.stop_ids
+    text = LICENCE.read_text() + Path(__file__).read_text(encoding="utf-8")
+    assert described.tokenizer.encode(text) == original.tokenizer.encode(text)
 
 
 # The general keys

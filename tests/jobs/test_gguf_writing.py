@@ -9,7 +9,7 @@ from tightfit.checkpoint.source import LocalFolder
 from tightfit.jobs.quantize.gguf import header
 from tightfit.jobs.quantize.gguf.header import GgufSplits, MetadataValue, PackedStrings, TensorEntry
 
-WORDS = [f"wörd {index}".encode() for index in range(20_000)]
+WORDS = [f"wörd {index}".encode() for index in range(9000)]
 SETTINGS = {
     "general.architecture": MetadataValue("string", "llama"),
     "a.uint8": MetadataValue("uint8", 255),

@@ -64,6 +64,7 @@ class _Original(NamedTuple):
     sample_ids: dict[str, Sequence[int]]
     """The ids of texts that are made of tokens from all over the vocabulary."""
     conversation_ids: Sequence[int]
+    added_ids: dict[str, int]
     named_ids: dict[str, int]
     """The ids of `bos_token` and the like."""
     stop_ids: set[int]
@@ -153,19 +154,26 @@ def _observe(checkpoint: Checkpoint, vocab_size: int) -> _Original:
         id = tokenizer.token_to_id(text)
         if id is not None and id < vocab_size:
             named_ids[name] = id
-    bare = list(probe_ids["a"])
-    wrapped = tokenizer.encode("a")
-    start = next((start for start in range(len(wrapped)) if wrapped[start : start + len(bare)] == bare), 0)
+    prefix_ids, suffix_ids = _ids_around_text(tokenizer)
     return _Original(
         probe_ids=probe_ids,
         sample_ids={text: encode(text) for text in _sample_vocabulary(tokenizer, vocab_size)},
         conversation_ids=probe_ids[conversation],
+        added_ids={text: id for text, id in tokenizer.added_tokens.items() if id < vocab_size},
         named_ids=named_ids,
         stop_ids={id for id in prompts.stop_ids if 0 <= id < vocab_size},
-        prefix_ids=wrapped[:start],
-        suffix_ids=wrapped[start + len(bare) :],
+        prefix_ids=prefix_ids,
+        suffix_ids=suffix_ids,
         parsing_bytes=tokenizer.parsing_bytes,
     )
+
+
+def _ids_around_text(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Returns the tokens that are put before a text, and those that are put after it."""
+    bare = tokenizer.encode_ordinary("a")
+    wrapped = tokenizer.encode("a")
+    start = next((start for start in range(len(wrapped)) if wrapped[start : start + len(bare)] == bare), 0)
+    return wrapped[:start], wrapped[start + len(bare) :]
 
 
 def _render_conversation(prompts: PromptEncoder) -> str:
@@ -247,6 +255,9 @@ def _load(metadata: Metadata, *, name: str) -> GgufTokenizer:
 
 
 def _compare(original: _Original, described: GgufTokenizer) -> None:
+    for text, id in original.added_ids.items():
+        if described.token_to_id(text) != id:
+            raise UndescribableTokenizerError(f"it gives {text!r:.60} the id {id}, but its file lists another")
     expected_ids = dict(original.probe_ids)
     if described.resolved_settings.get("tokenizer.ggml.pre") not in _PRE_TOKENIZERS_THAT_ALWAYS_MERGE:
         expected_ids |= original.sample_ids
