@@ -76,8 +76,6 @@ class GgufConversion:
 
     def types_of_mix(self, name: str, *, calibrated: bool) -> dict[str, str]:
         """Returns each unit's type in one of llama.cpp's mixes, such as Q4_K_M."""
-        if name in FLOATS:
-            return dict.fromkeys(self._tensors_of_unit, name)
         types = mixed_types(name, self._float_entries, self._settings.metadata, calibrated=calibrated)
         return {unit: types[tensors[0]] for unit, tensors in self._tensors_of_unit.items()}
 
@@ -123,7 +121,8 @@ class GgufConversion:
 
     def _copy_notes(self) -> list[str]:
         """Says what is copied, and refuses a source that has little else, since that has been quantized already."""
-        dense = list(self._spec.weight_map.dense_weights())
+        layers = self._spec.weight_map.linears[:-1]
+        dense = [weight for linears in layers for weights in linears.values() for weight in weights]
         small = [weight for weight in dense if stored_types.copied_type([weight])]
         if 2 * _count_weights(small) > _count_weights(dense) or not self.matrices:
             raise CheckpointError(

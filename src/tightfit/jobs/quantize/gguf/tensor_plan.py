@@ -13,7 +13,7 @@ from tightfit.jobs.quantize.gguf.architectures import Architecture
 from tightfit.jobs.quantize.gguf.row_orders import RowOrders, Rows
 from tightfit.jobs.quantize.gguf.source_settings import SourceSettings
 from tightfit.jobs.quantize.gguf.tensor_naming import TensorNames, short_name
-from tightfit.jobs.quantize.gguf.transfers import Placement, Transfer
+from tightfit.jobs.quantize.gguf.transfers import RowPlacement, WeightTransfer
 from tightfit.jobs.quantize.gguf.vector_forms import RESIDUAL_NORM, RESIDUAL_QUERY, vector_shape, vector_values
 from tightfit.jobs.quantize.source_matrices import EXPERTS_DOWN, EXPERTS_GATE_UP, SourceMatrix
 from tightfit.memory.expert_layouts import StoredExperts
@@ -47,8 +47,8 @@ class TensorPlan:
         self._names = TensorNames(architecture, source.layers)
         self.orders = RowOrders(source, architecture)
         self.tensors: dict[str, PlannedTensor] = {}
-        self.transfers: list[Transfer] = []
-        self._solved: dict[tuple[str, str], tuple[Placement, ...]] = {}
+        self.transfers: list[WeightTransfer] = []
+        self._solved: dict[tuple[str, str], tuple[RowPlacement, ...]] = {}
         """The placements of the solver's matrices, by unit and the last part of the module's name."""
 
         self._add_embeddings(weight_map)
@@ -61,7 +61,7 @@ class TensorPlan:
             self._add_block(mtp_head, 0, layer=len(source.layers))
             self._add_vectors(mtp_head, block=-1)
 
-    def placements(self, matrix: SourceMatrix) -> tuple[Placement, ...]:
+    def placements(self, matrix: SourceMatrix) -> tuple[RowPlacement, ...]:
         """Returns where the rows of one of the solver's matrices go. It is empty for any other matrix."""
         return self._solved.get(_solver_key(matrix.unit, matrix.spec), ())
 
@@ -91,7 +91,7 @@ class TensorPlan:
             first_row = 0
             for part in parts:
                 placement = _whole(name, min(part.rows, rows - first_row))
-                self.transfers.append(Transfer(part, (placement,), first_row, is_copy=copied is not None))
+                self.transfers.append(WeightTransfer(part, (placement,), first_row, is_copy=copied is not None))
                 first_row += part.rows
 
     def _add_linears(self, weight_map: WeightMap, block: int) -> None:
@@ -105,7 +105,7 @@ class TensorPlan:
                     self._add_half_of_kv_b(name, (spec.stack, spec.rows, spec.columns), weight)
                 else:
                     pieces = self.orders.pieces(spec.module, spec.rows)
-                    placements = tuple(Placement(self._names.of_matrix(module), *rows) for module, *rows in pieces)
+                    placements = tuple(RowPlacement(self._names.of_matrix(module), *rows) for module, *rows in pieces)
                     self._add_matrix(spec, [weight], placements, unit=spec.module)
                     self._add_biases([weight], placements)
 
@@ -113,7 +113,8 @@ class TensorPlan:
         specs = experts.matrices(0)
         for index, (spec, parts) in enumerate(zip(specs, _expert_parts(experts), strict=True)):
             placements = tuple(
-                Placement(f"blk.{layer}.ffn_{part}_exps.weight", rows, range(len(rows))) for part, rows in parts.items()
+                RowPlacement(f"blk.{layer}.ffn_{part}_exps.weight", rows, range(len(rows)))
+                for part, rows in parts.items()
             )
             unit = f"{experts.needs.module}.{EXPERTS_DOWN if spec is specs[-1] else EXPERTS_GATE_UP}"
             weights = _ExpertWeights(experts, index)
@@ -121,7 +122,7 @@ class TensorPlan:
             self._add_biases(weights, placements)
 
     def _add_matrix(
-        self, spec: MatrixSpec, weights: "_Weights", placements: tuple[Placement, ...], *, unit: str
+        self, spec: MatrixSpec, weights: "_Weights", placements: tuple[RowPlacement, ...], *, unit: str
     ) -> None:
         """Adds one matrix, or the same matrix of every expert."""
         is_stack = isinstance(weights, _ExpertWeights)
@@ -146,9 +147,11 @@ class TensorPlan:
             return
         for number, weight in enumerate(weights):
             first_row = number * len(placements[0].rows)
-            self.transfers.append(Transfer(_without_bias(weight), placements, first_row, is_copy=copied is not None))
+            self.transfers.append(
+                WeightTransfer(_without_bias(weight), placements, first_row, is_copy=copied is not None)
+            )
 
-    def _add_biases(self, weights: "_Weights", matrix_placements: tuple[Placement, ...]) -> None:
+    def _add_biases(self, weights: "_Weights", matrix_placements: tuple[RowPlacement, ...]) -> None:
         """Adds the biases of a matrix, or of each expert's. Their values go where the matrix's rows do."""
         bias = _kinds(weights)[0].tables.get("bias")
         if bias is None:
@@ -166,7 +169,7 @@ class TensorPlan:
         for number, weight in enumerate(weights):
             values = Weight(rows=1, columns=weight.rows, tables={"data": weight.tables["bias"]})
             first_row = number * len(placements[0].rows)
-            self.transfers.append(Transfer(values, tuple(placements), first_row, compute=np.transpose))
+            self.transfers.append(WeightTransfer(values, tuple(placements), first_row, compute=np.transpose))
 
     def _add_kv_b(self, spec: MatrixSpec, weight: Weight) -> None:
         """Adds the two halves of MLA's up-projection. That of the keys is transposed, since it multiplies queries."""
@@ -189,14 +192,14 @@ class TensorPlan:
             for group in blocks(heads, heads if weight.needs_unpacking else heads_at_once):
                 part = weight.slice_rows(group.start * head_rows, group.stop * head_rows)
                 placement = _whole(name, (group.stop - group.start) * rows)
-                self.transfers.append(Transfer(part, (placement,), group.start * rows, compute=compute))
+                self.transfers.append(WeightTransfer(part, (placement,), group.start * rows, compute=compute))
 
     def _add_half_of_kv_b(self, name: str, shape: tuple[int, int, int], weight: Weight) -> None:
         spec = MatrixSpec(name, weight.rows, weight.columns)
         copied = stored_types.copied_type([weight])
         kept = copied or stored_types.kept_type(name, spec, weight, self._architecture.name)
         self.tensors[name] = PlannedTensor(shape, kept or stored_types.ROUNDED)
-        self.transfers.append(Transfer(weight, (_whole(name, weight.rows),), is_copy=copied is not None))
+        self.transfers.append(WeightTransfer(weight, (_whole(name, weight.rows),), is_copy=copied is not None))
 
     def _add_vectors(self, weight_map: WeightMap, block: int) -> None:
         specs = weight_map.needs.blocks[block].vectors
@@ -211,10 +214,10 @@ class TensorPlan:
             name = self._names.of_tensor(spec.tensor)
             self.tensors[name] = PlannedTensor(vector_shape(name, spec, self._source, self._architecture), "F32")
             rows = spec.shape[0]
-            placement = Placement(name, self.orders.row_order(spec.tensor, rows), range(rows))
+            placement = RowPlacement(name, self.orders.row_order(spec.tensor, rows), range(rows))
             compute = partial(vector_values, spec, [vector.decode for vector in vectors])
             weight, *operands = (vector.weight for vector in vectors)
-            self.transfers.append(Transfer(weight, (placement,), compute=compute, operands=tuple(operands)))
+            self.transfers.append(WeightTransfer(weight, (placement,), compute=compute, operands=tuple(operands)))
 
     def _is_in_mtp_head(self, name: str) -> bool:
         return name.startswith(f"blk.{len(self._source.layers)}.")
@@ -274,8 +277,8 @@ def _solver_key(unit: str, spec: MatrixSpec) -> tuple[str, str]:
     return unit, spec.module.rpartition(".")[2]
 
 
-def _whole(tensor: str, rows: int) -> Placement:
-    return Placement(tensor, range(rows), range(rows))
+def _whole(tensor: str, rows: int) -> RowPlacement:
+    return RowPlacement(tensor, range(rows), range(rows))
 
 
 def _row_count(rows: Rows) -> int:

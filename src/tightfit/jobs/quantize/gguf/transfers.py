@@ -14,7 +14,7 @@ Blocks = NDArray[np.uint8]
 """Rows as a GGUF file stores them, [rows, the bytes of a row]."""
 
 
-class Placement(NamedTuple):
+class RowPlacement(NamedTuple):
     """Where some rows go: the row `source_rows[i]` becomes the row `rows[i]` of `tensor`, or of one of its experts."""
 
     tensor: str
@@ -40,11 +40,11 @@ class Placement(NamedTuple):
             yield from zip(rows[[0, *starts]].tolist(), runs, strict=True)
 
 
-class Transfer(NamedTuple):
+class WeightTransfer(NamedTuple):
     """A weight that the writer itself brings into the file. By default it is streamed, and rounded to its type."""
 
     weight: Weight
-    placements: tuple[Placement, ...]
+    placements: tuple[RowPlacement, ...]
     """Their tensors all have one type."""
     first_row: int = 0
     """It is added to the placements' rows, to select an expert or a part of a table."""

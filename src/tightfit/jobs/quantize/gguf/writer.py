@@ -10,7 +10,7 @@ from tightfit.errors import CheckpointError
 from tightfit.formats.weight import Weight, WeightTable
 from tightfit.jobs.quantize.gguf.header import TensorFiles
 from tightfit.jobs.quantize.gguf.tensor_plan import TensorPlan
-from tightfit.jobs.quantize.gguf.transfers import Blocks, Placement, Transfer
+from tightfit.jobs.quantize.gguf.transfers import Blocks, RowPlacement, WeightTransfer
 from tightfit.jobs.quantize.source_matrices import SourceMatrix
 from tightfit.jobs.quantize.source_reader import SourceReader, rows_per_block
 from tightfit.memory.row_reader import INTEGER_TYPES
@@ -61,7 +61,7 @@ class GgufWriter:
                         self._place(transfer.placements, first_row, data, rows_before=transfer.first_row)
                     advance(part_bytes)
 
-    def _read(self, source: SourceReader, transfer: Transfer, rows: slice) -> Iterator[tuple[int, Blocks]]:
+    def _read(self, source: SourceReader, transfer: WeightTransfer, rows: slice) -> Iterator[tuple[int, Blocks]]:
         """Yields some rows of a transfer as the file stores them, a block at a time, each with its first row."""
         weight = transfer.weight.slice_rows(rows.start, rows.stop)
         if transfer.is_copy:
@@ -78,14 +78,14 @@ class GgufWriter:
                 raise CheckpointError(f"{weight.tables['data'].name} has values that are not finite.")
             yield rows.start + first_row, encoded
 
-    def _place(self, placements: tuple[Placement, ...], first_row: int, data: Blocks, *, rows_before: int) -> None:
+    def _place(self, placements: tuple[RowPlacement, ...], first_row: int, data: Blocks, *, rows_before: int) -> None:
         row_bytes = data.shape[1]
         for placement in placements:
             for row, run in placement.runs(first_row, data):
                 self._files.write(placement.tensor, (rows_before + row) * row_bytes, run)
 
 
-def transfer_bytes(transfer: Transfer, type: str, threads: int) -> int:
+def transfer_bytes(transfer: WeightTransfer, type: str, threads: int) -> int:
     """Returns the memory that writing a transfer takes, beside the buffers of the `SourceReader`."""
     weight = transfer.weight
     if transfer.is_copy:
@@ -94,7 +94,7 @@ def transfer_bytes(transfer: Transfer, type: str, threads: int) -> int:
     return _COPIES_OF_A_BLOCK * 4 * rows * weight.columns + threads * encoding_bytes(weight.columns, type)
 
 
-def _rows_per_part(transfer: Transfer) -> int:
+def _rows_per_part(transfer: WeightTransfer) -> int:
     weight = transfer.weight
     if transfer.compute or weight.needs_unpacking:
         return weight.rows
