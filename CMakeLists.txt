@@ -17,6 +17,7 @@ add_library(operations STATIC
   csrc/adapter.cpp
   csrc/attention.cpp
   csrc/attention_schedule.cpp
+  csrc/block_encoding.cpp
   csrc/dispatch.cpp
   csrc/entries.cpp
   csrc/kv_encoding.cpp
@@ -37,7 +38,11 @@ target_link_libraries(operations PUBLIC Threads::Threads)
 # Compiles all the kernels once more, over the vector layer csrc/simd/${layer}.h. Further arguments are compiler flags.
 function(add_instruction_set isa layer)
   add_library(${isa} OBJECT csrc/kernels/matrix_table.cpp csrc/kernels/table.cpp)
-  target_compile_definitions(${isa} PRIVATE TF_ISA=${isa} TF_LAYER="${layer}.h")
+  target_compile_definitions(${isa} PRIVATE TF_ISA=${isa} TF_LAYER="${layer}.h" TF_ENCODERS=encoder_kernels_${layer})
+  # The encoders work in floats, so the sets that only add dot products to a layer borrow them.
+  if(isa STREQUAL layer)
+    target_sources(${isa} PRIVATE csrc/kernels/encoder_table.cpp)
+  endif()
   target_compile_options(${isa} PRIVATE ${ARGN})
   target_sources(operations PRIVATE $<TARGET_OBJECTS:${isa}>)
 endfunction()
@@ -66,6 +71,7 @@ else()
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NOMINSIZE
     csrc/bindings/attention.cpp
+    csrc/bindings/block_encoding.cpp
     csrc/bindings/entries.cpp
     csrc/bindings/moe.cpp
     csrc/bindings/recurrence.cpp

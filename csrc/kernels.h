@@ -199,10 +199,13 @@ struct Gate {
   constexpr Size projections() const { return gated ? 2 : 1; }
 };
 
+struct EncoderKernels;  // see encoder_kernels.h
+
 // Every kernel of one instruction set.
 struct Kernels {
   const char* name;
   const MatrixKernels& matrix;
+  const EncoderKernels& encoders;
 
   void (*rotate)(float* head, const Rotary& rotary, const float* rotation);
   // Writes one token's key and value to an exact page. `value` is null for an MLA latent.

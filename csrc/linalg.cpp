@@ -10,10 +10,6 @@ View window(View whole, Size row, Size column, Size rows, Size columns) {
   return {whole[row] + column, rows, columns, whole.stride};
 }
 
-bool is_dense(View view, Size rows, Size columns) {
-  return view.rows == rows && view.columns == columns && (rows < 2 || view.stride == columns);
-}
-
 }  // namespace
 
 void add_matmul(Machine& machine, View c, View a, View b, float scale, bool transposed,
@@ -65,6 +61,21 @@ bool factor(Machine& machine, View h) {
   return true;
 }
 
+std::vector<std::int32_t> invert_order(std::span<const std::int32_t> order,
+                                       std::initializer_list<Size> runs) {
+  const Size columns = std::ssize(order);
+  std::vector<std::int32_t> inverse(columns, -1);
+  for (std::int32_t at = 0; at < columns; ++at) {
+    const Size column = order[at];
+    const auto together = [&](Size run) { return column / run == order[at - at % run] / run; };
+    require(0 <= column && column < columns && inverse[column] < 0 &&
+                std::ranges::all_of(runs, together),
+            "the order must have each column once, and keep groups together");
+    inverse[column] = at;
+  }
+  return inverse;
+}
+
 bool round_weights(Machine& machine, const Grid& grid, std::span<const float> clips, View weights,
                    const View* factor, std::span<const std::int32_t> order, std::span<Byte> codes,
                    View scales, View offsets) {
@@ -77,14 +88,7 @@ bool round_weights(Machine& machine, const Grid& grid, std::span<const float> cl
               is_dense(offsets, rows, groups) && std::ssize(codes) == rows * columns &&
               std::ssize(order) == columns && (!factor || is_dense(*factor, columns, columns)),
           "the codes do not fit the weights");
-  std::vector<std::int32_t> inverse_order(columns, -1);
-  for (std::int32_t at = 0; at < columns; ++at) {
-    const Size column = order[at];
-    require(0 <= column && column < columns && inverse_order[column] < 0 &&
-                column / grid.group == order[at - at % grid.group] / grid.group,
-            "the order must have each column once, and keep groups together");
-    inverse_order[column] = at;
-  }
+  const std::vector<std::int32_t> inverse_order = invert_order(order, {grid.group});
   const RoundingJob job{grid,
                         clips.data(),
                         std::ssize(clips),
@@ -96,14 +100,10 @@ bool round_weights(Machine& machine, const Grid& grid, std::span<const float> cl
                         codes.data(),
                         scales.data,
                         offsets.data};
-  std::atomic<bool> finite = true;
-  machine.pool.run(ceil_div(rows, kRowPanel), 1, [&](Size begin, Size end) {
-    std::vector<CacheLine> scratch(rounding_bytes(columns, grid.group) / sizeof(CacheLine));
-    if (!machine.kernels.matrix.round_rows(job, begin * kRowPanel, std::min(rows, end * kRowPanel),
-                                           reinterpret_cast<Byte*>(scratch.data())))
-      finite = false;
+  const Size scratch_bytes = rounding_bytes(columns, grid.group);
+  return all_panels(machine, rows, scratch_bytes, [&](Size begin, Size end, Byte* scratch) {
+    return machine.kernels.matrix.round_rows(job, begin, end, scratch);
   });
-  return finite;
 }
 
 }  // namespace tightfit

@@ -49,6 +49,7 @@ NB_MODULE(_native, m) {
                    std::uint64_t position) {
     return draw({scores.data(), scores.size()}, floor, seed, position);
   });
+  m.def("sampling_noise", sampling_noise);
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
@@ -80,6 +81,7 @@ NB_MODULE(_native, m) {
       .def("stop_trace", [](Machine& machine) { return std::exchange(machine.pool.trace, {}); });
 
   bind_weights(m, machine);
+  bind_block_encoding(m, machine);
   bind_rowwise(m, machine);
   bind_moe(m, machine);
   bind_attention(m, machine);

@@ -65,6 +65,7 @@ auto captured(void (*operation)(Machine&, Arguments...)) {
 
 // Each adds its classes to the module, and its operations to `Machine`.
 void bind_weights(nb::module_& m, nb::class_<Machine>& machine);
+void bind_block_encoding(nb::module_& m, nb::class_<Machine>& machine);
 void bind_rowwise(nb::module_& m, nb::class_<Machine>& machine);
 void bind_moe(nb::module_& m, nb::class_<Machine>& machine);
 void bind_attention(nb::module_& m, nb::class_<Machine>& machine);

@@ -6,22 +6,13 @@
 // result (see QuIP, arXiv 2307.13304), with no inverse. Each lane of a vector has a row of its own.
 #pragma once
 
-#include "linalg.h"
+#include "row_tiles.h"
 
 namespace tightfit {
 namespace {
 
 constexpr int kGridsAtOnce =
     6;  // grids tried at once, which hides each one's chain of dependencies
-
-// Returns `values` as they will read back once stored as `type`.
-TF_INLINE F as_stored(F values, Type type) {
-  if (type == Type::f32) return values;
-  if (type == Type::bf16) return (F)(((U)values + 0x7fff + ((U)values >> 16 & 1)) & 0xffff0000);
-  alignas(64) Byte halves[kVectorBytes];
-  store_f16(halves, clamp(values, -65504, 65504));
-  return load_f16(halves);
-}
 
 // value = code * scale + offset, for codes from 0 to `top`.
 struct Levels {
@@ -40,8 +31,6 @@ struct Levels {
       return {scale, as_stored((low / 2 + high / 2) - scale * (top / 2), grid.scale_type)};
     return {scale, -scale * to_float(nearest(clamp(-low * reciprocal(step), 0, top)))};
   }
-
-  static TF_INLINE F reciprocal(F v) { return magnitude(v) > 1e-30f ? 1.0f / v : F{}; }
 };
 
 // One group of one vector of rows. Lines of `weights`, `targets` and `codes` are kTileWidth apart.
@@ -58,8 +47,7 @@ template <int Grids, bool Keep>
 TF_INLINE void sweep(const Group& group, const Grid& grid, const Levels* levels, F* losses) {
   const float top = float((1 << grid.bits) - 1);
   F inverses[Grids];
-  for (int g = 0; g < Grids; ++g)
-    inverses[g] = Levels::reciprocal(levels[g].scale), losses[g] = F{};
+  for (int g = 0; g < Grids; ++g) inverses[g] = reciprocal(levels[g].scale), losses[g] = F{};
   for (Size k = grid.group; k-- > 0;) {
     const float* feedback = group.factor.data ? group.factor.from(k, 0).data : nullptr;
     F targets[Grids];
@@ -111,14 +99,6 @@ Levels round_group(const Group& group, const Grid& grid, const float* clips, Siz
   return best;
 }
 
-// Calls body(row, column, lanes that have a row) for each square of kLanes in a tile of rows.
-template <class Body>
-TF_INLINE void in_squares(Size rows, Size columns, Body body) {
-  for (Size row = 0; row < kTileWidth; row += kLanes)
-    for (Size column = 0; column < columns; column += kLanes)
-      body(row, column, lesser(kLanes, rows - row));
-}
-
 bool round_tile(const RoundingJob& job, Size first, Size rows, Byte* scratch) {
   const Grid& grid = job.grid;
   const Size columns = job.columns, groups = columns / grid.group;
@@ -126,32 +106,16 @@ bool round_tile(const RoundingJob& job, Size first, Size rows, Byte* scratch) {
   float* targets = panel + columns * kTileWidth;
   F* errors = reinterpret_cast<F*>(targets + grid.group * kTileWidth);
   Byte* codes = reinterpret_cast<Byte*>(errors + grid.group * kGridsAtOnce);
-  const auto weights = [&](Size row) { return job.weights + (first + row) * columns; };
-  const auto line = [&](Size column) { return job.inverse_order[column] * kTileWidth; };
-
-  F poison{};
-  in_squares(rows, columns, [&](Size row, Size column, Size lanes) {
-    I square[kLanes];
-    for (int i = 0; i < kLanes; ++i)
-      square[i] = i < lanes ? load<I>(weights(row + i) + column) : I{};
-    transpose(square);
-    for (int i = 0; i < kLanes; ++i)
-      store(panel + line(column + i) + row, square[i]), poison += (F)square[i] * 0.0f;
-  });
-  if (sum_lanes(poison) != 0) return false;
+  const RowTile tile{rows, columns, job.inverse_order};
+  if (!tile.read(job.weights + first * columns, panel)) return false;
 
   for (Size index = 0; index < groups; ++index) {
     const Size stop = columns - index * grid.group, start = stop - grid.group;
     std::memcpy(targets, panel + start * kTileWidth, grid.group * kTileWidth * sizeof(float));
     const Strided factor{job.factor ? job.factor + start * (columns + 1) : nullptr, columns, 1};
-    constexpr Size kDepth = 128;  // of errors that stay in the first-level cache
-    for (Size k = stop; job.factor && k < columns; k += kDepth) {
-      in_tiles<kFloatTileTokens>(grid.group, [&](Size m, auto count) {
-        accumulate_tile<count()>(targets + m * kTileWidth, kTileWidth, kTileWidth,
-                                 factor.from(m, k - start), panel + k * kTileWidth,
-                                 lesser(kDepth, columns - k));
-      });
-    }
+    if (job.factor)
+      add_feedback(targets, grid.group, factor.from(0, grid.group), panel + stop * kTileWidth,
+                   columns - stop);
     for (Size row = 0; row < rows; row += kLanes) {
       const Size at = start * kTileWidth + row;
       const Levels levels = round_group({panel + at, targets + row, codes + at, factor, errors},
@@ -163,18 +127,9 @@ bool round_tile(const RoundingJob& job, Size first, Size rows, Byte* scratch) {
     }
   }
 
-  in_squares(rows, columns, [&](Size row, Size column, Size lanes) {
-    if (lanes <= 0) return;
-    I square[kLanes];
-    for (int i = 0; i < kLanes; ++i) square[i] = load<I>(panel + line(column + i) + row);
-    transpose(square);
-    for (int i = 0; i < lanes; ++i) store(weights(row + i) + column, square[i]);
-    for (int i = 0; i < kLanes; ++i)
-      square[i] = (load_u8(codes + line(column + i) + row) ^ 128) - 128;
-    transpose(square);
-    for (int i = 0; i < lanes; ++i)
-      store_i8(job.codes + (first + row + i) * columns + column, square[i]);
-  });
+  tile.write(panel, job.weights + first * columns);
+  tile.write_with([&](Size at) { return (load_u8(codes + at) ^ 128) - 128; },
+                  [&](Size at, I values) { store_i8(job.codes + first * columns + at, values); });
   return true;
 }
 

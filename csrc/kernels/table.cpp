@@ -12,10 +12,12 @@
 namespace tightfit {
 
 extern const MatrixKernels TF_OWN(matrix_kernels_);
+extern const EncoderKernels TF_ENCODERS;
 
 extern const Kernels TF_OWN(kernels_) = {
     .name = TF_NAME(TF_ISA),
     .matrix = TF_OWN(matrix_kernels_),
+    .encoders = TF_ENCODERS,
     .rotate = rotate,
     .append = append,
     .attend = attend,

@@ -36,8 +36,14 @@ def adapter_bytes(columns: int, /) -> int:
 def rounding_bytes(columns: int, group: int, /) -> int:
     """Returns what each thread allocates while it quantizes weights."""
 
+def encoding_bytes(columns: int, /) -> int:
+    """Returns what each thread allocates while it encodes GGUF's blocks."""
+
 def draw(scores: NDArray[np.float32], floor: float, seed: int, position: int, /) -> int:
     """Returns the index with the largest score + Gumbel noise, among the scores of at least `floor`."""
+
+def sampling_noise(ids: Sequence[int], seed: int, position: int, /) -> list[float]:
+    """Returns the Gumbel noise that `draw` adds to the scores of these tokens."""
 
 class BadGroups(ValueError):
     """The error for a weight whose `group_of` does not divide its columns into its groups."""
@@ -674,6 +680,77 @@ class Machine:
         offsets: Rows,
     ) -> bool:
         """Quantizes `weights`, and returns False if any is not finite. See csrc/linalg.h."""
+
+    def encode_blocks(
+        self,
+        code: BlockCode,
+        grid: GridIndex | None,
+        search: EncodingSearch,
+        weights: Rows,
+        factor: Rows | None,
+        order: NDArray[np.int32],
+        codes: NDArray[np.uint16],
+        multipliers: NDArray[np.float32],
+        block_scales: NDArray[np.float32],
+    ) -> bool:
+        """Encodes `weights`, and returns False if any is not finite. See csrc/block_encoding.h."""
+
+class Codebook(Enum):
+    """What a code stands for. csrc/encoder_kernels.h describes this and the next six classes."""
+
+    integers = 0
+    iq4 = 1
+    grid = 2
+
+class BlockCode:
+    """One of GGUF's block types, apart from how its bits are laid out."""
+
+    def __init__(
+        self,
+        block: int,
+        group: int,
+        codebook: Codebook,
+        lowest: int,
+        highest: int,
+        has_offset: bool,
+        lowest_multiplier: int,
+        highest_multiplier: int,
+        unit: float,
+        half: float,
+    ) -> None: ...
+
+class GridIndex:
+    """Finds the entries of an I-quant's grid that are near a vector."""
+
+    def __init__(
+        self, width: int, even_signs: bool, cells: int, pitch: float, lists: NDArray[np.uint32], magnitudes: list[int]
+    ) -> None: ...
+
+class Origin(Enum):
+    """Where a `Trial` starts from."""
+
+    covering = 0
+    mirrored = 1
+    best = 2
+
+class Trial:
+    """A scale and an offset to try on a group."""
+
+    def __init__(
+        self, origin: Origin, share: float, scale_steps: float, scale_step: float, shift_steps: float, shift_step: float
+    ) -> None: ...
+
+class BlockTrial:
+    """A scale and a minimum to try on a block."""
+
+    def __init__(self, scale_share: float, minimum_share: float, /) -> None: ...
+
+class EncodingSearch:
+    """How hard an encoder looks."""
+
+    def __init__(
+        self, trials: Sequence[Trial], block_trials: Sequence[BlockTrial], neighbors: int, rms_share: float
+    ) -> None: ...
 
 class Matmul:
     """A matmul in progress, whose weights may come in parts. It must not outlive its machine, rows or scratch."""

@@ -70,7 +70,7 @@ class LinearAlgebra:
     """Matmul, factorization and quantization of numpy matrices, on the native kernels and their threads."""
 
     def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+        self.machine = machine
 
     @classmethod
     def on(cls, device: Device) -> "LinearAlgebra":
@@ -79,11 +79,11 @@ class LinearAlgebra:
 
     def dequantize_rows(self, slice: Slice, first: int, out: Floats) -> None:
         """Dequantizes as many rows of a weight as `out` has, from row `first` on."""
-        self._machine.dequantize_rows(slice, first, Rows(out))
+        self.machine.dequantize_rows(slice, first, Rows(out))
 
     def add_matmul(self, c: Floats, a: Floats, b: Floats, scale: float = 1, transposed: bool = False) -> Floats:
         """Computes c += scale * a b, or scale * a' b if `transposed`, and returns `c`."""
-        self._machine.add_matmul(Rows(c), Rows(a), Rows(b), scale, transposed, False)  # not only the upper half
+        self.machine.add_matmul(Rows(c), Rows(a), Rows(b), scale, transposed, False)  # not only the upper half
         return c
 
     def matmul(self, a: Floats, b: Floats, transposed: bool = False) -> Floats:
@@ -108,7 +108,7 @@ class LinearAlgebra:
 
         Returns False if H is not positive definite.
         """
-        return self._machine.factor(Rows(h))
+        return self.machine.factor(Rows(h))
 
     def round(
         self,
@@ -126,7 +126,7 @@ class LinearAlgebra:
         rows, columns = weights.shape
         codes = np.empty(weights.shape, np.int8)
         scales, offsets = np.empty((2, rows, columns // grid.group), np.float32)
-        finite = self._machine.round(
+        finite = self.machine.round(
             grid=Grid(grid.bits, grid.group, Offset[grid.offset], Type[grid.scale_type]),
             clips=clips,
             weights=Rows(weights),
