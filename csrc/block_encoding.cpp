@@ -33,7 +33,6 @@ bool encode_blocks(Machine& machine, const BlockCode& code, const GridIndex* gri
       .block_trials = search.block_trials.data(),
       .block_trial_count = std::ssize(search.block_trials),
       .neighbors = search.neighbors,
-      .rms_share = search.rms_share,
       .weights = weights.data,
       .columns = columns,
       .factor = factor ? factor->data : nullptr,

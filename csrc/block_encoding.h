@@ -14,7 +14,6 @@ struct EncodingSearch {
   std::vector<Trial> trials;
   std::vector<BlockTrial> block_trials;
   Size neighbors;
-  float rms_share;
 };
 
 // The outputs that `EncodingJob` describes.

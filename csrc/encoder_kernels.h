@@ -76,8 +76,7 @@ struct EncodingJob {
   Size trial_count;
   const BlockTrial* block_trials;
   Size block_trial_count;
-  Size neighbors;   // how many entries of a grid's list are tried: a multiple of 4
-  float rms_share;  // a covering scale is at least this share of its group's root mean square
+  Size neighbors;  // how many entries of a grid's list are tried: a multiple of 4
 
   float* weights;
   Size columns;

@@ -48,8 +48,8 @@ void bind_block_encoding(nb::module_& m, nb::class_<Machine>& machine) {
            "scale_steps"_a, "scale_step"_a, "shift_steps"_a, "shift_step"_a);
   nb::class_<BlockTrial>(m, "BlockTrial").def(nb::init<float, float>());
   nb::class_<EncodingSearch>(m, "EncodingSearch")
-      .def(nb::init<std::vector<Trial>, std::vector<BlockTrial>, Size, float>(), "trials"_a,
-           "block_trials"_a, "neighbors"_a, "rms_share"_a);
+      .def(nb::init<std::vector<Trial>, std::vector<BlockTrial>, Size>(), "trials"_a,
+           "block_trials"_a, "neighbors"_a);
 
   machine.def(
       "encode_blocks",

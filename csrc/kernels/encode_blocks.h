@@ -23,13 +23,11 @@ struct Covering {
   F mirrored;  // the scale of the other sign, which is the larger
   F peak;      // the largest magnitude of a target
 
-  Covering(const EncodingJob& job, const float* targets) {
-    const BlockCode& code = job.code;
-    F low = load_target(targets), high = low, squares{};
+  Covering(const BlockCode& code, const float* targets) {
+    F low = load_target(targets), high = low;
     for (Size k = 0; k < code.group; ++k) {
       const F target = load_target(targets + k * kTileWidth);
       low = min(low, target), high = max(high, target);
-      squares = fma(target, target, squares);
     }
     peak = max(high, -low);
     if (code.has_offset) {
@@ -37,9 +35,7 @@ struct Covering {
       usual = {(high - low) / float(code.highest), low};
       mirrored = usual.scale;
     } else if (code.codebook == Codebook::grid) {
-      const F rms =
-          vector_of<F>([&](int lane) { return __builtin_sqrtf(squares[lane] / code.group); });
-      usual = {max(peak / float(code.highest), rms * job.rms_share), F{}};
+      usual = {peak / float(code.highest), F{}};
       mirrored = usual.scale;
     } else {
       // The codes reach further below zero than above, so the scale's sign matters.
@@ -56,12 +52,11 @@ struct BlockScales {
   F scale{}, minimum{};
 
   // Returns the least, not yet rounded, that cover all the groups of a block.
-  static BlockScales covering(const EncodingJob& job, const float* targets) {
-    const BlockCode& code = job.code;
+  static BlockScales covering(const BlockCode& code, const float* targets) {
     BlockScales largest;
     F peak{};
     for (Size first = 0; first < code.block; first += code.group) {
-      const Covering group(job, targets + first * kTileWidth);
+      const Covering group(code, targets + first * kTileWidth);
       largest.scale = max(largest.scale, magnitude(group.usual.scale));
       largest.minimum = max(largest.minimum, -group.usual.offset);
       peak = max(peak, group.peak);
@@ -214,7 +209,7 @@ class TileEncoder {
 
     Rows rows[kFloatTileVectors] = {};
     for (Size v = 0; code_.block > code_.group && v < vectors(); ++v)
-      rows[v].covering = BlockScales::covering(job_, block_.targets + v * kLanes);
+      rows[v].covering = BlockScales::covering(code_, block_.targets + v * kLanes);
     for (Size trial = 0; trial < job_.block_trial_count; ++trial) {
       for (Rows& vector : rows) {
         vector.tried = vector.covering.rounded(job_.block_trials[trial]);
@@ -251,7 +246,7 @@ class TileEncoder {
       BlockScales& scales = rows[v].tried;
       const ScaleRounding rounding{code_, scales.scale * code_.unit, scales.minimum};
       const Scaled best =
-          group_encoder(job_)(group, Covering(job_, targets), rounding,
+          group_encoder(job_)(group, Covering(code_, targets), rounding,
                               {block_.errors + at, block_.codes + at}, rows[v].loss);
       block_.multipliers[first / code_.group][v] = {rounding.scale_multiplier(best.scale),
                                                     rounding.minimum_multiplier(best.offset)};

@@ -12,6 +12,7 @@
 
 #include "adapter.h"
 #include "attention.h"
+#include "block_encoding.h"
 #include "kv_encoding.h"
 #include "linalg.h"
 #include "matmul.h"
@@ -342,6 +343,44 @@ void check_rounding(Machine& machine, bool feedback) {
   expect(!round(), "a NaN is refused");
 }
 
+// Each kind of codebook encodes a matrix, with feedback. The grid is every
+// combination of the magnitudes 1 and 3.
+void check_block_encoding(Machine& machine, Codebook codebook, Size width) {
+  const Size rows = between(1, 20), columns = kMaxBlock * between(1, 2), entries = 1 << width;
+  std::vector<std::uint32_t> lists(4 * entries);
+  for (Size entry = 0; entry < entries; ++entry) {
+    std::uint32_t word = entry << 16;
+    for (Size i = 0; i < width; ++i) word |= (1 + (entry >> (width - 1 - i) & 1)) << 16 / width * i;
+    std::fill_n(&lists[4 * entry], 4, word);
+  }
+  const GridIndex grid{width, width == 8, 2, 2, lists.data(), 4, {0, 1, 3}};
+  const BlockCode types[] = {{kMaxBlock, 32, Codebook::integers, 0, 15, true, 0, 63, 1, 0},
+                             {32, 32, Codebook::iq4, -127, 113, false, 0, 0, 1, 0},
+                             {kMaxBlock, 16, Codebook::grid, -3, 3, false, 0, 15, 1, 0.5f}};
+  const BlockCode& code = types[int(codebook)];
+  const EncodingSearch search{{{Trial::covering, 0.9f}, {Trial::best, 1, 1, 0.1f}}, {{1, 1}}, 4};
+
+  Floats h(columns, columns), w(rows, columns);
+  for (Size i = 0; i < columns * columns; ++i) h.values[i] = i % (columns + 1) == 0;
+  std::vector<std::int32_t> order(columns);
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::vector<std::uint16_t> codes(rows * columns);
+  std::vector<float> multipliers(2 * codes.size() / code.group),
+      scales(2 * codes.size() / code.block);
+  const auto encode = [&] {
+    return encode_blocks(machine, code, codebook == Codebook::grid ? &grid : nullptr, search,
+                         w.view, &h.view, order, {codes, multipliers, scales});
+  };
+  expect(encode(), "finite weights are encoded");
+  const double squares =
+      std::inner_product(w.values.begin(), w.values.end(), w.values.begin(), 0.0);
+  expect(squares / codes.size() < (codebook == Codebook::grid ? 0.25 : 0.012), "blocks stay close");
+  std::ranges::fill(std::span(w.view[0], columns), 3e38f);
+  expect(encode() && std::isfinite(w.values[0]), "huge weights are encoded");
+  w.values.back() = NAN;
+  expect(!encode(), "a NaN is not encoded");
+}
+
 void check_adapter(Machine& machine) {
   const Size rank = between(1, 20), rows = between(1, 70), columns = between(1, 200);
   const Weights a(Type(between(0, 2)), Type::f32, rank, columns, 1);
@@ -580,6 +619,9 @@ int main() {
       check_routing(machine);
       compare_with_portable(machine, round);
     }
+    check_block_encoding(machine, Codebook::integers, 4);
+    check_block_encoding(machine, Codebook::iq4, 4);
+    for (Size width : {4, 8}) check_block_encoding(machine, Codebook::grid, width);
     std::printf("%s: %d checks, %d failures so far\n", kernels->name, checks, failures);
   }
   return failures != 0;

@@ -748,9 +748,7 @@ class BlockTrial:
 class EncodingSearch:
     """How hard an encoder looks."""
 
-    def __init__(
-        self, trials: Sequence[Trial], block_trials: Sequence[BlockTrial], neighbors: int, rms_share: float
-    ) -> None: ...
+    def __init__(self, trials: Sequence[Trial], block_trials: Sequence[BlockTrial], neighbors: int) -> None: ...
 
 class Matmul:
     """A matmul in progress, whose weights may come in parts. It must not outlive its machine, rows or scratch."""

@@ -11,7 +11,7 @@ from tightfit.ops import _native
 from tightfit.ops._native import BlockCode, Codebook, EncodingSearch, GridIndex, Rows, Type
 from tightfit.ops.block_encoding.grid_index import grid_index
 from tightfit.ops.block_encoding.packing import BlockFields, Bytes
-from tightfit.ops.block_encoding.searches import QUICK, THOROUGH
+from tightfit.ops.block_encoding.searches import SEARCHES
 from tightfit.ops.block_encoding.types import BLOCK_TYPES
 from tightfit.ops.linalg import Floats, LinearAlgebra, blocks
 
@@ -127,7 +127,8 @@ def _encoder(type: str, *, thorough: bool) -> tuple[BlockCode, GridIndex | None,
         half=block_type.half,
     )
     grid = grid_index(type, even_signs=block_type.even_signs) if block_type.codebook == Codebook.grid else None
-    return code, grid, (THOROUGH if thorough else QUICK)[type].native()
+    search = SEARCHES[type] if thorough else SEARCHES[type].quick()
+    return code, grid, search.native()
 
 
 def _encode_floats(weights: Floats, type: str) -> Bytes | None:

@@ -3,14 +3,13 @@
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tightfit.formats.gguf import load_grid
 from tightfit.ops._native import GridIndex
 from tightfit.ops.linalg import blocks
 
-NEIGHBORS = 32
-"""How many entries are listed for each cell."""
-
+_LISTED = 8  # entries for each combination of cells. Four times as many lower the loss by under 2%.
 _CELLS_AT_ONCE = 64
 
 
@@ -18,25 +17,35 @@ _CELLS_AT_ONCE = 64
 def grid_index(type: str, *, even_signs: bool) -> GridIndex:
     """Returns the index of a type's grid. `GridIndex` in csrc/encoder_kernels.h describes it."""
     grid = load_grid(type.lower()).astype(np.int32)
-    entries, width = grid.shape
+    width = grid.shape[1]
     magnitudes = np.flatnonzero(np.bincount(grid.ravel()))
-    cells = len(magnitudes)
     pitch = int(magnitudes[1] - magnitudes[0])  # The magnitudes are close to the odd multiples of half of this.
-
-    fields = (magnitudes.searchsorted(grid) + 1) << (16 // width * np.arange(width))
-    words = (np.arange(entries) << 16 | fields.sum(axis=1)).astype(np.uint32)
-
-    # Distances are integers, and so are the same on every machine. Of two equally near entries, the smaller is first.
-    centers = pitch * (2 * np.arange(cells) + 1) - 1
-    squares = ((centers[:, None, None] - 2 * grid.T) ** 2 * entries).astype(np.int32)  # [cells, width, entries]
-    lists = np.empty((cells**width, NEIGHBORS), np.uint32)
-    for block in blocks(len(lists), _CELLS_AT_ONCE):
-        coordinates = np.unravel_index(np.arange(block.start, block.stop), (cells,) * width)
-        keys = np.tile(np.arange(entries, dtype=np.int32), (block.stop - block.start, 1))
-        for column, cell in enumerate(coordinates):
-            keys += squares[cell, column]
-        keys.sort(axis=1)
-        lists[block] = words[keys[:, :NEIGHBORS] % entries]
+    places = 16 // width * np.arange(width)
+    fields = ((magnitudes.searchsorted(grid) + 1) << places).sum(axis=1)
+    words = (np.arange(len(grid)) << 16 | fields).astype(np.uint32)
     return GridIndex(
-        width=width, even_signs=even_signs, cells=cells, pitch=pitch, lists=lists, magnitudes=magnitudes.tolist()
+        width=width,
+        even_signs=even_signs,
+        cells=len(magnitudes),
+        pitch=pitch,
+        lists=words[_nearest_entries(grid, cells=len(magnitudes), pitch=pitch)],
+        magnitudes=magnitudes.tolist(),
     )
+
+
+def _nearest_entries(grid: NDArray[np.int32], *, cells: int, pitch: int) -> NDArray[np.int16]:
+    """Returns the entries nearest to the center of each combination of cells, the nearest first.
+
+    Distances are integers, and so are the same on every machine. Centers are taken a little low, which favors the
+    smaller of two entries that would be equally near.
+    """
+    entries, width = grid.shape
+    doubled_centers = pitch * (2 * np.arange(cells) + 1) - 1
+    squares = ((doubled_centers[:, None, None] - 2 * grid.T) ** 2).astype(np.int32)  # [cells, width, entries]
+    nearest = np.empty((cells**width, _LISTED), np.int16)
+    for block in blocks(len(nearest), _CELLS_AT_ONCE):
+        coordinates = np.unravel_index(np.arange(block.start, block.stop), (cells,) * width)
+        distances = sum(squares[cell, column] for column, cell in enumerate(coordinates))
+        keys = np.sort(distances * entries + np.arange(entries, dtype=np.int32), axis=1)
+        nearest[block] = keys[:, :_LISTED] % entries
+    return nearest
