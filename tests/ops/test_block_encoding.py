@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from kernel_cases import MACHINES, each_isa
 
-from tightfit.ops.block_encoding import ENCODABLE_TYPES, encode_blocks, prepare_encoder
+from tightfit.ops.block_encoding import ENCODABLE_TYPES, encode_blocks
 from tightfit.ops.linalg import LinearAlgebra
 
 COLUMNS = 512
@@ -175,7 +175,7 @@ def test_a_row_that_ends_within_a_block_is_refused():
 @each_type
 def test_encoding_takes_no_more_than_it_declares(type):
     weights = normal(1024)
-    prepare_encoder(type)
+    encode_blocks(FASTEST, normal(1), type)  # builds the type's index, if it has one
     tracemalloc.start()
     encode_blocks(FASTEST, weights, type, thorough=False)
     _, peak = tracemalloc.get_traced_memory()

@@ -15,7 +15,7 @@ from tightfit.ops.block_encoding.searches import SEARCHES
 from tightfit.ops.block_encoding.types import BLOCK_TYPES
 from tightfit.ops.linalg import Floats, LinearAlgebra, blocks
 
-__all__ = ["ENCODABLE_TYPES", "BlockShape", "encode_blocks", "encoding_bytes", "prepare_encoder"]
+__all__ = ["ENCODABLE_TYPES", "BlockShape", "encode_blocks", "encoding_bytes"]
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 _LARGEST_F16 = 65504
@@ -46,17 +46,11 @@ ENCODABLE_TYPES: Mapping[str, BlockShape] = {type: _shape(type) for type in (*_F
 
 
 def encoding_bytes(columns: int, type: str) -> int:
-    """Returns each thread's scratch. Besides that, `encode_blocks` takes up to 5 bytes a weight."""
-    return 0 if type in _FLOAT_TYPES else _native.encoding_bytes(columns)
+    """Returns each thread's scratch. Besides that, `encode_blocks` takes up to 5 bytes a weight.
 
-
-def prepare_encoder(type: str) -> None:
-    """Builds what a type's encoder keeps, so that a planner that measures the process afterwards counts it.
-
-    That matters for the I-quants of 2 and 3 bits: they import `gguf`, and each has an index of under 1 MB.
+    The first use of an I-quant of 2 or 3 bits also imports `gguf`, and keeps an index of about 200 kB.
     """
-    if type not in _FLOAT_TYPES:
-        _encoder(type, thorough=True)
+    return 0 if type in _FLOAT_TYPES else _native.encoding_bytes(columns)
 
 
 def encode_blocks(

@@ -26,7 +26,7 @@ class BlockFields(NamedTuple):
         return self.codes.astype(np.uint8)
 
     def entries(self, width: int) -> NDArray[np.uint16]:
-        return self.codes[:, ::width] >> 1
+        return self.codes[:, ::width] >> np.uint16(1)
 
     def signs(self) -> Bytes:
         """Returns a byte for each 8 weights, with a bit set for each that is negative."""
@@ -116,7 +116,7 @@ def iq4_xs(block: BlockFields) -> Parts:
 def _signs_and_multipliers(block: BlockFields) -> NDArray[np.uint32]:
     """Returns a word for each group: seven of each eight signs, and then the multiplier."""
     signs = (block.signs() & 127).astype(np.uint32).reshape(len(block.codes), -1, 4)
-    words = block.scale_multipliers.astype(np.uint32) << 28
+    words = block.scale_multipliers.astype(np.uint32) << np.uint32(28)
     for run in range(4):
         words |= signs[:, :, run] << 7 * run
     return words
