@@ -1,8 +1,9 @@
-"""Compares a tiny model of every family, as llama.cpp's converter writes it, with transformers."""
+"""Compares a tiny model of every family, as llama.cpp's converter writes it, with transformers and with ours."""
 
 import json
 import re
 import shutil
+from functools import cache
 from typing import NamedTuple
 
 import gguf
@@ -13,6 +14,7 @@ import pytest
 import tiny
 import torch
 from comparisons import assert_close
+from gguf_export import export, open_source
 from gguf_files import Blocks, quantized, read_gguf, write_gguf
 from gpu_models import DEVICE
 from llama_cpp_converter import convert
@@ -20,6 +22,7 @@ from peft_adapters import ALL_LINEAR, IDS, trained
 from safetensors.torch import load_file, save_file
 
 import tightfit
+from tightfit.errors import CheckpointError
 from tightfit.models.registry import FAMILIES
 from tightfit.runtime.batch import Batch, Segment
 
@@ -52,7 +55,11 @@ GEMMA = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
     },
 }
-HYBRID = {"linear_num_value_heads": 6, "linear_value_head_dim": 32}  # 2 x 3, so that tiling is not its own inverse
+# There are 2 x 3 value heads, so that tiling is not its own inverse.
+HYBRID = {"linear_num_value_heads": 6, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+FOUR_STREAMS = {"hc_mult": 4}
+WIDE_INDEXER = {"index_head_dim": 64}
+SLIDING, FULL = "sliding_attention", "full_attention"
 NO_MTP = {"no_mtp": True}
 RAW_CONFIG = {"raw_config": True}
 DELTA = {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4}
@@ -71,10 +78,15 @@ CASES = {
     "granite": Case("granite"),
     "granitemoe": Case("granitemoe"),
     "qwen2": Case("qwen2", {**NO_WINDOW, "rope_parameters": {**tiny.YARN, "beta_fast": 4.0}}),
+    "qwen2-yarn": Case("qwen2", {**NO_WINDOW, "rope_parameters": tiny.YARN}),
     "qwen3": Case("qwen3"),
     "qwen3_moe": Case("qwen3_moe", {**NO_WINDOW, "norm_topk_prob": True, "mlp_only_layers": []}),
     "olmoe": Case("olmoe", {"clip_qkv": None}),
+    "olmoe-ungrouped": Case("olmoe", {"clip_qkv": None, "num_key_value_heads": 4, "num_experts_per_tok": 6}),
     "phi3": Case("phi3", {"rope_parameters": {**LONGROPE, "rope_theta": 500.0}, **ORIGINAL}),
+    "phi3-no-window": Case(
+        "phi3", {"rope_parameters": {**LONGROPE, "rope_theta": 500.0}, **ORIGINAL, "sliding_window": None}
+    ),
     "gemma3": Case("gemma3", GEMMA),
     "gemma3_text": Case("gemma3_text", GEMMA),
     "gpt_oss": Case("gpt_oss", {"swiglu_limit": 7.0}),
@@ -82,7 +94,12 @@ CASES = {
     "deepseek_v3": Case("deepseek_v3", SIGMOID),
     "deepseek_v3-yarn": Case(
         "deepseek_v3",
-        {**SIGMOID, "q_lora_rank": None, "rope_parameters": {**tiny.YARN, "mscale": 0.7, "mscale_all_dim": 0.7}},
+        {
+            **SIGMOID,
+            "q_lora_rank": None,
+            "attention_bias": False,
+            "rope_parameters": {**tiny.YARN, "mscale": 0.7, "mscale_all_dim": 0.7},
+        },
     ),
     "kimi_k2": Case("kimi_k2", SIGMOID),
     "kimi_k25": Case("kimi_k25", SIGMOID),
@@ -92,7 +109,7 @@ CASES = {
     "qwen3_5_moe_text": Case("qwen3_5_moe_text", HYBRID, NO_MTP),
     "gemma2": Case("gemma2", {"layer_types": None, "query_pre_attn_scalar": 32}),
     "gemma4": Case("gemma4", {"top_k_experts": 6}),  # all of them, since with fewer one token is a near tie
-    "gemma4_text": Case("gemma4_text"),
+    "gemma4_text": Case("gemma4_text", {"layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL]}),
     "glm4_moe_lite": Case("glm4_moe_lite", SIGMOID, NO_MTP),
     "minimax_m2": Case("minimax_m2", SIGMOID),
     "ministral3": Case("ministral3"),
@@ -100,14 +117,15 @@ CASES = {
     "qwen3_vl": Case("qwen3_vl"),
     "qwen3_vl_moe": Case("qwen3_vl_moe", {"mlp_only_layers": []}),
     "smollm3": Case("smollm3", NO_WINDOW),
+    "smollm3-fourth": Case("smollm3", {**NO_WINDOW, "num_hidden_layers": 4, "no_rope_layer_interval": 4}),
     "qwen3_next": Case("qwen3_next", {**HYBRID, "mlp_only_layers": []}, NO_MTP),
     "mistral4": Case(
         "mistral4",
         {"rope_parameters": {**tiny.GROWING, "llama_4_scaling_beta": 0.1}},
         published={"architectures": ["Mistral3ForConditionalGeneration"]},
     ),
-    "deepseek_v32": Case("deepseek_v32", SIGMOID, NO_MTP),
-    "glm_moe_dsa": Case("glm_moe_dsa", SIGMOID, NO_MTP),
+    "deepseek_v32": Case("deepseek_v32", SIGMOID | WIDE_INDEXER, NO_MTP),
+    "glm_moe_dsa": Case("glm_moe_dsa", SIGMOID | WIDE_INDEXER, NO_MTP),
     "granitemoehybrid": Case(
         "granitemoehybrid",
         options=RAW_CONFIG,
@@ -124,12 +142,18 @@ CASES = {
         },
     ),
     "kimi_linear": Case("kimi_linear", published={**KIMI_LINEAR, "linear_attn_config": KIMI_DELTA}),
-    "glm5_next": Case("glm5_next", SIGMOID, NO_MTP, {"mla_use_nope": True, "linear_attn_config": GLM_DELTA}),
-    "qwen4_exp": Case(
-        "qwen4_exp", {**HYBRID, "ple_layer_ids": [3]}, NO_MTP | RAW_CONFIG, {"layer_types": tiny.HYBRID["layer_types"]}
+    "glm5_next": Case(
+        "glm5_next", SIGMOID | FOUR_STREAMS, NO_MTP, {"mla_use_nope": True, "linear_attn_config": GLM_DELTA}
     ),
-    "deepseek_v4": Case("deepseek_v4", published=DEEPSEEK_V4),
+    "qwen4_exp": Case(
+        "qwen4_exp",
+        {**HYBRID, "ple_layer_ids": [3], "hidden_size": 128},
+        NO_MTP | RAW_CONFIG,
+        {"layer_types": tiny.HYBRID["layer_types"]},
+    ),
+    "deepseek_v4": Case("deepseek_v4", FOUR_STREAMS | WIDE_INDEXER, published=DEEPSEEK_V4),
 }
+KIMI_K3_HEADS = {"kimi_k3": kimi_k3.DELTA_HEADS, "kimi_k3-same-heads": kimi_k3.HEADS}
 NOT_CONVERTED = {"sarvam_mla", "ministral", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"}
 NOT_READ = {"bert", "roberta", "xlm-roberta"}
 # These convert to the same files as another case does.
@@ -194,9 +218,13 @@ def converted(tmp_path_factory):
     for name, (family, settings, options, _) in CASES.items():
         folder = tiny.save(root / name, family, torch.float32, **settings)
         jobs.append((as_published(name, folder, root / f"{name}-published"), root / f"{name}.gguf", options))
-    tiny.edit_json(kimi_k3.save(root / "kimi_k3") / "config.json", architectures=["KimiK3ForConditionalGeneration"])
-    convert([*jobs, (root / "kimi_k3", root / "kimi_k3.gguf", RAW_CONFIG)])
-    return {name: (root / name, root / f"{name}.gguf") for name in (*CASES, "kimi_k3")}
+    for name, heads in KIMI_K3_HEADS.items():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(kimi_k3, "DELTA_HEADS", heads)
+            patch.setitem(kimi_k3.TEXT_CONFIG["linear_attn_config"], "num_heads", heads)
+            tiny.edit_json(kimi_k3.save(root / name) / "config.json", architectures=["KimiK3ForConditionalGeneration"])
+    convert([*jobs, *((root / name, root / f"{name}.gguf", RAW_CONFIG) for name in KIMI_K3_HEADS)])
+    return {name: (root / name, root / f"{name}.gguf") for name in (*CASES, *KIMI_K3_HEADS)}
 
 
 def decoded_logits(model):
@@ -229,6 +257,12 @@ def test_deepseek_v4_whose_experts_stay_fp4_matches_its_published_form(converted
     published = tiny.logits(folder.with_name("deepseek_v4-published"), TOKENS, context=len(TOKENS))
     assert np.median(tiny.kl(tiny.oracle_logits(tiny.oracle(folder), TOKENS), published)) < 2e-3
     assert np.median(tiny.kl(published, tiny.logits(file, TOKENS, context=len(TOKENS)))) < 2e-4
+
+
+def test_the_correction_bias_of_deepseek_v4_is_not_added_to_its_routers_logits(converted):
+    weight_map = open_source(converted["deepseek_v4"][1]).weight_map
+    assert "correction_bias" in weight_map.vectors[1]
+    assert [weight.tables.keys() for weight in weight_map.linears[1]["router"]] == [{"data"}]
 
 
 def test_kimi_k3_which_transformers_lacks_matches_its_safetensors(converted):
@@ -435,3 +469,108 @@ def test_a_kv_codec_loses_no_more_with_adjacent_pairs(codec, converted):
         tiny.kl(tiny.logits(model, text), tiny.logits(model, text, kv=codec)).mean() for model in converted["mistral"]
     )
     assert 0 < from_gguf < 1.3 * from_safetensors
+
+
+# The setting that llama.cpp would not follow in each of these, although its converter writes the file.
+INEXPRESSIBLE = {
+    "deepseek_v3": "q_a_proj.bias",
+    "kimi_k3": "linear_num_heads",
+    "olmoe": "num_key_value_heads",
+    "qwen2": "rope_parameters",
+    "smollm3": "no_rope_layers",
+}
+EXPORTED = sorted({*CASES, *KIMI_K3_HEADS} - INEXPRESSIBLE.keys())
+# llama.cpp also takes the parts of these tensors, and we write the parts.
+FUSED_TENSORS = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    **{f"hc_{block}_down_inject": (f"hc_{block}_down", f"hc_{block}_inject") for block in ("attn", "ffn")},
+}
+# The converter's keys that llama.cpp does not read, or that only restate its defaults.
+NEEDLESS_KEYS = {
+    "gpt_oss": {"rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"},
+    "smollm3-fourth": {"attention.rope_pattern"},
+    "kimi_linear": {"attention.value_length"},
+    "glm5_next": {"attention.indexer.types"},
+    "granitemoehybrid": {"rope.freq_base", "rope.dimension_count", "context_length"},  # it has no RoPE
+    "nemotron_h": {"rope.dimension_count", "context_length"},
+    "phi3": {"context_length"},  # ours ends with the window
+}
+# The converter counts an MTP block for these, of which the checkpoints have none or only a part.
+MTP_KEYS = {"block_count", "nextn_predict_layers", "attention.recurrent_layers"}
+WITHOUT_MTP_HEAD = {"glm4_moe", "qwen3_5_text"}
+
+
+@pytest.fixture(scope="module")
+def exported(converted):
+    """Returns a function that gives a case's source and our file of it in F32."""
+
+    @cache
+    def export_case(name):
+        folder, _ = converted[name]
+        source = folder.with_name("deepseek_v4-published") if name == "deepseek_v4" else folder
+        return source, export(source, folder.with_name(f"{name}-ours.gguf"))
+
+    return export_case
+
+
+def own_keys(architecture, metadata):
+    return {key.split(".", 1)[1]: value for key, value in metadata.items() if key.startswith(f"{architecture}.")}
+
+
+@pytest.mark.parametrize("name", EXPORTED)
+def test_our_file_has_the_metadata_and_the_tensors_that_the_converter_writes(name, converted, exported):
+    their_architecture, their_metadata, theirs = read_gguf(converted[name][1])
+    architecture, metadata, ours = read_gguf(exported(name)[1])
+    assert architecture == ("llama" if name == "mistral3" else their_architecture)
+
+    expected = own_keys(their_architecture, their_metadata)
+    keys = own_keys(architecture, metadata)
+    for key in ("full_attention_interval", "rope.dimension_sections"):  # its defaults are for full-size models
+        expected.pop(key, None)
+    for key in expected.keys() - NEEDLESS_KEYS.get(name, set()) - (MTP_KEYS if name in WITHOUT_MTP_HEAD else set()):
+        assert keys.get(key) == pytest.approx(expected[key]), key
+
+    for tensor, values in theirs.items():
+        if name in WITHOUT_MTP_HEAD and tensor.startswith("blk.3."):
+            continue
+        if tensor in ours:
+            found = ours.pop(tensor)
+        else:
+            module = tensor.split(".")[2]
+            parts = [ours.pop(tensor.replace(module, part)) for part in FUSED_TENSORS[module]]
+            found = np.concatenate(parts, axis=max(0, values.ndim - 2))
+        if name == "nemotron_h" and re.search(
+            r"attn_[qk]\.", tensor
+        ):  # it pairs their rows, for a RoPE that is not there
+            found, values = np.sort(found, axis=0), np.sort(values, axis=0)
+        np.testing.assert_allclose(found, values, rtol=1e-5, strict=True, err_msg=tensor)
+    assert not ours
+
+
+@pytest.mark.parametrize("name", EXPORTED)
+def test_our_file_gives_the_logits_of_its_source(name, exported):
+    source, file = exported(name)
+    tokens = TOKENS[:70] if name == "phi3" else TOKENS
+    expected, found = (tiny.logits(model, tokens, context=len(tokens)) for model in (source, file))
+    assert np.median(tiny.kl(expected, found)) < (2e-4 if name == "deepseek_v4" else 1e-5)  # FP4 rounds its inputs
+
+
+@pytest.mark.parametrize("name", EXPORTED)
+def test_a_gguf_source_carries_over(name, exported):
+    _, file = exported(name)
+    *_, metadata, tensors = read_gguf(file)
+    *_, new_metadata, new_tensors = read_gguf(export(file, file.with_name(f"{name}-again.gguf")))
+    for key in metadata.keys() | new_metadata.keys():
+        assert key.startswith("general.") or new_metadata.get(key) == pytest.approx(metadata.get(key)), key
+    assert new_tensors.keys() == tensors.keys()
+    for tensor, values in tensors.items():
+        np.testing.assert_allclose(new_tensors[tensor], values, rtol=1e-5, strict=True, err_msg=tensor)
+
+
+@pytest.mark.parametrize(("name", "setting"), INEXPRESSIBLE.items())
+def test_what_llama_cpp_would_not_follow_is_refused_by_name(name, setting, exported):
+    with pytest.raises(CheckpointError, match=setting):
+        exported(name)

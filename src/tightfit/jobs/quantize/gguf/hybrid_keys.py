@@ -78,6 +78,8 @@ def nemotron_h(source: SourceSettings) -> Keys:
     }
     if source.experts is None:
         return keys
+    if "mlp" in source["layer_types"]:
+        raise source.inexpressible("layer_types", "It supports dense MLPs or experts, but not both.")
     return {
         **keys,
         **grouped_experts(source),
