@@ -11,9 +11,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tightfit.checkpoint.gguf.tensor_types import GRID_DTYPES, TYPES_BY_NAME
+from tightfit.checkpoint.gguf.tensor_types import TYPES_BY_NAME
 from tightfit.errors import TightfitError
 from tightfit.jobs.quantize.gguf.header import Metadata, TensorEntry
+from tightfit.ops.block_encoding import ENCODABLE_TYPES
 
 _Role = Literal["head", "embedding", "query", "key", "value", "attention_output", "gate", "up", "down", "other"]
 
@@ -244,7 +245,7 @@ _GLM5_NEXT_IN_Q8_0 = re.compile(r"attn_q_[ab]|nextn\.eh_proj")
 
 def _can_be_written(mix: _Mix) -> bool:
     types = {mix.type, *(rule.type for rule in mix.rules)}
-    return types.isdisjoint(GRID_DTYPES)
+    return types <= ENCODABLE_TYPES.keys()
 
 
 TYPE_NAMES = tuple(name for name, mix in _MIXES.items() if _can_be_written(mix))
