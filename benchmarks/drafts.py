@@ -125,18 +125,32 @@ def lookup(args: argparse.Namespace) -> None:
 
 
 def wrong(args: argparse.Namespace) -> None:
-    """Prints the cost of a draft model that does all its work and is then made wrong, with no lookup to help it."""
+    """Prints the cost of a draft model that does all its work and is then made wrong, with no lookup to help it.
+
+    A disk's speed drifts by more than that cost. So the two answers have the same length, and take their steps in turn.
+    """
 
     def wrong_tokens(*arguments: object) -> dict[int, float]:
         probabilities = likely_tokens(*arguments).values()  # type: ignore[arg-type]
         return dict(enumerate(probabilities, start=3))  # special tokens, which no chat's answer has
 
     with (
-        load(args, draft=download(SMOLLM2_135M)) as model,
+        load(args, draft=download(SMOLLM2_135M)) as drafting,
+        load(args, draft="none") as alone,
         patch.object(proposers, "likely_tokens", wrong_tokens),
         patch.object(speculator, "look_up", lambda *_: {}),
     ):
-        print(f"A draft that is always wrong: {compare(args, model, CHATS[0]):.0%} of the speed without one.")
+        streams = [
+            model.stream_chat(conversation(CHATS[0]), max_tokens=args.tokens, temperature=0)
+            for model in (drafting, alone)
+        ]
+        is_same = [one.id == other.id for one, other in zip(*streams, strict=True)]
+        drafted, undrafted = (stream.summary().stats for stream in streams)
+    print(
+        f"A draft that is always wrong: {drafted.decode_tokens_per_s / undrafted.decode_tokens_per_s:.0%} of the speed "
+        f"without one, {drafted.bytes_read / undrafted.bytes_read:.1%} of the reads, "
+        f"and {'the same' if all(is_same) else 'OTHER'} tokens."
+    )
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ from tightfit.jobs.quantize.job import QuantizeJob
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.memory.budget import Budget
 from tightfit.ops import _native, instruction_set
+from tightfit.runtime.speculation.speculator import Speculator
 from tightfit.runtime.speculation.step_times import StepTimeModel
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -133,7 +134,19 @@ def float32_activations(monkeypatch):
 
 
 @pytest.fixture
-def slow_steps(monkeypatch):
-    """A step seems to take long, for up to 12 tokens alike, as it does when weights stream."""
+def set_step_seconds(monkeypatch):
+    """Makes drafts follow from a made-up time for a step of so many tokens, and from no clock."""
     add = StepTimeModel.add
-    monkeypatch.setattr(StepTimeModel, "add", lambda self, tokens, seconds: add(self, tokens, 10.0 * max(12, tokens)))
+    time_proposal = Speculator._time_proposal
+
+    def set_seconds(step_seconds):
+        monkeypatch.setattr(StepTimeModel, "add", lambda self, tokens, _: add(self, tokens, step_seconds(tokens)))
+        monkeypatch.setattr(Speculator, "_time_proposal", lambda self, _: time_proposal(self, 0.001))
+
+    return set_seconds
+
+
+@pytest.fixture
+def slow_steps(set_step_seconds):
+    """A step seems to take long, for up to 12 tokens alike, as it does when weights stream."""
+    set_step_seconds(lambda tokens: 10.0 * max(12, tokens))

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tiny
+from arena_pages import resident_bytes
 from call_counting import counting
 from commands import forked
 from commands import tightfit as measured
@@ -35,14 +36,6 @@ from tightfit.sizes import MB, MIB
 
 LONG_CONTEXT = 8192
 IDS = tiny.ids(2048)
-
-
-def resident_bytes(arena):
-    """Returns how much of an arena the process has, from the kernel's own table of its pages."""
-    with Path("/proc/self/pagemap").open("rb") as file:
-        file.seek(arena.bytes.ctypes.data // 4096 * 8)
-        entries = np.frombuffer(file.read(len(arena.bytes) // 4096 * 8), np.uint64)
-    return 4096 * int(np.count_nonzero(entries >> np.uint64(62)))  # one that the kernel is moving shows as swapped
 
 
 def snug_plan(planner, *, context=2048, loanable=0):

@@ -1,11 +1,13 @@
 """Opens what `--draft` names, and says how much memory it takes."""
 
 import filecmp
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import cast
 
 from tightfit import ops
 from tightfit.checkpoint.checkpoint import NO_ADAPTER
@@ -14,6 +16,7 @@ from tightfit.engine.prompt_encoder import PromptEncoder
 from tightfit.errors import CheckpointError
 from tightfit.formats import rounded
 from tightfit.kv.options import KVOptions
+from tightfit.memory.cost_model import streamed_bytes
 from tightfit.memory.gpu_planner import planner_for
 from tightfit.memory.loans import MemoryLoans
 from tightfit.memory.plan import MemoryPlan
@@ -23,6 +26,7 @@ from tightfit.platform.arena import ALIGNMENT
 from tightfit.runtime.batch import Runner
 from tightfit.runtime.model_loader import ModelSpec, open_model
 from tightfit.runtime.model_runner import ModelRunner, can_branch
+from tightfit.runtime.speculation.draft_memory import DraftMemory
 from tightfit.runtime.speculation.proposers import DraftModelProposer
 from tightfit.runtime.speculation.speculator import MAX_PROPOSED_NODES, Speculator
 from tightfit.sizes import round_up
@@ -69,6 +73,10 @@ class DraftSpec:
         loan_bytes = round_up(max(0, rows - self.logit_rows) * self._row_bytes, ALIGNMENT)
         return DraftBytes(fixed=self._logits_bytes, max_loan=loan_bytes)
 
+    def shared_bytes(self, target_plan: MemoryPlan) -> int:
+        """Returns the part of its memory that the model's weights get for as long as it stands aside."""
+        return 0
+
     @contextmanager
     def load(self, target: Runner, target_plan: MemoryPlan, loans: MemoryLoans) -> Iterator[Speculator | None]:
         with loans.borrow(target_plan.draft_loan_bytes) as loan:
@@ -99,7 +107,7 @@ class DefaultDraftSpec(DraftSpec):
 
 
 class DraftModelSpec(DraftSpec):
-    """Speculative decoding by a small model. It is always resident, since streaming it would cost what it saves.
+    """Speculative decoding by a small model. It never streams, since that would cost what it saves.
 
     On a CPU, its KV cache and its scratch grow on a loan from the target model, and the cache spills past that. Its
     float matrices are rounded as they are read, which leaves the target more memory and makes drafting faster.
@@ -142,6 +150,16 @@ class DraftModelSpec(DraftSpec):
             max_loan=max_loan,
         )
 
+    def shared_bytes(self, target_plan: MemoryPlan) -> int:
+        """Returns the memory of its dense weights, as far as the model has streamed ones that could use it."""
+        if not target_plan.is_elastic:
+            return 0
+        # The model's streamed weights also get the memory of its heap, its scratch and its loans.
+        lent_bytes = target_plan.heap_bytes + target_plan.scratch_bytes + target_plan.spare_bytes
+        wanted_bytes = streamed_bytes(self._target.weight_map, target_plan) - lent_bytes
+        own_bytes = self._plan(target_plan.kv.pages, target_plan.sequences).resident_bytes
+        return max(0, min(own_bytes, wanted_bytes)) // ALIGNMENT * ALIGNMENT
+
     @contextmanager
     def load(self, target: Runner, target_plan: MemoryPlan, loans: MemoryLoans) -> Iterator[Speculator]:
         spec = self._spec
@@ -149,6 +167,8 @@ class DraftModelSpec(DraftSpec):
         if not plan.host:
             max_loan = self.arena_bytes(target_plan.kv.pages, target_plan.sequences).max_loan
             plan = _with_smaller_heap(plan, by_bytes=max_loan - target_plan.draft_loan_bytes)
+        shards = (self._rounding or spec.base_checkpoint).open_shards()
+        began = time.perf_counter()
         with (
             loans.borrow(0) as debt,
             closing(
@@ -159,7 +179,7 @@ class DraftModelSpec(DraftSpec):
                     plan=plan,
                     device=self._device,
                     debt=debt,
-                    shards=self._rounding.open_shards() if self._rounding else None,
+                    shards=shards,
                 )
             ) as runner,
         ):
@@ -169,7 +189,16 @@ class DraftModelSpec(DraftSpec):
                 target_vocab_size=self._target_vocab_size,
                 target_can_branch=self._drafts_trees(target_plan),
             )
-            yield Speculator(proposer, logit_rows=self.logit_rows, can_branch=proposer.can_branch)
+            memory = None
+            if shared_bytes := self.shared_bytes(target_plan):
+                memory = DraftMemory(
+                    draft=runner.store,
+                    target=cast(ModelRunner, target).store,
+                    shared_bytes=shared_bytes,
+                    slowdown=shared_bytes / streamed_bytes(self._target.weight_map, target_plan),
+                    load_seconds=time.perf_counter() - began,
+                )
+            yield Speculator(proposer, logit_rows=self.logit_rows, can_branch=proposer.can_branch, memory=memory)
 
     def _require_same_vocabulary(self, target_tokenizer: Tokenizer | None) -> None:
         tokenizer = target_tokenizer

@@ -287,7 +287,13 @@ class MemoryPlanner:
             return self.arena_planner.load_runner(plan)
         spec = self.spec
         return ModelRunner.load(
-            spec.decoder, spec.layers, weight_map=spec.weight_map, plan=plan, device=spec.device, loans=loans
+            spec.decoder,
+            spec.layers,
+            weight_map=spec.weight_map,
+            plan=plan,
+            device=spec.device,
+            loans=loans,
+            withheld_bytes=self.draft.shared_bytes(plan) if self.draft else 0,
         )
 
     def offline_planner(self, *, floats_per_token: int) -> OfflinePlanner:

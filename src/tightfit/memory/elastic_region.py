@@ -53,6 +53,11 @@ class ElasticRegion:
         """Makes the hole as large as the loans now need. The latest batch keeps its scratch."""
         self._place(segments=None)
 
+    def withhold(self, size: int) -> None:
+        """Makes the hole take `size` bytes from the weights, on top of all that it pays for."""
+        self._hole.withheld_bytes = size
+        self.place_loans()
+
     def _grow_tables(self, tokens: int) -> None:
         if tokens > self._table_tokens:
             self._table_bytes = min(self._plan.max_table_bytes, self._plan.table_bytes(2 * tokens))

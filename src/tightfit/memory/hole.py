@@ -25,7 +25,9 @@ class ArenaHole:
         self._loanable_bytes = loanable_bytes
         self._weights = weights
         self._debt = debt
-        self._placed_for: tuple[int, int, int] | None = None
+        self.withheld_bytes = 0
+        """What it also takes from the weights, for another model's. No loan can use that. `place` applies it."""
+        self._placed_for: tuple[int, int, int, int] | None = None
         self._covered_bytes = 0
         self._untrimmed_bytes = 0
         """The most that it has paid for since freed memory was last returned to the system."""
@@ -43,10 +45,12 @@ class ArenaHole:
 
     def place(self, start: int, *, loan_bytes: int, bookkeeping_bytes: int) -> None:
         """Frees the arena below `start` for use, and pays above that for the loans and the bookkeeping."""
-        if self._placed_for != (start, loan_bytes, bookkeeping_bytes):
+        placement = (start, loan_bytes, bookkeeping_bytes, self.withheld_bytes)
+        if self._placed_for != placement:
             self._placed_for = None
-            self._covered_bytes = self._move(start, loan_bytes, bookkeeping_bytes).size - bookkeeping_bytes
-            self._placed_for = (start, loan_bytes, bookkeeping_bytes)
+            hole = self._move(start, loan_bytes, bookkeeping_bytes)
+            self._covered_bytes = hole.size - bookkeeping_bytes - self.withheld_bytes
+            self._placed_for = placement
         self._loans.set_covered(self._covered_bytes)
 
     def _move(self, start: int, loan_bytes: int, bookkeeping_bytes: int) -> Region:
@@ -56,9 +60,9 @@ class ArenaHole:
             self._untrimmed_bytes = 0
         self._untrimmed_bytes = max(self._untrimmed_bytes, size)
 
-        self._weights.lend(start + size)
         end = max(start + size, self._weights.start)
-        hole = Region(min(self._arena.next_huge_page(start), end - size), end)
+        hole = Region(min(self._arena.next_huge_page(start), end - size), end + self.withheld_bytes)
+        self._weights.lend(hole.end)
         self._arena.move_hole(hole)
         if self._debt:
             self._debt.resize(hole.start + bookkeeping_bytes)

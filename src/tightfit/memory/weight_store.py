@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -86,8 +87,18 @@ class WeightStore:
         *,
         loans: MemoryLoans | None = None,
         debt: Loan | None = None,
+        withheld_bytes: int = 0,
     ) -> None:
-        """Allocates the arena and, unless weights stream, reads those that are resident. See `ArenaHole` for `debt`."""
+        """Allocates the arena and, unless weights stream, reads those that are resident. See `ArenaHole` for `debt`.
+
+        `withheld_bytes` is a part of the plan's overhead that dense weights which stream may have at times. The store
+        begins as if `withhold` had been called with it.
+        """
+        if withheld_bytes:
+            assert plan.is_elastic and plan.ring_bytes
+            plan = replace(
+                plan, dense_bytes=plan.dense_bytes + withheld_bytes, overhead_bytes=plan.overhead_bytes - withheld_bytes
+            )
         self.plan = plan
         self.source = weight_map.formats.checkpoint.source
         self._weight_map = weight_map
@@ -109,7 +120,7 @@ class WeightStore:
             with self.lock:
                 self._build(device.gpu)
                 if plan.is_elastic:
-                    self._open_elastic_region(debt)
+                    self._open_elastic_region(debt, withheld_bytes)
                 self._weights.load()
         except BaseException:
             self.close()
@@ -156,6 +167,16 @@ class WeightStore:
             self._weights.lend(scratch_start + self._scratch_bytes(tokens))
         self._weights.load()
         self.backend.begin(Region(scratch_start, scratch_start + self._scratch_bytes(tokens)))
+
+    def withhold(self, size: int) -> None:
+        """Gives `size` bytes of the weights' memory back to the system, until the next call. Call it between batches.
+
+        This is how two models take turns with the same memory. Weights that all fit again are read now.
+        """
+        assert self._elastic
+        with self.lock, self._changing():
+            self._elastic.withhold(size)
+            self._weights.load()
 
     def head_rows(self, ids: Sequence[int]) -> NDArray[np.float32]:
         """Returns the head's rows for some token ids, as [ids, hidden size]. Call it only between batches."""
@@ -215,14 +236,14 @@ class WeightStore:
         self._resources.callback(self.experts.close)
         self._build_blocks(weight_source)
 
-    def _open_elastic_region(self, debt: Loan | None) -> None:
+    def _open_elastic_region(self, debt: Loan | None, withheld_bytes: int) -> None:
         hole = ArenaHole(
             self._host_arena, self._loans, self._weights, loanable_bytes=self.plan.loanable_bytes, debt=debt
         )
         self._elastic = ElasticRegion(self.plan, self._host_arena, self.kv, hole, self._scratch_bytes)
         self._resources.callback(self._close_elastic_region)
         self._loans.attach(self._pay_for_loans)
-        self._elastic.place_loans()
+        self._elastic.withhold(withheld_bytes)
 
     def _close_elastic_region(self) -> None:
         self._elastic = None

@@ -80,6 +80,7 @@ class ModelRunner:
         on_layer_done: Callable[[int], None] = _ignore_progress,
         loans: MemoryLoans | None = None,
         debt: Loan | None = None,
+        withheld_bytes: int = 0,
         shards: FileSet | None = None,
     ) -> "ModelRunner":
         """Downloads the weights unless they are here or stay on the Hub, and reads those that stay resident.
@@ -88,7 +89,7 @@ class ModelRunner:
         """
         shards = shards or weight_map.formats.checkpoint.open_shards()
         process.return_freed_memory()
-        store = WeightStore(weight_map, plan, shards, device, loans=loans, debt=debt)
+        store = WeightStore(weight_map, plan, shards, device, loans=loans, debt=debt, withheld_bytes=withheld_bytes)
         return cls(decoder, layers, store, on_layer_done)
 
     def submit(self, batch: Batch, layers: range | None = None) -> BatchResult:

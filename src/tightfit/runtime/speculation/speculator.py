@@ -15,6 +15,7 @@ from typing import NamedTuple, Protocol
 from tightfit.runtime.batch import Batch
 from tightfit.runtime.request import Request
 from tightfit.runtime.speculation.calibration import Calibration, Candidates
+from tightfit.runtime.speculation.draft_memory import DraftMemory
 from tightfit.runtime.speculation.draft_tree import TokenPath, TreeLayout
 from tightfit.runtime.speculation.lookup import look_up
 from tightfit.runtime.speculation.step_times import StepTimeModel
@@ -105,17 +106,33 @@ class _Selection(NamedTuple):
     """What one more token would need, to earn a place."""
 
 
+class _ProposerPass(NamedTuple):
+    """The nodes for one call of the proposer."""
+
+    nodes: list[TreeNode]
+    gain_seconds: float
+    """The time that it is expected to save, less the time that it takes."""
+
+
 class Speculator:
     """Grows the trees of draft tokens that are worth verifying."""
 
     def __init__(
-        self, proposer: Proposer | None = None, *, logit_rows: int, can_branch: bool, watch: BatchWatcher | None = None
+        self,
+        proposer: Proposer | None = None,
+        *,
+        logit_rows: int,
+        can_branch: bool,
+        watch: BatchWatcher | None = None,
+        memory: DraftMemory | None = None,
     ) -> None:
         """Without a `proposer`, it drafts by lookup alone. Unless both models `can_branch`, each tree is a chain.
 
         `watch` is for a proposer that needs outputs of the model's own batches, and may add to what they ask for.
+        `memory` is for one that gives its memory to the model while it is not asked.
         """
         self._proposer = proposer
+        self._memory = memory
         self._can_branch = can_branch
         self.logit_rows = logit_rows
         """The rows of logits that there is memory for, beside the plan's one for each running request."""
@@ -162,9 +179,13 @@ class Speculator:
         selection = self._select(trees, step_seconds, drafting_seconds=0)
         if self._proposer is None or len(step_seconds) == 1:
             return selection
+        next_pass = self._plan_pass(trees, selection)
+        if not self._should_start(next_pass, step_seconds=step_seconds[0]):
+            return selection
         rounds = 0
         try:
-            while nodes := self._nodes_to_propose_for(trees, selection):
+            while next_pass.gain_seconds > 0:
+                nodes = next_pass.nodes
                 began = time.perf_counter()
                 for (request, path), candidates in zip(nodes, self._proposer.propose(nodes), strict=True):
                     trees[request].add_proposal(path, candidates)
@@ -173,9 +194,18 @@ class Speculator:
                     self._time_proposal(time.perf_counter() - began)
                 rounds += 1
                 selection = self._select(trees, step_seconds, drafting_seconds=rounds * self._proposal_seconds)
+                next_pass = self._plan_pass(trees, selection)
         finally:
             self._proposer.reset()
         return selection
+
+    def _should_start(self, first_pass: _ProposerPass, *, step_seconds: float) -> bool:
+        """Returns whether the proposer runs in this step. Its memory changes hands here, if that is due."""
+        if first_pass.gain_seconds > 0:
+            return self._memory is None or self._memory.claim(gain_seconds=first_pass.gain_seconds)
+        if self._memory:
+            self._memory.record_idle(step_seconds=step_seconds, reliability=self._proposer_calibration.reliability)
+        return False
 
     def _select(
         self, trees: Mapping[Request, _GrowingTree], step_seconds: Sequence[float], *, drafting_seconds: float
@@ -209,8 +239,8 @@ class Speculator:
             expected_tokens -= negated_chance
         return _Selection(chances, tokens_per_second, min_chance)
 
-    def _nodes_to_propose_for(self, trees: Mapping[Request, _GrowingTree], selection: _Selection) -> list[TreeNode]:
-        """Returns the nodes for the proposer's next pass, or none if they would gain less than that pass costs."""
+    def _plan_pass(self, trees: Mapping[Request, _GrowingTree], selection: _Selection) -> _ProposerPass:
+        """Returns the best nodes that the proposer has not been asked about, and what asking would gain."""
         reliability = min(1, self._proposer_calibration.reliability)
         gains: dict[TreeNode, float] = {}
         is_first_round = not any(tree.proposed for tree in trees.values())
@@ -227,8 +257,8 @@ class Speculator:
             gains[node] = max(0, chance * reliability * _DESCENDANT_TOKENS - selection.min_chance)
             if len(gains) == MAX_PROPOSED_NODES:
                 break
-        pays = sum(gains.values()) > self._proposal_seconds * selection.tokens_per_second
-        return list(gains) if pays else []
+        gain_seconds = sum(gains.values()) / selection.tokens_per_second - self._proposal_seconds
+        return _ProposerPass(list(gains), gain_seconds)
 
     def _time_proposal(self, seconds: float) -> None:
         if mean := self._proposal_seconds:
