@@ -42,7 +42,7 @@ def test_masks_and_a_sequence_that_is_longer_than_a_batch(relays):
     assert found == expected
 
 
-def test_the_client_runs_a_multi_token_prediction_head(relays):
+def test_the_client_runs_a_multi_token_prediction_head(relays, slow_steps):
     folder, address = relays
     with tightfit.load(folder, context=256) as model:
         expected = model.generate(PROMPT, **ANSWER)

@@ -68,7 +68,7 @@ def test_gpt_oss_chooses_its_next_channel_once():
     assert text == f"{ANALYSIS}12{NEXT_CHANNEL} analysis<|message|>{NEXT_CHANNEL}final<|message|>3"
 
 
-def test_the_same_tokens_at_the_smallest_budget_and_with_drafts(checkpoints, tmp_path):
+def test_the_same_tokens_at_the_smallest_budget_and_with_drafts(checkpoints, tmp_path, slow_steps):
     folder = shutil.copytree(checkpoints("llama"), tmp_path / "llama")
     tiny.edit_json(folder / "tokenizer_config.json", chat_template=PLAIN + "<think>")
     letters = {tiny.byte_tokenizer().token_to_id(letter): 100 for letter in "ab"}
@@ -80,7 +80,7 @@ def test_the_same_tokens_at_the_smallest_budget_and_with_drafts(checkpoints, tmp
     assert len(answer.reasoning) == 9 and re.fullmatch("[ab]{13}", answer.text)
     with tightfit.load(folder, draft=folder) as loaded:
         drafted = loaded.chat(USER, **options)
-    assert drafted.token_ids == answer.token_ids and drafted.stats.drafted_tokens
+    assert drafted.token_ids == answer.token_ids and drafted.stats.accepted_tokens
 
     flags = ["run", folder, "Hi", "--json", "--max-tokens", 30, "--seed", 1, "--reasoning-budget", 9]
     flags += ["--logit-bias", json.dumps(letters)]

@@ -12,7 +12,6 @@ from llama_cpp_converter import convert
 import tightfit
 from tightfit import CheckpointError
 from tightfit.runtime.speculation import mtp_proposer
-from tightfit.runtime.speculation.step_times import StepTimeModel
 
 ANSWER = {"max_tokens": 30, "temperature": 2, "seed": 1, "ignore_eos": True}  # noise makes a random head often right
 
@@ -27,13 +26,6 @@ def with_head(tmp_path_factory):
         return saved[family]
 
     return get
-
-
-@pytest.fixture
-def slow(monkeypatch):
-    """A step seems to take long, however many tokens it has, as it does when weights stream."""
-    add = StepTimeModel.add
-    monkeypatch.setattr(StepTimeModel, "add", lambda self, tokens, seconds: add(self, tokens, 100.0))
 
 
 @pytest.fixture
@@ -55,7 +47,7 @@ def proposals(monkeypatch):
     ["deepseek_v3", "glm4_moe", "qwen3_5_moe", "qwen3_5_text"]
     + [pytest.param(family, marks=pytest.mark.slow) for family in ("glm_moe_dsa", "qwen3_next")],
 )
-def test_the_head_matches_torch_and_changes_no_token(with_head, slow, proposals, family):
+def test_the_head_matches_torch_and_changes_no_token(with_head, slow_steps, proposals, family):
     folder = with_head(family)
     with tightfit.load(folder, context=256) as model:
         expected = model.generate(tiny.ids(50), **ANSWER)
@@ -72,7 +64,7 @@ def test_the_head_matches_torch_and_changes_no_token(with_head, slow, proposals,
 
 
 @pytest.mark.slow
-def test_a_gguf_files_head_gives_the_same_drafts(with_head, slow, proposals, tmp_path):
+def test_a_gguf_files_head_gives_the_same_drafts(with_head, slow_steps, proposals, tmp_path):
     files = {family: tmp_path / f"{family}.gguf" for family in ("glm4_moe", "qwen3_5_moe_text", "qwen3_5_text")}
     convert([(with_head(family), file, {}) for family, file in files.items()])
     for family, file in files.items():
@@ -82,7 +74,7 @@ def test_a_gguf_files_head_gives_the_same_drafts(with_head, slow, proposals, tmp
         np.testing.assert_allclose(logits, mtp_models.ReferenceHead(with_head(family)).logits(ids, draft), atol=0.01)
 
 
-def test_a_full_window_starts_again_from_the_latest_states(with_head, slow, proposals, monkeypatch):
+def test_a_full_window_starts_again_from_the_latest_states(with_head, slow_steps, proposals, monkeypatch):
     monkeypatch.setattr(mtp_proposer, "WINDOW_TOKENS", 280)
     folder = with_head("deepseek_v3")
     with tightfit.load(folder, context=512, draft="mtp") as model:
@@ -98,7 +90,7 @@ def test_a_full_window_starts_again_from_the_latest_states(with_head, slow, prop
     assert len(starts) > 1
 
 
-def test_it_serves_concurrent_chats_and_cached_prefixes_at_the_smallest_budget(with_head, slow):
+def test_it_serves_concurrent_chats_and_cached_prefixes_at_the_smallest_budget(with_head, slow_steps):
     def chats(model):
         def chat(seed):
             return model.chat([{"role": "user", "content": "Tell me a story. " * 6}], **ANSWER | {"seed": seed})
@@ -115,9 +107,8 @@ def test_it_serves_concurrent_chats_and_cached_prefixes_at_the_smallest_budget(w
     assert all(each.stats.accepted_tokens for each in answers)
 
 
-def test_it_stands_aside_when_a_draft_token_costs_as_much_as_a_step(with_head, proposals, monkeypatch):
-    add = StepTimeModel.add
-    monkeypatch.setattr(StepTimeModel, "add", lambda self, tokens, seconds: add(self, tokens, 1.0 * tokens))
+def test_it_stands_aside_when_a_draft_token_costs_as_much_as_a_step(with_head, proposals, set_step_seconds):
+    set_step_seconds(lambda tokens: 1.0 * tokens)
     with tightfit.load(with_head("deepseek_v3"), context=256, draft="mtp") as model:
         model.generate(tiny.ids(20), max_tokens=100, temperature=0, ignore_eos=True)
     assert proposals

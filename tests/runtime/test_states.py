@@ -13,7 +13,6 @@ from tightfit.kv.options import EXACT_KV, KVOptions
 from tightfit.memory.planner import ArenaPlanner
 from tightfit.runtime.batch import Batch, Segment
 from tightfit.runtime.model_runner import ModelRunner
-from tightfit.runtime.speculation.step_times import StepTimeModel
 
 WITH_SPECIAL_PAGES = [
     "gemma4_text",
@@ -155,9 +154,9 @@ def test_a_codec_gives_the_same_bits_at_every_budget_and_a_limit_is_refused(chec
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_chat_is_the_same_with_a_draft_and_from_the_prompt_cache(checkpoints, family, tmp_path, monkeypatch):
-    add = StepTimeModel.add
-    monkeypatch.setattr(StepTimeModel, "add", lambda self, tokens, seconds: add(self, tokens, 100.0))
+def test_a_chat_is_the_same_with_a_draft_and_from_the_prompt_cache(
+    checkpoints, family, tmp_path, monkeypatch, slow_steps
+):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     messages = [{"role": "system", "content": "Be brief. " * 20}, {"role": "user", "content": "Hello"}]
 

@@ -114,7 +114,7 @@ def test_the_gpu_back_end_routes_alike_and_replays_no_stale_choice(case):
     assert np.median(errors[len(PROMPT) :]) < 0.02
 
 
-def test_an_answer_is_the_same_from_a_cached_prefix_in_a_batch_and_with_drafts(checkpoints):
+def test_an_answer_is_the_same_from_a_cached_prefix_in_a_batch_and_with_drafts(checkpoints, slow_steps):
     folder = checkpoints("granitemoe")
     chat = [{"role": "user", "content": "Say it again and again. " * 6}]
     options = {"context": 512, "sticky_experts": MARGIN}
@@ -130,7 +130,7 @@ def test_an_answer_is_the_same_from_a_cached_prefix_in_a_batch_and_with_drafts(c
         assert restored.stats.cached_tokens > 0 and outcome(restored) == outcome(first)
     with tightfit.load(folder, draft=folder, **options) as model:
         drafted = model.chat(chat, **ANSWER)
-        assert drafted.stats.drafted_tokens > 0 and outcome(drafted) == outcome(first)
+        assert drafted.stats.accepted_tokens > 0 and outcome(drafted) == outcome(first)
 
 
 @pytest.mark.slow
@@ -153,7 +153,7 @@ def test_eval_measures_what_decoding_token_by_token_gives(checkpoints, tmp_path)
             for position, token in enumerate(chunk[:-1]):
                 (logits,) = runner.submit(Batch([Segment(0, position, 1)], [True], [token], logits_for=[0])).logits
                 if position >= 16:
-                    losses.append(np.logaddexp.reduce(logits) - logits[chunk[position + 1]])
+                    losses.append(np.logaddexp.reduce(logits, dtype=np.float64) - logits[chunk[position + 1]])
             runner.free(0)
 
     config = EngineConfig(model=folder, sticky_experts=MARGIN)
