@@ -27,6 +27,7 @@ from tightfit.ops._native import (
     adapter_bytes,
     attention_bytes,
     draw,
+    sampling_noise,
 )
 from tightfit.ops.attention import AttentionOp, MlaOp, PagedOp, attend_all
 from tightfit.ops.backend import Backend, DecodeGraph, FusedMoe
@@ -168,6 +169,7 @@ __all__ = [
     "pop",
     "rms_norm",
     "rows",
+    "sampling_noise",
     "scale",
     "select",
     "soft_cap",

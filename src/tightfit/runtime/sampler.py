@@ -20,6 +20,8 @@ _NOISE_SPAN = 41.0  # the noise spans less than this, so a token that is further
 _GREEDY_TEMPERATURE = 1e-6  # below this, the likeliest token is taken
 _MIN_LOGPROB = -9999.0
 _SEED_MASK = (1 << 64) - 1
+_GROUPS_PER_TOP_TOKEN = 16  # so that few of the top tokens share a group
+_MIN_GROUPS = 512
 
 
 def _random_seed() -> int:
@@ -74,6 +76,12 @@ class Sampler:
         scores, cutoff = self.scores_and_cutoff(logits, best)
         return ops.draw(scores, cutoff, int(self.seed) & _SEED_MASK, len(tokens))
 
+    def noise(self, ids: Sequence[int], position: int) -> NDArray[np.float64]:
+        """Returns what the noise at a position adds to the logits of these tokens."""
+        noise = np.array(ops.sampling_noise(ids, int(self.seed) & _SEED_MASK, position), np.float64)
+        noise *= self.temperature
+        return noise
+
     def scores_and_cutoff(self, logits: NDArray[np.float32], best: int) -> tuple[NDArray[np.float32], float]:
         """Returns each token's score, and the lowest score that passes top-k, top-p and min-p.
 
@@ -84,7 +92,7 @@ class Sampler:
         cutoff = -_NOISE_SPAN
         has_top_k = 0 < self.top_k < len(scores)
         if has_top_k:
-            kth_best = np.partition(scores, -self.top_k)[-self.top_k]
+            kth_best = scores[_top_ids(scores, self.top_k)].min()
             cutoff = max(cutoff, float(kth_best))
         if self.top_p < 1:
             cutoff = _top_p_cutoff(scores[scores >= cutoff] if has_top_k else scores, self.top_p)
@@ -124,6 +132,22 @@ class Sampler:
                 yield sequence[-1]
 
 
+def _top_ids(scores: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """Returns the ids of the `count` highest scores, in no order.
+
+    Partitioning a whole vocabulary is slow. So it is dealt into groups, and only the groups with the highest maxima
+    are searched, with the few ids that are left over.
+    """
+    groups = max(_MIN_GROUPS, _GROUPS_PER_TOP_TOKEN * count)
+    dealt = len(scores) - len(scores) % groups
+    ids = np.arange(dealt, len(scores))
+    if dealt:
+        maxima = scores[:dealt].reshape(-1, groups).max(axis=0)
+        best_groups = np.argpartition(maxima, -count)[-count:]
+        ids = np.append(np.arange(0, dealt, groups)[:, None] + best_groups, ids)
+    return ids[np.argpartition(scores[ids], -count)[-count:]]
+
+
 def _top_p_cutoff(scores: NDArray[np.float32], top_p: float) -> float:
     """Returns the lowest of the fewest scores that have `top_p` of the probability. The best score must be 0.
 
@@ -153,8 +177,10 @@ class TokenLogprobs(NamedTuple):
 def token_logprobs(logits: NDArray[np.float32], sampled: int, top_logprobs: int) -> TokenLogprobs:
     """Returns the logprobs of the `sampled` token and of the `top_logprobs` likeliest ones."""
     count = min(top_logprobs, len(logits))
-    top_ids = np.sort(np.argpartition(logits, -count)[-count:]) if count else np.zeros(0, np.intp)
+    top_ids = np.sort(_top_ids(logits, count)) if count else np.zeros(0, np.intp)
     top_ids = top_ids[np.argsort(-logits[top_ids], kind="stable")]
     ids = np.append(sampled, top_ids)
     shifted = logits - logits.max()
-    return TokenLogprobs(ids, shifted[ids] - np.log(np.exp(shifted).sum()))
+    logprobs = shifted[ids]
+    logprobs -= np.log(np.exp(shifted, out=shifted).sum())
+    return TokenLogprobs(ids, logprobs)

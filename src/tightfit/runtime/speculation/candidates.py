@@ -18,7 +18,6 @@ _OTHER_TOKENS_SHARE = 0.05
 _LOGIT_SPAN = 5.0
 _NOISE_SPAN = 4.0
 _MAX_SCORED_TOKENS = 512
-_SEED_MASK = (1 << 64) - 1
 
 
 def likely_tokens(request: Request, logits: NDArray[np.float32], path: TokenPath) -> Candidates:
@@ -35,7 +34,7 @@ def likely_tokens(request: Request, logits: NDArray[np.float32], path: TokenPath
     ids = np.append(sampled, ids[ids != sampled])
     scores = logits[ids].astype(np.float64)
     if sampler.temperature:
-        scores += sampler.temperature * sampling_noise(ids, seed=int(sampler.seed), position=len(tokens))
+        scores += sampler.noise(ids.tolist(), position=len(tokens))
     # A token that beats the sampled one was cut off by top-k, top-p or min-p, and the model may cut it off too.
     scores = np.where(scores > scores[0], -_LOGIT_ERROR, scores - scores[0])
 
@@ -43,19 +42,3 @@ def likely_tokens(request: Request, logits: NDArray[np.float32], path: TokenPath
     probabilities = weights * (1 - _OTHER_TOKENS_SHARE) / weights.sum()
     best = np.argsort(-weights, kind="stable")[:_MAX_CANDIDATES]
     return dict(zip(ids[best].tolist(), probabilities[best].tolist(), strict=True))
-
-
-def sampling_noise(ids: NDArray[np.intp], *, seed: int, position: int) -> NDArray[np.float64]:
-    """Returns the Gumbel noise that `ops.draw` adds to the scores of these tokens."""
-    key = _split_mix(_split_mix(np.array([seed & _SEED_MASK], np.uint64)) + np.uint64(position + 1))
-    uniform = ((_split_mix(ids.astype(np.uint64) + key) >> 12) + 0.5) * 2.0**-52
-    noise: NDArray[np.float64] = -np.log(-np.log(uniform))
-    return noise
-
-
-def _split_mix(counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    state = counters * np.uint64(0x9E3779B97F4A7C15)
-    state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    mixed: NDArray[np.uint64] = state ^ state >> np.uint64(31)
-    return mixed
