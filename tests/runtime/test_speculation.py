@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -24,6 +25,7 @@ from tightfit.cluster.token_history import TokenHistory
 from tightfit.engine.engine import Engine
 from tightfit.formats.rounded import RoundingResolver
 from tightfit.kv.options import EXACT_KV, KVOptions
+from tightfit.memory.budget import thread_overhead_bytes
 from tightfit.memory.gpu_planner import planner_for
 from tightfit.memory.workload import Workload
 from tightfit.runtime.batch import Batch, Segment
@@ -31,11 +33,10 @@ from tightfit.runtime.model_runner import ModelRunner
 from tightfit.runtime.request import Request
 from tightfit.runtime.sampler import Sampler
 from tightfit.runtime.speculation import speculator
-from tightfit.runtime.speculation.candidates import sampling_noise
 from tightfit.runtime.speculation.draft_tree import TreeLayout
 from tightfit.runtime.speculation.lookup import look_up
+from tightfit.runtime.speculation.proposers import DraftModelProposer
 from tightfit.runtime.speculation.speculator import MAX_DRAFT_DEPTH, Speculator
-from tightfit.runtime.speculation.step_times import StepTimeModel
 
 PROMPT = tiny.ids(50)
 ANSWERS = [
@@ -111,7 +112,9 @@ def test_an_error_in_guessing_ends_only_its_own_request(checkpoints, slow_steps)
 @pytest.mark.parametrize(
     ("family", "draft_family"), [("llama", "gemma3_text"), ("gemma3_text", "llama"), ("qwen3_5_text", "qwen3_5_text")]
 )
-def test_requests_that_share_steps_get_the_logits_that_they_get_alone(checkpoints, monkeypatch, family, draft_family):
+def test_requests_that_share_steps_get_the_logits_that_they_get_alone(
+    checkpoints, set_step_seconds, family, draft_family
+):
     def logits_of_each(draft):
         def start(number):
             sampler = Sampler(temperature=0.5 * number, seed=number, logit_bias=dict.fromkeys(range(5, 9), 9))
@@ -132,8 +135,7 @@ def test_requests_that_share_steps_get_the_logits_that_they_get_alone(checkpoint
         return seen, min(request.accepted_tokens for request in requests)
 
     draw = random.Random(0)  # so that trees of all sizes follow one another
-    add = StepTimeModel.add
-    monkeypatch.setattr(StepTimeModel, "add", lambda self, tokens, _: add(self, tokens, draw.uniform(70, 130)))
+    set_step_seconds(lambda tokens: draw.uniform(70, 130))
     expected, _ = logits_of_each("none")
     found, least_accepted = logits_of_each(checkpoints(draft_family))
     assert found == expected
@@ -246,9 +248,30 @@ def test_every_row_of_a_layout_sees_its_own_ancestors(wanted, stored):
 
 @given(st.integers(-(1 << 63), 1 << 64), st.integers(0, 1 << 20))
 def test_a_draft_knows_the_samplers_noise(seed, position):
-    scores = np.linspace(-1, 0, 50, dtype=np.float32)
-    noisy = scores + sampling_noise(np.arange(50), seed=seed, position=position)
-    assert noisy.argmax() == ops.draw(scores, -99, seed % (1 << 64), position)
+    logits = np.linspace(-1, 0, 150, dtype=np.float32)
+    sampler = Sampler(temperature=0.5, seed=seed)
+    assert (logits + sampler.noise(range(150), position)).argmax() == sampler(logits, range(position))
+
+
+def test_a_long_text_reaches_the_draft_in_little_more_than_its_own_memory(checkpoints):
+    planner = tiny.planner(checkpoints("llama"))
+    text = array("i", [tiny.VOCABULARY - 1, tiny.VOCABULARY + 5] * 100_000)
+    with closing(planner.load_runner(planner.plan(64))) as runner:
+        proposer = DraftModelProposer(runner, target_vocab_size=tiny.VOCABULARY + 9, target_can_branch=True)
+        tracemalloc.start()
+        proposer._start_draft(Request(text, max_tokens=9))
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert set(proposer._scheduler.waiting[0].tokens) == {tiny.VOCABULARY - 1}
+    assert peak_bytes < 4 * len(text) * text.itemsize
+
+
+def test_the_budget_counts_a_draft_models_own_threads(checkpoints):
+    def bytes_for_more_threads(draft):
+        few, many = (tiny.planner(checkpoints("llama"), draft=draft, threads=count).opened for count in (1, 9))
+        return many.working_bytes - few.working_bytes
+
+    assert bytes_for_more_threads(checkpoints("llama")) - bytes_for_more_threads("lookup") > thread_overhead_bytes(8)
 
 
 def test_lookup_is_the_default_only_where_weights_stream(checkpoints, slow_steps):

@@ -45,9 +45,13 @@ class OpenedModel(NamedTuple):
             from tightfit.layers.encoder import MAX_HEAD_DIM
 
             thread_bytes += ops.attention_bytes(MAX_HEAD_DIM)
+        threads = spec.device.threads
+        size = threads * thread_bytes
         if self.draft:
-            thread_bytes += self.draft.thread_bytes
-        return spec.device.threads * thread_bytes + (self.draft.host_bytes if self.draft else 0)
+            size += self.draft.host_bytes
+        if self.draft and self.draft.weight_bytes:  # it has a runner, whose threads are its own
+            size += threads * self.draft.thread_bytes + thread_overhead_bytes(threads + LocalFiles.threads)
+        return size
 
 
 def guest_overhead(guest: OpenedModel) -> int:

@@ -1,5 +1,6 @@
 """Proposes draft tokens with a small model. A wrong draft costs time, but changes no answer."""
 
+from array import array
 from collections.abc import Sequence
 from functools import partial
 
@@ -122,7 +123,7 @@ class DraftModelProposer:
         batch = Batch(
             segments,
             decode=[True] * len(token_ids),
-            token_ids=self._known_ids(token_ids),
+            token_ids=list(self._known_ids(token_ids)),
             logits_for=list(rows.values()),
             tentative=tentative,
         )
@@ -131,9 +132,11 @@ class DraftModelProposer:
         for node, row in zip(rows, logits, strict=True):
             self._record(node, row)
 
-    def _known_ids(self, tokens: Sequence[int]) -> list[int]:
-        """Replaces the ids that the draft model lacks."""
-        ids: list[int] = np.minimum(tokens, self._shared_vocab_size - 1).tolist()
+    def _known_ids(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Replaces the ids that the draft model lacks. A list of a long text's would take ten times the memory."""
+        ids = array("i", tokens)
+        view = np.asarray(ids)
+        np.minimum(view, self._shared_vocab_size - 1, out=view)
         return ids
 
     def _record(self, node: TreeNode, logits: NDArray[np.float32]) -> None:
