@@ -20,6 +20,7 @@ import numpy as np
 
 from tightfit import ops
 from tightfit.formats.weight import Weight
+from tightfit.memory.expert_predictions import ExpertPredictions
 from tightfit.memory.expert_stats import ExpertStats
 from tightfit.memory.lfu_policy import DecayedCache
 from tightfit.memory.slot_layout import SlotLayout
@@ -33,10 +34,7 @@ HALF_LIFE_TOKENS = 16
 """An expert's use count halves over this many tokens."""
 
 _MAX_READS_IN_FLIGHT = 8  # more would not speed up the disk, and each one evicts an expert
-_MAX_PREFETCHES_PER_LAYER = 4  # enough to span the arithmetic between two layers' reads
 _MAX_PREFETCHES_PER_TOKEN = 8  # of the first layer's experts, while the head runs and a token is sampled
-_MIN_PREDICTION_ACCURACY = 0.6  # a wrong prefetch costs the disk's time and another expert's slot
-_ACCURACY_WINDOW = 200  # the accuracy is a moving average over about this many predictions
 
 RoutedExpert = tuple[int, int]
 """An expert's number in its layer, and how many of the batch's tokens are routed to it."""
@@ -124,13 +122,11 @@ class ExpertCache:
         self._count_per_token = 1.0
         """What one token of the current batch adds to the use count of each of its experts."""
 
-        self._predictions: dict[int, list[int]] = {}
-        """By layer: the uncached experts that it is expected to choose."""
+        self._predictions = ExpertPredictions()
         self._prefetched: dict[int, _SlotContents] = {}
         """By key: the experts that were read on a prediction, and whose slots are still held."""
         self._cancelled: dict[int, _SlotContents] = {}
         """The same, for wrong predictions of which a part may still be in flight."""
-        self._prediction_accuracy = 1.0
         self._is_predicting = False
         """Whether the runner has made a prediction during this batch, which it does only in decode."""
         self.reset()
@@ -195,9 +191,10 @@ class ExpertCache:
     def prefetch(self, layer: int, likely: Sequence[int]) -> None:
         """Notes the likeliest uncached experts. They are read once the layer before has started all its own reads."""
         first_key = self._first_key[layer]
-        uncached = [expert for expert in likely if first_key + expert not in self._policy.slot_of]
-        self._predictions[layer] = uncached[:_MAX_PREFETCHES_PER_LAYER]
+        self._predictions.add(layer, likely, is_cached=lambda expert: first_key + expert in self._policy.slot_of)
         self._is_predicting = True
+        if layer - 1 not in self._first_key:  # that layer has no experts to read
+            self._start_prefetches(after_layer=layer - 1)
 
     def fused_moe(self, layer: int, backend: ops.Backend, gate: ops.Gate, interleaved: bool) -> ops.FusedMoe | None:
         """Returns one call for a whole layer, if all its experts are resident and the back end has such a call."""
@@ -308,18 +305,18 @@ class ExpertCache:
 
         Prefetches hold at most half as many slots as there are of the largest size, so any layer can still claim one.
         """
-        layer, experts = self._likely_experts(after_layer)
+        layer, prefetches = self._next_prefetches(after_layer)
         max_held = (len(self._slot_addresses) - max(self._lent_slots, self._first_largest_slot)) // 2
-        for expert in experts:
+        for expert, priority in prefetches:
             key = self._first_key[layer] + expert
             if len(self._prefetched) + len(self._cancelled) >= max_held or key in self._policy.slot_of:
                 continue
             slot = self._policy.claim(key, self._first_slot[layer])
             if slot is not None:
-                self._prefetched[key] = self._read(layer, expert, slot, ReadPriority.SPECULATIVE)
+                self._prefetched[key] = self._read(layer, expert, slot, priority)
 
-    def _likely_experts(self, after_layer: int) -> tuple[int, Sequence[int]]:
-        """Returns the layer that routes next, and the uncached experts that are worth prefetching for it.
+    def _next_prefetches(self, after_layer: int) -> tuple[int, list[tuple[int, ReadPriority]]]:
+        """Returns the layer that routes next, and the uncached experts to prefetch for it, with their priorities.
 
         The next token is not known during the last layer, so the first layer's use counts stand in for a prediction.
         """
@@ -327,23 +324,14 @@ class ExpertCache:
             layer = min(self._first_key)
             first_key = self._first_key[layer]
             keys = self._policy.most_used_missing(range(first_key, first_key + self._weight_map.experts[layer].count))
-            return layer, [key - first_key for key in keys[:_MAX_PREFETCHES_PER_TOKEN]]
-        layer = after_layer + 1
-        if self._prediction_accuracy < _MIN_PREDICTION_ACCURACY:
-            return layer, ()
-        return layer, self._predictions.get(layer, ())
+            return layer, [(key - first_key, ReadPriority.SPECULATIVE) for key in keys[:_MAX_PREFETCHES_PER_TOKEN]]
+        return after_layer + 1, self._predictions.worth_reading(after_layer + 1)
 
     def _settle_predictions(self, layer: int, routed: Sequence[RoutedExpert]) -> None:
-        """Scores a layer's predictions against its routing, expedites the right prefetches and cancels the others.
-
-        Predictions are scored even while they are too poor to act on, so that prefetching resumes when they improve.
-        """
+        """Scores a layer's predictions against its routing, expedites the right prefetches and cancels the others."""
+        self._predictions.score(layer, {expert for expert, _ in routed})
         first_key = self._first_key[layer]
         routed_keys = {first_key + expert for expert, _ in routed}
-        for predicted in self._predictions.pop(layer, ()):
-            outcome = 1.0 if first_key + predicted in routed_keys else 0.0
-            self._prediction_accuracy += (outcome - self._prediction_accuracy) / _ACCURACY_WINDOW
-
         for key, contents in list(self._prefetched.items()):
             if key in routed_keys and not contents.pending.failed:  # it may have failed long ago, between two answers
                 contents.pending.expedite()

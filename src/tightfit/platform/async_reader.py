@@ -186,7 +186,7 @@ class AsyncReader:
 
     @property
     def bytes_read(self) -> int:
-        """The bytes of all reads so far. A speculative one counts as far as it got, and any other once it is queued."""
+        """The bytes of all reads so far. A certain one counts once it is queued, and any other as far as it got."""
         return self._certain_bytes + self._speculative_bytes
 
     def read(self, layout: ReadLayout, destination: int, priority: ReadPriority) -> ReadFuture:
@@ -194,7 +194,7 @@ class AsyncReader:
         future = ReadFuture(
             [(extent, destination + offset) for extent, offset in layout.reads if extent.size], priority
         )
-        if priority is not ReadPriority.SPECULATIVE:
+        if priority.is_certain:
             self._certain_bytes += layout.size
         self._enqueue(future, priority)
         return future
@@ -270,7 +270,7 @@ class AsyncReader:
             future, size = next_in_line
             if read := future.start_one(size):
                 extent, address = read
-                if future.priority is ReadPriority.SPECULATIVE:
+                if not future.priority.is_certain:
                     self._speculative_bytes += round_up(extent.size, ALIGNMENT)
                 now = time.perf_counter()
                 self._pacer.start(extent.size, now=now)

@@ -34,8 +34,15 @@ class ReadPriority(IntEnum):
     """A read on demand, of what the current token turned out to need: an expert, or a row of the embedding."""
     AHEAD = 1
     """A prefetch, such as of the weights that every token uses."""
-    SPECULATIVE = 2
-    """A prefetch that may turn out not to be needed, and is then cancelled."""
+    LIKELY = 2
+    """A prefetch that is seldom wrong. The disk gets as many at once as it gains from."""
+    SPECULATIVE = 3
+    """A prefetch that is often wrong. The disk gets few at once, so that the rest can be cancelled."""
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether what is read is sure to be used."""
+        return self <= ReadPriority.AHEAD
 
 
 class FileSet(Protocol):

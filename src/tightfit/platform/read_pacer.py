@@ -19,6 +19,7 @@ _SPECULATIVE_REQUEST_SECONDS = 1e-3
 _MARGIN_SECONDS = {
     ReadPriority.NOW: 3e-4,
     ReadPriority.AHEAD: 8e-3,  # two of the scheduler's time slices, for when arithmetic has every core
+    ReadPriority.LIKELY: 3e-4,
     ReadPriority.SPECULATIVE: 3e-4,
 }
 """How much more of the disk's time the reads in flight may cover, so that it has work until a thread next runs."""
@@ -56,12 +57,10 @@ class ReadPacer:
 
     def admits(self, size: int, priority: ReadPriority) -> bool:
         """Returns whether one more read may start."""
-        if priority is ReadPriority.SPECULATIVE:
-            min_depth = 1
-            seconds = self._seconds_alone(size)
-        else:
-            min_depth = self._min_depth
-            seconds = 2 * self._seconds_alone(size)
+        min_depth = self._min_depth if priority.is_certain else 1
+        seconds = self._seconds_alone(size)
+        if priority is not ReadPriority.SPECULATIVE:
+            seconds *= 2  # so that the depth soon grows to what the disk can take
         max_bytes = self.throughput * (seconds + _MARGIN_SECONDS[priority])
         return self.reads_in_flight < min_depth or self._bytes_in_flight < max_bytes
 
