@@ -1,4 +1,4 @@
-"""What makes decoding faster changes no bit: tapes, experts that are read ahead, and remembered use counts."""
+"""What makes decoding faster changes no bit: decode graphs, experts that are read ahead, and remembered use counts."""
 
 import random
 from contextlib import closing
@@ -11,9 +11,10 @@ from call_counting import counting
 from commands import forked
 
 from tightfit import ops
+from tightfit.engine.speed_estimate import estimate_speed
 from tightfit.errors import CheckpointError
 from tightfit.formats.gguf import BLOCK_TYPES
-from tightfit.memory import bandwidth_probe, expert_cache
+from tightfit.memory import bandwidth_probe, expert_predictions
 from tightfit.memory.cost_model import (
     Bandwidth,
     Overheads,
@@ -27,6 +28,8 @@ from tightfit.memory.expert_cache import ExpertCache
 from tightfit.memory.expert_stats import ExpertStats
 from tightfit.memory.planner import ArenaPlanner
 from tightfit.models.decoder import DecoderLayer
+from tightfit.platform.async_reader import AsyncReader
+from tightfit.platform.files import ReadPriority
 from tightfit.runtime.batch import Batch, Segment
 from tightfit.runtime.decode_replay import DecodeReplay
 
@@ -54,11 +57,15 @@ def test_a_decode_graph_gives_the_bits_that_python_does(family, checkpoints, mon
     assert decode(planner.load_runner(planner.plan(512))) == replayed
 
 
-def with_some_experts(planner):
+def plan_with_some_experts(planner):
     weight_map = planner.spec.weight_map
     arena_planner = ArenaPlanner(weight_map, planner.kv, overhead_bytes=0, vocab_size=0)
-    budget = arena_planner.minimum(512) + weight_map.dense_bytes + 9 * weight_map.slot_bytes[0]
-    return planner.load_runner(arena_planner.plan(budget, 512))
+    budget = arena_planner.minimum(512) + weight_map.dense_bytes + 9 * max(weight_map.slot_bytes.values())
+    return arena_planner.plan(budget, 512)
+
+
+def with_some_experts(planner):
+    return planner.load_runner(plan_with_some_experts(planner))
 
 
 def test_experts_that_are_read_ahead_change_nothing(checkpoints, monkeypatch):
@@ -69,13 +76,22 @@ def test_experts_that_are_read_ahead_change_nothing(checkpoints, monkeypatch):
     assert any(len(arguments) == 5 for arguments in reads)  # with a priority
 
 
+def test_experts_are_read_ahead_during_a_layer_that_has_none(tmp_path, monkeypatch):
+    layers = ["linear_attention", "moe", "full_attention", "moe", "mlp", "moe"]
+    planner = tiny.planner(tiny.save(tmp_path, "nemotron_h", num_hidden_layers=6, layers_block_type=layers))
+    expected = decode(planner.load_runner(planner.plan(512)))
+    reads = counting(monkeypatch, ExpertCache, "_read")
+    assert decode(with_some_experts(planner)) == expected
+    assert {layer for _, layer, _, _, *priority in reads if priority == [ReadPriority.LIKELY]} == {1, 3, 5}
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_wrong_prefetches_change_nothing_and_keep_no_slot(fails, checkpoints, monkeypatch):
     planner = tiny.planner(checkpoints("granitemoe"))
     expected = decode(planner.load_runner(planner.plan(512)))
     choices = random.Random(0)
     monkeypatch.setattr(DecoderLayer, "predict_experts", lambda *_: choices.sample(range(6), 6))
-    monkeypatch.setattr(expert_cache, "_MIN_PREDICTION_ACCURACY", 0)
+    monkeypatch.setattr(expert_predictions, "_MIN_ACCURACY", 0)
     stage = with_some_experts(planner)
     cache = stage.store.experts
     prefetched_for_next_token = []
@@ -108,6 +124,16 @@ def test_streaming_costs_more_than_the_slower_of_arithmetic_and_reading(checkpoi
     assert seconds(compute_share=0.5, disk_share=0.5) == pytest.approx(2)
     assert seconds(compute_share=0.5) == pytest.approx(1.5)
     assert seconds(operation_seconds=0.01) > 1 + 0.01 * matmuls_per_token(weight_map, plan)
+
+
+@pytest.mark.parametrize(("family", "priority"), [("llama", ReadPriority.AHEAD), ("granitemoe", ReadPriority.LIKELY)])
+def test_the_forecast_probes_the_disk_as_the_plan_will_read_it(family, priority, checkpoints, monkeypatch):
+    planner = tiny.planner(checkpoints(family))
+    plan = plan_with_some_experts(planner) if family == "granitemoe" else tiny.tightest_plan(planner, 512)
+    monkeypatch.setattr(bandwidth_probe, "_DISK_SECONDS", 0)
+    reads = counting(monkeypatch, AsyncReader, "read")
+    assert estimate_speed(planner, plan).tokens_per_s > 0
+    assert {arguments[-1] for arguments in reads} == {priority}
 
 
 def test_use_counts_outlive_a_run_and_damage_counts_as_none(checkpoints, tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from tightfit.memory.cost_model import (
     mean_read_bytes,
     read_bytes_per_token,
     routed_bytes,
+    streamed_bytes,
     token_bytes_by_type,
     token_seconds,
 )
@@ -87,11 +88,14 @@ def _measure_streaming(planner: MemoryPlanner, plan: MemoryPlan, probe_bytes: in
     (path,) = source.paths([largest_shard])
     ((weight_type, _),) = _bytes_by_probed_type(weight_map).most_common(1)
     ring_bytes = min(plan.lending_ring_bytes or probe_bytes, probe_bytes // 2)
-    read_bytes = mean_read_bytes(weight_map, plan)
-    with (
-        closing(StreamProbe(path, ring_bytes, read_bytes=read_bytes, extra_threads=plan.extra_read_threads)) as stream,
-        closing(_matmul_probe(planner, plan, weight_type, probe_bytes - ring_bytes)) as matmuls,
-    ):
+    stream = StreamProbe(
+        path,
+        ring_bytes,
+        read_bytes=mean_read_bytes(weight_map, plan),
+        extra_threads=plan.extra_read_threads,
+        as_experts=not streamed_bytes(weight_map, plan),
+    )
+    with closing(stream), closing(_matmul_probe(planner, plan, weight_type, probe_bytes - ring_bytes)) as matmuls:
         disk_speed = stream.speed()
         compute_share, disk_share = shares_when_both_run(matmuls, stream, disk_bytes_per_s=disk_speed)
         return disk_speed, Overheads(matmuls.operation_seconds(), compute_share, disk_share)

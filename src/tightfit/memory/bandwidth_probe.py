@@ -105,10 +105,12 @@ class MatmulProbe:
 class StreamProbe:
     """Streams pieces from all over a file through a ring, as a model does. Use it in `closing`.
 
-    No piece is read twice if the file is large, since a disk may have a cache of its own.
+    Hardly a piece is read twice if the file is large, since a disk may have a cache of its own.
     """
 
-    def __init__(self, path: Path, ring_bytes: int, *, read_bytes: int, extra_threads: int) -> None:
+    def __init__(self, path: Path, ring_bytes: int, *, read_bytes: int, extra_threads: int, as_experts: bool) -> None:
+        """Dense weights are read in order, through a deep queue. Experts are scattered, and get a shallow one."""
+        self._as_experts = as_experts
         self._file_bytes = path.stat().st_size
         self._read_bytes = min(read_bytes, ring_bytes, self._file_bytes)
         stride_bytes = max_read_bytes(self._read_bytes)
@@ -139,8 +141,10 @@ class StreamProbe:
         self._arena.release()
 
     def _start_read(self, address: int) -> ReadFuture:
-        self._offset = (self._offset + self._read_bytes) % (self._file_bytes - self._read_bytes + 1)
-        return self._reader.read(plan_reads([Extent(0, self._offset, self._read_bytes)]), address, ReadPriority.AHEAD)
+        step_bytes = random.randrange(self._file_bytes) if self._as_experts else self._read_bytes
+        self._offset = (self._offset + step_bytes) % (self._file_bytes - self._read_bytes + 1)
+        priority = ReadPriority.LIKELY if self._as_experts else ReadPriority.AHEAD
+        return self._reader.read(plan_reads([Extent(0, self._offset, self._read_bytes)]), address, priority)
 
 
 def memory_speed(device: ops.Device, max_bytes: int, weight_type: str = "bf16") -> float:

@@ -36,7 +36,9 @@ NO_OVERHEADS = Overheads()
 # Python's work is counted in operations that do next to no arithmetic.
 _OPERATIONS_PER_MATMUL = 3  # its own set-up, and the norm, rotation, activation or sum before and after it
 _OPERATIONS_PER_READ = 3  # laying a matrix out, queuing its read, and describing it to the kernels
+_OPERATIONS_PER_MOE_LAYER = 70  # predicting, routing, looking up and sorting its experts; from granite's CPU time
 _UNPREDICTED_SHARE = 0.25  # of the missed experts, those that the early run of a router does not get prefetched
+_WRONG_PREFETCH_SHARE = 0.1  # what is read for wrong predictions, as a share of the missed experts
 _ARITHMETIC_BYTES_PER_S = 64e9  # the weights that one thread multiplies one row by, when many rows share them
 
 
@@ -125,7 +127,7 @@ def token_seconds(
     seconds = miss_rate * routed_seconds * _UNPREDICTED_SHARE
     for misses in range(top_k + 1):
         chance = math.comb(top_k, misses) * miss_rate**misses * (1 - miss_rate) ** (top_k - misses)
-        prefetch_seconds = misses / top_k * routed_seconds * (1 - _UNPREDICTED_SHARE)
+        prefetch_seconds = misses / top_k * routed_seconds * (1 - _UNPREDICTED_SHARE + _WRONG_PREFETCH_SHARE)
         seconds += chance * _overlapped_seconds(compute_seconds, prefetch_seconds, overheads)
     return seconds
 
@@ -159,8 +161,13 @@ def _row_seconds(weight_map: WeightMap, threads: int) -> float:
 
 
 def _miss_rate(weight_map: WeightMap, plan: MemoryPlan) -> float:
-    """Routers have favourites: with a quarter of granite's experts cached, it is not 3/4 but about (3/4)^2."""
-    return (1 - plan.expert_slots / max(1, weight_map.expert_count)) ** 2
+    """Routers have favourites: with a quarter of granite's experts cached, it is not 3/4 but about (3/4)^2.
+
+    The working slots keep nothing for a later token, since each layer's misses pass through them.
+    """
+    if plan.expert_slots >= weight_map.expert_count:
+        return 0
+    return (1 - plan.spare_slots / weight_map.expert_count) ** 2
 
 
 def _streamed_chunks(weight_map: WeightMap, plan: MemoryPlan) -> float:
@@ -176,8 +183,11 @@ def _matrices_read(weight_map: WeightMap, plan: MemoryPlan) -> float:
 
 def _eager_operations(weight_map: WeightMap, plan: MemoryPlan) -> float:
     """Returns Python's work for a token that no decode graph replays."""
-    reads = _matrices_read(weight_map, plan)
-    return _OPERATIONS_PER_MATMUL * matmuls_per_token(weight_map, plan) + _OPERATIONS_PER_READ * reads
+    return (
+        _OPERATIONS_PER_MATMUL * matmuls_per_token(weight_map, plan)
+        + _OPERATIONS_PER_READ * _matrices_read(weight_map, plan)
+        + _OPERATIONS_PER_MOE_LAYER * len(weight_map.experts)
+    )
 
 
 def _overlapped_seconds(compute_seconds: float, read_seconds: float, overheads: Overheads) -> float:
