@@ -1,11 +1,16 @@
-"""Prints tightfit's speed beside llama.cpp's, as a Markdown table. Run it with nothing else running."""
+"""Prints tightfit's speed beside llama.cpp's and ik_llama.cpp's, as a Markdown table. Run it alone."""
 
 import argparse
+import json
+import subprocess
 import sys
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import psutil
 
+from benchmarks.support.ballast import occupy_memory
 from benchmarks.support.engines import MODELS, measure, prepare_checkpoints
 from benchmarks.support.models import SMOLLM2_135M, download, read_prompt
 from benchmarks.support.paths import CONVERTED_MODELS, DEFAULT_TEXT
@@ -40,13 +45,38 @@ def chat_prompts(model: Path) -> list[list[int]]:
     return [encoder.encode(text, PROMPT_TOKENS, rendered=True) for text in texts]
 
 
-def format_comparison(ours: float, theirs: float) -> list[str]:
-    """Returns three cells: both speeds, to about three digits, and their ratio."""
+def measure_ik_llama(
+    llama_bench: Path, file: Path, *, threads: int, decode_tokens: int = DECODE_TOKENS, free_bytes: int | None = None
+) -> Speeds:
+    """Times ik_llama.cpp with its own benchmark, which draws random tokens.
+
+    `-rtr 1` repacks the weights into memory at load, so it is left out if only `free_bytes` are left.
+    """
+    phases = ["-p", str(PROMPT_TOKENS), "-n", "0", "-gp", f"{PROMPT_TOKENS},{decode_tokens}"]
+    options = ["-t", str(threads), "-rtr", "0" if free_bytes else "1", "-r", "1", "-o", "json"]
+    with occupy_memory(free_bytes, uncached=[file]) if free_bytes else nullcontext():
+        output = subprocess.check_output([llama_bench, "-m", file, *phases, *options], stderr=subprocess.DEVNULL)
+    prefill, decode = json.loads(output)
+    return Speeds(prefill=prefill["avg_ts"], decode=decode["avg_ts"])
+
+
+def table_heading(first_column: str, *, has_ik_llama: bool) -> str:
+    peers = ["llama.cpp", "ik_llama.cpp"] if has_ik_llama else ["llama.cpp"]
+    columns = ["Prefill", *peers, "Decode", *peers]
+    return f"| {first_column} | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}"
+
+
+def format_speeds(rounds: list[list[Speeds]]) -> str:
+    """Returns the cells of each engine's best speed in each phase. Ours comes first, and a peer's has our ratio."""
+
+    def three_digits(speed: float) -> str:
+        return f"{speed:.{0 if speed >= 100 else 1 if speed >= 10 else 2}f}"
+
     cells = []
-    for speed in (ours, theirs):
-        decimals = 0 if speed >= 100 else 1 if speed >= 10 else 2
-        cells.append(f"{speed:.{decimals}f}")
-    return [*cells, f"**{ours / theirs:.2f}x**"]
+    for phase in Speeds._fields:
+        ours, *peers = (max(getattr(speeds, phase) for speeds in runs) for runs in zip(*rounds, strict=True))
+        cells += [three_digits(ours), *(f"{three_digits(theirs)}, **{ours / theirs:.2f}x**" for theirs in peers)]
+    return " | ".join(cells)
 
 
 def measure_row(name: str, setting: str, args: argparse.Namespace) -> str:
@@ -62,15 +92,15 @@ def measure_row(name: str, setting: str, args: argparse.Namespace) -> str:
     if setting == "drafted":
         our_run = our_run._replace(draft=str(download(DRAFT_MODELS[name])), decode_tokens=DECODE_TOKENS)
 
-    ours: list[Speeds] = []
-    theirs: list[Speeds] = []
-    for _ in range(args.rounds):
-        ours.append(measure(our_run, free_bytes=free_bytes))
-        theirs.append(measure(their_run, free_bytes=free_bytes, python=args.peer_python))
-    cells = [name, SETTINGS[setting]]
-    cells += format_comparison(max(run.prefill for run in ours), max(run.prefill for run in theirs))
-    cells += format_comparison(max(run.decode for run in ours), max(run.decode for run in theirs))
-    return f"| {' | '.join(cells)} |"
+    engines = [
+        partial(measure, our_run, free_bytes=free_bytes),
+        partial(measure, their_run, free_bytes=free_bytes, python=args.peer_python),
+    ]
+    if args.ik_llama_bench:
+        options = {"threads": args.threads, "decode_tokens": decode_tokens, "free_bytes": free_bytes}
+        engines.append(partial(measure_ik_llama, args.ik_llama_bench, checkpoints["llama.cpp"], **options))
+    rounds = [[engine() for engine in engines] for _ in range(args.rounds)]
+    return f"| {name}, {SETTINGS[setting]} | {format_speeds(rounds)} |"
 
 
 def main() -> None:
@@ -82,10 +112,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--peer-python", default=sys.executable, help="a Python with another build of llama.cpp")
+    parser.add_argument("--ik-llama-bench", type=Path, help="ik_llama.cpp's llama-bench, to time that too")
     args = parser.parse_args()
 
-    print("| Model | Weights | Prefill | llama.cpp | Ratio | Decode | llama.cpp | Ratio |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    print(table_heading("Model", has_ik_llama=bool(args.ik_llama_bench)))
     for setting in args.only:
         for name in args.models:
             if setting != "drafted" or name in DRAFT_MODELS:
