@@ -112,9 +112,9 @@ def test_a_stopped_quantize_job_resumes_after_its_first_layer():
         if ".layers.0." in name:
             assert value.tobytes() == stored[name].tobytes(), name
 
-    # Another CPU's last bits can tip a rounding. So the runs need only be much closer to each other than to the source.
-    expected = logits("unbroken")
-    assert relative_error(logits("int4"), expected) < 0.5 * relative_error(logits("model"), expected)
+    # The first layer keeps that release's method, so the two differ. But the resumed one must be about as accurate.
+    expected = logits("model")
+    assert relative_error(logits("int4"), expected) < 1.25 * relative_error(logits("unbroken"), expected)
 
 
 def test_a_stopped_decide_job_resumes_after_its_last_row():

@@ -64,8 +64,8 @@ def test_decide_takes_a_gguf_reference_for_a_model_and_not_for_an_earlier_output
     assert json.loads((tmp_path / "out.jsonl").read_text()) == record | reference_row
 
 
-def test_quantize_refuses_a_gguf_source(gguf, tmp_path):
-    assert "is GGUF, and `quantize` starts from safetensors" in forked("quantize", gguf, tmp_path / "out").refusal
+def test_quantize_makes_no_safetensors_of_a_gguf(gguf, tmp_path):
+    assert "is GGUF, so it can only become a GGUF" in forked("quantize", gguf, tmp_path / "out").refusal
 
 
 @pytest.mark.slow

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import time
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,7 +16,7 @@ import torch
 from commands import TIGHTFIT
 from commands import forked as command
 from safetensors.torch import load_file, save_file
-from tiny import CALIBRATED, contents
+from tiny import CALIBRATED, contents, stopping
 
 from tightfit import BudgetError, CheckpointError, TightfitError
 
@@ -35,23 +34,6 @@ def weight_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
 
 
-def stopping(label, share):
-    """Progress that presses Ctrl-C once a share of some work is done."""
-
-    @contextmanager
-    def progress(name, total):
-        done = []
-
-        def advance(steps):
-            done.append(steps)
-            if name == label and sum(done) >= share * total:
-                raise KeyboardInterrupt
-
-        yield advance
-
-    return [progress]
-
-
 @pytest.mark.parametrize("family", tiny.DISTINCT)
 @pytest.mark.slow
 def test_gptq_beats_rounding_on_unseen_text(family, checkpoints, quantize, tmp_path):
@@ -62,7 +44,9 @@ def test_gptq_beats_rounding_on_unseen_text(family, checkpoints, quantize, tmp_p
     assert report.output_bytes == weight_bytes(tmp_path / "out") == weight_bytes(checkpoints(family, "int4"))
 
 
-def test_the_report_is_measured_on_the_quantized_models_own_inputs(checkpoints, quantize, tmp_path):
+def test_the_report_is_measured_on_the_quantized_models_own_inputs(checkpoints, quantize, tmp_path, monkeypatch):
+    monkeypatch.setattr("tightfit.jobs.quantize.drift.STRENGTH", 0)  # so the weights to quantize are the source's
+    monkeypatch.setattr("tightfit.jobs.quantize.noise_chunks.TEXT_CHUNKS_FOR_EACH", 100)
     source, inputs, routes = checkpoints("mixtral"), {}, []
     report = quantize(source, tmp_path / "out", **CALIBRATED)
     before, after = load_file(source / WEIGHTS), tiny.decoded_tensors(tmp_path / "out")
@@ -94,6 +78,16 @@ def test_the_report_is_measured_on_the_quantized_models_own_inputs(checkpoints, 
     assert reported(1, "experts.down") == pytest.approx(np.divide(*downs), rel=0.02)
     assert reported(-1, "lm_head") == pytest.approx(np.divide(*head), rel=0.02)
     assert report.layers[1].least_expert_tokens == pytest.approx(min(loads), abs=8)
+
+
+def test_a_tall_matrix_is_measured_on_a_sample_that_some_blocks_of_rows_miss(quantize, tmp_path, monkeypatch):
+    source = tiny.save(tmp_path / "source", "llama", vocab_size=16384, num_hidden_layers=1)
+    monkeypatch.setattr("tightfit.jobs.quantize.source_reader._BLOCK_BYTES", 3 * 4096)
+    sampled = quantize(source, tmp_path / "sampled", **CALIBRATED).layers[-1]
+    monkeypatch.setattr("tightfit.jobs.quantize.solver._MIN_MEASURED_ROWS", 10**6)
+    whole = quantize(source, tmp_path / "whole", **CALIBRATED).layers[-1]
+    assert sampled.error == pytest.approx(whole.error, rel=0.25)
+    assert contents(tmp_path / "sampled") == contents(tmp_path / "whole")
 
 
 def test_experts_with_few_tokens_or_none_are_rounded(checkpoints, quantize, tmp_path):
@@ -134,7 +128,10 @@ def test_size_is_filled_and_never_passed(family, format, checkpoints, quantize, 
         quantize(source, tmp_path / "none", size=int(0.95 * narrow), **recipe)
 
 
-def test_size_finds_the_matrix_that_matters(llama, quantize, tmp_path):
+def test_size_finds_the_matrix_that_matters(llama, quantize, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "tightfit.jobs.quantize.noise_chunks.TEXT_CHUNKS_FOR_EACH", 100
+    )  # on noise, layer 0 matters too
     tensors = {name: values.clone() for name, values in load_file(llama / WEIGHTS).items()}
     tensors["model.layers.2.self_attn.o_proj.weight"] *= 30
     tensors["model.layers.2.self_attn.o_proj.weight"][:, ::32] *= 8  # which coarsen every group,
@@ -161,7 +158,7 @@ def test_the_budget_and_the_threads_change_no_byte(family, checkpoints, quantize
 @pytest.mark.threads
 def test_experts_whose_hessians_do_not_all_fit(checkpoints, quantize, tmp_path, monkeypatch):
     quantize(checkpoints("qwen3_moe"), tmp_path / "together", **CALIBRATED)
-    monkeypatch.setattr("tightfit.jobs.quantize.layer_quantizer._HESSIANS_SHARE", 0)
+    monkeypatch.setattr("tightfit.jobs.quantize.input_statistics._HESSIANS_SHARE", 0)
     quantize(checkpoints("qwen3_moe"), tmp_path / "apart", **CALIBRATED)
     assert contents(tmp_path / "together") == contents(tmp_path / "apart")
 
@@ -194,6 +191,37 @@ def test_a_killed_job_resumes(quantize, tmp_path):
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
+def test_a_job_of_version_1_computes_its_hidden_states_again(checkpoints, quantize, tmp_path):
+    source, partial = checkpoints("mixtral"), tmp_path / ".out.tightfit-partial"
+    with pytest.raises(KeyboardInterrupt):
+        quantize(source, tmp_path / "out", progress=stopping("Quantizing", 0.6), **CALIBRATED)
+    progress = json.loads((partial / "journal.json").read_text())["progress"]
+    del progress["model"]["states"]
+    tiny.edit_json(partial / "journal.json", version=1, progress=progress)
+    for path in partial.glob("*states*"):
+        path.write_bytes(bytes(1000))
+    assert progress["model"]["done"] == 1
+    quantize(source, tmp_path / "out", **CALIBRATED)
+    quantize(source, tmp_path / "whole", **CALIBRATED)
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("name", "format"), [("out", "compressed-tensors"), ("out.gguf", "gguf")])
+def test_a_job_that_stops_while_it_copies_goes_on_from_there(
+    name, format, checkpoints, quantize, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tightfit.jobs.quantize.checkpoint_writer._JOURNALED_COPY_BYTES", 1)
+    source, out = checkpoints("llama"), tmp_path / "stopped" / name
+    quantize(source, tmp_path / "whole" / name, format=format)
+    with pytest.raises(KeyboardInterrupt):
+        quantize(source, out, format=format, progress=stopping("Copying", 0.05))
+    assert json.loads((out.parent / f".{name}.tightfit-partial/journal.json").read_text())["progress"]["model"][
+        "copied"
+    ]
+    quantize(source, out, format=format)
+    assert contents(out.parent) == contents(tmp_path / "whole")
+
+
 def test_a_resume_of_another_job_is_refused(llama, quantize, tmp_path):
     out, other = tmp_path / "out", tmp_path / "other.txt"
     with pytest.raises(KeyboardInterrupt):
@@ -207,7 +235,7 @@ def test_a_resume_of_another_job_is_refused(llama, quantize, tmp_path):
     with pytest.raises(TightfitError, match="differs in the source"):
         quantize(llama, out, **CALIBRATED)
     assert contents(tmp_path) == before
-    tiny.edit_json(tmp_path / ".out.tightfit-partial/journal.json", version=2)
+    tiny.edit_json(tmp_path / ".out.tightfit-partial/journal.json", version=3)
     with pytest.raises(TightfitError, match="A later tightfit"):
         quantize(llama, out, **CALIBRATED)
 

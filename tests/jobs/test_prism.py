@@ -232,7 +232,13 @@ def test_the_head_on_another_backbone_is_refused(folder, llama):
 def test_calibration_sees_what_prism_does(folder, reference, records, quantize, tmp_path, monkeypatch):
     """The states that the first MoE layer is calibrated on are the reference's, since no earlier weight changes."""
     written, write = [], HiddenStateFile.write
-    monkeypatch.setattr(HiddenStateFile, "write", lambda *given: written.append(given[2].copy()) or write(*given))
+
+    def keep_quantized_states(file, first, values):
+        if "original" not in file.path.name:
+            written.append(values.copy())
+        write(file, first, values)
+
+    monkeypatch.setattr(HiddenStateFile, "write", keep_quantized_states)
     report = quantize(folder, tmp_path / "out", format="stacked-int4", calibration=records, calibration_tokens=600)
     expected = [reference.layer_inputs(STATES[0], question)[1] for question in QUESTIONS.values()][:2]
     assert report.calibration_tokens == sum(map(len, expected)) < 600

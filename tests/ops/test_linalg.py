@@ -72,7 +72,7 @@ def test_gptq_is_the_papers_on_the_scales_that_it_chose(name, grid, rows, count,
     """The paper goes through the Cholesky factor of the inverse. Each code must be the nearest to its target there."""
     weights, algebra = normal(rng, rows, count * grid.group), LinearAlgebra(MACHINES[name][1])
     hessian = hessian_of(correlated(rng, 400, weights.shape[1]))
-    factor, order = hessian.factor(grid.group, algebra)
+    factor, order = hessian.factor(algebra, [grid.group])
     codes = algebra.round(errors := weights.copy(), grid, CLIPS, factor, order)
     values = decoded(codes, grid)
     np.testing.assert_allclose(errors, weights - values, atol=1e-5)
@@ -101,7 +101,7 @@ def test_a_singular_hessian_without_damping(kind):
     x = {"zeros": [0 * x] * 2, "one token": [x[:1], x[1:2]], "twin columns": [x, x], "dead columns": [x, 0 * x]}[kind]
     x, plain, fed = np.hstack(x), weights.copy(), weights.copy()
     algebra.round(plain, grid, CLIPS)
-    algebra.round(fed, grid, CLIPS, *hessian_of(x, damp=0).factor(32, algebra))
+    algebra.round(fed, grid, CLIPS, *hessian_of(x, damp=0).factor(algebra, [32]))
     assert np.linalg.norm(fed @ x.T) <= 1.02 * np.linalg.norm(plain @ x.T)
     assert np.linalg.norm(fed) <= 1.5 * np.linalg.norm(plain)
 

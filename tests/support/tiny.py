@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -452,6 +453,23 @@ def evaluation(model, reference=None, *, memory="4GB", gpu=None, threads=None, *
 
 def model_with(planner, plan):
     return tightfit.Model(Engine(planner, plan))
+
+
+def stopping(label, share):
+    """Progress that presses Ctrl-C once a share of some work is done."""
+
+    @contextmanager
+    def progress(name, total):
+        done = []
+
+        def advance(steps):
+            done.append(steps)
+            if name == label and sum(done) >= share * total:
+                raise KeyboardInterrupt
+
+        yield advance
+
+    return [progress]
 
 
 def contents(folder):

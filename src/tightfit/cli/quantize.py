@@ -9,6 +9,7 @@ from typer import Argument, Option
 from tightfit.cli.options import Flags, Json
 from tightfit.cli.progress import progress_bar
 from tightfit.config import EngineConfig
+from tightfit.errors import TightfitError
 from tightfit.sizes import format_size, parse_size
 
 _ENGINE_FLAGS = ("revision", "subfolder", "memory", "disk", "threads", "device", "gpu_memory")
@@ -16,7 +17,19 @@ _ENGINE_FLAGS = ("revision", "subfolder", "memory", "disk", "threads", "device",
 
 def quantize(
     config: Annotated[EngineConfig, Flags(only=_ENGINE_FLAGS)],
-    out: Annotated[Path, Argument(metavar="OUT", help="Write the result into this new folder.")],
+    out: Annotated[
+        Path,
+        Argument(metavar="OUT", help="Write this new GGUF file, if the name ends in .gguf, or else this new folder."),
+    ],
+    type: Annotated[
+        str | None,
+        Option(
+            "--type",
+            metavar="NAME",
+            help="Mix a GGUF's types as llama.cpp does for this name, such as Q8_0 or IQ4_XS."
+            "  [default: the one in OUT's name, or Q4_K_M]",
+        ),
+    ] = None,
     method: Annotated[
         Literal["rtn", "gptq"] | None,
         Option(
@@ -25,8 +38,12 @@ def quantize(
         ),
     ] = None,
     calibration: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Calibrate on this file: plain text, or JSONL of texts, chats or decisions."),
+        str | None,
+        Option(
+            metavar="FILE|self",
+            help="Calibrate on this file: plain text, or JSONL of texts, chats or decisions. "
+            "With self, the model writes its own.",
+        ),
     ] = None,
     calibration_tokens: Annotated[
         int, Option(metavar="N", help="Take at most this many tokens from the start of the calibration file.")
@@ -34,10 +51,14 @@ def quantize(
     chunk_tokens: Annotated[
         int, Option(metavar="N", help="Put at most this many calibration tokens in one context.")
     ] = 512,
-    bits: Annotated[int, Option(metavar="4|8", help="Store each weight of the layers in this many bits.")] = 4,
+    bits: Annotated[
+        int | None, Option(metavar="4|8", help="Store each weight of the layers in this many bits.  [default: 4]")
+    ] = None,
     size: Annotated[
         str | None,
-        Option("--size", metavar="SIZE", help="Fill this size, by giving 8 bits to the matrices where they help most."),
+        Option(
+            "--size", metavar="SIZE", help="Fill this size, by giving more bits to the matrices where they help most."
+        ),
     ] = None,
     rank: Annotated[int, Option(metavar="R", help="Make up for the error with a LoRA adapter of this rank.")] = 0,
     group_size: Annotated[
@@ -57,8 +78,9 @@ def quantize(
         Literal["experts"] | None, Option(help="Quantize only the routed experts, and leave the rest as it is.")
     ] = None,
     format: Annotated[
-        Literal["compressed-tensors", "mlx", "stacked-int4"], Option(help="Store the result in this format.")
-    ] = "compressed-tensors",
+        Literal["compressed-tensors", "mlx", "stacked-int4"] | None,
+        Option(help="Store a folder's weights in this format.  [default: compressed-tensors]"),
+    ] = None,
     damp: Annotated[
         float, Option(metavar="D", help="Add this fraction of its mean to each Hessian's diagonal.")
     ] = 0.01,
@@ -77,11 +99,18 @@ def quantize(
     from tightfit.cli import plot_file, quantize_report
     from tightfit.engine.loader import open_hardware
     from tightfit.jobs.quantize.job import QuantizeJob
-    from tightfit.jobs.quantize.recipe import Recipe
+    from tightfit.jobs.quantize.recipe import GGUF, SELF, Recipe
 
+    is_gguf = out.suffix.lower() == ".gguf"
+    if is_gguf and format:
+        raise TightfitError(f"--format {format} is written as a folder. Leave it out, or take .gguf off OUT's name.")
+    calibration_source = None
+    if calibration is not None:
+        calibration_source = SELF if calibration.lower() == SELF else Path(calibration)
     recipe = Recipe(
         method=method,
-        format=format,
+        format=GGUF if is_gguf else format or Recipe.format,
+        type=type,
         bits=bits,
         group_size=group_size,
         asymmetric=asymmetric,
@@ -90,7 +119,7 @@ def quantize(
         only=only,
         size=None if size is None else parse_size(size),
         rank=rank,
-        calibration=calibration,
+        calibration=calibration_source,
         calibration_tokens=calibration_tokens,
         chunk_tokens=chunk_tokens,
         damp=damp,
@@ -102,7 +131,7 @@ def quantize(
     with open_hardware(config, whole_process=True) as hardware:
         job = QuantizeJob(config, hardware, out=out, recipe=recipe, bytes_afterwards=plot_bytes)
     if job.workspace.saved:
-        print("Resuming after the last finished layer.", file=sys.stderr)
+        print("Resuming where the job stopped.", file=sys.stderr)
     job.download()
     try:
         report = job.run(progress_bar)

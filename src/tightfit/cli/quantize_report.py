@@ -1,5 +1,6 @@
 """Formats each layer's quantization error as a table, and draws it as a plot."""
 
+from collections import defaultdict
 from pathlib import Path
 
 from tightfit.cli import plot_file
@@ -7,24 +8,38 @@ from tightfit.jobs.quantize.report import LayerReport, QuantizationReport
 
 
 def format_errors(report: QuantizationReport) -> str:
-    """Returns a table with a row for each layer. With mixed precision, a last column names the 8-bit matrices."""
+    """Returns a table with a row for each layer. With mixed precision, a last column says how it was mixed."""
     is_moe = any(layer.least_expert_tokens is not None for layer in report.layers)
-    bit_widths = {matrix["bits"] for layer in _decoder_layers(report) for matrix in layer.matrices.values()}
-    is_mixed = len(bit_widths) > 1
     error_fields = _error_fields(report)
     rows = [_cells(layer, error_fields, is_moe=is_moe) for layer in report.layers]
+    mix_heading, mixes = _describe_mix(report)
 
-    heading = "  ".join(rows[0]) if rows else ""
-    if is_mixed:
-        heading += "  Given 8 bits"
-    lines = [heading]
-    for layer, row in zip(report.layers, rows, strict=True):
-        line = "  ".join(f"{value:>{len(label)}}" for label, value in row.items())
-        if is_mixed:
-            names = [name.rpartition(".")[2] for name, matrix in layer.matrices.items() if matrix["bits"] == 8]
-            line += "  " + " ".join(names)
-        lines.append(line.rstrip())
-    return "\n".join(lines)
+    lines = ["  ".join([*(rows[0] if rows else ()), mix_heading])]
+    for row, mix in zip(rows, mixes, strict=True):
+        lines.append("  ".join([*(f"{value:>{len(label)}}" for label, value in row.items()), mix]))
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _describe_mix(report: QuantizationReport) -> tuple[str, list[str]]:
+    """Returns a heading and a cell for each layer: a GGUF's types, or else the matrices that alone have 8 bits."""
+    matrices = [matrix for layer in _decoder_layers(report) for matrix in layer.matrices.values()]
+    if any("type" in matrix for matrix in matrices):
+        return "Types", [_list_types(layer) for layer in report.layers]
+    if len({matrix["bits"] for matrix in matrices}) < 2:
+        return "", [""] * len(report.layers)
+    promoted = [[unit for unit, matrix in layer.matrices.items() if matrix["bits"] == 8] for layer in report.layers]
+    return "Given 8 bits", [" ".join(map(_short_name, units)) for units in promoted]
+
+
+def _list_types(layer: LayerReport) -> str:
+    names_by_type = defaultdict[str, list[str]](list)
+    for unit, matrix in layer.matrices.items():
+        names_by_type[matrix["type"]].append(_short_name(unit).removesuffix("_proj"))
+    return "; ".join(f"{type}: {' '.join(names)}" for type, names in names_by_type.items())
+
+
+def _short_name(unit: str) -> str:
+    return unit.rpartition(".")[2]
 
 
 def plot_errors(report: QuantizationReport, path: Path) -> None:

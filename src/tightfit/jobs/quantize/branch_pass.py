@@ -3,7 +3,7 @@
 Between passes, the tokens' hidden states wait in a file, so memory holds only one batch of them.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from tightfit import ops
 from tightfit.errors import TightfitError
 from tightfit.formats.resolver import WeightResolver
 from tightfit.jobs.quantize.calibration import Chunk
-from tightfit.jobs.quantize.observer import HessianAccumulator, InputObserver
+from tightfit.jobs.quantize.observer import InputObserver, InputSinks
 from tightfit.layers.interfaces import ForwardContext
 from tightfit.layers.residual import ResidualBranch
 from tightfit.memory.layer_weights import LayerWeights, StoredWeights
@@ -119,34 +119,38 @@ class BranchPass:
     def min_gpu_bytes(self) -> int:
         return self._planner.gpu_minimum(max(self._padded_lengths)) + TABLE_MARGIN_BYTES
 
-    def forward(self, available_bytes: int, *, inputs: HiddenStateFile | None, outputs: HiddenStateFile) -> None:
-        """Runs the branch on `inputs`, or else on the token ids, and writes `outputs`. The two may be the same file."""
-        self._run(self._branch.run, available_bytes, inputs=inputs, outputs=outputs)
-
-    def observe(
+    def forward(
         self,
         available_bytes: int,
         *,
-        inputs: HiddenStateFile,
-        linear: str,
-        hessians: Mapping[int | None, HessianAccumulator],
+        inputs: HiddenStateFile | None,
+        outputs: HiddenStateFile,
+        sinks: InputSinks | None = None,
     ) -> None:
-        """Runs the branch as far as `linear`, and adds that linear's input to `hessians`, which are by expert."""
+        """Runs the branch on `inputs`, or else on the token ids, and writes `outputs`. The two may be the same file."""
+        self._run(available_bytes, inputs=inputs, outputs=outputs, sinks=sinks, stop_at=None)
 
-        def run_observed(context: ForwardContext, weights: StoredWeights) -> None:
-            observer = InputObserver(weights, context, needs=self._branch.needs, linear=linear, hessians=hessians)
-            self._branch.run(context, observer)
-
-        self._run(run_observed, available_bytes, inputs=inputs, outputs=None)
+    def observe(self, available_bytes: int, *, inputs: HiddenStateFile, linear: str, sinks: InputSinks) -> None:
+        """Runs the branch only as far as `linear`, whose input the `sinks` take."""
+        self._run(available_bytes, inputs=inputs, outputs=None, sinks=sinks, stop_at=linear)
 
     def _run(
         self,
-        branch: Callable[[ForwardContext, StoredWeights], None],
         available_bytes: int,
         *,
         inputs: HiddenStateFile | None,
         outputs: HiddenStateFile | None,
+        sinks: InputSinks | None,
+        stop_at: str | None,
     ) -> None:
+        def run_batch(context: ForwardContext, weights: StoredWeights) -> None:
+            used_weights: LayerWeights = weights
+            if sinks:
+                used_weights = InputObserver(
+                    weights, context, needs=self._branch.needs, sinks=sinks, first_token=first, stop_at=stop_at
+                )
+            self._branch.run(context, used_weights)
+
         available_bytes = max(available_bytes, self.min_host_bytes)
         batch_sizes = range(max(self._padded_lengths), sum(self._padded_lengths) + 1, ops.PAGE_TOKENS)
         batch_tokens = self._planner.best_batch_size(available_bytes, batch_sizes)
@@ -157,7 +161,7 @@ class BranchPass:
                 batch = replace(_batch_of(chunks), want_hidden=outputs is not None)
                 if inputs:
                     batch = replace(batch, token_ids=(), embeddings=None, hidden=inputs.read(first, tokens))
-                hidden = runner.run_branch(batch, branch).hidden
+                hidden = runner.run_branch(batch, run_batch).hidden
                 if outputs and hidden is not None:
                     outputs.write(first, hidden)
                 first += tokens

@@ -10,11 +10,11 @@ import numpy as np
 
 from tightfit import ops
 from tightfit.jobs.quantize.hessian import RIDGE_GROWTH, Hessian, activation_order, compute_ridge
-from tightfit.jobs.quantize.output_layout import OutputLayout
+from tightfit.jobs.quantize.module_targets import GPTQ_CLIPS, ROUNDING_CLIPS, ModuleTarget
+from tightfit.jobs.quantize.observer import ObservedInput
+from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.jobs.quantize.report import MatrixErrors, SolvedMatrix
 from tightfit.jobs.quantize.solver import (
-    GPTQ_CLIPS,
-    ROUNDING_CLIPS,
     MatrixSolver,
     non_finite_input_error,
     non_finite_weight_error,
@@ -23,7 +23,7 @@ from tightfit.jobs.quantize.source_reader import rows_per_block
 from tightfit.jobs.quantize.targets import QuantTarget, TargetsByExpert
 from tightfit.ops.gpu import gptq
 from tightfit.ops.gpu.arena import explain_out_of_memory
-from tightfit.ops.linalg import ROW_PANEL, Floats, blocks
+from tightfit.ops.linalg import ROW_PANEL, Floats, QuantGrid, blocks
 
 # These include a margin, since torch cannot use all the gaps that it leaves in its memory.
 _FACTOR_COPIES = 5
@@ -35,14 +35,19 @@ _MAX_EXPERTS_PER_BATCH = 256
 """The most experts that are solved as one batch."""
 
 
-def min_solver_bytes(target: QuantTarget, layout: OutputLayout) -> int:
+def min_solver_bytes(target: QuantTarget) -> int:
     """Returns the least GPU memory that solving a matrix takes, besides its Hessian.
 
     A matrix can be solved a few rows at a time, unless it cannot be split or gets an adapter.
     """
-    needs_all_rows = target.source.unsplittable or layout.adapter_entries(target.module)
+    needs_all_rows = target.source.unsplittable or target.has_adapter
     rows = target.source.rows if needs_all_rows else ROW_PANEL
     return _factor_bytes(target) + rows * _row_bytes(target)
+
+
+def _grid(target: QuantTarget) -> QuantGrid:
+    assert isinstance(target, ModuleTarget)  # a GGUF's blocks are solved on the CPU alone
+    return target.module.grid
 
 
 def _factor_bytes(target: QuantTarget) -> int:
@@ -51,22 +56,22 @@ def _factor_bytes(target: QuantTarget) -> int:
 
 def _row_bytes(target: QuantTarget) -> int:
     """Returns the GPU memory for each of a matrix's rows that is being solved."""
-    grid = target.module.grid
+    grid = _grid(target)
     trial_values = len(GPTQ_CLIPS[grid.bits]) * (grid.group + _EXTRA_TRIAL_VALUES)
     return _WEIGHT_COPIES * 4 * target.source.columns + _BYTES_PER_TRIAL_VALUE * trial_values
 
 
 class _GpuHessian:
-    """The `HessianAccumulator` for one Hessian of a `HessianStack`."""
+    """The `InputSink` for one Hessian of a `HessianStack`."""
 
     def __init__(self, stack: gptq.HessianStack, index: int) -> None:
         self._stack = stack
         self._index = index
         self.tokens = 0
 
-    def add(self, x: ops.Activation, rows: Sequence[int] | None = None, weights: Sequence[float] | None = None) -> None:
-        self._stack.add(self._index, x, rows, weights)
-        self.tokens += x.tokens if rows is None else len(rows)
+    def add(self, observed: ObservedInput) -> None:
+        self._stack.add(self._index, observed.x, observed.rows, observed.weights)
+        self.tokens += len(observed.tokens)
 
 
 class GpuSolver(ExitStack):
@@ -79,14 +84,12 @@ class GpuSolver(ExitStack):
         host_solver: Reads the source, fits the adapters and writes the output.
     """
 
-    def __init__(
-        self, gpu: ops.Gpu, by_expert: TargetsByExpert, layout: OutputLayout, host_solver: MatrixSolver
-    ) -> None:
+    def __init__(self, gpu: ops.Gpu, by_expert: TargetsByExpert, recipe: Recipe, host_solver: MatrixSolver) -> None:
         super().__init__()
         self._gpu = gpu
         self._by_expert = by_expert
         self._targets = list(by_expert.values())
-        self._layout = layout
+        self._recipe = recipe
         self._host_solver = host_solver
         self._available_bytes = gpu.budget - gpu.overhead
 
@@ -103,11 +106,11 @@ class GpuSolver(ExitStack):
         """Quantizes and writes every matrix, once the `hessians` have been collected."""
         self._finish_hessians(max_effective_tokens)
         for experts in blocks(len(self._targets), self._experts_per_batch()):
-            use_gptq = self._layout.recipe.gptq and any(self._trusted[experts])
+            use_gptq = self._recipe.gptq and any(self._trusted[experts])
             # A stack is the same matrix of each expert. Stacks that have one group size share their factors.
             stacks_by_group_size = defaultdict[int, list[Sequence[QuantTarget]]](list)
             for targets in zip(*self._targets[experts], strict=True):
-                stacks_by_group_size[targets[0].module.grid.group].append(targets)
+                stacks_by_group_size[_grid(targets[0]).group].append(targets)
             for group_size, stacks in stacks_by_group_size.items():
                 feedback = self._factor(experts, group_size) if use_gptq else None
                 for stack in stacks:
@@ -117,7 +120,7 @@ class GpuSolver(ExitStack):
 
     def _finish_hessians(self, max_effective_tokens: int) -> None:
         """Works out each Hessian's ridge, and whether it has enough tokens to be trusted."""
-        recipe = self._layout.recipe
+        recipe = self._recipe
         self._diagonals = self._stack.diagonals()
         self._tokens = [hessian.tokens for hessian in self.hessians.values()]
         self._trusted = [recipe.has_enough_tokens(expert, hessian.tokens) for expert, hessian in self.hessians.items()]
@@ -140,7 +143,7 @@ class GpuSolver(ExitStack):
     def _factor(self, experts: slice, group_size: int) -> gptq.ErrorFeedback:
         """Factors some experts' Hessians. The ridge of any that is not positive definite is raised until it is."""
         ridges = self._ridges[experts]
-        orders = np.stack([activation_order(diagonal, group_size) for diagonal in self._diagonals[experts] + ridges])
+        orders = np.stack([activation_order(diagonal, (group_size,)) for diagonal in self._diagonals[experts] + ridges])
         while True:
             self._stack.empty_cache()
             feedback, failed = self._stack.factor(experts, ridges, orders)
@@ -153,7 +156,7 @@ class GpuSolver(ExitStack):
         self, experts: slice, targets: Sequence[QuantTarget], feedback: gptq.ErrorFeedback | None
     ) -> Iterator[SolvedMatrix]:
         """Quantizes and writes the same matrix of each of some experts, as many rows at a time as fit."""
-        grid = targets[0].module.grid
+        grid = _grid(targets[0])
         untrusted = [index for index, trusted in enumerate(self._trusted[experts]) if not trusted]
         totals = np.zeros((3, len(targets)))  # each matrix's signal, error and rounding error
         removed_by_adapter = [0.0] * len(targets)
@@ -174,8 +177,10 @@ class GpuSolver(ExitStack):
 
             for index, target in enumerate(targets):
                 for block in blocks(rows.stop - rows.start, rows_per_block(target.source, threads=1)):
-                    self._host_solver.write_codes(target, rows.start + block.start, quantized.codes_of(index, block))
-                if self._layout.adapter_entries(target.module):
+                    self._host_solver.output.write_codes(
+                        target, rows.start + block.start, quantized.codes_of(index, block)
+                    )
+                if target.has_adapter:
                     removed = self._write_adapter(target, experts.start + index, quantized.errors_of(index))
                     removed_by_adapter[index] = removed
             del weights, quantized, nearest  # frees them before the next rows are uploaded

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tightfit import ops
+from tightfit.jobs.quantize.observer import ObservedInput
+from tightfit.jobs.quantize.targets import FactoredHessian
 from tightfit.ops.linalg import Floats, LinearAlgebra, accumulate_hessian, blocks
 
 RIDGE_GROWTH = 10
 """Multiplies the ridge each time that a Hessian turns out not to be positive definite."""
 
 _SHRINKAGE = 0.5
+_MIN_SHRINKAGE = 0.2
+_MIN_PRIOR_SHARE = 0.1
 _MIN_DAMP = 1e-6
 _ROWS_PERMUTED_AT_ONCE = 64
 
@@ -21,27 +24,29 @@ def compute_ridge(diagonal: Floats, effective_tokens: int, damp: float) -> Float
 
     From n tokens, each of the K² correlations between K columns is off by about 1 / sqrt(n), and GPTQ would fit that
     noise. So the ridge grows with K / n, and with few tokens GPTQ tends to round-to-nearest. `effective_tokens` is n,
-    discounted for how much the text repeats itself.
+    discounted for how much the text repeats itself. However many tokens there are, some ridge stays, since other
+    kinds of text have other correlations.
     """
     exact = diagonal.astype(np.float64)
     mean = exact.mean() or 1
     if not np.isfinite(mean):
         return None
-    shrinkage = _SHRINKAGE * len(exact) / max(1, effective_tokens)
+    shrinkage = _MIN_SHRINKAGE + _SHRINKAGE * len(exact) / max(1, effective_tokens)
     ridge = shrinkage * (exact + np.median(exact)) / 2 + max(damp, _MIN_DAMP) * mean
     return np.where(exact > 0, ridge, mean).astype(np.float32)  # an input that was never active keeps its weights
 
 
-def activation_order(diagonal: Floats, group_size: int) -> NDArray[np.int32]:
+def activation_order(diagonal: Floats, column_groups: Sequence[int]) -> NDArray[np.int32]:
     """Returns the columns by rising diagonal, with each group kept together: GPTQ's "act order".
 
-    The solver works from the end of this order, so the most active groups, and columns in each, are rounded first.
+    `column_groups` has the sizes of groups that lie within each other, the largest first. The solver works from the end
+    of this order, so the most active groups, and columns in each, are rounded first.
     """
-    by_group = diagonal.reshape(-1, group_size)
-    groups = by_group.max(axis=1).argsort(kind="stable")
-    within_groups = by_group[groups].argsort(kind="stable")
-    order: NDArray[np.int32] = (groups[:, None] * group_size + within_groups).astype(np.int32)
-    return order.ravel()
+    keys = [diagonal]  # the least significant comes first
+    for size in reversed(column_groups):
+        keys.append(np.arange(len(diagonal), dtype=np.float32) // size)
+        keys.append(diagonal.reshape(-1, size).max(axis=1).repeat(size))
+    return np.lexsort(keys).astype(np.int32)
 
 
 class Hessian:
@@ -58,13 +63,18 @@ class Hessian:
     def bytes_for(columns: int) -> int:
         return 4 * columns * (columns + 1)
 
-    def add(self, x: ops.Activation, rows: Sequence[int] | None = None, weights: Sequence[float] | None = None) -> None:
-        """Accumulates all the tokens of `x`, or its `rows`, each times its weight.
+    def add(self, observed: ObservedInput) -> None:
+        accumulate_hessian(self.sums, observed.x, observed.rows, observed.weights)
+        self.tokens += len(observed.tokens)
 
-        An expert's error reaches the output times the routing weight, so its tokens are weighted by that.
-        """
-        accumulate_hessian(self.sums, x, rows, weights)
-        self.tokens += x.tokens if rows is None else len(rows)
+    def shrink_toward(self, prior: "Hessian") -> None:
+        """Adds a finished Hessian of like inputs, as if it came from some more tokens. Call it before `finish`."""
+        prior_trace = prior.sums.trace(dtype=np.float64)
+        if self.tokens and prior_trace:
+            share = _MIN_PRIOR_SHARE + len(self.sums) / self.tokens
+            scale = np.float32(share * self.sums.trace(dtype=np.float64) / prior_trace)
+            for block in blocks(len(self.sums)):
+                self.sums[block] += scale * prior.sums[block]
 
     def finish(self, damp: float, max_effective_tokens: int) -> bool:
         """Fills in the lower triangle and sets the ridge. Returns False if the Hessian is not finite."""
@@ -80,18 +90,28 @@ class Hessian:
         """Returns the damped Hessian times `x`."""
         return algebra.add_matmul(self.ridge[:, None] * x, self.sums, x)
 
-    def factor(self, group_size: int, algebra: LinearAlgebra) -> tuple[Floats, NDArray[np.int32]]:
-        """Returns the damped Hessian's factor and the order of its columns, as `LinearAlgebra.round` takes them.
+    def factor(
+        self,
+        algebra: LinearAlgebra,
+        column_groups: Sequence[int] | None = None,
+        column_order: NDArray[np.intp] | None = None,
+    ) -> FactoredHessian:
+        """Factors the damped Hessian, whose ridge is raised until it is positive definite.
 
-        The ridge is raised until the Hessian is positive definite.
+        The columns are in their activation order if there are `column_groups`. With `column_order`, the result is for a
+        matrix whose columns have been rearranged so.
         """
-        order = activation_order(self.sums.diagonal() + self.ridge, group_size)
+        columns = np.arange(len(self.sums)) if column_order is None else column_order
+        order = np.arange(len(columns), dtype=np.int32)
+        if column_groups is not None:
+            order = activation_order((self.sums.diagonal() + self.ridge)[columns], column_groups)
+        columns = columns[order]
         factor = np.empty_like(self.sums)
-        diagonal = factor.ravel()[:: len(order) + 1]
+        diagonal = factor.ravel()[:: len(columns) + 1]
         while True:
-            for block in blocks(len(order), _ROWS_PERMUTED_AT_ONCE):
-                np.take(self.sums[order[block]], order, axis=1, out=factor[block], mode="clip")
-            diagonal += self.ridge[order]
+            for block in blocks(len(columns), _ROWS_PERMUTED_AT_ONCE):
+                np.take(self.sums[columns[block]], columns, axis=1, out=factor[block], mode="clip")
+            diagonal += self.ridge[columns]
             if algebra.factor(factor):
-                return factor, order
+                return FactoredHessian(factor, order)
             self.ridge *= RIDGE_GROWTH

@@ -1,12 +1,14 @@
-"""The layer-wise loop of GPTQ: collects each linear's Hessian and solves its matrices, in the order of their use.
+"""The layer-wise loop of GPTQ: collects each linear's statistics and solves its matrices, in the order of their use.
 
-Calibration runs on the output itself, as far as it has been written. So each matrix is fitted to the inputs that the
-quantized matrices before it produce, the passes run at the speed of the integer kernels, and the source is read once.
+The calibration tokens pass through two models side by side. One is the output, as far as it has been written, so each
+matrix is fitted to the inputs that it will really get. The other is the source, whose outputs it is fitted to.
 """
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,23 +18,21 @@ from tightfit.formats.resolver import WeightResolver
 from tightfit.jobs.quantize.branch_pass import TABLE_MARGIN_BYTES, BranchPass, HiddenStateFile, branches_of, with_margin
 from tightfit.jobs.quantize.calibration import Chunk
 from tightfit.jobs.quantize.hessian import Hessian
-from tightfit.jobs.quantize.output_layout import OutputLayout
+from tightfit.jobs.quantize.input_statistics import InputStatistics, StatisticsCollector, statistics_bytes
+from tightfit.jobs.quantize.recorded_inputs import RecordedInput, start_recordings
 from tightfit.jobs.quantize.report import LayerReport, LayerTally, SolvedMatrix
-from tightfit.jobs.quantize.solver import MatrixSolver, non_finite_input_error, solver_bytes
-from tightfit.jobs.quantize.targets import EXPERTS_DOWN, EXPERTS_GATE_UP, QuantTarget, TargetsByExpert
+from tightfit.jobs.quantize.solver import MatrixSolver, solver_bytes
+from tightfit.jobs.quantize.source_matrices import EXPERTS_DOWN, EXPERTS_GATE_UP
+from tightfit.jobs.quantize.targets import Layout, QuantTarget, TargetsByExpert
 from tightfit.layers.residual import ResidualBranch
 from tightfit.models.decoder import DecoderModel
 from tightfit.ops.linalg import blocks
-from tightfit.platform import process
-from tightfit.sizes import KIB
 
 _MAX_EFFECTIVE_TOKENS_PER_ID = 8
 """However often a token id recurs, it counts as at most this many tokens when a Hessian is damped."""
-_HESSIANS_SHARE = 0.75
-"""The share of spare memory that holds further Hessians. The rest lets more tokens share each read of a weight."""
 _GPU_HESSIANS_SHARE = 0.4
-"""The same on a GPU, where the rest also lets more matrices be solved together."""
-_ACCUMULATION_BYTES_PER_COLUMN = 2 * KIB  # a block of an expert's tokens, or of a Hessian's rows
+"""The share of a GPU's spare memory that holds further Hessians. The rest lets more matrices be solved together."""
+_RECORDING_BYTES_PER_COLUMN = 1024  # two copies of a block of tokens
 _ADAPTER_BYTES_PER_ENTRY = 32  # for each of rank * columns
 
 
@@ -40,33 +40,54 @@ class SolverContext(NamedTuple):
     """What a `LayerQuantizer` works with while a checkpoint is being written."""
 
     solver: MatrixSolver
-    output_weights: WeightResolver | None
-    """The weights that have been written so far. None if there are no calibration tokens to run through them."""
+    recordings_folder: Path
     available_bytes: int
     advance: Callable[[int], None]
     """Reports progress, in bytes of the source."""
 
 
+class HiddenStates(NamedTuple):
+    """The calibration tokens' hidden states between two branches, in both models."""
+
+    quantized: HiddenStateFile
+    original: HiddenStateFile
+
+
 class LayerQuantizer:
-    """Quantizes a model one block at a time. A block is a decoder layer or, after the last of those, the head."""
+    """Quantizes a model one block at a time. A block is a decoder layer or, after the last of those, the head.
+
+    Args:
+        follows_original: Whether the source runs too, so that each matrix is corrected for the drift of its input.
+    """
 
     def __init__(
-        self, layout: OutputLayout, decoder: DecoderModel, device: ops.Device, chunks: Sequence[Chunk]
+        self,
+        layout: Layout,
+        decoder: DecoderModel,
+        device: ops.Device,
+        chunks: Sequence[Chunk],
+        *,
+        follows_original: bool,
     ) -> None:
-        self._layout = layout
+        self._source_weights = layout.weight_map.formats
         self._recipe = layout.recipe
         self._decoder = decoder
         self._device = device
         self._chunks = chunks
+        self._follows_original = follows_original
         self._targets: dict[tuple[int, str], TargetsByExpert] = {}  # by (block, linear)
-        for target in layout.targets.all:
+        for target in layout.targets:
             if site := target.site:
                 by_expert = self._targets.setdefault((site.block, site.linear), defaultdict(list))
                 by_expert[site.expert].append(target)
         self.num_blocks = 1 + max((block for block, _ in self._targets), default=-1)
-        """The head counts only if it is quantized on its own, and not as a tied embedding."""
-        distinct_ids = len(np.unique(np.concatenate([chunk.ids for chunk in chunks]))) if chunks else 0
-        self._max_effective_tokens = _MAX_EFFECTIVE_TOKENS_PER_ID * distinct_ids
+        """The head counts only if it is fitted to its input."""
+
+    @cached_property
+    def _max_effective_tokens(self) -> int:
+        """It is not known at first, since the model may have yet to write the chunks."""
+        distinct_ids = np.unique(np.concatenate([chunk.ids for chunk in self._chunks]))
+        return _MAX_EFFECTIVE_TOKENS_PER_ID * len(distinct_ids)
 
     def min_host_bytes(self) -> int:
         return max((self._min_host_bytes_for(block, branch) for block, branch in self._all_branches()), default=0)
@@ -81,8 +102,18 @@ class LayerQuantizer:
                     min_bytes = max(min_bytes, self._min_gpu_bytes_for(gpu, branch, _first_targets(by_expert)))
         return min_bytes
 
+    def recording_bytes(self) -> int:
+        """Returns the most disk that the original model's inputs take, for any one branch."""
+        most_columns = 0
+        for block, branch in self._all_branches():
+            columns = {linear: width for (linear, _), width in self._recorded_columns(block, branch).items()}
+            if branch.needs.experts and EXPERTS_DOWN in columns:
+                columns[EXPERTS_DOWN] *= branch.needs.experts.top_k
+            most_columns = max(most_columns, sum(columns.values()))
+        return 4 * most_columns * sum(map(len, self._chunks))
+
     def quantize(
-        self, block: int, context: SolverContext, *, inputs: HiddenStateFile, outputs: HiddenStateFile
+        self, block: int, context: SolverContext, *, inputs: HiddenStates, outputs: HiddenStates
     ) -> LayerReport | None:
         """Quantizes a block, and writes the hidden states that it then produces to `outputs`.
 
@@ -90,20 +121,37 @@ class LayerQuantizer:
         """
         start_time = time.monotonic()
         tally = LayerTally()
+        weights = context.solver.output.begin_block(block) if self._chunks else None
         branches = branches_of(self._decoder, block)
         for branch in branches:
-            branch_pass = self._pass(branch, context.output_weights) if context.output_weights else None
+            is_last_branch = block + 1 == self.num_blocks and branch is branches[-1]
+            originals = {}
+            if self._follows_original:
+                originals = self._run_original(block, branch, context, inputs=inputs.original, outputs=outputs.original)
             for linear, by_expert in self._linears(block, branch):
-                if self._device.gpu and context.output_weights:
-                    results = self._solve_on_gpu(branch, linear, by_expert, context=context, inputs=inputs)
+                if weights is None:
+                    results = self._solve_on_cpu(by_expert, iter(()), context.solver)
+                elif self._device.gpu:
+                    results = self._solve_on_gpu(
+                        branch, linear, by_expert, weights, context=context, inputs=inputs.quantized
+                    )
                 else:
-                    results = self._solve_on_cpu(branch_pass, linear, by_expert, context=context, inputs=inputs)
+                    statistics = self._collect(
+                        self._pass(branch, weights),
+                        linear,
+                        by_expert,
+                        context=context,
+                        inputs=inputs.quantized,
+                        originals=originals,
+                    )
+                    results = self._solve_on_cpu(by_expert, statistics, context.solver)
+                    del statistics  # so that what it holds is freed with the last result
                 for solved in results:
                     self._record(solved, tally)
                     context.advance(solved.target.source.size)
-            is_last_branch = block + 1 == self.num_blocks and branch is branches[-1]
-            if branch_pass and not is_last_branch:
-                branch_pass.forward(context.available_bytes, inputs=inputs, outputs=outputs)
+            if weights and not is_last_branch:
+                branch_pass = self._pass(branch, weights)
+                branch_pass.forward(context.available_bytes, inputs=inputs.quantized, outputs=outputs.quantized)
                 inputs = outputs
         layer = block if block < len(self._decoder.layers) else "head"
         return tally.report(layer, seconds=time.monotonic() - start_time)
@@ -118,61 +166,84 @@ class LayerQuantizer:
             linears += [EXPERTS_GATE_UP, EXPERTS_DOWN]
         return [(linear, self._targets[block, linear]) for linear in linears if (block, linear) in self._targets]
 
-    def _solve_on_cpu(
-        self,
-        branch_pass: BranchPass | None,
-        linear: str,
-        by_expert: TargetsByExpert,
-        *,
-        context: SolverContext,
-        inputs: HiddenStateFile,
-    ) -> Iterator[SolvedMatrix]:
-        """Solves and writes a linear's matrices, one after another. Without a `branch_pass`, they are only rounded."""
-        hessians: Iterator[Hessian] = iter(())
-        if branch_pass:
-            hessians = self._collect_hessians(
-                branch_pass, linear, by_expert, inputs=inputs, available_bytes=context.available_bytes
-            )
-        for expert, targets in by_expert.items():
-            hessian = next(hessians, None)
-            if hessian and not hessian.finish(self._recipe.damp, self._max_effective_tokens):
-                raise non_finite_input_error(targets[0])
-            tokens = hessian.tokens if hessian else None
-            trusted = self._recipe.has_enough_tokens(expert, tokens or 0)
-            for target, errors in context.solver.solve(targets, hessian, trusted=trusted):
-                yield SolvedMatrix(target, errors, tokens)
-            del hessian  # frees it before the next are collected
+    def _recorded_columns(self, block: int, branch: ResidualBranch) -> dict[tuple[str, int | None], int]:
+        """Returns the width of each input that is compared with the original model's, by linear and expert."""
+        columns: dict[tuple[str, int | None], int] = {}
+        for linear, by_expert in self._linears(block, branch) if self._follows_original else []:
+            target = _first_targets(by_expert)[0]
+            if target.role != "tied":  # correcting it as a head would spoil it as an embedding
+                experts = by_expert if linear == EXPERTS_DOWN else [None]
+                columns |= {(linear, expert): target.source.columns for expert in experts}
+        return columns
 
-    def _collect_hessians(
+    def _run_original(
+        self,
+        block: int,
+        branch: ResidualBranch,
+        context: SolverContext,
+        *,
+        inputs: HiddenStateFile,
+        outputs: HiddenStateFile,
+    ) -> dict[tuple[str, int | None], RecordedInput]:
+        """Runs a branch of the source, and returns the inputs that its linears had."""
+        recordings = start_recordings(context.recordings_folder, self._recorded_columns(block, branch))
+        source_pass = self._source_pass(branch)
+        pass_bytes = context.available_bytes - self._recording_host_bytes(block, branch)
+        if block < len(self._decoder.layers):
+            source_pass.forward(pass_bytes, inputs=inputs, outputs=outputs, sinks=recordings)
+        else:
+            for linear, _ in recordings:
+                source_pass.observe(pass_bytes, inputs=inputs, linear=linear, sinks=recordings)
+        return recordings
+
+    def _recording_host_bytes(self, block: int, branch: ResidualBranch) -> int:
+        return _RECORDING_BYTES_PER_COLUMN * max(self._recorded_columns(block, branch).values(), default=0)
+
+    def _collect(
         self,
         branch_pass: BranchPass,
         linear: str,
         by_expert: TargetsByExpert,
         *,
+        context: SolverContext,
         inputs: HiddenStateFile,
-        available_bytes: int,
-    ) -> Iterator[Hessian]:
-        """Yields each expert's Hessian, or a dense linear's only one. A pass collects as many as fit in memory."""
-        experts = list(by_expert)
+        originals: Mapping[tuple[str, int | None], RecordedInput],
+    ) -> Iterator[InputStatistics]:
+        collector = StatisticsCollector(
+            branch_pass,
+            inputs,
+            originals,
+            context.solver.source.algebra,
+            damp=self._recipe.damp,
+            max_effective_tokens=self._max_effective_tokens,
+        )
         targets = _first_targets(by_expert)
-        columns = targets[0].source.columns
-        hessian_bytes = Hessian.bytes_for(columns)
-        available_bytes -= _ACCUMULATION_BYTES_PER_COLUMN * columns
-        spare_bytes = available_bytes - hessian_bytes - max(branch_pass.min_host_bytes, self._solver_bytes(targets))
-        experts_per_pass = 1 + max(0, int(_HESSIANS_SHARE * spare_bytes)) // hessian_bytes
-        for batch in blocks(len(experts), experts_per_pass):
-            hessians = {expert: Hessian(columns) for expert in experts[batch]}
-            pass_bytes = available_bytes - len(hessians) * hessian_bytes
-            branch_pass.observe(pass_bytes, inputs=inputs, linear=linear, hessians=hessians)
-            process.return_freed_memory()
-            for expert in experts[batch]:
-                yield hessians.pop(expert)
+        return collector.collect(
+            linear,
+            list(by_expert),
+            target=targets[0],
+            available_bytes=context.available_bytes,
+            solve_bytes=self._solver_bytes(targets),
+        )
+
+    def _solve_on_cpu(
+        self, by_expert: TargetsByExpert, statistics: Iterator[InputStatistics], solver: MatrixSolver
+    ) -> Iterator[SolvedMatrix]:
+        """Solves and writes a linear's matrices, one after another. Without `statistics`, they are only rounded."""
+        for expert, targets in by_expert.items():
+            hessian, correction = next(statistics, (None, None))
+            tokens = hessian.tokens if hessian else None
+            trusted = self._recipe.has_enough_tokens(expert, tokens or 0)
+            for target, errors in solver.solve(targets, hessian, trusted=trusted, correction=correction):
+                yield SolvedMatrix(target, errors, tokens)
+            del hessian, correction  # frees them before the next are collected
 
     def _solve_on_gpu(
         self,
         branch: ResidualBranch,
         linear: str,
         by_expert: TargetsByExpert,
+        weights: WeightResolver,
         *,
         context: SolverContext,
         inputs: HiddenStateFile,
@@ -181,7 +252,7 @@ class LayerQuantizer:
         from tightfit.jobs.quantize.gpu_solver import GpuSolver  # imports torch
 
         gpu = self._device.gpu
-        assert gpu and context.output_weights
+        assert gpu
         experts = list(by_expert)
         targets = _first_targets(by_expert)
         hessian_bytes = Hessian.bytes_for(targets[0].source.columns)
@@ -190,14 +261,15 @@ class LayerQuantizer:
         for batch in blocks(len(experts), experts_per_pass):
             batch_targets = {expert: by_expert[expert] for expert in experts[batch]}
             reserved_bytes = len(batch_targets) * hessian_bytes
-            with GpuSolver(gpu.with_reserved(reserved_bytes), batch_targets, self._layout, context.solver) as solver:
-                branch_pass = self._pass(branch, context.output_weights, reserved_gpu_bytes=reserved_bytes)
-                branch_pass.observe(context.available_bytes, inputs=inputs, linear=linear, hessians=solver.hessians)
+            with GpuSolver(gpu.with_reserved(reserved_bytes), batch_targets, self._recipe, context.solver) as solver:
+                branch_pass = self._pass(branch, weights, reserved_gpu_bytes=reserved_bytes)
+                sinks = {(linear, expert): hessian for expert, hessian in solver.hessians.items()}
+                branch_pass.observe(context.available_bytes, inputs=inputs, linear=linear, sinks=sinks)
                 yield from solver.solve(self._max_effective_tokens)
 
     def _record(self, solved: SolvedMatrix, tally: LayerTally) -> None:
         target, errors, tokens = solved
-        tally.add_matrix(target.unit, target.module.grid.bits, errors)
+        tally.add_matrix(target, errors)
         expert = target.site.expert if target.site else None
         if expert is not None and tokens is not None:
             fell_back = self._recipe.gptq and not self._recipe.has_enough_tokens(expert, tokens)
@@ -208,19 +280,19 @@ class LayerQuantizer:
         return BranchPass(self._decoder, branch, weights=weights, device=device, chunks=self._chunks)
 
     def _source_pass(self, branch: ResidualBranch) -> BranchPass:
-        """Returns a pass to plan memory by. The output does not exist yet, so the source stands in for it."""
-        return self._pass(branch, self._layout.weight_map.formats)
+        """Returns a pass through the source. It also stands in for the output when memory is planned."""
+        return self._pass(branch, self._source_weights)
 
     def _min_gpu_bytes_for(self, gpu: ops.Gpu, branch: ResidualBranch, targets: list[QuantTarget]) -> int:
         """Returns the GPU memory for one Hessian, plus the larger of collecting it and solving its `targets`."""
         from tightfit.jobs.quantize.gpu_solver import min_solver_bytes  # imports torch
 
         pass_bytes = gpu.overhead + with_margin(self._source_pass(branch).min_gpu_bytes - gpu.overhead)
-        solve_bytes = gpu.overhead + max(min_solver_bytes(target, self._layout) for target in targets)
+        solve_bytes = gpu.overhead + max(min_solver_bytes(target) for target in targets)
         return Hessian.bytes_for(targets[0].source.columns) + max(pass_bytes, solve_bytes)
 
     def _min_host_bytes_for(self, block: int, branch: ResidualBranch) -> int:
-        """Returns the memory for a branch's largest Hessian, plus the larger of a pass and the solver."""
+        """Returns the memory for a branch's largest statistics, plus the larger of a pass and the solver."""
         targets_by_linear = [_first_targets(by_expert) for _, by_expert in self._linears(block, branch)]
         solve_bytes = max(map(self._solver_bytes, targets_by_linear), default=0)
         if not self._chunks:
@@ -230,7 +302,11 @@ class LayerQuantizer:
         if self._recipe.rank:
             pass_bytes += _ADAPTER_BYTES_PER_ENTRY * self._recipe.rank * columns
             pass_bytes += self._device.threads * ops.adapter_bytes(columns)
-        return Hessian.bytes_for(columns) + _ACCUMULATION_BYTES_PER_COLUMN * columns + max(pass_bytes, solve_bytes)
+        statistics = (
+            statistics_bytes(linear, _first_targets(by_expert)[0].source.columns, compares=self._follows_original)
+            for linear, by_expert in self._linears(block, branch)
+        )
+        return max(statistics, default=0) + max(pass_bytes, solve_bytes)
 
     def _solver_bytes(self, targets: list[QuantTarget]) -> int:
         return max(solver_bytes(target, self._recipe, self._device.threads) for target in targets)

@@ -107,7 +107,7 @@ def _summary_table(layout: OutputLayout, report: QuantizationReport) -> str:
 
 def _precision_table(layout: OutputLayout) -> str:
     counts: Counter[str] = Counter()
-    for module in layout.targets.modules:
+    for module in layout.selection.modules:
         grid = module.grid
         counts[f"{_ROLES[module.role]} | {grid.bits} | {grid.group}"] += prod(module.shape)
     rows = [f"| {kind} | {count:,} |" for kind, count in counts.most_common()]
@@ -137,7 +137,7 @@ def _flags(recipe: Recipe) -> list[str]:
         if value is True:
             flags.append(flag)
         elif value != option.default:
-            flags.append(f"{flag} {'FILE' if option.name == 'calibration' else value}")
+            flags.append(f"{flag} {'FILE' if isinstance(value, Path) else value}")
     return flags
 
 

@@ -1,37 +1,66 @@
-"""The observer that collects a linear's input for its Hessian, as a forward hook does in other GPTQ implementations."""
+"""The observer that collects the inputs of a branch's linears, as forward hooks do in other GPTQ implementations."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tightfit import ops
-from tightfit.jobs.quantize.targets import EXPERTS_DOWN, EXPERTS_GATE_UP
+from tightfit.jobs.quantize.source_matrices import EXPERTS_DOWN, EXPERTS_GATE_UP
 from tightfit.kv.paged_cache import BatchKVCache
 from tightfit.kv.recurrent_state import BatchStates, Recurrence
 from tightfit.layers.interfaces import ForwardContext
 from tightfit.memory.layer_needs import BlockNeeds
 from tightfit.memory.layer_weights import Attend, LinearOutput, StoredWeights
+from tightfit.ops.linalg import Floats, blocks
 
 _HEAD_LINEAR = "head"
+_HOST_BLOCK_TOKENS = 128
 
 
-class HessianAccumulator(Protocol):
-    """A Hessian that tokens can be added to, on the host or on a GPU."""
+class ObservedInput(NamedTuple):
+    """The input of a linear, or of one expert, for some tokens of a batch."""
 
-    def add(self, x: ops.Activation, rows: Sequence[int] | None = None, weights: Sequence[float] | None = None) -> None:
-        """Accumulates all the tokens of `x`, or its `rows`, each times its weight."""
+    x: ops.Activation
+    tokens: NDArray[np.int32]
+    """Their numbers among all the calibration tokens, in rising order."""
+    rows: Sequence[int] | None = None
+    """Their rows in `x`, unless they are all its rows."""
+    weights: Sequence[float] | None = None
+    """Their routing weights. An expert's error reaches the output times those."""
+
+    def host_blocks(self, columns: int) -> Iterator[tuple[slice, Floats]]:
+        """Yields a few of `tokens` at a time, with copies of their first `columns` inputs. Rows must be consecutive."""
+        first_row = self.rows[0] if self.rows else 0
+        for block in blocks(len(self.tokens), _HOST_BLOCK_TOKENS):
+            rows = ops.rows(self.x, slice(first_row + block.start, first_row + block.stop))
+            yield block, np.ascontiguousarray(ops.export(rows)[:, :columns])
+
+
+class InputSink(Protocol):
+    """Something that takes a linear's input, such as its Hessian."""
+
+    def add(self, observed: ObservedInput) -> None: ...
+
+
+InputSinks = Mapping[tuple[str, int | None], InputSink]
+"""By a name in the branch's linears, or EXPERTS_GATE_UP or EXPERTS_DOWN, and by expert.
+
+The expert is None for a dense linear. (EXPERTS_GATE_UP, None) takes every token, wherever it is routed.
+"""
 
 
 class InputObserver:
-    """A `LayerWeights` for one batch, which adds the input of one linear to its Hessians and skips the work after it.
+    """A `LayerWeights` for one batch, which hands the inputs of some linears to their sinks.
 
-    The branch runs to its end as in any forward pass. But from the observed linear on, whose weights have not been
+    The branch runs to its end as in any forward pass. But from the linear `stop_at` on, whose weights have not been
     written yet, no matrix is read or multiplied, and no attention or recurrence is computed. Those operations return
     placeholders. Only elementwise operations still run, on those, so the batch's final hidden states mean nothing.
 
     Args:
         needs: Those of the branch that is run.
-        linear: A name in `needs.linears`, or EXPERTS_GATE_UP or EXPERTS_DOWN.
-        hessians: By expert, for the experts to observe. A dense linear has one, under None.
+        first_token: The number of the batch's first token among all the calibration tokens.
     """
 
     def __init__(
@@ -40,14 +69,16 @@ class InputObserver:
         context: ForwardContext,
         *,
         needs: BlockNeeds,
-        linear: str,
-        hessians: Mapping[int | None, HessianAccumulator],
+        sinks: InputSinks,
+        first_token: int,
+        stop_at: str | None,
     ) -> None:
         self._weights = weights
         self._context = context
         self._needs = needs
-        self._linear = linear
-        self._hessians = hessians
+        self._sinks = sinks
+        self._first_token = first_token
+        self._stop_at = stop_at
         self._skipping = False
 
     def state(self, name: str) -> int:
@@ -57,7 +88,7 @@ class InputObserver:
         return self._weights.vector(name)
 
     def linear(self, name: str, x: ops.Activation, into: LinearOutput | None = None) -> ops.Activation:
-        self._observe_dense(name, x)
+        self._observe(name, x)
         if not self._skipping:
             return self._weights.linear(name, x, into)
         if isinstance(into, ops.Activation):
@@ -74,46 +105,50 @@ class InputObserver:
     def latent(
         self, name: str, shape: ops.MlaOp, queries: ops.Activation, latents: ops.Activation, attend: Attend
     ) -> ops.Activation:
-        self._observe_dense(name, latents)
+        self._observe(name, latents)
         if self._skipping:
             return ops.empty(queries, shape.output_width)
         return self._weights.latent(name, shape, queries, latents, attend)
 
     def experts(self, x: ops.Activation, routing: ops.Routing, gate: ops.Gate) -> ops.Activation:
-        """Observes the routed experts' inputs, if those are wanted, and returns `x` as a placeholder.
+        """Observes the routed experts' inputs. If the pass stops anywhere, `x` stands in for their output.
 
-        No linear of the branch takes the experts' output, not even the shared expert's, so it is never needed.
+        No linear of the branch that is observed takes that output, not even the shared expert's.
         """
-        if self._linear == EXPERTS_GATE_UP:
-            for expert, _ in self._observed_loads(routing):
-                tokens, routing_weights = routing.choices(expert)
-                self._hessians[expert].add(x, tokens, routing_weights)
-            self._skip_the_rest()
-        elif self._linear == EXPERTS_DOWN:
-            self._observe_experts_down(x, routing, gate)
+        if not self._skipping:
+            for expert, _ in self._observed_loads(EXPERTS_GATE_UP, routing):
+                rows, routing_weights = routing.choices(expert)
+                self._sinks[EXPERTS_GATE_UP, expert].add(ObservedInput(x, self._tokens_of(rows), rows, routing_weights))
+        self._observe(EXPERTS_GATE_UP, x)
+
+        def observe_wave(experts: list[int], intermediate: ops.Activation) -> None:
+            first = 0  # the rows are sorted by expert, and then by token
+            for expert in experts:
+                batch_rows, routing_weights = routing.choices(expert)
+                rows = range(first, first + len(batch_rows))
+                if sink := self._sinks.get((EXPERTS_DOWN, expert)):
+                    sink.add(ObservedInput(intermediate, self._tokens_of(batch_rows), rows, routing_weights))
+                first = rows.stop
+
+        if self._stop_at is None:
+            return self._weights.experts(x, routing, gate, observe_wave)
+        if self._stop_at == EXPERTS_DOWN:
+            routing.loads = self._observed_loads(EXPERTS_DOWN, routing)  # the other experts need not run
+            self._weights.experts(x, routing, gate, observe_wave)
             self._skip_the_rest()
         return x
 
-    def _observe_dense(self, name: str, x: ops.Activation) -> None:
-        if name == self._linear:
-            self._hessians[None].add(x)
+    def _observe(self, linear: str, x: ops.Activation) -> None:
+        if sink := self._sinks.get((linear, None)):
+            sink.add(ObservedInput(x, self._tokens_of(range(x.tokens))))
+        if linear == self._stop_at:
             self._skip_the_rest()
 
-    def _observe_experts_down(self, x: ops.Activation, routing: ops.Routing, gate: ops.Gate) -> None:
-        """Runs only the observed experts, and accumulates the inputs of their down projections."""
+    def _tokens_of(self, rows: Sequence[int]) -> NDArray[np.int32]:
+        return np.array(rows, np.int32) + self._first_token
 
-        def on_wave(experts: list[int], intermediate: ops.Activation) -> None:
-            first = 0  # the rows are sorted by expert, and then by token
-            for expert in experts:
-                tokens, routing_weights = routing.choices(expert)
-                self._hessians[expert].add(intermediate, range(first, first + len(tokens)), routing_weights)
-                first += len(tokens)
-
-        routing.loads = self._observed_loads(routing)
-        self._weights.experts(x, routing, gate, on_wave)
-
-    def _observed_loads(self, routing: ops.Routing) -> list[tuple[int, int]]:
-        return [(expert, tokens) for expert, tokens in routing.loads if expert in self._hessians]
+    def _observed_loads(self, linear: str, routing: ops.Routing) -> list[tuple[int, int]]:
+        return [(expert, tokens) for expert, tokens in routing.loads if (linear, expert) in self._sinks]
 
     def _skip_the_rest(self) -> None:
         self._skipping = True

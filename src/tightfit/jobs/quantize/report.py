@@ -6,7 +6,7 @@ The fields of `LayerReport` and `QuantizationReport` are the keys of `--json`. T
 
 from dataclasses import dataclass
 from statistics import fmean, median_low
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tightfit.jobs.quantize.targets import QuantTarget
 
@@ -46,20 +46,22 @@ class LayerReport:
     fallbacks: int
     """The number of experts that had too few tokens for GPTQ, and were rounded."""
     seconds: float
-    matrices: dict[str, dict[str, float]]
-    """Each unit's `bits` and its three errors."""
+    matrices: dict[str, dict[str, Any]]
+    """Each unit's `bits`, its `type` in a GGUF, and its three errors."""
 
 
 class LayerTally:
     """Collects the results of a layer's matrices into a `LayerReport`."""
 
     def __init__(self) -> None:
-        self._units: dict[str, tuple[int, list[MatrixErrors]]] = {}  # the bits, and each matrix's errors
+        self._units: dict[
+            str, tuple[dict[str, Any], list[MatrixErrors]]
+        ] = {}  # the precision, and each matrix's errors
         self._expert_tokens: dict[int, int] = {}
         self._fell_back: dict[int, bool] = {}
 
-    def add_matrix(self, unit: str, bits: int, errors: MatrixErrors) -> None:
-        _, unit_errors = self._units.setdefault(unit, (bits, []))
+    def add_matrix(self, target: QuantTarget, errors: MatrixErrors) -> None:
+        _, unit_errors = self._units.setdefault(target.unit, (target.precision, []))
         unit_errors.append(errors)
 
     def add_expert(self, expert: int, tokens: int, *, fell_back: bool) -> None:
@@ -70,7 +72,7 @@ class LayerTally:
         """Returns the report, or None if nothing in the layer was quantized."""
         if not self._units:
             return None
-        matrices = {unit: {"bits": bits, **_relative_errors(errors)} for unit, (bits, errors) in self._units.items()}
+        matrices = {unit: precision | _relative_errors(errors) for unit, (precision, errors) in self._units.items()}
 
         def mean(key: str) -> float:
             return fmean(matrix[key] for matrix in matrices.values())
@@ -96,7 +98,7 @@ class QuantizationReport:
     method: str
     source_bytes: int
     output_bytes: int
-    """The size of all the safetensors files that were written."""
+    """The size of all the safetensors or GGUF files that were written."""
     adapter_bytes: int
     calibration_tokens: int
     layers: list[LayerReport]

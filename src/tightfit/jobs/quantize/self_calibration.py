@@ -62,6 +62,7 @@ class SelfCalibration:
 
         self.chunks = [Chunk(plan.ids) for plan in self._plans]
         """They have their lengths from the start, and `write` fills in their ids. Each ten in a row are varied."""
+        self.start_id = text_splitter.start_token_id(tokenizer)
         self.tokenizer_bytes = tokenizer.resident_bytes
         self.tokenizer_parsing_bytes = max(tokenizer.parsing_bytes, text_splitter.ENCODING_BYTES)
         self.disk_bytes = self._ids.nbytes

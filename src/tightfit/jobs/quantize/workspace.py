@@ -1,13 +1,13 @@
 """The hidden folder in which a job builds its checkpoint, and the journal from which a stopped job resumes.
 
 journal.json   what the job is, and how far it has come
-model/         the checkpoint
+model/         the checkpoint, or the GGUF files
 others         hidden states, and the draft that --size makes
 """
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,8 @@ from tightfit.errors import CheckpointError, TightfitError
 from tightfit.jobs.quantize.shards import write_json
 from tightfit.sizes import format_size
 
-_JOURNAL_VERSION = 1
+_JOURNAL_VERSION = 2
+"""Version 1 had fewer hidden states beside it. `CheckpointWriter` computes them again."""
 _STAT_BLOCK_BYTES = 512
 
 
@@ -32,21 +33,27 @@ class NonFiniteError(CheckpointError):
 class Workspace:
     """A job's hidden folder, beside its destination. The checkpoint is moved out of it only once it is complete."""
 
-    def __init__(self, destination: Path, checkpoint: Checkpoint) -> None:
-        """Refuses a destination that cannot be written without harm to other files, or to the source `checkpoint`."""
+    def __init__(self, destination: Path, checkpoint: Checkpoint, *, is_folder: bool = True) -> None:
+        """Refuses a destination that cannot be written without harm to other files, or to the source `checkpoint`.
+
+        Unless it `is_folder`, the files that are built in `model` go beside it, and so one of them may be it.
+        """
         out = Path(os.path.realpath(os.path.expanduser(destination)))
-        if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
-            raise TightfitError(f"{out} already exists. Choose a new folder, or remove that one.")
-        if out == Path.cwd() or os.path.ismount(out):  # the finished folder replaces it by a rename
-            raise TightfitError(f"{out} is the current folder or a mount point. Choose a new folder inside it.")
         self.out = out
+        self._is_folder = is_folder
+        if not is_folder:
+            self.require_new_files([out.name])
+        elif os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
+            raise TightfitError(f"{out} already exists. Choose a new folder, or remove that one.")
+        elif out == Path.cwd() or os.path.ismount(out):  # the finished folder replaces it by a rename
+            raise TightfitError(f"{out} is the current folder or a mount point. Choose a new folder inside it.")
         self.folder = out.with_name(f".{out.name}.tightfit-partial")
         self.model = self.folder / "model"
         self.draft = self.folder / "draft"
         self._journal = self.folder / "journal.json"
         if isinstance(checkpoint.source, LocalFolder):
             source = checkpoint.source.path.resolve()
-            if out.is_relative_to(source) or source.is_relative_to(self.folder):
+            if (is_folder and out.is_relative_to(source)) or source.is_relative_to(self.folder):
                 raise TightfitError(f"Writing {out} would change the source. Choose a new folder outside it.")
         self.saved: dict[str, Any] = {}
         """The progress that the journal records, from this run or from one that stopped."""
@@ -55,6 +62,12 @@ class Workspace:
     @property
     def resumable(self) -> bool:
         return self._journal.exists()
+
+    def require_new_files(self, names: Sequence[str]) -> None:
+        """Refuses files of `model` that would replace others beside the destination, unless that is a folder."""
+        for name in () if self._is_folder else names:
+            if os.path.lexists(path := self.out.with_name(name)):
+                raise TightfitError(f"{path} already exists. Choose another name, or remove that one.")
 
     def check(self, identity: Mapping[str, Any], disk_bytes: int) -> None:
         """Loads the progress of a stopped job, which must have this `identity`, and checks that the disk has space."""
@@ -83,7 +96,7 @@ class Workspace:
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        """Locks the folder while the caller fills `model`, and then renames `model` to the destination.
+        """Locks the folder while the caller fills `model`, and then moves that to the destination.
 
         After a failure, the folder stays only if it has progress to resume from.
         """
@@ -95,7 +108,7 @@ class Workspace:
                     self._prepare()
                     yield
                     _fsync([*self.model.rglob("*"), self.model])
-                    self.model.rename(self.out)
+                    self._publish()
                 except BaseException as error:
                     if isinstance(error, NonFiniteError) or not self.resumable:
                         shutil.rmtree(self.folder, ignore_errors=True)
@@ -104,11 +117,22 @@ class Workspace:
         except OSError as error:
             raise TightfitError(f"Cannot write {self.out}: {error.strerror}.") from error
 
+    def _publish(self) -> None:
+        if self._is_folder:
+            self.model.rename(self.out)
+            return
+        names = sorted(path.name for path in self.model.iterdir())
+        self.require_new_files(names)
+        # A job that finds no `model` starts over, so it can never take the splits that are left for a whole model.
+        finished = self.model.rename(self.folder / "finished")
+        for name in reversed(names):  # the first split, by which the model is opened, comes last
+            (finished / name).rename(self.out.with_name(name))
+
     def _read_progress(self) -> dict[str, Any]:
         """Returns the journal's progress. Refuses the journal of another job, or of a later release."""
         journal = Config.read(self._journal)
         start_over = f"remove {self.folder} to start over."
-        if journal.values.get("version") != _JOURNAL_VERSION:
+        if journal.values.get("version") not in (1, _JOURNAL_VERSION):
             raise TightfitError(f"A later tightfit began {self.out}. Finish it with that one, or {start_over}")
         stopped_job = journal.section("job").values
         differing = [key for key, value in self._identity.items() if value != stopped_job.get(key)]

@@ -11,13 +11,13 @@ from tightfit.checkpoint.adapter import COMPENSATION
 from tightfit.formats.compressed_tensors import METHOD
 from tightfit.formats.weight import EVERY_ROW, Weight
 from tightfit.jobs.quantize.shards import TensorEntry
+from tightfit.jobs.quantize.source_matrices import Role
 from tightfit.jobs.quantize.writers.format_writer import (
     REFUSED_STATUS,
     SAFETENSORS_DTYPES,
     WORD_BITS,
     FormatWriter,
     QuantizedModule,
-    Role,
     TensorRows,
     has_fp8,
     pack_codes,

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +13,12 @@ from tightfit.formats.compressed_tensors import METHOD
 from tightfit.formats.weight import FLOATS, GROUP, Weight
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.jobs.quantize.shards import TensorEntry
+from tightfit.jobs.quantize.source_matrices import Role
 from tightfit.memory.expert_layouts import ExpertLayout
 from tightfit.memory.layer_needs import MatrixSpec
 from tightfit.memory.weight_map import WeightMap
 from tightfit.ops.linalg import Floats, QuantGrid, QuantizedRows
 
-Role = Literal["layer", "expert", "head", "embedding", "tied"]
-"""What a matrix is in the model. "layer" is a dense linear of a layer, and "tied" is both embedding and head."""
 TensorRows = tuple[str, int, NDArray[Any]]
 """Consecutive rows of an output tensor: (its name, the first row's index, the rows)."""
 

@@ -8,12 +8,12 @@ from tightfit.errors import TightfitError
 from tightfit.formats.weight import Weight
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.jobs.quantize.shards import TensorEntry
+from tightfit.jobs.quantize.source_matrices import Role
 from tightfit.jobs.quantize.writers.format_writer import (
     SAFETENSORS_DTYPES,
     WORD_BITS,
     FormatWriter,
     QuantizedModule,
-    Role,
     TensorRows,
     has_fp8,
     pack_codes,
@@ -69,7 +69,7 @@ class MlxWriter(FormatWriter):
         yield f"{name}.biases", first_row, to_float_type(codes.offsets, grid.scale_type)
 
     def config(self, modules: Sequence[QuantizedModule], unquantized: Mapping[str, Weight]) -> dict[str, Any]:
-        default_scheme = {"group_size": self.group_size, "bits": self.recipe.bits}
+        default_scheme = {"group_size": self.group_size, "bits": self.recipe.layer_bits}
         settings: dict[str, Any] = {**default_scheme, "mode": "affine"}
         for module in modules:
             scheme = {"group_size": module.grid.group, "bits": module.grid.bits}

@@ -8,7 +8,8 @@ from tightfit.formats.stacked_int4 import GROUP_SIZE
 from tightfit.formats.weight import Weight
 from tightfit.jobs.quantize.recipe import UNCHANGED_BITS, Recipe
 from tightfit.jobs.quantize.shards import TensorEntry
-from tightfit.jobs.quantize.writers.format_writer import FormatWriter, QuantizedModule, Role, TensorRows, to_unsigned
+from tightfit.jobs.quantize.source_matrices import Role
+from tightfit.jobs.quantize.writers.format_writer import FormatWriter, QuantizedModule, TensorRows, to_unsigned
 from tightfit.memory import expert_layouts
 from tightfit.memory.weight_map import WeightMap
 from tightfit.ops.linalg import QuantGrid, QuantizedRows
@@ -26,7 +27,7 @@ class StackedInt4Writer(FormatWriter):
     def __init__(self, weight_map: WeightMap, recipe: Recipe) -> None:
         super().__init__(weight_map, recipe)
         conflicts = {
-            "--bits": recipe.bits != 4,
+            "--bits": recipe.layer_bits != 4,
             "--group-size": self.group_size != GROUP_SIZE,
             "--asymmetric": recipe.asymmetric,
             "--head-bits": recipe.head_bits not in (None, UNCHANGED_BITS),
