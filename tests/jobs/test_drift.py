@@ -11,6 +11,7 @@ from tightfit import ops
 from tightfit.jobs.quantize import drift
 from tightfit.jobs.quantize.branch_pass import BranchPass
 from tightfit.jobs.quantize.hessian import Hessian, activation_order
+from tightfit.jobs.quantize.probes import SensitivityProbes
 from tightfit.jobs.quantize.recorded_inputs import RecordedInput
 from tightfit.ops.linalg import LinearAlgebra, blocks
 
@@ -60,6 +61,28 @@ def test_the_correction_lowers_the_kl_on_unseen_text(family, checkpoints, quanti
         for folder in (source, tmp_path / "corrected", tmp_path / "uncorrected")
     )
     assert np.median(tiny.kl(exact, corrected)) < np.median(tiny.kl(exact, uncorrected))
+
+
+@pytest.mark.slow
+def test_probes_keep_a_shared_indexers_choices_valid(quantize, tmp_path, monkeypatch):
+    """Layers 1 and 3 share their probes, and each leaves its choices for the next layer."""
+    disturb, selections = SensitivityProbes._disturb, []
+
+    def watched_disturb(probes, probe, **files):
+        size = disturb(probes, probe, **files)
+        choices = probe.states.read(0, 96)[:, tiny.BASE["hidden_size"] :]
+        selections.append(choices)
+        assert (choices >= -1).all() and (choices <= np.arange(96)[:, None]).all()
+        assert (np.diff(choices[8:]) >= 0).all()
+        return size
+
+    monkeypatch.setattr(SensitivityProbes, "_disturb", watched_disturb)
+    monkeypatch.setattr("tightfit.jobs.quantize.probes._MIDDLE_SPANS", 1)
+    indexers = {"num_hidden_layers": 5, "indexer_types": ["full", "full", "shared", "full", "shared"], "index_topk": 8}
+    source = tiny.save(tmp_path / "source", "glm_moe_dsa", **indexers, first_k_dense_replace=5)
+    size = quantize(source, tmp_path / "rounded").output_bytes * 5 // 4
+    quantize(source, tmp_path / "out", size=size, **CALIBRATED | {"calibration_tokens": 96})
+    assert selections
 
 
 @pytest.mark.parametrize("groups", [(32,), (256, 16), (256, 32, 8, 4)])

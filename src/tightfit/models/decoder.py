@@ -8,7 +8,7 @@ from typing import Any
 from tightfit import ops
 from tightfit.checkpoint.config import Config
 from tightfit.layers.embedding import TokenEmbedding
-from tightfit.layers.interfaces import Block, EmbeddingContext, ForwardContext, Norm
+from tightfit.layers.interfaces import Block, Carried, EmbeddingContext, ForwardContext, Norm
 from tightfit.layers.norm import RmsNorm
 from tightfit.layers.residual import ResidualBranch, join, pre_norm
 from tightfit.layers.rope import read_max_context
@@ -109,6 +109,7 @@ class DecoderModel:
         layer_types: The values that the config's `layer_types` may have in this family.
         carried_width: The columns that each token takes from layer to layer beside its hidden state. They hold whatever
             the embedding or a layer leaves for a later layer.
+        selection_columns: Those of them in which an indexer leaves the numbers of the tokens that it chose.
         max_context: The default is what the config's RoPE allows.
         is_encoder: Each token sees its whole text, so a text must run in one batch, and the model generates nothing.
     """
@@ -124,6 +125,7 @@ class DecoderModel:
         logit_cap: float = 0,
         layer_types: Sequence[str] = ATTENTION_TYPES,
         carried_width: int = 0,
+        selection_columns: Carried | None = None,
         max_context: int | None = None,
         is_encoder: bool = False,
     ) -> None:
@@ -132,6 +134,7 @@ class DecoderModel:
         """The text model's settings, with the family's defaults and in the spellings that the blocks read."""
         self.hidden_size = config.integer("hidden_size")
         self.carried_width = carried_width
+        self.selection_columns = selection_columns
         self.state_width = self.hidden_size + carried_width
         """The floats that pass between two layers for each token."""
         self.vocab_size = config.integer("vocab_size")

@@ -33,7 +33,9 @@ def build(config: Config) -> DecoderModel:
         attention = LatentAttention(config, index, indexer=indexer)
         return transformer_layer(config, index, attention, deepseek_v3.mlp(config, index))
 
-    return DecoderModel(config, layer, layer_types=("indexed_attention",), carried_width=choices.width)
+    return DecoderModel(
+        config, layer, layer_types=("indexed_attention",), carried_width=choices.width, selection_columns=choices
+    )
 
 
 def read_indexer_borrowers(config: Config) -> set[int]:

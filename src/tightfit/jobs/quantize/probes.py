@@ -147,12 +147,17 @@ class SensitivityProbes:
 
     def _disturb(self, probe: _Probe, *, baseline: HiddenStateFile, trial: HiddenStateFile) -> float:
         """Adds a trial's change from the baseline to a probe, and returns its relative squared size."""
+        is_activation = np.ones(self._decoder.state_width, bool)
+        if selection := self._decoder.selection_columns:  # a sum of changes to tokens' numbers need not be a token's
+            first = self._decoder.hidden_size + selection.first
+            is_activation[first : first + selection.width] = False
+
         size = 0.0
         for tokens in blocks(self._tokens, _TOKENS_COMPARED_AT_ONCE):
             count = tokens.stop - tokens.start
             undisturbed = baseline.read(tokens.start, count)
-            change = trial.read(tokens.start, count) - undisturbed
-            norms = np.square(undisturbed).sum(axis=1).clip(_MIN_SQUARED_NORM)
+            change = (trial.read(tokens.start, count) - undisturbed) * is_activation
+            norms = np.square(undisturbed * is_activation).sum(axis=1).clip(_MIN_SQUARED_NORM)
             size += float((np.square(change).sum(axis=1) / norms).sum())
             before = probe.states.read(tokens.start, count) if probe.changes else undisturbed
             probe.states.write(tokens.start, before + change)
