@@ -51,6 +51,7 @@ class CheckpointWriter:
         sources = [target.source for target in layout.targets] + list(layout.other_weights)
         one_of_each_shape = {(weight.size, weight.rows, weight.columns): weight for weight in sources}
         self._source_buffers = plan_source_buffers(one_of_each_shape.values(), device.threads)
+        self._held_bytes = self._source_buffers.total_bytes + self._layer_quantizer.recording_index_bytes()
 
     @property
     def disk_bytes(self) -> int:
@@ -69,7 +70,7 @@ class CheckpointWriter:
             embedding_pass = self._embedding_pass(self.layout.weight_map.formats)
             step_bytes.append(embedding_pass.min_host_bytes + TABLE_MARGIN_BYTES)
         step_bytes += [self.layout.other_host_bytes, self._layer_quantizer.min_host_bytes()]
-        return self._source_buffers.total_bytes + max(step_bytes)
+        return self._held_bytes + max(step_bytes)
 
     def write(
         self, workspace: Workspace, folder: Path, *, available_bytes: int, progress: Progress, label: str
@@ -79,7 +80,7 @@ class CheckpointWriter:
         saved = workspace.saved.get(folder.name, {"done": 0, "layers": []})
         blocks_done = saved["done"]
         reports = [LayerReport(**layer) for layer in saved["layers"]]
-        available_bytes -= self._source_buffers.total_bytes
+        available_bytes -= self._held_bytes
         output = layout.create_files(folder)
         states = [self._hidden_states(folder, index) for index in range(_STATE_FILES)]
         recordings_folder = folder.with_suffix(".inputs")

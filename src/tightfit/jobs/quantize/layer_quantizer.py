@@ -33,6 +33,7 @@ _MAX_EFFECTIVE_TOKENS_PER_ID = 8
 _GPU_HESSIANS_SHARE = 0.4
 """The share of a GPU's spare memory that holds further Hessians. The rest lets more matrices be solved together."""
 _RECORDING_BYTES_PER_COLUMN = 1024  # two copies of a block of tokens
+_INDEX_BYTES_PER_ROW = 8  # an int32, and its copy while the index grows
 _ADAPTER_BYTES_PER_ENTRY = 32  # for each of rank * columns
 
 
@@ -104,13 +105,13 @@ class LayerQuantizer:
 
     def recording_bytes(self) -> int:
         """Returns the most disk that the original model's inputs take, for any one branch."""
-        most_columns = 0
-        for block, branch in self._all_branches():
-            columns = {linear: width for (linear, _), width in self._recorded_columns(block, branch).items()}
-            if branch.needs.experts and EXPERTS_DOWN in columns:
-                columns[EXPERTS_DOWN] *= branch.needs.experts.top_k
-            most_columns = max(most_columns, sum(columns.values()))
+        most_columns = max(map(sum, self._recorded_rows()), default=0)
         return 4 * most_columns * sum(map(len, self._chunks))
+
+    def recording_index_bytes(self) -> int:
+        """Returns the most memory that the token numbers of those inputs take, while a branch is solved."""
+        most_rows = max(map(len, self._recorded_rows()), default=0)
+        return _INDEX_BYTES_PER_ROW * most_rows * sum(map(len, self._chunks))
 
     def quantize(
         self, block: int, context: SolverContext, *, inputs: HiddenStates, outputs: HiddenStates
@@ -176,6 +177,15 @@ class LayerQuantizer:
                 columns |= {(linear, expert): target.source.columns for expert in experts}
         return columns
 
+    def _recorded_rows(self) -> Iterator[list[int]]:
+        """Yields, for each branch, the width of each row that is recorded for one token."""
+        for block, branch in self._all_branches():
+            columns = {linear: width for (linear, _), width in self._recorded_columns(block, branch).items()}
+            widths = list(columns.values())
+            if branch.needs.experts and EXPERTS_DOWN in columns:
+                widths += [columns[EXPERTS_DOWN]] * (branch.needs.experts.top_k - 1)
+            yield widths
+
     def _run_original(
         self,
         block: int,
@@ -191,9 +201,9 @@ class LayerQuantizer:
         pass_bytes = context.available_bytes - self._recording_host_bytes(block, branch)
         if block < len(self._decoder.layers):
             source_pass.forward(pass_bytes, inputs=inputs, outputs=outputs, sinks=recordings)
-        else:
-            for linear, _ in recordings:
-                source_pass.observe(pass_bytes, inputs=inputs, linear=linear, sinks=recordings)
+        elif recordings:  # the head is one linear, and the pass stops there, since it has nowhere to put logits
+            [(head, _)] = recordings
+            source_pass.observe(pass_bytes, inputs=inputs, linear=head, sinks=recordings)
         return recordings
 
     def _recording_host_bytes(self, block: int, branch: ResidualBranch) -> int:
