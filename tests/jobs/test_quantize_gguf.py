@@ -1,9 +1,11 @@
 """`quantize` to a GGUF file: its types, `--size`, the budget, resuming, and what it refuses."""
 
+import errno
 import json
 import os
 import re
 from itertools import product
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -173,6 +175,25 @@ def test_a_resume_with_another_template_is_refused(quantize, tmp_path):
         quantize(source, tmp_path / "out.gguf", **GGUF, **CALIBRATED)
 
 
+def test_splits_that_cannot_all_be_moved_into_place_are_kept(models, quantize, tmp_path, monkeypatch):
+    monkeypatch.setattr(header, "MAX_FILE_BYTES", 400_000)
+    names = quantize(models("llama"), tmp_path / "whole/out.gguf", **GGUF).weight_files
+    out = tmp_path / "stopped/out.gguf"
+    rename = Path.rename
+
+    def rename_on_a_full_disk(path, target):
+        if target == out.with_name(names[0]):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return rename(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(TightfitError, match="No space"):
+        patch.setattr(Path, "rename", rename_on_a_full_disk)
+        quantize(models("llama"), out, **GGUF)
+    assert not list(out.parent.glob("out*"))
+    quantize(models("llama"), out, progress=stopping("Copying", 0), **GGUF)  # which it has no need to do again
+    assert contents(out.parent) == contents(tmp_path / "whole")
+
+
 def test_no_file_is_replaced(models, quantize, tmp_path, monkeypatch):
     (tmp_path / "mine.gguf").write_text("mine")
     (tmp_path / "out-00002-of-00002.gguf").write_text("mine")
@@ -192,6 +213,7 @@ def test_no_file_is_replaced(models, quantize, tmp_path, monkeypatch):
         (["out.gguf", "--size", "1MB", "--type", "Q8_0"], "only one of them"),
         (["out.gguf", "--bits", 4], "--bits is for safetensors"),
         (["out.gguf", "--format", "mlx"], "written as a folder"),
+        (["out.gguf", "--plot", "out.gguf/errors.png"], "folder is missing"),
         (["out", "--type", "Q8_0"], "ends in .gguf"),
     ],
 )

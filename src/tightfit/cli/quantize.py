@@ -46,7 +46,7 @@ def quantize(
         ),
     ] = None,
     calibration_tokens: Annotated[
-        int, Option(metavar="N", help="Take at most this many tokens from the start of the calibration file.")
+        int, Option(metavar="N", help="Take at most this many tokens from the calibration file, or write so many.")
     ] = 32768,
     chunk_tokens: Annotated[
         int, Option(metavar="N", help="Put at most this many calibration tokens in one context.")
@@ -104,7 +104,7 @@ def quantize(
     is_gguf = out.suffix.lower() == ".gguf"
     if is_gguf and format:
         raise TightfitError(f"--format {format} is written as a folder. Leave it out, or take .gguf off OUT's name.")
-    calibration_source = None
+    calibration_source: Path | Literal["self"] | None = None
     if calibration is not None:
         calibration_source = SELF if calibration.lower() == SELF else Path(calibration)
     recipe = Recipe(
@@ -126,7 +126,7 @@ def quantize(
         min_expert_tokens=min_expert_tokens,
     )
     if plot:
-        plot_file.check_path(plot, future_folder=out)
+        plot_file.check_path(plot, future_folder=None if is_gguf else out)
     plot_bytes = plot_file.DRAWING_BYTES if plot else 0
     with open_hardware(config, whole_process=True) as hardware:
         job = QuantizeJob(config, hardware, out=out, recipe=recipe, bytes_afterwards=plot_bytes)
@@ -147,7 +147,11 @@ def quantize(
     else:
         if calibration:
             print(quantize_report.format_errors(report))
-        line = f"Wrote {out}: {format_size(report.output_bytes)} of weights, from {format_size(report.source_bytes)}."
+        written = str(out)
+        if is_gguf and len(report.weight_files) > 1:
+            written = f"{out.with_name(report.weight_files[0])} and its other splits"
+        sizes = f"{format_size(report.output_bytes)} of weights, from {format_size(report.source_bytes)}"
+        line = f"Wrote {written}: {sizes}."
         if rank:
             line += f" The adapter is {format_size(report.adapter_bytes)} of that."
         print(line)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tightfit.cli import plot_file
 from tightfit.jobs.quantize.report import LayerReport, QuantizationReport
+from tightfit.jobs.quantize.source_matrices import EXPERTS_DOWN, EXPERTS_GATE_UP
 
 
 def format_errors(report: QuantizationReport) -> str:
@@ -34,7 +35,8 @@ def _describe_mix(report: QuantizationReport) -> tuple[str, list[str]]:
 def _list_types(layer: LayerReport) -> str:
     names_by_type = defaultdict[str, list[str]](list)
     for unit, matrix in layer.matrices.items():
-        names_by_type[matrix["type"]].append(_short_name(unit).removesuffix("_proj"))
+        prefix = "experts." if unit.endswith((EXPERTS_GATE_UP, EXPERTS_DOWN)) else ""  # a shared one has a `down` too
+        names_by_type[matrix["type"]].append(prefix + _short_name(unit).removesuffix("_proj"))
     return "; ".join(f"{type}: {' '.join(names)}" for type, names in names_by_type.items())
 
 

@@ -104,6 +104,7 @@ class QuantizeJob:
                 method=self._recipe.resolved_method,
                 source_bytes=sum(tensor.extent.size for tensor in self._checkpoint.tensors) + layout.side_weight_bytes,
                 output_bytes=layout.weight_bytes,
+                weight_files=list(layout.weight_files),
                 adapter_bytes=layout.adapter_bytes,
                 calibration_tokens=self._text.tokens,
                 layers=layers,

@@ -54,9 +54,8 @@ class LayerTally:
     """Collects the results of a layer's matrices into a `LayerReport`."""
 
     def __init__(self) -> None:
-        self._units: dict[
-            str, tuple[dict[str, Any], list[MatrixErrors]]
-        ] = {}  # the precision, and each matrix's errors
+        self._units: dict[str, tuple[dict[str, Any], list[MatrixErrors]]] = {}
+        """Each unit's precision, and the errors of its matrices."""
         self._expert_tokens: dict[int, int] = {}
         self._fell_back: dict[int, bool] = {}
 
@@ -99,6 +98,8 @@ class QuantizationReport:
     source_bytes: int
     output_bytes: int
     """The size of all the safetensors or GGUF files that were written."""
+    weight_files: list[str]
+    """The names of the GGUF's splits or of the folder's shards, of which there may be only one."""
     adapter_bytes: int
     calibration_tokens: int
     layers: list[LayerReport]

@@ -55,7 +55,7 @@ def source_matrices(weight_map: WeightMap) -> Iterator[SourceMatrix]:
                 role: Role = "head" if needs is weight_map.needs.head else "layer"
                 if embedding_spec and spec.module == embedding_spec.module:
                     role = "tied"
-                yield SourceMatrix(spec, _without_bias(weight), role, site, unit=spec.module)
+                yield SourceMatrix(spec, without_bias(weight), role, site, unit=spec.module)
         if block in weight_map.experts:
             yield from _expert_matrices(weight_map, block)
 
@@ -67,8 +67,8 @@ def _expert_matrices(weight_map: WeightMap, block: int) -> Iterator[SourceMatrix
         for spec, weight in zip(specs, experts.weights(expert), strict=True):
             linear = EXPERTS_DOWN if spec is specs[-1] else EXPERTS_GATE_UP
             site = InputSite(block, linear, expert)
-            yield SourceMatrix(spec, _without_bias(weight), "expert", site, unit=f"{experts.needs.module}.{linear}")
+            yield SourceMatrix(spec, without_bias(weight), "expert", site, unit=f"{experts.needs.module}.{linear}")
 
 
-def _without_bias(weight: Weight) -> Weight:
+def without_bias(weight: Weight) -> Weight:
     return weight._replace(tables={kind: table for kind, table in weight.tables.items() if kind != "bias"})

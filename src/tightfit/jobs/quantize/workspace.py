@@ -125,8 +125,15 @@ class Workspace:
         self.require_new_files(names)
         # A job that finds no `model` starts over, so it can never take the splits that are left for a whole model.
         finished = self.model.rename(self.folder / "finished")
-        for name in reversed(names):  # the first split, by which the model is opened, comes last
-            (finished / name).rename(self.out.with_name(name))
+        try:
+            for name in reversed(names):  # the first split, by which the model is opened, comes last
+                (finished / name).rename(self.out.with_name(name))
+        except BaseException:  # puts them all back, so that the job can resume
+            for name in names:
+                if not (finished / name).exists():
+                    self.out.with_name(name).rename(finished / name)
+            finished.rename(self.model)
+            raise
 
     def _read_progress(self) -> dict[str, Any]:
         """Returns the journal's progress. Refuses the journal of another job, or of a later release."""

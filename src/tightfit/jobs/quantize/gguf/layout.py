@@ -9,6 +9,7 @@ from tightfit.formats.resolver import WeightResolver
 from tightfit.formats.weight import Weight
 from tightfit.jobs.quantize.gguf.block_copy import BlockCopy, BlockTarget, EncodedRows
 from tightfit.jobs.quantize.gguf.conversion import GgufConversion
+from tightfit.jobs.quantize.gguf.type_mixes import fitting_type
 from tightfit.jobs.quantize.recipe import Recipe
 from tightfit.jobs.quantize.source_reader import SourceReader
 from tightfit.jobs.quantize.targets import QuantTarget
@@ -91,7 +92,7 @@ class GgufOutput:
 
 
 class GgufDraftLayout:
-    """The `DraftLayout` of one `BlockCopy` of the whole model, in a single type."""
+    """The `DraftLayout` of one `BlockCopy` of the whole model, in a single type wherever its blocks fit."""
 
     other_bytes = 0
     other_weights: Sequence[Weight] = ()
@@ -100,7 +101,7 @@ class GgufDraftLayout:
     def __init__(self, conversion: GgufConversion, weight_map: WeightMap, recipe: Recipe, *, type: str) -> None:
         self.weight_map = weight_map
         self.recipe = recipe
-        types = {matrix.unit: type for matrix in conversion.matrices}
+        types = {matrix.unit: fitting_type(type, matrix.weight.columns) for matrix in conversion.matrices}
         self.targets = _block_targets(conversion, weight_map, types, thorough=False)
         self.copy = BlockCopy(weight_map.formats, self.targets)
         self.disk_bytes = self.copy.file_bytes

@@ -15,7 +15,7 @@ from tightfit.jobs.quantize.gguf.source_settings import SourceSettings
 from tightfit.jobs.quantize.gguf.tensor_naming import TensorNames, short_name
 from tightfit.jobs.quantize.gguf.transfers import RowPlacement, WeightTransfer
 from tightfit.jobs.quantize.gguf.vector_forms import RESIDUAL_NORM, RESIDUAL_QUERY, vector_shape, vector_values
-from tightfit.jobs.quantize.source_matrices import EXPERTS_DOWN, EXPERTS_GATE_UP, SourceMatrix
+from tightfit.jobs.quantize.source_matrices import EXPERTS_DOWN, EXPERTS_GATE_UP, SourceMatrix, without_bias
 from tightfit.memory.expert_layouts import StoredExperts
 from tightfit.memory.layer_needs import MatrixSpec
 from tightfit.memory.weight_map import WeightMap
@@ -148,7 +148,7 @@ class TensorPlan:
         for number, weight in enumerate(weights):
             first_row = number * len(placements[0].rows)
             self.transfers.append(
-                WeightTransfer(_without_bias(weight), placements, first_row, is_copy=copied is not None)
+                WeightTransfer(without_bias(weight), placements, first_row, is_copy=copied is not None)
             )
 
     def _add_biases(self, weights: "_Weights", matrix_placements: tuple[RowPlacement, ...]) -> None:
@@ -283,7 +283,3 @@ def _whole(tensor: str, rows: int) -> RowPlacement:
 
 def _row_count(rows: Rows) -> int:
     return int(rows[-1]) + 1
-
-
-def _without_bias(weight: Weight) -> Weight:
-    return weight._replace(tables={kind: table for kind, table in weight.tables.items() if kind != "bias"})
