@@ -114,6 +114,14 @@ def test_size_is_filled_and_goes_to_the_matrix_that_matters(models, quantize, tm
     assert damage(source, tmp_path / "out.gguf") < damage(source, tmp_path / "mix.gguf")
 
 
+def test_a_table_that_no_probe_measures_gets_its_share_of_the_size(quantize, tmp_path):
+    layer_types = [f"{kind}_attention" for kind in ("sliding", "sliding", "full", "sliding", "full")]
+    source = tiny.save(tmp_path / "source", "gemma4_text", layer_types=layer_types)
+    sizes = [quantize(source, tmp_path / f"{type}.gguf", **GGUF).output_bytes for type in ("Q5_1", "Q8_0")]
+    quantize(source, tmp_path / "out.gguf", size=sum(sizes) // 2, **GGUF, **CALIBRATED | {"calibration_tokens": 192})
+    assert types_in(tmp_path / "out.gguf")["per_layer_token_embd.weight"] in ("Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0")
+
+
 def test_a_size_that_cannot_be_reached_names_the_nearest(quantize, tmp_path):
     source = tiny.save(tmp_path / "source", "llama", torch.bfloat16, **WIDE | {"intermediate_size": 2048})
     with pytest.raises(TightfitError, match=r"--size .* is too small .* The least is 2MB"):
@@ -121,6 +129,14 @@ def test_a_size_that_cannot_be_reached_names_the_nearest(quantize, tmp_path):
     report = quantize(source, tmp_path / "large.gguf", size=10**9, **GGUF, **CALIBRATED | {"calibration_tokens": 96})
     assert f"The most that --size fills is {format_size(report.output_bytes)}" in report.notes[-1]
     assert set(types_in(tmp_path / "large.gguf").values()) == {"F32", "Q8_0"}
+
+
+def test_size_leaves_rows_that_no_block_divides_in_floats(quantize, tmp_path):
+    source = tiny.save(tmp_path / "source", "llama", intermediate_size=48, num_hidden_layers=1)
+    size = quantize(source, tmp_path / "mix.gguf", type="Q5_0", **GGUF).output_bytes
+    report = quantize(source, tmp_path / "out.gguf", size=size, **GGUF, **CALIBRATED | {"calibration_tokens": 96})
+    assert report.output_bytes <= size
+    assert types_in(tmp_path / "out.gguf")["blk.0.ffn_down.weight"] == "F16"
 
 
 @pytest.mark.parametrize("seed", range(20))

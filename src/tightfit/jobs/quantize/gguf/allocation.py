@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Mapping
+from statistics import median
 from typing import NamedTuple
 
 from tightfit.errors import TightfitError
@@ -33,7 +34,8 @@ _RELATIVE_ERRORS = {
 """Each type's error with error feedback, as a multiple of Q4_K's. A unit's KL is taken to be in proportion to it.
 
 They are tr(E H E') on four of granite-3.1-1b-a400m's matrices. Q2_K, Q3_K and Q4_0 are left out, since IQ2_S, IQ3_S and
-IQ4_NL have less error in no more bytes.
+IQ4_NL have less error in no more bytes. A stopped job chooses its types again, so a change here needs a new version of
+the journal.
 """
 
 
@@ -57,7 +59,7 @@ class TypeAllocator:
         self._recipe = recipe
         self._file_name = file_name
 
-        widths = {matrix.unit: matrix.weight.columns for matrix in conversion.matrices}
+        widths = conversion.unit_widths
         self._choices = {unit: _type_choices(conversion, unit, columns) for unit, columns in widths.items()}
         self._min_bytes = self._file_bytes({unit: choices[0].type for unit, choices in self._choices.items()})
         if self._min_bytes > target_bytes:
@@ -74,6 +76,7 @@ class TypeAllocator:
         self.probed_targets = self.draft.targets
 
     def allocate(self, costs: Mapping[str, float]) -> GgufLayout:
+        costs = self._with_unprobed_units(costs)
         spare_bytes = self.target_bytes - self._min_bytes
         while True:
             types = choose_types(self._choices, costs, spare_bytes)
@@ -81,6 +84,12 @@ class TypeAllocator:
             if excess_bytes <= 0:
                 return self._layout(types)
             spare_bytes -= excess_bytes
+
+    def _with_unprobed_units(self, costs: Mapping[str, float]) -> dict[str, float]:
+        """Gives each table that no probe measures, such as a per-layer embedding, the usual cost for its size."""
+        sizes = {unit: self._conversion.unit_bytes(unit, "F16") for unit in self._choices}
+        usual_cost = median(cost / sizes[unit] for unit, cost in costs.items())
+        return {unit: costs.get(unit, usual_cost * size) for unit, size in sizes.items()}
 
     def _file_bytes(self, types: Mapping[str, str]) -> int:
         return self._conversion.files(types, file_name=self._file_name, type_name=None).total_bytes
@@ -129,4 +138,4 @@ def _type_choices(conversion: GgufConversion, unit: str, columns: int) -> list[T
     for choice in sorted(suitable):
         if not choices or choice.error < choices[-1].error:
             choices.append(choice)
-    return choices
+    return choices or [TypeChoice(conversion.unit_bytes(unit, "F16"), error=0.0, type="F16")]

@@ -54,6 +54,10 @@ class GgufConversion:
         for name, tensor in self._plan.tensors.items():
             if unit := self._deciding_unit(tensor):
                 self._tensors_of_unit.setdefault(unit, []).append(name)
+        self.unit_widths = {
+            unit: self._plan.tensors[names[0]].shape[-1] for unit, names in self._tensors_of_unit.items()
+        }
+        """The length of each unit's rows. Beside those of `matrices`, each large table is a unit."""
         self._float_entries = self._entries(dict.fromkeys(self._tensors_of_unit, "F32"))
         check_round_trip(source, architecture, self._settings, self._float_entries)
 
@@ -80,7 +84,7 @@ class GgufConversion:
         return {unit: types[tensors[0]] for unit, tensors in self._tensors_of_unit.items()}
 
     def unit_bytes(self, unit: str, type: str) -> int:
-        """Returns the size of a unit in a type, together with the tables and draft tensors that take its type."""
+        """Returns the size of a unit in a type, together with the draft tensors that take its type."""
         shapes = (self._plan.tensors[name].shape for name in self._tensors_of_unit[unit])
         return sum(TYPES_BY_NAME[fitting_type(type, shape[-1])].size(shape) for shape in shapes)
 

@@ -86,8 +86,8 @@ class TensorPlan:
             if table.module == "model.embed_tokens_per_layer":  # which may have rows that no token uses
                 rows = self._source.decoder.vocab_size
             copied = "I32" if table.integers else stored_types.copied_type(parts)
-            like = None if copied else EMBEDDING
-            self.tensors[name] = PlannedTensor((rows, table.columns), copied or stored_types.ROUNDED, like=like)
+            unit = None if copied else table.module  # it has a type of its own, though it is only rounded
+            self.tensors[name] = PlannedTensor((rows, table.columns), copied or stored_types.ROUNDED, unit=unit)
             first_row = 0
             for part in parts:
                 placement = _whole(name, min(part.rows, rows - first_row))
