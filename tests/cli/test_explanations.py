@@ -60,7 +60,7 @@ def test_no_expert_is_read_twice_in_the_budgets_that_plan_gives(tmp_path):
 
 @pytest.mark.parametrize(("kl", "word"), [(0, "negligible"), (0.04, "small"), (0.2, "noticeable"), (3, "large")])
 def test_a_kl_is_put_into_words(kl, word):
-    explanation = _explain({"kl": kl, "top1": 0.9, "perplexity": 20})
+    explanation = _explain([{"kl": kl, "top1": 0.9, "perplexity": 20}])
     assert f" is {word}:" in explanation and "differs at 10.0%" in explanation
 
 
