@@ -76,7 +76,8 @@ def test_both_caps_hold_at_their_smallest_and_the_tokens_are_the_folders(hub, ex
     assert ran.json["token_ids"] == expected and ran.peak <= memory and 4 * MB < max(sizes) <= 6 * MB
 
 
-def test_gptq_by_the_range_reads_the_source_once(hub, folder, quantize, tmp_path):
+def test_gptq_by_the_range_reads_the_source_twice(hub, folder, quantize, tmp_path):
+    """Once to run it beside the output, and once to quantize it."""
     quantize(folder, tmp_path / "local", calibration=tiny.LICENCE, calibration_tokens=256)
     options = "--calibration", tiny.LICENCE, "--calibration-tokens", 256, "--disk", "8MB"
     with watching(hub.home) as sizes:
@@ -85,7 +86,7 @@ def test_gptq_by_the_range_reads_the_source_once(hub, folder, quantize, tmp_path
     assert b'base_model: "org/tiny"' in fetched.pop("README.md")  # which a folder's model card cannot say
     del local["README.md"]
     assert fetched == local
-    assert max(sizes) <= 8 * MB and hub.sent < 1.1 * 43 * MB
+    assert max(sizes) <= 8 * MB and hub.sent < 2.1 * 43 * MB
 
 
 def test_a_token_fetches_what_it_uses_and_what_plan_says(hub, folder):
