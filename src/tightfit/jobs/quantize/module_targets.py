@@ -138,7 +138,7 @@ class TargetSelection:
             role=role,
             site=site,
             unit=unit,
-            has_adapter=self._recipe.rank > 0 and role in ("layer", "expert"),
+            has_adapter=self._recipe.rank > 0 and "model.layers." in module.canonical_name,
             module=module,
             stack_index=(placed.source.expert or 0) if output_spec.stack else 0,
             first_row=placed.first_row,
